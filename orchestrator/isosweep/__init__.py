@@ -1,0 +1,1 @@
+"""Hyperparameter sweeps whose results do not depend on the machine. The interface is the `sweep` command."""

@@ -1,0 +1,1 @@
+"""Batches as rows: finding them, choosing the cuts, and putting outputs back together."""

@@ -1,0 +1,173 @@
+"""One Lightning step over all micro-batches and ranks."""
+
+import logging
+import math
+import warnings
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isobatch import keyed
+from isobatch.batches import outputs
+from isobatch.batches.batch import LOSS, Batch
+from isobatch.batches.cutter import Cutter
+from isobatch.engine.gradients import Guard, are_finite
+from isobatch.engine.planner import Lane, Planner, Settings
+from isobatch.engine.replay import run_until_it_fits
+from isobatch.engine.shares import Share
+from isobatch.errors import DoesNotFitError, SplitWarning, UsageError
+from isobatch.invariance.check import Verdict, spot_check
+from isobatch.memory.base import is_out_of_memory
+from isobatch.step import logs
+from isobatch.step.loss import terms_of
+from isobatch.step.ranks import Ranks, gradient_kinds
+from isobatch.step.runner import Part, Runner, Work, merged_output
+from isobatch.step.snapshot import Snapshot
+
+log = logging.getLogger("isobatch")
+
+
+@dataclass(frozen=True)
+class Step:
+    """A call that Lightning, or a module under manual optimisation, wants made on a whole batch."""
+
+    lane: Hashable
+    share: Share
+    forward: Callable[[Any], Any]
+    backward: Callable[[Tensor], None] | None
+    position: tuple[int, ...]
+    """Where in the run it is, such as the update's number: what its randomness follows from."""
+
+
+@dataclass
+class _Report:
+    """What a rank tells the others after its micro-batches."""
+
+    loss: float | None = None
+    entries: list[logs.Entry] = field(default_factory=list)
+    metrics: set[str] = field(default_factory=set)
+    gradients: list[str] = field(default_factory=list)
+    error: tuple[type[Exception], str] | None = None
+
+
+class Engine:
+    """Ranks meet twice in a step, before and after their micro-batches, so each may run as many as it needs."""
+
+    def __init__(self, runner: Runner, settings: Settings, ranks: Ranks, guard: Guard) -> None:
+        self.runner, self.ranks, self.guard = runner, ranks, guard
+        self.planner = Planner(runner, settings, ranks.size)
+        self.verdict: Verdict | None = None
+        self.micro_batches = 0
+        """How many this rank ran for the latest update."""
+        self.units_seen = 0.0
+        self._checked = ranks.rank != 0
+        seed = keyed.seed_of(runner.module)
+        self._seed = ranks.broadcast(torch.initial_seed() % 2**32 if seed is None and ranks.size > 1 else seed)
+
+    def prepare(self, step: Step) -> tuple[Work, Lane, float]:
+        """The rank's work, with the targets of all ranks counted, and the notional batch's size."""
+        lane, share = self.planner.lane(step.lane), step.share
+        batch = Batch(share.data, self.runner.module, lane.layout)
+        rows = [] if share.is_empty else list(range(len(batch)))
+        counts = batch.count_targets(batch.data, len(batch)) if rows else {}
+        tallies = self.ranks.gather((counts, math.fsum(batch.sizes) if rows else 0, share.origin))
+        if len({origin for _, _, origin in tallies}) > 1:
+            raise UsageError(
+                "The ranks' loaders gave different batches. Each must yield the whole notional batch, in the same "
+                "order: seed the loader's own randomness alike on all ranks, and do not shard it by rank."
+            )
+        totals: Counter[str] = Counter()
+        for theirs, _, _ in tallies:
+            totals.update(theirs)
+        key = self._seed
+        for coordinate in step.position:
+            key = None if key is None else keyed.mix(key, coordinate)
+        notional = sum(size for _, size, _ in tallies)
+        work = Work(batch, rows, step.forward, step.backward, dict(totals), share.first_row, key)
+        return work, lane, notional if batch.has_sizes else int(notional)
+
+    def evaluate(self, step: Step) -> Any:
+        work, lane, notional = self.prepare(step)
+        parts, reports = self._run(work, lane, notional, Snapshot(self.runner.module))
+        return self._finish(parts, reports)
+
+    def train(self, step: Step) -> Any:
+        """Leave the update's gradient on the parameters, and return what the step would have for the whole batch."""
+        work, lane, notional = self.prepare(step)
+        parameters, before = self.runner.parameters(), Snapshot(self.runner.module)
+        while True:
+            self.runner.clear_gradients()
+            parts, reports = self._run(work, lane, notional, before)
+            self.ranks.sum_gradients(parameters, [report.gradients for report in reports])
+            losses = [report.loss for report in reports if report.loss is not None]
+            finite_loss = math.isfinite(sum(losses))
+            finite = finite_loss and are_finite(parameters)
+            if finite or not finite_loss or not self.guard.lower_scale():
+                break
+            before.restore()
+        output = self._finish(parts, reports)
+        if not finite:
+            before.restore_buffers()
+            self.guard.skip(step.lane, parameters, step.position[0])
+        elif losses:
+            self.guard.accept(step.lane)
+        else:
+            self.guard.blank(parameters)
+        self.ranks.copy_from_first(self.runner.module.buffers())
+        self.micro_batches = len(parts)
+        self.units_seen += notional if step.position[-1] == 0 else 0
+        if self.ranks.size == 1 and all(part.output is None for part in parts):
+            return None
+        return self._with_loss(output, parts, sum(losses))
+
+    def _run(self, work: Work, lane: Lane, notional: float, before: Snapshot) -> tuple[list[Part], list[_Report]]:
+        """Run this rank's rows, then meet the other ranks. If one has failed, all fail, so none is left waiting."""
+        try:
+            parts = self._run_here(work, lane, notional, before)
+        except Exception as error:
+            kind = type(error) if isinstance(error, UsageError | DoesNotFitError) else RuntimeError
+            self.ranks.gather(_Report(error=(kind, f"Rank {self.ranks.rank} failed: {error}")))
+            raise
+        losses = [part.loss for part in parts if part.loss is not None]
+        entries = [entry for part in parts for entry in part.entries]
+        report = _Report(float(sum(losses)) if losses else None, entries, self.runner.metrics.called())
+        if self.ranks.size > 1:
+            report.entries = [entry.portable() for entry in entries]
+            report.gradients = gradient_kinds(self.runner.parameters())
+        reports = self.ranks.gather(report)
+        for kind, message in (report.error for report in reports if report.error):
+            raise kind(message)
+        return parts, reports
+
+    def _run_here(self, work: Work, lane: Lane, notional: float, before: Snapshot) -> list[Part]:
+        if not work.rows:
+            self.runner.metrics.begin(is_split=True)
+            return []
+        plan, training = self.planner.plan, work.backward is not None
+        cutter = self.planner.cutter(lane, work, notional)
+        if self.planner.plan != plan and self.ranks.rank == 0:
+            log.info("%s", self.planner.plan)
+        if training and not self._checked:
+            self._checked = True
+            self.verdict = spot_check(self.runner, work, cutter)
+        parts, replayed = run_until_it_fits(self.runner, work, cutter, before, shared=self.ranks.size > 1)
+        if replayed and training:
+            self.planner.shrunk(cutter, work.batch)
+            log.info("Ran out of memory, and ran the same batch again in %d micro-batches.", len(parts))
+        return parts
+
+    def _finish(self, parts: list[Part], reports: list[_Report]) -> Any:
+        metrics = self.runner.metrics
+        metrics.settle({name for report in reports for name in report.metrics})
+        entries = [entry for report in reports for entry in report.entries]
+        logs.emit(self.runner.module, entries, metrics, self.ranks.rank, self.ranks.size)
+        return merged_output([part for part in parts if part.output is not None])
+
+    def _with_loss(self, output: Any, parts: list[Part], total: float) -> Any:
+        dtype = next((part.loss.dtype for part in parts if part.loss is not None), None)
+        loss = torch.tensor(total, dtype=dtype or torch.float32, device=self.runner.module.device)
+        return loss if output is None or isinstance(output, Tensor) else {**output, LOSS: loss}

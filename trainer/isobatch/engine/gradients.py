@@ -1,0 +1,77 @@
+"""Non-finite gradients and fp16 loss scaling."""
+
+import logging
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
+
+from isobatch.errors import DivergedError
+
+DIVERGED_AFTER = 10
+"""Skipped updates in a row that end training."""
+
+log = logging.getLogger("isobatch")
+
+
+def are_finite(parameters: Sequence[Tensor]) -> bool:
+    gradients = [p.grad._values() if p.grad.is_sparse else p.grad for p in parameters if p.grad is not None]
+    if math.isfinite(torch.nn.utils.get_total_norm(gradients)):
+        return True
+    return all(bool(gradient.isfinite().all()) for gradient in gradients)  # the norm alone may have overflowed
+
+
+class Guard:
+    """Decides, from gradients that all ranks share, whether a batch is applied, run again or skipped."""
+
+    def __init__(self, scaler: GradScaler | None) -> None:
+        self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self._scale_before: float | None = None
+        self._in_a_row: dict[object, int] = {}
+        self.skipped = 0
+
+    def scaled(self, loss: Tensor) -> Tensor:
+        return loss if self._scaler is None else self._scaler.scale(loss)
+
+    def lower_scale(self) -> bool:
+        """Halve the loss scale so that the batch can be run again, if there is one to lower.
+
+        Where fp16 overflows depends on the split, so skipping the batch would tie the result to the machine.
+        """
+        if self._scaler is None or (scale := self._scaler.get_scale()) <= 1:
+            return False
+        self._scale_before = self._scale_before or scale
+        self._set_scale(scale * self._scaler.get_backoff_factor())
+        return True
+
+    def accept(self, lane: object) -> None:
+        self._scale_before = None
+        self._in_a_row.pop(lane, None)
+
+    def skip(self, lane: object, parameters: Sequence[Tensor], update: int) -> None:
+        """Leave gradients from which the optimizer changes nothing. The update still counts, as does its schedule."""
+        if self._scale_before is not None:  # no scale helped, so the scale was not the cause
+            self._set_scale(self._scale_before)
+            self._scale_before = None
+        self.blank(parameters)
+        self.skipped += 1
+        self._in_a_row[lane] = self._in_a_row.get(lane, 0) + 1
+        if self._in_a_row[lane] >= DIVERGED_AFTER:
+            raise DivergedError(
+                f"Training diverged: the loss or gradient was not finite for {DIVERGED_AFTER} updates in a row, up to "
+                f"update {update + 1}. Lower the learning rate, clip the gradients, or look for NaN in the data."
+            )
+        if self.skipped & (self.skipped - 1) == 0:
+            log.warning("Skipped update %d: its loss or gradient is not finite (%d so far).", update + 1, self.skipped)
+
+    def blank(self, parameters: Sequence[Tensor]) -> None:
+        """A GradScaler refuses to step with no gradients, and skips the step when it sees NaN."""
+        for parameter in parameters:
+            needs_nan = self._scaler is not None and parameter.requires_grad
+            parameter.grad = torch.full_like(parameter, math.nan) if needs_nan else None
+
+    def _set_scale(self, scale: float) -> None:
+        if self._scaler is not None:
+            self._scaler.load_state_dict({**self._scaler.state_dict(), "scale": scale, "_growth_tracker": 0})

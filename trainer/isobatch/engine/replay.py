@@ -1,0 +1,50 @@
+"""Running a rank's micro-batches, and running them again cut finer when memory runs out."""
+
+import logging
+
+from isobatch.batches.cutter import Cutter
+from isobatch.memory.base import is_out_of_memory
+from isobatch.memory.recompute import can_recompute
+from isobatch.probe.measure import Probe
+from isobatch.step.runner import Part, Runner, Work
+from isobatch.step.snapshot import Snapshot
+
+log = logging.getLogger("isobatch")
+
+_FIRST_SHRINKS = (0.85, 0.7)
+"""Most failures are near misses. After these, each one halves the micro-batch."""
+
+
+def run_until_it_fits(runner: Runner, work: Work, cutter: Cutter, before: Snapshot, shared: bool) -> tuple[list[Part], bool]:
+    """The parts of a complete pass, and whether it took more than one try.
+
+    A failed backward leaves gradients half added, so each try starts from `before` and from the first row.
+    """
+    shrinks, failures = iter(_FIRST_SHRINKS), 0
+    while True:
+        cuts = cutter.cut(work.batch)
+        split = shared or len(cuts) > 1
+        runner.metrics.begin(is_split=split)
+        parts: list[Part] = []
+        try:
+            for rows in cuts:
+                parts.append(runner.run(work, rows, split=len(cuts) > 1))
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+        else:
+            return parts, failures > 0
+        failures += 1
+        failed = cuts[len(parts)]
+        parts.clear()
+        if work.backward is not None:
+            runner.clear_gradients()
+        runner.memory.release()
+        before.restore()
+        if len(failed) > 1:
+            cutter.shrink(work.batch, failed, next(shrinks, 0.5))
+        elif work.backward is not None and not runner.recompute and can_recompute(runner.module):
+            log.info("One example ran out of memory, so activation checkpointing is on. It costs time, not accuracy.")
+            runner.recompute = True
+        else:
+            raise Probe(runner, work, work.batch.like(work.batch.take(failed))).refusal()

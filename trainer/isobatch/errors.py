@@ -1,0 +1,17 @@
+"""What isobatch raises and warns with."""
+
+
+class UsageError(ValueError):
+    """A setting, module, batch or data set cannot be used as it is. The message says what to change."""
+
+
+class DoesNotFitError(RuntimeError):
+    """One example does not fit in memory. The message holds a table of what takes the room, and the remedies."""
+
+
+class DivergedError(RuntimeError):
+    """The loss or gradient was not finite for many updates in a row."""
+
+
+class SplitWarning(UserWarning):
+    """The module's gradient depends on how its batch is cut, and so on the machine."""

@@ -1,0 +1,1 @@
+"""Measuring what fits on a device."""

@@ -1,0 +1,1 @@
+"""Ready recipes: `build(config) -> (module, data)`."""

@@ -1,0 +1,84 @@
+"""Undoing what forward passes did to a module, so that they can be run again or left unseen."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+
+class Snapshot:
+    """Buffers, torchmetrics, and the lists and generators that are attributes of the root module."""
+
+    def __init__(self, root: nn.Module, weights: bool = False) -> None:
+        self._undo: list[Callable[[], Any]] = []
+        self._buffers: list[tuple[Tensor, Tensor]] = []
+        for module in root.modules():
+            if isinstance(module, Metric):
+                self._keep_slots(vars(module))
+            if module._buffers:
+                self._buffers += self._keep_slots(module._buffers)
+            if weights:
+                self._undo.append(partial(setattr, module, "training", module.training))
+        for value in vars(root).values():
+            for item in value.values() if isinstance(value, dict) else [value]:
+                if isinstance(item, list):
+                    self._keep_length(item)
+                elif isinstance(item, torch.Generator):
+                    self._undo.append(partial(item.set_state, item.get_state()))
+        for parameter in root.parameters() if weights else ():
+            if not nn.parameter.is_lazy(parameter):
+                self._keep_contents(parameter, torch.device("cpu"))
+
+    def restore(self) -> None:
+        for undo in self._undo:
+            undo()
+
+    def restore_buffers(self) -> None:
+        """Undo a skipped update's running statistics, which would otherwise hold its NaN for good."""
+        for tensor, saved in self._buffers:
+            _put_back(tensor, saved)
+
+    def _keep_slots(self, slots: dict[str, Any]) -> list[tuple[Tensor, Tensor]]:
+        self._undo.append(partial(slots.update, dict(slots)))
+        kept = []
+        for value in slots.values():
+            if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
+                kept.append((value, self._keep_contents(value, value.device)))
+            elif isinstance(value, list):
+                self._keep_length(value)
+        return kept
+
+    def _keep_length(self, items: list[Any]) -> None:
+        self._undo.append(partial(items.__delitem__, slice(len(items), None)))
+
+    def _keep_contents(self, tensor: Tensor, device: torch.device) -> Tensor:
+        saved = tensor.detach().to(device, copy=True)
+        self._undo.append(partial(_put_back, tensor, saved))
+        return saved
+
+
+def _put_back(tensor: Tensor, saved: Tensor) -> None:
+    # An expanded buffer, such as position ids, refuses to be written to, so only what changed is.
+    if tensor.is_sparse or not torch.equal(tensor.to(saved.device), saved):
+        with torch.inference_mode():
+            tensor.copy_(saved)
+
+
+@contextmanager
+def unseen(root: nn.Module) -> Iterator[Snapshot]:
+    """Leave no trace of the block in the module's state, its gradients or the random number generators."""
+    snapshot = Snapshot(root, weights=True)
+    gradients = [(parameter, parameter.grad) for parameter in root.parameters()]
+    root.zero_grad()
+    try:
+        with isolate_rng(include_cuda=torch.cuda.is_initialized()):
+            yield snapshot
+    finally:
+        snapshot.restore()
+        for parameter, gradient in gradients:
+            parameter.grad = gradient

@@ -1,0 +1,1 @@
+"""Where the engine meets Lightning: its strategies, loaders and callbacks."""
