@@ -19,6 +19,7 @@ from isobatch.engine.planner import Planner, Settings
 from isobatch.errors import UsageError
 from isobatch.invariance.check import Verdict, compare
 from isobatch.plan import BatchPlan
+from isobatch.probe.measure import Fit
 from isobatch.units import parse_bytes
 from isobatch.wiring.dry_run import DryRun
 from isobatch.wiring.loaders import SetEpoch
@@ -90,6 +91,10 @@ class Trainer(lightning.Trainer):
         verdict = self._splitting.trained.verdict if self._splitting.trained else None
         return None if verdict is None else verdict.split_invariant
 
+    @property
+    def _measurements(self) -> Fit | None:
+        return self._planner.fit if self._planner else None
+
     def probe(self, model: LightningModule, data: Any = None) -> BatchPlan:
         """The plan that `fit(model, data)` would start with. Nothing is trained, logged or changed."""
 
@@ -134,8 +139,11 @@ class Trainer(lightning.Trainer):
     def _planner(self) -> Planner | None:
         return self._splitting.trained.planner if self._splitting.trained else self._probed
 
-    def _verify(self, model: LightningModule, data: Any = None) -> Verdict | None:
-        """Run the first update as planned, and again with each micro-batch in two, and compare the gradients."""
+    def verify(self, model: LightningModule, data: Any = None) -> Verdict | None:
+        """Compare the first update's gradient as planned and with each micro-batch in two. Nothing is changed.
+
+        Print the result, or read its `split_invariant`. It is None if no two rows fit together.
+        """
 
         def verify(engine: Engine, step: Step, notional: float) -> Verdict | None:
             work, lane, _ = engine.prepare(step)

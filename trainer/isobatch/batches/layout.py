@@ -13,7 +13,9 @@ from isobatch.batches import tree
 from isobatch.errors import UsageError
 
 _SHARED = (str, bytes, numbers.Number, np.generic, np.ndarray, torch.Tensor, os.PathLike, enum.Enum, type(None))
-_FIX = "Give every field one entry per example along its first dimension, or add split_batch(batch, rows) to the module."
+_FIX = (
+    "Give every field one entry per example along its first dimension, or add split_batch(batch, rows) to the module."
+)
 
 
 class Layout:

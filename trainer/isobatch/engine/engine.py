@@ -2,28 +2,23 @@
 
 import logging
 import math
-import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from isobatch import keyed
-from isobatch.batches import outputs
 from isobatch.batches.batch import LOSS, Batch
-from isobatch.batches.cutter import Cutter
 from isobatch.engine.gradients import Guard, are_finite
 from isobatch.engine.planner import Lane, Planner, Settings
 from isobatch.engine.replay import run_until_it_fits
 from isobatch.engine.shares import Share
-from isobatch.errors import DoesNotFitError, SplitWarning, UsageError
+from isobatch.errors import DoesNotFitError, UsageError
 from isobatch.invariance.check import Verdict, spot_check
-from isobatch.memory.base import is_out_of_memory
 from isobatch.step import logs
-from isobatch.step.loss import terms_of
 from isobatch.step.ranks import Ranks, gradient_kinds
 from isobatch.step.runner import Part, Runner, Work, merged_output
 from isobatch.step.snapshot import Snapshot
@@ -150,7 +145,7 @@ class Engine:
         plan, training = self.planner.plan, work.backward is not None
         cutter = self.planner.cutter(lane, work, notional)
         if self.planner.plan != plan and self.ranks.rank == 0:
-            log.info("%s", self.planner.plan)
+            log.info("%s", self.planner.plan, extra={"is_plan": True})
         if training and not self._checked:
             self._checked = True
             self.verdict = spot_check(self.runner, work, cutter)

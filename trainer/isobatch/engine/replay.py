@@ -15,7 +15,9 @@ _FIRST_SHRINKS = (0.85, 0.7)
 """Most failures are near misses. After these, each one halves the micro-batch."""
 
 
-def run_until_it_fits(runner: Runner, work: Work, cutter: Cutter, before: Snapshot, shared: bool) -> tuple[list[Part], bool]:
+def run_until_it_fits(
+    runner: Runner, work: Work, cutter: Cutter, before: Snapshot, shared: bool
+) -> tuple[list[Part], bool]:
     """The parts of a complete pass, and whether it took more than one try.
 
     A failed backward leaves gradients half added, so each try starts from `before` and from the first row.

@@ -7,9 +7,9 @@ import torch
 
 from isobatch.batches.cutter import Cuts, Cutter
 from isobatch.errors import SplitWarning
-from isobatch.memory.base import is_out_of_memory
 from isobatch.invariance.causes import BATCH_NORM, Cause, diagnose
 from isobatch.invariance.trials import Trials, distance, in_two
+from isobatch.memory.base import is_out_of_memory
 from isobatch.step.runner import Runner, Work
 from isobatch.step.snapshot import unseen
 
@@ -30,8 +30,12 @@ class Verdict:
 
     def __str__(self) -> str:
         coarse, fine = (" + ".join(map(str, rows)) for rows in self.splits)
-        found = "cannot be compared" if self.gradient_difference is None else f"differ by {self.gradient_difference:.1e}"
-        summary = f"Gradients at splits of {coarse} and {fine} rows {found} (relative; rounding is under {self.tolerance:g})."
+        found = (
+            "cannot be compared" if self.gradient_difference is None else f"differ by {self.gradient_difference:.1e}"
+        )
+        summary = (
+            f"Gradients at splits of {coarse} and {fine} rows {found} (relative; rounding is under {self.tolerance:g})."
+        )
         if self.split_invariant:
             return f"The result does not depend on the split. {summary}"
         where = f"The first layer whose output differs is {self.layer}." if self.layer else "No layer's output differs."
@@ -80,7 +84,9 @@ def compare(runner: Runner, work: Work, coarse: Cuts) -> Verdict | None:
         except ValueError as error:
             if "more than 1 value per channel" not in str(error):
                 raise
-            layers = (n for n, m in runner.module.named_modules() if isinstance(m, torch.nn.modules.batchnorm._BatchNorm))
+            layers = (
+                n for n, m in runner.module.named_modules() if isinstance(m, torch.nn.modules.batchnorm._BatchNorm)
+            )
             return failed(None, next(layers, None), BATCH_NORM)
         if difference <= tolerance:
             return Verdict(True, difference, tolerance, splits)

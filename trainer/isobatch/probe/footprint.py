@@ -97,7 +97,9 @@ def explain(footprint: Footprint, module: nn.Module, measured: bool, recomputed:
 
 def _remedies(footprint: Footprint, module: nn.Module) -> list[tuple[str, float]]:
     trained = [p for p in module.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
-    factored = sum(4 * (p.numel() if p.ndim < 2 else p.numel() // p.size(-1) + p.numel() // p.size(-2)) for p in trained)
+    factored = sum(
+        4 * (p.numel() if p.ndim < 2 else p.numel() // p.size(-1) + p.numel() // p.size(-2)) for p in trained
+    )
     name, size = _first_stage(module)
     per_gradient_byte = 1 + footprint.optimizer / max(1, footprint.gradients)
     remedies: list[tuple[str, float]] = [

@@ -27,6 +27,7 @@ class Fit:
     """The same, but no more than the batch that was probed."""
     row_elements: float
     passes: int
+    recomputes: bool
     memory: Footprint
 
 
@@ -62,6 +63,7 @@ class Probe:
             max_micro_batch=min(predicted, round(most, 6)),
             row_elements=self._worst.row_elements,
             passes=self._passes,
+            recomputes=self._runner.recompute,
             memory=replace(self._footprint, activations=activations),
         )
 

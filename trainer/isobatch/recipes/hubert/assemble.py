@@ -7,7 +7,7 @@ import torch
 from pydantic import ValidationError
 
 from isobatch.errors import UsageError
-from isobatch.recipes.hubert.config import WIDTHS, HubertConfig
+from isobatch.recipes.hubert.config import HubertConfig
 from isobatch.recipes.hubert.corpus import load_corpus
 from isobatch.recipes.hubert.data import SpeechData
 from isobatch.recipes.hubert.module import Hubert
@@ -20,7 +20,7 @@ def assemble(values: Mapping[str, Any]) -> tuple[Hubert, SpeechData]:
         problems = "; ".join(f"{'.'.join(map(str, item['loc']))}: {item['msg']}" for item in error.errors())
         raise UsageError(f"The hubert recipe cannot use its parameters. {problems}.") from None
     corpus = load_corpus(config.data)
-    data = SpeechData(corpus, config, config.model.width or WIDTHS[config.model.size])
+    data = SpeechData(corpus, config)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.seed)
         return Hubert(config, torch.from_numpy(corpus.frequencies), data.worst_case_batch), data

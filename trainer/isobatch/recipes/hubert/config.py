@@ -39,9 +39,13 @@ class ModelConfig(_Section):
     attention_dropout: Rate = 0.1
     layer_drop: Rate = 0.05
 
+    @property
+    def embedding_width(self) -> int:
+        return self.width or WIDTHS[self.size]
+
     @model_validator(mode="after")
     def _width_divides(self) -> Self:
-        width, heads, groups = self.width or WIDTHS[self.size], self.heads or HEADS[self.size], POSITION_GROUPS[self.size]
+        width, heads, groups = self.embedding_width, self.heads or HEADS[self.size], POSITION_GROUPS[self.size]
         if width % heads or width % groups:
             raise ValueError(f"the width, {width}, must be a multiple of {groups} and of the number of heads, {heads}")
         return self

@@ -49,7 +49,9 @@ class Corpus:
 def load_corpus(config: DataConfig) -> Corpus:
     cache = cache_root(config.cache)
     if config.root is None:
-        log.warning("This audio is synthetic, not speech. For real audio, set data.root to a folder of WAV or FLAC files.")
+        log.warning(
+            "This audio is synthetic, not speech. For real audio, set data.root to a folder of WAV or FLAC files."
+        )
         root = made_once(cache / f"synthetic-v{FORMAT}", synthetic.write_corpus, "the synthetic corpus")
     else:
         root = Path(config.root).expanduser()

@@ -57,8 +57,8 @@ def collate(examples: Sequence[SpeechBatch]) -> SpeechBatch:
 
 
 class SpeechDataset(Dataset[SpeechBatch]):
-    def __init__(self, corpus: Corpus, config: HubertConfig, width: int) -> None:
-        self._corpus, self._mask, self._width = corpus, config.mask, width
+    def __init__(self, corpus: Corpus, config: HubertConfig) -> None:
+        self._corpus, self._mask, self._width = corpus, config.mask, config.model.embedding_width
 
     def __getitem__(self, example: Example) -> SpeechBatch:
         clip, offset, mask = example.source.clip, example.source.offset, self._mask
@@ -77,11 +77,11 @@ class SpeechDataset(Dataset[SpeechBatch]):
 
 
 class SpeechData(LightningDataModule):
-    def __init__(self, corpus: Corpus, config: HubertConfig, width: int) -> None:
+    def __init__(self, corpus: Corpus, config: HubertConfig) -> None:
         super().__init__()
         self.corpus = corpus
         self._config = config
-        self._dataset = SpeechDataset(corpus, config, width)
+        self._dataset = SpeechDataset(corpus, config)
         self._sampler = UpdateSampler(corpus.train, config.notional_batch, config.max_updates, config.seed)
 
     def train_dataloader(self) -> DataLoader[SpeechBatch]:

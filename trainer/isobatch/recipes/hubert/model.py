@@ -35,7 +35,7 @@ _SIZES: dict[str, dict[str, Any]] = {
 def stock_model(config: HubertConfig) -> Any:
     """torchaudio's `HuBERTPretrainModel`, so that its weights load wherever that class is used."""
     model, mask = config.model, config.mask
-    size, width = dict(_SIZES[model.size]), model.width or WIDTHS[model.size]
+    size, width = dict(_SIZES[model.size]), model.embedding_width
     size["encoder_num_layers"] = model.layers or size["encoder_num_layers"]
     return hubert_pretrain_model(
         extractor_mode="group_norm",
@@ -68,6 +68,19 @@ def stock_model(config: HubertConfig) -> Any:
         feature_grad_mult=0.1,
         **size,
     )
+
+
+def initial_model(config: HubertConfig) -> Any:
+    """The stock model. The small size starts from other weights, since it must learn in a few hundred updates."""
+    model = stock_model(config)
+    if config.model.size == "small":
+        # The stock label embeddings are all positive, so their cosines start out alike, and take long to part.
+        nn.init.normal_(model.logit_generator.label_embeddings, std=0.05)
+        nn.init.normal_(model.mask_generator.mask_embedding, std=0.05)
+        for layer in model.wav2vec2.encoder.transformer.layers.modules():
+            if isinstance(layer, nn.Linear):  # the stock 0.02 suits a width of 768
+                nn.init.normal_(layer.weight, std=0.02 * (WIDTHS["base"] / config.model.embedding_width) ** 0.5)
+    return model
 
 
 def real_frames(batch: SpeechBatch) -> Tensor:
@@ -120,4 +133,8 @@ def _norm_over_own_length(x: Tensor, lengths: Tensor, norm: nn.GroupNorm) -> Ten
 def _kept_layers(transformer: Any, batch: SpeechBatch) -> list[Any]:
     """Layer drop is drawn once per update, so all its micro-batches and ranks train the same layers."""
     key = int(batch.update_keys[0]) if transformer.training and transformer.layer_drop else -1
-    return [layer for n, layer in enumerate(transformer.layers) if key < 0 or mix(key, -1 - n) >= transformer.layer_drop * 2**32]
+    return [
+        layer
+        for n, layer in enumerate(transformer.layers)
+        if key < 0 or mix(key, -1 - n) >= transformer.layer_drop * 2**32
+    ]

@@ -13,7 +13,7 @@ from isobatch import keyed
 from isobatch.recipes.hubert.audio import FRAME_RATE
 from isobatch.recipes.hubert.config import HubertConfig
 from isobatch.recipes.hubert.data import SpeechBatch
-from isobatch.recipes.hubert.model import encode, logits, real_frames, stock_model
+from isobatch.recipes.hubert.model import encode, initial_model, logits, real_frames
 
 
 class Hubert(LightningModule):
@@ -25,7 +25,7 @@ class Hubert(LightningModule):
     def __init__(self, config: HubertConfig, frequencies: Tensor, worst_case: Callable[[], SpeechBatch]) -> None:
         super().__init__()
         self.config = config
-        self.model = keyed.keyed_dropout(stock_model(config), config.seed)
+        self.model = keyed.keyed_dropout(initial_model(config), config.seed)
         self.worst_case_batch = worst_case
         self.register_buffer("log_frequencies", frequencies.log().float(), persistent=False)
 
@@ -71,7 +71,9 @@ class Hubert(LightningModule):
         warmup = max(1, round(config.warmup * config.max_updates))
 
         def factor(update: int) -> float:
-            return max(0.0, min((update + 1) / warmup, (config.max_updates - update) / (config.max_updates - warmup + 1)))
+            return max(
+                0.0, min((update + 1) / warmup, (config.max_updates - update) / (config.max_updates - warmup + 1))
+            )
 
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}

@@ -50,7 +50,9 @@ class UpdateSampler:
         members = self._members(epoch)[position]
         rng, update_key = np.random.default_rng([self._seed, 1, update]), mix(self._seed % 2**32, update)
         examples = []
-        for row, (index, frames) in enumerate(zip(members, _cropped(self._lengths[members], self._frames), strict=True)):
+        for row, (index, frames) in enumerate(
+            zip(members, _cropped(self._lengths[members], self._frames), strict=True)
+        ):
             whole = self._clips[index]
             skip = int(rng.integers(whole.clip.frames - frames + 1))
             source = Labelled(Clip(whole.clip.file, whole.clip.start + skip, frames), whole.offset + skip)
@@ -75,7 +77,10 @@ class UpdateSampler:
             firsts = np.searchsorted(ends, points, side="right")
             lasts = np.searchsorted(ends, ends[firsts] - self._lengths[order[firsts]] + self._frames)
             lasts[-1] = len(order) - 1
-            self._epoch = (epoch, [order[firsts[batch] : lasts[batch] + 1] for batch in rng.permutation(self.per_epoch)])
+            self._epoch = (
+                epoch,
+                [order[firsts[batch] : lasts[batch] + 1] for batch in rng.permutation(self.per_epoch)],
+            )
         return self._epoch[1]
 
 

@@ -1,0 +1,18 @@
+"""The `sweep` command."""
+
+import signal
+import sys
+
+from isobatch.errors import UsageError
+from isosweep.errors import InputError, SweepError
+
+
+def main() -> None:
+    from isosweep.cli.app import app
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that both leave through the same clean-up
+    try:
+        app(prog_name="sweep")
+    except (SweepError, UsageError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status if isinstance(error, SweepError) else InputError.exit_status)

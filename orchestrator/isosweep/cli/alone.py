@@ -1,0 +1,63 @@
+"""`sweep train`, `probe` and `verify`: one configuration, in a trial's process, with no controller."""
+
+import secrets
+from typing import Any
+
+from isosweep.agent import process
+from isosweep.agent.devices import Limits
+from isosweep.cli import output
+from isosweep.cli.working import open_pool
+from isosweep.errors import InputError, SweepError
+from isosweep.home import Home
+from isosweep.protocol import Outcome, Progress, Report, Tracking, TrialRecord, Verdict
+from isosweep.sweepfile.schema import Sweep
+from isosweep.trial.job import Finding, Job
+
+
+def run(action: Any, sweep: Sweep, limits: Limits, as_json: bool) -> None:
+    pool = open_pool(limits)
+    if sweep.training.precision not in pool.precisions:
+        raise InputError(f"training.precision is {sweep.training.precision}, which {pool} cannot run. Use 16-mixed.")
+    resources = pool.take(sweep.training.devices)
+    assert resources is not None
+    job = Job(action, sweep, 0, sweep.sample(0), resources, Home.load().home, Tracking(run_id=secrets.token_hex(8)))
+    record = TrialRecord(number=0, state="running", params=job.params, attempts=1)
+    output.note(record.settings)
+    with process.started(job, log=None) as ranks:
+        while not isinstance(message := ranks.receive(None), Outcome | Finding):
+            record = _updated(record, message, sweep)
+            if isinstance(message, Report):
+                ranks.reply(Verdict())
+        ranks.reply(True)
+        ranks.let_finish()
+    if isinstance(message, Finding):
+        _show(message.fields, message.text, as_json)
+        if not message.passed:
+            raise SystemExit(SweepError.exit_status)
+        return
+    record = record.model_copy(update=message.model_dump(exclude={"bad_input"}))
+    if action == "train" and (as_json or record.state != "failed"):
+        _show(record.model_dump(mode="json"), output.describe(record, sweep.metric.name, "Complete"), as_json)
+    if record.state == "failed":
+        raise (InputError if message.bad_input else SweepError)(record.error)
+
+
+def _updated(record: TrialRecord, message: Any, sweep: Sweep) -> TrialRecord:
+    if isinstance(message, Report):
+        step, total = message.step + 1, sweep.training.validations
+        output.note(
+            f"validation {step}/{total} after {message.updates} updates: {sweep.metric.name} {message.value:.6g}"
+        )
+        return record.model_copy(update={"metrics": message.metrics})
+    if isinstance(message, Progress):
+        if line := message.note or message.plan:
+            output.note(line)
+        return record.model_copy(update=message.fields)
+    return record
+
+
+def _show(fields: dict[str, Any], text: str, as_json: bool) -> None:
+    if as_json:
+        output.print_json(fields)
+    else:
+        output.say(text)

@@ -1,0 +1,177 @@
+"""Commands and their flags. Each imports what it needs when it runs, so that `--help` is quick."""
+
+import math
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from isobatch.errors import UsageError
+from isobatch.units import parse_bytes
+
+app = typer.Typer(
+    help="Hyperparameter sweeps for PyTorch Lightning whose results do not depend on the machine.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_bytes(text)
+    except UsageError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+def _positive(value: float | None) -> float | None:
+    if value is not None and not 0 < value < math.inf:
+        raise typer.BadParameter(f"it must be above 0, not {value:g}.")
+    return value
+
+
+File = Annotated[Path, Argument(help="The sweep file.", show_default=False)]
+Name = Annotated[str | None, Argument(metavar="[SWEEP]", help="The sweep's name. Default: the latest.")]
+Set = Annotated[
+    list[str] | None,
+    Option("--set", metavar="NAME=VALUE", help="Pin a parameter, or set a key that starts with 'training.'."),
+]
+Json = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
+Host = Annotated[str | None, Option(help="Where to listen. 0.0.0.0 lets other machines attach. Default: loopback.")]
+Port = Annotated[int | None, Option(min=0, max=65535, help="0 picks a free port. Default: 7711 if it is free.")]
+Database = Annotated[str | None, Option("--db", metavar="URL", help="A SQLite file. Default: SWEEP_HOME/sweeps.db.")]
+MemoryLimit = Annotated[int | None, Option(parser=_size, metavar="SIZE", help="Per device, such as 2GiB.")]
+MaxMicroBatch = Annotated[
+    float | None, Option(callback=_positive, metavar="N", help="Skip the probe, and put at most this in a micro-batch.")
+]
+
+
+@app.command()
+def init(file: Annotated[Path, Argument(help="Where to write it.")] = Path("sweep.yaml")) -> None:
+    """Write a ready sweep file: a small HuBERT that finishes anywhere."""
+    from isosweep.cli import files
+
+    files.init(file)
+
+
+@app.command()
+def check(
+    file: File,
+    settings: Set = None,
+    samples: Annotated[int, Option(min=0, max=100_000, help="How many samples to show.")] = 5,
+    as_json: Json = False,
+) -> None:
+    """Validate a sweep file, and show what it would try."""
+    from isosweep.cli import files
+
+    files.check(file, settings or [], samples, as_json)
+
+
+@app.command()
+def launch(
+    file: File,
+    settings: Set = None,
+    name: Annotated[str | None, Option(help="Instead of the file's name.")] = None,
+    new: Annotated[bool, Option("--new", help="Start afresh, even if an interrupted sweep could go on.")] = False,
+    run_cap: Annotated[int | None, Option(help="Instead of the file's run_cap.")] = None,
+    agents: Annotated[int, Option(min=0, max=256, help="Also start this many agents here.")] = 0,
+    host: Host = None,
+    port: Port = None,
+    database: Database = None,
+    detach: Annotated[bool, Option("--detach", help="Return at once, and leave the sweep running.")] = False,
+) -> None:
+    """Start a sweep, or continue an interrupted one, and follow it to its best trial."""
+    from isosweep.cli import files, launching
+
+    sweep = files.read(file, settings or [], name, run_cap)
+    launching.launch(sweep, new, agents, launching.Listen(host, port, database), detach)
+
+
+@app.command()
+def agent(
+    sweep: Annotated[str | None, Argument(metavar="[SWEEP]", help="Work on this sweep only.")] = None,
+    url: Annotated[str | None, Option(help="The controller. Default: SWEEP_URL, or this machine's.")] = None,
+    name: Annotated[str | None, Option(help="Shown beside its trials. Default: host and process id.")] = None,
+    devices: Annotated[str | None, Option(metavar="LIST", help="GPUs, such as 0,2, or cpu. Default: all.")] = None,
+    devices_per_trial: Annotated[int | None, Option(min=1, help="Instead of the sweep's training.devices.")] = None,
+    memory_limit: MemoryLimit = None,
+    max_micro_batch: MaxMicroBatch = None,
+    count: Annotated[int | None, Option(min=1, help="Exit after this many trials.")] = None,
+    exit_when_done: Annotated[bool, Option("--exit-when-done", help="Exit when the sweeps have ended.")] = False,
+    share: Annotated[tuple[int, int], Option(hidden=True)] = (0, 1),
+    parent: Annotated[int | None, Option(hidden=True)] = None,
+) -> None:
+    """Run trials on this machine: one per GPU at a time, or one on the CPU."""
+    from isosweep.agent.devices import Limits
+    from isosweep.cli import working
+
+    limits = Limits(devices, devices_per_trial, memory_limit, max_micro_batch, share)
+    working.run_agent(sweep, url, name, limits, count, exit_when_done, parent)
+
+
+@app.command()
+def serve(
+    host: Host = None,
+    port: Port = None,
+    database: Database = None,
+    until_done: Annotated[bool, Option("--until-done", hidden=True)] = False,
+) -> None:
+    """Run a lasting controller, to which `sweep launch` submits."""
+    from isosweep.cli import launching
+
+    launching.serve(launching.Listen(host, port, database), until_done)
+
+
+@app.command()
+def status(sweep: Name = None, as_json: Json = False, database: Database = None) -> None:
+    """Show a sweep's state, its trials by state, and the best so far."""
+    from isosweep.cli import results
+
+    results.status(sweep, database, as_json)
+
+
+@app.command()
+def trials(sweep: Name = None, as_json: Json = False, database: Database = None) -> None:
+    """List a sweep's trials."""
+    from isosweep.cli import results
+
+    results.trials(sweep, database, as_json)
+
+
+@app.command()
+def best(sweep: Name = None, as_json: Json = False, database: Database = None) -> None:
+    """Show a sweep's best complete trial."""
+    from isosweep.cli import results
+
+    results.best(sweep, database, as_json)
+
+
+def _alone(action: str, summary: str) -> None:
+    @app.command(action, help=summary)
+    def command(
+        file: File,
+        settings: Set = None,
+        memory_limit: MemoryLimit = None,
+        max_micro_batch: MaxMicroBatch = None,
+        as_json: Json = False,
+    ) -> None:
+        from isosweep.agent.devices import Limits
+        from isosweep.cli import alone, files
+
+        limits = Limits(memory_limit=memory_limit, max_micro_batch=max_micro_batch)
+        alone.run(action, files.read(file, settings or [], warn=False), limits, as_json)
+
+
+_alone("train", "Run one trial with no controller: the seed's first sample, but for --set.")
+_alone("probe", "Measure what fits on this device, and show the plan, without training.")
+_alone("verify", "Run one update at two splits, and say whether and why the gradients differ.")
+
+
+@app.command()
+def doctor(as_json: Json = False) -> None:
+    """Check this machine: devices, memory, versions, W&B login and the controller."""
+    from isosweep.cli import checkup
+
+    checkup.run(as_json)

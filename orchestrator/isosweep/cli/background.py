@@ -1,0 +1,66 @@
+"""The processes that `sweep launch` starts beside itself: local agents, and a detached controller."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from isosweep.errors import SweepError
+from isosweep.home import Home
+
+_EXIT_SECONDS = 45
+
+
+def spawn(arguments: Sequence[str], log: Path) -> "subprocess.Popen[bytes]":
+    with log.open("wb") as file:
+        command = [sys.executable, "-P", "-m", "isosweep", *arguments]
+        return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, start_new_session=True)
+
+
+def last_line(log: Path) -> str:
+    return (log.read_text(errors="replace").strip().splitlines() or ["It printed nothing."])[-1]
+
+
+def start_agents(home: Home, sweep: str, count: int, tied: bool) -> "dict[subprocess.Popen[bytes], Path]":
+    """Agents that divide this machine among them, with their logs. If `tied`, they stop when this process dies."""
+    agents = {}
+    for index in range(count):
+        log = home.folder("logs") / f"agent-{os.getpid()}-{index}.log"
+        options = ["--exit-when-done", "--name", f"{socket.gethostname()}-{index}", "--share", str(index), str(count)]
+        agents[spawn(["agent", *options, *(["--parent", str(os.getpid())] * tied), "--", sweep], log)] = log
+    return agents
+
+
+@contextmanager
+def local_agents(home: Home, sweep: str, count: int) -> Iterator[None]:
+    """Agents for the length of the block. If all of them fail, so does the block, instead of waiting for ever."""
+    agents = start_agents(home, sweep, count, tied=True)
+    leaving, all_failed = threading.Event(), threading.Event()
+
+    def watch() -> None:
+        if agents and all(agent.wait() for agent in agents) and not leaving.is_set():
+            all_failed.set()
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    except BaseException:
+        leaving.set()
+        for agent in agents:
+            agent.terminate()
+        if all_failed.is_set():
+            log = next(iter(agents.values()))
+            raise SweepError(f"The local agents failed. {last_line(log)} (from {log})") from None
+        raise
+    finally:
+        leaving.set()
+        for agent in agents:
+            with suppress(subprocess.TimeoutExpired):
+                agent.wait(_EXIT_SECONDS)
+            agent.kill()

@@ -1,0 +1,70 @@
+"""`sweep doctor`."""
+
+import platform
+from importlib import metadata
+
+import psutil
+
+from isobatch.units import format_bytes
+from isosweep import machine
+from isosweep.agent import process
+from isosweep.cli import output
+from isosweep.client import Client, Unreachable
+from isosweep.errors import SweepError
+from isosweep.home import Home
+from isosweep.tracking.login import why_offline
+from isosweep.trial.job import Survey
+
+_PACKAGES = ("isosweep", "torch", "torchaudio", "lightning", "optuna", "wandb")
+
+
+def run(as_json: bool) -> None:
+    survey = process.survey(with_free_memory=True)
+    problems = [*machine.misspelt_variables(), *survey.problems]
+    offline = why_offline()
+    report = {
+        "versions": [f"python {platform.python_version()}", *map(_version, _PACKAGES)],
+        "devices": _devices(survey),
+        "wandb": [f"W&B is offline: {offline}" if offline else "W&B has a login, so runs go online"],
+        "controller": [_controller(problems)],
+        "problems": problems,
+    }
+    if as_json:
+        output.print_json(report)
+    else:
+        for section, lines in report.items():
+            output.say("\n  ".join([f"{section}:", *(lines or ["none"])]))
+    if problems:
+        raise SystemExit(SweepError.exit_status)
+
+
+def _version(package: str) -> str:
+    try:
+        return f"{package} {metadata.version(package)}"
+    except metadata.PackageNotFoundError:
+        return f"{package} is not installed"
+
+
+def _devices(survey: Survey) -> list[str]:
+    lines, holders, memory = [], machine.gpu_processes(), psutil.virtual_memory()
+    for index, gpu in enumerate(survey.gpus):
+        lines.append(
+            f"GPU {index}, {gpu.name}: {format_bytes(gpu.free_bytes or 0)} free of {format_bytes(gpu.total_bytes)}"
+        )
+        lines += [f"  process {pid} ({name}) holds {size}" for uuid, pid, name, size in holders if uuid == gpu.uuid]
+    return [
+        *(lines or ["no GPU is visible"]),
+        f"CPU, {machine.cpu_count()} cores: {format_bytes(memory.available)} free of {format_bytes(memory.total)}",
+        *(f"  process {pid} ({name}) holds {format_bytes(size)}" for pid, name, size in machine.largest_processes(3)),
+    ]
+
+
+def _controller(problems: list[str]) -> str:
+    """Having no local controller is no problem, but one named by SWEEP_URL must answer and accept the token."""
+    home = Home.load()
+    try:
+        return f"reached at {Client(home).ping()}, and the token is accepted"
+    except SweepError as error:
+        if home.url or not isinstance(error, Unreachable):
+            problems.append(str(error))
+        return "not reached" if home.url else "none is running on this machine"

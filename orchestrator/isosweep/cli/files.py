@@ -1,0 +1,51 @@
+"""`sweep init` and `sweep check`."""
+
+import shlex
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+
+from isosweep.cli import output
+from isosweep.errors import InputError
+from isosweep.sweepfile.loading import load
+from isosweep.sweepfile.schema import Sweep
+
+
+def read(
+    path: Path, settings: Sequence[str], name: str | None = None, run_cap: int | None = None, warn: bool = True
+) -> Sweep:
+    loaded = load(path, settings, name, run_cap)
+    for warning in loaded.warnings if warn else ():
+        output.note(f"warning: {warning}")
+    return loaded.sweep
+
+
+def init(path: Path) -> None:
+    template = (files("isosweep") / "templates" / "hubert.yaml").read_text(encoding="utf-8")
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(template.replace("sweeps/hubert.yaml", shlex.quote(str(path))))
+    except FileExistsError:
+        raise InputError(
+            f"{path} already exists, and was left as it is. Give another name: sweep init NAME.yaml"
+        ) from None
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Give a path in a folder that exists.") from None
+    output.say(f"Wrote {path}. Run it with:\n  sweep launch {shlex.quote(str(path))} --agents 2")
+
+
+def check(path: Path, settings: Sequence[str], count: int, as_json: bool) -> None:
+    loaded = load(path, settings)
+    sweep = loaded.sweep
+    count = min(count, sweep.trial_limit or count) if sweep.method == "grid" else count
+    samples = [sweep.sample(number) for number in range(count)]
+    if as_json:
+        output.print_json({"warnings": loaded.warnings, "samples": samples})
+        return
+    for warning in loaded.warnings:
+        output.note(f"warning: {warning}")
+    output.say(
+        f"{path} is valid: sweep {sweep.name} will {sweep.metric.goal} {sweep.metric.name} by {sweep.method} search."
+    )
+    if samples:
+        output.console.print(output.table(list(sweep.parameters), (list(sample.values()) for sample in samples)))

@@ -1,0 +1,152 @@
+"""`sweep launch` and `sweep serve`."""
+
+import shlex
+import threading
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from isosweep.cli import background, output
+from isosweep.cli.following import follow
+from isosweep.cli.results import show_status
+from isosweep.client import Client
+from isosweep.controller.server import DatabaseInUse, Server
+from isosweep.errors import InputError, SweepError
+from isosweep.home import Address, Home
+from isosweep.protocol import Accepted, Submission
+from isosweep.store.database import database_file
+from isosweep.sweepfile.schema import Sweep
+
+_START_SECONDS = 40
+"""How long another process may take to bring its controller up, which includes asking W&B for a sweep."""
+
+
+@dataclass(frozen=True)
+class Listen:
+    host: str | None
+    port: int | None
+    database: str | None
+
+    @property
+    def flags(self) -> list[str]:
+        given = {"--host": self.host, "--port": self.port, "--db": self.database}
+        return [f"{flag}={value}" for flag, value in given.items() if value is not None]
+
+
+def launch(sweep: Sweep, new: bool, agents: int, listen: Listen, detach: bool) -> None:
+    home, submission, server = Home.load(), Submission(sweep=sweep, new=new), None
+    client = Client(home)
+    with ExitStack() as stack:
+        if not _is_running(client, listen):
+            try:
+                if detach:
+                    _start_detached(home, client, listen)
+                else:
+                    server = stack.enter_context(Server(home, listen.host, listen.port, listen.database))
+            except DatabaseInUse:
+                if not _comes_up(client, listen):  # another launch may have won the race by a moment
+                    raise
+        # Our own controller gets the sweep before it opens, so that no agent finds it without work and leaves.
+        accepted = server.controller.submit(submission) if server else client.submit(submission)
+        if server:
+            stack.enter_context(server.serving())
+        _announce(home, accepted, None if client.is_named else home.address(), agents)
+        if detach:
+            background.start_agents(home, accepted.name, agents, tied=False)
+            output.say(f"It runs in the background. See it with: sweep status {shlex.quote(accepted.name)}")
+            return
+        try:
+            with background.local_agents(home, accepted.name, agents):
+                status = follow(client, accepted, sweep)
+        except KeyboardInterrupt:
+            goes_on = (
+                "Run the same command to continue the sweep." if server else "The sweep goes on in its controller."
+            )
+            output.note(f"Interrupted. {goes_on}")
+            raise
+        if server and not server.controller.is_done:
+            output.say("This sweep has ended. Its controller stays up for the others that were submitted to it.")
+        show_status(status)
+        if server:
+            server.wait_until_done()
+    if status.state == "failed":
+        raise SweepError(status.error)
+
+
+def serve(listen: Listen, until_done: bool) -> None:
+    home = Home.load()
+    with Server(home, listen.host, listen.port, listen.database) as server:
+        if not until_done:
+            server.controller.resume_all()
+        with server.serving():
+            output.say(f"The controller is listening on {server.address.url}. Submit with: sweep launch FILE")
+            if until_done:  # its output is a log file, which is no place for a token
+                server.wait_until_done()
+                return
+            _explain_attaching(home, server.address)
+            try:
+                threading.Event().wait()
+            except KeyboardInterrupt:
+                output.say("Stopped. Its sweeps go on when it is started again.")
+
+
+def _is_running(client: Client, listen: Listen) -> bool:
+    """Whether there is a controller to submit to. Flags that it cannot honour are refused, not ignored."""
+    if client.is_named:
+        if listen.flags:
+            raise InputError(f"{listen.flags[0]} is for a new controller, but SWEEP_URL names one. Drop either.")
+        return True
+    if (address := client.local_address()) is None:
+        return False
+    other_database = listen.database is not None and str(database_file(listen.database)) != address.database
+    other_port = listen.port and not address.url.endswith(f":{listen.port}")
+    not_open = listen.host not in (None, "127.0.0.1", "localhost") and address.public_url is None
+    if other_database or other_port or not_open:
+        raise InputError(
+            f"A controller is already running at {address.url} on {address.database}, which does not match "
+            f"{' '.join(listen.flags)}. Drop the flag to submit to it, or set another SWEEP_HOME for a second one."
+        )
+    return True
+
+
+def _start_detached(home: Home, client: Client, listen: Listen) -> None:
+    log = home.folder("logs") / "controller.log"
+    process = background.spawn(["serve", "--until-done", *listen.flags], log)
+    while not _is_running(client, listen):
+        if process.poll() is not None:
+            kind = InputError if process.returncode == InputError.exit_status else SweepError
+            raise kind(f"The controller did not start. {background.last_line(log).removeprefix('error: ')}")
+        time.sleep(0.1)
+
+
+def _comes_up(client: Client, listen: Listen) -> bool:
+    deadline = time.monotonic() + (_START_SECONDS if listen.database is None else 3)
+    while not _is_running(client, listen):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+    return True
+
+
+def _announce(home: Home, accepted: Accepted, address: Address | None, agents: int) -> None:
+    for line in accepted.notes:
+        output.say(line)
+    if address is None:
+        output.say(
+            f"Attach a machine with the controller's agent token:\n  SWEEP_TOKEN=... sweep agent --url {home.url}"
+        )
+    else:
+        _explain_attaching(home, address)
+    output.say(f"Starting {agents} agent(s) here." if agents else "Trials start when an agent attaches.")
+
+
+def _explain_attaching(home: Home, address: Address) -> None:
+    if address.public_url is None:
+        output.say(f"Attach an agent from another terminal:\n  sweep agent --url {address.url}")
+        output.say("For other machines to attach, start with --host 0.0.0.0.")
+    else:
+        command = f"SWEEP_TOKEN={home.stored_token('agent')} sweep agent --url {shlex.quote(address.public_url)}"
+        output.say(f"Attach another machine:\n  {command}")
+        output.note(
+            "warning: this port is not encrypted. Use it on a network that you trust, or through an SSH tunnel."
+        )

@@ -1,0 +1,69 @@
+"""Printing. Users' text is never read as markup, and control characters never reach the terminal."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from isosweep.protocol import SweepStatus, TrialRecord
+
+console = Console(highlight=False, markup=False, emoji=False, width=None if sys.stdout.isatty() else 1000)
+
+
+def plain(text: str) -> str:
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text)
+
+
+def say(line: str) -> None:
+    console.print(plain(line), soft_wrap=True)
+
+
+def note(line: str) -> None:
+    """On standard error, which is free even under --json."""
+    print(plain(line), file=sys.stderr, flush=True)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
+    result = Table(box=None, pad_edge=False)
+    for heading in headings:
+        result.add_column(Text(plain(heading)), overflow="fold")
+    for row in rows:
+        result.add_row(*(Text(plain(cell(value))) for value in row))
+    return result
+
+
+def cell(value: Any) -> str:
+    return "-" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def tally(status: SweepStatus) -> str:
+    counts = ", ".join(f"{count} {state}" for state, count in status.counts.items() if count) or "no trials yet"
+    return f"Sweep {status.name} {'is ' * (status.state == 'running')}{status.state}: {counts}" + (
+        f" (of {status.run_cap})." if status.run_cap else "."
+    )
+
+
+def describe(trial: TrialRecord, metric: str, title: str) -> str:
+    rest = {name: value for name, value in trial.metrics.items() if name != metric}
+    plan = f"micro-batch {cell(trial.micro_batch)}, N = {cell(trial.accumulation_steps)}"
+    where = f" on {trial.agent}" if trial.agent else ""
+    lines = [
+        f"{title}: {metric} {cell(trial.value)}",
+        *(
+            f"  {name} = {value if isinstance(value, str) else json.dumps(value)}"
+            for name, value in trial.params.items()
+        ),
+        f"  ran {trial.updates} updates{where}, {plan}",
+    ]
+    if rest:
+        lines.append("  also logged " + ", ".join(f"{name} {cell(value)}" for name, value in rest.items()))
+    return "\n".join(lines)

@@ -1,0 +1,28 @@
+"""The recent lines of a sweep's story, for `sweep launch` to show."""
+
+import threading
+from collections import deque
+
+from isosweep.controller.signal import Signal
+
+_KEPT = 2000
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.changed = Signal()
+        self.cursor = 0
+        """Grows with every change, whether or not it added a line."""
+        self._lines: deque[tuple[int, str]] = deque(maxlen=_KEPT)
+        self._lock = threading.Lock()
+
+    def add(self, line: str | None = None, once: bool = False) -> None:
+        with self._lock:
+            self.cursor += 1
+            if line is not None and not (once and any(line == earlier for _, earlier in self._lines)):
+                self._lines.append((self.cursor, line))
+        self.changed.notify()
+
+    def after(self, cursor: int) -> tuple[list[str], int]:
+        with self._lock:
+            return [line for position, line in self._lines if position > cursor], self.cursor

@@ -1,0 +1,51 @@
+"""What can be learnt about this machine without importing torch."""
+
+import os
+import shutil
+import subprocess
+from contextlib import suppress
+from difflib import SequenceMatcher
+
+import psutil
+
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+_REAL_NAMES = (_VISIBLE, "CUDA_DEVICE_ORDER", "CUDA_DEVICE_MAX_CONNECTIONS", "CUDA_MANAGED_FORCE_DEVICE_ALLOC")
+
+
+def misspelt_variables() -> list[str]:
+    """A message for each environment variable that was probably meant to be CUDA_VISIBLE_DEVICES."""
+    return [
+        f"{name} is set, but CUDA ignores it and shows every GPU. Did you mean {_VISIBLE}?"
+        for name in sorted(os.environ)
+        if _VISIBLE not in os.environ and name not in _REAL_NAMES and _resembles_visible(name.upper())
+    ]
+
+
+def _resembles_visible(name: str) -> bool:
+    if name.endswith("_VISIBLE_DEVICES") and SequenceMatcher(None, name.split("_")[0], "CUDA").ratio() < 0.7:
+        return False  # another vendor's or the container runtime's, such as NVIDIA_VISIBLE_DEVICES
+    lists_devices = name.startswith("CUDA_") and name.endswith(("_DEVICES", "_GPUS"))
+    return lists_devices or SequenceMatcher(None, name, _VISIBLE).ratio() > 0.82
+
+
+def cpu_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def largest_processes(count: int) -> list[tuple[int, str, int]]:
+    """(process id, name, resident bytes), the largest first."""
+    found = (process.info for process in psutil.process_iter(["pid", "name", "memory_info"]))
+    sized = [(info["pid"], info["name"], info["memory_info"].rss) for info in found if info["memory_info"]]
+    return sorted(sized, key=lambda row: -row[2])[:count]
+
+
+def gpu_processes() -> list[tuple[str, str, str, str]]:
+    """(GPU's UUID, process id, name, memory) as nvidia-smi reports them; empty without it."""
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", "--query-compute-apps=gpu_uuid,pid,process_name,used_memory", "--format=csv,noheader"]
+    with suppress(subprocess.SubprocessError):
+        lines = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout.splitlines()
+        rows = (line.split(", ") for line in lines)
+        return [(row[0], row[1], ", ".join(row[2:-1]), row[-1]) for row in rows if len(row) >= 4]
+    return []

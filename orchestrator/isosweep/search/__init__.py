@@ -1,0 +1,1 @@
+"""The Optuna study: what to try next, and which trials to stop."""

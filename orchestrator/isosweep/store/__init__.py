@@ -1,0 +1,1 @@
+"""Sweeps, trials and attempts, in the same database as the Optuna studies."""

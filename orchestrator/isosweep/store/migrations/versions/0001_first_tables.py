@@ -1,0 +1,52 @@
+"""Sweeps, trials and attempts."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0001"
+down_revision = None
+
+
+def upgrade() -> None:
+    op.create_table(
+        "isosweep_sweeps",
+        sa.Column("id", sa.Integer, primary_key=True),
+        sa.Column("name", sa.String(256), nullable=False, unique=True),
+        sa.Column("family", sa.String(256), nullable=False),
+        sa.Column("fingerprint", sa.String(64), nullable=False),
+        sa.Column("spec", sa.JSON, nullable=False),
+        sa.Column("state", sa.String(16), nullable=False),
+        sa.Column("error", sa.Text),
+        sa.Column("wandb", sa.JSON),
+        sa.Column("launched_at", sa.Double, nullable=False),
+    )
+    op.create_table(
+        "isosweep_trials",
+        sa.Column("id", sa.Integer, primary_key=True),
+        sa.Column("sweep_id", sa.Integer, sa.ForeignKey("isosweep_sweeps.id"), nullable=False),
+        sa.Column("number", sa.Integer, nullable=False),
+        sa.Column("state", sa.String(16), nullable=False),
+        sa.Column("params", sa.JSON, nullable=False),
+        sa.Column("sampler", sa.String(16), nullable=False),
+        sa.Column("run_id", sa.String(64), nullable=False),
+        sa.Column("value", sa.Double),
+        sa.Column("metrics", sa.JSON, nullable=False),
+        sa.Column("micro_batch", sa.Double),
+        sa.Column("accumulation_steps", sa.Integer),
+        sa.Column("split_invariant", sa.Boolean),
+        sa.Column("updates", sa.Integer, nullable=False),
+        sa.Column("attempts", sa.Integer, nullable=False),
+        sa.Column("agent", sa.String(256)),
+        sa.Column("error", sa.Text),
+        sa.Index("isosweep_trials_number", "sweep_id", "number", unique=True),
+        sa.Index("isosweep_trials_state", "sweep_id", "state"),
+    )
+    op.create_table(
+        "isosweep_attempts",
+        sa.Column("token", sa.String(64), primary_key=True),
+        sa.Column("trial_id", sa.Integer, sa.ForeignKey("isosweep_trials.id"), nullable=False, index=True),
+        sa.Column("agent", sa.String(256), nullable=False),
+        sa.Column("started_at", sa.Double, nullable=False),
+        sa.Column("ended_at", sa.Double),
+        sa.Column("ending", sa.String(16)),
+    )

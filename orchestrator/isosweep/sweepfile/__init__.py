@@ -1,0 +1,1 @@
+"""Sweep files: reading them, their schema, and what their parameters mean."""

@@ -1,0 +1,40 @@
+"""What all parts of the schema share."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_core import PydanticCustomError
+
+from isosweep.errors import suggest
+
+
+def mistake(message: str, *below: str | int) -> PydanticCustomError:
+    """A validation error that says its own fix. `below` leads from the value being validated to the key at fault."""
+    return PydanticCustomError("mistake", "{message}", {"message": message, "below": below})
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 1e308:
+        raise mistake(f"{value!r} is not a number. Write one without quotes or units, such as 32, 0.5 or 1e-4.")
+    return value
+
+
+Number = Annotated[int | float, BeforeValidator(_number)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_number)]
+Count = Annotated[int, Field(gt=0, lt=2**63), BeforeValidator(_number)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, values: Any) -> Any:
+        if not isinstance(values, dict | cls):
+            raise mistake(
+                f"expected keys and values here, not {values!r}. The keys are: {', '.join(cls.model_fields)}."
+            )
+        for key in values if isinstance(values, dict) else ():
+            if key not in cls.model_fields:
+                raise mistake(f"unknown key. {suggest(key, cls.model_fields)}", str(key))
+        return values

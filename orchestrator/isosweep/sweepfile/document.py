@@ -1,0 +1,120 @@
+"""YAML 1.2 text as plain values, with the line that each key is on."""
+
+import re
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+
+from isosweep.errors import InputError
+
+MAX_BYTES = 2**20
+MAX_NODES = 50_000
+MAX_DEPTH = 32
+
+Location = tuple[str | int, ...]
+
+
+@dataclass
+class Document:
+    source: str
+    values: Any
+    lines: dict[Location, int] = field(default_factory=dict)
+    flags: dict[Location, str] = field(default_factory=dict)
+    """The command-line flag that set a key, for keys that did not come from the file."""
+
+    def problem(self, location: Location, message: str) -> str:
+        """`message`, after the file, line and key. A missing key gets the line of the nearest one that holds it."""
+        key = ".".join(map(str, location))
+        for length in range(len(location), 0, -1):
+            if location[:length] in self.flags:
+                return f"{self.flags[location[:length]]}: {key}: {message}"
+        known = next((location[:n] for n in range(len(location), 0, -1) if location[:n] in self.lines), None)
+        return f"{self.source}:{1 if known is None else self.lines[known]}: {key + ': ' if key else ''}{message}"
+
+
+class _Constructor(SafeConstructor):
+    """Dates stay text, since parameters travel as JSON."""
+
+
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+
+
+def read_document(path: Path) -> Document:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Give the path of a sweep file; `sweep init` writes one.") from None
+    if len(raw) > MAX_BYTES:
+        raise InputError(f"{path}: a sweep file may be at most 1 MiB. Is this the right file?")
+    return parse(_decode(raw, str(path)), str(path))
+
+
+def parse(text: str, source: str) -> Document:
+    yaml, document = YAML(typ="safe", pure=True), Document(source, None)
+    yaml.Constructor = _Constructor
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            if (node := yaml.compose(text)) is not None:
+                _index(node, (), document, [MAX_NODES])
+                document.values = yaml.constructor.construct_document(node)
+    except MarkedYAMLError as error:
+        unclosed = error.context_mark and re.search("flow|quoted|simple key", error.context or "")
+        mark = error.context_mark if unclosed else error.problem_mark
+        raise InputError(f"{source}:{mark.line + 1}: {_advice(error)}") from None
+    except RecursionError:
+        raise InputError(f"{source}:1: values may be nested at most {MAX_DEPTH} deep.") from None
+    except (YAMLError, ValueError) as error:
+        raise InputError(f"{source}:1: not a YAML text file ({str(error).splitlines()[0]}).") from None
+    return document
+
+
+def _decode(raw: bytes, source: str) -> str:
+    if raw[:4] in (b"\xff\xfe\0\0", b"\0\0\xfe\xff"):
+        encoding = "utf-32"
+    elif raw[:2] in (b"\xff\xfe", b"\xfe\xff"):
+        encoding = "utf-16"
+    else:
+        encoding = "utf-16-le" if raw[1:2] == b"\0" else "utf-16-be" if raw[:1] == b"\0" else "utf-8-sig"
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = raw[: error.start].count(b"\n") + 1
+        raise InputError(f"{source}:{line}: this line is not UTF-8 text. Save the file as UTF-8.") from None
+    # Text pasted from a web page is often indented with no-break spaces, and old editors end a file with Ctrl-Z.
+    return re.sub(r"(?m)^[ \xa0]+|(?<=[:,])\xa0", lambda spaces: " " * len(spaces[0]), text.removesuffix("\x1a"))
+
+
+def _index(node: Node, location: Location, document: Document, budget: list[int]) -> None:
+    """Record lines, and refuse aliases that expand without bound before anything is built from them."""
+    budget[0] -= 1
+    if budget[0] < 0 or len(location) > MAX_DEPTH:
+        raise InputError(
+            f"{document.source}:{node.start_mark.line + 1}: with its aliases expanded, a sweep file may hold at most "
+            f"{MAX_NODES} values, nested at most {MAX_DEPTH} deep."
+        )
+    if isinstance(node, MappingNode):
+        items = [(str(key.value) if isinstance(key.value, str) else "?", key, value) for key, value in node.value]
+    else:
+        items = [(n, item, item) for n, item in enumerate(node.value)] if isinstance(node, SequenceNode) else []
+    for name, key, value in items:
+        document.lines[(*location, name)] = key.start_mark.line + 1
+        _index(value, (*location, name), document, budget)
+
+
+def _advice(error: MarkedYAMLError) -> str:
+    problem = str(error.problem)
+    if duplicate := re.match(r'found duplicate key "(.*?)"', problem):
+        return f"{duplicate[1]}: this key appears twice. Remove one."
+    if "'\\t'" in problem:
+        return "YAML does not allow tabs here. Use spaces."
+    if "'{'" in problem and "flow" in str(error.context):
+        return 'inside {...} or [...], a value that holds braces needs quotes, as in {value: "${envvar:DATA}"}.'
+    return f"not valid YAML ({problem}). Check the indentation, colons, brackets and quotes from this line on."

@@ -1,0 +1,107 @@
+"""From a path and `--set` flags to a valid sweep, or to an error with file, line, key and fix."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from isosweep.errors import InputError
+from isosweep.sweepfile.document import Document, Location, parse, read_document
+from isosweep.sweepfile.messages import explain
+from isosweep.sweepfile.recipes import check_built_in
+from isosweep.sweepfile.schema import Sweep
+
+
+@dataclass(frozen=True)
+class Loaded:
+    sweep: Sweep
+    warnings: list[str]
+
+
+def load(path: Path, settings: Sequence[str] = (), name: str | None = None, run_cap: int | None = None) -> Loaded:
+    document = read_document(path)
+    values = document.values
+    if not isinstance(values, dict):
+        raise InputError(document.problem((), "a sweep file holds keys such as `method:`. `sweep init` writes one."))
+    if values.get("name") is None:
+        values["name"] = f"{path.absolute().parent.name}-{path.stem}".lstrip("-")
+    if isinstance(values.get("parameters"), dict):
+        values["parameters"] = _flattened(document, values["parameters"], "", ("parameters",))
+    for key, value in {"name": name, "run_cap": run_cap}.items():
+        if value is not None:
+            values[key], document.flags[(key,)] = value, f"--{key.replace('_', '-')}"
+    for setting in settings:
+        _apply(document, setting)
+    try:
+        sweep = Sweep.model_validate(values)
+    except ValidationError as error:
+        raise InputError("\n".join(document.problem(*explain(item)) for item in error.errors())) from None
+    if problems := check_built_in(sweep):
+        raise InputError("\n".join(document.problem(("parameters", key), message) for key, message in problems))
+    return Loaded(sweep, [document.problem(*warning) for warning in _warnings(sweep)])
+
+
+def _flattened(document: Document, parameters: dict[Any, Any], prefix: str, written: Location) -> dict[str, Any]:
+    """W&B's nested groups as dotted names."""
+    flat: dict[str, Any] = {}
+    for key, spec in parameters.items():
+        name, here = f"{prefix}{key}", (*written, str(key))
+        if isinstance(spec, dict) and list(spec) == ["parameters"] and isinstance(spec["parameters"], dict):
+            found = _flattened(document, spec["parameters"], f"{name}.", (*here, "parameters"))
+        elif isinstance(spec, dict):
+            found = {name: spec}
+            moved = {where[len(here) :]: line for where, line in document.lines.items() if where[: len(here)] == here}
+            document.lines.update({("parameters", name, *rest): line for rest, line in moved.items()})
+        else:
+            form = "values" if isinstance(spec, list) else "value"
+            raise InputError(
+                document.problem(here, f"a parameter needs a key for its value. Write {{{form}: {spec}}}.")
+            )
+        for repeated in found.keys() & flat.keys():
+            raise InputError(document.problem(here, f"{repeated} is given twice. Remove one."))
+        flat.update(found)
+    return flat
+
+
+def _apply(document: Document, setting: str) -> None:
+    name, equals, text = setting.partition("=")
+    if not equals or not re.fullmatch(r"[^.\s]+(\.[^.\s]+)*", name):
+        raise InputError(f"--set {setting}: write NAME=VALUE, as in --set lr=1e-3 or --set training.budget.updates=4.")
+    value, path = _value(text), name.split(".")
+    if path[0] != "training":
+        path, value = ["parameters", name], {"value": value}
+    elif path[1:2] == ["budget"] and len(path) == 3:  # the budget has one key, so setting either replaces it
+        path, value = path[:2], {path[2]: value}
+    section = document.values
+    for key in path[:-1]:
+        if not isinstance(section.get(key), dict):
+            section[key] = {}
+        section = section[key]
+    section[path[-1]], document.flags[tuple(path)] = value, f"--set {setting}"
+
+
+def _value(text: str) -> Any:
+    """A YAML number, boolean, null, list, map or quoted string. Anything else is text, whatever it holds."""
+    try:
+        value = parse(text, "--set").values
+    except InputError:
+        return text
+    is_plain = re.fullmatch(r"[\w.+~-]+", text) and not isinstance(value, str | list)
+    return value if is_plain or text.startswith(("[", "{", '"', "'")) else text
+
+
+def _warnings(sweep: Sweep) -> list[tuple[Location, str]]:
+    found: list[tuple[Location, str]] = []
+    if sweep.trial_limit is None:
+        found.append((("run_cap",), "with no run_cap, the sweep runs until it is stopped."))
+    if sweep.early_terminate and sweep.early_terminate.bands[0] >= sweep.training.validations:
+        found.append((("early_terminate",), "no trial will be pruned: lower min_iter below training.validations."))
+    if sweep.training.checkpoint_every is not None:
+        found.append((("training", "checkpoint_every"), "this has no effect: an interrupted trial starts again."))
+    for name, parameter in sweep.parameters.items():
+        if parameter.is_quantised and (parameter.min or 0) > 0 and parameter.extremes[0] == 0:
+            found.append((("parameters", name), "rounding to q can give 0. Raise min or lower q."))
+    return found

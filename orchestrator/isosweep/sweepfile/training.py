@@ -1,0 +1,71 @@
+"""The `training` section: what every trial of a sweep shares."""
+
+import math
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, StrictBool, model_validator
+
+from isosweep.errors import suggest
+from isosweep.sweepfile.base import Count, Positive, Section, mistake
+
+FUNCTION = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
+Precision = Literal["32-true", "64-true", "16-mixed", "bf16-mixed", "bf16-true"]
+
+_PRECISIONS = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
+_RULES = ("none", "linear", "sqrt")
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if not (match := re.fullmatch(r"(\d+\.?\d*) ?([smh])", value)):
+        raise mistake(f"{value!r} is not a duration. Write one such as 30s, 10m or 2h.")
+    return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2]]
+
+
+class Budget(Section):
+    units: Positive | None = None
+    updates: Count | None = None
+
+    @model_validator(mode="after")
+    def _exactly_one(self) -> Self:
+        if (self.units is None) == (self.updates is None):
+            raise mistake(
+                "give either units (data seen, in the notional batch's unit) or updates, as in {units: 4000}."
+            )
+        return self
+
+
+class LrScaling(Section):
+    rule: str = "none"
+    reference_batch: Positive | None = None
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        if self.rule not in _RULES and not FUNCTION.fullmatch(self.rule):
+            raise mistake(
+                f"{self.rule!r} is not a rule. {suggest(self.rule, [*_RULES, 'package.module:function'])}", "rule"
+            )
+        if self.rule != "none" and self.reference_batch is None:
+            raise mistake(f"the rule {self.rule} needs the batch that lr was chosen for. Add it.", "reference_batch")
+        return self
+
+
+class Training(Section):
+    budget: Budget
+    validations: Count = 6
+    precision: Annotated[Precision, BeforeValidator(lambda value: _PRECISIONS.get(str(value), value))] = "32-true"
+    tf32: StrictBool = False
+    devices: Count = 1
+    max_micro_batch: Positive | None = None
+    equal_micro_batches: StrictBool = False
+    lr_scaling: Annotated[LrScaling, BeforeValidator(lambda v: {"rule": v} if isinstance(v, str) else v)] = LrScaling()
+    checkpoint_every: Annotated[Positive, BeforeValidator(_seconds)] | None = None
+
+    def max_updates(self, notional_batch: Any) -> int:
+        return self.budget.updates or max(1, math.ceil((self.budget.units or 0) / notional_batch - 1e-9))
+
+    def validation_updates(self, max_updates: int) -> list[int]:
+        """The update after which each validation is due. With fewer updates than validations, some share one."""
+        return [-(-index * max_updates // self.validations) for index in range(1, self.validations + 1)]

@@ -1,0 +1,87 @@
+"""Train, probe or verify one configuration."""
+
+import os
+from dataclasses import asdict
+
+import torch
+
+from isobatch.units import format_bytes
+from isosweep.errors import SweepError
+from isosweep.tracking.run import Run
+from isosweep.trial.entry import Channel, failure
+from isosweep.trial.job import Finding, Job
+from isosweep.trial.reporter import NEVER, Reporter, RunLogger
+from isosweep.trial.setup import build, make_trainer
+
+_LOGGED_POINTS = 200
+
+
+def run(job: Job, channel: Channel) -> None:
+    if job.action == "train":
+        _train(job, channel)
+    else:
+        channel.send(_probe(job) if job.action == "probe" else _verify(job))
+
+
+def _train(job: Job, channel: Channel) -> None:
+    is_first = os.environ.get("LOCAL_RANK", "0") == "0"
+    wandb_run = Run(job.sweep, job.number, job.params, job.tracking, job.folder) if job.tracking and is_first else None
+    reporter = None
+    try:
+        built = build(job)
+        max_updates = built.config["max_updates"]
+        if wandb_run is not None:
+            device = torch.cuda.get_device_name(0) if job.resources.gpus else "cpu"
+            where = {"device": device, "agent": job.agent, "memory_limit": job.resources.memory_limit}
+            wandb_run.configure({**where, "max_updates": max_updates, "applied_lr": built.config.get("lr")})
+        reporter = Reporter(job.sweep, max_updates, channel, wandb_run)
+        logger = RunLogger(reporter)
+        logger.trainer = trainer = make_trainer(
+            job,
+            built,
+            callbacks=[reporter],
+            logger=logger,
+            log_every_n_steps=min(50, max_updates // _LOGGED_POINTS + 1),
+            num_sanity_val_steps=0,
+            check_val_every_n_epoch=None,
+            val_check_interval=NEVER,
+        )
+        trainer.fit(built.module, built.train, built.validation)
+        outcome = reporter.outcome()
+    except (Exception, SystemExit) as error:
+        outcome = failure(error, reporter.updates if reporter else 0)
+    if is_first or outcome.state == "failed":
+        accepted = channel.ask(outcome)
+        if wandb_run is not None:
+            wandb_run.finish(outcome if accepted else None)
+
+
+def _probe(job: Job) -> Finding:
+    built = build(job)
+    trainer = make_trainer(job, built)
+    plan, fit = trainer.probe(built.module, built.train), trainer._measurements
+    fields = {
+        "max_micro_batch": plan.max_micro_batch,
+        "micro_batch": plan.micro_batch,
+        "accumulation_steps": plan.accumulation_steps,
+        "passes": fit.passes if fit else 0,
+        "activation_checkpointing": bool(fit and fit.recomputes),
+        "memory": asdict(fit.memory) if fit else None,
+    }
+    if fit is None:
+        return Finding(fields, f"{plan}\nNothing was measured, because max_micro_batch is set.")
+    largest = f"{plan.max_micro_batch:g} {plan.unit}".strip()
+    how = f"in {fit.passes} passes{', with activation checkpointing' if fit.recomputes else ''}"
+    table = (f"  {name:<12}{format_bytes(size):>12}" for name, size in asdict(fit.memory).items())
+    return Finding(fields, "\n".join([str(plan), f"A micro-batch of up to {largest} fits, found {how}.", *table]))
+
+
+def _verify(job: Job) -> Finding:
+    built = build(job)
+    verdict = make_trainer(job, built).verify(built.module, built.train)
+    if verdict is None:
+        raise SweepError(
+            "There are no two splits to compare: the plan runs one example at a time, or the gradient is not finite. "
+            "Raise the batch, --memory-limit or --max-micro-batch."
+        )
+    return Finding(asdict(verdict), str(verdict), verdict.split_invariant)

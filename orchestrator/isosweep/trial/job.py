@@ -1,0 +1,60 @@
+"""What a trial process is asked to do, and what it can answer besides the controller's own messages."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from isosweep.protocol import Tracking
+from isosweep.sweepfile.schema import Params, Sweep
+
+
+@dataclass(frozen=True)
+class Resources:
+    gpus: tuple[str, ...] = ()
+    """Entries of CUDA_VISIBLE_DEVICES, one per rank. With none, the ranks run on the CPU."""
+    ranks: int = 1
+    threads: int = 1
+    """For all ranks together."""
+    memory_limit: int | None = None
+    max_micro_batch: float | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    action: Literal["train", "probe", "verify"]
+    sweep: Sweep
+    number: int
+    params: Params
+    resources: Resources
+    folder: Path
+    """For the trial's own files, and offline W&B runs."""
+    tracking: Tracking | None = None
+    agent: str | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The answer to a probe or a verification."""
+
+    fields: dict[str, Any]
+    text: str
+    passed: bool = True
+
+
+@dataclass(frozen=True)
+class Gpu:
+    visible_as: str
+    name: str
+    uuid: str
+    total_bytes: int
+    free_bytes: int | None
+    bf16: bool
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The machine as a trial would find it."""
+
+    gpus: list[Gpu] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    torch_works: bool = True

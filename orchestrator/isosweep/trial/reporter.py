@@ -1,0 +1,120 @@
+"""Validating at even points of the budget, and telling the agent and W&B what happens."""
+
+import math
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.loggers import Logger
+
+from isobatch import BatchPlan, DivergedError
+from isosweep.errors import InputError, suggest
+from isosweep.protocol import Outcome, Progress, Report
+from isosweep.sweepfile.schema import Sweep
+from isosweep.tracking.run import Run
+from isosweep.trial.entry import Channel
+
+NEVER = 2**62
+_NEWS_SECONDS = 1
+
+
+class Reporter(Callback):
+    """`run` is None on all ranks but the first, which alone reports."""
+
+    def __init__(self, sweep: Sweep, max_updates: int, channel: Channel, run: Run | None) -> None:
+        self._metric, self._channel, self.run = sweep.metric, channel, run
+        self._max_updates, self._due = max_updates, sweep.training.validation_updates(max_updates)
+        self._values: list[float] = []
+        self._pruned = False
+        self._plan: BatchPlan | None = None
+        self._told_at = 0.0
+        self.updates = 0
+
+    def outcome(self) -> Outcome:
+        if self._pruned:
+            return Outcome(state="pruned", value=self._values[-1], updates=self.updates)
+        if not self._values:
+            raise InputError(
+                f"Training ended after {self.updates} updates, before any validation. Is the loader empty?"
+            )
+        best = min(self._values, key=lambda value: value * self._metric.sign)
+        return Outcome(
+            state="complete", value=best if self._metric.summary == "best" else self._values[-1], updates=self.updates
+        )
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: LightningModule) -> None:
+        if not trainer.fit_loop.epoch_loop.batch_progress.current.ready:
+            raise InputError("The training loader yields no more batches. Give a loader, not a one-time iterator.")
+
+    def on_train_batch_end(self, trainer: Any, pl_module: LightningModule, *step: Any) -> None:
+        self.updates += 1
+        if self.run is not None:
+            self._tell_progress(trainer, self.run)
+        due = self.updates in self._due
+        trainer.val_check_batch = 1 if due else NEVER
+        if due and not (trainer.enable_validation and sum(trainer.num_val_batches)):
+            self._report(trainer)
+
+    def on_validation_end(self, trainer: Any, pl_module: LightningModule) -> None:
+        if not trainer.sanity_checking:
+            self._report(trainer)
+
+    def _tell_progress(self, trainer: Any, run: Run) -> None:
+        plan = trainer.batch_plan
+        if plan != self._plan and plan is not None:
+            self._plan = plan
+            shape = {"micro_batch": plan.micro_batch, "accumulation_steps": plan.accumulation_steps}
+            self._channel.send(Progress(plan=str(plan), split_invariant=trainer.split_invariant, **shape))
+            limits = {"max_micro_batch": plan.max_micro_batch, "world_size": plan.world_size}
+            run.configure({**shape, **limits, "split_invariant": trainer.split_invariant})
+        if time.monotonic() - self._told_at > _NEWS_SECONDS:
+            self._told_at = time.monotonic()
+            self._channel.send(Progress(updates=self.updates))
+
+    def _report(self, trainer: Any) -> None:
+        logged = {name: float(value) for name, value in trainer.callback_metrics.items() if value.numel() == 1}
+        name = self._metric.name
+        if name not in logged:
+            fix = suggest(name, logged) if logged else f"Call self.log({name!r}, ...) in validation_step."
+            raise InputError(f"The sweep's metric is {name!r}, but the module did not log it. {fix}")
+        if not math.isfinite(logged[name]):
+            raise DivergedError(f"Training diverged: {name} is {logged[name]} after {self.updates} updates.")
+        finite = {name: value for name, value in logged.items() if math.isfinite(value)}
+        for _ in range(max(1, self._due.count(self.updates))):
+            report = Report(step=len(self._values), value=logged[name], updates=self.updates, metrics=finite)
+            self._values.append(report.value)
+            self._pruned = trainer.strategy.broadcast(self.run is not None and self._channel.ask(report).prune)
+            if self._pruned:
+                break
+        trainer.should_stop |= self._pruned or self.updates >= self._max_updates
+
+
+class RunLogger(Logger):
+    """Sends what the module logs to the W&B run, against the number of updates."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        super().__init__()
+        self._reporter = reporter
+        self.trainer: Any = None
+
+    @property
+    def name(self) -> str:
+        return "isosweep"
+
+    @property
+    def version(self) -> int:
+        return 0
+
+    @property
+    def experiment(self) -> Any:
+        return self._reporter.run and self._reporter.run.client
+
+    def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
+        """The run's config already holds the trial's parameters."""
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        if self._reporter.run is not None:
+            engine = self.trainer._engine
+            ours = {"trainer/data_seen": engine.units_seen, "trainer/micro_batches": engine.micro_batches}
+            self._reporter.run.log({**metrics, **ours}, self._reporter.updates)

@@ -1,0 +1,125 @@
+"""From a job to the user's module, its data and a trainer."""
+
+import logging
+import os
+import re
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.warnings import PossibleUserWarning
+from lightning.pytorch import LightningDataModule, LightningModule, seed_everything
+from lightning.pytorch.plugins.environments import LightningEnvironment
+
+import isobatch
+from isosweep.errors import InputError
+from isosweep.sweepfile.schema import BUILT_IN_RECIPES
+from isosweep.trial.job import Job
+
+log = logging.getLogger("isosweep")
+
+
+@dataclass(frozen=True)
+class Built:
+    config: dict[str, Any]
+    module: LightningModule
+    train: Any
+    """A loader, or a data module that has the validation loader too."""
+    validation: Any
+
+
+def build(job: Job) -> Built:
+    _prepare_process(job)
+    config = _expanded(job.sweep.recipe_config(job.params))
+    if (scaling := job.sweep.training.lr_scaling).rule != "none":
+        rule = _function(scaling.rule, "lr_scaling") if ":" in scaling.rule else scaling.rule
+        sampled, notional, reference = config["lr"], config["notional_batch"], scaling.reference_batch or 0
+        config["lr"] = isobatch.scale_lr(sampled, notional, reference, rule)
+        log.info(
+            "lr %.4g at batch %g becomes %.4g at batch %g (%s).",
+            sampled,
+            reference,
+            config["lr"],
+            notional,
+            scaling.rule,
+        )
+    recipe = _function(BUILT_IN_RECIPES.get(job.sweep.recipe, job.sweep.recipe), "recipe")
+    seed_everything(config["seed"], verbose=False)
+    match recipe(dict(config)):
+        case (LightningModule() as module, LightningDataModule() as data):
+            return Built(config, module, data, None)
+        case (LightningModule() as module, (train, validation)):
+            return Built(config, module, train, validation)
+    raise InputError(
+        f"The recipe {job.sweep.recipe} must return (module, data): a LightningModule of the `lightning` package, and "
+        "a LightningDataModule or a (train, validation) pair of loaders."
+    )
+
+
+def make_trainer(job: Job, built: Built, **arguments: Any) -> isobatch.Trainer:
+    training, resources = job.sweep.training, job.resources
+    limits = [limit for limit in (training.max_micro_batch, resources.max_micro_batch) if limit is not None]
+    return isobatch.Trainer(
+        max_micro_batch=min(limits, default=None),
+        memory_limit=resources.memory_limit,
+        equal_micro_batches=training.equal_micro_batches,
+        accelerator="cuda" if resources.gpus else "cpu",
+        devices=resources.ranks,
+        plugins=[LightningEnvironment()],  # our ranks are already running, whatever Slurm's variables suggest
+        precision=training.precision,
+        # Under manual optimisation Lightning counts each optimizer's steps, so the reporter ends the run instead.
+        max_steps=built.config["max_updates"] if built.module.automatic_optimization else -1,
+        max_epochs=-1,
+        default_root_dir=job.folder,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        **{"logger": False, **arguments},
+    )
+
+
+def _prepare_process(job: Job) -> None:
+    sys.path.insert(0, str(Path.cwd()))
+    torch.set_num_threads(max(1, job.resources.threads // job.resources.ranks))
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = job.sweep.training.tf32
+    for name in ("lightning.pytorch", "lightning.fabric", "lightning.pytorch.utilities.rank_zero"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", category=PossibleUserWarning)
+    warnings.filterwarnings("ignore", ".*LeafSpec")
+
+
+def _expanded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _expanded(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_expanded(item) for item in value]
+    return re.sub(r"\$\{envvar:(\w+)\}", _variable, value) if isinstance(value, str) else value
+
+
+def _variable(match: re.Match[str]) -> str:
+    if match[1] not in os.environ:
+        raise InputError(
+            f"The sweep uses {match[0]}, but {match[1]} is not set here. Export it before starting the agent."
+        )
+    return os.environ[match[1]]
+
+
+def _function(path: str, key: str) -> Callable[..., Any]:
+    module_name, name = path.split(":")
+    try:
+        module = import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise
+        raise InputError(
+            f"{key}: there is no module {module_name} in {Path.cwd()}. Start from the folder that has it."
+        ) from None
+    function: Callable[..., Any] | None = getattr(module, name, None)
+    if not callable(function):
+        raise InputError(f"{key}: {module.__file__} has no function {name}. Check the name after the colon.")
+    return function

@@ -1,0 +1,40 @@
+# A small HuBERT that finishes anywhere: ten trials in about a minute on two CPU cores.
+#
+#   sweep launch sweeps/hubert.yaml --agents 2
+#   sweep launch sweeps/hubert.yaml --agents 2 --set data.root=/path/to/wav-or-flac-files
+#
+# To scale it up to the paper's Base model, delete the last group of parameters (the defaults are the paper's), and set:
+#
+#   model.size: {value: base}
+#   data.root: {value: "${envvar:LIBRISPEECH}"}  # read on each agent, so that the path may differ between machines
+#   data.validation_fraction: {value: 0.01}
+#   data.workers: {value: 4}
+#   notional_batch: {distribution: q_log_uniform_values, min: 700, max: 5600, q: 100}  # the paper's is 2800
+#   lr: {distribution: log_uniform_values, min: 1e-4, max: 2e-3}                       # the paper's is 5e-4
+#   budget: {units: 7e6}  # under training: 1% of the paper's 250,000 updates of 2800 s
+#
+# Nothing here names a GPU or a micro-batch: each agent measures what fits, and accumulates the rest.
+name: hubert
+recipe: hubert
+method: bayes
+metric: {name: val_loss, goal: minimize}
+run_cap: 10
+seed: 0
+
+parameters:
+  notional_batch: {distribution: q_log_uniform_values, min: 8, max: 64, q: 4}  # seconds of audio per update
+  lr: {distribution: log_uniform_values, min: 5e-4, max: 8e-3}
+  data.root: {value: null}  # a folder of WAV or FLAC files; null generates a synthetic corpus
+
+  # An easier and cheaper task than the paper's, so that two layers learn it from minutes of audio.
+  data.clusters: {value: 50}
+  mask.prob: {value: 0.5}
+  mask.length: {value: 5}
+  model.attention_dropout: {value: 0}
+  model.layer_drop: {value: 0}
+
+early_terminate: {type: hyperband, min_iter: 2}
+
+training:
+  budget: {units: 3200}  # seconds of audio that each trial trains on
+  validations: 6
