@@ -30,6 +30,7 @@ parameters:
   data.clusters: {value: 50}
   mask.prob: {value: 0.5}
   mask.length: {value: 5}
+  loss.unmasked_weight: {value: 1}  # also train on unmasked frames; val_loss is still over masked ones
   model.attention_dropout: {value: 0}
   model.layer_drop: {value: 0}
 

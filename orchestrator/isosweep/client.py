@@ -117,7 +117,7 @@ def _answer(response: httpx.Response, url: str) -> Any:
     if status >= 500:
         raise Unreachable(f"The controller at {url} answered with error {status}. Its own output says why.")
     try:
-        body = response.json() if status != 204 else None
+        body: Any = response.json() if status != 204 else None
         detail = body["detail"] if status >= 300 else None
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{url} is not a sweep controller (status {status}). Check the URL.") from None

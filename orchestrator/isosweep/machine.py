@@ -15,9 +15,9 @@ _REAL_NAMES = (_VISIBLE, "CUDA_DEVICE_ORDER", "CUDA_DEVICE_MAX_CONNECTIONS", "CU
 def misspelt_variables() -> list[str]:
     """A message for each environment variable that was probably meant to be CUDA_VISIBLE_DEVICES."""
     return [
-        f"{name} is set, but CUDA ignores it and shows every GPU. Did you mean {_VISIBLE}?"
+        f"{name} is set, but CUDA ignores it. Did you mean {_VISIBLE}?"
         for name in sorted(os.environ)
-        if _VISIBLE not in os.environ and name not in _REAL_NAMES and _resembles_visible(name.upper())
+        if name not in _REAL_NAMES and _resembles_visible(name.upper())
     ]
 
 

@@ -56,7 +56,7 @@ def keep_mask(keys: Tensor, shape: torch.Size, p: float) -> Tensor:
     columns = mix(len(shape), torch.arange(shape[-1] if len(shape) > 1 else 1, device=keys.device))
     # Multiply-shift hashing: the high bits of a wrapped product of two odd numbers, one full-size operation.
     products = (lines[..., None] | 1).to(torch.int32) * (columns | 1).to(torch.int32)
-    return (products >= min(round(p * 2**32), _LOW) - 2**31).view(shape)
+    return torch.ge(products, min(round(p * 2**32), _LOW) - 2**31).view(shape)
 
 
 @contextmanager

@@ -22,7 +22,7 @@ def open_pool(limits: Limits) -> Pool:
     for problem in misspelt:
         output.note(f"warning: {problem}")
     survey = process.survey()
-    if misspelt and len(survey.gpus) > 1 and limits.devices is None:
+    if misspelt and len(survey.gpus) > 1 and limits.devices is None and "CUDA_VISIBLE_DEVICES" not in os.environ:
         raise InputError("Not starting on every GPU, since that was probably not meant. Mend the variable's name.")
     pool = Pool(survey, limits)
     for problem in survey.problems:

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, Row, func, insert, select, update
+from sqlalchemy import Connection, func, insert, select, update
 
 from isosweep.errors import InputError, suggest
 from isosweep.protocol import TRIAL_STATES, SweepState, SweepStatus, TrialRecord
@@ -147,7 +147,7 @@ class Store:
             change = update(trials).where(trials.c.id == trial_id).values({"state": ending, **values})
             return _record(connection.execute(change.returning(trials)).one())
 
-    def _rows(self, query: Any) -> list[Row[Any]]:
+    def _rows(self, query: Any) -> list[Any]:
         with self._engine.connect() as connection:
             return list(connection.execute(query))
 
@@ -160,13 +160,13 @@ def _expiries(connection: Connection, trial_id: int) -> int:
     return connection.scalar(query) or 0
 
 
-def _sweep(row: Row[Any]) -> StoredSweep:
+def _sweep(row: Any) -> StoredSweep:
     return StoredSweep(
         row.id, Sweep.model_validate(row.spec), row.family, row.fingerprint, row.state, row.error, row.wandb
     )
 
 
-def _record(row: Row[Any]) -> TrialRecord:
+def _record(row: Any) -> TrialRecord:
     values = {name: getattr(row, name) for name in TrialRecord.model_fields}
     if row.micro_batch is not None and row.micro_batch == int(row.micro_batch):
         values["micro_batch"] = int(row.micro_batch)

@@ -100,6 +100,7 @@ def _index(node: Node, location: Location, document: Document, budget: list[int]
             f"{document.source}:{node.start_mark.line + 1}: with its aliases expanded, a sweep file may hold at most "
             f"{MAX_NODES} values, nested at most {MAX_DEPTH} deep."
         )
+    items: list[tuple[str | int, Node, Node]]
     if isinstance(node, MappingNode):
         items = [(str(key.value) if isinstance(key.value, str) else "?", key, value) for key, value in node.value]
     else:

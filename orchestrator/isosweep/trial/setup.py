@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import LightningDataModule, LightningModule, seed_everything
-from lightning.pytorch.plugins.environments import LightningEnvironment
 
 import isobatch
 from isosweep.errors import InputError

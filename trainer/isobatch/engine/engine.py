@@ -134,8 +134,8 @@ class Engine:
             report.entries = [entry.portable() for entry in entries]
             report.gradients = gradient_kinds(self.runner.parameters())
         reports = self.ranks.gather(report)
-        for kind, message in (report.error for report in reports if report.error):
-            raise kind(message)
+        if failure := next((report.error for report in reports if report.error), None):
+            raise failure[0](failure[1])
         return parts, reports
 
     def _run_here(self, work: Work, lane: Lane, notional: float, before: Snapshot) -> list[Part]:

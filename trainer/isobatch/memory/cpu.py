@@ -61,7 +61,7 @@ class _Counter(TorchDispatchMode):
     """Follows each storage that an operation makes until it is freed, which may be after the mode has been left."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.resident = self.live = self.peak = self.limit = 0
         self._storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
 

@@ -137,7 +137,7 @@ class Probe:
     def _measure(self, rows: int) -> _Point:
         runner = self._runner
         work = self._work.only(self._worst.like(self._worst.take([self._row] * rows)))
-        runner.metrics.begin(is_split=False)
+        runner.metrics.begin(is_split=True)
         with runner.memory.watch(runner.parameters, measure=True):
             # From the second micro-batch on, gradients are there during forward; from the second update, so is state.
             for parameter in runner.parameters() if self._training else ():

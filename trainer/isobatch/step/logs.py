@@ -3,7 +3,7 @@
 import inspect
 import numbers
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,6 +17,7 @@ from isobatch.step.loss import terms_of
 from isobatch.step.metrics import BatchMetrics
 
 _OPTIONS = list(inspect.signature(LightningModule.log).parameters)[3:]
+_REDUCTIONS: dict[str, Callable[..., Any]] = {"sum": sum, "max": max, "min": min}
 
 
 @dataclass
@@ -98,7 +99,7 @@ def emit(module: LightningModule, entries: list[Entry], metrics: BatchMetrics, r
         elif reduction == "mean":
             value, weight = _mean(group)
         else:
-            value, weight = {"sum": sum, "max": max, "min": min}[reduction](entry.value for entry in group), 1
+            value, weight = _REDUCTIONS[reduction](entry.value for entry in group), 1
         if world_size > 1 and first.value is not None and (options.get("on_epoch") or not module.trainer.training):
             # Lightning warns about an epoch value that it has not reduced itself, so it is given one that survives it.
             options["sync_dist"] = True
@@ -135,7 +136,7 @@ def _term_of(entry: Entry, terms: Any, counts: Counts) -> str | None:
 
 def _reduction(reduce_fx: Any) -> str:
     name = reduce_fx.lower() if isinstance(reduce_fx, str) else getattr(reduce_fx, "__name__", "")
-    return name if name in ("sum", "max", "min") else "mean"
+    return name if name in _REDUCTIONS else "mean"
 
 
 def _plain(value: Any) -> Any:

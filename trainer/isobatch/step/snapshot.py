@@ -70,13 +70,24 @@ def _put_back(tensor: Tensor, saved: Tensor) -> None:
 
 
 @contextmanager
+def own_randomness() -> Iterator[None]:
+    """Lightning's `isolate_rng`, which by itself restores nothing when the block raises."""
+    isolation = isolate_rng(include_cuda=torch.cuda.is_initialized())
+    isolation.__enter__()
+    try:
+        yield
+    finally:
+        isolation.__exit__(None, None, None)
+
+
+@contextmanager
 def unseen(root: nn.Module) -> Iterator[Snapshot]:
     """Leave no trace of the block in the module's state, its gradients or the random number generators."""
     snapshot = Snapshot(root, weights=True)
     gradients = [(parameter, parameter.grad) for parameter in root.parameters()]
     root.zero_grad()
     try:
-        with isolate_rng(include_cuda=torch.cuda.is_initialized()):
+        with own_randomness():
             yield snapshot
     finally:
         snapshot.restore()

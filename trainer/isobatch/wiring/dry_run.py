@@ -5,7 +5,6 @@ from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.utilities.seed import isolate_rng
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
 from isobatch.batches.batch import Batch
@@ -14,6 +13,7 @@ from isobatch.engine.engine import Engine, Step
 from isobatch.engine.shares import share_of
 from isobatch.errors import UsageError
 from isobatch.step.ranks import Ranks
+from isobatch.step.snapshot import own_randomness
 from isobatch.wiring.loaders import first_batch
 from isobatch.wiring.strategy import Splitting
 
@@ -39,7 +39,7 @@ class DryRun(Callback, Generic[T]):
             )
         attached = module._trainer
         try:
-            with suppress(_Done), isolate_rng(include_cuda=False):
+            with suppress(_Done), own_randomness():
                 scratch.fit(module, self._data)
         finally:
             module.trainer = attached

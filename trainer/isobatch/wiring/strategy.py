@@ -175,11 +175,11 @@ class Splitting(Strategy):
         return self.precision_plugin.post_backward(loss, self.module)
 
 
-class OneDevice(Splitting, SingleDeviceStrategy):  # type: ignore[misc]
+class OneDevice(Splitting, SingleDeviceStrategy):
     pass
 
 
-class SeveralDevices(Splitting, DDPStrategy):  # type: ignore[misc]
+class SeveralDevices(Splitting, DDPStrategy):
     def configure_ddp(self) -> None:
         """The engine reduces gradients once per update, so the module is not wrapped; it only starts out equal."""
         if self.model is not None:

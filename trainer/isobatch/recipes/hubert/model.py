@@ -19,7 +19,7 @@ _TEMPERATURE = 0.1
 _SIZES: dict[str, dict[str, Any]] = {
     "small": {
         "extractor_conv_layer_config": [(32, 80, 40), (32, 3, 2), (32, 2, 2), (32, 2, 2)],
-        "encoder_pos_conv_kernel": 32,
+        "encoder_pos_conv_kernel": 16,
         "encoder_num_layers": 2,
         "final_dim": 32,
     },

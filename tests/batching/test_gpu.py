@@ -1,0 +1,70 @@
+"""The CUDA back end, with real out-of-memory errors."""
+
+import lightning
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import isobatch
+from isobatch import keyed
+from isobatch.memory.cuda import CudaMemory
+from support.memory import Deep
+from support.training import Classifier, fitted, gap, ours, plain, table
+
+pytestmark = pytest.mark.gpu
+CUDA = {"accelerator": "cuda", "devices": 1}
+MIB = 2**20
+
+
+@pytest.fixture(autouse=True)
+def exact_arithmetic(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    torch.cuda.empty_cache()
+
+
+def test_the_limit_is_enforced_and_then_lifted():
+    memory = CudaMemory(torch.device("cuda", 0), limit=256 * MIB)
+    with pytest.raises(torch.OutOfMemoryError), memory.watch(list, measure=True):
+        torch.empty(512 * MIB, dtype=torch.uint8, device="cuda")
+    memory.close()
+    assert torch.empty(512 * MIB, dtype=torch.uint8, device="cuda").nbytes == 512 * MIB
+
+
+def test_the_probe_fits_and_a_real_shortage_in_mid_run_changes_nothing():
+    class Neighbour(lightning.Callback):
+        def on_train_batch_end(self, trainer, *rest):
+            steps.append(trainer.batch_plan.accumulation_steps)
+            if trainer.global_step == 1:
+                torch.cuda.empty_cache()
+                self.hoard = torch.empty(256 * MIB, dtype=torch.uint8, device="cuda")
+
+    steps, loader = [], DataLoader(table(8000), 4000)
+    trainer = ours(memory_limit=512 * MIB, callbacks=[Neighbour()], **CUDA)
+    squeezed = fitted(trainer, Deep, loader)
+    assert trainer._measurements.passes <= 4
+    assert 1 < steps[0] < steps[-1]
+    assert gap(squeezed, fitted(plain(**CUDA), Deep, loader)) < 1e-5
+
+
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
+def test_mixed_precision(precision):
+    if precision == "bf16-mixed" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        pytest.skip("this GPU has no bf16")
+    loader, trainer = (
+        DataLoader(table(), 40),
+        ours(max_micro_batch=7, precision=precision, gradient_clip_val=0.1, **CUDA),
+    )
+    assert 0 < gap(fitted(trainer, Classifier, loader), fitted(plain(gradient_clip_val=0.1), Classifier, loader)) < 2e-3
+
+
+def test_keyed_masks_are_the_cpus():
+    keys, shape = keyed.mix(1, torch.arange(8)), torch.Size([8, 3, 50, 70])
+    assert torch.equal(keyed.keep_mask(keys.cuda(), shape, 0.1).cpu(), keyed.keep_mask(keys, shape, 0.1))
+
+
+def test_a_gpu_and_a_cpu_learn_the_same():
+    def module():
+        return isobatch.keyed_dropout(Deep(dropout=0.1))
+
+    loader = DataLoader(table(), 40, shuffle=True)
+    assert gap(fitted(ours(max_micro_batch=7, **CUDA), module, loader), fitted(ours(), module, loader)) < 1e-5

@@ -1,0 +1,119 @@
+"""Launchers and agents that come, go and fail."""
+
+import re
+import signal
+
+import pytest
+from ruamel.yaml import YAML
+
+from support.shell import eventually
+
+
+def values(trials):
+    return [(trial["state"], trial["value"]) for trial in trials]
+
+
+def test_wandb_gets_a_native_sweep_and_a_run_per_trial(shell, wandb_server):
+    shell.env |= wandb_server.env
+    training = {"lr_scaling": {"rule": "linear", "reference_batch": 48}, "max_micro_batch": 10}
+    file = shell.toy_sweep(training=training, early_terminate={"type": "hyperband", "min_iter": 1})
+    output = shell.run("launch", file, "--agents=1", "--port=0").stdout
+    assert "\x1b" not in output and "trial 0: notional 24 = micro-batch 8 x 3 steps x 1 device" in output
+    ((sweep_id, sweep),) = wandb_server.sweeps.items()
+    assert YAML().load(sweep["config"])["parameters"]["lr"]["values"] == [0.01, 0.001]
+    assert sweep["state"] == "FINISHED"
+    assert shell.json("status")["wandb_url"] in output
+    trials = shell.json("trials")
+    assert [trial["state"] for trial in trials] == ["complete", "pruned"]
+    for trial, (name, run) in zip(trials, wandb_server.runs.items(), strict=True):
+        plan = {"micro_batch": 8, "accumulation_steps": 3, "device": "cpu", "applied_lr": trial["params"]["lr"] / 2}
+        assert (trial["params"] | plan).items() <= wandb_server.config(name).items()
+        assert (run["sweep"], run["exitcode"], wandb_server.summary(name)["val_loss"]) == (sweep_id, 0, trial["value"])
+        assert ("pruned" in run.get("tags", [])) is (trial["state"] == "pruned")
+        validated = [row["trainer/global_step"] for row in wandb_server.history(name) if "val_loss" in row]
+        assert validated == list(range(2, trial["updates"] + 1, 2))
+
+
+def test_wandb_refusing_the_key_fails_no_trial(shell, wandb_server):
+    wandb_server.refusing = True
+    output = shell.run(
+        "launch", shell.toy_sweep(), "--agents=1", "--port=0", "--run-cap=1", env=wandb_server.env
+    ).stdout
+    assert "W&B did not create the sweep" in output and "W&B is offline" in output and "Best trial 0" in output
+
+
+def test_an_agent_elsewhere_attaches_with_the_printed_command(shell):
+    launch = shell.start("launch", shell.toy_sweep(), "--host=0.0.0.0", "--port=0")
+    launch.wait_for("Trials start")
+    token, port = re.search(r"SWEEP_TOKEN=(\w+) sweep agent --url http://\S+:(\d+)", launch.output).groups()
+    env, url = {"SWEEP_HOME": str(shell.folder / "elsewhere"), "SWEEP_TOKEN": token}, f"http://127.0.0.1:{port}"
+    shell.run("agent", "--url", url, "--count=1", "--name=first", "--max-micro-batch=5", env=env)
+    assert shell.json("status", env=env | {"SWEEP_URL": url})["counts"]["complete"] == 1
+    shell.run("agent", "--url", url, "--exit-when-done", "--name=second", "--devices-per-trial=2", env=env)
+    launch.wait()
+    found = [(t["agent"], t["accumulation_steps"], t["metrics"]["world_size"]) for t in shell.json("trials")]
+    assert found == [("first", 5, 1), ("second", 1, 2)]
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_a_lost_agents_trial_runs_again_to_the_same_value(shell, ending):
+    shell.env["SWEEP_LEASE_SECONDS"] = "5"
+    file = shell.toy_sweep({"lr": {"values": [0.01]}, "workers": {"value": 1}, "twice": {"values": [1, 2]}})
+    (shell.folder / "hold").touch()
+    launch, doomed = shell.start("launch", file, "--port=0"), shell.start("agent")
+    eventually((shell.folder / "held").exists)
+    doomed.process.send_signal(ending)
+    doomed.wait(0 if ending == signal.SIGTERM else -signal.SIGKILL)
+    eventually(lambda: [process.pid for process in shell.processes()] == [launch.process.pid])
+    launch.wait_for("will run again")
+    (shell.folder / "hold").unlink()
+    shell.run("agent", "--exit-when-done", "--max-micro-batch=7")
+    launch.wait()
+    disturbed, undisturbed = shell.json("trials")
+    assert (disturbed["attempts"], undisturbed["attempts"]) == (2, 1)
+    assert values([disturbed]) == values([undisturbed])
+
+
+def test_an_interrupted_launch_continues_and_an_ended_one_starts_anew(shell):
+    arguments = ["launch", shell.toy_sweep(), "--agents=1", "--port=0"]
+    (shell.folder / "hold").touch()
+    launch = shell.start(*arguments)
+    eventually((shell.folder / "held").exists)
+    launch.process.terminate()
+    assert "Run the same command to continue" in launch.wait(130)
+    assert values(shell.json("trials")) == [("queued", None)]
+    (shell.folder / "hold").unlink()
+    assert "Continuing sweep toy" in shell.run(*arguments).stdout
+    assert "Starting sweep toy-2, because toy has ended" in shell.run(*arguments, "--detach").stdout
+    eventually(lambda: shell.json("status")["state"] == "finished")
+    assert values(shell.json("trials", "toy")) == values(shell.json("trials", "toy-2"))
+
+
+def test_a_killed_controller_loses_no_result(shell):
+    (shell.folder / "hold").touch()
+    serve, agent = shell.start("serve", "--port=0"), shell.start("agent", "--exit-when-done")
+    serve.wait_for("listening")
+    shell.run("launch", shell.toy_sweep(), "--detach")
+    eventually((shell.folder / "held").exists)
+    serve.process.kill()
+    serve.process.wait()
+    (shell.folder / "hold").unlink()
+    shell.start("serve", "--port=0")
+    agent.wait()
+    assert [(trial["state"], trial["attempts"]) for trial in shell.json("trials")] == [("complete", 1)] * 2
+
+
+def test_failures_end_with_their_cause_and_the_sweep_goes_on(shell):
+    parameters = {"lr": {"value": 0.01}, "fault": {"values": ["none", "raise", "segfault", "nan"]}}
+    shell.run("launch", shell.toy_sweep(parameters, {"budget": {"updates": 12}}), "--agents=1", "--port=0")
+    good, raised, crashed, diverged = shell.json("trials")
+    assert [trial["state"] for trial in (good, raised, crashed, diverged)] == ["complete", "failed", "failed", "failed"]
+    assert re.match(r"KeyError: 'a bug in the recipe' \(at .*toy.py:\d+\)", raised["error"])
+    assert "SIGSEGV" in crashed["error"] and "last words" in crashed["error"]
+    assert "diverged" in diverged["error"]
+
+
+def test_a_sweep_whose_first_trials_all_fail_stops_and_says_why(shell):
+    file = shell.toy_sweep(method="random", run_cap=50, metric={"name": "val/loss"})
+    assert "Did you mean 'val_loss'?" in shell.run("launch", file, "--agents=1", "--port=0", status=1).stderr
+    assert (shell.json("status")["state"], len(shell.json("trials"))) == ("failed", 3)

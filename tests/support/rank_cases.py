@@ -1,0 +1,132 @@
+"""One rank of the two-rank tests. All cases share a process group, since starting one is the slow part."""
+
+import os
+import random
+import sys
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import DataLoader
+
+import isobatch
+from support.modules import Gan, Logging, Poisoned
+from support.training import Classifier, CountingTagger, FailInBackward, fitted, ours, plain, sentences, table
+
+
+def loaders(seed):
+    """The last batch of each has a single row for some seeds, which leaves one rank with nothing."""
+    size, rows = [(31, 94), (40, 97), (53, 107), (23, 60)][seed]
+    return DataLoader(table(rows, seed), size, shuffle=True, num_workers=seed // 3), DataLoader(table(41, 9), 20)
+
+
+def with_dropout():
+    return isobatch.keyed_dropout(Classifier(middle=nn.Dropout))
+
+
+def few_labels():
+    data = table(40)
+    data.tensors[1][7:] = -100
+    return DataLoader(data, 40)
+
+
+class PartlyLabelled(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.head, self.unused = nn.Linear(3, 3), nn.Linear(3, 3)
+
+    def count_targets(self, batch):
+        return {"supervised": (batch[1] >= 0).sum(), "size": len(batch[1])}
+
+    def training_step(self, batch, batch_idx):
+        z = self.net(batch[0])
+        terms = {"supervised": functional.cross_entropy(self.head(z), batch[1]), "size": 0.1 * z.square().mean()}
+        self.log_dict(terms)
+        return {"loss": sum(terms.values()), **terms}
+
+
+class ShortOfMemory(Classifier):
+    def training_step(self, batch, batch_idx):
+        if self.global_rank == 1 and self.global_step >= 3 and len(batch[0]) > 4:
+            return self.net[2](FailInBackward.apply(self.net[0](batch[0]))).sum()
+        return super().training_step(batch, batch_idx)
+
+
+class Mixing:
+    """Three rows from the table's start and ten from the rest. It has no batch_size."""
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return 3
+
+    def __iter__(self):
+        rng = random.Random(self.epoch)
+        return iter([rng.sample(range(20), 3) + rng.sample(range(20, 97), 10) for _ in range(3)])
+
+
+class Decoding:
+    def __init__(self):
+        self.data, self.decoded = table(), []
+
+    def __getitem__(self, index):
+        self.decoded.append(index)
+        return self.data[index]
+
+
+class Naming(Classifier):
+    def on_validation_epoch_start(self):
+        self.outputs = []
+
+    def validation_step(self, batch, batch_idx):
+        self.outputs += zip(*batch, strict=True)
+
+    def on_validation_epoch_end(self):
+        self.gathered = self.trainer.gather_outputs(self.outputs)
+
+
+def run(module, *data, make=ours, seed=0, **arguments):
+    trainer = make(devices=2, **arguments)
+    trained = fitted(trainer, module, *data, seed=seed + trainer.global_rank)  # rank 0's seed must decide everything
+    return {
+        "weights": trained.state_dict(),
+        "plan": getattr(trainer, "batch_plan", None),
+        "metrics": dict(trainer.callback_metrics),
+        "history": getattr(trained, "history", None),
+        "lr": trainer.optimizers[0].param_groups[0]["lr"],
+    }
+
+
+def error_of(*arguments, **options):
+    try:
+        run(*arguments, **options)
+    except (isobatch.DoesNotFitError, isobatch.UsageError) as error:
+        return str(error)
+    return "no error"
+
+
+def cases(rank):
+    loader, decoding, naming = DataLoader(table(), 40), Decoding(), Naming()
+    for seed in range(4):
+        limit = {"memory_limit": [10**6, 13_000][rank]} if seed % 2 else {"max_micro_batch": [100, 4][rank]}
+        yield f"unequal-{seed}", run(Logging, *loaders(seed), seed=seed, gradient_clip_val=0.3, **limit)
+    yield "lightning", run(Classifier, loader, make=plain)
+    yield "nan", run(Poisoned, loader, max_micro_batch=7)
+    yield "backward", run(ShortOfMemory, loader, max_micro_batch=16)
+    yield "no-targets", run(PartlyLabelled, few_labels(), max_micro_batch=5)
+    yield "tokens", run(CountingTagger, sentences(23), max_micro_batch=5)
+    yield "dropout", run(with_dropout, DataLoader(table(), 40, shuffle=True), max_micro_batch=7 + rank)
+    yield "gan", run(Gan, loader, max_micro_batch=7)
+    yield "list", run(Classifier, DataLoader(list(loader), None))
+    yield "sampler", run(Classifier, DataLoader(decoding, batch_sampler=Mixing())) | {"decoded": decoding.decoded}
+    ours(devices=2, max_micro_batch=2).validate(naming, DataLoader([(f"{n:02}.wav", n) for n in range(21)], 10))
+    yield "gather", naming.gathered
+    yield "too-small", error_of(Classifier, loader, memory_limit=[10**6, 100][rank])
+    yield "disagree", error_of(Classifier, DataLoader(list(DataLoader(table(seed=rank), 40)), None))
+
+
+if __name__ == "__main__":
+    own_rank = int(os.environ["LOCAL_RANK"])
+    torch.save(dict(cases(own_rank)), Path(sys.argv[1]) / f"{own_rank}.pt")

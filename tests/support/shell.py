@@ -1,0 +1,99 @@
+"""Real `sweep` processes with a home of their own. A process that outlives its test fails it."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+
+def eventually(condition, seconds=90):
+    """Poll for something that another process will make true, and return it."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return result
+
+
+class Background:
+    def __init__(self, command, log, **options):
+        self._log = log
+        with log.open("w") as file:
+            self.process = subprocess.Popen(command, stdout=file, stderr=file, stdin=subprocess.DEVNULL, **options)
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def wait_for(self, text):
+        eventually(lambda: text in self.output or self.process.poll() is not None)
+        assert text in self.output, self.output
+
+    def wait(self, status=0):
+        assert self.process.wait(300) == status, self.output
+        return self.output
+
+
+class Shell:
+    def __init__(self, folder):
+        self.folder, self.home = folder, folder / "state"
+        self.command = [str(Path(sys.executable).with_name("sweep"))]
+        self._mark, self._started = uuid.uuid4().hex, []
+        (folder / "user").mkdir()
+        own = {"SWEEP_HOME": str(self.home), "HOME": str(folder / "user"), "TEST_MARK": self._mark}
+        self.env = {name: value for name, value in os.environ.items() if not name.startswith("XDG_")} | own
+        self.env["CUDA_VISIBLE_DEVICES"] = ""
+        shutil.copy(Path(__file__).with_name("toy.py"), folder)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for started in self._started:
+            started.process.kill()
+            started.process.wait()
+        try:
+            eventually(lambda: not self.processes(), seconds=20)
+        finally:
+            for process in self.processes():
+                with suppress(psutil.Error):
+                    process.kill()
+
+    def processes(self):
+        """Every live process that descends from this shell's, whoever its parent is now."""
+        found = psutil.process_iter(["environ"])
+        return [process for process in found if (process.info["environ"] or {}).get("TEST_MARK") == self._mark]
+
+    def run(self, *arguments, status=0, env=None, cwd=None):
+        command, env = [*self.command, *map(str, arguments)], self.env | (env or {})
+        done = subprocess.run(command, cwd=cwd or self.folder, env=env, capture_output=True, text=True, timeout=360)
+        assert done.returncode == status, done.stdout + done.stderr
+        return done
+
+    def json(self, *arguments, **options):
+        return json.loads(self.run(*arguments, "--json", **options).stdout)
+
+    def start(self, *arguments, env=None):
+        log, command = self.folder / f"output-{len(self._started)}.txt", [*self.command, *map(str, arguments)]
+        self._started.append(Background(command, log, cwd=self.folder, env=self.env | (env or {})))
+        return self._started[-1]
+
+    def toy_sweep(self, parameters=None, training=None, **keys):
+        sweep = {
+            "name": "toy",
+            "recipe": "toy:build",
+            "method": "grid",
+            "metric": {"name": "val_loss"},
+            "parameters": {"notional_batch": {"value": 24}, "lr": {"values": [0.01, 0.001]}, **(parameters or {})},
+            "training": {"budget": {"updates": 6}, "validations": 3, **(training or {})},
+            **keys,
+        }
+        (self.folder / "toy.yaml").write_text(json.dumps(sweep))
+        return "toy.yaml"
