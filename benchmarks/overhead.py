@@ -17,7 +17,7 @@ import isobatch
 from common import DEVICE, QUIET, begin
 
 UPDATES, WARM_UP, BATCH, STEPS = 210, 10, 32, 4
-WIDTH, LENGTH = (1024, 256) if DEVICE == "cuda" else (128, 48)
+WIDTH, LENGTH = (1024, 256) if DEVICE == "cuda" else (128, 64)
 
 
 def network():

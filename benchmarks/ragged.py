@@ -120,6 +120,7 @@ def with_isobatch(module):
 def with_finder(module):
     """(the finder's passes, whether the run then finished)."""
     with tempfile.TemporaryDirectory() as folder:
+        module.batch_size = 2  # the finder's first try uses the loader as it stands
         trainer = lightning.Trainer(max_epochs=1, default_root_dir=folder, **QUIET)
         Tuner(trainer).scale_batch_size(module, mode="binsearch")
         passes = module.passes

@@ -63,7 +63,7 @@ class WandbServer(ThreadingHTTPServer):
             return {"errors": [{"message": "permission denied"}]}
         if path == "/graphql":
             request = json.loads(body)
-            return {"data": self._graphql(re.search(r"(?:query|mutation) (\w+)|", request["query"])[1], request)}
+            return {"data": self._graphql(re.search(r"(?:query|mutation) (\w+)|$", request["query"])[1], request)}
         if path.endswith("/file_stream"):
             run, request = path.split("/")[-2], json.loads(body)
             for file, chunk in request.get("files", {}).items():

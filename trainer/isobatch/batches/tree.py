@@ -22,6 +22,8 @@ def children(node: Any) -> dict[Any, Any] | None:
     """A container's items by key, field name or index; None for anything else."""
     if isinstance(node, Tensor):
         return None
+    if type(node) in (list, tuple):
+        return dict(enumerate(node))
     if isinstance(node, Mapping):
         return dict(node)
     if dataclasses.is_dataclass(node) and not isinstance(node, type):

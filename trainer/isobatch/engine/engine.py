@@ -65,6 +65,7 @@ class Engine:
 
     def prepare(self, step: Step) -> tuple[Work, Lane, float]:
         """The rank's work, with the targets of all ranks counted, and the notional batch's size."""
+        self.runner.survey()
         lane, share = self.planner.lane(step.lane), step.share
         batch = Batch(share.data, self.runner.module, lane.layout)
         rows = [] if share.is_empty else list(range(len(batch)))
@@ -87,13 +88,14 @@ class Engine:
 
     def evaluate(self, step: Step) -> Any:
         work, lane, notional = self.prepare(step)
-        parts, reports = self._run(work, lane, notional, Snapshot(self.runner.module))
-        return self._finish(parts, reports)
+        parts, reports = self._run(work, lane, notional, self._snapshot())
+        self._log(reports)
+        return merged_output(parts)
 
     def train(self, step: Step) -> Any:
         """Leave the update's gradient on the parameters, and return what the step would have for the whole batch."""
         work, lane, notional = self.prepare(step)
-        parameters, before = self.runner.parameters(), Snapshot(self.runner.module)
+        parameters, before = self.runner.parameters(), self._snapshot()
         while True:
             self.runner.clear_gradients()
             parts, reports = self._run(work, lane, notional, before)
@@ -104,7 +106,7 @@ class Engine:
             if finite or not finite_loss or not self.guard.lower_scale():
                 break
             before.restore()
-        output = self._finish(parts, reports)
+        self._log(reports)
         if not finite:
             before.restore_buffers()
             self.guard.skip(step.lane, parameters, step.position[0])
@@ -117,7 +119,10 @@ class Engine:
         self.units_seen += notional if step.position[-1] == 0 else 0
         if self.ranks.size == 1 and all(part.output is None for part in parts):
             return None
-        return self._with_loss(output, parts, sum(losses))
+        return self._output(parts, sum(losses))
+
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(self.runner.module, self.runner.layers.values())
 
     def _run(self, work: Work, lane: Lane, notional: float, before: Snapshot) -> tuple[list[Part], list[_Report]]:
         """Run this rank's rows, then meet the other ranks. If one has failed, all fail, so none is left waiting."""
@@ -129,9 +134,10 @@ class Engine:
             raise
         losses = [part.loss for part in parts if part.loss is not None]
         entries = [entry for part in parts for entry in part.entries]
-        report = _Report(float(sum(losses)) if losses else None, entries, self.runner.metrics.called())
+        for entry in entries:
+            entry.settle()
+        report = _Report(sum(loss.item() for loss in losses) if losses else None, entries, self.runner.metrics.called())
         if self.ranks.size > 1:
-            report.entries = [entry.portable() for entry in entries]
             report.gradients = gradient_kinds(self.runner.parameters())
         reports = self.ranks.gather(report)
         if failure := next((report.error for report in reports if report.error), None):
@@ -155,14 +161,14 @@ class Engine:
             log.info("Ran out of memory, and ran the same batch again in %d micro-batches.", len(parts))
         return parts
 
-    def _finish(self, parts: list[Part], reports: list[_Report]) -> Any:
+    def _log(self, reports: list[_Report]) -> None:
         metrics = self.runner.metrics
         metrics.settle({name for report in reports for name in report.metrics})
         entries = [entry for report in reports for entry in report.entries]
         logs.emit(self.runner.module, entries, metrics, self.ranks.rank, self.ranks.size)
-        return merged_output([part for part in parts if part.output is not None])
 
-    def _with_loss(self, output: Any, parts: list[Part], total: float) -> Any:
+    def _output(self, parts: list[Part], total: float) -> Any:
         dtype = next((part.loss.dtype for part in parts if part.loss is not None), None)
         loss = torch.tensor(total, dtype=dtype or torch.float32, device=self.runner.module.device)
-        return loss if output is None or isinstance(output, Tensor) else {**output, LOSS: loss}
+        only_losses = all(part.output is None or isinstance(part.output, Tensor) for part in parts)
+        return loss if only_losses else {**merged_output(parts), LOSS: loss}

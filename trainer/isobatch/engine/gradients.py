@@ -18,7 +18,7 @@ log = logging.getLogger("isobatch")
 
 def are_finite(parameters: Sequence[Tensor]) -> bool:
     gradients = [p.grad._values() if p.grad.is_sparse else p.grad for p in parameters if p.grad is not None]
-    if math.isfinite(torch.nn.utils.get_total_norm(gradients)):
+    if not gradients or math.isfinite(torch.stack(torch._foreach_norm(gradients)).sum()):
         return True
     return all(bool(gradient.isfinite().all()) for gradient in gradients)  # the norm alone may have overflowed
 

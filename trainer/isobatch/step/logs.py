@@ -2,10 +2,10 @@
 
 import inspect
 import numbers
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from lightning.pytorch import LightningModule
@@ -37,10 +37,12 @@ class Entry:
     share: Any = None
     """For a loss of several terms: this micro-batch's addend of the whole batch's value."""
 
-    def portable(self) -> "Entry":
-        """A copy that can be sent to another rank."""
-        value, share = (item.item() if isinstance(item, Tensor) else item for item in (self.value, self.share))
-        return replace(self, value=value, share=share)
+    source: tuple[Tensor, int] | None = None
+    """The tensor that was logged and its version then, by which to know it among those that the step returns."""
+
+    def settle(self) -> None:
+        """Leave only plain numbers, which are quick to merge and can be sent to another rank."""
+        self.value, self.share = _number(self.value), _number(self.share)
 
 
 @contextmanager
@@ -56,7 +58,8 @@ def captured(module: LightningModule, metrics: BatchMetrics) -> Iterator[list[En
             return
         options = {**dict(zip(_OPTIONS, args, strict=False)), **kwargs}
         options.pop("sync_dist_group", None)
-        entries.append(Entry(name, value if is_number else None, options, metric))
+        source = (value, _version(value)) if isinstance(value, Tensor) else None
+        entries.append(Entry(name, _plain(value) if is_number else None, options, metric, source=source))
 
     vars(module)["log"] = log
     try:
@@ -69,7 +72,7 @@ def captured(module: LightningModule, metrics: BatchMetrics) -> Iterator[list[En
 
 def weigh(entries: list[Entry], output: Any, rows: int, counts: Counts, totals: Counts) -> None:
     """Note what each logged mean is a mean over, and drop its graph."""
-    terms, seen = terms_of(output), Counter[str]()
+    terms, seen = terms_of(output), defaultdict[str, int](int)
     for entry in entries:
         entry.rows, entry.repeat = rows, seen[entry.name]
         seen[entry.name] += 1
@@ -78,7 +81,7 @@ def weigh(entries: list[Entry], output: Any, rows: int, counts: Counts, totals: 
         entry.targets = counts.get(term or LOSS, rows)
         if term == LOSS and LOSS not in counts and all(name in terms for name, count in counts.items() if count):
             entry.share = sum(_plain(terms[name]) * (count / totals[name]) for name, count in counts.items() if count)
-        entry.value = _plain(entry.value)
+        entry.source = None
         if entry.options.get("batch_size") is not None:
             entry.options["batch_size"] = float(entry.options["batch_size"])
 
@@ -128,7 +131,8 @@ def _term_of(entry: Entry, terms: Any, counts: Counts) -> str | None:
     """The loss term that a logged value is: one that the step also returned, or else one that it is named after."""
     words = f"_{entry.name.lower().replace('/', '_')}_"
     named = [name for name in sorted(counts, key=len, reverse=True) if name != LOSS and f"_{name.lower()}_" in words]
-    returned = [name for name in (*counts, LOSS) if entry.value is not None and terms.get(name) is entry.value]
+    logged = entry.source[0] if entry.source and _version(entry.source[0]) == entry.source[1] else None
+    returned = [name for name in (*counts, LOSS) if logged is not None and terms.get(name) is logged]
     if LOSS in returned and not named:
         return LOSS
     return next(iter([*returned, *named]), LOSS if f"_{LOSS}_" in words else None)
@@ -140,4 +144,13 @@ def _reduction(reduce_fx: Any) -> str:
 
 
 def _plain(value: Any) -> Any:
-    return value.detach().reshape(()).clone() if isinstance(value, Tensor) else value
+    """A copy with no graph. Reading a GPU's value would wait for it, so that is left to the end of the step."""
+    return value.detach().reshape(()).clone() if isinstance(value, Tensor) and not value.is_cpu else _number(value)
+
+
+def _number(value: Any) -> Any:
+    return value.item() if isinstance(value, Tensor) else value
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version

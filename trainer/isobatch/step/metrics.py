@@ -5,7 +5,7 @@ of F1 scores), so each call is repeated on a twin that has seen only this batch.
 """
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -15,16 +15,17 @@ from torchmetrics import Metric
 
 
 class BatchMetrics:
-    def __init__(self, root: nn.Module) -> None:
-        self._root = root
+    def __init__(self) -> None:
         self._metrics: dict[str, Metric] = {}
         self._twins: dict[str, Metric] = {}
         self._results: dict[str, Any] = {}
         self._is_split = False
 
+    def find(self, layers: Mapping[str, nn.Module]) -> None:
+        self._metrics = {name: layer for name, layer in layers.items() if isinstance(layer, Metric)}
+
     def begin(self, is_split: bool) -> None:
         """Start a batch, or start it again."""
-        self._metrics = {name: module for name, module in self._root.named_modules() if isinstance(module, Metric)}
         self._is_split = is_split
         self._results = {}
         for twin in self._twins.values():

@@ -65,6 +65,7 @@ class Part:
 
 def merged_output(parts: list[Part]) -> Any:
     """The parts' outputs as one. Each term of a loss is averaged over its own targets."""
+    parts = [part for part in parts if part.output is not None]
     if not parts:
         return None
     if len(parts) == 1 or LOSS in parts[0].counts or not all(isinstance(part.output, dict) for part in parts):
@@ -83,15 +84,23 @@ class Runner:
         self.module = module
         self.optimizers = optimizers
         self.memory = memory
-        self.metrics = BatchMetrics(module)
+        self.metrics = BatchMetrics()
         self.recompute = False
         self.keyed = keyed.seed_of(module) is not None
         self._terms_checked = False
+        self.survey()
+
+    def survey(self) -> None:
+        """Walk the module once per step: callbacks may have changed it, and each walk costs."""
+        self.layers = dict(self.module.named_modules())
+        own = [p for layer in self.layers.values() for p in layer._parameters.values() if p is not None]
+        optimized = [p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]]
+        self._parameters: list[Tensor] = list({id(parameter): parameter for parameter in own + optimized}.values())
+        self.metrics.find(self.layers)
 
     def parameters(self) -> list[Tensor]:
         """The module's parameters, and any others that its optimizers hold."""
-        optimized = (p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"])
-        return list(dict.fromkeys([*self.module.parameters(), *optimized]))
+        return self._parameters
 
     def optimizer_state(self) -> Iterator[Tensor]:
         for optimizer in self.optimizers:

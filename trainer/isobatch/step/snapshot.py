@@ -1,6 +1,6 @@
 """Undoing what forward passes did to a module, so that they can be run again or left unseen."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -14,10 +14,10 @@ from torchmetrics import Metric
 class Snapshot:
     """Buffers, torchmetrics, and the lists and generators that are attributes of the root module."""
 
-    def __init__(self, root: nn.Module, weights: bool = False) -> None:
+    def __init__(self, root: nn.Module, layers: Iterable[nn.Module], weights: bool = False) -> None:
         self._undo: list[Callable[[], Any]] = []
         self._buffers: list[tuple[Tensor, Tensor]] = []
-        for module in root.modules():
+        for module in layers:
             if isinstance(module, Metric):
                 self._keep_slots(vars(module))
             if module._buffers:
@@ -28,7 +28,7 @@ class Snapshot:
             for item in value.values() if isinstance(value, dict) else [value]:
                 if isinstance(item, list):
                     self._keep_length(item)
-                elif isinstance(item, torch.Generator):
+                elif type(item) is torch.Generator:
                     self._undo.append(partial(item.set_state, item.get_state()))
         for parameter in root.parameters() if weights else ():
             if not nn.parameter.is_lazy(parameter):
@@ -83,7 +83,7 @@ def own_randomness() -> Iterator[None]:
 @contextmanager
 def unseen(root: nn.Module) -> Iterator[Snapshot]:
     """Leave no trace of the block in the module's state, its gradients or the random number generators."""
-    snapshot = Snapshot(root, weights=True)
+    snapshot = Snapshot(root, root.modules(), weights=True)
     gradients = [(parameter, parameter.grad) for parameter in root.parameters()]
     root.zero_grad()
     try:
