@@ -28,6 +28,7 @@ parameters:
 
   # An easier and cheaper task than the paper's, so that two layers learn it from minutes of audio.
   data.clusters: {value: 50}
+  data.max_seconds: {value: 8}
   mask.prob: {value: 0.5}
   mask.length: {value: 5}
   loss.unmasked_weight: {value: 1}  # also train on unmasked frames; val_loss is still over masked ones

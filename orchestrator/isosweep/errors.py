@@ -19,5 +19,5 @@ class InputError(SweepError):
 def suggest(word: object, known: Iterable[str]) -> str:
     """The fix for a name that is not among `known`."""
     names = list(known)
-    near = get_close_matches(str(word), names, n=1)
+    near = get_close_matches(str(word), names, n=1) or get_close_matches(str(word).lower(), names, n=1)
     return f"Did you mean {near[0]!r}?" if near else f"Use one of: {', '.join(names)}."

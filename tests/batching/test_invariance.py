@@ -46,6 +46,11 @@ def test_verify_names_the_layer_and_the_cause(cause):
     assert verdict.fix in str(verdict)
 
 
+def test_keyed_dropout_hides_no_other_cause():
+    module = CASES["row positions"][0](middle=nn.Dropout)
+    assert "row positions" in ours().verify(isobatch.keyed_dropout(module), DataLoader(table(), 24)).cause
+
+
 def test_training_checks_by_itself_and_warns_once():
     trainer = ours()
     with pytest.warns(isobatch.SplitWarning, match="BatchNorm") as caught:

@@ -79,3 +79,24 @@ def test_manual_optimisation_without_the_call_is_refused(backward):
 
     with pytest.raises(isobatch.UsageError, match=r"self\.trainer\.accumulate\(loss_fn, batch\)"):
         fitted(ours(max_micro_batch=7), Unaware, LOADER)
+
+
+def test_a_scale_lowered_by_the_second_accumulate_call_applies_to_the_first():
+    class Steep(Gan):
+        def backpropagate(self, loss_fn, batch):
+            first = super().backpropagate(loss_fn, batch)
+            super().backpropagate(lambda part: 64 * loss_fn(part), batch)
+            return first
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD(part.parameters(), 0.003) for part in (self.critic, self.generator)]
+
+    trainer = ours(max_micro_batch=7, plugins=fp16(2.0**17), max_steps=2)
+    assert gap(fitted(trainer, Steep, LOADER), fitted(plain(max_steps=2), Steep, LOADER)) < 1e-4
+    assert trainer.precision_plugin.scaler.get_scale() < 2**17
+
+
+def test_the_split_check_works_at_a_loss_scale_that_overflows():
+    trainer = ours(max_micro_batch=20, plugins=fp16(2.0**30), max_steps=1)
+    fitted(trainer, Classifier, LOADER)
+    assert trainer.split_invariant is True

@@ -179,3 +179,14 @@ def test_when_nothing_fits_a_table_and_remedies_say_why():
     assert {"parameters 1.0 MiB", "gradients 1.0 MiB", "optimizer state 2.0 MiB", "limit 3.0 MiB"} <= set(lines)
     for remedy in ("activations", "8-bit Adam", "Adafactor", "freezing", "lower precision", "shorter inputs"):
         assert any(line.startswith(remedy) and line.endswith("B") for line in lines)
+
+
+def test_a_list_of_ragged_tensors_can_be_probed():
+    class Pooling(Classifier):
+        def training_step(self, batch, batch_idx):
+            pooled = torch.stack([clip.mean(0) for clip in batch["clips"]])
+            return super().training_step((pooled, batch["y"]), batch_idx)
+
+    batch = {"clips": [torch.randn(n, 6) for n in (2, 1, 2, 1, 2)], "y": torch.tensor([0, 1, 2, 0, 1])}
+    loader = DataLoader([batch], None)
+    assert gap(fitted(ours(), Pooling, loader), fitted(plain(), Pooling, loader)) < 1e-5

@@ -114,3 +114,7 @@ def test_devices_alone_starts_the_ranks(tmp_path):
     done = subprocess.run([sys.executable, script], cwd=tmp_path, env=env, capture_output=True, text=True, timeout=200)
     assert "notional 40 = micro-batch 7 x 3 steps x 2 devices" in done.stderr, done.stderr
     assert gap(torch.load(tmp_path / "1.pt"), fitted(plain(), Classifier, DataLoader(table(), 40))) < 1e-5
+
+
+def test_a_collective_inside_a_step_is_refused_on_both_ranks(results):
+    assert all("gather_outputs" in error for error in results["collective"])

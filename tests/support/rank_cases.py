@@ -87,6 +87,11 @@ class Naming(Classifier):
         self.gathered = self.trainer.gather_outputs(self.outputs)
 
 
+class Gathering(Classifier):
+    def training_step(self, batch, batch_idx):
+        return self.all_gather(super().training_step(batch, batch_idx), sync_grads=True).mean()
+
+
 def run(module, *data, make=ours, seed=0, **arguments):
     trainer = make(devices=2, **arguments)
     trained = fitted(trainer, module, *data, seed=seed + trainer.global_rank)  # rank 0's seed must decide everything
@@ -110,7 +115,7 @@ def error_of(*arguments, **options):
 def cases(rank):
     loader, decoding, naming = DataLoader(table(), 40), Decoding(), Naming()
     for seed in range(4):
-        limit = {"memory_limit": [10**6, 13_000][rank]} if seed % 2 else {"max_micro_batch": [100, 4][rank]}
+        limit = {"memory_limit": [10**6, 9_000][rank]} if seed % 2 else {"max_micro_batch": [100, 4][rank]}
         yield f"unequal-{seed}", run(Logging, *loaders(seed), seed=seed, gradient_clip_val=0.3, **limit)
     yield "lightning", run(Classifier, loader, make=plain)
     yield "nan", run(Poisoned, loader, max_micro_batch=7)
@@ -124,6 +129,7 @@ def cases(rank):
     ours(devices=2, max_micro_batch=2).validate(naming, DataLoader([(f"{n:02}.wav", n) for n in range(21)], 10))
     yield "gather", naming.gathered
     yield "too-small", error_of(Classifier, loader, memory_limit=[10**6, 100][rank])
+    yield "collective", error_of(Gathering, loader, max_micro_batch=7 + 13 * rank)
     yield "disagree", error_of(Classifier, DataLoader(list(DataLoader(table(seed=rank), 40)), None))
 
 

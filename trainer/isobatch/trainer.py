@@ -147,7 +147,9 @@ class Trainer(lightning.Trainer):
 
         def verify(engine: Engine, step: Step, notional: float) -> Verdict | None:
             work, lane, _ = engine.prepare(step)
-            return compare(engine.runner, work, engine.planner.cutter(lane, work, notional).cut(work.batch))
+            cuts = engine.planner.cutter(lane, work, notional).cut(work.batch)
+            with engine.guard.borrowed():
+                return compare(engine.runner, work, cuts, engine.guard.lower_scale)
 
         return self._dry_run(verify, model, data, world_size=1)
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import random
+import unicodedata
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
@@ -73,7 +74,7 @@ class Sweep(Section):
     @field_validator("name")
     @classmethod
     def _printable(cls, name: str) -> str:
-        if not name.isprintable():
+        if any(unicodedata.category(character) in ("Cc", "Cs") for character in name):
             raise mistake("a name cannot hold line breaks or control characters. Remove them.")
         return name
 

@@ -98,7 +98,11 @@ class Layout:
             return True
         if path == "batch" or len({_kind(item) for item in node if item is not None}) > 1:
             return False
-        return True if len(self._inner_lengths(node)) != 1 else None
+        if len(self._inner_lengths(node)) == 1:
+            return None
+        if path.startswith("batch"):  # ragged, so rows; and still rows in a part whose lengths happen to be equal
+            self._holds_rows[path] = True
+        return True
 
     def _inner_lengths(self, node: Any) -> set[int]:
         fields = (field for item in node for _, field in self._fields(item, ""))

@@ -10,9 +10,9 @@ from isobatch.batches import tree
 from isobatch.batches.cutter import Cuts
 
 
-def detach(output: Any, to_host: bool) -> Any:
-    """`output` without its graph. With `to_host`, all but scalars leave the device, where they would pile up."""
-    return tree.mapped(output, lambda t: t.detach().to("cpu", copy=True) if to_host and t.ndim else t.detach())
+def on_host(output: Any) -> Any:
+    """`output` without its graph. All but scalars leave the device, where they would pile up."""
+    return tree.mapped(output, lambda t: t.detach().to("cpu", copy=True) if t.ndim else t.detach())
 
 
 def weighted_mean(values: Sequence[Any], weights: Sequence[float]) -> Any:

@@ -19,6 +19,7 @@ from isobatch.engine.shares import Share
 from isobatch.errors import DoesNotFitError, UsageError
 from isobatch.invariance.check import Verdict, spot_check
 from isobatch.step import logs
+from isobatch.step.metrics import Call
 from isobatch.step.ranks import Ranks, gradient_kinds
 from isobatch.step.runner import Part, Runner, Work, merged_output
 from isobatch.step.snapshot import Snapshot
@@ -44,7 +45,7 @@ class _Report:
 
     loss: float | None = None
     entries: list[logs.Entry] = field(default_factory=list)
-    metrics: set[str] = field(default_factory=set)
+    metrics: set[Call] = field(default_factory=set)
     gradients: list[str] = field(default_factory=list)
     error: tuple[type[Exception], str] | None = None
 
@@ -83,7 +84,8 @@ class Engine:
         for coordinate in step.position:
             key = None if key is None else keyed.mix(key, coordinate)
         notional = sum(size for _, size, _ in tallies)
-        work = Work(batch, rows, step.forward, step.backward, dict(totals), share.first_row, key)
+        places = range(share.first_row, share.first_row + len(batch))
+        work = Work(batch, rows, step.forward, step.backward, dict(totals), places, key)
         return work, lane, notional if batch.has_sizes else int(notional)
 
     def evaluate(self, step: Step) -> Any:
@@ -154,7 +156,8 @@ class Engine:
             log.info("%s", self.planner.plan, extra={"is_plan": True})
         if training and not self._checked:
             self._checked = True
-            self.verdict = spot_check(self.runner, work, cutter)
+            with self.guard.borrowed():
+                self.verdict = spot_check(self.runner, work, cutter, self.guard.lower_scale)
         parts, replayed = run_until_it_fits(self.runner, work, cutter, before, shared=self.ranks.size > 1)
         if replayed and training:
             self.planner.shrunk(cutter, work.batch)
@@ -163,7 +166,7 @@ class Engine:
 
     def _log(self, reports: list[_Report]) -> None:
         metrics = self.runner.metrics
-        metrics.settle({name for report in reports for name in report.metrics})
+        metrics.settle({call for report in reports for call in report.metrics})
         entries = [entry for report in reports for entry in report.entries]
         logs.emit(self.runner.module, entries, metrics, self.ranks.rank, self.ranks.size)
 

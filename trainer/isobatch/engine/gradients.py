@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -31,6 +32,21 @@ class Guard:
         self._scale_before: float | None = None
         self._in_a_row: dict[object, int] = {}
         self.skipped = 0
+
+    @property
+    def scale(self) -> float:
+        return 1.0 if self._scaler is None else self._scaler.get_scale()
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Undo whatever the block does to the loss scale."""
+        state = None if self._scaler is None else self._scaler.state_dict()
+        try:
+            yield
+        finally:
+            if self._scaler is not None and state is not None:
+                self._scaler.load_state_dict(state)
+            self._scale_before = None
 
     def scaled(self, loss: Tensor) -> Tensor:
         return loss if self._scaler is None else self._scaler.scale(loss)

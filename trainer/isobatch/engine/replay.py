@@ -25,12 +25,11 @@ def run_until_it_fits(
     shrinks, failures = iter(_FIRST_SHRINKS), 0
     while True:
         cuts = cutter.cut(work.batch)
-        split = shared or len(cuts) > 1
-        runner.metrics.begin(is_split=split)
+        runner.metrics.begin(is_split=shared or len(cuts) > 1)
         parts: list[Part] = []
         try:
             for rows in cuts:
-                parts.append(runner.run(work, rows, split=len(cuts) > 1))
+                parts.append(runner.run(work, rows))
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise

@@ -70,7 +70,7 @@ def diagnose(trials: Trials, coarse: Cuts, tolerance: float) -> tuple[str | None
         return f"{first.name} ({type(first.layer).__name__})", _layer_cause(first.layer, is_random)
     if is_random:
         return None, RANDOMNESS
-    if not trials.runner.keyed and distance(whole, trials.on(everything[::-1]).gradient([everything])) > tolerance:
+    if distance(whole, trials.on(everything[::-1]).gradient([everything])) > tolerance:
         return None, POSITIONS
     return None, _loss_cause(trials, whole, halves, tolerance)
 

@@ -1,6 +1,7 @@
 """Running the same rows at two splits and comparing the gradients."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +15,8 @@ from isobatch.step.runner import Runner, Work
 from isobatch.step.snapshot import unseen
 
 _SPOT_ROWS = 8
+_SPARE_HALVINGS = 3
+"""Of an fp16 loss scale that only just serves one split, so that other splits do not overflow."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class Verdict:
         )
 
 
-def spot_check(runner: Runner, work: Work, cutter: Cutter) -> Verdict | None:
+def spot_check(runner: Runner, work: Work, cutter: Cutter, lower_scale: Callable[[], bool]) -> Verdict | None:
     """Compare a few rows run together with the same rows in two parts, and warn if they differ.
 
     None if no two rows may run together.
@@ -54,7 +57,7 @@ def spot_check(runner: Runner, work: Work, cutter: Cutter) -> Verdict | None:
     rows = together[:: max(1, len(together) // _SPOT_ROWS)][:_SPOT_ROWS]
     small = work.only(work.batch.like(work.batch.take(rows)))
     try:
-        verdict = compare(runner, small, [small.rows])
+        verdict = compare(runner, small, [small.rows], lower_scale)
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
@@ -64,8 +67,8 @@ def spot_check(runner: Runner, work: Work, cutter: Cutter) -> Verdict | None:
     return verdict
 
 
-def compare(runner: Runner, work: Work, coarse: Cuts) -> Verdict | None:
-    """Compare `coarse` with a finer split. None if there is none, or the gradient is not finite."""
+def compare(runner: Runner, work: Work, coarse: Cuts, lower_scale: Callable[[], bool]) -> Verdict | None:
+    """Compare `coarse` with a finer split. None if there is none, or no loss scale gives a finite gradient."""
     fine = [half for rows in coarse for half in in_two(rows)]
     if fine == coarse:
         return None
@@ -76,9 +79,11 @@ def compare(runner: Runner, work: Work, coarse: Cuts) -> Verdict | None:
 
     with unseen(runner.module) as snapshot:
         trials = Trials(runner, work, snapshot)
-        reference = trials.gradient(coarse)
-        if not all(bool(gradient.isfinite().all()) for gradient in reference.values()):
-            return None
+        while not _finite(reference := trials.gradient(coarse)):
+            if not lower_scale():
+                return None
+        if sum(lower_scale() for _ in range(_SPARE_HALVINGS)):
+            reference = trials.gradient(coarse)
         try:
             difference = distance(reference, trials.gradient(fine))
         except ValueError as error:
@@ -93,10 +98,14 @@ def compare(runner: Runner, work: Work, coarse: Cuts) -> Verdict | None:
         return failed(difference, *diagnose(trials, coarse, tolerance))
 
 
+def _finite(gradient: dict[int, torch.Tensor]) -> bool:
+    return all(bool(values.isfinite().all()) for values in gradient.values())
+
+
 def _tolerance(runner: Runner) -> float:
     """Well above the rounding of the arithmetic in use, and below what a real dependence gives."""
     if "16" in str(runner.module.trainer.precision):
         return 5e-2
-    backends = torch.backends
-    uses_tf32 = runner.module.device.type == "cuda" and (backends.cuda.matmul.allow_tf32 or backends.cudnn.allow_tf32)
+    kinds = (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn)  # type: ignore[attr-defined]
+    uses_tf32 = runner.module.device.type == "cuda" and any(kind.fp32_precision == "tf32" for kind in kinds)
     return 1e-2 if uses_tf32 else 2e-4

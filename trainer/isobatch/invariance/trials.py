@@ -62,9 +62,9 @@ class Trials:
         return {key: gradient.to_dense().to("cpu", torch.float32, copy=True) for key, gradient in found.items()}
 
     def on(self, rows: list[int]) -> "Trials":
-        """Trials on those rows alone, in that order."""
-        batch = self.work.batch
-        return Trials(self.runner, self.work.only(batch.like(batch.take(rows))), self.snapshot)
+        """Trials on those rows alone, in that order, each with the keyed dropout that it had."""
+        batch, places = self.work.batch, [self.work.places[row] for row in rows]
+        return Trials(self.runner, self.work.only(batch.like(batch.take(rows)), places), self.snapshot)
 
     def traces(self, rows: list[int], example: int) -> list[Trace]:
         """Every batch-first layer's output for the row `example` when it is run among `rows`, as each returns."""

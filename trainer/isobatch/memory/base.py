@@ -9,7 +9,7 @@ from torch import Tensor
 
 Resident = Callable[[], Iterable[Tensor]]
 
-_OUT_OF_MEMORY = ("out of memory", "_STATUS_ALLOC_FAILED", "CUFFT_INTERNAL_ERROR", "can't allocate memory")
+_OUT_OF_MEMORY = ("out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED", "CUFFT_INTERNAL_ERROR", "can't allocate")
 
 
 class Memory(ABC):
@@ -54,7 +54,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Libraries under torch report a failed allocation as a plain RuntimeError."""
     if isinstance(error, torch.OutOfMemoryError):
         return True
-    return type(error) is RuntimeError and any(sign in str(error) for sign in _OUT_OF_MEMORY)
+    return type(error) in (RuntimeError, torch.AcceleratorError) and any(sign in str(error) for sign in _OUT_OF_MEMORY)
 
 
 def total_bytes(tensors: Iterable[Tensor]) -> int:

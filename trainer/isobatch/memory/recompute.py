@@ -91,7 +91,11 @@ def _run(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: An
 
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, context_fn=contexts)
+    # checkpoint restores the random state of the devices that it sees among its positional arguments.
+    on_device = next(block.parameters(), torch.empty(0)).new_empty(0)
+    return checkpoint(
+        lambda _, *inputs: forward(*inputs, **kwargs), on_device, *args, use_reentrant=False, context_fn=contexts
+    )
 
 
 @contextmanager

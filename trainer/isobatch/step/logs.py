@@ -14,7 +14,7 @@ from torch import Tensor
 from isobatch.batches.batch import LOSS, Counts
 from isobatch.batches.outputs import weighted_mean
 from isobatch.step.loss import terms_of
-from isobatch.step.metrics import BatchMetrics
+from isobatch.step.metrics import BatchMetrics, Call
 
 _OPTIONS = list(inspect.signature(LightningModule.log).parameters)[3:]
 _REDUCTIONS: dict[str, Callable[..., Any]] = {"sum": sum, "max": max, "min": min}
@@ -27,8 +27,8 @@ class Entry:
     name: str
     value: Any
     options: dict[str, Any]
-    metric: str | None = None
-    """The attribute name of the torchmetric that was logged, or whose result was."""
+    metric: Call | None = None
+    """The torchmetric that was logged, or whose result was."""
     repeat: int = 0
     """How many calls with this name came before it in the micro-batch."""
     rows: int = 0
@@ -51,7 +51,7 @@ def captured(module: LightningModule, metrics: BatchMetrics) -> Iterator[list[En
     own, plain = vars(module).get("log"), module.log
 
     def log(name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        metric = metrics.name_of(value)
+        metric = metrics.call_of(value)
         is_number = isinstance(value, numbers.Number) or (isinstance(value, Tensor) and value.numel() == 1)
         if not is_number and metric is None:
             plain(name, value, *args, **kwargs)  # Lightning explains what is wrong with it

@@ -1,7 +1,7 @@
 """Running one micro-batch: to the device, forward, backward, and nothing left on the device but gradients."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -33,8 +33,8 @@ class Work:
     """None in evaluation."""
     totals: Counts = field(default_factory=dict)
     """The targets of the whole update, on all ranks."""
-    first_row: int = 0
-    """Where `batch` starts in the notional batch."""
+    places: Sequence[int] = ()
+    """Where each row of `batch` stands in the notional batch."""
     key: int | None = None
     """What the step's randomness follows from. None leaves it to torch's generators, as plain Lightning does."""
     stream: int = 0
@@ -43,10 +43,12 @@ class Work:
     def forward_only(self) -> "Work":
         return replace(self, backward=None)
 
-    def only(self, batch: Batch) -> "Work":
+    def only(self, batch: Batch, places: Sequence[int] | None = None) -> "Work":
         """The same work on another batch, taken as a whole update."""
         totals = batch.count_targets(batch.data, len(batch))
-        return replace(self, batch=batch, rows=list(range(len(batch))), totals=totals, first_row=0)
+        return replace(
+            self, batch=batch, rows=list(range(len(batch))), totals=totals, places=places or range(len(batch))
+        )
 
 
 @dataclass
@@ -106,7 +108,7 @@ class Runner:
         for optimizer in self.optimizers:
             yield from tree.tensors(list(optimizer.state.values()))
 
-    def run(self, work: Work, rows: list[int], *, split: bool = True, measure: bool = False) -> Part:
+    def run(self, work: Work, rows: list[int], *, measure: bool = False) -> Part:
         """Run `rows`, adding their share of the update's gradient to the parameters."""
         data = work.batch.take(rows)
         counts = work.batch.count_targets(data, len(rows))
@@ -114,13 +116,15 @@ class Runner:
         def resident() -> list[Tensor]:
             return [*self.parameters(), *self.module.buffers(), *self.optimizer_state()]
 
-        with self._context(work, rows), logs.captured(self.module, self.metrics) as entries:
+        plain = work.key is None and not self.recompute and not self.metrics.any
+        context = nullcontext() if plain else self._context(work, rows, counts)
+        with context, logs.captured(self.module, self.metrics) as entries:
             with self.memory.watch(resident, measure):
                 output = work.forward(self._own_copy(data))
                 held = self.memory.used() if measure else 0
                 loss = None if work.backward is None else self._backward(work, output, counts)
             logs.weigh(entries, output, len(rows), counts, work.totals)
-        return Part(rows, counts, outputs.detach(output, to_host=split), loss, entries, held)
+        return Part(rows, counts, outputs.on_host(output), loss, entries, held)
 
     def run_all(self, work: Work, cuts: Cuts) -> list[Part]:
         """Run every cut from empty gradients, outside the books: nothing is logged and no failure is mended."""
@@ -148,13 +152,13 @@ class Runner:
         return loss.detach()
 
     @contextmanager
-    def _context(self, work: Work, rows: list[int]) -> Iterator[None]:
+    def _context(self, work: Work, rows: list[int], counts: Counts) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(self.metrics.following())
+            stack.enter_context(self.metrics.following(sum(counts.values()) / (sum(work.totals.values()) or 1)))
             if self.recompute and work.backward is not None:
                 stack.enter_context(recomputing(self.module))
             if work.key is not None:
-                keys = keyed.mix(work.key, torch.tensor(rows) + work.first_row)
+                keys = keyed.mix(work.key, torch.tensor([work.places[row] for row in rows]))
                 stack.enter_context(_seeded(self.module.device, keyed.mix(int(keys[0]), work.stream)))
                 if self.keyed:
                     stack.enter_context(keyed.examples(keys.to(self.module.device)))

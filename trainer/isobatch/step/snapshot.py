@@ -10,9 +10,11 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+
 
 class Snapshot:
-    """Buffers, torchmetrics, and the lists and generators that are attributes of the root module."""
+    """Buffers, torchmetrics, and the lists, dicts and generators that are attributes of the root module."""
 
     def __init__(self, root: nn.Module, layers: Iterable[nn.Module], weights: bool = False) -> None:
         self._undo: list[Callable[[], Any]] = []
@@ -24,7 +26,9 @@ class Snapshot:
                 self._buffers += self._keep_slots(module._buffers)
             if weights:
                 self._undo.append(partial(setattr, module, "training", module.training))
-        for value in vars(root).values():
+        for name, value in vars(root).items():
+            if isinstance(value, dict) and name not in _MODULE_ATTRIBUTES:
+                self._undo.append(partial(_drop_new_keys, value, set(value)))
             for item in value.values() if isinstance(value, dict) else [value]:
                 if isinstance(item, list):
                     self._keep_length(item)
@@ -60,6 +64,11 @@ class Snapshot:
         saved = tensor.detach().to(device, copy=True)
         self._undo.append(partial(_put_back, tensor, saved))
         return saved
+
+
+def _drop_new_keys(items: dict[Any, Any], known: set[Any]) -> None:
+    for key in items.keys() - known:
+        del items[key]
 
 
 def _put_back(tensor: Tensor, saved: Tensor) -> None:

@@ -49,6 +49,7 @@ class DryRun(Callback, Generic[T]):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         strategy, source = trainer.strategy, pl_module if self._data is None else self._data
         assert isinstance(strategy, Splitting)
+        pl_module.on_fit_start()  # Lightning would call it after this callback
         loader = source.train_dataloader() if isinstance(source, LightningModule | LightningDataModule) else source
         try:
             data = pl_module._on_before_batch_transfer(trainer.precision_plugin.convert_input(first_batch(loader)))

@@ -45,6 +45,7 @@ class Splitting(Strategy):
     _calls = 0
     """`accumulate` calls in this step."""
     _set_aside: tuple[tuple[Tensor, Tensor | None], ...] = ()
+    _in_micro_batch = False
 
     @property
     def running(self) -> Engine:
@@ -116,10 +117,12 @@ class Splitting(Strategy):
         if self.module.automatic_optimization or not self.module.trainer.training:
             raise UsageError("accumulate is for training_step under manual optimisation. Otherwise, return the loss.")
         parameters = self.running.runner.parameters()
-        earlier = [parameter.grad for parameter in parameters]
+        earlier, scale = [parameter.grad for parameter in parameters], self.running.guard.scale
         with torch.autocast(self.root_device.type, enabled=False):  # for backward; `_forward` turns it on again
             output = self.running.train(self._training(batch, partial(self._on_device, self._forward, (loss_fn,))))
         self._calls += 1
+        if (lowered := self.running.guard.scale / scale) != 1:
+            earlier = [None if gradient is None else gradient.mul_(lowered) for gradient in earlier]
         sums = (_added(before, parameter.grad) for before, parameter in zip(earlier, parameters, strict=True))
         self._set_aside = tuple(zip(parameters, sums, strict=True))
         self._deliver(torch.zeros(()) if output is None else output if isinstance(output, Tensor) else output["loss"])
@@ -160,7 +163,11 @@ class Splitting(Strategy):
         return "train" if trainer.training else ("test" if trainer.testing else "validate", self._loader_index)
 
     def _on_device(self, step: Callable[..., Any], rest: tuple[Any, ...], data: Any) -> Any:
-        return step(super().batch_to_device(data, dataloader_idx=self._loader_index), *rest)
+        self._in_micro_batch = True
+        try:
+            return step(super().batch_to_device(data, dataloader_idx=self._loader_index), *rest)
+        finally:
+            self._in_micro_batch = False
 
     def _forward(self, data: Any, loss_fn: Callable[[Any], Any]) -> Any:
         with self.precision_plugin.train_step_context():
@@ -184,6 +191,29 @@ class SeveralDevices(Splitting, DDPStrategy):
         """The engine reduces gradients once per update, so the module is not wrapped; it only starts out equal."""
         if self.model is not None:
             Ranks(self.global_rank, self.world_size).copy_from_first([*self.model.parameters(), *self.model.buffers()])
+
+    def all_gather(self, *args: Any, **kwargs: Any) -> Tensor:
+        self._refuse_in_step("all_gather")
+        return super().all_gather(*args, **kwargs)
+
+    def reduce(self, *args: Any, **kwargs: Any) -> Tensor:
+        self._refuse_in_step("reduce")
+        return super().reduce(*args, **kwargs)
+
+    def broadcast(self, *args: Any, **kwargs: Any) -> Any:
+        self._refuse_in_step("broadcast")
+        return super().broadcast(*args, **kwargs)
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        self._refuse_in_step("barrier")
+        super().barrier(*args, **kwargs)
+
+    def _refuse_in_step(self, call: str) -> None:
+        if self._in_micro_batch:
+            raise UsageError(
+                f"The step calls {call}, but ranks run different numbers of micro-batches and would never meet there. "
+                "Collect what you need in the step, and call self.trainer.gather_outputs in a hook after it."
+            )
 
 
 def adopt(strategy: Strategy, settings: Settings) -> Splitting:
@@ -214,3 +244,5 @@ def _refuse_unsplittable(module: LightningModule, trainer: Trainer) -> None:
             "SyncBatchNorm needs every rank to run the same micro-batches, and its result depends on them. "
             "Use GroupNorm or LayerNorm, or drop sync_batchnorm."
         )
+    if trainer.world_size > 1 and any(getattr(layer, "dist_sync_on_step", False) for layer in module.modules()):
+        raise UsageError("Drop dist_sync_on_step: a metric that the step logs is already that of all ranks' rows.")
