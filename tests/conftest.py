@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import pytest
 
@@ -16,11 +17,67 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a CUDA device")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--require-services", action="store_true", help="A skipped service test fails.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.get_closest_marker("service") and item.config.getoption("require_services"):
+        report.outcome, report.longrepr = "failed", f"a service test was skipped: {report.longrepr[2]}"
+    return report
+
+
 @pytest.fixture(scope="session", autouse=True)
 def label_cache(tmp_path_factory):
     """One cache for all workers of the run, which also makes them race for it."""
     base = tmp_path_factory.getbasetemp()
     os.environ["ISOBATCH_CACHE"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    """Lightning keeps its seed in the environment, from where it would reach the processes of later tests."""
+    with mock.patch.dict(os.environ):
+        yield
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    from support.postgres import Postgres
+
+    if not Postgres.is_installed():
+        pytest.skip("needs PostgreSQL's server programs")
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.service)])
+def database(request, tmp_path):
+    from isosweep.store.database import Database
+
+    is_file = request.param == "sqlite"
+    return Database(str(tmp_path / "sweeps.db") if is_file else request.getfixturevalue("postgres").new_database())
+
+
+@pytest.fixture
+def service(tmp_path, database, monkeypatch):
+    from support.service import Service
+
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    with Service(tmp_path, database) as service:
+        yield service
+
+
+@pytest.fixture
+def network():
+    from support.network import Network
+
+    if not Network.is_allowed():
+        pytest.skip("needs root and iproute2, to make network namespaces")
+    with Network() as network:
+        yield network
 
 
 @pytest.fixture

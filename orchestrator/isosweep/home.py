@@ -29,7 +29,9 @@ class Address(BaseModel):
 
     url: str
     public_url: str | None = None
+    certificate: Path | None = None
     database: str
+    """With its password, so the file is readable by the owner only."""
     instance: str
 
 
@@ -39,6 +41,8 @@ class Home(BaseSettings):
     home: Path = Field(default_factory=lambda: platformdirs.user_state_path("isosweep"))
     url: str | None = None
     token: str | None = None
+    db: str | None = None
+    ca: Path | None = None
     lease_seconds: float = Field(default=30, gt=0)
 
     @classmethod
@@ -56,7 +60,7 @@ class Home(BaseSettings):
 
     @property
     def default_database(self) -> str:
-        return f"sqlite:///{self.home / 'sweeps.db'}"
+        return self.db or str(self.home / "sweeps.db")
 
     def folder(self, name: str) -> Path:
         (self.home / name).mkdir(exist_ok=True)
@@ -84,4 +88,6 @@ class Home(BaseSettings):
     def _private_file(self, text: str) -> Path:
         with tempfile.NamedTemporaryFile("w", dir=self.home, delete=False) as file:  # readable by the owner only
             file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
         return Path(file.name)

@@ -1,9 +1,7 @@
-"""Launchers and agents that come, go and fail."""
+"""Launchers and agents that come and go, and what W&B sees of them."""
 
 import re
-import signal
 
-import pytest
 from ruamel.yaml import YAML
 
 from support.shell import eventually
@@ -55,25 +53,6 @@ def test_an_agent_elsewhere_attaches_with_the_printed_command(shell):
     assert found == [("first", 5, 1), ("second", 1, 2)]
 
 
-@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
-def test_a_lost_agents_trial_runs_again_to_the_same_value(shell, ending):
-    shell.env["SWEEP_LEASE_SECONDS"] = "5"
-    file = shell.toy_sweep({"lr": {"values": [0.01]}, "workers": {"value": 1}, "twice": {"values": [1, 2]}})
-    (shell.folder / "hold").touch()
-    launch, doomed = shell.start("launch", file, "--port=0"), shell.start("agent")
-    eventually((shell.folder / "held").exists)
-    doomed.process.send_signal(ending)
-    doomed.wait(0 if ending == signal.SIGTERM else -signal.SIGKILL)
-    eventually(lambda: [process.pid for process in shell.processes()] == [launch.process.pid])
-    launch.wait_for("will run again")
-    (shell.folder / "hold").unlink()
-    shell.run("agent", "--exit-when-done", "--max-micro-batch=7")
-    launch.wait()
-    disturbed, undisturbed = shell.json("trials")
-    assert (disturbed["attempts"], undisturbed["attempts"]) == (2, 1)
-    assert values([disturbed]) == values([undisturbed])
-
-
 def test_an_interrupted_launch_continues_and_an_ended_one_starts_anew(shell):
     arguments = ["launch", shell.toy_sweep(), "--agents=1", "--port=0"]
     (shell.folder / "hold").touch()
@@ -81,36 +60,12 @@ def test_an_interrupted_launch_continues_and_an_ended_one_starts_anew(shell):
     eventually((shell.folder / "held").exists)
     launch.process.terminate()
     assert "Run the same command to continue" in launch.wait(130)
-    assert values(shell.json("trials")) == [("queued", None)]
+    assert [(trial["state"], trial["updates"]) for trial in shell.json("trials")] == [("queued", 2)]
     (shell.folder / "hold").unlink()
     assert "Continuing sweep toy" in shell.run(*arguments).stdout
     assert "Starting sweep toy-2, because toy has ended" in shell.run(*arguments, "--detach").stdout
     eventually(lambda: shell.json("status")["state"] == "finished")
     assert values(shell.json("trials", "toy")) == values(shell.json("trials", "toy-2"))
-
-
-def test_a_killed_controller_loses_no_result(shell):
-    (shell.folder / "hold").touch()
-    serve, agent = shell.start("serve", "--port=0"), shell.start("agent", "--exit-when-done")
-    serve.wait_for("listening")
-    shell.run("launch", shell.toy_sweep(), "--detach")
-    eventually((shell.folder / "held").exists)
-    serve.process.kill()
-    serve.process.wait()
-    (shell.folder / "hold").unlink()
-    shell.start("serve", "--port=0")
-    agent.wait()
-    assert [(trial["state"], trial["attempts"]) for trial in shell.json("trials")] == [("complete", 1)] * 2
-
-
-def test_failures_end_with_their_cause_and_the_sweep_goes_on(shell):
-    parameters = {"lr": {"value": 0.01}, "fault": {"values": ["none", "raise", "segfault", "nan"]}}
-    shell.run("launch", shell.toy_sweep(parameters, {"budget": {"updates": 12}}), "--agents=1", "--port=0")
-    good, raised, crashed, diverged = shell.json("trials")
-    assert [trial["state"] for trial in (good, raised, crashed, diverged)] == ["complete", "failed", "failed", "failed"]
-    assert re.match(r"KeyError: 'a bug in the recipe' \(at .*toy.py:\d+\)", raised["error"])
-    assert "SIGSEGV" in crashed["error"] and "last words" in crashed["error"]
-    assert "diverged" in diverged["error"]
 
 
 def test_a_sweep_whose_first_trials_all_fail_stops_and_says_why(shell):

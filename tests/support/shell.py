@@ -36,6 +36,14 @@ class Background:
         eventually(lambda: text in self.output or self.process.poll() is not None)
         assert text in self.output, self.output
 
+    def family(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def trial_processes(self):
+        """An agent's: below its fork server are the wardens, and below each of those a rank."""
+        helpers = psutil.Process(self.process.pid).children()
+        return [rank for helper in helpers for warden in helper.children() for rank in warden.children()]
+
     def wait(self, status=0):
         assert self.process.wait(300) == status, self.output
         return self.output
@@ -80,10 +88,15 @@ class Shell:
     def json(self, *arguments, **options):
         return json.loads(self.run(*arguments, "--json", **options).stdout)
 
-    def start(self, *arguments, env=None):
-        log, command = self.folder / f"output-{len(self._started)}.txt", [*self.command, *map(str, arguments)]
+    def start(self, *arguments, env=None, prefix=()):
+        log, command = self.folder / f"output-{len(self._started)}.txt", [*prefix, *self.command, *map(str, arguments)]
         self._started.append(Background(command, log, cwd=self.folder, env=self.env | (env or {})))
         return self._started[-1]
+
+    def ended(self, file, *arguments, status=0):
+        """Launch it, and give its trials."""
+        self.run("launch", file, *arguments, status=status)
+        return self.json("trials")
 
     def toy_sweep(self, parameters=None, training=None, **keys):
         sweep = {
@@ -95,5 +108,5 @@ class Shell:
             "training": {"budget": {"updates": 6}, "validations": 3, **(training or {})},
             **keys,
         }
-        (self.folder / "toy.yaml").write_text(json.dumps(sweep))
-        return "toy.yaml"
+        (self.folder / f"{sweep['name']}.yaml").write_text(json.dumps(sweep))
+        return f"{sweep['name']}.yaml"

@@ -1,7 +1,9 @@
-"""A user's recipe: a small regression that can be told to misbehave."""
+"""A user's recipe: a small regression on shuffled, augmented data, that can be told to misbehave."""
 
+import ctypes
 import os
 import signal
+import subprocess
 import time
 from pathlib import Path
 
@@ -10,12 +12,18 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 
+class Noisy(TensorDataset):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + 0.1 * torch.randn(4), y
+
+
 class Toy(lightning.LightningModule):
     def __init__(self, config):
         super().__init__()
-        self.config = config
-        middle = torch.nn.BatchNorm1d(256) if config.get("batch_norm") else torch.nn.Tanh()
-        self.net = torch.nn.Sequential(torch.nn.Linear(4, 256), middle, torch.nn.Linear(256, 1))
+        self.config, width = config, config.get("width", 256)
+        middle = torch.nn.BatchNorm1d(width) if config.get("batch_norm") else torch.nn.Tanh()
+        self.net = torch.nn.Sequential(torch.nn.Linear(4, width), middle, torch.nn.Linear(width, 1))
 
     def training_step(self, batch):
         self.log("lr", self.optimizers().param_groups[0]["lr"])
@@ -29,21 +37,38 @@ class Toy(lightning.LightningModule):
         return torch.nn.functional.mse_loss(self.net(batch[0])[:, 0], batch[1])
 
     def on_train_batch_start(self, batch, batch_idx):
+        time.sleep(float(os.environ.get("TOY_SECONDS_PER_UPDATE", 0)))
+        if self.global_rank == 0:
+            print("making update", self.global_step + 1, flush=True)
         if self.global_step == 0 and self.global_rank == 0:
             Path("first-lr").write_text(repr(self.optimizers().param_groups[0]["lr"]))
-        if self.global_step != 3:
-            return
-        if self.config.get("fault") == "raise":
+        if self.global_step == 3:
+            self.misbehave(self.config.get("fault"))
+
+    def on_train_end(self):
+        Path("trained").touch()
+
+    def misbehave(self, fault):
+        if self.config.get("daemon"):
+            subprocess.run("setsid sleep 600 &", shell=True, check=True)
+        if fault == "raise":
             raise KeyError("a bug in the recipe")
-        if self.config.get("fault") == "segfault":
+        if fault == "leak":
+            print(dict(os.environ))
+            raise ValueError(os.environ["WANDB_API_KEY"])
+        if fault == "segfault":
             print("last words", flush=True)
             os.kill(os.getpid(), signal.SIGSEGV)
+        if fault == "hang":
+            Path("held").touch()
+            while True:
+                ctypes.PyDLL(None).sleep(600)  # holding Python's lock
         while Path("hold").exists():  # the test decides when the trial may go on
             Path("held").touch()
             time.sleep(0.02)
 
     def configure_optimizers(self):
-        lr, optimizer = self.config["lr"], torch.optim.SGD(self.parameters(), self.config["lr"])
+        lr, optimizer = self.config["lr"], torch.optim.SGD(self.parameters(), self.config["lr"], momentum=0.5)
         if self.config.get("schedule") == "one_cycle":
             schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, lr, self.config["max_updates"], div_factor=4)
         else:
@@ -53,10 +78,11 @@ class Toy(lightning.LightningModule):
 
 def build(config):
     print("the recipe prints this")
+    Path(os.environ.get("TOY_DATA", ".")).stat()
     x = torch.randn(131, 4)
-    data, workers = TensorDataset(x, x.sum(1)), config.get("workers", 0)
-    train = DataLoader(data, config["notional_batch"], shuffle=True, num_workers=workers)
-    return Toy(config), (train, DataLoader(data, 50))
+    workers = int(os.environ.get("TOY_WORKERS", config.get("workers", 0)))
+    train = DataLoader(Noisy(x, x.sum(1)), config["notional_batch"], shuffle=True, num_workers=workers)
+    return Toy(config), (train, DataLoader(TensorDataset(x, x.sum(1)), 50))
 
 
 def cube_root(lr, notional, reference):

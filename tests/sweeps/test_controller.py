@@ -1,153 +1,166 @@
-"""A real controller on a real socket and database, called as an agent would call it."""
+"""Leases and restarts, on SQLite and on PostgreSQL."""
 
-import sqlite3
-import stat
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
 
 import httpx
-import optuna
 import pytest
-from alembic.autogenerate import compare_metadata
-from alembic.migration import MigrationContext
+from optuna.trial import TrialState
 
-from isosweep.client import Client, LeaseLost
-from isosweep.controller.server import DatabaseInUse, Server
-from isosweep.errors import InputError, SweepError
-from isosweep.home import Home
-from isosweep.protocol import LeaseRequest, Outcome, Progress, Report, Submission
-from isosweep.store.database import VERSION, VERSION_TABLE, open_database
-from isosweep.store.tables import metadata
-from isosweep.sweepfile.schema import Sweep
+from isosweep.client.connection import LeaseLost
+from isosweep.controller.controller import opened
+from isosweep.errors import InputError
+from isosweep.protocol.agents import AgentInfo, Heartbeat, Outcome, Progress, Report
+from isosweep.store.ownership import DatabaseInUse
+from support.service import checkpoint, request
 from support.shell import eventually
 
-DONE = Outcome(state="complete", value=1.0)
+BEAT = Heartbeat(agent=AgentInfo(id="a", name="a"), updates=7, seconds=1)
 
 
-@pytest.fixture
-def home(tmp_path, monkeypatch):
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    return Home(home=tmp_path)
-
-
-@contextmanager
-def controller(home):
-    with Server(home, None, 0, None) as server, server.serving():
-        yield Client(home)
-
-
-def submit(client, new=False, **keys):
-    values = {"name": "s", "recipe": "m:f", "method": "random", "metric": {"name": "v"}, "run_cap": 2}
-    values |= {"parameters": {"x": {"min": 0.0, "max": 1.0}}, "training": {"budget": {"updates": 1}}}
-    return client.submit(Submission(sweep=Sweep(**values | keys), new=new))
-
-
-def lease(client, agent="a", **request):
-    return client.lease(LeaseRequest(agent=agent, precisions=["32-true"], **request)).assignment
-
-
-def study(home):
-    return optuna.load_study(study_name="s", storage=home.default_database)
-
-
-def test_tokens_are_required_and_private(home):
-    with controller(home):
-        url = home.address().url
-        assert url.startswith("http://127.0.0.1:")
-        assert httpx.get(f"{url}/v1/status", trust_env=False).status_code == 401
-        with pytest.raises(InputError, match="refused the token"):
-            lease(Client(Home(home=home.home, token="wrong"), url))
-        agent = Client(Home(home=home.home, token=home.stored_token("agent")), url)
-        assert lease(agent) is None
-        with pytest.raises(InputError, match="operator's token"):
-            submit(agent)
-    for name in ("operator.token", "agent.token", "controller.json"):
-        assert stat.S_IMODE((home.home / name).stat().st_mode) == 0o600
-
-
-def test_waiting_agents_share_out_exactly_the_cap(home):
-    with controller(home) as client, ThreadPoolExecutor(6) as pool:
-        waiting = [pool.submit(lease, Client(home), f"a{n}", wait=60, exit_when_done=True) for n in range(6)]
-        submit(client, run_cap=4)
+def test_waiting_agents_share_out_exactly_the_cap(service):
+    with ThreadPoolExecutor(6) as pool:
+        waiting = [pool.submit(service.lease, f"a{n}", wait=60, exit_when_done=True) for n in range(6)]
+        service.submit(run_cap=4)
         eventually(lambda: sum(future.done() for future in waiting) == 4, seconds=30)
         leases = [future.result() for future in waiting if future.done()]
-        assert sorted(assignment.number for assignment in leases) == [0, 1, 2, 3]
-        assert [client.finish(assignment.token, DONE).done for assignment in leases] == [False, False, False, True]
+        assert sorted(held.number for held in leases) == [0, 1, 2, 3]
+        assert [service.complete(held).done for held in leases] == [False, False, False, True]
         assert sum(future.result(30) is None for future in waiting) == 2
 
 
-def test_an_expired_lease_is_the_same_trial_again_and_its_old_token_changes_nothing(home):
-    home.lease_seconds = 1
-    with controller(home) as client:
-        submit(client, run_cap=1)
-        first = lease(client)
-        second = lease(client, "b", wait=60)
-        client.finish(second.token, DONE)
-        assert (second.number, second.params, second.tracking) == (first.number, first.params, first.tracking)
-        for late in (
-            lambda: client.progress(first.token, Progress(updates=9)),
-            lambda: client.report(first.token, Report(step=0, value=-5, updates=1)),
-            lambda: client.finish(first.token, Outcome(state="complete", value=-5)),
-        ):
-            with pytest.raises(LeaseLost):
-                late()
-        client.finish(second.token, DONE)  # as when the first reply was lost
-        (trial,) = client.trials("s")
+def test_an_expired_lease_is_the_same_trial_again_and_its_old_token_changes_nothing(service):
+    agent = service.restart(lease_seconds=1).agent
+    service.submit(run_cap=1)
+    first = service.lease()
+    second = eventually(lambda: service.lease("b", wait=60))
+    service.complete(second)
+    assert (second.number, second.params, second.tracking) == (first.number, first.params, first.tracking)
+    for late in (
+        lambda: agent.heartbeat(first.token, BEAT),
+        lambda: agent.progress(first.token, Progress(micro_batch=9)),
+        lambda: agent.report(first.token, Report(step=0, value=-5, updates=1)),
+        lambda: agent.upload(first.token, checkpoint(first, 1, b"x"), [b"x"]),
+        lambda: agent.add_log(first.token, 0, b"x"),
+        lambda: service.complete(first, -5),
+    ):
+        with pytest.raises(LeaseLost):
+            late()
+    (trial,) = service.trials()
     assert (trial.state, trial.value, trial.attempts, trial.agent, trial.updates) == ("complete", 1.0, 2, "b", 0)
-    assert [(trial.value, trial.intermediate_values) for trial in study(home).trials] == [(1.0, {})]
+    assert [(trial.value, trial.intermediate_values) for trial in service.study()] == [(1.0, {})]
 
 
-def test_a_restart_keeps_leases_and_brings_the_study_up_to_date(home):
-    with Server(home, None, 0, None) as server, server.serving():
-        client = Client(home)
-        submit(client)
-        first, second = lease(client), lease(client)
-        server.controller.store.end_attempt(first.token, "complete", value=3.0)  # a crash before the study was told
-    with controller(home) as client:
-        assert "Continuing sweep s" in submit(client).notes[0]
-        assert lease(client) is None
-        client.finish(second.token, DONE)
-        assert client.status(None).state == "finished"
-    assert [trial.value for trial in study(home).trials] == [3.0, 1.0]
+def test_every_call_may_be_repeated_after_a_lost_reply_and_a_restart(service):
+    service.submit()
+    asked = request()
+    held = service.agent.lease(asked).assignment
+    assert service.restart().agent.lease(asked).assignment == held
+    for value in (3.0, 4.0):
+        service.restart().agent.report(held.token, Report(step=0, value=value, updates=1))
+    assert service.complete(held).trial == service.restart().complete(held).trial
+    assert service.agent.lease(asked).assignment is None
+    assert [(trial.value, trial.intermediate_values) for trial in service.study()] == [(1.0, {0: 3.0})]
 
 
-def test_a_new_name_comes_with_its_reason(home):
-    with controller(home) as client:
-        submit(client, run_cap=1)
-        assert submit(client, run_cap=1).name == "s"
-        client.finish(lease(client).token, DONE)
-        assert submit(client, run_cap=1).notes[0] == "Starting sweep s-2, because s has ended."
-        assert "s-3, because the file or --set values differ" in submit(client, seed=1).notes[0]
-        assert "s-4, because of --new" in submit(client, seed=1, new=True).notes[0]
-        with pytest.raises(InputError, match="no sweep named 't'"):
-            client.status("t")
+def test_a_restart_keeps_leases_and_the_cap_and_brings_the_study_up_to_date(service):
+    service.submit(run_cap=3)
+    first, second = service.lease(), service.lease()
+    with service.server.controller.changing():  # as if it had crashed before the study was told
+        writer = service.server.controller.services.writer
+        writer.end_attempt(first.token, "complete", state="complete", value=3.0, curve=[4.0, 3.0])
+        writer.add_trial(1, 2, {"x": 0.5}, "random")
+    third = service.restart().lease()
+    assert (third.params, service.lease()) == ({"x": 0.5}, None)
+    service.complete(second), service.complete(third, 2.0)
+    assert service.status().state == "finished"
+    assert [(t.value, len(t.intermediate_values)) for t in service.study()] == [(3.0, 2), (1.0, 0), (2.0, 0)]
 
 
-def test_a_trial_goes_only_to_a_device_that_has_its_precision(home):
-    with controller(home) as client:
-        submit(client, training={"budget": {"updates": 1}, "precision": "bf16-mixed"})
-        assert lease(client) is None
-        assert client.lease(LeaseRequest(agent="b", precisions=["bf16-mixed"])).assignment.number == 0
+def test_heartbeats_are_answered_while_the_controller_is_busy_and_no_lease_pays_for_that_time(service):
+    service.restart(lease_seconds=2).submit()
+    beating, silent = service.lease(), service.lease()
+    with service.server.controller.changing():
+        deadline = time.monotonic() + 3
+        eventually(lambda: service.agent.heartbeat(beating.token, BEAT) and time.monotonic() > deadline)
+    eventually(lambda: service.trials()[0].updates == 7)
+    assert service.complete(silent).trial.attempts == 1
 
 
-def test_reaching_the_target_ends_the_sweep(home):
-    with controller(home) as client:
-        submit(client, run_cap=9, metric={"name": "v", "target": 1.5})
-        for value in (2.0, 1.0):
-            client.finish(lease(client).token, Outcome(state="complete", value=value))
-        assert (lease(client), client.status(None).state, client.status(None).best.number) == (None, "finished", 1)
+def test_sweeps_share_agents_by_devices_and_take_turns_on_one(service):
+    service.submit(name="wide", run_cap=99, training={"budget": {"updates": 1}, "devices": 2})
+    service.submit(name="narrow", run_cap=99)
+    held = [service.lease(f"a{n}") for n in range(6)]
+    assert [each.sweep.name for each in held].count("narrow") == 4
+    for each in held:
+        service.complete(each)
+    turns = [service.complete(each := service.lease()) and each.sweep.name for _ in range(4)]
+    assert turns[0] != turns[1] and turns[:2] == turns[2:]
 
 
-def test_a_second_controller_is_refused(home):
-    with controller(home), pytest.raises(DatabaseInUse), Server(home, None, 0, None):
+def test_a_new_name_comes_with_its_reason(service):
+    service.submit(run_cap=1)
+    assert "Continuing sweep s" in service.submit(run_cap=1).notes[0]
+    service.complete(service.lease())
+    assert service.submit(run_cap=1).notes[0] == "Starting sweep s-2, because s has ended."
+    assert "s-3, because the file or --set values differ" in service.submit(seed=1).notes[0]
+    assert "s-4, because of --new" in service.submit(seed=1, new=True).notes[0]
+    with pytest.raises(InputError, match="no sweep named 't"):
+        service.status("t\0")
+
+
+@pytest.mark.parametrize(
+    ("keys", "limit"),
+    [
+        ({"metric": {"name": "v", "target": 1.5}}, "metric.target"),
+        ({"limits": {"device_hours": 3}, "training": {"budget": {"updates": 1}, "devices": 2}}, "device_hours"),
+        ({"run_cap": 2}, "run_cap"),
+    ],
+)
+def test_a_limit_ends_the_sweep(service, keys, limit):
+    service.submit(**{"run_cap": 9} | keys)
+    for value in (2.0, 1.0):
+        service.complete(service.lease(), value, seconds=3600)
+    status = service.status()
+    assert (service.lease(), status.state, status.limit, status.best.number) == (None, "finished", limit, 1)
+
+
+def test_wall_time_starts_no_more_trials_and_lets_a_running_one_finish(service):
+    service.submit(run_cap=None, limits={"wall_time": "2s"})
+    held = service.lease()
+    eventually(lambda: not (other := service.lease()) or not service.complete(other))
+    assert service.status().state == "running"
+    service.complete(held)
+    assert (service.status().state, service.status().limit) == ("finished", "wall_time")
+
+
+def test_each_ending_appears_in_optuna(service):
+    service.submit(run_cap=4)
+    service.complete(service.lease())
+    service.agent.report((held := service.lease()).token, Report(step=0, value=5.0, updates=1))
+    service.agent.finish(held.token, Outcome(state="pruned", value=5.0))
+    service.fail(service.lease(), error="a \0 in the output")
+    service.steer("cancel", trials=[service.lease().number])
+    assert [(trial.state, trial.value, trial.user_attrs.get("failure")) for trial in service.study()] == [
+        (TrialState.COMPLETE, 1.0, None),
+        (TrialState.PRUNED, 5.0, None),
+        (TrialState.FAIL, None, "a ? in the output"),
+        (TrialState.FAIL, None, "cancelled"),
+    ]
+
+
+def test_a_second_controller_is_refused(service, tmp_path):
+    with pytest.raises(DatabaseInUse, match="Another controller"), opened(service.database, tmp_path / "other", 30):
         pass
+    assert service.submit().name == "s"
 
 
-def test_the_migrations_make_todays_tables_and_a_newer_database_is_left_alone(tmp_path):
-    with open_database(str(tmp_path / "x.db")).connect() as connection:
-        context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
-        assert (context.get_current_revision(), compare_metadata(context, metadata)) == (VERSION, [])
-    with closing(sqlite3.connect(tmp_path / "x.db")) as connection, connection:
-        connection.execute(f"UPDATE {VERSION_TABLE} SET version_num = '9999'")
-    with pytest.raises(SweepError, match="newer isosweep"):
-        open_database(str(tmp_path / "x.db"))
+def test_health_metrics_and_the_api_description_need_no_token(service):
+    service.submit(name="private")
+    service.complete(service.lease())
+    with httpx.Client(base_url=service.url, trust_env=False) as http:
+        assert http.get("/healthz").json()["status"] == "ok"
+        metrics, paths = http.get("/metrics").text, http.get("/openapi.json").json()["paths"]
+    assert 'isosweep_trials{state="complete"} 1.0' in metrics and 'isosweep_agents{state="idle"} 1.0' in metrics
+    assert "private" not in metrics
+    assert {path for path in paths if not path.startswith("/v1/")} == {"/healthz", "/metrics"}

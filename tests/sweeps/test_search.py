@@ -1,12 +1,13 @@
 import math
 import statistics
 
-import optuna
 import pytest
 
-from isosweep.protocol import TrialRecord
-from isosweep.search.study import Search
-from isosweep.sweepfile.schema import EarlyTerminate, Sweep
+from isosweep.search.sampler import Search
+from isosweep.search.space import Space
+from isosweep.store.rows import StoredTrial
+from isosweep.sweepfile.schema import EarlyTerminate
+from support.service import sweep
 
 PARAMETERS = {
     "batch": {"distribution": "q_log_uniform_values", "min": 10, "max": 130, "q": 8},
@@ -15,48 +16,67 @@ PARAMETERS = {
 }
 
 
-def searching(storage=None, **keys):
-    storage = storage or optuna.storages.InMemoryStorage()
-    values = {"name": "s", "recipe": "m:f", "method": "bayes", "metric": {"name": "v"}, "parameters": PARAMETERS}
-    return Search(storage, Sweep(**values | keys, training={"budget": {"updates": 1}})), storage
+def distance(params):
+    return {"state": "complete", "value": abs(math.log10(params["lr"]) + 3)}
 
 
-def run(search, numbers):
-    for suggestion in map(search.suggest, numbers):
-        value = abs(math.log10(suggestion.params["lr"]) + 3)
-        search.tell(TrialRecord(number=suggestion.number, state="complete", params={}, value=value))
-        yield suggestion, value
+class Searching:
+    def __init__(self, trials=(), **keys):
+        spec = sweep(**{"method": "bayes", "parameters": PARAMETERS} | keys)
+        self.space, self.trials = Space(spec), []
+        self.search = Search(spec, self.space)
+        for trial in trials:
+            self.put(trial)
+
+    def put(self, trial):
+        self.trials[trial.number : trial.number + 1] = [trial]
+        self.search.observe(trial)
+
+    def run(self, count, ending=distance):
+        for number in range(len(self.trials), len(self.trials) + count):
+            params, sampler = self.search.suggest(number)
+            fields = {"number": number, "params": params, "sampler": sampler, "curve": [], "cause": None}
+            self.put(StoredTrial.model_construct(**fields | ending(params)))
+        return self.trials
 
 
-def test_tpe_guides_a_sweep_of_ten_and_the_study_holds_the_values_used():
-    search, storage = searching()
-    suggestions = [suggestion for suggestion, _ in run(search, range(10))]
-    assert [suggestion.sampler for suggestion in suggestions] == ["random"] * 3 + ["tpe"] * 7
-    assert [trial.params for trial in optuna.load_study(study_name="s", storage=storage).trials] == [
-        s.params for s in suggestions
-    ]
-    assert all(suggestion.params["batch"] % 8 == 0 for suggestion in suggestions)
+def test_tpe_guides_a_sweep_of_ten():
+    trials = Searching().run(10)
+    assert [trial.sampler for trial in trials] == ["random"] * 3 + ["tpe"] * 7
+    assert all(trial.params["batch"] % 8 == 0 for trial in trials)
 
 
 def test_tpe_beats_random_search():
     def late_values(method):
-        runs = (list(run(searching(method=method, seed=seed)[0], range(20)))[10:] for seed in range(8))
-        return statistics.median(value for results in runs for _, value in results)
+        return statistics.median(t.value for seed in range(8) for t in Searching(method=method, seed=seed).run(20)[10:])
 
     assert late_values("bayes") < 0.7 * late_values("random")
 
 
+def test_tpe_learns_to_avoid_a_region_that_diverges():
+    def late_failures(cause):
+        def ending(params):  # the higher the rate the better, up to a cliff
+            failed = {"state": "failed", "cause": cause}
+            return failed if params["lr"] > 1e-2 else {"state": "complete", "value": -math.log10(params["lr"])}
+
+        return sum(t.state == "failed" for seed in range(8) for t in Searching(seed=seed).run(30, ending)[15:])
+
+    assert late_failures("diverged") < 0.5 * late_failures("error")
+
+
 def test_a_restart_changes_no_suggestion():
-    first, storage = searching()
-    interrupted = list(run(first, range(5)))
-    first.suggest(5)  # asked for, but lost before it was recorded
-    assert interrupted + list(run(searching(storage)[0], range(5, 9))) == list(run(searching()[0], range(9)))
+    assert Searching(Searching().run(5)).run(4) == Searching().run(9)
 
 
-def test_awkward_choices_come_back_as_they_were_written():
+@pytest.mark.parametrize("method", ["grid", "bayes"])
+def test_awkward_choices_come_back_as_they_were_written(method):
     values = [1, True, None, [1, 2], {"a": "b"}, "1"]
-    search, _ = searching(method="grid", parameters={"x": {"values": values}})
-    assert repr([search.suggest(number).params["x"] for number in range(6)]) == repr(values)
+    searching = Searching(method=method, parameters={"x": {"values": values}})
+    trials = searching.run(60 if method == "bayes" else 6, lambda params: {"state": "complete", "value": 0})
+    assert {repr(trial.params["x"]) for trial in trials} == set(map(repr, values))
+    assert repr([searching.space.params(searching.space.frozen(t).params) for t in trials]) == repr(
+        [t.params for t in trials]
+    )
 
 
 @pytest.mark.parametrize(
@@ -73,11 +93,14 @@ def test_bands_are_wandbs(rule, bands):
 
 @pytest.mark.parametrize(("goal", "sign"), [("minimize", 1), ("maximize", -1)])
 def test_pruning_follows_wandbs_rule(goal, sign):
-    search, _ = searching(metric={"name": "v", "goal": goal}, early_terminate={"type": "hyperband", "min_iter": 2})
+    searching = Searching(metric={"name": "v", "goal": goal}, early_terminate={"type": "hyperband", "min_iter": 2})
 
     def verdicts(number, *values):
-        search.suggest(number)
-        return [search.report(number, step, sign * value) for step, value in enumerate(values)]
+        trial, found = searching.run(1, lambda params: {"state": "running"})[number], []
+        for value in values:
+            searching.put(trial := trial.model_copy(update={"curve": [*trial.curve, sign * value]}))
+            found.append(searching.search.should_prune(number))
+        return found
 
     assert verdicts(0, 9, 5) == [False, False]  # a lone trial survives
     assert verdicts(1, 1, 7) == [False, True]  # the worse of two does not, however it began

@@ -1,66 +1,91 @@
 """The agent's loop: wait for a free device, lease a trial, start it."""
 
+import secrets
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import partial
 
-from isosweep.agent.attempt import CHECK_SECONDS, Attempt, Context, Stopped
+from isosweep.agent.attempt import Attempt
+from isosweep.agent.context import CHECK_SECONDS, Context, Stopped
 from isosweep.agent.devices import Pool
-from isosweep.client import LeaseLost
+from isosweep.client.connection import LeaseLost
 from isosweep.errors import SweepError
-from isosweep.protocol import Assignment, LeaseRequest
+from isosweep.protocol.agents import Assignment, LeaseRequest, Source
+from isosweep.sweepfile import code
 from isosweep.trial.job import Resources
 
 _LONG_POLL_SECONDS = 25
 
 
+@dataclass(frozen=True)
+class Terms:
+    """What the command line says about which work to take."""
+
+    count: int | None = None
+    exit_when_done: bool = False
+    ignore_code: bool = False
+
+
 class Agent:
     """One thread leases, so a trial that needs several GPUs is not overtaken while it waits for them."""
 
-    def __init__(
-        self, context: Context, pool: Pool, sweep: str | None, count: int | None, exit_when_done: bool
-    ) -> None:
-        self._context, self._pool, self._count = context, pool, count
-        self._request = LeaseRequest(
-            agent=context.name,
-            sweep=sweep,
-            precisions=pool.precisions,
-            exit_when_done=exit_when_done,
-            wait=_LONG_POLL_SECONDS,
-        )
-        self._say_once: Callable[[str], None] = lru_cache(maxsize=1000)(context.say)
+    def __init__(self, context: Context, pool: Pool, terms: Terms) -> None:
+        self._context, self._pool, self._terms = context, pool, terms
+        self._sources: list[Source] = []
         self._finished = threading.Event()
         self._trials: list[threading.Thread] = []
         self._errors: list[BaseException] = []
 
     def run(self) -> None:
         """Until the work is done or `stopping` is set. Running trials are then handed back."""
+        context = self._context
         threading.Thread(target=self._guarded, args=(self._lease_trials,), daemon=True).start()
-        while not self._finished.wait(CHECK_SECONDS) and not self._context.stopping.is_set():
+        while not self._finished.wait(CHECK_SECONDS) and not context.stopping.is_set():
             pass
+        if context.stopping.is_set() and any(trial.is_alive() for trial in self._trials):
+            context.say("Stopping: trials are checkpointed and handed back. Press Ctrl-C again not to wait for that.")
         for trial in list(self._trials):
             trial.join()
-        if self._request.exit_when_done:
-            with suppress(SweepError):
-                self._context.client.leave(self._context.name)
+        with suppress(SweepError):
+            context.client.leave(context.info.id)
         if self._errors:
             raise self._errors[0]
 
     def _lease_trials(self) -> None:
-        context, taken = self._context, 0
-        while self._count is None or taken < self._count:
+        context, terms, taken = self._context, self._terms, 0
+        while terms.count is None or taken < terms.count:
             self._pool.wait_for_room()
             if self._finished.is_set() or context.stopping.is_set():
                 return
-            reply = context.patiently(lambda: context.client.lease(self._request))
+            context.info.code = {source.key: self._difference(source) for source in self._sources}
+            options = {"exit_when_done": terms.exit_when_done, "wait": _LONG_POLL_SECONDS}
+            request = LeaseRequest(agent=context.info, token=secrets.token_hex(16), **options)
+            reply = context.patiently(partial(context.client.lease, request))
+            self._sources = reply.sources or self._sources
             if reply.done:
                 context.say("The work is done.")
                 break
-            if reply.assignment is not None:
+            if (assignment := reply.assignment) is None:
+                continue
+            if context.stopping.is_set() or (assignment.source and self._difference(assignment.source)):
+                Attempt(context, assignment).hand_back()  # either may have come about during the long poll
+            else:
                 taken += 1
-                self._start(reply.assignment)
+                self._start(assignment)
         self._finished.set()
+
+    def _difference(self, source: Source) -> str | None:
+        """Why this agent does not run that code."""
+        if (difference := code.difference(source.code)) is None:
+            return None
+        if self._terms.ignore_code:
+            self._context.say_once(f"warning: running {source.sweep} although {difference}.")
+            return None
+        difference += ". Copy the launcher's code there, or start the agent with --ignore-code-mismatch."
+        self._context.say_once(f"Taking no trial of {source.sweep}: {difference}")
+        return difference
 
     def _start(self, assignment: Assignment) -> None:
         """Run the trial in a thread, and return once it has its devices."""
@@ -73,15 +98,19 @@ class Agent:
     def _attempt(self, assignment: Assignment, placed: threading.Event) -> None:
         attempt = Attempt(self._context, assignment)
         resources: Resources | None = None
+
+        def take() -> Resources | None:
+            nonlocal resources
+            if resources := self._pool.take(assignment.sweep.training.devices, CHECK_SECONDS):
+                placed.set()
+            return resources
+
         try:
-            while (resources := self._pool.take(assignment.sweep.training.devices, CHECK_SECONDS)) is None:
-                attempt.keep_alive()
-            placed.set()
-            if attempt.run(resources, self._say_once):
+            if attempt.run(take).done:
                 self._context.say("The work is done.")
                 self._finished.set()
         except LeaseLost:
-            self._context.say(f"trial {assignment.number} was stopped: its lease had ended")
+            self._context.say(f"trial {assignment.number} was stopped: it was cancelled, or its lease had run out")
         except BaseException:
             self._context.stopping.set()
             attempt.hand_back()

@@ -1,111 +1,177 @@
-"""One lease: keeping it alive, and carrying messages between the trial's process and the controller."""
+"""One lease, from fetching the trial's checkpoint to the controller's receipt."""
 
-import threading
+import shutil
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import TypeVar
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any
 
-from isosweep.agent import process
-from isosweep.client import Client, LeaseLost, Unreachable
-from isosweep.home import Home
-from isosweep.protocol import Assignment, Outcome, Progress, Report, TrialRecord
-from isosweep.trial.job import Job, Resources
+from isosweep.agent import checkpoints, process
+from isosweep.agent.context import CHECK_SECONDS, Context, Stopped
+from isosweep.agent.courier import Courier, LastOutput
+from isosweep.agent.logbook import Logbook
+from isosweep.agent.watchdog import HAND_BACK_SECONDS, Watchdog
+from isosweep.client.connection import LeaseLost, Unreachable
+from isosweep.protocol.agents import Assignment, Outcome, Progress, Receipt, Report, Verdict
+from isosweep.protocol.records import LOG_TAIL, TrialRecord
+from isosweep.redaction import redacted
+from isosweep.shelf import ShelfError
+from isosweep.trial.channel import Alive, Ending, Order, Saved
+from isosweep.trial.job import Finding, Job, Resources
 
-T = TypeVar("T")
-
-CHECK_SECONDS = 0.2
-"""How soon a wait notices that the agent is stopping."""
-
-
-class Stopped(Exception):
-    """The agent was told to stop."""
-
-
-@dataclass
-class Context:
-    """What an agent's attempts share."""
-
-    name: str
-    home: Home
-    client: Client
-    stopping: threading.Event
-    say: Callable[[str], None]
-
-    def patiently(self, call: Callable[[], T]) -> T:
-        """Repeat a call until a controller answers it."""
-        pause = 0.0
-        while True:
-            try:
-                return call()
-            except Unreachable as error:
-                if not pause:
-                    self.say(f"{error} Waiting for it.")
-                pause = min(pause + 0.05, 0.5)
-                if self.stopping.wait(pause):
-                    raise Stopped from None
+_VERDICT_SECONDS = 10
+"""How long a trial waits to hear whether it is pruned. After that it trains on, and is told later."""
+_AWAY_SECONDS = 3
+"""How long a stopping agent waits for a controller that does not answer."""
+_RELEASED = Outcome(state="released")
 
 
 class Attempt:
     def __init__(self, context: Context, assignment: Assignment) -> None:
         self._context, self._assignment = context, assignment
-        self._trial = TrialRecord(number=assignment.number, state="running", params=assignment.params)
-        self._heard_at = time.monotonic()
+        self._folder = context.scratch / f"{assignment.holdings.folder}-{assignment.attempt}"
+        self._logbook = Logbook(self._folder / "output.log", context.client, assignment.token)
+        self._courier = Courier(context, assignment, self._logbook)
+        self._stopping_since: float | None = None
 
-    def keep_alive(self) -> None:
-        """Send a heartbeat if one is due. Raises `Stopped` or `LeaseLost` when the attempt should end."""
-        if self._context.stopping.is_set():
-            raise Stopped
-        if time.monotonic() - self._heard_at > self._assignment.lease_seconds / 4:
-            self._heard_at = time.monotonic()
-            with suppress(Unreachable):
-                self._context.client.progress(self._assignment.token, Progress())
-
-    def run(self, resources: Resources, say_once: Callable[[str], None]) -> bool:
-        """Run the trial to its end. Returns whether the agent's sweeps have all ended with it."""
-        context, assignment, token = self._context, self._assignment, self._assignment.token
-        context.say(f"trial {assignment.number} of {assignment.sweep.name} started: {self._trial.settings}")
-        log = context.home.folder("logs") / f"{assignment.tracking.run_id}.log"
-        job = Job(
-            "train",
-            assignment.sweep,
-            assignment.number,
-            assignment.params,
-            resources,
-            context.home.home,
-            assignment.tracking,
-            context.name,
-        )
-        with process.started(job, log) as ranks:
-            while not isinstance(message := ranks.receive(CHECK_SECONDS), Outcome):
-                self.keep_alive()
-                if isinstance(message, Report):
-                    ranks.reply(context.patiently(lambda: context.client.report(token, message)))
-                elif isinstance(message, Progress):
-                    self._pass_on(message, say_once)
-            if message.error and not message.bad_input and log.exists() and log.stat().st_size:
-                message.error += f"\nIts output is in {log} on {context.name}."
-            receipt = context.patiently(lambda: context.client.finish(token, message))
-            ended = self._trial.model_copy(update=message.model_dump(exclude={"bad_input"}))
-            context.say(ended.summary(assignment.sweep.metric.name))
-            ranks.reply(True)
-            ranks.let_finish()
-        return receipt.done
+    def run(self, take: Callable[[], Resources | None]) -> Receipt:
+        """`take` waits a moment for devices. Raises `LeaseLost`, or `Stopped` if the trial is still to hand back."""
+        with ExitStack() as stack:
+            stack.callback(shutil.rmtree, self._folder, ignore_errors=True)
+            stack.enter_context(self._courier)
+            while (resources := take()) is None:
+                self._check()
+            try:
+                job = self._prepare(resources)
+                ranks = stack.enter_context(process.started(job, self._logbook.file))
+            except (OSError, ShelfError) as error:
+                return self._finish(Outcome(state="failed", cause="agent", error=f"It cannot start trials: {error}"))
+            watchdog = Watchdog(self._assignment, ranks, self._logbook.file)
+            ending, is_asking = self._follow(ranks, watchdog)
+            if self._may_be_our_fault(ending, watchdog):
+                _dismiss(ranks, is_asking, None)
+                return self._finish(self._cross_examined(ending.outcome, job, watchdog.has_trained))
+            if not is_asking:
+                ranks.kill()
+            receipt = self._finish(ending.outcome)
+            _dismiss(ranks, is_asking, receipt.trial if receipt.trial.has_ended else None)
+            return receipt
 
     def hand_back(self) -> None:
         """If the controller does not hear it, the lease runs out instead."""
         with suppress(Unreachable, LeaseLost):
-            self._context.client.finish(self._assignment.token, Outcome(state="released"))
+            self._context.client.finish(self._assignment.token, _RELEASED)
             self._context.say(f"trial {self._assignment.number} was handed back")
 
-    def _pass_on(self, news: Progress, say_once: Callable[[str], None]) -> None:
-        client, token = self._context.client, self._assignment.token
-        if news.note:
-            say_once(news.note)
-        if news.plan:
-            self._context.say(f"trial {self._assignment.number}: {news.plan}")
-            self._context.patiently(lambda: client.progress(token, news))
-        else:
-            with suppress(Unreachable):
-                client.progress(token, news)
+    def _check(self) -> None:
+        self._courier.check()
+        if self._context.stopping.is_set():
+            raise Stopped
+
+    def _prepare(self, resources: Resources) -> Job:
+        context, given, saved = self._context, self._assignment, self._folder / "start.ckpt"
+        self._folder.mkdir()
+        point = checkpoints.fetch(context, given, saved, self._check, self._courier.warn)
+        how = "started" if point is None else f"resumed from update {point.updates}"
+        settings = TrialRecord(number=given.number, state="running", params=given.params).settings
+        context.say(f"trial {given.number} of {given.sweep.name} {how}: {settings}")
+        self._logbook.add(f"attempt {given.attempt} {how} on {context.info.name}: {settings}")
+        job = Job("train", given.sweep, given.number, given.params, resources, context.home.home, given.tracking)
+        return replace(job, agent=context.info.name, checkpoints=self._folder, resume_from=saved if point else None)
+
+    def _follow(self, ranks: process.Ranks, watchdog: Watchdog) -> tuple[Ending, bool]:
+        """How the trial ended, and whether it said so itself and now waits for an answer."""
+        courier, given = self._courier, None
+        while not isinstance(message := ranks.receive(CHECK_SECONDS), Ending):
+            courier.check()
+            watchdog.hear(message)
+            self._pass_on(message, ranks)
+            order = Order.PRUNE if courier.pruned_at else Order.PREEMPT if self._stopping_for() else None
+            if order is not None and order != given:
+                ranks.order(given := order)
+            if message is None and self._stopping_for() > watchdog.patience():
+                return Ending(_RELEASED), False
+            if outcome := watchdog.verdict(courier.seconds):
+                return Ending(outcome), False
+        if self._stopping_for() and message.outcome.cause in ("killed", "crashed"):
+            return Ending(_RELEASED), False
+        return message, message.outcome.cause not in ("killed", "crashed")
+
+    def _pass_on(self, message: Any, ranks: process.Ranks) -> None:
+        courier, number = self._courier, self._assignment.number
+        if isinstance(message, Alive):
+            courier.updates = message.updates
+        elif isinstance(message, Saved):
+            courier.post(message)
+        elif isinstance(message, Progress) and message.note:
+            courier.warn(message.note)
+        elif isinstance(message, Progress):
+            self._context.say(f"trial {number}: {message.plan}")
+            self._logbook.add(f"{message.plan}")
+            courier.post(message)
+        elif isinstance(message, Report):
+            self._logbook.add(f"update {message.updates}: {self._assignment.sweep.metric.name} {message.value:.6g}")
+            courier.updates, deadline = message.updates, time.monotonic() + _VERDICT_SECONDS
+            courier.post(message)
+            courier.wait(lambda: bool(courier.away_since or self._stopping_for() or time.monotonic() > deadline))
+            ranks.reply(Verdict(prune=courier.pruned_at is not None))
+
+    def _may_be_our_fault(self, ending: Ending, watchdog: Watchdog) -> bool:
+        is_unexplained = ending.outcome.state == "failed" and ending.outcome.cause in ("error", "crashed")
+        has_run_out = self._courier.seconds > (self._assignment.sweep.limits.trial_time or float("inf"))
+        return is_unexplained and not has_run_out and (ending.blames_machine or not watchdog.has_trained)
+
+    def _cross_examined(self, failed: Outcome, job: Job, had_trained: bool) -> Outcome:
+        """Try the parameters of a trial that is known to train. If those fail here too, this agent is at fault."""
+        self._courier.wait(self._is_out_of_patience)
+        params = self._context.patiently(lambda: self._context.client.control(self._assignment.token)).params
+        if params is None:
+            return failed.model_copy(update={"cause": "unproven"})
+        rehearsal = replace(job, action="rehearse", params=params, resources=replace(job.resources, ranks=1))
+        with process.started(rehearsal, log := self._folder / "rehearsal.log") as ranks:
+            watchdog, verdict = Watchdog(self._assignment, ranks, log), None
+            while verdict is None and not isinstance(message := ranks.receive(CHECK_SECONDS), Finding):
+                self._check()
+                watchdog.hear(message)
+                verdict = message.outcome if isinstance(message, Ending) else watchdog.verdict(0)
+        if verdict is not None and verdict.cause in ("error", "crashed"):
+            return failed.model_copy(update={"cause": "agent"})
+        return failed.model_copy(update={"cause": "crashed"} if had_trained else {})
+
+    def _finish(self, outcome: Outcome) -> Receipt:
+        context, courier = self._context, self._courier
+        if outcome.error is not None:
+            tail = self._logbook.tail()
+            self._logbook.add(outcome.error)
+            outcome = outcome.model_copy(update={"error": redacted(outcome.error) + (tail and LOG_TAIL + tail)})
+        courier.post(LastOutput())
+        if not courier.wait(self._is_out_of_patience):
+            raise Stopped
+        if courier.pruned_at is not None:  # it may have trained on while the controller was away
+            outcome = Outcome(state="pruned", value=courier.pruned_at.value, updates=courier.pruned_at.updates)
+        outcome = outcome.model_copy(update={"seconds": courier.seconds})
+        receipt = context.patiently(lambda: context.client.finish(self._assignment.token, outcome))
+        context.say(receipt.trial.summary(self._assignment.sweep.metric.name))
+        if outcome.cause == "agent":
+            context.say(f"This agent is benched from {self._assignment.sweep.name}. Mend that, and start it again.")
+        checkpoints.tidy(receipt)
+        return receipt
+
+    def _stopping_for(self) -> float:
+        """Seconds since the agent was told to stop; 0 if it was not."""
+        if not self._context.stopping.is_set():
+            return 0
+        self._stopping_since = self._stopping_since or time.monotonic() - 1e-3
+        return float("inf") if self._context.hurrying.is_set() else time.monotonic() - self._stopping_since
+
+    def _is_out_of_patience(self) -> bool:
+        return self._stopping_for() > (_AWAY_SECONDS if self._courier.away_since else HAND_BACK_SECONDS)
+
+
+def _dismiss(ranks: process.Ranks, is_asking: bool, accepted: TrialRecord | None) -> None:
+    """Let the trial close its W&B run, and then end whatever is left of it."""
+    if is_asking:
+        ranks.reply(accepted)
+        ranks.let_finish()
+    ranks.kill()

@@ -1,12 +1,16 @@
 """This agent's devices, and which trial has which."""
 
 import os
+import secrets
 import threading
 from dataclasses import dataclass
 from typing import get_args
 
+import psutil
+
 from isosweep import machine
 from isosweep.errors import InputError, SweepError
+from isosweep.protocol.agents import AgentInfo
 from isosweep.sweepfile.training import Precision
 from isosweep.trial.job import Gpu, Resources, Survey
 
@@ -45,6 +49,24 @@ class Pool:
     @property
     def precisions(self) -> list[str]:
         return [name for name in get_args(Precision) if "bf16" not in name or all(gpu.bf16 for gpu in self.gpus)]
+
+    @property
+    def memory(self) -> int:
+        """What a trial may use on the smallest device."""
+        least = min((gpu.total_bytes for gpu in self.gpus), default=psutil.virtual_memory().total)
+        return min(least, self._limits.memory_limit or least)
+
+    def describe(self, name: str, sweep: str | None) -> AgentInfo:
+        return AgentInfo(
+            id=secrets.token_hex(8),
+            name=name,
+            sweep=sweep,
+            devices=str(self),
+            slots=len(self.gpus) or None,
+            devices_per_trial=self._limits.devices_per_trial,
+            memory=self.memory,
+            precisions=self.precisions,
+        )
 
     def wait_for_room(self) -> None:
         with self._changed:

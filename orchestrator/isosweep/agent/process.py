@@ -5,111 +5,163 @@ import os
 import signal
 import socket
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
-from multiprocessing import forkserver
+from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from isosweep.errors import SweepError
-from isosweep.protocol import Outcome
+from isosweep.protocol.agents import Outcome
 from isosweep.trial import entry
+from isosweep.trial.channel import Ending, Order
 from isosweep.trial.job import Job, Survey
 
 _EXIT_SECONDS = 40
 """What a finished trial gets to close its W&B run."""
-_NOT_INHERITED = ("SWEEP_TOKEN", "LOCAL_RANK", "RANK", "WORLD_SIZE", "NODE_RANK", "GROUP_RANK")
+_NOT_INHERITED = ("SWEEP_TOKEN", "SWEEP_DB", "LOCAL_RANK", "RANK", "WORLD_SIZE", "NODE_RANK", "GROUP_RANK")
+# A user's file must not shadow a library in the fork server. And threads that spin while idle starve other agents.
+_FOR_FORK_SERVER = {"PYTHONSAFEPATH": "1", "GOMP_SPINCOUNT": "2000"}
+_environment_lock = threading.Lock()
 
 
-@cache
 def warm_up() -> Any:
-    """Start the fork server, which imports in the background."""
+    """Start the fork server if it is not running. It imports in the background."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["isosweep.trial.preload"])
-    # A user's file must not shadow a library there. And threads that spin while idle would starve a second agent.
-    extra = {
-        name: value for name, value in (("PYTHONSAFEPATH", "1"), ("GOMP_SPINCOUNT", "2000")) if name not in os.environ
-    }
-    os.environ.update(extra)
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # inherited: Ctrl-C must not break its imports
-    try:
-        forkserver.ensure_running()
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        for name in extra:
-            del os.environ[name]
+    with _environment_lock:
+        extra = {name: value for name, value in _FOR_FORK_SERVER.items() if name not in os.environ}
+        os.environ.update(extra)
+        resource_tracker.ensure_running()  # first, since starting it clears the mask
+        # Inherited: a signal that is sent to the whole job must end neither the fork server nor the wardens.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
+        try:
+            forkserver.ensure_running()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            for name in extra:
+                del os.environ[name]
     return context
+
+
+class _Rank:
+    """A trial's process, under its warden."""
+
+    def __init__(self, launch: entry.Launch) -> None:
+        (self.pipe, their_pipe), (self.leash, their_leash) = multiprocessing.Pipe(), multiprocessing.Pipe()
+        self._warden = warm_up().Process(target=entry.main, args=(launch, their_pipe, their_leash))
+        self._warden.start()
+        their_pipe.close()
+        their_leash.close()
+        self._status: int | None = None
+
+    def status(self, timeout: float = 0) -> int | None:
+        """Its exit status, or minus the signal that ended it; None while it runs."""
+        if self._status is None and self.leash.poll(timeout):
+            try:
+                self._status = self.leash.recv()
+            except (EOFError, OSError):  # the warden itself was killed
+                self._status = -signal.SIGKILL
+        return self._status
+
+    def send_signal(self, number: int) -> None:
+        with suppress(OSError):
+            self.leash.send(int(number))
+
+    def is_frozen(self) -> bool:
+        with suppress(psutil.Error):
+            warden = psutil.Process(self._warden.pid)
+            return any(each.status() == psutil.STATUS_STOPPED for each in (warden, *warden.children(recursive=True)))
+        return False
+
+    def kill(self) -> None:
+        if self.status() is None:
+            self.send_signal(signal.SIGKILL)
+            with suppress(ProcessLookupError):
+                os.kill(self._warden.pid, signal.SIGCONT)
+            self.status(_EXIT_SECONDS)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._warden.pid, signal.SIGKILL)
+        self._warden.join(1)
+        self.pipe.close()
+        self.leash.close()
 
 
 class Ranks:
     """The processes of one trial. Rank 0 reports; the others speak only when they fail."""
 
     def __init__(self, launches: Sequence[entry.Launch]) -> None:
-        self._log = launches[0].log
-        self._processes, self._pipes = [], []
-        for launch in launches:
-            ours, theirs = multiprocessing.Pipe()
-            process = warm_up().Process(target=entry.main, args=(launch, theirs))
-            process.start()
-            theirs.close()
-            self._processes.append(process)
-            self._pipes.append(ours)
-        self._alive = list(range(len(launches)))
-        self._asking = 0
+        self._ranks = [_Rank(launch) for launch in launches]
+        self._alive = list(self._ranks)
+        self._asking = self._ranks[0]
 
     def receive(self, timeout: float | None) -> Any:
-        """The next message; None if there is none in time. A process that dies gives a failed `Outcome`."""
-        wait([item for rank in self._alive for item in (self._pipes[rank], self._processes[rank].sentinel)], timeout)
+        """The next message; None if there is none in time. A process that dies gives a failed `Ending`."""
+        wait([end for rank in self._alive for end in (rank.pipe, rank.leash)], timeout)
         for rank in list(self._alive):
-            process, pipe = self._processes[rank], self._pipes[rank]
-            has_exited = process.exitcode is not None
-            if pipe.poll():
+            status = rank.status()  # first, so that its last messages are read before its death is
+            if rank.pipe.poll():
                 with suppress(EOFError, OSError):
-                    self._asking = rank
-                    return pipe.recv()
-            elif not has_exited:
-                continue
-            process.join(5)
-            if rank == 0 or process.exitcode:
-                return Outcome(state="failed", error=self._death(process.exitcode))
-            self._alive.remove(rank)
+                    return self._heard(rank, rank.pipe.recv())
+                status = rank.status(timeout or 1)
+            if status is not None and (status or rank is self._ranks[0]):
+                return _death(status)
+            if status is not None:
+                self._alive.remove(rank)
         return None
 
     def reply(self, message: Any) -> None:
         with suppress(OSError):
-            self._pipes[self._asking].send(message)
+            self._asking.pipe.send(message)
+
+    def order(self, order: Order) -> None:
+        for rank in self._alive:
+            with suppress(OSError):
+                rank.pipe.send(order)
+
+    def show_stacks(self) -> None:
+        """Have each process write where it is to the log, rank 0 last."""
+        for rank in reversed(self._alive):
+            rank.send_signal(entry.SHOW_STACK)
+            rank.status(0.3)
+
+    def is_frozen(self) -> bool:
+        return any(rank.is_frozen() for rank in self._alive)
 
     def let_finish(self) -> None:
-        self._processes[self._asking].join(_EXIT_SECONDS)
+        self._asking.status(_EXIT_SECONDS)
 
     def kill(self) -> None:
-        for process, pipe in zip(self._processes, self._pipes, strict=True):
-            process.kill()  # first, in case it has not made its own group yet
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.join()
-            process.close()
-            pipe.close()
+        while self._ranks:
+            self._ranks.pop().kill()
 
-    def _death(self, status: int | None) -> str:
-        cause = (
-            f"was killed by {signal.Signals(-status).name}" if status and status < 0 else f"exited with status {status}"
-        )
-        hint = " The system may have run out of memory: try --memory-limit." if status == -signal.SIGKILL else ""
-        tail = ""
-        if self._log is not None and self._log.exists():
-            with self._log.open("rb") as file:
-                file.seek(max(0, self._log.stat().st_size - 2000))
-                tail = file.read().decode(errors="replace").strip()
-        return f"The trial's process {cause}.{hint}" + (f" Its output ended:\n{tail}" if tail else "")
+    def _heard(self, rank: _Rank, message: Any) -> Any:
+        """When one rank is killed, the others fail for want of it. Its death is the cause to report."""
+        self._asking = rank
+        others = [other for other in self._alive if other is not rank]
+        if others and isinstance(message, Ending) and message.outcome.state == "failed":
+            wait([other.leash for other in others], 1.5)
+            return next((_death(status) for other in others if (status := other.status())), message)
+        return message
+
+
+def _death(status: int) -> Ending:
+    cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+    from_outside = -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+    hint = " If the system ran out of memory, try --memory-limit." if status == -signal.SIGKILL else ""
+    error = f"The trial's process {cause}.{hint}"
+    return Ending(Outcome(state="failed", error=error, cause="killed" if from_outside else "crashed"))
 
 
 @contextmanager
 def started(job: Job, log: Path | None) -> Iterator[Ranks]:
     """The job's processes. None of them, and no child of theirs, outlives the block."""
-    environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+    with _environment_lock:
+        environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
     environment["CUDA_VISIBLE_DEVICES"] = ",".join(job.resources.gpus)
     count = job.resources.ranks if job.action == "train" else 1
     own = [{}] if count == 1 else [{"LOCAL_RANK": str(rank)} for rank in range(count)]
@@ -127,8 +179,8 @@ def survey(with_free_memory: bool = False) -> Survey:
     process = Ranks([entry.Launch("isosweep.trial.survey:run", with_free_memory, dict(os.environ), None)])
     try:
         while not isinstance(found := process.receive(None), Survey):
-            if isinstance(found, Outcome):
-                raise SweepError(f"Cannot look at this machine's devices. {found.error}")
+            if isinstance(found, Ending):
+                raise SweepError(f"Cannot look at this machine's devices. {found.outcome.error}")
         return found
     finally:
         process.kill()

@@ -1,5 +1,6 @@
 """The `sweep` command."""
 
+import errno
 import signal
 import sys
 
@@ -16,3 +17,8 @@ def main() -> None:
     except (SweepError, UsageError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status if isinstance(error, SweepError) else InputError.exit_status)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        where = error.filename or "the state folder"
+        sys.exit(f"error: Cannot write {where}: {error.strerror}. Free some space, or set SWEEP_HOME to another disk.")

@@ -9,8 +9,11 @@ from isosweep.cli import output
 from isosweep.cli.working import open_pool
 from isosweep.errors import InputError, SweepError
 from isosweep.home import Home
-from isosweep.protocol import Outcome, Progress, Report, Tracking, TrialRecord, Verdict
+from isosweep.protocol.agents import Progress, Report, Tracking, Verdict
+from isosweep.protocol.records import TrialRecord
+from isosweep.redaction import redacted
 from isosweep.sweepfile.schema import Sweep
+from isosweep.trial.channel import Ending
 from isosweep.trial.job import Finding, Job
 
 
@@ -24,22 +27,31 @@ def run(action: Any, sweep: Sweep, limits: Limits, as_json: bool) -> None:
     record = TrialRecord(number=0, state="running", params=job.params, attempts=1)
     output.note(record.settings)
     with process.started(job, log=None) as ranks:
-        while not isinstance(message := ranks.receive(None), Outcome | Finding):
+        while not isinstance(message := ranks.receive(None), Ending | Finding):
             record = _updated(record, message, sweep)
             if isinstance(message, Report):
                 ranks.reply(Verdict())
-        ranks.reply(True)
+        if isinstance(message, Ending):
+            record = _ended(record, message)
+        ranks.reply(record)
         ranks.let_finish()
     if isinstance(message, Finding):
         _show(message.fields, message.text, as_json)
         if not message.passed:
             raise SystemExit(SweepError.exit_status)
         return
-    record = record.model_copy(update=message.model_dump(exclude={"bad_input"}))
     if action == "train" and (as_json or record.state != "failed"):
         _show(record.model_dump(mode="json"), output.describe(record, sweep.metric.name, "Complete"), as_json)
     if record.state == "failed":
         raise (InputError if message.bad_input else SweepError)(record.error)
+
+
+def _ended(record: TrialRecord, ending: Ending) -> TrialRecord:
+    outcome = ending.outcome
+    if outcome.state == "released":
+        raise KeyboardInterrupt
+    error = outcome.error and redacted(outcome.error)
+    return record.model_copy(update=outcome.model_dump(include={"state", "value", "updates"}) | {"error": error})
 
 
 def _updated(record: TrialRecord, message: Any, sweep: Sweep) -> TrialRecord:

@@ -1,14 +1,27 @@
 """Commands and their flags. Each imports what it needs when it runs, so that `--help` is quick."""
 
-import math
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from isobatch.errors import UsageError
-from isobatch.units import parse_bytes
+from isosweep.cli import steering_commands
+from isosweep.cli.options import (
+    LAST_TRIAL,
+    Certificate,
+    Database,
+    File,
+    Host,
+    Json,
+    Key,
+    MaxMicroBatch,
+    MemoryLimit,
+    Name,
+    OfSweep,
+    Port,
+    Set,
+)
 
 app = typer.Typer(
     help="Hyperparameter sweeps for PyTorch Lightning whose results do not depend on the machine.",
@@ -17,35 +30,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-
-
-def _size(text: str) -> int:
-    try:
-        return parse_bytes(text)
-    except UsageError as error:
-        raise typer.BadParameter(str(error)) from None
-
-
-def _positive(value: float | None) -> float | None:
-    if value is not None and not 0 < value < math.inf:
-        raise typer.BadParameter(f"it must be above 0, not {value:g}.")
-    return value
-
-
-File = Annotated[Path, Argument(help="The sweep file.", show_default=False)]
-Name = Annotated[str | None, Argument(metavar="[SWEEP]", help="The sweep's name. Default: the latest.")]
-Set = Annotated[
-    list[str] | None,
-    Option("--set", metavar="NAME=VALUE", help="Pin a parameter, or set a key that starts with 'training.'."),
-]
-Json = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
-Host = Annotated[str | None, Option(help="Where to listen. 0.0.0.0 lets other machines attach. Default: loopback.")]
-Port = Annotated[int | None, Option(min=0, max=65535, help="0 picks a free port. Default: 7711 if it is free.")]
-Database = Annotated[str | None, Option("--db", metavar="URL", help="A SQLite file. Default: SWEEP_HOME/sweeps.db.")]
-MemoryLimit = Annotated[int | None, Option(parser=_size, metavar="SIZE", help="Per device, such as 2GiB.")]
-MaxMicroBatch = Annotated[
-    float | None, Option(callback=_positive, metavar="N", help="Skip the probe, and put at most this in a micro-batch.")
-]
+app.add_typer(steering_commands.app)
 
 
 @app.command()
@@ -79,14 +64,17 @@ def launch(
     agents: Annotated[int, Option(min=0, max=256, help="Also start this many agents here.")] = 0,
     host: Host = None,
     port: Port = None,
+    certificate: Certificate = None,
+    key: Key = None,
     database: Database = None,
     detach: Annotated[bool, Option("--detach", help="Return at once, and leave the sweep running.")] = False,
 ) -> None:
     """Start a sweep, or continue an interrupted one, and follow it to its best trial."""
     from isosweep.cli import files, launching
+    from isosweep.controller.listening import Listen
 
     sweep = files.read(file, settings or [], name, run_cap)
-    launching.launch(sweep, new, agents, launching.Listen(host, port, database), detach)
+    launching.launch(sweep, new, agents, Listen(host, port, certificate, key), database, detach)
 
 
 @app.command()
@@ -100,28 +88,35 @@ def agent(
     max_micro_batch: MaxMicroBatch = None,
     count: Annotated[int | None, Option(min=1, help="Exit after this many trials.")] = None,
     exit_when_done: Annotated[bool, Option("--exit-when-done", help="Exit when the sweeps have ended.")] = False,
+    ignore_code: Annotated[
+        bool, Option("--ignore-code-mismatch", help="Take trials even if the recipe here differs from the launcher's.")
+    ] = False,
     share: Annotated[tuple[int, int], Option(hidden=True)] = (0, 1),
     parent: Annotated[int | None, Option(hidden=True)] = None,
 ) -> None:
     """Run trials on this machine: one per GPU at a time, or one on the CPU."""
+    from isosweep.agent.agent import Terms
     from isosweep.agent.devices import Limits
     from isosweep.cli import working
 
     limits = Limits(devices, devices_per_trial, memory_limit, max_micro_batch, share)
-    working.run_agent(sweep, url, name, limits, count, exit_when_done, parent)
+    working.run_agent(sweep, url, name, limits, Terms(count, exit_when_done, ignore_code), parent)
 
 
 @app.command()
 def serve(
     host: Host = None,
     port: Port = None,
+    certificate: Certificate = None,
+    key: Key = None,
     database: Database = None,
     until_done: Annotated[bool, Option("--until-done", hidden=True)] = False,
 ) -> None:
     """Run a lasting controller, to which `sweep launch` submits."""
     from isosweep.cli import launching
+    from isosweep.controller.listening import Listen
 
-    launching.serve(launching.Listen(host, port, database), until_done)
+    launching.serve(Listen(host, port, certificate, key), database, until_done)
 
 
 @app.command()
@@ -141,11 +136,37 @@ def trials(sweep: Name = None, as_json: Json = False, database: Database = None)
 
 
 @app.command()
-def best(sweep: Name = None, as_json: Json = False, database: Database = None) -> None:
+def best(
+    sweep: Name = None,
+    checkpoint: Annotated[Path | None, Option(metavar="PATH", help="Also fetch its weights, to this file.")] = None,
+    as_json: Json = False,
+    database: Database = None,
+) -> None:
     """Show a sweep's best complete trial."""
     from isosweep.cli import results
 
-    results.best(sweep, database, as_json)
+    results.best(sweep, checkpoint, database, as_json)
+
+
+@app.command()
+def agents(as_json: Json = False) -> None:
+    """List the attached agents, what they run, and why any takes no trials."""
+    from isosweep.cli import inspecting
+
+    inspecting.agents(as_json)
+
+
+@app.command()
+def logs(
+    trial: Annotated[int, Argument(min=0, max=LAST_TRIAL, help="The trial's number.")],
+    sweep: OfSweep = None,
+    follow: Annotated[bool, Option("--follow", "-f", help="Keep printing until the trial has ended.")] = False,
+    database: Database = None,
+) -> None:
+    """Print a trial's output, from all of its attempts."""
+    from isosweep.cli import inspecting
+
+    inspecting.logs(trial, sweep, follow, database)
 
 
 def _alone(action: str, summary: str) -> None:

@@ -10,16 +10,24 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from isosweep.agent.watchdog import HAND_BACK_SECONDS
 from isosweep.errors import SweepError
 from isosweep.home import Home
 
 _EXIT_SECONDS = 45
 
 
-def spawn(arguments: Sequence[str], log: Path) -> "subprocess.Popen[bytes]":
+def spawn(arguments: Sequence[str], log: Path, **variables: str) -> "subprocess.Popen[bytes]":
     with log.open("wb") as file:
         command = [sys.executable, "-P", "-m", "isosweep", *arguments]
-        return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, start_new_session=True)
+        return subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=file,
+            stderr=file,
+            env=os.environ | variables,
+            start_new_session=True,
+        )
 
 
 def last_line(log: Path) -> str:
@@ -40,7 +48,7 @@ def start_agents(home: Home, sweep: str, count: int, tied: bool) -> "dict[subpro
 def local_agents(home: Home, sweep: str, count: int) -> Iterator[None]:
     """Agents for the length of the block. If all of them fail, so does the block, instead of waiting for ever."""
     agents = start_agents(home, sweep, count, tied=True)
-    leaving, all_failed = threading.Event(), threading.Event()
+    leaving, all_failed, patience = threading.Event(), threading.Event(), _EXIT_SECONDS
 
     def watch() -> None:
         if agents and all(agent.wait() for agent in agents) and not leaving.is_set():
@@ -52,6 +60,7 @@ def local_agents(home: Home, sweep: str, count: int) -> Iterator[None]:
         yield
     except BaseException:
         leaving.set()
+        patience = HAND_BACK_SECONDS
         for agent in agents:
             agent.terminate()
         if all_failed.is_set():
@@ -60,7 +69,10 @@ def local_agents(home: Home, sweep: str, count: int) -> Iterator[None]:
         raise
     finally:
         leaving.set()
-        for agent in agents:
-            with suppress(subprocess.TimeoutExpired):
-                agent.wait(_EXIT_SECONDS)
-            agent.kill()
+        try:
+            for agent in agents:
+                with suppress(subprocess.TimeoutExpired):
+                    agent.wait(patience)
+        finally:
+            for agent in agents:
+                agent.kill()

@@ -9,7 +9,8 @@ from isobatch.units import format_bytes
 from isosweep import machine
 from isosweep.agent import process
 from isosweep.cli import output
-from isosweep.client import Client, Unreachable
+from isosweep.client.connection import Unreachable
+from isosweep.client.operators import OperatorClient
 from isosweep.errors import SweepError
 from isosweep.home import Home
 from isosweep.tracking.login import why_offline
@@ -63,7 +64,7 @@ def _controller(problems: list[str]) -> str:
     """Having no local controller is no problem, but one named by SWEEP_URL must answer and accept the token."""
     home = Home.load()
     try:
-        return f"reached at {Client(home).ping()}, and the token is accepted"
+        return f"reached at {OperatorClient(home).ping()}, and the token is accepted"
     except SweepError as error:
         if home.url or not isinstance(error, Unreachable):
             problems.append(str(error))

@@ -1,5 +1,6 @@
 """Showing a sweep as it runs: a live table on a terminal, plain lines in a pipe."""
 
+import time
 from contextlib import ExitStack
 
 from rich.console import Group
@@ -7,34 +8,51 @@ from rich.live import Live
 from rich.text import Text
 
 from isosweep.cli import output
-from isosweep.client import Client
-from isosweep.protocol import Accepted, Feed, SweepStatus
+from isosweep.client.connection import Unreachable
+from isosweep.client.operators import OperatorClient
+from isosweep.protocol.operators import Accepted, Feed
+from isosweep.protocol.records import OPEN_STATES, SweepStatus
 from isosweep.sweepfile.schema import Sweep
 
 _BAR = 20
+_PAUSE_SECONDS = 0.2
+"""Between two looks, so that following a busy sweep does not slow it."""
 
 
-def follow(client: Client, accepted: Accepted, sweep: Sweep) -> SweepStatus:
+def follow(client: OperatorClient, accepted: Accepted, sweep: Sweep) -> SweepStatus:
     """Until the sweep ends."""
     cursor, wait = accepted.cursor, 0
     with ExitStack() as stack:
         live = stack.enter_context(Live(console=output.console, transient=True)) if output.console.is_terminal else None
         while True:
-            feed = client.feed(accepted.name, cursor, wait)
+            feed = _next_feed(client, accepted.name, cursor, wait)
             cursor, wait = feed.cursor, 20
             for line in feed.lines:
                 output.say(line)
-            if feed.status.state != "running":
+            if feed.status.state not in OPEN_STATES:
                 return feed.status
             if live is not None:
                 live.update(_board(feed, sweep))
+            time.sleep(_PAUSE_SECONDS)
+
+
+def _next_feed(client: OperatorClient, name: str, cursor: int, wait: float) -> Feed:
+    said = False
+    while True:
+        try:
+            return client.feed(name, cursor, wait)
+        except Unreachable as error:
+            if not said:
+                output.say(f"{error} Waiting for it.")
+            said = True
+            time.sleep(1)
 
 
 def _board(feed: Feed, sweep: Sweep) -> Group:
     status, rows = feed.status, []
     for trial in feed.active:
         total = sweep.training.max_updates(trial.params.get("notional_batch"))
-        bar = ("#" * (_BAR * trial.updates // total)).ljust(_BAR, ".")
+        bar = ("#" * (_BAR * min(trial.updates, total) // total)).ljust(_BAR, ".")
         rows.append(
             [
                 trial.number,

@@ -4,50 +4,43 @@ import shlex
 import threading
 import time
 from contextlib import ExitStack
-from dataclasses import dataclass
 
 from isosweep.cli import background, output
 from isosweep.cli.following import follow
 from isosweep.cli.results import show_status
-from isosweep.client import Client
-from isosweep.controller.server import DatabaseInUse, Server
+from isosweep.client.operators import OperatorClient
+from isosweep.controller import admission
+from isosweep.controller.listening import Listen
+from isosweep.controller.server import Server
 from isosweep.errors import InputError, SweepError
 from isosweep.home import Address, Home
-from isosweep.protocol import Accepted, Submission
-from isosweep.store.database import database_file
+from isosweep.protocol.operators import Accepted, Submission
+from isosweep.store.database import Database
+from isosweep.store.ownership import DatabaseInUse
+from isosweep.sweepfile import code
 from isosweep.sweepfile.schema import Sweep
 
 _START_SECONDS = 40
 """How long another process may take to bring its controller up, which includes asking W&B for a sweep."""
 
 
-@dataclass(frozen=True)
-class Listen:
-    host: str | None
-    port: int | None
-    database: str | None
-
-    @property
-    def flags(self) -> list[str]:
-        given = {"--host": self.host, "--port": self.port, "--db": self.database}
-        return [f"{flag}={value}" for flag, value in given.items() if value is not None]
-
-
-def launch(sweep: Sweep, new: bool, agents: int, listen: Listen, detach: bool) -> None:
-    home, submission, server = Home.load(), Submission(sweep=sweep, new=new), None
-    client = Client(home)
+def launch(sweep: Sweep, new: bool, agents: int, listen: Listen, database: str | None, detach: bool) -> None:
+    home, submission, server = Home.load(), Submission(sweep=sweep, new=new, code=code.digests(sweep)), None
+    client = OperatorClient(home)
+    if submission.code is None:
+        output.note(f"warning: {' or '.join(sweep.modules)} is not found here, so agents' copies are not checked.")
     with ExitStack() as stack:
-        if not _is_running(client, listen):
+        if not _is_running(client, listen, database):
             try:
                 if detach:
-                    _start_detached(home, client, listen)
+                    _start_detached(home, client, listen, database)
                 else:
-                    server = stack.enter_context(Server(home, listen.host, listen.port, listen.database))
+                    server = stack.enter_context(Server(home, listen, Database(database or home.default_database)))
             except DatabaseInUse:
-                if not _comes_up(client, listen):  # another launch may have won the race by a moment
+                if not _comes_up(client, listen, database):  # another launch may have won the race by a moment
                     raise
         # Our own controller gets the sweep before it opens, so that no agent finds it without work and leaves.
-        accepted = server.controller.submit(submission) if server else client.submit(submission)
+        accepted = admission.submit(server.controller, submission) if server else client.submit(submission)
         if server:
             stack.enter_context(server.serving())
         _announce(home, accepted, None if client.is_named else home.address(), agents)
@@ -73,9 +66,9 @@ def launch(sweep: Sweep, new: bool, agents: int, listen: Listen, detach: bool) -
         raise SweepError(status.error)
 
 
-def serve(listen: Listen, until_done: bool) -> None:
+def serve(listen: Listen, database: str | None, until_done: bool) -> None:
     home = Home.load()
-    with Server(home, listen.host, listen.port, listen.database) as server:
+    with Server(home, listen, Database(database or home.default_database)) as server:
         if not until_done:
             server.controller.resume_all()
         with server.serving():
@@ -83,45 +76,50 @@ def serve(listen: Listen, until_done: bool) -> None:
             if until_done:  # its output is a log file, which is no place for a token
                 server.wait_until_done()
                 return
-            _explain_attaching(home, server.address)
+            # A service's output goes to a log, so there the token's file is named instead.
+            from_file = f"$(cat {shlex.quote(str(home.home / 'agent.token'))})"
+            _explain_attaching(server.address, home.stored_token("agent") if output.console.is_terminal else from_file)
             try:
                 threading.Event().wait()
             except KeyboardInterrupt:
                 output.say("Stopped. Its sweeps go on when it is started again.")
 
 
-def _is_running(client: Client, listen: Listen) -> bool:
+def _is_running(client: OperatorClient, listen: Listen, database: str | None) -> bool:
     """Whether there is a controller to submit to. Flags that it cannot honour are refused, not ignored."""
+    flags = [*listen.flags, *([f"--db={Database(database)}"] if database else [])]
     if client.is_named:
-        if listen.flags:
-            raise InputError(f"{listen.flags[0]} is for a new controller, but SWEEP_URL names one. Drop either.")
+        if flags:
+            raise InputError(f"{flags[0]} is for a new controller, but SWEEP_URL names one. Drop either.")
         return True
     if (address := client.local_address()) is None:
         return False
-    other_database = listen.database is not None and str(database_file(listen.database)) != address.database
+    in_use = str(Database(address.database))
+    other_database = database is not None and str(Database(database)) != in_use
     other_port = listen.port and not address.url.endswith(f":{listen.port}")
     not_open = listen.host not in (None, "127.0.0.1", "localhost") and address.public_url is None
-    if other_database or other_port or not_open:
+    if other_database or other_port or not_open or (listen.certificate and not address.certificate):
         raise InputError(
-            f"A controller is already running at {address.url} on {address.database}, which does not match "
-            f"{' '.join(listen.flags)}. Drop the flag to submit to it, or set another SWEEP_HOME for a second one."
+            f"A controller is already running at {address.url} on {in_use}, which does not match "
+            f"{' '.join(flags)}. Drop the flag to submit to it, or set another SWEEP_HOME for a second one."
         )
     return True
 
 
-def _start_detached(home: Home, client: Client, listen: Listen) -> None:
+def _start_detached(home: Home, client: OperatorClient, listen: Listen, database: str | None) -> None:
     log = home.folder("logs") / "controller.log"
-    process = background.spawn(["serve", "--until-done", *listen.flags], log)
-    while not _is_running(client, listen):
+    hidden = {"SWEEP_DB": database or home.default_database}  # every user can read a command line
+    process = background.spawn(["serve", "--until-done", *listen.flags], log, **hidden)
+    while not _is_running(client, listen, database):
         if process.poll() is not None:
             kind = InputError if process.returncode == InputError.exit_status else SweepError
             raise kind(f"The controller did not start. {background.last_line(log).removeprefix('error: ')}")
         time.sleep(0.1)
 
 
-def _comes_up(client: Client, listen: Listen) -> bool:
-    deadline = time.monotonic() + (_START_SECONDS if listen.database is None else 3)
-    while not _is_running(client, listen):
+def _comes_up(client: OperatorClient, listen: Listen, database: str | None) -> bool:
+    deadline = time.monotonic() + (_START_SECONDS if database is None else 3)
+    while not _is_running(client, listen, database):
         if time.monotonic() > deadline:
             return False
         time.sleep(0.1)
@@ -136,17 +134,18 @@ def _announce(home: Home, accepted: Accepted, address: Address | None, agents: i
             f"Attach a machine with the controller's agent token:\n  SWEEP_TOKEN=... sweep agent --url {home.url}"
         )
     else:
-        _explain_attaching(home, address)
+        _explain_attaching(address, home.stored_token("agent"))
     output.say(f"Starting {agents} agent(s) here." if agents else "Trials start when an agent attaches.")
 
 
-def _explain_attaching(home: Home, address: Address) -> None:
+def _explain_attaching(address: Address, token: str) -> None:
     if address.public_url is None:
         output.say(f"Attach an agent from another terminal:\n  sweep agent --url {address.url}")
         output.say("For other machines to attach, start with --host 0.0.0.0.")
     else:
-        command = f"SWEEP_TOKEN={home.stored_token('agent')} sweep agent --url {shlex.quote(address.public_url)}"
+        command = f"SWEEP_TOKEN={token} sweep agent --url {shlex.quote(address.public_url)}"
         output.say(f"Attach another machine:\n  {command}")
-        output.note(
-            "warning: this port is not encrypted. Use it on a network that you trust, or through an SSH tunnel."
-        )
+        if address.certificate is not None:
+            output.say("If that machine does not trust the certificate, copy it there and name it in SWEEP_CA.")
+        else:
+            output.note("warning: this port is not encrypted. Unless you trust the network, use --tls-cert.")

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from isosweep.protocol import SweepStatus, TrialRecord
+from isosweep.protocol.records import OPEN_STATES, SweepStatus, TrialRecord
 
 console = Console(highlight=False, markup=False, emoji=False, width=None if sys.stdout.isatty() else 1000)
 
@@ -47,9 +47,9 @@ def cell(value: Any) -> str:
 
 def tally(status: SweepStatus) -> str:
     counts = ", ".join(f"{count} {state}" for state, count in status.counts.items() if count) or "no trials yet"
-    return f"Sweep {status.name} {'is ' * (status.state == 'running')}{status.state}: {counts}" + (
-        f" (of {status.run_cap})." if status.run_cap else "."
-    )
+    state = f"{'is ' * (status.state in OPEN_STATES)}{status.state}"
+    limit = f" at its {status.limit}" if status.limit not in (None, "run_cap") else ""
+    return f"Sweep {status.name} {state}{limit}: {counts}" + (f" (of {status.run_cap})." if status.run_cap else ".")
 
 
 def describe(trial: TrialRecord, metric: str, title: str) -> str:

@@ -1,36 +1,17 @@
-"""`sweep status`, `trials` and `best`: from the controller at SWEEP_URL, or else from this machine's database."""
+"""`sweep status`, `trials` and `best`."""
 
-from isosweep.cli import output
-from isosweep.client import Client
+from pathlib import Path
+
+from isosweep.cli import output, sources
+from isosweep.client.operators import OperatorClient
 from isosweep.errors import InputError, SweepError
-from isosweep.home import Home
-from isosweep.protocol import SweepStatus, TrialRecord
-from isosweep.store.database import database_file
-from isosweep.store.store import Store
-
-
-class _Stored:
-    def __init__(self, store: Store) -> None:
-        self.status = store.status
-        self._store = store
-
-    def trials(self, sweep: str | None) -> list[TrialRecord]:
-        return self._store.trials(self._store.sweep(sweep).id)
-
-
-def _source(database: str | None) -> Client | _Stored:
-    home = Home.load()
-    if home.url and database is None:
-        return Client(home)
-    latest = home.address()
-    file = database_file(database or (latest.database if latest else home.default_database))
-    if not file.exists():
-        raise InputError(f"There are no sweeps yet ({file} does not exist). Start one with `sweep launch FILE`.")
-    return _Stored(Store(str(file)))
+from isosweep.protocol.records import SweepStatus
+from isosweep.shelf import Damaged, Shelf, receive
+from isosweep.store.results import Results
 
 
 def status(sweep: str | None, database: str | None, as_json: bool) -> None:
-    found = _source(database).status(sweep)
+    found = sources.results(database).status(sweep)
     if as_json:
         output.print_json(found.model_dump(mode="json"))
     else:
@@ -48,7 +29,7 @@ def show_status(found: SweepStatus) -> None:
 
 
 def trials(sweep: str | None, database: str | None, as_json: bool) -> None:
-    source = _source(database)
+    source = sources.results(database)
     found = source.status(sweep)
     records = source.trials(found.name)
     if as_json:
@@ -68,11 +49,31 @@ def trials(sweep: str | None, database: str | None, as_json: bool) -> None:
             output.say(record.summary(found.metric))
 
 
-def best(sweep: str | None, database: str | None, as_json: bool) -> None:
-    found = _source(database).status(sweep)
+def best(sweep: str | None, checkpoint: Path | None, database: str | None, as_json: bool) -> None:
+    source = sources.results(database)
+    found = source.status(sweep)
     if found.best is None:
         raise SweepError(f"No trial is complete. {output.tally(found)}")
+    if checkpoint is not None:
+        _fetch_weights(source, found.name, found.best.number, checkpoint)
     if as_json:
         output.print_json(found.best.model_dump(mode="json"))
     else:
         output.say(output.describe(found.best, found.metric, f"Best trial {found.best.number} of {found.name}"))
+
+
+def _fetch_weights(source: OperatorClient | Results, sweep: str, trial: int, target: Path) -> None:
+    if target.exists():
+        raise InputError(f"{target} already exists, and was left as it is. Give the name of a new file.")
+    holdings = source.holdings(sweep, trial)
+    if not holdings.checkpoints:
+        raise SweepError(f"Trial {trial}'s weights were not saved. `sweep logs {trial}` says why.")
+    point = holdings.checkpoints[-1]
+    chunks = source.checkpoint(sweep, trial, point.name) if holdings.url is None else Shelf(holdings).read(point.name)
+    try:
+        receive(chunks, point, target)
+    except Damaged as error:
+        raise SweepError(f"{error} Nothing was written. It was kept in {holdings.url or 'the state folder'}.") from None
+    except OSError as error:
+        raise InputError(f"Cannot write {target}: {error.strerror}. Give a path in a folder with room.") from None
+    output.note(f"Wrote trial {trial}'s checkpoint, of update {point.updates}, to {target}.")

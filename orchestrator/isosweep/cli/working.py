@@ -4,14 +4,15 @@ import os
 import signal
 import socket
 import threading
+from contextlib import suppress
 
 from isosweep import machine
 from isosweep.agent import process
-from isosweep.agent.agent import Agent
-from isosweep.agent.attempt import CHECK_SECONDS, Context
+from isosweep.agent.agent import Agent, Terms
+from isosweep.agent.context import CHECK_SECONDS, Context, scratch_folder
 from isosweep.agent.devices import Limits, Pool
 from isosweep.cli import output
-from isosweep.client import Client
+from isosweep.client.agents import AgentClient
 from isosweep.errors import InputError
 from isosweep.home import Home
 
@@ -31,25 +32,33 @@ def open_pool(limits: Limits) -> Pool:
 
 
 def run_agent(
-    sweep: str | None,
-    url: str | None,
-    name: str | None,
-    limits: Limits,
-    count: int | None,
-    exit_when_done: bool,
-    parent: int | None,
+    sweep: str | None, url: str | None, name: str | None, limits: Limits, terms: Terms, parent: int | None
 ) -> None:
-    home, stopping = Home.load(), threading.Event()
+    home = Home.load()
     if name is not None and not 0 < len(name) <= 200:
         raise InputError("--name must have 1 to 200 characters.")
-    context = Context(name or f"{socket.gethostname()}-{os.getpid()}", home, Client(home, url), stopping, output.say)
-    pool = open_pool(limits)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stopping.set())
-    if parent is not None:
-        threading.Thread(target=_stop_without, args=(parent, stopping), daemon=True).start()
-    output.say(f"Agent {context.name} is ready on {pool}{f', for sweep {sweep}' if sweep else ''}.")
-    Agent(context, pool, sweep, count, exit_when_done).run()
+    client, pool = AgentClient(home, url), open_pool(limits)
+    info = pool.describe(name or f"{socket.gethostname()}-{os.getpid()}", sweep)
+    with scratch_folder(home, info.id) as scratch:
+        context = Context(info, home, scratch, client, _say)
+        signal.signal(signal.SIGTERM, lambda *_: context.stopping.set())
+        signal.signal(signal.SIGINT, lambda *_: _interrupt(context))
+        if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # its terminal has closed, and it is not under nohup
+            signal.signal(signal.SIGHUP, lambda *_: context.stopping.set())
+        if parent is not None:
+            threading.Thread(target=_stop_without, args=(parent, context.stopping), daemon=True).start()
+        output.say(f"Agent {info.name} is ready on {pool}{f', for sweep {sweep}' if sweep else ''}.")
+        Agent(context, pool, terms).run()
+
+
+def _interrupt(context: Context) -> None:
+    (context.hurrying if context.stopping.is_set() else context.stopping).set()
+
+
+def _say(line: str) -> None:
+    """A full disk or a closed terminal must not end trials."""
+    with suppress(OSError, SystemExit):
+        output.say(line)
 
 
 def _stop_without(parent: int, stopping: threading.Event) -> None:

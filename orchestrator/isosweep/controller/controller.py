@@ -1,203 +1,189 @@
-"""Leases: who holds which trial, until when, and what their reports change."""
+"""The controller's state, the lock that guards it, and how it recovers when the database fails under it."""
 
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
 
-from isosweep.controller.admission import admit, with_wandb
-from isosweep.controller.journal import Journal
-from isosweep.controller.running import RunningSweep
+from isosweep.controller import endings
+from isosweep.controller.leases import Lease, Leases, StaleAttempt
+from isosweep.controller.roster import Roster
+from isosweep.controller.running import RunningSweep, Services
 from isosweep.controller.signal import Signal
 from isosweep.errors import InputError
-from isosweep.protocol import (
-    Accepted,
-    Assignment,
-    Feed,
-    LeaseReply,
-    LeaseRequest,
-    Outcome,
-    Progress,
-    Receipt,
-    Report,
-    Submission,
-    Verdict,
-)
+from isosweep.protocol.agents import Outcome
 from isosweep.search.study import open_storage
-from isosweep.store.store import Store, StoredSweep
-from isosweep.tracking import sweeps as wandb_sweeps
+from isosweep.store.archive import Archive
+from isosweep.store.database import Database, Unavailable
+from isosweep.store.ownership import owned
+from isosweep.store.reader import Reader
+from isosweep.store.rows import StoredTrial
+from isosweep.store.writer import Writer
+from isosweep.tracking.sweeps import States
 
-_WANDB_GRACE = 30
-"""Seconds that the last runs get to upload before the W&B sweep is marked finished."""
+_RETRY_SECONDS = 0.5
+_FLUSH_SECONDS = 1
+_STRANDED_SECONDS = 10
+"""How long a trial that no attached agent can run waits for another to attach."""
+_REMEMBERED_SECONDS = 600
+"""How long an ended sweep stays in memory, for whoever is following it."""
 
 
-class StaleAttempt(Exception):
-    """The lease has ended. Whatever carried its token changed nothing."""
-
-
-@dataclass
-class _Held:
-    sweep: RunningSweep
-    number: int
-    deadline: float
-    """On the monotonic clock, and in memory only: a restarted controller gives every lease its full time again."""
-    asked: LeaseRequest | None = None
+class NotRunning(Unavailable):
+    """The lease is still good, but this controller has not been asked to run its sweep."""
 
 
 class Controller:
-    """Safe to call from many threads. Heartbeats take no lock, so sampling never delays them."""
+    """Everything changes inside `changing`. Heartbeats do not enter it, so sampling never delays them."""
 
-    def __init__(self, database: str, lease_seconds: float) -> None:
-        self.store = Store(database)
-        self.work = Signal()
-        """There may be a trial to lease, or a sweep has ended."""
-        self.leaving: set[str] = set()
-        """Agents that exit when the work is done, and have not been told yet."""
-        self._storage, self._lease_seconds = open_storage(database), lease_seconds
-        self._sweeps: dict[str, RunningSweep] = {}
-        self._held: dict[str, _Held] = {}
-        self._lock, self._admitting = threading.Lock(), threading.Lock()
-        self._wandb = ThreadPoolExecutor(1)
-        self._to_stop: list[tuple[float, dict[str, str]]] = []
+    def __init__(self, services: Services, home: Path, lease_seconds: float) -> None:
+        self.services, self.home = services, home
+        self.leases, self.roster = Leases(lease_seconds), Roster(lease_seconds)
+        self.sweeps: dict[str, RunningSweep] = {}
+        self.admitting = threading.Lock()
+        self.trouble: str | None = None
+        """Why the latest change failed, until one succeeds."""
+        self._lock = threading.Lock()
+        self._failed_at = self._flushed_at = 0.0
+        self._has_had_work = False
 
     @property
     def is_done(self) -> bool:
         """It has had sweeps, and all have ended."""
-        return bool(self._sweeps) and self._all_ended(None) and not self._admitting.locked()
+        return self._has_had_work and self.all_ended(None)
+
+    def all_ended(self, name: str | None) -> bool:
+        ended = all(sweep.ended for sweep in list(self.sweeps.values()) if sweep.answers_to(name))
+        return ended and not self.admitting.locked() and self.trouble is None
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """After a failure nobody knows which of the last writes were kept, so memory is read again from the tables."""
+        with self._lock:
+            if self.trouble is not None and time.monotonic() - self._failed_at < _RETRY_SECONDS:
+                raise Unavailable(self.trouble)
+            try:
+                with self.services.reader.database.used():
+                    if self.trouble is not None:
+                        self._reload()
+                    yield
+            except (InputError, StaleAttempt, NotRunning):
+                raise
+            except Exception as error:
+                self._failed_at = time.monotonic()
+                self.trouble = str(error) if isinstance(error, Unavailable) else "The controller met an error."
+                raise
 
     def resume_all(self) -> None:
-        with self._lock:
-            for stored in self.store.running_sweeps():
-                self._take_on(stored)
+        with self.changing():
+            for stored in self.services.reader.open_sweeps():
+                self.sweep(stored.spec.name)
 
-    def submit(self, submission: Submission) -> Accepted:
-        with self._admitting:
-            with self._lock:
-                stored, notes = admit(self.store, self._storage, submission)
-            stored, note = with_wandb(self.store, stored)  # slow, so outside the lock that agents wait for
-            with self._lock:
-                sweep = self._sweeps.get(stored.spec.name) or self._take_on(stored)
-                sweep.journal.add(note, once=True)
-                accepted = Accepted(name=stored.spec.name, notes=[*notes, note], cursor=sweep.journal.cursor)
-        self.work.notify()
-        return accepted
+    def sweep(self, name: str | None) -> RunningSweep:
+        """By default the latest. It is taken into care if it is not yet."""
+        name = name or self.services.reader.sweep().spec.name
+        if name not in self.sweeps:
+            self.sweeps[name], self._has_had_work = RunningSweep(self.services, name), True
+            self._find_leases(self.sweeps[name])
+        return self.sweeps[name]
 
-    def journal(self, name: str) -> Journal:
-        if name not in self._sweeps:
-            raise InputError(f"This controller is not running a sweep named {name!r}.")
-        return self._sweeps[name].journal
+    def held(self, token: str) -> tuple[Lease, RunningSweep, StoredTrial]:
+        """Renews the lease."""
+        if (lease := self.leases.get(token)) is None:
+            attempt = self.services.reader.attempt(token)
+            if attempt is not None and attempt.ending is None:
+                raise NotRunning(f"The controller is not running sweep {attempt.sweep}. `sweep launch` continues it.")
+            raise StaleAttempt
+        self.leases.renew(lease)
+        sweep = self.sweeps[lease.sweep]
+        return lease, sweep, sweep.tally.trials[lease.number]
 
-    def feed(self, name: str, after: int) -> Feed:
-        with self._lock:  # or the feed could say that the sweep has ended, and lack its last line
-            lines, cursor = self.journal(name).after(after)
-            active = self.store.trials(self._sweeps[name].stored.id, "queued", "running")
-            return Feed(lines=lines, cursor=cursor, status=self.store.status(name), active=active)
+    def note(self, lease: Lease, **values: Any) -> StoredTrial:
+        return self.sweeps[lease.sweep].put(self.services.writer.note({lease.token: values})[0])
 
-    def lease(self, request: LeaseRequest) -> LeaseReply:
-        """A trial from the sweep that has the fewest running, among those that the agent can run."""
-        with self._lock:
-            if request.exit_when_done:
-                self.leaving.add(request.agent)
-            busy = [held.sweep for held in self._held.values()]
-            for sweep in sorted(self._sweeps.values(), key=busy.count):
-                if sweep.ended or not sweep.answers_to(request.sweep):
-                    continue
-                if (precision := sweep.spec.training.precision) not in request.precisions:
-                    sweep.journal.add(f"{request.agent} takes no trial: its device cannot run {precision}", once=True)
-                elif lease := sweep.lease(request.agent):
-                    self._held[lease.token] = _Held(sweep, lease.trial.number, self._deadline(), request)
-                    assignment = Assignment(
-                        token=lease.token,
-                        sweep=sweep.spec,
-                        number=lease.trial.number,
-                        params=lease.trial.params,
-                        tracking=sweep.tracking(lease),
-                        lease_seconds=self._lease_seconds,
-                    )
-                    return LeaseReply(assignment=assignment)
-            return LeaseReply(done=self._dismiss(request))
-
-    def progress(self, token: str, news: Progress) -> None:
-        held = self._renew(token)
-        if values := news.fields:
-            with self._lock:
-                self.store.note_progress(token, **values)
-            held.sweep.journal.add(f"trial {held.number}: {news.plan}" if news.plan else None)
-        if news.note:
-            held.sweep.journal.add(news.note, once=True)
-
-    def report(self, token: str, report: Report) -> Verdict:
-        with self._lock:
-            held = self._renew(token)
-            prune = held.sweep.search.report(held.number, report.step, report.value)
-            self.store.note_progress(token, value=report.value, updates=report.updates, metrics=report.metrics)
-        held.sweep.journal.add()
-        return Verdict(prune=prune)
-
-    def finish(self, token: str, outcome: Outcome) -> Receipt:
-        with self._lock:
-            if token not in self._held and self.store.ending(token) == outcome.state:  # our reply was lost
-                return Receipt(done=False)
-            held = self._renew(token)
-            # Optuna gives a pruned trial its last reported value, and after a restart that may be an earlier attempt's.
-            value = held.sweep.search.last_reported(held.number) if outcome.state == "pruned" else outcome.value
-            self._end(token, outcome.state, value=value, updates=outcome.updates, error=outcome.error)
-            return Receipt(done=held.asked is not None and self._dismiss(held.asked))
+    def end(self, lease: Lease, ending: str, outcome: Outcome | None) -> StoredTrial:
+        """With no outcome, the trial is cancelled."""
+        sweep = self.sweeps[lease.sweep]
+        trial = sweep.tally.trials[lease.number]
+        values = endings.changes(trial, outcome, lease.agent) if outcome else endings.unfinished("cancelled")
+        spent = _spent(trial, lease, outcome.seconds if outcome else 0)
+        trial = self.services.writer.end_attempt(lease.token, ending, **values, **spent)
+        self.leases.remove(lease)
+        if trial.cause == "unproven" and lease.agent is not None:
+            sweep.routing.doubt(trial, lease.agent)
+        if trial.cause == "agent" and lease.agent is not None:
+            sweep.routing.bench(lease.agent, trial.reason)
+        sweep.after_attempt(trial)
+        return trial
 
     def tick(self) -> None:
-        """Requeue the trials of silent agents. Call it often."""
-        with self._lock:
-            for token in [token for token, held in self._held.items() if held.deadline < time.monotonic()]:
-                self._end(token, "expired")
-            self._stop_wandb_sweeps(ended_before=time.monotonic() - _WANDB_GRACE)
+        """Whatever happens by the clock. Call it often."""
+        overdue = self.leases.overdue()
+        with self.changing():
+            for lease in overdue:
+                if self.leases.get(lease.token) is lease and lease.deadline < time.monotonic():
+                    self.end(lease, "expired", endings.EXPIRED)
+            if time.monotonic() - self._flushed_at > max(_FLUSH_SECONDS, self.leases.heartbeat_seconds):
+                self._flush()
+            live = self.roster.live()
+            for sweep in list(self.sweeps.values()):
+                sweep.fail_stranded(live, min(_STRANDED_SECONDS, self.leases.seconds))
+                sweep.end_if_over()
+                if sweep.ended and time.monotonic() - sweep.changed_at > _REMEMBERED_SECONDS:
+                    del self.sweeps[sweep.name]
+        self.services.wandb.send_due()
 
     def wake_all(self) -> None:
-        for signal in (self.work, *(sweep.journal.changed for sweep in list(self._sweeps.values()))):
+        for signal in (self.services.work, *(sweep.journal.changed for sweep in list(self.sweeps.values()))):
             signal.notify()
 
-    def close(self) -> None:
-        self._stop_wandb_sweeps(ended_before=time.monotonic())
-        self._wandb.shutdown()
-        self.store.close()
+    def _flush(self) -> None:
+        """Store what the heartbeats have said, all in one transaction."""
+        self._flushed_at = time.monotonic()
+        self.services.writer.ping()
+        fresh, changes = [lease for lease in self.leases if lease.unwritten], {}
+        for lease in fresh:
+            trial = self.sweeps[lease.sweep].tally.trials[lease.number]
+            updates = (lease.unwritten or (None,))[0]
+            changes[lease.token] = _spent(trial, lease, 0) | ({} if updates is None else {"updates": updates})
+            lease.unwritten = None
+        for lease, trial in zip(fresh, self.services.writer.note(changes) if fresh else (), strict=True):
+            self.sweeps[lease.sweep].put(trial)
 
-    def _take_on(self, stored: StoredSweep) -> RunningSweep:
-        sweep = self._sweeps[stored.spec.name] = RunningSweep(self.store, self._storage, stored)
-        for lease in self.store.held(stored.id):
-            self._held[lease.token] = _Held(sweep, lease.trial.number, self._deadline())
-        if stored.wandb:
-            self._wandb.submit(wandb_sweeps.set_state, stored.wandb, "--resume")
-        return sweep
+    def _reload(self) -> None:
+        self.services.writer.ping()
+        for sweep in self.sweeps.values():
+            sweep.load()
+            self._find_leases(sweep)
+        self.trouble = None
+        self.wake_all()
 
-    def _renew(self, token: str) -> _Held:
-        if (held := self._held.get(token)) is None:
-            raise StaleAttempt
-        held.deadline = self._deadline()
-        return held
+    def _find_leases(self, sweep: RunningSweep) -> None:
+        stored = {attempt.token: attempt for attempt in self.services.reader.held(sweep.stored.id)}
+        for lease in self.leases:
+            if lease.sweep == sweep.name and lease.token not in stored:
+                self.leases.remove(lease)
+        for token, attempt in stored.items():
+            self.leases.add(Lease(token, sweep.name, attempt.number, attempt.devices))
 
-    def _end(self, token: str, ending: str, **values: object) -> None:
-        trial, sweep = self.store.end_attempt(token, ending, **values), self._held.pop(token).sweep
-        if trial is not None:
-            sweep.attempt_ended(trial, ending)
-        if sweep.ended and sweep.stored.wandb:
-            self._to_stop.append((time.monotonic(), sweep.stored.wandb))
-        self.work.notify()
 
-    def _dismiss(self, request: LeaseRequest) -> bool:
-        """Whether to tell the agent that it may exit."""
-        known = self.store.names() if request.sweep is None else self.store.family(request.sweep)
-        done = (
-            request.exit_when_done and bool(known) and self._all_ended(request.sweep) and not self._admitting.locked()
-        )
-        if done:
-            self.leaving.discard(request.agent)
-        return done
+def _spent(trial: StoredTrial, lease: Lease, reported: float) -> dict[str, Any]:
+    """Time is counted by agents, so that a week in which everything was switched off costs nothing."""
+    seconds = max(trial.seconds, reported, (lease.unwritten or (None, 0))[1])
+    return {"seconds": seconds, "device_seconds": trial.device_seconds + (seconds - trial.seconds) * lease.devices}
 
-    def _all_ended(self, name: str | None) -> bool:
-        return all(sweep.ended for sweep in list(self._sweeps.values()) if sweep.answers_to(name))
 
-    def _deadline(self) -> float:
-        return time.monotonic() + self._lease_seconds
-
-    def _stop_wandb_sweeps(self, ended_before: float) -> None:
-        while self._to_stop and self._to_stop[0][0] <= ended_before:
-            self._wandb.submit(wandb_sweeps.set_state, self._to_stop.pop(0)[1], "--stop")
+@contextmanager
+def opened(database: Database, home: Path, lease_seconds: float) -> Iterator[Controller]:
+    """A controller that owns the database, and has no sweep in its care yet."""
+    with ExitStack() as stack:
+        writer, reader, wandb = Writer(stack.enter_context(owned(database))), Reader(database), States()
+        stack.callback(reader.close)
+        stack.callback(wandb.close)
+        with database.used():
+            studies = open_storage(database)
+        stack.callback(studies.engine.dispose)
+        archive = Archive(home, str(database))
+        yield Controller(Services(reader, writer, studies, archive, wandb, Signal()), home, lease_seconds)

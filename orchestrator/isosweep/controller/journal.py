@@ -1,6 +1,7 @@
 """The recent lines of a sweep's story, for `sweep launch` to show."""
 
 import threading
+import time
 from collections import deque
 
 from isosweep.controller.signal import Signal
@@ -11,15 +12,17 @@ _KEPT = 2000
 class Journal:
     def __init__(self) -> None:
         self.changed = Signal()
-        self.cursor = 0
-        """Grows with every change, whether or not it added a line."""
+        self.cursor = time.time_ns() // 1000
+        """Grows with every change, whether or not it added a line, and from one controller to the next."""
         self._lines: deque[tuple[int, str]] = deque(maxlen=_KEPT)
         self._lock = threading.Lock()
 
     def add(self, line: str | None = None, once: bool = False) -> None:
         with self._lock:
+            if once and any(line == earlier for _, earlier in self._lines):
+                return
             self.cursor += 1
-            if line is not None and not (once and any(line == earlier for _, earlier in self._lines)):
+            if line is not None:
                 self._lines.append((self.cursor, line))
         self.changed.notify()
 

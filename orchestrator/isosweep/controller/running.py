@@ -1,76 +1,181 @@
-"""One sweep in a controller's care: when it needs another trial, and when it has ended."""
+"""One sweep in a controller's care: which trial is next, what is kept of those that end, and when it has ended."""
 
-from optuna.storages import BaseStorage
+import hashlib
+import json
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
+from optuna.storages import RDBStorage
+
+from isosweep.controller import endings
 from isosweep.controller.journal import Journal
-from isosweep.protocol import SweepStatus, Tracking, TrialRecord
-from isosweep.search.study import Search
-from isosweep.store.store import Lease, Store, StoredSweep
+from isosweep.controller.routing import Routing
+from isosweep.controller.signal import Signal
+from isosweep.controller.tally import FAILURES_THAT_STOP, Tally
+from isosweep.protocol.agents import AgentInfo, Source
+from isosweep.protocol.records import OPEN_STATES, Holdings
+from isosweep.search.sampler import Search
+from isosweep.search.space import Space
+from isosweep.search.study import Study
+from isosweep.store.archive import Archive
+from isosweep.store.reader import Reader
+from isosweep.store.rows import StoredSweep, StoredTrial
+from isosweep.store.writer import Writer
+from isosweep.sweepfile.schema import Params, Sweep
+from isosweep.tracking.sweeps import States
 
-FAILURES_THAT_STOP = 3
-"""If this many trials fail before any gives a result, the rest would fail too."""
+WEIGHTS_KEPT = 3
+"""How many of the best trials keep their weights."""
+
+
+@dataclass(frozen=True)
+class Services:
+    reader: Reader
+    writer: Writer
+    studies: RDBStorage
+    archive: Archive
+    wandb: States
+    work: Signal
+    """There may be a trial to lease, or a sweep has ended."""
 
 
 class RunningSweep:
-    """Our tables change first and the study second, so that after a crash the study only has to catch up."""
+    """Our tables change first. Memory, the study and the files follow, and `load` can make all three again."""
 
-    def __init__(self, store: Store, storage: BaseStorage, stored: StoredSweep) -> None:
-        self._store, self.stored, self.spec = store, stored, stored.spec
-        self.search = Search(storage, stored.spec)
-        self.journal = Journal()
-        self.ended = False
-        untold = self.search.unfinished()
-        for trial in store.trials(stored.id, "complete", "pruned", "failed"):
-            if trial.number in untold:
-                self.search.tell(trial)
-        self._end_if_over()
+    def __init__(self, services: Services, name: str) -> None:
+        self._services, self.name = services, name
+        self.journal, self.routing = Journal(), Routing()
+        self.served_at = self.changed_at = 0.0
+        self._untidy: set[int] = set()
+        self.load()
+        if not self.ended:
+            services.wandb.show(self.stored.wandb, self.stored.state)
+
+    def load(self) -> None:
+        services = self._services
+        self._set(services.reader.sweep(self.name))
+        self.space, self.tally = Space(self.spec), Tally(self.spec.metric.sign)
+        self.search = Search(self.spec, self.space)
+        for trial in services.reader.trials(self.stored.id):
+            self.tally.put(trial)
+            self.search.observe(trial)
+        self._study = Study(services.studies, self.spec, self.space, self.tally.trials)
+        services.archive.tidy_all(self.tally.trials)
+        self.end_if_over()
+
+    @property
+    def spec(self) -> Sweep:
+        return self.stored.spec
+
+    @property
+    def ended(self) -> bool:
+        return self.stored.state not in OPEN_STATES
+
+    @property
+    def wants_more(self) -> bool:
+        stored, tally = self.stored, self.tally
+        return stored.state in ("running", "paused") and not tally.limit_reached(stored) and not tally.is_broken(stored)
 
     def answers_to(self, name: str | None) -> bool:
-        return name in (None, self.spec.name, self.stored.family)
+        return name in (None, self.name, self.stored.family)
 
-    def lease(self, agent: str) -> Lease | None:
-        """A trial that was handed back, or else a new one."""
-        lease = self._store.lease(self.stored.id, agent)
-        if lease is None and self._wants_more(status := self._store.status(self.spec.name)):
-            suggestion = self.search.suggest(sum(status.counts.values()))
-            self._store.add_trial(self.stored.id, suggestion.number, suggestion.params, suggestion.sampler)
-            lease = self._store.lease(self.stored.id, agent)
-        if lease is not None:
-            trial = lease.trial
-            origin = trial.sampler if trial.attempts == 1 else f"attempt {trial.attempts}"
-            self.journal.add(f"trial {trial.number} started on {agent} ({origin}): {trial.settings}")
-        return lease
+    def objection(self, agent: AgentInfo) -> str | None:
+        return self.routing.objection(agent, self.spec, self.source)
 
-    def tracking(self, lease: Lease) -> Tracking:
-        where = {key: value for key, value in (self.stored.wandb or {}).items() if key != "url"}
-        return Tracking(run_id=lease.run_id, **where)
+    def next_for(self, agent: AgentInfo) -> StoredTrial | None:
+        """The oldest queued trial that it may take, or else a new one, unless it has already left several behind."""
+        queued = self.tally.queued
+        for number in sorted(queued):
+            if self.routing.may_take(agent, queued[number]):
+                return queued[number]
+        if len(queued) >= FAILURES_THAT_STOP or not self.wants_more:
+            return None
+        return self.add(*self.search.suggest(self.tally.sampled))
 
-    def attempt_ended(self, trial: TrialRecord, ending: str) -> None:
-        if trial.state == "queued":
-            cause = "was handed back" if ending == "released" else "lost its agent"
-            self.journal.add(f"trial {trial.number} {cause}, and will run again")
-            return
-        self.search.tell(trial)
-        self._end_if_over()
+    def add(self, params: Params, sampler: str, retry_of: int | None = None) -> StoredTrial:
+        number = len(self.tally.trials)
+        return self.put(self._services.writer.add_trial(self.stored.id, number, params, sampler, retry_of))
+
+    def put(self, trial: StoredTrial) -> StoredTrial:
+        """Take in a change that has been stored."""
+        before = self.tally.trials[trial.number] if trial.number < len(self.tally.trials) else trial
+        self.tally.put(trial)
+        self.search.observe(trial)
+        self._study.write(trial)
+        if trial.checkpoints != before.checkpoints or trial.has_ended:
+            self._tidy(trial)
+        if self.tally.control is not None and self.routing.drop_doubts():
+            self._services.work.notify()
+        self.journal.add()
+        return trial
+
+    def after_attempt(self, trial: StoredTrial) -> None:
+        self.put(trial)
+        ranked = sorted(self.tally.with_weights.values(), key=lambda other: (self.tally.rank(other), other.number))
+        for beaten in ranked[WEIGHTS_KEPT:]:
+            self.put(self._services.writer.update_trial(beaten, checkpoints=[]))
         self.journal.add(trial.summary(self.spec.metric.name))
+        self.end_if_over()
+        if self.tally.queued or self.wants_more:
+            self._services.work.notify()
 
-    def _wants_more(self, status: SweepStatus) -> bool:
-        metric, limit = self.spec.metric, self.spec.trial_limit
-        best = status.best.value if status.best else None
-        on_target = best is not None and metric.target is not None and (best - metric.target) * metric.sign <= 0
-        return not on_target and (limit is None or sum(status.counts.values()) < limit) and not self._is_broken(status)
+    def end_queued(self, trial: StoredTrial, state: str) -> None:
+        self.after_attempt(self._services.writer.update_trial(trial, **endings.unfinished(state)))
 
-    def _is_broken(self, status: SweepStatus) -> bool:
-        if status.counts["complete"] or status.counts["pruned"]:
-            return False
-        errors = (trial.error or "" for trial in self._store.trials(self.stored.id, "failed"))
-        return sum(not error.startswith("Training diverged") for error in errors) >= FAILURES_THAT_STOP
+    def fail_stranded(self, live: Sequence[AgentInfo], grace: float) -> None:
+        """Fail the trials that wait for a bigger agent, or for a second opinion, when there is none to be had.
 
-    def _end_if_over(self) -> None:
-        status = self._store.status(self.spec.name)
-        if status.counts["queued"] or status.counts["running"] or self._wants_more(status):
+        One that has already trained somewhere waits for that agent to come back.
+        """
+        may_be_cleared = self.tally.counts["running"] or self.tally.control is not None
+        failed = [
+            trial
+            for trial in self.tally.queued.values()
+            if (trial.cause == "too_big" and not trial.updates) or (trial.cause == "unproven" and not may_be_cleared)
+        ]
+        able = [agent for agent in live if failed and self.answers_to(agent.sweep) and not self.objection(agent)]
+        for trial in self.routing.stranded(failed if self.stored.state != "paused" else [], able, grace):
+            self.end_queued(trial, "failed")
+
+    def take_untidy(self, number: int | None = None) -> list[Holdings]:
+        """Folders at the sweep's own URL that hold files to delete: those of ended trials, and of trial `number`.
+
+        The controller opens no URL from a sweep file, so whoever is handed these must see to them.
+        """
+        due = {n for n in self._untidy if n == number or self.tally.trials[n].has_ended}
+        self._untidy -= due
+        return [self.tally.trials[n].holdings(self.spec) for n in sorted(due)]
+
+    def update(self, **values: Any) -> None:
+        before = self.stored.state
+        self._set(self._services.writer.update_sweep(self.stored.id, **values))
+        if self.stored.state != before:
+            self._services.wandb.show(self.stored.wandb, self.stored.state)
+        self.journal.add()
+        self._services.work.notify()
+
+    def end_if_over(self) -> None:
+        tally = self.tally
+        if self.ended or tally.queued or tally.counts["running"] or self.wants_more:
             return
-        failed = [] if status.best else self._store.trials(self.stored.id, "failed")
-        error = f"No trial completed. Trial {failed[0].number} failed first: {failed[0].error}" if failed else None
-        self._store.update_sweep(self.stored.id, state="failed" if failed else "finished", error=error)
-        self.ended = True
+        has_result = tally.counts["complete"] or tally.counts["pruned"]
+        first = None if has_result else next((trial for trial in tally.trials if trial.state == "failed"), None)
+        if self.stored.state == "stopping":
+            self.update(state="stopped")
+        elif first is not None:
+            self.update(state="failed", error=f"No trial completed. Trial {first.number} failed first: {first.error}")
+        else:
+            self.update(state="finished", ended_by=tally.limit_reached(self.stored))
+
+    def _set(self, stored: StoredSweep) -> None:
+        self.stored, self.changed_at = stored, time.monotonic()
+        key = hashlib.sha256(json.dumps([stored.spec.name, stored.code]).encode()).hexdigest()[:16]
+        self.source = Source(key=key, sweep=stored.spec.name, code=stored.code) if stored.code else None
+
+    def _tidy(self, trial: StoredTrial) -> None:
+        if self.spec.training.checkpoint_url is None:
+            self._services.archive.tidy(trial)
+        else:
+            self._untidy.add(trial.number)

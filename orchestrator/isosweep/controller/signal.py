@@ -1,8 +1,12 @@
 """Waking long polls, which are coroutines, from the threads that change state."""
 
 import asyncio
-from collections.abc import Iterator
+import time
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 class Signal:
@@ -23,3 +27,14 @@ class Signal:
             yield listener[1]
         finally:
             self._listeners.discard(listener)
+
+
+async def long_poll(signal: Signal, look: Callable[[], Awaitable[T]], is_answer: Callable[[T], bool], wait: float) -> T:
+    deadline = time.monotonic() + wait
+    while True:
+        with signal.listening() as changed:
+            found = await look()
+            if is_answer(found) or time.monotonic() >= deadline:
+                return found
+            with suppress(TimeoutError):
+                await asyncio.wait_for(changed.wait(), deadline - time.monotonic())

@@ -14,14 +14,11 @@ class BandPruner(BasePruner):
         self._rule, self._sign, self._bands = rule, sign, rule.bands
 
     def prune(self, study: Study, trial: FrozenTrial) -> bool:
-        own = self._history(trial)
+        own = [self._sign * value for _, value in sorted(trial.intermediate_values.items())]
         band = max((band for band in self._bands if band <= len(own)), default=None)
         if band is None:
             return False
-        histories = (self._history(other) for other in study.get_trials(deepcopy=False))
-        rivals = sorted(history[band - 1] for history in histories if len(history) >= band)
+        curves = (other.intermediate_values for other in study.get_trials(deepcopy=False))
+        rivals = sorted(self._sign * curve[band - 1] for curve in curves if band - 1 in curve)
         threshold = rivals[int(1 / self._rule.eta * len(rivals))]
         return (own[band - 1] if self._rule.strict else min(own)) > threshold
-
-    def _history(self, trial: FrozenTrial) -> list[float]:
-        return [self._sign * value for _, value in sorted(trial.intermediate_values.items())]

@@ -1,12 +1,48 @@
 """A sweep's parameters as Optuna distributions, such that the study holds the very values that trials used."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.trial import FrozenTrial, TrialState, create_trial
 from pydantic import JsonValue
 
+from isosweep.errors import InputError, suggest
+from isosweep.store.rows import StoredTrial
 from isosweep.sweepfile.parameters import Parameter
+from isosweep.sweepfile.schema import Params, Sweep
+
+_STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
+
+
+class Space:
+    def __init__(self, sweep: Sweep) -> None:
+        self._dimensions = {name: Dimension(p, sweep.method == "grid") for name, p in sweep.parameters.items()}
+        self.distributions = {name: dimension.distribution for name, dimension in self._dimensions.items()}
+
+    def params(self, suggested: Mapping[str, Any]) -> Params:
+        return {name: dimension.value(suggested[name]) for name, dimension in self._dimensions.items()}
+
+    def checked(self, params: Params) -> Params:
+        """A user's choice of some parameters, which must lie in the space, since the study can hold nothing else."""
+        for name in params.keys() - self._dimensions.keys():
+            raise InputError(f"The sweep has no parameter {name!r}. {suggest(name, self._dimensions)}")
+        return {name: self._dimensions[name].checked(name, value) for name, value in params.items()}
+
+    def frozen(self, trial: StoredTrial) -> FrozenTrial:
+        """The trial as Optuna has it."""
+        state = _STATES.get(trial.state, TrialState.FAIL) if trial.has_ended else TrialState.RUNNING
+        failure = (trial.reason or trial.state) if state == TrialState.FAIL else None
+        notes = {"sampler": trial.sampler, "retry_of": trial.retry_of, "failure": failure}
+        return create_trial(
+            state=state,
+            value=trial.value if trial.state in _STATES else None,
+            params={name: self._dimensions[name].stored(value) for name, value in trial.params.items()},
+            distributions=self.distributions,
+            intermediate_values=dict(enumerate(trial.curve)),
+            user_attrs={name: note for name, note in notes.items() if note is not None},
+        )
 
 
 class Dimension:
@@ -22,12 +58,24 @@ class Dimension:
         return json.dumps(value) if self._as_text else value
 
     def value(self, stored: Any) -> JsonValue:
+        """Optuna has no logarithmic range with a step, so its suggestions are rounded here."""
+        if self._choices is None:
+            return self._parameter.snap(stored)
         value: JsonValue = json.loads(stored) if self._as_text else stored
         return value
 
-    def snapped(self, stored: Any) -> Any:
-        """Optuna has no logarithmic range with a step, so its suggestions are rounded before they are stored."""
-        return stored if self._choices is not None else self._parameter.snap(stored)
+    def checked(self, name: str, value: Any) -> JsonValue:
+        if self._choices is not None:
+            for choice in self._choices:
+                if choice == value and isinstance(choice, bool) == isinstance(value, bool):
+                    return choice
+            raise InputError(f"{name} cannot be {value!r} in this sweep. Use one of: {self._choices[:20]}.")
+        low, high = self._parameter.extremes
+        whole = isinstance(self.distribution, IntDistribution)
+        if type(value) not in (int, float) or not low <= value <= high or (whole and value % 1):
+            kind = "a whole number" if whole else "a number"
+            raise InputError(f"{name} cannot be {value!r} in this sweep. Give {kind} from {low:g} to {high:g}.")
+        return int(value) if whole else float(value)
 
     def _distribution(self) -> BaseDistribution:
         if self._choices is not None:

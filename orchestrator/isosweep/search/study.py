@@ -1,91 +1,64 @@
-"""Ask, report and tell on one sweep's study. Each can be repeated after a crash without harm."""
+"""The sweep's Optuna study in the database, kept equal to our own record of its trials."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
 
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
-from optuna.storages import BaseStorage
+from optuna.storages import RDBStorage
 from optuna.trial import TrialState
 
-from isosweep.protocol import TrialRecord
-from isosweep.search.hyperband import BandPruner
-from isosweep.search.sampler import SweepSampler
-from isosweep.search.space import Dimension
-from isosweep.sweepfile.schema import Params, Sweep
+from isosweep.search.space import Space
+from isosweep.store.database import Database
+from isosweep.store.rows import StoredTrial
+from isosweep.sweepfile.schema import Sweep
 
 
-@dataclass(frozen=True)
-class Suggestion:
-    number: int
-    params: Params
-    sampler: str
-
-
-def open_storage(database: str) -> BaseStorage:
+def open_storage(database: Database) -> RDBStorage:
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    return optuna.storages.get_storage(database)
+    return RDBStorage(database.with_password, engine_kwargs=database.options)
 
 
-def study_names(storage: BaseStorage) -> list[str]:
+def study_names(storage: RDBStorage) -> list[str]:
     return optuna.get_all_study_names(storage)
 
 
-class Search:
-    def __init__(self, storage: BaseStorage, sweep: Sweep) -> None:
-        self._storage, self._sweep = storage, sweep
-        self._dimensions = {name: Dimension(p, sweep.method == "grid") for name, p in sweep.parameters.items()}
-        self._sampler = SweepSampler(sweep, self._dimensions)
-        rule = sweep.early_terminate
-        self._study = optuna.create_study(
-            storage=storage,
-            study_name=sweep.name,
-            direction=sweep.metric.goal,
-            sampler=self._sampler,
-            pruner=BandPruner(rule, sweep.metric.sign) if rule else optuna.pruners.NopPruner(),
-            load_if_exists=True,
-        )
-        self._study_id = storage.get_study_id_from_name(sweep.name)
+class Study:
+    """Our tables change first, so after a crash the study only has to catch up, which opening it does."""
 
-    def suggest(self, number: int) -> Suggestion:
-        """Trial `number`, which is the next. If a crash left it half asked for, that trial is completed instead."""
-        trial = self._trial(number) if number < self._storage.get_n_trials(self._study_id) else self._study.ask()
-        sampler = self._sampler.begin(self._study, trial.number)
-        params = {name: d.value(_suggest(trial, name, d.distribution)) for name, d in self._dimensions.items()}
-        trial.set_user_attr("sampler", sampler)
-        return Suggestion(trial.number, params, sampler)
+    def __init__(self, storage: RDBStorage, sweep: Sweep, space: Space, trials: Sequence[StoredTrial]) -> None:
+        self._storage, self._space = storage, space
+        if sweep.name not in study_names(storage):
+            storage.create_new_study([optuna.study.StudyDirection[sweep.metric.goal.upper()]], sweep.name)
+        self._id = storage.get_study_id_from_name(sweep.name)
+        self._length = next((n + 1 for n in reversed(range(len(trials))) if self._trial_id(n) is not None), 0)
+        running = storage.get_all_trials(self._id, deepcopy=False, states=(TrialState.RUNNING,))
+        self._reported = {trial.number: len(trial.intermediate_values) for trial in running}
+        """For each trial that has not ended in the study, how many validations it has there."""
+        for trial in trials:
+            self.write(trial)
 
-    def report(self, number: int, step: int, value: float) -> bool:
-        """Record a validation, and say whether to stop. A finished budget is never pruned."""
-        trial = self._trial(number)
-        reported = self._storage.get_trial(self._trial_id(number)).intermediate_values
-        if step not in reported:
-            trial.report(value, step)
-        return max(reported, default=0) <= step < self._sweep.training.validations - 1 and trial.should_prune()
+    def write(self, trial: StoredTrial) -> None:
+        if trial.number >= self._length:
+            self._storage.create_new_trial(self._id, self._space.frozen(trial))
+            self._length += 1
+            if not trial.has_ended:
+                self._reported[trial.number] = len(trial.curve)
+        elif trial.number in self._reported and (trial.has_ended or len(trial.curve) > self._reported[trial.number]):
+            self._update(trial)
 
-    def tell(self, record: TrialRecord) -> None:
-        state = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED}.get(record.state, TrialState.FAIL)
-        value = record.value if state == TrialState.COMPLETE else None
-        self._study.tell(record.number, value, state, skip_if_finished=True)
+    def _update(self, trial: StoredTrial) -> None:
+        trial_id, frozen = self._trial_id(trial.number), self._space.frozen(trial)
+        assert trial_id is not None
+        for step in range(self._reported[trial.number], len(trial.curve)):
+            self._storage.set_trial_intermediate_value(trial_id, step, trial.curve[step])
+        self._reported[trial.number] = len(trial.curve)
+        if trial.has_ended:
+            if "failure" in frozen.user_attrs:
+                self._storage.set_trial_user_attr(trial_id, "failure", frozen.user_attrs["failure"])
+            self._storage.set_trial_state_values(trial_id, frozen.state, frozen.values)
+            del self._reported[trial.number]
 
-    def last_reported(self, number: int) -> float | None:
-        reported = self._storage.get_trial(self._trial_id(number)).intermediate_values
-        return reported[max(reported)] if reported else None
-
-    def unfinished(self) -> set[int]:
-        return {trial.number for trial in self._study.get_trials(deepcopy=False, states=(TrialState.RUNNING,))}
-
-    def _trial_id(self, number: int) -> int:
-        return self._storage.get_trial_id_from_study_id_trial_number(self._study_id, number)
-
-    def _trial(self, number: int) -> optuna.Trial:
-        return optuna.Trial(self._study, self._trial_id(number))
-
-
-def _suggest(trial: optuna.Trial, name: str, distribution: BaseDistribution) -> Any:
-    if isinstance(distribution, CategoricalDistribution):
-        return trial.suggest_categorical(name, distribution.choices)
-    if isinstance(distribution, IntDistribution):
-        return trial.suggest_int(name, distribution.low, distribution.high, log=distribution.log)
-    assert isinstance(distribution, FloatDistribution)
-    return trial.suggest_float(name, distribution.low, distribution.high, log=distribution.log)
+    def _trial_id(self, number: int) -> int | None:
+        try:
+            return self._storage.get_trial_id_from_study_id_trial_number(self._id, number)
+        except KeyError:
+            return None

@@ -1,10 +1,13 @@
-"""Opening a database and bringing it to the current version."""
+"""Naming a database, opening it, and bringing it to the current version."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Connection, Engine, create_engine, event, inspect, make_url, text
-from sqlalchemy.exc import ArgumentError, DBAPIError
+from sqlalchemy import URL, Connection, Engine, create_engine, event, inspect, make_url, text
+from sqlalchemy.exc import ArgumentError, DBAPIError, InterfaceError, OperationalError
 
 from isosweep.errors import InputError, SweepError
 
@@ -12,30 +15,85 @@ VERSION = "0001"
 VERSION_TABLE = "isosweep_version"
 """Apart from `alembic_version`, which is Optuna's."""
 
-
-def database_file(database: str) -> Path:
-    """The file behind a SQLite URL or a plain path."""
-    try:
-        url = make_url(database if "://" in database else f"sqlite:///{database}")
-    except (ArgumentError, ValueError):
-        url = None
-    if url is None or url.drivername != "sqlite" or url.database in (None, "", ":memory:"):
-        raise InputError("--db takes a SQLite file, as a path or as sqlite:///PATH.")
-    return Path(url.database or "").expanduser().absolute()
+_FORMS = "--db takes a SQLite file, as a path or as sqlite:///PATH, or postgresql://USER:PASSWORD@HOST/DATABASE."
+_POSTGRES_OPTIONS = {"connect_timeout": 5, "keepalives_idle": 10, "keepalives_interval": 5, "tcp_user_timeout": 30_000}
 
 
-def open_database(database: str) -> Engine:
-    path = database_file(database)
-    engine = create_engine(f"sqlite:///{path}", connect_args={"timeout": 30, "isolation_level": None})
-    # Python's sqlite3 begins no transaction for reads or for CREATE TABLE, so we begin them all ourselves.
-    event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
+class Unavailable(SweepError):
+    """The database is down, or its disk is full. What was asked may be asked again."""
+
+
+class Database:
+    """As a string it has no password."""
+
+    def __init__(self, given: str) -> None:
+        try:
+            url = make_url(given) if "://" in given else URL.create("sqlite", database=given)
+        except (ArgumentError, ValueError):
+            raise InputError(_FORMS) from None
+        self.file: Path | None = None
+        if url.drivername == "sqlite" and url.database not in (None, "", ":memory:"):
+            self.file = Path(url.database or "").expanduser().absolute()
+            self.url = URL.create("sqlite", database=str(self.file))
+        elif url.get_backend_name() not in ("postgres", "postgresql"):
+            raise InputError(_FORMS)
+        elif "@" in f"{url.host}{url.database}":
+            raise InputError("The database's password holds an @. Write that as %40.")
+        elif find_spec("psycopg") is None:
+            raise InputError("PostgreSQL needs psycopg. Install isosweep with its extra: pip install 'PATH[postgres]'.")
+        else:
+            self.url = url.set(drivername="postgresql+psycopg")
+
+    def __str__(self) -> str:
+        if self.file is not None:
+            return str(self.file)
+        shown = self.url.set(drivername="postgresql").difference_update_query(["password", "sslpassword"])
+        return shown.render_as_string(hide_password=True)
+
+    @property
+    def with_password(self) -> str:
+        return self.url.render_as_string(hide_password=False)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For any engine on it."""
+        if self.file is not None:
+            return {"connect_args": {"timeout": 30}}
+        return {"connect_args": _POSTGRES_OPTIONS, "pool_pre_ping": True}
+
+    def engine(self, **options: Any) -> Engine:
+        engine = create_engine(self.url, **self.options | options)
+        if self.file is not None:
+            # Python's sqlite3 begins no transaction for reads or for CREATE TABLE, so we begin them all ourselves.
+            event.listen(engine, "connect", lambda connection, _: setattr(connection, "isolation_level", None))
+            event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
+        return engine
+
+    @contextmanager
+    def used(self) -> Iterator[None]:
+        """Turns the driver's errors into `Unavailable`, also those that Optuna has wrapped in its own."""
+        try:
+            yield
+        except Exception as error:
+            cause = error if isinstance(error, DBAPIError) else error.__cause__
+            if not isinstance(cause, OperationalError | InterfaceError):
+                raise
+            raise Unavailable(self.explain(cause)) from None
+
+    def explain(self, error: DBAPIError) -> str:
+        problem = (str(error.orig).strip() or "no reason given").splitlines()[0]
+        is_full = any(sign in problem for sign in ("is full", "No space left", "disk I/O error"))
+        fix = "Free some space on its disk; nothing is damaged." if is_full else "Check --db and the database itself."
+        return f"Cannot use the database {self}: {problem}. {fix}"
+
+
+def migrate(database: Database, engine: Engine) -> None:
     try:
         with engine.begin() as connection:
             if _version(connection) != VERSION:
-                _migrate(connection, path)
+                _upgrade(connection, database)
     except DBAPIError as error:
-        raise SweepError(f"Cannot open the database {path}: {error.orig}. Check --db and SWEEP_HOME.") from None
-    return engine
+        raise SweepError(database.explain(error)) from None
 
 
 def _version(connection: Connection) -> Any:
@@ -44,7 +102,7 @@ def _version(connection: Connection) -> Any:
     return connection.scalar(text(f"SELECT version_num FROM {VERSION_TABLE}"))
 
 
-def _migrate(connection: Connection, path: Path) -> None:
+def _upgrade(connection: Connection, database: Database) -> None:
     from alembic import command, config, util  # slow to import, and rarely needed
 
     settings = config.Config(attributes={"connection": connection, "version_table": VERSION_TABLE})
@@ -52,4 +110,6 @@ def _migrate(connection: Connection, path: Path) -> None:
     try:
         command.upgrade(settings, "head")
     except util.CommandError:
-        raise SweepError(f"{path} was written by a newer isosweep. Upgrade this one; nothing was changed.") from None
+        raise SweepError(
+            f"{database} was written by a newer isosweep. Upgrade this one; nothing was changed."
+        ) from None

@@ -1,5 +1,6 @@
 """What all parts of the schema share."""
 
+import re
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -19,8 +20,17 @@ def _number(value: Any) -> Any:
     return value
 
 
+def seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if not (match := re.fullmatch(r"(\d+\.?\d*) ?([smhd])", value)):
+        raise mistake(f"{value!r} is not a duration. Write one such as 30s, 10m, 2h or 3d.")
+    return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+
+
 Number = Annotated[int | float, BeforeValidator(_number)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_number)]
+Duration = Annotated[Positive, BeforeValidator(seconds)]
 Count = Annotated[int, Field(gt=0, lt=2**63), BeforeValidator(_number)]
 
 

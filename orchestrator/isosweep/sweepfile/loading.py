@@ -66,11 +66,16 @@ def _flattened(document: Document, parameters: dict[Any, Any], prefix: str, writ
     return flat
 
 
-def _apply(document: Document, setting: str) -> None:
+def parse_setting(setting: str) -> tuple[str, Any]:
     name, equals, text = setting.partition("=")
     if not equals or not re.fullmatch(r"[^.\s]+(\.[^.\s]+)*", name):
-        raise InputError(f"--set {setting}: write NAME=VALUE, as in --set lr=1e-3 or --set training.budget.updates=4.")
-    value, path = _value(text), name.split(".")
+        raise InputError(f"--set {setting}: write NAME=VALUE, as in --set lr=1e-3.")
+    return name, _value(text)
+
+
+def _apply(document: Document, setting: str) -> None:
+    name, value = parse_setting(setting)
+    path = name.split(".")
     if path[0] != "training":
         path, value = ["parameters", name], {"value": value}
     elif path[1:2] == ["budget"] and len(path) == 3:  # the budget has one key, so setting either replaces it
@@ -95,12 +100,10 @@ def _value(text: str) -> Any:
 
 def _warnings(sweep: Sweep) -> list[tuple[Location, str]]:
     found: list[tuple[Location, str]] = []
-    if sweep.trial_limit is None:
+    if sweep.trial_limit is None and not (sweep.limits.wall_time or sweep.limits.device_hours):
         found.append((("run_cap",), "with no run_cap, the sweep runs until it is stopped."))
     if sweep.early_terminate and sweep.early_terminate.bands[0] >= sweep.training.validations:
         found.append((("early_terminate",), "no trial will be pruned: lower min_iter below training.validations."))
-    if sweep.training.checkpoint_every is not None:
-        found.append((("training", "checkpoint_every"), "this has no effect: an interrupted trial starts again."))
     for name, parameter in sweep.parameters.items():
         if parameter.is_quantised and (parameter.min or 0) > 0 and parameter.extremes[0] == 0:
             found.append((("parameters", name), "rounding to q can give 0. Raise min or lower q."))

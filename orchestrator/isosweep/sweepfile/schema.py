@@ -1,4 +1,4 @@
-"""The sweep file: W&B's keys, plus `recipe`, `seed` and `training`."""
+"""The sweep file: W&B's keys, plus `recipe`, `seed`, `limits` and `training`."""
 
 import hashlib
 import json
@@ -11,12 +11,21 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, JsonValue, StrictBool, field_validator, model_validator
 
 from isosweep.errors import suggest
-from isosweep.sweepfile.base import Count, Number, Section, mistake
+from isosweep.sweepfile.base import Count, Duration, Number, Positive, Section, mistake
 from isosweep.sweepfile.parameters import Parameter
 from isosweep.sweepfile.training import FUNCTION, Training
 
 Params = dict[str, JsonValue]
 BUILT_IN_RECIPES = {"hubert": "isobatch.recipes.hubert:build"}
+MAX_PARAMETERS = 1000
+MAX_NAME = 200
+
+
+def _check_name(name: str, *where: str) -> None:
+    if any(unicodedata.category(character) in ("Cc", "Cs") for character in name):
+        raise mistake("a name cannot hold line breaks or control characters. Remove them.", *where)
+    if len(name.rstrip("0123456789")) > MAX_NAME + 1 or len(name) > MAX_NAME + 20:  # NAME-2 is a name too
+        raise mistake(f"this name is too long. Keep it to {MAX_NAME} characters.", *where)
 
 
 class Metric(Section):
@@ -57,8 +66,15 @@ class EarlyTerminate(Section):
         return sorted(set(bands) - {0})
 
 
+class Limits(Section):
+    wall_time: Duration | None = None
+    device_hours: Positive | None = None
+    trial_time: Duration | None = None
+    stall_time: Duration = 1800.0
+
+
 class Sweep(Section):
-    name: Annotated[str, Field(min_length=1, max_length=200, coerce_numbers_to_str=True)]
+    name: Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
     description: str | None = None
     entity: str | None = None
     project: str | None = None
@@ -67,16 +83,23 @@ class Sweep(Section):
     metric: Metric
     run_cap: Count | None = None
     seed: Annotated[int, Field(ge=0, lt=2**32, strict=True)] = 0
-    parameters: Annotated[dict[str, Parameter], Field(min_length=1, max_length=1000)]
+    parameters: Annotated[dict[str, Parameter], Field(min_length=1)]
     early_terminate: EarlyTerminate | None = None
+    limits: Limits = Limits()
     training: Training
 
     @field_validator("name")
     @classmethod
     def _printable(cls, name: str) -> str:
-        if any(unicodedata.category(character) in ("Cc", "Cs") for character in name):
-            raise mistake("a name cannot hold line breaks or control characters. Remove them.")
+        _check_name(name)
         return name
+
+    @field_validator("parameters", mode="before")
+    @classmethod
+    def _few_enough(cls, parameters: Any) -> Any:
+        if isinstance(parameters, dict) and len(parameters) > MAX_PARAMETERS:
+            raise mistake(f"a sweep may have at most {MAX_PARAMETERS} parameters, and this has {len(parameters)}.")
+        return parameters
 
     @field_validator("recipe")
     @classmethod
@@ -90,6 +113,7 @@ class Sweep(Section):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         for name, parameter in self.parameters.items():
+            _check_name(name, "parameters", name)
             group = next((other for other in self.parameters if name.startswith(f"{other}.")), None)
             if group is not None:
                 raise mistake(
@@ -123,6 +147,12 @@ class Sweep(Section):
         """How many trials the sweep will start; None if it runs until stopped."""
         cells = math.prod(map(len, self._axes.values())) if self.method == "grid" else None
         return min((limit for limit in (cells, self.run_cap) if limit is not None), default=None)
+
+    @property
+    def modules(self) -> list[str]:
+        """The modules that a trial imports because this file names them."""
+        named = (BUILT_IN_RECIPES.get(self.recipe, self.recipe), self.training.lr_scaling.rule)
+        return [function.partition(":")[0] for function in named if ":" in function]
 
     @property
     def fingerprint(self) -> str:

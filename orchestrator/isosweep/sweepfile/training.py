@@ -4,24 +4,16 @@ import math
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, StrictBool, model_validator
+from pydantic import BeforeValidator, Field, StrictBool, field_validator, model_validator
 
 from isosweep.errors import suggest
-from isosweep.sweepfile.base import Count, Positive, Section, mistake
+from isosweep.sweepfile.base import Count, Duration, Positive, Section, mistake
 
 FUNCTION = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
 Precision = Literal["32-true", "64-true", "16-mixed", "bf16-mixed", "bf16-true"]
 
 _PRECISIONS = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 _RULES = ("none", "linear", "sqrt")
-
-
-def _seconds(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    if not (match := re.fullmatch(r"(\d+\.?\d*) ?([smh])", value)):
-        raise mistake(f"{value!r} is not a duration. Write one such as 30s, 10m or 2h.")
-    return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2]]
 
 
 class Budget(Section):
@@ -61,7 +53,15 @@ class Training(Section):
     max_micro_batch: Positive | None = None
     equal_micro_batches: StrictBool = False
     lr_scaling: Annotated[LrScaling, BeforeValidator(lambda v: {"rule": v} if isinstance(v, str) else v)] = LrScaling()
-    checkpoint_every: Annotated[Positive, BeforeValidator(_seconds)] | None = None
+    checkpoint_every: Duration = 600.0
+    checkpoint_url: Annotated[str, Field(min_length=1)] | None = None
+
+    @field_validator("checkpoint_url")
+    @classmethod
+    def _holds_no_password(cls, url: str | None) -> str | None:
+        if url is not None and re.search(r"://[^/@]*:(?!\$\{envvar:|\w+\}@)[^/@]*@", url):
+            raise mistake("a password here would be stored and shown. Write ${envvar:NAME} in its place.")
+        return url
 
     def max_updates(self, notional_batch: Any) -> int:
         return self.budget.updates or max(1, math.ceil((self.budget.units or 0) / notional_batch - 1e-9))

@@ -9,7 +9,8 @@ from typing import Any
 
 import wandb
 
-from isosweep.protocol import Outcome, Tracking
+from isosweep.protocol.agents import Tracking
+from isosweep.protocol.records import TrialRecord
 from isosweep.sweepfile.schema import Params, Sweep
 from isosweep.tracking.login import DEFAULT_PROJECT, is_disabled, why_offline
 
@@ -38,6 +39,8 @@ class Run:
             if self._run is not None:
                 self._run.define_metric(_AXIS)
                 self._run.define_metric("*", step_metric=_AXIS)
+                # W&B would copy each logged value to the summary, also from an attempt that has lost its lease.
+                self._run.define_metric(self._metric, step_metric=_AXIS, summary="none")
 
     @property
     def client(self) -> Any:
@@ -54,7 +57,7 @@ class Run:
             if self._run is not None:
                 self._run.log({**values, _AXIS: update})
 
-    def finish(self, outcome: Outcome | None) -> None:
+    def finish(self, outcome: TrialRecord | None) -> None:
         """`outcome` is what the controller accepted; None if the trial will be run again."""
         with self._tolerated():
             if self._run is None:
@@ -62,10 +65,12 @@ class Run:
             if outcome is not None:
                 self._run.summary["state"] = outcome.state
                 if outcome.value is not None:
+                    self._run.define_metric(self._metric, step_metric=_AXIS, overwrite=True)
                     self._run.summary[self._metric] = outcome.value
                 if outcome.state != "complete":
                     self._run.tags += (outcome.state,)
             self._run.finish(exit_code=int(outcome is None or outcome.state == "failed"))
+            self._run = None
             wandb.teardown()
 
     @contextmanager

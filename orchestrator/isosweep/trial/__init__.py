@@ -1,1 +1,1 @@
-"""What runs inside a trial's process. `job` and `entry` are all that the agent imports, and they load no torch."""
+"""What runs inside a trial's process. The agent imports only `job`, `channel` and `entry`, which load no torch."""

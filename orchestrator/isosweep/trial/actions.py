@@ -1,59 +1,78 @@
-"""Train, probe or verify one configuration."""
+"""Train, rehearse, probe or verify one configuration."""
 
 import os
 from dataclasses import asdict
 
 import torch
 
+from isobatch.resume.callback import Resumable
 from isobatch.units import format_bytes
 from isosweep.errors import SweepError
+from isosweep.protocol.agents import Outcome
 from isosweep.tracking.run import Run
-from isosweep.trial.entry import Channel, failure
+from isosweep.trial.channel import Channel, Ending, Order
+from isosweep.trial.entry import failure
 from isosweep.trial.job import Finding, Job
+from isosweep.trial.keeper import Interrupted, Keeper
 from isosweep.trial.reporter import NEVER, Reporter, RunLogger
 from isosweep.trial.setup import build, make_trainer
 
 _LOGGED_POINTS = 200
+_RELEASED = Outcome(state="released")
 
 
 def run(job: Job, channel: Channel) -> None:
     if job.action == "train":
         _train(job, channel)
     else:
-        channel.send(_probe(job) if job.action == "probe" else _verify(job))
+        channel.send({"rehearse": _rehearse, "probe": _probe, "verify": _verify}[job.action](job))
 
 
 def _train(job: Job, channel: Channel) -> None:
     is_first = os.environ.get("LOCAL_RANK", "0") == "0"
     wandb_run = Run(job.sweep, job.number, job.params, job.tracking, job.folder) if job.tracking and is_first else None
-    reporter = None
+    reporter = Reporter(job.sweep, job.sweep.recipe_config(job.params)["max_updates"], channel, wandb_run)
     try:
-        built = build(job)
-        max_updates = built.config["max_updates"]
+        _fit(job, reporter, channel)
+        ending = Ending(reporter.outcome())
+    except Interrupted as interrupted:
+        ending = Ending(reporter.outcome(pruned=True) if interrupted.order is Order.PRUNE else _RELEASED)
+    except (Exception, SystemExit) as error:  # loader workers die of the signal that pre-empts a whole job
+        ending = Ending(_RELEASED) if channel.order() is Order.PREEMPT else failure(error, reporter.updates)
+    if ending.outcome is _RELEASED and wandb_run is not None:
+        wandb_run.finish(None)  # before the next attempt can open the same run
+    if is_first or ending.outcome.state == "failed":
+        accepted = channel.ask(ending)
         if wandb_run is not None:
-            device = torch.cuda.get_device_name(0) if job.resources.gpus else "cpu"
-            where = {"device": device, "agent": job.agent, "memory_limit": job.resources.memory_limit}
-            wandb_run.configure({**where, "max_updates": max_updates, "applied_lr": built.config.get("lr")})
-        reporter = Reporter(job.sweep, max_updates, channel, wandb_run)
-        logger = RunLogger(reporter)
-        logger.trainer = trainer = make_trainer(
-            job,
-            built,
-            callbacks=[reporter],
-            logger=logger,
-            log_every_n_steps=min(50, max_updates // _LOGGED_POINTS + 1),
-            num_sanity_val_steps=0,
-            check_val_every_n_epoch=None,
-            val_check_interval=NEVER,
-        )
-        trainer.fit(built.module, built.train, built.validation)
-        outcome = reporter.outcome()
-    except (Exception, SystemExit) as error:
-        outcome = failure(error, reporter.updates if reporter else 0)
-    if is_first or outcome.state == "failed":
-        accepted = channel.ask(outcome)
-        if wandb_run is not None:
-            wandb_run.finish(outcome if accepted else None)
+            wandb_run.finish(accepted)
+
+
+def _fit(job: Job, reporter: Reporter, channel: Channel) -> None:
+    built = build(job)
+    max_updates = built.config["max_updates"]
+    if reporter.run is not None:
+        device = torch.cuda.get_device_name(0) if job.resources.gpus else "cpu"
+        where = {"device": device, "agent": job.agent, "memory_limit": job.resources.memory_limit}
+        reporter.run.configure({**where, "max_updates": max_updates, "applied_lr": built.config.get("lr")})
+    resumable, logger = Resumable(built.config["seed"], job.resume_from), RunLogger(reporter)
+    keeper = Keeper(resumable, reporter, channel, job.checkpoints, job.sweep.training.checkpoint_every)
+    logger.trainer = trainer = make_trainer(
+        job,
+        built,
+        callbacks=[resumable, keeper, reporter],
+        logger=logger,
+        log_every_n_steps=min(50, max_updates // _LOGGED_POINTS + 1),
+        num_sanity_val_steps=0,
+        check_val_every_n_epoch=None,
+        val_check_interval=NEVER,
+    )
+    trainer.fit(built.module, built.train, built.validation)
+
+
+def _rehearse(job: Job) -> Finding:
+    built = build(job)
+    make_trainer(job, built, max_steps=1, limit_val_batches=0).fit(built.module, built.train, built.validation)
+    return Finding({}, "It made an update.")
 
 
 def _probe(job: Job) -> Finding:

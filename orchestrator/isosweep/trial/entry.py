@@ -1,13 +1,14 @@
 """The first code that a forked process runs: cut loose from the fork server, then do the job."""
 
+import faulthandler
 import logging
 import multiprocessing
 import os
 import signal
 import sys
-import threading
 import traceback
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from multiprocessing.connection import Connection
@@ -16,7 +17,13 @@ from typing import Any
 
 from isobatch import DivergedError, DoesNotFitError, SplitWarning, UsageError
 from isosweep.errors import InputError, SweepError
-from isosweep.protocol import Outcome, Progress
+from isosweep.protocol.agents import Cause, Outcome, Progress
+from isosweep.trial import warden
+from isosweep.trial.channel import Channel, Ending
+
+SHOW_STACK = signal.SIGUSR2
+_LONGEST = 4000
+_MACHINE_SIGNS = ("CUDA error", "CUBLAS_STATUS", "CUDNN_STATUS", "NCCL", "DataLoader worker (pid")
 
 
 @dataclass(frozen=True)
@@ -29,31 +36,17 @@ class Launch:
     """Where output goes. None is the parent's standard error."""
 
 
-class Channel:
-    """The pipe to the agent."""
-
-    def __init__(self, connection: Connection) -> None:
-        self._connection, self._lock, self._pid = connection, threading.Lock(), os.getpid()
-
-    def send(self, message: Any) -> None:
-        if os.getpid() == self._pid:  # not from a loader's worker
-            with self._lock:
-                self._connection.send(message)
-
-    def ask(self, message: Any) -> Any:
-        self.send(message)
-        return self._connection.recv()
-
-
-def main(launch: Launch, connection: Connection) -> None:
-    os.setsid()  # one signal then ends loader workers too, and a terminal's Ctrl-C reaches only the agent
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+def main(launch: Launch, connection: Connection, leash: Connection) -> None:
+    warden.fork_trial(leash, connection)
+    channel = Channel(connection)
+    channel.obey_sigterm()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT, signal.SIGTERM])
     os.environ.clear()
     os.environ.update(launch.environment)
     multiprocessing.set_start_method("fork", force=True)  # for loader workers
     _redirect_output(launch.log)
-    channel = Channel(connection)
+    faulthandler.enable(2, all_threads=False)
+    faulthandler.register(SHOW_STACK, 2, all_threads=False)
     _forward_notes(channel)
     try:
         module, function = launch.target.split(":")
@@ -62,21 +55,23 @@ def main(launch: Launch, connection: Connection) -> None:
         channel.ask(failure(error))
 
 
-def failure(error: BaseException, updates: int = 0) -> Outcome:
+def failure(error: BaseException, updates: int = 0) -> Ending:
     """Errors of ours explain themselves. Any other leaves its traceback in the log."""
-    if isinstance(error, SweepError | UsageError | DoesNotFitError | DivergedError):
-        bad_input = isinstance(error, InputError | UsageError)
-        return Outcome(state="failed", error=str(error), updates=updates, bad_input=bad_input)
-    traceback.print_exception(error)
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    message = f"{type(error).__name__}: {str(error)[:4000]} (at {place.filename}:{place.lineno})"
-    return Outcome(state="failed", error=message, updates=updates)
+    message = str(error)[:_LONGEST]
+    if not isinstance(error, SweepError | UsageError | DoesNotFitError | DivergedError):
+        with suppress(OSError):
+            traceback.print_exception(error)
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        message = f"{type(error).__name__}: {message} (at {place.filename}:{place.lineno})"
+    causes: dict[type, Cause] = {DivergedError: "diverged", DoesNotFitError: "too_big"}
+    outcome = Outcome(state="failed", error=_sendable(message), updates=updates, cause=causes.get(type(error), "error"))
+    blames_machine = isinstance(error, OSError) or any(sign in message for sign in _MACHINE_SIGNS)
+    return Ending(outcome, isinstance(error, InputError | UsageError), blames_machine)
 
 
-def _end_with_parent() -> None:
-    if (parent := multiprocessing.parent_process()) is not None:
-        parent.join()
-        os.killpg(0, signal.SIGKILL)
+def _sendable(text: str) -> str:
+    """A file name that is not UTF-8 cannot go into JSON as it is."""
+    return text.encode(errors="replace").decode()
 
 
 def _redirect_output(log: Path | None) -> None:
@@ -92,7 +87,7 @@ def _forward_notes(channel: Channel) -> None:
     class Notes(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             if os.environ.get("LOCAL_RANK", "0") == "0" and not getattr(record, "is_plan", False):
-                channel.send(Progress(note=record.getMessage()))
+                channel.send(Progress(note=_sendable(record.getMessage()[:_LONGEST])))
 
     for logger in map(logging.getLogger, ("isobatch", "isosweep")):
         logger.handlers, logger.propagate = [Notes()], False

@@ -1,10 +1,10 @@
-"""What a trial process is asked to do, and what it can answer besides the controller's own messages."""
+"""What a trial process is asked to do, and what it finds."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from isosweep.protocol import Tracking
+from isosweep.protocol.agents import Tracking
 from isosweep.sweepfile.schema import Params, Sweep
 
 
@@ -21,7 +21,8 @@ class Resources:
 
 @dataclass(frozen=True)
 class Job:
-    action: Literal["train", "probe", "verify"]
+    action: Literal["train", "rehearse", "probe", "verify"]
+    """`rehearse` makes one update, to show whether this machine can."""
     sweep: Sweep
     number: int
     params: Params
@@ -30,6 +31,9 @@ class Job:
     """For the trial's own files, and offline W&B runs."""
     tracking: Tracking | None = None
     agent: str | None = None
+    checkpoints: Path | None = None
+    """The folder to save them in."""
+    resume_from: Path | None = None
 
 
 @dataclass(frozen=True)

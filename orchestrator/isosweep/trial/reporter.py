@@ -10,13 +10,13 @@ from lightning.pytorch.loggers import Logger
 
 from isobatch import BatchPlan, DivergedError
 from isosweep.errors import InputError, suggest
-from isosweep.protocol import Outcome, Progress, Report
+from isosweep.protocol.agents import Outcome, Progress, Report
 from isosweep.sweepfile.schema import Sweep
 from isosweep.tracking.run import Run
-from isosweep.trial.entry import Channel
+from isosweep.trial.channel import Alive, Channel
 
 NEVER = 2**62
-_NEWS_SECONDS = 1
+_NEWS_SECONDS = 0.25
 
 
 class Reporter(Callback):
@@ -26,22 +26,36 @@ class Reporter(Callback):
         self._metric, self._channel, self.run = sweep.metric, channel, run
         self._max_updates, self._due = max_updates, sweep.training.validation_updates(max_updates)
         self._values: list[float] = []
+        self._validated_at = -1
         self._pruned = False
         self._plan: BatchPlan | None = None
         self._told_at = 0.0
         self.updates = 0
 
-    def outcome(self) -> Outcome:
-        if self._pruned:
+    @property
+    def has_just_validated(self) -> bool:
+        return self._validated_at == self.updates
+
+    def is_at_result(self, is_last: bool) -> bool:
+        """Whether the present weights gave what is, so far, the trial's value."""
+        is_result = self._values[-1:] == [self._best()] if self._metric.summary == "best" else is_last
+        return self.has_just_validated and is_result and not self._pruned
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"updates": self.updates, "values": list(self._values)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.updates, self._values = state_dict["updates"], list(state_dict["values"])
+
+    def outcome(self, pruned: bool = False) -> Outcome:
+        if self._pruned or pruned:
             return Outcome(state="pruned", value=self._values[-1], updates=self.updates)
         if not self._values:
             raise InputError(
                 f"Training ended after {self.updates} updates, before any validation. Is the loader empty?"
             )
-        best = min(self._values, key=lambda value: value * self._metric.sign)
-        return Outcome(
-            state="complete", value=best if self._metric.summary == "best" else self._values[-1], updates=self.updates
-        )
+        value = self._best() if self._metric.summary == "best" else self._values[-1]
+        return Outcome(state="complete", value=value, updates=self.updates)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: LightningModule) -> None:
         if not trainer.fit_loop.epoch_loop.batch_progress.current.ready:
@@ -56,6 +70,10 @@ class Reporter(Callback):
         if due and not (trainer.enable_validation and sum(trainer.num_val_batches)):
             self._report(trainer)
 
+    def on_validation_batch_end(self, trainer: Any, pl_module: LightningModule, *step: Any) -> None:
+        if self.run is not None:
+            self._show_life()
+
     def on_validation_end(self, trainer: Any, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
             self._report(trainer)
@@ -68,9 +86,15 @@ class Reporter(Callback):
             self._channel.send(Progress(plan=str(plan), split_invariant=trainer.split_invariant, **shape))
             limits = {"max_micro_batch": plan.max_micro_batch, "world_size": plan.world_size}
             run.configure({**shape, **limits, "split_invariant": trainer.split_invariant})
+        self._show_life()
+
+    def _show_life(self) -> None:
         if time.monotonic() - self._told_at > _NEWS_SECONDS:
             self._told_at = time.monotonic()
-            self._channel.send(Progress(updates=self.updates))
+            self._channel.send(Alive(self.updates))
+
+    def _best(self) -> float | None:
+        return min(self._values, key=lambda value: value * self._metric.sign, default=None)
 
     def _report(self, trainer: Any) -> None:
         logged = {name: float(value) for name, value in trainer.callback_metrics.items() if value.numel() == 1}
@@ -87,6 +111,7 @@ class Reporter(Callback):
             self._pruned = trainer.strategy.broadcast(self.run is not None and self._channel.ask(report).prune)
             if self._pruned:
                 break
+        self._validated_at = self.updates
         trainer.should_stop |= self._pruned or self.updates >= self._max_updates
 
 

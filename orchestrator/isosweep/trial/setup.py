@@ -1,8 +1,6 @@
 """From a job to the user's module, its data and a trainer."""
 
 import logging
-import os
-import re
 import sys
 import warnings
 from collections.abc import Callable
@@ -19,6 +17,7 @@ from lightning.pytorch import LightningDataModule, LightningModule, seed_everyth
 import isobatch
 from isosweep.errors import InputError
 from isosweep.sweepfile.schema import BUILT_IN_RECIPES
+from isosweep.sweepfile.variables import expanded
 from isosweep.trial.job import Job
 
 log = logging.getLogger("isosweep")
@@ -35,7 +34,7 @@ class Built:
 
 def build(job: Job) -> Built:
     _prepare_process(job)
-    config = _expanded(job.sweep.recipe_config(job.params))
+    config = expanded(job.sweep.recipe_config(job.params))
     if (scaling := job.sweep.training.lr_scaling).rule != "none":
         rule = _function(scaling.rule, "lr_scaling") if ":" in scaling.rule else scaling.rule
         sampled, notional, reference = config["lr"], config["notional_batch"], scaling.reference_batch or 0
@@ -64,6 +63,8 @@ def build(job: Job) -> Built:
 def make_trainer(job: Job, built: Built, **arguments: Any) -> isobatch.Trainer:
     training, resources = job.sweep.training, job.resources
     limits = [limit for limit in (training.max_micro_batch, resources.max_micro_batch) if limit is not None]
+    # Under manual optimisation Lightning counts each optimizer's steps, so the reporter ends the run instead.
+    max_steps = built.config["max_updates"] if built.module.automatic_optimization else -1
     return isobatch.Trainer(
         max_micro_batch=min(limits, default=None),
         memory_limit=resources.memory_limit,
@@ -72,14 +73,11 @@ def make_trainer(job: Job, built: Built, **arguments: Any) -> isobatch.Trainer:
         devices=resources.ranks,
         plugins=[LightningEnvironment()],  # our ranks are already running, whatever Slurm's variables suggest
         precision=training.precision,
-        # Under manual optimisation Lightning counts each optimizer's steps, so the reporter ends the run instead.
-        max_steps=built.config["max_updates"] if built.module.automatic_optimization else -1,
-        max_epochs=-1,
         default_root_dir=job.folder,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-        **{"logger": False, **arguments},
+        **{"logger": False, "max_steps": max_steps, "max_epochs": -1, **arguments},
     )
 
 
@@ -91,22 +89,6 @@ def _prepare_process(job: Job) -> None:
         logging.getLogger(name).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
     warnings.filterwarnings("ignore", ".*LeafSpec")
-
-
-def _expanded(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _expanded(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_expanded(item) for item in value]
-    return re.sub(r"\$\{envvar:(\w+)\}", _variable, value) if isinstance(value, str) else value
-
-
-def _variable(match: re.Match[str]) -> str:
-    if match[1] not in os.environ:
-        raise InputError(
-            f"The sweep uses {match[0]}, but {match[1]} is not set here. Export it before starting the agent."
-        )
-    return os.environ[match[1]]
 
 
 def _function(path: str, key: str) -> Callable[..., Any]:

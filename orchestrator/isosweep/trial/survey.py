@@ -3,7 +3,7 @@
 import os
 from importlib import import_module, metadata
 
-from isosweep.trial.entry import Channel
+from isosweep.trial.channel import Channel
 from isosweep.trial.job import Gpu, Survey
 
 

@@ -30,7 +30,7 @@ class Guard:
     def __init__(self, scaler: GradScaler | None) -> None:
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._scale_before: float | None = None
-        self._in_a_row: dict[object, int] = {}
+        self.in_a_row: dict[object, int] = {}
         self.skipped = 0
 
     @property
@@ -64,7 +64,7 @@ class Guard:
 
     def accept(self, lane: object) -> None:
         self._scale_before = None
-        self._in_a_row.pop(lane, None)
+        self.in_a_row.pop(lane, None)
 
     def skip(self, lane: object, parameters: Sequence[Tensor], update: int) -> None:
         """Leave gradients from which the optimizer changes nothing. The update still counts, as does its schedule."""
@@ -73,8 +73,8 @@ class Guard:
             self._scale_before = None
         self.blank(parameters)
         self.skipped += 1
-        self._in_a_row[lane] = self._in_a_row.get(lane, 0) + 1
-        if self._in_a_row[lane] >= DIVERGED_AFTER:
+        self.in_a_row[lane] = self.in_a_row.get(lane, 0) + 1
+        if self.in_a_row[lane] >= DIVERGED_AFTER:
             raise DivergedError(
                 f"Training diverged: the loss or gradient was not finite for {DIVERGED_AFTER} updates in a row, up to "
                 f"update {update + 1}. Lower the learning rate, clip the gradients, or look for NaN in the data."

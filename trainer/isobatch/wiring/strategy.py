@@ -21,6 +21,7 @@ from isobatch.memory import memory_of
 from isobatch.step.ranks import Ranks
 from isobatch.step.runner import Runner
 from isobatch.wiring import loaders
+from isobatch.wiring.course import Start
 
 _USE_ACCUMULATE = (
     "This module optimises manually, so its own backward pass would see the whole notional batch on the host. "
@@ -40,6 +41,8 @@ class Splitting(Strategy):
     engine: Engine | None = None
     trained: Engine | None = None
     """The engine of the latest `fit`, which a later `validate` or `test` does not replace."""
+    start: Start | None = None
+    """Set for a run that can be resumed."""
     _share = Share(None)
     _loader_index = 0
     _calls = 0
@@ -80,7 +83,7 @@ class Splitting(Strategy):
 
     def process_dataloader(self, dataloader: object) -> object:
         trainer = self.lightning_module.trainer if self.lightning_module is not None else None
-        return dataloader if trainer is None else loaders.prepare(dataloader, trainer)
+        return dataloader if trainer is None else loaders.prepare(dataloader, trainer, self.start)
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         if self.engine is None or self.module.trainer.predicting or batch is None:

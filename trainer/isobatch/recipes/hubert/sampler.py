@@ -1,8 +1,9 @@
 """Which audio goes in which update. A batch follows from (seed, update) alone, never from memory or world size."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,7 +28,7 @@ class Example:
     """What layer drop follows from, shared by the whole update. None keeps every layer."""
 
 
-class UpdateSampler:
+class UpdateSampler(Sequence[list[Example]]):
     """Batches of clips of similar length, cropped so that each holds exactly the notional batch."""
 
     def __init__(self, clips: Sequence[Labelled], seconds: float, updates: int, seed: int) -> None:
@@ -42,8 +43,9 @@ class UpdateSampler:
     def __len__(self) -> int:
         return self._updates
 
-    def __iter__(self) -> Iterator[list[Example]]:
-        return (self.batch(update) for update in range(self._updates))
+    def __getitem__(self, update: Any) -> Any:
+        """Being a sequence makes resuming a seek."""
+        return self.batch(range(self._updates)[update])
 
     def batch(self, update: int) -> list[Example]:
         epoch, position = divmod(update, self.per_epoch)

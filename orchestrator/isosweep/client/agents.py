@@ -1,0 +1,50 @@
+"""An agent's calls. `token` is an attempt's."""
+
+from collections.abc import Iterable, Iterator
+
+from isosweep.client.connection import Connection
+from isosweep.protocol import agents
+from isosweep.protocol.records import Checkpoint
+
+_SYNC_SECONDS = 120
+"""For the controller's disk to take a large file."""
+
+
+class AgentClient(Connection):
+    role = "agent"
+
+    def lease(self, request: agents.LeaseRequest) -> agents.LeaseReply:
+        return agents.LeaseReply.model_validate(self._call("POST", "leases", request, wait=request.wait))
+
+    def leave(self, agent_id: str) -> None:
+        self._call("DELETE", f"agents/{agent_id}", timeout=2)
+
+    def heartbeat(self, token: str, beat: agents.Heartbeat, timeout: float = 5) -> agents.Renewal:
+        answer = self._call("POST", "attempt/heartbeat", beat, attempt=token, timeout=timeout)
+        return agents.Renewal.model_validate(answer)
+
+    def progress(self, token: str, news: agents.Progress) -> None:
+        self._call("POST", "attempt/progress", news, attempt=token)
+
+    def report(self, token: str, report: agents.Report) -> agents.Verdict:
+        return agents.Verdict.model_validate(self._call("POST", "attempt/report", report, attempt=token))
+
+    def control(self, token: str) -> agents.Control:
+        return agents.Control.model_validate(self._call("GET", "attempt/control", attempt=token))
+
+    def finish(self, token: str, outcome: agents.Outcome) -> agents.Receipt:
+        return agents.Receipt.model_validate(self._call("POST", "attempt/outcome", outcome, attempt=token))
+
+    def upload(self, token: str, point: Checkpoint, chunks: Iterable[bytes]) -> agents.Receipt:
+        options = {"params": point.model_dump(), "content": chunks}
+        answer = self._call("PUT", "attempt/checkpoint", None, _SYNC_SECONDS, attempt=token, **options)
+        return agents.Receipt.model_validate(answer)
+
+    def register(self, token: str, point: Checkpoint) -> agents.Receipt:
+        return agents.Receipt.model_validate(self._call("POST", "attempt/checkpoint", point, attempt=token))
+
+    def checkpoint(self, token: str, name: str) -> Iterator[bytes]:
+        return self._download("attempt/checkpoint", attempt=token, params={"name": name})
+
+    def add_log(self, token: str, offset: int, data: bytes) -> None:
+        self._call("PUT", "attempt/log", attempt=token, params={"offset": offset}, content=data)

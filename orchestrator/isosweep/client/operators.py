@@ -1,0 +1,40 @@
+"""The commands' calls. Those that read have the same form as `store.results.Results`."""
+
+from collections.abc import Iterator
+
+from isosweep.client.connection import Connection
+from isosweep.protocol.operators import Accepted, Action, AgentRecord, Done, Feed, Instruction, LogPiece, Submission
+from isosweep.protocol.records import Holdings, SweepStatus, TrialRecord
+
+
+class OperatorClient(Connection):
+    role = "operator"
+
+    def submit(self, submission: Submission) -> Accepted:
+        return Accepted.model_validate(self._call("POST", "sweeps", submission, wait=60))
+
+    def steer(self, action: Action, instruction: Instruction) -> Done:
+        return Done.model_validate(self._call("POST", f"actions/{action}", instruction, wait=60))
+
+    def feed(self, sweep: str, after: int, wait: float) -> Feed:
+        query = {"sweep": sweep, "after": after, "wait": wait}
+        return Feed.model_validate(self._call("GET", "feed", wait=wait, params=query))
+
+    def agents(self) -> list[AgentRecord]:
+        return [AgentRecord.model_validate(row) for row in self._call("GET", "agents")]
+
+    def status(self, sweep: str | None) -> SweepStatus:
+        return SweepStatus.model_validate(self._call("GET", "status", params={"sweep": sweep}))
+
+    def trials(self, sweep: str | None) -> list[TrialRecord]:
+        return [TrialRecord.model_validate(row) for row in self._call("GET", "trials", params={"sweep": sweep})]
+
+    def log(self, sweep: str, trial: int, attempt: int, offset: int) -> LogPiece:
+        query = {"sweep": sweep, "trial": trial, "attempt": attempt, "offset": offset}
+        return LogPiece.model_validate(self._call("GET", "log", params=query))
+
+    def holdings(self, sweep: str, trial: int) -> Holdings:
+        return Holdings.model_validate(self._call("GET", "holdings", params={"sweep": sweep, "trial": trial}))
+
+    def checkpoint(self, sweep: str, trial: int, name: str) -> Iterator[bytes]:
+        return self._download("checkpoint", params={"sweep": sweep, "trial": trial, "name": name})

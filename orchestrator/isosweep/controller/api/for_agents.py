@@ -1,0 +1,109 @@
+"""Routes that agents call. Those under /attempt act only on the trial that their Attempt-Token holds."""
+
+import asyncio
+import threading
+from typing import Annotated
+
+from fastapi import APIRouter, Header, HTTPException, Query, Request
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import FileResponse
+
+from isosweep.controller import dispatch
+from isosweep.controller.controller import Controller
+from isosweep.controller.signal import long_poll
+from isosweep.protocol import agents
+from isosweep.protocol.records import Checkpoint
+
+UPLOAD = "/attempt/checkpoint"
+_WRITE_BYTES = 2**20
+
+Token = Annotated[str, Header(alias="Attempt-Token", max_length=64)]
+
+
+def lease_routes(controller: Controller, closing: threading.Event) -> APIRouter:
+    router = APIRouter()
+    turn = asyncio.Semaphore(2)  # a crowd that wants trials must not take the threads that reports need
+
+    @router.post("/leases")
+    async def lease(asked: agents.LeaseRequest, request: Request) -> agents.LeaseReply:
+        async def look() -> agents.LeaseReply | None:
+            async with turn:
+                if closing.is_set() or await request.is_disconnected():  # a lease for nobody would have to expire
+                    return None
+                controller.roster.hear(asked.agent)
+                return await run_in_threadpool(dispatch.lease, controller, asked)
+
+        def is_answer(reply: agents.LeaseReply | None) -> bool:
+            return reply != agents.LeaseReply()
+
+        wait = min(asked.wait, controller.leases.seconds / 2)  # an idle agent is known to be alive by asking again
+        return await long_poll(controller.services.work, look, is_answer, wait) or agents.LeaseReply()
+
+    @router.delete("/agents/{agent_id}", status_code=204)
+    async def leave(agent_id: str) -> None:
+        controller.roster.remove(agent_id)
+
+    return router
+
+
+def attempt_routes(controller: Controller) -> APIRouter:
+    router = APIRouter(prefix="/attempt")
+
+    @router.post("/heartbeat")
+    async def heartbeat(token: Token, beat: agents.Heartbeat) -> agents.Renewal:
+        renewal = dispatch.heartbeat(controller, token, beat)  # here, since it must not queue for a thread
+        return renewal or await run_in_threadpool(dispatch.confirm, controller, token)
+
+    @router.post("/progress", status_code=204)
+    def progress(token: Token, news: agents.Progress) -> None:
+        dispatch.progress(controller, token, news)
+
+    @router.post("/report")
+    def report(token: Token, validation: agents.Report) -> agents.Verdict:
+        return dispatch.report(controller, token, validation)
+
+    @router.get("/control")
+    def control(token: Token) -> agents.Control:
+        return dispatch.control(controller, token)
+
+    @router.post("/outcome")
+    def finish(token: Token, outcome: agents.Outcome) -> agents.Receipt:
+        return dispatch.finish(controller, token, outcome)
+
+    return router
+
+
+def file_routes(controller: Controller) -> APIRouter:
+    router = APIRouter()
+
+    @router.put(UPLOAD)
+    async def upload(token: Token, point: Annotated[Checkpoint, Query()], request: Request) -> agents.Receipt:
+        """The body is the file."""
+        await run_in_threadpool(dispatch.confirm, controller, token)
+        with controller.services.archive.receiving(point) as draft:
+            pending = bytearray()
+            async for chunk in request.stream():
+                pending += chunk
+                if len(pending) >= _WRITE_BYTES or not chunk:
+                    await asyncio.to_thread(draft.write, bytes(pending))
+                    pending.clear()
+            await asyncio.to_thread(draft.seal)
+            return await run_in_threadpool(dispatch.add_checkpoint, controller, token, point, draft)
+
+    @router.post(UPLOAD)
+    def register(token: Token, point: Checkpoint) -> agents.Receipt:
+        """For a file that the agent has put at the sweep's checkpoint_url."""
+        return dispatch.add_checkpoint(controller, token, point, None)
+
+    @router.get(UPLOAD, response_class=FileResponse)
+    def download(token: Token, name: str) -> FileResponse:
+        if (path := dispatch.checkpoint_file(controller, token, name)) is None:
+            raise HTTPException(404, "The controller has no such file.")
+        return FileResponse(path)
+
+    @router.put("/attempt/log", status_code=204)
+    async def log(token: Token, offset: Annotated[int, Query(ge=0)], request: Request) -> None:
+        """The body is a piece of the trial's output."""
+        await run_in_threadpool(dispatch.add_log, controller, token, offset, await request.body())
+
+    return router

@@ -1,0 +1,179 @@
+"""What agents ask of the controller. Each call may be repeated, since its reply may have been lost."""
+
+import time
+from collections import Counter
+from pathlib import Path
+
+from isosweep.controller import endings
+from isosweep.controller.controller import Controller
+from isosweep.controller.leases import Lease, StaleAttempt
+from isosweep.controller.running import RunningSweep
+from isosweep.errors import InputError
+from isosweep.protocol.agents import (
+    Assignment,
+    Control,
+    Heartbeat,
+    LeaseReply,
+    LeaseRequest,
+    Outcome,
+    Progress,
+    Receipt,
+    Renewal,
+    Report,
+    Tracking,
+    Verdict,
+)
+from isosweep.protocol.records import Checkpoint
+from isosweep.store.archive import Draft, checkpoint_path
+
+
+def lease(controller: Controller, request: LeaseRequest) -> LeaseReply:
+    """A trial from the sweep that holds the fewest devices, or has waited longest, of those that the agent can run."""
+    agent = request.agent
+    if request.exit_when_done:
+        controller.roster.leaving.add(agent.id)
+    with controller.changing():
+        if controller.leases.get(request.token):
+            return LeaseReply(assignment=_assignment(controller, request))
+        sweeps = [sweep for sweep in controller.sweeps.values() if not sweep.ended and sweep.answers_to(agent.sweep)]
+        sources = [sweep.source for sweep in sweeps if sweep.source]
+        if any(source.key not in agent.code for source in sources):
+            return LeaseReply(sources=sources)
+        for sweep in _in_turn(controller, [sweep for sweep in sweeps if sweep.stored.state != "paused"]):
+            if objection := sweep.objection(agent):
+                sweep.journal.add(f"{agent.name} takes no trial: {objection}", once=True)
+            elif _grant(controller, sweep, request):
+                return LeaseReply(assignment=_assignment(controller, request))
+        return LeaseReply(done=_dismiss(controller, request))
+
+
+def heartbeat(controller: Controller, token: str, beat: Heartbeat) -> Renewal | None:
+    """Takes no lock. None if the lease is not in memory, and then `confirm` says why."""
+    if (held := controller.leases.get(token)) is None:
+        return None
+    controller.leases.renew(held)
+    controller.roster.hear(beat.agent)
+    held.agent, held.unwritten = beat.agent, (beat.updates, beat.seconds)
+    return Renewal(next_seconds=controller.leases.heartbeat_seconds)
+
+
+def confirm(controller: Controller, token: str) -> Renewal:
+    with controller.changing():
+        controller.held(token)
+    return Renewal(next_seconds=controller.leases.heartbeat_seconds)
+
+
+def progress(controller: Controller, token: str, news: Progress) -> None:
+    with controller.changing():
+        held, sweep, _ = controller.held(token)
+        if values := news.fields:
+            controller.note(held, **values)
+        if news.plan:
+            sweep.journal.add(f"trial {held.number}: {news.plan}")
+        if news.note:
+            sweep.journal.add(news.note, once=True)
+
+
+def report(controller: Controller, token: str, validation: Report) -> Verdict:
+    """A validation that is done again after a resume keeps its first value, as in Optuna."""
+    with controller.changing():
+        held, sweep, trial = controller.held(token)
+        if validation.step > len(trial.curve):
+            raise InputError(f"Validation {validation.step} came before validation {len(trial.curve)}.")
+        if validation.step == len(trial.curve):
+            values = validation.model_dump(exclude={"step"})
+            trial = controller.note(held, curve=[*trial.curve, validation.value], **values)
+        return Verdict(prune=validation.step == len(trial.curve) - 1 and sweep.search.should_prune(held.number))
+
+
+def control(controller: Controller, token: str) -> Control:
+    with controller.changing():
+        return Control(params=controller.held(token)[1].tally.control)
+
+
+def add_checkpoint(controller: Controller, token: str, point: Checkpoint, draft: Draft | None) -> Receipt:
+    """`draft` is its file, unless that is at the sweep's own URL."""
+    with controller.changing():
+        held, sweep, trial = controller.held(token)
+        if point.attempt != trial.attempts or (draft is None) == (sweep.spec.training.checkpoint_url is None):
+            raise InputError("This checkpoint is of another attempt, or was not put where the sweep keeps them.")
+        if draft is not None:
+            controller.services.archive.keep(draft, trial, point)
+        trial = controller.note(held, **endings.with_checkpoint(trial, point))
+        return Receipt(trial=trial.record, untidy=sweep.take_untidy(trial.number))
+
+
+def checkpoint_file(controller: Controller, token: str, name: str) -> Path | None:
+    with controller.changing():
+        return checkpoint_path(controller.home, controller.held(token)[2], name)
+
+
+def add_log(controller: Controller, token: str, offset: int, data: bytes) -> None:
+    with controller.changing():
+        trial = controller.held(token)[2]
+    controller.services.archive.write_log(trial, offset, data)
+
+
+def finish(controller: Controller, token: str, outcome: Outcome) -> Receipt:
+    with controller.changing():
+        if controller.leases.get(token) is None and (ended := controller.services.reader.attempt(token)):
+            if ended.ending == outcome.state:
+                stored = controller.services.reader.sweep(ended.sweep)
+                return Receipt(trial=controller.services.reader.trial(stored, ended.number).record)
+            if ended.ending is not None:
+                raise StaleAttempt
+        held, sweep, _ = controller.held(token)
+        trial = controller.end(held, outcome.state, outcome)
+        done = held.asked is not None and _dismiss(controller, held.asked)
+        return Receipt(trial=trial.record, untidy=sweep.take_untidy(), done=done)
+
+
+def _in_turn(controller: Controller, sweeps: list[RunningSweep]) -> list[RunningSweep]:
+    devices: Counter[str] = Counter()
+    for held in controller.leases if len(sweeps) > 1 else ():
+        devices[held.sweep] += held.devices
+    return sorted(sweeps, key=lambda sweep: (devices[sweep.name], sweep.served_at))
+
+
+def _grant(controller: Controller, sweep: RunningSweep, request: LeaseRequest) -> bool:
+    agent, services = request.agent, controller.services
+    if not (sweep.tally.queued or sweep.wants_more) or services.reader.attempt(request.token) is not None:
+        return False  # the second: its lease ran out before the reply got through, and the agent will ask afresh
+    if (trial := sweep.next_for(agent)) is None:
+        return False
+    devices = agent.devices_for(sweep.spec)
+    trial = sweep.put(services.writer.lease(trial, request.token, agent.name, devices))
+    controller.leases.add(Lease(request.token, sweep.name, trial.number, devices))
+    sweep.served_at = time.monotonic()
+    origin = trial.sampler if trial.attempts == 1 else f"attempt {trial.attempts}, from update {trial.updates}"
+    sweep.journal.add(f"trial {trial.number} started on {agent.name} ({origin}): {trial.settings}")
+    return True
+
+
+def _assignment(controller: Controller, request: LeaseRequest) -> Assignment:
+    held, sweep, trial = controller.held(request.token)
+    held.agent, held.asked = request.agent, request
+    where = {key: value for key, value in (sweep.stored.wandb or {}).items() if key != "url"}
+    return Assignment(
+        token=held.token,
+        sweep=sweep.spec,
+        number=trial.number,
+        attempt=trial.attempts,
+        params=trial.params,
+        tracking=Tracking(run_id=trial.run_id, **where),
+        source=sweep.source,
+        holdings=trial.holdings(sweep.spec),
+        seconds=trial.seconds,
+        lease_seconds=controller.leases.seconds,
+    )
+
+
+def _dismiss(controller: Controller, request: LeaseRequest) -> bool:
+    """Whether to tell the agent that it may exit."""
+    name, reader = request.agent.sweep, controller.services.reader
+    if not request.exit_when_done or not controller.all_ended(name):
+        return False
+    known = reader.names() if name is None else reader.family(name)
+    if known:
+        controller.roster.leaving.discard(request.agent.id)
+    return bool(known)

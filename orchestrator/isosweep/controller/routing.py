@@ -1,0 +1,54 @@
+"""Which of a sweep's trials an agent may take. It lives in memory: after a restart, failing again costs nothing."""
+
+import time
+from collections.abc import Sequence
+
+from isosweep.protocol.agents import AgentInfo, Source
+from isosweep.store.rows import StoredTrial
+from isosweep.sweepfile.schema import Sweep
+
+BENCH_SECONDS = 600
+
+
+class Routing:
+    def __init__(self) -> None:
+        self._benched: dict[str, tuple[float, str]] = {}
+        self._failed_on: dict[int, set[str]] = {}
+        self._stranded_since: dict[int, float] = {}
+
+    def bench(self, agent: AgentInfo, reason: str) -> None:
+        self._benched[agent.id] = (time.monotonic() + BENCH_SECONDS, reason)
+
+    def benched(self, agent: AgentInfo) -> str | None:
+        until, reason = self._benched.get(agent.id, (0, ""))
+        return reason if time.monotonic() < until else None
+
+    def doubt(self, trial: StoredTrial, agent: AgentInfo) -> None:
+        """The trial failed there at its start, before any trial had shown that the sweep can train at all."""
+        self._failed_on.setdefault(trial.number, set()).add(agent.id)
+
+    def drop_doubts(self) -> bool:
+        """Returns whether there were any."""
+        had, self._failed_on = bool(self._failed_on), {}
+        return had
+
+    def objection(self, agent: AgentInfo, sweep: Sweep, source: Source | None) -> str | None:
+        """Why the agent takes none of the sweep's trials."""
+        if sweep.training.precision not in agent.precisions:
+            return f"its device cannot run {sweep.training.precision}"
+        if source is not None and (difference := agent.code.get(source.key)):
+            return difference
+        if reason := self.benched(agent):
+            return f"it is benched, because a trial that runs elsewhere fails there. {reason}"
+        return None
+
+    def may_take(self, agent: AgentInfo, trial: StoredTrial) -> bool:
+        fits = trial.outgrew is None or agent.memory > trial.outgrew
+        return fits and agent.id not in self._failed_on.get(trial.number, ())
+
+    def stranded(self, failed: Sequence[StoredTrial], agents: Sequence[AgentInfo], grace: float) -> list[StoredTrial]:
+        """Those of `failed` that none of `agents` has been able to take for `grace` seconds."""
+        now, before = time.monotonic(), self._stranded_since
+        alone = [trial for trial in failed if not any(self.may_take(agent, trial) for agent in agents)]
+        self._stranded_since = {trial.number: before.get(trial.number, now) for trial in alone}
+        return [trial for trial in alone if now - self._stranded_since[trial.number] >= grace]

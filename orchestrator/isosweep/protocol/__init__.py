@@ -1,0 +1,1 @@
+"""What the controller, agents and commands say to each other, as JSON."""

@@ -1,0 +1,109 @@
+"""Trials, sweeps and checkpoints, as everyone sees them."""
+
+from typing import Annotated, Literal, get_args
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from isosweep.sweepfile.schema import Params
+
+TrialState = Literal["queued", "running", "complete", "pruned", "failed", "cancelled"]
+SweepState = Literal["running", "paused", "stopping", "finished", "stopped", "cancelled", "failed"]
+TRIAL_STATES: tuple[TrialState, ...] = get_args(TrialState)
+OPEN_STATES: tuple[SweepState, ...] = ("running", "paused", "stopping")
+
+MAX_BODY_BYTES = 2 * 2**20
+MAX_LOG_BYTES = 16 * 2**20
+LOG_TAIL = "\nIts output ended:\n"
+"""In a trial's error, what comes between the cause and the end of the log."""
+
+Whole = Annotated[int, Field(ge=0, lt=2**63)]
+Label = Annotated[str, Field(min_length=1, max_length=256)]
+Code = dict[str, str]
+"""The SHA-256 of each of a recipe's source files, by module name."""
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class TrialRecord(Message):
+    number: int
+    state: TrialState
+    params: Params
+    value: float | None = None
+    micro_batch: int | float | None = None
+    accumulation_steps: int | None = None
+    updates: int = 0
+    attempts: int = 0
+    agent: str | None = None
+    error: str | None = None
+    sampler: str | None = None
+    """What chose the parameters: random, tpe, grid, enqueue or retry."""
+    retry_of: int | None = None
+    split_invariant: bool | None = None
+    metrics: dict[str, float] = Field(default_factory=dict)
+    """Everything that the module had logged at the latest validation."""
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state not in ("queued", "running")
+
+    @property
+    def settings(self) -> str:
+        """The parameters, in a line."""
+        return " ".join(
+            f"{k}={f'{v:.4g}' if isinstance(v, float) else v}" for k, v in self.params.items() if v is not None
+        )
+
+    @property
+    def reason(self) -> str:
+        """The error without the log."""
+        return (self.error or "").partition(LOG_TAIL)[0]
+
+    def summary(self, metric: str) -> str:
+        """How its latest attempt ended."""
+        if self.state == "queued":
+            return f"trial {self.number} will run again: {self.reason or 'it was handed back.'}"
+        if self.state == "failed":
+            return f"trial {self.number} failed: {self.reason}"
+        value = "" if self.value is None else f": {metric} {self.value:.6g}"
+        return f"trial {self.number} {self.state} after {self.updates} updates{value}"
+
+
+class SweepStatus(Message):
+    name: str
+    state: SweepState
+    counts: dict[TrialState, int]
+    best: TrialRecord | None
+    wandb_url: str | None
+    metric: str
+    run_cap: int | None
+    device_hours: float
+    limit: str | None = None
+    """Which limit has ended it, such as run_cap."""
+    error: str | None = None
+
+
+class Checkpoint(Message):
+    attempt: Whole
+    updates: Whole
+    size: Whole
+    sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+    resumable: bool
+    """False for the one that is taken when training has ended."""
+    is_result: bool
+    """Whether its weights gave what is, so far, the trial's value."""
+
+    @property
+    def name(self) -> str:
+        """In the trial's folder. It is made of numbers alone, so it cannot lead out of there."""
+        return f"attempt{self.attempt}-update{self.updates}.ckpt"
+
+
+class Holdings(Message):
+    """A trial's checkpoints. Any other file in its folder may be deleted."""
+
+    url: str | None
+    """The sweep's `checkpoint_url`; None if the controller keeps them."""
+    folder: Annotated[str, Field(pattern="^[0-9a-f]+$")]
+    checkpoints: list[Checkpoint]

@@ -1,0 +1,100 @@
+"""Reading a database, which needs no controller."""
+
+from typing import Any
+
+from sqlalchemy import func, select
+
+from isosweep.errors import InputError, suggest
+from isosweep.protocol.records import OPEN_STATES, TRIAL_STATES, SweepStatus
+from isosweep.store.database import Database, migrate
+from isosweep.store.rows import StoredAttempt, StoredSweep, StoredTrial
+from isosweep.store.tables import attempts, sweeps, trials
+
+
+class Reader:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self._engine = database.engine()
+        migrate(database, self._engine)
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    def names(self) -> list[str]:
+        return [row.name for row in self._rows(select(sweeps.c.name))]
+
+    def sweep(self, name: str | None = None) -> StoredSweep:
+        """By name, or else the one launched last."""
+        query = select(sweeps).order_by(sweeps.c.launched_at.desc()).limit(1)
+        for found in self._sweeps(query if name is None else query.where(sweeps.c.name == name)):
+            return found
+        if names := self.names():
+            raise InputError(f"There is no sweep named {name!r}. {suggest(name, names)}")
+        raise InputError("There are no sweeps yet. Start one with `sweep launch FILE`.")
+
+    def family(self, name: str) -> list[StoredSweep]:
+        """The sweeps that were launched under this name, the latest first."""
+        query = select(sweeps).where((sweeps.c.family == name) | (sweeps.c.name == name))
+        return self._sweeps(query.order_by(sweeps.c.id.desc()))
+
+    def open_sweeps(self) -> list[StoredSweep]:
+        return self._sweeps(select(sweeps).where(sweeps.c.state.in_(OPEN_STATES)).order_by(sweeps.c.id))
+
+    def trials(self, sweep_id: int, *states: str) -> list[StoredTrial]:
+        query = select(trials).where(trials.c.sweep_id == sweep_id).order_by(trials.c.number)
+        return self._trials(query.where(trials.c.state.in_(states)) if states else query)
+
+    def trial(self, sweep: StoredSweep, number: int) -> StoredTrial:
+        query = select(trials).where(trials.c.sweep_id == sweep.id, trials.c.number == min(number, 2**31 - 1))
+        for found in self._trials(query):
+            return found
+        raise InputError(f"Sweep {sweep.spec.name} has no trial {number}. `sweep trials` lists them.")
+
+    def status(self, name: str | None = None) -> SweepStatus:
+        sweep = self.sweep(name)
+        own, metric = trials.c.sweep_id == sweep.id, sweep.spec.metric
+        tally = select(trials.c.state, func.count(), func.sum(trials.c.device_seconds)).where(own).group_by("state")
+        totals = self._rows(tally)
+        complete = select(trials).where(own, trials.c.state == "complete")
+        best = self._trials(complete.order_by(trials.c.value * metric.sign, "number").limit(1))
+        return SweepStatus(
+            name=sweep.spec.name,
+            state=sweep.state,
+            counts=dict.fromkeys(TRIAL_STATES, 0) | {row[0]: row[1] for row in totals},
+            best=best[0].record if best else None,
+            wandb_url=(sweep.wandb or {}).get("url"),
+            metric=metric.name,
+            run_cap=sweep.spec.trial_limit,
+            device_hours=sum(row[2] for row in totals) / 3600,
+            limit=sweep.ended_by,
+            error=sweep.error,
+        )
+
+    def held(self, sweep_id: int) -> list[StoredAttempt]:
+        return self._attempts(trials.c.sweep_id == sweep_id, trials.c.state == "running", attempts.c.ending.is_(None))
+
+    def attempt(self, token: str) -> StoredAttempt | None:
+        return next(iter(self._attempts(attempts.c.token == token)), None)
+
+    def census(self) -> dict[str, dict[str, int]]:
+        """How many sweeps and trials are in each state, and how many attempts have had each ending."""
+        columns = {"sweeps": sweeps.c.state, "trials": trials.c.state, "attempts": attempts.c.ending}
+        return {
+            name: {row[0]: row[1] for row in self._rows(select(column, func.count()).group_by(column)) if row[0]}
+            for name, column in columns.items()
+        }
+
+    def _attempts(self, *conditions: Any) -> list[StoredAttempt]:
+        columns = (sweeps.c.name, trials.c.number, attempts.c.agent, attempts.c.devices, attempts.c.ending)
+        query = select(attempts.c.token, *columns).select_from(attempts.join(trials).join(sweeps)).where(*conditions)
+        return [StoredAttempt(*row) for row in self._rows(query)]
+
+    def _sweeps(self, query: Any) -> list[StoredSweep]:
+        return [StoredSweep.model_validate(row._asdict()) for row in self._rows(query)]
+
+    def _trials(self, query: Any) -> list[StoredTrial]:
+        return [StoredTrial.model_validate(row._asdict()) for row in self._rows(query)]
+
+    def _rows(self, query: Any) -> list[Any]:
+        with self.database.used(), self._engine.connect() as connection:
+            return list(connection.execute(query))

@@ -1,0 +1,71 @@
+"""Rows of the tables, as objects."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import field_validator
+
+from isosweep.protocol.agents import Cause
+from isosweep.protocol.records import Checkpoint, Code, Holdings, Message, SweepState, TrialRecord
+from isosweep.sweepfile.schema import Sweep
+
+
+class StoredSweep(Message):
+    id: int
+    spec: Sweep
+    family: str
+    """The name that was asked for: "hubert" for "hubert-2"."""
+    fingerprint: str
+    """Of the file as it was launched. `sweep extend` changes `spec`, but not this."""
+    code: Code | None
+    state: SweepState
+    ended_by: str | None
+    error: str | None
+    forgiven: int
+    """The trials before this number do not count towards stopping a sweep whose first trials fail."""
+    wandb: dict[str, str] | None
+    created_at: float
+
+
+class StoredTrial(TrialRecord):
+    id: int
+    run_id: str
+    """Names its W&B run, and its folders of checkpoints and logs."""
+    curve: list[float]
+    """The metric at each validation."""
+    checkpoints: list[Checkpoint]
+    """Oldest first."""
+    seconds: float
+    device_seconds: float
+    strikes: int
+    """For attempts that were cut short since it last got further."""
+    outgrew: int | None
+    """The largest device memory in which it did not fit."""
+    cause: Cause | None
+
+    @field_validator("micro_batch")
+    @classmethod
+    def _whole_if_it_is(cls, size: float | None) -> Any:
+        return int(size) if size is not None and size == int(size) else size
+
+    @property
+    def is_extra(self) -> bool:
+        """Whether a user asked for it, so that it does not count against the cap."""
+        return self.sampler in ("enqueue", "retry")
+
+    @property
+    def record(self) -> TrialRecord:
+        return TrialRecord.model_construct(**{name: getattr(self, name) for name in TrialRecord.model_fields})
+
+    def holdings(self, sweep: Sweep) -> Holdings:
+        return Holdings(url=sweep.training.checkpoint_url, folder=self.run_id, checkpoints=self.checkpoints)
+
+
+@dataclass(frozen=True)
+class StoredAttempt:
+    token: str
+    sweep: str
+    number: int
+    agent: str
+    devices: int
+    ending: str | None

@@ -1,0 +1,177 @@
+"""A resumed run against an undisturbed one, with Lightning's own resume as the control."""
+
+import random
+from collections import deque
+from pathlib import Path
+
+import lightning
+import numpy as np
+import pytest
+import torch
+import torchmetrics
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import DataLoader, IterableDataset
+
+import isobatch
+from isobatch.resume.callback import Resumable
+from support.modules import Gan
+from support.training import Classifier, fitted, gap, ours, plain, table
+
+
+class Augmented:
+    def __init__(self, rows=50):
+        self.data = table(rows)
+
+    def __len__(self):
+        return len(self.data)
+
+    def __getitem__(self, index):
+        x, y = self.data[index]
+        return x * random.uniform(0.5, 1.5) + float(np.random.normal()) * torch.randn(6), y
+
+
+class Streamed(IterableDataset):
+    def __iter__(self):
+        return (Augmented()[index] for index in np.random.permutation(50))
+
+
+class Batched(Augmented):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return tuple(field[torch.randperm(50)[:10]] for field in self.data.tensors)
+
+
+def mixed(rows):
+    x, y = torch.utils.data.default_collate(rows)
+    return x + 0.1 * x[torch.randperm(len(x))], y
+
+
+LOADERS = {
+    "shuffled": lambda workers: DataLoader(Augmented(), 13, shuffle=True, num_workers=workers),
+    "own generator": lambda workers: DataLoader(
+        Augmented(), 13, True, generator=torch.Generator(), num_workers=workers, persistent_workers=workers > 0
+    ),
+    "random collate": lambda workers: DataLoader(table(50), 13, shuffle=True, collate_fn=mixed, num_workers=workers),
+    "whole batches": lambda workers: DataLoader(Batched(), None, shuffle=True, num_workers=workers),
+    "iterable": lambda workers: DataLoader(Streamed(), 13),
+    "combined": lambda workers: [DataLoader(Augmented(rows), 13, True, num_workers=workers) for rows in (52, 26)],
+}
+
+
+class Stateful(Classifier):
+    """Its course depends on everything that a checkpoint could forget."""
+
+    def __init__(self):
+        super().__init__(middle=nn.Dropout)
+        isobatch.keyed_dropout(self, 0)
+        self.accuracy, self.noise = torchmetrics.Accuracy("multiclass", num_classes=3), torch.Generator()
+        self.register_buffer("temperature", torch.ones(()))
+        self.recent, self.epochs = deque(maxlen=3), []
+
+    def on_train_epoch_start(self):
+        self.temperature *= 0.9
+        self.shift = random.random()
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.recent.append(np.float64(batch_idx + torch.rand((), generator=self.noise) + torch.rand(())))
+        if self.global_step == 1:
+            self.net[0].bias.requires_grad_(False)
+
+    def training_step(self, batch, batch_idx):
+        x, y = batch if isinstance(batch[0], torch.Tensor) else batch[batch_idx % 2]
+        logits = self.net(x + self.shift) / self.temperature
+        loss = functional.cross_entropy(logits, y) * sum(self.recent) / 10
+        self.accuracy.update(logits, y)
+        self.log("accuracy", self.accuracy, on_epoch=True, on_step=False)
+        self.log("loss", loss, on_epoch=True, on_step=False, batch_size=len(y))
+        return loss
+
+    def on_train_epoch_end(self):
+        self.epochs.append({name: float(value) for name, value in self.trainer.callback_metrics.items()})
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["own"] = (self.recent, self.epochs, np.arange(3), Path("data"))
+
+    def on_load_checkpoint(self, checkpoint):
+        self.recent, self.epochs = checkpoint["own"][0].copy(), list(checkpoint["own"][1])
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), 0.01)
+        by_update = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda update: np.cos(update / 20))
+        by_epoch = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 2])
+        return [optimizer], [{"scheduler": by_update, "interval": "step"}, by_epoch]
+
+
+class Saving(lightning.Callback):
+    def __init__(self, resumable, folder):
+        self.resumable, self.folder = resumable, folder
+
+    def on_train_batch_start(self, trainer, *rest):
+        self.resumable.save(trainer, self.folder / f"{trainer.fit_loop.total_batch_idx}.ckpt")
+
+
+def run(module, loader, folder=None, start=None, seed=0, **arguments):
+    resumable = Resumable(seed, start)
+    callbacks = [resumable, *([Saving(resumable, folder)] if folder else [])]
+    return fitted(ours(callbacks=callbacks, max_epochs=3, **arguments), module, loader, seed=bool(start))
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_any_update_resumes_exactly_with_other_workers_and_another_split(tmp_path, kind):
+    whole = run(Stateful, LOADERS[kind](0), tmp_path)
+    for update, workers in ((2, 0), (4, 0), (7, 2), (9, 0), (11, 1)):
+        resumed = run(Stateful, LOADERS[kind](workers), start=tmp_path / f"{update}.ckpt", max_micro_batch=4)
+        assert gap(resumed, whole) < 1e-5
+        assert resumed.epochs == [pytest.approx(epoch, abs=1e-5) for epoch in whole.epochs]
+    assert gap(run(Stateful, LOADERS[kind](0), seed=1), whole) > 1e-3
+
+
+def test_control_lightnings_own_resume_does_not(tmp_path):
+    saving = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=6, save_top_k=-1)
+    whole = fitted(plain(callbacks=[saving], enable_checkpointing=True), Classifier, LOADERS["shuffled"](0))
+    plain().fit(resumed := Classifier(), LOADERS["shuffled"](0), ckpt_path=tmp_path / "step=6.ckpt")
+    assert gap(resumed, whole) > 1e-3
+
+
+@pytest.mark.parametrize(("module", "arguments"), [(Gan, {}), (Classifier, {"precision": "16-mixed"})])
+def test_several_optimizers_and_the_loss_scale_resume(tmp_path, module, arguments):
+    whole = run(module, LOADERS["shuffled"](0), tmp_path, **arguments)
+    assert gap(run(module, LOADERS["shuffled"](0), start=tmp_path / "6.ckpt", **arguments), whole) == 0
+
+
+def test_each_epoch_has_every_example_once_with_fresh_noise():
+    seen = []
+
+    class Numbered(Augmented):
+        def __getitem__(self, index):
+            seen.append((index, random.random()))
+            return super().__getitem__(index)
+
+    run(Classifier, DataLoader(Numbered(), 13, shuffle=True))
+    epochs = [[index for index, _ in seen[-150:][start : start + 50]] for start in (0, 50, 100)]
+    assert all(sorted(epoch) == list(range(50)) for epoch in epochs) and epochs[0] != epochs[1] != epochs[2]
+    assert len({noise for _, noise in seen[-150:]}) == 150
+
+
+def test_the_file_is_lightnings_and_loads_weights_only(tmp_path):
+    class Configured(Classifier):
+        def __init__(self, width=8, activation=lambda: nn.Tanh()):
+            super().__init__(width, activation)
+            self.save_hyperparameters()
+
+    run(lambda: Configured(5), DataLoader(table(), 50), tmp_path)
+    assert torch.load(tmp_path / "3.ckpt", weights_only=True)["hyper_parameters"] == {"width": 5}
+    assert Configured.load_from_checkpoint(tmp_path / "3.ckpt").net[0].out_features == 5
+
+
+def test_an_object_that_would_need_pickle_is_named_and_leaves_no_file(tmp_path):
+    class Hoarding(Classifier):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["own"] = {"table": table()}
+
+    with pytest.raises(isobatch.UsageError, match=r"own\.table is a TensorDataset"):
+        run(Hoarding, DataLoader(table(), 50), tmp_path)
+    assert not list(tmp_path.iterdir())

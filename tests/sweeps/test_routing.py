@@ -1,0 +1,85 @@
+"""Where a trial goes after a failure, and when it is given up."""
+
+import pytest
+
+from isosweep.protocol.agents import Outcome, Progress
+from support.service import request
+from support.shell import eventually
+
+
+@pytest.mark.parametrize(("cause", "attempts"), [("error", 1), ("diverged", 1), ("crashed", 2), ("killed", 5)])
+def test_a_trial_that_gets_no_further_is_given_up(service, cause, attempts):
+    service.submit(run_cap=1)
+    while held := service.lease():
+        trial = service.fail(held, cause)
+    assert (trial.state, trial.attempts) == ("failed", attempts) and "it broke" in service.status().error
+
+
+def test_pre_emption_and_kills_between_checkpoints_use_up_nothing(service):
+    service.submit(run_cap=1)
+    for updates in range(1, 8):
+        service.agent.finish(service.lease().token, Outcome(state="released"))
+        service.upload(held := service.lease(), updates, b"weights")
+        assert service.fail(held, "killed").state == "queued"
+    assert service.complete(service.lease()).trial.attempts == 15
+
+
+def test_a_trial_goes_only_to_a_device_that_has_its_precision(service):
+    service.submit(training={"budget": {"updates": 1}, "precision": "bf16-mixed"})
+    assert service.lease() is None
+    assert service.lease("b", precisions=["bf16-mixed"]).number == 0
+
+
+def test_a_trial_that_is_too_big_goes_to_a_bigger_agent_and_fails_when_there_is_none(service):
+    service.submit(run_cap=1)
+    service.fail(service.lease("small", memory=1), "too_big")
+    service.restart(lease_seconds=2)
+    assert service.lease("its twin", memory=1) is None
+    assert service.fail(service.lease("big", memory=2), "too_big", "the table").state == "queued"
+    eventually(lambda: service.status().state == "failed")
+    assert (service.trials()[0].error, service.trials()[0].attempts) == ("the table", 2)
+
+
+def test_a_broken_agent_is_benched_and_its_trial_is_kept(service):
+    service.submit(run_cap=9)
+    service.complete(good := service.lease("good"))
+    held = service.lease("broken")
+    assert service.agent.control(held.token).params == good.params
+    service.fail(held, "agent", "no data here")
+    assert service.lease("broken") is None
+    assert service.lease("good").number == held.number
+    found = [(agent.name, agent.state, agent.trials, len(agent.problems)) for agent in service.operator.agents()]
+    assert found == [("broken", "benched", [], 1), ("good", "running", ["s/1"], 0)]
+
+
+def test_before_any_trial_has_trained_an_agent_that_fails_leaves_three_for_others(service):
+    service.submit(run_cap=9)
+    while held := service.lease("suspect"):
+        assert service.agent.control(held.token).params is None
+        service.fail(held, "unproven")
+    assert service.states() == ["queued"] * 3
+    service.agent.progress(service.lease("good").token, Progress(micro_batch=4))
+    assert service.agent.control(service.lease("suspect").token).params == service.trials()[0].params
+
+
+def test_a_sweep_whose_first_trials_fail_everywhere_stops_and_can_be_resumed(service):
+    service.restart(lease_seconds=2).submit(run_cap=9)
+    for name in "ab":
+        while held := service.lease(name):
+            service.fail(held, "unproven", "no such folder")
+    eventually(lambda: service.status().state == "failed")
+    assert service.states() == ["failed"] * 3 and "no such folder" in service.status().error
+    service.steer("resume")
+    assert service.restart().lease().number == 3
+
+
+def test_an_agent_gets_a_trial_only_after_comparing_its_code(service):
+    service.submit(code={"m": "digest"})
+    reply = service.agent.lease(request())
+    ((source,), trials) = reply.sources, service.trials()
+    assert (source.code, reply.assignment, trials) == ({"m": "digest"}, None, [])
+    assert service.lease(code={source.key: "m.py differs"}) is None
+    assert service.operator.agents()[0].problems == ["s: m.py differs"]
+    assert service.lease(code={source.key: None}).number == 0
+    assert "the code has changed (m)" in service.submit(code={"m": "mended"}).notes[1]
+    assert service.lease(code={source.key: None}) is None

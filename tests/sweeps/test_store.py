@@ -1,0 +1,87 @@
+"""One suite for both databases."""
+
+from contextlib import closing
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from sqlalchemy import text
+
+from isosweep.errors import InputError, SweepError
+from isosweep.protocol.records import Checkpoint
+from isosweep.store.database import VERSION, VERSION_TABLE, Database
+from isosweep.store.ownership import owned
+from isosweep.store.reader import Reader
+from isosweep.store.tables import metadata
+from isosweep.store.writer import Refused, Writer
+from support.service import sweep
+
+
+@pytest.fixture
+def store(database):
+    with owned(database) as engine, closing(Reader(database)) as reader:
+        yield reader, Writer(engine), engine
+
+
+def test_the_migrations_make_todays_tables_and_a_newer_database_is_left_alone(store, database):
+    with store[2].begin() as connection:
+        context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
+        assert (context.get_current_revision(), compare_metadata(context, metadata)) == (VERSION, [])
+        connection.execute(text(f"UPDATE {VERSION_TABLE} SET version_num = '9999'"))
+    with pytest.raises(SweepError, match="newer isosweep"):
+        Reader(database)
+
+
+def test_values_come_back_as_they_went_in(store):
+    reader, writer, _ = store
+    name, params = "'; DROP TABLE x; -- %s 音声 🎧", {"b": 1.0, "a": [1, None, True, "\0"], "c": 2**70}
+    point = Checkpoint(attempt=1, updates=2**40, size=2**41, sha256="a" * 64, resumable=True, is_result=False)
+    stored = writer.add_sweep(sweep(name=name), name, {"m": "digest"})
+    writer.lease(writer.add_trial(stored.id, 0, params, "random"), "token", name, 1)
+    writer.note({"token": {"value": 0.1 + 0.2, "updates": 2**40, "checkpoints": [point], "micro_batch": 8}})
+    (trial,) = reader.trials(stored.id)
+    assert reader.sweep(name) == stored and stored.spec == sweep(name=name).model_validate(stored.spec.model_dump())
+    assert repr((trial.params, trial.value, trial.micro_batch)) == repr((params, 0.1 + 0.2, 8))
+    assert (trial.agent, trial.updates, trial.checkpoints) == (name, 2**40, [point])
+
+
+def test_a_change_from_the_wrong_state_is_refused_whole(store):
+    reader, writer, _ = store
+    stored = writer.add_sweep(sweep(), "s", None)
+    queued = writer.add_trial(stored.id, 0, {}, "random")
+    running = writer.lease(queued, "first", "a", 1)
+    for wrong in (
+        lambda: writer.lease(queued, "second", "b", 1),
+        lambda: writer.update_trial(queued, state="cancelled"),
+        lambda: writer.update_trial(running, state="cancelled"),
+        lambda: writer.note({"first": {"updates": 5}, "unknown": {"updates": 5}}),
+    ):
+        with pytest.raises(Refused):
+            wrong()
+    assert (reader.trials(stored.id), reader.attempt("second")) == ([running], None)
+    ended = writer.end_attempt("first", "complete", state="complete", value=1.0)
+    with pytest.raises(Refused):
+        writer.end_attempt("first", "failed", state="failed")
+    assert (reader.trials(stored.id), reader.attempt("first").ending, reader.held(stored.id)) == (
+        [ended],
+        "complete",
+        [],
+    )
+
+
+@pytest.mark.parametrize(("goal", "best"), [("minimize", 1), ("maximize", 0)])
+def test_the_best_is_the_first_of_the_best_complete_trials(store, goal, best):
+    reader, writer, _ = store
+    stored = writer.add_sweep(sweep(metric={"name": "v", "goal": goal}), "s", None)
+    for number, (state, value) in enumerate([("complete", 2), ("complete", -1), ("complete", -1), ("pruned", -9)]):
+        writer.update_trial(writer.add_trial(stored.id, number, {}, "random"), state=state, value=value)
+    assert (reader.status().best.number, reader.status().counts["complete"]) == (best, 3)
+
+
+@pytest.mark.parametrize(
+    "url", ["mysql://u:secret@h/d", "postgresql://u:secret@x@h/d", "postgresql://u:secret@h:port/d"]
+)
+def test_a_bad_url_is_refused_without_showing_its_password(url):
+    with pytest.raises(InputError) as refusal:
+        Database(url)
+    assert "secret" not in str(refusal.value)
