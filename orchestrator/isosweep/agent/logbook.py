@@ -11,6 +11,9 @@ from isosweep.redaction import redacted
 
 _PIECE = 2**18
 _TAIL = 3000
+_NOISE = re.compile(
+    r"(?m)^(\[sweep\]|Extension modules:) .*\n|^  File .*/(lightning|multiprocessing|isosweep/trial)/.*\n(    .*\n)*"
+)
 
 
 class Logbook:
@@ -25,8 +28,7 @@ class Logbook:
     def tail(self) -> str:
         """The end of what the trial itself printed. Stacks lose the frames of Lightning's loops, to leave room."""
         text = self._text(self._from(max(0, self._size() - 8 * _TAIL)))
-        ours = r"(?m)^\[sweep\] .*\n|^  File .*/(lightning|multiprocessing|isosweep/trial)/.*\n(    .*\n)*"
-        text = re.sub(ours, "", text).strip()
+        text = _NOISE.sub("", text).strip()
         return text if len(text) <= _TAIL else text[-_TAIL:].partition("\n")[2] or text[-_TAIL:]
 
     def ship(self, is_last: bool = False) -> None:

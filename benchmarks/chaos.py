@@ -1,0 +1,33 @@
+"""A grid sweep under a seeded rain of faults, against the same sweep undisturbed. Needs root and PostgreSQL."""
+
+import argparse
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from support import chaos
+from support.network import Network
+from support.postgres import Postgres
+from support.shell import Shell
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name, default in (("trials", 200), ("faults", 104), ("agents", 4), ("seed", 0)):
+        parser.add_argument(f"--{name}", type=int, default=default)
+    options = parser.parse_args()
+    os.environ.update(WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Postgres() as postgres,
+        Network() as network,
+        Shell(Path(folder)) as shell,
+    ):
+        found = chaos.run(shell, postgres, network, **vars(options))
+    print(f"{options.trials} trials and {found.faults.total()} faults in {found.seconds:.0f} s: {dict(found.faults)}")
+    print(f"attempts by ending: {dict(found.attempts)}")
+    print(f"lost: {found.lost}; recorded twice: {found.recorded_twice}")
+    print(f"largest relative difference from the undisturbed value: {found.worst_difference:.1e}")
+    sys.exit(bool(found.lost or found.recorded_twice or found.worst_difference > 1e-5))
