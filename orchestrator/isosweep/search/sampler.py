@@ -16,7 +16,7 @@ from isosweep.sweepfile.schema import Params, Sweep
 
 STARTUP_RESULTS = 3
 """Results that TPE waits for. Optuna's own 10 would leave a sweep of 10 trials unguided."""
-_BEST, _LATEST = 100, 900
+_BEST, _LATEST = 100, 400
 """The trials that TPE is shown. Its time grows with their number, and it gives old, poor ones almost no weight."""
 
 

@@ -15,6 +15,7 @@ from isosweep.protocol import agents
 from isosweep.protocol.records import Checkpoint
 
 UPLOAD = "/attempt/checkpoint"
+_QUEUE_SECONDS = 5
 _WRITE_BYTES = 2**20
 
 Token = Annotated[str, Header(alias="Attempt-Token", max_length=64)]
@@ -26,17 +27,28 @@ def lease_routes(controller: Controller, closing: threading.Event) -> APIRouter:
 
     @router.post("/leases")
     async def lease(asked: agents.LeaseRequest, request: Request) -> agents.LeaseReply:
+        wait = min(asked.wait, controller.leases.seconds / 2)  # an idle agent is known to be alive by asking again
+        latest = asyncio.get_running_loop().time() + wait + _QUEUE_SECONDS
+        controller.roster.hear(asked.agent)
+
         async def look() -> agents.LeaseReply | None:
-            async with turn:
-                if closing.is_set() or await request.is_disconnected():  # a lease for nobody would have to expire
-                    return None
-                controller.roster.hear(asked.agent)
-                return await run_in_threadpool(dispatch.lease, controller, asked)
+            """A lease for an agent that has gone, or has stopped waiting for the reply, would have to expire."""
+            try:
+                async with asyncio.timeout_at(latest):
+                    await turn.acquire()
+            except TimeoutError:
+                return None
+            try:
+                gone = closing.is_set() or await request.is_disconnected()
+                return None if gone else await run_in_threadpool(dispatch.lease, controller, asked)
+            finally:
+                turn.release()
 
         def is_answer(reply: agents.LeaseReply | None) -> bool:
             return reply != agents.LeaseReply()
 
-        wait = min(asked.wait, controller.leases.seconds / 2)  # an idle agent is known to be alive by asking again
+        if controller.leases.get(asked.token):  # our reply was lost, and the lease is running down
+            return await run_in_threadpool(dispatch.lease, controller, asked)
         return await long_poll(controller.services.work, look, is_answer, wait) or agents.LeaseReply()
 
     @router.delete("/agents/{agent_id}", status_code=204)
