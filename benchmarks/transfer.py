@@ -40,7 +40,7 @@ if __name__ == "__main__":
         request = LeaseRequest(agent=context.info, token=secrets.token_hex(16))
         held = context.client.lease(request).assignment
         before = [peak_megabytes(each) for each in (pid, os.getpid())]
-        _, up = timed(lambda: checkpoints.send(context, held, Saved(source, 1, True, False), lambda: None))
+        _, up = timed(lambda: checkpoints.Parcel(context, held, Saved(source, 1, True, False)).send(lambda: None))
         held = context.client.lease(request).assignment
         point, down = timed(lambda: checkpoints.fetch(context, held, home.home / "back", lambda: None, print))
         assert point.sha256 == digest

@@ -1,6 +1,7 @@
 """Checkpoints at a sweep's own URL, and checking any checkpoint against its record."""
 
 import hashlib
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -39,17 +40,22 @@ class Shelf:
         with self._opened() as (system, folder), system.open(f"{folder}/{name}", "rb") as source:
             yield from iter(lambda: source.read(CHUNK), b"")
 
+    def exists(self) -> bool:
+        with self._opened() as (system, folder):
+            return bool(system.exists(folder))
+
     def remove(self, name: str) -> None:
         with suppress(ShelfError, FileNotFoundError), self._opened() as (system, folder):
             system.rm_file(f"{folder}/{name}")
 
     def tidy(self) -> None:
-        """Delete the checkpoints that the trial's record does not list."""
+        """Delete the checkpoints that the trial's record does not list. A later attempt's are not known to it."""
         kept = {point.name for point in self._holdings.checkpoints}
         with suppress(ShelfError, FileNotFoundError), self._opened() as (system, folder):
             system.invalidate_cache(folder)
             for path in system.ls(folder, detail=False):
-                if path.endswith(".ckpt") and path.rpartition("/")[2] not in kept:
+                found = re.search(r"(attempt(\d+)-update\d+\.ckpt)$", path)
+                if found and found[1] not in kept and int(found[2]) <= self._holdings.attempts:
                     system.rm_file(path)
             if not kept:
                 system.rmdir(folder)

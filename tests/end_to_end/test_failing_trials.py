@@ -40,15 +40,15 @@ def held(shell, file):
 
 
 def test_failures_end_with_their_cause_and_log_and_leave_no_process(shell):
-    faults = {"fault": {"values": ["none", "raise", "segfault", "nan", "hang", "leak"]}}
+    faults = {"fault": {"values": ["none", "raise", "segfault", "nan", "hang", "leak", "build"]}}
     parameters = ONE | faults | {"workers": {"value": 1}, "daemon": {"value": True}}
     file = shell.toy_sweep(parameters, {"budget": {"updates": 12}}, name="faults", limits={"stall_time": "4s"})
-    good, raised, crashed, diverged, hung, leaky = trials = shell.ended(file)
-    assert [trial["state"] for trial in trials] == ["complete"] + ["failed"] * 5
-    assert [trial["attempts"] for trial in trials] == [1, 1, 2, 1, 2, 1]
+    good, raised, crashed, diverged, hung, leaky, unbuilt = trials = shell.ended(file)
+    assert [trial["state"] for trial in trials] == ["complete"] + ["failed"] * 6
+    assert [trial["attempts"] for trial in trials] == [1, 1, 2, 1, 2, 1, 1]
     assert re.match(r"KeyError: 'a bug in the recipe' \(at .*toy.py:\d+\)(?s:.*)making update 4", raised["error"])
     assert "SIGSEGV" in crashed["error"] and "last words" in crashed["error"]
-    assert "diverged" in diverged["error"]
+    assert "diverged" in diverged["error"] and "make no model" in unbuilt["error"]
     assert "It hung" in hung["error"] and "in misbehave" in hung["error"]
     assert leaky["error"].startswith("ValueError: ***") and "'WANDB_API_KEY': '***'" in shell.run("logs", 5).stdout
     assert shell.run("logs", 2).stdout.count("last words") == 2
@@ -56,8 +56,8 @@ def test_failures_end_with_their_cause_and_log_and_leave_no_process(shell):
     files = [path for path in shell.folder.rglob("*") if path.is_file() and path.suffix != ".token"]
     assert not [path for path in files for secret in (KEY, *tokens) if secret.encode() in path.read_bytes()]
     shell.run("retry", 1)
-    assert "KeyError" in shell.run("logs", 6, "--follow").stdout
-    assert shell.json("trials")[6]["retry_of"] == 1 and good["retry_of"] is None
+    assert "KeyError" in shell.run("logs", 7, "--follow").stdout
+    assert shell.json("trials")[7]["retry_of"] == 1 and good["retry_of"] is None
 
 
 @pytest.mark.parametrize("place", ["controller", "folder"])

@@ -42,6 +42,8 @@ class Toy(lightning.LightningModule):
             print("making update", self.global_step + 1, flush=True)
         if self.global_step == 0 and self.global_rank == 0:
             Path("first-lr").write_text(repr(self.optimizers().param_groups[0]["lr"]))
+        if "fault" in self.config:
+            self.logger.experiment.log({"by hand": 1})
         if self.global_step == 3:
             self.misbehave(self.config.get("fault"))
 
@@ -79,6 +81,7 @@ class Toy(lightning.LightningModule):
 def build(config):
     print("the recipe prints this")
     Path(os.environ.get("TOY_DATA", ".")).stat()
+    assert config.get("fault") != "build", "these parameters make no model"
     x = torch.randn(131, 4)
     workers = int(os.environ.get("TOY_WORKERS", config.get("workers", 0)))
     train = DataLoader(Noisy(x, x.sum(1)), config["notional_batch"], shuffle=True, num_workers=workers)

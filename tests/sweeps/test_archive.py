@@ -7,6 +7,7 @@ from isosweep.client.connection import NotStored
 from isosweep.errors import InputError
 from isosweep.protocol.agents import Outcome
 from isosweep.protocol.records import MAX_LOG_BYTES
+from isosweep.shelf import Shelf
 from support.service import checkpoint
 
 
@@ -76,3 +77,15 @@ def test_a_log_arrives_in_order_without_secrets_and_keeps_its_end_past_the_limit
     logbook.ship(is_last=True)
     text = whole_log(service)
     assert len(text) <= MAX_LOG_BYTES and "bytes are left out" in text and text.endswith("last words")
+
+
+def test_at_a_sweeps_own_url_a_late_agent_deletes_nothing_of_a_later_attempt(service, tmp_path):
+    service.submit(training={"budget": {"updates": 1}, "checkpoint_url": str(tmp_path / "shelf")})
+    held, file = service.lease(), tmp_path / "file"
+    file.write_bytes(b"weights")
+    for name in ("attempt1-update1.ckpt", "attempt1-update2.ckpt", "attempt2-update3.ckpt"):
+        Shelf(held.holdings).put(file, name)
+    (holdings,) = service.agent.register(held.token, checkpoint(held, 2, b"weights")).untidy
+    Shelf(holdings).tidy()
+    left = sorted(path.name for path in (tmp_path / "shelf").rglob("*.ckpt"))
+    assert left == ["attempt1-update2.ckpt", "attempt2-update3.ckpt"]

@@ -40,6 +40,17 @@ def test_a_trial_that_is_too_big_goes_to_a_bigger_agent_and_fails_when_there_is_
     assert (service.trials()[0].error, service.trials()[0].attempts) == ("the table", 2)
 
 
+@pytest.mark.parametrize(("trained_in", "state"), [(1, "failed"), (2, "queued")])
+def test_one_that_outgrows_an_agent_in_mid_run_waits_only_for_a_bigger_that_it_has_had(service, trained_in, state):
+    service.restart(lease_seconds=2).submit()
+    service.upload(held := service.lease(memory=trained_in), 1, b"weights")
+    service.agent.finish(held.token, Outcome(state="released"))
+    for _ in range(2):
+        service.fail(service.lease(memory=1), "too_big")
+    eventually(lambda: service.states()[1] == "failed")
+    assert service.states()[0] == state
+
+
 def test_a_broken_agent_is_benched_and_its_trial_is_kept(service):
     service.submit(run_cap=9)
     service.complete(good := service.lease("good"))

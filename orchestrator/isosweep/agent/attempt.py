@@ -51,7 +51,8 @@ class Attempt:
             ending, is_asking = self._follow(ranks, watchdog)
             if self._may_be_our_fault(ending, watchdog):
                 _dismiss(ranks, is_asking, None)
-                return self._finish(self._cross_examined(ending.outcome, job, watchdog.has_trained))
+                may_pass = watchdog.has_trained or ending.blames_machine or job.resume_from is not None
+                return self._finish(self._cross_examined(ending.outcome, job, may_pass))
             if not is_asking:
                 ranks.kill()
             receipt = self._finish(ending.outcome)
@@ -82,8 +83,9 @@ class Attempt:
 
     def _follow(self, ranks: process.Ranks, watchdog: Watchdog) -> tuple[Ending, bool]:
         """How the trial ended, and whether it said so itself and now waits for an answer."""
-        courier, given = self._courier, None
+        courier, given, origin = self._courier, None, time.monotonic() - self._assignment.seconds
         while not isinstance(message := ranks.receive(CHECK_SECONDS), Ending):
+            courier.seconds = time.monotonic() - origin
             courier.check()
             watchdog.hear(message)
             self._pass_on(message, ranks)
@@ -103,7 +105,7 @@ class Attempt:
         if isinstance(message, Alive):
             courier.updates = message.updates
         elif isinstance(message, Saved):
-            courier.post(message)
+            courier.post(checkpoints.Parcel(self._context, self._assignment, message))
         elif isinstance(message, Progress) and message.note:
             courier.warn(message.note)
         elif isinstance(message, Progress):
@@ -122,13 +124,18 @@ class Attempt:
         has_run_out = self._courier.seconds > (self._assignment.sweep.limits.trial_time or float("inf"))
         return is_unexplained and not has_run_out and (ending.blames_machine or not watchdog.has_trained)
 
-    def _cross_examined(self, failed: Outcome, job: Job, had_trained: bool) -> Outcome:
-        """Try the parameters of a trial that is known to train. If those fail here too, this agent is at fault."""
+    def _cross_examined(self, failed: Outcome, job: Job, may_pass: bool) -> Outcome:
+        """Try the parameters of a trial that is known to train. If those fail here too, this agent is at fault.
+
+        If they do not, the trial is, and it gets one more attempt if its fault `may_pass`.
+        """
         self._courier.wait(self._is_out_of_patience)
-        params = self._context.patiently(lambda: self._context.client.control(self._assignment.token)).params
-        if params is None:
+        control = self._context.patiently(lambda: self._context.client.control(self._assignment.token))
+        if control.params is None:
             return failed.model_copy(update={"cause": "unproven"})
-        rehearsal = replace(job, action="rehearse", params=params, resources=replace(job.resources, ranks=1))
+        rehearsal = replace(
+            job, params=control.params, action="rehearse with validation" if control.has_validated else "rehearse"
+        )
         with process.started(rehearsal, log := self._folder / "rehearsal.log") as ranks:
             watchdog, verdict = Watchdog(self._assignment, ranks, log), None
             while verdict is None and not isinstance(message := ranks.receive(CHECK_SECONDS), Finding):
@@ -137,7 +144,7 @@ class Attempt:
                 verdict = message.outcome if isinstance(message, Ending) else watchdog.verdict(0)
         if verdict is not None and verdict.cause in ("error", "crashed"):
             return failed.model_copy(update={"cause": "agent"})
-        return failed.model_copy(update={"cause": "crashed"} if had_trained else {})
+        return failed.model_copy(update={"cause": "crashed"} if may_pass else {})
 
     def _finish(self, outcome: Outcome) -> Receipt:
         context, courier = self._context, self._courier

@@ -2,15 +2,18 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from isosweep.agent.context import Context
 from isosweep.client.connection import LeaseLost
 from isosweep.protocol.agents import Assignment, Receipt
 from isosweep.protocol.records import Checkpoint
-from isosweep.shelf import CHUNK, Damaged, Shelf, receive
+from isosweep.shelf import CHUNK, Damaged, Shelf, ShelfError, receive
 from isosweep.trial.channel import Saved
+
+_OTHER_OPINIONS = 2
+"""How many agents may fail to see a trial's folder before it is taken to have been deleted."""
 
 
 def fetch(
@@ -18,6 +21,9 @@ def fetch(
 ) -> Checkpoint | None:
     """The latest that is whole. `check` is called as it arrives, and may raise to give up."""
     holdings = assignment.holdings
+    tries = assignment.attempt - max((point.attempt for point in holdings.checkpoints), default=-_OTHER_OPINIONS)
+    if holdings.url is not None and tries <= _OTHER_OPINIONS and not Shelf(holdings).exists():
+        raise ShelfError(f"the trial's checkpoints are not in {holdings.url}, as seen from here. Is it mounted?")
 
     def download(point: Checkpoint) -> None:
         through_controller = holdings.url is None
@@ -38,27 +44,42 @@ def fetch(
     return None
 
 
-def send(context: Context, assignment: Assignment, saved: Saved, check: Callable[[], None]) -> None:
-    with saved.file.open("rb") as file:
-        point = Checkpoint(
-            attempt=assignment.attempt,
-            updates=saved.updates,
-            sha256=hashlib.file_digest(file, "sha256").hexdigest(),
-            size=saved.file.stat().st_size,
-            resumable=saved.resumable,
-            is_result=saved.is_result,
-        )
-        if assignment.holdings.url is None:
-            file.seek(0)
-            context.client.upload(assignment.token, point, _checking(iter(lambda: file.read(CHUNK), b""), check))
+class Parcel:
+    """A checkpoint on its way. However often it is sent, it is hashed once, and put at the sweep's URL once."""
+
+    def __init__(self, context: Context, assignment: Assignment, saved: Saved) -> None:
+        self._client, self._assignment, self.saved = context.client, assignment, saved
+        self._is_shelved = False
+
+    def send(self, check: Callable[[], None]) -> None:
+        token, holdings = self._assignment.token, self._assignment.holdings
+        if holdings.url is None:
+            with self.saved.file.open("rb") as file:
+                self._client.upload(token, self._point, _checking(iter(lambda: file.read(CHUNK), b""), check))
             return
-    shelf = Shelf(assignment.holdings)
-    shelf.put(saved.file, point.name)
-    try:
-        tidy(context.client.register(assignment.token, point))
-    except LeaseLost:
-        shelf.remove(point.name)
-        raise
+        may_be_recorded, shelf = self._is_shelved, Shelf(holdings)
+        if not self._is_shelved:
+            shelf.put(self.saved.file, self._point.name)
+            self._is_shelved = True
+        try:
+            tidy(self._client.register(token, self._point))
+        except LeaseLost:
+            if not may_be_recorded:
+                shelf.remove(self._point.name)
+            raise
+
+    @cached_property
+    def _point(self) -> Checkpoint:
+        saved = self.saved
+        with saved.file.open("rb") as file:
+            return Checkpoint(
+                attempt=self._assignment.attempt,
+                updates=saved.updates,
+                sha256=hashlib.file_digest(file, "sha256").hexdigest(),
+                size=saved.file.stat().st_size,
+                resumable=saved.resumable,
+                is_result=saved.is_result,
+            )
 
 
 def tidy(receipt: Receipt) -> None:

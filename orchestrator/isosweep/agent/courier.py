@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from isosweep.agent import checkpoints
+from isosweep.agent.checkpoints import Parcel
 from isosweep.agent.context import CHECK_SECONDS, Context, Stopped
 from isosweep.agent.logbook import Logbook
 from isosweep.client.connection import NotStored, Unreachable
@@ -15,7 +15,6 @@ from isosweep.errors import InputError
 from isosweep.protocol.agents import Assignment, Heartbeat, Progress, Report
 from isosweep.redaction import redacted
 from isosweep.shelf import ShelfError
-from isosweep.trial.channel import Saved
 
 _RETRY_SECONDS = 0.5
 _LOG_SECONDS = 1
@@ -26,7 +25,7 @@ class LastOutput:
     """Send what remains of the log."""
 
 
-Item = Progress | Report | Saved | LastOutput
+Item = Progress | Report | Parcel | LastOutput
 
 
 class Courier:
@@ -37,7 +36,8 @@ class Courier:
         self._outbox: deque[Item] = deque()
         self._changed, self._closed = threading.Condition(), threading.Event()
         self._error: BaseException | None = None
-        self._started_at = time.monotonic()
+        self.seconds = assignment.seconds
+        """For which the trial has run, over all its attempts. Waiting for a device or the controller is not in it."""
         self.away_since: float | None = None
         self.pruned_at: Report | None = None
         self.updates: int | None = None
@@ -51,11 +51,6 @@ class Courier:
         self._closed.set()
         self._notify()
 
-    @property
-    def seconds(self) -> float:
-        """Over all of the trial's attempts."""
-        return self._assignment.seconds + time.monotonic() - self._started_at
-
     def check(self) -> None:
         """Raises `LeaseLost` once the controller has said so."""
         if self._error is not None:
@@ -65,7 +60,7 @@ class Courier:
 
     def post(self, item: Item) -> None:
         with self._changed:
-            if isinstance(item, Saved):
+            if isinstance(item, Parcel):
                 for older in [waiting for waiting in list(self._outbox)[1:] if _replaces(item, waiting)]:
                     self._outbox.remove(older)
                     _discard(older)
@@ -126,9 +121,9 @@ class Courier:
             client.progress(token, item)
         elif isinstance(item, Report) and self.pruned_at is None:
             self.pruned_at = item if client.report(token, item).prune else None
-        elif isinstance(item, Saved) and self.pruned_at is None:
+        elif isinstance(item, Parcel) and self.pruned_at is None:
             try:
-                checkpoints.send(self._context, self._assignment, item, self.check)
+                item.send(self.check)
             except (NotStored, ShelfError, InputError, OSError) as error:
                 self.warn(f"Warning: a checkpoint was not kept, and training goes on. {error}")
         elif item is None or isinstance(item, LastOutput):
@@ -151,12 +146,14 @@ class Courier:
             self._changed.notify_all()
 
 
-def _replaces(new: Saved, old: Item) -> bool:
+def _replaces(new: Parcel, old: Item) -> bool:
     """While the controller is away, checkpoints must not fill this disk."""
-    return isinstance(old, Saved) and new.resumable >= old.resumable and new.is_result >= old.is_result
+    if not isinstance(old, Parcel):
+        return False
+    return new.saved.resumable >= old.saved.resumable and new.saved.is_result >= old.saved.is_result
 
 
 def _discard(item: Item) -> None:
-    if isinstance(item, Saved):
+    if isinstance(item, Parcel):
         with suppress(OSError):
-            item.file.unlink()
+            item.saved.file.unlink()

@@ -163,7 +163,7 @@ def started(job: Job, log: Path | None) -> Iterator[Ranks]:
     with _environment_lock:
         environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
     environment["CUDA_VISIBLE_DEVICES"] = ",".join(job.resources.gpus)
-    count = job.resources.ranks if job.action == "train" else 1
+    count = 1 if job.action in ("probe", "verify") else job.resources.ranks
     own = [{}] if count == 1 else [{"LOCAL_RANK": str(rank)} for rank in range(count)]
     if count > 1:
         environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}

@@ -1,5 +1,6 @@
 """Noticing that a trial hangs, is frozen, has had its time, or is too slow to hand back."""
 
+import math
 import time
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,8 @@ _LONGEST_LOOK = 1
 """Any more time between two looks was the agent's own, frozen or waiting, and is not held against the trial."""
 _FROZEN_SECONDS = 30
 _UPDATE_SECONDS = (8, 60)
-"""The least and the most that a pre-empted trial gets to finish its update. Between them it gets twice its last."""
+"""The least and the most that a pre-empted trial gets to reach its next update: twice its last, or the most if
+it is validating."""
 HAND_BACK_SECONDS = 300
 """For writing and sending a checkpoint."""
 
@@ -31,7 +33,8 @@ class Watchdog:
         now = time.monotonic()
         self._silent, self._looked_at = self._silent + min(now - self._looked_at, _LONGEST_LOOK), now
         if isinstance(message, Alive):
-            self._stride, self.has_trained = self._silent if self.has_trained else 0, True
+            self._stride = math.inf if message.is_validating else self._silent if self.has_trained else 0
+            self.has_trained = True
         if isinstance(message, Saving | Alive):  # after its last checkpoint, it still has a W&B run to close
             self._is_saving = isinstance(message, Saving)
         if message is not None or (not self.has_trained and self._has_printed()):

@@ -88,7 +88,8 @@ def report(controller: Controller, token: str, validation: Report) -> Verdict:
 
 def control(controller: Controller, token: str) -> Control:
     with controller.changing():
-        return Control(params=controller.held(token)[1].tally.control)
+        trial = controller.held(token)[1].tally.control
+    return Control(params=trial.params, has_validated=bool(trial.curve)) if trial else Control(params=None)
 
 
 def add_checkpoint(controller: Controller, token: str, point: Checkpoint, draft: Draft | None) -> Receipt:
@@ -99,7 +100,7 @@ def add_checkpoint(controller: Controller, token: str, point: Checkpoint, draft:
             raise InputError("This checkpoint is of another attempt, or was not put where the sweep keeps them.")
         if draft is not None:
             controller.services.archive.keep(draft, trial, point)
-        trial = controller.note(held, **endings.with_checkpoint(trial, point))
+        trial = controller.note(held, **endings.with_checkpoint(trial, point, held.agent))
         return Receipt(trial=trial.record, untidy=sweep.take_untidy(trial.number))
 
 

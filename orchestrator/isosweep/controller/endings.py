@@ -40,7 +40,7 @@ def unfinished(state: str) -> dict[str, Any]:
     return {"state": state, "value": None, "checkpoints": []}
 
 
-def with_checkpoint(trial: StoredTrial, new: Checkpoint) -> dict[str, Any]:
+def with_checkpoint(trial: StoredTrial, new: Checkpoint, agent: AgentInfo | None) -> dict[str, Any]:
     """Keep two points to resume from, and the weights behind the trial's value.
 
     One that is no earlier than the new one comes from an attempt that could not be resumed, and is dropped.
@@ -48,4 +48,8 @@ def with_checkpoint(trial: StoredTrial, new: Checkpoint) -> dict[str, Any]:
     points = [*(point for point in trial.checkpoints if point.updates < new.updates), new]
     kept = [p for p in points if p.resumable][-_RESUME_POINTS:] + [p for p in points if p.is_result][-1:]
     got_further = all(point.updates < new.updates for point in trial.checkpoints) and new.resumable
-    return {"checkpoints": [p for p in points if p in kept], "strikes": 0 if got_further else trial.strikes}
+    return {
+        "checkpoints": [point for point in points if point in kept],
+        "strikes": 0 if got_further else trial.strikes,
+        "trained_in": max(trial.trained_in or 0, agent.memory if agent else 0),
+    }

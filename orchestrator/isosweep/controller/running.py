@@ -127,13 +127,14 @@ class RunningSweep:
     def fail_stranded(self, live: Sequence[AgentInfo], grace: float) -> None:
         """Fail the trials that wait for a bigger agent, or for a second opinion, when there is none to be had.
 
-        One that has already trained somewhere waits for that agent to come back.
+        One that has already trained on a bigger agent waits for that to come back.
         """
         may_be_cleared = self.tally.counts["running"] or self.tally.control is not None
         failed = [
             trial
             for trial in self.tally.queued.values()
-            if (trial.cause == "too_big" and not trial.updates) or (trial.cause == "unproven" and not may_be_cleared)
+            if (trial.cause == "too_big" and (trial.trained_in or 0) <= (trial.outgrew or 0))
+            or (trial.cause == "unproven" and not may_be_cleared)
         ]
         able = [agent for agent in live if failed and self.answers_to(agent.sweep) and not self.objection(agent)]
         for trial in self.routing.stranded(failed if self.stored.state != "paused" else [], able, grace):

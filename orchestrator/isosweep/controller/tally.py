@@ -4,7 +4,6 @@ import time
 from collections import Counter
 
 from isosweep.store.rows import StoredSweep, StoredTrial
-from isosweep.sweepfile.schema import Params
 
 FAILURES_THAT_STOP = 3
 """If this many trials fail before any gives a result, the rest would fail too."""
@@ -20,8 +19,8 @@ class Tally:
         """The trials that count against the cap."""
         self.device_seconds = 0.0
         self.best: float | None = None
-        self.control: Params | None = None
-        """The parameters of a trial that is known to train."""
+        self.control: StoredTrial | None = None
+        """A trial that is known to train, and if possible to validate and to complete."""
         self.with_weights: dict[int, StoredTrial] = {}
 
     def put(self, trial: StoredTrial) -> None:
@@ -37,8 +36,8 @@ class Tally:
         _set_or_drop(self.with_weights, trial, trial.state == "complete" and bool(trial.checkpoints))
         if trial.state == "complete" and (self.best is None or self.rank(trial) < self.best * self._sign):
             self.best = trial.value
-        if trial.state == "complete" or (self.control is None and trial.micro_batch is not None):
-            self.control = trial.params
+        if trial.state == "complete" or (trial.micro_batch is not None and not (self.control and self.control.curve)):
+            self.control = trial
 
     def rank(self, trial: StoredTrial) -> float:
         """Lower is better."""

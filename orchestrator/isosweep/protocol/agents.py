@@ -125,6 +125,7 @@ class Verdict(Message):
 class Control(Message):
     params: Params | None
     """Of a trial that is known to train, for an agent to test itself with; None if there is none yet."""
+    has_validated: bool = False
 
 
 class Outcome(Message):

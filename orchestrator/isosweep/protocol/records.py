@@ -101,9 +101,10 @@ class Checkpoint(Message):
 
 
 class Holdings(Message):
-    """A trial's checkpoints. Any other file in its folder may be deleted."""
+    """A trial's checkpoints. Any other from its `attempts` so far may be deleted."""
 
     url: str | None
     """The sweep's `checkpoint_url`; None if the controller keeps them."""
     folder: Annotated[str, Field(pattern="^[0-9a-f]+$")]
+    attempts: Whole
     checkpoints: list[Checkpoint]

@@ -41,6 +41,8 @@ class StoredTrial(TrialRecord):
     """For attempts that were cut short since it last got further."""
     outgrew: int | None
     """The largest device memory in which it did not fit."""
+    trained_in: int | None
+    """The largest in which it saved a checkpoint."""
     cause: Cause | None
 
     @field_validator("micro_batch")
@@ -58,7 +60,9 @@ class StoredTrial(TrialRecord):
         return TrialRecord.model_construct(**{name: getattr(self, name) for name in TrialRecord.model_fields})
 
     def holdings(self, sweep: Sweep) -> Holdings:
-        return Holdings(url=sweep.training.checkpoint_url, folder=self.run_id, checkpoints=self.checkpoints)
+        return Holdings(
+            url=sweep.training.checkpoint_url, folder=self.run_id, attempts=self.attempts, checkpoints=self.checkpoints
+        )
 
 
 @dataclass(frozen=True)

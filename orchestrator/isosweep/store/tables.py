@@ -72,6 +72,7 @@ trials = Table(
     Column("attempts", Integer, nullable=False),
     Column("strikes", Integer, nullable=False),
     Column("outgrew", BigInteger),
+    Column("trained_in", BigInteger),
     Column("agent", AnyText),
     Column("cause", String(16)),
     Column("error", AnyText),

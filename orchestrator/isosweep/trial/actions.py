@@ -24,8 +24,10 @@ _RELEASED = Outcome(state="released")
 def run(job: Job, channel: Channel) -> None:
     if job.action == "train":
         _train(job, channel)
+    elif job.action in ("probe", "verify"):
+        channel.send(_probe(job) if job.action == "probe" else _verify(job))
     else:
-        channel.send({"rehearse": _rehearse, "probe": _probe, "verify": _verify}[job.action](job))
+        _rehearse(job, channel)
 
 
 def _train(job: Job, channel: Channel) -> None:
@@ -69,10 +71,21 @@ def _fit(job: Job, reporter: Reporter, channel: Channel) -> None:
     trainer.fit(built.module, built.train, built.validation)
 
 
-def _rehearse(job: Job) -> Finding:
+def _rehearse(job: Job, channel: Channel) -> None:
     built = build(job)
-    make_trainer(job, built, max_steps=1, limit_val_batches=0).fit(built.module, built.train, built.validation)
-    return Finding({}, "It made an update.")
+    trainer = make_trainer(
+        job,
+        built,
+        callbacks=[Resumable(built.config["seed"])],
+        logger=RunLogger(Reporter(job.sweep, 1, channel, None)),
+        max_steps=1,
+        num_sanity_val_steps=2 if job.action == "rehearse with validation" else 0,
+        check_val_every_n_epoch=None,
+        val_check_interval=NEVER,
+    )
+    trainer.fit(built.module, built.train, built.validation)
+    if trainer.is_global_zero:
+        channel.send(Finding({}, "It made an update."))
 
 
 def _probe(job: Job) -> Finding:

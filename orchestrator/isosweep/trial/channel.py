@@ -24,6 +24,7 @@ class Alive:
     """It has just finished a batch."""
 
     updates: int
+    is_validating: bool = False
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from isosweep.trial.channel import Channel, Ending
 
 SHOW_STACK = signal.SIGUSR2
 _LONGEST = 4000
-_MACHINE_SIGNS = ("CUDA error", "CUBLAS_STATUS", "CUDNN_STATUS", "NCCL", "DataLoader worker (pid")
+_MACHINE_SIGNS = ("CUDA error", "CUBLAS_STATUS", "CUDNN_STATUS", "NCCL", "gloo", "EADDRINUSE", "DataLoader worker (pid")
 
 
 @dataclass(frozen=True)

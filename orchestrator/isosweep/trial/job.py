@@ -21,7 +21,7 @@ class Resources:
 
 @dataclass(frozen=True)
 class Job:
-    action: Literal["train", "rehearse", "probe", "verify"]
+    action: Literal["train", "rehearse", "rehearse with validation", "probe", "verify"]
     """`rehearse` makes one update, to show whether this machine can."""
     sweep: Sweep
     number: int

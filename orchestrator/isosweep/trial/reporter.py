@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.loggers import Logger
+from lightning.pytorch.loggers.logger import DummyLogger
 
 from isobatch import BatchPlan, DivergedError
 from isosweep.errors import InputError, suggest
@@ -72,7 +73,7 @@ class Reporter(Callback):
 
     def on_validation_batch_end(self, trainer: Any, pl_module: LightningModule, *step: Any) -> None:
         if self.run is not None:
-            self._show_life()
+            self._show_life(is_validating=True)
 
     def on_validation_end(self, trainer: Any, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
@@ -88,10 +89,10 @@ class Reporter(Callback):
             run.configure({**shape, **limits, "split_invariant": trainer.split_invariant})
         self._show_life()
 
-    def _show_life(self) -> None:
+    def _show_life(self, is_validating: bool = False) -> None:
         if time.monotonic() - self._told_at > _NEWS_SECONDS:
             self._told_at = time.monotonic()
-            self._channel.send(Alive(self.updates))
+            self._channel.send(Alive(self.updates, is_validating))
 
     def _best(self) -> float | None:
         return min(self._values, key=lambda value: value * self._metric.sign, default=None)
@@ -133,7 +134,7 @@ class RunLogger(Logger):
 
     @property
     def experiment(self) -> Any:
-        return self._reporter.run and self._reporter.run.client
+        return (self._reporter.run and self._reporter.run.client) or DummyLogger().experiment
 
     def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
         """The run's config already holds the trial's parameters."""

@@ -47,6 +47,7 @@ def upgrade() -> None:
         sa.Column("attempts", sa.Integer, nullable=False),
         sa.Column("strikes", sa.Integer, nullable=False),
         sa.Column("outgrew", sa.BigInteger),
+        sa.Column("trained_in", sa.BigInteger),
         sa.Column("agent", sa.Text),
         sa.Column("cause", sa.String(16)),
         sa.Column("error", sa.Text),
