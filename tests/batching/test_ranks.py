@@ -14,6 +14,8 @@ from support.modules import Gan, Logging, Skipping
 from support.paths import REPOSITORY
 from support.training import Classifier, CountingTagger, fitted, gap, ours, plain, sentences, table
 
+pytestmark = pytest.mark.xdist_group("ranks")
+
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):

@@ -40,13 +40,9 @@ def test_probe_reports_its_measurements(shell):
     found = shell.json("probe", file, "--memory-limit=120000")
     assert found["micro_batch"] <= found["max_micro_batch"] < 97 <= found["micro_batch"] * found["accumulation_steps"]
     memory, weights = found["memory"], 4 * (4 * 256 + 256 + 256 + 1)
-    assert (memory["limit"], memory["parameters"], memory["gradients"], memory["optimizer"]) == (
-        120000,
-        weights,
-        weights,
-        0,
-    )
-    assert 0 < memory["activations"] <= 120000 - 2 * weights and found["passes"] <= 4
+    assert memory["limit"] == 120000
+    assert memory["parameters"] == memory["gradients"] == memory["optimizer"] == weights  # SGD with momentum
+    assert 0 < memory["activations"] <= 120000 - 3 * weights and found["passes"] <= 4
     assert "Adafactor" in shell.run("probe", file, "--memory-limit=1000", status=1).stderr
 
 

@@ -108,5 +108,6 @@ class Shell:
             "training": {"budget": {"updates": 6}, "validations": 3, **(training or {})},
             **keys,
         }
-        (self.folder / f"{sweep['name']}.yaml").write_text(json.dumps(sweep))
-        return f"{sweep['name']}.yaml"
+        file = self.folder / Path(f"{sweep['name']}.yaml").name
+        file.write_text(json.dumps(sweep))
+        return file.name

@@ -18,6 +18,7 @@ from isobatch.engine.planner import Settings
 from isobatch.engine.shares import Share, share_of
 from isobatch.errors import UsageError
 from isobatch.memory import memory_of
+from isobatch.step.forks import wait_for_gloo_before_forks
 from isobatch.step.ranks import Ranks
 from isobatch.step.runner import Runner
 from isobatch.wiring import loaders
@@ -67,6 +68,8 @@ class Splitting(Strategy):
         optimizers = self.optimizers if trainer.training else []
         runner = Runner(module, optimizers, memory_of(self.root_device, self.settings.memory_limit))
         ranks = Ranks(trainer.global_rank, trainer.world_size)
+        if ranks.size > 1:
+            wait_for_gloo_before_forks()
         loaders.share_generators(ranks)
         self.engine = Engine(runner, self.settings, ranks, Guard(getattr(self.precision_plugin, "scaler", None)))
         if trainer.training:
