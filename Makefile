@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-services check format
+.PHONY: install demo test test-slow test-services check format
 
 install: $(INSTALLED)
 
@@ -16,7 +16,10 @@ demo: $(INSTALLED)
 	$(BIN)/sweep launch sweeps/hubert.yaml --agents 2
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not service'
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not service and not slow'
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
 
 test-services: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m service $(if $(CI),--require-services)

@@ -37,6 +37,7 @@ def test_a_wider_model_gets_a_smaller_micro_batch(monkeypatch):
     assert most(32) > most(64) > most(128)
 
 
+@pytest.mark.slow
 def test_the_classifier_learns_spoken_digits(shell):
     settings = [f"--set=data.root={public_data('digits')}", "--set=lr=3e-3", "--set=notional_batch=48"]
     assert shell.json("train", EXAMPLES / "semi_supervised.yaml", *settings, cwd=REPOSITORY)["value"] > 0.6
@@ -62,6 +63,7 @@ def test_each_remedy_saves_what_it_should(remedy, saves, monkeypatch):
     assert footprint(remedy) < 0.95 * footprint()
 
 
+@pytest.mark.slow
 def test_checkpointing_a_hugging_face_model_keeps_the_arithmetic(shell):
     arguments = [
         EXAMPLES / "speech_to_text.yaml",

@@ -8,6 +8,8 @@ import pytest
 
 from support.shell import eventually
 
+pytestmark = pytest.mark.slow
+
 TWINS = {"lr": {"value": 0.01}, "twice": {"values": [1, 2]}}
 
 

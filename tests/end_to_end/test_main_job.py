@@ -29,6 +29,7 @@ def build(config):
 """
 
 
+@pytest.mark.slow
 def test_a_sweep_on_real_speech_across_unequal_agents(shell, wandb_server):
     shell.env |= wandb_server.env
     limits = {"small": "24MiB", "large": "2GiB"}
@@ -80,7 +81,7 @@ def test_two_ranks_give_one_ranks_result(shell):
     assert two["metrics"] == pytest.approx(one["metrics"], rel=1e-4)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_installed_elsewhere_beside_a_users_trainer_py(shell, source):
     def run(*command):
         return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout

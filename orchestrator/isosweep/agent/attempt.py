@@ -92,7 +92,7 @@ class Attempt:
             order = Order.PRUNE if courier.pruned_at else Order.PREEMPT if self._stopping_for() else None
             if order is not None and order != given:
                 ranks.order(given := order)
-            if message is None and self._stopping_for() > watchdog.patience():
+            if message is None and (waited := self._stopping_for()) and not watchdog.is_worth_waiting_for(waited):
                 return Ending(_RELEASED), False
             if outcome := watchdog.verdict(courier.seconds):
                 return Ending(outcome), False

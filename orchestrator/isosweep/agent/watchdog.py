@@ -7,7 +7,7 @@ from typing import Any
 
 from isosweep.agent.process import Ranks
 from isosweep.protocol.agents import Assignment, Outcome
-from isosweep.trial.channel import Alive, Saving
+from isosweep.trial.channel import Alive, Saved, Saving
 
 _LONGEST_LOOK = 1
 """Any more time between two looks was the agent's own, frozen or waiting, and is not held against the trial."""
@@ -26,6 +26,7 @@ class Watchdog:
         self._looked_at, self._log_size = time.monotonic(), 0
         self._silent = self._stride = self._checked = 0.0
         self._was_frozen = self._is_saving = False
+        self._saved_at = -math.inf
         self.has_trained = False
         """In this attempt."""
 
@@ -35,8 +36,10 @@ class Watchdog:
         if isinstance(message, Alive):
             self._stride = math.inf if message.is_validating else self._silent if self.has_trained else 0
             self.has_trained = True
-        if isinstance(message, Saving | Alive):  # after its last checkpoint, it still has a W&B run to close
+        if isinstance(message, Saving | Saved | Alive):
             self._is_saving = isinstance(message, Saving)
+        if isinstance(message, Saved):
+            self._saved_at = now
         if message is not None or (not self.has_trained and self._has_printed()):
             self._silent, self._checked, self._was_frozen = 0, 0, False
 
@@ -56,12 +59,13 @@ class Watchdog:
             return Outcome(state="failed", cause="crashed", error=error)
         return None
 
-    def patience(self) -> float:
-        """How long after being pre-empted the trial is still worth waiting for."""
-        if not self.has_trained:
-            return 0
+    def is_worth_waiting_for(self, seconds: float) -> bool:
+        """`seconds` after it was pre-empted. A checkpoint restarts the wait, for there is a W&B run to close."""
+        if not self.has_trained or seconds > HAND_BACK_SECONDS:
+            return False
         least, most = _UPDATE_SECONDS
-        return HAND_BACK_SECONDS if self._is_saving else min(max(least, 2 * self._stride), most)
+        waited = min(seconds, time.monotonic() - self._saved_at)
+        return self._is_saving or waited <= min(max(least, 2 * self._stride), most)
 
     def _has_printed(self) -> bool:
         """While data is being prepared, a progress bar is the only sign of life."""

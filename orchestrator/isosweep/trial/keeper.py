@@ -56,7 +56,8 @@ class Keeper(Callback):
             return
         updates, is_result = self._reporter.updates, self._reporter.is_at_result(is_last=not resumable)
         file = self._folder / f"update{updates}.ckpt"
-        self._channel.send(Saving())
+        if trainer.is_global_zero:
+            self._channel.send(Saving())
         try:
             self._resumable.save(trainer, file)
         except OSError as error:

@@ -1,0 +1,34 @@
+"""How long a stopping agent waits for its trial, on a clock that the test moves."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from isosweep.agent import watchdog
+from isosweep.sweepfile.loading import load
+from isosweep.trial.channel import Alive, Saved, Saving
+from support.paths import HUBERT
+
+SAVED = Saved(HUBERT, updates=1, resumable=True, is_result=False)
+
+
+@pytest.mark.parametrize(
+    ("said", "seconds"),
+    [
+        ([], 0),
+        ([Alive(1)], 8),
+        ([Alive(1, is_validating=True)], 60),
+        ([Alive(1), Saving()], 300),
+        ([Alive(1), Saving(), SAVED], 8),
+    ],
+)
+def test_a_stuck_trial_is_given_up_by_what_it_last_said(said, seconds, tmp_path, monkeypatch):
+    now = 0
+    monkeypatch.setattr(watchdog, "time", SimpleNamespace(monotonic=lambda: now))
+    assignment = SimpleNamespace(sweep=load(HUBERT, []).sweep, lease_seconds=60)
+    watching = watchdog.Watchdog(assignment, None, tmp_path / "log")
+    for message in said:
+        watching.hear(message)
+    while watching.is_worth_waiting_for(now := now + 1):
+        pass
+    assert now == seconds + 1
