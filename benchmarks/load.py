@@ -126,7 +126,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--agents", type=int, default=500)
     parser.add_argument("--trials", type=int, default=10_000)
-    parser.add_argument("--seconds", type=float, default=40, help="How long a whole trial trains, on average.")
+    parser.add_argument("--seconds", type=float, default=90, help="How long a whole trial trains, on average.")
     parser.add_argument("--db", help="Default: SQLite.")
     arguments = parser.parse_args()
     with serving(*([f"--db={arguments.db}"] if arguments.db else [])) as (state, process):

@@ -46,6 +46,16 @@ def test_tpe_guides_a_sweep_of_ten():
     assert all(trial.params["batch"] % 8 == 0 for trial in trials)
 
 
+@pytest.mark.parametrize("most", [50, 5000])
+def test_tpe_finds_a_whole_number_in_a_narrow_range_or_a_wide_one(most):
+    def ending(params):
+        return {"state": "complete", "value": abs(params["n"] / most - 0.7)}
+
+    trials = Searching(parameters={"n": {"min": 1, "max": most}}).run(40, ending)
+    assert all(type(trial.params["n"]) is int and 1 <= trial.params["n"] <= most for trial in trials)
+    assert statistics.median(trial.value for trial in trials[20:]) < 0.125  # drawn at random, it is 0.25
+
+
 def test_tpe_beats_random_search():
     def late_values(method):
         return statistics.median(t.value for seed in range(8) for t in Searching(method=method, seed=seed).run(20)[10:])

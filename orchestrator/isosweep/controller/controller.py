@@ -24,7 +24,7 @@ from isosweep.store.writer import Writer
 from isosweep.tracking.sweeps import States
 
 _RETRY_SECONDS = 0.5
-_FLUSH_SECONDS = 1
+_FLUSH_SECONDS, _FLUSHED_PER_SECOND = 1, 20
 _STRANDED_SECONDS = 10
 """How long a trial that no attached agent can run waits for another to attach."""
 _REMEMBERED_SECONDS = 600
@@ -125,7 +125,7 @@ class Controller:
             for lease in overdue:
                 if self.leases.get(lease.token) is lease and lease.deadline < time.monotonic():
                     self.end(lease, "expired", endings.EXPIRED)
-            if time.monotonic() - self._flushed_at > max(_FLUSH_SECONDS, self.leases.heartbeat_seconds):
+            if time.monotonic() - self._flushed_at > max(_FLUSH_SECONDS, len(self.leases) / _FLUSHED_PER_SECOND):
                 self._flush()
             live = self.roster.live()
             for sweep in list(self.sweeps.values()):

@@ -40,6 +40,9 @@ class Leases:
     def __iter__(self) -> Iterator[Lease]:
         return iter(list(self._held.values()))
 
+    def __len__(self) -> int:
+        return len(self._held)
+
     def get(self, token: str) -> Lease | None:
         return self._held.get(token)
 

@@ -49,6 +49,7 @@ class Search:
         if trial.state == "failed" and trial.cause in ("diverged", "too_big"):
             # TPE ignores failures, and would go back there. It ranks a trial pruned before any validation last of all.
             seen.state, seen.intermediate_values = TrialState.PRUNED, {}
+        seen.distributions = self._space.searched
         seen.number = trial.number + 1  # the trial being asked for is number 0
         self._history[trial.number : trial.number + 1] = [seen]
 
@@ -65,7 +66,7 @@ class Search:
         shown = {trial.number: trial for trial in (*best, *ended[-STARTUP_RESULTS:], *self._history[-_LATEST:])}
         tpe = TPESampler(seed=(sweep.seed * 1_000_003 + len(self._history)) % 2**32, n_startup_trials=STARTUP_RESULTS)
         study = self._study([shown[number] for number in sorted(shown)], tpe)
-        return self._space.params(study.ask(self._space.distributions).params), "tpe"
+        return self._space.params(study.ask(self._space.searched).params), "tpe"
 
     def should_prune(self, number: int) -> bool:
         """At the trial's latest validation. A finished budget is never pruned."""

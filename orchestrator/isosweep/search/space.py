@@ -14,12 +14,15 @@ from isosweep.sweepfile.parameters import Parameter
 from isosweep.sweepfile.schema import Params, Sweep
 
 _STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
+_MOST_COUNTED = 100
+"""TPE searches a wider range of whole numbers as if it were continuous, which takes half the time."""
 
 
 class Space:
     def __init__(self, sweep: Sweep) -> None:
         self._dimensions = {name: Dimension(p, sweep.method == "grid") for name, p in sweep.parameters.items()}
         self.distributions = {name: dimension.distribution for name, dimension in self._dimensions.items()}
+        self.searched = {name: _relaxed(distribution) for name, distribution in self.distributions.items()}
 
     def params(self, suggested: Mapping[str, Any]) -> Params:
         return {name: dimension.value(suggested[name]) for name, dimension in self._dimensions.items()}
@@ -43,6 +46,12 @@ class Space:
             intermediate_values=dict(enumerate(trial.curve)),
             user_attrs={name: note for name, note in notes.items() if note is not None},
         )
+
+
+def _relaxed(range_: BaseDistribution) -> BaseDistribution:
+    if isinstance(range_, IntDistribution) and range_.high - range_.low > _MOST_COUNTED:
+        return FloatDistribution(range_.low, range_.high, log=range_.log)
+    return range_
 
 
 class Dimension:
