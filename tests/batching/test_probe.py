@@ -190,3 +190,17 @@ def test_a_list_of_ragged_tensors_can_be_probed():
     batch = {"clips": [torch.randn(n, 6) for n in (2, 1, 2, 1, 2)], "y": torch.tensor([0, 1, 2, 0, 1])}
     loader = DataLoader([batch], None)
     assert gap(fitted(ours(), Pooling, loader), fitted(plain(), Pooling, loader)) < 1e-5
+
+
+@pytest.mark.parametrize(("limit", "shape"), [(None, (48, 1)), (20, (16, 3))])
+def test_a_run_that_begins_on_a_short_batch_corrects_its_plan(limit, shape):
+    batches = [list(range(12)), list(range(12, 60))]
+    fitted(trainer := ours(max_micro_batch=limit), Logging, DataLoader(table(), batch_sampler=batches))
+    plan = trainer.batch_plan
+    assert (plan.notional, plan.micro_batch, plan.accumulation_steps) == (48, *shape)
+
+
+def test_freezing_saves_no_more_than_there_is_when_validation_is_what_does_not_fit():
+    with pytest.raises(isobatch.DoesNotFitError, match="even without gradients") as refusal:
+        fitted(ours(memory_limit=100, num_sanity_val_steps=1), Logging, *[DataLoader(table(), 8)] * 2)
+    assert "MiB" not in str(refusal.value)

@@ -15,6 +15,9 @@ from isobatch.step.runner import Runner, Work
 
 log = logging.getLogger("isobatch")
 
+_RAGGED = 1.5
+"""How much whole batches of examples of unequal size may differ by."""
+
 
 @dataclass
 class Settings:
@@ -43,6 +46,7 @@ class Lane:
     layout: Layout = field(default_factory=Layout)
     cutter: Cutter | None = None
     fit: Fit | None = None
+    batches: int = 0
 
 
 class Planner:
@@ -63,6 +67,9 @@ class Planner:
             lane.cutter = self._by_hand(training) if self._settings.by_hand else self._measured(lane, work)
             if training:
                 self._record(lane, lane.cutter, work.batch, notional)
+        elif training and lane.batches == 1:
+            self._correct(lane, lane.cutter, work.batch, notional)
+        lane.batches += 1
         if not training and lane.fit is not None:
             # Evaluation is cut no coarser than training, which makes a probed run and a run by hand identical.
             lane.cutter.maximum = min(lane.cutter.maximum, self._training_maximum)
@@ -101,6 +108,12 @@ class Planner:
         if self.plan is None or most < self.plan.max_micro_batch:
             self.fit = lane.fit
             self._solve(batch, notional, most, strict=True)
+
+    def _correct(self, lane: Lane, cutter: Cutter, batch: Batch, notional: float) -> None:
+        """A resumed run may begin on an epoch's short last batch, and then its second one shows the plan."""
+        if self.plan is not None and notional > self.plan.notional * (_RAGGED if batch.has_sizes else 1):
+            most = cutter.maximum if lane.fit is None else min(cutter.maximum, len(batch) * max(batch.sizes))
+            self._solve(batch, notional, most, strict=False)
 
     def _solve(self, batch: Batch, notional: float, most: float, strict: bool) -> None:
         world, steps = self._world_size, int(self._settings.accumulation_steps or 1)

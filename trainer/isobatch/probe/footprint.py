@@ -85,9 +85,10 @@ def explain(footprint: Footprint, module: nn.Module, measured: bool, recomputed:
         "total": at_least + format_bytes(footprint.fixed + footprint.activations),
         "limit": format_bytes(footprint.limit),
     }
+    how = ", even with activation checkpointing" if recomputed else ""
     return "\n".join(
         [
-            f"One example does not fit in memory{', even with activation checkpointing' if recomputed else ''}.",
+            f"One example does not fit in memory{how if footprint.gradients else ', even without gradients'}.",
             *(f"  {name:<16}{size:>16}" for name, size in table.items()),
             "Use a device with more memory, or one of these. They change the result, so none is applied for you.",
             *(f"  {name:<52} saves about {format_bytes(saved)}" for name, saved in _remedies(footprint, module)),
@@ -101,11 +102,11 @@ def _remedies(footprint: Footprint, module: nn.Module) -> list[tuple[str, float]
         4 * (p.numel() if p.ndim < 2 else p.numel() // p.size(-1) + p.numel() // p.size(-2)) for p in trained
     )
     name, size = _first_stage(module)
-    per_gradient_byte = 1 + footprint.optimizer / max(1, footprint.gradients)
+    per_trained_byte = (footprint.gradients + footprint.optimizer) / max(1, total_bytes(trained))
     remedies: list[tuple[str, float]] = [
         ("8-bit Adam (bitsandbytes.optim.AdamW8bit)", footprint.optimizer - 2 * sum(p.numel() for p in trained)),
         ("Adafactor (torch.optim.Adafactor)", footprint.optimizer - factored),
-        (f"freezing a feature encoder ({name})", size * per_gradient_byte),
+        (f"freezing a feature encoder ({name})", size * per_trained_byte),
         ("lower precision (bf16-mixed, from 32 bits)", footprint.activations / 2),
         ("shorter inputs (half the length)", footprint.activations / 2),
     ]
