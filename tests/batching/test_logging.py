@@ -70,3 +70,19 @@ def test_what_a_step_collects_in_a_dict_holds_each_row_once():
     assert ours().probe(Collecting(), DataLoader(table(), 40)).micro_batch == 40
     module = fitted(ours(max_epochs=1), Collecting, DataLoader(table(), 40))
     assert module.seen["labels"] == table().tensors[1].tolist()
+
+
+def test_logged_values_that_are_no_means_are_named_once(caplog):
+    class Careless(Logging):
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            self.log_dict({"perplexity": functional.cross_entropy(self.net(batch[0]), batch[1]).exp()})
+            self.log("seen", float(len(batch[1])))
+            return loss
+
+    loader = DataLoader(table(), 40)
+    assert ours().verify(Logging(), loader).logged == ()
+    verdict = ours().verify(Careless(), loader)
+    assert (verdict.split_invariant, verdict.logged) == (True, ("perplexity", "seen"))
+    fitted(ours(), Careless, loader)
+    assert caplog.text.count("logged as perplexity, seen depends") == 1

@@ -26,6 +26,7 @@ class Reporter(Callback):
     def __init__(self, sweep: Sweep, max_updates: int, channel: Channel, run: Run | None) -> None:
         self._metric, self._channel, self.run = sweep.metric, channel, run
         self._max_updates, self._due = max_updates, sweep.training.validation_updates(max_updates)
+        self._logged_name = sweep.metric.name.partition("/dataloader_idx_")[0]
         self._values: list[float] = []
         self._validated_at = -1
         self._pruned = False
@@ -71,6 +72,9 @@ class Reporter(Callback):
         if due and not (trainer.enable_validation and sum(trainer.num_val_batches)):
             self._report(trainer)
 
+    def on_validation_start(self, trainer: Any, pl_module: LightningModule) -> None:
+        trainer._engine.objective = self._logged_name
+
     def on_validation_batch_end(self, trainer: Any, pl_module: LightningModule, *step: Any) -> None:
         if self.run is not None:
             self._show_life(is_validating=True)
@@ -105,6 +109,9 @@ class Reporter(Callback):
             raise InputError(f"The sweep's metric is {name!r}, but the module did not log it. {fix}")
         if not math.isfinite(logged[name]):
             raise DivergedError(f"Training diverged: {name} is {logged[name]} after {self.updates} updates.")
+        if self.run is not None and self._logged_name in trainer._engine.split_logs:
+            self._channel.send(Progress(split_invariant=False))
+            self.run.configure({"split_invariant": False})
         finite = {name: value for name, value in logged.items() if math.isfinite(value)}
         for _ in range(max(1, self._due.count(self.updates))):
             report = Report(step=len(self._values), value=logged[name], updates=self.updates, metrics=finite)

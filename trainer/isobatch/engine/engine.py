@@ -17,7 +17,8 @@ from isobatch.engine.planner import Lane, Planner, Settings
 from isobatch.engine.replay import run_until_it_fits
 from isobatch.engine.shares import Share
 from isobatch.errors import DoesNotFitError, UsageError
-from isobatch.invariance.check import Verdict, spot_check
+from isobatch.invariance import logged
+from isobatch.invariance.check import Verdict, spot_check, spot_check_logs
 from isobatch.step import logs
 from isobatch.step.metrics import Call
 from isobatch.step.ranks import Ranks, gradient_kinds
@@ -57,10 +58,14 @@ class Engine:
         self.runner, self.ranks, self.guard = runner, ranks, guard
         self.planner = Planner(runner, settings, ranks.size)
         self.verdict: Verdict | None = None
+        self.objective: str | None = None
+        """A logged name that is worth two more passes of evaluation, to check that it does not depend on the split."""
+        self.split_logs: set[str] = set()
+        """The logged names that were found to depend on it."""
         self.micro_batches = 0
         """How many this rank ran for the latest update."""
         self.units_seen = 0.0
-        self._checked = ranks.rank != 0
+        self._checked = self._objective_checked = ranks.rank != 0
         seed = keyed.seed_of(runner.module)
         self._seed = ranks.broadcast(torch.initial_seed() % 2**32 if seed is None and ranks.size > 1 else seed)
 
@@ -92,6 +97,9 @@ class Engine:
         work, lane, notional = self.prepare(step)
         parts, reports = self._run(work, lane, notional, self._snapshot())
         self._log(reports)
+        if not self._objective_checked and self.objective is not None and self.objective in logged.means(parts):
+            self._objective_checked = True
+            self._note_split_logs(spot_check_logs(self.runner, work, max((part.rows for part in parts), key=len)))
         return merged_output(parts)
 
     def train(self, step: Step) -> Any:
@@ -158,11 +166,17 @@ class Engine:
             self._checked = True
             with self.guard.borrowed():
                 self.verdict = spot_check(self.runner, work, cutter, self.guard.lower_scale)
+            self._note_split_logs(self.verdict.logged if self.verdict else ())
         parts, replayed = run_until_it_fits(self.runner, work, cutter, before, shared=self.ranks.size > 1)
         if replayed and training:
             self.planner.shrunk(cutter, work.batch)
             log.info("Ran out of memory, and ran the same batch again in %d micro-batches.", len(parts))
         return parts
+
+    def _note_split_logs(self, names: tuple[str, ...]) -> None:
+        if names:
+            self.split_logs.update(names)
+            log.warning("Warning: %s", logged.explain(names))
 
     def _log(self, reports: list[_Report]) -> None:
         metrics = self.runner.metrics

@@ -1,4 +1,4 @@
-"""Running the same rows at two splits and comparing the gradients."""
+"""Running the same rows at two splits and comparing the gradients, and what is logged."""
 
 import warnings
 from collections.abc import Callable
@@ -8,6 +8,7 @@ import torch
 
 from isobatch.batches.cutter import Cuts, Cutter
 from isobatch.errors import SplitWarning
+from isobatch.invariance import logged
 from isobatch.invariance.causes import BATCH_NORM, Cause, diagnose
 from isobatch.invariance.trials import Trials, distance, in_two
 from isobatch.memory.base import is_out_of_memory
@@ -30,6 +31,8 @@ class Verdict:
     layer: str | None = None
     cause: str | None = None
     fix: str | None = None
+    logged: tuple[str, ...] = ()
+    """The names of logged values that differ, although the gradients agree."""
 
     def __str__(self) -> str:
         coarse, fine = (" + ".join(map(str, rows)) for rows in self.splits)
@@ -39,6 +42,8 @@ class Verdict:
         summary = (
             f"Gradients at splits of {coarse} and {fine} rows {found} (relative; rounding is under {self.tolerance:g})."
         )
+        if self.logged:
+            return f"The weights do not depend on the split. {summary} {logged.explain(self.logged)}"
         if self.split_invariant:
             return f"The result does not depend on the split. {summary}"
         where = f"The first layer whose output differs is {self.layer}." if self.layer else "No layer's output differs."
@@ -53,9 +58,7 @@ def spot_check(runner: Runner, work: Work, cutter: Cutter, lower_scale: Callable
 
     None if no two rows may run together.
     """
-    together = max(cutter.cut(work.batch), key=len)
-    rows = together[:: max(1, len(together) // _SPOT_ROWS)][:_SPOT_ROWS]
-    small = work.only(work.batch.like(work.batch.take(rows)))
+    small = _few_of(work, max(cutter.cut(work.batch), key=len))
     try:
         verdict = compare(runner, small, [small.rows], lower_scale)
     except RuntimeError as error:
@@ -65,6 +68,24 @@ def spot_check(runner: Runner, work: Work, cutter: Cutter, lower_scale: Callable
     if verdict is not None and not verdict.split_invariant:
         warnings.warn(str(verdict), SplitWarning, stacklevel=1)
     return verdict
+
+
+def spot_check_logs(runner: Runner, work: Work, together: list[int]) -> tuple[str, ...]:
+    """For a step with no gradient: the logged values that differ when some of the rows `together` are run apart."""
+    small = _few_of(work, together)
+    try:
+        with unseen(runner.module) as snapshot:
+            trials = Trials(runner, small, snapshot)
+            return logged.differing(trials.run([small.rows]), trials.run(in_two(small.rows)), _tolerance(runner))
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        return ()
+
+
+def _few_of(work: Work, together: list[int]) -> Work:
+    rows = together[:: max(1, len(together) // _SPOT_ROWS)][:_SPOT_ROWS]
+    return work.only(work.batch.like(work.batch.take(rows)))
 
 
 def compare(runner: Runner, work: Work, coarse: Cuts, lower_scale: Callable[[], bool]) -> Verdict | None:
@@ -84,6 +105,7 @@ def compare(runner: Runner, work: Work, coarse: Cuts, lower_scale: Callable[[], 
                 return None
         if sum(lower_scale() for _ in range(_SPARE_HALVINGS)):
             reference = trials.gradient(coarse)
+        coarse_parts = trials.parts
         try:
             difference = distance(reference, trials.gradient(fine))
         except ValueError as error:
@@ -94,7 +116,8 @@ def compare(runner: Runner, work: Work, coarse: Cuts, lower_scale: Callable[[], 
             )
             return failed(None, next(layers, None), BATCH_NORM)
         if difference <= tolerance:
-            return Verdict(True, difference, tolerance, splits)
+            names = logged.differing(coarse_parts, trials.parts, tolerance)
+            return Verdict(True, difference, tolerance, splits, logged=names)
         return failed(difference, *diagnose(trials, coarse, tolerance))
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from torchmetrics import Metric
 
 from isobatch.batches import tree
 from isobatch.batches.cutter import Cuts
-from isobatch.step.runner import Runner, Work
+from isobatch.step.runner import Part, Runner, Work
 from isobatch.step.snapshot import Snapshot
 
 Gradient = dict[int, Tensor]
@@ -54,10 +54,16 @@ class Trials:
     runner: Runner
     work: Work
     snapshot: Snapshot
+    parts: list[Part] = field(default_factory=list)
+    """Of the latest `run` or `gradient`."""
+
+    def run(self, cuts: Cuts) -> list[Part]:
+        self.snapshot.restore()
+        self.parts = self.runner.run_all(self.work, cuts)
+        return self.parts
 
     def gradient(self, cuts: Cuts) -> Gradient:
-        self.snapshot.restore()
-        self.runner.run_all(self.work, cuts)
+        self.run(cuts)
         found = {key: p.grad for key, p in enumerate(self.runner.parameters()) if p.grad is not None}
         return {key: gradient.to_dense().to("cpu", torch.float32, copy=True) for key, gradient in found.items()}
 

@@ -88,10 +88,7 @@ def weigh(entries: list[Entry], output: Any, rows: int, counts: Counts, totals: 
 
 def emit(module: LightningModule, entries: list[Entry], metrics: BatchMetrics, rank: int, world_size: int) -> None:
     """Log once for the whole batch. Every rank is given the entries of all ranks, and so logs the same."""
-    groups: dict[tuple[str, int], list[Entry]] = defaultdict(list)
-    for entry in entries:
-        groups[entry.name, entry.repeat].append(entry)
-    for (name, _), group in groups.items():
+    for group in _groups(entries):
         first = group[0]
         options = {**first.options, "sync_dist": False, "rank_zero_only": False}
         reduction = _reduction(options.get("reduce_fx", "mean"))
@@ -108,7 +105,20 @@ def emit(module: LightningModule, entries: list[Entry], metrics: BatchMetrics, r
             options["sync_dist"] = True
             value = value * 0 if reduction == "sum" and rank else value
         if weight:
-            module.log(name, value, **{**options, "batch_size": int(weight) if weight % 1 == 0 else weight})
+            module.log(first.name, value, **{**options, "batch_size": int(weight) if weight % 1 == 0 else weight})
+
+
+def means(entries: list[Entry]) -> dict[str, float]:
+    """What `emit` would log for the plain numbers that it averages."""
+    plain = [e for e in entries if e.metric is None and _reduction(e.options.get("reduce_fx", "mean")) == "mean"]
+    return {group[0].name: float(_mean(group)[0]) for group in _groups(plain)}
+
+
+def _groups(entries: list[Entry]) -> list[list[Entry]]:
+    groups: dict[tuple[str, int], list[Entry]] = defaultdict(list)
+    for entry in entries:
+        groups[entry.name, entry.repeat].append(entry)
+    return list(groups.values())
 
 
 def _mean(group: list[Entry]) -> tuple[Any, float]:
