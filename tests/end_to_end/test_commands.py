@@ -1,3 +1,4 @@
+import json
 import os
 import pty
 import subprocess
@@ -93,3 +94,24 @@ def test_a_terminal_gets_a_live_table_and_names_stay_text(shell):
     os.close(ours)
     assert launch.returncode == 0
     assert b"\x1b[" in screen and b"Waiting for an agent" in screen and b"Sweep [bold]a/../b finished" in screen
+
+
+def test_an_objective_that_depends_on_the_split_is_named_and_recorded(shell):
+    done = shell.run("train", shell.toy_sweep({"root": {"value": True}}), "--set=lrr=1", "--json")
+    assert done.stderr.count("logged as val_loss depends on how the batch is split") == 1
+    assert json.loads(done.stdout)["split_invariant"] is False
+    assert "Did you mean 'lr'?" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("recipe", "setting", "warning"),
+    [
+        ("tyo:build", "lr=1", "there is no module tyo"),
+        ("toy:biuld", "lr=1", "toy.py has no function biuld"),
+        ("toy:build", "run_cap=1", "this adds a parameter"),
+        ("toy:build", "width=1", None),
+    ],
+)
+def test_check_warns_of_a_name_that_is_probably_wrong(shell, recipe, setting, warning):
+    found = shell.json("check", shell.toy_sweep(recipe=recipe), "--set", setting)["warnings"]
+    assert [warning in line for line in found] == ([True] if warning else [])

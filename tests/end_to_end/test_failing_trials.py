@@ -108,6 +108,6 @@ def test_an_agent_whose_code_differs_says_so_and_takes_nothing(shell):
     shell.run("launch", shell.folder / shell.toy_sweep(name="edited"), "--detach", cwd=elsewhere)
     shell.agent.wait_for("toy.py differs from the launcher's copy")
     eventually(lambda: "--ignore-code-mismatch" in shell.run("agents").stdout)
-    assert shell.json("trials") == []
+    assert shell.json("trials") == [] and "run the sweep's `sweep launch`" in shell.run("status").stdout
     shell.run("agent", "edited", "--exit-when-done", "--ignore-code-mismatch")
     assert shell.json("status")["counts"]["complete"] == 2

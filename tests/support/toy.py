@@ -31,7 +31,7 @@ class Toy(lightning.LightningModule):
         return self.loss(batch) * (torch.nan if self.config.get("fault") == "nan" else 1)
 
     def validation_step(self, batch):
-        self.log("val_loss", self.loss(batch))
+        self.log("val_loss", self.loss(batch).sqrt() if self.config.get("root") else self.loss(batch))
 
     def loss(self, batch):
         return torch.nn.functional.mse_loss(self.net(batch[0])[:, 0], batch[1])

@@ -16,6 +16,11 @@ from isosweep.protocol.agents import Assignment, LeaseRequest, Source
 from isosweep.sweepfile import code
 from isosweep.trial.job import Resources
 
+_WHEN_MISSING = "Start the agent in the folder that has the recipe, or copy the launcher's code here."
+_WHEN_CHANGED = (
+    "If you have mended the recipe, run the sweep's `sweep launch` command again. Otherwise, copy the launcher's code "
+    "there, or start the agent with --ignore-code-mismatch."
+)
 _LONG_POLL_SECONDS = 25
 
 
@@ -83,7 +88,7 @@ class Agent:
         if self._terms.ignore_code:
             self._context.say_once(f"warning: running {source.sweep} although {difference}.")
             return None
-        difference += ". Copy the launcher's code there, or start the agent with --ignore-code-mismatch."
+        difference += f". {_WHEN_MISSING if difference.startswith(code.MISSING) else _WHEN_CHANGED}"
         self._context.say_once(f"Taking no trial of {source.sweep}: {difference}")
         return difference
 

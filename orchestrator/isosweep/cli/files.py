@@ -7,6 +7,7 @@ from pathlib import Path
 
 from isosweep.cli import output
 from isosweep.errors import InputError
+from isosweep.sweepfile import code
 from isosweep.sweepfile.loading import load
 from isosweep.sweepfile.schema import Sweep
 
@@ -15,7 +16,7 @@ def read(
     path: Path, settings: Sequence[str], name: str | None = None, run_cap: int | None = None, warn: bool = True
 ) -> Sweep:
     loaded = load(path, settings, name, run_cap)
-    for warning in loaded.warnings if warn else ():
+    for warning in loaded.warnings if warn else loaded.flag_warnings:
         output.note(f"warning: {warning}")
     return loaded.sweep
 
@@ -36,13 +37,13 @@ def init(path: Path) -> None:
 
 def check(path: Path, settings: Sequence[str], count: int, as_json: bool) -> None:
     loaded = load(path, settings)
-    sweep = loaded.sweep
+    sweep, warnings = loaded.sweep, [*loaded.warnings, *code.doubts(loaded.sweep)]
     count = min(count, sweep.trial_limit or count) if sweep.method == "grid" else count
     samples = [sweep.sample(number) for number in range(count)]
     if as_json:
-        output.print_json({"warnings": loaded.warnings, "samples": samples})
+        output.print_json({"warnings": warnings, "samples": samples})
         return
-    for warning in loaded.warnings:
+    for warning in warnings:
         output.note(f"warning: {warning}")
     output.say(
         f"{path} is valid: sweep {sweep.name} will {sweep.metric.goal} {sweep.metric.name} by {sweep.method} search."

@@ -27,8 +27,8 @@ _START_SECONDS = 40
 def launch(sweep: Sweep, new: bool, agents: int, listen: Listen, database: str | None, detach: bool) -> None:
     home, submission, server = Home.load(), Submission(sweep=sweep, new=new, code=code.digests(sweep)), None
     client = OperatorClient(home)
-    if submission.code is None:
-        output.note(f"warning: {' or '.join(sweep.modules)} is not found here, so agents' copies are not checked.")
+    for doubt in code.doubts(sweep):
+        output.note(f"warning: {doubt}")
     with ExitStack() as stack:
         if not _is_running(client, listen, database):
             try:
@@ -135,7 +135,7 @@ def _announce(home: Home, accepted: Accepted, address: Address | None, agents: i
         )
     else:
         _explain_attaching(address, home.stored_token("agent"))
-    output.say(f"Starting {agents} agent(s) here." if agents else "Trials start when an agent attaches.")
+    output.say(f"Starting {agents} agent(s) here." if agents else "Trials start once an agent is attached.")
 
 
 def _explain_attaching(address: Address, token: str) -> None:

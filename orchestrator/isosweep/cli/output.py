@@ -49,12 +49,14 @@ def tally(status: SweepStatus) -> str:
     counts = ", ".join(f"{count} {state}" for state, count in status.counts.items() if count) or "no trials yet"
     state = f"{'is ' * (status.state in OPEN_STATES)}{status.state}"
     limit = f" at its {status.limit}" if status.limit not in (None, "run_cap") else ""
-    return f"Sweep {status.name} {state}{limit}: {counts}" + (f" (of {status.run_cap})." if status.run_cap else ".")
+    return f"Sweep {status.name} {state}{limit}: {counts}" + (
+        f" (run_cap {status.run_cap})." if status.run_cap else "."
+    )
 
 
 def describe(trial: TrialRecord, metric: str, title: str) -> str:
     rest = {name: value for name, value in trial.metrics.items() if name != metric}
-    plan = f"micro-batch {cell(trial.micro_batch)}, N = {cell(trial.accumulation_steps)}"
+    plan = f"micro-batch {cell(trial.micro_batch)}, accumulation steps {cell(trial.accumulation_steps)}"
     where = f" on {trial.agent}" if trial.agent else ""
     lines = [
         f"{title}: {metric} {cell(trial.value)}",

@@ -1,10 +1,12 @@
 """`sweep status`, `trials` and `best`."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from isosweep.cli import output, sources
 from isosweep.client.operators import OperatorClient
 from isosweep.errors import InputError, SweepError
+from isosweep.home import Home
 from isosweep.protocol.records import SweepStatus
 from isosweep.shelf import Damaged, Shelf, receive
 from isosweep.store.results import Results
@@ -18,6 +20,17 @@ def status(sweep: str | None, database: str | None, as_json: bool) -> None:
         show_status(found)
         if found.error:
             output.say(found.error)
+        if found.state == "running":
+            _show_idle_agents(found.name, database)
+
+
+def _show_idle_agents(sweep: str, database: str | None) -> None:
+    with suppress(SweepError):  # the results were read, and need no controller
+        client = sources.running_controller(Home.load(), database)
+        for agent in client.agents() if client else ():
+            for problem in agent.problems:
+                if problem.startswith(f"{sweep}: "):
+                    output.say(f"{agent.name} takes no trial of {problem}")
 
 
 def show_status(found: SweepStatus) -> None:
@@ -42,7 +55,7 @@ def trials(sweep: str | None, database: str | None, as_json: bool) -> None:
         for t in records
     )
     output.console.print(
-        output.table(["trial", "state", found.metric, *varied, "sampler", "N", "updates", "agent"], rows)
+        output.table(["trial", "state", found.metric, *varied, "sampler", "steps (N)", "updates", "agent"], rows)
     )
     for record in records:
         if record.error:

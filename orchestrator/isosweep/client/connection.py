@@ -99,7 +99,9 @@ class Connection:
         home = self._home
         if self._url is None:
             if (address := self._confirmed or self.local_address()) is None:
-                raise Unreachable("No controller is running on this machine. `sweep launch FILE` starts one.")
+                raise Unreachable(
+                    "No controller is running on this machine. `sweep launch` or `sweep serve` starts one."
+                )
             self._confirmed = address
             return self._http(True, address.certificate), address.url, home.stored_token(self.role)
         own, local = home.address(), is_loopback(urlsplit(self._url).hostname or "")

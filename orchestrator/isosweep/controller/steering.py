@@ -109,7 +109,8 @@ def _extend(controller: Controller, sweep: RunningSweep, instruction: Instructio
         raise InputError(f"Sweep {sweep.name} would still have {reason}, so nothing was changed.")
     sweep.update(spec=spec.model_dump(mode="json"))
     _reopen(sweep, "paused" if sweep.stored.state == "paused" else "running")
-    return [f"Extended {sweep.name}: {', '.join(f'{key} {value:g}' for key, value in given.items())}."]
+    totals = ", ".join(f"{key} {value:g}" for key, value in given.items())
+    return [f"Extended {sweep.name}: {totals}. It is {sweep.stored.state}."]
 
 
 def _reopen(sweep: RunningSweep, state: str) -> None:

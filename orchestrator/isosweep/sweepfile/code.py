@@ -2,6 +2,7 @@
 
 import ast
 import hashlib
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -9,6 +10,8 @@ from importlib.util import find_spec, resolve_name
 from pathlib import Path
 
 from isosweep.sweepfile.schema import Sweep
+
+MISSING = "there is no module"
 
 
 def digests(sweep: Sweep) -> dict[str, str] | None:
@@ -34,10 +37,21 @@ def difference(expected: Mapping[str, str]) -> str | None:
     """How this machine's copy differs; None if it does not."""
     files = {name: _file(name) for name in expected}
     if missing := [name for name, file in files.items() if file is None]:
-        return f"there is no module {', '.join(missing[:5])} in {Path.cwd()}"
+        return f"{MISSING} {', '.join(missing[:5])} in {Path.cwd()}"
     if changed := [str(file) for name, file in files.items() if file and _digest(file) != expected[name]]:
         return f"{', '.join(changed[:5])} {'differs' if len(changed) == 1 else 'differ'} from the launcher's copy"
     return None
+
+
+def doubts(sweep: Sweep) -> Iterator[str]:
+    """The functions that the sweep names and this machine seems to lack. An agent elsewhere may have them."""
+    for module, _, function in (path.partition(":") for path in sweep.functions):
+        if (file := _file(module)) is None:
+            yield f"{MISSING} {module} in {Path.cwd()}. If it is only on the agents, their copies are not checked."
+            continue
+        with suppress(OSError):
+            if not re.search(rb"\b%b\b|import \*|__getattr__" % re.escape(function.encode()), file.read_bytes()):
+                yield f"{file} has no function {function}. Check the name after the colon."
 
 
 def _is_local(top: str) -> bool:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,15 @@ from isosweep.errors import InputError
 from isosweep.sweepfile.document import Document, Location, parse, read_document
 from isosweep.sweepfile.messages import explain
 from isosweep.sweepfile.recipes import check_built_in
-from isosweep.sweepfile.schema import Sweep
+from isosweep.sweepfile.schema import BUILT_IN_RECIPES, Sweep
 
 
 @dataclass(frozen=True)
 class Loaded:
     sweep: Sweep
     warnings: list[str]
+    flag_warnings: list[str]
+    """Those of `warnings` that are about `--set`, and so matter to a single trial too."""
 
 
 def load(path: Path, settings: Sequence[str] = (), name: str | None = None, run_cap: int | None = None) -> Loaded:
@@ -33,6 +36,7 @@ def load(path: Path, settings: Sequence[str] = (), name: str | None = None, run_
     for key, value in {"name": name, "run_cap": run_cap}.items():
         if value is not None:
             values[key], document.flags[(key,)] = value, f"--{key.replace('_', '-')}"
+    written = list(values["parameters"]) if isinstance(values.get("parameters"), dict) else []
     for setting in settings:
         _apply(document, setting)
     try:
@@ -41,7 +45,17 @@ def load(path: Path, settings: Sequence[str] = (), name: str | None = None, run_
         raise InputError("\n".join(document.problem(*explain(item)) for item in error.errors())) from None
     if problems := check_built_in(sweep):
         raise InputError("\n".join(document.problem(("parameters", key), message) for key, message in problems))
-    return Loaded(sweep, [document.problem(*warning) for warning in _warnings(sweep)])
+    unknown = [] if sweep.recipe in BUILT_IN_RECIPES else sorted(sweep.parameters.keys() - {"seed", *written})
+    of_flags = [document.problem(("parameters", key), hint) for key in unknown if (hint := _misnamed(key, written))]
+    return Loaded(sweep, [*of_flags, *(document.problem(*warning) for warning in _warnings(sweep))], of_flags)
+
+
+def _misnamed(name: str, written: list[str]) -> str | None:
+    """`--set` may add a parameter that the recipe has a default for, so only a likely mistake is pointed out."""
+    if name.partition(".")[0] in Sweep.model_fields:
+        return "this adds a parameter, and leaves the file's own key of that name as it is. Change that in the file."
+    near = get_close_matches(name, written, n=1, cutoff=0.8)
+    return f"this adds a parameter that the file does not have. Did you mean {near[0]!r}?" if near else None
 
 
 def _flattened(document: Document, parameters: dict[Any, Any], prefix: str, written: Location) -> dict[str, Any]:

@@ -149,10 +149,14 @@ class Sweep(Section):
         return min((limit for limit in (cells, self.run_cap) if limit is not None), default=None)
 
     @property
-    def modules(self) -> list[str]:
-        """The modules that a trial imports because this file names them."""
+    def functions(self) -> list[str]:
+        """What a trial imports because this file names it, as `module:function`."""
         named = (BUILT_IN_RECIPES.get(self.recipe, self.recipe), self.training.lr_scaling.rule)
-        return [function.partition(":")[0] for function in named if ":" in function]
+        return [function for function in named if ":" in function]
+
+    @property
+    def modules(self) -> list[str]:
+        return [function.partition(":")[0] for function in self.functions]
 
     @property
     def fingerprint(self) -> str:
