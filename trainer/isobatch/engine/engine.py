@@ -97,7 +97,7 @@ class Engine:
         work, lane, notional = self.prepare(step)
         parts, reports = self._run(work, lane, notional, self._snapshot())
         self._log(reports)
-        if not self._objective_checked and self.objective is not None and self.objective in logged.means(parts):
+        if not self._objective_checked and self.objective is not None and logged.is_averaged(self.objective, parts):
             self._objective_checked = True
             self._note_split_logs(spot_check_logs(self.runner, work, max((part.rows for part in parts), key=len)))
         return merged_output(parts)

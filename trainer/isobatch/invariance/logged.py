@@ -9,16 +9,16 @@ from isobatch.step.runner import Part
 _NEGLIGIBLE = 1e-6
 
 
-def means(parts: Sequence[Part]) -> dict[str, float]:
-    return logs.means([entry for part in parts for entry in part.entries])
+def is_averaged(name: str, parts: Sequence[Part]) -> bool:
+    return any(entry.name == name and logs.is_averaged(entry) for part in parts for entry in part.entries)
 
 
 def differing(coarse: Sequence[Part], fine: Sequence[Part], tolerance: float) -> tuple[str, ...]:
     """`tolerance` is a gradient's, which gathers much more rounding than one number does."""
-    other = means(fine)
+    other = _means(fine)
     return tuple(
         name
-        for name, value in means(coarse).items()
+        for name, value in _means(coarse).items()
         if math.isfinite(value)
         and not math.isclose(value, other.get(name, value), rel_tol=tolerance / 10, abs_tol=_NEGLIGIBLE)
     )
@@ -30,3 +30,7 @@ def explain(names: Sequence[str]) -> str:
         "averaged over micro-batches, but is not a mean over their targets. Log a count with reduce_fx='sum', a mean "
         "over something else with batch_size=, and a function of a mean, such as RMSE or perplexity, as a torchmetric."
     )
+
+
+def _means(parts: Sequence[Part]) -> dict[str, float]:
+    return logs.means([entry for part in parts for entry in part.entries])

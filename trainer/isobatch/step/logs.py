@@ -108,10 +108,14 @@ def emit(module: LightningModule, entries: list[Entry], metrics: BatchMetrics, r
             module.log(first.name, value, **{**options, "batch_size": int(weight) if weight % 1 == 0 else weight})
 
 
+def is_averaged(entry: Entry) -> bool:
+    """Whether it is a plain number that `emit` merges as a mean."""
+    return entry.metric is None and _reduction(entry.options.get("reduce_fx", "mean")) == "mean"
+
+
 def means(entries: list[Entry]) -> dict[str, float]:
-    """What `emit` would log for the plain numbers that it averages."""
-    plain = [e for e in entries if e.metric is None and _reduction(e.options.get("reduce_fx", "mean")) == "mean"]
-    return {group[0].name: float(_mean(group)[0]) for group in _groups(plain)}
+    """What `emit` would log for those that it averages."""
+    return {group[0].name: float(_mean(group)[0]) for group in _groups(list(filter(is_averaged, entries)))}
 
 
 def _groups(entries: list[Entry]) -> list[list[Entry]]:
