@@ -1,7 +1,6 @@
 """Checkpoints at a sweep's own URL, and checking any checkpoint against its record."""
 
 import hashlib
-import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -54,8 +53,8 @@ class Shelf:
         with suppress(ShelfError, FileNotFoundError), self._opened() as (system, folder):
             system.invalidate_cache(folder)
             for path in system.ls(folder, detail=False):
-                found = re.search(r"(attempt(\d+)-update\d+\.ckpt)$", path)
-                if found and found[1] not in kept and int(found[2]) <= self._holdings.attempts:
+                attempt = Checkpoint.attempt_in(name := path.rpartition("/")[2])
+                if attempt is not None and attempt <= self._holdings.attempts and name not in kept:
                     system.rm_file(path)
             if not kept:
                 system.rmdir(folder)

@@ -1,5 +1,6 @@
 """Trials, sweeps and checkpoints, as everyone sees them."""
 
+import re
 from typing import Annotated, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -98,6 +99,12 @@ class Checkpoint(Message):
     def name(self) -> str:
         """In the trial's folder. It is made of numbers alone, so it cannot lead out of there."""
         return f"attempt{self.attempt}-update{self.updates}.ckpt"
+
+    @staticmethod
+    def attempt_in(name: str) -> int | None:
+        """The attempt that wrote a file of that `name`; None if it is no checkpoint's."""
+        found = re.fullmatch(r"attempt(\d+)-update\d+\.ckpt", name)
+        return int(found[1]) if found else None
 
 
 class Holdings(Message):
