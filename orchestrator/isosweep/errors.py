@@ -18,6 +18,7 @@ class InputError(SweepError):
 
 def suggest(word: object, known: Iterable[str]) -> str:
     """The fix for a name that is not among `known`."""
-    names = list(known)
-    near = get_close_matches(str(word), names, n=1) or get_close_matches(str(word).lower(), names, n=1)
+    names, text = list(known), str(word)
+    begun = sorted((name for name in names if len(text) > 2 and name.lower().startswith(text.lower())), key=len)
+    near = begun or get_close_matches(text, names, n=1) or get_close_matches(text.lower(), names, n=1)
     return f"Did you mean {near[0]!r}?" if near else f"Use one of: {', '.join(names)}."

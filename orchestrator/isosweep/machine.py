@@ -12,6 +12,15 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _REAL_NAMES = (_VISIBLE, "CUDA_DEVICE_ORDER", "CUDA_DEVICE_MAX_CONNECTIONS", "CUDA_MANAGED_FORCE_DEVICE_ALLOC")
 
 
+def git_commit() -> str | None:
+    """Of the working folder."""
+    with suppress(OSError, subprocess.SubprocessError):
+        return subprocess.run(
+            ["git", "rev-parse", "HEAD"], capture_output=True, text=True, timeout=5, check=True
+        ).stdout.strip()
+    return None
+
+
 def misspelt_variables() -> list[str]:
     """A message for each environment variable that was probably meant to be CUDA_VISIBLE_DEVICES."""
     return [

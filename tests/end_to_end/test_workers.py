@@ -33,11 +33,11 @@ def test_wandb_gets_a_native_sweep_and_a_run_per_trial(shell, wandb_server):
 
 
 def test_wandb_refusing_the_key_fails_no_trial(shell, wandb_server):
-    wandb_server.refusing = True
+    wandb_server.fault = 401
     output = shell.run(
         "launch", shell.toy_sweep(), "--agents=1", "--port=0", "--run-cap=1", env=wandb_server.env
     ).stdout
-    assert "W&B did not create the sweep" in output and "W&B is offline" in output and "Best trial 0" in output
+    assert "W&B did not create the sweep" in output and "kept offline" in output and "Best trial 0" in output
 
 
 def test_an_agent_elsewhere_attaches_with_the_printed_command(shell):

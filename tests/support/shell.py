@@ -58,7 +58,9 @@ class Shell:
         own = {"SWEEP_HOME": str(self.home), "HOME": str(folder / "user"), "TEST_MARK": self._mark}
         self.env = {name: value for name, value in os.environ.items() if not name.startswith("XDG_")} | own
         self.env["CUDA_VISIBLE_DEVICES"] = ""
+        self.env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{self.env['PATH']}"
         shutil.copy(Path(__file__).with_name("toy.py"), folder)
+        shutil.copytree(Path(__file__).with_name("programs"), folder, dirs_exist_ok=True)
 
     def __enter__(self):
         return self
@@ -108,6 +110,15 @@ class Shell:
             "training": {"budget": {"updates": 6}, "validations": 3, **(training or {})},
             **keys,
         }
+        return self.write(sweep)
+
+    def program_sweep(self, name, program, parameters, **keys):
+        """A grid over those lists of values."""
+        listed = {key: {"values": values} for key, values in parameters.items()}
+        sweep = {"name": name, "program": program, "method": "grid", "metric": {"name": "loss"}, "parameters": listed}
+        return self.write({key: value for key, value in (sweep | keys).items() if value is not None})
+
+    def write(self, sweep):
         file = self.folder / Path(f"{sweep['name']}.yaml").name
         file.write_text(json.dumps(sweep))
         return file.name

@@ -4,7 +4,9 @@ import gzip
 import json
 import re
 import threading
+import time
 from collections import defaultdict
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 _PROJECT = {"id": "1", "name": "isosweep", "entity": {"id": "1", "name": "team"}}
@@ -12,15 +14,24 @@ _PROJECT = {"id": "1", "name": "isosweep", "entity": {"id": "1", "name": "team"}
 
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        with self.server.lock:
-            answer = self.server.answer(self.path, gzip.decompress(body) if body[:2] == b"\x1f\x8b" else body)
+        body, server = self.rfile.read(int(self.headers.get("Content-Length", 0))), self.server
+        status, answer = server.fault, {"errors": [{"message": "not now"}]}
+        if status == "hang":
+            server.closing.wait()
+        if status in ("hang", "down"):
+            return
+        if status is None:
+            time.sleep(server.seconds_per_upload * self.path.startswith("/upload"))
+            with server.lock:
+                server.requests += 1
+                status, answer = 200, server.answer(self.path, gzip.decompress(body) if body[:2] == b"\x1f\x8b" else body)
         text = json.dumps(answer).encode()
-        self.send_response(401 if self.server.refusing else 200)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(text)))
-        self.end_headers()
-        self.wfile.write(text)
+        with suppress(OSError):
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.send_header("Content-Length", str(len(text)))
+            self.end_headers()
+            self.wfile.write(text)
 
     do_PUT = do_GET = do_POST
 
@@ -29,10 +40,13 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class WandbServer(ThreadingHTTPServer):
+    """`fault` is a status for every answer, or "hang", or "down", which closes each connection."""
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.lock, self.refusing = threading.Lock(), False
-        self.sweeps, self.runs = {}, defaultdict(dict)
+        self.lock, self.closing = threading.Lock(), threading.Event()
+        self.fault, self.seconds_per_upload, self.requests = None, 0, 0
+        self.sweeps, self.runs, self.uploads = {}, {}, set()
         self._streams = defaultdict(dict)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.env = {
@@ -46,8 +60,14 @@ class WandbServer(ThreadingHTTPServer):
         return self
 
     def __exit__(self, *exception):
+        self.closing.set()
         self.shutdown()
         self.server_close()
+
+    def runs_of(self, sweep):
+        """The ids of its runs, in the trials' order."""
+        named = {run["displayName"]: name for name, run in self.runs.items() if run.get("group") == sweep}
+        return [named[f"{sweep}-trial-{number}"] for number in range(len(named))]
 
     def config(self, run):
         return {name: item["value"] for name, item in json.loads(self.runs[run]["config"]).items()}
@@ -56,11 +76,11 @@ class WandbServer(ThreadingHTTPServer):
         return [json.loads(line) for _, line in sorted(self._streams[run, "wandb-history.jsonl"].items())]
 
     def summary(self, run):
-        return json.loads(max(self._streams[run, "wandb-summary.json"].items())[1])
+        return json.loads(max(self._streams[run, "wandb-summary.json"].items(), default=(0, "{}"))[1])
 
     def answer(self, path, body):
-        if self.refusing:
-            return {"errors": [{"message": "permission denied"}]}
+        if path.startswith("/upload/"):
+            self.uploads.add(path.removeprefix("/upload/"))
         if path == "/graphql":
             request = json.loads(body)
             return {"data": self._graphql(re.search(r"(?:query|mutation) (\w+)|$", request["query"])[1], request)}
@@ -68,9 +88,25 @@ class WandbServer(ThreadingHTTPServer):
             run, request = path.split("/")[-2], json.loads(body)
             for file, chunk in request.get("files", {}).items():
                 self._streams[run, file].update(enumerate(chunk["content"], chunk["offset"]))
-            if "exitcode" in request:
+            if "exitcode" in request and run in self.runs:
                 self.runs[run]["exitcode"] = request["exitcode"]
         return {}
+
+    def _to_resume(self, run):
+        if run not in self.runs:
+            return None
+        rows = self.history(run)
+        return {
+            **{key: self.runs[run].get(key) for key in ("name", "displayName", "config", "tags")},
+            "id": run,
+            "historyLineCount": len(rows),
+            "historyTail": json.dumps([json.dumps(row) for row in rows[-1:]]),
+            "eventsLineCount": len(self._streams[run, "wandb-events.jsonl"]),
+            "eventsTail": "[]",
+            "logLineCount": len(self._streams[run, "output.log"]),
+            "summaryMetrics": json.dumps(self.summary(run)),
+            "wandbConfig": json.dumps({"t": {}}),
+        }
 
     def _graphql(self, operation, request):
         given = {name: value for name, value in (request.get("variables") or {}).items() if value is not None}
@@ -85,13 +121,13 @@ class WandbServer(ThreadingHTTPServer):
             case "SweepWithRuns":
                 return {"project": {"sweep": self.sweeps[given["sweep"]]}}
             case "RunResumeStatus":
-                return {"model": {**_PROJECT, "bucket": None}}
+                return {"model": {**_PROJECT, "bucket": self._to_resume(given["name"])}}
             case "UpsertBucket":
-                run = self.runs[given["name"]]
-                run.update(given)
+                run = self.runs.setdefault(given["name"], {})
+                run.update(given, group=given.get("groupName", run.get("group")))
                 shown = {"id": run["name"], "displayName": run.get("displayName"), "sweepName": run.get("sweep")}
                 return {"upsertBucket": {"bucket": {**shown, "name": run["name"], "project": _PROJECT}}}
             case "CreateRunFiles":
-                files = [{"name": name, "uploadUrl": f"{self.url}/upload"} for name in given["files"]]
+                files = [{"name": name, "uploadUrl": f"{self.url}/upload/{given['run']}/{name}"} for name in given["files"]]
                 return {"createRunFiles": {"runID": given["run"], "uploadHeaders": [], "files": files}}
         return {}

@@ -76,7 +76,7 @@ def test_a_log_arrives_in_order_without_secrets_and_keeps_its_end_past_the_limit
         file.write((b"x" * 1023 + b"\n") * 20_000 + b"last words")
     logbook.ship(is_last=True)
     text = whole_log(service)
-    assert len(text) <= MAX_LOG_BYTES and "bytes are left out" in text and text.endswith("last words")
+    assert len(text) <= MAX_LOG_BYTES["log"] and "bytes are left out" in text and text.endswith("last words")
 
 
 def test_at_a_sweeps_own_url_a_late_agent_deletes_nothing_of_a_later_attempt(service, tmp_path):

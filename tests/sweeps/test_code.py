@@ -35,6 +35,6 @@ def test_a_changed_or_missing_file_is_named_and_line_endings_are_no_change(launc
     Path("project/notes.py").write_text("unrelated = True")
     assert code.difference(launched) is None
     Path("project/layers/attention.py").write_text("HEADS = 8\n")
-    assert code.difference(launched).endswith("attention.py differs from the launcher's copy")
+    assert code.difference(launched).text.endswith("attention.py differs from the launcher's copy")
     Path("helpers.py").unlink()
-    assert "there is no module helpers" in code.difference(launched)
+    assert "there is no module helpers" in code.difference(launched).text

@@ -16,9 +16,9 @@ from isosweep.protocol.agents import Assignment, LeaseRequest, Source
 from isosweep.sweepfile import code
 from isosweep.trial.job import Resources
 
-_WHEN_MISSING = "Start the agent in the folder that has the recipe, or copy the launcher's code here."
+_WHEN_MISSING = "Start the agent in the folder that has the code, or copy the launcher's code here."
 _WHEN_CHANGED = (
-    "If you have mended the recipe, run the sweep's `sweep launch` command again. Otherwise, copy the launcher's code "
+    "If you have mended the code, run the sweep's `sweep launch` command again. Otherwise, copy the launcher's code "
     "there, or start the agent with --ignore-code-mismatch."
 )
 _LONG_POLL_SECONDS = 25
@@ -86,11 +86,11 @@ class Agent:
         if (difference := code.difference(source.code)) is None:
             return None
         if self._terms.ignore_code:
-            self._context.say_once(f"warning: running {source.sweep} although {difference}.")
+            self._context.say_once(f"warning: running {source.sweep} although {difference.text}.")
             return None
-        difference += f". {_WHEN_MISSING if difference.startswith(code.MISSING) else _WHEN_CHANGED}"
-        self._context.say_once(f"Taking no trial of {source.sweep}: {difference}")
-        return difference
+        reason = f"{difference.text}. {_WHEN_MISSING if difference.is_missing else _WHEN_CHANGED}"
+        self._context.say_once(f"Taking no trial of {source.sweep}: {reason}")
+        return reason
 
     def _start(self, assignment: Assignment) -> None:
         """Run the trial in a thread, and return once it has its devices."""

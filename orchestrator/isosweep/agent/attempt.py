@@ -7,6 +7,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
+from isosweep import machine
 from isosweep.agent import checkpoints, process
 from isosweep.agent.context import CHECK_SECONDS, Context, Stopped
 from isosweep.agent.courier import Courier, LastOutput
@@ -48,7 +49,8 @@ class Attempt:
             except (OSError, ShelfError) as error:
                 return self._finish(Outcome(state="failed", cause="agent", error=f"It cannot start trials: {error}"))
             watchdog = Watchdog(self._assignment, ranks, self._logbook.file)
-            ending, is_asking = self._follow(ranks, watchdog)
+            ending = self._follow(ranks, watchdog)
+            is_asking = ending.is_asking
             if self._may_be_our_fault(ending, watchdog):
                 _dismiss(ranks, is_asking, None)
                 may_pass = watchdog.has_trained or ending.blames_machine or job.resume_from is not None
@@ -74,15 +76,18 @@ class Attempt:
         context, given, saved = self._context, self._assignment, self._folder / "start.ckpt"
         self._folder.mkdir()
         point = checkpoints.fetch(context, given, saved, self._check, self._courier.warn)
-        how = "started" if point is None else f"resumed from update {point.updates}"
+        again = (
+            f"resumed from update {point and point.updates}" if given.sweep.recipe else "started again, with its folder"
+        )
+        how = "started" if point is None else again
         settings = TrialRecord(number=given.number, state="running", params=given.params).settings
         context.say(f"trial {given.number} of {given.sweep.name} {how}: {settings}")
         self._logbook.add(f"attempt {given.attempt} {how} on {context.info.name}: {settings}")
-        job = Job("train", given.sweep, given.number, given.params, resources, context.home.home, given.tracking)
+        tracking = given.tracking.model_copy(update={"commit": machine.git_commit()})
+        job = Job("train", given.sweep, given.number, given.params, resources, context.home.home, tracking)
         return replace(job, agent=context.info.name, checkpoints=self._folder, resume_from=saved if point else None)
 
-    def _follow(self, ranks: process.Ranks, watchdog: Watchdog) -> tuple[Ending, bool]:
-        """How the trial ended, and whether it said so itself and now waits for an answer."""
+    def _follow(self, ranks: process.Ranks, watchdog: Watchdog) -> Ending:
         courier, given, origin = self._courier, None, time.monotonic() - self._assignment.seconds
         while not isinstance(message := ranks.receive(CHECK_SECONDS), Ending):
             courier.seconds = time.monotonic() - origin
@@ -93,12 +98,12 @@ class Attempt:
             if order is not None and order != given:
                 ranks.order(given := order)
             if message is None and (waited := self._stopping_for()) and not watchdog.is_worth_waiting_for(waited):
-                return Ending(_RELEASED), False
+                return Ending(_RELEASED, is_asking=False)
             if outcome := watchdog.verdict(courier.seconds):
-                return Ending(outcome), False
+                return Ending(outcome, is_asking=False)
         if self._stopping_for() and message.outcome.cause in ("killed", "crashed"):
-            return Ending(_RELEASED), False
-        return message, message.outcome.cause not in ("killed", "crashed")
+            return Ending(_RELEASED, message.is_asking)
+        return message
 
     def _pass_on(self, message: Any, ranks: process.Ranks) -> None:
         courier, number = self._courier, self._assignment.number
@@ -113,13 +118,18 @@ class Attempt:
             self._logbook.add(f"{message.plan}")
             courier.post(message)
         elif isinstance(message, Report):
-            self._logbook.add(f"update {message.updates}: {self._assignment.sweep.metric.name} {message.value:.6g}")
-            courier.updates, deadline = message.updates, time.monotonic() + _VERDICT_SECONDS
+            sweep = self._assignment.sweep
+            if sweep.recipe is not None:
+                self._logbook.add(f"update {message.updates}: {sweep.objective.name} {message.value:.6g}")
+            courier.updates = message.updates
+            deadline = time.monotonic() + _VERDICT_SECONDS * bool(sweep.early_terminate or sweep.pruner)
             courier.post(message)
-            courier.wait(lambda: bool(courier.away_since or self._stopping_for() or time.monotonic() > deadline))
+            courier.wait(lambda: bool(courier.away_since or self._stopping_for() or time.monotonic() >= deadline))
             ranks.reply(Verdict(prune=courier.pruned_at is not None))
 
     def _may_be_our_fault(self, ending: Ending, watchdog: Watchdog) -> bool:
+        if self._assignment.sweep.recipe is None:  # for a program, the controller asks another agent instead
+            return False
         is_unexplained = ending.outcome.state == "failed" and ending.outcome.cause in ("error", "crashed")
         has_run_out = self._courier.seconds > (self._assignment.sweep.limits.trial_time or float("inf"))
         return is_unexplained and not has_run_out and (ending.blames_machine or not watchdog.has_trained)
@@ -156,10 +166,10 @@ class Attempt:
         if not courier.wait(self._is_out_of_patience):
             raise Stopped
         if courier.pruned_at is not None:  # it may have trained on while the controller was away
-            outcome = Outcome(state="pruned", value=courier.pruned_at.value, updates=courier.pruned_at.updates)
+            outcome = Outcome(state="pruned", value=courier.pruned_at.so_far, updates=courier.pruned_at.updates)
         outcome = outcome.model_copy(update={"seconds": courier.seconds})
         receipt = context.patiently(lambda: context.client.finish(self._assignment.token, outcome))
-        context.say(receipt.trial.summary(self._assignment.sweep.metric.name))
+        context.say(receipt.trial.summary(self._assignment.sweep.objective.name))
         if outcome.cause == "agent":
             context.say(f"This agent is benched from {self._assignment.sweep.name}. Mend that, and start it again.")
         checkpoints.tidy(receipt)

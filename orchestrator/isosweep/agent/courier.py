@@ -122,12 +122,14 @@ class Courier:
         elif isinstance(item, Report) and self.pruned_at is None:
             self.pruned_at = item if client.report(token, item).prune else None
         elif isinstance(item, Parcel) and self.pruned_at is None:
+            self._logbook.ship_history()  # a resumed trial does not log these rows again
             try:
                 item.send(self.check)
             except (NotStored, ShelfError, InputError, OSError) as error:
                 self.warn(f"Warning: a checkpoint was not kept, and training goes on. {error}")
         elif item is None or isinstance(item, LastOutput):
             self._logbook.ship(is_last=item is not None)
+            self._logbook.ship_history()
 
     def _is_away(self, error: Unreachable) -> None:
         self._context.say_once(f"{error} Training goes on.", again_after=600)

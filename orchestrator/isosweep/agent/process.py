@@ -16,14 +16,22 @@ from typing import Any
 import psutil
 
 from isosweep.errors import SweepError
-from isosweep.protocol.agents import Outcome
 from isosweep.trial import entry
-from isosweep.trial.channel import Ending, Order
+from isosweep.trial.channel import Ending, Order, death
 from isosweep.trial.job import Job, Survey
 
 _EXIT_SECONDS = 40
 """What a finished trial gets to close its W&B run."""
-_NOT_INHERITED = ("SWEEP_TOKEN", "SWEEP_DB", "LOCAL_RANK", "RANK", "WORLD_SIZE", "NODE_RANK", "GROUP_RANK")
+_NOT_INHERITED = (
+    "SWEEP_TOKEN",
+    "SWEEP_DB",
+    "ISOSWEEP_TRIAL",
+    "LOCAL_RANK",
+    "RANK",
+    "WORLD_SIZE",
+    "NODE_RANK",
+    "GROUP_RANK",
+)
 # A user's file must not shadow a library in the fork server. And threads that spin while idle starve other agents.
 _FOR_FORK_SERVER = {"PYTHONSAFEPATH": "1", "GOMP_SPINCOUNT": "2000"}
 _environment_lock = threading.Lock()
@@ -109,7 +117,7 @@ class Ranks:
                     return self._heard(rank, rank.pipe.recv())
                 status = rank.status(timeout or 1)
             if status is not None and (status or rank is self._ranks[0]):
-                return _death(status)
+                return death(status)
             if status is not None:
                 self._alive.remove(rank)
         return None
@@ -145,16 +153,8 @@ class Ranks:
         others = [other for other in self._alive if other is not rank]
         if others and isinstance(message, Ending) and message.outcome.state == "failed":
             wait([other.leash for other in others], 1.5)
-            return next((_death(status) for other in others if (status := other.status())), message)
+            return next((death(status) for other in others if (status := other.status())), message)
         return message
-
-
-def _death(status: int) -> Ending:
-    cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-    from_outside = -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-    hint = " If the system ran out of memory, try --memory-limit." if status == -signal.SIGKILL else ""
-    error = f"The trial's process {cause}.{hint}"
-    return Ending(Outcome(state="failed", error=error, cause="killed" if from_outside else "crashed"))
 
 
 @contextmanager
@@ -163,7 +163,7 @@ def started(job: Job, log: Path | None) -> Iterator[Ranks]:
     with _environment_lock:
         environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
     environment["CUDA_VISIBLE_DEVICES"] = ",".join(job.resources.gpus)
-    count = 1 if job.action in ("probe", "verify") else job.resources.ranks
+    count = 1 if job.action in ("probe", "verify") or job.sweep.recipe is None else job.resources.ranks
     own = [{}] if count == 1 else [{"LOCAL_RANK": str(rank)} for rank in range(count)]
     if count > 1:
         environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}

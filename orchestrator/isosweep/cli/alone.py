@@ -3,6 +3,7 @@
 import secrets
 from typing import Any
 
+from isosweep import machine
 from isosweep.agent import process
 from isosweep.agent.devices import Limits
 from isosweep.cli import output
@@ -18,12 +19,15 @@ from isosweep.trial.job import Finding, Job
 
 
 def run(action: Any, sweep: Sweep, limits: Limits, as_json: bool) -> None:
+    if action != "train" and sweep.recipe is None:
+        raise InputError(f"`sweep {action}` needs a recipe. In a program, call trainer.{action}(module, loader).")
     pool = open_pool(limits)
     if sweep.training.precision not in pool.precisions:
         raise InputError(f"training.precision is {sweep.training.precision}, which {pool} cannot run. Use 16-mixed.")
     resources = pool.take(sweep.training.devices)
     assert resources is not None
-    job = Job(action, sweep, 0, sweep.sample(0), resources, Home.load().home, Tracking(run_id=secrets.token_hex(8)))
+    tracking = Tracking(run_id=secrets.token_hex(8), commit=machine.git_commit())
+    job = Job(action, sweep, 0, sweep.sample(0), resources, Home.load().home, tracking)
     record = TrialRecord(number=0, state="running", params=job.params, attempts=1)
     output.note(record.settings)
     with process.started(job, log=None) as ranks:
@@ -41,7 +45,7 @@ def run(action: Any, sweep: Sweep, limits: Limits, as_json: bool) -> None:
             raise SystemExit(SweepError.exit_status)
         return
     if action == "train" and (as_json or record.state != "failed"):
-        _show(record.model_dump(mode="json"), output.describe(record, sweep.metric.name, "Complete"), as_json)
+        _show(record.model_dump(mode="json"), output.describe(record, sweep.objective.name, "Complete"), as_json)
     if record.state == "failed":
         raise (InputError if message.bad_input else SweepError)(record.error)
 
@@ -56,10 +60,9 @@ def _ended(record: TrialRecord, ending: Ending) -> TrialRecord:
 
 def _updated(record: TrialRecord, message: Any, sweep: Sweep) -> TrialRecord:
     if isinstance(message, Report):
-        step, total = message.step + 1, sweep.training.validations
-        output.note(
-            f"validation {step}/{total} after {message.updates} updates: {sweep.metric.name} {message.value:.6g}"
-        )
+        if sweep.recipe is not None:  # a program prints for itself
+            place = f"{message.step + 1}/{sweep.training.validations} after {message.updates} updates"
+            output.note(f"validation {place}: {sweep.objective.name} {message.value:.6g}")
         return record.model_copy(update={"metrics": message.metrics})
     if isinstance(message, Progress):
         if line := message.note or message.plan:

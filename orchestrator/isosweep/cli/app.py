@@ -1,5 +1,6 @@
 """Commands and their flags. Each imports what it needs when it runs, so that `--help` is quick."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -20,6 +21,8 @@ from isosweep.cli.options import (
     Name,
     OfSweep,
     Port,
+    Program,
+    Recipe,
     Set,
 )
 
@@ -45,20 +48,34 @@ def init(file: Annotated[Path, Argument(help="Where to write it.")] = Path("swee
 def check(
     file: File,
     settings: Set = None,
+    program: Program = None,
+    recipe: Recipe = None,
     samples: Annotated[int, Option(min=0, max=100_000, help="How many samples to show.")] = 5,
     as_json: Json = False,
 ) -> None:
     """Validate a sweep file, and show what it would try."""
     from isosweep.cli import files
 
-    files.check(file, settings or [], samples, as_json)
+    files.check(file, settings or [], samples, as_json, program=program, recipe=recipe)
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of a sweep file, for an editor."""
+    from isosweep.sweepfile import editors
+
+    print(editors.as_text(editors.json_schema()))
 
 
 @app.command()
 def launch(
     file: File,
     settings: Set = None,
+    program: Program = None,
+    recipe: Recipe = None,
     name: Annotated[str | None, Option(help="Instead of the file's name.")] = None,
+    project: Annotated[str | None, Option(help="In W&B, instead of WANDB_PROJECT and the file's.")] = None,
+    entity: Annotated[str | None, Option(help="In W&B, instead of WANDB_ENTITY and the file's.")] = None,
     new: Annotated[bool, Option("--new", help="Start afresh, even if an interrupted sweep could go on.")] = False,
     run_cap: Annotated[int | None, Option(help="Instead of the file's run_cap.")] = None,
     agents: Annotated[int, Option(min=0, max=256, help="Also start this many agents here.")] = 0,
@@ -73,7 +90,9 @@ def launch(
     from isosweep.cli import files, launching
     from isosweep.controller.listening import Listen
 
-    sweep = files.read(file, settings or [], name, run_cap)
+    place = {key: value for key, value in (("project", project), ("entity", entity)) if value}
+    os.environ |= {f"WANDB_{key.upper()}": value for key, value in place.items()}
+    sweep = files.read(file, settings or [], True, program=program, recipe=recipe, name=name, run_cap=run_cap, **place)
     launching.launch(sweep, new, agents, Listen(host, port, certificate, key), database, detach)
 
 
@@ -89,7 +108,7 @@ def agent(
     count: Annotated[int | None, Option(min=1, help="Exit after this many trials.")] = None,
     exit_when_done: Annotated[bool, Option("--exit-when-done", help="Exit when the sweeps have ended.")] = False,
     ignore_code: Annotated[
-        bool, Option("--ignore-code-mismatch", help="Take trials even if the recipe here differs from the launcher's.")
+        bool, Option("--ignore-code-mismatch", help="Take trials even if the code here differs from the launcher's.")
     ] = False,
     share: Annotated[tuple[int, int], Option(hidden=True)] = (0, 1),
     parent: Annotated[int | None, Option(hidden=True)] = None,
@@ -149,6 +168,14 @@ def best(
 
 
 @app.command()
+def sync(sweep: Name = None, database: Database = None) -> None:
+    """Deliver to W&B whatever it lacks of a sweep, even one that ran wholly offline."""
+    from isosweep.cli import syncing
+
+    syncing.sync(sweep, database)
+
+
+@app.command()
 def agents(as_json: Json = False) -> None:
     """List the attached agents, what they run, and why any takes no trials."""
     from isosweep.cli import inspecting
@@ -174,6 +201,8 @@ def _alone(action: str, summary: str) -> None:
     def command(
         file: File,
         settings: Set = None,
+        program: Program = None,
+        recipe: Recipe = None,
         memory_limit: MemoryLimit = None,
         max_micro_batch: MaxMicroBatch = None,
         as_json: Json = False,
@@ -182,7 +211,7 @@ def _alone(action: str, summary: str) -> None:
         from isosweep.cli import alone, files
 
         limits = Limits(memory_limit=memory_limit, max_micro_batch=max_micro_batch)
-        alone.run(action, files.read(file, settings or [], warn=False), limits, as_json)
+        alone.run(action, files.read(file, settings or [], False, program=program, recipe=recipe), limits, as_json)
 
 
 _alone("train", "Run one trial with no controller: the seed's first sample, but for --set.")

@@ -12,12 +12,12 @@ from isosweep.sweepfile.loading import load
 from isosweep.sweepfile.schema import Sweep
 
 
-def read(
-    path: Path, settings: Sequence[str], name: str | None = None, run_cap: int | None = None, warn: bool = True
-) -> Sweep:
-    loaded = load(path, settings, name, run_cap)
-    for warning in loaded.warnings if warn else loaded.flag_warnings:
+def read(path: Path, settings: Sequence[str], is_search: bool, **keys: str | int | None) -> Sweep:
+    loaded = load(path, settings, **keys)
+    for warning in loaded.warnings if is_search else loaded.trial_warnings:
         output.note(f"warning: {warning}")
+    if not loaded.sweep.is_runnable:
+        raise InputError(f"{path} names nothing to run. Add --program train.py, or --recipe module:function.")
     return loaded.sweep
 
 
@@ -35,8 +35,8 @@ def init(path: Path) -> None:
     output.say(f"Wrote {path}. Run it with:\n  sweep launch {shlex.quote(str(path))} --agents 2")
 
 
-def check(path: Path, settings: Sequence[str], count: int, as_json: bool) -> None:
-    loaded = load(path, settings)
+def check(path: Path, settings: Sequence[str], count: int, as_json: bool, **keys: str | None) -> None:
+    loaded = load(path, settings, **keys)
     sweep, warnings = loaded.sweep, [*loaded.warnings, *code.doubts(loaded.sweep)]
     count = min(count, sweep.trial_limit or count) if sweep.method == "grid" else count
     samples = [sweep.sample(number) for number in range(count)]
@@ -45,8 +45,9 @@ def check(path: Path, settings: Sequence[str], count: int, as_json: bool) -> Non
         return
     for warning in warnings:
         output.note(f"warning: {warning}")
-    output.say(
-        f"{path} is valid: sweep {sweep.name} will {sweep.metric.goal} {sweep.metric.name} by {sweep.method} search."
-    )
+    aim = f"{sweep.metric.goal} {sweep.metric.name}" if sweep.metric else "run, with no metric,"
+    output.say(f"{path} is valid: sweep {sweep.name} will {aim} by {sweep.method} search.")
     if samples:
-        output.console.print(output.table(list(sweep.parameters), (list(sample.values()) for sample in samples)))
+        output.console.print(
+            output.table(list(sweep.parameters), ([*map(sample.get, sweep.parameters)] for sample in samples))
+        )

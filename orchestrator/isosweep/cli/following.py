@@ -11,7 +11,7 @@ from isosweep.cli import output
 from isosweep.client.connection import Unreachable
 from isosweep.client.operators import OperatorClient
 from isosweep.protocol.operators import Accepted, Feed
-from isosweep.protocol.records import OPEN_STATES, SweepStatus
+from isosweep.protocol.records import OPEN_STATES, SweepStatus, TrialRecord
 from isosweep.sweepfile.schema import Sweep
 
 _BAR = 20
@@ -48,21 +48,24 @@ def _next_feed(client: OperatorClient, name: str, cursor: int, wait: float) -> F
             time.sleep(1)
 
 
+def _progress(trial: TrialRecord, sweep: Sweep) -> str:
+    if sweep.recipe is None:  # only the program knows how long it is
+        return str(trial.updates)
+    total = sweep.training.max_updates(trial.params.get("notional_batch"))
+    return f"{('#' * (_BAR * min(trial.updates, total) // total)).ljust(_BAR, '.')} {trial.updates}/{total}"
+
+
 def _board(feed: Feed, sweep: Sweep) -> Group:
     status, rows = feed.status, []
     for trial in feed.active:
-        total = sweep.training.max_updates(trial.params.get("notional_batch"))
-        bar = ("#" * (_BAR * min(trial.updates, total) // total)).ljust(_BAR, ".")
-        rows.append(
-            [
-                trial.number,
-                trial.agent if trial.state == "running" else "queued",
-                f"{bar} {trial.updates}/{total}",
-                trial.value,
-            ]
-        )
+        place = trial.agent if trial.state == "running" else "queued"
+        rows.append([trial.number, place, _progress(trial, sweep), trial.value])
     best = (
         f" Best {status.metric}: {output.cell(status.best.value)} (trial {status.best.number})." if status.best else ""
     )
-    body = output.table(["trial", "agent", "updates", status.metric], rows) if rows else Text("Waiting for an agent.")
+    body = (
+        output.table(["trial", "agent", "progress", status.metric or ""], rows)
+        if rows
+        else Text("Waiting for an agent.")
+    )
     return Group(Text(""), body, Text(output.plain(output.tally(status) + best), style="bold"))

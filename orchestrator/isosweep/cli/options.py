@@ -40,6 +40,8 @@ Set = Annotated[
     list[str] | None,
     Option("--set", metavar="NAME=VALUE", help="Pin a parameter, or set a key that starts with 'training.'."),
 ]
+Program = Annotated[str | None, Option(metavar="FILE", help="The script to run, instead of the file's program.")]
+Recipe = Annotated[str | None, Option(metavar="MODULE:FUNCTION", help="The recipe to run, instead of the file's.")]
 Json = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]
 Host = Annotated[str | None, Option(help="Where to listen. 0.0.0.0 lets other machines attach. Default: loopback.")]
 Port = Annotated[int | None, Option(min=0, max=65535, help="0 picks a free port. Default: 7711 if it is free.")]

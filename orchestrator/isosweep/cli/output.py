@@ -54,17 +54,17 @@ def tally(status: SweepStatus) -> str:
     )
 
 
-def describe(trial: TrialRecord, metric: str, title: str) -> str:
+def describe(trial: TrialRecord, metric: str | None, title: str) -> str:
     rest = {name: value for name, value in trial.metrics.items() if name != metric}
-    plan = f"micro-batch {cell(trial.micro_batch)}, accumulation steps {cell(trial.accumulation_steps)}"
+    plan = f", micro-batch {cell(trial.micro_batch)}, accumulation steps {cell(trial.accumulation_steps)}"
     where = f" on {trial.agent}" if trial.agent else ""
     lines = [
-        f"{title}: {metric} {cell(trial.value)}",
+        f"{title}: {metric} {cell(trial.value)}" if metric else f"{title}:",
         *(
             f"  {name} = {value if isinstance(value, str) else json.dumps(value)}"
             for name, value in trial.params.items()
         ),
-        f"  ran {trial.updates} updates{where}, {plan}",
+        f"  ended{trial.extent}{where}{plan * (trial.micro_batch is not None)}",
     ]
     if rest:
         lines.append("  also logged " + ", ".join(f"{name} {cell(value)}" for name, value in rest.items()))

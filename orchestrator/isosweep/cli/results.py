@@ -11,6 +11,8 @@ from isosweep.protocol.records import SweepStatus
 from isosweep.shelf import Damaged, Shelf, receive
 from isosweep.store.results import Results
 
+_OF_PROGRAMS = "Of a program, only what it leaves in SWEEP_CHECKPOINT_DIR is kept."
+
 
 def status(sweep: str | None, database: str | None, as_json: bool) -> None:
     found = sources.results(database).status(sweep)
@@ -48,14 +50,16 @@ def trials(sweep: str | None, database: str | None, as_json: bool) -> None:
     if as_json:
         output.print_json([record.model_dump(mode="json") for record in records])
         return
-    first = records[0].params if records else {}
-    varied = [name for name in first if any(record.params[name] != first[name] for record in records)] or list(first)
+    names = list(dict.fromkeys(name for record in records for name in record.params))
+    varied = [name for name in names if len({repr(record.params.get(name)) for record in records}) > 1] or names
     rows = (
         [t.number, t.state, t.value, *map(t.params.get, varied), t.sampler, t.accumulation_steps, t.updates, t.agent]
         for t in records
     )
     output.console.print(
-        output.table(["trial", "state", found.metric, *varied, "sampler", "steps (N)", "updates", "agent"], rows)
+        output.table(
+            ["trial", "state", found.metric or "value", *varied, "sampler", "steps (N)", "updates", "agent"], rows
+        )
     )
     for record in records:
         if record.error:
@@ -66,7 +70,7 @@ def best(sweep: str | None, checkpoint: Path | None, database: str | None, as_js
     source = sources.results(database)
     found = source.status(sweep)
     if found.best is None:
-        raise SweepError(f"No trial is complete. {output.tally(found)}")
+        raise SweepError(f"No trial has completed with a value. {output.tally(found)}")
     if checkpoint is not None:
         _fetch_weights(source, found.name, found.best.number, checkpoint)
     if as_json:
@@ -80,7 +84,7 @@ def _fetch_weights(source: OperatorClient | Results, sweep: str, trial: int, tar
         raise InputError(f"{target} already exists, and was left as it is. Give the name of a new file.")
     holdings = source.holdings(sweep, trial)
     if not holdings.checkpoints:
-        raise SweepError(f"Trial {trial}'s weights were not saved. `sweep logs {trial}` says why.")
+        raise SweepError(f"Trial {trial}'s weights were not saved. `sweep logs {trial}` says why. {_OF_PROGRAMS}")
     point = holdings.checkpoints[-1]
     chunks = source.checkpoint(sweep, trial, point.name) if holdings.url is None else Shelf(holdings).read(point.name)
     try:

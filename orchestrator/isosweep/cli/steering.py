@@ -8,23 +8,29 @@ from isosweep.protocol.records import OPEN_STATES
 from isosweep.shelf import Shelf
 
 
-def run(action: Action, instruction: Instruction, database: str | None) -> None:
+def steer(action: Action, instruction: Instruction, database: str | None) -> tuple[Done, bool]:
+    """What came of it, and whether a controller is running."""
     home = Home.load()
-    client = running_controller(home, database)
-    done = client.steer(action, instruction) if client else _without_controller(home, database, action, instruction)
+    if (client := running_controller(home, database)) is not None:
+        return client.steer(action, instruction), True
+    return _without_controller(home, database, action, instruction), False
+
+
+def run(action: Action, instruction: Instruction, database: str | None) -> None:
+    done, has_controller = steer(action, instruction, database)
     for line in done.lines:
         output.say(line)
     for holdings in done.untidy:
         Shelf(holdings).tidy()
-    if client is None and done.status.state in OPEN_STATES and action != "pause":
+    if not has_controller and done.status.state in OPEN_STATES and action != "pause":
         output.say(
             "No controller is running. To go on, run the sweep's `sweep launch` command again, or `sweep serve`."
         )
 
 
 def _without_controller(home: Home, database: str | None, action: Action, instruction: Instruction) -> Done:
+    from isosweep.controller import steering
     from isosweep.controller.controller import opened
-    from isosweep.controller.steering import steer
 
     with opened(local_database(home, database), home.home, home.lease_seconds) as controller:
-        return steer(controller, action, instruction)
+        return steering.steer(controller, action, instruction)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from isosweep.client.connection import Connection
 from isosweep.protocol import agents
-from isosweep.protocol.records import Checkpoint
+from isosweep.protocol.records import Checkpoint, LogKind
 
 _SYNC_SECONDS = 120
 """For the controller's disk to take a large file."""
@@ -46,5 +46,5 @@ class AgentClient(Connection):
     def checkpoint(self, token: str, name: str) -> Iterator[bytes]:
         return self._download("attempt/checkpoint", attempt=token, params={"name": name})
 
-    def add_log(self, token: str, offset: int, data: bytes) -> None:
-        self._call("PUT", "attempt/log", attempt=token, params={"offset": offset}, content=data)
+    def add_log(self, token: str, offset: int, data: bytes, kind: LogKind = "log") -> None:
+        self._call("PUT", "attempt/log", attempt=token, params={"offset": offset, "kind": kind}, content=data)

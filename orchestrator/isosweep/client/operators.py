@@ -3,7 +3,17 @@
 from collections.abc import Iterator
 
 from isosweep.client.connection import Connection
-from isosweep.protocol.operators import Accepted, Action, AgentRecord, Done, Feed, Instruction, LogPiece, Submission
+from isosweep.protocol.operators import (
+    Accepted,
+    Action,
+    AgentRecord,
+    Done,
+    Feed,
+    Instruction,
+    Ledger,
+    LogPiece,
+    Submission,
+)
 from isosweep.protocol.records import Holdings, SweepStatus, TrialRecord
 
 
@@ -32,6 +42,12 @@ class OperatorClient(Connection):
     def log(self, sweep: str, trial: int, attempt: int, offset: int) -> LogPiece:
         query = {"sweep": sweep, "trial": trial, "attempt": attempt, "offset": offset}
         return LogPiece.model_validate(self._call("GET", "log", params=query))
+
+    def ledger(self, sweep: str | None) -> Ledger:
+        return Ledger.model_validate(self._call("GET", "ledger", wait=60, params={"sweep": sweep}))
+
+    def history(self, sweep: str, trial: int, attempt: int) -> Iterator[bytes]:
+        return self._download("history", params={"sweep": sweep, "trial": trial, "attempt": attempt})
 
     def holdings(self, sweep: str, trial: int) -> Holdings:
         return Holdings.model_validate(self._call("GET", "holdings", params={"sweep": sweep, "trial": trial}))

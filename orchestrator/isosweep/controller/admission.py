@@ -5,9 +5,9 @@ from itertools import count
 
 from isosweep.controller.controller import Controller
 from isosweep.controller.running import RunningSweep
-from isosweep.errors import SweepError
+from isosweep.errors import InputError, SweepError
 from isosweep.protocol.operators import Accepted, Submission
-from isosweep.protocol.records import OPEN_STATES, Code
+from isosweep.protocol.records import OPEN_STATES, Code, Mirror
 from isosweep.search.study import study_names
 from isosweep.store.rows import StoredSweep
 from isosweep.tracking import sweeps as wandb_sweeps
@@ -15,12 +15,15 @@ from isosweep.tracking.login import why_offline
 
 
 def submit(controller: Controller, submission: Submission) -> Accepted:
+    if not submission.sweep.is_runnable:
+        raise InputError("The sweep names nothing to run. Give it a program or a recipe.")
     with controller.admitting:
         with controller.changing():
             stored, notes = _admit(controller, submission)
         wandb, note = _wandb_sweep(stored)  # slow, so outside the lock that agents wait for
         with controller.changing():
-            controller.services.writer.update_sweep(stored.id, wandb=wandb)
+            if wandb != stored.wandb:
+                controller.services.writer.update_sweep(stored.id, wandb=wandb)
             sweep = controller.sweep(stored.spec.name)
             notes += _continued(sweep, submission.code)
             sweep.journal.add(note, once=True)
@@ -66,12 +69,12 @@ def _continued(sweep: RunningSweep, code: Code | None) -> list[str]:
     return notes
 
 
-def _wandb_sweep(sweep: StoredSweep) -> tuple[dict[str, str] | None, str]:
+def _wandb_sweep(sweep: StoredSweep) -> tuple[Mirror | None, str]:
     """The native W&B sweep, made now if need be, since runs can only join one that exists."""
     if sweep.wandb is None and (reason := why_offline()):
-        return None, f"W&B is offline: {reason}."
+        return None, f"W&B is offline: {reason}. `sweep sync` can deliver the sweep later."
     try:
         wandb = sweep.wandb or wandb_sweeps.create(sweep.spec)
     except SweepError as error:
-        return None, f"W&B did not create the sweep ({error}). Its runs will be grouped by name instead."
-    return wandb, f"W&B: {wandb['url']}"
+        return None, f"W&B did not create the sweep ({error}). `sweep sync` can deliver it later."
+    return wandb, f"W&B: {wandb.url}"

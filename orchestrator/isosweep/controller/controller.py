@@ -107,6 +107,8 @@ class Controller:
         """With no outcome, the trial is cancelled."""
         sweep = self.sweeps[lease.sweep]
         trial = sweep.tally.trials[lease.number]
+        if outcome is not None and outcome.cause == "unproven":
+            outcome = sweep.judged(outcome, lease.number, lease.agent, self.roster.live())
         values = endings.changes(trial, outcome, lease.agent) if outcome else endings.unfinished("cancelled")
         spent = _spent(trial, lease, outcome.seconds if outcome else 0)
         trial = self.services.writer.end_attempt(lease.token, ending, **values, **spent)
@@ -114,7 +116,7 @@ class Controller:
         if trial.cause == "unproven" and lease.agent is not None:
             sweep.routing.doubt(trial, lease.agent)
         if trial.cause == "agent" and lease.agent is not None:
-            sweep.routing.bench(lease.agent, trial.reason)
+            sweep.routing.bench(lease.agent.id, trial.reason)
         sweep.after_attempt(trial)
         return trial
 

@@ -23,7 +23,7 @@ from isosweep.protocol.agents import (
     Tracking,
     Verdict,
 )
-from isosweep.protocol.records import Checkpoint
+from isosweep.protocol.records import Checkpoint, LogKind
 from isosweep.store.archive import Draft, checkpoint_path
 
 
@@ -81,9 +81,14 @@ def report(controller: Controller, token: str, validation: Report) -> Verdict:
         if validation.step > len(trial.curve):
             raise InputError(f"Validation {validation.step} came before validation {len(trial.curve)}.")
         if validation.step == len(trial.curve):
-            values = validation.model_dump(exclude={"step"})
-            trial = controller.note(held, curve=[*trial.curve, validation.value], **values)
-        return Verdict(prune=validation.step == len(trial.curve) - 1 and sweep.search.should_prune(held.number))
+            values = validation.model_dump(include={"updates", "metrics"})
+            trial = controller.note(held, curve=[*trial.curve, validation.value], value=validation.so_far, **values)
+        if validation.step < len(trial.curve) - 1:
+            return Verdict()
+        prune, memo = sweep.search.judge(held.number)
+        if memo:
+            controller.note(held, memo=(trial.memo or {}) | memo)
+        return Verdict(prune=prune)
 
 
 def control(controller: Controller, token: str) -> Control:
@@ -109,10 +114,10 @@ def checkpoint_file(controller: Controller, token: str, name: str) -> Path | Non
         return checkpoint_path(controller.home, controller.held(token)[2], name)
 
 
-def add_log(controller: Controller, token: str, offset: int, data: bytes) -> None:
+def add_log(controller: Controller, token: str, kind: LogKind, offset: int, data: bytes) -> None:
     with controller.changing():
         trial = controller.held(token)[2]
-    controller.services.archive.write_log(trial, offset, data)
+    controller.services.archive.write_log(trial, kind, offset, data)
 
 
 def finish(controller: Controller, token: str, outcome: Outcome) -> Receipt:
@@ -154,14 +159,14 @@ def _grant(controller: Controller, sweep: RunningSweep, request: LeaseRequest) -
 def _assignment(controller: Controller, request: LeaseRequest) -> Assignment:
     held, sweep, trial = controller.held(request.token)
     held.agent, held.asked = request.agent, request
-    where = {key: value for key, value in (sweep.stored.wandb or {}).items() if key != "url"}
+    where = sweep.stored.wandb.model_dump(exclude={"url"}) if sweep.stored.wandb else {}
     return Assignment(
         token=held.token,
         sweep=sweep.spec,
         number=trial.number,
         attempt=trial.attempts,
         params=trial.params,
-        tracking=Tracking(run_id=trial.run_id, **where),
+        tracking=Tracking(run_id=trial.run_id, attempt=trial.attempts, **where),
         source=sweep.source,
         holdings=trial.holdings(sweep.spec),
         seconds=trial.seconds,

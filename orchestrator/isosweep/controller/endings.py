@@ -16,8 +16,8 @@ EXPIRED = Outcome(state="failed", cause="killed", error="Its agent stopped answe
 
 def changes(trial: StoredTrial, outcome: Outcome, agent: AgentInfo | None) -> dict[str, Any]:
     if outcome.state in ("complete", "pruned"):
-        # Optuna gives a pruned trial its last reported value, which may be an earlier attempt's.
-        value = trial.curve[-1] if outcome.state == "pruned" and trial.curve else outcome.value
+        # A pruned trial's value is that of its last report, which may be an earlier attempt's.
+        value = trial.value if outcome.state == "pruned" and trial.curve else outcome.value
         kept = [point for point in trial.checkpoints if point.is_result][-1:] if outcome.state == "complete" else []
         return {"state": outcome.state, "value": value, "updates": outcome.updates, "checkpoints": kept}
     saved = max((point.updates for point in trial.checkpoints if point.resumable), default=0)

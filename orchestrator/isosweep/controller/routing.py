@@ -13,11 +13,11 @@ BENCH_SECONDS = 600
 class Routing:
     def __init__(self) -> None:
         self._benched: dict[str, tuple[float, str]] = {}
-        self._failed_on: dict[int, set[str]] = {}
+        self._failed_on: dict[int, dict[str, str]] = {}
         self._stranded_since: dict[int, float] = {}
 
-    def bench(self, agent: AgentInfo, reason: str) -> None:
-        self._benched[agent.id] = (time.monotonic() + BENCH_SECONDS, reason)
+    def bench(self, agent_id: str, reason: str) -> None:
+        self._benched[agent_id] = (time.monotonic() + BENCH_SECONDS, reason)
 
     def benched(self, agent: AgentInfo) -> str | None:
         until, reason = self._benched.get(agent.id, (0, ""))
@@ -25,7 +25,15 @@ class Routing:
 
     def doubt(self, trial: StoredTrial, agent: AgentInfo) -> None:
         """The trial failed there at its start, before any trial had shown that the sweep can train at all."""
-        self._failed_on.setdefault(trial.number, set()).add(agent.id)
+        self._failed_on.setdefault(trial.number, {})[agent.id] = trial.reason
+
+    def is_doubted(self, number: int) -> bool:
+        return number in self._failed_on
+
+    def bench_doubted(self, trial: StoredTrial) -> None:
+        """The trial has run elsewhere, so the agents on which it failed were at fault."""
+        for agent_id, reason in self._failed_on.pop(trial.number, {}).items():
+            self.bench(agent_id, reason)
 
     def drop_doubts(self) -> bool:
         """Returns whether there were any."""

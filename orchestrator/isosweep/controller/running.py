@@ -14,16 +14,16 @@ from isosweep.controller.journal import Journal
 from isosweep.controller.routing import Routing
 from isosweep.controller.signal import Signal
 from isosweep.controller.tally import FAILURES_THAT_STOP, Tally
-from isosweep.protocol.agents import AgentInfo, Source
+from isosweep.protocol.agents import AgentInfo, Outcome, Source
 from isosweep.protocol.records import OPEN_STATES, Holdings
-from isosweep.search.sampler import Search
+from isosweep.search.sampler import Search, Suggestion
 from isosweep.search.space import Space
 from isosweep.search.study import Study
 from isosweep.store.archive import Archive
 from isosweep.store.reader import Reader
 from isosweep.store.rows import StoredSweep, StoredTrial
 from isosweep.store.writer import Writer
-from isosweep.sweepfile.schema import Params, Sweep
+from isosweep.sweepfile.schema import Sweep
 from isosweep.tracking.sweeps import States
 
 WEIGHTS_KEPT = 3
@@ -56,7 +56,7 @@ class RunningSweep:
     def load(self) -> None:
         services = self._services
         self._set(services.reader.sweep(self.name))
-        self.space, self.tally = Space(self.spec), Tally(self.spec.metric.sign)
+        self.space, self.tally = Space(self.spec), Tally(self.spec.objective)
         self.search = Search(self.spec, self.space)
         for trial in services.reader.trials(self.stored.id):
             self.tally.put(trial)
@@ -92,11 +92,13 @@ class RunningSweep:
                 return queued[number]
         if len(queued) >= FAILURES_THAT_STOP or not self.wants_more:
             return None
-        return self.add(*self.search.suggest(self.tally.sampled))
+        return self.add(self.search.suggest(self.tally.sampled))
 
-    def add(self, params: Params, sampler: str, retry_of: int | None = None) -> StoredTrial:
-        number = len(self.tally.trials)
-        return self.put(self._services.writer.add_trial(self.stored.id, number, params, sampler, retry_of))
+    def add(self, chosen: Suggestion, retry_of: int | None = None) -> StoredTrial:
+        origin: dict[str, Any] = {"sampler": chosen.sampler, "retry_of": retry_of, "memo": chosen.memo or None}
+        return self.put(
+            self._services.writer.add_trial(self.stored.id, len(self.tally.trials), chosen.params, **origin)
+        )
 
     def put(self, trial: StoredTrial) -> StoredTrial:
         """Take in a change that has been stored."""
@@ -106,7 +108,10 @@ class RunningSweep:
         self._study.write(trial)
         if trial.checkpoints != before.checkpoints or trial.has_ended:
             self._tidy(trial)
-        if self.tally.control is not None and self.routing.drop_doubts():
+        if self.spec.recipe is None:
+            if trial.curve or trial.state == "complete":
+                self.routing.bench_doubted(trial)
+        elif self.tally.control is not None and self.routing.drop_doubts():
             self._services.work.notify()
         self.journal.add()
         return trial
@@ -116,7 +121,7 @@ class RunningSweep:
         ranked = sorted(self.tally.with_weights.values(), key=lambda other: (self.tally.rank(other), other.number))
         for beaten in ranked[WEIGHTS_KEPT:]:
             self.put(self._services.writer.update_trial(beaten, checkpoints=[]))
-        self.journal.add(trial.summary(self.spec.metric.name))
+        self.journal.add(trial.summary(self.spec.objective.name))
         self.end_if_over()
         if self.tally.queued or self.wants_more:
             self._services.work.notify()
@@ -129,16 +134,30 @@ class RunningSweep:
 
         One that has already trained on a bigger agent waits for that to come back.
         """
-        may_be_cleared = self.tally.counts["running"] or self.tally.control is not None
+        may_be_cleared = self.spec.recipe and (self.tally.counts["running"] or self.tally.control is not None)
         failed = [
             trial
             for trial in self.tally.queued.values()
             if (trial.cause == "too_big" and (trial.trained_in or 0) <= (trial.outgrew or 0))
             or (trial.cause == "unproven" and not may_be_cleared)
         ]
-        able = [agent for agent in live if failed and self.answers_to(agent.sweep) and not self.objection(agent)]
+        able = self._able(live) if failed else []
         for trial in self.routing.stranded(failed if self.stored.state != "paused" else [], able, grace):
             self.end_queued(trial, "failed")
+
+    def judged(self, outcome: Outcome, number: int, agent: AgentInfo | None, live: Sequence[AgentInfo]) -> Outcome:
+        """A program that fails at its start gets a second opinion, if there is another agent to give one.
+
+        An agent cannot test itself as it does for a recipe, since running a trial again may overwrite its files.
+        """
+        if self.spec.recipe is not None:
+            return outcome
+        others = [other for other in self._able(live) if agent is None or other.id != agent.id]
+        is_final = not others or self.routing.is_doubted(number)
+        return outcome.model_copy(update={"cause": "error"}) if is_final else outcome
+
+    def _able(self, live: Sequence[AgentInfo]) -> list[AgentInfo]:
+        return [agent for agent in live if self.answers_to(agent.sweep) and not self.objection(agent)]
 
     def take_untidy(self, number: int | None = None) -> list[Holdings]:
         """Folders at the sweep's own URL that hold files to delete: those of ended trials, and of trial `number`.

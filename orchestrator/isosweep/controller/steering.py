@@ -7,6 +7,7 @@ from isosweep.controller.controller import Controller
 from isosweep.controller.running import RunningSweep
 from isosweep.errors import InputError
 from isosweep.protocol.operators import Action, Done, Instruction
+from isosweep.search.sampler import Suggestion
 from isosweep.store.rows import StoredTrial
 
 _OWN_DRAWS = 10**12
@@ -78,7 +79,7 @@ def _retry(controller: Controller, sweep: RunningSweep, instruction: Instruction
         if trial.state not in ("failed", "cancelled"):
             raise InputError(f"Trial {trial.number} is {trial.state}. Only a failed or cancelled one can be retried.")
     _reopen_for_extras(sweep)
-    added = [sweep.add(trial.params, "retry", trial.number) for trial in chosen]
+    added = [sweep.add(Suggestion(trial.params, "retry"), trial.number) for trial in chosen]
     return [f"Queued trial {trial.number} of {sweep.name}, a retry of trial {trial.retry_of}." for trial in added]
 
 
@@ -86,9 +87,11 @@ def _enqueue(controller: Controller, sweep: RunningSweep, instruction: Instructi
     if not instruction.params:
         raise InputError("Say what to try, as in --set lr=1e-3.")
     given = sweep.space.checked(instruction.params)
-    rest, _ = sweep.search.suggest(_OWN_DRAWS + len(sweep.tally.trials))
+    chosen = sweep.search.suggest(_OWN_DRAWS + len(sweep.tally.trials), given)
+    for name in given.keys() - chosen.params.keys():
+        raise InputError(f"{name} exists only when {sweep.spec.parameters[name].when}. Set that too.")
     _reopen_for_extras(sweep)
-    trial = sweep.add(rest | given, "enqueue")
+    trial = sweep.add(chosen)
     return [f"Queued trial {trial.number} of {sweep.name}: {trial.settings}"]
 
 
@@ -111,6 +114,14 @@ def _extend(controller: Controller, sweep: RunningSweep, instruction: Instructio
     _reopen(sweep, "paused" if sweep.stored.state == "paused" else "running")
     totals = ", ".join(f"{key} {value:g}" for key, value in given.items())
     return [f"Extended {sweep.name}: {totals}. It is {sweep.stored.state}."]
+
+
+def _mirror(controller: Controller, sweep: RunningSweep, instruction: Instruction) -> list[str]:
+    """Of two that were made at once, the first is kept."""
+    if instruction.wandb is None:
+        raise InputError("Say which W&B sweep mirrors this one.")
+    sweep.update(wandb=sweep.stored.wandb or instruction.wandb)
+    return [f"W&B: {(sweep.stored.wandb or instruction.wandb).url}"]
 
 
 def _reopen(sweep: RunningSweep, state: str) -> None:
@@ -137,4 +148,5 @@ _ACTIONS: dict[Action, Callable[[Controller, RunningSweep, Instruction], list[st
     "retry": _retry,
     "enqueue": _enqueue,
     "extend": _extend,
+    "mirror": _mirror,
 }

@@ -1,17 +1,19 @@
 """A sweep's trials in memory, with the running totals that decide whether it needs more."""
 
+import math
 import time
 from collections import Counter
 
 from isosweep.store.rows import StoredSweep, StoredTrial
+from isosweep.sweepfile.metric import Metric
 
 FAILURES_THAT_STOP = 3
 """If this many trials fail before any gives a result, the rest would fail too."""
 
 
 class Tally:
-    def __init__(self, sign: int) -> None:
-        self._sign = sign
+    def __init__(self, metric: Metric) -> None:
+        self._metric, self._sign = metric, metric.sign
         self.trials: list[StoredTrial] = []
         self.queued: dict[int, StoredTrial] = {}
         self.counts: Counter[str] = Counter()
@@ -34,18 +36,19 @@ class Tally:
         self.device_seconds += trial.device_seconds
         _set_or_drop(self.queued, trial, trial.state == "queued")
         _set_or_drop(self.with_weights, trial, trial.state == "complete" and bool(trial.checkpoints))
-        if trial.state == "complete" and (self.best is None or self.rank(trial) < self.best * self._sign):
+        is_reached = trial.value is not None and (trial.state == "complete" or self._metric.summary == "best")
+        if is_reached and (self.best is None or self.rank(trial) < self.best * self._sign):
             self.best = trial.value
         if trial.state == "complete" or (trial.micro_batch is not None and not (self.control and self.control.curve)):
             self.control = trial
 
     def rank(self, trial: StoredTrial) -> float:
         """Lower is better."""
-        return (trial.value or 0) * self._sign
+        return math.inf if trial.value is None else trial.value * self._sign
 
     def limit_reached(self, sweep: StoredSweep) -> str | None:
         """The sweep-file key that forbids sampling another trial."""
-        spec, limits, target = sweep.spec, sweep.spec.limits, sweep.spec.metric.target
+        spec, limits, target = sweep.spec, sweep.spec.limits, self._metric.target
         reached = {
             "metric.target": target is not None and self.best is not None and (self.best - target) * self._sign <= 0,
             "run_cap": spec.trial_limit is not None and self.sampled >= spec.trial_limit,

@@ -49,6 +49,9 @@ class Tracking(Message):
     sweep_id: str | None = None
     entity: str | None = None
     project: str | None = None
+    attempt: int = 1
+    commit: str | None = None
+    """Of the agent's working folder, which the agent fills in."""
 
 
 class LeaseRequest(Message):
@@ -104,6 +107,12 @@ class Progress(Message):
     accumulation_steps: Small | None = None
     split_invariant: bool | None = None
 
+    @classmethod
+    def of_plan(cls, plan: str, described: dict[str, Any]) -> Self:
+        return cls(
+            plan=plan, **{key: described[key] for key in ("micro_batch", "accumulation_steps", "split_invariant")}
+        )
+
     @property
     def fields(self) -> dict[str, Any]:
         """What it changes in the trial's record."""
@@ -112,10 +121,16 @@ class Progress(Message):
 
 class Report(Message):
     step: Annotated[int, Field(ge=0, lt=2**31)]
-    """The validation's index, from 0."""
+    """Its place in the trial's curve, from 0."""
     value: float
+    result: float | None = None
+    """What the trial's value would be if it ended now, where that is not `value`."""
     updates: Whole
     metrics: dict[str, float] = Field(default_factory=dict)
+
+    @property
+    def so_far(self) -> float:
+        return self.value if self.result is None else self.result
 
 
 class Verdict(Message):
@@ -132,6 +147,7 @@ class Outcome(Message):
     state: Literal["complete", "pruned", "failed", "released"]
     """`released` hands the trial back unharmed."""
     value: float | None = None
+    """None also for a program that completed and never logged the metric."""
     updates: Whole = 0
     seconds: Seconds = 0
     error: Text | None = None
@@ -139,8 +155,8 @@ class Outcome(Message):
 
     @model_validator(mode="after")
     def _result_has_value(self) -> Self:
-        if self.state in ("complete", "pruned") and self.value is None:
-            raise ValueError(f"a {self.state} trial needs a value")
+        if self.state == "pruned" and self.value is None:
+            raise ValueError("a pruned trial needs a value")
         return self
 
 

@@ -4,11 +4,12 @@ from typing import Literal
 
 from pydantic import Field
 
-from isosweep.protocol.records import Code, Holdings, Message, SweepStatus, TrialRecord, Whole
+from isosweep.protocol.agents import Cause
+from isosweep.protocol.records import Code, Holdings, Message, Mirror, SweepState, SweepStatus, TrialRecord, Whole
 from isosweep.sweepfile.base import Count, Positive
 from isosweep.sweepfile.schema import Params, Sweep
 
-Action = Literal["pause", "resume", "stop", "cancel", "retry", "extend", "enqueue"]
+Action = Literal["pause", "resume", "stop", "cancel", "retry", "extend", "enqueue", "mirror"]
 
 
 class Submission(Message):
@@ -42,6 +43,7 @@ class Instruction(Message):
     run_cap: Count | None = None
     wall_time: Positive | None = None
     device_hours: Positive | None = None
+    wandb: Mirror | None = None
 
 
 class Done(Message):
@@ -60,6 +62,23 @@ class AgentRecord(Message):
     """Each as SWEEP/NUMBER."""
     problems: list[str]
     silent_seconds: float
+
+
+class LedgerEntry(Message):
+    trial: TrialRecord
+    run_id: str
+    cause: Cause | None
+
+
+class Ledger(Message):
+    """What W&B should have of a sweep, but for the trials' histories."""
+
+    sweep: Sweep
+    state: SweepState
+    wandb: Mirror | None
+    entries: list[LedgerEntry]
+    quiet_seconds: float
+    """Since an attempt last ended."""
 
 
 class LogPiece(Message):

@@ -13,14 +13,16 @@ TRIAL_STATES: tuple[TrialState, ...] = get_args(TrialState)
 OPEN_STATES: tuple[SweepState, ...] = ("running", "paused", "stopping")
 
 MAX_BODY_BYTES = 2 * 2**20
-MAX_LOG_BYTES = 16 * 2**20
+LogKind = Literal["log", "history"]
+"""An attempt's output, or what it gave to W&B."""
+MAX_LOG_BYTES: dict[LogKind, int] = {"log": 16 * 2**20, "history": 256 * 2**20}
 LOG_TAIL = "\nIts output ended:\n"
 """In a trial's error, what comes between the cause and the end of the log."""
 
 Whole = Annotated[int, Field(ge=0, lt=2**63)]
 Label = Annotated[str, Field(min_length=1, max_length=256)]
 Code = dict[str, str]
-"""The SHA-256 of each of a recipe's source files, by module name."""
+"""The SHA-256 of each of a recipe's source files, by module name; or of a program's, by path."""
 
 
 class Message(BaseModel):
@@ -39,7 +41,7 @@ class TrialRecord(Message):
     agent: str | None = None
     error: str | None = None
     sampler: str | None = None
-    """What chose the parameters: random, tpe, grid, enqueue or retry."""
+    """What chose the parameters: random, tpe, gp, cmaes, qmc, grid, enqueue or retry."""
     retry_of: int | None = None
     split_invariant: bool | None = None
     metrics: dict[str, float] = Field(default_factory=dict)
@@ -61,14 +63,29 @@ class TrialRecord(Message):
         """The error without the log."""
         return (self.error or "").partition(LOG_TAIL)[0]
 
-    def summary(self, metric: str) -> str:
+    def summary(self, metric: str | None) -> str:
         """How its latest attempt ended."""
         if self.state == "queued":
             return f"trial {self.number} will run again: {self.reason or 'it was handed back.'}"
         if self.state == "failed":
             return f"trial {self.number} failed: {self.reason}"
         value = "" if self.value is None else f": {metric} {self.value:.6g}"
-        return f"trial {self.number} {self.state} after {self.updates} updates{value}"
+        return f"trial {self.number} {self.state}{self.extent}{value}"
+
+    @property
+    def extent(self) -> str:
+        """A program's updates are known only if it trains with our trainer. Otherwise its iterations are counted."""
+        unit = "iterations" if self.micro_batch is None else "updates"
+        return f" after {self.updates} {unit}" if self.updates else ""
+
+
+class Mirror(Message):
+    """The native W&B sweep."""
+
+    sweep_id: Label
+    entity: Label | None
+    project: Label
+    url: Annotated[str, Field(max_length=2000)]
 
 
 class SweepStatus(Message):
@@ -77,7 +94,7 @@ class SweepStatus(Message):
     counts: dict[TrialState, int]
     best: TrialRecord | None
     wandb_url: str | None
-    metric: str
+    metric: str | None
     run_cap: int | None
     device_hours: float
     limit: str | None = None

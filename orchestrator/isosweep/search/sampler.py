@@ -1,78 +1,151 @@
 """What to try next and what to stop, decided from a copy of the sweep's trials in memory."""
 
+import copy
+import logging
+import math
 from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
 from heapq import nsmallest
 from typing import Any
 
 import optuna
-from optuna.samplers import RandomSampler, TPESampler
+from optuna.samplers import BaseSampler, CmaEsSampler, GPSampler, RandomSampler, TPESampler
 from optuna.storages import InMemoryStorage
 from optuna.trial import FrozenTrial, TrialState
 
-from isosweep.search.hyperband import BandPruner
+from isosweep.search.novelty import Novelty
+from isosweep.search.pruners import pruner_of
 from isosweep.search.space import Space
 from isosweep.store.rows import StoredTrial
-from isosweep.sweepfile.schema import Params, Sweep
+from isosweep.sweepfile import draws
+from isosweep.sweepfile.schema import GUIDED, Params, Sweep
+
+log = logging.getLogger("isosweep")
 
 STARTUP_RESULTS = 3
-"""Results that TPE waits for. Optuna's own 10 would leave a sweep of 10 trials unguided."""
-_BEST, _LATEST = 100, 400
-"""The trials that TPE is shown. Its time grows with their number, and it gives old, poor ones almost no weight."""
+"""Results that a guided search waits for. Optuna's own 10 would leave a sweep of 10 trials unguided."""
+_SHOWN = {"bayes": (100, 400), "gp": (50, 100), "cmaes": (0, 2000)}
+"""How many of the best and of the latest trials a sampler sees. Its time grows with their number."""
+_ENDED = (TrialState.COMPLETE, TrialState.PRUNED)
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    params: Params
+    sampler: str
+    memo: dict[str, Any] = field(default_factory=dict)
 
 
 class _Showing(InMemoryStorage):
-    """A storage whose study has the given history."""
+    """A storage whose study has the given history, and which collects what Optuna notes on the trial at hand."""
 
     def __init__(self, history: Sequence[FrozenTrial]) -> None:
         super().__init__()
         self._history = history
+        self.memo: dict[str, Any] = {}
 
     def get_all_trials(
         self, study_id: int, deepcopy: bool = True, states: Container[TrialState] | None = None
     ) -> list[FrozenTrial]:
         return [trial for trial in self._history if states is None or trial.state in states]
 
+    def set_trial_system_attr(self, trial_id: int, key: str, value: Any) -> None:
+        self.memo[key] = value
+
 
 class Search:
     """A suggestion follows from the seed, the trial's number and the trials so far, so a restart repeats none."""
 
     def __init__(self, sweep: Sweep, space: Space) -> None:
-        self._sweep, self._space = sweep, space
+        self._sweep, self._space, self._sign = sweep, space, sweep.objective.sign
         self._history: list[FrozenTrial] = []
-        rule = sweep.early_terminate
-        self._pruner = BandPruner(rule, sweep.metric.sign) if rule else None
-        self._all = self._study(self._history, RandomSampler())
+        self._novelty, self._pruner = Novelty(sweep), pruner_of(sweep)
+        self._storage = _Showing(self._history)
+        self._all = self._study(self._storage, RandomSampler())
 
     def observe(self, trial: StoredTrial) -> None:
         """Take in a trial's latest state. New trials must come in order."""
         seen = self._space.frozen(trial)
-        if trial.state == "failed" and trial.cause in ("diverged", "too_big"):
-            # TPE ignores failures, and would go back there. It ranks a trial pruned before any validation last of all.
-            seen.state, seen.intermediate_values = TrialState.PRUNED, {}
-        seen.distributions = self._space.searched
+        is_hopeless = trial.state == "failed" and trial.cause in ("diverged", "too_big")
+        if is_hopeless or (seen.value is not None and math.isinf(seen.value)):
+            # Samplers ignore failures, and would go back there. TPE ranks a trial that is pruned with no curve last.
+            seen.state, seen.values = TrialState.PRUNED, None
+        if trial.number == len(self._history):
+            self._novelty.note(trial.params)
+            seen.params = self._space.point(self._filled(trial))
+        else:
+            seen.params = self._history[trial.number].params
+        seen.distributions = {name: self._space.searched[name] for name in seen.params}
+        seen.system_attrs = dict(trial.memo or {})
         seen.number = trial.number + 1  # the trial being asked for is number 0
         self._history[trial.number : trial.number + 1] = [seen]
 
-    def suggest(self, draw: int) -> tuple[Params, str]:
-        """The next trial's parameters, and what chose them. `draw` counts grid cells or random points."""
-        sweep = self._sweep
-        if sweep.method != "bayes":
-            return sweep.sample(draw), sweep.method
-        ended = [trial for trial in self._history if trial.state in (TrialState.COMPLETE, TrialState.PRUNED)]
-        valued = [trial for trial in ended if trial.value is not None]
+    def suggest(self, draw: int, given: Params | None = None) -> Suggestion:
+        """`draw` counts grid cells or random points. `given` are a user's own values for some parameters."""
+        sweep, found = self._sweep, self._guided()
+        if given is not None:
+            everything = draws.independent(sweep.parameters, sweep.seed, draw) | sweep.sample(draw)
+            return Suggestion(sweep.conditions.active(everything | (found.params if found else {}) | given), "enqueue")
+        if sweep.method == "grid":
+            return Suggestion(sweep.sample(draw), "grid")
+        found = found or Suggestion(sweep.sample(draw), "qmc" if sweep.method == "qmc" else "random")
+        return Suggestion(self._novelty.untried(sweep.conditions.active(found.params), draw), found.sampler, found.memo)
+
+    def judge(self, number: int) -> tuple[bool, dict[str, Any]]:
+        """Whether to prune the trial at its latest value, and what to add to its memo. A spent budget is a result."""
+        trial, self._storage.memo = self._history[number], {}
+        is_over = len(trial.intermediate_values) >= len(self._sweep.steps)
+        prune = self._pruner is not None and not is_over and self._pruner.prune(self._all, trial)
+        return bool(prune), self._storage.memo
+
+    def _guided(self) -> Suggestion | None:
+        method = self._sweep.method
+        ended = [trial for trial in self._history if trial.state in _ENDED] if method in GUIDED else []
+        valued = {trial.number: self._sign * trial.value for trial in ended if trial.value is not None}
         if len(ended) < STARTUP_RESULTS or not valued:
-            return sweep.sample(draw), "random"
-        best = nsmallest(_BEST, valued, key=lambda t: (t.state != TrialState.COMPLETE, sweep.metric.sign * t.value))  # type: ignore[operator]
-        shown = {trial.number: trial for trial in (*best, *ended[-STARTUP_RESULTS:], *self._history[-_LATEST:])}
-        tpe = TPESampler(seed=(sweep.seed * 1_000_003 + len(self._history)) % 2**32, n_startup_trials=STARTUP_RESULTS)
-        study = self._study([shown[number] for number in sorted(shown)], tpe)
-        return self._space.params(study.ask(self._space.searched).params), "tpe"
+            return None
+        most_best, most_recent = _SHOWN[method]
+        best = nsmallest(most_best, ended, lambda t: (t.state != TrialState.COMPLETE, valued.get(t.number, math.inf)))
+        chosen = {trial.number: trial for trial in (*best, *ended[-STARTUP_RESULTS:], *self._history[-most_recent:])}
+        worst = self._sign * max(valued.values())
+        storage = _Showing([self._shown(chosen[number], worst) for number in sorted(chosen)])
+        try:
+            point = self._study(storage, self._sampler()).ask(self._space.searched).params
+        except Exception:  # a numerical failure would come again at every request, and stop all of the sweeps
+            log.exception("The %s sampler failed, so this trial's parameters are drawn at random.", method)
+            return None
+        name = "tpe" if method == "bayes" else method
+        return Suggestion(self._space.params(point), name, storage.memo if method == "cmaes" else {})
 
-    def should_prune(self, number: int) -> bool:
-        """At the trial's latest validation. A finished budget is never pruned."""
-        trial = self._history[number]
-        is_over = len(trial.intermediate_values) >= self._sweep.training.validations
-        return self._pruner is not None and not is_over and self._pruner.prune(self._all, trial)
+    def _shown(self, trial: FrozenTrial, worst: float) -> FrozenTrial:
+        """Only TPE learns from pruned trials by itself."""
+        is_tpe = self._sweep.method == "bayes"
+        if trial.state != TrialState.PRUNED or (is_tpe and trial.value is not None):
+            return trial
+        shown = copy.copy(trial)
+        shown.intermediate_values = {}
+        if not is_tpe:
+            shown.state, shown.value = TrialState.COMPLETE, worst if trial.value is None else trial.value
+        return shown
 
-    def _study(self, history: Sequence[FrozenTrial], sampler: Any) -> optuna.Study:
-        return optuna.create_study(storage=_Showing(history), direction=self._sweep.metric.goal, sampler=sampler)
+    def _sampler(self) -> BaseSampler:
+        seed = (self._sweep.seed * 1_000_003 + len(self._history)) % 2**32
+        tpe = TPESampler(seed=seed, n_startup_trials=STARTUP_RESULTS)
+        if self._sweep.method == "gp":
+            return GPSampler(seed=seed, n_startup_trials=STARTUP_RESULTS)
+        if self._sweep.method == "cmaes":  # which has no way to search a list of values
+            return CmaEsSampler(seed=seed, independent_sampler=tpe, warn_independent_sampling=False)
+        return tpe
+
+    def _filled(self, trial: StoredTrial) -> Params:
+        """gp and cmaes need every parameter in every trial, so one that is switched off is shown as noise."""
+        sweep = self._sweep
+        if sweep.method not in ("gp", "cmaes") or len(trial.params) == len(sweep.parameters):
+            return trial.params
+        return draws.independent(sweep.parameters, sweep.seed, trial.number) | trial.params
+
+    def _study(self, storage: _Showing, sampler: BaseSampler) -> optuna.Study:
+        name = f"seed {self._sweep.seed}"  # Hyperband's brackets follow from it
+        return optuna.create_study(
+            storage=storage, study_name=name, direction=self._sweep.objective.goal, sampler=sampler
+        )

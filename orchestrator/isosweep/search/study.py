@@ -27,7 +27,7 @@ class Study:
     def __init__(self, storage: RDBStorage, sweep: Sweep, space: Space, trials: Sequence[StoredTrial]) -> None:
         self._storage, self._space = storage, space
         if sweep.name not in study_names(storage):
-            storage.create_new_study([optuna.study.StudyDirection[sweep.metric.goal.upper()]], sweep.name)
+            storage.create_new_study([optuna.study.StudyDirection[sweep.objective.goal.upper()]], sweep.name)
         self._id = storage.get_study_id_from_name(sweep.name)
         self._length = next((n + 1 for n in reversed(range(len(trials))) if self._trial_id(n) is not None), 0)
         running = storage.get_all_trials(self._id, deepcopy=False, states=(TrialState.RUNNING,))
@@ -48,8 +48,8 @@ class Study:
     def _update(self, trial: StoredTrial) -> None:
         trial_id, frozen = self._trial_id(trial.number), self._space.frozen(trial)
         assert trial_id is not None
-        for step in range(self._reported[trial.number], len(trial.curve)):
-            self._storage.set_trial_intermediate_value(trial_id, step, trial.curve[step])
+        for step, value in list(frozen.intermediate_values.items())[self._reported[trial.number] :]:
+            self._storage.set_trial_intermediate_value(trial_id, step, value)
         self._reported[trial.number] = len(trial.curve)
         if trial.has_ended:
             if "failure" in frozen.user_attrs:

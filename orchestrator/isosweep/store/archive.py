@@ -11,7 +11,7 @@ from pathlib import Path
 
 from isosweep.errors import InputError, SweepError
 from isosweep.protocol.operators import LogPiece
-from isosweep.protocol.records import MAX_LOG_BYTES, Checkpoint
+from isosweep.protocol.records import MAX_LOG_BYTES, Checkpoint, LogKind
 from isosweep.store.rows import StoredTrial
 
 _RESERVE = 64 * 2**20
@@ -51,7 +51,7 @@ class Draft:
 
 class Archive:
     def __init__(self, home: Path, database: str) -> None:
-        self._checkpoints, self._logs = home / "checkpoints", home / "logs" / "trials"
+        self._home, self._checkpoints = home, home / "checkpoints"
         self._drafts = self._checkpoints / f"incoming-{hashlib.sha256(database.encode()).hexdigest()[:8]}"
         shutil.rmtree(self._drafts, ignore_errors=True)
 
@@ -92,13 +92,14 @@ class Archive:
             if trial.run_id in folders:
                 self.tidy(trial)
 
-    def write_log(self, trial: StoredTrial, offset: int, data: bytes) -> None:
+    def write_log(self, trial: StoredTrial, kind: LogKind, offset: int, data: bytes) -> None:
         """At an offset, so that a piece which is sent twice appears once."""
-        if offset + len(data) > MAX_LOG_BYTES:
-            raise InputError(f"An attempt's log may be at most {MAX_LOG_BYTES // 2**20} MiB.")
+        if offset + len(data) > MAX_LOG_BYTES[kind]:
+            raise InputError(f"An attempt's {kind} may be at most {MAX_LOG_BYTES[kind] // 2**20} MiB.")
+        path = log_path(self._home, trial, kind, trial.attempts)
         with self._writing():
-            self._logs.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(_log(self._logs, trial, trial.attempts), os.O_WRONLY | os.O_CREAT, 0o600)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
             with os.fdopen(descriptor, "wb") as file:
                 file.seek(offset)
                 file.write(data)
@@ -123,7 +124,7 @@ def read_log(home: Path, trial: StoredTrial, attempt: int, offset: int) -> LogPi
     """What follows that place in the trial's output. The text is empty only if nothing does."""
     while True:
         data = b""
-        with suppress(FileNotFoundError), _log(home / "logs" / "trials", trial, attempt).open("rb") as file:
+        with suppress(FileNotFoundError), log_path(home, trial, "log", attempt).open("rb") as file:
             file.seek(offset)
             data = file.read(_PIECE) + file.readline(_PIECE)
         if data or attempt >= trial.attempts:
@@ -132,5 +133,5 @@ def read_log(home: Path, trial: StoredTrial, attempt: int, offset: int) -> LogPi
         attempt, offset = attempt + 1, 0
 
 
-def _log(folder: Path, trial: StoredTrial, attempt: int) -> Path:
-    return folder / f"{trial.run_id}-{attempt}.log"
+def log_path(home: Path, trial: StoredTrial, kind: LogKind, attempt: int) -> Path:
+    return home / "logs" / "trials" / f"{trial.run_id}-{attempt}.{kind}"

@@ -11,7 +11,7 @@ from sqlalchemy.exc import ArgumentError, DBAPIError, InterfaceError, Operationa
 
 from isosweep.errors import InputError, SweepError
 
-VERSION = "0001"
+VERSION = "0002"
 VERSION_TABLE = "isosweep_version"
 """Apart from `alembic_version`, which is Optuna's."""
 

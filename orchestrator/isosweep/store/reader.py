@@ -52,23 +52,28 @@ class Reader:
 
     def status(self, name: str | None = None) -> SweepStatus:
         sweep = self.sweep(name)
-        own, metric = trials.c.sweep_id == sweep.id, sweep.spec.metric
+        own, metric = trials.c.sweep_id == sweep.id, sweep.spec.objective
         tally = select(trials.c.state, func.count(), func.sum(trials.c.device_seconds)).where(own).group_by("state")
         totals = self._rows(tally)
-        complete = select(trials).where(own, trials.c.state == "complete")
+        complete = select(trials).where(own, trials.c.state == "complete", trials.c.value.is_not(None))
         best = self._trials(complete.order_by(trials.c.value * metric.sign, "number").limit(1))
         return SweepStatus(
             name=sweep.spec.name,
             state=sweep.state,
             counts=dict.fromkeys(TRIAL_STATES, 0) | {row[0]: row[1] for row in totals},
             best=best[0].record if best else None,
-            wandb_url=(sweep.wandb or {}).get("url"),
-            metric=metric.name,
+            wandb_url=sweep.wandb.url if sweep.wandb else None,
+            metric=metric.name or None,
             run_cap=sweep.spec.trial_limit,
             device_hours=sum(row[2] for row in totals) / 3600,
             limit=sweep.ended_by,
             error=sweep.error,
         )
+
+    def last_ending(self, sweep_id: int) -> float:
+        """When an attempt last ended; 0 if none has."""
+        query = select(func.max(attempts.c.ended_at)).select_from(attempts.join(trials))
+        return float(self._rows(query.where(trials.c.sweep_id == sweep_id))[0][0] or 0)
 
     def held(self, sweep_id: int) -> list[StoredAttempt]:
         return self._attempts(trials.c.sweep_id == sweep_id, trials.c.state == "running", attempts.c.ending.is_(None))

@@ -1,11 +1,12 @@
 """What the commands read: from the database and the state folder, whether or not a controller is running."""
 
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from isosweep.protocol.operators import LogPiece
+from isosweep.protocol.operators import Ledger, LedgerEntry, LogPiece
 from isosweep.protocol.records import Holdings, SweepStatus, TrialRecord
-from isosweep.store.archive import checkpoint_path, read_log
+from isosweep.store.archive import checkpoint_path, log_path, read_log
 from isosweep.store.reader import Reader
 
 
@@ -22,6 +23,19 @@ class Results:
     def log(self, sweep: str, trial: int, attempt: int, offset: int) -> LogPiece:
         return read_log(self._home, self._reader.trial(self._reader.sweep(sweep), trial), attempt, offset)
 
+    def ledger(self, sweep: str | None) -> Ledger:
+        stored = self._reader.sweep(sweep)
+        entries = [
+            LedgerEntry(trial=trial.record, run_id=trial.run_id, cause=trial.cause)
+            for trial in self._reader.trials(stored.id)
+        ]
+        quiet = time.time() - self._reader.last_ending(stored.id)
+        return Ledger(sweep=stored.spec, state=stored.state, wandb=stored.wandb, entries=entries, quiet_seconds=quiet)
+
+    def history(self, sweep: str, trial: int, attempt: int) -> Iterator[bytes]:
+        path = log_path(self._home, self._reader.trial(self._reader.sweep(sweep), trial), "history", attempt)
+        return _chunks(path) if path.exists() else iter(())
+
     def holdings(self, sweep: str, trial: int) -> Holdings:
         stored = self._reader.sweep(sweep)
         return self._reader.trial(stored, trial).holdings(stored.spec)
@@ -33,5 +47,9 @@ class Results:
     def checkpoint(self, sweep: str, trial: int, name: str) -> Iterator[bytes]:
         if (path := self.checkpoint_file(sweep, trial, name)) is None:
             raise FileNotFoundError(f"it is not in {self._home}")
-        with path.open("rb") as file:
-            yield from iter(lambda: file.read(2**20), b"")
+        yield from _chunks(path)
+
+
+def _chunks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(lambda: file.read(2**20), b"")

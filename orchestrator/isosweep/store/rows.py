@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import field_validator
 
 from isosweep.protocol.agents import Cause
-from isosweep.protocol.records import Checkpoint, Code, Holdings, Message, SweepState, TrialRecord
+from isosweep.protocol.records import Checkpoint, Code, Holdings, Message, Mirror, SweepState, TrialRecord
 from isosweep.sweepfile.schema import Sweep
 
 
@@ -23,7 +23,7 @@ class StoredSweep(Message):
     error: str | None
     forgiven: int
     """The trials before this number do not count towards stopping a sweep whose first trials fail."""
-    wandb: dict[str, str] | None
+    wandb: Mirror | None
     created_at: float
 
 
@@ -32,7 +32,7 @@ class StoredTrial(TrialRecord):
     run_id: str
     """Names its W&B run, and its folders of checkpoints and logs."""
     curve: list[float]
-    """The metric at each validation."""
+    """The metric at each of the sweep's `steps`."""
     checkpoints: list[Checkpoint]
     """Oldest first."""
     seconds: float
@@ -44,6 +44,8 @@ class StoredTrial(TrialRecord):
     trained_in: int | None
     """The largest in which it saved a checkpoint."""
     cause: Cause | None
+    memo: dict[str, Any] | None = None
+    """Optuna's system attributes: CMA-ES's state, and the rungs that it has reached in successive halving."""
 
     @field_validator("micro_batch")
     @classmethod

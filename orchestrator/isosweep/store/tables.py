@@ -76,6 +76,7 @@ trials = Table(
     Column("agent", AnyText),
     Column("cause", String(16)),
     Column("error", AnyText),
+    Column("memo", JSON(none_as_null=True)),
     Index("isosweep_trials_number", "sweep_id", "number", unique=True),
     Index("isosweep_trials_state", "sweep_id", "state"),
 )

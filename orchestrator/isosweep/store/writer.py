@@ -46,10 +46,8 @@ class Writer:
     def update_sweep(self, sweep_id: int, **values: Any) -> StoredSweep:
         return self._sweep(update(sweeps).where(sweeps.c.id == sweep_id).values(to_jsonable_python(values)))
 
-    def add_trial(
-        self, sweep_id: int, number: int, params: Params, sampler: str, retry_of: int | None = None
-    ) -> StoredTrial:
-        values: dict[str, Any] = {"params": params, "sampler": sampler, "retry_of": retry_of, **_FRESH}
+    def add_trial(self, sweep_id: int, number: int, params: Params, sampler: str, **origin: Any) -> StoredTrial:
+        values: dict[str, Any] = {"params": params, "sampler": sampler, **origin, **_FRESH}
         row = insert(trials).values(sweep_id=sweep_id, number=number, state="queued", checkpoints=[], **values)
         with self._engine.begin() as connection:
             # W&B never lets a deleted run's id be used again, so ids are random.

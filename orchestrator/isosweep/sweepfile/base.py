@@ -1,9 +1,10 @@
 """What all parts of the schema share."""
 
+import math
 import re
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, WithJsonSchema, model_validator
 from pydantic_core import PydanticCustomError
 
 from isosweep.errors import suggest
@@ -28,19 +29,35 @@ def seconds(value: Any) -> Any:
     return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
 
 
+def _plain(value: Any) -> Any:
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _plain(item)
+    if isinstance(value, float) and not math.isfinite(value):
+        raise mistake(f'{value} cannot be stored as a number. Write it in quotes, as "{value}".')
+    if isinstance(value, str) and "\0" in value:
+        raise mistake("text cannot hold a NUL character. Remove it.")
+    return value
+
+
+Value = Annotated[JsonValue, BeforeValidator(_plain), WithJsonSchema({})]
 Number = Annotated[int | float, BeforeValidator(_number)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_number)]
-Duration = Annotated[Positive, BeforeValidator(seconds)]
+Duration = Annotated[Positive, BeforeValidator(seconds), WithJsonSchema({"type": ["number", "string"]})]
 Count = Annotated[int, Field(gt=0, lt=2**63), BeforeValidator(_number)]
 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
+    @classmethod
+    def _spelt_out(cls, values: Any) -> Any:
+        """For a section that may be written more briefly."""
+        return values
+
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, values: Any) -> Any:
-        if not isinstance(values, dict | cls):
+        if not isinstance(values := cls._spelt_out(values), dict | cls):
             raise mistake(
                 f"expected keys and values here, not {values!r}. The keys are: {', '.join(cls.model_fields)}."
             )

@@ -1,76 +1,66 @@
-"""Digests of a recipe's source files, found and read without importing any of them."""
+"""Whether this machine has the code that a sweep runs, and the same code as the launcher."""
 
-import ast
 import hashlib
+import os
 import re
-import sys
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from importlib.util import find_spec, resolve_name
+from dataclasses import dataclass
 from pathlib import Path
 
+from isosweep.sweepfile import sources
 from isosweep.sweepfile.schema import Sweep
 
-MISSING = "there is no module"
+_UNCHECKED = "If it is only on the agents, their copies are not checked."
+
+
+@dataclass(frozen=True)
+class Difference:
+    text: str
+    is_missing: bool
 
 
 def digests(sweep: Sweep) -> dict[str, str] | None:
-    """Of the modules that the sweep names, and whatever those import from their own package or the working folder.
-
-    None if one that it names is not here.
-    """
-    if any(_file(name) is None for name in sweep.modules):
+    """By module name for a recipe, and by a path with a slash in it for a program. None if it is not here."""
+    if any(sources.module_file(name) is None for name in sweep.modules):
         return None
-    packages, found = {name.partition(".")[0] for name in sweep.modules}, {}
-    waiting, seen = [part for name in sweep.modules for part in _with_parents(name)], set()
-    while waiting:
-        name = waiting.pop()
-        top = name.partition(".")[0]
-        if name not in seen and (top in packages or _is_local(top)) and (file := _file(name)):
-            found[name] = _digest(file)
-            waiting += [part for imported in _imports(name, file) for part in _with_parents(imported)]
-        seen.add(name)
-    return dict(sorted(found.items()))
+    scripts = [file for script in _scripts(sweep) if script.is_file() for file in sources.of_script(script)]
+    files = sources.of_modules(sweep.modules) | {os.path.join(".", file): file for file in scripts}  # noqa: PTH118
+    return {name: _digest(file) for name, file in sorted(files.items())} or None
 
 
-def difference(expected: Mapping[str, str]) -> str | None:
+def difference(expected: Mapping[str, str]) -> Difference | None:
     """How this machine's copy differs; None if it does not."""
-    files = {name: _file(name) for name in expected}
-    if missing := [name for name, file in files.items() if file is None]:
-        return f"{MISSING} {', '.join(missing[:5])} in {Path.cwd()}"
+    files = {name: Path(name) if "/" in name else sources.module_file(name) for name in expected}
+    if missing := [name for name, file in files.items() if file is None or not file.is_file()]:
+        kind = "file" if "/" in missing[0] else "module"
+        return Difference(f"there is no {kind} {', '.join(missing[:5])} in {Path.cwd()}", is_missing=True)
     if changed := [str(file) for name, file in files.items() if file and _digest(file) != expected[name]]:
-        return f"{', '.join(changed[:5])} {'differs' if len(changed) == 1 else 'differ'} from the launcher's copy"
+        verb = "differs" if len(changed) == 1 else "differ"
+        return Difference(f"{', '.join(changed[:5])} {verb} from the launcher's copy", is_missing=False)
     return None
 
 
 def doubts(sweep: Sweep) -> Iterator[str]:
-    """The functions that the sweep names and this machine seems to lack. An agent elsewhere may have them."""
+    """What the sweep names and this machine seems to lack. An agent elsewhere may have it."""
+    if not sweep.is_runnable:
+        yield "it names nothing to run. Launch it with --program train.py, or --recipe module:function."
+    if (program := sweep.program) and "${" not in program and not (os.path.lexists(program) or shutil.which(program)):
+        yield f"there is no file {program} in {Path.cwd()}. {_UNCHECKED}"
     for module, _, function in (path.partition(":") for path in sweep.functions):
-        if (file := _file(module)) is None:
-            yield f"{MISSING} {module} in {Path.cwd()}. If it is only on the agents, their copies are not checked."
+        if (file := sources.module_file(module)) is None:
+            yield f"there is no module {module} in {Path.cwd()}. {_UNCHECKED}"
             continue
         with suppress(OSError):
             if not re.search(rb"\b%b\b|import \*|__getattr__" % re.escape(function.encode()), file.read_bytes()):
                 yield f"{file} has no function {function}. Check the name after the colon."
 
 
-def _is_local(top: str) -> bool:
-    return top not in sys.stdlib_module_names and (Path(f"{top}.py").is_file() or Path(top).is_dir())
-
-
-def _file(name: str) -> Path | None:
-    top, *rest = name.split(".")
-    if not all(part.isidentifier() for part in (top, *rest)):
-        return None
-    places = [Path.cwd() / top]
-    with suppress(ImportError, ValueError):
-        if (spec := find_spec(top)) is not None:  # for a top-level name, this runs no code
-            places += map(Path, spec.submodule_search_locations or [(spec.origin or top).removesuffix(".py")])
-    for place in places:
-        for file in (place.joinpath(*rest, "__init__.py"), place.joinpath(*rest).with_suffix(".py")):
-            if file.is_file():
-                return file
-    return None
+def _scripts(sweep: Sweep) -> list[Path]:
+    """The program, or else the first Python file in the command."""
+    words = [word for word in (sweep.program, *(sweep.command or ())) if isinstance(word, str)]
+    return [Path(word) for word in words if word.endswith(".py") and len(word) < 250][:1]
 
 
 def _digest(file: Path) -> str:
@@ -80,19 +70,3 @@ def _digest(file: Path) -> str:
     except OSError:
         return "unreadable"
     return hashlib.sha256(b"\n".join(lines)).hexdigest()
-
-
-def _with_parents(name: str) -> list[str]:
-    parts = name.split(".")
-    return [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
-
-
-def _imports(name: str, file: Path) -> Iterator[str]:
-    package = name if file.name == "__init__.py" else name.rpartition(".")[0]
-    with suppress(SyntaxError, ValueError, ImportError, OSError):  # the trial will say what is wrong with the file
-        for node in ast.walk(ast.parse(file.read_bytes())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                base = resolve_name("." * node.level + (node.module or ""), package)
-                yield from (f"{base}.{alias.name}" for alias in node.names)

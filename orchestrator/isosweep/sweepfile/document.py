@@ -1,4 +1,4 @@
-"""YAML 1.2 text as plain values, with the line that each key is on."""
+"""YAML text as plain values, with the line that each key is on."""
 
 import re
 import warnings
@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
-from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from isosweep.errors import InputError
+from isosweep.sweepfile import scalars
 
 MAX_BYTES = 2**20
 MAX_NODES = 50_000
@@ -27,6 +27,10 @@ class Document:
     lines: dict[Location, int] = field(default_factory=dict)
     flags: dict[Location, str] = field(default_factory=dict)
     """The command-line flag that set a key, for keys that did not come from the file."""
+    repeated: dict[Location, int] = field(default_factory=dict)
+    """For a key that is written twice, the line of the one that is ignored."""
+    anchors: set[str] = field(default_factory=set)
+    """The top-level keys whose values define one."""
 
     def problem(self, location: Location, message: str) -> str:
         """`message`, after the file, line and key. A missing key gets the line of the nearest one that holds it."""
@@ -36,13 +40,6 @@ class Document:
                 return f"{self.flags[location[:length]]}: {key}: {message}"
         known = next((location[:n] for n in range(len(location), 0, -1) if location[:n] in self.lines), None)
         return f"{self.source}:{1 if known is None else self.lines[known]}: {key + ': ' if key else ''}{message}"
-
-
-class _Constructor(SafeConstructor):
-    """Dates stay text, since parameters travel as JSON."""
-
-
-_Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
 
 
 def read_document(path: Path) -> Document:
@@ -58,7 +55,7 @@ def read_document(path: Path) -> Document:
 
 def parse(text: str, source: str) -> Document:
     yaml, document = YAML(typ="safe", pure=True), Document(source, None)
-    yaml.Constructor = _Constructor
+    yaml.Constructor, yaml.Resolver = scalars.Constructor, scalars.Resolver
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -71,7 +68,7 @@ def parse(text: str, source: str) -> Document:
         raise InputError(f"{source}:{mark.line + 1}: {_advice(error)}") from None
     except RecursionError:
         raise InputError(f"{source}:1: values may be nested at most {MAX_DEPTH} deep.") from None
-    except (YAMLError, ValueError) as error:
+    except (YAMLError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{source}:1: not a YAML text file ({str(error).splitlines()[0]}).") from None
     return document
 
@@ -100,8 +97,11 @@ def _index(node: Node, location: Location, document: Document, budget: list[int]
             f"{document.source}:{node.start_mark.line + 1}: with its aliases expanded, a sweep file may hold at most "
             f"{MAX_NODES} values, nested at most {MAX_DEPTH} deep."
         )
+    if node.anchor and location:
+        document.anchors.add(str(location[0]))
     items: list[tuple[str | int, Node, Node]]
     if isinstance(node, MappingNode):
+        _settle_keys(node, location, document)
         items = [(str(key.value) if isinstance(key.value, str) else "?", key, value) for key, value in node.value]
     else:
         items = [(n, item, item) for n, item in enumerate(node.value)] if isinstance(node, SequenceNode) else []
@@ -110,12 +110,23 @@ def _index(node: Node, location: Location, document: Document, budget: list[int]
         _index(value, (*location, name), document, budget)
 
 
+def _settle_keys(node: MappingNode, location: Location, document: Document) -> None:
+    """Keys are text, even `on` or `1`. Of two that are equal the last counts, as in W&B."""
+    kept: dict[object, tuple[Node, Node]] = {}
+    for key, value in node.value:
+        is_name = isinstance(key, ScalarNode) and key.value != "<<"
+        if is_name:
+            key.tag = f"{scalars.TAG}str"
+        if is_name and key.value in kept:
+            document.repeated[(*location, key.value)] = kept[key.value][0].start_mark.line + 1
+        kept[key.value if is_name else id(key)] = key, value
+    node.value = list(kept.values())
+
+
 def _advice(error: MarkedYAMLError) -> str:
     problem = str(error.problem)
-    if duplicate := re.match(r'found duplicate key "(.*?)"', problem):
-        return f"{duplicate[1]}: this key appears twice. Remove one."
     if "'\\t'" in problem:
         return "YAML does not allow tabs here. Use spaces."
     if "'{'" in problem and "flow" in str(error.context):
-        return 'inside {...} or [...], a value that holds braces needs quotes, as in {value: "${envvar:DATA}"}.'
+        return 'inside {...} or [...], a value that holds braces needs quotes, as in ["${args}"].'
     return f"not valid YAML ({problem}). Check the indentation, colons, brackets and quotes from this line on."

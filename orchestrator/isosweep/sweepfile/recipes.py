@@ -14,7 +14,7 @@ _CONFIGS: dict[str, type[BaseModel]] = {"hubert": HubertConfig}
 
 def check_built_in(sweep: Sweep) -> list[tuple[str, str]]:
     """(parameter, problem) for each name that the recipe does not know, and each value that it would refuse."""
-    if (model := _CONFIGS.get(sweep.recipe)) is None:
+    if (model := _CONFIGS.get(sweep.recipe or "")) is None:
         return []
     known = [name for name in _names(model) if name != "max_updates"]
     if unknown := [name for name in sweep.parameters if name not in known]:

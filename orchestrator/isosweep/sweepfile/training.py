@@ -17,7 +17,7 @@ _RULES = ("none", "linear", "sqrt")
 
 
 class Budget(Section):
-    units: Positive | None = None
+    units: Positive | None = Field(None, description="Data seen, in the notional batch's unit.")
     updates: Count | None = None
 
     @model_validator(mode="after")
@@ -33,6 +33,10 @@ class LrScaling(Section):
     rule: str = "none"
     reference_batch: Positive | None = None
 
+    @classmethod
+    def _spelt_out(cls, values: Any) -> Any:
+        return {"rule": values} if isinstance(values, str) else values
+
     @model_validator(mode="after")
     def _usable(self) -> Self:
         if self.rule not in _RULES and not FUNCTION.fullmatch(self.rule):
@@ -45,14 +49,14 @@ class LrScaling(Section):
 
 
 class Training(Section):
-    budget: Budget
-    validations: Count = 6
+    budget: Budget | None = Field(None, description="How long a recipe trains.")
+    validations: Count = Field(6, description="Evenly spaced in the budget.")
     precision: Annotated[Precision, BeforeValidator(lambda value: _PRECISIONS.get(str(value), value))] = "32-true"
     tf32: StrictBool = False
-    devices: Count = 1
-    max_micro_batch: Positive | None = None
+    devices: Count = Field(1, description="Per trial.")
+    max_micro_batch: Positive | None = Field(None, description="Skips the probe.")
     equal_micro_batches: StrictBool = False
-    lr_scaling: Annotated[LrScaling, BeforeValidator(lambda v: {"rule": v} if isinstance(v, str) else v)] = LrScaling()
+    lr_scaling: LrScaling = LrScaling()
     checkpoint_every: Duration = 600.0
     checkpoint_url: Annotated[str, Field(min_length=1)] | None = None
 
@@ -64,6 +68,7 @@ class Training(Section):
         return url
 
     def max_updates(self, notional_batch: Any) -> int:
+        assert self.budget is not None, "a sweep with a recipe has one"
         return self.budget.updates or max(1, math.ceil((self.budget.units or 0) / notional_batch - 1e-9))
 
     def validation_updates(self, max_updates: int) -> list[int]:

@@ -7,8 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
-DEFAULT_PROJECT = "isosweep"
-
 
 def why_offline() -> str | None:
     """Why nothing will be sent to W&B; None if it will."""
@@ -19,7 +17,7 @@ def why_offline() -> str | None:
         return None
     with suppress(OSError, netrc.NetrcParseError):
         hosts = netrc.netrc(Path(os.environ.get("NETRC") or "~/.netrc").expanduser()).hosts
-        server = urlsplit(_setting("base_url") or "https://api.wandb.ai")
+        server = urlsplit(base_url())
         if server.netloc in hosts or server.hostname in hosts:
             return None
     return "there is no login (run `wandb login` for the dashboard)"
@@ -27,6 +25,16 @@ def why_offline() -> str | None:
 
 def is_disabled() -> bool:
     return _setting("mode") == "disabled"
+
+
+def base_url() -> str:
+    return _setting("base_url") or "https://api.wandb.ai"
+
+
+def forget_other_runs() -> None:
+    """Each of these would make the client ignore our ids, or share another's process."""
+    for name in ("SWEEP_ID", "SWEEP_PARAM_PATH", "SERVICE", "RUN_ID", "RESUME"):
+        os.environ.pop(f"WANDB_{name}", None)
 
 
 def _setting(name: str) -> str | None:

@@ -1,46 +1,56 @@
-"""A trial's W&B run."""
+"""A trial's W&B run, where no program keeps one of its own."""
 
 import logging
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import wandb
 
-from isosweep.protocol.agents import Tracking
+from isosweep.protocol.agents import Cause, Tracking
 from isosweep.protocol.records import TrialRecord
+from isosweep.script.starting import start
 from isosweep.sweepfile.schema import Params, Sweep
-from isosweep.tracking.login import DEFAULT_PROJECT, is_disabled, why_offline
+from isosweep.tracking import labels
+from isosweep.tracking.cutoff import Cutoff
+from isosweep.tracking.history import History
+from isosweep.tracking.login import forget_other_runs, is_disabled, why_offline
 
 log = logging.getLogger("isosweep")
 
-_AXIS = "trainer/global_step"
+_UPDATES, _DATA = "trainer/global_step", "trainer/data_seen"
 
 
 class Run:
-    def __init__(self, sweep: Sweep, number: int, params: Params, tracking: Tracking, folder: Path) -> None:
-        self._metric = sweep.metric.name
+    def __init__(
+        self, sweep: Sweep, number: int, params: Params, tracking: Tracking, folder: Path, history: History
+    ) -> None:
+        self._metric, self._history = sweep.objective.name, history
         self._run: Any = None
-        for name in ("WANDB_SWEEP_ID", "WANDB_SWEEP_PARAM_PATH", "WANDB_SERVICE", "WANDB_RUN_ID"):
-            os.environ.pop(name, None)  # each would make the client ignore our ids, or share another's process
+        forget_other_runs()
+        about = {"name": labels.name(sweep, number), "group": sweep.name}
         arguments = {
-            "entity": tracking.entity or os.environ.get("WANDB_ENTITY") or sweep.entity,
-            "project": tracking.project or os.environ.get("WANDB_PROJECT") or sweep.project or DEFAULT_PROJECT,
+            **labels.place(sweep, tracking),
+            **about,
             "id": tracking.run_id,
-            "name": f"{sweep.name}-trial-{number}",
-            "group": sweep.name,
-            "config": dict(params),
+            "config": labels.config(sweep, params),
             "dir": os.environ.get("WANDB_DIR") or folder,
         }
         with self._tolerated():
-            self._run = None if is_disabled() else _start(arguments, tracking.sweep_id)
-            if self._run is not None:
-                self._run.define_metric(_AXIS)
-                self._run.define_metric("*", step_metric=_AXIS)
-                # W&B would copy each logged value to the summary, also from an attempt that has lost its lease.
-                self._run.define_metric(self._metric, step_metric=_AXIS, summary="none")
+            self._run = None if is_disabled() else _start(arguments, tracking)
+        is_offline = self._run is not None and self._run.offline
+        kept = {"commit": tracking.commit, "folder": self._run.settings.sync_dir if is_offline else None}
+        history.add(open=about | kept)
+        self.configure({"git_commit": tracking.commit})
+        self._tag(labels.tags(tracking.attempt))
+        self._define(name=_UPDATES)
+        self._define(name="*", step_metric=_UPDATES)
+        self._define(name="by_data_seen/*", step_metric=_DATA, summary="none")
+        if self._metric:
+            # W&B would copy each logged value to the summary, also from an attempt that has lost its lease.
+            self._define(name=self._metric, step_metric=_UPDATES, summary="none")
 
     @property
     def client(self) -> Any:
@@ -48,52 +58,68 @@ class Run:
         return self._run
 
     def configure(self, values: Mapping[str, Any]) -> None:
+        self._history.add(config=dict(values))
         with self._tolerated():
             if self._run is not None:
                 self._run.config.update(values, allow_val_change=True)
 
-    def log(self, values: Mapping[str, float], update: int) -> None:
+    def log(self, values: Mapping[str, Any], update: int) -> None:
+        """W&B draws a key against one axis, so the objective and the loss get a second key for the second."""
+        names = [name for name in (self._metric, "trainer/loss") if name in values and _DATA in values]
+        row = {**values, _UPDATES: update, **{f"by_data_seen/{name}": values[name] for name in names}}
+        row |= self._history.log(row)
         with self._tolerated():
             if self._run is not None:
-                self._run.log({**values, _AXIS: update})
+                self._run.log(row)
 
-    def finish(self, outcome: TrialRecord | None) -> None:
+    def finish(self, outcome: TrialRecord | None, cause: Cause | None = None) -> None:
         """`outcome` is what the controller accepted; None if the trial will be run again."""
+        if self._run is None:
+            return
+        cutoff = None if self._run.offline else Cutoff()
         with self._tolerated():
-            if self._run is None:
-                return
             if outcome is not None:
-                self._run.summary["state"] = outcome.state
-                if outcome.value is not None:
-                    self._run.define_metric(self._metric, step_metric=_AXIS, overwrite=True)
-                    self._run.summary[self._metric] = outcome.value
-                if outcome.state != "complete":
-                    self._run.tags += (outcome.state,)
+                conclude(self._run, self._metric, outcome, cause)
             self._run.finish(exit_code=int(outcome is None or outcome.state == "failed"))
-            self._run = None
+        with suppress(Exception):
             wandb.teardown()
+        self._run = None
+        if cutoff is not None:
+            cutoff.cancel()
+
+    def _define(self, **definition: str) -> None:
+        self._history.add(define=definition)
+        with self._tolerated():
+            if self._run is not None:
+                self._run.define_metric(**definition)
+
+    def _tag(self, tags: list[str]) -> None:
+        with self._tolerated():
+            if self._run is not None and tags:
+                self._run.tags = tuple(dict.fromkeys((*self._run.tags, *tags)))
 
     @contextmanager
     def _tolerated(self) -> Iterator[None]:
         try:
             yield
-        except (wandb.Error, OSError) as error:
-            log.warning("W&B failed (%s). The trial goes on without it.", error)
+        except Exception as error:  # when its own process dies, the client raises errors of several kinds
+            log.warning("W&B failed (%s). Trials go on, and `sweep sync` mends their runs.", type(error).__name__)
             self._run = None
 
 
-def _start(arguments: dict[str, Any], sweep_id: str | None) -> Any:
-    def init(mode: Any) -> Any:
-        settings = wandb.Settings(sweep_id=sweep_id, init_timeout=10, finish_timeout=20, silent=True, console="off")
-        return wandb.init(**arguments, resume="allow", mode=mode, settings=settings)
+def conclude(run: Any, metric: str, trial: TrialRecord, cause: Cause | None) -> None:
+    """Give the run its trial's state, value and tags."""
+    run.summary["state"] = trial.state
+    if trial.value is not None:
+        run.summary[metric] = trial.value
+    run.tags = tuple(dict.fromkeys((*run.tags, *labels.tags(trial.attempts, trial.state, cause))))
 
-    if (reason := why_offline()) is None:
-        try:
-            return init("online")
-        except wandb.Error as error:
-            reason = f"it could not be reached ({type(error).__name__})"
-            wandb.teardown()
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    log.info("W&B is offline: %s.", reason)
-    log.info("Offline runs are kept in %s.", Path(arguments["dir"]) / "wandb")
-    return init("offline")
+
+def _start(arguments: dict[str, Any], tracking: Tracking) -> Any:
+    if reason := why_offline():
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        log.info("W&B is offline: %s.", reason)
+        log.info("Offline runs are kept in %s.", Path(arguments["dir"]) / "wandb")
+    settings = {"sweep_id": tracking.sweep_id, "git_commit": tracking.commit, "silent": True, "console": "off"}
+    ours = {"resume": "allow", "mode": "offline" if reason else "online", "settings": settings}
+    return start(wandb, wandb.init, arguments | ours, log.warning)

@@ -12,31 +12,39 @@ from contextlib import redirect_stdout, suppress
 from typing import Any
 
 from isosweep.errors import SweepError
+from isosweep.protocol.records import Mirror
 from isosweep.redaction import redacted
 from isosweep.sweepfile.schema import Sweep
-from isosweep.tracking.login import DEFAULT_PROJECT
+from isosweep.tracking import labels
 
-_TIMEOUT = 20
+_SECONDS = 10
 _FLAGS = {"running": "--resume", "stopping": "--resume", "paused": "--pause", "cancelled": "--cancel"}
 _UPLOAD_SECONDS = 30
 """What the last runs get to upload before the sweep is marked finished."""
 
 
-def create(sweep: Sweep) -> dict[str, str]:
-    """The new sweep's `sweep_id`, `entity`, `project` and `url`."""
-    request = {
-        "config": {
-            "name": sweep.name,
-            "method": "custom",
-            "controller": {"type": "local"},
-            "metric": {"name": sweep.metric.name, "goal": sweep.metric.goal},
-            "parameters": {name: parameter.model_dump(mode="json") for name, parameter in sweep.parameters.items()},
-        },
-        "entity": os.environ.get("WANDB_ENTITY") or sweep.entity,
-        "project": os.environ.get("WANDB_PROJECT") or sweep.project or DEFAULT_PROJECT,
+def create(sweep: Sweep, seconds: float = _SECONDS) -> Mirror:
+    """Limits and pruning are left out of it, or W&B would act on them too."""
+    specs = {name: parameter.model_dump(mode="json") for name, parameter in sweep.parameters.items()}
+    specs = {name: {key: value for key, value in spec.items() if key != "when"} for name, spec in specs.items()}
+    config = {
+        **sweep.model_dump(include={"name", "description", "program", "command"}, exclude_none=True),
+        **({"metric": sweep.metric.model_dump(include={"name", "goal"})} if sweep.metric else {}),
+        "method": "custom",
+        "controller": {"type": "local"},
+        "parameters": specs if sweep.recipe else sweep.grouped(specs, under=["parameters"]),
     }
-    created: dict[str, str] = json.loads(_python(["-m", __name__], json.dumps(request)))
-    return created
+    request = json.dumps({"config": config, **labels.place(sweep)})
+    return Mirror.model_validate_json(_python(["-m", __name__], seconds, request))
+
+
+def set_state(mirror: Mirror, state: str, seconds: float = _SECONDS) -> None:
+    path = "/".join(part for part in (mirror.entity, mirror.project, mirror.sweep_id) if part)
+    try:
+        _python(["-m", "wandb", "sweep", _FLAGS.get(state, "--stop"), "--", path], seconds)
+    except SweepError as error:
+        if "already" not in str(error):
+            raise SweepError(f"W&B did not take the sweep's state ({error}).") from None
 
 
 class States:
@@ -44,38 +52,37 @@ class States:
 
     def __init__(self) -> None:
         self._sender, self._lock = ThreadPoolExecutor(1), threading.Lock()
-        self._due: dict[str, tuple[float, dict[str, str], str]] = {}
+        self._due: dict[str, tuple[float, Mirror, str]] = {}
 
-    def show(self, created: dict[str, str] | None, state: str) -> None:
-        flag = _FLAGS.get(state, "--stop")
-        if created is not None:
+    def show(self, mirror: Mirror | None, state: str) -> None:
+        if mirror is not None:
             with self._lock:
-                self._due[created["url"]] = (time.monotonic() + _UPLOAD_SECONDS * (flag == "--stop"), created, flag)
+                self._due[mirror.url] = (time.monotonic() + _UPLOAD_SECONDS * (state not in _FLAGS), mirror, state)
             self.send_due()
 
     def send_due(self, now: float | None = None) -> None:
         with self._lock:
             for url in [url for url, (due, _, _) in self._due.items() if due <= (now or time.monotonic())]:
-                self._sender.submit(_set_state, *self._due.pop(url)[1:])
+                self._sender.submit(_try_state, *self._due.pop(url)[1:])
 
     def close(self) -> None:
         self.send_due(math.inf)
         self._sender.shutdown()
 
 
-def _set_state(created: dict[str, str], flag: str) -> None:
-    """The state is only shown on W&B's page, so a failure is let pass."""
+def _try_state(mirror: Mirror, state: str) -> None:
+    """`sweep sync` makes up for a failure."""
     with suppress(SweepError):
-        _python(["-m", "wandb", "sweep", flag, "{entity}/{project}/{sweep_id}".format(**created)])
+        set_state(mirror, state)
 
 
-def _python(arguments: list[str], text: str = "") -> str:
-    environment = {"WANDB_HTTP_TIMEOUT": "5", **os.environ}
+def _python(arguments: list[str], seconds: float, text: str = "") -> str:
+    environment = {"WANDB_HTTP_TIMEOUT": str(round(seconds / 3)), **os.environ, "WANDB_SILENT": "false"}
     command = [sys.executable, "-P", *arguments]
     try:
-        done = subprocess.run(command, input=text, capture_output=True, text=True, timeout=_TIMEOUT, env=environment)
+        done = subprocess.run(command, input=text, capture_output=True, text=True, timeout=seconds, env=environment)
     except subprocess.TimeoutExpired:
-        raise SweepError(f"no answer in {_TIMEOUT} s") from None
+        raise SweepError(f"no answer in {seconds:g} s") from None
     if done.returncode:
         raise SweepError(redacted((done.stderr.strip().splitlines() or ["no reason given"])[-1]))
     return done.stdout

@@ -3,17 +3,18 @@
 import os
 from dataclasses import asdict
 
-import torch
-
 from isobatch.resume.callback import Resumable
 from isobatch.units import format_bytes
+from isobatch.vitals import Vitals
 from isosweep.errors import SweepError
 from isosweep.protocol.agents import Outcome
+from isosweep.tracking.history import History
 from isosweep.tracking.run import Run
 from isosweep.trial.channel import Channel, Ending, Order
 from isosweep.trial.entry import failure
 from isosweep.trial.job import Finding, Job
 from isosweep.trial.keeper import Interrupted, Keeper
+from isosweep.trial.program import runner
 from isosweep.trial.reporter import NEVER, Reporter, RunLogger
 from isosweep.trial.setup import build, make_trainer
 
@@ -22,7 +23,9 @@ _RELEASED = Outcome(state="released")
 
 
 def run(job: Job, channel: Channel) -> None:
-    if job.action == "train":
+    if job.sweep.recipe is None:
+        runner.run(job, channel)
+    elif job.action == "train":
         _train(job, channel)
     elif job.action in ("probe", "verify"):
         channel.send(_probe(job) if job.action == "probe" else _verify(job))
@@ -31,8 +34,10 @@ def run(job: Job, channel: Channel) -> None:
 
 
 def _train(job: Job, channel: Channel) -> None:
-    is_first = os.environ.get("LOCAL_RANK", "0") == "0"
-    wandb_run = Run(job.sweep, job.number, job.params, job.tracking, job.folder) if job.tracking and is_first else None
+    is_first, wandb_run = os.environ.get("LOCAL_RANK", "0") == "0", None
+    if job.tracking and is_first:
+        history = History(job.checkpoints, job.tracking.attempt)
+        wandb_run = Run(job.sweep, job.number, job.params, job.tracking, job.folder, history)
     reporter = Reporter(job.sweep, job.sweep.recipe_config(job.params)["max_updates"], channel, wandb_run)
     try:
         _fit(job, reporter, channel)
@@ -46,22 +51,20 @@ def _train(job: Job, channel: Channel) -> None:
     if is_first or ending.outcome.state == "failed":
         accepted = channel.ask(ending)
         if wandb_run is not None:
-            wandb_run.finish(accepted)
+            wandb_run.finish(accepted, ending.outcome.cause)
 
 
 def _fit(job: Job, reporter: Reporter, channel: Channel) -> None:
     built = build(job)
     max_updates = built.config["max_updates"]
     if reporter.run is not None:
-        device = torch.cuda.get_device_name(0) if job.resources.gpus else "cpu"
-        where = {"device": device, "agent": job.agent, "memory_limit": job.resources.memory_limit}
-        reporter.run.configure({**where, "max_updates": max_updates, "applied_lr": built.config.get("lr")})
+        reporter.run.configure({"agent": job.agent, "max_updates": max_updates, "applied_lr": built.config.get("lr")})
     resumable, logger = Resumable(built.config["seed"], job.resume_from), RunLogger(reporter)
     keeper = Keeper(resumable, reporter, channel, job.checkpoints, job.sweep.training.checkpoint_every)
     logger.trainer = trainer = make_trainer(
         job,
         built,
-        callbacks=[resumable, keeper, reporter],
+        callbacks=[resumable, keeper, Vitals(reporter.log_vitals, reporter.tell_plan), reporter],
         logger=logger,
         log_every_n_steps=min(50, max_updates // _LOGGED_POINTS + 1),
         num_sanity_val_steps=0,

@@ -45,9 +45,20 @@ class Ending:
     """The agent answers with the trial's record if that has now ended, or else with None."""
 
     outcome: Outcome
+    is_asking: bool = True
+    """False if the process is dead or hung, and waits for no answer."""
     bad_input: bool = False
     blames_machine: bool = False
     """The error is of a kind that a missing file or a bad driver gives."""
+
+
+def death(status: int) -> Ending:
+    """Of a process that ended with no word. `status` is its exit status, or minus the signal."""
+    cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+    from_outside = -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+    hint = " If the system ran out of memory, try --memory-limit." if status == -signal.SIGKILL else ""
+    error = f"The trial's process {cause}.{hint}"
+    return Ending(Outcome(state="failed", error=error, cause="killed" if from_outside else "crashed"), is_asking=False)
 
 
 class Channel:
@@ -61,6 +72,9 @@ class Channel:
         """A cluster may signal every process of a job, and not only the agent."""
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_order", self._order or Order.PREEMPT))
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+
+    def close(self) -> None:
+        self._connection.close()
 
     def send(self, message: Any) -> None:
         if os.getpid() == self._pid:  # not from a loader's worker

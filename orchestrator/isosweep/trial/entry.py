@@ -66,7 +66,7 @@ def failure(error: BaseException, updates: int = 0) -> Ending:
     causes: dict[type, Cause] = {DivergedError: "diverged", DoesNotFitError: "too_big"}
     outcome = Outcome(state="failed", error=_sendable(message), updates=updates, cause=causes.get(type(error), "error"))
     blames_machine = isinstance(error, OSError) or any(sign in message for sign in _MACHINE_SIGNS)
-    return Ending(outcome, isinstance(error, InputError | UsageError), blames_machine)
+    return Ending(outcome, bad_input=isinstance(error, InputError | UsageError), blames_machine=blames_machine)
 
 
 def _sendable(text: str) -> str:

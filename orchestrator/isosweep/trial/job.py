@@ -32,8 +32,14 @@ class Job:
     tracking: Tracking | None = None
     agent: str | None = None
     checkpoints: Path | None = None
-    """The folder to save them in."""
+    """The folder to save them in, and the history for W&B."""
     resume_from: Path | None = None
+
+    @property
+    def max_micro_batch(self) -> float | None:
+        """The smaller of the sweep's and the agent's."""
+        limits = (self.sweep.training.max_micro_batch, self.resources.max_micro_batch)
+        return min((limit for limit in limits if limit is not None), default=None)
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,14 @@
 import math
 import time
 from collections.abc import Mapping
+from functools import reduce
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.loggers.logger import DummyLogger
 
-from isobatch import BatchPlan, DivergedError
+from isobatch import DivergedError
 from isosweep.errors import InputError, suggest
 from isosweep.protocol.agents import Outcome, Progress, Report
 from isosweep.sweepfile.schema import Sweep
@@ -24,13 +25,12 @@ class Reporter(Callback):
     """`run` is None on all ranks but the first, which alone reports."""
 
     def __init__(self, sweep: Sweep, max_updates: int, channel: Channel, run: Run | None) -> None:
-        self._metric, self._channel, self.run = sweep.metric, channel, run
+        self._metric, self._channel, self.run = sweep.objective, channel, run
         self._max_updates, self._due = max_updates, sweep.training.validation_updates(max_updates)
-        self._logged_name = sweep.metric.name.partition("/dataloader_idx_")[0]
+        self._logged_name = self._metric.name.partition("/dataloader_idx_")[0]
         self._values: list[float] = []
         self._validated_at = -1
         self._pruned = False
-        self._plan: BatchPlan | None = None
         self._told_at = 0.0
         self.updates = 0
 
@@ -40,7 +40,7 @@ class Reporter(Callback):
 
     def is_at_result(self, is_last: bool) -> bool:
         """Whether the present weights gave what is, so far, the trial's value."""
-        is_result = self._values[-1:] == [self._best()] if self._metric.summary == "best" else is_last
+        is_result = self._values[-1:] == [self._result()] if self._metric.summary == "best" else is_last
         return self.has_just_validated and is_result and not self._pruned
 
     def state_dict(self) -> dict[str, Any]:
@@ -51,13 +51,12 @@ class Reporter(Callback):
 
     def outcome(self, pruned: bool = False) -> Outcome:
         if self._pruned or pruned:
-            return Outcome(state="pruned", value=self._values[-1], updates=self.updates)
+            return Outcome(state="pruned", value=self._result(), updates=self.updates)
         if not self._values:
             raise InputError(
                 f"Training ended after {self.updates} updates, before any validation. Is the loader empty?"
             )
-        value = self._best() if self._metric.summary == "best" else self._values[-1]
-        return Outcome(state="complete", value=value, updates=self.updates)
+        return Outcome(state="complete", value=self._result(), updates=self.updates)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: LightningModule) -> None:
         if not trainer.fit_loop.epoch_loop.batch_progress.current.ready:
@@ -66,7 +65,7 @@ class Reporter(Callback):
     def on_train_batch_end(self, trainer: Any, pl_module: LightningModule, *step: Any) -> None:
         self.updates += 1
         if self.run is not None:
-            self._tell_progress(trainer, self.run)
+            self._show_life()
         due = self.updates in self._due
         trainer.val_check_batch = 1 if due else NEVER
         if due and not (trainer.enable_validation and sum(trainer.num_val_batches)):
@@ -83,23 +82,22 @@ class Reporter(Callback):
         if not trainer.sanity_checking:
             self._report(trainer)
 
-    def _tell_progress(self, trainer: Any, run: Run) -> None:
-        plan = trainer.batch_plan
-        if plan != self._plan and plan is not None:
-            self._plan = plan
-            shape = {"micro_batch": plan.micro_batch, "accumulation_steps": plan.accumulation_steps}
-            self._channel.send(Progress(plan=str(plan), split_invariant=trainer.split_invariant, **shape))
-            limits = {"max_micro_batch": plan.max_micro_batch, "world_size": plan.world_size}
-            run.configure({**shape, **limits, "split_invariant": trainer.split_invariant})
-        self._show_life()
+    def log_vitals(self, vitals: dict[str, float]) -> None:
+        if self.run is not None:
+            self.run.log(vitals, int(vitals["trainer/global_step"]))
+
+    def tell_plan(self, plan: str, described: dict[str, Any]) -> None:
+        if self.run is not None:
+            self._channel.send(Progress.of_plan(plan, described))
+            self.run.configure(described)
 
     def _show_life(self, is_validating: bool = False) -> None:
         if time.monotonic() - self._told_at > _NEWS_SECONDS:
             self._told_at = time.monotonic()
             self._channel.send(Alive(self.updates, is_validating))
 
-    def _best(self) -> float | None:
-        return min(self._values, key=lambda value: value * self._metric.sign, default=None)
+    def _result(self) -> float | None:
+        return reduce(self._metric.result, self._values, None)
 
     def _report(self, trainer: Any) -> None:
         logged = {name: float(value) for name, value in trainer.callback_metrics.items() if value.numel() == 1}
@@ -114,8 +112,9 @@ class Reporter(Callback):
             self.run.configure({"split_invariant": False})
         finite = {name: value for name, value in logged.items() if math.isfinite(value)}
         for _ in range(max(1, self._due.count(self.updates))):
-            report = Report(step=len(self._values), value=logged[name], updates=self.updates, metrics=finite)
-            self._values.append(report.value)
+            self._values.append(logged[name])
+            place = {"step": len(self._values) - 1, "updates": self.updates}
+            report = Report(value=logged[name], result=self._result(), metrics=finite, **place)
             self._pruned = trainer.strategy.broadcast(self.run is not None and self._channel.ask(report).prune)
             if self._pruned:
                 break
@@ -148,6 +147,5 @@ class RunLogger(Logger):
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         if self._reporter.run is not None:
-            engine = self.trainer._engine
-            ours = {"trainer/data_seen": engine.units_seen, "trainer/micro_batches": engine.micro_batches}
-            self._reporter.run.log({**metrics, **ours}, self._reporter.updates)
+            seen = {"trainer/data_seen": self.trainer._engine.units_seen}
+            self._reporter.run.log({**metrics, **seen}, self._reporter.updates)

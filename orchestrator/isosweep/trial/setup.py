@@ -16,7 +16,6 @@ from lightning.pytorch import LightningDataModule, LightningModule, seed_everyth
 
 import isobatch
 from isosweep.errors import InputError
-from isosweep.sweepfile.schema import BUILT_IN_RECIPES
 from isosweep.sweepfile.variables import expanded
 from isosweep.trial.job import Job
 
@@ -47,7 +46,7 @@ def build(job: Job) -> Built:
             notional,
             scaling.rule,
         )
-    recipe = _function(BUILT_IN_RECIPES.get(job.sweep.recipe, job.sweep.recipe), "recipe")
+    recipe = _function(job.sweep.functions[0], "recipe")
     seed_everything(config["seed"], verbose=False)
     match recipe(dict(config)):
         case (LightningModule() as module, LightningDataModule() as data):
@@ -62,11 +61,10 @@ def build(job: Job) -> Built:
 
 def make_trainer(job: Job, built: Built, **arguments: Any) -> isobatch.Trainer:
     training, resources = job.sweep.training, job.resources
-    limits = [limit for limit in (training.max_micro_batch, resources.max_micro_batch) if limit is not None]
     # Under manual optimisation Lightning counts each optimizer's steps, so the reporter ends the run instead.
     max_steps = built.config["max_updates"] if built.module.automatic_optimization else -1
     return isobatch.Trainer(
-        max_micro_batch=min(limits, default=None),
+        max_micro_batch=job.max_micro_batch,
         memory_limit=resources.memory_limit,
         equal_micro_batches=training.equal_micro_batches,
         accelerator="cuda" if resources.gpus else "cpu",

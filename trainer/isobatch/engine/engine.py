@@ -12,7 +12,7 @@ from torch import Tensor
 
 from isobatch import keyed
 from isobatch.batches.batch import LOSS, Batch
-from isobatch.engine.gradients import Guard, are_finite
+from isobatch.engine.gradients import Guard, inspect
 from isobatch.engine.planner import Lane, Planner, Settings
 from isobatch.engine.replay import run_until_it_fits
 from isobatch.engine.shares import Share
@@ -65,6 +65,8 @@ class Engine:
         self.micro_batches = 0
         """How many this rank ran for the latest update."""
         self.units_seen = 0.0
+        self.gradient_norm = 0.0
+        """Of the latest update, before clipping."""
         self._checked = self._objective_checked = ranks.rank != 0
         seed = keyed.seed_of(runner.module)
         self._seed = ranks.broadcast(torch.initial_seed() % 2**32 if seed is None and ranks.size > 1 else seed)
@@ -112,7 +114,8 @@ class Engine:
             self.ranks.sum_gradients(parameters, [report.gradients for report in reports])
             losses = [report.loss for report in reports if report.loss is not None]
             finite_loss = math.isfinite(sum(losses))
-            finite = finite_loss and are_finite(parameters)
+            norm, finite_gradients = inspect(parameters)
+            finite, self.gradient_norm = finite_loss and finite_gradients, norm / self.guard.scale
             if finite or not finite_loss or not self.guard.lower_scale():
                 break
             before.restore()

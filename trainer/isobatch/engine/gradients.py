@@ -17,11 +17,12 @@ DIVERGED_AFTER = 10
 log = logging.getLogger("isobatch")
 
 
-def are_finite(parameters: Sequence[Tensor]) -> bool:
-    gradients = [p.grad._values() if p.grad.is_sparse else p.grad for p in parameters if p.grad is not None]
-    if not gradients or math.isfinite(torch.stack(torch._foreach_norm(gradients)).sum()):
-        return True
-    return all(bool(gradient.isfinite().all()) for gradient in gradients)  # the norm alone may have overflowed
+def inspect(parameters: Sequence[Tensor]) -> tuple[float, bool]:
+    """The norm of their gradients, and whether those are finite, which they may be although the norm overflows."""
+    present = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    gradients = [gradient.coalesce()._values() if gradient.is_sparse else gradient for gradient in present]
+    norm = math.hypot(*torch.stack(torch._foreach_norm(gradients)).tolist()) if gradients else 0.0
+    return norm, math.isfinite(norm) or all(bool(gradient.isfinite().all()) for gradient in gradients)
 
 
 class Guard:

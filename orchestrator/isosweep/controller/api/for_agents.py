@@ -12,7 +12,7 @@ from isosweep.controller import dispatch
 from isosweep.controller.controller import Controller
 from isosweep.controller.signal import long_poll
 from isosweep.protocol import agents
-from isosweep.protocol.records import Checkpoint
+from isosweep.protocol.records import Checkpoint, LogKind
 
 UPLOAD = "/attempt/checkpoint"
 _QUEUE_SECONDS = 5
@@ -114,8 +114,8 @@ def file_routes(controller: Controller) -> APIRouter:
         return FileResponse(path)
 
     @router.put("/attempt/log", status_code=204)
-    async def log(token: Token, offset: Annotated[int, Query(ge=0)], request: Request) -> None:
-        """The body is a piece of the trial's output."""
-        await run_in_threadpool(dispatch.add_log, controller, token, offset, await request.body())
+    async def log(token: Token, offset: Annotated[int, Query(ge=0)], request: Request, kind: LogKind = "log") -> None:
+        """The body is a piece of the trial's output, or of its history for W&B."""
+        await run_in_threadpool(dispatch.add_log, controller, token, kind, offset, await request.body())
 
     return router

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Query
 from fastapi.concurrency import run_in_threadpool
-from fastapi.responses import FileResponse
+from fastapi.responses import FileResponse, StreamingResponse
 
 from isosweep.controller import admission, steering, views
 from isosweep.controller.controller import Controller
@@ -66,6 +66,14 @@ def file_routes(controller: Controller) -> APIRouter:
     @router.get("/log")
     def log(sweep: str, trial: Whole, attempt: Whole = 1, offset: Whole = 0) -> operators.LogPiece:
         return results.log(sweep, trial, attempt, offset)
+
+    @router.get("/ledger")
+    def ledger(sweep: str | None = None) -> operators.Ledger:
+        return results.ledger(sweep)
+
+    @router.get("/history", response_class=StreamingResponse)
+    def history(sweep: str, trial: Whole, attempt: Whole) -> StreamingResponse:
+        return StreamingResponse(results.history(sweep, trial, attempt))
 
     @router.get("/holdings")
     def holdings(sweep: str, trial: Whole) -> records.Holdings:

@@ -1,0 +1,105 @@
+"""`sweep sync`."""
+
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from isosweep.cli import output, sources, steering
+from isosweep.client.operators import OperatorClient
+from isosweep.errors import InputError, SweepError
+from isosweep.home import Home
+from isosweep.protocol.operators import Instruction, Ledger, LedgerEntry
+from isosweep.protocol.records import Mirror
+from isosweep.store.results import Results
+from isosweep.tracking import history, login, sweeps
+
+_CLOSING_SECONDS = 6
+"""A run may be open for this long after its trial has ended."""
+_PATIENT_SECONDS = 60
+_AGAIN = "Nothing is lost: run `sweep sync` again when W&B is back."
+
+
+def sync(name: str | None, database: str | None) -> None:
+    source = sources.results(database)
+    ledger, quiet_since = source.ledger(name), time.monotonic()
+    quiet_since -= ledger.quiet_seconds
+    os.environ |= {"WANDB_MODE": "online", "WANDB_SILENT": "true"}  # it was asked for, whatever the trials ran with
+    login.forget_other_runs()
+    if login.why_offline():
+        raise InputError("There is no W&B login here. Run `wandb login`, and then `sweep sync` again.")
+    mirror = ledger.wandb or _new_mirror(ledger, source, database)
+    receipts = _Receipts(Home.load().folder("synced") / sha256(mirror.url.encode()).hexdigest()[:16])
+    ended = [entry for entry in ledger.entries if entry.trial.has_ended]
+    due, mended = [entry for entry in ended if entry.run_id not in receipts.runs], 0
+    try:
+        if due and ledger.state != "running":
+            sweeps.set_state(mirror, "running", _PATIENT_SECONDS)  # a finished sweep may not take runs
+            receipts.add(state="running")
+        if due:
+            time.sleep(max(0, quiet_since + _CLOSING_SECONDS - time.monotonic()))
+            mended = _deliver(source, ledger, mirror, due, receipts)
+        if due or receipts.state != ledger.state:
+            sweeps.set_state(mirror, ledger.state, _PATIENT_SECONDS)
+            receipts.add(*due[-1:], state=ledger.state)
+    except SweepError as error:
+        raise SweepError(f"{error} {_AGAIN}") from None
+    output.say(f"Delivered {mended} run(s) of {ledger.sweep.name}." if mended else "Nothing was missing.")
+    output.say(f"W&B has all {len(ended)} ended trial(s): {mirror.url}")
+    if unended := len(ledger.entries) - len(ended):
+        output.say(f"{unended} trial(s) have not ended. Run `sweep sync` again when they have.")
+
+
+def _new_mirror(ledger: Ledger, source: OperatorClient | Results, database: str | None) -> Mirror:
+    try:
+        made = sweeps.create(ledger.sweep, _PATIENT_SECONDS)
+    except SweepError as error:
+        raise SweepError(f"W&B did not create the sweep ({error}). {_AGAIN}") from None
+    steering.steer("mirror", Instruction(sweep=ledger.sweep.name, wandb=made), database)
+    return source.ledger(ledger.sweep.name).wandb or made
+
+
+def _deliver(
+    source: OperatorClient | Results, ledger: Ledger, mirror: Mirror, due: list[LedgerEntry], receipts: "_Receipts"
+) -> int:
+    """A run closes without complaint if the key is refused meanwhile, so it counts once W&B has taken the next."""
+    import wandb
+
+    from isosweep.tracking.delivery import Delivery
+
+    def entries(trial: int, attempt: int) -> Iterator[dict[str, Any]]:
+        return history.read(source.history(ledger.sweep.name, trial, attempt))
+
+    mended = 0
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        os.environ["WANDB_DIR"] = folder
+        try:
+            for index, entry in enumerate(due):
+                if Delivery(ledger.sweep, mirror, entry, partial(entries, entry.trial.number)).run():
+                    mended += 1
+                    output.say(f"trial {entry.trial.number} was delivered")
+                receipts.add(*due[index - 1 : index])
+        finally:
+            with suppress(Exception):
+                wandb.teardown()
+            del os.environ["WANDB_DIR"]
+    return mended
+
+
+class _Receipts:
+    """What this machine has seen W&B take, so as not to ask again. Without the file, a sync only takes longer."""
+
+    def __init__(self, file: Path) -> None:
+        self._file = file
+        lines = [line.partition(" ") for line in file.read_text().splitlines()] if file.exists() else []
+        self.runs = {value for kind, _, value in lines if kind == "run"}
+        self.state = next((value for kind, _, value in reversed(lines) if kind == "state"), None)
+
+    def add(self, *entries: LedgerEntry, state: str | None = None) -> None:
+        with self._file.open("a") as file:
+            file.writelines([*(f"run {entry.run_id}\n" for entry in entries), *[f"state {state}\n"] * bool(state)])

@@ -1,0 +1,51 @@
+"""Adapting wandb and isobatch to the trial, if and when the program imports them."""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_ADAPTERS = {"wandb": "isosweep.script.tap", "isobatch.trainer": "isosweep.script.training"}
+
+
+def install() -> None:
+    if "ISOSWEEP_TRIAL" in os.environ:
+        sys.meta_path.insert(0, _Finder())
+        for name in _ADAPTERS.keys() & sys.modules.keys():
+            _adapt(sys.modules[name])
+
+
+def _adapt(module: Any) -> None:
+    import_module(_ADAPTERS[module.__name__]).adapt(module)
+
+
+class _Finder:
+    """Lets the usual finders find the module, and adapts it once it has run."""
+
+    def __init__(self) -> None:
+        self._finding: set[str] = set()
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in _ADAPTERS or name in self._finding:
+            return None
+        self._finding.add(name)
+        try:
+            spec: Any = find_spec(name)
+        finally:
+            self._finding.discard(name)
+        if spec is not None and spec.origin is not None:  # a folder of runs named wandb is no library
+            run = spec.loader.exec_module
+
+            def exec_module(module: Any) -> None:
+                run(module)
+                if module.__name__ == name:
+                    _adapt(module)
+
+            spec.loader.exec_module = exec_module
+        return spec

@@ -1,0 +1,176 @@
+"""Making the program's W&B run the trial's, and passing on what is logged to it."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import inspect
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from isosweep.script import link
+from isosweep.script.starting import start
+from isosweep.script.values import leaves_row_open, plain
+
+_open: list[tuple[int, Any]] = []
+"""The trial's run while it is open, and the process that opened it."""
+_stopped = threading.Event()
+_write_row: list[Callable[[], None]] = []
+"""If the run's latest row is still open."""
+
+
+def log(values: dict[str, Any], commit: bool | None = None) -> None:
+    """To the program's own run. If it has none, the trial keeps one for it."""
+    if _open:
+        _open[0][1].log(values, commit=commit)
+    else:
+        _obey(link.ask("log", values=plain(values), is_tracked=False))
+
+
+def adapt(wandb: Any) -> None:
+    run_id = link.facts()["run_id"]
+    for name, wrap in (("init", _init), ("login", _login)):
+        setattr(wandb, name, functools.wraps(getattr(wandb, name))(wrap(wandb, getattr(wandb, name), run_id)))
+    _adapt_class(wandb, wandb.sdk.wandb_run.Run, run_id)
+
+
+def _adapt_class(wandb: Any, kind: type, run_id: str) -> None:
+    """The class, since a run that is sent to another process is made anew there."""
+
+    def adapt_method(name: str, ours: Callable[..., Any]) -> None:
+        theirs = vars(kind)[name]
+
+        def method(run: Any, *args: Any, **kwargs: Any) -> Any:
+            if run.id != run_id or not link.is_speaker():
+                return theirs(run, *args, **kwargs)
+            return ours(wandb, run, functools.partial(theirs, run), *args, **kwargs)
+
+        setattr(kind, name, functools.wraps(theirs)(method))
+
+    for name, ours in (("log", _log), ("define_metric", _define), ("finish", _finish), ("_finish", _finish)):
+        if name in vars(kind):
+            adapt_method(name, ours)
+
+
+def _init(wandb: Any, theirs: Callable[..., Any], run_id: str) -> Callable[..., Any]:
+    adapted = {wandb.sdk.wandb_run.Run}
+
+    def init(*args: Any, **kwargs: Any) -> Any:
+        arguments = dict(inspect.signature(theirs).bind(*args, **kwargs).arguments)
+        is_another = os.environ.get("WANDB_RUN_ID") != run_id or (_open and arguments.get("reinit") == "create_new")
+        if is_another or not link.is_speaker():
+            return theirs(*args, **kwargs)
+        ours = link.ask("opening")
+        arguments = {**ours.get("defaults", {}), **{k: v for k, v in arguments.items() if v is not None}}
+        run = start(wandb, theirs, {**arguments, **ours.get("fixed", {})}, lambda line: link.ask("note", line=line))
+        if type(run) not in adapted:  # a disabled run has a class of its own
+            adapted.add(type(run))
+            _adapt_class(wandb, type(run), run_id)
+            wandb.log = run.log
+        if not _open or _open[0][1] is not run:
+            _opened(run, ours.get("tags", []))
+        return run
+
+    return init
+
+
+def _opened(run: Any, tags: list[str]) -> None:
+    _open[:] = [(os.getpid(), run)]
+    atexit.unregister(_close)
+    atexit.register(_close)  # after W&B's own, so that it runs before it
+    _add_tags(run, tags)
+    settings = run.settings
+    about = {"name": run.name, "group": run.group, "job_type": run.job_type, "notes": run.notes}
+    about |= {"commit": settings.git_commit, "folder": settings.sync_dir if run.offline else None}
+    link.ask("opened", about=plain(about), config=plain(dict(run.config)), is_online=not (run.offline or run.disabled))
+
+
+def _login(wandb: Any, theirs: Callable[..., Any], run_id: str) -> Callable[..., Any]:
+    def login(*args: Any, **kwargs: Any) -> Any:
+        """Whether the key is good shows when the run opens, and stops nothing."""
+        try:
+            return theirs(*args, **{**kwargs, "verify": False})
+        except wandb.Error:
+            return False
+
+    return login
+
+
+def _log(wandb: Any, run: Any, theirs: Callable[..., Any], data: Any, *args: Any, **kwargs: Any) -> None:
+    if _stopped.is_set():
+        return None
+    if not isinstance(data, Mapping):
+        return theirs(data, *args, **kwargs)  # type: ignore[no-any-return]
+    place = plain({**dict(zip(("step", "commit"), args)), **kwargs})
+    answer = link.ask("log", values=plain(data), is_tracked=True, step=place.get("step"), commit=place.get("commit"))
+    with _tolerated():
+        theirs({**data, **answer.get("mark", {})}, *args, **kwargs)
+    _write_row[:] = [functools.partial(theirs, {}, commit=True)] * leaves_row_open(place.get("step"), place.get("commit"))
+    return _obey(answer, run)
+
+
+def _define(wandb: Any, run: Any, theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    defined = theirs(*args, **kwargs)
+    with suppress(TypeError):
+        link.ask("define", arguments=plain(inspect.signature(theirs).bind(*args, **kwargs).arguments))
+    return defined
+
+
+def _finish(wandb: Any, run: Any, theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    if _open and _open[0][1] is run:
+        _close()
+    try:
+        theirs(*args, **kwargs)
+    except Exception:
+        if not link.ask("closed").get("was_cut_off"):
+            raise
+    if link.ask("closed").get("was_cut_off"):
+        with suppress(Exception):
+            wandb.teardown()
+
+
+def _close() -> None:
+    """The trial's value and tags go in last. So do our keys of the config, which a program may pass on as it is."""
+    if not _open or _open[0][0] != os.getpid():
+        return
+    run, summary = _open.pop()[1], {}
+    with _tolerated():
+        while _write_row:
+            _write_row.pop()()
+        summary = plain(run.summary._as_dict() if hasattr(type(run.summary), "_as_dict") else run.summary)
+    ours = link.ask("closing", summary=summary, config=plain(dict(run.config)), tags=list(run.tags or ()))
+    with _tolerated():
+        run.config.update({k: v for k, v in ours.get("config", {}).items() if k not in run.config})
+        run.summary.update(ours.get("summary", {}))
+        _add_tags(run, ours.get("tags", []))
+
+
+def _add_tags(run: Any, tags: list[str]) -> None:
+    if new := [tag for tag in tags if tag not in (run.tags or ())]:
+        run.tags = (*(run.tags or ()), *new)
+
+
+def _obey(answer: dict[str, Any], run: Any = None) -> None:
+    """A pruned program leaves through its own `finally` blocks. If it does not, the trial signals it."""
+    if not answer.get("prune") or _stopped.is_set():
+        return
+    _stopped.set()
+    if run is not None and _open and _open[0][0] == os.getpid():
+        run.finish()
+    link.ask("stopping")
+    if threading.current_thread() is threading.main_thread():
+        raise SystemExit(link.STOPPED)
+
+
+@contextmanager
+def _tolerated() -> Iterator[None]:
+    """W&B's own process may have died."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, ConnectionError) and "mailbox" not in type(error).__module__:
+            raise
+        link.ask("note", line=f"W&B failed ({type(error).__name__}). Trials go on, and `sweep sync` mends their runs.")

@@ -1,0 +1,48 @@
+"""The part of what a program logs that JSON can hold."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+_DEEPEST, _LONGEST = 16, 10_000
+_NOT_PLAIN = object()
+
+
+def plain(values: Mapping[Any, Any], depth: int = 0) -> dict[str, Any]:
+    """A tensor or array of one number becomes that number. Images, tables and other objects are left out."""
+    found = ((str(name), _value(value, depth)) for name, value in values.items())
+    return {name: value for name, value in found if value is not _NOT_PLAIN}
+
+
+def numbers(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    """From what `plain` gave, with nested names dotted as W&B shows them."""
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from numbers(value, f"{prefix}{name}.")
+        elif isinstance(value, (int, float)) and not name.startswith("_"):
+            with suppress(OverflowError):
+                yield prefix + name, float(value)
+
+
+def leaves_row_open(step: int | None, commit: bool | None) -> bool:
+    """W&B holds such a row back. Written after the trial's value, it would replace that in the summary."""
+    return step is not None if commit is None else not commit
+
+
+def _value(value: Any, depth: int) -> Any:
+    if value is None or isinstance(value, (bool, int, float)):
+        return value
+    if isinstance(value, str):
+        return value if len(value) <= _LONGEST else _NOT_PLAIN
+    if isinstance(value, Mapping) and depth < _DEEPEST:
+        return _NOT_PLAIN if "_type" in value else plain(value, depth + 1)  # the first is W&B's record of a file
+    if isinstance(value, (list, tuple)) and depth < _DEEPEST and len(value) <= _LONGEST:
+        items = [_value(item, depth + 1) for item in value]
+        return _NOT_PLAIN if any(item is _NOT_PLAIN for item in items) else items
+    with suppress(Exception):  # each array library has errors of its own
+        number = value.item() if hasattr(value, "item") else value.numpy().item()
+        if isinstance(number, (bool, int, float)):
+            return number
+    return _NOT_PLAIN

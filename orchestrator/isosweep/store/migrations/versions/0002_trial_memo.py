@@ -1,0 +1,11 @@
+"""What Optuna's samplers and pruners note on a trial."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0002"
+down_revision = "0001"
+
+
+def upgrade() -> None:
+    op.add_column("isosweep_trials", sa.Column("memo", sa.JSON))

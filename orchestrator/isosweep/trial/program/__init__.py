@@ -1,0 +1,1 @@
+"""Running a user's program as a trial."""

@@ -1,0 +1,116 @@
+"""The program's process: starting it, seeing whether it lives, stopping it, and saying why it failed."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from isosweep.protocol.agents import Outcome
+from isosweep.trial.channel import death
+from isosweep.trial.program import warm
+
+_BUSY = 0.02
+"""The share of a core that counts as a sign of life."""
+_SHELL_KILLS = {128 + number: -number for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGSEGV)}
+_OUT_OF_MEMORY = re.compile(
+    r"CUDA out of memory|OutOfMemoryError|DoesNotFitError|RESOURCE_EXHAUSTED|CUDA error: out of"
+)
+_MACHINE = re.compile(r"FileNotFoundError|PermissionError|OSError|ImportError|ModuleNotFoundError|CUDA error|NCCL")
+_EXCEPTION = re.compile(
+    r"(?m)^(?:\[rank\d+\]: )?((?:\w+\.)*\w*(?:Error|Exception)\b.*|\S+: error: .*|/usr/bin/env: .*)$"
+)
+
+
+class Child:
+    def __init__(self, words: list[str], environment: Mapping[str, str], before_warm: Callable[[], None]) -> None:
+        """Raises `OSError` if there is no such program. `before_warm` is called in a forked child."""
+        argv = warm.script_of(words, environment)
+        print(f"[sweep] {'warm' if argv else 'cold'} start: {subprocess.list2cmdline(words)}", flush=True)
+        self._start_size = _output_size()
+        if argv is None:
+            self._cold = subprocess.Popen(words, env=environment, stdin=subprocess.DEVNULL)
+            self._pid = self._cold.pid
+        elif pid := os.fork():
+            self._pid = pid
+        else:
+            before_warm()
+            warm.run(argv, environment)
+        self.status: int | None = None
+        self._signals: list[tuple[float, signal.Signals]] = []
+        self._looked_at, self._cpu_seconds, self._size = time.monotonic(), 0.0, self._start_size
+
+    def has_ended(self) -> bool:
+        """Also sends the signals that are due."""
+        if self.status is None and (ended := os.waitpid(self._pid, os.WNOHANG))[0]:
+            self.status = os.waitstatus_to_exitcode(ended[1])
+        while self.status is None and self._signals and self._signals[0][0] <= time.monotonic():
+            number = self._signals.pop(0)[1]
+            for process in self._family():
+                with suppress(psutil.Error):
+                    process.send_signal(number)
+        return self.status is not None
+
+    def stop(self, after: float, patience: float) -> None:
+        """SIGTERM `after` some seconds, and SIGKILL `patience` seconds later; or sooner, if that was asked before."""
+        plan = [(time.monotonic() + after, signal.SIGTERM), (time.monotonic() + after + patience, signal.SIGKILL)]
+        if not self._signals or (len(self._signals) == len(plan) and plan < self._signals):
+            self._signals = plan
+
+    def shows_life(self) -> bool:
+        """Whether it has printed or computed since the last look."""
+        seconds = 0.0
+        for process in self._family():
+            with suppress(psutil.Error):
+                seconds += sum(process.cpu_times()[:4])
+        is_busy = abs(seconds - self._cpu_seconds) > _BUSY * (time.monotonic() - self._looked_at)
+        has_printed, self._size = _output_size() > self._size, _output_size()
+        self._looked_at, self._cpu_seconds = time.monotonic(), seconds
+        return is_busy or has_printed
+
+    def writers(self) -> list[str]:
+        """The files that it has open to write, other than to append."""
+        found = []
+        for process in self._family():
+            with suppress(psutil.Error):
+                found += [file.path for file in process.open_files() if file.mode[0] == "w" or file.mode == "r+"]
+        return found
+
+    def failure(self, has_logged: bool) -> Outcome:
+        """One that may be this machine's fault is `unproven`."""
+        status = _SHELL_KILLS.get(self.status or 0, self.status or 0)
+        if status < 0:
+            return death(status).outcome
+        last = (_EXCEPTION.findall(self._output()) or [""])[-1][:2000]
+        error = f"The program exited with status {status}. {last}".strip()
+        if "DivergedError" in last or _OUT_OF_MEMORY.search(last):
+            return Outcome(state="failed", error=error, cause="diverged" if "DivergedError" in last else "too_big")
+        return Outcome(
+            state="failed", error=error, cause="error" if has_logged and not _MACHINE.search(last) else "unproven"
+        )
+
+    def _family(self) -> list[psutil.Process]:
+        """W&B's own process is no sign of life, and must outlast the program to write what it holds."""
+        found = []
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                found += [process] * (not process.name().startswith("wandb-"))
+        return found
+
+    def _output(self) -> str:
+        if _output_size():
+            with suppress(OSError), Path("/proc/self/fd/2").open("rb") as file:
+                file.seek(max(self._start_size, _output_size() - 2**16))
+                return file.read().decode(errors="replace").replace("\r", "\n")
+        return ""
+
+
+def _output_size() -> int:
+    """0 unless the output goes to a file."""
+    return os.fstat(sys.stderr.fileno()).st_size

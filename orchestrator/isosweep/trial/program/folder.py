@@ -1,0 +1,104 @@
+"""The folder that a program keeps checkpoints in. It travels from one attempt to the next as a zip file."""
+
+import json
+import os
+import shutil
+import time
+import zipfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from isosweep.errors import SweepError
+
+VERSION = 1
+_MANIFEST = ".isosweep.json"
+_TRAINER = ".isobatch"
+_REST = 20
+"""Looking and packing are each followed by this many times as long without, so they cost a twentieth at most."""
+
+Listing = dict[str, tuple[int, int]]
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.trainer_path = path, path / _TRAINER
+        path.mkdir()
+        self._seen: Listing = {}
+        self._packed: Listing = {}
+        self._score: dict[str, Any] = {}
+        self._look_at = self._pack_at = 0.0
+        self._count = 0
+
+    def restore(self, archive: Path) -> dict[str, Any]:
+        """Returns the score to go on from. Our trainer restores its own, once the program has got back to it."""
+        with zipfile.ZipFile(archive) as file:
+            manifest = json.loads(file.read(_MANIFEST))
+            if manifest["version"] > VERSION:
+                raise SweepError("The trial's folder was saved by a newer isosweep. Upgrade this one.")
+            for name, modified in manifest["modified"].items():
+                os.utime(file.extract(name, self.path), ns=(modified, modified))
+        archive.unlink()
+        self._seen = self._packed = self._listing()
+        self._score = manifest["score"]
+        return {} if self.trainer_path.exists() else self._score
+
+    def look(self, score: dict[str, Any], now: bool = False) -> None:
+        """Call it before the score changes, so that what has been saved is paired with the score that it had."""
+        if now or time.monotonic() >= self._look_at:
+            began, before, self._seen = time.monotonic(), self._seen, self._listing()
+            self._score = self._score if self._seen == before else score
+            self._look_at = _rested(began)
+
+    def pack_if_due(self, writers: Callable[[], list[str]]) -> Path | None:
+        """`writers` lists the files that are open for writing. None is packed half written."""
+        if self._seen == self._packed or (began := time.monotonic()) < self._pack_at:
+            return None
+        try:
+            is_busy = any(Path(file).is_relative_to(self.path.resolve()) for file in writers())
+            return None if is_busy else self.pack()
+        finally:
+            self._pack_at = _rested(began)
+
+    def pack(self, is_result: bool = False) -> Path | None:
+        """None if there is nothing new, or it changed meanwhile."""
+        if is_result:
+            shutil.rmtree(self.trainer_path, ignore_errors=True)
+            self._seen, self._packed = self._listing(), {}
+        if self._seen == self._packed:
+            return None
+        self._count += 1
+        archive, is_whole = self.path.with_name(f"folder{self._count}.zip"), False
+        try:
+            with suppress(FileNotFoundError):
+                self._write(archive)
+                is_whole = self._listing() == self._seen
+        except OSError:
+            self._packed = self._seen  # a full disk is tried again at the next change
+            raise
+        finally:
+            if not is_whole:
+                archive.unlink(missing_ok=True)
+        self._packed = self._seen if is_whole else self._packed
+        return archive if is_whole else None
+
+    def _write(self, archive: Path) -> None:
+        modified = {name: when for name, (_, when) in self._seen.items()}
+        with zipfile.ZipFile(archive, "w", strict_timestamps=False) as file:
+            for name in self._seen:
+                file.write(self.path / name, name)
+            file.writestr(_MANIFEST, json.dumps({"version": VERSION, "score": self._score, "modified": modified}))
+
+    def _listing(self) -> Listing:
+        found = {}
+        for folder, _, names in os.walk(self.path):
+            for path in (Path(folder, name) for name in names):
+                with suppress(OSError):
+                    if path.is_file() and path.name.isprintable() and path.name != _MANIFEST:
+                        found[str(path.relative_to(self.path))] = (status := path.stat()).st_size, status.st_mtime_ns
+        return found
+
+
+def _rested(began: float) -> float:
+    return (now := time.monotonic()) + _REST * (now - began)

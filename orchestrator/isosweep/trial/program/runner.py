@@ -1,0 +1,183 @@
+"""One attempt at a program, from its start to its outcome."""
+
+import logging
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from isosweep.protocol.agents import Outcome, Progress
+from isosweep.script.values import numbers
+from isosweep.tracking import labels
+from isosweep.trial.channel import Alive, Channel, Ending, Order, Saved, Saving
+from isosweep.trial.job import Job
+from isosweep.trial.program import environment
+from isosweep.trial.program.child import Child
+from isosweep.trial.program.folder import Folder
+from isosweep.trial.program.listener import Listener
+from isosweep.trial.program.score import Score
+from isosweep.trial.program.tracker import Tracker
+
+log = logging.getLogger("isosweep")
+
+_TICK_SECONDS, _PULSE_SECONDS = 0.05, 1
+_KILL_SECONDS = 30
+"""From SIGTERM to SIGKILL, as in W&B."""
+_CLOSING_SECONDS, _LEAVING_SECONDS, _UPDATE_SECONDS = 20, 2, 90
+"""What a program gets before SIGTERM: to close its run, then to exit, or for our trainer to reach its next update."""
+
+
+def run(job: Job, channel: Channel) -> None:
+    with ExitStack() as stack:
+        scratch = job.checkpoints or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        Runner(job, channel, scratch).run()
+
+
+class Runner:
+    """Each `on_` method answers the program's question of that name."""
+
+    def __init__(self, job: Job, channel: Channel, scratch: Path) -> None:
+        self._job, self._channel, self._scratch = job, channel, scratch
+        self._score, self._tracker, self._folder = Score(job.sweep), Tracker(job, scratch), Folder(scratch / "folder")
+        self._is_pruned = self._is_preempted = self._is_training = self._has_logged = self._has_spoken = False
+        self._said: set[str] = set()
+        self._pulsed_at = 0.0
+        if job.resume_from is not None:
+            self._score.restore(self._folder.restore(job.resume_from))
+
+    def run(self) -> None:
+        words, variables = environment.prepare(self._job, self._scratch, self._folder)
+        listener = Listener(self._scratch)
+
+        def let_go() -> None:
+            listener.close()
+            self._channel.close()
+
+        try:
+            self._child = Child(words, variables, let_go)
+        except (OSError, IndexError) as error:
+            problem = f"The command {words[:1]} cannot be started ({getattr(error, 'strerror', 'it is empty')})."
+            self._end(Outcome(state="failed", cause="unproven", error=f"{problem} Check `command` in the sweep file."))
+            return
+        while not self._child.has_ended():
+            self._has_spoken |= listener.serve(self._answer, _TICK_SECONDS)
+            self._tick()
+        listener.close()
+        self._end(self._outcome())
+
+    def _answer(self, subject: str, fields: dict[str, Any]) -> dict[str, Any]:
+        return getattr(self, f"on_{subject}")(**fields) or {}
+
+    def on_opening(self) -> dict[str, Any]:
+        return self._tracker.opening()
+
+    def on_opened(self, **fields: Any) -> None:
+        self._tracker.opened(**fields)
+
+    def on_define(self, arguments: dict[str, Any]) -> None:
+        self._tracker.define(arguments)
+
+    def on_log(self, values: dict[str, Any], is_tracked: bool, **place: int | None) -> dict[str, Any]:
+        if self._is_pruned:
+            return {"prune": True}
+        before, self._has_logged = self._score.state, True
+        report = self._score.hear(dict(numbers(values)))
+        mark = self._tracker.log(values, is_tracked, self._score.progress, **place)
+        if report is not None:
+            self._folder.look(before, now=True)
+            self._keep()
+            if self._channel.ask(report).prune:
+                self._prune()
+        return {"mark": mark, "prune": self._is_pruned}
+
+    def on_closing(self, **theirs: Any) -> dict[str, Any]:
+        if not self._is_pruned:
+            self._score.hear_summary(dict(numbers(theirs["summary"])))
+        tags = labels.tags(1, "pruned" * self._is_pruned, "diverged" * self._score.has_diverged)
+        return self._tracker.closing(theirs, None if self._is_preempted else self._score.result, tags)
+
+    def on_closed(self) -> dict[str, Any]:
+        return {"was_cut_off": self._tracker.closed()}
+
+    def on_stopping(self) -> None:
+        self._child.stop(_LEAVING_SECONDS, _KILL_SECONDS)
+
+    def on_note(self, line: str) -> None:
+        if line not in self._said:
+            self._said.add(line)
+            log.warning("%s", line)
+
+    def on_plan(self, plan: str, fields: dict[str, Any]) -> None:
+        self._channel.send(Progress.of_plan(plan, fields))
+        self._tracker.configure(fields)
+        if fields["split_invariant"] is False:
+            self.on_note(
+                "Warning: the result depends on how the batch is split. `sweep logs` has the cause and the fix."
+            )
+
+    def on_training(self, updates: int) -> dict[str, Any]:
+        self._score.updates, self._is_training = updates, True
+        return {"stop": self._is_preempted or self._is_pruned, "score": self._score.state}
+
+    def on_trained(self) -> None:
+        self._is_training = False
+
+    def on_resumed(self, score: dict[str, Any]) -> None:
+        self._score.restore(score)
+
+    def _tick(self) -> None:
+        order = self._channel.order()
+        if order is Order.PRUNE and not self._is_pruned:
+            self._prune()
+        if not self._is_preempted:
+            self._folder.look(self._score.state)
+            self._keep()
+        if order is Order.PREEMPT and not self._is_preempted:
+            self._is_preempted = True
+            self._channel.send(Saving())  # so that the agent waits for as long as we do
+            self._child.stop(_UPDATE_SECONDS if self._is_training else 0, _KILL_SECONDS)
+        if time.monotonic() - self._pulsed_at > _PULSE_SECONDS and not self._is_preempted:
+            if (self._child.shows_life() and not self._is_training) or self._has_spoken or not self._pulsed_at:
+                self._channel.send(Alive(self._score.progress))
+            if doubt := self._score.doubt(is_final=False):
+                self.on_note(doubt)
+            self._pulsed_at, self._has_spoken = time.monotonic(), False
+
+    def _prune(self) -> None:
+        self._is_pruned = True
+        self._child.stop(_CLOSING_SECONDS, _KILL_SECONDS)
+
+    def _keep(self, is_last: bool = False, is_result: bool = False) -> None:
+        if self._job.checkpoints is None or self._is_pruned or (self._is_preempted and not is_last):
+            return
+        try:
+            archive = self._folder.pack(is_result) if is_last else self._folder.pack_if_due(self._child.writers)
+        except OSError as error:
+            self.on_note(f"Warning: the checkpoint folder was not saved. {error.strerror} on the agent.")
+        else:
+            if archive is not None:
+                self._channel.send(Saved(archive, self._score.progress, not is_result, is_result))
+
+    def _outcome(self) -> Outcome:
+        score, name = self._score, self._job.sweep.objective.name
+        if self._is_pruned:
+            return Outcome(state="pruned", value=score.value or 0)
+        if self._is_preempted or self._channel.order() is Order.PREEMPT:  # it may well exit with 0, work undone
+            return Outcome(state="released")
+        if self._child.status:
+            return self._child.failure(self._has_logged)
+        if score.result is None and score.has_diverged:
+            return Outcome(state="failed", cause="diverged", error=f"Training diverged: {name} is not finite.")
+        if doubt := score.doubt(is_final=True):
+            self.on_note(doubt)
+        return Outcome(state="complete", value=score.result)
+
+    def _end(self, outcome: Outcome) -> None:
+        if outcome.state == "released":
+            self._tracker.finish(None)  # before the next attempt can open the same run
+        if outcome.state != "failed" or outcome.cause not in ("error", "diverged"):
+            self._folder.look(self._score.state, now=True)
+            self._keep(is_last=True, is_result=outcome.state == "complete")
+        accepted = self._channel.ask(Ending(outcome.model_copy(update={"updates": self._score.progress})))
+        self._tracker.finish(accepted, "diverged" if self._score.has_diverged else outcome.cause)

@@ -1,0 +1,92 @@
+"""A program's W&B run: the one that it opens itself, or else one that is kept for it."""
+
+from pathlib import Path
+from typing import Any
+
+from isosweep.protocol.agents import Cause
+from isosweep.protocol.records import TrialRecord
+from isosweep.tracking import labels
+from isosweep.tracking.cutoff import Cutoff
+from isosweep.tracking.history import History
+from isosweep.tracking.run import Run
+from isosweep.trial.job import Job
+
+
+class Tracker:
+    def __init__(self, job: Job, scratch: Path) -> None:
+        assert job.tracking is not None
+        self._job, self._tracking = job, job.tracking
+        self._history = History(scratch, job.tracking.attempt)
+        self._config: dict[str, Any] = {"git_commit": job.tracking.commit, "agent": job.agent}
+        self._ours: Run | None = None
+        self._cutoff: Cutoff | None = None
+        self._has_its_own = self._is_online = False
+
+    def opening(self) -> dict[str, Any]:
+        """The arguments for its `wandb.init`: `fixed` replace its own, and `defaults` give way to them."""
+        sweep, tracking = self._job.sweep, self._tracking
+        if self._ours is not None:
+            self._ours.finish(None)
+        self._ours, self._has_its_own = None, True
+        self.closed()
+        self._cutoff = None
+        # With a native sweep the client takes these from the environment, and warns if it is given them too.
+        place = {"id": tracking.run_id, **labels.place(sweep, tracking)}
+        fixed = dict.fromkeys(place) if tracking.sweep_id else place
+        return {
+            "fixed": {**fixed, "resume": "allow"},
+            "defaults": labels.unless_set(name=labels.name(sweep, self._job.number), group=sweep.name),
+            "tags": labels.tags(tracking.attempt),
+        }
+
+    def opened(self, about: dict[str, Any], config: dict[str, Any], is_online: bool) -> None:
+        self._history.add(open=about | {"commit": about.get("commit") or self._tracking.commit})
+        self._history.add(config=config)
+        self._is_online = is_online
+
+    def define(self, arguments: dict[str, Any]) -> None:
+        self._history.add(define=arguments)
+
+    def configure(self, fields: dict[str, Any]) -> None:
+        self._config |= fields
+        if self._ours is not None:
+            self._ours.configure(fields)
+
+    def log(self, values: dict[str, Any], is_tracked: bool, progress: int, **place: int | None) -> dict[str, int]:
+        """Returns what the program must log beside them. They are not `is_tracked` if it has no run open."""
+        if is_tracked or self._has_its_own:
+            return self._history.log(values, **place)
+        self._our_run().log(values, values.get("trainer/global_step", progress))
+        return {}
+
+    def closing(self, theirs: dict[str, Any], value: float | None, tags: list[str]) -> dict[str, Any]:
+        """What it must add to its run's `config`, `summary` and `tags`."""
+        summary = {name: item for name, item in theirs["summary"].items() if not name.startswith("_")}
+        for entry in (
+            {"config": self._config | theirs["config"]},
+            {"summary": summary},
+            {"tags": theirs["tags"] + tags},
+        ):
+            self._history.add(**entry)
+        self._cutoff = Cutoff() if self._is_online else None
+        result = {} if value is None else {self._job.sweep.objective.name: value}
+        return {"config": self._config, "summary": result, "tags": tags}
+
+    def closed(self) -> bool:
+        """Returns whether W&B had to be cut off."""
+        if self._cutoff is not None:
+            self._cutoff.cancel()
+        return self._cutoff is not None and self._cutoff.has_fired
+
+    def finish(self, outcome: TrialRecord | None, cause: Cause | None = None) -> None:
+        """A trial that has ended gets a run even if the program logged nothing."""
+        self.closed()
+        if self._ours is not None or (outcome is not None and not self._has_its_own):
+            self._our_run().finish(outcome, cause)
+
+    def _our_run(self) -> Run:
+        if self._ours is None:
+            job = self._job
+            self._ours = Run(job.sweep, job.number, job.params, self._tracking, job.folder, self._history)
+            self._ours.configure(self._config)
+        return self._ours
