@@ -73,7 +73,9 @@ def test_a_script_that_will_not_leave_is_signalled_and_many_values_are_thinned(s
 def test_values_stay_text_and_need_no_metric(shell):
     (shell.folder / "echo.py").write_text("import json, sys; json.dump(sys.argv[1:], open('argv.json', 'w'))")
     text = "a b; $(touch shelled) `touch shelled` ${args} 'é\""
-    shell.run("launch", shell.program_sweep("own", None, {"text": [text], "n": [1e3]}, metric=None), "--program=echo.py")
+    shell.run(
+        "launch", shell.program_sweep("own", None, {"text": [text], "n": [1e3]}, metric=None), "--program=echo.py"
+    )
     assert json.loads((shell.folder / "argv.json").read_text()) == ["--n=1000", f"--text={text}"]
     assert not (shell.folder / "shelled").exists()
     assert [(trial["state"], trial["value"]) for trial in shell.json("trials")] == [("complete", None)]

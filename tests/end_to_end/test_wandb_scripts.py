@@ -6,7 +6,7 @@ import optuna
 import pytest
 from ruamel.yaml import YAML
 
-from support.shell import Shell
+from support.shell import Shell, eventually
 from support.wandb_server import WandbServer
 
 BANDS = {"type": "hyperband", "min_iter": 2}
@@ -30,6 +30,7 @@ def shell(request, tmp_path_factory):
 @pytest.mark.parametrize(("kind", "command"), [("argparse", None), ("config", None), ("hydra", HYDRA)])
 def test_an_unchanged_script_completes_a_pruned_sweep(shell, kind, command):
     assert "isosweep" not in (shell.folder / f"with_{kind}.py").read_text()
+    earlier = set(shell.folder.rglob("offline-run-*"))
     keys = {"command": command, "early_terminate": BANDS}
     trials = shell.ended(shell.program_sweep(kind, f"with_{kind}.py", {"rate": [0.5, 2, 1e-5]}, **keys))
     results = [("complete", 0.5), ("pruned", 4), ("complete", 1e-5)]
@@ -41,7 +42,7 @@ def test_an_unchanged_script_completes_a_pruned_sweep(shell, kind, command):
     assert "finished epoch 0" in log and "finished epoch 1" not in log and "warm start" in log
     assert "tidied up" in log or kind != "argparse"
     if (wandb := shell.wandb) is None:
-        assert len(list(shell.folder.rglob("offline-run-*"))) % 3 == 0 < len(list(shell.folder.rglob("offline-run-*")))
+        assert len(set(shell.folder.rglob("offline-run-*")) - earlier) == 3
         return
     sweep_id, mirror = list(wandb.sweeps.items())[-1]
     assert YAML().load(mirror["config"])["parameters"]["rate"]["values"] == [0.5, 2, 1e-5]
@@ -52,3 +53,34 @@ def test_an_unchanged_script_completes_a_pruned_sweep(shell, kind, command):
         assert wandb.summary(name)["loss"] == trial["value"]
         assert run.get("tags", []) == ["pruned"] * (trial["state"] == "pruned")
         assert [row["epoch"] for row in wandb.history(name)] == list(range(trial["updates"]))
+
+
+@pytest.mark.parametrize("shell", MODES[:1], indirect=True)
+def test_runs_are_tagged_and_a_script_with_no_wandb_gets_one_too(shell):
+    command = ["${interpreter}", "${program}", "${args_json}"]
+    shell.run("launch", shell.program_sweep("bare", "with_report.py", {"fault": ["kill", "nan"]}, command=command))
+    shell.run(
+        "launch",
+        shell.toy_sweep({"lr": {"value": 1}, "fault": {"value": "nan"}}, {"budget": {"updates": 60}}),
+        status=1,
+    )
+    runs = eventually(lambda: [*shell.wandb.runs_of("bare"), *shell.wandb.runs_of("toy")])
+    tags = [["resumed"], ["failed", "diverged"], ["failed", "diverged"]]
+    eventually(lambda: [shell.wandb.runs[run].get("tags") for run in runs] == tags)
+    assert [row["loss"] for row in shell.wandb.history(runs[0])] == [3, 2, 1, 0, 1, 2]
+    assert shell.wandb.summary(runs[0])["loss"] == 0 and shell.wandb.runs[runs[2]]["commit"] == shell.commit
+    assert shell.wandb.config(runs[2])["probe.parameters"] == 4 * (4 * 256 + 256 + 256 + 1)
+
+
+@pytest.mark.parametrize("shell", MODES[:1], indirect=True)
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_script_with_our_trainer_logs_its_plan_and_vitals(shell, devices):
+    name = f"trainer{devices}"
+    (trial,) = shell.ended(
+        shell.program_sweep(name, "with_trainer.py", {"devices": [devices]}, metric={"name": "val_loss"})
+    )
+    (run,) = shell.wandb.runs_of(name)
+    config, rows = shell.wandb.config(run), shell.wandb.history(run)
+    assert (config["world_size"], config["micro_batch"], config["probe.passes"] > 0) == (devices, 24 // devices, True)
+    assert [row["trainer/data_seen"] for row in rows if "trainer/grad_norm" in row][:4] == [24, 48, 96, 131]
+    assert shell.wandb.summary(run)["val_loss"] == trial["value"] == min(row.get("val_loss", 9) for row in rows)

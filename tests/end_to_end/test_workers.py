@@ -30,6 +30,12 @@ def test_wandb_gets_a_native_sweep_and_a_run_per_trial(shell, wandb_server):
         assert ("pruned" in run.get("tags", [])) is (trial["state"] == "pruned")
         validated = [row["trainer/global_step"] for row in wandb_server.history(name) if "val_loss" in row]
         assert validated == list(range(2, trial["updates"] + 1, 2))
+        rows = wandb_server.history(name)
+        by_data = [(row["trainer/data_seen"], row["by_data_seen/val_loss"]) for row in rows if "val_loss" in row]
+        assert by_data[0] == (48, next(row["val_loss"] for row in rows if "val_loss" in row))
+        vitals = [row for row in rows if "trainer/lr" in row]
+        assert [row["trainer/lr"] for row in vitals] == [trial["params"]["lr"] / 8] * trial["updates"]
+        assert all(row[f"trainer/{key}"] > 0 for row in vitals for key in ("grad_norm", "throughput", "peak_memory"))
 
 
 def test_wandb_refusing_the_key_fails_no_trial(shell, wandb_server):

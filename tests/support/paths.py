@@ -9,5 +9,5 @@ HUBERT = REPOSITORY / "sweeps" / "hubert.yaml"
 def public_data(name):
     folder = REPOSITORY.parent / "shared" / "data" / name
     if not folder.is_dir():
-        pytest.skip(f"the public {name} recordings are not beside this checkout")
+        pytest.skip(f"the public {name} files are not beside this checkout")
     return folder

@@ -24,7 +24,10 @@ class _Handler(BaseHTTPRequestHandler):
             time.sleep(server.seconds_per_upload * self.path.startswith("/upload"))
             with server.lock:
                 server.requests += 1
-                status, answer = 200, server.answer(self.path, gzip.decompress(body) if body[:2] == b"\x1f\x8b" else body)
+                status, answer = (
+                    200,
+                    server.answer(self.path, gzip.decompress(body) if body[:2] == b"\x1f\x8b" else body),
+                )
         text = json.dumps(answer).encode()
         with suppress(OSError):
             self.send_response(status)
@@ -128,6 +131,8 @@ class WandbServer(ThreadingHTTPServer):
                 shown = {"id": run["name"], "displayName": run.get("displayName"), "sweepName": run.get("sweep")}
                 return {"upsertBucket": {"bucket": {**shown, "name": run["name"], "project": _PROJECT}}}
             case "CreateRunFiles":
-                files = [{"name": name, "uploadUrl": f"{self.url}/upload/{given['run']}/{name}"} for name in given["files"]]
+                files = [
+                    {"name": name, "uploadUrl": f"{self.url}/upload/{given['run']}/{name}"} for name in given["files"]
+                ]
                 return {"createRunFiles": {"runID": given["run"], "uploadHeaders": [], "files": files}}
         return {}

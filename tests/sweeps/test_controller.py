@@ -35,7 +35,7 @@ def test_an_expired_lease_is_the_same_trial_again_and_its_old_token_changes_noth
     first = service.lease()
     second = eventually(lambda: service.lease("b", wait=60))
     service.complete(second)
-    assert (second.number, second.params, second.tracking) == (first.number, first.params, first.tracking)
+    assert (second.number, second.params, second.tracking.run_id) == (first.number, first.params, first.tracking.run_id)
     for late in (
         lambda: agent.heartbeat(first.token, BEAT),
         lambda: agent.progress(first.token, Progress(micro_batch=9)),

@@ -32,7 +32,8 @@ def test_every_route_needs_a_token_and_an_agents_reaches_only_its_own(service):
         assert {anyone.request(*route).status_code for route in routes if "/v1/" in route[1]} == {401}
         forbidden = {path for method, path in routes if agent.request(method, path).status_code == 403}
     assert forbidden == {
-        f"/v1/{name}" for name in ("sweeps", "actions/cancel", "feed", "log", "holdings", "checkpoint")
+        f"/v1/{name}"
+        for name in ("sweeps", "actions/cancel", "feed", "log", "history", "ledger", "holdings", "checkpoint")
     }
     for name in ("operator.token", "agent.token", "controller.json"):
         assert stat.S_IMODE((service.home.home / name).stat().st_mode) == 0o600

@@ -23,6 +23,17 @@ def store(database):
         yield reader, Writer(engine), engine
 
 
+def test_a_database_of_the_first_version_opens_whole(database):
+    with owned(database) as engine:
+        writer = Writer(engine)
+        trial = writer.add_trial(writer.add_sweep(sweep(), "s", None).id, 0, {"x": 0.5}, "random")
+        with engine.begin() as connection:
+            connection.execute(text("ALTER TABLE isosweep_trials DROP COLUMN memo"))
+            connection.execute(text(f"UPDATE {VERSION_TABLE} SET version_num = '0001'"))
+    with closing(Reader(database)) as reader:
+        assert reader.trials(reader.sweep("s").id) == [trial]
+
+
 def test_the_migrations_make_todays_tables_and_a_newer_database_is_left_alone(store, database):
     with store[2].begin() as connection:
         context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})

@@ -16,7 +16,6 @@ def start(wandb: Any, init: Callable[..., Any], arguments: dict[str, Any], warn:
     settings = wandb.Settings(**settings) if isinstance(settings, dict) else settings
     with suppress(TypeError):  # an old client's settings are read-only
         settings.init_timeout = float(os.environ.get("WANDB_INIT_TIMEOUT") or INIT_SECONDS)
-        settings.quiet = True  # or the client asks who is logged in, and waits 10 s more for that
     try:
         return init(**{**arguments, "settings": settings})
     except wandb.Error as error:

@@ -108,7 +108,9 @@ def _log(wandb: Any, run: Any, theirs: Callable[..., Any], data: Any, *args: Any
     answer = link.ask("log", values=plain(data), is_tracked=True, step=place.get("step"), commit=place.get("commit"))
     with _tolerated():
         theirs({**data, **answer.get("mark", {})}, *args, **kwargs)
-    _write_row[:] = [functools.partial(theirs, {}, commit=True)] * leaves_row_open(place.get("step"), place.get("commit"))
+    _write_row[:] = [functools.partial(theirs, {}, commit=True)] * leaves_row_open(
+        place.get("step"), place.get("commit")
+    )
     return _obey(answer, run)
 
 

@@ -1,5 +1,6 @@
 """The sweep's Optuna study in the database, kept equal to our own record of its trials."""
 
+import warnings
 from collections.abc import Sequence
 
 import optuna
@@ -13,6 +14,7 @@ from isosweep.sweepfile.schema import Sweep
 
 
 def open_storage(database: Database) -> RDBStorage:
+    warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     return RDBStorage(database.with_password, engine_kwargs=database.options)
 
