@@ -24,7 +24,7 @@ def store(database):
 
 
 def test_a_database_of_the_first_version_opens_whole(database):
-    with owned(database) as engine:
+    with owned(database) as engine, closing(Reader(database)):
         writer = Writer(engine)
         trial = writer.add_trial(writer.add_sweep(sweep(), "s", None).id, 0, {"x": 0.5}, "random")
         with engine.begin() as connection:

@@ -122,7 +122,8 @@ class Attempt:
             if sweep.recipe is not None:
                 self._logbook.add(f"update {message.updates}: {sweep.objective.name} {message.value:.6g}")
             courier.updates = message.updates
-            deadline = time.monotonic() + _VERDICT_SECONDS * bool(sweep.early_terminate or sweep.pruner)
+            waits = sweep.recipe or sweep.early_terminate or sweep.pruner  # a program may log at every step
+            deadline = time.monotonic() + _VERDICT_SECONDS * bool(waits)
             courier.post(message)
             courier.wait(lambda: bool(courier.away_since or self._stopping_for() or time.monotonic() >= deadline))
             ranks.reply(Verdict(prune=courier.pruned_at is not None))
