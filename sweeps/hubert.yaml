@@ -7,12 +7,10 @@
 #
 #   model.size: {value: base}
 #   data.root: {value: "${envvar:LIBRISPEECH}"}  # read on each agent, so that the path may differ between machines
-#   data.validation_fraction: {value: 0.01}
-#   data.workers: {value: 4}
-#   notional_batch: {distribution: q_log_uniform_values, min: 700, max: 5600, q: 100}  # the paper's is 2800
-#   lr: {distribution: log_uniform_values, min: 1e-4, max: 2e-3}                       # the paper's is 5e-4
+#   notional_batch: {value: 2800}
 #   budget: {units: 7e6}  # under training: 1% of the paper's 250,000 updates of 2800 s
 #
+# hubert-base.yaml, among isosweep's own sweeps, is that sweep in full.
 # Nothing here names a GPU or a micro-batch: each agent measures what fits, and accumulates the rest.
 name: hubert
 recipe: hubert

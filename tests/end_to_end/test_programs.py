@@ -70,6 +70,13 @@ def test_a_script_that_will_not_leave_is_signalled_and_many_values_are_thinned(s
     assert len(curve) < 400 and 1000 in curve and all(value == abs(step - 3) for step, value in curve.items())
 
 
+def test_an_agent_for_an_unknown_sweep_says_so(shell):
+    shell.run("launch", reporting(shell, {"rate": [0]}))
+    agent = shell.start("agent", "team/project/abcd1234")
+    agent.wait_for("There is no sweep named 'team/project/abcd1234'")
+    agent.process.terminate()
+
+
 def test_values_stay_text_and_need_no_metric(shell):
     (shell.folder / "echo.py").write_text("import json, sys; json.dump(sys.argv[1:], open('argv.json', 'w'))")
     text = "a b; $(touch shelled) `touch shelled` ${args} 'é\""
@@ -103,6 +110,12 @@ def test_a_warm_start_is_like_a_new_interpreter_and_is_skipped_where_it_would_sh
     (cold,) = seen("import os\nos.environ['MKL_NUM_THREADS'] = '1'", 3)
     assert (first[:3], cold[:3]) == ([True, "__main__", "sub/probing.py"], [False, "__main__", "sub/probing.py"])
     assert all(one != other for one, other in zip(first[3:], second[3:], strict=True))
+
+
+def test_a_shell_script_may_replace_the_pythonpath(shell):
+    command = ["sh", "-c", 'PYTHONPATH=. python "$@"', "sh", "${program}", "${args}"]
+    file = shell.program_sweep("own", "with_config.py", {"rate": [7]}, command=command)
+    assert [trial["value"] for trial in shell.ended(file)] == [7]
 
 
 def test_another_python_needs_nothing_installed(shell):

@@ -49,7 +49,7 @@ def test_an_unchanged_script_completes_a_pruned_sweep(shell, kind, command):
     for trial, name in zip(trials, wandb.runs_of(kind), strict=True):
         run, config = wandb.runs[name], wandb.config(name)
         assert (run["sweep"], run["exitcode"], run["commit"]) == (sweep_id, 0, shell.commit)
-        assert (config["rate"], config["git_commit"]) == (trial["params"]["rate"], shell.commit)
+        assert config["rate"] == trial["params"]["rate"] and config.keys() <= {"rate", "epochs", "_wandb"}
         assert wandb.summary(name)["loss"] == trial["value"]
         assert run.get("tags", []) == ["pruned"] * (trial["state"] == "pruned")
         assert [row["epoch"] for row in wandb.history(name)] == list(range(trial["updates"]))
@@ -80,7 +80,8 @@ def test_a_script_with_our_trainer_logs_its_plan_and_vitals(shell, devices):
         shell.program_sweep(name, "with_trainer.py", {"devices": [devices]}, metric={"name": "val_loss"})
     )
     (run,) = shell.wandb.runs_of(name)
-    config, rows = shell.wandb.config(run), shell.wandb.history(run)
-    assert (config["world_size"], config["micro_batch"], config["probe.passes"] > 0) == (devices, 24 // devices, True)
+    summary, rows = shell.wandb.summary(run), shell.wandb.history(run)
+    assert (summary["sweep/world_size"], summary["sweep/micro_batch"]) == (devices, 24 // devices)
+    assert summary["sweep/probe.passes"] > 0
     assert [row["trainer/data_seen"] for row in rows if "trainer/grad_norm" in row][:4] == [24, 48, 96, 131]
     assert shell.wandb.summary(run)["val_loss"] == trial["value"] == min(row.get("val_loss", 9) for row in rows)

@@ -29,6 +29,7 @@ def test_a_database_of_the_first_version_opens_whole(database):
         trial = writer.add_trial(writer.add_sweep(sweep(), "s", None).id, 0, {"x": 0.5}, "random")
         with engine.begin() as connection:
             connection.execute(text("ALTER TABLE isosweep_trials DROP COLUMN memo"))
+            connection.execute(text("ALTER TABLE isosweep_sweeps DROP COLUMN labels"))
             connection.execute(text(f"UPDATE {VERSION_TABLE} SET version_num = '0001'"))
     with closing(Reader(database)) as reader:
         assert reader.trials(reader.sweep("s").id) == [trial]

@@ -60,6 +60,8 @@ class Agent:
 
     def _lease_trials(self) -> None:
         context, terms, taken = self._context, self._terms, 0
+        if (name := context.info.sweep) and (doubt := context.patiently(partial(context.client.doubt, name))):
+            context.say(f"{doubt} This agent waits for one of that name.")
         while terms.count is None or taken < terms.count:
             self._pool.wait_for_room()
             if self._finished.is_set() or context.stopping.is_set():

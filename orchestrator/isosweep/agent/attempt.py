@@ -14,7 +14,7 @@ from isosweep.agent.courier import Courier, LastOutput
 from isosweep.agent.logbook import Logbook
 from isosweep.agent.watchdog import HAND_BACK_SECONDS, Watchdog
 from isosweep.client.connection import LeaseLost, Unreachable
-from isosweep.protocol.agents import Assignment, Outcome, Progress, Receipt, Report, Verdict
+from isosweep.protocol.agents import Assignment, Labels, Outcome, Progress, Receipt, Report, Verdict
 from isosweep.protocol.records import LOG_TAIL, TrialRecord
 from isosweep.redaction import redacted
 from isosweep.shelf import ShelfError
@@ -77,7 +77,9 @@ class Attempt:
         self._folder.mkdir()
         point = checkpoints.fetch(context, given, saved, self._check, self._courier.warn)
         again = (
-            f"resumed from update {point and point.updates}" if given.sweep.recipe else "started again, with its folder"
+            f"resumed from update {point and point.updates}"
+            if given.sweep.recipe
+            else "started again from its saved folder"
         )
         how = "started" if point is None else again
         settings = TrialRecord(number=given.number, state="running", params=given.params).settings
@@ -109,6 +111,8 @@ class Attempt:
         courier, number = self._courier, self._assignment.number
         if isinstance(message, Alive):
             courier.updates = message.updates
+        elif isinstance(message, Labels):
+            ranks.reply(self._context.patiently(lambda: self._context.client.attest(self._assignment.token, message)))
         elif isinstance(message, Saved):
             courier.post(checkpoints.Parcel(self._context, self._assignment, message))
         elif isinstance(message, Progress) and message.note:

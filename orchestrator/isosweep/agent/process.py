@@ -18,20 +18,11 @@ import psutil
 from isosweep.errors import SweepError
 from isosweep.trial import entry
 from isosweep.trial.channel import Ending, Order, death
-from isosweep.trial.job import Job, Survey
+from isosweep.trial.job import Finding, Job, Survey
 
 _EXIT_SECONDS = 40
 """What a finished trial gets to close its W&B run."""
-_NOT_INHERITED = (
-    "SWEEP_TOKEN",
-    "SWEEP_DB",
-    "ISOSWEEP_TRIAL",
-    "LOCAL_RANK",
-    "RANK",
-    "WORLD_SIZE",
-    "NODE_RANK",
-    "GROUP_RANK",
-)
+_NOT_INHERITED = ("SWEEP_TOKEN", "SWEEP_DB", "LOCAL_RANK", "RANK", "WORLD_SIZE", "NODE_RANK", "GROUP_RANK")
 # A user's file must not shadow a library in the fork server. And threads that spin while idle starve other agents.
 _FOR_FORK_SERVER = {"PYTHONSAFEPATH": "1", "GOMP_SPINCOUNT": "2000"}
 _environment_lock = threading.Lock()
@@ -163,12 +154,13 @@ def started(job: Job, log: Path | None) -> Iterator[Ranks]:
     with _environment_lock:
         environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
     environment["CUDA_VISIBLE_DEVICES"] = ",".join(job.resources.gpus)
-    count = 1 if job.action in ("probe", "verify") or job.sweep.recipe is None else job.resources.ranks
+    count = 1 if job.action in ("probe", "verify", "prepare") or job.sweep.recipe is None else job.resources.ranks
     own = [{}] if count == 1 else [{"LOCAL_RANK": str(rank)} for rank in range(count)]
     if count > 1:
         environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}
         environment.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-    ranks = Ranks([entry.Launch("isosweep.trial.actions:run", job, environment | extra, log) for extra in own])
+    target = "isosweep.trial.chores:prepare" if job.action == "prepare" else "isosweep.trial.actions:run"
+    ranks = Ranks([entry.Launch(target, job, environment | extra, log) for extra in own])
     try:
         yield ranks
     finally:
@@ -176,11 +168,18 @@ def started(job: Job, log: Path | None) -> Iterator[Ranks]:
 
 
 def survey(with_free_memory: bool = False) -> Survey:
-    process = Ranks([entry.Launch("isosweep.trial.survey:run", with_free_memory, dict(os.environ), None)])
+    if isinstance(found := call("isosweep.trial.survey:run", with_free_memory), Ending):
+        raise SweepError(f"Cannot look at this machine's devices. {found.outcome.error}")
+    assert isinstance(found, Survey)
+    return found
+
+
+def call(target: str, argument: Any) -> Survey | Finding | Ending:
+    """What `module:function` finds, in a process of its own."""
+    process = Ranks([entry.Launch(target, argument, dict(os.environ), None)])
     try:
-        while not isinstance(found := process.receive(None), Survey):
-            if isinstance(found, Ending):
-                raise SweepError(f"Cannot look at this machine's devices. {found.outcome.error}")
+        while not isinstance(found := process.receive(None), Survey | Finding | Ending):
+            pass
         return found
     finally:
         process.kill()

@@ -1,6 +1,9 @@
-"""`sweep train`, `probe` and `verify`: one configuration, in a trial's process, with no controller."""
+"""`sweep train`, `probe`, `verify`, `prepare` and `export`: work in a trial's process, with no controller."""
 
 import secrets
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from isosweep import machine
@@ -10,7 +13,7 @@ from isosweep.cli import output
 from isosweep.cli.working import open_pool
 from isosweep.errors import InputError, SweepError
 from isosweep.home import Home
-from isosweep.protocol.agents import Progress, Report, Tracking, Verdict
+from isosweep.protocol.agents import Labels, Objection, Progress, Report, Tracking, Verdict
 from isosweep.protocol.records import TrialRecord
 from isosweep.redaction import redacted
 from isosweep.sweepfile.schema import Sweep
@@ -18,23 +21,25 @@ from isosweep.trial.channel import Ending
 from isosweep.trial.job import Finding, Job
 
 
-def run(action: Any, sweep: Sweep, limits: Limits, as_json: bool) -> None:
+def run(action: Any, sweep: Sweep, limits: Limits, as_json: bool, downloads: Sequence[str] = ()) -> None:
     if action != "train" and sweep.recipe is None:
-        raise InputError(f"`sweep {action}` needs a recipe. In a program, call trainer.{action}(module, loader).")
+        raise InputError(f"`sweep {action}` needs a recipe, and this sweep runs a program.")
     pool = open_pool(limits)
-    if sweep.training.precision not in pool.precisions:
+    if action != "prepare" and sweep.training.precision not in pool.precisions:
         raise InputError(f"training.precision is {sweep.training.precision}, which {pool} cannot run. Use 16-mixed.")
-    resources = pool.take(sweep.training.devices)
+    resources = pool.take(pool.slots if action == "prepare" else sweep.training.devices)
     assert resources is not None
+    resources = replace(resources, ranks=1) if action == "prepare" else resources  # so that it has every core
     tracking = Tracking(run_id=secrets.token_hex(8), commit=machine.git_commit())
-    job = Job(action, sweep, 0, sweep.sample(0), resources, Home.load().home, tracking)
+    job = Job(action, sweep, 0, sweep.sample(0), resources, Home.load().home, tracking, downloads=tuple(downloads))
     record = TrialRecord(number=0, state="running", params=job.params, attempts=1)
-    output.note(record.settings)
+    if action != "prepare":
+        output.note(record.settings)
     with process.started(job, log=None) as ranks:
         while not isinstance(message := ranks.receive(None), Ending | Finding):
             record = _updated(record, message, sweep)
-            if isinstance(message, Report):
-                ranks.reply(Verdict())
+            if isinstance(message, Report | Labels):
+                ranks.reply(Verdict() if isinstance(message, Report) else Objection())
         if isinstance(message, Ending):
             record = _ended(record, message)
         ranks.reply(record)
@@ -48,6 +53,13 @@ def run(action: Any, sweep: Sweep, limits: Limits, as_json: bool) -> None:
         _show(record.model_dump(mode="json"), output.describe(record, sweep.objective.name, "Complete"), as_json)
     if record.state == "failed":
         raise (InputError if message.bad_input else SweepError)(record.error)
+
+
+def export(checkpoint: Path, target: Path) -> None:
+    if isinstance(found := process.call("isosweep.trial.chores:export", (checkpoint, target)), Ending):
+        raise (InputError if found.bad_input else SweepError)(found.outcome.error)
+    assert isinstance(found, Finding)
+    output.say(found.text)
 
 
 def _ended(record: TrialRecord, ending: Ending) -> TrialRecord:

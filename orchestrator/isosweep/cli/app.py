@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from isosweep.cli import steering_commands
+from isosweep.cli import alone_commands, steering_commands
 from isosweep.cli.options import (
     LAST_TRIAL,
     Certificate,
@@ -33,6 +33,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
+app.add_typer(alone_commands.app)
 app.add_typer(steering_commands.app)
 
 
@@ -194,29 +195,6 @@ def logs(
     from isosweep.cli import inspecting
 
     inspecting.logs(trial, sweep, follow, database)
-
-
-def _alone(action: str, summary: str) -> None:
-    @app.command(action, help=summary)
-    def command(
-        file: File,
-        settings: Set = None,
-        program: Program = None,
-        recipe: Recipe = None,
-        memory_limit: MemoryLimit = None,
-        max_micro_batch: MaxMicroBatch = None,
-        as_json: Json = False,
-    ) -> None:
-        from isosweep.agent.devices import Limits
-        from isosweep.cli import alone, files
-
-        limits = Limits(memory_limit=memory_limit, max_micro_batch=max_micro_batch)
-        alone.run(action, files.read(file, settings or [], False, program=program, recipe=recipe), limits, as_json)
-
-
-_alone("train", "Run one trial with no controller: the seed's first sample, but for --set.")
-_alone("probe", "Measure what fits on this device, and show the plan, without training.")
-_alone("verify", "Run one update at two splits, and say whether and why the gradients differ.")
 
 
 @app.command()

@@ -15,13 +15,15 @@ from isosweep.protocol.records import OPEN_STATES, SweepStatus, TrialRecord
 from isosweep.sweepfile.schema import Sweep
 
 _BAR = 20
+_FORECAST_SECONDS = 300
+"""Between two estimates in a pipe."""
 _PAUSE_SECONDS = 0.2
 """Between two looks, so that following a busy sweep does not slow it."""
 
 
 def follow(client: OperatorClient, accepted: Accepted, sweep: Sweep) -> SweepStatus:
     """Until the sweep ends."""
-    cursor, wait = accepted.cursor, 0
+    cursor, wait, told, tell_at = accepted.cursor, 0, "", 0.0
     with ExitStack() as stack:
         live = stack.enter_context(Live(console=output.console, transient=True)) if output.console.is_terminal else None
         while True:
@@ -33,6 +35,9 @@ def follow(client: OperatorClient, accepted: Accepted, sweep: Sweep) -> SweepSta
                 return feed.status
             if live is not None:
                 live.update(_board(feed, sweep))
+            elif (line := output.forecast(feed.status)) not in ("", told) and time.monotonic() > tell_at:
+                output.say(told := line)
+                tell_at = time.monotonic() + _FORECAST_SECONDS
             time.sleep(_PAUSE_SECONDS)
 
 

@@ -49,9 +49,13 @@ def tally(status: SweepStatus) -> str:
     counts = ", ".join(f"{count} {state}" for state, count in status.counts.items() if count) or "no trials yet"
     state = f"{'is ' * (status.state in OPEN_STATES)}{status.state}"
     limit = f" at its {status.limit}" if status.limit not in (None, "run_cap") else ""
-    return f"Sweep {status.name} {state}{limit}: {counts}" + (
-        f" (run_cap {status.run_cap})." if status.run_cap else "."
-    )
+    cap = f" (run_cap {status.run_cap})" if status.run_cap else ""
+    return f"Sweep {status.name} {state}{limit}: {counts}{cap}. {forecast(status)}".rstrip()
+
+
+def forecast(status: SweepStatus) -> str:
+    hours = status.device_hours_left
+    return "" if hours is None else f"About {float(f'{hours:.2g}'):g} device-hours left."
 
 
 def describe(trial: TrialRecord, metric: str | None, title: str) -> str:

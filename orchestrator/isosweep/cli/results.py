@@ -11,8 +11,6 @@ from isosweep.protocol.records import SweepStatus
 from isosweep.shelf import Damaged, Shelf, receive
 from isosweep.store.results import Results
 
-_OF_PROGRAMS = "Of a program, only what it leaves in SWEEP_CHECKPOINT_DIR is kept."
-
 
 def status(sweep: str | None, database: str | None, as_json: bool) -> None:
     found = sources.results(database).status(sweep)
@@ -84,7 +82,10 @@ def _fetch_weights(source: OperatorClient | Results, sweep: str, trial: int, tar
         raise InputError(f"{target} already exists, and was left as it is. Give the name of a new file.")
     holdings = source.holdings(sweep, trial)
     if not holdings.checkpoints:
-        raise SweepError(f"Trial {trial}'s weights were not saved. `sweep logs {trial}` says why. {_OF_PROGRAMS}")
+        raise SweepError(
+            f"Trial {trial}'s weights were not kept. A program must leave them in SWEEP_CHECKPOINT_DIR. "
+            f"For a recipe, `sweep logs {trial}` says why."
+        )
     point = holdings.checkpoints[-1]
     chunks = source.checkpoint(sweep, trial, point.name) if holdings.url is None else Shelf(holdings).read(point.name)
     try:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from isosweep.client.connection import Connection
+from isosweep.errors import InputError
 from isosweep.protocol import agents
 from isosweep.protocol.records import Checkpoint, LogKind
 
@@ -16,6 +17,14 @@ class AgentClient(Connection):
     def lease(self, request: agents.LeaseRequest) -> agents.LeaseReply:
         return agents.LeaseReply.model_validate(self._call("POST", "leases", request, wait=request.wait))
 
+    def doubt(self, sweep: str) -> str | None:
+        """What the controller says if it has sweeps, and none of that name."""
+        try:
+            self._call("GET", "status", params={"sweep": sweep})
+        except InputError as error:
+            return str(error) if "There is no sweep named" in str(error) else None
+        return None
+
     def leave(self, agent_id: str) -> None:
         self._call("DELETE", f"agents/{agent_id}", timeout=2)
 
@@ -28,6 +37,9 @@ class AgentClient(Connection):
 
     def report(self, token: str, report: agents.Report) -> agents.Verdict:
         return agents.Verdict.model_validate(self._call("POST", "attempt/report", report, attempt=token))
+
+    def attest(self, token: str, labels: agents.Labels) -> agents.Objection:
+        return agents.Objection.model_validate(self._call("POST", "attempt/labels", labels, attempt=token))
 
     def control(self, token: str) -> agents.Control:
         return agents.Control.model_validate(self._call("GET", "attempt/control", attempt=token))

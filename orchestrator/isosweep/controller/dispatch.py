@@ -1,5 +1,7 @@
 """What agents ask of the controller. Each call may be repeated, since its reply may have been lost."""
 
+import hashlib
+import json
 import time
 from collections import Counter
 from pathlib import Path
@@ -13,8 +15,10 @@ from isosweep.protocol.agents import (
     Assignment,
     Control,
     Heartbeat,
+    Labels,
     LeaseReply,
     LeaseRequest,
+    Objection,
     Outcome,
     Progress,
     Receipt,
@@ -89,6 +93,23 @@ def report(controller: Controller, token: str, validation: Report) -> Verdict:
         if memo:
             controller.note(held, memo=(trial.memo or {}) | memo)
         return Verdict(prune=prune)
+
+
+def attest(controller: Controller, token: str, labels: Labels) -> Objection:
+    """Trials with the same parameters under `data` must have the labels that the first of them had."""
+    with controller.changing():
+        _, sweep, trial = controller.held(token)
+        settings = {name: value for name, value in trial.params.items() if name.startswith("data.")}
+        settings.pop("data.workers", None)
+        key, known = (
+            hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest(),
+            sweep.stored.labels or {},
+        )
+        first, agent = known.get(key, (labels.fingerprint, trial.agent))
+        if key not in known:
+            sweep.update(labels=known | {key: (first, agent)})
+    reason = f"Its labels have the fingerprint {labels.fingerprint}, but this sweep's, from {agent}, have {first}."
+    return Objection(reason=None if first == labels.fingerprint else reason)
 
 
 def control(controller: Controller, token: str) -> Control:

@@ -137,6 +137,16 @@ class Verdict(Message):
     prune: bool = False
 
 
+class Labels(Message):
+    """What a trial is about to train on."""
+
+    fingerprint: Label
+
+
+class Objection(Message):
+    reason: Text | None = None
+
+
 class Control(Message):
     params: Params | None
     """Of a trial that is known to train, for an agent to test itself with; None if there is none yet."""

@@ -75,8 +75,8 @@ class TrialRecord(Message):
     @property
     def extent(self) -> str:
         """A program's updates are known only if it trains with our trainer. Otherwise its iterations are counted."""
-        unit = "iterations" if self.micro_batch is None else "updates"
-        return f" after {self.updates} {unit}" if self.updates else ""
+        unit = "iteration" if self.micro_batch is None else "update"
+        return f" after {self.updates} {unit}{'s' * (self.updates > 1)}" if self.updates else ""
 
 
 class Mirror(Message):
@@ -97,6 +97,8 @@ class SweepStatus(Message):
     metric: str | None
     run_cap: int | None
     device_hours: float
+    device_hours_left: float | None = None
+    """An estimate; None once it has ended, or until there is a pace to go by."""
     limit: str | None = None
     """Which limit has ended it, such as run_cap."""
     error: str | None = None

@@ -15,6 +15,8 @@ from isosweep.script import link
 from isosweep.script.starting import start
 from isosweep.script.values import leaves_row_open, plain
 
+_TIDYING_SECONDS = 5
+
 _open: list[tuple[int, Any]] = []
 """The trial's run while it is open, and the process that opened it."""
 _stopped = threading.Event()
@@ -79,8 +81,8 @@ def _init(wandb: Any, theirs: Callable[..., Any], run_id: str) -> Callable[..., 
 
 def _opened(run: Any, tags: list[str]) -> None:
     _open[:] = [(os.getpid(), run)]
-    atexit.unregister(_close)
-    atexit.register(_close)  # after W&B's own, so that it runs before it
+    atexit.unregister(_at_exit)
+    atexit.register(_at_exit)  # after W&B's own, so that it runs before it
     _add_tags(run, tags)
     settings = run.settings
     about = {"name": run.name, "group": run.group, "job_type": run.job_type, "notes": run.notes}
@@ -111,7 +113,7 @@ def _log(wandb: Any, run: Any, theirs: Callable[..., Any], data: Any, *args: Any
     _write_row[:] = [functools.partial(theirs, {}, commit=True)] * leaves_row_open(
         place.get("step"), place.get("commit")
     )
-    return _obey(answer, run)
+    return _obey(answer)
 
 
 def _define(wandb: Any, run: Any, theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -124,6 +126,8 @@ def _define(wandb: Any, run: Any, theirs: Callable[..., Any], *args: Any, **kwar
 def _finish(wandb: Any, run: Any, theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     if _open and _open[0][1] is run:
         _close()
+    if _stopped.is_set():  # being pruned is no failure
+        args, kwargs = (), {"exit_code": 0}
     try:
         theirs(*args, **kwargs)
     except Exception:
@@ -134,8 +138,15 @@ def _finish(wandb: Any, run: Any, theirs: Callable[..., Any], *args: Any, **kwar
             wandb.teardown()
 
 
+def _at_exit() -> None:
+    """Otherwise W&B finishes the run itself, with the program's exit status."""
+    if _stopped.is_set():
+        _leave()
+    _close()
+
+
 def _close() -> None:
-    """The trial's value and tags go in last. So do our keys of the config, which a program may pass on as it is."""
+    """The trial's value and tags go in last."""
     if not _open or _open[0][0] != os.getpid():
         return
     run, summary = _open.pop()[1], {}
@@ -145,7 +156,6 @@ def _close() -> None:
         summary = plain(run.summary._as_dict() if hasattr(type(run.summary), "_as_dict") else run.summary)
     ours = link.ask("closing", summary=summary, config=plain(dict(run.config)), tags=list(run.tags or ()))
     with _tolerated():
-        run.config.update({k: v for k, v in ours.get("config", {}).items() if k not in run.config})
         run.summary.update(ours.get("summary", {}))
         _add_tags(run, ours.get("tags", []))
 
@@ -155,16 +165,23 @@ def _add_tags(run: Any, tags: list[str]) -> None:
         run.tags = (*(run.tags or ()), *new)
 
 
-def _obey(answer: dict[str, Any], run: Any = None) -> None:
-    """A pruned program leaves through its own `finally` blocks. If it does not, the trial signals it."""
+def _obey(answer: dict[str, Any]) -> None:
+    """A pruned program leaves through its own `finally` blocks, with its run still open for them."""
     if not answer.get("prune") or _stopped.is_set():
         return
     _stopped.set()
-    if run is not None and _open and _open[0][0] == os.getpid():
-        run.finish()
-    link.ask("stopping")
+    late = threading.Timer(_TIDYING_SECONDS, _leave)
+    late.daemon = True
+    late.start()
     if threading.current_thread() is threading.main_thread():
         raise SystemExit(link.STOPPED)
+
+
+def _leave() -> None:
+    """Close the run, after which the trial signals whatever is left of the program."""
+    if _open and _open[0][0] == os.getpid():
+        _open[0][1].finish()
+    link.ask("stopping")
 
 
 @contextmanager

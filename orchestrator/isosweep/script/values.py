@@ -19,9 +19,11 @@ def plain(values: Mapping[Any, Any], depth: int = 0) -> dict[str, Any]:
 def numbers(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
     """From what `plain` gave, with nested names dotted as W&B shows them."""
     for name, value in values.items():
+        if name.startswith("_"):
+            continue
         if isinstance(value, dict):
             yield from numbers(value, f"{prefix}{name}.")
-        elif isinstance(value, (int, float)) and not name.startswith("_"):
+        elif isinstance(value, (int, float)):
             with suppress(OverflowError):
                 yield prefix + name, float(value)
 

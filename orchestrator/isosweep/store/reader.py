@@ -1,5 +1,6 @@
 """Reading a database, which needs no controller."""
 
+import math
 from typing import Any
 
 from sqlalchemy import func, select
@@ -7,7 +8,8 @@ from sqlalchemy import func, select
 from isosweep.errors import InputError, suggest
 from isosweep.protocol.records import OPEN_STATES, TRIAL_STATES, SweepStatus
 from isosweep.store.database import Database, migrate
-from isosweep.store.rows import StoredAttempt, StoredSweep, StoredTrial
+from isosweep.store.forecast import hours_left
+from isosweep.store.rows import EXTRA_SAMPLERS, StoredAttempt, StoredSweep, StoredTrial
 from isosweep.store.tables import attempts, sweeps, trials
 
 
@@ -57,6 +59,7 @@ class Reader:
         totals = self._rows(tally)
         complete = select(trials).where(own, trials.c.state == "complete", trials.c.value.is_not(None))
         best = self._trials(complete.order_by(trials.c.value * metric.sign, "number").limit(1))
+        spent = sum(row[2] for row in totals) / 3600
         return SweepStatus(
             name=sweep.spec.name,
             state=sweep.state,
@@ -65,10 +68,24 @@ class Reader:
             wandb_url=sweep.wandb.url if sweep.wandb else None,
             metric=metric.name or None,
             run_cap=sweep.spec.trial_limit,
-            device_hours=sum(row[2] for row in totals) / 3600,
+            device_hours=spent,
+            device_hours_left=self._hours_left(sweep, totals, spent) if sweep.state in OPEN_STATES else None,
             limit=sweep.ended_by,
             error=sweep.error,
         )
+
+    def _hours_left(self, sweep: StoredSweep, totals: list[Any], spent: float) -> float | None:
+        spec, own = sweep.spec, trials.c.sweep_id == sweep.id
+        results = [row for row in totals if row[0] in ("complete", "pruned")]
+        typical = sum(row[2] for row in results) / sum(row[1] for row in results) if results else None
+        so_far = select(trials.c.params, trials.c.updates, trials.c.device_seconds)
+        unended = self._rows(so_far.where(own, trials.c.state.in_(("queued", "running"))))
+        sampled = self._rows(select(func.count()).where(own, trials.c.sampler.not_in(EXTRA_SAMPLERS)))[0][0]
+        unstarted = 0 if sweep.state == "stopping" else spec.trial_limit and max(0, spec.trial_limit - sampled)
+        started, whole = (hours_left(spec, unended, typical, count) for count in (0, unstarted))
+        if started is None or spec.limits.device_hours is None:
+            return whole
+        return max(started, min(math.inf if whole is None else whole, spec.limits.device_hours - spent))
 
     def last_ending(self, sweep_id: int) -> float:
         """When an attempt last ended; 0 if none has."""

@@ -9,6 +9,8 @@ from isosweep.protocol.agents import Cause
 from isosweep.protocol.records import Checkpoint, Code, Holdings, Message, Mirror, SweepState, TrialRecord
 from isosweep.sweepfile.schema import Sweep
 
+EXTRA_SAMPLERS = ("enqueue", "retry")
+
 
 class StoredSweep(Message):
     id: int
@@ -25,6 +27,8 @@ class StoredSweep(Message):
     """The trials before this number do not count towards stopping a sweep whose first trials fail."""
     wandb: Mirror | None
     created_at: float
+    labels: dict[str, tuple[str, str]] | None = None
+    """By a digest of the parameters under `data`: the labels' fingerprint, and the agent that first had them."""
 
 
 class StoredTrial(TrialRecord):
@@ -55,7 +59,7 @@ class StoredTrial(TrialRecord):
     @property
     def is_extra(self) -> bool:
         """Whether a user asked for it, so that it does not count against the cap."""
-        return self.sampler in ("enqueue", "retry")
+        return self.sampler in EXTRA_SAMPLERS
 
     @property
     def record(self) -> TrialRecord:

@@ -46,6 +46,7 @@ sweeps = Table(
     Column("wandb", JSON(none_as_null=True)),
     Column("created_at", Double, nullable=False),
     Column("launched_at", Double, nullable=False),
+    Column("labels", JSON(none_as_null=True)),
 )
 
 trials = Table(

@@ -25,7 +25,9 @@ class Conditions:
             for other in when:
                 where = ("parameters", name, "when", other)
                 if other not in parameters:
-                    raise mistake(f"there is no such parameter. {suggest(other, parameters)}", *where)
+                    raise mistake(
+                        f"there is no such parameter. {suggest(other, sorted(parameters.keys() - {name}))}", *where
+                    )
                 if parameters[other].choices is None:
                     raise mistake("a condition needs a parameter with listed values, and this is a range.", *where)
         try:

@@ -36,6 +36,8 @@ def explain(error: ErrorDetails) -> tuple[Location, str]:
         case "literal_error":
             allowed = re.findall(r"'(.*?)'", context["expected"])
             return location, f"{given!r} is not allowed. {suggest(given, allowed)}"
+        case "list_type" if location == ("command",):
+            return location, 'this must be a list with an item per argument, as in [python, train.py, "${args}"].'
         case "value_error":
             return location, f"{context['error']}."
     need = re.sub(r"^\w+ should", "this must", error["msg"]).replace(" after validation", "")

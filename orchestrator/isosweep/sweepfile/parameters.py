@@ -74,6 +74,9 @@ class Parameter(Section):
         if not isinstance(values, dict | cls):
             form = "values" if isinstance(values, list) else "value"
             raise mistake(f"a parameter needs a key for its value. Write {{{form}: {values}}}.")
+        members = [values[key] for key in values if key not in cls.model_fields] if isinstance(values, dict) else []
+        if members and all(isinstance(member, dict) for member in members):
+            raise mistake("a group's members go under a `parameters:` key. Add it, and indent them.")
         return values
 
     @model_serializer(mode="wrap")

@@ -1,5 +1,6 @@
 """Bringing one ended trial's W&B run up to our own record of it."""
 
+import math
 import os
 import subprocess
 import sys
@@ -64,13 +65,15 @@ class Delivery:
         """Returns whether anything was missing."""
         try:
             return self._deliver()
-        except (wandb.Error, OSError) as error:
+        except SweepError:
+            raise
+        except Exception as error:  # when its own process dies, the client raises errors of several kinds
             reason = redacted(str(error).strip().partition("\n")[0]) or type(error).__name__
             raise SweepError(f"W&B did not take trial {self._entry.trial.number} ({reason}).") from None
 
     def _deliver(self) -> bool:
         trial, metric, run = self._entry.trial, self._sweep.objective.name, self._open()
-        marks = self._marks(run)
+        marks, tags = self._marks(run), set(run.tags)
         was_whole = run.resumed and (trial.value is None or run.summary.get(metric) == trial.value)
         if folders := [path for attempt, path in self._record.folders if not marks[attempt] and self._is_unsent(path)]:
             self._finish(run)  # it is in the sweep now, which an offline run cannot ask for
@@ -80,17 +83,21 @@ class Delivery:
         for definition in self._record.definitions:
             with suppress(TypeError, ValueError, wandb.Error):
                 run.define_metric(**definition)
-        before, is_open = marks.copy(), False
+        rows, is_open, latest = 0, False, run.summary.get("_step", -1)
         for line in self._missing_rows(marks):
+            if line.get("step", math.inf) <= latest:  # W&B drops it now, as it did the first time
+                continue
+            rows += 1
             run.log(line["log"], step=line.get("step"), commit=line.get("commit"))
             is_open = leaves_row_open(line.get("step"), line.get("commit"))
         if is_open:
             run.log({}, commit=True)
         run.summary.update(self._record.summary | {mark_of(attempt): mark for attempt, mark in marks.items() if mark})
         run.tags = tuple(dict.fromkeys((*run.tags, *self._record.tags)))
-        conclude(run, metric, trial, self._entry.cause)
+        conclude(run, self._sweep, trial, self._entry.cause)
+        was_whole = was_whole and set(run.tags) == tags
         self._finish(run)
-        return bool(folders) or marks != before or not was_whole
+        return bool(folders or rows) or not was_whole
 
     def _open(self) -> Any:
         mirror, about = self._mirror, self._record.about
@@ -130,4 +137,5 @@ class Delivery:
         """Whatever this fails to send, our own rows make up for."""
         place = [f"--project={self._mirror.project}", *[f"--entity={self._mirror.entity}"] * bool(self._mirror.entity)]
         command = [sys.executable, "-P", "-m", "wandb", "sync", *place, "--", *map(str, folders)]
-        subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, check=False)
+        apart = {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"}  # it may crash that
+        subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, env=apart, check=False)

@@ -1,6 +1,7 @@
 """Where a trial's W&B run goes and what it is called, whoever opens it."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from isosweep.protocol.agents import Tracking
@@ -32,6 +33,11 @@ def unless_set(**arguments: str) -> dict[str, str]:
 
 def config(sweep: Sweep, params: Params) -> dict[str, Any]:
     return dict(params) if sweep.recipe else sweep.program_config(params)
+
+
+def ours(sweep: Sweep, values: Mapping[str, Any]) -> dict[str, Any]:
+    """A program's run is its own, so there our keys stand apart."""
+    return {name if sweep.recipe else f"sweep/{name}": value for name, value in values.items()}
 
 
 def tags(attempts: int, state: str | None = None, cause: str | None = None) -> list[str]:

@@ -27,7 +27,7 @@ class Run:
     def __init__(
         self, sweep: Sweep, number: int, params: Params, tracking: Tracking, folder: Path, history: History
     ) -> None:
-        self._metric, self._history = sweep.objective.name, history
+        self._sweep, self._metric, self._history = sweep, sweep.objective.name, history
         self._run: Any = None
         forget_other_runs()
         about = {"name": labels.name(sweep, number), "group": sweep.name}
@@ -58,10 +58,14 @@ class Run:
         return self._run
 
     def configure(self, values: Mapping[str, Any]) -> None:
-        self._history.add(config=dict(values))
+        """For a program they go in the summary, since it may pass its whole config on as arguments."""
+        values = labels.ours(self._sweep, values)
+        self._history.add(**{"config" if self._sweep.recipe else "summary": values})
         with self._tolerated():
-            if self._run is not None:
+            if self._run is not None and self._sweep.recipe:
                 self._run.config.update(values, allow_val_change=True)
+            elif self._run is not None:
+                self._run.summary.update(values)
 
     def log(self, values: Mapping[str, Any], update: int) -> None:
         """W&B draws a key against one axis, so the objective and the loss get a second key for the second."""
@@ -79,7 +83,7 @@ class Run:
         cutoff = None if self._run.offline else Cutoff()
         with self._tolerated():
             if outcome is not None:
-                conclude(self._run, self._metric, outcome, cause)
+                conclude(self._run, self._sweep, outcome, cause)
             self._run.finish(exit_code=int(outcome is None or outcome.state == "failed"))
         with suppress(Exception):
             wandb.teardown()
@@ -107,11 +111,11 @@ class Run:
             self._run = None
 
 
-def conclude(run: Any, metric: str, trial: TrialRecord, cause: Cause | None) -> None:
+def conclude(run: Any, sweep: Sweep, trial: TrialRecord, cause: Cause | None) -> None:
     """Give the run its trial's state, value and tags."""
-    run.summary["state"] = trial.state
+    run.summary.update(labels.ours(sweep, {"state": trial.state}))
     if trial.value is not None:
-        run.summary[metric] = trial.value
+        run.summary[sweep.objective.name] = trial.value
     run.tags = tuple(dict.fromkeys((*run.tags, *labels.tags(trial.attempts, trial.state, cause))))
 
 

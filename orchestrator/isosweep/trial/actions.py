@@ -3,15 +3,16 @@
 import os
 from dataclasses import asdict
 
+from isobatch.recipes.hubert.corpus.tables import Corpus
 from isobatch.resume.callback import Resumable
 from isobatch.units import format_bytes
 from isobatch.vitals import Vitals
 from isosweep.errors import SweepError
-from isosweep.protocol.agents import Outcome
+from isosweep.protocol.agents import Labels, Outcome
 from isosweep.tracking.history import History
 from isosweep.tracking.run import Run
 from isosweep.trial.channel import Channel, Ending, Order
-from isosweep.trial.entry import failure
+from isosweep.trial.entry import UnfitAgent, failure
 from isosweep.trial.job import Finding, Job
 from isosweep.trial.keeper import Interrupted, Keeper
 from isosweep.trial.program import runner
@@ -58,6 +59,9 @@ def _fit(job: Job, reporter: Reporter, channel: Channel) -> None:
     built = build(job)
     max_updates = built.config["max_updates"]
     if reporter.run is not None:
+        if isinstance(corpus := getattr(built.train, "corpus", None), Corpus):
+            _attest(corpus, channel)
+            reporter.run.configure({"labels_fingerprint": corpus.fingerprint})
         reporter.run.configure({"agent": job.agent, "max_updates": max_updates, "applied_lr": built.config.get("lr")})
     resumable, logger = Resumable(built.config["seed"], job.resume_from), RunLogger(reporter)
     keeper = Keeper(resumable, reporter, channel, job.checkpoints, job.sweep.training.checkpoint_every)
@@ -72,6 +76,14 @@ def _fit(job: Job, reporter: Reporter, channel: Channel) -> None:
         val_check_interval=NEVER,
     )
     trainer.fit(built.module, built.train, built.validation)
+
+
+def _attest(corpus: Corpus, channel: Channel) -> None:
+    if reason := channel.ask(Labels(fingerprint=corpus.fingerprint)).reason:
+        raise UnfitAgent(
+            f"{reason} Give both the same audio, and replace {corpus.folder} with the folder that `sweep prepare` "
+            "names there. If the data was meant to change, launch with --new."
+        )
 
 
 def _rehearse(job: Job, channel: Channel) -> None:

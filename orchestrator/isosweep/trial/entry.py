@@ -26,6 +26,10 @@ _LONGEST = 4000
 _MACHINE_SIGNS = ("CUDA error", "CUBLAS_STATUS", "CUDNN_STATUS", "NCCL", "gloo", "EADDRINUSE", "DataLoader worker (pid")
 
 
+class UnfitAgent(SweepError):
+    """The trial is sound, but must not run on this machine."""
+
+
 @dataclass(frozen=True)
 class Launch:
     target: str
@@ -63,7 +67,7 @@ def failure(error: BaseException, updates: int = 0) -> Ending:
             traceback.print_exception(error)
         place = traceback.extract_tb(error.__traceback__)[-1]
         message = f"{type(error).__name__}: {message} (at {place.filename}:{place.lineno})"
-    causes: dict[type, Cause] = {DivergedError: "diverged", DoesNotFitError: "too_big"}
+    causes: dict[type, Cause] = {DivergedError: "diverged", DoesNotFitError: "too_big", UnfitAgent: "agent"}
     outcome = Outcome(state="failed", error=_sendable(message), updates=updates, cause=causes.get(type(error), "error"))
     blames_machine = isinstance(error, OSError) or any(sign in message for sign in _MACHINE_SIGNS)
     return Ending(outcome, bad_input=isinstance(error, InputError | UsageError), blames_machine=blames_machine)

@@ -21,7 +21,7 @@ class Resources:
 
 @dataclass(frozen=True)
 class Job:
-    action: Literal["train", "rehearse", "rehearse with validation", "probe", "verify"]
+    action: Literal["train", "rehearse", "rehearse with validation", "probe", "verify", "prepare"]
     """`rehearse` makes one update, to show whether this machine can."""
     sweep: Sweep
     number: int
@@ -34,6 +34,8 @@ class Job:
     checkpoints: Path | None = None
     """The folder to save them in, and the history for W&B."""
     resume_from: Path | None = None
+    downloads: tuple[str, ...] = ()
+    """The parts of LibriSpeech that `prepare` fetches first."""
 
     @property
     def max_micro_batch(self) -> float | None:

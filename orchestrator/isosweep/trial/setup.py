@@ -32,7 +32,7 @@ class Built:
 
 
 def build(job: Job) -> Built:
-    _prepare_process(job)
+    prepare_process(job)
     config = expanded(job.sweep.recipe_config(job.params))
     if (scaling := job.sweep.training.lr_scaling).rule != "none":
         rule = _function(scaling.rule, "lr_scaling") if ":" in scaling.rule else scaling.rule
@@ -79,7 +79,7 @@ def make_trainer(job: Job, built: Built, **arguments: Any) -> isobatch.Trainer:
     )
 
 
-def _prepare_process(job: Job) -> None:
+def prepare_process(job: Job) -> None:
     sys.path.insert(0, str(Path.cwd()))
     torch.set_num_threads(max(1, job.resources.threads // job.resources.ranks))
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = job.sweep.training.tf32

@@ -14,7 +14,7 @@ wandb.login()
 wandb.init(project="ignored-in-a-sweep")
 try:
     for epoch in range(6):
-        wandb.log({"loss": rate + abs(epoch - 3), "epoch": epoch}, step=epoch)
+        wandb.log({"loss": rate + abs(epoch - 3), "epoch": epoch, "page": wandb.Html(f"<p>{rate}</p>")}, step=epoch)
         print("finished epoch", epoch)
         while epoch == 2 and Path(f"hold-{rate:g}").exists():
             Path(f"held-{rate:g}").touch()
@@ -22,4 +22,5 @@ try:
     (model := Path(wandb.run.dir, "model.txt")).write_text("weights")
     wandb.save(model, base_path=wandb.run.dir, policy="end")
 finally:
+    wandb.summary["tidied"] = True
     print("tidied up")

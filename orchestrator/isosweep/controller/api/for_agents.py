@@ -74,6 +74,10 @@ def attempt_routes(controller: Controller) -> APIRouter:
     def report(token: Token, validation: agents.Report) -> agents.Verdict:
         return dispatch.report(controller, token, validation)
 
+    @router.post("/labels")
+    def attest(token: Token, labels: agents.Labels) -> agents.Objection:
+        return dispatch.attest(controller, token, labels)
+
     @router.get("/control")
     def control(token: Token) -> agents.Control:
         return dispatch.control(controller, token)

@@ -36,6 +36,7 @@ def prepare(job: Job, scratch: Path, folder: Folder) -> tuple[list[str], dict[st
     boot = Path(isosweep.script.__file__).with_name("boot")
     ours = {
         "PYTHONPATH": os.pathsep.join(filter(None, (str(boot), os.environ.get("PYTHONPATH")))),
+        "ISOSWEEP_BOOT": str(boot),
         "PATH": _path(),
         "SWEEP_CHECKPOINT_DIR": str(folder.path),
         "WANDB_SWEEP_PARAM_PATH": str(scratch / "config.yaml"),

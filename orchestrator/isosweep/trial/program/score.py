@@ -76,7 +76,7 @@ class Score:
         elif self._latest:
             fix = suggest(name, get_close_matches(name, self._latest, n=20, cutoff=0))
         else:
-            fix = "Pass it to wandb.log or isosweep.report."
+            fix = "Pass it to wandb.log or isosweep.report. If it does, let its Python keep the agent's PYTHONPATH."
         return f"Warning: the sweep's metric is {name!r}, but the program has not logged it. {fix}"
 
     def _remember(self, numbers: Mapping[str, float]) -> None:

@@ -17,7 +17,7 @@ class Tracker:
         assert job.tracking is not None
         self._job, self._tracking = job, job.tracking
         self._history = History(scratch, job.tracking.attempt)
-        self._config: dict[str, Any] = {"git_commit": job.tracking.commit, "agent": job.agent}
+        self._facts: dict[str, Any] = {"git_commit": job.tracking.commit, "agent": job.agent}
         self._ours: Run | None = None
         self._cutoff: Cutoff | None = None
         self._has_its_own = self._is_online = False
@@ -48,7 +48,7 @@ class Tracker:
         self._history.add(define=arguments)
 
     def configure(self, fields: dict[str, Any]) -> None:
-        self._config |= fields
+        self._facts |= fields
         if self._ours is not None:
             self._ours.configure(fields)
 
@@ -60,17 +60,13 @@ class Tracker:
         return {}
 
     def closing(self, theirs: dict[str, Any], value: float | None, tags: list[str]) -> dict[str, Any]:
-        """What it must add to its run's `config`, `summary` and `tags`."""
-        summary = {name: item for name, item in theirs["summary"].items() if not name.startswith("_")}
-        for entry in (
-            {"config": self._config | theirs["config"]},
-            {"summary": summary},
-            {"tags": theirs["tags"] + tags},
-        ):
-            self._history.add(**entry)
+        """What it must add to its run's `summary` and `tags`."""
+        sweep, ours = self._job.sweep, labels.ours(self._job.sweep, self._facts)
+        self._history.add(config=theirs["config"])
+        self._history.add(summary={name: item for name, item in theirs["summary"].items() if name[:1] != "_"} | ours)
+        self._history.add(tags=theirs["tags"] + tags)
         self._cutoff = Cutoff() if self._is_online else None
-        result = {} if value is None else {self._job.sweep.objective.name: value}
-        return {"config": self._config, "summary": result, "tags": tags}
+        return {"summary": ours | ({} if value is None else {sweep.objective.name: value}), "tags": tags}
 
     def closed(self) -> bool:
         """Returns whether W&B had to be cut off."""
@@ -88,5 +84,5 @@ class Tracker:
         if self._ours is None:
             job = self._job
             self._ours = Run(job.sweep, job.number, job.params, self._tracking, job.folder, self._history)
-            self._ours.configure(self._config)
+            self._ours.configure(self._facts)
         return self._ours

@@ -5,7 +5,7 @@ import builtins
 import gc
 import io
 import logging
-import multiprocessing
+import multiprocessing.util
 import os
 import re
 import shutil
@@ -13,6 +13,7 @@ import sys
 import threading
 import types
 import warnings
+import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib.machinery import SourceFileLoader
@@ -90,7 +91,19 @@ def _become_fresh(argv: list[str], environment: Mapping[str, str]) -> None:
         torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
     numpy.random.seed()  # or every trial that sets no seed would draw the same numbers
     torch.default_generator.seed()
+    _forget_exit_handlers()
     hooks.install()
+
+
+def _forget_exit_handlers() -> None:
+    """Those of the fork server would delete what later trials need, such as W&B's folder for media."""
+    finalize: Any = weakref.finalize
+    for finalizer in list(finalize._registry):
+        finalizer.atexit = False
+    finalize._registered_with_atexit = False
+    atexit._clear()
+    atexit.register(logging.shutdown)
+    atexit.register(vars(multiprocessing.util)["_exit_function"])
 
 
 def _execute(main: Any, file: str) -> int:

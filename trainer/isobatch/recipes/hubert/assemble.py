@@ -8,17 +8,21 @@ from pydantic import ValidationError
 
 from isobatch.errors import UsageError
 from isobatch.recipes.hubert.config import HubertConfig
-from isobatch.recipes.hubert.corpus import load_corpus
+from isobatch.recipes.hubert.corpus.loading import load_corpus
 from isobatch.recipes.hubert.data import SpeechData
 from isobatch.recipes.hubert.module import Hubert
 
 
-def assemble(values: Mapping[str, Any]) -> tuple[Hubert, SpeechData]:
+def checked(values: Mapping[str, Any]) -> HubertConfig:
     try:
-        config = HubertConfig.model_validate(values)
+        return HubertConfig.model_validate(values)
     except ValidationError as error:
         problems = "; ".join(f"{'.'.join(map(str, item['loc']))}: {item['msg']}" for item in error.errors())
         raise UsageError(f"The hubert recipe cannot use its parameters. {problems}.") from None
+
+
+def assemble(values: Mapping[str, Any]) -> tuple[Hubert, SpeechData]:
+    config = checked(values)
     corpus = load_corpus(config.data)
     data = SpeechData(corpus, config)
     with torch.random.fork_rng(devices=[]):

@@ -1,45 +1,23 @@
 """Batches: audio, labels and everything random about them, drawn per example before the batch is split."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+import soundfile
 import torch
 from lightning.pytorch import LightningDataModule
 from numpy.typing import NDArray
-from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 
-from isobatch.recipes.hubert import audio
+from isobatch.recipes.hubert.batch import SpeechBatch
 from isobatch.recipes.hubert.config import HubertConfig
-from isobatch.recipes.hubert.corpus import Corpus
+from isobatch.recipes.hubert.corpus.audio import FRAME_RATE
+from isobatch.recipes.hubert.corpus.tables import Clips, Corpus
 from isobatch.recipes.hubert.sampler import Example, UpdateSampler, validation_batches
 
 _MIN_SPANS = 2
-
-
-class SpeechBatch(NamedTuple):
-    """Rows padded with zeros. One example has the same fields without the first dimension."""
-
-    waveforms: Tensor
-    frames: Tensor
-    labels: Tensor
-    masked: Tensor
-    masked_channels: Tensor
-    keys: Tensor
-    update_keys: Tensor
-    """-1 where no layer is dropped."""
-
-    def rows(self, rows: list[int]) -> "SpeechBatch":
-        """Those rows, without the padding that only other rows needed."""
-        frames = int(self.frames[rows].max())
-        trimmed = self._replace(
-            waveforms=self.waveforms[:, : audio.samples_in(frames)],
-            labels=self.labels[:, :frames],
-            masked=self.masked[:, :frames],
-        )
-        return SpeechBatch(*(field[rows] for field in trimmed))
 
 
 def span_mask(rng: np.random.Generator, size: int, prob: float, span: int, min_spans: int) -> NDArray[np.bool_]:
@@ -57,18 +35,25 @@ def collate(examples: Sequence[SpeechBatch]) -> SpeechBatch:
 
 
 class SpeechDataset(Dataset[SpeechBatch]):
-    def __init__(self, corpus: Corpus, config: HubertConfig) -> None:
-        self._corpus, self._mask, self._width = corpus, config.mask, config.model.embedding_width
+    def __init__(self, clips: Clips, config: HubertConfig) -> None:
+        self._clips, self._mask, self._width = clips, config.mask, config.model.embedding_width
 
     def __getitem__(self, example: Example) -> SpeechBatch:
-        clip, offset, mask = example.source.clip, example.source.offset, self._mask
-        rng = np.random.default_rng(example.key)
-        masked = span_mask(rng, clip.frames, mask.prob, mask.length, _MIN_SPANS)
+        stretch, mask, rng = (
+            (example.clip, example.start, example.frames),
+            self._mask,
+            np.random.default_rng(example.key),
+        )
+        masked = span_mask(rng, example.frames, mask.prob, mask.length, _MIN_SPANS)
         channels = span_mask(rng, self._width, mask.channel_prob, mask.channel_length, 0)
+        try:
+            samples = self._clips.samples(*stretch)
+        except soundfile.SoundFileError as error:  # as an OSError, it sends the trial to another machine
+            raise OSError(f"{self._clips.name(example.clip)} can no longer be read: {error}") from None
         return SpeechBatch(
-            waveforms=torch.from_numpy(audio.read(self._corpus.root, clip)),
-            frames=torch.tensor(clip.frames),
-            labels=torch.tensor(self._corpus.labels[offset : offset + clip.frames], dtype=torch.int64),
+            waveforms=torch.from_numpy(samples),
+            frames=torch.tensor(example.frames),
+            labels=torch.from_numpy(np.array(self._clips.labels(*stretch), dtype=np.int64)),
             masked=torch.from_numpy(masked),
             masked_channels=torch.from_numpy(channels),
             keys=torch.tensor(example.key),
@@ -79,22 +64,26 @@ class SpeechDataset(Dataset[SpeechBatch]):
 class SpeechData(LightningDataModule):
     def __init__(self, corpus: Corpus, config: HubertConfig) -> None:
         super().__init__()
-        self.corpus = corpus
-        self._config = config
-        self._dataset = SpeechDataset(corpus, config)
-        self._sampler = UpdateSampler(corpus.train, config.notional_batch, config.max_updates, config.seed)
+        self.corpus, self._config, self._longest = corpus, config, int(config.data.max_seconds * FRAME_RATE)
+        lengths = np.array(corpus.train.rows["frames"])
+        self._sampler = UpdateSampler(lengths, self._longest, config.notional_batch, config.max_updates, config.seed)
 
     def train_dataloader(self) -> DataLoader[SpeechBatch]:
-        return self._loader(self._sampler)
+        return self._loader(self.corpus.train, self._sampler)
 
     def val_dataloader(self) -> DataLoader[SpeechBatch]:
-        return self._loader(validation_batches(self.corpus.validation, self._config.data.seed))
+        clips = self.corpus.validation
+        return self._loader(clips, validation_batches(clips.rows["frames"], self._longest, self._config.data.seed))
 
     def worst_case_batch(self) -> SpeechBatch:
         examples = self._sampler.worst_case()
-        row = collate([self._dataset[examples[0]]])
+        row = collate([SpeechDataset(self.corpus.train, self._config)[examples[0]]])
         return SpeechBatch(*(field.expand(len(examples), *field.shape[1:]) for field in row))
 
-    def _loader(self, batches: Any) -> DataLoader[SpeechBatch]:
-        workers = self._config.data.workers
-        return DataLoader(self._dataset, batch_sampler=batches, collate_fn=collate, num_workers=workers)
+    def _loader(self, clips: Clips, batches: Any) -> DataLoader[SpeechBatch]:
+        """Each worker is one batch ahead, since at the paper's size a batch is 180 MB."""
+        dataset, workers = SpeechDataset(clips, self._config), self._config.data.workers
+        ahead = 1 if workers else None
+        return DataLoader(
+            dataset, batch_sampler=batches, collate_fn=collate, num_workers=workers, prefetch_factor=ahead
+        )

@@ -1,4 +1,4 @@
-"""What Optuna's samplers and pruners note on a trial."""
+"""What Optuna's samplers and pruners note on a trial, and the fingerprints of a sweep's labels."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -9,3 +9,4 @@ down_revision = "0001"
 
 def upgrade() -> None:
     op.add_column("isosweep_trials", sa.Column("memo", sa.JSON))
+    op.add_column("isosweep_sweeps", sa.Column("labels", sa.JSON))

@@ -10,7 +10,7 @@ import soundfile
 from numpy.typing import NDArray
 from scipy.signal import lfilter
 
-from isobatch.recipes.hubert.audio import SAMPLE_RATE
+from isobatch.recipes.hubert.corpus.audio import SAMPLE_RATE
 
 FILES = 120
 _SOUNDS = 12

@@ -1,0 +1,1 @@
+"""From audio files to labelled clips."""

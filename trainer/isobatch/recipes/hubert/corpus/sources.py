@@ -1,0 +1,114 @@
+"""Where a corpus's files are listed: in a folder, or in fairseq's or torchaudio's manifests."""
+
+import codecs
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from isobatch.errors import UsageError
+from isobatch.recipes.hubert.config import DataConfig
+
+LIBRISPEECH_TRAINING = ("train-clean-100", "train-clean-360", "train-other-500")
+LIBRISPEECH_TESTING = ("dev-clean", "dev-other", "test-clean", "test-other")
+
+_SUFFIXES = (".wav", ".flac")
+_ELSEWHERE = "write ${envvar:NAME} if that differs between machines"
+
+
+@dataclass(frozen=True)
+class Source:
+    root: Path
+    manifest: Path | None = None
+    labels: Path | None = None
+    """With a line for each of the manifest's rows."""
+
+    def files(self) -> Iterator[tuple[str, int]]:
+        """Each name, relative to the root, with its line in the manifest. Every machine finds the same order."""
+        if self.manifest is None:
+            return ((name, 0) for name in _walk(self.root))
+        rows = ((line.partition("\t")[0].strip(), number) for number, line in lines(self.manifest) if number > 1)
+        return ((name.replace("\\", "/"), number) for name, number in rows if name)
+
+
+def find(config: DataConfig, root: Path | None) -> list[Source]:
+    """The training files; then the validation files, if they have a manifest of their own."""
+    if config.manifest is None:
+        assert root is not None
+        return [Source(_folder(root, f"data.root is {str(root)!r}, but {root.absolute()}", "Point it at"))]
+    train = _training_manifest(Path(config.manifest).expanduser())
+    renamed = (train.with_name(word.join(train.name.rsplit("train", 1))) for word in ("valid", "dev", "val"))
+    manifests = [train, *[path for path in renamed if path != train and path.is_file()][:1]]
+    sources = [Source(root or _stated_root(path), path, _labels_of(path, train, config)) for path in manifests]
+    if (sources[0].labels is None) != (sources[-1].labels is None):
+        lacking = next(source.manifest for source in sources if source.labels is None)
+        raise UsageError(f"{lacking} has no label file, though the other manifest has. Put one beside that one's.")
+    return sources
+
+
+def lines(path: Path) -> Iterator[tuple[int, str]]:
+    try:
+        with path.open("rb") as file:
+            is_wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        with path.open(encoding="utf-16" if is_wide else "utf-8-sig", errors="surrogateescape") as text:
+            for number, line in enumerate(text, 1):
+                if "\0" in line:
+                    raise UsageError(f"{path}:{number}: this is not text. Manifests and labels are, even label_*.pt.")
+                yield number, line.rstrip("\n\x1a")
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"Cannot read {path}: {getattr(error, 'strerror', 'it is cut short')}.") from None
+
+
+def _folder(path: Path, subject: str, fix: str) -> Path:
+    if not os.path.isdir(path):  # noqa: PTH112, which unlike Path's takes any text
+        raise UsageError(f"{subject} is not a folder on this machine. {fix} the folder of the audio; {_ELSEWHERE}.")
+    return path
+
+
+def _walk(root: Path) -> Iterator[str]:
+    """Through links. Beside LibriSpeech's training sets, its development and test sets are left out."""
+    visited = set()
+    for folder, subfolders, names in os.walk(root, followlinks=True):
+        if (real := Path(folder).resolve()) in visited:
+            subfolders.clear()
+            continue
+        visited.add(real)
+        left_out = LIBRISPEECH_TESTING if set(LIBRISPEECH_TRAINING) & set(subfolders) else ()
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith(".") and name not in left_out)
+        prefix = "".join(f"{part}/" for part in Path(folder).relative_to(root).parts)
+        yield from (prefix + name for name in sorted(names) if name.lower().endswith(_SUFFIXES) and name[0] != ".")
+
+
+def _training_manifest(given: Path) -> Path:
+    found = [given] if given.is_file() else sorted([*given.glob("*train*.tsv"), *given.glob("tsv/*train*.tsv")])
+    if len(found) != 1:
+        problem = f"holds {len(found)} files named like train.tsv" if given.is_dir() else "is not on this machine"
+        raise UsageError(f"data.manifest is {str(given)!r}, which {problem}. Name the training .tsv; {_ELSEWHERE}.")
+    return found[0]
+
+
+def _stated_root(manifest: Path) -> Path:
+    first = next(lines(manifest), (1, ""))[1].strip()
+    if not first or "\t" in first:
+        raise UsageError(f"{manifest}:1: the first line must be the audio's folder. Add it.")
+    beside = manifest.parent / first
+    root = beside if os.path.isdir(beside) and not os.path.isdir(first) else Path(first)  # noqa: PTH112
+    return _folder(root, f"{manifest}:1: {first}", "Set data.root to")
+
+
+def _labels_of(manifest: Path, train: Path, config: DataConfig) -> Path | None:
+    """fairseq's are SPLIT.km, and torchaudio's ../label/label_SPLIT.pt."""
+    if config.teacher is not None:
+        return None
+    given = None if config.labels is None else Path(config.labels).expanduser()
+    if given is not None and given.is_file() and manifest == train:
+        return given
+    split = manifest.stem.rpartition("_")[2]
+    names = [f"{manifest.stem}.km", f"label_{split}.pt"]
+    if given is not None and given.is_file():
+        given, names = given.parent, [split.join(given.name.rsplit("train", 1))] * ("train" in given.name) + names
+    folders = [manifest.parent, manifest.absolute().parent.parent / "label"] if given is None else [given]
+    found = next((folder / name for folder in folders for name in names if (folder / name).is_file()), None)
+    if found is None and given is not None:
+        raise UsageError(f"data.labels leads to {given}, which has no {' or '.join(names)} for {manifest}. Check it.")
+    return found
