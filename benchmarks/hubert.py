@@ -25,8 +25,13 @@ from isobatch.recipes.hubert.corpus.audio import samples_in
 from isobatch.recipes.hubert.data import span_mask
 from isobatch.recipes.hubert.network.stock import stock_model
 
-CASES = {"small": ("small", 100, 40), "base-100": ("base", 100, 6), "base-500": ("base", 500, 6)}
-"""The size, the clusters, and how many pairs of updates are timed."""
+CASES = {
+    "small": ({"size": "small"}, 100, 40),
+    "small-256": ({"size": "small", "final_width": 256}, 100, 40),
+    "base-100": ({"size": "base"}, 100, 5),
+    "base-500": ({"size": "base"}, 500, 5),
+}
+"""The model, the clusters, and how many pairs of updates are timed. The stock logits' cost goes by the final width."""
 FRAMES = 615
 """12.3 s, the mean in LibriSpeech's training sets."""
 ROWS = 7 if DEVICE == "cuda" else 3
@@ -71,6 +76,7 @@ def peak(model, optimizer, loss_of):
     """Of this model's tensors alone, with the gradients of earlier micro-batches and the optimizer's state in place."""
     own = [*model.parameters(), *(value for state in optimizer.state.values() for value in state.values())]
     memory = memory_of(torch.device(DEVICE), None)
+    memory.capacity = lambda: 2**62  # the stock model may need more than the half of the machine that a probe may take
     optimizer.zero_grad()
     gc.collect()
     others = memory.used() - sum(tensor.nbytes for tensor in own) if DEVICE == "cuda" else 0
@@ -98,8 +104,8 @@ class Stock(lightning.Callback):
 
 
 def compare(name, root, compiled):
-    size, clusters, pairs = CASES[name]
-    model = {"size": size, "layer_drop": 0, "compile": compiled}
+    model, clusters, pairs = CASES[name]
+    model = {**model, "layer_drop": 0, "compile": compiled}
     config = {"notional_batch": 10, "max_updates": 1000, "model": model, "data": {"root": root, "clusters": clusters}}
     module, data = build(config)
     batch, seconds = one_batch(data, module.config.model.embedding_width), ROWS * FRAMES / 50

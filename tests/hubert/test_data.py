@@ -1,6 +1,8 @@
 """Folders of audio, their labels, and the batches drawn from them."""
 
 import os
+import shutil
+import tarfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,11 +13,12 @@ import torch
 import torchaudio
 
 from isobatch import UsageError
-from isobatch.recipes.hubert import audio, labels
-from isobatch.recipes.hubert.audio import Clip
-from isobatch.recipes.hubert.cache import made_once
+from isobatch.recipes.hubert import build
 from isobatch.recipes.hubert.config import DataConfig
-from isobatch.recipes.hubert.corpus import Labelled, load_corpus
+from isobatch.recipes.hubert.corpus import audio, clustering, features, preparing
+from isobatch.recipes.hubert.corpus.cache import made_once
+from isobatch.recipes.hubert.corpus.download import download
+from isobatch.recipes.hubert.corpus.loading import load_corpus
 from isobatch.recipes.hubert.sampler import UpdateSampler
 
 
@@ -26,6 +29,16 @@ def chirp(rate, seconds=2.0):
 
 def corpus_of(root, **config):
     return load_corpus(DataConfig(root=str(root), clusters=8, **config))
+
+
+def names(clips):
+    return {clips.name(index) for index in range(len(clips.rows))}
+
+
+def write_files(folder, count, seconds):
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in range(count):
+        soundfile.write(folder / f"{number}.wav", chirp(8000, seconds + number / 20), 8000)
 
 
 @pytest.mark.parametrize(
@@ -40,17 +53,17 @@ def corpus_of(root, **config):
 def test_any_rate_and_channel_count_reads_as_16_khz_mono(tmp_path, rate, channels, name, subtype):
     gains = np.linspace(0.5, 1.5, channels) if channels > 1 else np.ones(1)
     soundfile.write(tmp_path / name, chirp(rate)[:, None] * gains, rate, subtype)
-    assert audio.clips_of(tmp_path, name, 1000) == [Clip(name, 0, 99)]
-    crop = audio.read(tmp_path, Clip(name, 37, 20))
+    assert audio.frames_in(audio.seconds_of(tmp_path / name)) == 99
+    crop = audio.read(tmp_path / name, 37, 20)
     np.testing.assert_allclose(crop, chirp(16000)[37 * 320 :][: 19 * 320 + 400], atol=2e-3)
-    np.testing.assert_allclose(crop, audio.read(tmp_path, Clip(name, 0, 99))[37 * 320 :][: len(crop)], atol=1e-6)
+    np.testing.assert_allclose(crop, audio.read(tmp_path / name, 0, 99)[37 * 320 :][: len(crop)], atol=1e-6)
 
 
 def test_features_are_torchaudios_recipes():
     samples = (chirp(16000) + np.random.default_rng(0).normal(0, 0.01, 32000)).astype(np.float32)
     with pytest.warns(UserWarning, match="mel filterbank"):
         mfcc = torchaudio.transforms.MFCC(n_mfcc=13, melkwargs={"n_fft": 400, "hop_length": 160, "center": False})
-    found = labels.features(samples)
+    found = features.mfcc(samples)
     assert found.shape == (99, 39)
     np.testing.assert_allclose(found[:, :13], mfcc(torch.from_numpy(samples)).T[::2], atol=1e-2)
 
@@ -65,30 +78,100 @@ def test_an_untidy_folder_is_read_and_what_is_skipped_is_named(tmp_path, caplog)
     (tmp_path / "broken.wav").write_text("not audio")
     (tmp_path / "._a.wav").write_text("a Mac's resource fork")
     (tmp_path / "gone.wav").symlink_to(tmp_path / "nowhere")
-    corpus = corpus_of(tmp_path, max_seconds=2)
-    train, validation = ({item.clip.file for item in part} for part in (corpus.train, corpus.validation))
+    (tmp_path / "empty.flac").touch()
+    soundfile.write(tmp_path / "cut.flac", np.random.default_rng(0).normal(0, 0.1, 30000), 16000)
+    os.truncate(tmp_path / "cut.flac", 20000)
+    corpus = corpus_of(tmp_path, max_seconds=2, seed=1)
+    train, validation = names(corpus.train), names(corpus.validation)
     assert (train | validation, train & validation) == (set(good), set())
-    assert {item.clip.frames for item in corpus.train} == {83}
-    assert "3 file(s): broken.wav, gone.wav, short.wav" in caplog.text
+    assert set(corpus.train.rows["frames"]) == {124, 125}
+    assert "5 file(s): broken.wav, cut.flac, empty.flac, gone.wav, short.wav" in caplog.text
 
 
-def test_labels_are_cached_until_the_audio_changes_and_the_split_follows_the_seed(tmp_path):
-    for number in range(20):
-        soundfile.write(tmp_path / f"{number}.wav", chirp(8000, 0.5 + number / 20), 8000)
-    first = corpus_of(tmp_path)
+def test_labels_are_cached_until_the_audio_changes_and_serve_a_copy_of_it(tmp_path):
+    write_files(here := tmp_path / "here", 20, 0.5)
+    first = corpus_of(here)
     made_at = (first.folder / "index.json").stat().st_mtime_ns
-    assert (corpus_of(tmp_path).folder / "index.json").stat().st_mtime_ns == made_at
-    elsewhere = corpus_of(tmp_path, cache=str(tmp_path / ".cache"))
-    assert (elsewhere.validation, elsewhere.labels.tolist()) == (first.validation, first.labels.tolist())
-    assert corpus_of(tmp_path, seed=1).validation != first.validation
-    soundfile.write(tmp_path / "0.wav", chirp(8000, 3), 8000)
-    assert corpus_of(tmp_path).folder != first.folder
+    copy = corpus_of(shutil.copytree(here, tmp_path / "there", copy_function=shutil.copy))
+    assert (copy.folder / "index.json").stat().st_mtime_ns == made_at and copy.train.roots[0] == tmp_path / "there"
+    assert corpus_of(here, cache=str(tmp_path / "cache")).fingerprint == first.fingerprint
+    assert names(corpus_of(here, seed=1).validation) != names(first.validation)
+    soundfile.write(here / "0.wav", chirp(8000, 0.5)[::-1], 8000)
+    assert corpus_of(here).fingerprint != first.fingerprint
 
 
-def test_of_two_makers_one_works_and_a_failure_leaves_nothing(tmp_path):
+def test_interrupted_preparation_goes_on_where_it_stopped_whatever_the_threads(tmp_path, monkeypatch):
+    def counted(samples):
+        calls.append(1)
+        if len(calls) in (9, 40):
+            raise KeyboardInterrupt
+        return mfcc(samples)
+
+    write_files(tmp_path / "audio", 24, 1)
+    monkeypatch.setattr(preparing, "_SHARD_FRAMES", 100)
+    monkeypatch.setattr(clustering, "_POOL", 500)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        undisturbed = corpus_of(tmp_path / "audio", cache=str(tmp_path / "one"))
+    finally:
+        torch.set_num_threads(threads)
+    calls, mfcc = [], features.mfcc
+    monkeypatch.setattr(features, "mfcc", counted)
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            corpus_of(tmp_path / "audio", cache=str(tmp_path / "two"))
+    resumed = corpus_of(tmp_path / "audio", cache=str(tmp_path / "two"))
+    assert resumed.fingerprint == undisturbed.fingerprint and 22 + 24 < len(calls) <= 22 + 24 + 4
+    assert isinstance(resumed.train.labels(0), np.memmap)
+    distances = np.linalg.norm(
+        mfcc(resumed.train.samples(3))[:, None] - np.load(resumed.folder / "centres.npy"), axis=2
+    )
+    assert resumed.train.labels(3).tolist() == distances.argmin(1).tolist()
+
+
+def test_clusters_fitted_in_pools_are_as_good_as_a_fit_to_everything(tmp_path, monkeypatch):
+    from sklearn.cluster import KMeans
+
+    rng = np.random.default_rng(0)
+    means = rng.normal(size=(10, 20)) * 2
+    shards = [means[rng.integers(10, size=60)] + rng.normal(size=(60, 20)) for _ in range(100)]
+    for number, rows in enumerate(shards):
+        np.save(tmp_path / f"{number}.npy", rows)
+    monkeypatch.setattr(clustering, "_POOL", 200)
+    rows, files = np.concatenate(shards), [tmp_path / f"{number}.npy" for number in range(100)]
+
+    def excess(centres):
+        return (
+            np.square(rows - centres[clustering.nearest(rows, centres)]).sum()
+            / KMeans(10, n_init=5, random_state=0).fit(rows).inertia_
+            - 1
+        )
+
+    assert excess(clustering.fit(files, 10, 0)) < 0.005 < excess(clustering.fit(files[:3], 10, 0))
+
+
+def test_librispeech_is_unpacked_by_torchaudio_and_its_test_sets_are_not_trained_on(tmp_path, monkeypatch):
+    monkeypatch.setenv("http_proxy", "http://127.0.0.1:9")  # so that nothing leaves this machine
+    monkeypatch.setenv("no_proxy", "")
+    monkeypatch.setattr("urllib.request._opener", None)
+    root, parts = tmp_path / "root", ["train-clean-100", "dev-clean"]
+    with pytest.raises(UsageError, match=r"Cannot fetch train-clean-100 .*put train-clean-100\.tar\.gz"):
+        download(root, parts)
+    for part in parts:
+        write_files(tmp_path / part, 3, 1)
+        with tarfile.open(root / ".download" / f"{part}.tar.gz", "w:gz") as archive:
+            archive.add(tmp_path / part, f"LibriSpeech/{part}/19/198")
+    for _ in range(2):
+        download(root, parts)
+    corpus = corpus_of(root)
+    assert names(corpus.train) | names(corpus.validation) == {f"train-clean-100/19/198/{n}.wav" for n in range(3)}
+    assert (root / "dev-clean" / "19").is_dir() and not list(root.rglob("*.tar.gz"))
+
+
+def test_of_two_makers_one_works_and_a_failure_shows_nothing(tmp_path):
     def failing(folder):
-        (folder / "half").touch()
-        raise OSError
+        raise OSError(28, "No space left on device")
 
     def make(folder):
         made.append(folder)
@@ -99,7 +182,7 @@ def test_of_two_makers_one_works_and_a_failure_leaves_nothing(tmp_path):
         return [path.name for path in made_once(tmp_path / "x", make, "x").iterdir()]
 
     made, together = [], threading.Barrier(4)
-    with pytest.raises(OSError):
+    with pytest.raises(UsageError, match="No space left"):
         made_once(tmp_path / "x", failing, "x")
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(ask, range(4))) == [["whole"]] * 4
@@ -118,14 +201,29 @@ def test_unusable_folders_say_what_to_do(tmp_path):
 
 @pytest.mark.parametrize("seconds", [1, 7.5, 96, 2800])
 def test_each_batch_holds_the_notional_batch_and_follows_from_its_number(seconds):
-    lengths = np.random.default_rng(0).integers(20, 780, 100).tolist()
-    clips = [Labelled(Clip(str(number), 0, frames), 1000 * number) for number, frames in enumerate(lengths)]
-    updates = int(8 * sum(lengths) / 50 / seconds) + 1
-    batches = list(UpdateSampler(clips, seconds, updates, seed=0))
-    assert {sum(example.source.clip.frames for example in batch) for batch in batches} == {seconds * 50}
-    for source in (example.source for batch in batches for example in batch):
-        assert 0 < source.clip.frames <= lengths[int(source.clip.file)] - source.clip.start
-        assert source.offset == 1000 * int(source.clip.file) + source.clip.start
-    assert len({example.source.clip.file for batch in batches for example in batch}) >= 98
-    assert UpdateSampler(clips, seconds, updates, seed=0).batch(updates - 1) == batches[-1]
-    assert UpdateSampler(clips, seconds, updates, seed=1).batch(0) != batches[0]
+    lengths = np.random.default_rng(0).integers(20, 1200, 100)
+    updates = int(8 * np.minimum(lengths, 780).sum() / 50 / seconds) + 1
+    batches = list(UpdateSampler(lengths, 780, seconds, updates, seed=0))
+    assert {sum(example.frames for example in batch) for batch in batches} == {seconds * 50}
+    examples = [example for batch in batches for example in batch]
+    assert all(0 < example.frames <= min(780, lengths[example.clip] - example.start) for example in examples)
+    assert len({example.clip for example in examples}) >= 98 and max(e.start + e.frames for e in examples) > 1000
+    assert UpdateSampler(lengths, 780, seconds, updates, seed=0).batch(updates - 1) == batches[-1]
+    assert UpdateSampler(lengths, 780, seconds, updates, seed=1).batch(0) != batches[0]
+
+
+def test_at_the_papers_scale_a_batch_is_a_seek_and_has_little_padding():
+    lengths = np.random.default_rng(0).triangular(100, 750, 860, 280_000).astype(int)
+    sampler = UpdateSampler(lengths, 780, 2800, 250_000, seed=0)
+    batches = [[example.frames for example in sampler[update]] for update in range(249_900, 250_000)]
+    assert sum(len(batch) * max(batch) for batch in batches) < 1.03 * 100 * 2800 * 50
+
+
+def test_a_batch_holds_the_labels_of_its_own_crops():
+    _, data = build({"notional_batch": 3, "max_updates": 5, "data": {"clusters": 50}})
+    centres = np.load(data.corpus.folder / "centres.npy")
+    for batch in data.train_dataloader():
+        frames = int(batch.frames[0])
+        found = clustering.nearest(features.mfcc(batch.waveforms[0, : audio.samples_in(frames)].numpy()), centres)
+        labels = batch.labels[0, :frames].numpy()
+        assert np.mean(found == labels) > 0.95 > np.mean(found[1:] == labels[:-1])  # differences reach past a crop

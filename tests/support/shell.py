@@ -81,9 +81,9 @@ class Shell:
         found = psutil.process_iter(["environ"])
         return [process for process in found if (process.info["environ"] or {}).get("TEST_MARK") == self._mark]
 
-    def run(self, *arguments, status=0, env=None, cwd=None):
+    def run(self, *arguments, status=0, env=None, cwd=None, timeout=360):
         command, env = [*self.command, *map(str, arguments)], self.env | (env or {})
-        done = subprocess.run(command, cwd=cwd or self.folder, env=env, capture_output=True, text=True, timeout=360)
+        done = subprocess.run(command, cwd=cwd or self.folder, env=env, capture_output=True, text=True, timeout=timeout)
         assert done.returncode == status, done.stdout + done.stderr
         return done
 

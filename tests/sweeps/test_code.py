@@ -27,7 +27,7 @@ def launched(tmp_path, monkeypatch):
 def test_it_covers_what_the_recipe_imports_of_the_users_own(launched):
     assert list(launched) == ["helpers", "project", "project.layers", "project.layers.attention", "project.recipe"]
     assert code.digests(sweep(recipe="project.absent:build")) is None
-    assert {"isobatch.recipes.hubert.model", "isobatch.keyed"} <= code.digests(sweep(recipe="hubert")).keys()
+    assert {"isobatch.recipes.hubert.network.encoder", "isobatch.keyed"} <= code.digests(sweep(recipe="hubert")).keys()
 
 
 def test_a_changed_or_missing_file_is_named_and_line_endings_are_no_change(launched):

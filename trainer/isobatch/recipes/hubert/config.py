@@ -66,6 +66,7 @@ class ModelConfig(_Section):
     width: Count | None = None
     layers: Count | None = None
     heads: Count | None = None
+    final_width: Count | None = None
     dropout: Rate = 0.1
     attention_dropout: Rate = 0.1
     layer_drop: Rate = 0.05

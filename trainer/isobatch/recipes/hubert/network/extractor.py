@@ -3,6 +3,7 @@
 Each row gets one spare frame, which takes the windows that reach into the next row, and is then dropped.
 """
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from isobatch.recipes.hubert.corpus.audio import HOP, WINDOW
+
+_CPU_ELEMENTS = 2**20
 
 
 def extract(extractor: Any, waveforms: Tensor, frames: Tensor) -> Tensor:
@@ -42,20 +45,19 @@ def _normalised(x: Tensor, norm: Any) -> Tensor:
 def _normalised_over_time(patches: Tensor, weight: Tensor, lengths: Tensor, norm: nn.GroupNorm) -> Tensor:
     """The first convolution and its GroupNorm, which is per row and channel, with the padding left out.
 
-    The convolution is linear, so its output is centred by centring the patches. Where they are narrower than the
-    output, its variance comes from their covariance, and the whole is one product.
+    The convolution is linear. So where patches are narrower than its output, the output's mean and variance come from
+    theirs, and the whole is one product.
     """
-    exact = torch.promote_types(patches.dtype, torch.float32)
-    real = (torch.arange(patches.size(1), device=patches.device) < lengths[:, None])[..., None]
-    centred = patches.to(exact) * real
-    centred = centred.sub_(centred.sum(1, keepdim=True) / lengths[:, None, None]).mul_(real)
-    if patches.size(-1) >= len(weight):
-        x = functional.linear(centred.to(patches.dtype), weight)
-        variance = x.to(exact).square().sum(1) / lengths[:, None]
-        return torch.addcmul(norm.bias, x, _scale(variance, norm))
-    wide = centred.double()  # speech's covariance is ill-conditioned
-    variance = ((weight.double() @ (wide.mT @ wide)) * weight).sum(-1) / lengths[:, None]
-    return torch.baddbmm(norm.bias, centred.to(patches.dtype), weight.T * _scale(variance, norm))
+    exact, counts = torch.promote_types(patches.dtype, torch.float32), lengths[:, None]
+    real = (torch.arange(patches.size(1), device=patches.device) < counts)[..., None].to(exact)
+    is_narrow = patches.size(-1) < len(weight)
+    x = (patches if is_narrow else functional.linear(patches, weight)).to(exact) * real
+    x = torch.addcmul(x, real, (x.sum(1) / counts)[:, None], value=-1)
+    if not is_narrow:
+        return torch.addcmul(norm.bias, x.to(weight.dtype), _scale((x * x).sum(1) / counts, norm))
+    wide = x.double()  # speech's covariance is ill-conditioned
+    variance = ((weight.double() @ (wide.mT @ wide)) * weight).sum(-1) / counts
+    return torch.baddbmm(norm.bias, x.to(weight.dtype), weight.T * _scale(variance, norm))
 
 
 def _scale(variance: Tensor, norm: nn.GroupNorm) -> Tensor:
@@ -68,27 +70,40 @@ class _GeluThenConv(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        (pairs, of_pairs), *third = _taps(functional.gelu(x), weight)
-        output = pairs @ of_pairs.T
-        for steps, of_steps in third:
-            output.addmm_(steps, of_steps.T)
+        output = x.new_empty(_count(x, weight), len(weight))
+        for outputs, inputs in _blocks(x, weight):
+            for index, (steps, of_steps) in enumerate(_taps(functional.gelu(x[inputs]), weight)):
+                output[outputs].addmm_(steps, of_steps.T, beta=index)
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         x, weight = ctx.saved_tensors
-        taps = _taps(buffer := functional.gelu(x), weight)
-        of_weight = torch.cat([gradient.T @ steps for steps, _ in taps], 1)
-        buffer[2 * len(gradient) :] = 0  # from here on, it holds the gradient
-        for index, (steps, of_steps) in enumerate(taps):
-            steps.addmm_(gradient, of_steps, beta=index)
-        return torch.ops.aten.gelu_backward.grad_input(buffer, x, grad_input=buffer), of_weight
+        of_x, of_weight = torch.empty_like(x), torch.zeros_like(weight)
+        of_x[2 * len(gradient) :] = 0
+        for outputs, inputs in reversed(_blocks(x, weight)):  # a third tap adds to the next block's first step
+            activated = _taps(functional.gelu(x[inputs]), weight)
+            for (steps, _), (_, target) in zip(activated, _taps(x[inputs], of_weight), strict=True):
+                target.addmm_(gradient[outputs].T, steps)
+            for index, (steps, of_steps) in enumerate(_taps(of_x[inputs], weight)):
+                steps.addmm_(gradient[outputs], of_steps, beta=index)
+        return torch.ops.aten.gelu_backward.grad_input(of_x, x, grad_input=of_x), of_weight
+
+
+def _count(x: Tensor, weight: Tensor) -> int:
+    return (len(x) - weight.size(1) // x.size(1)) // 2 + 1
+
+
+def _blocks(x: Tensor, weight: Tensor) -> list[tuple[slice, slice]]:
+    """Stretches of the output, and of the input under each. A CPU works on as much as stays in its cache."""
+    count, overlap = _count(x, weight), weight.size(1) // x.size(1) - 2
+    size = _CPU_ELEMENTS // x.size(1) if x.device.type == "cpu" else count
+    edges = [*range(0, count, size), count]
+    return [(slice(start, end), slice(2 * start, 2 * end + overlap)) for start, end in pairwise(edges)]
 
 
 def _taps(x: Tensor, weight: Tensor) -> list[tuple[Tensor, Tensor]]:
     """Views of the windows' first two steps and of their third, each with its part of the weight."""
-    channels = x.size(1)
-    width = weight.size(1) // channels
-    count = (len(x) - width) // 2 + 1
-    taps = [(x[: 2 * count].view(count, -1), weight[:, : 2 * channels]), (x[2::2][:count], weight[:, 2 * channels :])]
-    return taps[: width - 1]
+    count, both = _count(x, weight), 2 * x.size(1)
+    taps = [(x[: 2 * count].view(count, -1), weight[:, :both]), (x[2::2][:count], weight[:, both:])]
+    return taps[: weight.size(1) // x.size(1) - 1]

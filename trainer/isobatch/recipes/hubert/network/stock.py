@@ -44,7 +44,7 @@ def stock_model(model: ModelConfig, clusters: int) -> Any:
         skip_masked=False,
         skip_nomask=False,
         num_classes=clusters,
-        final_dim=size.final_width,
+        final_dim=model.final_width or size.final_width,
         feature_grad_mult=None if size.is_deep else 0.1,
     )
 
