@@ -234,3 +234,13 @@ def test_the_probe_finds_most_of_what_bisection_finds_and_trains_as_by_hand(limi
     by_hand, other = trained(max_micro_batch=trainer.batch_plan.max_micro_batch)
     assert gap(probed, by_hand) == 0
     assert trainer.callback_metrics["val_loss"] == other.callback_metrics["val_loss"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", ["small", "base"])
+def test_a_gpu_gives_the_cpus_gradient_with_dropout_on(size, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    module, data = recipe(notional_batch=8, model={"size": size, "layers": 2})
+    batch = ragged(data)
+    on_cpu = gradient(module, module.training_step(batch, 0))
+    assert relative(gradient(module.cuda(), module.training_step(batch, 0)).cpu(), on_cpu) < 1e-4

@@ -2,7 +2,7 @@
 
 import pytest
 
-from isosweep.protocol.agents import Outcome, Progress
+from isosweep.protocol.agents import Outcome, Progress, Report
 from support.service import request
 from support.shell import eventually
 
@@ -94,3 +94,19 @@ def test_an_agent_gets_a_trial_only_after_comparing_its_code(service):
     assert service.lease(code={source.key: None}).number == 0
     assert "the code has changed (m)" in service.submit(code={"m": "mended"}).notes[1]
     assert service.lease(code={source.key: None}) is None
+
+
+@pytest.mark.parametrize("second", ["fails too", "gets further"])
+def test_a_failing_program_gets_one_second_opinion_and_only_progress_benches_an_agent(service, second):
+    service.submit(recipe=None, program="train.py", run_cap=1)
+    held = service.lease("a")
+    assert service.lease("b") is None and service.lease("c") is None
+    service.agent.report(held.token, Report(step=0, value=1, updates=1))
+    assert service.fail(held, "unproven").state == "queued" and service.lease("a") is None
+    held = service.lease("b")
+    if second == "fails too":
+        assert service.fail(held, "unproven").state == "failed"
+    else:
+        service.agent.report(held.token, Report(step=1, value=1, updates=2))
+    benched = [agent.name for agent in service.operator.agents() if agent.state == "benched"]
+    assert benched == ["a"] * (second == "gets further")

@@ -152,3 +152,9 @@ def test_limits(read):
     for text in (laughs, "a: &a [*a]", "a: " + "[" * 5000 + "]" * 5000, "#" * (2**20 + 1)):
         with pytest.raises(InputError, match="at most"):
             read(text)
+
+
+def test_a_path_that_only_agents_know_still_counts_as_given():
+    assert load(HUBERT, ["data.teacher=${envvar:TEACHER}", "data.teacher_layer=2"]).warnings == []
+    with pytest.raises(InputError, match=r"needs data\.teacher"):
+        load(HUBERT, ["data.teacher_layer=2"])

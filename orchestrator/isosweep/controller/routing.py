@@ -13,7 +13,7 @@ BENCH_SECONDS = 600
 class Routing:
     def __init__(self) -> None:
         self._benched: dict[str, tuple[float, str]] = {}
-        self._failed_on: dict[int, dict[str, str]] = {}
+        self._failed_on: dict[int, dict[str, StoredTrial]] = {}
         self._stranded_since: dict[int, float] = {}
 
     def bench(self, agent_id: str, reason: str) -> None:
@@ -24,16 +24,18 @@ class Routing:
         return reason if time.monotonic() < until else None
 
     def doubt(self, trial: StoredTrial, agent: AgentInfo) -> None:
-        """The trial failed there at its start, before any trial had shown that the sweep can train at all."""
-        self._failed_on.setdefault(trial.number, {})[agent.id] = trial.reason
+        """The trial failed there, and nothing shows yet whether it or the agent is at fault."""
+        self._failed_on.setdefault(trial.number, {})[agent.id] = trial
 
     def is_doubted(self, number: int) -> bool:
         return number in self._failed_on
 
     def bench_doubted(self, trial: StoredTrial) -> None:
-        """The trial has run elsewhere, so the agents on which it failed were at fault."""
-        for agent_id, reason in self._failed_on.pop(trial.number, {}).items():
-            self.bench(agent_id, reason)
+        """If the trial has got further elsewhere, the agents on which it failed were at fault."""
+        failures = self._failed_on.get(trial.number, {})
+        if trial.state == "complete" or all(len(trial.curve) > len(then.curve) for then in failures.values()):
+            for agent_id, then in self._failed_on.pop(trial.number, {}).items():
+                self.bench(agent_id, then.reason)
 
     def drop_doubts(self) -> bool:
         """Returns whether there were any."""

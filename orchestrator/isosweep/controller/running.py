@@ -109,8 +109,7 @@ class RunningSweep:
         if trial.checkpoints != before.checkpoints or trial.has_ended:
             self._tidy(trial)
         if self.spec.recipe is None:
-            if trial.curve or trial.state == "complete":
-                self.routing.bench_doubted(trial)
+            self.routing.bench_doubted(trial)
         elif self.tally.control is not None and self.routing.drop_doubts():
             self._services.work.notify()
         self.journal.add()
@@ -146,7 +145,7 @@ class RunningSweep:
             self.end_queued(trial, "failed")
 
     def judged(self, outcome: Outcome, number: int, agent: AgentInfo | None, live: Sequence[AgentInfo]) -> Outcome:
-        """A program that fails at its start gets a second opinion, if there is another agent to give one.
+        """A program whose failure may be the machine's gets a second opinion, if there is another agent to give one.
 
         An agent cannot test itself as it does for a recipe, since running a trial again may overwrite its files.
         """

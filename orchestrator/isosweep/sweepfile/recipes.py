@@ -19,9 +19,10 @@ def check_built_in(sweep: Sweep) -> list[tuple[str, str]]:
     known = [name for name in _names(model) if name != "max_updates"]
     if unknown := [name for name in sweep.parameters if name not in known]:
         return [(name, f"the {sweep.recipe} recipe has no such parameter. {suggest(name, known)}") for name in unknown]
-    first = {name: value for name, value in sweep.sample(0).items() if "${envvar:" not in str(value)}
+    first = sweep.sample(0)
+    unknowable = {name for name, value in first.items() if "${envvar:" in str(value)}
     problems: dict[str, str] = {}
-    for name in first:
+    for name in first.keys() - unknowable:
         parameter = sweep.parameters[name]
         for value in parameter.choices or parameter.extremes:
             try:
@@ -29,7 +30,7 @@ def check_built_in(sweep: Sweep) -> list[tuple[str, str]]:
             except ValidationError as error:
                 for location, message in map(explain, error.errors()):
                     problems.setdefault(".".join(map(str, location)), message)
-    return list(problems.items())
+    return sorted((name, message) for name, message in problems.items() if name not in unknowable)
 
 
 def _names(model: type[BaseModel], prefix: str = "") -> Iterator[str]:

@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from isobatch.recipes.hubert.network import dropout
 
-_ELEMENTS = {"cpu": 2**18}
-"""The scores that are worked on at once: on a CPU what stays in its cache, and elsewhere enough to fill a GPU."""
+_PER_THREAD, _PER_GPU = 400_000, 2**25
+"""The scores that are worked on at once: what stays in a core's cache, or enough to fill a GPU."""
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keys: Tensor | None, site: int, p: float) -> Tensor:
@@ -58,7 +58,8 @@ class _Attention(torch.autograd.Function):
 
 def _weights(q: Tensor, k: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
     count, frames, width = q.shape
-    step = max(1, _ELEMENTS.get(q.device.type, 2**25) // frames**2)
+    workers, elements = (torch.get_num_threads(), _PER_THREAD) if q.device.type == "cpu" else (1, _PER_GPU)
+    step = workers * max(1, elements // frames**2)
     for part in (slice(start, start + step) for start in range(0, count, step)):
         added = q.new_zeros(()) if bias is None else bias[part]
         scores = torch.baddbmm(added, q[part], k[part].mT, beta=int(bias is not None), alpha=width**-0.5)
