@@ -23,7 +23,8 @@ def assert_whole(shell, wandb, name, metric):
     return runs
 
 
-@pytest.mark.parametrize("fault", ["down", *(pytest.param(f, marks=pytest.mark.slow) for f in ("hang", 429, 401))])
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["down", "hang", 429, 401])
 def test_an_outage_in_the_middle_of_a_sweep_fails_no_trial_and_sync_mends_it(shell, wandb_server, fault):
     shell.env |= wandb_server.env
     for rate in (3, 1):

@@ -227,3 +227,11 @@ def test_a_batch_holds_the_labels_of_its_own_crops():
         found = clustering.nearest(features.mfcc(batch.waveforms[0, : audio.samples_in(frames)].numpy()), centres)
         labels = batch.labels[0, :frames].numpy()
         assert np.mean(found == labels) > 0.95 > np.mean(found[1:] == labels[:-1])  # differences reach past a crop
+
+
+def test_loader_workers_give_the_same_batches():
+    def batches(workers):
+        _, data = build({"notional_batch": 20, "max_updates": 3, "data": {"clusters": 50, "workers": workers}})
+        return [list(batch) for batch in data.train_dataloader()]
+
+    torch.testing.assert_close(batches(2), batches(0), rtol=0, atol=0)

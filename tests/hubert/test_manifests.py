@@ -1,5 +1,7 @@
 """Manifests and labels as fairseq and torchaudio write them, and checkpoints as teachers."""
 
+import re
+
 import numpy as np
 import pytest
 import soundfile
@@ -63,6 +65,7 @@ def test_they_are_read_as_they_are(written, layout, rate):
         (lambda text: text.replace("\n", "\r\n"), "utf-8-sig"),
         (lambda text: text.replace("\n", " \n") + "\n\n", "utf-16"),
         (str.rstrip, "utf-8"),
+        (lambda text: re.sub(r"(?m)^(.*)\t", r'"\1";', text), "utf-8"),
     ],
 )
 def test_however_they_were_saved(written, change, encoding):

@@ -111,7 +111,9 @@ def test_a_step_reads_nothing_back_from_the_device():
     assert module.model.logit_generator.label_embeddings.grad.is_meta
 
 
-@pytest.mark.parametrize("precision", ["64-true", "bf16-mixed", "bf16-true", "16-mixed"])
+@pytest.mark.parametrize(
+    "precision", ["64-true", "bf16-mixed", "bf16-true", pytest.param("16-mixed", marks=pytest.mark.slow)]
+)
 def test_each_precision_trains_alike(precision):
     def loss(precision):
         trainer = ours(max_steps=3, max_micro_batch=4, precision=precision, limit_val_batches=0)

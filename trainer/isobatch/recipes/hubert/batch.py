@@ -9,7 +9,7 @@ from isobatch.recipes.hubert.corpus.audio import samples_in
 
 
 class SpeechBatch(NamedTuple):
-    """Rows padded with zeros. One example has the same fields without the first dimension."""
+    """Rows padded with zeros."""
 
     waveforms: Tensor
     frames: Tensor

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +28,7 @@ class Source:
         """Each name, relative to the root, with its line in the manifest. Every machine finds the same order."""
         if self.manifest is None:
             return ((name, 0) for name in _walk(self.root))
-        rows = ((line.partition("\t")[0].strip(), number) for number, line in lines(self.manifest) if number > 1)
+        rows = ((_first_cell(line), number) for number, line in lines(self.manifest) if number > 1)
         return ((name.replace("\\", "/"), number) for name, number in rows if name)
 
 
@@ -59,6 +60,16 @@ def lines(path: Path) -> Iterator[tuple[int, str]]:
         raise UsageError(f"Cannot read {path}: {getattr(error, 'strerror', 'it is cut short')}.") from None
 
 
+def _first_cell(row: str) -> str:
+    """The length after it is not needed. A spreadsheet may have put a comma or semicolon before that."""
+    return _unquoted(row.partition("\t")[0] if "\t" in row else re.sub(r'[,; ]+"?\d+"?\s*$', "", row))
+
+
+def _unquoted(cell: str) -> str:
+    cell = cell.strip()
+    return cell[1:-1].replace('""', '"') if len(cell) > 1 and cell[0] == cell[-1] == '"' else cell
+
+
 def _folder(path: Path, subject: str, fix: str) -> Path:
     if not os.path.isdir(path):  # noqa: PTH112, which unlike Path's takes any text
         raise UsageError(f"{subject} is not a folder on this machine. {fix} the folder of the audio; {_ELSEWHERE}.")
@@ -88,8 +99,8 @@ def _training_manifest(given: Path) -> Path:
 
 
 def _stated_root(manifest: Path) -> Path:
-    first = next(lines(manifest), (1, ""))[1].strip()
-    if not first or "\t" in first:
+    line = next(lines(manifest), (1, ""))[1]
+    if not (first := _unquoted(line.rstrip(",; \t"))) or "\t" in first:
         raise UsageError(f"{manifest}:1: the first line must be the audio's folder. Add it.")
     beside = manifest.parent / first
     root = beside if os.path.isdir(beside) and not os.path.isdir(first) else Path(first)  # noqa: PTH112
