@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+import torchaudio
 
 from support.paths import HUBERT, REPOSITORY, public_data
 
@@ -25,8 +26,8 @@ def test_both_iterations_on_real_speech(shell):
         assert "device-hours left" in output and "Labelling" not in output
         metrics = shell.json("best", "--checkpoint", f"{name}.ckpt")["metrics"]
         assert metrics["val_loss"] < metrics["val_baseline_loss"] and 0.05 < metrics["val_codebook_use"] <= 1
-    assert "2 layers" in shell.run("export", "second.ckpt", "encoder.pt").stdout
-    assert "encoder.transformer.layer_norm.weight" in torch.load(shell.folder / "encoder.pt")
+    call = shell.run("export", "second.ckpt", "encoder.pt").stdout.splitlines()[-1]
+    eval(call, {"torchaudio": torchaudio}).load_state_dict(torch.load(shell.folder / "encoder.pt"))
     assert "already exists" in shell.run("export", "second.ckpt", "encoder.pt", status=2).stderr
 
 

@@ -123,6 +123,22 @@ def test_labels_that_do_not_match_are_refused_with_their_line(written, tmp_path,
         load(manifest)
 
 
+def test_a_missing_first_line_mixed_iterations_and_unused_labels_are_pointed_out(written, tmp_path, caplog):
+    manifest, lists = written(), tmp_path / "lists"
+    (lists / "valid.km").write_text(" ".join(map(str, ids(12000, 50))))
+    with pytest.raises(UsageError, match=r"valid\.km:1: 37 labels at 100 Hz"):
+        load(manifest)
+    for split in SAMPLES:
+        (lists / f"{split}.km").rename(lists / f"{split}_0_1.km")
+    load(manifest, clusters=4)
+    assert "train_0_1.km is not used" in caplog.text
+    with pytest.raises(UsageError, match=r"looked for at .*lists/16000\.flac"):
+        load(manifest, root=str(lists))
+    (lists / "train.tsv").write_text((lists / "train.tsv").read_text().partition("\n")[2])
+    with pytest.raises(UsageError, match=r"train\.tsv:1: the first line must be"):
+        load(manifest, root=str(tmp_path / "é audio"))
+
+
 def test_the_exported_encoder_loads_in_torchaudio_and_gives_our_features(tmp_path):
     module, data = build({"notional_batch": 1, "max_updates": 1, "model": {"size": "base"}, "data": {"clusters": 50}})
     checkpoint = {"state_dict": module.state_dict()}

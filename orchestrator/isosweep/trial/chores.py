@@ -36,7 +36,7 @@ def prepare(job: Job, channel: Channel) -> None:
 
 def export(paths: tuple[Path, Path], channel: Channel) -> None:
     model = weights.export(*paths)
-    channel.send(Finding({}, f"Wrote {paths[1]}. It is a state dict for {model}."))
+    channel.send(Finding({}, f"Wrote {paths[1]}. It is a state dict for:\n  {model}"))
 
 
 def _data_settings(sweep: Sweep) -> list[Params]:

@@ -17,26 +17,27 @@ _REMAKE = "Make the labels again from this manifest."
 
 
 class LabelFile:
-    def __init__(self, source: Source, clusters: int | None) -> None:
+    def __init__(self, source: Source, clusters: int | None, per_frame: int = 0) -> None:
+        """`per_frame` is 2 for 100 Hz and 1 for 50 Hz. With 0, the first lines decide."""
         assert source.labels is not None
         self._source, self._clusters, self._lines = source, clusters, lines(source.labels)
-        self._count, self._per_frame = 0, 0
+        self._count, self.per_frame = 0, per_frame
 
     def take(self, rows: Sequence[tuple[str, int]], seconds: Sequence[float]) -> list[NDArray[np.int16]]:
         """For the manifest's next rows, one label per frame. A skipped file has 0 seconds, and is not checked."""
         first, found = self._count + 1, [self._next(row) for row in rows]
-        if not self._per_frame and (
+        if not self.per_frame and (
             rates := [len(ids) / time for ids, time in zip(found, seconds, strict=True) if time]
         ):
-            self._per_frame = 2 if statistics.median(rates) > 1.5 * FRAME_RATE else 1
-        rate = FRAME_RATE * self._per_frame
+            self.per_frame = 2 if statistics.median(rates) > 1.5 * FRAME_RATE else 1
+        rate = FRAME_RATE * self.per_frame
         for number, (ids, time, (name, line)) in enumerate(zip(found, seconds, rows, strict=True), first):
             if time and (abs(len(ids) / rate - time) > _TOLERANCE_SECONDS or not len(ids)):
                 raise UsageError(
                     f"{self._source.labels}:{number}: {len(ids)} labels at {rate} Hz cover {len(ids) / rate:.2f} s, "
                     f"but {name} ({self._source.manifest}:{line}) lasts {time:.2f} s. {_REMAKE}"
                 )
-        return [ids[:: self._per_frame or 1] for ids in found]
+        return [ids[:: self.per_frame or 1] for ids in found]
 
     def close(self) -> None:
         for number, line in self._lines:

@@ -49,14 +49,16 @@ def list_clips(sources: list[Source], count: int, config: DataConfig, folder: Pa
 
 
 def _measured(sources: list[Source], config: DataConfig) -> Iterator[tuple[int, str, float, Any]]:
+    per_frame = 0  # validation labels at another rate than training's are of another iteration
     for side, source in enumerate(sources):
-        labels, files = None if source.labels is None else LabelFile(source, config.clusters), source.files()
-        batches = iter(partial(_next_rows, files), [])
+        labels = None if source.labels is None else LabelFile(source, config.clusters, per_frame)
+        batches = iter(partial(_next_rows, source.files()), [])
         for rows, seconds in in_parallel(partial(_durations, source.root, config.min_seconds), batches):
             found = [None] * len(rows) if labels is None else labels.take(rows, seconds)
             yield from ((side, row[0], time, ids) for row, time, ids in zip(rows, seconds, found, strict=True))
         if labels is not None:
             labels.close()
+            per_frame = labels.per_frame
 
 
 def _next_rows(files: Iterator[tuple[str, int]]) -> Rows:
@@ -78,11 +80,15 @@ def _split(clips: NDArray[Any], config: DataConfig, source: Source) -> NDArray[A
     """Whole files go to one side or the other. A corpus of one long file is split by clip."""
     files, groups = np.unique(clips["name"], return_inverse=True)
     groups, count = (groups, len(files)) if len(files) > 1 else (np.arange(len(clips)), len(clips))
+    if not count and source.manifest is not None:
+        raise UsageError(
+            f"No file of {source.manifest} is readable audio of {config.min_seconds:g} s or more. The first was looked "
+            f"for at {source.root / next(source.files())[0]}. Check data.root: null uses the manifest's first line."
+        )
     if count < 2:
         raise UsageError(
-            f"{source.manifest or source.root} gives {count} readable clip(s) of {config.min_seconds:g} s or more"
-            f"{f' in {source.root}' if source.manifest else ''}, but training and validation need one each. "
-            "Add audio, or check data.root and data.min_seconds."
+            f"{source.manifest or source.root} gives {count} readable clip(s) of {config.min_seconds:g} s or more, "
+            "but training and validation need one each. Add audio, or lower data.min_seconds."
         )
     held_out = min(max(1, round(count * config.validation_fraction)), count - 1)
     clips["side"] = np.isin(groups, np.random.default_rng(config.seed).permutation(count)[:held_out])

@@ -46,7 +46,7 @@ def load_corpus(config: DataConfig) -> tables.Corpus:
         with (folder / tables.SKIPPED).open("rb") as file:
             listed = ", ".join(os.fsdecode(line.rstrip(b"\n")) for line in islice(file, 5))
         listed += f" and more, listed in {folder / tables.SKIPPED}" if corpus.skipped > 5 else ""
-        why = f"unreadable, empty or under {config.min_seconds:g} s"
+        why = f"missing, unreadable, empty or under {config.min_seconds:g} s"
         log.warning("Skipped audio that is %s, in %d file(s): %s", why, corpus.skipped, listed)
     return corpus
 

@@ -1,6 +1,7 @@
 """Where a corpus's files are listed: in a folder, or in fairseq's or torchaudio's manifests."""
 
 import codecs
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -9,6 +10,8 @@ from pathlib import Path
 
 from isobatch.errors import UsageError
 from isobatch.recipes.hubert.config import DataConfig
+
+log = logging.getLogger("isobatch")
 
 LIBRISPEECH_TRAINING = ("train-clean-100", "train-clean-360", "train-other-500")
 LIBRISPEECH_TESTING = ("dev-clean", "dev-other", "test-clean", "test-other")
@@ -40,7 +43,7 @@ def find(config: DataConfig, root: Path | None) -> list[Source]:
     train = _training_manifest(Path(config.manifest).expanduser())
     renamed = (train.with_name(word.join(train.name.rsplit("train", 1))) for word in ("valid", "dev", "val"))
     manifests = [train, *[path for path in renamed if path != train and path.is_file()][:1]]
-    sources = [Source(root or _stated_root(path), path, _labels_of(path, train, config)) for path in manifests]
+    sources = [Source(_root_of(path, root), path, _labels_of(path, train, config)) for path in manifests]
     if (sources[0].labels is None) != (sources[-1].labels is None):
         lacking = next(source.manifest for source in sources if source.labels is None)
         raise UsageError(f"{lacking} has no label file, though the other manifest has. Put one beside that one's.")
@@ -98,10 +101,13 @@ def _training_manifest(given: Path) -> Path:
     return found[0]
 
 
-def _stated_root(manifest: Path) -> Path:
+def _root_of(manifest: Path, given: Path | None) -> Path:
     line = next(lines(manifest), (1, ""))[1]
-    if not (first := _unquoted(line.rstrip(",; \t"))) or "\t" in first:
+    first = _unquoted(line.rstrip(",; \t"))
+    if "\t" in first or _first_cell(first).lower().endswith(_SUFFIXES) or not (first or given):
         raise UsageError(f"{manifest}:1: the first line must be the audio's folder. Add it.")
+    if given is not None:
+        return given
     beside = manifest.parent / first
     root = beside if os.path.isdir(beside) and not os.path.isdir(first) else Path(first)  # noqa: PTH112
     return _folder(root, f"{manifest}:1: {first}", "Set data.root to")
@@ -122,4 +128,7 @@ def _labels_of(manifest: Path, train: Path, config: DataConfig) -> Path | None:
     found = next((folder / name for folder in folders for name in names if (folder / name).is_file()), None)
     if found is None and given is not None:
         raise UsageError(f"data.labels leads to {given}, which has no {' or '.join(names)} for {manifest}. Check it.")
+    unused = [] if found else sorted(manifest.parent.glob(f"{manifest.stem}*.km"))
+    if unused:
+        log.warning("Warning: labels are made from MFCCs, and %s is not used. For that, set data.labels.", unused[0])
     return found

@@ -11,24 +11,33 @@ from isobatch.recipes.hubert.config import SIZES, MaskConfig, ModelConfig
 _SMALL_EXTRACTOR = [(32, 80, 40), (32, 3, 2), (32, 2, 2), (32, 2, 2)]
 
 
+def encoder_arguments(model: ModelConfig) -> dict[str, Any]:
+    """For torchaudio's `wav2vec2_model`."""
+    size, width, is_small = SIZES[model.size], model.embedding_width, model.size == "small"
+    return {
+        "extractor_mode": "layer_norm" if size.is_deep else "group_norm",
+        "extractor_conv_layer_config": _SMALL_EXTRACTOR if is_small else None,
+        "extractor_conv_bias": False,
+        "encoder_embed_dim": width,
+        "encoder_projection_dropout": model.dropout,
+        "encoder_pos_conv_kernel": 16 if is_small else 128,
+        "encoder_pos_conv_groups": size.position_groups,
+        "encoder_num_layers": model.layers or size.layers,
+        "encoder_num_heads": model.heads or size.heads,
+        "encoder_attention_dropout": model.attention_dropout,
+        "encoder_ff_interm_features": 4 * width,
+        "encoder_ff_interm_dropout": 0.0,
+        "encoder_dropout": model.dropout,
+        "encoder_layer_norm_first": size.is_deep,
+        "encoder_layer_drop": model.layer_drop,
+    }
+
+
 def stock_model(model: ModelConfig, clusters: int) -> Any:
-    size, width, is_small, mask = SIZES[model.size], model.embedding_width, model.size == "small", MaskConfig()
+    """Its own masking is never used, and has the paper's settings."""
+    size, mask = SIZES[model.size], MaskConfig()
     return hubert_pretrain_model(
-        extractor_mode="layer_norm" if size.is_deep else "group_norm",
-        extractor_conv_layer_config=_SMALL_EXTRACTOR if is_small else None,
-        extractor_conv_bias=False,
-        encoder_embed_dim=width,
-        encoder_projection_dropout=model.dropout,
-        encoder_pos_conv_kernel=16 if is_small else 128,
-        encoder_pos_conv_groups=size.position_groups,
-        encoder_num_layers=model.layers or size.layers,
-        encoder_num_heads=model.heads or size.heads,
-        encoder_attention_dropout=model.attention_dropout,
-        encoder_ff_interm_features=4 * width,
-        encoder_ff_interm_dropout=0.0,
-        encoder_dropout=model.dropout,
-        encoder_layer_norm_first=size.is_deep,
-        encoder_layer_drop=model.layer_drop,
+        **encoder_arguments(model),
         mask_prob=mask.prob,
         mask_selection="static",
         mask_other=0.0,

@@ -9,7 +9,7 @@ import torch
 
 from isobatch.errors import UsageError
 from isobatch.recipes.hubert.config import SIZES, ModelConfig
-from isobatch.recipes.hubert.network.stock import stock_model
+from isobatch.recipes.hubert.network.stock import encoder_arguments, stock_model
 
 SECTION = "hubert"
 """Of our checkpoints, which holds the model's parameters."""
@@ -42,7 +42,7 @@ def load_encoder(path: Path) -> tuple[Any, ModelConfig]:
 
 
 def export(checkpoint: Path, target: Path) -> str:
-    """Returns how to load it."""
+    """Returns the call that makes a model to load it into."""
     if target.exists():
         raise UsageError(f"{target} already exists, and was left as it is. Give the name of a new file.")
     (encoder, config), draft = load_encoder(checkpoint), target.with_name(f"{target.name}.part")
@@ -56,7 +56,8 @@ def export(checkpoint: Path, target: Path) -> str:
     size = SIZES[config.size]
     own = (config.embedding_width, config.layers or size.layers, config.heads or size.heads)
     if config.size == "small" or own != (size.width, size.layers, size.heads):
-        return f"torchaudio.models.wav2vec2_model(...) of {own[1]} layers, {own[2]} heads and width {own[0]}"
+        arguments = ", ".join(f"{name}={value!r}" for name, value in encoder_arguments(config).items())
+        return f"torchaudio.models.wav2vec2_model({arguments}, aux_num_out=None)"
     return f"torchaudio.models.hubert_{config.size}()"
 
 
