@@ -63,7 +63,7 @@ class Hubert(LightningModule):
         return logits(self.model, x), moved(batch.labels.flatten()[wanted], self.device), penalty
 
     def training_step(self, batch: SpeechBatch, batch_idx: int) -> Tensor:
-        weight, count = self.config.loss, self.count_targets(batch)
+        weight, count = self.config.loss, int(batch.masked.sum())
         scores, labels, penalty = self.predict(batch, weight.unmasked_weight > 0)
         losses = cross_entropy(scores, labels, reduction="none")
         total = losses[:count].sum() + weight.unmasked_weight * losses[count:].sum()
