@@ -104,7 +104,6 @@ def test_a_broken_agent_is_benched_and_a_small_one_passes_on_what_it_cannot_fit(
     launch.wait_for("will run again: One example")
     big.process.send_signal(signal.SIGCONT)
     launch.wait(), small.wait(), big.wait()
-    assert [(trial["state"], trial["agent"]) for trial in shell.json("trials")][::2] == [
-        ("complete", "first"),
-        ("complete", "big"),
-    ]
+    trials = shell.json("trials")
+    assert [trial["state"] for trial in trials] == ["complete"] * 3 and trials[2]["agent"] == "big"
+    assert "first" in {trial["agent"] for trial in trials[:2]}  # the broken agent may have asked sooner
