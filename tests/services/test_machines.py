@@ -27,7 +27,7 @@ def test_a_hubert_trial_killed_halfway_ends_the_same_on_another_machine(shell, n
     eventually(lambda: list(shell.home.glob("checkpoints/*/*update20.ckpt")), 240)
     first.process.kill()
     before = shell.json("trials")[0]
-    shell.start(*words, "--memory-limit=24MiB", "--exit-when-done", env=env, prefix=machines[1]).wait()
+    shell.start(*words, "--memory-limit=16MiB", "--exit-when-done", env=env, prefix=machines[1]).wait()
     launch.wait()
     (trial,), undisturbed = shell.json("trials"), shell.json("train", *arguments)
     resumed_from = int(re.search(r"attempt 2 resumed from update (\d+)", shell.run("logs", 0).stdout)[1])
