@@ -5,6 +5,9 @@ from statistics import fmean
 
 from isosweep.sweepfile.schema import Params, Sweep
 
+_SETTLED_UPDATES = 50
+"""Before this many, or a quarter of its length, a trial's time is mostly its start."""
+
 Unended = tuple[Params, int, float]
 """A trial's parameters, updates and device-seconds so far."""
 
@@ -25,6 +28,7 @@ def hours_left(sweep: Sweep, unended: Sequence[Unended], typical: float | None, 
 
 def _total(sweep: Sweep, params: Params, updates: int, seconds: float) -> float | None:
     """At its pace so far. Only a recipe's length is known."""
-    if sweep.recipe is None or not updates or not seconds:
+    if sweep.recipe is None or not seconds:
         return None
-    return seconds * sweep.training.max_updates(params.get("notional_batch")) / updates
+    length = sweep.training.max_updates(params.get("notional_batch"))
+    return seconds * length / updates if updates >= min(_SETTLED_UPDATES, length / 4) else None
