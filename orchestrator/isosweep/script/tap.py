@@ -92,7 +92,9 @@ def _opened(run: Any, tags: list[str]) -> None:
 
 def _login(wandb: Any, theirs: Callable[..., Any], run_id: str) -> Callable[..., Any]:
     def login(*args: Any, **kwargs: Any) -> Any:
-        """Whether the key is good shows when the run opens, and stops nothing."""
+        """Whether the key is good shows when the run opens. Even unverified, a login waits to ask whose it is."""
+        if not (any(args[:1]) or kwargs.get("key") or kwargs.get("host")):
+            return os.environ.get("WANDB_MODE") not in ("offline", "disabled")  # `init` finds the agent's own key
         try:
             return theirs(*args, **{**kwargs, "verify": False})
         except wandb.Error:

@@ -32,7 +32,7 @@ def prepare(job: Job, scratch: Path, folder: Folder) -> tuple[list[str], dict[st
     )
     login.forget_other_runs()
     defaults = {"OMP_NUM_THREADS": str(max(1, job.resources.threads // job.resources.ranks)), "PYTHONUNBUFFERED": "1"}
-    defaults["WANDB_QUIET"] = "true"  # or the client asks who is logged in, and waits 5 s for a server that is down
+    defaults["WANDB_QUIET"] = "true"  # or `init` asks who is logged in, and waits for a server that is down
     boot = Path(isosweep.script.__file__).with_name("boot")
     ours = {
         "PYTHONPATH": os.pathsep.join(filter(None, (str(boot), os.environ.get("PYTHONPATH")))),
