@@ -16,6 +16,10 @@ from isosweep.errors import InputError
 
 Role = Literal["operator", "agent"]
 
+TOKENS = ("SWEEP_TOKEN", "SWEEP_AGENT_TOKEN", "SWEEP_OPERATOR_TOKEN")
+SECRETS = (*TOKENS, "SWEEP_DB")
+"""Variables that neither trials nor a cluster inherit."""
+
 
 def is_loopback(host: str) -> bool:
     try:
@@ -41,6 +45,9 @@ class Home(BaseSettings):
     home: Path = Field(default_factory=lambda: platformdirs.user_state_path("isosweep"))
     url: str | None = None
     token: str | None = None
+    agent_token: str | None = Field(default=None, min_length=16)
+    operator_token: str | None = Field(default=None, min_length=16)
+    """These two are for a controller to accept, instead of those that it would generate."""
     db: str | None = None
     ca: Path | None = None
     lease_seconds: float = Field(default=30, gt=0)
@@ -56,6 +63,8 @@ class Home(BaseSettings):
             raise InputError(f"SWEEP_{str(problem['loc'][0]).upper()}: {problem['msg']}.") from None
         except OSError as error:
             raise InputError(f"Cannot use {error.filename}: {error.strerror}. Set SWEEP_HOME to a folder.") from None
+        if settings.agent_token is not None and settings.agent_token == settings.operator_token:
+            raise InputError("SWEEP_AGENT_TOKEN and SWEEP_OPERATOR_TOKEN are the same. Generate one for each.")
         return settings
 
     @property
@@ -68,6 +77,8 @@ class Home(BaseSettings):
 
     def stored_token(self, role: Role) -> str:
         """Generated on first use. Of two processes that race to make it, both end up with the winner's."""
+        if given := self.agent_token if role == "agent" else self.operator_token:
+            return given.strip()
         path = self.home / f"{role}.token"
         if not path.exists():
             draft = self._private_file(secrets.token_hex(24))

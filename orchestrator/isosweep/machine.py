@@ -1,10 +1,10 @@
 """What can be learnt about this machine without importing torch."""
 
 import os
-import shutil
 import subprocess
 from contextlib import suppress
 from difflib import SequenceMatcher
+from pathlib import Path
 
 import psutil
 
@@ -38,7 +38,12 @@ def _resembles_visible(name: str) -> bool:
 
 
 def cpu_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Those that this process may run on, or its container's quota if that is less."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # no such file, or "max"
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        count = min(count, -(-quota // period))
+    return count
 
 
 def largest_processes(count: int) -> list[tuple[int, str, int]]:
@@ -46,15 +51,3 @@ def largest_processes(count: int) -> list[tuple[int, str, int]]:
     found = (process.info for process in psutil.process_iter(["pid", "name", "memory_info"]))
     sized = [(info["pid"], info["name"], info["memory_info"].rss) for info in found if info["memory_info"]]
     return sorted(sized, key=lambda row: -row[2])[:count]
-
-
-def gpu_processes() -> list[tuple[str, str, str, str]]:
-    """(GPU's UUID, process id, name, memory) as nvidia-smi reports them; empty without it."""
-    if not shutil.which("nvidia-smi"):
-        return []
-    query = ["nvidia-smi", "--query-compute-apps=gpu_uuid,pid,process_name,used_memory", "--format=csv,noheader"]
-    with suppress(subprocess.SubprocessError):
-        lines = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout.splitlines()
-        rows = (line.split(", ") for line in lines)
-        return [(row[0], row[1], ", ".join(row[2:-1]), row[-1]) for row in rows if len(row) >= 4]
-    return []

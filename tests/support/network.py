@@ -41,6 +41,10 @@ class Network:
         _ip(f"-n {own} route add 10.77.0.0/16 via 10.77.{number}.1")
         return number, prefix
 
+    def island(self):
+        """The words that run a command where there is only loopback."""
+        return self._add()
+
     def connect(self, number):
         _ip(f"-n {self._names[0]} link set to{number} up")
 

@@ -65,8 +65,9 @@ class Toy(lightning.LightningModule):
             Path("held").touch()
             while True:
                 ctypes.PyDLL(None).sleep(600)  # holding Python's lock
-        while Path("hold").exists():  # the test decides when the trial may go on
-            Path("held").touch()
+        signs = Path(os.environ.get("TOY_SIGNS", "."))
+        while (signs / "hold").exists():  # the test decides when the trial may go on
+            (signs / "held").touch()
             time.sleep(0.02)
 
     def configure_optimizers(self):

@@ -2,11 +2,14 @@
 
 import secrets
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
+from isosweep.agent import scratch
 from isosweep.agent.attempt import Attempt
 from isosweep.agent.context import CHECK_SECONDS, Context, Stopped
 from isosweep.agent.devices import Pool
@@ -22,6 +25,10 @@ _WHEN_CHANGED = (
     "there, or start the agent with --ignore-code-mismatch."
 )
 _LONG_POLL_SECONDS = 25
+_USAGE_SECONDS = 2
+
+Leaving = Literal["done", "spent", "stopped"]
+"""Its sweeps have ended; it has had its count of trials, or idled too long; or it was told to stop."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,7 @@ class Terms:
     count: int | None = None
     exit_when_done: bool = False
     ignore_code: bool = False
+    max_idle: float | None = None
 
 
 class Agent:
@@ -40,23 +48,50 @@ class Agent:
         self._context, self._pool, self._terms = context, pool, terms
         self._sources: list[Source] = []
         self._finished = threading.Event()
+        self._why: Leaving | None = None
         self._trials: list[threading.Thread] = []
         self._errors: list[BaseException] = []
 
-    def run(self) -> None:
+    def run(self) -> Leaving:
         """Until the work is done or `stopping` is set. Running trials are then handed back."""
         context = self._context
-        threading.Thread(target=self._guarded, args=(self._lease_trials,), daemon=True).start()
-        while not self._finished.wait(CHECK_SECONDS) and not context.stopping.is_set():
-            pass
+        for work in (self._lease_trials, self._measure):
+            threading.Thread(target=self._guarded, args=(work,), daemon=True).start()
+        self._wait()
         if context.stopping.is_set() and any(trial.is_alive() for trial in self._trials):
             context.say("Stopping: trials are checkpointed and handed back. Press Ctrl-C again not to wait for that.")
         for trial in list(self._trials):
             trial.join()
+        why = self._why or ("stopped" if context.stopping.is_set() else "spent")
+        context.stopping.set()
         with suppress(SweepError):
             context.client.leave(context.info.id)
         if self._errors:
             raise self._errors[0]
+        return why
+
+    def _wait(self) -> None:
+        busy_at, most = time.monotonic(), self._terms.max_idle
+        while not self._finished.wait(CHECK_SECONDS) and not self._context.stopping.is_set():
+            if any(trial.is_alive() for trial in self._trials):
+                busy_at = time.monotonic()
+            elif most is not None and time.monotonic() - busy_at > most:
+                self._context.say(f"Leaving, after {most:g} s with no trial.")
+                self._why = "spent"
+                self._context.stopping.set()
+
+    def _measure(self) -> None:
+        """The controller hears it with the next heartbeat, or request for a trial."""
+        context = self._context
+        while not context.stopping.wait(_USAGE_SECONDS):
+            context.info.usage = self._pool.usage()
+            scratch.show_life(context.scratch)
+
+    def _is_done(self) -> None:
+        if self._why != "done":
+            self._context.say("The work is done.")
+        self._why = "done"
+        self._finished.set()
 
     def _lease_trials(self) -> None:
         context, terms, taken = self._context, self._terms, 0
@@ -72,7 +107,7 @@ class Agent:
             reply = context.patiently(partial(context.client.lease, request))
             self._sources = reply.sources or self._sources
             if reply.done:
-                context.say("The work is done.")
+                self._is_done()
                 break
             if (assignment := reply.assignment) is None:
                 continue
@@ -114,8 +149,7 @@ class Agent:
 
         try:
             if attempt.run(take).done:
-                self._context.say("The work is done.")
-                self._finished.set()
+                self._is_done()
         except LeaseLost:
             self._context.say(f"trial {assignment.number} was stopped: it was cancelled, or its lease had run out")
         except BaseException:

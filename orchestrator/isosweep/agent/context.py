@@ -1,15 +1,11 @@
 """What an agent's attempts share."""
 
-import shutil
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
-
-from filelock import FileLock, Timeout
 
 from isosweep.client.agents import AgentClient
 from isosweep.client.connection import Unreachable
@@ -54,22 +50,3 @@ class Context:
                 pause = min(pause + 0.05, 0.5)
                 if self.stopping.wait(pause):
                     raise Stopped from None
-
-
-@contextmanager
-def scratch_folder(home: Home, agent_id: str) -> Iterator[Path]:
-    """For checkpoints and logs on their way to the controller. Those of agents that were killed are cleared away."""
-    work = home.folder("work")
-    for lock in work.glob("*.lock"):
-        with suppress(Timeout, OSError), FileLock(lock, blocking=False):
-            if lock.with_suffix("").is_dir():
-                shutil.rmtree(lock.with_suffix(""))
-                lock.unlink()
-    folder = work / agent_id
-    with FileLock(folder.with_suffix(".lock")):
-        folder.mkdir()
-        try:
-            yield folder
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.with_suffix(".lock").unlink(missing_ok=True)

@@ -3,16 +3,21 @@
 import os
 import secrets
 import threading
+from collections import Counter
 from dataclasses import dataclass
 from typing import get_args
 
 import psutil
 
-from isosweep import machine
+from isobatch.units import format_bytes
+from isosweep import machine, nvml
 from isosweep.errors import InputError, SweepError
-from isosweep.protocol.agents import AgentInfo
+from isosweep.protocol.agents import AgentInfo, Usage
 from isosweep.sweepfile.training import Precision
 from isosweep.trial.job import Gpu, Resources, Survey
+
+CONTEXT_BYTES = 768 * 2**20
+"""Left in each share of a GPU for its process's CUDA context, which the limit on tensors does not count."""
 
 
 @dataclass(frozen=True)
@@ -25,26 +30,37 @@ class Limits:
     max_micro_batch: float | None = None
     share: tuple[int, int] = (0, 1)
     """(i, n): this is the i-th of n agents that divide the machine among them."""
+    trials_per_device: int = 1
+    cpus: int | None = None
 
 
 class Pool:
-    """A slot per GPU, or one slot on the CPU, where a trial of several devices runs that many processes."""
+    """`trials_per_device` slots on each GPU, or on the CPU, where a trial of several devices runs that many ranks."""
 
     def __init__(self, survey: Survey, limits: Limits) -> None:
         if not survey.torch_works:
             raise SweepError(survey.problems[0])
         self._limits = limits
         self.gpus = _chosen(survey.gpus, limits)
-        self._free: list[Gpu | None] = [*self.gpus] or [None]
-        self.slots = len(self._free)
+        devices: list[Gpu | None] = [*self.gpus]
+        self._free = Counter(dict.fromkeys(devices or [None], limits.trials_per_device))
+        self.slots = self._free.total()
+        self.width = len([gpu for gpu in self.gpus if not gpu.is_mig]) or 1
+        """The most slots that one trial can have. NCCL does not join MIG instances."""
         self._changed = threading.Condition()
-        if self.gpus and (limits.devices_per_trial or 1) > self.slots:
+        if self.gpus and (limits.devices_per_trial or 1) > self.width:
             raise InputError(
-                f"--devices-per-trial is {limits.devices_per_trial}, but this agent has {self.slots} GPU(s)."
+                f"--devices-per-trial is {limits.devices_per_trial}, but a trial can have {self.width} GPU(s) here."
+            )
+        if self.memory <= 0:
+            raise InputError(
+                f"--trials-per-device {limits.trials_per_device} leaves no memory for tensors, since each trial needs "
+                f"{format_bytes(CONTEXT_BYTES)} for CUDA itself. Lower it."
             )
 
     def __str__(self) -> str:
-        return ", ".join(f"GPU {gpu.visible_as} ({gpu.name})" for gpu in self.gpus) or "the CPU"
+        names = ", ".join(map(str, self.gpus)) or "the CPU"
+        return names + f", {self._limits.trials_per_device} trials to a device" * (self._limits.trials_per_device > 1)
 
     @property
     def precisions(self) -> list[str]:
@@ -54,7 +70,8 @@ class Pool:
     def memory(self) -> int:
         """What a trial may use on the smallest device."""
         least = min((gpu.total_bytes for gpu in self.gpus), default=psutil.virtual_memory().total)
-        return min(least, self._limits.memory_limit or least)
+        limit = self._memory_limit(self.gpus)
+        return least if limit is None else min(least, limit)
 
     def describe(self, name: str, sweep: str | None) -> AgentInfo:
         return AgentInfo(
@@ -62,39 +79,63 @@ class Pool:
             name=name,
             sweep=sweep,
             devices=str(self),
-            slots=len(self.gpus) or None,
+            slots=self.width if self.gpus else None,
             devices_per_trial=self._limits.devices_per_trial,
             memory=self.memory,
             precisions=self.precisions,
+            usage=self.usage(),
         )
+
+    def usage(self) -> list[Usage]:
+        if not self.gpus:
+            memory, busy = psutil.virtual_memory(), round(psutil.cpu_percent())
+            return [Usage(device="CPU", total=memory.total, used=memory.total - memory.available, utilisation=busy)]
+        return [
+            Usage(device=str(gpu), total=gpu.total_bytes, used=used, utilisation=busy)
+            for gpu in self.gpus
+            for used, busy in [nvml.usage(gpu.uuid)]
+        ]
 
     def wait_for_room(self) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: len(self._free) >= self._slots_for(1))
+            self._changed.wait_for(lambda: self._pick(1))
 
     def take(self, devices: int, timeout: float | None = None) -> Resources | None:
         """Room for a trial that asks for `devices`. With fewer GPUs it gets them all, which gives the same result."""
-        count, limits = self._slots_for(devices), self._limits
+        limits = self._limits
         with self._changed:
-            if not self._changed.wait_for(lambda: len(self._free) >= count, timeout):
+            if not (taken := self._changed.wait_for(lambda: self._pick(devices), timeout)):
                 return None
-            taken, self._free = self._free[:count], self._free[count:]
-        own = os.environ.get("OMP_NUM_THREADS", "")
+            self._free.subtract(taken)
+        gpus, own = [gpu for gpu in taken if gpu], os.environ.get("OMP_NUM_THREADS", "")
+        cores = max(1, (limits.cpus or machine.cpu_count()) * len(taken) // (self.slots * limits.share[1]))
         return Resources(
-            gpus=tuple(gpu.visible_as for gpu in taken if gpu),
-            ranks=count if self.gpus else limits.devices_per_trial or devices,
-            threads=int(own) if own.isdigit() else machine.cpu_count() * count // (self.slots * limits.share[1]),
-            memory_limit=limits.memory_limit,
+            gpus=tuple(gpu.visible_as for gpu in gpus),
+            ranks=len(gpus) or limits.devices_per_trial or devices,
+            threads=int(own) if own.isdigit() else cores,
+            cores=cores,
+            memory_limit=self._memory_limit(gpus),
             max_micro_batch=limits.max_micro_batch,
         )
 
     def give_back(self, resources: Resources) -> None:
         with self._changed:
-            self._free += [gpu for gpu in self.gpus if gpu.visible_as in resources.gpus] or [None]
+            self._free.update([gpu for gpu in self._free if gpu is None or gpu.visible_as in resources.gpus])
             self._changed.notify_all()
 
-    def _slots_for(self, devices: int) -> int:
-        return min(self._limits.devices_per_trial or devices, self.slots)
+    def _pick(self, devices: int) -> list[Gpu | None]:
+        """A slot on each of the least busy devices; empty if too few have one free."""
+        count = min(self._limits.devices_per_trial or devices, self.width)
+        free = [gpu for gpu, slots in self._free.most_common() if slots and not (count > 1 and gpu and gpu.is_mig)]
+        return free[:count] if len(free) >= count else []
+
+    def _memory_limit(self, gpus: list[Gpu]) -> int | None:
+        """Trials that share the CPU divide half of its memory, since much of what they hold is not tensors."""
+        trials, limit = self._limits.trials_per_device, self._limits.memory_limit
+        if trials == 1:
+            return limit
+        rooms = [gpu.total_bytes - trials * CONTEXT_BYTES for gpu in gpus] or [psutil.virtual_memory().total // 2]
+        return min(*rooms, limit or rooms[0]) // trials
 
 
 def _chosen(gpus: list[Gpu], limits: Limits) -> list[Gpu]:
@@ -103,10 +144,14 @@ def _chosen(gpus: list[Gpu], limits: Limits) -> list[Gpu]:
         return gpus[index::agents] or [gpus[index % len(gpus)]] if gpus else []
     if limits.devices.lower() == "cpu":
         return []
-    by_name = {name: gpu for index, gpu in enumerate(gpus) for name in (str(index), gpu.uuid)}
-    wanted = [name.strip() for name in limits.devices.split(",")]
-    for name in wanted:
-        if name not in by_name:
-            visible = f"the visible GPUs are 0 to {len(gpus) - 1}" if gpus else "no GPU is visible"
-            raise InputError(f"--devices names {name!r}, but {visible}. List indices such as 0,1, or write cpu.")
-    return list(dict.fromkeys(by_name[name] for name in wanted))
+    return list(dict.fromkeys(_named(gpus, name.strip()) for name in limits.devices.split(",")))
+
+
+def _named(gpus: list[Gpu], name: str) -> Gpu:
+    """By index, or as in CUDA_VISIBLE_DEVICES, by as much of a UUID as tells it from the others."""
+    begun = [gpu for gpu in gpus if len(name) > len("GPU-") and gpu.uuid.startswith(name)]
+    found = [gpu for index, gpu in enumerate(gpus) if name in (str(index), gpu.uuid)] or begun
+    if len(found) != 1:
+        visible = f"the visible GPUs are 0 to {len(gpus) - 1}" if gpus else "no GPU is visible"
+        raise InputError(f"--devices names {name!r}, but {visible}. List indices such as 0,1, or UUIDs, or write cpu.")
+    return found[0]

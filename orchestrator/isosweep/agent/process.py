@@ -15,14 +15,24 @@ from typing import Any
 
 import psutil
 
-from isosweep.errors import SweepError
+from isosweep.home import SECRETS
 from isosweep.trial import entry
 from isosweep.trial.channel import Ending, Order, death
 from isosweep.trial.job import Finding, Job, Survey
 
 _EXIT_SECONDS = 40
 """What a finished trial gets to close its W&B run."""
-_NOT_INHERITED = ("SWEEP_TOKEN", "SWEEP_DB", "LOCAL_RANK", "RANK", "WORLD_SIZE", "NODE_RANK", "GROUP_RANK")
+_NOT_INHERITED = (
+    *SECRETS,
+    "RAY_AUTH_TOKEN",
+    "LOCAL_RANK",
+    "RANK",
+    "WORLD_SIZE",
+    "NODE_RANK",
+    "GROUP_RANK",
+    "SLURM_NTASKS",
+)
+"""With the last, a program's Lightning would expect Slurm to have started its ranks, and requeue the job itself."""
 # A user's file must not shadow a library in the fork server. And threads that spin while idle starve other agents.
 _FOR_FORK_SERVER = {"PYTHONSAFEPATH": "1", "GOMP_SPINCOUNT": "2000"}
 _environment_lock = threading.Lock()
@@ -167,16 +177,9 @@ def started(job: Job, log: Path | None) -> Iterator[Ranks]:
         ranks.kill()
 
 
-def survey(with_free_memory: bool = False) -> Survey:
-    if isinstance(found := call("isosweep.trial.survey:run", with_free_memory), Ending):
-        raise SweepError(f"Cannot look at this machine's devices. {found.outcome.error}")
-    assert isinstance(found, Survey)
-    return found
-
-
-def call(target: str, argument: Any) -> Survey | Finding | Ending:
+def call(target: str, argument: Any, **variables: str) -> Survey | Finding | Ending:
     """What `module:function` finds, in a process of its own."""
-    process = Ranks([entry.Launch(target, argument, dict(os.environ), None)])
+    process = Ranks([entry.Launch(target, argument, os.environ | variables, None)])
     try:
         while not isinstance(found := process.receive(None), Survey | Finding | Ending):
             pass

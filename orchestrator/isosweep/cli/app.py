@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from isosweep.cli import alone_commands, steering_commands
+from isosweep.cli import agent_commands, alone_commands, steering_commands
 from isosweep.cli.options import (
     LAST_TRIAL,
     Certificate,
@@ -16,8 +16,6 @@ from isosweep.cli.options import (
     Host,
     Json,
     Key,
-    MaxMicroBatch,
-    MemoryLimit,
     Name,
     OfSweep,
     Port,
@@ -30,9 +28,11 @@ app = typer.Typer(
     help="Hyperparameter sweeps for PyTorch Lightning whose results do not depend on the machine.",
     no_args_is_help=True,
     add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
+app.add_typer(agent_commands.app)
 app.add_typer(alone_commands.app)
 app.add_typer(steering_commands.app)
 
@@ -95,32 +95,6 @@ def launch(
     os.environ |= {f"WANDB_{key.upper()}": value for key, value in place.items()}
     sweep = files.read(file, settings or [], True, program=program, recipe=recipe, name=name, run_cap=run_cap, **place)
     launching.launch(sweep, new, agents, Listen(host, port, certificate, key), database, detach)
-
-
-@app.command()
-def agent(
-    sweep: Annotated[str | None, Argument(metavar="[SWEEP]", help="Work on this sweep only.")] = None,
-    url: Annotated[str | None, Option(help="The controller. Default: SWEEP_URL, or this machine's.")] = None,
-    name: Annotated[str | None, Option(help="Shown beside its trials. Default: host and process id.")] = None,
-    devices: Annotated[str | None, Option(metavar="LIST", help="GPUs, such as 0,2, or cpu. Default: all.")] = None,
-    devices_per_trial: Annotated[int | None, Option(min=1, help="Instead of the sweep's training.devices.")] = None,
-    memory_limit: MemoryLimit = None,
-    max_micro_batch: MaxMicroBatch = None,
-    count: Annotated[int | None, Option(min=1, help="Exit after this many trials.")] = None,
-    exit_when_done: Annotated[bool, Option("--exit-when-done", help="Exit when the sweeps have ended.")] = False,
-    ignore_code: Annotated[
-        bool, Option("--ignore-code-mismatch", help="Take trials even if the code here differs from the launcher's.")
-    ] = False,
-    share: Annotated[tuple[int, int], Option(hidden=True)] = (0, 1),
-    parent: Annotated[int | None, Option(hidden=True)] = None,
-) -> None:
-    """Run trials on this machine: one per GPU at a time, or one on the CPU."""
-    from isosweep.agent.agent import Terms
-    from isosweep.agent.devices import Limits
-    from isosweep.cli import working
-
-    limits = Limits(devices, devices_per_trial, memory_limit, max_micro_batch, share)
-    working.run_agent(sweep, url, name, limits, Terms(count, exit_when_done, ignore_code), parent)
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""`sweep doctor`."""
+"""`sweep doctor` and `sweep health`."""
 
 import platform
 from importlib import metadata
@@ -6,8 +6,8 @@ from importlib import metadata
 import psutil
 
 from isobatch.units import format_bytes
-from isosweep import machine
-from isosweep.agent import process
+from isosweep import machine, nvml
+from isosweep.agent import discovery, scratch
 from isosweep.cli import output
 from isosweep.client.connection import Unreachable
 from isosweep.client.operators import OperatorClient
@@ -20,7 +20,7 @@ _PACKAGES = ("isosweep", "torch", "torchaudio", "lightning", "optuna", "wandb")
 
 
 def run(as_json: bool) -> None:
-    survey = process.survey(with_free_memory=True)
+    survey = discovery.survey(with_free_memory=True)
     problems = [*machine.misspelt_variables(), *survey.problems]
     offline = why_offline()
     report = {
@@ -39,6 +39,13 @@ def run(as_json: bool) -> None:
         raise SystemExit(SweepError.exit_status)
 
 
+def health() -> None:
+    """A controller whose database is down counts as healthy, since that mends itself."""
+    home = Home.load()
+    if not (scratch.has_live_agent(home) or OperatorClient(home).local_address()):
+        raise SweepError(f"No controller or agent is alive with the state folder {home.home}.")
+
+
 def _version(package: str) -> str:
     try:
         return f"{package} {metadata.version(package)}"
@@ -47,12 +54,12 @@ def _version(package: str) -> str:
 
 
 def _devices(survey: Survey) -> list[str]:
-    lines, holders, memory = [], machine.gpu_processes(), psutil.virtual_memory()
+    lines, memory = [], psutil.virtual_memory()
     for index, gpu in enumerate(survey.gpus):
         lines.append(
             f"GPU {index}, {gpu.name}: {format_bytes(gpu.free_bytes or 0)} free of {format_bytes(gpu.total_bytes)}"
         )
-        lines += [f"  process {pid} ({name}) holds {size}" for uuid, pid, name, size in holders if uuid == gpu.uuid]
+        lines += [f"  process {pid} ({name}) holds {format_bytes(size)}" for pid, name, size in nvml.holders(gpu.uuid)]
     return [
         *(lines or ["no GPU is visible"]),
         f"CPU, {machine.cpu_count()} cores: {format_bytes(memory.available)} free of {format_bytes(memory.total)}",

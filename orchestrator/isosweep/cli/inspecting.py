@@ -10,6 +10,7 @@ from isosweep.cli import output, sources
 from isosweep.client.connection import Unreachable
 from isosweep.client.operators import OperatorClient
 from isosweep.home import Home
+from isosweep.protocol.operators import AgentRecord
 from isosweep.store.database import Unavailable
 
 _FOLLOW_SECONDS = 0.5
@@ -29,16 +30,30 @@ def agents(as_json: bool) -> None:
                 a.name,
                 a.state,
                 " ".join(a.trials) or None,
-                a.devices,
+                *_devices(a),
                 format_bytes(a.memory),
                 f"{a.silent_seconds:.0f} s",
             ]
             for a in records
         )
-        output.console.print(output.table(["agent", "state", "trials", "devices", "memory", "silent for"], rows))
+        headings = ["agent", "state", "trials", "devices", "memory in use", "busy", "per trial", "silent for"]
+        output.console.print(output.table(headings, rows))
         for record in records:
             for problem in record.problems:
                 output.say(f"{record.name} takes no trial of {problem}")
+
+
+def _devices(agent: AgentRecord) -> list[str]:
+    """Three cells, with a line for each device."""
+    lines = [
+        (
+            each.device,
+            f"{'?' if each.used is None else format_bytes(each.used)} of {format_bytes(each.total)}",
+            "-" if each.utilisation is None else f"{each.utilisation}%",
+        )
+        for each in agent.usage
+    ]
+    return ["\n".join(column) for column in zip(*lines or [(agent.devices, "-", "-")], strict=True)]
 
 
 def logs(trial: int, sweep: str | None, follow: bool, database: str | None) -> None:

@@ -77,8 +77,8 @@ def serve(listen: Listen, database: str | None, until_done: bool) -> None:
                 server.wait_until_done()
                 return
             # A service's output goes to a log, so there the token's file is named instead.
-            from_file = f"$(cat {shlex.quote(str(home.home / 'agent.token'))})"
-            _explain_attaching(server.address, home.stored_token("agent") if output.console.is_terminal else from_file)
+            kept = "$SWEEP_AGENT_TOKEN" if home.agent_token else f"$(cat {shlex.quote(str(home.home / 'agent.token'))})"
+            _explain_attaching(server.address, home.stored_token("agent") if output.console.is_terminal else kept)
             try:
                 threading.Event().wait()
             except KeyboardInterrupt:

@@ -4,13 +4,16 @@ import os
 import signal
 import socket
 import threading
+import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from isosweep import machine
-from isosweep.agent import process
-from isosweep.agent.agent import Agent, Terms
-from isosweep.agent.context import CHECK_SECONDS, Context, scratch_folder
+from isosweep.agent import discovery
+from isosweep.agent.agent import Agent, Leaving, Terms
+from isosweep.agent.context import CHECK_SECONDS, Context
 from isosweep.agent.devices import Limits, Pool
+from isosweep.agent.scratch import scratch_folder
 from isosweep.cli import output
 from isosweep.client.agents import AgentClient
 from isosweep.errors import InputError
@@ -22,7 +25,7 @@ def open_pool(limits: Limits) -> Pool:
     misspelt = machine.misspelt_variables()
     for problem in misspelt:
         output.note(f"warning: {problem}")
-    survey = process.survey()
+    survey = discovery.survey()
     if misspelt and len(survey.gpus) > 1 and limits.devices is None and "CUDA_VISIBLE_DEVICES" not in os.environ:
         raise InputError("Not starting on every GPU, since that was probably not meant. Mend the variable's name.")
     pool = Pool(survey, limits)
@@ -32,11 +35,15 @@ def open_pool(limits: Limits) -> Pool:
 
 
 def run_agent(
-    sweep: str | None, url: str | None, name: str | None, limits: Limits, terms: Terms, parent: int | None
-) -> None:
+    sweep: str | None,
+    url: str | None,
+    name: str | None,
+    limits: Limits,
+    terms: Terms,
+    leash: Callable[[], object] | None,
+) -> Leaving:
+    """The agent stops when `leash` returns."""
     home = Home.load()
-    if name is not None and not 0 < len(name) <= 200:
-        raise InputError("--name must have 1 to 200 characters.")
     client, pool = AgentClient(home, url), open_pool(limits)
     info = pool.describe(name or f"{socket.gethostname()}-{os.getpid()}", sweep)
     with scratch_folder(home, info.id) as scratch:
@@ -45,10 +52,18 @@ def run_agent(
         signal.signal(signal.SIGINT, lambda *_: _interrupt(context))
         if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # its terminal has closed, and it is not under nohup
             signal.signal(signal.SIGHUP, lambda *_: context.stopping.set())
-        if parent is not None:
-            threading.Thread(target=_stop_without, args=(parent, context.stopping), daemon=True).start()
+        if leash is not None:
+            threading.Thread(target=_stop_after, args=(leash, context.stopping), daemon=True).start()
         output.say(f"Agent {info.name} is ready on {pool}{f', for sweep {sweep}' if sweep else ''}.")
-        Agent(context, pool, terms).run()
+        return Agent(context, pool, terms).run()
+
+
+def orphaned(parent: int) -> Callable[[], None]:
+    def wait() -> None:
+        while os.getppid() == parent:
+            time.sleep(CHECK_SECONDS)
+
+    return wait
 
 
 def _interrupt(context: Context) -> None:
@@ -61,7 +76,6 @@ def _say(line: str) -> None:
         output.say(line)
 
 
-def _stop_without(parent: int, stopping: threading.Event) -> None:
-    while not stopping.wait(CHECK_SECONDS):
-        if os.getppid() != parent:
-            stopping.set()
+def _stop_after(leash: Callable[[], object], stopping: threading.Event) -> None:
+    leash()
+    stopping.set()

@@ -35,6 +35,7 @@ def agents(controller: Controller) -> list[AgentRecord]:
                 state="running" if held[agent.id] else stalled if problems else "idle",
                 devices=agent.devices,
                 memory=agent.memory,
+                usage=agent.usage,
                 trials=held[agent.id],
                 problems=problems,
                 silent_seconds=silence,

@@ -15,6 +15,16 @@ Cause = Literal["error", "diverged", "too_big", "crashed", "killed", "unproven",
 """Why an attempt failed. `unproven` may be the trial's fault or the agent's, and `agent` is known to be the agent's."""
 
 
+class Usage(Message):
+    """Of one device, by all processes. What the driver does not tell is None."""
+
+    device: Text
+    total: Whole
+    used: Whole | None
+    utilisation: Whole | None
+    """In percent."""
+
+
 class AgentInfo(Message):
     id: Label
     """New each time that the agent starts."""
@@ -23,11 +33,12 @@ class AgentInfo(Message):
     """The only sweep that it works on."""
     devices: Text = ""
     slots: Small | None = None
-    """Its GPUs; None on the CPU."""
+    """The most GPUs that it can give one trial; None on the CPU."""
     devices_per_trial: Small | None = None
     memory: Whole = 0
     """What a trial may use on its smallest device."""
     precisions: list[str] = Field(default_factory=lambda: ["32-true"])
+    usage: list[Usage] = Field(default_factory=list)
     code: dict[str, Text | None] = Field(default_factory=dict)
     """By `Source.key`: how its copy of that code differs, or None if it will run it."""
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from isosweep.protocol.agents import Cause
+from isosweep.protocol.agents import Cause, Usage
 from isosweep.protocol.records import Code, Holdings, Message, Mirror, SweepState, SweepStatus, TrialRecord, Whole
 from isosweep.sweepfile.base import Count, Positive
 from isosweep.sweepfile.schema import Params, Sweep
@@ -58,6 +58,7 @@ class AgentRecord(Message):
     """running, idle, benched or mismatched."""
     devices: str
     memory: int
+    usage: list[Usage]
     trials: list[str]
     """Each as SWEEP/NUMBER."""
     problems: list[str]

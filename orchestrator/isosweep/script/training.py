@@ -77,7 +77,7 @@ class _Keeper(Resumable):
         self._file = self._folder / f"fit{index}.ckpt"
         self.resumes = self._file.exists()
         self._is_behind = any(int(file.stem[3:]) > index for file in self._folder.glob("fit*.ckpt"))
-        super().__init__(0, self._file if self.resumes else None)
+        super().__init__(0, self._file if self.resumes else None, facts.get("loader_workers"))
         self._score: dict[str, Any] = {}
         self._saved_at, self._saved_step = 0.0, 0
         self._has_validated = self._is_signalled = False

@@ -63,7 +63,8 @@ def _fit(job: Job, reporter: Reporter, channel: Channel) -> None:
             _attest(corpus, channel)
             reporter.run.configure({"labels_fingerprint": corpus.fingerprint})
         reporter.run.configure({"agent": job.agent, "max_updates": max_updates, "applied_lr": built.config.get("lr")})
-    resumable, logger = Resumable(built.config["seed"], job.resume_from), RunLogger(reporter)
+    resumable = Resumable(built.config["seed"], job.resume_from, job.resources.loader_workers)
+    logger = RunLogger(reporter)
     keeper = Keeper(resumable, reporter, channel, job.checkpoints, job.sweep.training.checkpoint_every)
     logger.trainer = trainer = make_trainer(
         job,

@@ -21,7 +21,7 @@ from isosweep.protocol.agents import Cause, Outcome, Progress
 from isosweep.trial import warden
 from isosweep.trial.channel import Channel, Ending
 
-SHOW_STACK = signal.SIGUSR2
+SHOW_STACK = signal.SIGQUIT  # the user signals are a cluster's
 _LONGEST = 4000
 _MACHINE_SIGNS = ("CUDA error", "CUBLAS_STATUS", "CUDNN_STATUS", "NCCL", "gloo", "EADDRINUSE", "DataLoader worker (pid")
 

@@ -14,9 +14,14 @@ class Resources:
     """Entries of CUDA_VISIBLE_DEVICES, one per rank. With none, the ranks run on the CPU."""
     ranks: int = 1
     threads: int = 1
-    """For all ranks together."""
+    cores: int = 1
+    """The trial's share, which bounds its loader workers. This and `threads` are for all ranks together."""
     memory_limit: int | None = None
     max_micro_batch: float | None = None
+
+    @property
+    def loader_workers(self) -> int:
+        return max(1, self.cores // self.ranks)
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,13 @@ class Gpu:
     total_bytes: int
     free_bytes: int | None
     bf16: bool
+
+    def __str__(self) -> str:
+        return f"GPU {self.visible_as} ({self.name})"
+
+    @property
+    def is_mig(self) -> bool:
+        return self.visible_as.startswith("MIG-")
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,8 @@ def _gpus(with_free_memory: bool) -> list[Gpu]:
         found = torch.cuda.get_device_properties(index)
         free = torch.cuda.mem_get_info(index)[0] if with_free_memory else None  # takes a context on that GPU
         visible_as = listed[index] if listed else str(index)
-        gpus.append(Gpu(visible_as, found.name, f"GPU-{found.uuid}", found.total_memory, free, found.major >= 8))
+        uuid = visible_as if visible_as.startswith("MIG-") else f"GPU-{found.uuid}"
+        gpus.append(Gpu(visible_as, found.name, uuid, found.total_memory, free, found.major >= 8))
     return gpus
 
 

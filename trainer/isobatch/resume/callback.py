@@ -22,8 +22,8 @@ class Resumable(Callback):
     It must come before any callback that changes state in `on_train_batch_start`.
     """
 
-    def __init__(self, seed: int, checkpoint: Path | None = None) -> None:
-        self._seed = seed
+    def __init__(self, seed: int, checkpoint: Path | None = None, most_workers: int | None = None) -> None:
+        self._seed, self._most_workers = seed, most_workers
         self._saved = None if checkpoint is None else files.read(checkpoint)
         self._totals: dict[str, Any] = {}
 
@@ -43,7 +43,7 @@ class Resumable(Callback):
             files.write(checkpoint, path)
 
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
-        start = trainer._splitting.start = Start(self._seed)
+        start = trainer._splitting.start = Start(self._seed, self._most_workers)
         if self._saved is not None:
             start.batch = self._saved[files.OURS]["batch"]
             self._load(trainer, self._saved)

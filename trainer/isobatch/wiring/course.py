@@ -25,6 +25,8 @@ class Start:
     """Where a seeded run begins."""
 
     seed: int
+    most_workers: int | None = None
+    """For each loader that draws indices, whose batches in a seeded run are the same with any number."""
     batch: int = 0
     """Within the trainer's current epoch."""
     loaders: Counter[bool] = field(default_factory=Counter)
@@ -44,6 +46,7 @@ class Course:
         self._loader, self._trainer, self._training = loader, trainer, trainer.training
         self._key = key_of(start.seed, self._training, start.loaders[self._training])
         start.loaders[self._training] += 1
+        self.most_workers = start.most_workers
         self._entry = start.batch if self._training else 0
         self._pass: tuple[int, int] | None = None
 

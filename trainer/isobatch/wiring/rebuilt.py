@@ -63,6 +63,7 @@ class Rebuilt(Wrapped):
             options = {name: getattr(loader, name) for name in _CARRIED_OVER}
             if self._course is not None:  # the number of times that a loader draws from it depends on its workers
                 options["generator"] = torch.Generator()
+                options["num_workers"] = min(loader.num_workers, self._course.most_workers or loader.num_workers)
             batched = loader.batch_sampler is not None
             sampler = loader.batch_sampler if batched else loader.sampler
             self._inner = DataLoader(

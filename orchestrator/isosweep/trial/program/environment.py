@@ -66,6 +66,7 @@ def _facts(job: Job, scratch: Path, folder: Folder) -> dict[str, object]:
         "trainer_folder": str(folder.trainer_path),
         "checkpoint_every": training.checkpoint_every,
         "memory_limit": resources.memory_limit,
+        "loader_workers": resources.loader_workers,
         "max_micro_batch": job.max_micro_batch,
         "equal_micro_batches": training.equal_micro_batches,
     }

@@ -1,0 +1,30 @@
+# One image for the controller and the agents. From the repository's root: docker build -f docker/Dockerfile -t isosweep .
+# PyPI's torch brings its own CUDA libraries, so the host needs only NVIDIA's driver and container toolkit.
+FROM python:3.11-slim-bookworm
+
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends git tini \
+    && rm -rf /var/lib/apt/lists/*
+
+# The dependencies alone, so that a change to the code reuses this layer.
+COPY pyproject.toml /src/
+RUN python -c 'import tomllib; p = tomllib.load(open("/src/pyproject.toml", "rb"))["project"]; print(*p["dependencies"], *p["optional-dependencies"]["postgres"], sep="\n")' > /tmp/requirements.txt \
+    && pip install --no-cache-dir --requirement /tmp/requirements.txt
+
+COPY README.md LICENSE /src/
+COPY orchestrator /src/orchestrator
+COPY trainer /src/trainer
+RUN pip install --no-cache-dir --no-deps /src \
+    && useradd --uid 1000 --create-home sweep \
+    && install --directory --owner sweep --mode 700 /var/lib/isosweep
+COPY sweeps /work/sweeps
+
+ENV SWEEP_HOME=/var/lib/isosweep \
+    PYTHONUNBUFFERED=1 \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 1000
+WORKDIR /work
+EXPOSE 7711
+HEALTHCHECK --interval=15s --timeout=15s --start-period=120s CMD ["sweep", "health"]
+ENTRYPOINT ["tini", "--", "sweep"]
+CMD ["agent"]

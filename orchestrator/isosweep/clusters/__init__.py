@@ -1,0 +1,1 @@
+"""Asking a cluster to run agents. The cluster places them, and starts them again."""

@@ -1,0 +1,146 @@
+"""Agents as the tasks of a Slurm job array, through submitit."""
+
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import submitit
+from submitit.core.utils import FailedJobError
+from submitit.slurm.slurm import _make_sbatch_string
+
+from isosweep.agent.watchdog import HAND_BACK_SECONDS
+from isosweep.clusters.posting import CORES_PER_GPU, PostedAgent, Posting, Request, Say
+from isosweep.errors import InputError, SweepError
+from isosweep.home import SECRETS
+
+IDLE_SECONDS = 120
+_WARNING_SECONDS = 120
+"""Before a time limit that we do not know. One that we know gets a quarter of itself."""
+_OURS = ("array", "nodes", "ntasks", "ntasks-per-node", "signal", "output", "error", "no-requeue", "wrap")
+_FLAGS = {"time": "--time", "cpus-per-task": "--cpus", "partition": "--partition"}
+
+
+@dataclass
+class Agent:
+    """The job. submitit pickles it, so it holds only the name of the private file that has the token."""
+
+    file: str
+
+    def __call__(self) -> None:
+        job = submitit.JobEnvironment()
+        posting = Posting.model_validate_json(Path(self.file).read_bytes())
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # inherited, for Slurm may signal every process
+        name = f"{posting.name or job.hostname}-{job.job_id}"
+        agent = PostedAgent(posting.model_copy(update={"name": name}), os.environ)
+        for number in (signal.SIGUSR2, signal.SIGTERM):
+            signal.signal(number, lambda *_: agent.stop())
+        why = agent.wait()
+        if why is None:
+            sys.exit(1)
+        if why == "done" and job.array_job_id:
+            _ask("scancel", "--state=PENDING", job.array_job_id)
+        # A job that is no longer RUNNING has been cancelled by its owner, or is being requeued by Slurm.
+        if why == "stopped" and _ask("squeue", "--noheader", "--format=%T", f"--jobs={job.job_id}") == "RUNNING":
+            print(f"Requeueing job {job.job_id}.", flush=True)
+            subprocess.run(["scontrol", "requeue", job.job_id], check=True)
+
+
+def script(request: Request, home: Path) -> str:
+    folder = home / "slurm" / "FOLDER"
+    command = f"{shlex.quote(sys.executable)} -u -m submitit.core._submit {shlex.quote(str(folder))}"
+    count = request.workers if request.workers > 1 else None
+    return _make_sbatch_string(command, folder, map_count=count, **_parameters(_settled(request)))
+
+
+def run(posting: Posting, request: Request, home: Path, say: Say) -> None:
+    if not (shutil.which("sbatch") and shutil.which("srun")):
+        raise InputError("sbatch and srun are not on the PATH. Run this on a Slurm login node, or try --dry-run.")
+    request = _settled(request)
+    parameters = _parameters(request)
+    limits = replace(posting.limits, cpus=request.cpus, devices=None if request.gpus else "cpu")
+    terms = replace(posting.terms, max_idle=posting.terms.max_idle or IDLE_SECONDS)
+    (home / "slurm").mkdir(exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=home / "slurm"))
+    (file := folder / "posting.json").touch(0o600)
+    file.write_text(posting.model_copy(update={"limits": limits, "terms": terms}).model_dump_json())
+    executor = submitit.SlurmExecutor(folder)
+    executor.update_parameters(**parameters)
+    try:
+        with _without_secrets():
+            jobs = executor.submit_array([Agent(str(file))] * request.workers)
+    except FailedJobError as error:
+        shutil.rmtree(folder)
+        reasons = " ".join(re.findall(r"sbatch: (?:error: )?(.*)", str(error))) or str(error)
+        raise SweepError(f"Slurm refused the job: {reasons}. Check the flags; --dry-run shows the script.") from None
+    array = jobs[0].job_id.partition("_")[0]
+    say(f"Submitted job {array}: {len(jobs)} agent(s), each with {request.gpus} GPU(s) and {request.cpus} core(s).")
+    say(f"They leave when the work ends, or on: scancel {array}\nTheir logs will be in {folder}")
+
+
+def _settled(request: Request) -> Request:
+    """With its defaults filled in."""
+    gpus = request.gpus
+    if gpus is None:
+        offered = _ask(
+            "sinfo", "--noheader", "--format=%G", *[f"--partition={request.partition}"] * bool(request.partition)
+        )
+        gpus = int(offered is None or "gpu" in offered)
+    return replace(request, gpus=gpus, cpus=request.cpus or CORES_PER_GPU * gpus or 1)
+
+
+def _parameters(request: Request) -> dict[str, Any]:
+    own = {"requeue": True, "partition": request.partition, "gres": f"gpu:{request.gpus}" if request.gpus else None}
+    extra = {key: value for key, value in own.items() if value} | dict(map(_option, request.sbatch))
+    if not all(str(value).isprintable() for value in extra.values()):
+        raise InputError("--partition and --sbatch cannot hold line breaks or control characters. Remove them.")
+    return {
+        "job_name": "sweep-agent",
+        "time": request.minutes,
+        "cpus_per_task": request.cpus,
+        "signal_delay_s": min(HAND_BACK_SECONDS, request.minutes * 15) if request.minutes else _WARNING_SECONDS,
+        "array_parallelism": request.workers,
+        "stderr_to_stdout": True,
+        "wckey": None,
+        "srun_args": [f"--cpus-per-task={request.cpus}"],  # since Slurm 22.05, srun does not inherit it
+        "additional_parameters": extra,
+    }
+
+
+def _option(text: str) -> tuple[str, str | bool]:
+    key, equals, value = text.removeprefix("--").partition("=")
+    if not re.fullmatch(r"[a-z][a-z_-]+", key):
+        raise InputError(f"--sbatch {text!r}: write one of sbatch's long options, as in --sbatch account=speech.")
+    if (name := key.replace("_", "-")) in (*_OURS, *_FLAGS):
+        raise InputError(
+            f"--sbatch {name} is set by the agent. {f'Use {_FLAGS[name]}' if name in _FLAGS else 'Drop it'}."
+        )
+    return name.replace("-", "_"), value if equals else True
+
+
+@contextmanager
+def _without_secrets() -> Iterator[None]:
+    """Slurm stores the environment with the job. It also loses that of any job that we are running in."""
+    of_a_job = [name for name in os.environ if name.startswith("SLURM_") and not name.startswith("SLURM_CONF")]
+    names = [*SECRETS, *(of_a_job if "SLURM_JOB_ID" in os.environ else ())]
+    hidden = {name: os.environ.pop(name) for name in names if name in os.environ}
+    try:
+        yield
+    finally:
+        os.environ |= hidden
+
+
+def _ask(*command: str) -> str | None:
+    with suppress(OSError, subprocess.SubprocessError):
+        return subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout.strip()
+    return None
