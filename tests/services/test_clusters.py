@@ -66,7 +66,7 @@ def test_ray_moves_an_agent_whose_node_is_killed_in_mid_trial(shell, ray):
     driver.wait_for("each with 1 GPU(s) and 1 core(s)")
     saved(shell, 2)
     assert_unseen(token)
-    shipped = {file.name for file in ray.folder.glob("ray/session_2*/runtime_resources/working_dir_files/**/*")}
+    shipped = {file.name for file in ray.folder.glob("*/session_2*/runtime_resources/working_dir_files/**/*")}
     assert "toy.py" in shipped and not {"operator.token", "agent.token", "sweeps.db"} & shipped
     kill_all(doomed)
     eventually(lambda: shell.json("status")["counts"]["queued"])
@@ -77,7 +77,7 @@ def test_ray_moves_an_agent_whose_node_is_killed_in_mid_trial(shell, ray):
     launch.wait()
     moved = assert_nothing_lost(shell, [1, 1, 2])
     assert "attempt 2 resumed from update 2" in shell.run("logs", moved["number"]).stdout
-    logs = [file for file in ray.folder.glob("ray/session_2*/logs/**/*") if file.is_file()]
+    logs = [file for file in ray.folder.glob("*/session_2*/logs/**/*") if file.is_file()]
     assert logs and not any(token.encode() in file.read_bytes() for file in logs)
 
 
@@ -85,6 +85,7 @@ def test_ctrl_c_on_rays_driver_hands_the_trials_back_and_agents_with_no_room_hol
     launch, _ = launched(shell)
     assert "ray start --head" in shell.run("agent", "--on=ray", status=2).stderr
     ray.node("--num-cpus=1")
+    shell.env["RAY_ADDRESS"] = ray.ADDRESS
     driver = shell.start("agent", "--on=ray", "--workers=2")
     driver.wait_for("too small for 1 of them")
     saved(shell, 1)

@@ -88,11 +88,12 @@ class Ray(_Cluster):
         shell.env |= {"RAY_health_check_initial_delay_ms": "0", "RAY_health_check_period_ms": "1000"}
 
     def node(self, *flags):
-        """The first is the head. Each has a state folder of its own, and so no token. Its GPU is only a number."""
+        """The first is the head. Each has a disk of its own, and so no token. Its GPU is only a number."""
         role = [f"--address={self.ADDRESS}"] if self._daemons else ["--head", "--include-dashboard=false"]
         fixed = ["--block", "--disable-usage-stats", "--node-ip-address=127.0.0.1", "--object-store-memory=80000000"]
-        own = {"SWEEP_HOME": f"{self.folder}/{len(self._daemons)}", "CUDA_VISIBLE_DEVICES": "99"}
-        node = self._start("ray", "start", *role, *fixed, *flags, **own)
+        disk = self.folder / str(len(self._daemons))
+        own = {"SWEEP_HOME": str(disk / "state"), "CUDA_VISIBLE_DEVICES": "99"}
+        node = self._start("ray", "start", *role, *fixed, *flags, f"--temp-dir={disk}", **own)
         node.wait_for("Ray runtime started")
         return node
 

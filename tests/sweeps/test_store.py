@@ -16,6 +16,12 @@ from isosweep.store.tables import metadata
 from isosweep.store.writer import Refused, Writer
 from support.service import sweep
 
+ADDED_SINCE_0001 = {
+    "sweeps": "labels",
+    "trials": "memo applied_lr noise_scale",
+    "attempts": "from_update planned_at plan fault",
+}
+
 
 @pytest.fixture
 def store(database):
@@ -28,8 +34,9 @@ def test_a_database_of_the_first_version_opens_whole(database):
         writer = Writer(engine)
         trial = writer.add_trial(writer.add_sweep(sweep(), "s", None).id, 0, {"x": 0.5}, "random")
         with engine.begin() as connection:
-            connection.execute(text("ALTER TABLE isosweep_trials DROP COLUMN memo"))
-            connection.execute(text("ALTER TABLE isosweep_sweeps DROP COLUMN labels"))
+            for table, columns in ADDED_SINCE_0001.items():
+                for column in columns.split():
+                    connection.execute(text(f"ALTER TABLE isosweep_{table} DROP COLUMN {column}"))
             connection.execute(text(f"UPDATE {VERSION_TABLE} SET version_num = '0001'"))
     with closing(Reader(database)) as reader:
         assert reader.trials(reader.sweep("s").id) == [trial]

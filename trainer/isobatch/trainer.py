@@ -92,6 +92,11 @@ class Trainer(lightning.Trainer):
         return None if verdict is None else verdict.split_invariant
 
     @property
+    def noise_scale(self) -> float | None:
+        """An estimate of the largest useful batch. None until some updates have been made in several parts."""
+        return self._splitting.trained.noise_scale if self._splitting.trained else None
+
+    @property
     def _measurements(self) -> Fit | None:
         return self._planner.fit if self._planner else None
 

@@ -50,6 +50,7 @@ class Vitals(Callback):
         return {
             **{name: float(rate) for name, rate in self._rates.items()},
             **({"trainer/loss": float(loss)} if isinstance(loss, torch.Tensor) and loss.numel() == 1 else {}),
+            **({} if engine.noise_scale is None else {"trainer/noise_scale": engine.noise_scale}),
             "trainer/grad_norm": engine.gradient_norm,
             "trainer/throughput": (engine.units_seen - self._units) / (time.perf_counter() - self._began),
             "trainer/peak_memory": torch.cuda.max_memory_allocated(device) if device.type == "cuda" else on_host,

@@ -75,7 +75,7 @@ def _updated(record: TrialRecord, message: Any, sweep: Sweep) -> TrialRecord:
         if sweep.recipe is not None:  # a program prints for itself
             place = f"{message.step + 1}/{sweep.training.validations} after {message.updates} updates"
             output.note(f"validation {place}: {sweep.objective.name} {message.value:.6g}")
-        return record.model_copy(update={"metrics": message.metrics})
+        return record.model_copy(update={"metrics": message.metrics, "noise_scale": message.noise_scale})
     if isinstance(message, Progress):
         if line := message.note or message.plan:
             output.note(line)

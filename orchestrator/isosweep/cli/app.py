@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from isosweep.cli import agent_commands, alone_commands, steering_commands
+from isosweep.cli import agent_commands, alone_commands, result_commands, steering_commands
 from isosweep.cli.options import (
     LAST_TRIAL,
     Certificate,
@@ -33,6 +33,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(agent_commands.app)
+app.add_typer(result_commands.app)
 app.add_typer(alone_commands.app)
 app.add_typer(steering_commands.app)
 
@@ -111,35 +112,6 @@ def serve(
     from isosweep.controller.listening import Listen
 
     launching.serve(Listen(host, port, certificate, key), database, until_done)
-
-
-@app.command()
-def status(sweep: Name = None, as_json: Json = False, database: Database = None) -> None:
-    """Show a sweep's state, its trials by state, and the best so far."""
-    from isosweep.cli import results
-
-    results.status(sweep, database, as_json)
-
-
-@app.command()
-def trials(sweep: Name = None, as_json: Json = False, database: Database = None) -> None:
-    """List a sweep's trials."""
-    from isosweep.cli import results
-
-    results.trials(sweep, database, as_json)
-
-
-@app.command()
-def best(
-    sweep: Name = None,
-    checkpoint: Annotated[Path | None, Option(metavar="PATH", help="Also fetch its weights, to this file.")] = None,
-    as_json: Json = False,
-    database: Database = None,
-) -> None:
-    """Show a sweep's best complete trial."""
-    from isosweep.cli import results
-
-    results.best(sweep, checkpoint, database, as_json)
 
 
 @app.command()

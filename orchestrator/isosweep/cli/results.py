@@ -1,5 +1,6 @@
 """`sweep status`, `trials` and `best`."""
 
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from isosweep.cli import output, sources
 from isosweep.client.operators import OperatorClient
 from isosweep.errors import InputError, SweepError
 from isosweep.home import Home
+from isosweep.insight import axes, exports
 from isosweep.protocol.records import SweepStatus
 from isosweep.shelf import Damaged, Shelf, receive
 from isosweep.store.results import Results
@@ -41,15 +43,17 @@ def show_status(found: SweepStatus) -> None:
         output.say(output.describe(found.best, found.metric, f"Best trial {found.best.number}"))
 
 
-def trials(sweep: str | None, database: str | None, as_json: bool) -> None:
+def trials(sweep: str | None, database: str | None, form: str) -> None:
     source = sources.results(database)
     found = source.status(sweep)
     records = source.trials(found.name)
-    if as_json:
+    if form == "csv":
+        sys.stdout.buffer.write(exports.as_csv(records))
+        return
+    if form == "json":
         output.print_json([record.model_dump(mode="json") for record in records])
         return
-    names = list(dict.fromkeys(name for record in records for name in record.params))
-    varied = [name for name in names if len({repr(record.params.get(name)) for record in records}) > 1] or names
+    varied = axes.varied(records) or [name for record in records[:1] for name in record.params]
     rows = (
         [t.number, t.state, t.value, *map(t.params.get, varied), t.sampler, t.accumulation_steps, t.updates, t.agent]
         for t in records
@@ -64,14 +68,16 @@ def trials(sweep: str | None, database: str | None, as_json: bool) -> None:
             output.say(record.summary(found.metric))
 
 
-def best(sweep: str | None, checkpoint: Path | None, database: str | None, as_json: bool) -> None:
+def best(sweep: str | None, checkpoint: Path | None, database: str | None, form: str) -> None:
     source = sources.results(database)
     found = source.status(sweep)
     if found.best is None:
         raise SweepError(f"No trial has completed with a value. {output.tally(found)}")
     if checkpoint is not None:
         _fetch_weights(source, found.name, found.best.number, checkpoint)
-    if as_json:
+    if form == "yaml":
+        sys.stdout.buffer.write(exports.as_sweep_file(source.chronicle(found.name).sweep, found.best).encode())
+    elif form == "json":
         output.print_json(found.best.model_dump(mode="json"))
     else:
         output.say(output.describe(found.best, found.metric, f"Best trial {found.best.number} of {found.name}"))

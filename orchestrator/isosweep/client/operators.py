@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from isosweep.client.connection import Connection
+from isosweep.protocol.chronicle import Chronicle
 from isosweep.protocol.operators import (
     Accepted,
     Action,
@@ -45,6 +46,9 @@ class OperatorClient(Connection):
 
     def ledger(self, sweep: str | None) -> Ledger:
         return Ledger.model_validate(self._call("GET", "ledger", wait=60, params={"sweep": sweep}))
+
+    def chronicle(self, sweep: str | None) -> Chronicle:
+        return Chronicle.model_validate(self._call("GET", "chronicle", wait=60, params={"sweep": sweep}))
 
     def history(self, sweep: str, trial: int, attempt: int) -> Iterator[bytes]:
         return self._download("history", params={"sweep": sweep, "trial": trial, "attempt": attempt})

@@ -79,7 +79,7 @@ def _connected(address: str | None, home: Path) -> Iterator[None]:
     shipped = {"working_dir": str(here), "excludes": [*_NOT_SHIPPED, *own, "*.token", "controller.json"]}
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        ray.init(address or "auto", runtime_env=shipped, logging_level=logging.ERROR)
+        ray.init(address or os.environ.get("RAY_ADDRESS") or "auto", runtime_env=shipped, logging_level=logging.ERROR)
     except (ConnectionError, ValueError) as error:
         raise InputError(
             f"Cannot join a Ray cluster: {_last_line(error)} Start one with `ray start --head`, or give --address."

@@ -73,6 +73,7 @@ def progress(controller: Controller, token: str, news: Progress) -> None:
         if values := news.fields:
             controller.note(held, **values)
         if news.plan:
+            controller.services.writer.note_plan(token, news.plan)
             sweep.journal.add(f"trial {held.number}: {news.plan}")
         if news.note:
             sweep.journal.add(news.note, once=True)
@@ -85,7 +86,7 @@ def report(controller: Controller, token: str, validation: Report) -> Verdict:
         if validation.step > len(trial.curve):
             raise InputError(f"Validation {validation.step} came before validation {len(trial.curve)}.")
         if validation.step == len(trial.curve):
-            values = validation.model_dump(include={"updates", "metrics"})
+            values = validation.model_dump(include={"updates", "metrics", "noise_scale"}, exclude_none=True)
             trial = controller.note(held, curve=[*trial.curve, validation.value], value=validation.so_far, **values)
         if validation.step < len(trial.curve) - 1:
             return Verdict()
@@ -101,10 +102,8 @@ def attest(controller: Controller, token: str, labels: Labels) -> Objection:
         _, sweep, trial = controller.held(token)
         settings = {name: value for name, value in trial.params.items() if name.startswith("data.")}
         settings.pop("data.workers", None)
-        key, known = (
-            hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest(),
-            sweep.stored.labels or {},
-        )
+        key = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
+        known = sweep.stored.labels or {}
         first, agent = known.get(key, (labels.fingerprint, trial.agent))
         if key not in known:
             sweep.update(labels=known | {key: (first, agent)})

@@ -117,6 +117,7 @@ class Progress(Message):
     micro_batch: Whole | float | None = None
     accumulation_steps: Small | None = None
     split_invariant: bool | None = None
+    applied_lr: float | None = None
 
     @classmethod
     def of_plan(cls, plan: str, described: dict[str, Any]) -> Self:
@@ -138,6 +139,7 @@ class Report(Message):
     """What the trial's value would be if it ended now, where that is not `value`."""
     updates: Whole
     metrics: dict[str, float] = Field(default_factory=dict)
+    noise_scale: float | None = None
 
     @property
     def so_far(self) -> float:

@@ -44,6 +44,9 @@ class TrialRecord(Message):
     """What chose the parameters: random, tpe, gp, cmaes, qmc, grid, enqueue or retry."""
     retry_of: int | None = None
     split_invariant: bool | None = None
+    applied_lr: float | None = None
+    """A recipe's `lr` after scaling."""
+    noise_scale: float | None = None
     metrics: dict[str, float] = Field(default_factory=dict)
     """Everything that the module had logged at the latest validation."""
 
@@ -77,6 +80,11 @@ class TrialRecord(Message):
         """A program's updates are known only if it trains with our trainer. Otherwise its iterations are counted."""
         unit = "iteration" if self.micro_batch is None else "update"
         return f" after {self.updates} {unit}{'s' * (self.updates > 1)}" if self.updates else ""
+
+
+class TrialCourse(TrialRecord):
+    curve: list[float]
+    """The metric at each of the sweep's `steps`."""
 
 
 class Mirror(Message):

@@ -5,13 +5,14 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event, inspect, make_url, text
 from sqlalchemy.exc import ArgumentError, DBAPIError, InterfaceError, OperationalError
 
 from isosweep.errors import InputError, SweepError
 
-VERSION = "0002"
+VERSION = "0003"
 VERSION_TABLE = "isosweep_version"
 """Apart from `alembic_version`, which is Optuna's."""
 
@@ -53,6 +54,12 @@ class Database:
     @property
     def with_password(self) -> str:
         return self.url.render_as_string(hide_password=False)
+
+    @property
+    def read_only(self) -> URL:
+        if self.file is not None:
+            return self.url.set(database=f"file:{quote(str(self.file))}", query={"mode": "ro", "uri": "true"})
+        return self.url.update_query_dict({"options": "-c default_transaction_read_only=on"})
 
     @property
     def options(self) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 from sqlalchemy import func, select
 
 from isosweep.errors import InputError, suggest
+from isosweep.protocol.chronicle import AttemptRecord
 from isosweep.protocol.records import OPEN_STATES, TRIAL_STATES, SweepStatus
 from isosweep.store.database import Database, migrate
 from isosweep.store.forecast import hours_left
@@ -91,6 +92,12 @@ class Reader:
         """When an attempt last ended; 0 if none has."""
         query = select(func.max(attempts.c.ended_at)).select_from(attempts.join(trials))
         return float(self._rows(query.where(trials.c.sweep_id == sweep_id))[0][0] or 0)
+
+    def timeline(self, sweep_id: int) -> list[AttemptRecord]:
+        columns = [attempts.c[name] for name in AttemptRecord.model_fields if name != "trial"]
+        query = select(trials.c.number.label("trial"), *columns).select_from(attempts.join(trials))
+        rows = self._rows(query.where(trials.c.sweep_id == sweep_id).order_by(attempts.c.started_at))
+        return [AttemptRecord.model_validate(row._asdict()) for row in rows]
 
     def held(self, sweep_id: int) -> list[StoredAttempt]:
         return self._attempts(trials.c.sweep_id == sweep_id, trials.c.state == "running", attempts.c.ending.is_(None))

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from isosweep.protocol.chronicle import Chronicle
 from isosweep.protocol.operators import Ledger, LedgerEntry, LogPiece
 from isosweep.protocol.records import Holdings, SweepStatus, TrialRecord
 from isosweep.store.archive import checkpoint_path, log_path, read_log
@@ -31,6 +32,13 @@ class Results:
         ]
         quiet = time.time() - self._reader.last_ending(stored.id)
         return Ledger(sweep=stored.spec, state=stored.state, wandb=stored.wandb, entries=entries, quiet_seconds=quiet)
+
+    def chronicle(self, sweep: str | None) -> Chronicle:
+        reader, stored = self._reader, self._reader.sweep(sweep)
+        status, attempts = reader.status(stored.spec.name), reader.timeline(stored.id)
+        return Chronicle(
+            sweep=stored.spec, status=status, trials=[*reader.trials(stored.id)], attempts=attempts, now=time.time()
+        )
 
     def history(self, sweep: str, trial: int, attempt: int) -> Iterator[bytes]:
         path = log_path(self._home, self._reader.trial(self._reader.sweep(sweep), trial), "history", attempt)

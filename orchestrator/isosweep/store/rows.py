@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import field_validator
 
 from isosweep.protocol.agents import Cause
-from isosweep.protocol.records import Checkpoint, Code, Holdings, Message, Mirror, SweepState, TrialRecord
+from isosweep.protocol.records import Checkpoint, Code, Holdings, Message, Mirror, SweepState, TrialCourse, TrialRecord
 from isosweep.sweepfile.schema import Sweep
 
 EXTRA_SAMPLERS = ("enqueue", "retry")
@@ -31,12 +31,10 @@ class StoredSweep(Message):
     """By a digest of the parameters under `data`: the labels' fingerprint, and the agent that first had them."""
 
 
-class StoredTrial(TrialRecord):
+class StoredTrial(TrialCourse):
     id: int
     run_id: str
     """Names its W&B run, and its folders of checkpoints and logs."""
-    curve: list[float]
-    """The metric at each of the sweep's `steps`."""
     checkpoints: list[Checkpoint]
     """Oldest first."""
     seconds: float

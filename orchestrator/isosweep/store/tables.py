@@ -78,6 +78,8 @@ trials = Table(
     Column("cause", String(16)),
     Column("error", AnyText),
     Column("memo", JSON(none_as_null=True)),
+    Column("applied_lr", Double),
+    Column("noise_scale", Double),
     Index("isosweep_trials_number", "sweep_id", "number", unique=True),
     Index("isosweep_trials_state", "sweep_id", "state"),
 )
@@ -92,4 +94,8 @@ attempts = Table(
     Column("started_at", Double, nullable=False),
     Column("ended_at", Double),
     Column("ending", String(16)),  # null while the lease is held; then an outcome's state, "expired" or "cancelled"
+    Column("from_update", BigInteger),
+    Column("planned_at", Double),
+    Column("plan", AnyText),
+    Column("fault", AnyText),
 )

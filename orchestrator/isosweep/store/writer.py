@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 from sqlalchemy import Connection, Engine, insert, select, update
 
-from isosweep.protocol.records import Code
+from isosweep.protocol.records import LOG_TAIL, Code
 from isosweep.store.rows import StoredSweep, StoredTrial
 from isosweep.store.tables import attempts, sweeps, trials
 from isosweep.sweepfile.schema import Params, Sweep
@@ -66,7 +66,7 @@ class Writer:
         attempt = {"token": token, "trial_id": trial.id, "agent": agent, "devices": devices, "started_at": time.time()}
         with self._engine.begin() as connection:
             leased = _trial(connection, change.values(values))
-            connection.execute(insert(attempts).values(attempt))
+            connection.execute(insert(attempts).values(attempt | {"from_update": trial.updates}))
         return leased
 
     def note(self, changes: Mapping[str, Mapping[str, Any]]) -> list[StoredTrial]:
@@ -83,9 +83,16 @@ class Writer:
                 for token, values in changes.items()
             ]
 
+    def note_plan(self, token: str, plan: str) -> None:
+        """An attempt's first."""
+        unplanned = (attempts.c.token == token, _HELD, attempts.c.plan.is_(None))
+        with self._engine.begin() as connection:
+            connection.execute(update(attempts).where(*unplanned).values(plan=plan, planned_at=time.time()))
+
     def end_attempt(self, token: str, ending: str, **values: Any) -> StoredTrial:
         """running -> whichever `state` is in `values`."""
-        close = update(attempts).where(attempts.c.token == token, _HELD).values(ending=ending, ended_at=time.time())
+        ended = {"ending": ending, "ended_at": time.time(), "fault": (values.get("error") or "").partition(LOG_TAIL)[0]}
+        close = update(attempts).where(attempts.c.token == token, _HELD).values(ended)
         with self._engine.begin() as connection:
             trial_id = connection.scalar(close.returning(attempts.c.trial_id))
             return _trial(connection, update(trials).where(trials.c.id == trial_id).values(_plain(values)))

@@ -1,5 +1,6 @@
 """Train, rehearse, probe or verify one configuration."""
 
+import math
 import os
 from dataclasses import asdict
 
@@ -57,12 +58,13 @@ def _train(job: Job, channel: Channel) -> None:
 
 def _fit(job: Job, reporter: Reporter, channel: Channel) -> None:
     built = build(job)
-    max_updates = built.config["max_updates"]
+    max_updates, rate = built.config["max_updates"], built.config.get("lr")
+    reporter.applied_lr = rate if isinstance(rate, int | float) and math.isfinite(rate) else None
     if reporter.run is not None:
         if isinstance(corpus := getattr(built.train, "corpus", None), Corpus):
             _attest(corpus, channel)
             reporter.run.configure({"labels_fingerprint": corpus.fingerprint})
-        reporter.run.configure({"agent": job.agent, "max_updates": max_updates, "applied_lr": built.config.get("lr")})
+        reporter.run.configure({"agent": job.agent, "max_updates": max_updates, "applied_lr": rate})
     resumable = Resumable(built.config["seed"], job.resume_from, job.resources.loader_workers)
     logger = RunLogger(reporter)
     keeper = Keeper(resumable, reporter, channel, job.checkpoints, job.sweep.training.checkpoint_every)

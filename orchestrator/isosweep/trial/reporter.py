@@ -33,6 +33,7 @@ class Reporter(Callback):
         self._pruned = False
         self._told_at = 0.0
         self.updates = 0
+        self.applied_lr: float | None = None
 
     @property
     def has_just_validated(self) -> bool:
@@ -88,7 +89,7 @@ class Reporter(Callback):
 
     def tell_plan(self, plan: str, described: dict[str, Any]) -> None:
         if self.run is not None:
-            self._channel.send(Progress.of_plan(plan, described))
+            self._channel.send(Progress.of_plan(plan, described).model_copy(update={"applied_lr": self.applied_lr}))
             self.run.configure(described)
 
     def _show_life(self, is_validating: bool = False) -> None:
@@ -113,7 +114,7 @@ class Reporter(Callback):
         finite = {name: value for name, value in logged.items() if math.isfinite(value)}
         for _ in range(max(1, self._due.count(self.updates))):
             self._values.append(logged[name])
-            place = {"step": len(self._values) - 1, "updates": self.updates}
+            place = {"step": len(self._values) - 1, "updates": self.updates, "noise_scale": trainer._engine.noise_scale}
             report = Report(value=logged[name], result=self._result(), metrics=finite, **place)
             self._pruned = trainer.strategy.broadcast(self.run is not None and self._channel.ask(report).prune)
             if self._pruned:

@@ -13,6 +13,7 @@ from torch import Tensor
 from isobatch import keyed
 from isobatch.batches.batch import LOSS, Batch
 from isobatch.engine.gradients import Guard, inspect
+from isobatch.engine.noise import NoiseMeter
 from isobatch.engine.planner import Lane, Planner, Settings
 from isobatch.engine.replay import run_until_it_fits
 from isobatch.engine.shares import Share
@@ -67,9 +68,14 @@ class Engine:
         self.units_seen = 0.0
         self.gradient_norm = 0.0
         """Of the latest update, before clipping."""
+        self.noise = NoiseMeter()
         self._checked = self._objective_checked = ranks.rank != 0
         seed = keyed.seed_of(runner.module)
         self._seed = ranks.broadcast(torch.initial_seed() % 2**32 if seed is None and ranks.size > 1 else seed)
+
+    @property
+    def noise_scale(self) -> float | None:
+        return self.noise.scale
 
     def prepare(self, step: Step) -> tuple[Work, Lane, float]:
         """The rank's work, with the targets of all ranks counted, and the notional batch's size."""
@@ -108,9 +114,10 @@ class Engine:
         """Leave the update's gradient on the parameters, and return what the step would have for the whole batch."""
         work, lane, notional = self.prepare(step)
         parameters, before = self.runner.parameters(), self._snapshot()
+        noise = self.noise if step.position[-1] == 0 else None  # of an update's several losses, the first
         while True:
             self.runner.clear_gradients()
-            parts, reports = self._run(work, lane, notional, before)
+            parts, reports = self._run(work, lane, notional, before, noise)
             self.ranks.sum_gradients(parameters, [report.gradients for report in reports])
             losses = [report.loss for report in reports if report.loss is not None]
             finite_loss = math.isfinite(sum(losses))
@@ -122,9 +129,11 @@ class Engine:
         self._log(reports)
         if not finite:
             before.restore_buffers()
+            self.noise.forget()
             self.guard.skip(step.lane, parameters, step.position[0])
         elif losses:
             self.guard.accept(step.lane)
+            self.noise.after_update(self.gradient_norm, notional, self.guard.scale)
         else:
             self.guard.blank(parameters)
         self.ranks.copy_from_first(self.runner.module.buffers())
@@ -137,10 +146,12 @@ class Engine:
     def _snapshot(self) -> Snapshot:
         return Snapshot(self.runner.module, self.runner.layers.values())
 
-    def _run(self, work: Work, lane: Lane, notional: float, before: Snapshot) -> tuple[list[Part], list[_Report]]:
+    def _run(
+        self, work: Work, lane: Lane, notional: float, before: Snapshot, noise: NoiseMeter | None = None
+    ) -> tuple[list[Part], list[_Report]]:
         """Run this rank's rows, then meet the other ranks. If one has failed, all fail, so none is left waiting."""
         try:
-            parts = self._run_here(work, lane, notional, before)
+            parts = self._run_here(work, lane, notional, before, noise)
         except Exception as error:
             kind = type(error) if isinstance(error, UsageError | DoesNotFitError) else RuntimeError
             self.ranks.gather(_Report(error=(kind, f"Rank {self.ranks.rank} failed: {error}")))
@@ -157,7 +168,9 @@ class Engine:
             raise failure[0](failure[1])
         return parts, reports
 
-    def _run_here(self, work: Work, lane: Lane, notional: float, before: Snapshot) -> list[Part]:
+    def _run_here(
+        self, work: Work, lane: Lane, notional: float, before: Snapshot, noise: NoiseMeter | None
+    ) -> list[Part]:
         if not work.rows:
             self.runner.metrics.begin(is_split=True)
             return []
@@ -170,7 +183,7 @@ class Engine:
             with self.guard.borrowed():
                 self.verdict = spot_check(self.runner, work, cutter, self.guard.lower_scale)
             self._note_split_logs(self.verdict.logged if self.verdict else ())
-        parts, replayed = run_until_it_fits(self.runner, work, cutter, before, shared=self.ranks.size > 1)
+        parts, replayed = run_until_it_fits(self.runner, work, cutter, before, self.ranks.size > 1, noise)
         if replayed and training:
             self.planner.shrunk(cutter, work.batch)
             log.info("Ran out of memory, and ran the same batch again in %d micro-batches.", len(parts))

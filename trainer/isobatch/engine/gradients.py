@@ -17,12 +17,20 @@ DIVERGED_AFTER = 10
 log = logging.getLogger("isobatch")
 
 
+def _gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
+    present = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    return [gradient.coalesce()._values() if gradient.is_sparse else gradient for gradient in present]
+
+
+def norms(parameters: Sequence[Tensor]) -> Tensor:
+    """Of each one's gradient. It does not wait for the device."""
+    return torch.stack(torch._foreach_norm(gradients)) if (gradients := _gradients(parameters)) else torch.zeros(1)
+
+
 def inspect(parameters: Sequence[Tensor]) -> tuple[float, bool]:
     """The norm of their gradients, and whether those are finite, which they may be although the norm overflows."""
-    present = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    gradients = [gradient.coalesce()._values() if gradient.is_sparse else gradient for gradient in present]
-    norm = math.hypot(*torch.stack(torch._foreach_norm(gradients)).tolist()) if gradients else 0.0
-    return norm, math.isfinite(norm) or all(bool(gradient.isfinite().all()) for gradient in gradients)
+    norm = math.hypot(*norms(parameters).tolist())
+    return norm, math.isfinite(norm) or all(bool(gradient.isfinite().all()) for gradient in _gradients(parameters))
 
 
 class Guard:

@@ -3,6 +3,7 @@
 import logging
 
 from isobatch.batches.cutter import Cutter
+from isobatch.engine.noise import NoiseMeter
 from isobatch.memory.base import is_out_of_memory
 from isobatch.memory.recompute import can_recompute
 from isobatch.probe.measure import Probe
@@ -16,7 +17,7 @@ _FIRST_SHRINKS = (0.85, 0.7)
 
 
 def run_until_it_fits(
-    runner: Runner, work: Work, cutter: Cutter, before: Snapshot, shared: bool
+    runner: Runner, work: Work, cutter: Cutter, before: Snapshot, shared: bool, noise: NoiseMeter | None
 ) -> tuple[list[Part], bool]:
     """The parts of a complete pass, and whether it took more than one try.
 
@@ -30,6 +31,8 @@ def run_until_it_fits(
         try:
             for rows in cuts:
                 parts.append(runner.run(work, rows))
+                if noise is not None and len(parts) == 1:
+                    noise.after_first(work, parts[0], runner.parameters())
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise

@@ -11,6 +11,7 @@ from isosweep.controller import admission, steering, views
 from isosweep.controller.controller import Controller
 from isosweep.controller.signal import long_poll
 from isosweep.protocol import operators, records
+from isosweep.protocol.chronicle import Chronicle
 from isosweep.store.results import Results
 
 Whole = Annotated[int, Query(ge=0, lt=2**31)]
@@ -70,6 +71,10 @@ def file_routes(controller: Controller) -> APIRouter:
     @router.get("/ledger")
     def ledger(sweep: str | None = None) -> operators.Ledger:
         return results.ledger(sweep)
+
+    @router.get("/chronicle")
+    def chronicle(sweep: str | None = None) -> Chronicle:
+        return results.chronicle(sweep)
 
     @router.get("/history", response_class=StreamingResponse)
     def history(sweep: str, trial: Whole, attempt: Whole) -> StreamingResponse:

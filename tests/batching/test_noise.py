@@ -1,0 +1,63 @@
+"""The gradient noise scale, on a problem where it is known."""
+
+import lightning
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+import isobatch
+from isobatch.engine import noise
+
+WIDTH, BATCH, UPDATES = 50, 96, 300
+
+
+class Mean(lightning.LightningModule):
+    """For x ~ N(0, sigma^2 I), an example's gradient is w - x, so the noise scale is WIDTH sigma^2 / |w|^2."""
+
+    def __init__(self, lr=0.0):
+        super().__init__()
+        self.w, self.lr = torch.nn.Parameter(torch.full([WIDTH], WIDTH**-0.5)), lr
+
+    def training_step(self, batch):
+        return (self.w - batch[0]).square().sum(1).mean() / 2
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), self.lr)
+
+
+def trained(module, sigma=1.0, updates=UPDATES, **options):
+    x = sigma * torch.randn(BATCH * updates, WIDTH, generator=torch.Generator().manual_seed(0))
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = isobatch.Trainer(accelerator="cpu", max_epochs=1, **quiet, **options)
+    trainer.fit(module, DataLoader(TensorDataset(x), BATCH))
+    return trainer
+
+
+@pytest.fixture(autouse=True)
+def every_update(monkeypatch):
+    """Or which updates are measured would depend on the clock."""
+    monkeypatch.setattr(noise, "_TIME_SHARE", float("inf"))
+
+
+@pytest.mark.parametrize(
+    ("sigma", "options"),
+    [
+        (0.5, {"max_micro_batch": 48}),
+        (1.0, {"max_micro_batch": 20}),
+        (3.0, {"max_micro_batch": 32}),
+        (1.0, {"max_micro_batch": 32, "precision": "16-mixed"}),
+    ],
+)
+def test_the_estimate_is_within_a_quarter_of_the_closed_form(sigma, options):
+    found, known = trained(Mean(), sigma, **options).noise_scale, WIDTH * sigma**2
+    assert found == pytest.approx(known, rel=0.25)
+    assert found != pytest.approx(2 * known, rel=0.25)
+
+
+def test_measuring_changes_no_weight_and_an_unsplit_batch_gives_no_estimate(monkeypatch):
+    measured, unmeasured = Mean(0.01), Mean(0.01)
+    assert trained(measured, updates=20, max_micro_batch=32).noise_scale > 0
+    assert trained(Mean(), updates=20, max_micro_batch=BATCH).noise_scale is None
+    monkeypatch.setattr(noise, "_LARGEST_SHARE", 0)
+    assert trained(unmeasured, updates=20, max_micro_batch=32).noise_scale is None
+    assert torch.equal(measured.w, unmeasured.w)
