@@ -33,7 +33,7 @@ parameters:
   model.attention_dropout: {value: 0}
   model.layer_drop: {value: 0}
 
-early_terminate: {type: hyperband, min_iter: 2, eta: 2}
+early_terminate: {type: hyperband, min_iter: 1, eta: 2}
 
 training:
   budget: {units: 3200}  # seconds of audio that each trial trains on

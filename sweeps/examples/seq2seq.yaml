@@ -11,7 +11,7 @@ parameters:
   notional_batch: {distribution: q_log_uniform_values, min: 32, max: 256, q: 8}
   lr: {distribution: log_uniform_values, min: 1e-3, max: 2e-2}  # at the reference batch
   width: {values: [32, 64, 128]}
-early_terminate: {type: hyperband, min_iter: 2, eta: 2}
+early_terminate: {type: hyperband, min_iter: 1, eta: 2}
 training:
   budget: {units: 8192}
   validations: 4

@@ -5,13 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from isosweep.cli import output, sources
-from isosweep.client.operators import OperatorClient
 from isosweep.errors import InputError, SweepError
 from isosweep.home import Home
-from isosweep.insight import axes, exports
+from isosweep.insight import axes
 from isosweep.protocol.records import SweepStatus
 from isosweep.shelf import Damaged, Shelf, receive
-from isosweep.store.results import Results
 
 
 def status(sweep: str | None, database: str | None, as_json: bool) -> None:
@@ -48,6 +46,8 @@ def trials(sweep: str | None, database: str | None, form: str) -> None:
     found = source.status(sweep)
     records = source.trials(found.name)
     if form == "csv":
+        from isosweep.insight import exports
+
         sys.stdout.buffer.write(exports.as_csv(records))
         return
     if form == "json":
@@ -74,8 +74,10 @@ def best(sweep: str | None, checkpoint: Path | None, database: str | None, form:
     if found.best is None:
         raise SweepError(f"No trial has completed with a value. {output.tally(found)}")
     if checkpoint is not None:
-        _fetch_weights(source, found.name, found.best.number, checkpoint)
+        _fetch_weights(database, found.name, found.best.number, checkpoint)
     if form == "yaml":
+        from isosweep.insight import exports
+
         sys.stdout.buffer.write(exports.as_sweep_file(source.chronicle(found.name).sweep, found.best).encode())
     elif form == "json":
         output.print_json(found.best.model_dump(mode="json"))
@@ -83,9 +85,10 @@ def best(sweep: str | None, checkpoint: Path | None, database: str | None, form:
         output.say(output.describe(found.best, found.metric, f"Best trial {found.best.number} of {found.name}"))
 
 
-def _fetch_weights(source: OperatorClient | Results, sweep: str, trial: int, target: Path) -> None:
+def _fetch_weights(database: str | None, sweep: str, trial: int, target: Path) -> None:
     if target.exists():
         raise InputError(f"{target} already exists, and was left as it is. Give the name of a new file.")
+    source = sources.results(database)
     holdings = source.holdings(sweep, trial)
     if not holdings.checkpoints:
         raise SweepError(
