@@ -1,6 +1,6 @@
 """One worker of the sweep that a person would write with Optuna, Lightning's finder and accumulate_grad_batches.
 
-Usage: by_hand.py STORAGE MEMORY_LIMIT PRUNER. A CPU does not run out of memory as a GPU does, so the module counts its
+Usage: by_hand.py STORAGE MEMORY_LIMIT PRUNES. A CPU does not run out of memory as a GPU does, so the module counts its
 tensors with the counter that limits our own trials, and raises CUDA's error past the limit.
 """
 
@@ -63,8 +63,8 @@ class Pruning(lightning.Callback):
         self.trial, self.step = trial, 0
 
     def on_validation_end(self, trainer, module):
-        self.trial.report(float(trainer.callback_metrics["val_loss"]), self.step)
         self.step += 1
+        self.trial.report(float(trainer.callback_metrics["val_loss"]), self.step)
         if self.step < VALIDATIONS and self.trial.should_prune():
             raise optuna.TrialPruned
 
@@ -76,7 +76,7 @@ def objective(trial, limit):
     module = Limited(width, lr, limit)
     with tempfile.TemporaryDirectory() as folder:
         finder = Tuner(lightning.Trainer(accelerator="cpu", max_steps=updates, default_root_dir=folder, **QUIET))
-        finder.scale_batch_size(module, mode="binsearch", max_val=notional + 1)
+        finder.scale_batch_size(module, mode="binsearch", max_val=2 * notional)  # it takes a margin off what it finds
     steps = math.ceil(notional / module.batch_size)
     module.batch_size = round(notional / steps)
     trainer = lightning.Trainer(
@@ -89,15 +89,18 @@ def objective(trial, limit):
         callbacks=[Pruning(trial)],
         **QUIET,
     )
+    lightning.seed_everything(0, verbose=False)  # the finder has drawn more on one worker than on the other
     trainer.fit(module)
     return float(trainer.callback_metrics["val_loss"])
 
 
 if __name__ == "__main__":
-    storage, limit, pruner = sys.argv[1:]
+    storage, limit, prunes = sys.argv[1:]
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    study = optuna.load_study(study_name="peer", storage=storage, pruner=getattr(optuna.pruners, pruner)())
+    halving = optuna.pruners.SuccessiveHalvingPruner(min_resource=1, reduction_factor=2)
+    pruner = halving if prunes == "True" else optuna.pruners.NopPruner()
+    study = optuna.load_study(study_name="peer", storage=storage, pruner=pruner)
     while study.get_trials(deepcopy=False, states=[optuna.trial.TrialState.WAITING]):
         trial = study.ask()
         try:

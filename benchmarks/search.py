@@ -102,11 +102,21 @@ def needs(table, method, *arguments):
     return [data_needed(table, method(table, seed, *arguments)) for seed in range(SEEDS)]
 
 
+def choose(table):
+    for rule in (None, *({"min_iter": first, "eta": eta} for first in (1, 2) for eta in (2, 3))):
+        keys = {"method": "bayes", "early_terminate": rule and {"type": "hyperband", **rule}}
+        print(f"{rule or 'no pruning'}: {statistics.median(needs(table, ours, keys)):.1f}")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", default=["seq2seq", "hubert"])
+    parser.add_argument("--choose", action="store_true", help="Compare pruning rules on the first table instead.")
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    for name in parser.parse_args().tables:
+    options = parser.parse_args()
+    if options.choose:
+        choose(Table(options.tables[0]))
+    for name in [] if options.choose else options.tables:
         table = Table(name)
         good = sum(curve[-1] <= table.goal for curve in table.curves.values())
         own = needs(table, ours, DEFAULTS)

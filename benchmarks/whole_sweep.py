@@ -1,7 +1,7 @@
 """The same 24 trials of the sequence-to-sequence example, on two workers of unequal memory, against by_hand.py.
 
-Each worker has one core. Each side prunes as it does by default, unless --no-pruning. For the spread, each worker then
-trains one configuration, and the difference of their results is taken relative to their mean.
+Each worker has one core. Both sides halve the trials from the first validation, unless --no-pruning. For the
+spread, each worker then trains one configuration, and their difference is taken relative to their mean.
 """
 
 import argparse
@@ -39,9 +39,8 @@ def theirs(limits, pruning, pinned=None):
         study = optuna.create_study(study_name="peer", storage=(storage := f"sqlite:///{folder}/peer.db"))
         for params in [pinned] if pinned else samples():
             study.enqueue_trial(params)
-        script, pruner = Path(__file__).with_name("by_hand.py"), "MedianPruner" if pruning else "NopPruner"
-        began = time.time()
-        workers = [subprocess.Popen([sys.executable, script, storage, limit, pruner]) for limit in limits]
+        script, began = Path(__file__).with_name("by_hand.py"), time.time()
+        workers = [subprocess.Popen([sys.executable, script, storage, limit, str(pruning)]) for limit in limits]
         assert [worker.wait() for worker in workers] == [0] * len(limits)
         seconds, trials = time.time() - began, study.trials
     lost = sum(trial.state.name == "FAIL" for trial in trials)

@@ -16,8 +16,9 @@ COPY orchestrator /src/orchestrator
 COPY trainer /src/trainer
 RUN pip install --no-cache-dir --no-deps /src \
     && useradd --uid 1000 --create-home sweep \
+    && install --directory --owner sweep --mode 755 /work /home/sweep/.cache \
     && install --directory --owner sweep --mode 700 /var/lib/isosweep
-COPY sweeps /work/sweeps
+COPY --chown=sweep sweeps /work
 
 ENV SWEEP_HOME=/var/lib/isosweep \
     PYTHONUNBUFFERED=1 \

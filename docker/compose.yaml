@@ -16,8 +16,8 @@ x-agent: &agent
     SWEEP_URL: http://controller:7711
     SWEEP_TOKEN: ${SWEEP_AGENT_TOKEN:?Put a random one in docker/.env}
   volumes:
-    - ${SWEEP_PROJECT:-..}:/work
-    - cache:/home/sweep
+    - ${SWEEP_PROJECT:-../sweeps}:/work  # not this folder or one above it, since .env has the operator's token
+    - cache:/home/sweep/.cache
   depends_on: [controller]
   shm_size: 8gb  # loader workers pass batches through it
   stop_grace_period: 330s  # an agent takes up to 300 s to checkpoint its trials and hand them back
@@ -51,7 +51,7 @@ services:
       - 127.0.0.1:7711:7711
     volumes:
       - state:/var/lib/isosweep
-      - ${SWEEP_PROJECT:-..}:/work:ro  # for `sweep launch` in this container
+      - ${SWEEP_PROJECT:-../sweeps}:/work:ro  # for `sweep launch` in this container
     networks: [default, storage]
     depends_on:
       database: {condition: service_healthy}

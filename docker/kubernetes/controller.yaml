@@ -47,10 +47,10 @@ spec:
             httpGet: {path: /healthz, port: http}
             periodSeconds: 5
             failureThreshold: 60
+          # Not /healthz, which fails while the database is down. Heartbeats must arrive then, and it mends itself.
           readinessProbe:
-            httpGet: {path: /healthz, port: http}
-            timeoutSeconds: 5
-          livenessProbe:  # /healthz also fails while the database is down, which a restart would not mend
+            tcpSocket: {port: http}
+          livenessProbe:
             exec:
               command: [sweep, health]
             periodSeconds: 30

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import psutil
 
+from isobatch import control_groups
+
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _REAL_NAMES = (_VISIBLE, "CUDA_DEVICE_ORDER", "CUDA_DEVICE_MAX_CONNECTIONS", "CUDA_MANAGED_FORCE_DEVICE_ALLOC")
 
@@ -44,6 +46,10 @@ def cpu_count() -> int:
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         count = min(count, -(-quota // period))
     return count
+
+
+def memory_bytes() -> int:
+    return min([psutil.virtual_memory().total, *control_groups.memory_limits()])
 
 
 def largest_processes(count: int) -> list[tuple[int, str, int]]:

@@ -54,6 +54,10 @@ def test_the_estimate_is_within_a_quarter_of_the_closed_form(sigma, options):
     assert found != pytest.approx(2 * known, rel=0.25)
 
 
+def test_a_signal_that_is_lost_in_the_noise_gives_no_estimate():
+    assert trained(Mean(), sigma=100, updates=40, max_micro_batch=48).noise_scale is None
+
+
 def test_measuring_changes_no_weight_and_an_unsplit_batch_gives_no_estimate(monkeypatch):
     measured, unmeasured = Mean(0.01), Mean(0.01)
     assert trained(measured, updates=20, max_micro_batch=32).noise_scale > 0

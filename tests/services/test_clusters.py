@@ -101,11 +101,13 @@ def test_ctrl_c_on_rays_driver_hands_the_trials_back_and_agents_with_no_room_hol
 @pytest.mark.parametrize("warning", ["USR2", "TERM"])
 def test_a_signalled_slurm_job_checkpoints_hands_back_and_requeues(shell, slurm, warning):
     launch, token = launched(shell)
-    own = {"SWEEP_TOKEN": token, "SWEEP_URL": re.search(r"http://\S+\d", launch.output)[0]}
+    operators = (shell.home / "operator.token").read_text()
+    own = {"SWEEP_TOKEN": operators, "SWEEP_URL": re.search(r"http://\S+\d", launch.output)[0]}
     job = re.search(r"job (\d+)", shell.run("agent", "--on=slurm", "--time=20m", "--partition=main", env=own).stdout)[1]
     saved(shell, 1)
     assert_unseen(token)
     kept = [file for file in (*shell.home.glob("slurm/*/*"), *slurm.folder.glob("state/**/*")) if file.is_file()]
+    assert not any(operators.encode() in file.read_bytes() for file in kept)
     (private,) = [file for file in kept if token.encode() in file.read_bytes()]
     assert (private.name, private.stat().st_mode & 0o777) == ("posting.json", 0o600)
     slurm.run("scancel", f"--signal={warning}", job)

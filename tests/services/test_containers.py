@@ -120,7 +120,7 @@ def test_the_manifests_follow_kubernetes_schema():
 
 
 def test_the_dockerfile_copies_enough_to_build_and_lists_every_dependency(tmp_path):
-    for *sources, target in (line.split() for line in re.findall(r"(?m)^COPY (.*)", DOCKERFILE)):
+    for *sources, target in (line.split() for line in re.findall(r"(?m)^COPY (?:--\S+ )?(.*)", DOCKERFILE)):
         for source in sources:
             assert f"!{source}\n" in (REPOSITORY / ".dockerignore").read_text()
             place = tmp_path / target.strip("/") / (source if target.endswith("/") else "")

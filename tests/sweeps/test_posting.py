@@ -2,7 +2,7 @@
 
 import pytest
 
-from isosweep.cli.agent_commands import minutes
+from isosweep.cli.commands.agents import minutes
 from isosweep.clusters import on_slurm
 from isosweep.clusters.posting import Request
 from isosweep.errors import InputError

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from isosweep.insight import findings, rates
+from isosweep.insight import findings, importance, rates
 from isosweep.insight.axes import Axes
 from isosweep.protocol.records import TrialRecord
 from support import planted
@@ -80,8 +80,8 @@ def test_a_programs_usual_names_are_found():
 @pytest.mark.parametrize(
     ("parameter", "value", "advice"),
     [
-        (RANGES["lr"], 1.5e-2, "Widen it upwards: raise max"),
-        (RANGES["lr"], 6e-5, "Widen it downwards: lower min"),
+        (RANGES["lr"], 1.5e-2, "Widen it upwards: raise its max"),
+        (RANGES["lr"], 6e-5, "Widen it downwards: lower its min"),
         (RANGES["lr"], 1e-3, None),
         ({"values": [32, 8, 16]}, 8, "add smaller values"),
         ({"values": [32, 8, 16]}, 16, None),
@@ -93,3 +93,14 @@ def test_a_best_point_at_an_edge_says_which_way_to_widen(parameter, value, advic
     best = TrialRecord(number=0, state="complete", params={"x": value})
     found = list(findings.edges(sweep(parameters={"x": parameter}), best))
     assert [advice in line for line in found] == [True] * (advice is not None)
+
+
+@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+def test_a_conditional_parameter_has_an_importance_too(service):
+    momentum = {"min": 0.0, "max": 1.0, "when": {"optimizer": "sgd"}}
+    parameters = {"optimizer": {"values": ["sgd", "adam"]}, "momentum": momentum, "idle": {"min": 0.0, "max": 1.0}}
+    service.submit(parameters=parameters, run_cap=60)
+    while held := service.lease():
+        service.complete(held, held.params.get("momentum", 0.9))
+    shares = importance.importances(service.operator.chronicle(None))
+    assert shares["momentum"] > 2 * shares["idle"] and sum(shares.values()) == pytest.approx(1)

@@ -33,7 +33,17 @@ def test_every_route_needs_a_token_and_an_agents_reaches_only_its_own(service):
         forbidden = {path for method, path in routes if agent.request(method, path).status_code == 403}
     assert forbidden == {
         f"/v1/{name}"
-        for name in ("sweeps", "actions/cancel", "feed", "log", "history", "ledger", "holdings", "checkpoint")
+        for name in [
+            "sweeps",
+            "actions/cancel",
+            "feed",
+            "log",
+            "history",
+            "ledger",
+            "chronicle",
+            "holdings",
+            "checkpoint",
+        ]
     }
     for name in ("operator.token", "agent.token", "controller.json"):
         assert stat.S_IMODE((service.home.home / name).stat().st_mode) == 0o600

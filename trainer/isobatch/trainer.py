@@ -93,7 +93,7 @@ class Trainer(lightning.Trainer):
 
     @property
     def noise_scale(self) -> float | None:
-        """An estimate of the largest useful batch. None until some updates have been made in several parts."""
+        """An estimate of the largest useful batch. None until enough updates have been made in several parts."""
         return self._splitting.trained.noise_scale if self._splitting.trained else None
 
     @property

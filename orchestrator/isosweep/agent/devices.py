@@ -69,7 +69,7 @@ class Pool:
     @property
     def memory(self) -> int:
         """What a trial may use on the smallest device."""
-        least = min((gpu.total_bytes for gpu in self.gpus), default=psutil.virtual_memory().total)
+        least = min((gpu.total_bytes for gpu in self.gpus), default=machine.memory_bytes())
         limit = self._memory_limit(self.gpus)
         return least if limit is None else min(least, limit)
 
@@ -134,7 +134,7 @@ class Pool:
         trials, limit = self._limits.trials_per_device, self._limits.memory_limit
         if trials == 1:
             return limit
-        rooms = [gpu.total_bytes - trials * CONTEXT_BYTES for gpu in gpus] or [psutil.virtual_memory().total // 2]
+        rooms = [gpu.total_bytes - trials * CONTEXT_BYTES for gpu in gpus] or [machine.memory_bytes() // 2]
         return min(*rooms, limit or rooms[0]) // trials
 
 

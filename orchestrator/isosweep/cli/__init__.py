@@ -9,7 +9,7 @@ from isosweep.errors import InputError, SweepError
 
 
 def main() -> None:
-    from isosweep.cli.app import app
+    from isosweep.cli.commands import app
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that both leave through the same clean-up
     try:

@@ -21,10 +21,9 @@ _LIBRARIES = {"ray": "ray", "slurm": "submitit"}
 def drawn_up(sweep: str | None, url: str | None, name: str | None, limits: Limits, terms: Terms) -> Posting:
     """The controller is tried from here first, so that no allocation is spent on finding that it cannot be."""
     client = AgentClient(Home.load(), url)
-    client.ping()
+    url, token, certificate = client.credentials()
     if sweep is not None and (doubt := client.doubt(sweep)):
         raise InputError(doubt)
-    url, token, certificate = client.credentials()
     if is_loopback(urlsplit(url).hostname or ""):
         output.note(f"warning: only agents on this machine can reach {url}. For others, launch with --host 0.0.0.0.")
     return Posting(sweep=sweep, url=url, token=token, certificate=certificate, name=name, limits=limits, terms=terms)

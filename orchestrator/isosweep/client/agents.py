@@ -14,6 +14,14 @@ _SYNC_SECONDS = 120
 class AgentClient(Connection):
     role = "agent"
 
+    def credentials(self) -> tuple[str, str, str | None]:
+        """What another machine needs: the URL, the agents' token whichever we hold, and the certificate to trust."""
+        token, url = self._call("GET", "agent-token"), self._target()[1]
+        own, trusted = self._home.address(), self._home.ca
+        if own is not None and url in (own.url, own.public_url):
+            url, trusted = self._url or own.public_url or url, own.certificate
+        return url, token, trusted.read_text() if trusted else None
+
     def lease(self, request: agents.LeaseRequest) -> agents.LeaseReply:
         return agents.LeaseReply.model_validate(self._call("POST", "leases", request, wait=request.wait))
 

@@ -60,17 +60,6 @@ class Connection:
         self._call("GET", "ping")
         return self._target()[1]
 
-    def credentials(self) -> tuple[str, str, str | None]:
-        """What another machine needs: the URL, the token, and the text of the certificate to trust."""
-        (_, url, token), own, trusted = self._target(), self._home.address(), self._home.ca
-        if own is not None and url in (own.url, own.public_url):
-            url, token, trusted = (
-                self._url or own.public_url or url,
-                self._home.stored_token(self.role),
-                own.certificate,
-            )
-        return url, token, trusted.read_text() if trusted else None
-
     def _call(self, method: str, path: str, body: Message | None = None, wait: float = 0, **options: Any) -> Any:
         if body is not None:
             options["json"] = body.model_dump(mode="json")

@@ -17,7 +17,8 @@ from isosweep.agent.watchdog import HAND_BACK_SECONDS
 from isosweep.clusters.posting import CORES_PER_GPU, PostedAgent, Posting, Request, Say
 from isosweep.errors import InputError, SweepError
 
-_NOT_SHIPPED = (".git", ".venv", "venv", "__pycache__", "/wandb", "/lightning_logs", ".env")
+_NOT_SHIPPED = (".git", ".venv", "venv", "__pycache__", "/wandb", "/lightning_logs")
+_PRIVATE = (".env", ".netrc", "*.key", "*.pem", "*.token", "controller.json")
 _FOR_WANDB = ("API_KEY", "BASE_URL", "MODE", "ENTITY", "PROJECT", "ERROR_REPORTING")
 _PATIENCE_SECONDS = 30
 
@@ -76,7 +77,7 @@ def _connected(address: str | None, home: Path) -> Iterator[None]:
     """The state folder holds tokens, and is never shipped."""
     here = Path.cwd()
     own = [f"/{home.relative_to(here)}"] if home.is_relative_to(here) and home != here else []
-    shipped = {"working_dir": str(here), "excludes": [*_NOT_SHIPPED, *own, "*.token", "controller.json"]}
+    shipped = {"working_dir": str(here), "excludes": [*_NOT_SHIPPED, *own, *_PRIVATE]}
     handler = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(address or os.environ.get("RAY_ADDRESS") or "auto", runtime_env=shipped, logging_level=logging.ERROR)

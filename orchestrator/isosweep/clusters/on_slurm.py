@@ -25,6 +25,7 @@ from isosweep.errors import InputError, SweepError
 from isosweep.home import SECRETS
 
 IDLE_SECONDS = 120
+_REQUEUE_SECONDS = 15
 _WARNING_SECONDS = 120
 """Before a time limit that we do not know. One that we know gets a quarter of itself."""
 _OURS = ("array", "nodes", "ntasks", "ntasks-per-node", "signal", "output", "error", "no-requeue", "wrap")
@@ -36,6 +37,7 @@ class Agent:
     """The job. submitit pickles it, so it holds only the name of the private file that has the token."""
 
     file: str
+    warning_seconds: int
 
     def __call__(self) -> None:
         job = submitit.JobEnvironment()
@@ -43,17 +45,32 @@ class Agent:
         signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # inherited, for Slurm may signal every process
         name = f"{posting.name or job.hostname}-{job.job_id}"
         agent = PostedAgent(posting.model_copy(update={"name": name}), os.environ)
-        for number in (signal.SIGUSR2, signal.SIGTERM):
-            signal.signal(number, lambda *_: agent.stop())
+
+        def warned(*_: object) -> None:
+            """A job that reaches its time limit is not requeued, so a slow checkpoint is not waited for to the end."""
+            agent.stop()
+            signal.alarm(self.warning_seconds - _REQUEUE_SECONDS)
+
+        signal.signal(signal.SIGALRM, lambda *_: _requeue(job.job_id))
+        signal.signal(signal.SIGTERM, lambda *_: agent.stop())
+        signal.signal(signal.SIGUSR2, warned)
         why = agent.wait()
+        signal.alarm(0)
         if why is None:
             sys.exit(1)
         if why == "done" and job.array_job_id:
             _ask("scancel", "--state=PENDING", job.array_job_id)
-        # A job that is no longer RUNNING has been cancelled by its owner, or is being requeued by Slurm.
-        if why == "stopped" and _ask("squeue", "--noheader", "--format=%T", f"--jobs={job.job_id}") == "RUNNING":
-            print(f"Requeueing job {job.job_id}.", flush=True)
-            subprocess.run(["scontrol", "requeue", job.job_id], check=True)
+        if why == "stopped":
+            _requeue(job.job_id)
+
+
+def _requeue(job: str) -> None:
+    """One that is no longer RUNNING has been cancelled by its owner, or is being requeued by Slurm."""
+    states = (_ask("squeue", "--noheader", "--format=%T", f"--jobs={job}") for _ in range(3))
+    state = next((state for state in states if state is not None), "unknown to squeue")
+    print(f"Requeueing job {job}." if state == "RUNNING" else f"Not requeueing job {job}: it is {state}.", flush=True)
+    if state == "RUNNING":
+        subprocess.run(["scontrol", "requeue", job], check=True)
 
 
 def script(request: Request, home: Path) -> str:
@@ -78,7 +95,7 @@ def run(posting: Posting, request: Request, home: Path, say: Say) -> None:
     executor.update_parameters(**parameters)
     try:
         with _without_secrets():
-            jobs = executor.submit_array([Agent(str(file))] * request.workers)
+            jobs = executor.submit_array([Agent(str(file), parameters["signal_delay_s"])] * request.workers)
     except FailedJobError as error:
         shutil.rmtree(folder)
         reasons = " ".join(re.findall(r"sbatch: (?:error: )?(.*)", str(error))) or str(error)

@@ -24,8 +24,12 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def unit_for(seconds: float) -> tuple[str, int]:
+    return ("h", 3600) if seconds >= 7200 else ("min", 60) if seconds >= 120 else ("s", 1)
+
+
 def duration(seconds: float) -> str:
-    unit, size = ("h", 3600) if seconds >= 7200 else ("min", 60) if seconds >= 120 else ("s", 1)
+    unit, size = unit_for(seconds)
     return f"{seconds / size:,.{int(seconds < 10 * size)}f} {unit}"
 
 
@@ -43,7 +47,7 @@ def edges(sweep: Sweep, best: TrialRecord) -> Iterator[str]:
         if is_number(value) and name != "seed" and (side := _side(parameter, value, sweep.method == "grid")):
             end, way = ("upper", "upwards") if side > 0 else ("lower", "downwards")
             listed = ("add smaller values", "add larger values")[side > 0]
-            fix = listed if parameter.values else ("lower min", "raise max")[side > 0]
+            fix = listed if parameter.values else ("lower its min", "raise its max")[side > 0]
             yield f"The best {name}, {number(value)}, is at the {end} edge of its range. Widen it {way}: {fix}."
 
 

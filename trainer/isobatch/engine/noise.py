@@ -16,7 +16,8 @@ from isobatch.step.runner import Part, Work
 
 _TIME_SHARE = 0.005
 """Updates are passed over so that measuring takes no more of the time than this."""
-_FEWEST = 8
+_FEWEST, _CLEAR = 8, 2.5
+"""Measurements, and standard errors."""
 _LARGEST_SHARE = 0.75
 _RECENCY = 4
 """The n-th measurement has the weight n^3, so that the latest sixth of them count as much as all the rest."""
@@ -28,14 +29,19 @@ class NoiseMeter:
 
     _noise: float = 0
     _signal: float = 0
+    _signal_squared: float = 0
     _count: int = 0
     _due_at: float = 0
     _first: tuple[float, Tensor] | None = None
 
     @property
     def scale(self) -> float | None:
-        """In the notional batch's unit. None until there is a signal to compare the noise with."""
-        return max(self._noise, 0) / self._signal if self._count >= _FEWEST and self._signal > 0 else None
+        """In the notional batch's unit. None unless the signal stands clear of its own error."""
+        if self._count < _FEWEST:
+            return None
+        worth = self._count * (2 * _RECENCY - 1) / _RECENCY**2  # in measurements of equal weight
+        error = math.sqrt(max(self._signal_squared - self._signal**2, 0) / worth)
+        return max(self._noise, 0) / self._signal if self._signal > _CLEAR * error else None
 
     def after_first(self, work: Work, part: Part, parameters: Sequence[Tensor]) -> None:
         """The gradients hold only that micro-batch's addend."""
@@ -55,9 +61,11 @@ class NoiseMeter:
         (share, first), self._first = self._first, None
         small = float(first.double().norm()) / loss_scale / share
         small, whole = small * small, norm * norm
-        if not math.isfinite(small + whole):
+        if not math.isfinite((small + whole) * (small + whole)):
             return
         self._count += 1
         weight = _RECENCY / (self._count + _RECENCY - 1)
         self._noise += weight * ((small - whole) * notional * share / (1 - share) - self._noise)
-        self._signal += weight * ((whole - share * small) / (1 - share) - self._signal)
+        signal = (whole - share * small) / (1 - share)
+        self._signal += weight * (signal - self._signal)
+        self._signal_squared += weight * (signal * signal - self._signal_squared)

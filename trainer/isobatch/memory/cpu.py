@@ -3,8 +3,7 @@
 import gc
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any
 
 import psutil
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from isobatch import control_groups
 from isobatch.memory.base import Memory, Resident, total_bytes
 from isobatch.units import format_bytes
 
@@ -105,14 +105,4 @@ def available_bytes() -> int:
     """What the machine has free, or what the process's control group (a container, a Slurm job) still allows."""
     available: int = psutil.virtual_memory().available
     resident: int = psutil.Process().memory_info().rss
-    return max(0, min([available, *(limit - resident for limit in _control_group_limits())]))
-
-
-def _control_group_limits() -> Iterator[int]:
-    with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            file = {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controllers)
-            for folder in (Path(group), *Path(group).parents) if file else ():
-                with suppress(OSError, ValueError):  # absent, or "max"
-                    yield int(Path(f"/sys/fs/cgroup/{controllers}{folder}/{file}").read_text())
+    return max(0, min([available, *(limit - resident for limit in control_groups.memory_limits())]))

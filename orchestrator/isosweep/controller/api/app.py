@@ -55,6 +55,12 @@ def create_app(controller: Controller, tokens: Mapping[Role, str], instance: str
     for kind in (*_STATUSES, RequestValidationError):
         app.add_exception_handler(kind, _refuse)
     operator, anyone = allow("operator"), allow("operator", "agent")
+
+    @app.get("/v1/agent-token", dependencies=anyone)
+    async def agent_token() -> str:
+        """So that an operator can post agents to a cluster without giving them its own."""
+        return tokens["agent"]
+
     app.include_router(for_operators.steering_routes(controller, closing), prefix="/v1", dependencies=operator)
     app.include_router(for_operators.file_routes(controller), prefix="/v1", dependencies=operator)
     app.include_router(for_operators.result_routes(controller), prefix="/v1", dependencies=anyone)

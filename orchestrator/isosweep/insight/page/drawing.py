@@ -10,7 +10,7 @@ from isosweep.protocol.records import TrialRecord
 
 Figure = dict[str, Any]
 
-INK, GREY, PALE, BLUE, RED, AMBER = "#1c2430", "#8b95a3", "#d5dae1", "#2667b5", "#c8372d", "#e69f00"
+INK, GREY, BLUE, RED, AMBER = "#1c2430", "#8b95a3", "#2667b5", "#c8372d", "#e69f00"
 _LONGEST = 60
 
 

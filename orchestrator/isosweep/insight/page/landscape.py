@@ -15,7 +15,7 @@ from isosweep.protocol.chronicle import Chronicle
 from isosweep.protocol.records import TrialRecord
 
 _Placed = list[tuple[TrialRecord, tuple[Any, Any]]]
-_HEIGHT, _CELLS, _FOR_SURFACE = 460, 70, 6
+_HEIGHT, _CELLS, _FOR_SURFACE = 460, 160, 6
 _MARKS = {
     "pruned": {"symbol": "circle-open", "color": "#5d6775", "size": 8, "line": {"width": 1.5}},
     "failed": {"symbol": "x-thin-open", "color": RED, "size": 9, "line": {"width": 2}},

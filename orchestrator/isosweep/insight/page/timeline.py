@@ -4,12 +4,12 @@ import textwrap
 from collections import defaultdict
 from typing import Any
 
-from isosweep.insight.findings import duration, is_fault
-from isosweep.insight.page.drawing import AMBER, BLUE, GREY, INK, PALE, RED, Figure, axis, figure, text
+from isosweep.insight.findings import duration, is_fault, unit_for
+from isosweep.insight.page.drawing import AMBER, BLUE, INK, RED, Figure, axis, figure, text
 from isosweep.protocol.chronicle import AttemptRecord, Chronicle
 
 MOST = 2000
-_BARS = {"complete": BLUE, "pruned": GREY, "cut short or failed": "#e3a19c", "running or cancelled": PALE}
+_BARS = {"complete": BLUE, "pruned": "#b9c0ca", "cut short or failed": "#e3a19c", "running or cancelled": "#d9e6f5"}
 _PROBE = "start-up and probe"
 _MARKS = {
     "fault": {"symbol": "x", "color": RED},
@@ -24,7 +24,7 @@ def draw(chronicle: Chronicle) -> Figure | None:
         return None
     origin, (lanes, labels) = attempts[0].started_at, _lanes(attempts, chronicle.now)
     span = max(each.ended_at or chronicle.now for each in attempts) - origin
-    unit, size = ("hours", 3600) if span > 7200 else ("minutes", 60) if span > 300 else ("seconds", 1)
+    unit, size = unit_for(span)
     spans: dict[Any, list[Any]] = defaultdict(list)
     seen = {each.trial for each in chronicle.attempts[:-MOST]}
     for each, lane in zip(attempts, lanes, strict=True):
@@ -44,7 +44,7 @@ def draw(chronicle: Chronicle) -> Figure | None:
     y = axis("", tickvals=list(labels), ticktext=list(labels.values()), showgrid=False, range=[max(lanes) + 0.6, -0.6])
     height = 110 + (max(lanes) + 1) * (40 if max(lanes) < 12 else 18)
     look = {"barmode": "overlay", "showlegend": True, "uniformtext": {"mode": "hide", "minsize": 10}}
-    return figure(traces, axis(unit, range=[-0.01 * span / size, 1.01 * span / size]), y, height, **look)
+    return figure(traces, axis(f"time ({unit})", range=[-0.01 * span / size, 1.01 * span / size]), y, height, **look)
 
 
 def _lanes(attempts: list[AttemptRecord], now: float) -> tuple[list[int], dict[int, str]]:

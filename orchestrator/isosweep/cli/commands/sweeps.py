@@ -1,4 +1,4 @@
-"""Commands and their flags. Each imports what it needs when it runs, so that `--help` is quick."""
+"""The flags of the commands that write, check and start a sweep."""
 
 import os
 from pathlib import Path
@@ -7,35 +7,20 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from isosweep.cli import agent_commands, alone_commands, result_commands, steering_commands
-from isosweep.cli.options import (
-    LAST_TRIAL,
+from isosweep.cli.commands.options import (
     Certificate,
     Database,
     File,
     Host,
     Json,
     Key,
-    Name,
-    OfSweep,
     Port,
     Program,
     Recipe,
     Set,
 )
 
-app = typer.Typer(
-    help="Hyperparameter sweeps for PyTorch Lightning whose results do not depend on the machine.",
-    no_args_is_help=True,
-    add_completion=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-)
-app.add_typer(agent_commands.app)
-app.add_typer(result_commands.app)
-app.add_typer(alone_commands.app)
-app.add_typer(steering_commands.app)
+app = typer.Typer()
 
 
 @app.command()
@@ -112,40 +97,3 @@ def serve(
     from isosweep.controller.listening import Listen
 
     launching.serve(Listen(host, port, certificate, key), database, until_done)
-
-
-@app.command()
-def sync(sweep: Name = None, database: Database = None) -> None:
-    """Deliver to W&B whatever it lacks of a sweep, even one that ran wholly offline."""
-    from isosweep.cli import syncing
-
-    syncing.sync(sweep, database)
-
-
-@app.command()
-def agents(as_json: Json = False) -> None:
-    """List the attached agents, what they run, and why any takes no trials."""
-    from isosweep.cli import inspecting
-
-    inspecting.agents(as_json)
-
-
-@app.command()
-def logs(
-    trial: Annotated[int, Argument(min=0, max=LAST_TRIAL, help="The trial's number.")],
-    sweep: OfSweep = None,
-    follow: Annotated[bool, Option("--follow", "-f", help="Keep printing until the trial has ended.")] = False,
-    database: Database = None,
-) -> None:
-    """Print a trial's output, from all of its attempts."""
-    from isosweep.cli import inspecting
-
-    inspecting.logs(trial, sweep, follow, database)
-
-
-@app.command()
-def doctor(as_json: Json = False) -> None:
-    """Check this machine: devices, memory, versions, W&B login and the controller."""
-    from isosweep.cli import checkup
-
-    checkup.run(as_json)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from isosweep.cli.options import File, Json, MaxMicroBatch, MemoryLimit, Program, Recipe, Set
+from isosweep.cli.commands.options import File, Json, MaxMicroBatch, MemoryLimit, Program, Recipe, Set
 
 app = typer.Typer()
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from isosweep.cli.options import LAST_TRIAL, Database, Name, OfSweep, duration, positive
+from isosweep.cli.commands.options import LAST_TRIAL, Database, Name, OfSweep, duration, positive
 
 app = typer.Typer()
 

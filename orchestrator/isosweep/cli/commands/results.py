@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
-from isosweep.cli.options import Database, Json, Name, positive
+from isosweep.cli.commands.options import LAST_TRIAL, Database, Json, Name, OfSweep, positive
 from isosweep.errors import InputError
 
 app = typer.Typer()
@@ -94,3 +94,24 @@ def dashboard(
     from isosweep.cli import answering
 
     answering.dashboard(port, database)
+
+
+@app.command()
+def logs(
+    trial: Annotated[int, Argument(min=0, max=LAST_TRIAL, help="The trial's number.")],
+    sweep: OfSweep = None,
+    follow: Annotated[bool, Option("--follow", "-f", help="Keep printing until the trial has ended.")] = False,
+    database: Database = None,
+) -> None:
+    """Print a trial's output, from all of its attempts."""
+    from isosweep.cli import inspecting
+
+    inspecting.logs(trial, sweep, follow, database)
+
+
+@app.command()
+def sync(sweep: Name = None, database: Database = None) -> None:
+    """Deliver to W&B whatever it lacks of a sweep, even one that ran wholly offline."""
+    from isosweep.cli import syncing
+
+    syncing.sync(sweep, database)

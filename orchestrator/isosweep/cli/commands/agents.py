@@ -1,4 +1,4 @@
-"""The flags of the commands that run agents."""
+"""The flags of the commands that run agents, and look at them and their machines."""
 
 import re
 from typing import Annotated, Any
@@ -6,33 +6,34 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from isosweep.cli.options import MaxMicroBatch, MemoryLimit, duration
+from isosweep.cli.commands.options import Json, MaxMicroBatch, MemoryLimit, duration
 from isosweep.errors import InputError, suggest
 
 app = typer.Typer()
 
 _TAKES = {
-    None: ("--devices", "--cpus"),
-    "ray": ("--workers", "--gpus", "--cpus", "--address"),
-    "slurm": ("--workers", "--gpus", "--cpus", "--partition", "--time", "--sbatch", "--dry-run"),
+    None: ("--devices",),
+    "ray": ("--workers", "--gpus", "--address"),
+    "slurm": ("--workers", "--gpus", "--partition", "--time", "--sbatch", "--dry-run"),
 }
 _SLURM_TIMES = (
     r"(?P<m>\d+)(:(?P<s>\d+))?",
     r"(?P<h>\d+):(?P<m>\d+):(?P<s>\d+)",
     r"(?P<d>\d+)-(?P<h>\d+)(:(?P<m>\d+)(:(?P<s>\d+))?)?",
 )
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def minutes(text: str) -> int:
     """A duration of ours, or any of Slurm's."""
+    from isosweep.sweepfile.base import seconds
+
     if found := next(filter(None, (re.fullmatch(form, text) for form in _SLURM_TIMES)), None):
-        seconds: Any = sum(int(count or 0) * _SECONDS[unit] for unit, count in found.groupdict().items())
+        total: Any = sum(seconds(f"{count or 0}{unit}") for unit, count in found.groupdict().items())
     else:
-        seconds = duration(text)
-    if seconds < 120:
+        total = duration(text)
+    if total < 120:
         raise typer.BadParameter("Slurm warns a job up to a minute early, so it would never train. Give 2m or more.")
-    return int(-(-seconds // 60))
+    return int(-(-total // 60))
 
 
 @app.command()
@@ -117,3 +118,19 @@ def health() -> None:
     from isosweep.cli import checkup
 
     checkup.health()
+
+
+@app.command()
+def agents(as_json: Json = False) -> None:
+    """List the attached agents, what they run, and why any takes no trials."""
+    from isosweep.cli import inspecting
+
+    inspecting.agents(as_json)
+
+
+@app.command()
+def doctor(as_json: Json = False) -> None:
+    """Check this machine: devices, memory, versions, W&B login and the controller."""
+    from isosweep.cli import checkup
+
+    checkup.run(as_json)
