@@ -90,8 +90,10 @@ def test_a_programs_usual_names_are_found():
     ],
 )
 def test_a_best_point_at_an_edge_says_which_way_to_widen(parameter, value, advice):
-    best = TrialRecord(number=0, state="complete", params={"x": value})
-    found = list(findings.edges(sweep(parameters={"x": parameter}), best))
+    best = TrialRecord(number=0, state="complete", params={"x": value}, value=1)
+    spec, beaten = sweep(parameters={"x": parameter}), best.model_copy(update={"params": {"x": 0.25}})
+    found = list(findings.edges(spec, best, [best, beaten]))
+    assert not list(findings.edges(spec, best, [best]))
     assert [advice in line for line in found] == [True] * (advice is not None)
 
 

@@ -29,7 +29,7 @@ def report(sweep: str | None, target: Path, batch: str | None, rate: str | None,
     except OSError as error:
         raise InputError(f"Cannot write {target}: {error.strerror}. Give -o a file in a folder with room.") from None
     output.say(f"Wrote {target}. {output.tally(chronicle.status)}")
-    for edge in findings.edges(chronicle.sweep, best) if (best := chronicle.status.best) else ():
+    for edge in findings.edges(chronicle.sweep, best, chronicle.trials) if (best := chronicle.status.best) else ():
         output.say(edge)
 
 

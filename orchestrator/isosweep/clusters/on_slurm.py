@@ -30,6 +30,7 @@ _WARNING_SECONDS = 120
 """Before a time limit that we do not know. One that we know gets a quarter of itself."""
 _OURS = ("array", "nodes", "ntasks", "ntasks-per-node", "signal", "output", "error", "no-requeue", "wrap")
 _FLAGS = {"time": "--time", "cpus-per-task": "--cpus", "partition": "--partition"}
+_FLAGS |= dict.fromkeys(("gpus", "gpus-per-node", "gpus-per-task"), "--gpus, or for one type, --sbatch gres=gpu:TYPE:N")
 
 
 @dataclass

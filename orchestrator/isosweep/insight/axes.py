@@ -34,7 +34,12 @@ class Axes:
         for name in (batch, rate):
             if name is not None and name not in sweep.parameters:
                 raise InputError(f"Sweep {sweep.name} has no parameter {name!r}. {suggest(name, sweep.parameters)}")
-        return cls(sweep, batch or _usual(sweep, _BATCH), rate or _usual(sweep, _RATE))
+        batch, rate = batch or _usual(sweep, _BATCH), rate or _usual(sweep, _RATE)
+        if batch is not None and batch == rate:
+            raise InputError(
+                f"{batch} cannot be both the batch and the rate. Give --batch-name and --lr-name two names."
+            )
+        return cls(sweep, batch, rate)
 
     @property
     def is_scaled(self) -> bool:

@@ -1,6 +1,7 @@
 """optuna-dashboard, which has no login and can delete studies, made read-only and kept to this machine."""
 
 import socketserver
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 from urllib.parse import urlsplit
@@ -27,6 +28,7 @@ class _Quiet(simple_server.WSGIRequestHandler):
 
 def server(database: Database, port: int | None) -> simple_server.WSGIServer:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
+    warnings.filterwarnings("ignore", module="optuna")
     with database.used():
         url = database.read_only.render_as_string(hide_password=False)
         storage = optuna.storages.RDBStorage(url, engine_kwargs=database.options, skip_table_creation=True)

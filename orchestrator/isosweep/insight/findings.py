@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from isosweep.insight.axes import Axes, is_number
+from isosweep.insight.axes import Axes, is_number, varied
 from isosweep.insight.rates import RULES, CannotTell, Law, law_of
 from isosweep.insight.valley import CONFIDENCE
 from isosweep.protocol.chronicle import AttemptRecord, Chronicle
@@ -40,11 +40,17 @@ def ranked(sweep: Sweep, trials: Sequence[TrialCourse]) -> list[TrialCourse]:
     return sorted(scored, key=lambda t: (-math.inf if t.state == "complete" else -len(t.curve), sign * (t.value or 0)))
 
 
-def edges(sweep: Sweep, best: TrialRecord) -> Iterator[str]:
-    """For each parameter whose best value is at an end of what was searched, which way to widen it."""
+def edges(sweep: Sweep, best: TrialRecord, trials: Sequence[TrialRecord]) -> Iterator[str]:
+    """For each parameter whose best value beat others, and is at an end of its range, which way to widen that."""
+    compared = varied([trial for trial in trials if trial.value is not None])
     for name, value in best.params.items():
         parameter = sweep.parameters[name]
-        if is_number(value) and name != "seed" and (side := _side(parameter, value, sweep.method == "grid")):
+        if (
+            is_number(value)
+            and name in compared
+            and name != "seed"
+            and (side := _side(parameter, value, sweep.method == "grid"))
+        ):
             end, way = ("upper", "upwards") if side > 0 else ("lower", "downwards")
             listed = ("add smaller values", "add larger values")[side > 0]
             fix = listed if parameter.values else ("lower its min", "raise its max")[side > 0]

@@ -78,7 +78,13 @@ def placed(axes: Axes, trials: Sequence[TrialRecord]) -> list[tuple[TrialRecord,
 def law_of(axes: Axes, trials: Sequence[TrialRecord]) -> Law:
     found = placed(axes, trials)
     pruned = sum(trial.state == "pruned" for trial in trials)
-    more = "Run more trials with `sweep extend`" + ", or a sweep with no pruning" * bool(pruned)
+    more = "Run more trials" + ", or a sweep with no pruning" * bool(pruned)
+    if axes.sweep.metric is None:
+        raise CannotTell("The sweep has no metric, so no trial has a value. Add one to its file.")
+    if trials and not any(map(axes.point, trials)):
+        raise CannotTell(f"No trial has numbers above 0 for both {axes.batch} and {axes.rate}. Name two that do.")
+    if trials and all(trial.state == "failed" for trial in trials):
+        raise CannotTell("Every trial has failed. `sweep trials` says why.")
     if len(found) < FEWEST:
         left_out = f", and the {pruned} that were pruned do not compare with them" * bool(pruned)
         raise CannotTell(f"It takes {FEWEST} complete trials at the least. There are {len(found)}{left_out}. {more}.")

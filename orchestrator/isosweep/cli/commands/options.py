@@ -20,7 +20,7 @@ def _size(text: str) -> int:
 
 def positive(value: float | None) -> float | None:
     if value is not None and not 0 < value < math.inf:
-        raise typer.BadParameter(f"it must be above 0, not {value:g}.")
+        raise typer.BadParameter(f"it must be a finite number above 0, not {value:g}.")
     return value
 
 

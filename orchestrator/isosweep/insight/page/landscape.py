@@ -33,7 +33,7 @@ def draw(chronicle: Chronicle, axes: Axes, law: Law | None, by_importance: Seque
     else:
         chosen = [n for n in dict.fromkeys([*by_importance, *names]) if all(is_number(t.params.get(n)) for t in trials)]
         if len(chosen) < 2:
-            return _along(chronicle, (chosen or names)[0]) if names else None
+            return _along(chronicle, [*by_importance, *chosen, *names][0]) if names else None
         placed = [(trial, (trial.params[chosen[0]], trial.params[chosen[1]])) for trial in trials]
         titles, logs = [*map(text, chosen[:2])], [_spans([p[side] for _, p in placed]) for side in (0, 1)]
     complete = [(trial, point) for trial, point in placed if trial.state == "complete" and trial.value is not None]

@@ -39,7 +39,7 @@ def render(chronicle: Chronicle, axes: Axes) -> str:
         names=names,
         columns=names[:_COLUMNS],
         applied=(point := best and axes.is_scaled and axes.point(best)) and point[1],
-        edges=list(findings.edges(sweep, best)) if best else [],
+        edges=list(findings.edges(sweep, best, trials)) if best else [],
         certainty=[*findings.certainty(chronicle, law), *filter(None, [scaling])],
         costs=list(findings.costs(chronicle)),
         leaders=findings.ranked(sweep, trials)[:_ROWS],
