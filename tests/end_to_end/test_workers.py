@@ -1,6 +1,8 @@
 """Launchers and agents that come and go, and what W&B sees of them."""
 
 import re
+import subprocess
+import sys
 
 from ruamel.yaml import YAML
 
@@ -44,6 +46,33 @@ def test_wandb_refusing_the_key_fails_no_trial(shell, wandb_server):
         "launch", shell.toy_sweep(), "--agents=1", "--port=0", "--run-cap=1", env=wandb_server.env
     ).stdout
     assert "W&B did not create the sweep" in output and "kept offline" in output and "Best trial 0" in output
+
+
+DEAF_CORE = """
+import psutil, wandb
+from isosweep.script.starting import start
+
+frozen = []
+
+def init(**arguments):
+    try:
+        return wandb.init(**arguments)
+    except wandb.Error:
+        frozen.extend(psutil.Process().children())
+        frozen[0].suspend()
+        raise
+
+run = start(wandb, init, {"id": "same"}, print)
+run.finish()
+print("offline:", run.offline)
+frozen.pop().kill()
+"""
+
+
+def test_a_run_goes_offline_although_wandbs_process_misses_the_order_to_end(shell, wandb_server):
+    wandb_server.fault = 401
+    options = {"env": shell.env | wandb_server.env, "cwd": shell.folder, "text": True, "timeout": 60}
+    assert "offline: True" in subprocess.check_output([sys.executable, "-c", DEAF_CORE], **options)
 
 
 def test_an_agent_elsewhere_attaches_with_the_printed_command(shell):

@@ -4,7 +4,6 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
@@ -16,6 +15,7 @@ from isosweep.errors import InputError, SweepError
 from isosweep.home import Home
 from isosweep.protocol.operators import Instruction, Ledger, LedgerEntry
 from isosweep.protocol.records import Mirror
+from isosweep.script.starting import tear_down
 from isosweep.store.results import Results
 from isosweep.tracking import history, login, sweeps
 
@@ -85,8 +85,7 @@ def _deliver(
                     output.say(f"trial {entry.trial.number} was delivered")
                 receipts.add(*due[index - 1 : index])
         finally:
-            with suppress(Exception):
-                wandb.teardown()
+            tear_down(wandb)
             del os.environ["WANDB_DIR"]
     return mended
 

@@ -1,13 +1,15 @@
-"""Opening a W&B run in a few seconds, whatever the server does."""
+"""Opening a W&B run, and letting go of W&B, in a few seconds, whatever it does."""
 
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 INIT_SECONDS = 5
+_TEARDOWN_SECONDS = 3
 
 
 def start(wandb: Any, init: Callable[..., Any], arguments: dict[str, Any], warn: Callable[[str], object]) -> Any:
@@ -20,7 +22,22 @@ def start(wandb: Any, init: Callable[..., Any], arguments: dict[str, Any], warn:
         return init(**{**arguments, "settings": settings})
     except wandb.Error as error:
         reason = type(error).__name__
-    wandb.teardown()
+    tear_down(wandb)
     run = init(**{**arguments, "settings": settings, "mode": "offline"})
     warn(f"W&B could not be reached ({reason}), so runs are kept offline. `sweep sync` delivers them later.")
     return run
+
+
+def tear_down(wandb: Any) -> None:
+    """wandb-core misses the order to end if it is writing as the client hangs up, and the client then waits for ever.
+
+    One that is left behind ends with this process.
+    """
+
+    def quietly() -> None:
+        with suppress(Exception):
+            wandb.teardown()
+
+    thread = threading.Thread(target=quietly, daemon=True)
+    thread.start()
+    thread.join(_TEARDOWN_SECONDS)

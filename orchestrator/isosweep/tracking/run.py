@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import wandb
 
 from isosweep.protocol.agents import Cause, Tracking
 from isosweep.protocol.records import TrialRecord
-from isosweep.script.starting import start
+from isosweep.script.starting import start, tear_down
 from isosweep.sweepfile.schema import Params, Sweep
 from isosweep.tracking import labels
 from isosweep.tracking.cutoff import Cutoff
@@ -85,8 +85,7 @@ class Run:
             if outcome is not None:
                 conclude(self._run, self._sweep, outcome, cause)
             self._run.finish(exit_code=int(outcome is None or outcome.state == "failed"))
-        with suppress(Exception):
-            wandb.teardown()
+        tear_down(wandb)
         self._run = None
         if cutoff is not None:
             cutoff.cancel()
