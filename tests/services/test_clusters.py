@@ -124,6 +124,22 @@ def test_a_signalled_slurm_job_checkpoints_hands_back_and_requeues(shell, slurm,
     assert "attempt 2 resumed from update 4" in shell.run("logs", 0).stdout
 
 
+def test_a_slurm_job_whose_agent_is_stuck_requeues_before_its_time_limit(shell, slurm):
+    launch, _ = launched(shell)
+    job = re.search(r"job (\d+)", shell.run("agent", "--on=slurm", "--time=2m").stdout)[1]
+    slurm.run("scontrol", "update", f"JobId={job}", "TimeLimit=20")  # so that the only warning is ours
+    saved(shell, 1)
+    (agent,) = [process for process in shell.processes() if process.cmdline()[-2:] == ["isosweep", "posted"]]
+    agent.suspend()
+    slurm.run("scancel", "--signal=USR2", job)
+    eventually(lambda: slurm.jobs() == {job: "PENDING"})
+    (shell.folder / "hold").unlink()
+    slurm.run("scontrol", "update", f"JobId={job}", "StartTime=now")
+    launch.wait()
+    eventually(lambda: slurm.jobs("--states=all") == {job: "COMPLETED"})
+    assert_nothing_lost(shell, [1, 1, 2])
+
+
 def test_a_cancelled_slurm_job_stays_cancelled_and_none_outlasts_the_work(shell, slurm):
     launch, _ = launched(shell)
     refusal = shell.run("agent", "--on=slurm", "--partition=nowhere", status=1).stderr

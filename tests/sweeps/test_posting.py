@@ -46,7 +46,8 @@ def test_what_would_spoil_the_script_is_refused(asked, cause, tmp_path):
         ("--on=slurm --devices=0", "Use --gpus"),
         ("--on=slrum", "Did you mean 'slurm'?"),
         ("--on=slurm --time=1", "2m or more"),
-        ("--on=slurm --time=soon", "not a duration"),
+        ("--on=slurm --time=1h30m", "01:30:00"),
+        ("--on=slurm --gpus=a100:2", "gres=gpu:TYPE:N"),
     ],
 )
 def test_flags_that_do_not_belong_are_refused(flags, cause, shell):

@@ -29,11 +29,19 @@ def minutes(text: str) -> int:
 
     if found := next(filter(None, (re.fullmatch(form, text) for form in _SLURM_TIMES)), None):
         total: Any = sum(seconds(f"{count or 0}{unit}") for unit, count in found.groupdict().items())
-    else:
+    elif re.fullmatch(r"[\d.]+ ?[smhd]", text):
         total = duration(text)
+    else:
+        raise typer.BadParameter(f"{text!r} is not a duration. Write 90m, 4h or 2d, or as for Slurm: 01:30:00, 2-12.")
     if total < 120:
         raise typer.BadParameter("Slurm warns a job up to a minute early, so it would never train. Give 2m or more.")
     return int(-(-total // 60))
+
+
+def _gpu_count(text: str) -> int:
+    if re.fullmatch(r"[0-9]{1,4}", text):
+        return int(text)
+    raise typer.BadParameter(f"{text!r} is not a count. For GPUs of one type on Slurm, add --sbatch gres=gpu:TYPE:N.")
 
 
 @app.command()
@@ -57,7 +65,9 @@ def agent(
     ] = False,
     on: Annotated[str | None, Option(metavar="ray|slurm", help="Run the agents on a cluster.")] = None,
     workers: Annotated[int | None, Option(min=1, max=1000, help="How many agents there. Default: 1.")] = None,
-    gpus: Annotated[int | None, Option(min=0, help="For each. Default: 1, or 0 if the cluster has none.")] = None,
+    gpus: Annotated[
+        int | None, Option(parser=_gpu_count, metavar="G", help="For each. Default: 1, or 0 if the cluster has none.")
+    ] = None,
     address: Annotated[str | None, Option(help="Ray's. Default: RAY_ADDRESS, or this machine's cluster.")] = None,
     partition: Annotated[str | None, Option(help="Slurm's.")] = None,
     time: Annotated[
