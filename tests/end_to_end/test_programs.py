@@ -61,6 +61,27 @@ def test_each_way_that_a_script_can_end(shell):
     assert zipfile.ZipFile(shell.folder / "best.zip").read("deep/epoch") == b"6"
 
 
+GIVING_UP = """
+import sys, wandb
+way = sys.argv[1].partition("=")[2]
+with wandb.init() as run:
+    run.log({"loss": 1})
+    if way == "exit":
+        sys.exit(0)
+    wandb.finish(exit_code=0 if way == "content" else 3)
+if way == "again":
+    wandb.init().log({"loss": 0.5})
+"""
+
+
+@pytest.mark.parametrize("mode", ["disabled", "offline"])
+def test_a_script_that_marks_its_run_as_failed_has_failed(shell, mode):
+    (shell.folder / "giving_up.py").write_text(f"import wandb\nwandb.setup().settings.mode = {mode!r}{GIVING_UP}")
+    trials = shell.ended(shell.program_sweep("own", "giving_up.py", {"way": ["content", "exit", "again", "quit"]}))
+    assert [trial["state"] for trial in trials] == ["complete"] * 3 + ["failed"]
+    assert [trial["value"] for trial in trials[:3]] == [1, 1, 0.5] and "exit_code=3" in trials[3]["error"]
+
+
 def test_a_script_that_will_not_leave_is_signalled_and_many_values_are_thinned(shell):
     parameters = {"epochs": [3000], "fault": ["deaf"], "rate": [0, 1]}
     first, second = shell.ended(reporting(shell, parameters, early_terminate={"type": "hyperband", "min_iter": 1001}))
@@ -75,6 +96,19 @@ def test_an_agent_for_an_unknown_sweep_says_so(shell):
     agent = shell.start("agent", "team/project/abcd1234")
     agent.wait_for("There is no sweep named 'team/project/abcd1234'")
     agent.process.terminate()
+
+
+def test_an_agent_whose_folder_is_deleted_says_so_and_costs_no_trial(shell):
+    (doomed := shell.folder / "doomed").mkdir()
+    agent = shell.start("agent", "homeless", prefix=["env", f"--chdir={doomed}"])
+    agent.wait_for("is ready")
+    doomed.rmdir()
+    launch = shell.start("launch", reporting(shell, {"rate": [7]}, name="homeless"))
+    output = agent.wait(1)
+    assert "The working folder has been deleted" in output and "Traceback" not in output
+    shell.run("agent", "homeless", "--exit-when-done")
+    launch.wait()
+    assert [trial["value"] for trial in shell.json("trials")] == [7]
 
 
 def test_values_stay_text_and_need_no_metric(shell):

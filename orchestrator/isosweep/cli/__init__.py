@@ -3,6 +3,7 @@
 import errno
 import signal
 import sys
+from pathlib import Path
 
 from isobatch.errors import UsageError
 from isosweep.errors import InputError, SweepError
@@ -18,7 +19,17 @@ def main() -> None:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status if isinstance(error, SweepError) else InputError.exit_status)
     except OSError as error:
+        if error.errno == errno.ENOENT and _has_no_folder():
+            sys.exit("error: The working folder has been deleted. Go to the project's folder, and run this again.")
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         where = error.filename or "the state folder"
         sys.exit(f"error: Cannot write {where}: {error.strerror}. Free some space, or set SWEEP_HOME to another disk.")
+
+
+def _has_no_folder() -> bool:
+    try:
+        Path.cwd()
+    except FileNotFoundError:
+        return True
+    return False

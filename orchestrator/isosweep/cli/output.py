@@ -49,7 +49,7 @@ def tally(status: SweepStatus) -> str:
     counts = ", ".join(f"{count} {state}" for state, count in status.counts.items() if count) or "no trials yet"
     state = f"{'is ' * (status.state in OPEN_STATES)}{status.state}"
     limit = f" at its {status.limit}" if status.limit not in (None, "run_cap") else ""
-    cap = f" (run_cap {status.run_cap})" if status.run_cap else ""
+    cap = f" (of at most {status.run_cap})" if status.run_cap else ""
     return f"Sweep {status.name} {state}{limit}: {counts}{cap}. {forecast(status)}".rstrip()
 
 

@@ -52,7 +52,7 @@ def _adapt_class(wandb: Any, kind: type, run_id: str) -> None:
 
         setattr(kind, name, functools.wraps(theirs)(method))
 
-    for name, ours in (("log", _log), ("define_metric", _define), ("finish", _finish), ("_finish", _finish)):
+    for name, ours in (("log", _log), ("define_metric", _define), ("finish", _declare), ("_finish", _finish)):
         if name in vars(kind):
             adapt_method(name, ours)
 
@@ -123,6 +123,13 @@ def _define(wandb: Any, run: Any, theirs: Callable[..., Any], *args: Any, **kwar
     with suppress(TypeError):
         link.ask("define", arguments=plain(inspect.signature(theirs).bind(*args, **kwargs).arguments))
     return defined
+
+
+def _declare(wandb: Any, run: Any, theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    """Only a status that the program states counts: leaving `with run:` by `sys.exit(0)` also finishes it with 1."""
+    if status := args[0] if args else kwargs.get("exit_code"):
+        link.ask("given_up", status=str(status))
+    _finish(wandb, run, theirs, *args, **kwargs)
 
 
 def _finish(wandb: Any, run: Any, theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> None:

@@ -43,6 +43,7 @@ class Runner:
         self._is_pruned = self._is_preempted = self._is_training = self._has_logged = self._has_spoken = False
         self._said: set[str] = set()
         self._pulsed_at = 0.0
+        self._given_up_with: str | None = None
         if job.resume_from is not None:
             self._score.restore(self._folder.restore(job.resume_from))
 
@@ -73,6 +74,7 @@ class Runner:
         return self._tracker.opening()
 
     def on_opened(self, **fields: Any) -> None:
+        self._given_up_with = None  # it is trying again
         self._tracker.opened(**fields)
 
     def on_define(self, arguments: dict[str, Any]) -> None:
@@ -90,6 +92,9 @@ class Runner:
             if self._channel.ask(report).prune:
                 self._prune()
         return {"mark": mark, "prune": self._is_pruned}
+
+    def on_given_up(self, status: str) -> None:
+        self._given_up_with = status
 
     def on_closing(self, **theirs: Any) -> dict[str, Any]:
         if not self._is_pruned:
@@ -167,6 +172,9 @@ class Runner:
             return Outcome(state="released")
         if self._child.status:
             return self._child.failure(self._has_logged)
+        if self._given_up_with:
+            error = f"The program finished its W&B run as failed, with exit_code={self._given_up_with}."
+            return Outcome(state="failed", cause="error" if self._has_logged else "unproven", error=error)
         if score.result is None and score.has_diverged:
             return Outcome(state="failed", cause="diverged", error=f"Training diverged: {name} is not finite.")
         if doubt := score.doubt(is_final=True):
