@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torchmetrics
+from lightning.pytorch.callbacks import BackboneFinetuning
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, IterableDataset
@@ -175,3 +176,38 @@ def test_an_object_that_would_need_pickle_is_named_and_leaves_no_file(tmp_path):
     with pytest.raises(isobatch.UsageError, match=r"own\.table is a TensorDataset"):
         run(Hoarding, DataLoader(table(), 50), tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+class Unfreezing(Classifier):
+    """Its first layer joins the optimizer after one epoch: by hand, or through Lightning's callback."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.backbone = how, self.net[0]
+
+    def configure_callbacks(self):
+        return [BackboneFinetuning(1, lambda epoch: 1.5)] if self.how == "callback" else []
+
+    def configure_optimizers(self):
+        own = {*self.backbone.parameters()}
+        optimizer = torch.optim.Adam([parameter for parameter in self.parameters() if parameter not in own], 0.01)
+        if self.how != "with a schedule":
+            return optimizer
+        return [optimizer], [torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: 0.8**epoch)]
+
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1 and self.how != "callback":
+            self.trainer.optimizers[0].add_param_group({"params": self.backbone.parameters(), "lr": 0.003})
+            for config in self.trainer.lr_scheduler_configs:
+                config.scheduler.base_lrs.append(0.003)
+                config.scheduler.lr_lambdas.append(config.scheduler.lr_lambdas[0])
+
+
+@pytest.mark.filterwarnings("ignore:.*(already exist|added in mid-run)")
+@pytest.mark.parametrize("how", ["by hand", "callback", "with a schedule"])
+def test_a_parameter_group_that_was_added_in_mid_run_comes_back(tmp_path, how):
+    whole = run(lambda: Unfreezing(how), LOADERS["shuffled"](0), tmp_path)
+    assert len(whole.trainer.optimizers[0].param_groups) == 2
+    for update in (2, 4, 6, 9):  # before it is added, as it is, later in that epoch, and in the next
+        resumed = run(lambda: Unfreezing(how), LOADERS["shuffled"](0), start=tmp_path / f"{update}.ckpt")
+        assert gap(resumed, whole) < 1e-6

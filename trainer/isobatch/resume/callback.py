@@ -1,5 +1,6 @@
 """Seeding a run by position, saving it between two updates, and entering it there again."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule
 
 from isobatch import streams
-from isobatch.resume import extras, files
+from isobatch.resume import extras, files, parameter_groups
 from isobatch.wiring.course import Start
 
 _EPOCH, _UPDATE, _VALIDATION = 2, 3, 4
@@ -38,6 +39,7 @@ class Resumable(Callback):
             "logged": dict(trainer.callback_metrics),
             "epoch_totals": extras.epoch_totals(trainer),
             "module": extras.module_state(trainer.lightning_module, engine.ranks),
+            "groups": [parameter_groups.layout(trainer.lightning_module, each) for each in trainer.optimizers],
         }
         if trainer.is_global_zero:
             files.write(checkpoint, path)
@@ -47,6 +49,8 @@ class Resumable(Callback):
         if self._saved is not None:
             start.batch = self._saved[files.OURS]["batch"]
             self._load(trainer, self._saved)
+            for optimizer in trainer.optimizers:
+                parameter_groups.ignore_repeats(optimizer)
             _enter(trainer.fit_loop, self._saved["loops"]["fit_loop"], start.batch)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: LightningModule) -> None:
@@ -54,6 +58,8 @@ class Resumable(Callback):
 
     def on_train_batch_start(self, trainer: Any, pl_module: LightningModule, *batch: Any) -> None:
         if self._saved is not None:
+            for optimizer in trainer.optimizers:
+                parameter_groups.stop_ignoring_repeats(optimizer)
             self._load(trainer, self._saved)
             self._totals, self._saved = self._saved[files.OURS]["epoch_totals"], None
         self._reseed(pl_module, _UPDATE, trainer.fit_loop.epoch_loop.batch_progress.total.completed)
@@ -81,8 +87,12 @@ class Resumable(Callback):
             connector.restore_model()
             connector.restore_callbacks()
             connector.restore_precision_plugin_state()
-            # A scheduler takes what it needs out of the dict that it is given.
-            connector._loaded_checkpoint = checkpoint | {"lr_schedulers": [*map(dict, checkpoint["lr_schedulers"])]}
+            for optimizer, groups in zip(trainer.optimizers, ours.get("groups", ()), strict=False):
+                parameter_groups.restore(trainer.lightning_module, optimizer, groups)
+            for config, state in zip(trainer.lr_scheduler_configs, checkpoint["lr_schedulers"], strict=False):
+                parameter_groups.restore_schedule(config.scheduler, state)
+            # A scheduler takes what it needs out of the dict that it is given, and keeps the lists in it.
+            connector._loaded_checkpoint = checkpoint | {"lr_schedulers": copy.deepcopy(checkpoint["lr_schedulers"])}
             connector.restore_optimizers_and_schedulers()
         finally:
             connector._loaded_checkpoint = {}
