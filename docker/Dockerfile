@@ -2,25 +2,31 @@
 # PyPI's torch brings its own CUDA libraries, so the host needs only NVIDIA's driver and container toolkit.
 FROM python:3.11-slim-bookworm
 
+# g++ is for torch.compile.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends git tini \
+    && apt-get install --yes --no-install-recommends g++ git tini \
     && rm -rf /var/lib/apt/lists/*
 
 # The dependencies alone, so that a change to the code reuses this layer.
 COPY pyproject.toml /src/
-RUN python -c 'import tomllib; p = tomllib.load(open("/src/pyproject.toml", "rb"))["project"]; print(*p["dependencies"], *p["optional-dependencies"]["postgres"], sep="\n")' > /tmp/requirements.txt \
+RUN python -c 'import tomllib; p = tomllib.load(open("/src/pyproject.toml", "rb"))["project"]; print(*p["dependencies"], *p["optional-dependencies"]["postgres"], *p["optional-dependencies"]["s3"], sep="\n")' > /tmp/requirements.txt \
     && pip install --no-cache-dir --requirement /tmp/requirements.txt
 
 COPY README.md LICENSE /src/
 COPY orchestrator /src/orchestrator
 COPY trainer /src/trainer
+# The template of `sweep init` is a link to this file.
+COPY sweeps/hubert.yaml /src/sweeps/
 RUN pip install --no-cache-dir --no-deps /src \
     && useradd --uid 1000 --create-home sweep \
     && install --directory --owner sweep --mode 755 /work /home/sweep/.cache \
     && install --directory --owner sweep --mode 700 /var/lib/isosweep
 COPY --chown=sweep sweeps /work
 
+# Some Kubernetes services mount NVIDIA's driver under /usr/local/nvidia, and leave the paths to the image.
 ENV SWEEP_HOME=/var/lib/isosweep \
+    PATH=/usr/local/nvidia/bin:$PATH \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
     PYTHONUNBUFFERED=1 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 1000

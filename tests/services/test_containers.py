@@ -8,13 +8,14 @@ import socket
 import subprocess
 import sys
 import tomllib
+import zipfile
 from pathlib import Path
 
 import kubernetes_validate
 import pytest
 from ruamel.yaml import YAML
 
-from support.paths import REPOSITORY
+from support.paths import HUBERT, REPOSITORY
 from support.shell import eventually
 
 pytestmark = pytest.mark.service
@@ -119,16 +120,33 @@ def test_the_manifests_follow_kubernetes_schema():
         kubernetes_validate.validate(broken, version, strict=True)
 
 
-def test_the_dockerfile_copies_enough_to_build_and_lists_every_dependency(tmp_path):
-    for *sources, target in (line.split() for line in re.findall(r"(?m)^COPY (?:--\S+ )?(.*)", DOCKERFILE)):
+def copy_as_docker_does(root, lines):
+    """Only what .dockerignore lets through is there to copy, and a link is copied as a link."""
+    for *sources, target in (line.split() for line in re.findall(r"(?m)^COPY (?:--\S+ )?(.*)", lines)):
         for source in sources:
-            assert f"!{source}\n" in (REPOSITORY / ".dockerignore").read_text()
-            place = tmp_path / target.strip("/") / (source if target.endswith("/") else "")
+            assert f"!{Path(source).parts[0]}\n" in (REPOSITORY / ".dockerignore").read_text()
+            place = root / target.strip("/") / (Path(source).name if target.endswith("/") else "")
             place.parent.mkdir(parents=True, exist_ok=True)
-            (shutil.copytree if (REPOSITORY / source).is_dir() else shutil.copy)(REPOSITORY / source, place)
-    listing = re.search(r"python -c '(.*?)'", DOCKERFILE)[1].replace("/src", str(tmp_path / "src"))
+            if (REPOSITORY / source).is_dir():
+                shutil.copytree(REPOSITORY / source, place, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+            else:
+                shutil.copy(REPOSITORY / source, place, follow_symlinks=False)
+
+
+def test_a_wheel_builds_from_exactly_what_the_dockerfile_has_copied_by_then(tmp_path):
+    before, install, _ = DOCKERFILE.partition("pip install --no-cache-dir --no-deps /src")
+    assert install
+    copy_as_docker_does(tmp_path, before)
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", tmp_path / "src"], check=True)
+    (wheel,) = tmp_path.glob("src/dist/isosweep-*.whl")
+    assert zipfile.ZipFile(wheel).read("isosweep/templates/hubert.yaml") == HUBERT.read_bytes()
+
+
+def test_the_image_has_every_dependency_and_what_the_manual_offers_in_it():
+    listing = re.search(r"python -c '(.*?)'", DOCKERFILE)[1].replace("/src", str(REPOSITORY))
     listed = subprocess.check_output([sys.executable, "-c", listing], text=True).splitlines()
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
-    assert set(listed) == {*project["dependencies"], "psycopg[binary]>=3.2"}
-    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", tmp_path / "src"], check=True)
-    assert len(list(Path(tmp_path, "src", "dist").glob("isosweep-*.whl"))) == 1
+    extras = project["optional-dependencies"]
+    assert set(listed) == {*project["dependencies"], *extras["postgres"], *extras["s3"]}
+    assert "g++" in re.search(r"apt-get install (.*)", DOCKERFILE)[1].split()
+    assert "/usr/local/nvidia/lib64" in re.search(r"LD_LIBRARY_PATH=(\S+)", DOCKERFILE)[1].split(":")
