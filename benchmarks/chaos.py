@@ -1,4 +1,4 @@
-"""A grid sweep under a seeded rain of faults, against the same sweep undisturbed. Needs root and PostgreSQL."""
+"""Grid sweeps under a seeded rain of faults, against the same sweeps undisturbed. Needs root and PostgreSQL."""
 
 import argparse
 import os
@@ -15,7 +15,7 @@ from support.shell import Shell
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in (("trials", 200), ("faults", 104), ("agents", 4), ("seed", 0)):
+    for name, default in (("trials", 200), ("faults", 120), ("agents", 4), ("seed", 0)):
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     os.environ.update(WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")

@@ -7,6 +7,7 @@ import pytest
 for name in [name for name in os.environ if name.startswith(("WANDB_", "SWEEP_"))]:
     del os.environ[name]
 os.environ.update(WANDB_ERROR_REPORTING="false", HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 
 def pytest_runtest_setup(item):
@@ -19,6 +20,7 @@ def pytest_runtest_setup(item):
 
 def pytest_addoption(parser):
     parser.addoption("--require-services", action="store_true", help="A skipped service test fails.")
+    parser.addoption("--lowest", help="The `sweep` command of an environment with the lowest declared versions.")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -93,4 +95,12 @@ def wandb_server():
     from support.wandb_server import WandbServer
 
     with WandbServer() as server:
+        yield server
+
+
+@pytest.fixture
+def s3(tmp_path):
+    from support.s3 import S3
+
+    with S3(tmp_path) as server:
         yield server

@@ -1,7 +1,9 @@
 """What can be learnt about this machine without importing torch."""
 
 import os
+import socket
 import subprocess
+import zlib
 from contextlib import suppress
 from difflib import SequenceMatcher
 from pathlib import Path
@@ -12,6 +14,11 @@ from isobatch import control_groups
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _REAL_NAMES = (_VISIBLE, "CUDA_DEVICE_ORDER", "CUDA_DEVICE_MAX_CONNECTIONS", "CUDA_MANAGED_FORCE_DEVICE_ALLOC")
+
+
+def host_id() -> str:
+    """Return a short name for this machine that is safe in a path."""
+    return f"{zlib.crc32(socket.gethostname().encode()):08x}"
 
 
 def git_commit() -> str | None:

@@ -5,6 +5,6 @@ from support import chaos
 
 @pytest.mark.service
 def test_every_kind_of_fault_loses_no_trial_and_changes_no_value(shell, postgres, network):
-    found = chaos.run(shell, postgres, network, trials=24, faults=8, agents=2, seed=0)
-    assert found.faults.keys() == set(chaos.FAULTS) and found.attempts.total() > 24
+    found = chaos.run(shell, postgres, network, trials=32, faults=len(chaos.FAULTS), agents=2, seed=0)
+    assert found.faults.keys() == set(chaos.FAULTS) and found.attempts.total() > 32
     assert (found.lost, found.recorded_twice) == (0, 0) and found.worst_difference < 1e-5

@@ -1,6 +1,8 @@
 """`sweep agent --on`, on a real Ray and a real Slurm."""
 
+import json
 import re
+import shutil
 import signal
 
 import psutil
@@ -96,6 +98,22 @@ def test_ctrl_c_on_rays_driver_hands_the_trials_back_and_agents_with_no_room_hol
     shell.run("agent", "--on=ray", "--workers=2")
     launch.wait()
     assert_nothing_lost(shell, [1, 1, 2])
+
+
+def test_agents_are_posted_from_inside_a_submitted_ray_job(shell, ray):
+    launch, token = launched(shell)
+    (shell.folder / "hold").unlink()
+    ray.node("--num-cpus=1", takes_jobs=True)
+    (project := shell.folder / "project").mkdir()
+    shutil.copy(shell.folder / "toy.py", project)
+    variables = {"SWEEP_URL": re.search(r"http://\S+\d", launch.output)[0], "SWEEP_TOKEN": token}
+    job = [f"--working-dir={project}", f"--runtime-env-json={json.dumps({'env_vars': variables})}"]
+    output = ray.run(
+        "ray", "job", "submit", "--address=http://127.0.0.1:8265", *job, "--", "sweep", "agent", "--on=ray"
+    )
+    assert "The work is done" in output
+    launch.wait()
+    assert [trial["state"] for trial in shell.json("trials")] == ["complete"] * 3
 
 
 @pytest.mark.parametrize("warning", ["USR2", "TERM"])

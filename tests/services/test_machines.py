@@ -91,3 +91,32 @@ def test_full_disks_give_clear_errors_and_cost_no_result(shell, network):
     launch.wait()
     disturbed, undisturbed = shell.json("trials")
     assert (disturbed["state"], disturbed["attempts"], disturbed["value"]) == ("complete", 1, undisturbed["value"])
+
+
+def on_host(name):
+    """Words that run a command under another host name."""
+    return ["unshare", "--uts", "sh", "-c", 'hostname "$0" && exec "$@"', name]
+
+
+@pytest.mark.parametrize("listens", ["everywhere", "on loopback"])
+def test_a_second_login_node_finds_the_controller_or_is_told_why_not(shell, network, listens):
+    shell.env["WANDB_MODE"] = "disabled"
+    first, second = network.hub + on_host("login1"), network.machine()[1] + on_host("login2")
+    flags = ["--host=0.0.0.0"] if listens == "everywhere" else []
+    launch = shell.start("launch", shell.toy_sweep(), "--run-cap=1", *flags, prefix=first)
+    launch.wait_for("Trials start")
+    if listens == "everywhere":
+        assert "No controller" not in shell.start("pause", prefix=second).wait()
+        launch.wait_for("Paused toy")
+        shell.start("resume", prefix=second).wait()
+        shell.start("agent", "--exit-when-done", prefix=second).wait()
+        launch.wait()
+        return
+    for command in (["pause"], ["agents"], ["launch", "toy.yaml"]):
+        refusal = shell.start(*command, prefix=second).wait(1)
+        assert "is running on login1" in refusal and "--host 0.0.0.0" in refusal
+    assert "A controller on login1" in shell.start("serve", prefix=second).wait(1)
+    shell.start("agent", prefix=second).wait_for("is running on login1")
+    launch.process.terminate()
+    launch.wait(130)
+    assert "No controller is running" in shell.start("enqueue", "--set=lr=0.01", prefix=second).wait()

@@ -4,13 +4,16 @@ import time
 from contextlib import suppress
 
 import httpx
+import psycopg
 import pytest
 
 from isosweep.client.connection import Unreachable
+from isosweep.errors import InputError
 from isosweep.protocol.agents import AgentInfo, Heartbeat
 from isosweep.store.database import Database
 from isosweep.store.ownership import DatabaseInUse, owned
 from isosweep.store.writer import Writer
+from support.postgres import pooled
 from support.service import sweep
 from support.shell import eventually
 
@@ -60,3 +63,25 @@ def test_the_password_is_in_no_output_or_command_line(shell, postgres):
     assert "Another controller" in done[1].stderr and "cancelled" in done[-1].stdout
     logs = [path.read_text() for path in (shell.home / "logs").glob("*.log")]
     assert not [text for text in (*logs, *(d.stdout + d.stderr for d in done)) if postgres.password in text]
+
+
+@pytest.mark.parametrize("round_robin", [0, 1])
+def test_a_pooler_in_transaction_mode_is_refused_and_is_left_holding_no_lock(postgres, round_robin):
+    with pooled(postgres, "transaction", round_robin) as url:
+        with psycopg.connect(url) as first, psycopg.connect(url) as second, psycopg.connect(url) as third:
+            for connection in (first, second, third):  # so that the pooler has several server processes
+                connection.execute("SELECT 1")
+        with pytest.raises(InputError, match="pool_mode to session"), owned(Database(url)):
+            pass
+        with psycopg.connect(url) as connection:
+            query = (
+                "SELECT count(*) FROM pg_locks JOIN pg_database ON oid = database WHERE datname = current_database()"
+            )
+            assert connection.execute(f"{query} AND locktype = 'advisory'").fetchone() == (0,)
+
+
+def test_a_pooler_in_session_mode_holds_the_lock(postgres):
+    with pooled(postgres, "session") as url, owned(Database(url)) as engine:
+        assert Writer(engine).add_sweep(sweep(), "s", None).spec.name == "s"
+        with pytest.raises(DatabaseInUse), owned(Database(url)):
+            pass

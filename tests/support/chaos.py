@@ -1,7 +1,14 @@
-"""A grid sweep on PostgreSQL, with agents on machines of their own, under a seeded rain of faults."""
+"""Grid sweeps on PostgreSQL, with agents on machines of their own, under a seeded rain of faults.
 
+There are four: a recipe and a program, each with its checkpoints at the controller and on S3. Agents reach both of
+those through proxies, over a slow link.
+"""
+
+import itertools
 import random
+import re
 import signal
+import sys
 import threading
 import time
 from collections import Counter
@@ -15,10 +22,16 @@ from sqlalchemy import text
 
 from isosweep.store.database import Database, Unavailable
 from isosweep.store.reader import Reader
+from support import s3
+from support.paths import REPOSITORY
+from support.proxy import ANSWERS
 from support.shell import eventually
 
 LEASE_SECONDS = 3
+LINK_SECONDS = 0.05
+"""Each way."""
 MICRO_BATCHES = (24, 11, 7, 5)
+PROXY_PORTS = {"controller": 8000, "s3": 9000}
 
 
 @dataclass
@@ -38,14 +51,29 @@ class Cluster:
         shell.env |= {"WANDB_MODE": "disabled", "SWEEP_LEASE_SECONDS": str(LEASE_SECONDS)}
         shell.env["SWEEP_DB"] = self.database.with_password
         self.start_controller()
+        self.start_s3()
+        self.start_proxy("controller", f"http://{network.HUB_ADDRESS}:7711")
+        self.start_proxy("s3", "http://127.0.0.1:5000")
+        shell.env |= s3.CREDENTIALS | {"AWS_ENDPOINT_URL": f"http://{network.HUB_ADDRESS}:{PROXY_PORTS['s3']}"}
+        self.answers = itertools.cycle(answer for answer in ANSWERS if answer != "413")  # that one is not retried
         self.machines = [network.machine() for _ in range(agents)]
         self.agents = [self.start_agent(index) for index in range(agents)]
-        self.busy = {name: threading.Lock() for name in ("service", *range(agents))}
+        self.busy = {name: threading.Lock() for name in ("service", "proxy", *range(agents))}
 
     def start_controller(self):
         flags = [f"--host={self.network.HUB_ADDRESS}", "--port=7711"]
         self.controller = self.shell.start("serve", *flags, prefix=self.network.hub)
         self.controller.wait_for("listening")
+
+    def start_s3(self):
+        self.shell.start_command(*self.network.hub, *s3.COMMAND, "--port=5000").wait_for("Running on")
+        make_bucket = "import httpx; httpx.put('http://127.0.0.1:5000/bucket', trust_env=False).raise_for_status()"
+        self.shell.start_command(*self.network.hub, sys.executable, "-c", make_bucket).wait()
+
+    def start_proxy(self, name, target):
+        place = [self.network.HUB_ADDRESS, PROXY_PORTS[name], target, LINK_SECONDS, self.shell.folder / f"{name}.fault"]
+        program = [sys.executable, "-P", REPOSITORY / "tests" / "support" / "proxy.py"]
+        self.shell.start_command(*self.network.hub, *program, *place).wait_for("listening")
 
     def start_agent(self, index):
         own = {
@@ -55,7 +83,8 @@ class Cluster:
             "TOY_WORKERS": str(index % 2),
             "TOY_SECONDS_PER_UPDATE": "0.1",
         }
-        flags = [f"--url=http://{self.network.HUB_ADDRESS}:7711", f"--max-micro-batch={MICRO_BATCHES[index]}"]
+        url = f"http://{self.network.HUB_ADDRESS}:{PROXY_PORTS['controller']}"
+        flags = [f"--url={url}", f"--max-micro-batch={MICRO_BATCHES[index]}"]
         agent = self.shell.start("agent", *flags, env=own, prefix=self.machines[index][1])
         agent.wait_for("is ready")
         return agent
@@ -72,13 +101,21 @@ class Cluster:
     def pre_empt_agent(self, index, seconds):
         self.kill_agent(index, seconds, signal.SIGTERM)
 
+    def hang_up_on_agent(self, index, seconds):
+        self.kill_agent(index, seconds, signal.SIGHUP)
+
     def freeze_agent(self, index, seconds):
         self.agents[index].process.send_signal(signal.SIGSTOP)
         time.sleep(seconds)
         self.agents[index].process.send_signal(signal.SIGCONT)
 
     def kill_trial(self, index, seconds):
-        self.trial_on(index).kill()
+        """A program is the child of its trial's process, and is killed in its place."""
+        trial = self.trial_on(index)
+        next((child for child in trial.children() if "program" in self.sweep_on(index)), trial).kill()
+
+    def sweep_on(self, index):
+        return "".join(re.findall(r"trial \d+ of (\S+)", self.agents[index].output)[-1:])
 
     def freeze_trial(self, index, seconds):
         self.trial_on(index).suspend()
@@ -88,8 +125,23 @@ class Cluster:
         time.sleep(seconds)
         self.network.connect(self.machines[index][0])
 
-    def kill_controller(self, index, seconds):
-        self.controller.process.kill()
+    def answer_for_controller(self, index, seconds):
+        for _ in range(4):
+            self.fail_proxy("controller", next(self.answers), seconds / 4)
+
+    def answer_for_s3(self, index, seconds):
+        self.fail_proxy("s3", "503", seconds)
+
+    def fail_proxy(self, name, answer, seconds):
+        (file := self.shell.folder / f"{name}.fault").write_text(answer)
+        time.sleep(seconds)
+        file.unlink()
+
+    def hang_up_on_controller(self, index, seconds):
+        self.kill_controller(index, seconds, signal.SIGHUP)
+
+    def kill_controller(self, index, seconds, number=signal.SIGKILL):
+        self.controller.process.send_signal(number)
         self.controller.process.wait()
         time.sleep(seconds / 2)
         self.start_controller()
@@ -100,49 +152,92 @@ class Cluster:
         self.postgres.start()
 
 
-ON_AGENTS = ("kill_agent", "pre_empt_agent", "freeze_agent", "kill_trial", "freeze_trial", "partition")
-FAULTS = (*ON_AGENTS, "kill_controller", "restart_postgres")
+ON_AGENTS = (
+    "kill_agent",
+    "pre_empt_agent",
+    "hang_up_on_agent",
+    "freeze_agent",
+    "kill_trial",
+    "freeze_trial",
+    "partition",
+)
+ON_PROXIES = ("answer_for_controller", "answer_for_s3")
+FAULTS = (*ON_AGENTS, *ON_PROXIES, "kill_controller", "hang_up_on_controller", "restart_postgres")
+
+
+def write_sweeps(shell, trials, stores):
+    """Their names. The recipe's and the program's are the same grid, in each of `stores`."""
+    grid = {"lr": [0.0002 * (n + 1) for n in range(trials // 8)], "notional_batch": [17, 24]}
+    metric, names = {"name": "val_loss", "summary": "last"}, []
+    for store, url in stores.items():
+        saving = {"checkpoint_every": "0.3s", "checkpoint_url": url}
+        training = {"budget": {"updates": 20}, "validations": 4, **saving}
+        shell.toy_sweep({key: {"values": values} for key, values in grid.items()}, training, name=f"recipe-{store}")
+        shell.program_sweep(f"program-{store}", "with_toy.py", grid, metric=metric, training=saving)
+        names += [f"recipe-{store}", f"program-{store}"]
+    return names
+
+
+def undisturbed_values(shell, trials):
+    """By the kind of sweep and the trial's parameters."""
+    calm, values = {"WANDB_MODE": "disabled", "SWEEP_HOME": str(shell.folder / "calm")}, {}
+    for name in write_sweeps(shell, trials, {"calm": None}):
+        shell.start("launch", f"{name}.yaml", "--agents=2", "--port=0", env=calm).wait()
+        values |= {_cell(name, trial["params"]): trial["value"] for trial in shell.json("trials", env=calm)}
+    return values
 
 
 def run(shell, postgres, network, trials, faults, agents, seed):
-    rates = {"lr": {"values": [0.0002 * (n + 1) for n in range(trials // 2)]}, "notional_batch": {"values": [17, 24]}}
-    training = {"budget": {"updates": 20}, "validations": 4, "checkpoint_every": "0.3s"}
-    calm = {"WANDB_MODE": "disabled", "SWEEP_HOME": str(shell.folder / "calm")}
-    shell.start("launch", shell.toy_sweep(rates, training), "--agents=2", "--port=0", env=calm).wait()
-    expected = {str(trial["params"]): trial["value"] for trial in shell.json("trials", env=calm)}
+    """`trials` is a multiple of 8."""
+    expected = undisturbed_values(shell, trials)
     cluster, started = Cluster(shell, postgres, network, agents), time.monotonic()
-    shell.start("launch", "toy.yaml", "--detach", prefix=network.hub).wait()
+    names = write_sweeps(shell, trials, {"controller": None, "s3": "s3://bucket/sweeps"})
+    for launch in [shell.start("launch", f"{name}.yaml", "--detach", prefix=network.hub) for name in names]:
+        launch.wait()
     with closing(Reader(cluster.database)) as reader:
         injected = _disturb(cluster, reader, trials, faults, random.Random(seed))
-        found, attempts = reader.trials(reader.sweep().id), Counter(reader.census()["attempts"])
+        found = {name: reader.trials(reader.sweep(name).id) for name in names}
+        attempts = Counter(reader.census()["attempts"])
     storage = optuna.storages.RDBStorage(cluster.database.with_password)
-    study = optuna.load_study(study_name="toy", storage=storage).trials
+    studies = {name: optuna.load_study(study_name=name, storage=storage).trials for name in names}
     with storage.engine.connect() as connection:
         query = "SELECT count(*) - count(DISTINCT trial_id) FROM isosweep_attempts WHERE ending = 'complete'"
         twice = connection.scalar(text(query))
     storage.engine.dispose()
-    values = {str(trial.params): trial.value for trial in found if trial.state == "complete"}
-    assert [(t.params, t.value, t.intermediate_values) for t in study] == [
-        (t.params, t.value, dict(enumerate(t.curve))) for t in found
-    ]
+    differences = {}
+    for name, study in studies.items():
+        assert [(t.params, t.value, t.intermediate_values) for t in study] == [
+            (t.params, t.value, dict(enumerate(t.curve))) for t in found[name]
+        ]
+        twice += len(study) - len({str(trial.params) for trial in study})
+        for trial in found[name]:
+            if trial.state == "complete":
+                differences[name, str(trial.params)] = abs(trial.value / expected[_cell(name, trial.params)] - 1)
     return Findings(
         faults=injected,
         attempts=attempts,
-        lost=len(expected.keys() - values.keys()),
-        recorded_twice=twice + len(study) - len({str(trial.params) for trial in study}),
-        worst_difference=max(abs(value / expected[cell] - 1) for cell, value in values.items()),
+        lost=trials - len(differences),
+        recorded_twice=twice,
+        worst_difference=max(differences.values()),
         seconds=time.monotonic() - started,
     )
 
 
+def _cell(name, params):
+    return name.partition("-")[0], str(params)
+
+
 def _disturb(cluster, reader, trials, faults, rng):
-    """The seed fixes the faults, their order and their lengths. Each waits for the sweep to get far enough."""
+    """The seed fixes the faults, their order and their lengths. Each waits for the sweeps to get far enough."""
     kinds = [kind for _ in range(faults) for kind in rng.sample(FAULTS, len(FAULTS))][:faults]
     injected, pending = Counter(), []
 
-    def status():
+    def census():
         with suppress(Unavailable):
-            return reader.status()
+            return {table: Counter(counts) for table, counts in reader.census().items()}
+
+    def have_ended(count):
+        return (now := census()) and now["trials"]["complete"] + now["trials"]["failed"] >= count
 
     def inject(kind, index, seconds, lock):
         try:
@@ -156,7 +251,7 @@ def _disturb(cluster, reader, trials, faults, rng):
 
     def victim(kind, order):
         for index in order:
-            lock = cluster.busy[index if kind in ON_AGENTS else "service"]
+            lock = cluster.busy[index if kind in ON_AGENTS else "proxy" if kind in ON_PROXIES else "service"]
             if (kind not in ON_AGENTS or cluster.trial_on(index)) and lock.acquire(blocking=False):
                 return index, lock
         return None
@@ -167,12 +262,12 @@ def _disturb(cluster, reader, trials, faults, rng):
                 int(0.7 * trials * number / faults),
                 rng.sample(range(len(cluster.agents)), len(cluster.agents)),
             )
-            eventually(lambda due=due: (now := status()) and now.counts["complete"] + now.counts["failed"] >= due, 300)
+            eventually(lambda due=due: have_ended(due), 300)
             index, lock = eventually(lambda kind=kind, order=order: victim(kind, order), 300)
             pending.append(pool.submit(inject, kind, index, rng.uniform(0.5, 2.5) * LEASE_SECONDS, lock))
             time.sleep(rng.uniform(0.3, 1))
-        assert eventually(status).state == "running", "the sweep ended before the last fault"
+        assert eventually(census)["sweeps"]["running"], "the sweeps ended before the last fault"
     for future in pending:
         future.result()
-    eventually(lambda: (now := status()) and now.state != "running", 60 + 5 * trials)
+    eventually(lambda: (now := census()) and not now["sweeps"]["running"], 60 + 5 * trials)
     return injected

@@ -87,9 +87,9 @@ class Ray(_Cluster):
         shell.env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         shell.env |= {"RAY_health_check_initial_delay_ms": "0", "RAY_health_check_period_ms": "1000"}
 
-    def node(self, *flags):
+    def node(self, *flags, takes_jobs=False):
         """The first is the head. Each has a disk of its own, and so no token. Its GPU is only a number."""
-        role = [f"--address={self.ADDRESS}"] if self._daemons else ["--head", "--include-dashboard=false"]
+        role = [f"--address={self.ADDRESS}"] if self._daemons else ["--head", f"--include-dashboard={takes_jobs}"]
         fixed = ["--block", "--disable-usage-stats", "--node-ip-address=127.0.0.1", "--object-store-memory=80000000"]
         disk = self.folder / str(len(self._daemons))
         own = {"SWEEP_HOME": str(disk / "state"), "CUDA_VISIBLE_DEVICES": "99"}

@@ -5,10 +5,14 @@ import shutil
 import socket
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
 import psycopg
+import pytest
+
+from support.shell import Background
 
 
 def _programs():
@@ -61,3 +65,37 @@ class Postgres:
         command, env = [_programs() / program, *arguments], {"PGDATA": str(self.folder / "data"), "LC_ALL": "C"}
         done = subprocess.run(command, cwd=self.folder, env=env, user=self._user, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
+
+
+_POOLER = """\
+[databases]
+* = host=127.0.0.1 port={server_port}
+[pgbouncer]
+listen_addr = 127.0.0.1
+listen_port = {port}
+unix_socket_dir =
+auth_type = scram-sha-256
+auth_file = {folder}/users
+pool_mode = {mode}
+server_round_robin = {round_robin}
+"""
+
+
+@contextmanager
+def pooled(server, mode, round_robin=0):
+    """The URL of a new database, behind a PgBouncer of our own."""
+    program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+    if program is None:
+        pytest.skip("needs PgBouncer")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    (server.folder / "users").write_text(f'"sweep" "{server.password}"\n')
+    settings = {"server_port": server.port, "port": port, "mode": mode, "round_robin": round_robin}
+    (file := server.folder / "pooler.ini").write_text(_POOLER.format(folder=server.folder, **settings))
+    pooler = Background([program, file], server.folder / "pooler.txt", user="nobody" if os.geteuid() == 0 else None)
+    try:
+        pooler.wait_for("process up")
+        yield server.new_database().replace(f":{server.port}/", f":{port}/")
+    finally:
+        pooler.process.kill()
+        pooler.process.wait()

@@ -43,11 +43,12 @@ class Service:
     def __exit__(self, *exception):
         self._stack.close()
 
-    def restart(self, lease_seconds=30, listen=None):
+    def restart(self, lease_seconds=30, listen=None, resumes=True):
         self._stack.close()
         self.home.lease_seconds = lease_seconds
         self.server = self._stack.enter_context(Server(self.home, listen or Listen(port=0), self.database))
-        self.server.controller.resume_all()
+        if resumes:
+            self.server.controller.resume_all()
         self._stack.enter_context(self.server.serving())
         self.url, self.operator, self.agent = self.server.address.url, OperatorClient(self.home), AgentClient(self.home)
         return self

@@ -1,7 +1,9 @@
 """Real `sweep` processes with a home of their own. A process that outlives its test fails it."""
 
+import itertools
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -53,7 +55,7 @@ class Shell:
     def __init__(self, folder):
         self.folder, self.home = folder, folder / "state"
         self.command = [str(Path(sys.executable).with_name("sweep"))]
-        self._mark, self._started = uuid.uuid4().hex, []
+        self._mark, self._started, self._numbers = uuid.uuid4().hex, [], itertools.count()
         (folder / "user").mkdir()
         own = {"SWEEP_HOME": str(self.home), "HOME": str(folder / "user"), "TEST_MARK": self._mark}
         self.env = {name: value for name, value in os.environ.items() if not name.startswith("XDG_")} | own
@@ -91,9 +93,23 @@ class Shell:
         return json.loads(self.run(*arguments, "--json", **options).stdout)
 
     def start(self, *arguments, env=None, prefix=()):
-        log, command = self.folder / f"output-{len(self._started)}.txt", [*prefix, *self.command, *map(str, arguments)]
-        self._started.append(Background(command, log, cwd=self.folder, env=self.env | (env or {})))
-        return self._started[-1]
+        return self.start_command(*prefix, *self.command, *arguments, env=env)
+
+    def start_command(self, *words, env=None):
+        log = self.folder / f"output-{next(self._numbers)}.txt"
+        started = Background(list(map(str, words)), log, cwd=self.folder, env=self.env | (env or {}))
+        self._started.append(started)
+        return started
+
+    def serve(self, **options):
+        """Start a controller, and give its URL."""
+        self.controller = self.start("serve", "--port=0", **options)
+        self.controller.wait_for("Submit with")
+        return re.search(r"listening on (\S+)\.", self.controller.output)[1]
+
+    def script(self, name, text):
+        (self.folder / name).write_text(text)
+        return name
 
     def ended(self, file, *arguments, status=0):
         """Launch it, and give its trials."""

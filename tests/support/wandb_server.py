@@ -15,7 +15,7 @@ _PROJECT = {"id": "1", "name": "isosweep", "entity": {"id": "1", "name": "team"}
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body, server = self.rfile.read(int(self.headers.get("Content-Length", 0))), self.server
-        status, answer = server.fault, {"errors": [{"message": "not now"}]}
+        status, answer = server.fault, {"errors": [{"message": server.reason}]}
         if status == "hang":
             server.closing.wait()
         if status in ("hang", "down"):
@@ -28,6 +28,12 @@ class _Handler(BaseHTTPRequestHandler):
                     200,
                     server.answer(self.path, gzip.decompress(body) if body[:2] == b"\x1f\x8b" else body),
                 )
+            if (
+                b"mutation UpsertSweep" in body
+                and server.after_creating
+                and not json.loads(body)["variables"].get("id")
+            ):
+                status = server.after_creating() or status
         text = json.dumps(answer).encode()
         with suppress(OSError):
             self.send_response(status)
@@ -49,6 +55,9 @@ class WandbServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.lock, self.closing = threading.Lock(), threading.Event()
         self.fault, self.seconds_per_upload, self.requests = None, 0, 0
+        self.reason = "not now"
+        self.after_creating = None
+        """Called when a sweep has been made and the reply is still to be sent. It may return a status for that."""
         self.sweeps, self.runs, self.uploads = {}, {}, set()
         self._streams = defaultdict(dict)
         self.url = f"http://127.0.0.1:{self.server_port}"
@@ -69,8 +78,15 @@ class WandbServer(ThreadingHTTPServer):
 
     def runs_of(self, sweep):
         """The ids of its runs, in the trials' order."""
-        named = {run["displayName"]: name for name, run in self.runs.items() if run.get("group") == sweep}
+        titles = {run.get("displayName") or "": name for name, run in self.runs.items()}
+        named = {title: name for title, name in titles.items() if title.startswith(f"{sweep}-trial-")}
         return [named[f"{sweep}-trial-{number}"] for number in range(len(named))]
+
+    def members(self, sweep_id):
+        """The runs that joined the sweep as they opened, and those that it has adopted."""
+        adopted = json.loads(self.sweeps[sweep_id].get("priorRunsFilters") or "{}").get("$or", [])
+        joined = {name for name, run in self.runs.items() if run.get("sweep") == sweep_id}
+        return joined | {each["name"] for each in adopted}
 
     def config(self, run):
         return {name: item["value"] for name, item in json.loads(self.runs[run]["config"]).items()}
@@ -119,8 +135,12 @@ class WandbServer(ThreadingHTTPServer):
             case "UpsertSweep":
                 name = given.get("id", f"sweep{len(self.sweeps)}")
                 blank = {"id": name, "name": name, "state": "PENDING", "project": _PROJECT, "runs": {"edges": []}}
-                self.sweeps.setdefault(name, blank).update({k: given[k] for k in ("config", "state") if k in given})
+                kept = ("config", "state", "description", "priorRunsFilters")
+                self.sweeps.setdefault(name, blank).update({key: given[key] for key in kept if key in given})
                 return {"upsertSweep": {"sweep": self.sweeps[name], "configValidationWarnings": []}}
+            case "GetSweeps":
+                edges = [{"node": {"description": None, **sweep}} for sweep in self.sweeps.values()]
+                return {"project": {"sweeps": {"pageInfo": {"hasNextPage": False}, "edges": edges}}}
             case "SweepWithRuns":
                 return {"project": {"sweep": self.sweeps[given["sweep"]]}}
             case "RunResumeStatus":

@@ -38,3 +38,48 @@ def test_a_changed_or_missing_file_is_named_and_line_endings_are_no_change(launc
     assert code.difference(launched).text.endswith("attention.py differs from the launcher's copy")
     Path("helpers.py").unlink()
     assert "there is no module helpers" in code.difference(launched).text
+
+
+PROGRAM = {
+    "train.py": "import helpers\n",
+    "helpers.py": "",
+    "package/__init__.py": "",
+    "package/__main__.py": "from . import train\n",
+    "package/train.py": "import helpers\n",
+    "run.sh": '#!/bin/sh\n. .venv/bin/activate\n# not unused.py\nexec python train.py "$@"\n',
+    "scripts/outer": '#!/bin/bash\nbash "$(dirname "$0")/inner.sh"\n',
+    "scripts/inner.sh": "torchrun --nproc-per-node 2 -m package.train\n",
+    "unused.py": "",
+    ".venv/bin/activate": "#!/bin/sh\n",
+}
+
+
+@pytest.mark.parametrize(
+    ("program", "command"),
+    [
+        (None, ["python", "-m", "train"]),
+        ("train", ["${env}", "${interpreter}", "-m", "${program}", "${args}"]),
+        (None, ["python", "-m", "package"]),
+        (None, ["python", "-m", "torch.distributed.run", "-m", "package.train"]),
+        (None, ["bash", "run.sh"]),
+        ("run.sh", ["${program}"]),
+        (None, ["scripts/outer"]),
+        (None, ["sh", "-c", "nice python train.py; echo done"]),
+    ],
+)
+def test_a_module_or_a_wrapper_is_followed_to_the_users_own_code(tmp_path, monkeypatch, program, command):
+    monkeypatch.chdir(tmp_path)
+    for name, text in PROGRAM.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+    wrapped = sweep(recipe=None, program=program, command=command)
+    launched = code.digests(wrapped)
+    assert "./helpers.py" in launched and not list(code.doubts(wrapped))
+    assert all(name.startswith("./") and "unused" not in name and "venv" not in name for name in launched)
+    Path("helpers.py").write_text("changed = True")
+    assert code.difference(launched).text == "helpers.py differs from the launcher's copy"
+
+
+def test_a_command_whose_code_cannot_be_found_gets_a_warning():
+    (doubt,) = code.doubts(sweep(recipe=None, command=["make", "train"]))
+    assert "the agents' code is not checked" in doubt

@@ -1,10 +1,12 @@
 """Leases and restarts, on SQLite and on PostgreSQL."""
 
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
+from optuna.samplers import GPSampler
 from optuna.trial import TrialState
 
 from isosweep.client.connection import LeaseLost
@@ -164,3 +166,63 @@ def test_health_metrics_and_the_api_description_need_no_token(service):
     assert 'isosweep_trials{state="complete"} 1.0' in metrics and 'isosweep_agents{state="idle"} 1.0' in metrics
     assert "private" not in metrics
     assert {path for path in paths if not path.startswith("/v1/")} == {"/healthz", "/metrics"}
+
+
+def test_a_repeated_report_gets_its_first_verdict(service):
+    rule = {"type": "hyperband", "min_iter": 1}
+    service.submit(run_cap=4, early_terminate=rule, training={"budget": {"updates": 9}})
+    reports = [(service.lease().token, Report(step=0, value=value, updates=1)) for value in (5, 1, 2, 9)]
+    first = [service.agent.report(*report).prune for report in reports]
+    assert first == [False, False, False, True]
+    assert [service.agent.report(*report).prune for report in reports] == first
+    assert [service.restart().agent.report(*report).prune for report in reports] == first
+
+
+def test_reports_that_have_queued_up_are_stored_as_far_as_the_one_that_is_pruned(service):
+    service.submit(early_terminate={"type": "hyperband", "min_iter": 2}, training={"budget": {"updates": 9}})
+    for value, pruned_at in ((1, None), (5, 1)):
+        token, reports = service.lease().token, [Report(step=n, value=value, updates=n + 1) for n in range(4)]
+        assert [service.agent.reports(token, reports).pruned_at for _ in range(2)] == [pruned_at] * 2
+    assert [len(trial.intermediate_values) for trial in service.study()] == [4, 2]
+
+
+def test_asking_about_an_interrupted_sweep_does_not_start_it(service):
+    service.submit(name="interrupted")
+    service.restart(resumes=False).submit(name="wanted", run_cap=1)
+    feed = service.operator.feed("interrupted", 0, 0)
+    assert feed.status.state == "running"
+    service.complete(service.lease())
+    assert service.lease() is None and service.server.controller.is_done
+    assert (
+        "`sweep launch` continues it" in feed.lines[0]
+        and not service.operator.feed("interrupted", feed.cursor, 0).lines
+    )
+
+
+def test_a_trial_that_passes_the_target_and_then_fails_does_not_end_the_sweep(service):
+    service.submit(recipe=None, program="train.py", run_cap=9, metric={"name": "v", "target": 0.1})
+    service.complete(service.lease(), 0.5)
+    service.agent.report((held := service.lease()).token, Report(step=0, value=0.05, updates=1))
+    service.fail(held)
+    assert service.status().state == "running"
+    service.complete(service.lease(), 0.05)
+    assert service.status().limit == "metric.target"
+
+
+@pytest.mark.parametrize("asker", ["an agent", "enqueue"])
+def test_a_report_is_answered_while_the_sampler_is_at_work(service, monkeypatch, asker):
+    service.submit(method="gp", run_cap=9)
+    running = service.lease()
+    for value in (1, 2, 3):
+        service.complete(service.lease(), value)
+    has_begun, may_end = threading.Event(), threading.Event()
+    monkeypatch.setattr(GPSampler, "before_trial", lambda *_: (has_begun.set(), may_end.wait(60)))
+    with ThreadPoolExecutor(2) as pool:
+        asked = pool.submit(service.lease if asker == "an agent" else lambda: service.steer("enqueue", params={"x": 1}))
+        try:
+            assert has_begun.wait(60)
+            pool.submit(service.agent.report, running.token, Report(step=0, value=1, updates=1)).result(15)
+        finally:
+            may_end.set()
+        asked.result()
+    assert service.trials()[4].sampler == ("gp" if asker == "an agent" else "enqueue")

@@ -40,15 +40,45 @@ def test_a_trial_that_is_too_big_goes_to_a_bigger_agent_and_fails_when_there_is_
     assert (service.trials()[0].error, service.trials()[0].attempts) == ("the table", 2)
 
 
-@pytest.mark.parametrize(("trained_in", "state"), [(1, "failed"), (2, "queued")])
-def test_one_that_outgrows_an_agent_in_mid_run_waits_only_for_a_bigger_that_it_has_had(service, trained_in, state):
+@pytest.mark.parametrize("trained_in", [1, 2])
+def test_one_that_runs_out_of_memory_in_mid_run_waits_where_a_new_one_fails(service, trained_in):
     service.restart(lease_seconds=2).submit()
     service.upload(held := service.lease(memory=trained_in), 1, b"weights")
     service.agent.finish(held.token, Outcome(state="released"))
     for _ in range(2):
         service.fail(service.lease(memory=1), "too_big")
     eventually(lambda: service.states()[1] == "failed")
-    assert service.states()[0] == state
+    assert service.states()[0] == "queued"
+
+
+def test_a_trained_trial_keeps_its_checkpoint_while_a_neighbour_has_the_memory(service):
+    service.restart(lease_seconds=1).submit(run_cap=1)
+    service.upload(held := service.lease(memory=8), 1, b"weights")
+    for _ in range(3):
+        assert service.fail(held, "too_big").state == "queued"
+        assert service.lease(memory=8) is None  # at once, it would only fail again
+        held = eventually(lambda: service.lease(memory=8), 20)
+    service.fail(held, "too_big")
+    twin = service.lease("a card of the same size", memory=8)
+    assert b"".join(service.agent.checkpoint(twin.token, twin.holdings.checkpoints[-1].name)) == b"weights"
+
+
+def test_one_that_does_not_fit_with_the_device_to_itself_is_given_up_in_the_end(service):
+    service.restart(lease_seconds=1).submit(run_cap=1)
+    service.upload(held := service.lease(memory=8), 1, b"weights")
+    outcome = Outcome(state="failed", cause="too_big", error="it does not fit", had_free_memory=True)
+    for _ in range(2):
+        service.agent.finish(held.token, outcome)
+        held = eventually(lambda: service.lease(memory=8), 20)
+    service.agent.finish(held.token, outcome)
+    eventually(lambda: service.states() == ["failed"])
+
+
+def test_an_older_agents_save_is_progress_although_the_program_has_not_logged_since(service):
+    service.submit(recipe=None, program="train.py", run_cap=1)
+    for counter in range(7):
+        service.upload(held := service.lease(), 0, b"%d" % counter)
+        assert service.fail(held, "killed").state == "queued"
 
 
 def test_a_broken_agent_is_benched_and_its_trial_is_kept(service):

@@ -1,5 +1,6 @@
 """One suite for both databases."""
 
+import sqlite3
 from contextlib import closing
 
 import pytest
@@ -29,7 +30,15 @@ def store(database):
         yield reader, Writer(engine), engine
 
 
-def test_a_database_of_the_first_version_opens_whole(database):
+def version_of(database):
+    engine = database.engine()
+    with engine.connect() as connection:
+        version = connection.scalar(text(f"SELECT version_num FROM {VERSION_TABLE}"))
+    engine.dispose()
+    return version
+
+
+def test_a_database_of_the_first_version_is_read_as_it_is_and_migrated_only_by_its_owner(database):
     with owned(database) as engine, closing(Reader(database)):
         writer = Writer(engine)
         trial = writer.add_trial(writer.add_sweep(sweep(), "s", None).id, 0, {"x": 0.5}, "random")
@@ -38,8 +47,19 @@ def test_a_database_of_the_first_version_opens_whole(database):
                 for column in columns.split():
                     connection.execute(text(f"ALTER TABLE isosweep_{table} DROP COLUMN {column}"))
             connection.execute(text(f"UPDATE {VERSION_TABLE} SET version_num = '0001'"))
-    with closing(Reader(database)) as reader:
+        with closing(Reader(database)) as reader:  # while an older controller has it open
+            assert reader.trials(reader.sweep("s").id) == [trial] and reader.status().counts["queued"] == 1
+        assert version_of(database) == "0001"
+    with owned(database), closing(Reader(database)) as reader:
         assert reader.trials(reader.sweep("s").id) == [trial]
+    assert version_of(database) == VERSION
+
+
+def test_an_sqlite_that_is_too_old_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 34, 1))
+    monkeypatch.setattr(sqlite3, "sqlite_version", "3.34.1")
+    with pytest.raises(InputError, match=r"SQLite 3\.34\.1.*3\.35.*PostgreSQL"), owned(Database(str(tmp_path / "db"))):
+        pass
 
 
 def test_the_migrations_make_todays_tables_and_a_newer_database_is_left_alone(store, database):

@@ -27,8 +27,9 @@ _WHEN_CHANGED = (
 _LONG_POLL_SECONDS = 25
 _USAGE_SECONDS = 2
 
-Leaving = Literal["done", "spent", "stopped"]
-"""Its sweeps have ended; it has had its count of trials, or idled too long; or it was told to stop."""
+Leaving = Literal["done", "spent", "stopped", "outdated"]
+"""Its sweeps have ended; it has had its count of trials, or idled too long; it was told to stop; or isosweep has
+changed on disk, so that it must be started again."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class Agent:
         self._why: Leaving | None = None
         self._trials: list[threading.Thread] = []
         self._errors: list[BaseException] = []
+        self.taken = 0
+        """How many trials it has started."""
 
     def run(self) -> Leaving:
         """Until the work is done or `stopping` is set. Running trials are then handed back."""
@@ -62,6 +65,8 @@ class Agent:
             context.say("Stopping: trials are checkpointed and handed back. Press Ctrl-C again not to wait for that.")
         for trial in list(self._trials):
             trial.join()
+        if self._why == "outdated" and context.stopping.is_set():
+            self._why = "stopped"
         why = self._why or ("stopped" if context.stopping.is_set() else "spent")
         context.stopping.set()
         with suppress(SweepError):
@@ -94,13 +99,17 @@ class Agent:
         self._finished.set()
 
     def _lease_trials(self) -> None:
-        context, terms, taken = self._context, self._terms, 0
+        context, terms = self._context, self._terms
         if (name := context.info.sweep) and (doubt := context.patiently(partial(context.client.doubt, name))):
             context.say(f"{doubt} This agent waits for one of that name.")
-        while terms.count is None or taken < terms.count:
+        while terms.count is None or self.taken < terms.count:
             self._pool.wait_for_room()
             if self._finished.is_set() or context.stopping.is_set():
                 return
+            if context.preloaded.is_agent_outdated():
+                context.say("isosweep has changed on disk. This agent starts again once its running trials have ended.")
+                self._why = "outdated"
+                break
             context.info.code = {source.key: self._difference(source) for source in self._sources}
             options = {"exit_when_done": terms.exit_when_done, "wait": _LONG_POLL_SECONDS}
             request = LeaseRequest(agent=context.info, token=secrets.token_hex(16), **options)
@@ -111,10 +120,11 @@ class Agent:
                 break
             if (assignment := reply.assignment) is None:
                 continue
-            if context.stopping.is_set() or (assignment.source and self._difference(assignment.source)):
-                Attempt(context, assignment).hand_back()  # either may have come about during the long poll
+            has_other_code = assignment.source and self._difference(assignment.source)
+            if context.stopping.is_set() or has_other_code or context.preloaded.is_agent_outdated():
+                Attempt(context, assignment).hand_back()  # each may have come about during the long poll
             else:
-                taken += 1
+                self.taken += 1
                 self._start(assignment)
         self._finished.set()
 
@@ -158,6 +168,7 @@ class Agent:
             raise
         finally:
             placed.set()
+            scratch.clear_abandoned(self._context.home)
             if resources is not None:
                 self._pool.give_back(resources)
 

@@ -9,22 +9,22 @@ from typing import Any
 
 from isosweep import machine
 from isosweep.agent import checkpoints, process
-from isosweep.agent.context import CHECK_SECONDS, Context, Stopped
-from isosweep.agent.courier import Courier, LastOutput
+from isosweep.agent.context import AWAY_SECONDS, CHECK_SECONDS, Context, Stopped
+from isosweep.agent.courier import Courier
 from isosweep.agent.logbook import Logbook
 from isosweep.agent.watchdog import HAND_BACK_SECONDS, Watchdog
 from isosweep.client.connection import LeaseLost, Unreachable
+from isosweep.errors import InputError
 from isosweep.protocol.agents import Assignment, Labels, Outcome, Progress, Receipt, Report, Verdict
 from isosweep.protocol.records import LOG_TAIL, TrialRecord
 from isosweep.redaction import redacted
 from isosweep.shelf import ShelfError
+from isosweep.tracking import history
 from isosweep.trial.channel import Alive, Ending, Order, Saved
 from isosweep.trial.job import Finding, Job, Resources
 
 _VERDICT_SECONDS = 10
 """How long a trial waits to hear whether it is pruned. After that it trains on, and is told later."""
-_AWAY_SECONDS = 3
-"""How long a stopping agent waits for a controller that does not answer."""
 _RELEASED = Outcome(state="released")
 
 
@@ -32,8 +32,8 @@ class Attempt:
     def __init__(self, context: Context, assignment: Assignment) -> None:
         self._context, self._assignment = context, assignment
         self._folder = context.scratch / f"{assignment.holdings.folder}-{assignment.attempt}"
-        self._logbook = Logbook(self._folder / "output.log", context.client, assignment.token)
-        self._courier = Courier(context, assignment, self._logbook)
+        self._courier = Courier(context, assignment, self._folder / "output.log")
+        self._logbook = self._courier.logbook
         self._stopping_since: float | None = None
 
     def run(self, take: Callable[[], Resources | None]) -> Receipt:
@@ -57,7 +57,7 @@ class Attempt:
                 return self._finish(self._cross_examined(ending.outcome, job, may_pass))
             if not is_asking:
                 ranks.kill()
-            receipt = self._finish(ending.outcome)
+            receipt = self._finish(ending.outcome.model_copy(update={"had_free_memory": resources.has_free_memory}))
             _dismiss(ranks, is_asking, receipt.trial if receipt.trial.has_ended else None)
             return receipt
 
@@ -76,8 +76,12 @@ class Attempt:
         context, given, saved = self._context, self._assignment, self._folder / "start.ckpt"
         self._folder.mkdir()
         point = checkpoints.fetch(context, given, saved, self._check, self._courier.warn)
+        if given.attempt > 1 and given.tracking.sweep_id is not None:
+            self._fetch_previous_history()
+        if context.preloaded.refresh_libraries():
+            context.say("A library has changed on disk, and was loaded again.")
         again = (
-            f"resumed from update {point and point.updates}"
+            f"resumed from update {point and point.reached}"
             if given.sweep.recipe
             else "started again from its saved folder"
         )
@@ -87,7 +91,14 @@ class Attempt:
         self._logbook.add(f"attempt {given.attempt} {how} on {context.info.name}: {settings}")
         tracking = given.tracking.model_copy(update={"commit": machine.git_commit()})
         job = Job("train", given.sweep, given.number, given.params, resources, context.home.home, tracking)
-        return replace(job, agent=context.info.name, checkpoints=self._folder, resume_from=saved if point else None)
+        job = replace(job, agent=context.info.name, checkpoints=self._folder)
+        return job if point is None else replace(job, resume_from=saved, resumed_number=point.updates)
+
+    def _fetch_previous_history(self) -> None:
+        """Without it the run lacks some rows until `sweep sync`, so a failure is not worth waiting for."""
+        with suppress(Unreachable, InputError):  # an older controller has no such route
+            chunks = self._context.client.previous_history(self._assignment.token)
+            (self._folder / history.PREVIOUS_FILE).write_bytes(b"".join(chunks))
 
     def _follow(self, ranks: process.Ranks, watchdog: Watchdog) -> Ending:
         courier, given, origin = self._courier, None, time.monotonic() - self._assignment.seconds
@@ -114,7 +125,7 @@ class Attempt:
         elif isinstance(message, Labels):
             ranks.reply(self._context.patiently(lambda: self._context.client.attest(self._assignment.token, message)))
         elif isinstance(message, Saved):
-            courier.post(checkpoints.Parcel(self._context, self._assignment, message))
+            courier.post_checkpoint(checkpoints.Parcel(self._context, self._assignment, message))
         elif isinstance(message, Progress) and message.note:
             courier.warn(message.note)
         elif isinstance(message, Progress):
@@ -129,7 +140,9 @@ class Attempt:
             waits = sweep.recipe or sweep.early_terminate or sweep.pruner  # a program may log at every step
             deadline = time.monotonic() + _VERDICT_SECONDS * bool(waits)
             courier.post(message)
-            courier.wait(lambda: bool(courier.away_since or self._stopping_for() or time.monotonic() >= deadline))
+            courier.wait_for_reports(
+                lambda: bool(courier.away_since or self._stopping_for() or time.monotonic() >= deadline)
+            )
             ranks.reply(Verdict(prune=courier.pruned_at is not None))
 
     def _may_be_our_fault(self, ending: Ending, watchdog: Watchdog) -> bool:
@@ -144,17 +157,19 @@ class Attempt:
 
         If they do not, the trial is, and it gets one more attempt if its fault `may_pass`.
         """
-        self._courier.wait(self._is_out_of_patience)
+        self._courier.wait_for_reports(self._is_out_of_patience)
         control = self._context.patiently(lambda: self._context.client.control(self._assignment.token))
         if control.params is None:
             return failed.model_copy(update={"cause": "unproven"})
         rehearsal = replace(
             job, params=control.params, action="rehearse with validation" if control.has_validated else "rehearse"
         )
-        with process.started(rehearsal, log := self._folder / "rehearsal.log") as ranks:
+        output = Logbook(log := self._folder / "rehearsal.log", self._context.client, self._assignment.token)
+        with process.started(rehearsal, log) as ranks:
             watchdog, verdict = Watchdog(self._assignment, ranks, log), None
             while verdict is None and not isinstance(message := ranks.receive(CHECK_SECONDS), Finding):
                 self._check()
+                output.trim()
                 watchdog.hear(message)
                 verdict = message.outcome if isinstance(message, Ending) else watchdog.verdict(0)
         if verdict is not None and verdict.cause in ("error", "crashed"):
@@ -167,8 +182,7 @@ class Attempt:
             tail = self._logbook.tail()
             self._logbook.add(outcome.error)
             outcome = outcome.model_copy(update={"error": redacted(outcome.error) + (tail and LOG_TAIL + tail)})
-        courier.post(LastOutput())
-        if not courier.wait(self._is_out_of_patience):
+        if not courier.wait_for_everything(self._is_out_of_patience):
             raise Stopped
         if courier.pruned_at is not None:  # it may have trained on while the controller was away
             outcome = Outcome(state="pruned", value=courier.pruned_at.so_far, updates=courier.pruned_at.updates)
@@ -188,7 +202,7 @@ class Attempt:
         return float("inf") if self._context.hurrying.is_set() else time.monotonic() - self._stopping_since
 
     def _is_out_of_patience(self) -> bool:
-        return self._stopping_for() > (_AWAY_SECONDS if self._courier.away_since else HAND_BACK_SECONDS)
+        return self._stopping_for() > (AWAY_SECONDS if self._courier.away_since else HAND_BACK_SECONDS)
 
 
 def _dismiss(ranks: process.Ranks, is_asking: bool, accepted: TrialRecord | None) -> None:

@@ -13,6 +13,8 @@ from isobatch.units import format_bytes
 from isosweep import machine, nvml
 from isosweep.errors import InputError, SweepError
 from isosweep.protocol.agents import AgentInfo, Usage
+from isosweep.sweepfile import features
+from isosweep.sweepfile.schema import Sweep
 from isosweep.sweepfile.training import Precision
 from isosweep.trial.job import Gpu, Resources, Survey
 
@@ -84,6 +86,7 @@ class Pool:
             memory=self.memory,
             precisions=self.precisions,
             usage=self.usage(),
+            features=sorted(features.known(Sweep)),
         )
 
     def usage(self) -> list[Usage]:
@@ -116,6 +119,7 @@ class Pool:
             cores=cores,
             memory_limit=self._memory_limit(gpus),
             max_micro_batch=limits.max_micro_batch,
+            has_free_memory=self._is_memory_free(gpus),
         )
 
     def give_back(self, resources: Resources) -> None:
@@ -128,6 +132,18 @@ class Pool:
         count = min(self._limits.devices_per_trial or devices, self.width)
         free = [gpu for gpu, slots in self._free.most_common() if slots and not (count > 1 and gpu and gpu.is_mig)]
         return free[:count] if len(free) >= count else []
+
+    def _is_memory_free(self, gpus: list[Gpu]) -> bool:
+        """Return whether a trial's share of each device is known not to be held by another process."""
+        limit = self._memory_limit(gpus)
+        if not gpus:
+            return limit is not None and psutil.virtual_memory().available >= limit
+        for gpu in gpus:
+            used, _ = nvml.usage(gpu.uuid)
+            share = min(limit or gpu.total_bytes, gpu.total_bytes - CONTEXT_BYTES)
+            if used is None or gpu.total_bytes - used < share:
+                return False
+        return True
 
     def _memory_limit(self, gpus: list[Gpu]) -> int | None:
         """Trials that share the CPU divide half of its memory, since much of what they hold is not tensors."""

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import signal
 import socket
 import sys
@@ -22,17 +23,13 @@ from isosweep.trial.job import Finding, Job, Survey
 
 _EXIT_SECONDS = 40
 """What a finished trial gets to close its W&B run."""
-_NOT_INHERITED = (
-    *SECRETS,
-    "RAY_AUTH_TOKEN",
-    "LOCAL_RANK",
-    "RANK",
-    "WORLD_SIZE",
-    "NODE_RANK",
-    "GROUP_RANK",
-    "SLURM_NTASKS",
+_NOT_INHERITED = (*SECRETS, "RAY_AUTH_TOKEN")
+_OF_A_RANK = re.compile(
+    r"(LOCAL_|NODE_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)"
+    r"|SLURM_(PROCID|LOCALID|NODEID|GTIDS|NPROCS|NTASKS.*|TASKS_PER_NODE|NNODES|JOB_NUM_NODES|STEP_NUM_.*)"
+    r"|(TORCHELASTIC|OMPI_COMM_WORLD|MV2_COMM_WORLD|PMI|PMIX|JSM_NAMESPACE)_.*"
 )
-"""With the last, a program's Lightning would expect Slurm to have started its ranks, and requeue the job itself."""
+"""Variables by which torchrun, Slurm, MPI or LSF tell a process that it is one rank of a job that they have started."""
 # A user's file must not shadow a library in the fork server. And threads that spin while idle starve other agents.
 _FOR_FORK_SERVER = {"PYTHONSAFEPATH": "1", "GOMP_SPINCOUNT": "2000"}
 _environment_lock = threading.Lock()
@@ -43,11 +40,12 @@ def warm_up() -> Any:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["isosweep.trial.preload"])
     with _environment_lock:
+        _forget_rank()
         extra = {name: value for name, value in _FOR_FORK_SERVER.items() if name not in os.environ}
         os.environ.update(extra)
         resource_tracker.ensure_running()  # first, since starting it clears the mask
         # Inherited: a signal that is sent to the whole job must end neither the fork server nor the wardens.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, entry.JOB_SIGNALS)
         try:
             forkserver.ensure_running()
         finally:
@@ -55,6 +53,26 @@ def warm_up() -> Any:
             for name in extra:
                 del os.environ[name]
     return context
+
+
+def retire_fork_server() -> None:
+    """Let the fork server end, so that the next trial starts a new one. Running trials do not need it."""
+    server: Any = vars(forkserver)["_forkserver"]
+    with server._lock:
+        if server._forkserver_pid is not None:
+            os.close(server._forkserver_alive_fd)
+            os.kill(server._forkserver_pid, signal.SIGKILL)
+            os.waitpid(server._forkserver_pid, 0)
+            server._forkserver_address = server._forkserver_alive_fd = server._forkserver_pid = None
+
+
+def _forget_rank() -> None:
+    """A trial is no rank of the job that the agent runs in. Lightning reads these as the fork server imports it."""
+    names = [name for name in os.environ if _OF_A_RANK.fullmatch(name)]
+    if "WORLD_SIZE" in names:
+        names += ["MASTER_ADDR", "MASTER_PORT"]
+    for name in names:
+        os.environ.pop(name, None)
 
 
 class _Rank:
@@ -67,6 +85,7 @@ class _Rank:
         their_pipe.close()
         their_leash.close()
         self._status: int | None = None
+        self._has_lost_warden = False
 
     def status(self, timeout: float = 0) -> int | None:
         """Its exit status, or minus the signal that ended it; None while it runs."""
@@ -74,7 +93,7 @@ class _Rank:
             try:
                 self._status = self.leash.recv()
             except (EOFError, OSError):  # the warden itself was killed
-                self._status = -signal.SIGKILL
+                self._status, self._has_lost_warden = -signal.SIGKILL, True
         return self._status
 
     def send_signal(self, number: int) -> None:
@@ -95,6 +114,8 @@ class _Rank:
             self.status(_EXIT_SECONDS)
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._warden.pid, signal.SIGKILL)
+        if self._has_lost_warden:
+            _kill_session(self._warden.pid)
         self._warden.join(1)
         self.pipe.close()
         self.leash.close()
@@ -162,6 +183,7 @@ class Ranks:
 def started(job: Job, log: Path | None) -> Iterator[Ranks]:
     """The job's processes. None of them, and no child of theirs, outlives the block."""
     with _environment_lock:
+        _forget_rank()
         environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
     environment["CUDA_VISIBLE_DEVICES"] = ",".join(job.resources.gpus)
     count = 1 if job.action in ("probe", "verify", "prepare") or job.sweep.recipe is None else job.resources.ranks
@@ -186,6 +208,14 @@ def call(target: str, argument: Any, **variables: str) -> Survey | Finding | End
         return found
     finally:
         process.kill()
+
+
+def _kill_session(session: int) -> None:
+    """A program has a process group of its own, in its warden's session."""
+    for pid in psutil.pids():
+        with suppress(OSError):
+            if os.getsid(pid) == session:
+                os.kill(pid, signal.SIGKILL)
 
 
 def _free_port() -> int:

@@ -2,9 +2,7 @@
 
 import os
 import shutil
-import socket
 import time
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from isosweep.home import Home
+from isosweep.machine import host_id
 
 _STALE_SECONDS = 60
 
@@ -19,12 +18,8 @@ _STALE_SECONDS = 60
 @contextmanager
 def scratch_folder(home: Home, agent_id: str) -> Iterator[Path]:
     """Those of this machine's agents that were killed are cleared away."""
-    for lock in _locks(home):
-        with suppress(Timeout, OSError), FileLock(lock, blocking=False):
-            if lock.with_suffix("").is_dir():
-                shutil.rmtree(lock.with_suffix(""))
-                lock.unlink()
-    folder = home.folder("work") / f"{_host()}-{agent_id}"
+    clear_abandoned(home)
+    folder = home.folder("work") / f"{host_id()}-{agent_id}"
     with FileLock(folder.with_suffix(".lock")):
         folder.mkdir()
         try:
@@ -32,6 +27,15 @@ def scratch_folder(home: Home, agent_id: str) -> Iterator[Path]:
         finally:
             shutil.rmtree(folder, ignore_errors=True)
             folder.with_suffix(".lock").unlink(missing_ok=True)
+
+
+def clear_abandoned(home: Home) -> None:
+    """Delete the folders of this machine's agents and programs that were killed."""
+    for lock in _locks(home, "*"):
+        with suppress(Timeout, OSError), FileLock(lock, blocking=False):
+            if lock.with_suffix("").is_dir():
+                shutil.rmtree(lock.with_suffix(""))
+                lock.unlink()
 
 
 def show_life(folder: Path) -> None:
@@ -47,10 +51,6 @@ def has_live_agent(home: Home) -> bool:
     return False
 
 
-def _locks(home: Home) -> Iterator[Path]:
+def _locks(home: Home, prefix: str = "") -> Iterator[Path]:
     """A cluster's nodes share the state folder, and on some file systems a lock holds only within one node."""
-    return home.folder("work").glob(f"{_host()}-*.lock")
-
-
-def _host() -> str:
-    return f"{zlib.crc32(socket.gethostname().encode()):08x}"
+    return (home.home / "work").glob(f"{prefix}{host_id()}-*.lock")

@@ -70,4 +70,4 @@ class Watchdog:
     def _has_printed(self) -> bool:
         """While data is being prepared, a progress bar is the only sign of life."""
         before, self._log_size = self._log_size, self._log.stat().st_size if self._log.exists() else 0
-        return self._log_size > before
+        return self._log_size != before

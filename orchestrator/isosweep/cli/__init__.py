@@ -1,7 +1,9 @@
 """The `sweep` command."""
 
 import errno
+import os
 import signal
+import stat
 import sys
 from pathlib import Path
 
@@ -13,6 +15,8 @@ def main() -> None:
     from isosweep.cli.commands import app
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that both leave through the same clean-up
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        signal.signal(signal.SIGHUP, _hang_up)
     try:
         app(prog_name="sweep")
     except (SweepError, UsageError) as error:
@@ -25,6 +29,15 @@ def main() -> None:
             raise
         where = error.filename or "the state folder"
         sys.exit(f"error: Cannot write {where}: {error.strerror}. Free some space, or set SWEEP_HOME to another disk.")
+
+
+def _hang_up(*_: object) -> None:
+    """Leave as on SIGTERM. A closed terminal signals twice and refuses output, and neither may cut that short."""
+    signal.signal(signal.SIGHUP, lambda *_: None)
+    for descriptor in (1, 2):
+        if stat.S_ISCHR(os.fstat(descriptor).st_mode):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    raise KeyboardInterrupt
 
 
 def _has_no_folder() -> bool:

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +16,8 @@ from isosweep.errors import SweepError
 from isosweep.home import Home
 
 _EXIT_SECONDS = 45
+_LOG_SECONDS = 7 * 24 * 3600
+"""How long the log of a detached or failed agent is kept after its last line."""
 
 
 def spawn(arguments: Sequence[str], log: Path, **variables: str) -> "subprocess.Popen[bytes]":
@@ -36,6 +39,10 @@ def last_line(log: Path) -> str:
 
 def start_agents(home: Home, sweep: str, count: int, tied: bool) -> "dict[subprocess.Popen[bytes], Path]":
     """Agents that divide this machine among them, with their logs. If `tied`, they stop when this process dies."""
+    for old in home.folder("logs").glob("agent-*.log"):
+        with suppress(OSError):
+            if time.time() - old.stat().st_mtime > _LOG_SECONDS:
+                old.unlink()
     agents = {}
     for index in range(count):
         log = home.folder("logs") / f"agent-{os.getpid()}-{index}.log"
@@ -74,5 +81,7 @@ def local_agents(home: Home, sweep: str, count: int) -> Iterator[None]:
                 with suppress(subprocess.TimeoutExpired):
                     agent.wait(patience)
         finally:
-            for agent in agents:
+            for agent, log in agents.items():
                 agent.kill()
+                if agent.returncode == 0:
+                    log.unlink(missing_ok=True)

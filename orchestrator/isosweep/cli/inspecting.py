@@ -18,7 +18,7 @@ _FOLLOW_SECONDS = 0.5
 
 def agents(as_json: bool) -> None:
     client = OperatorClient(Home.load())
-    is_running = client.is_named or client.local_address() is not None
+    is_running = client.is_named or client.has_local_controller()
     records = client.agents() if is_running else []
     if as_json:
         output.print_json([record.model_dump(mode="json") for record in records])

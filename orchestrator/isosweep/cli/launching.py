@@ -5,6 +5,7 @@ import threading
 import time
 from contextlib import ExitStack
 
+from isosweep import shelf
 from isosweep.cli import background, output
 from isosweep.cli.following import follow
 from isosweep.cli.results import show_status
@@ -29,6 +30,9 @@ def launch(sweep: Sweep, new: bool, agents: int, listen: Listen, database: str |
     client = OperatorClient(home)
     for doubt in code.doubts(sweep):
         output.note(f"warning: {doubt}")
+    if agents or not client.is_named:
+        home.require_writable()
+    _try_checkpoint_url(sweep, has_local_agents=agents > 0)
     with ExitStack() as stack:
         if not _is_running(client, listen, database):
             try:
@@ -43,7 +47,7 @@ def launch(sweep: Sweep, new: bool, agents: int, listen: Listen, database: str |
         accepted = admission.submit(server.controller, submission) if server else client.submit(submission)
         if server:
             stack.enter_context(server.serving())
-        _announce(home, accepted, None if client.is_named else home.address(), agents)
+        _announce(home, accepted, None if client.is_named else _address(server, client), agents)
         if detach:
             background.start_agents(home, accepted.name, agents, tied=False)
             output.say(f"It runs in the background. See it with: sweep status {shlex.quote(accepted.name)}")
@@ -85,6 +89,18 @@ def serve(listen: Listen, database: str | None, until_done: bool) -> None:
                 output.say("Stopped. Its sweeps go on when it is started again.")
 
 
+def _try_checkpoint_url(sweep: Sweep, has_local_agents: bool) -> None:
+    """With no agent here, this machine need not reach the URL, since each agent tries it too."""
+    if (url := sweep.training.checkpoint_url) is None:
+        return
+    try:
+        shelf.check(url)
+    except shelf.ShelfError as error:
+        if has_local_agents or isinstance(error, shelf.NoBucket):
+            raise InputError(str(error)) from None
+        output.note(f"warning: {error} Agents that cannot use it take no trial.")
+
+
 def _is_running(client: OperatorClient, listen: Listen, database: str | None) -> bool:
     """Whether there is a controller to submit to. Flags that it cannot honour are refused, not ignored."""
     flags = [*listen.flags, *([f"--db={Database(database)}"] if database else [])]
@@ -92,7 +108,7 @@ def _is_running(client: OperatorClient, listen: Listen, database: str | None) ->
         if flags:
             raise InputError(f"{flags[0]} is for a new controller, but SWEEP_URL names one. Drop either.")
         return True
-    if (address := client.local_address()) is None:
+    if not client.has_local_controller() or (address := client.local_address()) is None:
         return False
     in_use = str(Database(address.database))
     other_database = database is not None and str(Database(database)) != in_use
@@ -124,6 +140,10 @@ def _comes_up(client: OperatorClient, listen: Listen, database: str | None) -> b
             return False
         time.sleep(0.1)
     return True
+
+
+def _address(server: Server | None, client: OperatorClient) -> Address | None:
+    return server.address if server else client.local_address()
 
 
 def _announce(home: Home, accepted: Accepted, address: Address | None, agents: int) -> None:

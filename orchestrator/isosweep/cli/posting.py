@@ -30,7 +30,10 @@ def drawn_up(sweep: str | None, url: str | None, name: str | None, limits: Limit
 
 
 def post(cluster: str, posting: Posting, request: Request) -> None:
-    _back_end(cluster).run(posting, request, Home.load().home, output.say)
+    home = Home.load()
+    if cluster == "slurm":  # its scripts and logs go there
+        home.require_writable()
+    _back_end(cluster).run(posting, request, home.home, output.say)
 
 
 def show_script(request: Request) -> None:
@@ -52,5 +55,7 @@ def run_posted() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     posting = Posting.model_validate_json(leash.readline())
     with posting.adopted():
-        why = working.run_agent(posting.sweep, posting.url, posting.name, posting.limits, posting.terms, leash.read)
+        why = working.run_agent(
+            posting.sweep, posting.url, posting.name, posting.limits, posting.terms, leash.read, is_posted=True
+        )
     sys.exit(EXIT_STATUS[why])

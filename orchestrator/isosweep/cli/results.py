@@ -103,4 +103,4 @@ def _fetch_weights(database: str | None, sweep: str, trial: int, target: Path) -
         raise SweepError(f"{error} Nothing was written. It was kept in {holdings.url or 'the state folder'}.") from None
     except OSError as error:
         raise InputError(f"Cannot write {target}: {error.strerror}. Give a path in a folder with room.") from None
-    output.note(f"Wrote trial {trial}'s checkpoint, of update {point.updates}, to {target}.")
+    output.note(f"Wrote trial {trial}'s checkpoint, of update {point.reached}, to {target}.")

@@ -26,9 +26,9 @@ def results(database: str | None) -> "OperatorClient | Results":
 
 
 def local_database(home: Home, given: str | None) -> Database:
-    """By default, that of this machine's latest controller."""
-    latest = home.address()
-    database = Database(given or home.db or (latest.database if latest else home.default_database))
+    """By default, that of this state folder's latest controller."""
+    named = given or home.db
+    database = Database(named) if named else _latest_database(home)
     if database.file is not None and not database.file.exists():
         raise InputError(f"There are no sweeps yet ({database} does not exist). Start one with `sweep launch FILE`.")
     return database
@@ -37,8 +37,23 @@ def local_database(home: Home, given: str | None) -> Database:
 def running_controller(home: Home, database: str | None) -> "OperatorClient | None":
     if home.url and database is None:
         return _client(home)
-    if home.address() is None:
+    if (latest := home.address()) is None:
         return None
     client = _client(home.model_copy(update={"url": None}))
-    address = client.local_address()
-    return client if address and str(Database(address.database)) == str(local_database(home, database)) else None
+    if str(Database(latest.database)) != str(local_database(home, database)):
+        return None
+    return client if client.has_local_controller() else None
+
+
+def _latest_database(home: Home) -> Database:
+    """In a folder that was copied or moved, this is the copy of the database, and never the original."""
+    recorded, origin = home.recorded_address(), home.copied_from()
+    database = Database(recorded.database if recorded else home.default_database)
+    if origin is None:
+        return database
+    if database.file is not None and database.file.is_relative_to(origin):
+        return Database(str(home.home / database.file.relative_to(origin)))
+    raise InputError(
+        f"{home.home} was copied or moved from {origin}, whose database is outside it: {database}. "
+        "Name the database to use, with --db or SWEEP_DB."
+    )

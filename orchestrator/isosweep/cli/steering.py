@@ -1,5 +1,7 @@
 """`sweep pause`, `resume`, `stop`, `cancel`, `retry`, `extend` and `enqueue`."""
 
+import os
+
 from isosweep.cli import output
 from isosweep.cli.sources import local_database, running_controller
 from isosweep.home import Home
@@ -20,8 +22,9 @@ def run(action: Action, instruction: Instruction, database: str | None) -> None:
     done, has_controller = steer(action, instruction, database)
     for line in done.lines:
         output.say(line)
-    for holdings in done.untidy:
-        Shelf(holdings).tidy()
+    if has_controller or not _has_original(Home.load()):
+        for holdings in done.untidy:
+            Shelf(holdings).tidy()
     if not has_controller and done.status.state in OPEN_STATES and action != "pause":
         output.say(
             "No controller is running. To go on, run the sweep's `sweep launch` command again, or `sweep serve`."
@@ -32,5 +35,13 @@ def _without_controller(home: Home, database: str | None, action: Action, instru
     from isosweep.controller import steering
     from isosweep.controller.controller import opened
 
-    with opened(local_database(home, database), home.home, home.lease_seconds) as controller:
+    found = local_database(home, database)
+    home.require_writable()
+    with opened(found, home.home, home.lease_seconds, tells_wandb=not _has_original(home)) as controller:
         return steering.steer(controller, action, instruction)
+
+
+def _has_original(home: Home) -> bool:
+    """Whether this is a copy of a state folder that still exists, and that owns the W&B sweeps and checkpoint URLs."""
+    origin = home.copied_from()
+    return origin is not None and os.access(origin, os.F_OK)

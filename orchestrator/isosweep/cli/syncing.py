@@ -1,6 +1,7 @@
 """`sweep sync`."""
 
 import os
+import secrets
 import tempfile
 import time
 from collections.abc import Iterator
@@ -31,8 +32,9 @@ def sync(name: str | None, database: str | None) -> None:
     quiet_since -= ledger.quiet_seconds
     os.environ |= {"WANDB_MODE": "online", "WANDB_SILENT": "true"}  # it was asked for, whatever the trials ran with
     login.forget_other_runs()
-    if login.why_offline():
-        raise InputError("There is no W&B login here. Run `wandb login`, and then `sweep sync` again.")
+    if reason := login.why_offline():
+        raise InputError(f"W&B cannot be used: {reason}. Mend that, and run `sweep sync` again.")
+    Home.load().require_writable()
     mirror = ledger.wandb or _new_mirror(ledger, source, database)
     receipts = _Receipts(Home.load().folder("synced") / sha256(mirror.url.encode()).hexdigest()[:16])
     ended = [entry for entry in ledger.entries if entry.trial.has_ended]
@@ -56,12 +58,17 @@ def sync(name: str | None, database: str | None) -> None:
 
 
 def _new_mirror(ledger: Ledger, source: OperatorClient | Results, database: str | None) -> Mirror:
-    try:
-        made = sweeps.create(ledger.sweep, _PATIENT_SECONDS)
-    except SweepError as error:
-        raise SweepError(f"W&B did not create the sweep ({error}). {_AGAIN}") from None
-    steering.steer("mirror", Instruction(sweep=ledger.sweep.name, wandb=made), database)
-    return source.ledger(ledger.sweep.name).wandb or made
+    """A running controller may be trying to create it too, and an earlier try may have done so and lost the reply."""
+    name, key = ledger.sweep.name, ledger.key or secrets.token_hex(8)
+    with sweeps.creation_lock(Home.load().home, key):
+        if (existing := source.ledger(name).wandb) is not None:
+            return existing
+        try:
+            made = sweeps.create(ledger.sweep, key, [entry.run_id for entry in ledger.entries if entry.trial.attempts])
+        except SweepError as error:
+            raise SweepError(f"W&B did not create the sweep ({error}). {_AGAIN}") from None
+        steering.steer("mirror", Instruction(sweep=name, wandb=made), database)
+    return source.ledger(name).wandb or made
 
 
 def _deliver(

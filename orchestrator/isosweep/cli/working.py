@@ -3,16 +3,18 @@
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
 from isosweep import machine
-from isosweep.agent import discovery
+from isosweep.agent import discovery, process
 from isosweep.agent.agent import Agent, Leaving, Terms
 from isosweep.agent.context import CHECK_SECONDS, Context
 from isosweep.agent.devices import Limits, Pool
+from isosweep.agent.preloaded import PreloadedCode
 from isosweep.agent.scratch import scratch_folder
 from isosweep.cli import output
 from isosweep.client.agents import AgentClient
@@ -41,21 +43,38 @@ def run_agent(
     limits: Limits,
     terms: Terms,
     leash: Callable[[], object] | None,
+    is_posted: bool = False,
 ) -> Leaving:
-    """The agent stops when `leash` returns."""
-    home = Home.load()
+    """The agent stops when `leash` returns. An outdated one starts itself again, unless a cluster does that for it."""
+    home, preloaded = Home.load(), PreloadedCode()
+    home.require_writable()
     client, pool = AgentClient(home, url), open_pool(limits)
+    preloaded.note_libraries()
     info = pool.describe(name or f"{socket.gethostname()}-{os.getpid()}", sweep)
     with scratch_folder(home, info.id) as scratch:
-        context = Context(info, home, scratch, client, _say)
+        context = Context(info, home, scratch, client, _say, preloaded)
         signal.signal(signal.SIGTERM, lambda *_: context.stopping.set())
         signal.signal(signal.SIGINT, lambda *_: _interrupt(context))
-        if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # its terminal has closed, and it is not under nohup
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # its terminal has closed, and it is not under nohup
             signal.signal(signal.SIGHUP, lambda *_: context.stopping.set())
         if leash is not None:
             threading.Thread(target=_stop_after, args=(leash, context.stopping), daemon=True).start()
         output.say(f"Agent {info.name} is ready on {pool}{f', for sweep {sweep}' if sweep else ''}.")
-        return Agent(context, pool, terms).run()
+        agent = Agent(context, pool, terms)
+        why = agent.run()
+    if why == "outdated" and not is_posted:
+        _start_again(None if terms.count is None else terms.count - agent.taken)
+    return why
+
+
+def _start_again(count: int | None) -> None:
+    """Replace this process with the same command, for the `count` trials that it has left."""
+    process.retire_fork_server()
+    words = list(sys.orig_argv)
+    if count is not None:
+        words.insert(words.index("--") if "--" in words else len(words), f"--count={count}")
+    sys.stdout.flush()
+    os.execv(sys.executable, [sys.executable, *words[1:]])
 
 
 def orphaned(parent: int) -> Callable[[], None]:

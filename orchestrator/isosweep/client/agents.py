@@ -1,11 +1,16 @@
 """An agent's calls. `token` is an attempt's."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
 
-from isosweep.client.connection import Connection
+from pydantic import ValidationError
+
+from isosweep.client.connection import Connection, WrongServer
 from isosweep.errors import InputError
 from isosweep.protocol import agents
-from isosweep.protocol.records import Checkpoint, LogKind
+from isosweep.protocol.records import Checkpoint, LogKind, Message
+
+M = TypeVar("M", bound=Message)
 
 _SYNC_SECONDS = 120
 """For the controller's disk to take a large file."""
@@ -23,7 +28,7 @@ class AgentClient(Connection):
         return url, token, trusted.read_text() if trusted else None
 
     def lease(self, request: agents.LeaseRequest) -> agents.LeaseReply:
-        return agents.LeaseReply.model_validate(self._call("POST", "leases", request, wait=request.wait))
+        return _parsed(agents.LeaseReply, self._call("POST", "leases", request, wait=request.wait))
 
     def doubt(self, sweep: str) -> str | None:
         """What the controller says if it has sweeps, and none of that name."""
@@ -38,33 +43,53 @@ class AgentClient(Connection):
 
     def heartbeat(self, token: str, beat: agents.Heartbeat, timeout: float = 5) -> agents.Renewal:
         answer = self._call("POST", "attempt/heartbeat", beat, attempt=token, timeout=timeout)
-        return agents.Renewal.model_validate(answer)
+        return _parsed(agents.Renewal, answer)
 
     def progress(self, token: str, news: agents.Progress) -> None:
         self._call("POST", "attempt/progress", news, attempt=token)
 
     def report(self, token: str, report: agents.Report) -> agents.Verdict:
-        return agents.Verdict.model_validate(self._call("POST", "attempt/report", report, attempt=token))
+        return _parsed(agents.Verdict, self._call("POST", "attempt/report", report, attempt=token))
+
+    def reports(self, token: str, reports: list[agents.Report]) -> agents.Verdicts:
+        """Send several in one request. An older controller takes only one."""
+        if len(reports) == 1:
+            return agents.Verdicts(pruned_at=reports[0].step if self.report(token, reports[0]).prune else None)
+        answer = self._call("POST", "attempt/reports", agents.Reports(reports=reports), attempt=token)
+        return _parsed(agents.Verdicts, answer)
 
     def attest(self, token: str, labels: agents.Labels) -> agents.Objection:
-        return agents.Objection.model_validate(self._call("POST", "attempt/labels", labels, attempt=token))
+        return _parsed(agents.Objection, self._call("POST", "attempt/labels", labels, attempt=token))
 
     def control(self, token: str) -> agents.Control:
-        return agents.Control.model_validate(self._call("GET", "attempt/control", attempt=token))
+        return _parsed(agents.Control, self._call("GET", "attempt/control", attempt=token))
 
     def finish(self, token: str, outcome: agents.Outcome) -> agents.Receipt:
-        return agents.Receipt.model_validate(self._call("POST", "attempt/outcome", outcome, attempt=token))
+        return _parsed(agents.Receipt, self._call("POST", "attempt/outcome", outcome, attempt=token))
 
     def upload(self, token: str, point: Checkpoint, chunks: Iterable[bytes]) -> agents.Receipt:
         options = {"params": point.model_dump(), "content": chunks}
         answer = self._call("PUT", "attempt/checkpoint", None, _SYNC_SECONDS, attempt=token, **options)
-        return agents.Receipt.model_validate(answer)
+        return _parsed(agents.Receipt, answer)
 
     def register(self, token: str, point: Checkpoint) -> agents.Receipt:
-        return agents.Receipt.model_validate(self._call("POST", "attempt/checkpoint", point, attempt=token))
+        return _parsed(agents.Receipt, self._call("POST", "attempt/checkpoint", point, attempt=token))
 
     def checkpoint(self, token: str, name: str) -> Iterator[bytes]:
         return self._download("attempt/checkpoint", attempt=token, params={"name": name})
 
+    def previous_history(self, token: str) -> Iterator[bytes]:
+        """Download the end of what the trial's previous attempt gave to W&B."""
+        return self._download("attempt/previous-history", attempt=token)
+
     def add_log(self, token: str, offset: int, data: bytes, kind: LogKind = "log") -> None:
         self._call("PUT", "attempt/log", attempt=token, params={"offset": offset, "kind": kind}, content=data)
+
+
+def _parsed(kind: type[M], answer: Any) -> M:
+    try:
+        return kind.model_validate(answer)
+    except ValidationError:
+        raise WrongServer(
+            "The answer was not that of a controller of this version. Check the URL, or upgrade."
+        ) from None

@@ -1,5 +1,6 @@
 """Finding a controller, and turning its answers into values and errors."""
 
+import socket
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,13 +13,25 @@ import httpx
 
 from isosweep.errors import InputError, SweepError
 from isosweep.home import Address, Home, Role, is_loopback
-from isosweep.protocol.records import Message
+from isosweep.protocol.records import CONTROLLER_HEADER, Message
 
 _ANSWER_SECONDS = 20
+_CONTROLLERS_ERRORS = (400, 401, 403, 409, 413, 422, 503, 507)
+_NO_SUCH_FILE = "The controller has no such file."
 
 
 class Unreachable(SweepError):
     """No answer, or none that counts. The call may be repeated."""
+
+
+class WrongServer(Unreachable):
+    """Something other than a controller answered. A wrong URL does that for good, and a proxy for a while."""
+
+    exit_status = InputError.exit_status
+
+
+class TooLarge(Unreachable):
+    """A proxy refused the request for its size, and will refuse it again."""
 
 
 class LeaseLost(SweepError):
@@ -40,6 +53,7 @@ class Connection:
             self._url = _checked(self._url)
         self._http = cache(_http_client)
         self._confirmed: Address | None = None
+        self._has_seen_header = False
 
     @property
     def is_named(self) -> bool:
@@ -47,18 +61,43 @@ class Connection:
         return self._url is not None
 
     def local_address(self) -> Address | None:
-        """This machine's controller, if it is running. Another program may have taken its port since."""
-        if (address := self._home.address()) is not None:
+        """Return the address of this state folder's controller if it answers, with the URL that works from here.
+
+        It may run on another machine that shares the folder. Another program may have taken its port since.
+        """
+        if (address := self._home.address()) is None:
+            return None
+        is_elsewhere = address.host not in (None, socket.gethostname())
+        urls = [address.url] if not is_elsewhere else []
+        if address.public_url and self._home.running_address():
+            urls.append(address.public_url)
+        for url in urls:
             with suppress(httpx.HTTPError, ValueError, AttributeError, InputError):
-                health = self._http(True, address.certificate).get(f"{address.url}/healthz", timeout=5)
+                health = self._http(True, address.certificate).get(f"{url}/healthz", timeout=5)
                 if health.json().get("instance") == address.instance:
-                    return address
+                    return address.model_copy(update={"url": url})
         return None
+
+    def has_local_controller(self) -> bool:
+        """Return whether this state folder's controller is running. Raises `Unreachable` if it is, but out of reach."""
+        if self.local_address() is not None:
+            return True
+        if reason := self._why_out_of_reach():
+            raise Unreachable(reason)
+        return False
 
     def ping(self) -> str:
         """Its URL, if it answers and accepts the token."""
         self._call("GET", "ping")
         return self._target()[1]
+
+    def _why_out_of_reach(self) -> str | None:
+        if (address := self._home.running_address()) is None:
+            return None
+        where = f"The controller of {self._home.home} is running on {address.host}"
+        if address.public_url is not None:
+            return f"{where}, but {address.public_url} does not answer from here. Run this there, or open that port."
+        return f"{where}, and listens only there, at {address.url}. Run this there, or start it with --host 0.0.0.0."
 
     def _call(self, method: str, path: str, body: Message | None = None, wait: float = 0, **options: Any) -> Any:
         if body is not None:
@@ -78,12 +117,17 @@ class Connection:
         http, url, token = self._target()
         headers = {b"Authorization": f"Bearer {token.strip()}".encode()}
         options["params"] = {name: value for name, value in options.get("params", {}).items() if value is not None}
-        options["headers"] = headers | ({b"Attempt-Token": attempt.encode()} if attempt else {})
+        options["headers"] = (
+            options.get("headers", {}) | headers | ({b"Attempt-Token": attempt.encode()} if attempt else {})
+        )
         options.setdefault("timeout", httpx.Timeout(wait + _ANSWER_SECONDS, connect=5))
         try:
             with http.stream(method, f"{url}/v1/{path}", **options) as response:
                 if response.status_code >= 300:
                     response.read()
+                if not self._is_from_controller(response):
+                    raise _proxy_error(response, url)
+                if response.status_code >= 300:
                     raise _refusal(response, url)
                 yield response
         except httpx.HTTPError as error:
@@ -95,13 +139,24 @@ class Connection:
                 ) from None
             raise Unreachable(f"Cannot reach the controller at {url} ({type(error).__name__}).") from None
 
+    def _is_from_controller(self, response: httpx.Response) -> bool:
+        """An older controller, or one behind a proxy that drops our header, is known by the form of its answers."""
+        if CONTROLLER_HEADER in response.headers:
+            self._has_seen_header = True
+            return True
+        if self._has_seen_header:
+            return False
+        if response.is_success:
+            return "html" not in response.headers.get("content-type", "")
+        detail = _detail(response)
+        return detail == _NO_SUCH_FILE or (detail is not None and response.status_code in _CONTROLLERS_ERRORS)
+
     def _target(self) -> tuple[httpx.Client, str, str]:
         home = self._home
         if self._url is None:
             if (address := self._confirmed or self.local_address()) is None:
-                raise Unreachable(
-                    "No controller is running on this machine. `sweep launch` or `sweep serve` starts one."
-                )
+                absent = "No controller is running on this machine. `sweep launch` or `sweep serve` starts one."
+                raise Unreachable(self._why_out_of_reach() or absent)
             self._confirmed = address
             return self._http(True, address.certificate), address.url, home.stored_token(self.role)
         own, local = home.address(), is_loopback(urlsplit(self._url).hostname or "")
@@ -128,13 +183,31 @@ def _json(response: httpx.Response) -> Any:
     try:
         return response.json()
     except ValueError:
-        raise InputError(f"{response.url.host} did not answer as a sweep controller does. Check the URL.") from None
+        raise WrongServer(f"{response.url.host} did not answer as a sweep controller does. Check the URL.") from None
+
+
+def _detail(response: httpx.Response) -> str | None:
+    with suppress(ValueError, KeyError, TypeError):
+        return str(response.json()["detail"])
+    return None
+
+
+def _proxy_error(response: httpx.Response, url: str) -> Unreachable:
+    status = response.status_code
+    if status == 413:
+        return TooLarge(
+            f"A proxy in front of {url} limits the size of a request's body (status 413). Raise its limit, which in "
+            "nginx is client_max_body_size."
+        )
+    if status >= 500 or status in (408, 425, 429):
+        return Unreachable(f"The controller at {url}, or a proxy in front of it, answered with error {status}.")
+    return WrongServer(
+        f"{url} did not answer as a sweep controller does (status {status}). Check the URL and any proxy."
+    )
 
 
 def _refusal(response: httpx.Response, url: str) -> Exception:
-    status, detail = response.status_code, None
-    with suppress(ValueError, KeyError, TypeError):
-        detail = str(response.json()["detail"])
+    status, detail = response.status_code, _detail(response)
     if status >= 500:
         kind = NotStored if status == 507 else Unreachable
         return kind(detail or f"The controller at {url} answered with error {status}. Its own output says why.")

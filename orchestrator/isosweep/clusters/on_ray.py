@@ -1,5 +1,6 @@
 """Agents as Ray actors."""
 
+import json
 import logging
 import os
 import signal
@@ -78,6 +79,11 @@ def _connected(address: str | None, home: Path) -> Iterator[None]:
     here = Path.cwd()
     own = [f"/{home.relative_to(here)}"] if home.is_relative_to(here) and home != here else []
     shipped = {"working_dir": str(here), "excludes": [*_NOT_SHIPPED, *own, *_PRIVATE]}
+    of_the_job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR") or "{}").get("runtime_env") or {}
+    if "working_dir" in of_the_job:  # `ray job submit` has shipped it, and Ray refuses a key that both of us give
+        shipped = {}
+    elif "excludes" in of_the_job:
+        raise InputError("This Ray job has `excludes` but no working folder. Submit it with --working-dir.")
     handler = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(address or os.environ.get("RAY_ADDRESS") or "auto", runtime_env=shipped, logging_level=logging.ERROR)

@@ -19,8 +19,8 @@ from isosweep.home import SECRETS
 Say = Callable[[str], None]
 
 CORES_PER_GPU = 4
-EXIT_STATUS: dict[Leaving, int] = {"done": 0, "spent": 3, "stopped": 75}
-"""Of a posted agent. 1 and 2 are errors, as for any command."""
+EXIT_STATUS: dict[Leaving, int] = {"done": 0, "spent": 3, "stopped": 75, "outdated": 75}
+"""Of a posted agent. The cluster starts it again after 75. 1 and 2 are errors, as for any command."""
 
 
 @dataclass(frozen=True)

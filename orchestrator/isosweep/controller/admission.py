@@ -5,13 +5,14 @@ from itertools import count
 
 from isosweep.controller.controller import Controller
 from isosweep.controller.running import RunningSweep
-from isosweep.errors import InputError, SweepError
+from isosweep.errors import InputError
 from isosweep.protocol.operators import Accepted, Submission
-from isosweep.protocol.records import OPEN_STATES, Code, Mirror
+from isosweep.protocol.records import OPEN_STATES, Code
 from isosweep.search.study import study_names
 from isosweep.store.rows import StoredSweep
-from isosweep.tracking import sweeps as wandb_sweeps
-from isosweep.tracking.login import why_offline
+
+_WANDB_SECONDS = 10
+"""How long a sweep's first trials wait for its native W&B sweep, so that their runs can join it as they open."""
 
 
 def submit(controller: Controller, submission: Submission) -> Accepted:
@@ -19,17 +20,20 @@ def submit(controller: Controller, submission: Submission) -> Accepted:
         raise InputError("The sweep names nothing to run. Give it a program or a recipe.")
     with controller.admitting:
         with controller.changing():
+            known = controller.services.reader.names()
             stored, notes = _admit(controller, submission)
-        wandb, note = _wandb_sweep(stored)  # slow, so outside the lock that agents wait for
-        with controller.changing():
-            if wandb != stored.wandb:
-                controller.services.writer.update_sweep(stored.id, wandb=wandb)
             sweep = controller.sweep(stored.spec.name)
             notes += _continued(sweep, submission.code)
-            sweep.journal.add(note, once=True)
-            accepted = Accepted(name=sweep.name, notes=[*notes, note], cursor=sweep.journal.cursor)
+            creation = controller.mirror(sweep, is_new=sweep.name not in known)
+            sweep.is_held_back = creation is not None and not sweep.tally.trials
+            cursor = sweep.journal.cursor
+        try:
+            note = creation.note(_WANDB_SECONDS) if creation else f"W&B: {stored.wandb and stored.wandb.url}"
+        finally:
+            sweep.is_held_back = False
+        cursor = max(cursor, sweep.journal.position_of(note))  # so that whoever follows the sweep reads it only once
     controller.services.work.notify()
-    return accepted
+    return Accepted(name=sweep.name, notes=[*notes, note], cursor=cursor)
 
 
 def _admit(controller: Controller, submission: Submission) -> tuple[StoredSweep, list[str]]:
@@ -67,14 +71,3 @@ def _continued(sweep: RunningSweep, code: Code | None) -> list[str]:
     if sweep.stored.state == "paused":
         notes.append("It is paused. `sweep resume` lets it go on.")
     return notes
-
-
-def _wandb_sweep(sweep: StoredSweep) -> tuple[Mirror | None, str]:
-    """The native W&B sweep, made now if need be, since runs can only join one that exists."""
-    if sweep.wandb is None and (reason := why_offline()):
-        return None, f"W&B is offline: {reason}. `sweep sync` can deliver the sweep later."
-    try:
-        wandb = sweep.wandb or wandb_sweeps.create(sweep.spec)
-    except SweepError as error:
-        return None, f"W&B did not create the sweep ({error}). `sweep sync` can deliver it later."
-    return wandb, f"W&B: {wandb.url}"

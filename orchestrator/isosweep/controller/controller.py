@@ -1,5 +1,6 @@
 """The controller's state, the lock that guards it, and how it recovers when the database fails under it."""
 
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from typing import Any
 
 from isosweep.controller import endings
 from isosweep.controller.leases import Lease, Leases, StaleAttempt
+from isosweep.controller.mirroring import Creation
 from isosweep.controller.roster import Roster
 from isosweep.controller.running import RunningSweep, Services
 from isosweep.controller.signal import Signal
@@ -25,8 +27,12 @@ from isosweep.tracking.sweeps import States
 
 _RETRY_SECONDS = 0.5
 _FLUSH_SECONDS, _FLUSHED_PER_SECOND = 1, 20
+_PING_SECONDS = 1
+_STUCK_SECONDS = 4
+"""A change that takes longer is waiting for a database that is locked or does not answer."""
 _STRANDED_SECONDS = 10
-"""How long a trial that no attached agent can run waits for another to attach."""
+"""How long a trial that no attached agent can run waits for another to attach, and one that was short of memory
+waits before its first retry."""
 _REMEMBERED_SECONDS = 600
 """How long an ended sweep stays in memory, for whoever is following it."""
 
@@ -42,17 +48,26 @@ class Controller:
         self.services, self.home = services, home
         self.leases, self.roster = Leases(lease_seconds), Roster(lease_seconds)
         self.sweeps: dict[str, RunningSweep] = {}
+        self._creations: dict[str, Creation] = {}
         self.admitting = threading.Lock()
+        self.sampling = threading.Lock()
+        """Held from choosing a trial's parameters to storing them, so that each choice sees the one before."""
         self.trouble: str | None = None
         """Why the latest change failed, until one succeeds."""
         self._lock = threading.Lock()
-        self._failed_at = self._flushed_at = 0.0
+        self._failed_at = self._flushed_at = self._pinged_at = 0.0
+        self._changing_since = math.inf
         self._has_had_work = False
 
     @property
     def is_done(self) -> bool:
         """It has had sweeps, and all have ended."""
         return self._has_had_work and self.all_ended(None)
+
+    @property
+    def is_healthy(self) -> bool:
+        """Whether the database can be used. `tick` tries it every second, so this takes no lock."""
+        return self.trouble is None and time.monotonic() - self._changing_since < _STUCK_SECONDS
 
     def all_ended(self, name: str | None) -> bool:
         ended = all(sweep.ended for sweep in list(self.sweeps.values()) if sweep.answers_to(name))
@@ -64,6 +79,7 @@ class Controller:
         with self._lock:
             if self.trouble is not None and time.monotonic() - self._failed_at < _RETRY_SECONDS:
                 raise Unavailable(self.trouble)
+            self._changing_since = time.monotonic()
             try:
                 with self.services.reader.database.used():
                     if self.trouble is not None:
@@ -75,11 +91,25 @@ class Controller:
                 self._failed_at = time.monotonic()
                 self.trouble = str(error) if isinstance(error, Unavailable) else "The controller met an error."
                 raise
+            finally:
+                self._changing_since = math.inf
 
     def resume_all(self) -> None:
         with self.changing():
             for stored in self.services.reader.open_sweeps():
-                self.sweep(stored.spec.name)
+                self.mirror(self.sweep(stored.spec.name))
+
+    def mirror(self, sweep: RunningSweep, is_new: bool = False) -> Creation | None:
+        """Begin to create the sweep's native W&B sweep, unless it has one."""
+        if sweep.stored.wandb is not None:
+            return None
+        if sweep.name not in self._creations or not self._creations[sweep.name].is_running:
+            self._creations[sweep.name] = Creation(sweep, self.changing, self.home, is_new)
+        return self._creations[sweep.name]
+
+    def close(self) -> None:
+        for creation in self._creations.values():
+            creation.close()
 
     def sweep(self, name: str | None) -> RunningSweep:
         """By default the latest. It is taken into care if it is not yet."""
@@ -90,13 +120,18 @@ class Controller:
         return self.sweeps[name]
 
     def held(self, token: str) -> tuple[Lease, RunningSweep, StoredTrial]:
-        """Renews the lease."""
+        """Renew the lease, and return it with its sweep and trial."""
+        lease, sweep, trial = self.find(token)
+        self.leases.renew(lease)
+        return lease, sweep, trial
+
+    def find(self, token: str) -> tuple[Lease, RunningSweep, StoredTrial]:
+        """As `held`, for a call that changes nothing."""
         if (lease := self.leases.get(token)) is None:
             attempt = self.services.reader.attempt(token)
             if attempt is not None and attempt.ending is None:
                 raise NotRunning(f"The controller is not running sweep {attempt.sweep}. `sweep launch` continues it.")
             raise StaleAttempt
-        self.leases.renew(lease)
         sweep = self.sweeps[lease.sweep]
         return lease, sweep, sweep.tally.trials[lease.number]
 
@@ -109,7 +144,10 @@ class Controller:
         trial = sweep.tally.trials[lease.number]
         if outcome is not None and outcome.cause == "unproven":
             outcome = sweep.judged(outcome, lease.number, lease.agent, self.roster.live())
-        values = endings.changes(trial, outcome, lease.agent) if outcome else endings.unfinished("cancelled")
+        outgrew = None
+        if outcome is not None and outcome.cause == "too_big":
+            outgrew = sweep.routing.outgrown(trial, outcome, lease.agent, self._grace_seconds)
+        values = endings.changes(trial, outcome, outgrew) if outcome else endings.unfinished("cancelled")
         spent = _spent(trial, lease, outcome.seconds if outcome else 0)
         trial = self.services.writer.end_attempt(lease.token, ending, **values, **spent)
         self.leases.remove(lease)
@@ -127,11 +165,14 @@ class Controller:
             for lease in overdue:
                 if self.leases.get(lease.token) is lease and lease.deadline < time.monotonic():
                     self.end(lease, "expired", endings.EXPIRED)
+            if time.monotonic() - self._pinged_at > _PING_SECONDS:
+                self._pinged_at = time.monotonic()
+                self.services.writer.ping()
             if time.monotonic() - self._flushed_at > max(_FLUSH_SECONDS, len(self.leases) / _FLUSHED_PER_SECOND):
                 self._flush()
             live = self.roster.live()
             for sweep in list(self.sweeps.values()):
-                sweep.fail_stranded(live, min(_STRANDED_SECONDS, self.leases.seconds))
+                sweep.fail_stranded(live, self._grace_seconds)
                 sweep.end_if_over()
                 if sweep.ended and time.monotonic() - sweep.changed_at > _REMEMBERED_SECONDS:
                     del self.sweeps[sweep.name]
@@ -141,10 +182,13 @@ class Controller:
         for signal in (self.services.work, *(sweep.journal.changed for sweep in list(self.sweeps.values()))):
             signal.notify()
 
+    @property
+    def _grace_seconds(self) -> float:
+        return min(_STRANDED_SECONDS, self.leases.seconds)
+
     def _flush(self) -> None:
         """Store what the heartbeats have said, all in one transaction."""
         self._flushed_at = time.monotonic()
-        self.services.writer.ping()
         fresh, changes = [lease for lease in self.leases if lease.unwritten], {}
         for lease in fresh:
             trial = self.sweeps[lease.sweep].tally.trials[lease.number]
@@ -178,14 +222,16 @@ def _spent(trial: StoredTrial, lease: Lease, reported: float) -> dict[str, Any]:
 
 
 @contextmanager
-def opened(database: Database, home: Path, lease_seconds: float) -> Iterator[Controller]:
+def opened(database: Database, home: Path, lease_seconds: float, tells_wandb: bool = True) -> Iterator[Controller]:
     """A controller that owns the database, and has no sweep in its care yet."""
     with ExitStack() as stack:
-        writer, reader, wandb = Writer(stack.enter_context(owned(database))), Reader(database), States()
+        writer, reader, wandb = Writer(stack.enter_context(owned(database))), Reader(database), States(tells_wandb)
         stack.callback(reader.close)
         stack.callback(wandb.close)
         with database.used():
             studies = open_storage(database)
         stack.callback(studies.engine.dispose)
         archive = Archive(home, str(database))
-        yield Controller(Services(reader, writer, studies, archive, wandb, Signal()), home, lease_seconds)
+        controller = Controller(Services(reader, writer, studies, archive, wandb, Signal()), home, lease_seconds)
+        stack.callback(controller.close)
+        yield controller

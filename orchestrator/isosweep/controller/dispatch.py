@@ -4,6 +4,8 @@ import hashlib
 import json
 import time
 from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from isosweep.controller import endings
@@ -12,6 +14,8 @@ from isosweep.controller.leases import Lease, StaleAttempt
 from isosweep.controller.running import RunningSweep
 from isosweep.errors import InputError
 from isosweep.protocol.agents import (
+    MOST_REPORTS,
+    AgentInfo,
     Assignment,
     Control,
     Heartbeat,
@@ -28,27 +32,39 @@ from isosweep.protocol.agents import (
     Verdict,
 )
 from isosweep.protocol.records import Checkpoint, LogKind
-from isosweep.store.archive import Draft, checkpoint_path
+from isosweep.search.sampler import Suggestion
+from isosweep.store.archive import Draft, checkpoint_path, history_tail
+from isosweep.store.rows import PRUNED_AT, StoredTrial
+
+
+@dataclass(frozen=True)
+class _SampleNeeded:
+    sweep: str
+    run_sampler: Callable[[], Suggestion | None]
 
 
 def lease(controller: Controller, request: LeaseRequest) -> LeaseReply:
-    """A trial from the sweep that holds the fewest devices, or has waited longest, of those that the agent can run."""
-    agent = request.agent
+    """A trial from the sweep that holds the fewest devices, or has waited longest, of those that the agent can run.
+
+    A sampler may take seconds, so it runs outside the lock that reports wait for, and the choice is then made again.
+    """
     if request.exit_when_done:
-        controller.roster.leaving.add(agent.id)
-    with controller.changing():
-        if controller.leases.get(request.token):
-            return LeaseReply(assignment=_assignment(controller, request))
-        sweeps = [sweep for sweep in controller.sweeps.values() if not sweep.ended and sweep.answers_to(agent.sweep)]
-        sources = [sweep.source for sweep in sweeps if sweep.source]
-        if any(source.key not in agent.code for source in sources):
-            return LeaseReply(sources=sources)
-        for sweep in _in_turn(controller, [sweep for sweep in sweeps if sweep.stored.state != "paused"]):
-            if objection := sweep.objection(agent):
-                sweep.journal.add(f"{agent.name} takes no trial: {objection}", once=True)
-            elif _grant(controller, sweep, request):
-                return LeaseReply(assignment=_assignment(controller, request))
-        return LeaseReply(done=_dismiss(controller, request))
+        controller.roster.leaving.add(request.agent.id)
+    samples: dict[str, Suggestion | None] = {}
+    if isinstance(answer := _try_lease(controller, request, samples), LeaseReply):
+        return answer
+    with controller.sampling:
+        while isinstance(answer := _try_lease(controller, request, samples), _SampleNeeded):
+            samples[answer.sweep] = answer.run_sampler()
+    return answer
+
+
+def why_too_old(controller: Controller, agent: AgentInfo) -> str | None:
+    """Return what to tell an agent that must be upgraded before it can work on one of its sweeps."""
+    for sweep in list(controller.sweeps.values()):
+        if not sweep.ended and sweep.answers_to(agent.sweep) and (reason := sweep.why_too_old(agent)):
+            return f"This agent takes no trial of {sweep.name}: {reason}"
+    return None
 
 
 def heartbeat(controller: Controller, token: str, beat: Heartbeat) -> Renewal | None:
@@ -80,19 +96,21 @@ def progress(controller: Controller, token: str, news: Progress) -> None:
 
 
 def report(controller: Controller, token: str, validation: Report) -> Verdict:
-    """A validation that is done again after a resume keeps its first value, as in Optuna."""
+    """A report that comes again, after a lost reply or a resume, keeps its first value and its first verdict."""
     with controller.changing():
         held, sweep, trial = controller.held(token)
         if validation.step > len(trial.curve):
             raise InputError(f"Validation {validation.step} came before validation {len(trial.curve)}.")
-        if validation.step == len(trial.curve):
-            values = validation.model_dump(include={"updates", "metrics", "noise_scale"}, exclude_none=True)
-            trial = controller.note(held, curve=[*trial.curve, validation.value], value=validation.so_far, **values)
-        if validation.step < len(trial.curve) - 1:
-            return Verdict()
-        prune, memo = sweep.search.judge(held.number)
-        if memo:
-            controller.note(held, memo=(trial.memo or {}) | memo)
+        memo = trial.memo or {}
+        if validation.step < len(trial.curve):
+            return Verdict(prune=validation.step == memo.get(PRUNED_AT))
+        values = validation.model_dump(include={"updates", "metrics", "noise_scale"}, exclude_none=True)
+        values |= {"curve": [*trial.curve, validation.value], "value": validation.so_far}
+        sweep.search.observe(trial.model_copy(update=values))  # first, so that value and verdict are stored together
+        prune, notes = sweep.search.judge(held.number)
+        if prune:
+            notes[PRUNED_AT] = validation.step
+        controller.note(held, **values, memo=memo | notes or None)
         return Verdict(prune=prune)
 
 
@@ -113,7 +131,7 @@ def attest(controller: Controller, token: str, labels: Labels) -> Objection:
 
 def control(controller: Controller, token: str) -> Control:
     with controller.changing():
-        trial = controller.held(token)[1].tally.control
+        trial = controller.find(token)[1].tally.control
     return Control(params=trial.params, has_validated=bool(trial.curve)) if trial else Control(params=None)
 
 
@@ -125,13 +143,19 @@ def add_checkpoint(controller: Controller, token: str, point: Checkpoint, draft:
             raise InputError("This checkpoint is of another attempt, or was not put where the sweep keeps them.")
         if draft is not None:
             controller.services.archive.keep(draft, trial, point)
-        trial = controller.note(held, **endings.with_checkpoint(trial, point, held.agent))
+        trial = controller.note(held, **endings.with_checkpoint(trial, point, held.agent, sweep.spec.recipe is None))
         return Receipt(trial=trial.record, untidy=sweep.take_untidy(trial.number))
 
 
 def checkpoint_file(controller: Controller, token: str, name: str) -> Path | None:
     with controller.changing():
-        return checkpoint_path(controller.home, controller.held(token)[2], name)
+        return checkpoint_path(controller.home, controller.find(token)[2], name)
+
+
+def previous_history(controller: Controller, token: str) -> bytes:
+    with controller.changing():
+        trial = controller.find(token)[2]
+    return history_tail(controller.home, trial, trial.attempts - 1)
 
 
 def add_log(controller: Controller, token: str, kind: LogKind, offset: int, data: bytes) -> None:
@@ -161,19 +185,45 @@ def _in_turn(controller: Controller, sweeps: list[RunningSweep]) -> list[Running
     return sorted(sweeps, key=lambda sweep: (devices[sweep.name], sweep.served_at))
 
 
-def _grant(controller: Controller, sweep: RunningSweep, request: LeaseRequest) -> bool:
+def _try_lease(
+    controller: Controller, request: LeaseRequest, samples: dict[str, Suggestion | None]
+) -> LeaseReply | _SampleNeeded:
+    """`samples` holds what the samplers have found for this request so far, by sweep."""
+    agent = request.agent
+    with controller.changing():
+        if controller.leases.get(request.token):
+            return LeaseReply(assignment=_assignment(controller, request))
+        sweeps = [sweep for sweep in controller.sweeps.values() if not sweep.ended and sweep.answers_to(agent.sweep)]
+        sources = [sweep.source for sweep in sweeps if sweep.source]
+        if any(source.key not in agent.code for source in sources):
+            return LeaseReply(sources=sources)
+        active = [sweep for sweep in sweeps if sweep.stored.state != "paused" and not sweep.is_held_back]
+        for sweep in _in_turn(controller, active):
+            if objection := sweep.objection(agent):
+                sweep.journal.add(f"{agent.name} takes no trial: {objection}", once=True)
+                continue
+            trial = sweep.queued_for(agent)
+            if trial is None and not sweep.may_sample:
+                continue
+            if controller.services.reader.attempt(request.token) is not None:
+                break  # its lease ran out before the reply got through, and the agent will ask afresh
+            if trial is None:
+                if sweep.name not in samples and (run_sampler := sweep.search.prepare_sampler()):
+                    return _SampleNeeded(sweep.name, run_sampler)
+                trial = sweep.add(sweep.search.complete(samples.get(sweep.name), sweep.tally.sampled))
+            _grant(controller, sweep, trial, request)
+            return LeaseReply(assignment=_assignment(controller, request))
+        return LeaseReply(done=_dismiss(controller, request))
+
+
+def _grant(controller: Controller, sweep: RunningSweep, trial: StoredTrial, request: LeaseRequest) -> None:
     agent, services = request.agent, controller.services
-    if not (sweep.tally.queued or sweep.wants_more) or services.reader.attempt(request.token) is not None:
-        return False  # the second: its lease ran out before the reply got through, and the agent will ask afresh
-    if (trial := sweep.next_for(agent)) is None:
-        return False
     devices = agent.devices_for(sweep.spec)
     trial = sweep.put(services.writer.lease(trial, request.token, agent.name, devices))
     controller.leases.add(Lease(request.token, sweep.name, trial.number, devices))
     sweep.served_at = time.monotonic()
     origin = trial.sampler if trial.attempts == 1 else f"attempt {trial.attempts}, from update {trial.updates}"
     sweep.journal.add(f"trial {trial.number} started on {agent.name} ({origin}): {trial.settings}")
-    return True
 
 
 def _assignment(controller: Controller, request: LeaseRequest) -> Assignment:
@@ -191,6 +241,7 @@ def _assignment(controller: Controller, request: LeaseRequest) -> Assignment:
         holdings=trial.holdings(sweep.spec),
         seconds=trial.seconds,
         lease_seconds=controller.leases.seconds,
+        most_reports=MOST_REPORTS,
     )
 
 

@@ -14,20 +14,21 @@ _RESUME_POINTS = 2
 EXPIRED = Outcome(state="failed", cause="killed", error="Its agent stopped answering.")
 
 
-def changes(trial: StoredTrial, outcome: Outcome, agent: AgentInfo | None) -> dict[str, Any]:
+def changes(trial: StoredTrial, outcome: Outcome, outgrew: int | None) -> dict[str, Any]:
+    """Return the trial's new fields. `outgrew` is a size of device that this attempt has shown to be too small."""
     if outcome.state in ("complete", "pruned"):
         # A pruned trial's value is that of its last report, which may be an earlier attempt's.
         value = trial.value if outcome.state == "pruned" and trial.curve else outcome.value
         kept = [point for point in trial.checkpoints if point.is_result][-1:] if outcome.state == "complete" else []
         return {"state": outcome.state, "value": value, "updates": outcome.updates, "checkpoints": kept}
-    saved = max((point.updates for point in trial.checkpoints if point.resumable), default=0)
+    saved = max((point.reached for point in trial.checkpoints if point.resumable), default=0)
     again = {"state": "queued", "updates": saved}
     if outcome.state == "released":
         return again
     why = {"error": outcome.error, "cause": outcome.cause}
     strikes = trial.strikes + _STRIKES.get(outcome.cause, 0)
     if outcome.cause == "too_big":
-        return again | why | {"outgrew": max(trial.outgrew or 0, agent.memory if agent else 0)}
+        return again | why | ({} if outgrew is None else {"outgrew": max(trial.outgrew or 0, outgrew)})
     if outcome.cause in ("unproven", "agent") or (outcome.cause in _STRIKES and strikes < STRIKES_THAT_FAIL):
         return again | why | {"strikes": strikes}
     if outcome.cause in _STRIKES:
@@ -40,14 +41,17 @@ def unfinished(state: str) -> dict[str, Any]:
     return {"state": state, "value": None, "checkpoints": []}
 
 
-def with_checkpoint(trial: StoredTrial, new: Checkpoint, agent: AgentInfo | None) -> dict[str, Any]:
+def with_checkpoint(trial: StoredTrial, new: Checkpoint, agent: AgentInfo | None, is_program: bool) -> dict[str, Any]:
     """Keep two points to resume from, and the weights behind the trial's value.
 
     One that is no earlier than the new one comes from an attempt that could not be resumed, and is dropped.
     """
+    if new in trial.checkpoints:  # it was sent again after a lost reply
+        return {"checkpoints": trial.checkpoints}
     points = [*(point for point in trial.checkpoints if point.updates < new.updates), new]
     kept = [p for p in points if p.resumable][-_RESUME_POINTS:] + [p for p in points if p.is_result][-1:]
-    got_further = all(point.updates < new.updates for point in trial.checkpoints) and new.resumable
+    # An older agent gives a program's saves one number until the program logs again.
+    got_further = new.resumable and (is_program or all(point.updates < new.updates for point in trial.checkpoints))
     return {
         "checkpoints": [point for point in points if point in kept],
         "strikes": 0 if got_further else trial.strikes,

@@ -26,6 +26,11 @@ class Journal:
                 self._lines.append((self.cursor, line))
         self.changed.notify()
 
+    def position_of(self, line: str) -> int:
+        """Return the cursor at which that line was added, or 0 if it was not."""
+        with self._lock:
+            return next((position for position, earlier in self._lines if earlier == line), 0)
+
     def after(self, cursor: int) -> tuple[list[str], int]:
         with self._lock:
             return [line for position, line in self._lines if position > cursor], self.cursor

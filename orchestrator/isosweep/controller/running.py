@@ -15,7 +15,7 @@ from isosweep.controller.routing import Routing
 from isosweep.controller.signal import Signal
 from isosweep.controller.tally import FAILURES_THAT_STOP, Tally
 from isosweep.protocol.agents import AgentInfo, Outcome, Source
-from isosweep.protocol.records import OPEN_STATES, Holdings
+from isosweep.protocol.records import OPEN_STATES, Holdings, Mirror
 from isosweep.search.sampler import Search, Suggestion
 from isosweep.search.space import Space
 from isosweep.search.study import Study
@@ -23,6 +23,7 @@ from isosweep.store.archive import Archive
 from isosweep.store.reader import Reader
 from isosweep.store.rows import StoredSweep, StoredTrial
 from isosweep.store.writer import Writer
+from isosweep.sweepfile import features
 from isosweep.sweepfile.schema import Sweep
 from isosweep.tracking.sweeps import States
 
@@ -48,6 +49,8 @@ class RunningSweep:
         self._services, self.name = services, name
         self.journal, self.routing = Journal(), Routing()
         self.served_at = self.changed_at = 0.0
+        self.is_held_back = False
+        """While its launch waits for W&B, it starts no trial."""
         self._untidy: set[int] = set()
         self.load()
         if not self.ended:
@@ -56,6 +59,7 @@ class RunningSweep:
     def load(self) -> None:
         services = self._services
         self._set(services.reader.sweep(self.name))
+        self._features = features.needed_by(self.spec)
         self.space, self.tally = Space(self.spec), Tally(self.spec.objective)
         self.search = Search(self.spec, self.space)
         for trial in services.reader.trials(self.stored.id):
@@ -82,17 +86,25 @@ class RunningSweep:
         return name in (None, self.name, self.stored.family)
 
     def objection(self, agent: AgentInfo) -> str | None:
-        return self.routing.objection(agent, self.spec, self.source)
+        return self.why_too_old(agent) or self.routing.objection(agent, self.spec, self.source)
 
-    def next_for(self, agent: AgentInfo) -> StoredTrial | None:
-        """The oldest queued trial that it may take, or else a new one, unless it has already left several behind."""
+    def why_too_old(self, agent: AgentInfo) -> str | None:
+        """Say which of the sweep's keys the agent would refuse, if any."""
+        unknown = sorted(feature.partition(".")[2] for feature in self._features.difference(agent.features))
+        return f"its isosweep is too old for {', '.join(unknown)}. Upgrade it there." if unknown else None
+
+    def queued_for(self, agent: AgentInfo) -> StoredTrial | None:
+        """Return the oldest queued trial that the agent may take."""
         queued = self.tally.queued
         for number in sorted(queued):
             if self.routing.may_take(agent, queued[number]):
                 return queued[number]
-        if len(queued) >= FAILURES_THAT_STOP or not self.wants_more:
-            return None
-        return self.add(self.search.suggest(self.tally.sampled))
+        return None
+
+    @property
+    def may_sample(self) -> bool:
+        """Whether an agent that can take no queued trial gets a new one. It may leave only a few behind."""
+        return len(self.tally.queued) < FAILURES_THAT_STOP and self.wants_more
 
     def add(self, chosen: Suggestion, retry_of: int | None = None) -> StoredTrial:
         origin: dict[str, Any] = {"sampler": chosen.sampler, "retry_of": retry_of, "memo": chosen.memo or None}
@@ -131,13 +143,14 @@ class RunningSweep:
     def fail_stranded(self, live: Sequence[AgentInfo], grace: float) -> None:
         """Fail the trials that wait for a bigger agent, or for a second opinion, when there is none to be had.
 
-        One that has already trained on a bigger agent waits for that to come back.
+        One that has already trained on a bigger agent waits for that to come back, and one that has not outgrown any
+        waits for memory to be free.
         """
         may_be_cleared = self.spec.recipe and (self.tally.counts["running"] or self.tally.control is not None)
         failed = [
             trial
             for trial in self.tally.queued.values()
-            if (trial.cause == "too_big" and (trial.trained_in or 0) <= (trial.outgrew or 0))
+            if (trial.cause == "too_big" and trial.outgrew is not None and (trial.trained_in or 0) <= trial.outgrew)
             or (trial.cause == "unproven" and not may_be_cleared)
         ]
         able = self._able(live) if failed else []
@@ -174,6 +187,12 @@ class RunningSweep:
             self._services.wandb.show(self.stored.wandb, self.stored.state)
         self.journal.add()
         self._services.work.notify()
+
+    def set_wandb(self, mirror: Mirror) -> None:
+        """Record the native W&B sweep, and show it our state. Of two that were made at once, the first is kept."""
+        if self.stored.wandb is None:
+            self.update(wandb=mirror)
+            self._services.wandb.show(mirror, self.stored.state)
 
     def end_if_over(self) -> None:
         tally = self.tally

@@ -1,7 +1,9 @@
 """A controller behind a socket, in background threads."""
 
 import logging
+import os
 import secrets
+import socket
 import sys
 import threading
 import time
@@ -13,11 +15,14 @@ import uvicorn
 from isosweep.controller.api.app import create_app
 from isosweep.controller.controller import opened
 from isosweep.controller.listening import Listen
+from isosweep.errors import SweepError
 from isosweep.home import Address, Home, Role
+from isosweep.protocol.records import CONTROLLER_HEADER
 from isosweep.store.database import Database, Unavailable
 
 _TICK = 0.25
 _FAREWELL_SECONDS = 10
+_RENEW_SECONDS = 5
 _SWITCH_SECONDS = 0.0005
 """A heartbeat waits for Python's lock at each system call, and by default a sampling thread keeps it for 5 ms."""
 
@@ -33,6 +38,8 @@ class Server:
     def __enter__(self) -> "Server":
         home, listen = self._home, self._listen
         listen.check_tls()
+        home.require_writable()
+        self._refuse_if_used_from_another_host()
         with ExitStack() as stack:
             self.controller = stack.enter_context(opened(self._database, home.home, home.lease_seconds))
             self._socket = stack.enter_context(listen.bound())
@@ -43,6 +50,9 @@ class Server:
                 certificate=listen.certificate and listen.certificate.absolute(),
                 database=self._database.with_password,
                 instance=secrets.token_hex(8),
+                home=home.home,
+                host=socket.gethostname(),
+                pid=os.getpid(),
             )
             self._stack = stack.pop_all()
         return self
@@ -59,6 +69,7 @@ class Server:
             log_level="error",
             access_log=False,
             lifespan="off",
+            headers=[(CONTROLLER_HEADER, "1")],
             timeout_keep_alive=30,
             timeout_graceful_shutdown=3,
             ssl_certfile=self._listen.certificate,
@@ -68,6 +79,7 @@ class Server:
         threads = [
             threading.Thread(target=server.run, args=([self._socket],), daemon=True),
             threading.Thread(target=self._keep_time, args=(closing,), daemon=True),
+            threading.Thread(target=self._renew_address, args=(closing,), daemon=True),
         ]
         sys.setswitchinterval(_SWITCH_SECONDS)
         self._home.publish(self.address)
@@ -77,6 +89,7 @@ class Server:
             yield
         finally:
             closing.set()
+            self._home.withdraw(self.address)
             self.controller.wake_all()
             server.should_exit = True
             for thread in threads:
@@ -89,6 +102,21 @@ class Server:
         deadline = time.monotonic() + _FAREWELL_SECONDS
         while self.controller.roster.leaving and time.monotonic() < deadline:
             time.sleep(_TICK / 5)
+
+    def _refuse_if_used_from_another_host(self) -> None:
+        """On some shared file systems, the lock beside a SQLite database holds only within one machine."""
+        other = self._home.running_address()
+        if other is None or other.host == socket.gethostname() or self._database.file is None:
+            return
+        if Database(other.database).file == self._database.file:
+            raise SweepError(
+                f"A controller on {other.host} is using {self._database}. Stop it first. If it has been killed, try "
+                "again in half a minute."
+            )
+
+    def _renew_address(self, closing: threading.Event) -> None:
+        while not closing.wait(_RENEW_SECONDS):
+            self._home.renew_address()
 
     def _keep_time(self, closing: threading.Event) -> None:
         said, said_at = None, 0.0

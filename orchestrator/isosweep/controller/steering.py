@@ -1,6 +1,7 @@
 """What a user can do to a sweep once it is launched. Each action returns what to tell them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from isosweep.controller.controller import Controller
@@ -13,11 +14,27 @@ from isosweep.store.rows import StoredTrial
 _OWN_DRAWS = 10**12
 """Where the draws for parameters that `enqueue` was not given start, clear of the sweep's own."""
 
+_Action = Callable[[Controller, RunningSweep, Instruction], list[str]]
+
 
 def steer(controller: Controller, action: Action, instruction: Instruction) -> Done:
+    if action == "enqueue":
+        with controller.sampling:
+            return _apply(controller, partial(_enqueue, _sample(controller, instruction)), instruction)
+    return _apply(controller, _ACTIONS[action], instruction)
+
+
+def _sample(controller: Controller, instruction: Instruction) -> Suggestion | None:
+    """Run the sweep's sampler, outside the lock that reports wait for."""
+    with controller.changing():
+        run_sampler = controller.sweep(instruction.sweep).search.prepare_sampler()
+    return run_sampler() if run_sampler else None
+
+
+def _apply(controller: Controller, action: _Action, instruction: Instruction) -> Done:
     with controller.changing():
         sweep = controller.sweep(instruction.sweep)
-        lines = _ACTIONS[action](controller, sweep, instruction)
+        lines = action(controller, sweep, instruction)
         sweep.journal.add(lines[0])
         sweep.end_if_over()
         return Done(lines=lines, status=controller.services.reader.status(sweep.name), untidy=sweep.take_untidy())
@@ -83,11 +100,13 @@ def _retry(controller: Controller, sweep: RunningSweep, instruction: Instruction
     return [f"Queued trial {trial.number} of {sweep.name}, a retry of trial {trial.retry_of}." for trial in added]
 
 
-def _enqueue(controller: Controller, sweep: RunningSweep, instruction: Instruction) -> list[str]:
+def _enqueue(
+    sampled: Suggestion | None, controller: Controller, sweep: RunningSweep, instruction: Instruction
+) -> list[str]:
     if not instruction.params:
         raise InputError("Say what to try, as in --set lr=1e-3.")
     given = sweep.space.checked(instruction.params)
-    chosen = sweep.search.suggest(_OWN_DRAWS + len(sweep.tally.trials), given)
+    chosen = sweep.search.complete(sampled, _OWN_DRAWS + len(sweep.tally.trials), given)
     for name in given.keys() - chosen.params.keys():
         raise InputError(f"{name} exists only when {sweep.spec.parameters[name].when}. Set that too.")
     _reopen_for_extras(sweep)
@@ -140,13 +159,12 @@ def _trial(sweep: RunningSweep, number: int) -> StoredTrial:
     return sweep.tally.trials[number]
 
 
-_ACTIONS: dict[Action, Callable[[Controller, RunningSweep, Instruction], list[str]]] = {
+_ACTIONS: dict[Action, _Action] = {
     "pause": _pause,
     "resume": _resume,
     "stop": _stop,
     "cancel": _cancel,
     "retry": _retry,
-    "enqueue": _enqueue,
     "extend": _extend,
     "mirror": _mirror,
 }

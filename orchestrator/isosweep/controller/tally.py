@@ -36,7 +36,7 @@ class Tally:
         self.device_seconds += trial.device_seconds
         _set_or_drop(self.queued, trial, trial.state == "queued")
         _set_or_drop(self.with_weights, trial, trial.state == "complete" and bool(trial.checkpoints))
-        is_reached = trial.value is not None and (trial.state == "complete" or self._metric.summary == "best")
+        is_reached = trial.value is not None and trial.state == "complete"  # any other may yet fail
         if is_reached and (self.best is None or self.rank(trial) < self.best * self._sign):
             self.best = trial.value
         if trial.state == "complete" or (trial.micro_batch is not None and not (self.control and self.control.curve)):

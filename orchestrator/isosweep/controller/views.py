@@ -3,21 +3,31 @@
 from collections import defaultdict
 
 from isosweep.controller.controller import Controller
-from isosweep.controller.journal import Journal
+from isosweep.controller.signal import Signal
 from isosweep.protocol.operators import AgentRecord, Feed
+from isosweep.protocol.records import OPEN_STATES
+
+_NOT_RUNNING = 1
+"""The cursor of a sweep that the controller does not run. It comes before those of any journal."""
 
 
-def journal(controller: Controller, name: str) -> Journal:
-    with controller.changing():
-        return controller.sweep(name).journal
+def feed_signal(controller: Controller, name: str) -> Signal:
+    """Return what announces a change to the sweep's feed."""
+    sweep = controller.sweeps.get(name)
+    return controller.services.work if sweep is None else sweep.journal.changed
 
 
 def feed(controller: Controller, name: str, after: int) -> Feed:
+    """Return the sweep's news. Asking about a sweep does not make the controller run it."""
     with controller.changing():  # or the feed could say that the sweep has ended, and lack its last line
-        sweep = controller.sweep(name)
+        status = controller.services.reader.status(name)
+        if (sweep := controller.sweeps.get(name)) is None:
+            is_news = after != _NOT_RUNNING and status.state in OPEN_STATES
+            lines = [f"The controller is not running sweep {name}. `sweep launch` continues it."] if is_news else []
+            return Feed(lines=lines, cursor=_NOT_RUNNING, status=status, active=[])
         lines, cursor = sweep.journal.after(after)
         active = [trial.record for trial in sweep.tally.trials if not trial.has_ended]
-        return Feed(lines=lines, cursor=cursor, status=controller.services.reader.status(name), active=active)
+        return Feed(lines=lines, cursor=cursor, status=status, active=active)
 
 
 def agents(controller: Controller) -> list[AgentRecord]:

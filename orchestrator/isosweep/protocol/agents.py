@@ -10,6 +10,7 @@ from isosweep.sweepfile.schema import Params, Sweep
 Small = Annotated[int, Field(ge=1, lt=2**31)]
 Seconds = Annotated[float, Field(ge=0, le=1e12)]
 Text = Annotated[str, Field(max_length=20_000)]
+MOST_REPORTS = 64
 
 Cause = Literal["error", "diverged", "too_big", "crashed", "killed", "unproven", "agent"]
 """Why an attempt failed. `unproven` may be the trial's fault or the agent's, and `agent` is known to be the agent's."""
@@ -41,6 +42,8 @@ class AgentInfo(Message):
     usage: list[Usage] = Field(default_factory=list)
     code: dict[str, Text | None] = Field(default_factory=dict)
     """By `Source.key`: how its copy of that code differs, or None if it will run it."""
+    features: list[Label] = Field(default_factory=list)
+    """The sweep-file keys and values that it understands, of those that the first release did not have."""
 
     def devices_for(self, sweep: Sweep) -> int:
         wanted = self.devices_per_trial or sweep.training.devices
@@ -86,6 +89,8 @@ class Assignment(Message):
     seconds: float
     """What earlier attempts have taken."""
     lease_seconds: float
+    most_reports: Small = 1
+    """How many reports one request may hold. An older controller takes them one at a time."""
 
 
 class LeaseReply(Message):
@@ -146,8 +151,19 @@ class Report(Message):
         return self.value if self.result is None else self.result
 
 
+class Reports(Message):
+    """Several that have queued up, in order."""
+
+    reports: Annotated[list[Report], Field(min_length=1, max_length=MOST_REPORTS)]
+
+
 class Verdict(Message):
     prune: bool = False
+
+
+class Verdicts(Message):
+    pruned_at: int | None = None
+    """The step of the report at which the trial is pruned. Later ones were not stored."""
 
 
 class Labels(Message):
@@ -175,6 +191,8 @@ class Outcome(Message):
     seconds: Seconds = 0
     error: Text | None = None
     cause: Cause = "error"
+    had_free_memory: bool = False
+    """The agent saw that no other process held the trial's share of memory as the attempt began."""
 
     @model_validator(mode="after")
     def _result_has_value(self) -> Self:

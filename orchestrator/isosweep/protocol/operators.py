@@ -75,6 +75,8 @@ class Ledger(Message):
     """What W&B should have of a sweep, but for the trials' histories."""
 
     sweep: Sweep
+    key: str | None = None
+    """By which its native W&B sweep is found again. An older controller sends none."""
     state: SweepState
     wandb: Mirror | None
     entries: list[LedgerEntry]

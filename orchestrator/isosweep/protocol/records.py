@@ -12,6 +12,8 @@ SweepState = Literal["running", "paused", "stopping", "finished", "stopped", "ca
 TRIAL_STATES: tuple[TrialState, ...] = get_args(TrialState)
 OPEN_STATES: tuple[SweepState, ...] = ("running", "paused", "stopping")
 
+CONTROLLER_HEADER = "isosweep-controller"
+"""On each of a controller's answers, to tell them from a proxy's. Version 0.1.0 does not send it."""
 MAX_BODY_BYTES = 2 * 2**20
 LogKind = Literal["log", "history"]
 """An attempt's output, or what it gave to W&B."""
@@ -115,12 +117,20 @@ class SweepStatus(Message):
 class Checkpoint(Message):
     attempt: Whole
     updates: Whole
+    """It orders and names a trial's checkpoints, so a program that has not logged since its last one adds 1."""
+    progress: Whole | None = None
+    """A program's own count of updates or iterations, where that is less than `updates`."""
     size: Whole
     sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
     resumable: bool
     """False for the one that is taken when training has ended."""
     is_result: bool
     """Whether its weights gave what is, so far, the trial's value."""
+
+    @property
+    def reached(self) -> int:
+        """How far the trial had got."""
+        return self.updates if self.progress is None else self.progress
 
     @property
     def name(self) -> str:

@@ -1,7 +1,8 @@
-"""Adapting wandb and isobatch to the trial, if and when the program imports them."""
+"""Adapting wandb, Lightning and isobatch to the trial, if and when the program imports them."""
 
 from __future__ import annotations
 
+import atexit
 import os
 import sys
 from importlib import import_module
@@ -11,7 +12,14 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_ADAPTERS = {"wandb": "isosweep.script.tap", "isobatch.trainer": "isosweep.script.training"}
+_ADAPTERS = {
+    "wandb": "isosweep.script.tap",
+    "isobatch.trainer": "isosweep.script.training",
+    "lightning.pytorch.callbacks.model_checkpoint": "isosweep.script.model_checkpoints",
+    "pytorch_lightning.callbacks.model_checkpoint": "isosweep.script.model_checkpoints",
+}
+UNDER_WRAPPER = "ISOSWEEP_UNDER_WRAPPER"
+"""In the environment, if the trial's command is not Python itself."""
 
 
 def install() -> None:
@@ -19,6 +27,24 @@ def install() -> None:
         sys.meta_path.insert(0, _Finder())
         for name in _ADAPTERS.keys() & sys.modules.keys():
             _adapt(sys.modules[name])
+        if UNDER_WRAPPER in os.environ:
+            _report_exit_status()
+
+
+def _report_exit_status() -> None:
+    """Tell the trial how this Python ends. A shell that ends by signalling its own process group loses that."""
+    their_exit, statuses = sys.exit, [0]
+
+    def recording_exit(status: Any = None) -> Any:
+        statuses.append(status if isinstance(status, int) else int(status is not None))
+        their_exit(status)
+
+    def report() -> None:
+        has_raised = hasattr(sys, "last_value")
+        import_module("isosweep.script.link").ask("exiting", status=1 if has_raised else statuses[-1] % 256)
+
+    sys.exit = recording_exit
+    atexit.register(report)
 
 
 def _adapt(module: Any) -> None:

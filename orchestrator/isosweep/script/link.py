@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import socket
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ STOPPED = 143
 """The exit status of a program that is pruned or pre-empted, as if by SIGTERM."""
 
 _lines: dict[int, tuple[Any, Any]] = {}
+_group_ranks: dict[int, int] = {}
 
 
 def facts() -> dict[str, Any]:
@@ -26,7 +28,28 @@ def facts() -> dict[str, Any]:
 
 def is_speaker() -> bool:
     """Of a program's several ranks, only the first reports."""
-    return VARIABLE in os.environ and os.environ.get("RANK", "0") == os.environ.get("LOCAL_RANK", "0") == "0"
+    return VARIABLE in os.environ and rank() == "0"
+
+
+def rank() -> str:
+    """Return this process's rank, from its launcher's variables, its process group, or its place in `mp.spawn`."""
+    for name in ("RANK", "LOCAL_RANK"):
+        if os.environ.get(name, "0") != "0":
+            return os.environ[name]
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and hasattr(distributed, "is_initialized") and distributed.is_initialized():
+        _group_ranks[os.getpid()] = distributed.get_rank()  # remembered, since a rank may log after leaving the group
+    return str(_group_ranks.get(os.getpid()) or _spawn_index())
+
+
+def _spawn_index() -> int:
+    """`mp.spawn` passes the rank only as an argument, and a script may open its run before it joins the group."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    process = vars(multiprocessing.current_process()) if multiprocessing is not None else {}
+    if getattr(process.get("_target"), "__module__", None) != "torch.multiprocessing.spawn":
+        return 0
+    index: int = process["_args"][1]
+    return index
 
 
 @contextmanager

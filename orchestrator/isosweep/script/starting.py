@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,11 +22,19 @@ def start(wandb: Any, init: Callable[..., Any], arguments: dict[str, Any], warn:
     try:
         return init(**{**arguments, "settings": settings})
     except wandb.Error as error:
-        reason = type(error).__name__
+        reason = reason_of(error)
     tear_down(wandb)
     run = init(**{**arguments, "settings": settings, "mode": "offline"})
-    warn(f"W&B could not be reached ({reason}), so runs are kept offline. `sweep sync` delivers them later.")
+    warn(f"W&B did not open a run ({reason}), so runs are kept offline. `sweep sync` delivers them later.")
     return run
+
+
+def reason_of(error: BaseException | str) -> str:
+    """Return the server's own words if the client's error holds them, and else the error's first line."""
+    text = str(error).strip()
+    if messages := re.findall(r'"message": ?"((?:[^"\\]|\\.)*)"', text):
+        return "; ".join(messages)[:500]
+    return text.partition("\n")[0].rstrip(".")[:500] or type(error).__name__
 
 
 def tear_down(wandb: Any) -> None:

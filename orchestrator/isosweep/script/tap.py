@@ -13,7 +13,8 @@ from typing import Any
 
 from isosweep.script import link
 from isosweep.script.starting import start
-from isosweep.script.values import leaves_row_open, plain
+from isosweep.script.steps import StepMapper, add_missing_rows
+from isosweep.script.values import leaves_row_open, plain, wrong_type
 
 _TIDYING_SECONDS = 5
 
@@ -22,6 +23,8 @@ _open: list[tuple[int, Any]] = []
 _stopped = threading.Event()
 _write_row: list[Callable[[], None]] = []
 """If the run's latest row is still open."""
+_resumed: list[tuple[Any, StepMapper]] = []
+"""If the open run was resumed: its config, and where its rows go."""
 
 
 def log(values: dict[str, Any], commit: bool | None = None) -> None:
@@ -29,7 +32,11 @@ def log(values: dict[str, Any], commit: bool | None = None) -> None:
     if _open:
         _open[0][1].log(values, commit=commit)
     else:
-        _obey(link.ask("log", values=plain(values), is_tracked=False))
+        _obey(_pass_on(values, is_tracked=False))
+
+
+def _pass_on(values: Mapping[str, Any], **fields: Any) -> dict[str, Any]:
+    return link.ask("log", values=plain(values), wrong_type=wrong_type(values, link.facts()["metric"]), **fields)
 
 
 def adapt(wandb: Any) -> None:
@@ -37,6 +44,26 @@ def adapt(wandb: Any) -> None:
     for name, wrap in (("init", _init), ("login", _login)):
         setattr(wandb, name, functools.wraps(getattr(wandb, name))(wrap(wandb, getattr(wandb, name), run_id)))
     _adapt_class(wandb, wandb.sdk.wandb_run.Run, run_id)
+    _adapt_config(wandb.sdk.wandb_config.Config)
+
+
+def _adapt_config(kind: Any) -> None:
+    """Let a resumed run's config be changed. It holds the last attempt's values, such as a host name or a time."""
+    their_update, their_set = kind.update, kind.__setitem__
+
+    def is_resumed(config: Any) -> bool:
+        return bool(_resumed) and _resumed[0][0] is config
+
+    def update(config: Any, d: Any, allow_val_change: bool | None = None) -> None:
+        their_update(config, d, allow_val_change=True if is_resumed(config) else allow_val_change)
+
+    def set_item(config: Any, key: str, value: Any) -> None:
+        if is_resumed(config):
+            update(config, {key: value})
+        else:
+            their_set(config, key, value)
+
+    kind.update, kind.__setitem__, kind.__setattr__ = functools.wraps(their_update)(update), set_item, set_item
 
 
 def _adapt_class(wandb: Any, kind: type, run_id: str) -> None:
@@ -63,6 +90,8 @@ def _init(wandb: Any, theirs: Callable[..., Any], run_id: str) -> Callable[..., 
     def init(*args: Any, **kwargs: Any) -> Any:
         arguments = dict(inspect.signature(theirs).bind(*args, **kwargs).arguments)
         is_another = os.environ.get("WANDB_RUN_ID") != run_id or (_open and arguments.get("reinit") == "create_new")
+        if not is_another and not link.is_speaker():
+            _set_rank_apart(run_id)
         if is_another or not link.is_speaker():
             return theirs(*args, **kwargs)
         ours = link.ask("opening")
@@ -79,6 +108,13 @@ def _init(wandb: Any, theirs: Callable[..., Any], run_id: str) -> Callable[..., 
     return init
 
 
+def _set_rank_apart(run_id: str) -> None:
+    """Give this rank a run of its own, outside the sweep. Two writers of one run overwrite each other's rows."""
+    os.environ["WANDB_RUN_ID"] = f"{run_id}-rank-{link.rank()}"
+    os.environ["WANDB_RESUME"] = "allow"
+    os.environ.pop("WANDB_SWEEP_ID", None)
+
+
 def _opened(run: Any, tags: list[str]) -> None:
     _open[:] = [(os.getpid(), run)]
     atexit.unregister(_at_exit)
@@ -87,7 +123,23 @@ def _opened(run: Any, tags: list[str]) -> None:
     settings = run.settings
     about = {"name": run.name, "group": run.group, "job_type": run.job_type, "notes": run.notes}
     about |= {"commit": settings.git_commit, "folder": settings.sync_dir if run.offline else None}
-    link.ask("opened", about=plain(about), config=plain(dict(run.config)), is_online=not (run.offline or run.disabled))
+    is_online = not (run.offline or run.disabled)
+    link.ask("opened", about=plain(about), config=plain(dict(run.config)), is_online=is_online)
+    if getattr(run, "resumed", False):
+        with _tolerated():
+            _catch_up(run)
+            _resumed[:] = [(run.config, StepMapper(run))]
+
+
+def _catch_up(run: Any) -> None:
+    """Log the rows that the previous attempt had no time to send, and say what the run holds from before."""
+    if missing := link.ask("missing_rows", summary=_summary(run)):
+        add_missing_rows(run, functools.partial(type(run).log.__wrapped__, run), **missing)
+    link.ask("inherited", summary=_summary(run))
+
+
+def _summary(run: Any) -> dict[str, Any]:
+    return plain(run.summary._as_dict() if hasattr(type(run.summary), "_as_dict") else run.summary)
 
 
 def _login(wandb: Any, theirs: Callable[..., Any], run_id: str) -> Callable[..., Any]:
@@ -109,12 +161,13 @@ def _log(wandb: Any, run: Any, theirs: Callable[..., Any], data: Any, *args: Any
     if not isinstance(data, Mapping):
         return theirs(data, *args, **kwargs)  # type: ignore[no-any-return]
     place = plain({**dict(zip(("step", "commit"), args)), **kwargs})
-    answer = link.ask("log", values=plain(data), is_tracked=True, step=place.get("step"), commit=place.get("commit"))
+    step, commit = place.get("step"), place.get("commit")
+    answer = _pass_on(data, is_tracked=True, step=step, commit=commit)
     with _tolerated():
+        if _resumed:
+            args, kwargs = (), {**kwargs, "step": _resumed[0][1].place(step, commit), "commit": commit}
         theirs({**data, **answer.get("mark", {})}, *args, **kwargs)
-    _write_row[:] = [functools.partial(theirs, {}, commit=True)] * leaves_row_open(
-        place.get("step"), place.get("commit")
-    )
+    _write_row[:] = [functools.partial(theirs, {}, commit=True)] * leaves_row_open(step, commit)
     return _obey(answer)
 
 
@@ -159,10 +212,11 @@ def _close() -> None:
     if not _open or _open[0][0] != os.getpid():
         return
     run, summary = _open.pop()[1], {}
+    _resumed.clear()
     with _tolerated():
         while _write_row:
             _write_row.pop()()
-        summary = plain(run.summary._as_dict() if hasattr(type(run.summary), "_as_dict") else run.summary)
+        summary = _summary(run)
     ours = link.ask("closing", summary=summary, config=plain(dict(run.config)), tags=list(run.tags or ()))
     with _tolerated():
         run.summary.update(ours.get("summary", {}))

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.loggers import WandbLogger
 
 from isobatch import UsageError
@@ -21,7 +21,7 @@ from isobatch.resume import files
 from isobatch.resume.callback import Resumable
 from isobatch.vitals import Vitals
 from isobatch.wiring.dry_run import DryRun
-from isosweep.script import link, tap
+from isosweep.script import link, model_checkpoints, tap
 
 _fits = itertools.count()
 
@@ -104,6 +104,11 @@ class _Keeper(Resumable):
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
         own = trainer.strategy.broadcast((torch.initial_seed() + self._index) % 2**32)
         self._seed = own if self._saved is None else self._saved[files.OURS]["seed"]
+        states = {} if self._saved is None else self._saved["callbacks"]
+        for callback, store in self._best_file_stores(trainer):
+            if callback.state_key in states:
+                state = states[callback.state_key]
+                states[callback.state_key] = model_checkpoints.restore_best_files(callback, store, state)
         super().on_fit_start(trainer, pl_module)
         self._saved_at, self._saved_step = time.monotonic(), trainer.global_step
 
@@ -124,6 +129,10 @@ class _Keeper(Resumable):
     def on_train_end(self, trainer: Any, pl_module: LightningModule) -> None:
         link.ask("training", updates=trainer.global_step)
 
+    def _best_file_stores(self, trainer: Any) -> list[tuple[ModelCheckpoint, Path]]:
+        callbacks = [callback for callback in trainer.callbacks if isinstance(callback, ModelCheckpoint)]
+        return [(callback, self._folder / f"best{self._index}-{place}") for place, callback in enumerate(callbacks)]
+
     def _keep(self, trainer: Any, score: dict[str, Any]) -> None:
         self._score = score
         try:
@@ -132,7 +141,16 @@ class _Keeper(Resumable):
         except (OSError, UsageError) as error:
             link.ask("note", line=f"Warning: no checkpoint was saved, and training goes on. {error}")
         else:
+            if trainer.is_global_zero:
+                self._keep_best_files(trainer)
             for earlier in range(self._index):
                 (self._folder / f"fit{earlier}.ckpt").unlink(missing_ok=True)
         self._score, self._has_validated = {}, False
         self._saved_at, self._saved_step = time.monotonic(), trainer.global_step
+
+    def _keep_best_files(self, trainer: Any) -> None:
+        try:
+            for callback, store in self._best_file_stores(trainer):
+                model_checkpoints.keep_best_files(callback, store)
+        except OSError as error:
+            link.ask("note", line=f"Warning: a resumed trial may not find ModelCheckpoint's best file. {error}")

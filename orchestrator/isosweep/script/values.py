@@ -28,6 +28,17 @@ def numbers(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
                 yield prefix + name, float(value)
 
 
+def wrong_type(values: Mapping[Any, Any], name: str) -> str | None:
+    """Describe what is logged under that name, which may be dotted, if it is not one number."""
+    for key, value in values.items():
+        if str(key) == name and not isinstance(_value(value, 0), (int, float)):
+            shape = getattr(value, "shape", None)
+            return type(value).__name__ + (f" of shape {tuple(shape)}" if isinstance(shape, tuple) else "")
+        if isinstance(value, Mapping) and name.startswith(f"{key}."):
+            return wrong_type(value, name[len(str(key)) + 1 :])
+    return None
+
+
 def leaves_row_open(step: int | None, commit: bool | None) -> bool:
     """W&B holds such a row back. Written after the trial's value, it would replace that in the summary."""
     return step is not None if commit is None else not commit

@@ -3,8 +3,9 @@
 import copy
 import logging
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from heapq import nsmallest
 from typing import Any
 
@@ -85,7 +86,12 @@ class Search:
 
     def suggest(self, draw: int, given: Params | None = None) -> Suggestion:
         """`draw` counts grid cells or random points. `given` are a user's own values for some parameters."""
-        sweep, found = self._sweep, self._guided()
+        run_sampler = self.prepare_sampler()
+        return self.complete(run_sampler() if run_sampler else None, draw, given)
+
+    def complete(self, found: Suggestion | None, draw: int, given: Params | None = None) -> Suggestion:
+        """Make the next trial's parameters from what the sampler has `found`, or without it if that is None."""
+        sweep = self._sweep
         if given is not None:
             everything = draws.independent(sweep.parameters, sweep.seed, draw) | sweep.sample(draw)
             return Suggestion(sweep.conditions.active(everything | (found.params if found else {}) | given), "enqueue")
@@ -101,7 +107,8 @@ class Search:
         prune = self._pruner is not None and not is_over and self._pruner.prune(self._all, trial)
         return bool(prune), self._storage.memo
 
-    def _guided(self) -> Suggestion | None:
+    def prepare_sampler(self) -> Callable[[], Suggestion | None] | None:
+        """Return the slow part of `suggest`, or None if there is none. It has its own history, and needs no lock."""
         method = self._sweep.method
         ended = [trial for trial in self._history if trial.state in _ENDED] if method in GUIDED else []
         valued = {trial.number: self._sign * trial.value for trial in ended if trial.value is not None}
@@ -112,8 +119,12 @@ class Search:
         chosen = {trial.number: trial for trial in (*best, *ended[-STARTUP_RESULTS:], *self._history[-most_recent:])}
         worst = self._sign * max(valued.values())
         storage = _Showing([self._shown(chosen[number], worst) for number in sorted(chosen)])
+        return partial(self._run_sampler, storage, len(self._history))
+
+    def _run_sampler(self, storage: _Showing, number: int) -> Suggestion | None:
+        method = self._sweep.method
         try:
-            point = self._study(storage, self._sampler()).ask(self._space.searched).params
+            point = self._study(storage, self._sampler(number)).ask(self._space.searched).params
         except Exception:  # a numerical failure would come again at every request, and stop all of the sweeps
             log.exception("The %s sampler failed, so this trial's parameters are drawn at random.", method)
             return None
@@ -131,8 +142,8 @@ class Search:
             shown.state, shown.value = TrialState.COMPLETE, worst if trial.value is None else trial.value
         return shown
 
-    def _sampler(self) -> BaseSampler:
-        seed = (self._sweep.seed * 1_000_003 + len(self._history)) % 2**32
+    def _sampler(self, number: int) -> BaseSampler:
+        seed = (self._sweep.seed * 1_000_003 + number) % 2**32
         tpe = TPESampler(seed=seed, n_startup_trials=STARTUP_RESULTS)
         if self._sweep.method == "gp":
             return GPSampler(seed=seed, n_startup_trials=STARTUP_RESULTS)

@@ -17,6 +17,7 @@ from isosweep.store.rows import StoredTrial
 _RESERVE = 64 * 2**20
 """Left free for the database, which may be on the same disk."""
 _PIECE = 2**18
+_HISTORY_TAIL = 4 * 2**20
 
 
 class NoRoom(SweepError):
@@ -131,6 +132,14 @@ def read_log(home: Path, trial: StoredTrial, attempt: int, offset: int) -> LogPi
             text = data.decode(errors="replace")
             return LogPiece(text=text, attempt=attempt, offset=offset + len(data), trial_has_ended=trial.has_ended)
         attempt, offset = attempt + 1, 0
+
+
+def history_tail(home: Path, trial: StoredTrial, attempt: int) -> bytes:
+    """Return the last few megabytes of an attempt's history. The first line may be cut short."""
+    with suppress(FileNotFoundError), log_path(home, trial, "history", attempt).open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - _HISTORY_TAIL))
+        return file.read()
+    return b""
 
 
 def log_path(home: Path, trial: StoredTrial, kind: LogKind, attempt: int) -> Path:

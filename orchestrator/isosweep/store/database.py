@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event, inspect, make_url, text
-from sqlalchemy.exc import ArgumentError, DBAPIError, InterfaceError, OperationalError
+from sqlalchemy.exc import ArgumentError, DatabaseError, DBAPIError, InterfaceError, OperationalError
 
 from isosweep.errors import InputError, SweepError
 
@@ -83,9 +83,10 @@ class Database:
             yield
         except Exception as error:
             cause = error if isinstance(error, DBAPIError) else error.__cause__
-            if not isinstance(cause, OperationalError | InterfaceError):
-                raise
-            raise Unavailable(self.explain(cause)) from None
+            is_corrupt = type(cause) is DatabaseError  # SQLite's "file is not a database"
+            if isinstance(cause, DBAPIError) and (is_corrupt or isinstance(cause, OperationalError | InterfaceError)):
+                raise Unavailable(self.explain(cause)) from None
+            raise
 
     def explain(self, error: DBAPIError) -> str:
         problem = (str(error.orig).strip() or "no reason given").splitlines()[0]
@@ -94,29 +95,29 @@ class Database:
         return f"Cannot use the database {self}: {problem}. {fix}"
 
 
+def stored_version(database: Database, connection: Connection) -> str | None:
+    """Return the version of our tables, or None if there are none yet. Raises `SweepError` if it is a newer one."""
+    if not inspect(connection).has_table(VERSION_TABLE):
+        return None
+    version: str | None = connection.scalar(text(f"SELECT version_num FROM {VERSION_TABLE}"))
+    if version is not None and version > VERSION:
+        raise SweepError(f"{database} was written by a newer isosweep. Upgrade this one; nothing was changed.")
+    return version
+
+
 def migrate(database: Database, engine: Engine) -> None:
+    """Bring the tables to the current version, in one transaction. Only the database's owner may call this."""
     try:
         with engine.begin() as connection:
-            if _version(connection) != VERSION:
-                _upgrade(connection, database)
+            if stored_version(database, connection) != VERSION:
+                _upgrade(connection)
     except DBAPIError as error:
         raise SweepError(database.explain(error)) from None
 
 
-def _version(connection: Connection) -> Any:
-    if not inspect(connection).has_table(VERSION_TABLE):
-        return None
-    return connection.scalar(text(f"SELECT version_num FROM {VERSION_TABLE}"))
-
-
-def _upgrade(connection: Connection, database: Database) -> None:
-    from alembic import command, config, util  # slow to import, and rarely needed
+def _upgrade(connection: Connection) -> None:
+    from alembic import command, config  # slow to import, and rarely needed
 
     settings = config.Config(attributes={"connection": connection, "version_table": VERSION_TABLE})
     settings.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
-    try:
-        command.upgrade(settings, "head")
-    except util.CommandError:
-        raise SweepError(
-            f"{database} was written by a newer isosweep. Upgrade this one; nothing was changed."
-        ) from None
+    command.upgrade(settings, "head")

@@ -3,22 +3,33 @@
 import math
 from typing import Any
 
-from sqlalchemy import func, select
+from sqlalchemy import Connection, Table, event, func, inspect, select, text
 
 from isosweep.errors import InputError, suggest
 from isosweep.protocol.chronicle import AttemptRecord
 from isosweep.protocol.records import OPEN_STATES, TRIAL_STATES, SweepStatus
-from isosweep.store.database import Database, migrate
+from isosweep.store.database import VERSION, Database, stored_version
 from isosweep.store.forecast import hours_left
 from isosweep.store.rows import EXTRA_SAMPLERS, StoredAttempt, StoredSweep, StoredTrial
 from isosweep.store.tables import attempts, sweeps, trials
 
+_NO_SWEEPS = "There are no sweeps yet. Start one with `sweep launch FILE`."
+
 
 class Reader:
+    """It never changes the database, which an older controller may have open. It sees older tables through views."""
+
     def __init__(self, database: Database) -> None:
         self.database = database
         self._engine = database.engine()
-        migrate(database, self._engine)
+        with database.used(), self._engine.connect() as connection:
+            version = stored_version(database, connection)
+            if version is None:
+                raise InputError(_NO_SWEEPS)
+            views = [] if version == VERSION else [_view(connection, table) for table in (sweeps, trials, attempts)]
+        if views:
+            self._engine.dispose()
+            event.listen(self._engine, "connect", lambda connection, _: _create_views(connection, views))
 
     def close(self) -> None:
         self._engine.dispose()
@@ -33,7 +44,7 @@ class Reader:
             return found
         if names := self.names():
             raise InputError(f"There is no sweep named {name!r}. {suggest(name, names)}")
-        raise InputError("There are no sweeps yet. Start one with `sweep launch FILE`.")
+        raise InputError(_NO_SWEEPS)
 
     def family(self, name: str) -> list[StoredSweep]:
         """The sweeps that were launched under this name, the latest first."""
@@ -127,3 +138,22 @@ class Reader:
     def _rows(self, query: Any) -> list[Any]:
         with self.database.used(), self._engine.connect() as connection:
             return list(connection.execute(query))
+
+
+def _view(connection: Connection, table: Table) -> str:
+    """Return the SQL for a temporary view that hides an older table, and has null in the columns added since."""
+    present = {column["name"] for column in inspect(connection).get_columns(table.name)}
+    columns = [
+        column.name
+        if column.name in present
+        else f"CAST(NULL AS {column.type.compile(connection.dialect)}) AS {column.name}"
+        for column in table.columns
+    ]
+    schema = "main" if connection.dialect.name == "sqlite" else connection.scalar(text("SELECT current_schema()"))
+    return f'CREATE TEMPORARY VIEW {table.name} AS SELECT {", ".join(columns)} FROM "{schema}".{table.name}'
+
+
+def _create_views(connection: Any, views: list[str]) -> None:
+    for view in views:
+        connection.execute(view)
+    connection.commit()

@@ -31,7 +31,14 @@ class Results:
             for trial in self._reader.trials(stored.id)
         ]
         quiet = time.time() - self._reader.last_ending(stored.id)
-        return Ledger(sweep=stored.spec, state=stored.state, wandb=stored.wandb, entries=entries, quiet_seconds=quiet)
+        return Ledger(
+            sweep=stored.spec,
+            key=stored.key,
+            state=stored.state,
+            wandb=stored.wandb,
+            entries=entries,
+            quiet_seconds=quiet,
+        )
 
     def chronicle(self, sweep: str | None) -> Chronicle:
         reader, stored = self._reader, self._reader.sweep(sweep)

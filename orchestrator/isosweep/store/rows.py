@@ -1,5 +1,6 @@
 """Rows of the tables, as objects."""
 
+import hashlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,8 @@ from isosweep.protocol.records import Checkpoint, Code, Holdings, Message, Mirro
 from isosweep.sweepfile.schema import Sweep
 
 EXTRA_SAMPLERS = ("enqueue", "retry")
+PRUNED_AT = "isosweep:pruned_at"
+"""In a trial's memo: the step of the report that was answered with the verdict to prune."""
 
 
 class StoredSweep(Message):
@@ -30,6 +33,11 @@ class StoredSweep(Message):
     labels: dict[str, tuple[str, str]] | None = None
     """By a digest of the parameters under `data`: the labels' fingerprint, and the agent that first had them."""
 
+    @property
+    def key(self) -> str:
+        """A text that no other sweep has, in any database."""
+        return hashlib.sha256(f"{self.fingerprint} {self.spec.name} {self.created_at!r}".encode()).hexdigest()[:16]
+
 
 class StoredTrial(TrialCourse):
     id: int
@@ -47,7 +55,7 @@ class StoredTrial(TrialCourse):
     """The largest in which it saved a checkpoint."""
     cause: Cause | None
     memo: dict[str, Any] | None = None
-    """Optuna's system attributes: CMA-ES's state, and the rungs that it has reached in successive halving."""
+    """What the search has noted: CMA-ES's state, the rungs reached in successive halving, and `PRUNED_AT`."""
 
     @field_validator("micro_batch")
     @classmethod
@@ -58,6 +66,10 @@ class StoredTrial(TrialCourse):
     def is_extra(self) -> bool:
         """Whether a user asked for it, so that it does not count against the cap."""
         return self.sampler in EXTRA_SAMPLERS
+
+    @property
+    def can_resume(self) -> bool:
+        return any(point.resumable for point in self.checkpoints)
 
     @property
     def record(self) -> TrialRecord:

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from pydantic_core import to_jsonable_python
-from sqlalchemy import Connection, Engine, insert, select, update
+from sqlalchemy import Connection, Engine, insert, select, text, update
 
 from isosweep.protocol.records import LOG_TAIL, Code
+from isosweep.store.database import VERSION_TABLE
 from isosweep.store.rows import StoredSweep, StoredTrial
 from isosweep.store.tables import attempts, sweeps, trials
 from isosweep.sweepfile.schema import Params, Sweep
@@ -28,8 +29,13 @@ class Writer:
         self._engine = engine
 
     def ping(self) -> None:
-        """Reconnect if the database has restarted, which takes its lock again."""
-        self._engine.connect().close()
+        """Raise unless a write would succeed. It reconnects if the database has restarted, which takes its lock again.
+
+        The trial write is rolled back. By then SQLite has read the file, locked it and written a journal.
+        """
+        with self._engine.connect() as connection:
+            connection.execute(text(f"UPDATE {VERSION_TABLE} SET version_num = 'ping'"))
+            connection.rollback()
 
     def add_sweep(self, submitted: Sweep, name: str, code: Code | None) -> StoredSweep:
         values = {

@@ -4,10 +4,21 @@ import math
 import re
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, WithJsonSchema, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    SerializerFunctionWrapHandler,
+    WithJsonSchema,
+    model_serializer,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
 
 from isosweep.errors import suggest
+from isosweep.sweepfile import features
 
 
 def mistake(message: str, *below: str | int) -> PydanticCustomError:
@@ -53,6 +64,12 @@ class Section(BaseModel):
     def _spelt_out(cls, values: Any) -> Any:
         """For a section that may be written more briefly."""
         return values
+
+    @model_serializer(mode="wrap")
+    def _as_written(self, handler: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
+        """Leave out the newer keys that are not set. A return type would replace the section's schema in the API's."""
+        unset = features.unset_new_keys(self)
+        return {key: value for key, value in handler(self).items() if key not in unset}
 
     @model_validator(mode="before")
     @classmethod

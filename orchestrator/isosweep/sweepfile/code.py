@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from isosweep.sweepfile import sources
+from isosweep.sweepfile import entry_points, sources
 from isosweep.sweepfile.schema import Sweep
 
 _UNCHECKED = "If it is only on the agents, their copies are not checked."
@@ -25,8 +25,7 @@ def digests(sweep: Sweep) -> dict[str, str] | None:
     """By module name for a recipe, and by a path with a slash in it for a program. None if it is not here."""
     if any(sources.module_file(name) is None for name in sweep.modules):
         return None
-    scripts = [file for script in _scripts(sweep) if script.is_file() for file in sources.of_script(script)]
-    files = sources.of_modules(sweep.modules) | {os.path.join(".", file): file for file in scripts}  # noqa: PTH118
+    files = sources.of_modules(sweep.modules) if sweep.recipe else entry_points.source_files(sweep)
     return {name: _digest(file) for name, file in sorted(files.items())} or None
 
 
@@ -46,8 +45,10 @@ def doubts(sweep: Sweep) -> Iterator[str]:
     """What the sweep names and this machine seems to lack. An agent elsewhere may have it."""
     if not sweep.is_runnable:
         yield "it names nothing to run. Launch it with --program train.py, or --recipe module:function."
-    if (program := sweep.program) and "${" not in program and not (os.path.lexists(program) or shutil.which(program)):
-        yield f"there is no file {program} in {Path.cwd()}. {_UNCHECKED}"
+    elif sweep.recipe is None and not entry_points.source_files(sweep):
+        yield _why_unchecked(sweep)
+    elif _lacks_program(sweep):
+        yield f"there is no file {sweep.program} in {Path.cwd()}. {_UNCHECKED}"
     for module, _, function in (path.partition(":") for path in sweep.functions):
         if (file := sources.module_file(module)) is None:
             yield f"there is no module {module} in {Path.cwd()}. {_UNCHECKED}"
@@ -57,10 +58,17 @@ def doubts(sweep: Sweep) -> Iterator[str]:
                 yield f"{file} has no function {function}. Check the name after the colon."
 
 
-def _scripts(sweep: Sweep) -> list[Path]:
-    """The program, or else the first Python file in the command."""
-    words = [word for word in (sweep.program, *(sweep.command or ())) if isinstance(word, str)]
-    return [Path(word) for word in words if word.endswith(".py") and len(word) < 250][:1]
+def _lacks_program(sweep: Sweep) -> bool:
+    program = sweep.program
+    if not program or "${" in program or program in entry_points.modules_run(entry_points.command_words(sweep)):
+        return False
+    return not (os.path.lexists(program) or shutil.which(program))
+
+
+def _why_unchecked(sweep: Sweep) -> str:
+    if _lacks_program(sweep):
+        return f"there is no file {sweep.program} in {Path.cwd()}. {_UNCHECKED}"
+    return f"the command names no script or module in {Path.cwd()}, so the agents' code is not checked."
 
 
 def _digest(file: Path) -> str:

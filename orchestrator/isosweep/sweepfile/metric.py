@@ -13,7 +13,7 @@ class Metric(Section):
     summary: Literal["last", "best"] | None = Field(
         None, description="Which logged value is a trial's. Default: last for a recipe, best for a program."
     )
-    target: Number | None = Field(None, description="No trial starts once one has reached this.")
+    target: Number | None = Field(None, description="No trial starts once one has completed with this.")
 
     @property
     def sign(self) -> int:

@@ -21,6 +21,11 @@ def of_script(script: Path) -> list[Path]:
     return list(dict.fromkeys([script, *found]))
 
 
+def of_local_modules(modules: Sequence[str]) -> list[Path]:
+    """Return the files of those modules and of whatever they import, as far as they are in the working folder."""
+    return list(_followed(list(modules), Path(), set()).values())
+
+
 def module_file(name: str, folder: Path | None = None, installed: bool = True) -> Path | None:
     top, *rest = name.split(".")
     if not all(part.isidentifier() for part in (top, *rest)):

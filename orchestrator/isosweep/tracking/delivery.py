@@ -1,6 +1,5 @@
 """Bringing one ended trial's W&B run up to our own record of it."""
 
-import math
 import os
 import subprocess
 import sys
@@ -16,7 +15,8 @@ from isosweep.errors import SweepError
 from isosweep.protocol.operators import LedgerEntry
 from isosweep.protocol.records import Mirror
 from isosweep.redaction import redacted
-from isosweep.script.values import leaves_row_open
+from isosweep.script.starting import reason_of
+from isosweep.script.steps import add_missing_rows
 from isosweep.sweepfile.schema import Sweep
 from isosweep.tracking import labels
 from isosweep.tracking.history import mark_of
@@ -68,7 +68,7 @@ class Delivery:
         except SweepError:
             raise
         except Exception as error:  # when its own process dies, the client raises errors of several kinds
-            reason = redacted(str(error).strip().partition("\n")[0]) or type(error).__name__
+            reason = redacted(reason_of(error))
             raise SweepError(f"W&B did not take trial {self._entry.trial.number} ({reason}).") from None
 
     def _deliver(self) -> bool:
@@ -83,21 +83,15 @@ class Delivery:
         for definition in self._record.definitions:
             with suppress(TypeError, ValueError, wandb.Error):
                 run.define_metric(**definition)
-        rows, is_open, latest = 0, False, run.summary.get("_step", -1)
-        for line in self._missing_rows(marks):
-            if line.get("step", math.inf) <= latest:  # W&B drops it now, as it did the first time
-                continue
-            rows += 1
-            run.log(line["log"], step=line.get("step"), commit=line.get("commit"))
-            is_open = leaves_row_open(line.get("step"), line.get("commit"))
-        if is_open:
-            run.log({}, commit=True)
+        present = dict(marks)
+        for attempt in self._attempts:
+            marks[attempt] = add_missing_rows(run, run.log, self._entries(attempt), mark_of(attempt), present[attempt])
         run.summary.update(self._record.summary | {mark_of(attempt): mark for attempt, mark in marks.items() if mark})
         run.tags = tuple(dict.fromkeys((*run.tags, *self._record.tags)))
         conclude(run, self._sweep, trial, self._entry.cause)
         was_whole = was_whole and set(run.tags) == tags
         self._finish(run)
-        return bool(folders or rows) or not was_whole
+        return bool(folders) or marks != present or not was_whole
 
     def _open(self) -> Any:
         mirror, about = self._mirror, self._record.about
@@ -120,13 +114,6 @@ class Delivery:
 
     def _marks(self, run: Any) -> dict[int, int]:
         return {attempt: int(run.summary.get(mark_of(attempt)) or 0) for attempt in self._attempts}
-
-    def _missing_rows(self, marks: dict[int, int]) -> Iterator[dict[str, Any]]:
-        for attempt in self._attempts:
-            for line in self._entries(attempt):
-                if (mark := line.get("log", {}).get(mark_of(attempt), 0)) > marks[attempt]:
-                    marks[attempt] = mark
-                    yield line
 
     def _is_unsent(self, folder: Path) -> bool:
         """Whether this machine has that offline run of this trial's. It holds media and system metrics too."""

@@ -25,10 +25,9 @@ def name(sweep: Sweep, number: int) -> str:
     return f"{sweep.name}-trial-{number}"
 
 
-def unless_set(**arguments: str) -> dict[str, str]:
-    """Those arguments of `wandb.init` that the environment does not give."""
-    variables = {"name": "WANDB_NAME", "group": "WANDB_RUN_GROUP"}
-    return {key: value for key, value in arguments.items() if variables[key] not in os.environ}
+def default_name(sweep: Sweep, number: int) -> dict[str, str]:
+    """Return the argument of `wandb.init` that names a program's run, unless the environment does."""
+    return {} if "WANDB_NAME" in os.environ else {"name": name(sweep, number)}
 
 
 def config(sweep: Sweep, params: Params) -> dict[str, Any]:

@@ -12,11 +12,12 @@ import wandb
 from isosweep.protocol.agents import Cause, Tracking
 from isosweep.protocol.records import TrialRecord
 from isosweep.script.starting import start, tear_down
+from isosweep.script.steps import add_missing_rows
 from isosweep.sweepfile.schema import Params, Sweep
 from isosweep.tracking import labels
 from isosweep.tracking.cutoff import Cutoff
 from isosweep.tracking.history import History
-from isosweep.tracking.login import forget_other_runs, is_disabled, why_offline
+from isosweep.tracking.login import DISABLED, forget_other_runs, why_offline
 
 log = logging.getLogger("isosweep")
 
@@ -30,7 +31,7 @@ class Run:
         self._sweep, self._metric, self._history = sweep, sweep.objective.name, history
         self._run: Any = None
         forget_other_runs()
-        about = {"name": labels.name(sweep, number), "group": sweep.name}
+        about = {"name": labels.name(sweep, number), "group": os.environ.get("WANDB_RUN_GROUP")}
         arguments = {
             **labels.place(sweep, tracking),
             **about,
@@ -39,7 +40,7 @@ class Run:
             "dir": os.environ.get("WANDB_DIR") or folder,
         }
         with self._tolerated():
-            self._run = None if is_disabled() else _start(arguments, tracking)
+            self._run = _start(arguments, tracking)
         is_offline = self._run is not None and self._run.offline
         kept = {"commit": tracking.commit, "folder": self._run.settings.sync_dir if is_offline else None}
         history.add(open=about | kept)
@@ -51,6 +52,7 @@ class Run:
         if self._metric:
             # W&B would copy each logged value to the summary, also from an attempt that has lost its lease.
             self._define(name=self._metric, step_metric=_UPDATES, summary="none")
+        self._catch_up()
 
     @property
     def client(self) -> Any:
@@ -90,6 +92,14 @@ class Run:
         if cutoff is not None:
             cutoff.cancel()
 
+    def _catch_up(self) -> None:
+        """Log the rows that the previous attempt had no time to send."""
+        with self._tolerated():
+            if self._run is not None and self._run.resumed:
+                missing = self._history.missing_rows(dict(self._run.summary))
+                if missing:
+                    add_missing_rows(self._run, self._run.log, **missing)
+
     def _define(self, **definition: str) -> None:
         self._history.add(define=definition)
         with self._tolerated():
@@ -119,10 +129,12 @@ def conclude(run: Any, sweep: Sweep, trial: TrialRecord, cause: Cause | None) ->
 
 
 def _start(arguments: dict[str, Any], tracking: Tracking) -> Any:
-    if reason := why_offline():
+    if (reason := why_offline()) == DISABLED:
+        return None
+    if reason:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         log.info("W&B is offline: %s.", reason)
         log.info("Offline runs are kept in %s.", Path(arguments["dir"]) / "wandb")
     settings = {"sweep_id": tracking.sweep_id, "git_commit": tracking.commit, "silent": True, "console": "off"}
     ours = {"resume": "allow", "mode": "offline" if reason else "online", "settings": settings}
-    return start(wandb, wandb.init, arguments | ours, log.warning)
+    return start(wandb, wandb.init, arguments | ours, lambda line: log.warning("%s", line))

@@ -1,41 +1,81 @@
 """The native W&B sweep. The client runs in a subprocess, since it can block for minutes and edits the environment."""
 
 import json
+import logging
 import math
 import os
+import re
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import redirect_stdout, suppress
-from typing import Any
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryFile
+
+from filelock import BaseFileLock, FileLock
 
 from isosweep.errors import SweepError
 from isosweep.protocol.records import Mirror
 from isosweep.redaction import redacted
+from isosweep.script.starting import reason_of
 from isosweep.sweepfile.schema import Sweep
-from isosweep.tracking import labels
+from isosweep.tracking import labels, login, sweep_creation
+
+log = logging.getLogger("isosweep")
 
 _SECONDS = 10
+_CREATION_SECONDS = 2 * sweep_creation.REPLY_SECONDS
 _FLAGS = {"running": "--resume", "stopping": "--resume", "paused": "--pause", "cancelled": "--cancel"}
 _UPLOAD_SECONDS = 30
 """What the last runs get to upload before the sweep is marked finished."""
 
 
-def create(sweep: Sweep, seconds: float = _SECONDS) -> Mirror:
-    """Limits and pruning are left out of it, or W&B would act on them too."""
+class Offline(SweepError):
+    """W&B is switched off, or has no login."""
+
+
+def creation_lock(home: Path, key: str) -> BaseFileLock:
+    """Return the lock that keeps a controller and `sweep sync` from creating one sweep at the same time."""
+    return FileLock(home / "synced" / f"{key}.lock")
+
+
+def create(
+    sweep: Sweep,
+    key: str,
+    prior_runs: Sequence[str],
+    may_exist: bool = True,
+    existing: Mirror | None = None,
+    cancelled: threading.Event | None = None,
+) -> Mirror:
+    """Return the native sweep, with `prior_runs` in it. It is made unless it is `existing`, or is found by its `key`.
+
+    Limits and pruning are left out of it, or W&B would act on them too. Raises `Offline`, or `SweepError` with W&B's
+    reason.
+    """
+    if reason := login.why_switched_off():
+        raise Offline(reason)
     specs = {name: parameter.model_dump(mode="json") for name, parameter in sweep.parameters.items()}
-    specs = {name: {key: value for key, value in spec.items() if key != "when"} for name, spec in specs.items()}
+    specs = {name: {field: value for field, value in spec.items() if field != "when"} for name, spec in specs.items()}
+    mark = f"isosweep key: {key}"
     config = {
-        **sweep.model_dump(include={"name", "description", "program", "command"}, exclude_none=True),
+        **sweep.model_dump(include={"name", "program", "command"}, exclude_none=True),
         **({"metric": sweep.metric.model_dump(include={"name", "goal"})} if sweep.metric else {}),
+        "description": f"{sweep.description}\n\n{mark}" if sweep.description else mark,
         "method": "custom",
         "controller": {"type": "local"},
         "parameters": specs if sweep.recipe else sweep.grouped(specs, under=["parameters"]),
     }
-    request = json.dumps({"config": config, **labels.place(sweep)})
-    return Mirror.model_validate_json(_python(["-m", __name__], seconds, request))
+    place = existing.model_dump() if existing else {"sweep_id": None, **labels.place(sweep)}
+    request = {"config": config, "mark": mark, "prior_runs": list(prior_runs), "may_exist": may_exist, **place}
+    answer = json.loads(_python(["-m", sweep_creation.__name__], _CREATION_SECONDS, json.dumps(request), cancelled))
+    if "offline" in answer:
+        raise Offline(answer["offline"])
+    if "error" in answer:
+        raise SweepError(redacted(answer["error"]))
+    return Mirror.model_validate(answer["sweep"])
 
 
 def set_state(mirror: Mirror, state: str, seconds: float = _SECONDS) -> None:
@@ -50,12 +90,13 @@ def set_state(mirror: Mirror, state: str, seconds: float = _SECONDS) -> None:
 class States:
     """Shows our sweeps' states on W&B's pages, in the background."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_enabled: bool = True) -> None:
+        self._is_enabled = is_enabled
         self._sender, self._lock = ThreadPoolExecutor(1), threading.Lock()
         self._due: dict[str, tuple[float, Mirror, str]] = {}
 
     def show(self, mirror: Mirror | None, state: str) -> None:
-        if mirror is not None:
+        if mirror is not None and self._is_enabled:
             with self._lock:
                 self._due[mirror.url] = (time.monotonic() + _UPLOAD_SECONDS * (state not in _FLAGS), mirror, state)
             self.send_due()
@@ -71,36 +112,40 @@ class States:
 
 
 def _try_state(mirror: Mirror, state: str) -> None:
-    """`sweep sync` makes up for a failure."""
-    with suppress(SweepError):
-        set_state(mirror, state)
-
-
-def _python(arguments: list[str], seconds: float, text: str = "") -> str:
-    environment = {"WANDB_HTTP_TIMEOUT": str(round(seconds / 3)), **os.environ, "WANDB_SILENT": "false"}
-    command = [sys.executable, "-P", *arguments]
     try:
-        done = subprocess.run(command, input=text, capture_output=True, text=True, timeout=seconds, env=environment)
-    except subprocess.TimeoutExpired:
-        raise SweepError(f"no answer in {seconds:g} s") from None
-    if done.returncode:
-        raise SweepError(redacted((done.stderr.strip().splitlines() or ["no reason given"])[-1]))
-    return done.stdout
+        set_state(mirror, state)
+    except SweepError as error:
+        log.warning("%s `sweep sync` sets it later.", error)
 
 
-def _create_here(request: dict[str, Any]) -> dict[str, str]:
-    import wandb
-
-    with redirect_stdout(sys.stderr):
+def _python(arguments: list[str], seconds: float, text: str = "", cancelled: threading.Event | None = None) -> str:
+    """Run Python with `text` as its input, and return what it prints."""
+    environment = {"WANDB_HTTP_TIMEOUT": str(round(seconds / 3)), **os.environ, "WANDB_SILENT": "false"}
+    command, deadline = [sys.executable, "-P", *arguments], time.monotonic() + seconds
+    with TemporaryFile("w+") as given, TemporaryFile("w+") as output, TemporaryFile("w+", errors="replace") as errors:
+        given.write(text)
+        given.seek(0)
+        process = subprocess.Popen(command, stdin=given, stdout=output, stderr=errors, env=environment)
         try:
-            sweep_id = wandb.sweep(request["config"], request["entity"], request["project"])
-        except wandb.errors.CommError:  # a server may not know the method "custom"
-            config = {key: value for key, value in request["config"].items() if key != "controller"}
-            sweep_id = wandb.sweep({**config, "method": "random"}, request["entity"], request["project"])
-    entity, project = (os.environ.get(f"WANDB_{name.upper()}") or request[name] for name in ("entity", "project"))
-    url = f"{wandb.setup().settings.app_url}/{entity}/{project}/sweeps/{sweep_id}"
-    return {"sweep_id": sweep_id, "entity": entity, "project": project, "url": url}
+            while process.poll() is None:
+                if time.monotonic() > deadline or (cancelled is not None and cancelled.is_set()):
+                    raise SweepError(f"no answer in {seconds:g} s")
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(0.2)
+        finally:
+            process.kill()
+            process.wait()
+        output.seek(0)
+        errors.seek(0)
+        if process.returncode:
+            raise SweepError(redacted(_reason_in(errors.read())))
+        return output.read()
 
 
-if __name__ == "__main__":
-    print(json.dumps(_create_here(json.load(sys.stdin))))
+def _reason_in(errors: str) -> str:
+    """The client may print hints, or where its log is, after the error."""
+    lines = errors.strip().splitlines() or ["no reason given"]
+    failures = [
+        line for line in lines if re.search(r'Error\b|\bERROR\b|"message"', line) and "Find detailed" not in line
+    ]
+    return reason_of((failures or lines)[-1])

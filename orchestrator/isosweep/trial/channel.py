@@ -38,6 +38,8 @@ class Saved:
     updates: int
     resumable: bool
     is_result: bool
+    progress: int | None = None
+    """As in the checkpoint's record."""
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,8 @@ from isosweep.trial import warden
 from isosweep.trial.channel import Channel, Ending
 
 SHOW_STACK = signal.SIGQUIT  # the user signals are a cluster's
+JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+"""A terminal or cluster sends these to every process. They are blocked in the fork server and the wardens."""
 _LONGEST = 4000
 _MACHINE_SIGNS = ("CUDA error", "CUBLAS_STATUS", "CUDNN_STATUS", "NCCL", "gloo", "EADDRINUSE", "DataLoader worker (pid")
 
@@ -44,7 +46,7 @@ def main(launch: Launch, connection: Connection, leash: Connection) -> None:
     warden.fork_trial(leash, connection)
     channel = Channel(connection)
     channel.obey_sigterm()
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT, signal.SIGTERM])
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
     os.environ.clear()
     os.environ.update(launch.environment)
     multiprocessing.set_start_method("fork", force=True)  # for loader workers

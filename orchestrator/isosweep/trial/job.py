@@ -18,6 +18,8 @@ class Resources:
     """The trial's share, which bounds its loader workers. This and `threads` are for all ranks together."""
     memory_limit: int | None = None
     max_micro_batch: float | None = None
+    has_free_memory: bool = field(default=False, compare=False)
+    """Whether its share of memory was seen to be free when it got its devices."""
 
     @property
     def loader_workers(self) -> int:
@@ -39,6 +41,8 @@ class Job:
     checkpoints: Path | None = None
     """The folder to save them in, and the history for W&B."""
     resume_from: Path | None = None
+    resumed_number: int = -1
+    """The `updates` of that checkpoint's record."""
     downloads: tuple[str, ...] = ()
     """The parts of LibriSpeech that `prepare` fetches first."""
 

@@ -1,10 +1,11 @@
 """Looking at the devices and the install from a throwaway process, since looking starts CUDA."""
 
 import os
+import sys
 from importlib import import_module, metadata
 
 from isosweep.trial.channel import Channel
-from isosweep.trial.job import Gpu, Survey
+from isosweep.trial.job import Finding, Gpu, Survey
 
 
 def run(with_free_memory: bool, channel: Channel) -> None:
@@ -15,6 +16,12 @@ def run(with_free_memory: bool, channel: Channel) -> None:
         channel.send(Survey(problems=[problem], torch_works=False))
         return
     channel.send(Survey(_gpus(with_free_memory), _torchaudio_problems()))
+
+
+def loaded_files(_: None, channel: Channel) -> None:
+    """Name the files of the modules that the fork server has imported."""
+    files = {vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__")}
+    channel.send(Finding({"files": [file for file in files if isinstance(file, str)]}, ""))
 
 
 def _gpus(with_free_memory: bool) -> list[Gpu]:

@@ -44,8 +44,9 @@ def create_app(controller: Controller, tokens: Mapping[Role, str], instance: str
     @app.get("/healthz")
     async def health(response: Response) -> dict[str, str]:
         """503 while the database cannot be used. The controller recovers by itself."""
-        response.status_code = 503 if controller.trouble else 200
-        return {"status": "database unavailable" if controller.trouble else "ok", "instance": instance}
+        is_healthy = controller.is_healthy
+        response.status_code = 200 if is_healthy else 503
+        return {"status": "ok" if is_healthy else "database unavailable", "instance": instance}
 
     @app.get("/metrics", response_class=Response)
     def prometheus() -> Response:

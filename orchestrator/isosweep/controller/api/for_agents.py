@@ -4,7 +4,7 @@ import asyncio
 import threading
 from typing import Annotated
 
-from fastapi import APIRouter, Header, HTTPException, Query, Request
+from fastapi import APIRouter, Header, HTTPException, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse
 
@@ -49,7 +49,10 @@ def lease_routes(controller: Controller, closing: threading.Event) -> APIRouter:
 
         if controller.leases.get(asked.token):  # our reply was lost, and the lease is running down
             return await run_in_threadpool(dispatch.lease, controller, asked)
-        return await long_poll(controller.services.work, look, is_answer, wait) or agents.LeaseReply()
+        reply = await long_poll(controller.services.work, look, is_answer, wait) or agents.LeaseReply()
+        if not is_answer(reply) and (reason := dispatch.why_too_old(controller, asked.agent)):
+            raise HTTPException(503, reason)  # the one answer that every released agent prints, and outlives
+        return reply
 
     @router.delete("/agents/{agent_id}", status_code=204)
     async def leave(agent_id: str) -> None:
@@ -73,6 +76,13 @@ def attempt_routes(controller: Controller) -> APIRouter:
     @router.post("/report")
     def report(token: Token, validation: agents.Report) -> agents.Verdict:
         return dispatch.report(controller, token, validation)
+
+    @router.post("/reports")
+    def reports(token: Token, queued: agents.Reports) -> agents.Verdicts:
+        for validation in queued.reports:
+            if dispatch.report(controller, token, validation).prune:
+                return agents.Verdicts(pruned_at=validation.step)
+        return agents.Verdicts()
 
     @router.post("/labels")
     def attest(token: Token, labels: agents.Labels) -> agents.Objection:
@@ -116,6 +126,11 @@ def file_routes(controller: Controller) -> APIRouter:
         if (path := dispatch.checkpoint_file(controller, token, name)) is None:
             raise HTTPException(404, "The controller has no such file.")
         return FileResponse(path)
+
+    @router.get("/attempt/previous-history", response_class=Response)
+    def previous_history(token: Token) -> Response:
+        """The end of what the trial's previous attempt gave to W&B, which may not have had time to send it."""
+        return Response(dispatch.previous_history(controller, token), media_type="application/octet-stream")
 
     @router.put("/attempt/log", status_code=204)
     async def log(token: Token, offset: Annotated[int, Query(ge=0)], request: Request, kind: LogKind = "log") -> None:

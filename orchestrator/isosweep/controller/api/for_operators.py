@@ -33,7 +33,7 @@ def steering_routes(controller: Controller, closing: threading.Event) -> APIRout
         def is_news(found: operators.Feed) -> bool:
             return found.cursor != after or found.status.state not in records.OPEN_STATES or closing.is_set()
 
-        changed = (await run_in_threadpool(views.journal, controller, sweep)).changed
+        changed = views.feed_signal(controller, sweep)
         return await long_poll(changed, lambda: run_in_threadpool(views.feed, controller, sweep, after), is_news, wait)
 
     return router

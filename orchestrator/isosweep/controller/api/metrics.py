@@ -37,7 +37,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         controller = self._controller
-        yield GaugeMetricFamily("isosweep_database_up", "0 while it cannot be used.", int(not controller.trouble))
+        yield GaugeMetricFamily("isosweep_database_up", "0 while it cannot be used.", int(controller.is_healthy))
         agents = Counter(agent.state for agent in views.agents(controller))
         yield _labelled(GaugeMetricFamily, "agents", "state", {"running": 0, "idle": 0, "benched": 0, **agents})
         with suppress(Unavailable):

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from isosweep.protocol.agents import Outcome
+from isosweep.script.hooks import UNDER_WRAPPER
 from isosweep.trial.channel import death
 from isosweep.trial.program import warm
 
@@ -34,12 +35,15 @@ class Child:
         argv = warm.script_of(words, environment)
         print(f"[sweep] {'warm' if argv else 'cold'} start: {subprocess.list2cmdline(words)}", flush=True)
         self._start_size = _output_size()
+        self._witness = _start_witness() if UNDER_WRAPPER in environment else None
+        group = 0 if self._witness is None else self._witness.pid  # its own, so that `kill 0` does not reach us
         if argv is None:
-            self._cold = subprocess.Popen(words, env=environment, stdin=subprocess.DEVNULL)
+            self._cold = subprocess.Popen(words, env=environment, stdin=subprocess.DEVNULL, process_group=group)
             self._pid = self._cold.pid
         elif pid := os.fork():
             self._pid = pid
         else:
+            os.setpgid(0, group)
             before_warm()
             warm.run(argv, environment)
         self.status: int | None = None
@@ -57,6 +61,20 @@ class Child:
                     process.send_signal(number)
         return self.status is not None
 
+    def has_signalled_itself(self) -> bool:
+        """Return whether a wrapper has died of a signal to its whole process group, as `trap "kill 0" EXIT` sends."""
+        status = _SHELL_KILLS.get(self.status or 0, self.status or 0)
+        if self._witness is None or status >= 0:
+            return False
+        with suppress(subprocess.TimeoutExpired):
+            return self._witness.wait(0.5) == status
+        return False
+
+    def end_leftovers(self) -> None:
+        """End what the program has left running in its process group, so that nothing writes to its folder any more."""
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._witness.pid if self._witness else self._pid, signal.SIGTERM)
+
     def stop(self, after: float, patience: float) -> None:
         """SIGTERM `after` some seconds, and SIGKILL `patience` seconds later; or sooner, if that was asked before."""
         plan = [(time.monotonic() + after, signal.SIGTERM), (time.monotonic() + after + patience, signal.SIGKILL)]
@@ -70,7 +88,7 @@ class Child:
             with suppress(psutil.Error):
                 seconds += sum(process.cpu_times()[:4])
         is_busy = abs(seconds - self._cpu_seconds) > _BUSY * (time.monotonic() - self._looked_at)
-        has_printed, self._size = _output_size() > self._size, _output_size()
+        has_printed, self._size = _output_size() != self._size, _output_size()
         self._looked_at, self._cpu_seconds = time.monotonic(), seconds
         return is_busy or has_printed
 
@@ -109,6 +127,11 @@ class Child:
                 file.seek(max(self._start_size, _output_size() - 2**16))
                 return file.read().decode(errors="replace").replace("\r", "\n")
         return ""
+
+
+def _start_witness() -> "subprocess.Popen[bytes]":
+    """Start a process that only waits, in a new process group. It dies of whatever signal that whole group gets."""
+    return subprocess.Popen(["/bin/sh", "-c", "read line"], stdin=subprocess.PIPE, process_group=0)
 
 
 def _output_size() -> int:

@@ -9,7 +9,7 @@ from pathlib import Path
 from ruamel.yaml import YAML
 
 import isosweep.script
-from isosweep.script import link
+from isosweep.script import hooks, link
 from isosweep.sweepfile import command
 from isosweep.sweepfile.variables import expanded, unset_in
 from isosweep.tracking import labels, login
@@ -42,12 +42,15 @@ def prepare(job: Job, scratch: Path, folder: Folder) -> tuple[list[str], dict[st
         "WANDB_SWEEP_PARAM_PATH": str(scratch / "config.yaml"),
         link.VARIABLE: json.dumps(_facts(job, scratch, folder)),
     }
-    return command.command_line(items, sweep.program, config, str(json_file)), {
-        **defaults,
-        **os.environ,
-        **_for_wandb(job),
-        **ours,
-    }
+    words = command.command_line(items, sweep.program, config, str(json_file))
+    if not _is_python(words):
+        ours[hooks.UNDER_WRAPPER] = "1"
+    return words, {**defaults, **os.environ, **_for_wandb(job), **ours}
+
+
+def _is_python(words: list[str]) -> bool:
+    first = next((word for word in words if word != command.ENV), "")
+    return Path(first).name.startswith("python")
 
 
 def _path() -> str:
@@ -76,7 +79,7 @@ def _for_wandb(job: Job) -> dict[str, str]:
     """What W&B's own agent sets."""
     assert job.tracking is not None
     settings = labels.place(job.sweep, job.tracking) | job.tracking.model_dump(include={"run_id", "sweep_id"})
-    if (reason := login.why_offline()) and not login.is_disabled():
+    if (reason := login.why_offline()) not in (None, login.DISABLED):
         log.info("W&B is offline: %s.", reason)
         settings |= {"mode": "offline", "error_reporting": os.environ.get("WANDB_ERROR_REPORTING", "false")}
     return {f"WANDB_{name.upper()}": value for name, value in settings.items() if value}

@@ -22,12 +22,14 @@ Listing = dict[str, tuple[int, int]]
 
 
 class Folder:
-    def __init__(self, path: Path) -> None:
-        self.path, self.trainer_path = path, path / _TRAINER
+    def __init__(self, path: Path, scratch: Path) -> None:
+        self.path, self.trainer_path, self._scratch = path, path / _TRAINER, scratch
         path.mkdir()
         self._seen: Listing = {}
         self._packed: Listing = {}
         self._score: dict[str, Any] = {}
+        self._contents: object = None
+        """What the latest zip file held. A script that only writes the same files again has got no further."""
         self._look_at = self._pack_at = 0.0
         self._count = 0
 
@@ -39,6 +41,7 @@ class Folder:
                 raise SweepError("The trial's folder was saved by a newer isosweep. Upgrade this one.")
             for name, modified in manifest["modified"].items():
                 os.utime(file.extract(name, self.path), ns=(modified, modified))
+            self._contents = _contents(file, manifest["score"])
         archive.unlink()
         self._seen = self._packed = self._listing()
         self._score = manifest["score"]
@@ -65,30 +68,32 @@ class Folder:
         """None if there is nothing new, or it changed meanwhile."""
         if is_result:
             shutil.rmtree(self.trainer_path, ignore_errors=True)
-            self._seen, self._packed = self._listing(), {}
+            self._seen, self._packed, self._contents = self._listing(), {}, None
         if self._seen == self._packed:
             return None
         self._count += 1
-        archive, is_whole = self.path.with_name(f"folder{self._count}.zip"), False
+        archive, is_new = self._scratch / f"folder{self._count}.zip", False
         try:
             with suppress(FileNotFoundError):
-                self._write(archive)
-                is_whole = self._listing() == self._seen
+                contents = self._write(archive)
+                if self._listing() == self._seen:
+                    is_new = contents != self._contents
+                    self._packed, self._contents = self._seen, contents
         except OSError:
             self._packed = self._seen  # a full disk is tried again at the next change
             raise
         finally:
-            if not is_whole:
+            if not is_new:
                 archive.unlink(missing_ok=True)
-        self._packed = self._seen if is_whole else self._packed
-        return archive if is_whole else None
+        return archive if is_new else None
 
-    def _write(self, archive: Path) -> None:
+    def _write(self, archive: Path) -> object:
         modified = {name: when for name, (_, when) in self._seen.items()}
         with zipfile.ZipFile(archive, "w", strict_timestamps=False) as file:
             for name in self._seen:
                 file.write(self.path / name, name)
             file.writestr(_MANIFEST, json.dumps({"version": VERSION, "score": self._score, "modified": modified}))
+            return _contents(file, self._score)
 
     def _listing(self) -> Listing:
         found = {}
@@ -98,6 +103,13 @@ class Folder:
                     if path.is_file() and path.name.isprintable() and path.name != _MANIFEST:
                         found[str(path.relative_to(self.path))] = (status := path.stat()).st_size, status.st_mtime_ns
         return found
+
+
+def _contents(archive: zipfile.ZipFile, score: dict[str, Any]) -> object:
+    files = {
+        entry.filename: (entry.file_size, entry.CRC) for entry in archive.infolist() if entry.filename != _MANIFEST
+    }
+    return files, score
 
 
 def _rested(began: float) -> float:

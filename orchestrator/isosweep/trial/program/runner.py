@@ -1,6 +1,7 @@
 """One attempt at a program, from its start to its outcome."""
 
 import logging
+import signal
 import tempfile
 import time
 from contextlib import ExitStack
@@ -16,6 +17,7 @@ from isosweep.trial.program import environment
 from isosweep.trial.program.child import Child
 from isosweep.trial.program.folder import Folder
 from isosweep.trial.program.listener import Listener
+from isosweep.trial.program.location import Location
 from isosweep.trial.program.score import Score
 from isosweep.trial.program.tracker import Tracker
 
@@ -31,16 +33,23 @@ _CLOSING_SECONDS, _LEAVING_SECONDS, _UPDATE_SECONDS = 20, 2, 90
 def run(job: Job, channel: Channel) -> None:
     with ExitStack() as stack:
         scratch = job.checkpoints or Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        Runner(job, channel, scratch).run()
+        location = Location(job, scratch)
+        stack.callback(location.release)
+        Runner(job, channel, scratch, location).run()
 
 
 class Runner:
     """Each `on_` method answers the program's question of that name."""
 
-    def __init__(self, job: Job, channel: Channel, scratch: Path) -> None:
-        self._job, self._channel, self._scratch = job, channel, scratch
-        self._score, self._tracker, self._folder = Score(job.sweep), Tracker(job, scratch), Folder(scratch / "folder")
+    def __init__(self, job: Job, channel: Channel, scratch: Path, location: Location) -> None:
+        self._job, self._channel, self._scratch, self._location = job, channel, scratch, location
+        self._score, self._tracker = Score(job.sweep), Tracker(job, scratch)
+        self._folder = Folder(location.path, scratch)
+        self._saved_number = job.resumed_number
+        self._pythons_status: int | None = None
+        """Under a wrapper: how the last Python ended, unless one has logged since and not said how it ended."""
         self._is_pruned = self._is_preempted = self._is_training = self._has_logged = self._has_spoken = False
+        self._is_replaced = False
         self._said: set[str] = set()
         self._pulsed_at = 0.0
         self._given_up_with: str | None = None
@@ -65,7 +74,9 @@ class Runner:
             self._has_spoken |= listener.serve(self._answer, _TICK_SECONDS)
             self._tick()
         listener.close()
-        self._end(self._outcome())
+        outcome = self._outcome()
+        self._child.end_leftovers()
+        self._end(outcome)
 
     def _answer(self, subject: str, fields: dict[str, Any]) -> dict[str, Any]:
         return getattr(self, f"on_{subject}")(**fields) or {}
@@ -77,14 +88,25 @@ class Runner:
         self._given_up_with = None  # it is trying again
         self._tracker.opened(**fields)
 
+    def on_missing_rows(self, summary: dict[str, Any]) -> dict[str, Any]:
+        return self._tracker.missing_rows(summary)
+
+    def on_inherited(self, summary: dict[str, Any]) -> None:
+        self._score.hear_inherited(dict(numbers(summary)))
+
+    def on_exiting(self, status: int) -> None:
+        self._pythons_status = status
+
     def on_define(self, arguments: dict[str, Any]) -> None:
         self._tracker.define(arguments)
 
-    def on_log(self, values: dict[str, Any], is_tracked: bool, **place: int | None) -> dict[str, Any]:
+    def on_log(
+        self, values: dict[str, Any], is_tracked: bool, wrong_type: str | None, **place: int | None
+    ) -> dict[str, Any]:
         if self._is_pruned:
             return {"prune": True}
-        before, self._has_logged = self._score.state, True
-        report = self._score.hear(dict(numbers(values)))
+        before, self._has_logged, self._pythons_status = self._score.state, True, None
+        report = self._score.hear(dict(numbers(values)), wrong_type)
         mark = self._tracker.log(values, is_tracked, self._score.progress, **place)
         if report is not None:
             self._folder.look(before, now=True)
@@ -145,8 +167,11 @@ class Runner:
         if time.monotonic() - self._pulsed_at > _PULSE_SECONDS and not self._is_preempted:
             if (self._child.shows_life() and not self._is_training) or self._has_spoken or not self._pulsed_at:
                 self._channel.send(Alive(self._score.progress))
-            if doubt := self._score.doubt(is_final=False):
-                self.on_note(doubt)
+            for warning in self._score.warnings(is_final=False):
+                self.on_note(warning)
+            if self._location.is_wanted_by_later_attempt():  # so this one's lease has ended
+                self._is_preempted = self._is_replaced = True
+                self._child.stop(0, 0)
             self._pulsed_at, self._has_spoken = time.monotonic(), False
 
     def _prune(self) -> None:
@@ -154,7 +179,9 @@ class Runner:
         self._child.stop(_CLOSING_SECONDS, _KILL_SECONDS)
 
     def _keep(self, is_last: bool = False, is_result: bool = False) -> None:
-        if self._job.checkpoints is None or self._is_pruned or (self._is_preempted and not is_last):
+        if self._job.checkpoints is None or self._is_pruned or self._is_replaced:
+            return
+        if self._is_preempted and not is_last:
             return
         try:
             archive = self._folder.pack(is_result) if is_last else self._folder.pack_if_due(self._child.writers)
@@ -162,12 +189,18 @@ class Runner:
             self.on_note(f"Warning: the checkpoint folder was not saved. {error.strerror} on the agent.")
         else:
             if archive is not None:
-                self._channel.send(Saved(archive, self._score.progress, not is_result, is_result))
+                progress = self._score.progress
+                number = self._saved_number = max(progress, self._saved_number + 1)
+                self._channel.send(
+                    Saved(archive, number, not is_result, is_result, None if number == progress else progress)
+                )
 
     def _outcome(self) -> Outcome:
         score, name = self._score, self._job.sweep.objective.name
         if self._is_pruned:
             return Outcome(state="pruned", value=score.value or 0)
+        if self._child.has_signalled_itself():
+            self._child.status = self._status_under_wrapper()
         if self._is_preempted or self._channel.order() is Order.PREEMPT:  # it may well exit with 0, work undone
             return Outcome(state="released")
         if self._child.status:
@@ -177,15 +210,22 @@ class Runner:
             return Outcome(state="failed", cause="error" if self._has_logged else "unproven", error=error)
         if score.result is None and score.has_diverged:
             return Outcome(state="failed", cause="diverged", error=f"Training diverged: {name} is not finite.")
-        if doubt := score.doubt(is_final=True):
-            self.on_note(doubt)
+        for warning in score.warnings(is_final=True):
+            self.on_note(warning)
         return Outcome(state="complete", value=score.result)
 
+    def _status_under_wrapper(self) -> int:
+        """A wrapper that has died of its own signal leaves no exit status, so its last Python's stands in."""
+        if self._pythons_status is not None:
+            return self._pythons_status
+        return -signal.SIGKILL if self._has_logged else 0
+
     def _end(self, outcome: Outcome) -> None:
-        if outcome.state == "released":
-            self._tracker.finish(None)  # before the next attempt can open the same run
         if outcome.state != "failed" or outcome.cause not in ("error", "diverged"):
             self._folder.look(self._score.state, now=True)
             self._keep(is_last=True, is_result=outcome.state == "complete")
+        self._location.release()  # before the next attempt can want it
+        if outcome.state == "released":
+            self._tracker.finish(None)  # before the next attempt can open the same run
         accepted = self._channel.ask(Ending(outcome.model_copy(update={"updates": self._score.progress})))
         self._tracker.finish(accepted, "diverged" if self._score.has_diverged else outcome.cause)

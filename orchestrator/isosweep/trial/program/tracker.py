@@ -35,7 +35,7 @@ class Tracker:
         fixed = dict.fromkeys(place) if tracking.sweep_id else place
         return {
             "fixed": {**fixed, "resume": "allow"},
-            "defaults": labels.unless_set(name=labels.name(sweep, self._job.number), group=sweep.name),
+            "defaults": labels.default_name(sweep, self._job.number),
             "tags": labels.tags(tracking.attempt),
         }
 
@@ -43,6 +43,9 @@ class Tracker:
         self._history.add(open=about | {"commit": about.get("commit") or self._tracking.commit})
         self._history.add(config=config)
         self._is_online = is_online
+
+    def missing_rows(self, summary: dict[str, Any]) -> dict[str, Any]:
+        return self._history.missing_rows(summary)
 
     def define(self, arguments: dict[str, Any]) -> None:
         self._history.add(define=arguments)

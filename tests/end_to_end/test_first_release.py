@@ -1,0 +1,120 @@
+"""What the first release stored opens and resumes, and its agents work with today's controller."""
+
+import json
+import re
+import shutil
+
+import optuna
+import pytest
+
+from isosweep.protocol.operators import Submission
+from isosweep.store.database import Database
+from isosweep.sweepfile import features
+from isosweep.sweepfile.schema import Sweep
+from support import release
+from support.service import Service, request, sweep
+
+STORED = json.loads((release.RELEASED / "trials.json").read_text())
+
+
+@pytest.fixture
+def shell(shell):
+    shutil.copytree(release.RELEASED / "project", shell.folder, dirs_exist_ok=True)
+    return shell
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    return release.unpack(tmp_path_factory.mktemp("release"))
+
+
+def updates_made(shell, name, trial):
+    return [
+        int(update) for update in re.findall(r"made update (\d+)", shell.run("logs", trial, "--sweep", name).stdout)
+    ]
+
+
+def test_its_state_folder_opens_whole(shell):
+    shutil.copytree(release.RELEASED / "state", shell.home)
+    for name, trials in STORED.items():
+        read = shell.json("trials", name)
+        assert [{key: now[key] for key in then} for now, then in zip(read, trials, strict=True)] == trials
+        shell.run("best", name, f"--checkpoint={name}.best")
+        assert updates_made(shell, name, 0) == list(range(1, 13))
+
+
+@pytest.mark.slow
+def test_its_trials_resume_to_their_twins_values_and_its_histories_reach_wandb(shell, wandb_server):
+    shutil.copytree(release.RELEASED / "state", shell.home)
+    for name, (complete, _) in STORED.items():
+        assert f"Continuing sweep {name}" in shell.run("launch", f"{name}.yaml", "--agents=1", "--port=0").stdout
+        resumed = shell.json("trials", name)[1]
+        assert (resumed["attempts"], resumed["value"]) == (2, pytest.approx(complete["value"], rel=1e-5))
+        assert updates_made(shell, name, 1) == list(range(1, 13))
+        study = optuna.load_study(study_name=name, storage=f"sqlite:///{shell.home / 'sweeps.db'}")
+        assert [trial.value for trial in study.trials] == [complete["value"], resumed["value"]]
+    shell.run("sync", "recipe", env=wandb_server.env)
+    for run in wandb_server.runs_of("recipe"):
+        assert [row["trainer/global_step"] for row in wandb_server.history(run) if "loss" in row] == [4, 8, 12]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["recipe", "program"])
+def test_its_agent_resumes_what_todays_has_saved_and_runs_a_trial_of_its_own(shell, released, name):
+    shell.env["WANDB_MODE"] = "disabled"
+    launch = shell.start("launch", f"{name}.yaml", "--port=0")
+    release.hand_back_in_mid_run(shell)
+    shell.run("agent", "--exit-when-done", env=released)
+    launch.wait()
+    assert [(trial["state"], trial["attempts"]) for trial in shell.json("trials")] == [("complete", 2), ("complete", 1)]
+    assert updates_made(shell, name, 0) == list(range(1, 13))
+    assert shell.json("trials")[1]["value"] == pytest.approx(STORED[name][0]["value"], rel=1e-5)
+
+
+@pytest.mark.slow
+def test_todays_agent_works_with_its_controller(shell, released):
+    shell.env["WANDB_MODE"] = "disabled"
+    launch = shell.start("launch", "program.yaml", "--port=0", env=released)
+    release.hand_back_in_mid_run(shell)
+    shell.run("agent", "--exit-when-done")
+    launch.wait()
+    assert [trial["value"] for trial in shell.json("trials")] == pytest.approx([STORED["program"][0]["value"]] * 2)
+
+
+@pytest.fixture
+def newer_service(shell, monkeypatch):
+    """A controller to which `training.tf32` and `method: qmc` are new since the first release."""
+    monkeypatch.setattr(features, "RELEASED", features.RELEASED - {"Training.tf32", "Sweep.method=qmc"})
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    shell.home.mkdir()
+    with Service(shell.home, Database(str(shell.home / "sweeps.db"))) as service:
+        yield service.restart(lease_seconds=2)
+
+
+def test_a_new_key_is_sent_only_when_it_is_set_and_only_to_agents_that_know_it(newer_service):
+    assert "tf32" not in Submission(sweep=sweep()).model_dump(mode="json")["sweep"]["training"]
+    assert {"Training.tf32", "Sweep.method=qmc"} <= features.known(Sweep)
+    newer_service.submit(name="new", method="qmc", training={"budget": {"updates": 1}, "tf32": True})
+    newer_service.submit(name="old")
+    assert [newer_service.lease().sweep.name for _ in range(2)] == ["old", "old"]
+    assert newer_service.operator.agents()[0].problems == [
+        "new: its isosweep is too old for method=qmc, tf32. Upgrade it there."
+    ]
+    assert newer_service.agent.lease(request(features=list(features.known(Sweep)))).assignment.sweep.training.tf32
+
+
+@pytest.mark.slow
+def test_its_agent_is_told_to_upgrade_and_goes_on_with_other_sweeps(shell, released, newer_service):
+    newer_service.submit(name="new", training={"budget": {"updates": 1}, "tf32": True})
+    agent = shell.start("agent", env=released | {"WANDB_MODE": "disabled"})
+    agent.wait_for("takes no trial of new: its isosweep is too old for tf32. Upgrade it there.")
+    newer_service.restart()
+    shell.run("launch", "recipe.yaml", "--run-cap=1")
+    assert newer_service.status("recipe").counts["complete"] == 1 and not newer_service.trials("new")
+
+
+def test_the_released_features_are_those_of_its_schema(shell, released):
+    schema = json.loads(shell.run("schema", env=released).stdout)
+    sections = {"Sweep": schema, **schema["$defs"]}
+    ours = {feature for feature in features.RELEASED if "=" not in feature} - {"Sweep.nesting"}
+    assert ours <= {f"{name}.{key}" for name, section in sections.items() for key in section.get("properties", ())}
