@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+import subprocess
+import sys
 
 import optuna
 import pytest
@@ -113,8 +115,10 @@ def test_its_agent_is_told_to_upgrade_and_goes_on_with_other_sweeps(shell, relea
     assert newer_service.status("recipe").counts["complete"] == 1 and not newer_service.trials("new")
 
 
-def test_the_released_features_are_those_of_its_schema(shell, released):
-    schema = json.loads(shell.run("schema", env=released).stdout)
-    sections = {"Sweep": schema, **schema["$defs"]}
-    ours = {feature for feature in features.RELEASED if "=" not in feature} - {"Sweep.nesting"}
-    assert ours <= {f"{name}.{key}" for name, section in sections.items() for key in section.get("properties", ())}
+def test_the_keys_that_are_listed_as_released_are_that_releases(shell, released):
+    listing = """
+from isosweep.sweepfile import base, schema
+print(*(f"{section.__name__}.{key}" for section in base.Section.__subclasses__() for key in section.model_fields))
+"""
+    keys = subprocess.check_output([sys.executable, "-c", listing], env=shell.env | released, text=True).split()
+    assert {feature for feature in features.RELEASED if "=" not in feature} == set(keys)

@@ -75,23 +75,28 @@ class Delivery:
         trial, metric, run = self._entry.trial, self._sweep.objective.name, self._open()
         marks, tags = self._marks(run), set(run.tags)
         was_whole = run.resumed and (trial.value is None or run.summary.get(metric) == trial.value)
-        if folders := [path for attempt, path in self._record.folders if not marks[attempt] and self._is_unsent(path)]:
-            self._finish(run)  # it is in the sweep now, which an offline run cannot ask for
-            self._upload(folders)
-            run = self._open()
-            marks = {attempt: max(mark, marks[attempt]) for attempt, mark in self._marks(run).items()}
-        for definition in self._record.definitions:
-            with suppress(TypeError, ValueError, wandb.Error):
-                run.define_metric(**definition)
-        present = dict(marks)
-        for attempt in self._attempts:
-            marks[attempt] = add_missing_rows(run, run.log, self._entries(attempt), mark_of(attempt), present[attempt])
+        was_missing = False
+        for attempt in self._attempts:  # in order, so that the run's rows are too
+            if not marks[attempt] and (folders := self._unsent_folders(attempt)):
+                self._finish(run)  # it is in the sweep now, which an offline run cannot ask for
+                self._upload(folders)
+                run = self._open()
+                marks[attempt], was_missing = self._marks(run)[attempt], True
+            self._define_metrics(run)
+            last = add_missing_rows(run, run.log, self._entries(attempt), mark_of(attempt), marks[attempt])
+            was_missing = was_missing or last != marks[attempt]
+            marks[attempt] = last
         run.summary.update(self._record.summary | {mark_of(attempt): mark for attempt, mark in marks.items() if mark})
         run.tags = tuple(dict.fromkeys((*run.tags, *self._record.tags)))
         conclude(run, self._sweep, trial, self._entry.cause)
         was_whole = was_whole and set(run.tags) == tags
         self._finish(run)
-        return bool(folders) or marks != present or not was_whole
+        return was_missing or not was_whole
+
+    def _define_metrics(self, run: Any) -> None:
+        for definition in self._record.definitions:
+            with suppress(TypeError, ValueError, wandb.Error):
+                run.define_metric(**definition)
 
     def _open(self) -> Any:
         mirror, about = self._mirror, self._record.about
@@ -114,6 +119,9 @@ class Delivery:
 
     def _marks(self, run: Any) -> dict[int, int]:
         return {attempt: int(run.summary.get(mark_of(attempt)) or 0) for attempt in self._attempts}
+
+    def _unsent_folders(self, attempt: int) -> list[Path]:
+        return [path for number, path in self._record.folders if number == attempt and self._is_unsent(path)]
 
     def _is_unsent(self, folder: Path) -> bool:
         """Whether this machine has that offline run of this trial's. It holds media and system metrics too."""

@@ -7,13 +7,15 @@ sent once, and a later try first looks for the sweep by the key in its descripti
 import json
 import os
 import sys
-from contextlib import redirect_stdout
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import redirect_stdout, suppress
 from typing import Any
 
 from isosweep.script.starting import reason_of
 from isosweep.tracking.login import why_offline
 
 _CONTACT_SECONDS = 8
+_LOOK_EVERY_SECONDS = 3
 REPLY_SECONDS = 120
 _SWEEPS = """
 query GetSweeps($project: String!, $entity: String!, $cursor: String) {
@@ -34,7 +36,9 @@ class _MayHaveBeenMade(BaseException):
 def _answer(request: dict[str, Any]) -> dict[str, Any]:
     if reason := why_offline():
         return {"offline": reason}
-    os.environ |= {"WANDB_X_GRAPHQL_RETRY_MAX": "-1", "WANDB_X_GRAPHQL_TIMEOUT_SECONDS": str(REPLY_SECONDS)}
+    # The client's retries cannot be switched off, so they are put off until this process has given up.
+    for setting in ("RETRY_WAIT_MIN", "RETRY_WAIT_MAX", "TIMEOUT"):
+        os.environ[f"WANDB_X_GRAPHQL_{setting}_SECONDS"] = str(3 * REPLY_SECONDS)
     import wandb
 
     api = wandb.Api(timeout=_CONTACT_SECONDS)
@@ -42,7 +46,7 @@ def _answer(request: dict[str, Any]) -> dict[str, Any]:
     place = {"entity": request["entity"] or api.settings["entity"] or api.default_entity, "project": request["project"]}
     sweep_id = request["sweep_id"] or (_find(api, request["mark"], place) if request["may_exist"] else None)
     if sweep_id is None:
-        sweep_id = _create(request["config"], request["prior_runs"], place)
+        sweep_id = _create_and_watch(api, request, place)
         place = {name: os.environ.get(f"WANDB_{name.upper()}") or given for name, given in place.items()}
     elif request["prior_runs"]:
         _adopt(api, sweep_id, request["prior_runs"], place)
@@ -82,6 +86,16 @@ def _find(api: Any, mark: str, place: dict[str, str]) -> str | None:
     return None
 
 
+def _create_and_watch(api: Any, request: dict[str, Any], place: dict[str, str]) -> str:
+    """Create the sweep, and return its id from the reply or from the project's list, whichever has it first."""
+    reply = ThreadPoolExecutor(1).submit(_create, request["config"], request["prior_runs"], place)
+    while not wait([reply], _LOOK_EVERY_SECONDS).done:
+        with suppress(Exception):  # the reply may still come
+            if sweep_id := _find(api, request["mark"], place):
+                return sweep_id
+    return reply.result()
+
+
 def _create(config: dict[str, Any], prior_runs: list[str], place: dict[str, str]) -> str:
     import wandb
 
@@ -111,3 +125,4 @@ if __name__ == "__main__":
     except (Exception, _MayHaveBeenMade) as error:  # the client has errors of many kinds
         answer = {"error": reason_of(error)}
     print(json.dumps(answer), flush=True)
+    os._exit(0)  # a thread may still be waiting for a reply that was lost
