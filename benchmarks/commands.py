@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 
 from isosweep.controller.controller import opened
-from isosweep.store.database import Database
-from isosweep.sweepfile.loading import load
+from isosweep.storage.database import Database
+from isosweep.sweepfile.loader import load
 from launching import ROOT, environment
 
 TRIALS, ROUNDS = 10_000, 11

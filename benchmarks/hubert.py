@@ -23,7 +23,7 @@ from isobatch.recipes.hubert import build
 from isobatch.recipes.hubert.batch import SpeechBatch
 from isobatch.recipes.hubert.corpus.audio import samples_in
 from isobatch.recipes.hubert.data import span_mask
-from isobatch.recipes.hubert.network.stock import stock_model
+from isobatch.recipes.hubert.network.weights import stock_model
 
 CASES = {
     "small": ({"size": "small"}, 100, 40),

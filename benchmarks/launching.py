@@ -8,9 +8,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from isosweep.store.database import Database
-from isosweep.store.reader import Reader
-from isosweep.store.results import Results
+from isosweep.storage.database import Database
+from isosweep.storage.reader import Reader
+from isosweep.storage.results import Results
 
 ROOT = Path(__file__).parents[1]
 SWEEP = [sys.executable, "-m", "isosweep"]

@@ -16,8 +16,8 @@ from collections import Counter
 
 import aiohttp
 
-from isosweep.client.operators import OperatorClient
-from isosweep.protocol.operators import Instruction, Submission
+from isosweep.client.operator_client import OperatorClient
+from isosweep.protocol.operator_api import ActionRequest, Submission
 from isosweep.sweepfile.schema import Sweep
 from serving import peak_megabytes, serving
 
@@ -107,7 +107,7 @@ async def main(home, pid, options):
         token = (await alone.lease(agent))["assignment"]["token"]
         for _ in range(500):
             await alone.beat(agent, token)
-        operator.steer("cancel", Instruction())
+        operator.steer("cancel", ActionRequest())
         operator.submit(Submission(sweep=sweep("load", options.trials)))
         started = time.monotonic()
         await asyncio.gather(*(crowd.work(f"agent-{n}") for n in range(options.agents)))

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import isobatch
 import overhead
 from common import QUIET, begin
-from isobatch.engine.noise import NoiseMeter
+from isobatch.engine.noise_scale import NoiseMeter
 from one_step import Line
 
 

@@ -15,9 +15,9 @@ import sklearn.cluster  # noqa: F401, as its import would count towards the smal
 
 from common import begin
 from isobatch.recipes.hubert.config import DataConfig
-from isobatch.recipes.hubert.corpus.loading import load_corpus
-from isobatch.recipes.hubert.corpus.sources import Source
-from isobatch.recipes.hubert.corpus.synthetic import write_corpus
+from isobatch.recipes.hubert.corpus.cache import load_corpus
+from isobatch.recipes.hubert.corpus.datasets import write_corpus
+from isobatch.recipes.hubert.corpus.manifests import AudioSource
 
 
 def prepare(root, cache):
@@ -29,7 +29,7 @@ def prepare(root, cache):
 
 def measured(audio, copies, folder):
     for copy in range(copies):
-        for name, _ in Source(audio).files():
+        for name, _ in AudioSource(audio).files():
             (link := folder / "audio" / str(copy) / name).parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(audio / name)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

@@ -15,9 +15,9 @@ from pathlib import Path
 import optuna
 from ruamel.yaml import YAML
 
-from isosweep.search.sampler import Search
-from isosweep.search.space import Space
-from isosweep.store.rows import StoredTrial
+from isosweep.search.samplers import Search
+from isosweep.search.study import Space
+from isosweep.storage.tables import StoredTrial
 from isosweep.sweepfile.schema import Sweep
 
 SEEDS, MOST_TRIALS, NAMES = 50, 400, ("notional_batch", "lr")

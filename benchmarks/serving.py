@@ -8,7 +8,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from isosweep.home import Home
+from isosweep.settings import Settings
 
 
 def peak_megabytes(pid):
@@ -25,6 +25,6 @@ def serving(*flags):
         with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as process:
             try:
                 assert "listening" in process.stdout.readline()
-                yield Home(home=Path(folder), url=None, token=None), process.pid
+                yield Settings(home=Path(folder), url=None, token=None), process.pid
             finally:
                 process.terminate()

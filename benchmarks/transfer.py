@@ -8,11 +8,11 @@ import time
 
 from isosweep.agent import checkpoints
 from isosweep.agent.context import Context
-from isosweep.client.agents import AgentClient
-from isosweep.client.operators import OperatorClient
-from isosweep.protocol.agents import AgentInfo, LeaseRequest
-from isosweep.protocol.operators import Submission
-from isosweep.trial.channel import Saved
+from isosweep.client.agent_client import AgentClient
+from isosweep.client.operator_client import OperatorClient
+from isosweep.protocol.agent_api import AgentInfo, LeaseRequest
+from isosweep.protocol.operator_api import Submission
+from isosweep.trial.messages import Saved
 from load import sweep
 from serving import peak_megabytes, serving
 
@@ -40,7 +40,9 @@ if __name__ == "__main__":
         request = LeaseRequest(agent=context.info, token=secrets.token_hex(16))
         held = context.client.lease(request).assignment
         before = [peak_megabytes(each) for each in (pid, os.getpid())]
-        _, up = timed(lambda: checkpoints.Parcel(context, held, Saved(source, 1, True, False)).send(lambda: None))
+        _, up = timed(
+            lambda: checkpoints.CheckpointUpload(context, held, Saved(source, 1, True, False)).send(lambda: None)
+        )
         held = context.client.lease(request).assignment
         point, down = timed(lambda: checkpoints.fetch(context, held, home.home / "back", lambda: None, print))
         assert point.sha256 == digest

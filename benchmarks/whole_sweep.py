@@ -16,7 +16,7 @@ from pathlib import Path
 import optuna
 from ruamel.yaml import YAML
 
-from isosweep.sweepfile.loading import load
+from isosweep.sweepfile.loader import load
 from launching import ROOT, launched
 
 FILE, TRIALS, LIMITS = ROOT / "sweeps" / "examples" / "seq2seq.yaml", 24, ("12MiB", "48MiB")

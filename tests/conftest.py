@@ -57,7 +57,7 @@ def postgres():
 
 @pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.service)])
 def database(request, tmp_path):
-    from isosweep.store.database import Database
+    from isosweep.storage.database import Database
 
     is_file = request.param == "sqlite"
     return Database(str(tmp_path / "sweeps.db") if is_file else request.getfixturevalue("postgres").new_database())

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from isobatch.step.forks import wait_for_gloo_before_forks
+from isobatch.distributed import wait_for_gloo_before_forks
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 12), reason="later versions reset the lock first")

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 import isobatch
 from isobatch import keyed
-from isobatch.memory.cuda import CudaMemory
+from isobatch.memory import CudaMemory
 from support.memory import Deep
 from support.training import Classifier, fitted, gap, ours, plain, table
 

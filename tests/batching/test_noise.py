@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import isobatch
-from isobatch.engine import noise
+from isobatch.engine import noise_scale
 
 WIDTH, BATCH, UPDATES = 50, 96, 300
 
@@ -36,7 +36,7 @@ def trained(module, sigma=1.0, updates=UPDATES, **options):
 @pytest.fixture(autouse=True)
 def every_update(monkeypatch):
     """Or which updates are measured would depend on the clock."""
-    monkeypatch.setattr(noise, "_TIME_SHARE", float("inf"))
+    monkeypatch.setattr(noise_scale, "_TIME_SHARE", float("inf"))
 
 
 @pytest.mark.parametrize(
@@ -62,6 +62,6 @@ def test_measuring_changes_no_weight_and_an_unsplit_batch_gives_no_estimate(monk
     measured, unmeasured = Mean(0.01), Mean(0.01)
     assert trained(measured, updates=20, max_micro_batch=32).noise_scale > 0
     assert trained(Mean(), updates=20, max_micro_batch=BATCH).noise_scale is None
-    monkeypatch.setattr(noise, "_LARGEST_SHARE", 0)
+    monkeypatch.setattr(noise_scale, "_LARGEST_SHARE", 0)
     assert trained(unmeasured, updates=20, max_micro_batch=32).noise_scale is None
     assert torch.equal(measured.w, unmeasured.w)

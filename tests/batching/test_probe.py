@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import isobatch
-from isobatch.memory.cpu import CpuMemory
+from isobatch.memory import CpuMemory
 from support.memory import Deep, largest_that_fits
 from support.modules import Logging
 from support.training import Classifier, CountingTagger, TrimmingTagger, fitted, gap, ours, plain, sentences, table

@@ -15,7 +15,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, IterableDataset
 
 import isobatch
-from isobatch.resume.callback import Resumable
+from isobatch.resume import ExactResume
 from support.modules import Gan
 from support.training import Classifier, fitted, gap, ours, plain, table
 
@@ -115,7 +115,7 @@ class Saving(lightning.Callback):
 
 
 def run(module, loader, folder=None, start=None, seed=0, **arguments):
-    resumable = Resumable(seed, start)
+    resumable = ExactResume(seed, start)
     callbacks = [resumable, *([Saving(resumable, folder)] if folder else [])]
     return fitted(ours(callbacks=callbacks, max_epochs=3, **arguments), module, loader, seed=bool(start))
 

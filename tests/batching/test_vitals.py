@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import isobatch
-from isobatch.vitals import Vitals
+from isobatch.stats import StatsMonitor
 from support.toy import Toy
 
 
@@ -29,7 +29,7 @@ def test_the_gradient_norm_is_the_whole_batchs_before_clipping_and_the_rate_is_t
         accelerator="cpu",
         precision=precision,
         gradient_clip_val=0.01,
-        callbacks=[Vitals(rows.append, lambda *plan: None)],
+        callbacks=[StatsMonitor(rows.append, lambda *plan: None)],
         logger=False,
         enable_checkpointing=False,
     )

@@ -5,7 +5,7 @@ from importlib import import_module
 
 import pytest
 
-from isosweep.sweepfile.loading import load
+from isosweep.sweepfile.loader import load
 from support.paths import REPOSITORY, public_data
 from support.training import ours
 

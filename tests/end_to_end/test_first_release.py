@@ -9,8 +9,8 @@ import sys
 import optuna
 import pytest
 
-from isosweep.protocol.operators import Submission
-from isosweep.store.database import Database
+from isosweep.protocol.operator_api import Submission
+from isosweep.storage.database import Database
 from isosweep.sweepfile import features
 from isosweep.sweepfile.schema import Sweep
 from support import release

@@ -34,7 +34,7 @@ def test_it_runs_the_trainer_and_the_isosweep_that_are_on_disk_now(shell):
     edit = "_fit = Trainer.fit\nTrainer.fit = lambda *given: print('the new trainer') or _fit(*given)"
     assert "the new trainer" in output_after_editing("isobatch/trainer.py", edit)
     edit = "_add = Logbook.add\nLogbook.add = lambda self, line: _add(self, f'the new agent: {line}')"
-    assert "the new agent" in output_after_editing("isosweep/agent/logbook.py", edit)
+    assert "the new agent" in output_after_editing("isosweep/agent/log_buffer.py", edit)
     shell.run("launch", "toy.yaml", "--run-cap=1")
     assert agent.wait().count("is ready") == 2  # and its count ran on
 

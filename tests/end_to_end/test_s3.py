@@ -3,8 +3,8 @@
 import fsspec
 import pytest
 
-from isosweep.protocol.records import Checkpoint, Holdings
-from isosweep.shelf import Shelf, ShelfError
+from isosweep.protocol.records import Checkpoint, TrialCheckpoints
+from isosweep.remote_checkpoints import StoreError, UrlStore
 from support.proxy import Proxy
 from support.shell import eventually
 
@@ -17,7 +17,7 @@ def test_another_agents_checkpoint_is_seen_after_tidying_and_no_bucket_is_made(s
         monkeypatch.setenv(name, value)
     fsspec.get_filesystem_class("s3").clear_instance_cache()
     point = Checkpoint(attempt=1, updates=1, size=5, sha256="0" * 64, resumable=True, is_result=False)
-    shelf = Shelf(Holdings(url="s3://bucket/sweeps", folder="ab", attempts=1, checkpoints=[point]))
+    shelf = UrlStore(TrialCheckpoints(url="s3://bucket/sweeps", folder="ab", attempts=1, checkpoints=[point]))
     (file := tmp_path / "file").write_bytes(b"first")
     s3.client.create_bucket(Bucket="bucket")
     shelf.put(file, point.name)
@@ -25,8 +25,10 @@ def test_another_agents_checkpoint_is_seen_after_tidying_and_no_bucket_is_made(s
     s3.client.put_object(Bucket="bucket", Key="sweeps/ab/attempt2-update2.ckpt", Body=b"second")
     assert b"".join(shelf.read("attempt2-update2.ckpt")) == b"second"
 
-    with pytest.raises(ShelfError, match="there is no bucket absent"):
-        Shelf(Holdings(url="s3://absent/sweeps", folder="ab", attempts=1, checkpoints=[])).put(file, point.name)
+    with pytest.raises(StoreError, match="there is no bucket absent"):
+        UrlStore(TrialCheckpoints(url="s3://absent/sweeps", folder="ab", attempts=1, checkpoints=[])).put(
+            file, point.name
+        )
     assert s3.buckets() == ["bucket"]
 
 

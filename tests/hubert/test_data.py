@@ -15,11 +15,10 @@ import torchaudio
 from isobatch import UsageError
 from isobatch.recipes.hubert import build
 from isobatch.recipes.hubert.config import DataConfig
-from isobatch.recipes.hubert.corpus import audio, clustering, features, preparing
-from isobatch.recipes.hubert.corpus.cache import made_once
-from isobatch.recipes.hubert.corpus.download import download
-from isobatch.recipes.hubert.corpus.loading import load_corpus
-from isobatch.recipes.hubert.sampler import UpdateSampler
+from isobatch.recipes.hubert.corpus import audio, kmeans, prepare
+from isobatch.recipes.hubert.corpus.cache import load_corpus, made_once
+from isobatch.recipes.hubert.corpus.datasets import download
+from isobatch.recipes.hubert.data import UpdateSampler
 
 
 def chirp(rate, seconds=2.0):
@@ -63,7 +62,7 @@ def test_features_are_torchaudios_recipes():
     samples = (chirp(16000) + np.random.default_rng(0).normal(0, 0.01, 32000)).astype(np.float32)
     with pytest.warns(UserWarning, match="mel filterbank"):
         mfcc = torchaudio.transforms.MFCC(n_mfcc=13, melkwargs={"n_fft": 400, "hop_length": 160, "center": False})
-    found = features.mfcc(samples)
+    found = kmeans.mfcc(samples)
     assert found.shape == (99, 39)
     np.testing.assert_allclose(found[:, :13], mfcc(torch.from_numpy(samples)).T[::2], atol=1e-2)
 
@@ -108,16 +107,16 @@ def test_interrupted_preparation_goes_on_where_it_stopped_whatever_the_threads(t
         return mfcc(samples)
 
     write_files(tmp_path / "audio", 24, 1)
-    monkeypatch.setattr(preparing, "_SHARD_FRAMES", 100)
-    monkeypatch.setattr(clustering, "_POOL", 500)
+    monkeypatch.setattr(prepare, "_SHARD_FRAMES", 100)
+    monkeypatch.setattr(kmeans, "_POOL", 500)
     threads = torch.get_num_threads()
     torch.set_num_threads(3)
     try:
         undisturbed = corpus_of(tmp_path / "audio", cache=str(tmp_path / "one"))
     finally:
         torch.set_num_threads(threads)
-    calls, mfcc = [], features.mfcc
-    monkeypatch.setattr(features, "mfcc", counted)
+    calls, mfcc = [], kmeans.mfcc
+    monkeypatch.setattr(kmeans, "mfcc", counted)
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
             corpus_of(tmp_path / "audio", cache=str(tmp_path / "two"))
@@ -138,17 +137,17 @@ def test_clusters_fitted_in_pools_are_as_good_as_a_fit_to_everything(tmp_path, m
     shards = [means[rng.integers(10, size=60)] + rng.normal(size=(60, 20)) for _ in range(100)]
     for number, rows in enumerate(shards):
         np.save(tmp_path / f"{number}.npy", rows)
-    monkeypatch.setattr(clustering, "_POOL", 200)
+    monkeypatch.setattr(kmeans, "_POOL", 200)
     rows, files = np.concatenate(shards), [tmp_path / f"{number}.npy" for number in range(100)]
 
     def excess(centres):
         return (
-            np.square(rows - centres[clustering.nearest(rows, centres)]).sum()
+            np.square(rows - centres[kmeans.nearest(rows, centres)]).sum()
             / KMeans(10, n_init=5, random_state=0).fit(rows).inertia_
             - 1
         )
 
-    assert excess(clustering.fit(files, 10, 0)) < 0.005 < excess(clustering.fit(files[:3], 10, 0))
+    assert excess(kmeans.fit_centroids(files, 10, 0)) < 0.005 < excess(kmeans.fit_centroids(files[:3], 10, 0))
 
 
 def test_librispeech_is_unpacked_by_torchaudio_and_its_test_sets_are_not_trained_on(tmp_path, monkeypatch):
@@ -224,7 +223,7 @@ def test_a_batch_holds_the_labels_of_its_own_crops():
     centres = np.load(data.corpus.folder / "centres.npy")
     for batch in data.train_dataloader():
         frames = int(batch.frames[0])
-        found = clustering.nearest(features.mfcc(batch.waveforms[0, : audio.samples_in(frames)].numpy()), centres)
+        found = kmeans.nearest(kmeans.mfcc(batch.waveforms[0, : audio.samples_in(frames)].numpy()), centres)
         labels = batch.labels[0, :frames].numpy()
         assert np.mean(found == labels) > 0.95 > np.mean(found[1:] == labels[:-1])  # differences reach past a crop
 

@@ -11,7 +11,7 @@ import torchaudio
 from isobatch import UsageError
 from isobatch.recipes.hubert import build
 from isobatch.recipes.hubert.config import DataConfig
-from isobatch.recipes.hubert.corpus.loading import load_corpus
+from isobatch.recipes.hubert.corpus.cache import load_corpus
 from isobatch.recipes.hubert.network import weights
 from isobatch.recipes.hubert.network.encoder import encode
 from support.training import ours

@@ -9,8 +9,9 @@ from torchaudio.models.wav2vec2 import components
 
 from isobatch.recipes.hubert import build
 from isobatch.recipes.hubert.data import span_mask
-from isobatch.recipes.hubert.network import dropout, encoder
-from isobatch.recipes.hubert.network.stock import stock_model
+from isobatch.recipes.hubert.network import attention as dropout
+from isobatch.recipes.hubert.network import encoder
+from isobatch.recipes.hubert.network.weights import stock_model
 from isobatch.units import parse_bytes
 from support.memory import largest_that_fits
 from support.training import gap, ours

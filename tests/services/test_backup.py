@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from isosweep.protocol.agents import Report
-from isosweep.store.database import Database
+from isosweep.protocol.agent_api import Report
+from isosweep.storage.database import Database
 from support.paths import REPOSITORY
 from support.service import Service
 

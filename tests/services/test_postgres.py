@@ -9,10 +9,9 @@ import pytest
 
 from isosweep.client.connection import Unreachable
 from isosweep.errors import InputError
-from isosweep.protocol.agents import AgentInfo, Heartbeat
-from isosweep.store.database import Database
-from isosweep.store.ownership import DatabaseInUse, owned
-from isosweep.store.writer import Writer
+from isosweep.protocol.agent_api import AgentInfo, Heartbeat
+from isosweep.storage.database import Database, DatabaseInUse, own_database
+from isosweep.storage.writer import Writer
 from support.postgres import pooled
 from support.service import sweep
 from support.shell import eventually
@@ -46,9 +45,9 @@ def test_a_restart_longer_than_a_lease_expires_nothing(service, postgres, caplog
 
 
 def test_a_controller_that_was_replaced_during_a_restart_can_write_nothing(database, postgres):
-    with owned(database) as old:
+    with own_database(database) as old:
         postgres.crash(), postgres.start()
-        with owned(database), pytest.raises(DatabaseInUse):
+        with own_database(database), pytest.raises(DatabaseInUse):
             Writer(old).add_sweep(sweep(), "s", None)
 
 
@@ -71,7 +70,7 @@ def test_a_pooler_in_transaction_mode_is_refused_and_is_left_holding_no_lock(pos
         with psycopg.connect(url) as first, psycopg.connect(url) as second, psycopg.connect(url) as third:
             for connection in (first, second, third):  # so that the pooler has several server processes
                 connection.execute("SELECT 1")
-        with pytest.raises(InputError, match="pool_mode to session"), owned(Database(url)):
+        with pytest.raises(InputError, match="pool_mode to session"), own_database(Database(url)):
             pass
         with psycopg.connect(url) as connection:
             query = (
@@ -81,7 +80,7 @@ def test_a_pooler_in_transaction_mode_is_refused_and_is_left_holding_no_lock(pos
 
 
 def test_a_pooler_in_session_mode_holds_the_lock(postgres):
-    with pooled(postgres, "session") as url, owned(Database(url)) as engine:
+    with pooled(postgres, "session") as url, own_database(Database(url)) as engine:
         assert Writer(engine).add_sweep(sweep(), "s", None).spec.name == "s"
-        with pytest.raises(DatabaseInUse), owned(Database(url)):
+        with pytest.raises(DatabaseInUse), own_database(Database(url)):
             pass

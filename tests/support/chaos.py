@@ -20,8 +20,8 @@ import optuna
 import psutil
 from sqlalchemy import text
 
-from isosweep.store.database import Database, Unavailable
-from isosweep.store.reader import Reader
+from isosweep.storage.database import Database, Unavailable
+from isosweep.storage.reader import Reader
 from support import s3
 from support.paths import REPOSITORY
 from support.proxy import ANSWERS

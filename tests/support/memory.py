@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from isobatch.memory.cpu import CpuMemory
+from isobatch.memory import CpuMemory
 from support.training import Classifier
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from isosweep.insight.axes import Axes
+from isosweep.analysis.recommend import BatchAndLrParams
 from isosweep.protocol.records import TrialRecord
 from support.service import sweep
 
@@ -10,7 +10,7 @@ RANGES = {
     "notional_batch": {"distribution": "log_uniform_values", "min": 16, "max": 256},
     "lr": {"distribution": "log_uniform_values", "min": 5e-5, "max": 2e-2},
 }
-AXES = Axes.of(sweep(parameters=RANGES))
+AXES = BatchAndLrParams.of(sweep(parameters=RANGES))
 WALLS = {
     "parabola": lambda d: 0.1 * d**2,
     "cliff": lambda d: 0.3 * (np.exp(0.8 * d) - 0.8 * d - 1),

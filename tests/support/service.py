@@ -6,14 +6,13 @@ from contextlib import ExitStack
 
 import optuna
 
-from isosweep.client.agents import AgentClient
-from isosweep.client.operators import OperatorClient
-from isosweep.controller.listening import Listen
-from isosweep.controller.server import Server
-from isosweep.home import Home
-from isosweep.protocol.agents import AgentInfo, LeaseRequest, Outcome
-from isosweep.protocol.operators import Instruction, Submission
+from isosweep.client.agent_client import AgentClient
+from isosweep.client.operator_client import OperatorClient
+from isosweep.controller.server import Listen, Server
+from isosweep.protocol.agent_api import AgentInfo, LeaseRequest, Outcome
+from isosweep.protocol.operator_api import ActionRequest, Submission
 from isosweep.protocol.records import Checkpoint
+from isosweep.settings import Settings
 from isosweep.sweepfile.schema import Sweep
 
 
@@ -35,7 +34,7 @@ def checkpoint(held, updates, data, resumable=True, is_result=False):
 
 class Service:
     def __init__(self, folder, database):
-        self.home, self.database, self._stack = Home(home=folder), database, ExitStack()
+        self.home, self.database, self._stack = Settings(home=folder), database, ExitStack()
 
     def __enter__(self):
         return self.restart()
@@ -57,7 +56,7 @@ class Service:
         return self.operator.submit(Submission(sweep=sweep(**keys), new=new, code=code))
 
     def steer(self, action, **fields):
-        return self.operator.steer(action, Instruction(**fields))
+        return self.operator.steer(action, ActionRequest(**fields))
 
     def lease(self, name="a", **options):
         return self.agent.lease(request(name, **options)).assignment

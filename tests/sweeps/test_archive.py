@@ -2,12 +2,12 @@
 
 import pytest
 
-from isosweep.agent.logbook import Logbook
+from isosweep.agent.log_buffer import LogBuffer
 from isosweep.client.connection import NotStored
 from isosweep.errors import InputError
-from isosweep.protocol.agents import Outcome
+from isosweep.protocol.agent_api import Outcome
 from isosweep.protocol.records import MAX_LOG_BYTES
-from isosweep.shelf import Shelf
+from isosweep.remote_checkpoints import UrlStore
 from support.service import checkpoint
 
 
@@ -67,7 +67,7 @@ def test_one_that_cannot_fit_on_the_disk_is_refused_before_it_is_read(service):
 def test_a_log_arrives_in_order_without_secrets_and_keeps_its_end_past_the_limit(service, tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_API_KEY", "k" * 40)
     service.submit()
-    logbook = Logbook(tmp_path / "output", service.agent, service.lease().token)
+    logbook = LogBuffer(tmp_path / "output", service.agent, service.lease().token)
     with logbook.file.open("wb", buffering=0) as file:
         for piece in (b"caf\xc3\xa9 \xff\nthe key is " + b"k" * 20, b"k" * 20 + b"\n"):
             file.write(piece)
@@ -84,8 +84,8 @@ def test_at_a_sweeps_own_url_a_late_agent_deletes_nothing_of_a_later_attempt(ser
     held, file = service.lease(), tmp_path / "file"
     file.write_bytes(b"weights")
     for name in ("attempt1-update1.ckpt", "attempt1-update2.ckpt", "attempt2-update3.ckpt"):
-        Shelf(held.holdings).put(file, name)
+        UrlStore(held.holdings).put(file, name)
     (holdings,) = service.agent.register(held.token, checkpoint(held, 2, b"weights")).untidy
-    Shelf(holdings).tidy()
+    UrlStore(holdings).tidy()
     left = sorted(path.name for path in (tmp_path / "shelf").rglob("*.ckpt"))
     assert left == ["attempt1-update2.ckpt", "attempt2-update3.ckpt"]

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from isosweep.sweepfile import code
+from isosweep import source_code
 from support.service import sweep
 
 FILES = {
@@ -21,23 +21,25 @@ def launched(tmp_path, monkeypatch):
     for name, text in FILES.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
-    return code.digests(sweep(recipe="project.recipe:build"))
+    return source_code.digests(sweep(recipe="project.recipe:build"))
 
 
 def test_it_covers_what_the_recipe_imports_of_the_users_own(launched):
     assert list(launched) == ["helpers", "project", "project.layers", "project.layers.attention", "project.recipe"]
-    assert code.digests(sweep(recipe="project.absent:build")) is None
-    assert {"isobatch.recipes.hubert.network.encoder", "isobatch.keyed"} <= code.digests(sweep(recipe="hubert")).keys()
+    assert source_code.digests(sweep(recipe="project.absent:build")) is None
+    assert {"isobatch.recipes.hubert.network.encoder", "isobatch.keyed"} <= source_code.digests(
+        sweep(recipe="hubert")
+    ).keys()
 
 
 def test_a_changed_or_missing_file_is_named_and_line_endings_are_no_change(launched):
     Path("project/layers/attention.py").write_bytes(b"\xef\xbb\xbfHEADS = 4\r\n\r\n")
     Path("project/notes.py").write_text("unrelated = True")
-    assert code.difference(launched) is None
+    assert source_code.difference(launched) is None
     Path("project/layers/attention.py").write_text("HEADS = 8\n")
-    assert code.difference(launched).text.endswith("attention.py differs from the launcher's copy")
+    assert source_code.difference(launched).text.endswith("attention.py differs from the launcher's copy")
     Path("helpers.py").unlink()
-    assert "there is no module helpers" in code.difference(launched).text
+    assert "there is no module helpers" in source_code.difference(launched).text
 
 
 PROGRAM = {
@@ -73,13 +75,13 @@ def test_a_module_or_a_wrapper_is_followed_to_the_users_own_code(tmp_path, monke
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
     wrapped = sweep(recipe=None, program=program, command=command)
-    launched = code.digests(wrapped)
-    assert "./helpers.py" in launched and not list(code.doubts(wrapped))
+    launched = source_code.digests(wrapped)
+    assert "./helpers.py" in launched and not list(source_code.code_warnings(wrapped))
     assert all(name.startswith("./") and "unused" not in name and "venv" not in name for name in launched)
     Path("helpers.py").write_text("changed = True")
-    assert code.difference(launched).text == "helpers.py differs from the launcher's copy"
+    assert source_code.difference(launched).text == "helpers.py differs from the launcher's copy"
 
 
 def test_a_command_whose_code_cannot_be_found_gets_a_warning():
-    (doubt,) = code.doubts(sweep(recipe=None, command=["make", "train"]))
+    (doubt,) = source_code.code_warnings(sweep(recipe=None, command=["make", "train"]))
     assert "the agents' code is not checked" in doubt

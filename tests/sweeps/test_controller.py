@@ -12,8 +12,8 @@ from optuna.trial import TrialState
 from isosweep.client.connection import LeaseLost
 from isosweep.controller.controller import opened
 from isosweep.errors import InputError
-from isosweep.protocol.agents import AgentInfo, Heartbeat, Outcome, Progress, Report
-from isosweep.store.ownership import DatabaseInUse
+from isosweep.protocol.agent_api import AgentInfo, Heartbeat, Outcome, Progress, Report
+from isosweep.storage.database import DatabaseInUse
 from support.service import checkpoint, request
 from support.shell import eventually
 

@@ -9,9 +9,9 @@ import pytest
 from sqlalchemy import create_engine, text
 from sqlalchemy.exc import DBAPIError
 
-from isosweep.insight import dashboard, exports
+from isosweep.analysis import dashboard, exports
 from isosweep.protocol.records import TrialRecord
-from isosweep.sweepfile.loading import load
+from isosweep.sweepfile.loader import load
 from support.service import sweep
 
 

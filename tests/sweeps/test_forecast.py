@@ -2,7 +2,7 @@
 
 import pytest
 
-from isosweep.protocol.agents import Heartbeat, Labels, Outcome
+from isosweep.protocol.agent_api import DataFingerprint, Heartbeat, Outcome
 from support.service import request
 from support.shell import eventually
 
@@ -25,7 +25,7 @@ def test_labels_must_match_those_of_the_first_trial_with_the_same_data_settings(
     held = [service.lease(name) for name in "abcd"]
 
     def reason(index, fingerprint):
-        return service.agent.attest(held[index].token, Labels(fingerprint=fingerprint)).reason
+        return service.agent.attest(held[index].token, DataFingerprint(fingerprint=fingerprint)).reason
 
     assert reason(0, "one") is None and reason(2, "two") is None
     service.restart()

@@ -9,7 +9,7 @@ import httpx
 import psutil
 import pytest
 
-from isosweep.store.database import Database
+from isosweep.storage.database import Database
 from support.shell import eventually
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from isosweep.cli.commands.agents import minutes
 from isosweep.clusters import on_slurm
-from isosweep.clusters.posting import Request
+from isosweep.clusters.remote_agent import ClusterRequest
 from isosweep.errors import InputError
 
 
@@ -35,7 +35,7 @@ def test_a_dry_run_prints_the_script_with_no_secret_and_submits_nothing(shell):
 )
 def test_what_would_spoil_the_script_is_refused(asked, cause, tmp_path):
     with pytest.raises(InputError, match=cause):
-        on_slurm.script(Request(1, gpus=1, **asked), tmp_path)
+        on_slurm.script(ClusterRequest(1, gpus=1, **asked), tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,11 @@
 
 import pytest
 
-from isosweep.client.agents import AgentClient
+from isosweep.client.agent_client import AgentClient
 from isosweep.client.connection import LeaseLost, Unreachable
 from isosweep.errors import InputError
-from isosweep.protocol.agents import AgentInfo, Heartbeat
-from isosweep.store.database import Database
+from isosweep.protocol.agent_api import AgentInfo, Heartbeat
+from isosweep.storage.database import Database
 from support.proxy import ANSWERS, Proxy
 from support.service import checkpoint, request
 

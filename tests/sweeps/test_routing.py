@@ -2,7 +2,7 @@
 
 import pytest
 
-from isosweep.protocol.agents import Outcome, Progress, Report
+from isosweep.protocol.agent_api import Outcome, Progress, Report
 from support.service import request
 from support.shell import eventually
 

@@ -5,10 +5,10 @@ import statistics
 import optuna
 import pytest
 
-from isosweep.search.sampler import Search
-from isosweep.search.space import Space
-from isosweep.store.rows import StoredTrial
-from isosweep.sweepfile.pruning import EarlyTerminate
+from isosweep.search.samplers import Search
+from isosweep.search.study import Space
+from isosweep.storage.tables import StoredTrial
+from isosweep.sweepfile.sections import EarlyTerminate
 from support.service import sweep
 
 PARAMETERS = {

@@ -6,12 +6,12 @@ import sys
 import httpx
 import pytest
 
-from isosweep.client.agents import AgentClient
-from isosweep.client.operators import OperatorClient
-from isosweep.controller.listening import Listen
+from isosweep.client.agent_client import AgentClient
+from isosweep.client.operator_client import OperatorClient
+from isosweep.controller.server import Listen
 from isosweep.errors import InputError
-from isosweep.home import Home
-from isosweep.store.database import Database
+from isosweep.settings import Settings
+from isosweep.storage.database import Database
 from support.service import sweep
 
 
@@ -48,7 +48,7 @@ def test_every_route_needs_a_token_and_an_agents_reaches_only_its_own(service):
     for name in ("operator.token", "agent.token", "controller.json"):
         assert stat.S_IMODE((service.home.home / name).stat().st_mode) == 0o600
     with pytest.raises(InputError, match="refused the token"):
-        OperatorClient(Home(home=service.home.home, token="wrong"), service.url).status(None)
+        OperatorClient(Settings(home=service.home.home, token="wrong"), service.url).status(None)
 
 
 def test_an_agent_cannot_read_a_file_of_a_trial_that_it_does_not_hold(service):
@@ -116,7 +116,7 @@ def test_tls_is_verified(service, tmp_path):
     named = service.url.replace("127.0.0.1", "localhost")
 
     def elsewhere(url, ca):
-        return AgentClient(Home(home=tmp_path / "other", token=service.home.stored_token("agent"), ca=ca), url)
+        return AgentClient(Settings(home=tmp_path / "other", token=service.home.stored_token("agent"), ca=ca), url)
 
     assert elsewhere(named, certificate).ping().startswith("https://")
     for client in (elsewhere(named, None), elsewhere(service.url, certificate)):

@@ -2,7 +2,7 @@ import pytest
 
 from isosweep.client.connection import LeaseLost
 from isosweep.errors import InputError
-from isosweep.protocol.agents import Outcome
+from isosweep.protocol.agent_api import Outcome
 
 GRID = {"method": "grid", "run_cap": None, "parameters": {"x": {"values": [1, 2, 3]}, "y": {"value": "same"}}}
 

@@ -10,11 +10,10 @@ from sqlalchemy import text
 
 from isosweep.errors import InputError, SweepError
 from isosweep.protocol.records import Checkpoint
-from isosweep.store.database import VERSION, VERSION_TABLE, Database
-from isosweep.store.ownership import owned
-from isosweep.store.reader import Reader
-from isosweep.store.tables import metadata
-from isosweep.store.writer import Refused, Writer
+from isosweep.storage.database import VERSION, VERSION_TABLE, Database, own_database
+from isosweep.storage.reader import Reader
+from isosweep.storage.tables import metadata
+from isosweep.storage.writer import Refused, Writer
 from support.service import sweep
 
 ADDED_SINCE_0001 = {
@@ -26,7 +25,7 @@ ADDED_SINCE_0001 = {
 
 @pytest.fixture
 def store(database):
-    with owned(database) as engine, closing(Reader(database)) as reader:
+    with own_database(database) as engine, closing(Reader(database)) as reader:
         yield reader, Writer(engine), engine
 
 
@@ -39,7 +38,7 @@ def version_of(database):
 
 
 def test_a_database_of_the_first_version_is_read_as_it_is_and_migrated_only_by_its_owner(database):
-    with owned(database) as engine, closing(Reader(database)):
+    with own_database(database) as engine, closing(Reader(database)):
         writer = Writer(engine)
         trial = writer.add_trial(writer.add_sweep(sweep(), "s", None).id, 0, {"x": 0.5}, "random")
         with engine.begin() as connection:
@@ -50,7 +49,7 @@ def test_a_database_of_the_first_version_is_read_as_it_is_and_migrated_only_by_i
         with closing(Reader(database)) as reader:  # while an older controller has it open
             assert reader.trials(reader.sweep("s").id) == [trial] and reader.status().counts["queued"] == 1
         assert version_of(database) == "0001"
-    with owned(database), closing(Reader(database)) as reader:
+    with own_database(database), closing(Reader(database)) as reader:
         assert reader.trials(reader.sweep("s").id) == [trial]
     assert version_of(database) == VERSION
 
@@ -58,7 +57,10 @@ def test_a_database_of_the_first_version_is_read_as_it_is_and_migrated_only_by_i
 def test_an_sqlite_that_is_too_old_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 34, 1))
     monkeypatch.setattr(sqlite3, "sqlite_version", "3.34.1")
-    with pytest.raises(InputError, match=r"SQLite 3\.34\.1.*3\.35.*PostgreSQL"), owned(Database(str(tmp_path / "db"))):
+    with (
+        pytest.raises(InputError, match=r"SQLite 3\.34\.1.*3\.35.*PostgreSQL"),
+        own_database(Database(str(tmp_path / "db"))),
+    ):
         pass
 
 

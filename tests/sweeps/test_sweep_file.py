@@ -5,7 +5,7 @@ import statistics
 import pytest
 
 from isosweep.errors import InputError
-from isosweep.sweepfile.loading import load
+from isosweep.sweepfile.loader import load
 from isosweep.sweepfile.schema import Sweep
 from support.paths import HUBERT, REPOSITORY
 

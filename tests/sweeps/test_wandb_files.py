@@ -8,10 +8,10 @@ import pytest
 import yaml
 
 from isosweep.errors import InputError
-from isosweep.sweepfile import command, editors
-from isosweep.sweepfile.document import read_document
-from isosweep.sweepfile.loading import load
+from isosweep.sweepfile import command, json_schema
+from isosweep.sweepfile.loader import load
 from isosweep.sweepfile.schema import Sweep
+from isosweep.sweepfile.yaml_reader import read_document
 from support.paths import REPOSITORY, public_data
 
 HEAD = "program: train.py\nmethod: random\nrun_cap: 3\nmetric: {name: loss}\n"
@@ -32,7 +32,7 @@ def with_x(spec, head=HEAD):
 
 
 def test_public_files_are_accepted_or_refused_as_by_wandb_and_the_json_schema_agrees():
-    folder, schema = public_data("wandb-sweeps"), jsonschema.Draft202012Validator(editors.json_schema())
+    folder, schema = public_data("wandb-sweeps"), jsonschema.Draft202012Validator(json_schema.make_schema())
     causes = {"19": ":16: parameters.CLIP_EPS.values: uniform does not take values", "45": ":17: parameters.run_cap: "}
     with (folder / "index.tsv").open() as index:
         rows = list(csv.DictReader(index, delimiter="\t"))
@@ -53,7 +53,7 @@ def test_public_files_are_accepted_or_refused_as_by_wandb_and_the_json_schema_ag
 
 def test_the_published_schema_is_current_and_fits_our_files():
     published = json.loads((REPOSITORY / "sweeps" / "sweep.schema.json").read_text())
-    assert published == editors.json_schema(), "run: sweep schema > sweeps/sweep.schema.json"
+    assert published == json_schema.make_schema(), "run: sweep schema > sweeps/sweep.schema.json"
     jsonschema.Draft202012Validator.check_schema(published)
     short = {"pruner": "median", "training": {"lr_scaling": "none", "precision": 32}, "limits": {"wall_time": "2h"}}
     for path in (REPOSITORY / "sweeps").rglob("*.yaml"):

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from isosweep.agent import watchdog
-from isosweep.sweepfile.loading import load
-from isosweep.trial.channel import Alive, Saved, Saving
+from isosweep.sweepfile.loader import load
+from isosweep.trial.messages import Saved, Saving, StillRunning
 from support.paths import HUBERT
 
 SAVED = Saved(HUBERT, updates=1, resumable=True, is_result=False)
@@ -16,10 +16,10 @@ SAVED = Saved(HUBERT, updates=1, resumable=True, is_result=False)
     ("said", "seconds"),
     [
         ([], 0),
-        ([Alive(1)], 8),
-        ([Alive(1, is_validating=True)], 60),
-        ([Alive(1), Saving()], 300),
-        ([Alive(1), Saving(), SAVED], 8),
+        ([StillRunning(1)], 8),
+        ([StillRunning(1, is_validating=True)], 60),
+        ([StillRunning(1), Saving()], 300),
+        ([StillRunning(1), Saving(), SAVED], 8),
     ],
 )
 def test_a_stuck_trial_is_given_up_by_what_it_last_said(said, seconds, tmp_path, monkeypatch):

@@ -1,31 +1,81 @@
-"""A Lightning Trainer that cuts each batch to fit the device and still makes the whole batch's update."""
+"""A Lightning Trainer that cuts each batch to fit the device and still makes the whole batch's update.
+
+Setting a module up as `fit` would, to run something on its first batch instead of training.
+"""
 
 import logging
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import lightning
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningDataModule, LightningModule
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
-from isobatch.batches import tree
+from isobatch.batches import containers
+from isobatch.batches.batch import Batch, Layout
+from isobatch.distributed import Ranks, shard_of
 from isobatch.engine.engine import Engine, Step
-from isobatch.engine.planner import Planner, Settings
+from isobatch.engine.planner import Planner, SplitOptions
+from isobatch.engine.probe import ProbeResult
+from isobatch.engine.split_check import SplitCheckResult, compare
 from isobatch.errors import UsageError
-from isobatch.invariance.check import Verdict, compare
+from isobatch.loaders import SetEpoch, first_batch
 from isobatch.plan import BatchPlan
-from isobatch.probe.measure import Fit
+from isobatch.step.snapshot import own_randomness
+from isobatch.strategy import MicroBatchStrategy, convert_strategy
 from isobatch.units import parse_bytes
-from isobatch.wiring.dry_run import DryRun
-from isobatch.wiring.loaders import SetEpoch
-from isobatch.wiring.strategy import adopt
 
 T = TypeVar("T")
+
+
+class _Done(Exception):
+    pass
+
+
+class DryRun(Callback, Generic[T]):
+    """Stops a scratch trainer's `fit` as soon as the module is on its device with its optimizers."""
+
+    def __init__(self, action: Callable[[Engine, Step, float], T], data: Any, world_size: int) -> None:
+        self._action, self._data, self._world_size = action, data, world_size
+        self._results: list[T] = []
+
+    def run(self, scratch: lightning.Trainer, module: LightningModule) -> T:
+        if not module.automatic_optimization:
+            raise UsageError(
+                "A module that optimises manually steps its optimizers inside training_step, so it cannot be run "
+                "without training. `fit` probes and checks it at its first accumulate call."
+            )
+        attached = module._trainer
+        try:
+            with suppress(_Done), own_randomness():
+                scratch.fit(module, self._data)
+        finally:
+            module.trainer = attached
+            module._current_fx_name = None
+        return self._results[0]
+
+    def on_fit_start(self, trainer: lightning.Trainer, pl_module: LightningModule) -> None:
+        strategy, source = trainer.strategy, pl_module if self._data is None else self._data
+        assert isinstance(strategy, MicroBatchStrategy)
+        pl_module.on_fit_start()  # Lightning would call it after this callback
+        loader = source.train_dataloader() if isinstance(source, LightningModule | LightningDataModule) else source
+        try:
+            data = pl_module._on_before_batch_transfer(trainer.precision_plugin.convert_input(first_batch(loader)))
+        except StopIteration:
+            raise UsageError("The training loader is empty, so there is no batch to run.") from None
+        whole = Batch(data, pl_module, Layout())
+        takes_index = is_param_in_hook_signature(pl_module.training_step, "batch_idx", min_args=2)
+        share = shard_of(whole, Ranks(0, self._world_size))
+        step = strategy.training_call(share.data, *[0] * takes_index)
+        self._results.append(self._action(strategy.running, step, sum(whole.sizes)))
+        raise _Done
 
 
 class Trainer(lightning.Trainer):
@@ -48,7 +98,7 @@ class Trainer(lightning.Trainer):
         equal_micro_batches: bool = False,
         **kwargs: Any,
     ) -> None:
-        settings = Settings(max_micro_batch, accumulation_steps, equal_micro_batches)
+        settings = SplitOptions(max_micro_batch, accumulation_steps, equal_micro_batches)
         super().__init__(**kwargs)
         schedulers = [item for item in self.callbacks if isinstance(item, GradientAccumulationScheduler)]
         if self.accumulate_grad_batches != 1 or schedulers:
@@ -59,7 +109,7 @@ class Trainer(lightning.Trainer):
                 f"accumulation_steps={steps}."
             )
         self._arguments = kwargs
-        self._splitting = adopt(self.strategy, settings)
+        self._splitting = convert_strategy(self.strategy, settings)
         self._probed: Planner | None = None
         self.memory_limit = memory_limit
         self._accelerator_connector.use_distributed_sampler = False
@@ -97,7 +147,7 @@ class Trainer(lightning.Trainer):
         return self._splitting.trained.noise_scale if self._splitting.trained else None
 
     @property
-    def _measurements(self) -> Fit | None:
+    def _measurements(self) -> ProbeResult | None:
         return self._planner.fit if self._planner else None
 
     def probe(self, model: LightningModule, data: Any = None) -> BatchPlan:
@@ -126,7 +176,9 @@ class Trainer(lightning.Trainer):
         """Every rank's outputs by name, sorted by name, with tensors on the host. All ranks must call it."""
         own = list(named.items() if isinstance(named, Mapping) else named)
         ranks = self._splitting.running.ranks
-        pairs = [pair for theirs in ranks.gather([(n, tree.mapped(v, _on_host)) for n, v in own]) for pair in theirs]
+        pairs = [
+            pair for theirs in ranks.gather([(n, containers.mapped(v, _on_host)) for n, v in own]) for pair in theirs
+        ]
         gathered = dict(sorted(pairs, key=lambda pair: pair[0]))
         if len(gathered) < len(pairs):
             repeated = next(name for name, count in Counter(name for name, _ in pairs).items() if count > 1)
@@ -144,13 +196,13 @@ class Trainer(lightning.Trainer):
     def _planner(self) -> Planner | None:
         return self._splitting.trained.planner if self._splitting.trained else self._probed
 
-    def verify(self, model: LightningModule, data: Any = None) -> Verdict | None:
+    def verify(self, model: LightningModule, data: Any = None) -> SplitCheckResult | None:
         """Compare the first update's gradient as planned and with each micro-batch in two. Nothing is changed.
 
         Print the result, or read its `split_invariant`. It is None if no two rows fit together.
         """
 
-        def verify(engine: Engine, step: Step, notional: float) -> Verdict | None:
+        def verify(engine: Engine, step: Step, notional: float) -> SplitCheckResult | None:
             work, lane, _ = engine.prepare(step)
             cuts = engine.planner.cutter(lane, work, notional).cut(work.batch)
             with engine.guard.borrowed():

@@ -1,6 +1,12 @@
-"""Byte counts as people write and read them."""
+"""Byte counts as people write and read them.
+
+The memory limits of a container or a Slurm job.
+"""
 
 import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 
 from isobatch.errors import UsageError
 
@@ -26,3 +32,13 @@ def format_bytes(count: float) -> str:
         if count >= 2**power:
             return f"{count / 2**power:.1f} {unit}"
     return f"{count:.0f} B"
+
+
+def memory_limits() -> Iterator[int]:
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            file = {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controllers)
+            for folder in (Path(group), *Path(group).parents) if file else ():
+                with suppress(OSError, ValueError):  # absent, or "max"
+                    yield int(Path(f"/sys/fs/cgroup/{controllers}{folder}/{file}").read_text())

@@ -9,15 +9,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from isosweep.agent import scratch
+from isosweep import source_code
 from isosweep.agent.attempt import Attempt
-from isosweep.agent.context import CHECK_SECONDS, Context, Stopped
-from isosweep.agent.devices import Pool
+from isosweep.agent.context import CHECK_SECONDS, Context, Stopped, clear_abandoned, show_life
+from isosweep.agent.devices import DevicePool
 from isosweep.client.connection import LeaseLost
 from isosweep.errors import SweepError
-from isosweep.protocol.agents import Assignment, LeaseRequest, Source
-from isosweep.sweepfile import code
-from isosweep.trial.job import Resources
+from isosweep.protocol.agent_api import Assignment, CodeVersion, LeaseRequest
+from isosweep.trial.messages import Resources
 
 _WHEN_MISSING = "Start the agent in the folder that has the code, or copy the launcher's code here."
 _WHEN_CHANGED = (
@@ -33,7 +32,7 @@ changed on disk, so that it must be started again."""
 
 
 @dataclass(frozen=True)
-class Terms:
+class AgentOptions:
     """What the command line says about which work to take."""
 
     count: int | None = None
@@ -45,9 +44,9 @@ class Terms:
 class Agent:
     """One thread leases, so a trial that needs several GPUs is not overtaken while it waits for them."""
 
-    def __init__(self, context: Context, pool: Pool, terms: Terms) -> None:
+    def __init__(self, context: Context, pool: DevicePool, terms: AgentOptions) -> None:
         self._context, self._pool, self._terms = context, pool, terms
-        self._sources: list[Source] = []
+        self._sources: list[CodeVersion] = []
         self._finished = threading.Event()
         self._why: Leaving | None = None
         self._trials: list[threading.Thread] = []
@@ -90,7 +89,7 @@ class Agent:
         context = self._context
         while not context.stopping.wait(_USAGE_SECONDS):
             context.info.usage = self._pool.usage()
-            scratch.show_life(context.scratch)
+            show_life(context.scratch)
 
     def _is_done(self) -> None:
         if self._why != "done":
@@ -128,9 +127,9 @@ class Agent:
                 self._start(assignment)
         self._finished.set()
 
-    def _difference(self, source: Source) -> str | None:
+    def _difference(self, source: CodeVersion) -> str | None:
         """Why this agent does not run that code."""
-        if (difference := code.difference(source.code)) is None:
+        if (difference := source_code.difference(source.code)) is None:
             return None
         if self._terms.ignore_code:
             self._context.say_once(f"warning: running {source.sweep} although {difference.text}.")
@@ -168,7 +167,7 @@ class Agent:
             raise
         finally:
             placed.set()
-            scratch.clear_abandoned(self._context.home)
+            clear_abandoned(self._context.home)
             if resources is not None:
                 self._pool.give_back(resources)
 

@@ -7,21 +7,20 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
-from isosweep import machine
-from isosweep.agent import checkpoints, process
+from isosweep import host
+from isosweep.agent import checkpoints, processes
 from isosweep.agent.context import AWAY_SECONDS, CHECK_SECONDS, Context, Stopped
-from isosweep.agent.courier import Courier
-from isosweep.agent.logbook import Logbook
+from isosweep.agent.log_buffer import LogBuffer
+from isosweep.agent.uploader import Uploader
 from isosweep.agent.watchdog import HAND_BACK_SECONDS, Watchdog
 from isosweep.client.connection import LeaseLost, Unreachable
 from isosweep.errors import InputError
-from isosweep.protocol.agents import Assignment, Labels, Outcome, Progress, Receipt, Report, Verdict
+from isosweep.protocol.agent_api import Assignment, DataFingerprint, Outcome, Progress, PruneDecision, Receipt, Report
 from isosweep.protocol.records import LOG_TAIL, TrialRecord
-from isosweep.redaction import redacted
-from isosweep.shelf import ShelfError
+from isosweep.remote_checkpoints import StoreError
+from isosweep.settings import redacted
 from isosweep.tracking import history
-from isosweep.trial.channel import Alive, Ending, Order, Saved
-from isosweep.trial.job import Finding, Job, Resources
+from isosweep.trial.messages import Job, Resources, Saved, StillRunning, StopRequest, TaskResult, TrialEnded
 
 _VERDICT_SECONDS = 10
 """How long a trial waits to hear whether it is pruned. After that it trains on, and is told later."""
@@ -32,7 +31,7 @@ class Attempt:
     def __init__(self, context: Context, assignment: Assignment) -> None:
         self._context, self._assignment = context, assignment
         self._folder = context.scratch / f"{assignment.holdings.folder}-{assignment.attempt}"
-        self._courier = Courier(context, assignment, self._folder / "output.log")
+        self._courier = Uploader(context, assignment, self._folder / "output.log")
         self._logbook = self._courier.logbook
         self._stopping_since: float | None = None
 
@@ -45,8 +44,8 @@ class Attempt:
                 self._check()
             try:
                 job = self._prepare(resources)
-                ranks = stack.enter_context(process.started(job, self._logbook.file))
-            except (OSError, ShelfError) as error:
+                ranks = stack.enter_context(processes.started(job, self._logbook.file))
+            except (OSError, StoreError) as error:
                 return self._finish(Outcome(state="failed", cause="agent", error=f"It cannot start trials: {error}"))
             watchdog = Watchdog(self._assignment, ranks, self._logbook.file)
             ending = self._follow(ranks, watchdog)
@@ -89,7 +88,7 @@ class Attempt:
         settings = TrialRecord(number=given.number, state="running", params=given.params).settings
         context.say(f"trial {given.number} of {given.sweep.name} {how}: {settings}")
         self._logbook.add(f"attempt {given.attempt} {how} on {context.info.name}: {settings}")
-        tracking = given.tracking.model_copy(update={"commit": machine.git_commit()})
+        tracking = given.tracking.model_copy(update={"commit": host.git_commit()})
         job = Job("train", given.sweep, given.number, given.params, resources, context.home.home, tracking)
         job = replace(job, agent=context.info.name, checkpoints=self._folder)
         return job if point is None else replace(job, resume_from=saved, resumed_number=point.updates)
@@ -100,32 +99,32 @@ class Attempt:
             chunks = self._context.client.previous_history(self._assignment.token)
             (self._folder / history.PREVIOUS_FILE).write_bytes(b"".join(chunks))
 
-    def _follow(self, ranks: process.Ranks, watchdog: Watchdog) -> Ending:
+    def _follow(self, ranks: processes.TrialProcesses, watchdog: Watchdog) -> TrialEnded:
         courier, given, origin = self._courier, None, time.monotonic() - self._assignment.seconds
-        while not isinstance(message := ranks.receive(CHECK_SECONDS), Ending):
+        while not isinstance(message := ranks.receive(CHECK_SECONDS), TrialEnded):
             courier.seconds = time.monotonic() - origin
             courier.check()
             watchdog.hear(message)
             self._pass_on(message, ranks)
-            order = Order.PRUNE if courier.pruned_at else Order.PREEMPT if self._stopping_for() else None
+            order = StopRequest.PRUNE if courier.pruned_at else StopRequest.PREEMPT if self._stopping_for() else None
             if order is not None and order != given:
                 ranks.order(given := order)
             if message is None and (waited := self._stopping_for()) and not watchdog.is_worth_waiting_for(waited):
-                return Ending(_RELEASED, is_asking=False)
+                return TrialEnded(_RELEASED, is_asking=False)
             if outcome := watchdog.verdict(courier.seconds):
-                return Ending(outcome, is_asking=False)
+                return TrialEnded(outcome, is_asking=False)
         if self._stopping_for() and message.outcome.cause in ("killed", "crashed"):
-            return Ending(_RELEASED, message.is_asking)
+            return TrialEnded(_RELEASED, message.is_asking)
         return message
 
-    def _pass_on(self, message: Any, ranks: process.Ranks) -> None:
+    def _pass_on(self, message: Any, ranks: processes.TrialProcesses) -> None:
         courier, number = self._courier, self._assignment.number
-        if isinstance(message, Alive):
+        if isinstance(message, StillRunning):
             courier.updates = message.updates
-        elif isinstance(message, Labels):
+        elif isinstance(message, DataFingerprint):
             ranks.reply(self._context.patiently(lambda: self._context.client.attest(self._assignment.token, message)))
         elif isinstance(message, Saved):
-            courier.post_checkpoint(checkpoints.Parcel(self._context, self._assignment, message))
+            courier.post_checkpoint(checkpoints.CheckpointUpload(self._context, self._assignment, message))
         elif isinstance(message, Progress) and message.note:
             courier.warn(message.note)
         elif isinstance(message, Progress):
@@ -143,9 +142,9 @@ class Attempt:
             courier.wait_for_reports(
                 lambda: bool(courier.away_since or self._stopping_for() or time.monotonic() >= deadline)
             )
-            ranks.reply(Verdict(prune=courier.pruned_at is not None))
+            ranks.reply(PruneDecision(prune=courier.pruned_at is not None))
 
-    def _may_be_our_fault(self, ending: Ending, watchdog: Watchdog) -> bool:
+    def _may_be_our_fault(self, ending: TrialEnded, watchdog: Watchdog) -> bool:
         if self._assignment.sweep.recipe is None:  # for a program, the controller asks another agent instead
             return False
         is_unexplained = ending.outcome.state == "failed" and ending.outcome.cause in ("error", "crashed")
@@ -164,14 +163,14 @@ class Attempt:
         rehearsal = replace(
             job, params=control.params, action="rehearse with validation" if control.has_validated else "rehearse"
         )
-        output = Logbook(log := self._folder / "rehearsal.log", self._context.client, self._assignment.token)
-        with process.started(rehearsal, log) as ranks:
+        output = LogBuffer(log := self._folder / "rehearsal.log", self._context.client, self._assignment.token)
+        with processes.started(rehearsal, log) as ranks:
             watchdog, verdict = Watchdog(self._assignment, ranks, log), None
-            while verdict is None and not isinstance(message := ranks.receive(CHECK_SECONDS), Finding):
+            while verdict is None and not isinstance(message := ranks.receive(CHECK_SECONDS), TaskResult):
                 self._check()
                 output.trim()
                 watchdog.hear(message)
-                verdict = message.outcome if isinstance(message, Ending) else watchdog.verdict(0)
+                verdict = message.outcome if isinstance(message, TrialEnded) else watchdog.verdict(0)
         if verdict is not None and verdict.cause in ("error", "crashed"):
             return failed.model_copy(update={"cause": "agent"})
         return failed.model_copy(update={"cause": "crashed"} if may_pass else {})
@@ -205,7 +204,7 @@ class Attempt:
         return self._stopping_for() > (AWAY_SECONDS if self._courier.away_since else HAND_BACK_SECONDS)
 
 
-def _dismiss(ranks: process.Ranks, is_asking: bool, accepted: TrialRecord | None) -> None:
+def _dismiss(ranks: processes.TrialProcesses, is_asking: bool, accepted: TrialRecord | None) -> None:
     """Let the trial close its W&B run, and then end whatever is left of it."""
     if is_asking:
         ranks.reply(accepted)

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
 from pathlib import Path
 
-from isosweep import shelf
+from isosweep import remote_checkpoints
 from isosweep.agent.context import Context
 from isosweep.client.connection import LeaseLost
-from isosweep.protocol.agents import Assignment, Receipt
+from isosweep.protocol.agent_api import Assignment, Receipt
 from isosweep.protocol.records import Checkpoint
-from isosweep.shelf import CHUNK, Damaged, Misconfigured, Shelf, ShelfError, receive
-from isosweep.trial.channel import Saved
+from isosweep.remote_checkpoints import CHUNK, CorruptCheckpointError, Misconfigured, StoreError, UrlStore, receive
+from isosweep.trial.messages import Saved
 
 _OTHER_OPINIONS = 2
 """How many agents may fail to see a trial's folder before it is taken to have been deleted."""
@@ -25,13 +25,13 @@ def fetch(
 ) -> Checkpoint | None:
     """Download the trial's latest checkpoint that is whole. `check` is called meanwhile, and may raise to give up.
 
-    Raises `ShelfError` if this agent cannot use the sweep's URL, which it finds out before it trains.
+    Raises `StoreError` if this agent cannot use the sweep's URL, which it finds out before it trains.
     """
     deadline = time.monotonic() + _OUTAGE_SECONDS
     while True:
         try:
             return _fetch(context, assignment, target, check, warn)
-        except ShelfError as error:
+        except StoreError as error:
             if isinstance(error, Misconfigured) or time.monotonic() > deadline:
                 raise
             context.say_once(f"{error} Trying again.", again_after=600)
@@ -44,10 +44,10 @@ def _fetch(
 ) -> Checkpoint | None:
     holdings = assignment.holdings
     if holdings.url is not None and holdings.url not in context.checked_urls:
-        shelf.check(holdings.url)
+        remote_checkpoints.check_url(holdings.url)
         context.checked_urls.add(holdings.url)
     tries = assignment.attempt - max((point.attempt for point in holdings.checkpoints), default=-_OTHER_OPINIONS)
-    if holdings.url is not None and tries <= _OTHER_OPINIONS and not Shelf(holdings).exists():
+    if holdings.url is not None and tries <= _OTHER_OPINIONS and not UrlStore(holdings).exists():
         raise Misconfigured(f"the trial's checkpoints are not in {holdings.url}, as seen from here. Is it mounted?")
 
     def download(point: Checkpoint) -> None:
@@ -55,28 +55,28 @@ def _fetch(
         chunks = (
             context.client.checkpoint(assignment.token, point.name)
             if through_controller
-            else Shelf(holdings).read(point.name)
+            else UrlStore(holdings).read(point.name)
         )
         receive(_checking(chunks, check), point, target)
 
     for point in reversed([point for point in holdings.checkpoints if point.resumable]):
         try:
             context.patiently(partial(download, point))
-        except Damaged as error:
+        except CorruptCheckpointError as error:
             warn(f"Warning: trial {assignment.number}: {error} It goes on from an earlier point.")
         else:
             return point
     return None
 
 
-class Parcel:
+class CheckpointUpload:
     """A checkpoint on its way. However often it is sent, it is hashed once, and put at the sweep's URL once."""
 
     def __init__(self, context: Context, assignment: Assignment, saved: Saved) -> None:
         self._client, self._assignment, self.saved = context.client, assignment, saved
         self._is_shelved = False
 
-    def replaces(self, older: "Parcel") -> bool:
+    def replaces(self, older: "CheckpointUpload") -> bool:
         """Return whether the older one is of no use once this has arrived."""
         return self.saved.resumable >= older.saved.resumable and self.saved.is_result >= older.saved.is_result
 
@@ -86,7 +86,7 @@ class Parcel:
             with self.saved.file.open("rb") as file:
                 self._client.upload(token, self._point, _checking(iter(lambda: file.read(CHUNK), b""), check))
             return
-        may_be_recorded, folder = self._is_shelved, Shelf(holdings)
+        may_be_recorded, folder = self._is_shelved, UrlStore(holdings)
         if not self._is_shelved:
             folder.put(self.saved.file, self._point.name)
             self._is_shelved = True
@@ -114,7 +114,7 @@ class Parcel:
 
 def tidy(receipt: Receipt) -> None:
     for holdings in receipt.untidy:
-        Shelf(holdings).tidy()
+        UrlStore(holdings).tidy()
 
 
 def _checking(chunks: Iterable[bytes], check: Callable[[], None]) -> Iterator[bytes]:

@@ -1,18 +1,27 @@
-"""What an agent's attempts share."""
+"""What an agent's attempts share.
+
+An agent's own folder, for files on their way to the controller. Its date shows that the agent is alive.
+"""
 
 import math
+import os
+import shutil
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from isosweep.agent.preloaded import PreloadedCode
-from isosweep.client.agents import AgentClient
+from filelock import FileLock, Timeout
+
+from isosweep.agent.code_reload import PreloadedCode
+from isosweep.client.agent_client import AgentClient
 from isosweep.client.connection import Unreachable
-from isosweep.home import Home
-from isosweep.protocol.agents import AgentInfo
+from isosweep.host import host_id
+from isosweep.protocol.agent_api import AgentInfo
+from isosweep.settings import Settings
 
 T = TypeVar("T")
 
@@ -20,6 +29,7 @@ CHECK_SECONDS = 0.2
 """How soon a wait notices that the agent is stopping."""
 AWAY_SECONDS = 3
 """How long a stopping agent waits for a controller that does not answer."""
+_STALE_SECONDS = 60
 
 
 class Stopped(Exception):
@@ -29,7 +39,7 @@ class Stopped(Exception):
 @dataclass
 class Context:
     info: AgentInfo
-    home: Home
+    home: Settings
     scratch: Path
     client: AgentClient
     say: Callable[[str], None]
@@ -60,3 +70,44 @@ class Context:
                 raise Stopped
             pause = min(pause + 0.05, 0.5)
             time.sleep(pause)
+
+
+@contextmanager
+def work_folder(home: Settings, agent_id: str) -> Iterator[Path]:
+    """Those of this machine's agents that were killed are cleared away."""
+    clear_abandoned(home)
+    folder = home.folder("work") / f"{host_id()}-{agent_id}"
+    with FileLock(folder.with_suffix(".lock")):
+        folder.mkdir()
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.with_suffix(".lock").unlink(missing_ok=True)
+
+
+def clear_abandoned(home: Settings) -> None:
+    """Delete the folders of this machine's agents and programs that were killed."""
+    for lock in _locks(home, "*"):
+        with suppress(Timeout, OSError), FileLock(lock, blocking=False):
+            if lock.with_suffix("").is_dir():
+                shutil.rmtree(lock.with_suffix(""))
+                lock.unlink()
+
+
+def show_life(folder: Path) -> None:
+    with suppress(OSError):
+        os.utime(folder)
+
+
+def has_live_agent(home: Settings) -> bool:
+    for lock in _locks(home):
+        with suppress(OSError):
+            if time.time() - lock.with_suffix("").stat().st_mtime < _STALE_SECONDS:
+                return True
+    return False
+
+
+def _locks(home: Settings, prefix: str = "") -> Iterator[Path]:
+    """A cluster's nodes share the state folder, and on some file systems a lock holds only within one node."""
+    return (home.home / "work").glob(f"{prefix}{host_id()}-*.lock")

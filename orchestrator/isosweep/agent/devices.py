@@ -1,29 +1,33 @@
-"""This agent's devices, and which trial has which."""
+"""This agent's devices, and which trial has which.
+
+Finding this machine's devices, under the names that give each to a trial.
+"""
 
 import os
 import secrets
 import threading
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import get_args
 
 import psutil
 
 from isobatch.units import format_bytes
-from isosweep import machine, nvml
+from isosweep import host
+from isosweep.agent import processes
 from isosweep.errors import InputError, SweepError
-from isosweep.protocol.agents import AgentInfo, Usage
+from isosweep.protocol.agent_api import AgentInfo, Usage
 from isosweep.sweepfile import features
 from isosweep.sweepfile.schema import Sweep
-from isosweep.sweepfile.training import Precision
-from isosweep.trial.job import Gpu, Resources, Survey
+from isosweep.sweepfile.sections import Precision
+from isosweep.trial.messages import DeviceInventory, Gpu, Resources, TrialEnded
 
 CONTEXT_BYTES = 768 * 2**20
 """Left in each share of a GPU for its process's CUDA context, which the limit on tensors does not count."""
 
 
 @dataclass(frozen=True)
-class Limits:
+class DeviceLimits:
     """What the command line says about devices."""
 
     devices: str | None = None
@@ -36,10 +40,10 @@ class Limits:
     cpus: int | None = None
 
 
-class Pool:
+class DevicePool:
     """`trials_per_device` slots on each GPU, or on the CPU, where a trial of several devices runs that many ranks."""
 
-    def __init__(self, survey: Survey, limits: Limits) -> None:
+    def __init__(self, survey: DeviceInventory, limits: DeviceLimits) -> None:
         if not survey.torch_works:
             raise SweepError(survey.problems[0])
         self._limits = limits
@@ -71,7 +75,7 @@ class Pool:
     @property
     def memory(self) -> int:
         """What a trial may use on the smallest device."""
-        least = min((gpu.total_bytes for gpu in self.gpus), default=machine.memory_bytes())
+        least = min((gpu.total_bytes for gpu in self.gpus), default=host.memory_bytes())
         limit = self._memory_limit(self.gpus)
         return least if limit is None else min(least, limit)
 
@@ -96,7 +100,7 @@ class Pool:
         return [
             Usage(device=str(gpu), total=gpu.total_bytes, used=used, utilisation=busy)
             for gpu in self.gpus
-            for used, busy in [nvml.usage(gpu.uuid)]
+            for used, busy in [host.gpu_usage(gpu.uuid)]
         ]
 
     def wait_for_room(self) -> None:
@@ -111,7 +115,7 @@ class Pool:
                 return None
             self._free.subtract(taken)
         gpus, own = [gpu for gpu in taken if gpu], os.environ.get("OMP_NUM_THREADS", "")
-        cores = max(1, (limits.cpus or machine.cpu_count()) * len(taken) // (self.slots * limits.share[1]))
+        cores = max(1, (limits.cpus or host.cpu_count()) * len(taken) // (self.slots * limits.share[1]))
         return Resources(
             gpus=tuple(gpu.visible_as for gpu in gpus),
             ranks=len(gpus) or limits.devices_per_trial or devices,
@@ -139,7 +143,7 @@ class Pool:
         if not gpus:
             return limit is not None and psutil.virtual_memory().available >= limit
         for gpu in gpus:
-            used, _ = nvml.usage(gpu.uuid)
+            used, _ = host.gpu_usage(gpu.uuid)
             share = min(limit or gpu.total_bytes, gpu.total_bytes - CONTEXT_BYTES)
             if used is None or gpu.total_bytes - used < share:
                 return False
@@ -150,11 +154,11 @@ class Pool:
         trials, limit = self._limits.trials_per_device, self._limits.memory_limit
         if trials == 1:
             return limit
-        rooms = [gpu.total_bytes - trials * CONTEXT_BYTES for gpu in gpus] or [machine.memory_bytes() // 2]
+        rooms = [gpu.total_bytes - trials * CONTEXT_BYTES for gpu in gpus] or [host.memory_bytes() // 2]
         return min(*rooms, limit or rooms[0]) // trials
 
 
-def _chosen(gpus: list[Gpu], limits: Limits) -> list[Gpu]:
+def _chosen(gpus: list[Gpu], limits: DeviceLimits) -> list[Gpu]:
     if limits.devices is None:
         index, agents = limits.share
         return gpus[index::agents] or [gpus[index % len(gpus)]] if gpus else []
@@ -171,3 +175,25 @@ def _named(gpus: list[Gpu], name: str) -> Gpu:
         visible = f"the visible GPUs are 0 to {len(gpus) - 1}" if gpus else "no GPU is visible"
         raise InputError(f"--devices names {name!r}, but {visible}. List indices such as 0,1, or UUIDs, or write cpu.")
     return found[0]
+
+
+def list_devices(with_free_memory: bool = False) -> DeviceInventory:
+    """CUDA shows a process one MIG instance at most, and then nothing else, so those are looked at one by one."""
+    names = names_with_mig(os.environ.get("CUDA_VISIBLE_DEVICES"), host.gpu_cards())
+    looks = [_look(with_free_memory, CUDA_VISIBLE_DEVICES=name) for name in names] or [_look(with_free_memory)]
+    return replace(looks[0], gpus=[gpu for look in looks for gpu in look.gpus])
+
+
+def names_with_mig(listed: str | None, cards: list[tuple[str, list[str]]]) -> list[str]:
+    """The visible devices, with each card that is cut up replaced by its instances. Empty if none is an instance."""
+    entries = [uuid for uuid, _ in cards] if listed is None else [entry.strip() for entry in listed.split(",")]
+    instances = {key: own for index, (uuid, own) in enumerate(cards) for key in (str(index), uuid)}
+    names = [name for entry in entries if entry for name in instances.get(entry) or [entry]]
+    return names if any(name.startswith("MIG-") for name in names) else []
+
+
+def _look(with_free_memory: bool, **variables: str) -> DeviceInventory:
+    if isinstance(found := processes.call("isosweep.trial.inventory:run", with_free_memory, **variables), TrialEnded):
+        raise SweepError(f"Cannot look at this machine's devices. {found.outcome.error}")
+    assert isinstance(found, DeviceInventory)
+    return found

@@ -5,9 +5,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from isosweep.agent.process import Ranks
-from isosweep.protocol.agents import Assignment, Outcome
-from isosweep.trial.channel import Alive, Saved, Saving
+from isosweep.agent.processes import TrialProcesses
+from isosweep.protocol.agent_api import Assignment, Outcome
+from isosweep.trial.messages import Saved, Saving, StillRunning
 
 _LONGEST_LOOK = 1
 """Any more time between two looks was the agent's own, frozen or waiting, and is not held against the trial."""
@@ -20,7 +20,7 @@ HAND_BACK_SECONDS = 300
 
 
 class Watchdog:
-    def __init__(self, assignment: Assignment, ranks: Ranks, log: Path) -> None:
+    def __init__(self, assignment: Assignment, ranks: TrialProcesses, log: Path) -> None:
         self._limits, self._ranks, self._log = assignment.sweep.limits, ranks, log
         self._frozen_after = min(_FROZEN_SECONDS, assignment.lease_seconds)
         self._looked_at, self._log_size = time.monotonic(), 0
@@ -33,10 +33,10 @@ class Watchdog:
     def hear(self, message: Any) -> None:
         now = time.monotonic()
         self._silent, self._looked_at = self._silent + min(now - self._looked_at, _LONGEST_LOOK), now
-        if isinstance(message, Alive):
+        if isinstance(message, StillRunning):
             self._stride = math.inf if message.is_validating else self._silent if self.has_trained else 0
             self.has_trained = True
-        if isinstance(message, Saving | Saved | Alive):
+        if isinstance(message, Saving | Saved | StillRunning):
             self._is_saving = isinstance(message, Saving)
         if isinstance(message, Saved):
             self._saved_at = now

@@ -6,22 +6,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from isosweep import machine
-from isosweep.agent import process
-from isosweep.agent.devices import Limits
+from isosweep import host
+from isosweep.agent import processes
+from isosweep.agent.devices import DeviceLimits
 from isosweep.cli import output
 from isosweep.cli.working import open_pool
 from isosweep.errors import InputError, SweepError
-from isosweep.home import Home
-from isosweep.protocol.agents import Labels, Objection, Progress, Report, Tracking, Verdict
+from isosweep.protocol.agent_api import DataFingerprint, FingerprintCheck, Progress, PruneDecision, Report, WandbRunInfo
 from isosweep.protocol.records import TrialRecord
-from isosweep.redaction import redacted
+from isosweep.settings import Settings, redacted
 from isosweep.sweepfile.schema import Sweep
-from isosweep.trial.channel import Ending
-from isosweep.trial.job import Finding, Job
+from isosweep.trial.messages import Job, TaskResult, TrialEnded
 
 
-def run(action: Any, sweep: Sweep, limits: Limits, as_json: bool, downloads: Sequence[str] = ()) -> None:
+def run(action: Any, sweep: Sweep, limits: DeviceLimits, as_json: bool, downloads: Sequence[str] = ()) -> None:
     if action != "train" and sweep.recipe is None:
         raise InputError(f"`sweep {action}` needs a recipe, and this sweep runs a program.")
     pool = open_pool(limits)
@@ -30,21 +28,21 @@ def run(action: Any, sweep: Sweep, limits: Limits, as_json: bool, downloads: Seq
     resources = pool.take(pool.slots if action == "prepare" else sweep.training.devices)
     assert resources is not None
     resources = replace(resources, ranks=1) if action == "prepare" else resources  # so that it has every core
-    tracking = Tracking(run_id=secrets.token_hex(8), commit=machine.git_commit())
-    job = Job(action, sweep, 0, sweep.sample(0), resources, Home.load().home, tracking, downloads=tuple(downloads))
+    tracking = WandbRunInfo(run_id=secrets.token_hex(8), commit=host.git_commit())
+    job = Job(action, sweep, 0, sweep.sample(0), resources, Settings.load().home, tracking, downloads=tuple(downloads))
     record = TrialRecord(number=0, state="running", params=job.params, attempts=1)
     if action != "prepare":
         output.note(record.settings)
-    with process.started(job, log=None) as ranks:
-        while not isinstance(message := ranks.receive(None), Ending | Finding):
+    with processes.started(job, log=None) as ranks:
+        while not isinstance(message := ranks.receive(None), TrialEnded | TaskResult):
             record = _updated(record, message, sweep)
-            if isinstance(message, Report | Labels):
-                ranks.reply(Verdict() if isinstance(message, Report) else Objection())
-        if isinstance(message, Ending):
+            if isinstance(message, Report | DataFingerprint):
+                ranks.reply(PruneDecision() if isinstance(message, Report) else FingerprintCheck())
+        if isinstance(message, TrialEnded):
             record = _ended(record, message)
         ranks.reply(record)
         ranks.let_finish()
-    if isinstance(message, Finding):
+    if isinstance(message, TaskResult):
         _show(message.fields, message.text, as_json)
         if not message.passed:
             raise SystemExit(SweepError.exit_status)
@@ -56,13 +54,13 @@ def run(action: Any, sweep: Sweep, limits: Limits, as_json: bool, downloads: Seq
 
 
 def export(checkpoint: Path, target: Path) -> None:
-    if isinstance(found := process.call("isosweep.trial.chores:export", (checkpoint, target)), Ending):
+    if isinstance(found := processes.call("isosweep.trial.tasks:export", (checkpoint, target)), TrialEnded):
         raise (InputError if found.bad_input else SweepError)(found.outcome.error)
-    assert isinstance(found, Finding)
+    assert isinstance(found, TaskResult)
     output.say(found.text)
 
 
-def _ended(record: TrialRecord, ending: Ending) -> TrialRecord:
+def _ended(record: TrialRecord, ending: TrialEnded) -> TrialRecord:
     outcome = ending.outcome
     if outcome.state == "released":
         raise KeyboardInterrupt

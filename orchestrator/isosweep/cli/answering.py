@@ -4,32 +4,32 @@ from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
+from isosweep.analysis import recommend as rates
+from isosweep.analysis.recommend import BatchAndLrParams
 from isosweep.cli import output, sources
 from isosweep.errors import InputError
-from isosweep.home import Home
-from isosweep.insight import rates
-from isosweep.insight.axes import Axes
+from isosweep.settings import Settings
 
 _RULE_NAMES = {"linear": "linear rule", "sqrt": "square-root rule"}
 _AGREES = {True: "agrees with the trials", False: "outside the interval", None: "assumed, from the best trial"}
 
 
 def report(sweep: str | None, target: Path, batch: str | None, rate: str | None, database: str | None) -> None:
-    from isosweep.insight import findings
-    from isosweep.insight.page import page
+    from isosweep.analysis import summary
+    from isosweep.analysis.report import render
 
     if target.is_file() and target.stat().st_size and target.suffix.lower() not in (".html", ".htm"):
         raise InputError(
             f"{target} already exists and is no HTML page, so it was left. Give a name such as report.html."
         )
     chronicle = sources.results(database).chronicle(sweep)
-    text = page.render(chronicle, Axes.of(chronicle.sweep, batch, rate))
+    text = render(chronicle, BatchAndLrParams.of(chronicle.sweep, batch, rate))
     try:
         target.write_text(text, encoding="utf-8", errors="replace")
     except OSError as error:
         raise InputError(f"Cannot write {target}: {error.strerror}. Give -o a file in a folder with room.") from None
     output.say(f"Wrote {target}. {output.tally(chronicle.status)}")
-    for edge in findings.edges(chronicle.sweep, best, chronicle.trials) if (best := chronicle.status.best) else ():
+    for edge in summary.edges(chronicle.sweep, best, chronicle.trials) if (best := chronicle.status.best) else ():
         output.say(edge)
 
 
@@ -37,7 +37,7 @@ def recommend(
     sweep: str | None, batch: float, batch_name: str | None, rate_name: str | None, database: str | None, as_json: bool
 ) -> None:
     chronicle = sources.results(database).chronicle(sweep)
-    axes = Axes.of(chronicle.sweep, batch_name, rate_name)
+    axes = BatchAndLrParams.of(chronicle.sweep, batch_name, rate_name)
     for name, what, flag in ((axes.batch, "batch", "--batch-name"), (axes.rate, "learning rate", "--lr-name")):
         if name is None:
             known = ", ".join(list(chronicle.sweep.parameters)[:20])
@@ -51,7 +51,7 @@ def recommend(
         _show(found, axes)
 
 
-def _show(found: rates.Recommendation, axes: Axes) -> None:
+def _show(found: rates.Recommendation, axes: BatchAndLrParams) -> None:
     rows = [[_RULE_NAMES[name], f"{r.exponent:g}", f"{r.lr:.3g}", _AGREES[r.agrees]] for name, r in found.rules.items()]
     if found.lr_interval is None or found.exponent_interval is None:
         output.say(f"The trials cannot tell. {found.cannot_tell}")
@@ -77,9 +77,9 @@ def _show(found: rates.Recommendation, axes: Axes) -> None:
 def dashboard(port: int | None, database: str | None) -> None:
     if find_spec("optuna_dashboard") is None:
         raise InputError("This needs optuna-dashboard. Install the extra: pip install 'PATH[dashboard]'.")
-    from isosweep.insight.dashboard import server
+    from isosweep.analysis.dashboard import server
 
-    home = Home.load()
+    home = Settings.load()
     if home.url and not (database or home.db):
         raise InputError("The dashboard reads the database. Run it on the controller's machine, or give --db.")
     sources.results(database or home.db).status(None)  # a database with no sweep gets a plain error

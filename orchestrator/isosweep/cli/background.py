@@ -13,7 +13,7 @@ from pathlib import Path
 
 from isosweep.agent.watchdog import HAND_BACK_SECONDS
 from isosweep.errors import SweepError
-from isosweep.home import Home
+from isosweep.settings import Settings
 
 _EXIT_SECONDS = 45
 _LOG_SECONDS = 7 * 24 * 3600
@@ -37,7 +37,7 @@ def last_line(log: Path) -> str:
     return (log.read_text(errors="replace").strip().splitlines() or ["It printed nothing."])[-1]
 
 
-def start_agents(home: Home, sweep: str, count: int, tied: bool) -> "dict[subprocess.Popen[bytes], Path]":
+def start_agents(home: Settings, sweep: str, count: int, tied: bool) -> "dict[subprocess.Popen[bytes], Path]":
     """Agents that divide this machine among them, with their logs. If `tied`, they stop when this process dies."""
     for old in home.folder("logs").glob("agent-*.log"):
         with suppress(OSError):
@@ -52,7 +52,7 @@ def start_agents(home: Home, sweep: str, count: int, tied: bool) -> "dict[subpro
 
 
 @contextmanager
-def local_agents(home: Home, sweep: str, count: int) -> Iterator[None]:
+def local_agents(home: Settings, sweep: str, count: int) -> Iterator[None]:
     """Agents for the length of the block. If all of them fail, so does the block, instead of waiting for ever."""
     agents = start_agents(home, sweep, count, tied=True)
     leaving, all_failed, patience = threading.Event(), threading.Event(), _EXIT_SECONDS

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
 
+from isosweep import source_code
 from isosweep.cli import output
 from isosweep.errors import InputError
-from isosweep.sweepfile import code
-from isosweep.sweepfile.loading import load
+from isosweep.sweepfile.loader import load
 from isosweep.sweepfile.schema import Sweep
 
 
@@ -37,7 +37,7 @@ def init(path: Path) -> None:
 
 def check(path: Path, settings: Sequence[str], count: int, as_json: bool, **keys: str | None) -> None:
     loaded = load(path, settings, **keys)
-    sweep, warnings = loaded.sweep, [*loaded.warnings, *code.doubts(loaded.sweep)]
+    sweep, warnings = loaded.sweep, [*loaded.warnings, *source_code.code_warnings(loaded.sweep)]
     count = min(count, sweep.trial_limit or count) if sweep.method == "grid" else count
     samples = [sweep.sample(number) for number in range(count)]
     if as_json:

@@ -9,8 +9,8 @@ from rich.text import Text
 
 from isosweep.cli import output
 from isosweep.client.connection import Unreachable
-from isosweep.client.operators import OperatorClient
-from isosweep.protocol.operators import Accepted, Feed
+from isosweep.client.operator_client import OperatorClient
+from isosweep.protocol.operator_api import Accepted, Feed
 from isosweep.protocol.records import OPEN_STATES, SweepStatus, TrialRecord
 from isosweep.sweepfile.schema import Sweep
 

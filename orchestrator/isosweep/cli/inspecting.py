@@ -8,16 +8,16 @@ from contextlib import suppress
 from isobatch.units import format_bytes
 from isosweep.cli import output, sources
 from isosweep.client.connection import Unreachable
-from isosweep.client.operators import OperatorClient
-from isosweep.home import Home
-from isosweep.protocol.operators import AgentRecord
-from isosweep.store.database import Unavailable
+from isosweep.client.operator_client import OperatorClient
+from isosweep.protocol.operator_api import AgentRecord
+from isosweep.settings import Settings
+from isosweep.storage.database import Unavailable
 
 _FOLLOW_SECONDS = 0.5
 
 
 def agents(as_json: bool) -> None:
-    client = OperatorClient(Home.load())
+    client = OperatorClient(Settings.load())
     is_running = client.is_named or client.has_local_controller()
     records = client.agents() if is_running else []
     if as_json:

@@ -5,20 +5,17 @@ import threading
 import time
 from contextlib import ExitStack
 
-from isosweep import shelf
+from isosweep import remote_checkpoints, source_code
 from isosweep.cli import background, output
 from isosweep.cli.following import follow
 from isosweep.cli.results import show_status
-from isosweep.client.operators import OperatorClient
-from isosweep.controller import admission
-from isosweep.controller.listening import Listen
-from isosweep.controller.server import Server
+from isosweep.client.operator_client import OperatorClient
+from isosweep.controller import actions
+from isosweep.controller.server import Listen, Server
 from isosweep.errors import InputError, SweepError
-from isosweep.home import Address, Home
-from isosweep.protocol.operators import Accepted, Submission
-from isosweep.store.database import Database
-from isosweep.store.ownership import DatabaseInUse
-from isosweep.sweepfile import code
+from isosweep.protocol.operator_api import Accepted, Submission
+from isosweep.settings import Address, Settings
+from isosweep.storage.database import Database, DatabaseInUse
 from isosweep.sweepfile.schema import Sweep
 
 _START_SECONDS = 40
@@ -26,9 +23,9 @@ _START_SECONDS = 40
 
 
 def launch(sweep: Sweep, new: bool, agents: int, listen: Listen, database: str | None, detach: bool) -> None:
-    home, submission, server = Home.load(), Submission(sweep=sweep, new=new, code=code.digests(sweep)), None
+    home, submission, server = Settings.load(), Submission(sweep=sweep, new=new, code=source_code.digests(sweep)), None
     client = OperatorClient(home)
-    for doubt in code.doubts(sweep):
+    for doubt in source_code.code_warnings(sweep):
         output.note(f"warning: {doubt}")
     if agents or not client.is_named:
         home.require_writable()
@@ -44,7 +41,7 @@ def launch(sweep: Sweep, new: bool, agents: int, listen: Listen, database: str |
                 if not _comes_up(client, listen, database):  # another launch may have won the race by a moment
                     raise
         # Our own controller gets the sweep before it opens, so that no agent finds it without work and leaves.
-        accepted = admission.submit(server.controller, submission) if server else client.submit(submission)
+        accepted = actions.submit(server.controller, submission) if server else client.submit(submission)
         if server:
             stack.enter_context(server.serving())
         _announce(home, accepted, None if client.is_named else _address(server, client), agents)
@@ -71,7 +68,7 @@ def launch(sweep: Sweep, new: bool, agents: int, listen: Listen, database: str |
 
 
 def serve(listen: Listen, database: str | None, until_done: bool) -> None:
-    home = Home.load()
+    home = Settings.load()
     with Server(home, listen, Database(database or home.default_database)) as server:
         if not until_done:
             server.controller.resume_all()
@@ -94,9 +91,9 @@ def _try_checkpoint_url(sweep: Sweep, has_local_agents: bool) -> None:
     if (url := sweep.training.checkpoint_url) is None:
         return
     try:
-        shelf.check(url)
-    except shelf.ShelfError as error:
-        if has_local_agents or isinstance(error, shelf.NoBucket):
+        remote_checkpoints.check_url(url)
+    except remote_checkpoints.StoreError as error:
+        if has_local_agents or isinstance(error, remote_checkpoints.NoBucket):
             raise InputError(str(error)) from None
         output.note(f"warning: {error} Agents that cannot use it take no trial.")
 
@@ -122,7 +119,7 @@ def _is_running(client: OperatorClient, listen: Listen, database: str | None) ->
     return True
 
 
-def _start_detached(home: Home, client: OperatorClient, listen: Listen, database: str | None) -> None:
+def _start_detached(home: Settings, client: OperatorClient, listen: Listen, database: str | None) -> None:
     log = home.folder("logs") / "controller.log"
     hidden = {"SWEEP_DB": database or home.default_database}  # every user can read a command line
     process = background.spawn(["serve", "--until-done", *listen.flags], log, **hidden)
@@ -146,7 +143,7 @@ def _address(server: Server | None, client: OperatorClient) -> Address | None:
     return server.address if server else client.local_address()
 
 
-def _announce(home: Home, accepted: Accepted, address: Address | None, agents: int) -> None:
+def _announce(home: Settings, accepted: Accepted, address: Address | None, agents: int) -> None:
     for line in accepted.notes:
         output.say(line)
     if address is None:

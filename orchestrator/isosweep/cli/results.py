@@ -4,12 +4,12 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from isosweep.analysis import recommend
 from isosweep.cli import output, sources
 from isosweep.errors import InputError, SweepError
-from isosweep.home import Home
-from isosweep.insight import axes
 from isosweep.protocol.records import SweepStatus
-from isosweep.shelf import Damaged, Shelf, receive
+from isosweep.remote_checkpoints import CorruptCheckpointError, UrlStore, receive
+from isosweep.settings import Settings
 
 
 def status(sweep: str | None, database: str | None, as_json: bool) -> None:
@@ -26,7 +26,7 @@ def status(sweep: str | None, database: str | None, as_json: bool) -> None:
 
 def _show_idle_agents(sweep: str, database: str | None) -> None:
     with suppress(SweepError):  # the results were read, and need no controller
-        client = sources.running_controller(Home.load(), database)
+        client = sources.running_controller(Settings.load(), database)
         for agent in client.agents() if client else ():
             for problem in agent.problems:
                 if problem.startswith(f"{sweep}: "):
@@ -46,14 +46,14 @@ def trials(sweep: str | None, database: str | None, form: str) -> None:
     found = source.status(sweep)
     records = source.trials(found.name)
     if form == "csv":
-        from isosweep.insight import exports
+        from isosweep.analysis import exports
 
         sys.stdout.buffer.write(exports.as_csv(records))
         return
     if form == "json":
         output.print_json([record.model_dump(mode="json") for record in records])
         return
-    varied = axes.varied(records) or [name for record in records[:1] for name in record.params]
+    varied = recommend.varied(records) or [name for record in records[:1] for name in record.params]
     rows = (
         [t.number, t.state, t.value, *map(t.params.get, varied), t.sampler, t.accumulation_steps, t.updates, t.agent]
         for t in records
@@ -76,7 +76,7 @@ def best(sweep: str | None, checkpoint: Path | None, database: str | None, form:
     if checkpoint is not None:
         _fetch_weights(database, found.name, found.best.number, checkpoint)
     if form == "yaml":
-        from isosweep.insight import exports
+        from isosweep.analysis import exports
 
         sys.stdout.buffer.write(exports.as_sweep_file(source.chronicle(found.name).sweep, found.best).encode())
     elif form == "json":
@@ -96,10 +96,12 @@ def _fetch_weights(database: str | None, sweep: str, trial: int, target: Path) -
             f"For a recipe, `sweep logs {trial}` says why."
         )
     point = holdings.checkpoints[-1]
-    chunks = source.checkpoint(sweep, trial, point.name) if holdings.url is None else Shelf(holdings).read(point.name)
+    chunks = (
+        source.checkpoint(sweep, trial, point.name) if holdings.url is None else UrlStore(holdings).read(point.name)
+    )
     try:
         receive(chunks, point, target)
-    except Damaged as error:
+    except CorruptCheckpointError as error:
         raise SweepError(f"{error} Nothing was written. It was kept in {holdings.url or 'the state folder'}.") from None
     except OSError as error:
         raise InputError(f"Cannot write {target}: {error.strerror}. Give a path in a folder with room.") from None

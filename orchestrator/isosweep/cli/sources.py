@@ -3,29 +3,29 @@
 from typing import TYPE_CHECKING
 
 from isosweep.errors import InputError
-from isosweep.home import Home
-from isosweep.store.database import Database
-from isosweep.store.reader import Reader
-from isosweep.store.results import Results
+from isosweep.settings import Settings
+from isosweep.storage.database import Database
+from isosweep.storage.reader import Reader
+from isosweep.storage.results import Results
 
 if TYPE_CHECKING:
-    from isosweep.client.operators import OperatorClient
+    from isosweep.client.operator_client import OperatorClient
 
 
-def _client(home: Home) -> "OperatorClient":
-    from isosweep.client.operators import OperatorClient  # slow to import, and a local database needs none
+def _client(home: Settings) -> "OperatorClient":
+    from isosweep.client.operator_client import OperatorClient  # slow to import, and a local database needs none
 
     return OperatorClient(home)
 
 
 def results(database: str | None) -> "OperatorClient | Results":
-    home = Home.load()
+    home = Settings.load()
     if home.url and database is None:
         return _client(home)
     return Results(Reader(local_database(home, database)), home.home)
 
 
-def local_database(home: Home, given: str | None) -> Database:
+def local_database(home: Settings, given: str | None) -> Database:
     """By default, that of this state folder's latest controller."""
     named = given or home.db
     database = Database(named) if named else _latest_database(home)
@@ -34,7 +34,7 @@ def local_database(home: Home, given: str | None) -> Database:
     return database
 
 
-def running_controller(home: Home, database: str | None) -> "OperatorClient | None":
+def running_controller(home: Settings, database: str | None) -> "OperatorClient | None":
     if home.url and database is None:
         return _client(home)
     if (latest := home.address()) is None:
@@ -45,7 +45,7 @@ def running_controller(home: Home, database: str | None) -> "OperatorClient | No
     return client if client.has_local_controller() else None
 
 
-def _latest_database(home: Home) -> Database:
+def _latest_database(home: Settings) -> Database:
     """In a folder that was copied or moved, this is the copy of the database, and never the original."""
     recorded, origin = home.recorded_address(), home.copied_from()
     database = Database(recorded.database if recorded else home.default_database)

@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from isosweep.cli import output, sources, steering
-from isosweep.client.operators import OperatorClient
+from isosweep.client.operator_client import OperatorClient
 from isosweep.errors import InputError, SweepError
-from isosweep.home import Home
-from isosweep.protocol.operators import Instruction, Ledger, LedgerEntry
-from isosweep.protocol.records import Mirror
-from isosweep.script.starting import tear_down
-from isosweep.store.results import Results
-from isosweep.tracking import history, login, sweeps
+from isosweep.protocol.operator_api import ActionRequest, SyncEntry, SyncManifest
+from isosweep.protocol.records import WandbSweep
+from isosweep.script.wandb_init import tear_down
+from isosweep.settings import Settings
+from isosweep.storage.results import Results
+from isosweep.tracking import history, wandb_client, wandb_sweep
 
 _CLOSING_SECONDS = 6
 """A run may be open for this long after its trial has ended."""
@@ -31,23 +31,23 @@ def sync(name: str | None, database: str | None) -> None:
     ledger, quiet_since = source.ledger(name), time.monotonic()
     quiet_since -= ledger.quiet_seconds
     os.environ |= {"WANDB_MODE": "online", "WANDB_SILENT": "true"}  # it was asked for, whatever the trials ran with
-    login.forget_other_runs()
-    if reason := login.why_offline():
+    wandb_client.forget_other_runs()
+    if reason := wandb_client.why_offline():
         raise InputError(f"W&B cannot be used: {reason}. Mend that, and run `sweep sync` again.")
-    Home.load().require_writable()
+    Settings.load().require_writable()
     mirror = ledger.wandb or _new_mirror(ledger, source, database)
-    receipts = _Receipts(Home.load().folder("synced") / sha256(mirror.url.encode()).hexdigest()[:16])
+    receipts = _Receipts(Settings.load().folder("synced") / sha256(mirror.url.encode()).hexdigest()[:16])
     ended = [entry for entry in ledger.entries if entry.trial.has_ended]
     due, mended = [entry for entry in ended if entry.run_id not in receipts.runs], 0
     try:
         if due and ledger.state != "running":
-            sweeps.set_state(mirror, "running", _PATIENT_SECONDS)  # a finished sweep may not take runs
+            wandb_sweep.set_state(mirror, "running", _PATIENT_SECONDS)  # a finished sweep may not take runs
             receipts.add(state="running")
         if due:
             time.sleep(max(0, quiet_since + _CLOSING_SECONDS - time.monotonic()))
             mended = _deliver(source, ledger, mirror, due, receipts)
         if due or receipts.state != ledger.state:
-            sweeps.set_state(mirror, ledger.state, _PATIENT_SECONDS)
+            wandb_sweep.set_state(mirror, ledger.state, _PATIENT_SECONDS)
             receipts.add(*due[-1:], state=ledger.state)
     except SweepError as error:
         raise SweepError(f"{error} {_AGAIN}") from None
@@ -57,27 +57,33 @@ def sync(name: str | None, database: str | None) -> None:
         output.say(f"{unended} trial(s) have not ended. Run `sweep sync` again when they have.")
 
 
-def _new_mirror(ledger: Ledger, source: OperatorClient | Results, database: str | None) -> Mirror:
+def _new_mirror(ledger: SyncManifest, source: OperatorClient | Results, database: str | None) -> WandbSweep:
     """A running controller may be trying to create it too, and an earlier try may have done so and lost the reply."""
     name, key = ledger.sweep.name, ledger.key or secrets.token_hex(8)
-    with sweeps.creation_lock(Home.load().home, key):
+    with wandb_sweep.creation_lock(Settings.load().home, key):
         if (existing := source.ledger(name).wandb) is not None:
             return existing
         try:
-            made = sweeps.create(ledger.sweep, key, [entry.run_id for entry in ledger.entries if entry.trial.attempts])
+            made = wandb_sweep.create(
+                ledger.sweep, key, [entry.run_id for entry in ledger.entries if entry.trial.attempts]
+            )
         except SweepError as error:
             raise SweepError(f"W&B did not create the sweep ({error}). {_AGAIN}") from None
-        steering.steer("mirror", Instruction(sweep=name, wandb=made), database)
+        steering.steer("mirror", ActionRequest(sweep=name, wandb=made), database)
     return source.ledger(name).wandb or made
 
 
 def _deliver(
-    source: OperatorClient | Results, ledger: Ledger, mirror: Mirror, due: list[LedgerEntry], receipts: "_Receipts"
+    source: OperatorClient | Results,
+    ledger: SyncManifest,
+    mirror: WandbSweep,
+    due: list[SyncEntry],
+    receipts: "_Receipts",
 ) -> int:
     """A run closes without complaint if the key is refused meanwhile, so it counts once W&B has taken the next."""
     import wandb
 
-    from isosweep.tracking.delivery import Delivery
+    from isosweep.tracking.wandb_exporter import Delivery
 
     def entries(trial: int, attempt: int) -> Iterator[dict[str, Any]]:
         return history.read(source.history(ledger.sweep.name, trial, attempt))
@@ -106,6 +112,6 @@ class _Receipts:
         self.runs = {value for kind, _, value in lines if kind == "run"}
         self.state = next((value for kind, _, value in reversed(lines) if kind == "state"), None)
 
-    def add(self, *entries: LedgerEntry, state: str | None = None) -> None:
+    def add(self, *entries: SyncEntry, state: str | None = None) -> None:
         with self._file.open("a") as file:
             file.writelines([*(f"run {entry.run_id}\n" for entry in entries), *[f"state {state}\n"] * bool(state)])

@@ -9,28 +9,27 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from isosweep import machine
-from isosweep.agent import discovery, process
-from isosweep.agent.agent import Agent, Leaving, Terms
-from isosweep.agent.context import CHECK_SECONDS, Context
-from isosweep.agent.devices import Limits, Pool
-from isosweep.agent.preloaded import PreloadedCode
-from isosweep.agent.scratch import scratch_folder
+from isosweep import host
+from isosweep.agent import devices, processes
+from isosweep.agent.agent import Agent, AgentOptions, Leaving
+from isosweep.agent.code_reload import PreloadedCode
+from isosweep.agent.context import CHECK_SECONDS, Context, work_folder
+from isosweep.agent.devices import DeviceLimits, DevicePool
 from isosweep.cli import output
-from isosweep.client.agents import AgentClient
+from isosweep.client.agent_client import AgentClient
 from isosweep.errors import InputError
-from isosweep.home import Home
+from isosweep.settings import Settings
 
 
-def open_pool(limits: Limits) -> Pool:
+def open_pool(limits: DeviceLimits) -> DevicePool:
     """This machine's devices, after saying what is wrong with its set-up."""
-    misspelt = machine.misspelt_variables()
+    misspelt = host.misspelt_variables()
     for problem in misspelt:
         output.note(f"warning: {problem}")
-    survey = discovery.survey()
+    survey = devices.list_devices()
     if misspelt and len(survey.gpus) > 1 and limits.devices is None and "CUDA_VISIBLE_DEVICES" not in os.environ:
         raise InputError("Not starting on every GPU, since that was probably not meant. Mend the variable's name.")
-    pool = Pool(survey, limits)
+    pool = DevicePool(survey, limits)
     for problem in survey.problems:
         output.note(f"warning: {problem}")
     return pool
@@ -40,18 +39,18 @@ def run_agent(
     sweep: str | None,
     url: str | None,
     name: str | None,
-    limits: Limits,
-    terms: Terms,
+    limits: DeviceLimits,
+    terms: AgentOptions,
     leash: Callable[[], object] | None,
     is_posted: bool = False,
 ) -> Leaving:
     """The agent stops when `leash` returns. An outdated one starts itself again, unless a cluster does that for it."""
-    home, preloaded = Home.load(), PreloadedCode()
+    home, preloaded = Settings.load(), PreloadedCode()
     home.require_writable()
     client, pool = AgentClient(home, url), open_pool(limits)
     preloaded.note_libraries()
     info = pool.describe(name or f"{socket.gethostname()}-{os.getpid()}", sweep)
-    with scratch_folder(home, info.id) as scratch:
+    with work_folder(home, info.id) as scratch:
         context = Context(info, home, scratch, client, _say, preloaded)
         signal.signal(signal.SIGTERM, lambda *_: context.stopping.set())
         signal.signal(signal.SIGINT, lambda *_: _interrupt(context))
@@ -69,7 +68,7 @@ def run_agent(
 
 def _start_again(count: int | None) -> None:
     """Replace this process with the same command, for the `count` trials that it has left."""
-    process.retire_fork_server()
+    processes.retire_fork_server()
     words = list(sys.orig_argv)
     if count is not None:
         words.insert(words.index("--") if "--" in words else len(words), f"--count={count}")

@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 import httpx
 
 from isosweep.errors import InputError, SweepError
-from isosweep.home import Address, Home, Role, is_loopback
 from isosweep.protocol.records import CONTROLLER_HEADER, Message
+from isosweep.settings import Address, Role, Settings, is_loopback
 
 _ANSWER_SECONDS = 20
 _CONTROLLERS_ERRORS = (400, 401, 403, 409, 413, 422, 503, 507)
@@ -47,7 +47,7 @@ class Connection:
 
     role: Role
 
-    def __init__(self, home: Home, url: str | None = None) -> None:
+    def __init__(self, home: Settings, url: str | None = None) -> None:
         self._home, self._url = home, url or home.url
         if self._url is not None:
             self._url = _checked(self._url)

@@ -15,7 +15,7 @@ import ray
 
 from isosweep.agent.agent import Leaving
 from isosweep.agent.watchdog import HAND_BACK_SECONDS
-from isosweep.clusters.posting import CORES_PER_GPU, PostedAgent, Posting, Request, Say
+from isosweep.clusters.remote_agent import CORES_PER_GPU, AgentProcess, ClusterRequest, RemoteAgentConfig, Say
 from isosweep.errors import InputError, SweepError
 
 _NOT_SHIPPED = (".git", ".venv", "venv", "__pycache__", "/wandb", "/lightning_logs")
@@ -27,9 +27,9 @@ _PATIENCE_SECONDS = 30
 class Agent:
     """The actor. Ray makes it again, and calls `run` again, whenever its process or node is lost."""
 
-    def __init__(self, posting: Posting) -> None:
+    def __init__(self, posting: RemoteAgentConfig) -> None:
         self._posting, self._is_stopping = posting, False
-        self._agent: PostedAgent | None = None
+        self._agent: AgentProcess | None = None
 
     def run(self, index: int) -> Leaving | None:
         name = f"{self._posting.name or socket.gethostname()}-{index}"
@@ -37,7 +37,7 @@ class Agent:
         paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if Path(path) != Path.cwd()]
         environment = {key: value for key, value in os.environ.items() if key != "OMP_NUM_THREADS"}
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-        self._agent = PostedAgent(self._posting.model_copy(update={"name": name}), environment)
+        self._agent = AgentProcess(self._posting.model_copy(update={"name": name}), environment)
         if self._is_stopping:
             self._agent.stop()
         if (why := self._agent.wait()) == "stopped" and not self._is_stopping:
@@ -50,7 +50,7 @@ class Agent:
             self._agent.stop()
 
 
-def run(posting: Posting, request: Request, home: Path, say: Say) -> None:
+def run(posting: RemoteAgentConfig, request: ClusterRequest, home: Path, say: Say) -> None:
     """Until the agents have left. Ray ends them if this process goes."""
     with _connected(request.address, home):
         gpus, cpus = _per_agent(request)
@@ -109,7 +109,7 @@ def _nodes() -> list[dict[str, float]]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
-def _per_agent(request: Request) -> tuple[int, int]:
+def _per_agent(request: ClusterRequest) -> tuple[int, int]:
     """GPUs and cores. By default no node runs out of cores before it runs out of GPUs."""
     with_gpus = [node for node in _nodes() if node.get("GPU")]
     gpus = int(bool(with_gpus)) if request.gpus is None else request.gpus

@@ -20,9 +20,9 @@ from submitit.core.utils import FailedJobError
 from submitit.slurm.slurm import _make_sbatch_string
 
 from isosweep.agent.watchdog import HAND_BACK_SECONDS
-from isosweep.clusters.posting import CORES_PER_GPU, PostedAgent, Posting, Request, Say
+from isosweep.clusters.remote_agent import CORES_PER_GPU, AgentProcess, ClusterRequest, RemoteAgentConfig, Say
 from isosweep.errors import InputError, SweepError
-from isosweep.home import SECRETS
+from isosweep.settings import SECRETS
 
 IDLE_SECONDS = 120
 _REQUEUE_SECONDS = 15
@@ -42,10 +42,10 @@ class Agent:
 
     def __call__(self) -> None:
         job = submitit.JobEnvironment()
-        posting = Posting.model_validate_json(Path(self.file).read_bytes())
+        posting = RemoteAgentConfig.model_validate_json(Path(self.file).read_bytes())
         signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # inherited, for Slurm may signal every process
         name = f"{posting.name or job.hostname}-{job.job_id}"
-        agent = PostedAgent(posting.model_copy(update={"name": name}), os.environ)
+        agent = AgentProcess(posting.model_copy(update={"name": name}), os.environ)
 
         def warned(*_: object) -> None:
             """A job that reaches its time limit is not requeued, so a slow checkpoint is not waited for to the end."""
@@ -74,14 +74,14 @@ def _requeue(job: str) -> None:
         subprocess.run(["scontrol", "requeue", job], check=True)
 
 
-def script(request: Request, home: Path) -> str:
+def script(request: ClusterRequest, home: Path) -> str:
     folder = home / "slurm" / "FOLDER"
     command = f"{shlex.quote(sys.executable)} -u -m submitit.core._submit {shlex.quote(str(folder))}"
     count = request.workers if request.workers > 1 else None
     return _make_sbatch_string(command, folder, map_count=count, **_parameters(_settled(request)))
 
 
-def run(posting: Posting, request: Request, home: Path, say: Say) -> None:
+def run(posting: RemoteAgentConfig, request: ClusterRequest, home: Path, say: Say) -> None:
     if not (shutil.which("sbatch") and shutil.which("srun")):
         raise InputError("sbatch and srun are not on the PATH. Run this on a Slurm login node, or try --dry-run.")
     request = _settled(request)
@@ -106,7 +106,7 @@ def run(posting: Posting, request: Request, home: Path, say: Say) -> None:
     say(f"They leave when the work ends, or on: scancel {array}\nTheir logs will be in {folder}")
 
 
-def _settled(request: Request) -> Request:
+def _settled(request: ClusterRequest) -> ClusterRequest:
     """With its defaults filled in."""
     gpus = request.gpus
     if gpus is None:
@@ -117,7 +117,7 @@ def _settled(request: Request) -> Request:
     return replace(request, gpus=gpus, cpus=request.cpus or CORES_PER_GPU * gpus or 1)
 
 
-def _parameters(request: Request) -> dict[str, Any]:
+def _parameters(request: ClusterRequest) -> dict[str, Any]:
     own = {"requeue": True, "partition": request.partition, "gres": f"gpu:{request.gpus}" if request.gpus else None}
     extra = {key: value for key, value in own.items() if value} | dict(map(_option, request.sbatch))
     if not all(str(value).isprintable() for value in extra.values()):

@@ -1,29 +1,33 @@
-"""The controller's state, the lock that guards it, and how it recovers when the database fails under it."""
+"""The controller's state, the lock that guards it, and how it recovers when the database fails under it.
+
+What a running controller shows of itself.
+"""
 
 import math
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from isosweep.controller import endings
-from isosweep.controller.leases import Lease, Leases, StaleAttempt
-from isosweep.controller.mirroring import Creation
-from isosweep.controller.roster import Roster
-from isosweep.controller.running import RunningSweep, Services
-from isosweep.controller.signal import Signal
+from isosweep.checkpoint_store import FolderStore
+from isosweep.controller import scheduler
+from isosweep.controller.events import Notifier
+from isosweep.controller.leases import AgentRegistry, Lease, Leases, StaleAttempt
+from isosweep.controller.running_sweep import RunningSweep, Services
+from isosweep.controller.wandb_sweep_creator import WandbSweepCreator
 from isosweep.errors import InputError
-from isosweep.protocol.agents import Outcome
+from isosweep.protocol.agent_api import Outcome
+from isosweep.protocol.operator_api import AgentRecord, Feed
+from isosweep.protocol.records import OPEN_STATES
 from isosweep.search.study import open_storage
-from isosweep.store.archive import Archive
-from isosweep.store.database import Database, Unavailable
-from isosweep.store.ownership import owned
-from isosweep.store.reader import Reader
-from isosweep.store.rows import StoredTrial
-from isosweep.store.writer import Writer
-from isosweep.tracking.sweeps import States
+from isosweep.storage.database import Database, Unavailable, own_database
+from isosweep.storage.reader import Reader
+from isosweep.storage.tables import StoredTrial
+from isosweep.storage.writer import Writer
+from isosweep.tracking.wandb_sweep import SweepStateUpdater
 
 _RETRY_SECONDS = 0.5
 _FLUSH_SECONDS, _FLUSHED_PER_SECOND = 1, 20
@@ -35,6 +39,8 @@ _STRANDED_SECONDS = 10
 waits before its first retry."""
 _REMEMBERED_SECONDS = 600
 """How long an ended sweep stays in memory, for whoever is following it."""
+_NOT_RUNNING = 1
+"""The cursor of a sweep that the controller does not run. It comes before those of any journal."""
 
 
 class NotRunning(Unavailable):
@@ -46,9 +52,9 @@ class Controller:
 
     def __init__(self, services: Services, home: Path, lease_seconds: float) -> None:
         self.services, self.home = services, home
-        self.leases, self.roster = Leases(lease_seconds), Roster(lease_seconds)
+        self.leases, self.roster = Leases(lease_seconds), AgentRegistry(lease_seconds)
         self.sweeps: dict[str, RunningSweep] = {}
-        self._creations: dict[str, Creation] = {}
+        self._creations: dict[str, WandbSweepCreator] = {}
         self.admitting = threading.Lock()
         self.sampling = threading.Lock()
         """Held from choosing a trial's parameters to storing them, so that each choice sees the one before."""
@@ -99,12 +105,12 @@ class Controller:
             for stored in self.services.reader.open_sweeps():
                 self.mirror(self.sweep(stored.spec.name))
 
-    def mirror(self, sweep: RunningSweep, is_new: bool = False) -> Creation | None:
+    def mirror(self, sweep: RunningSweep, is_new: bool = False) -> WandbSweepCreator | None:
         """Begin to create the sweep's native W&B sweep, unless it has one."""
         if sweep.stored.wandb is not None:
             return None
         if sweep.name not in self._creations or not self._creations[sweep.name].is_running:
-            self._creations[sweep.name] = Creation(sweep, self.changing, self.home, is_new)
+            self._creations[sweep.name] = WandbSweepCreator(sweep, self.changing, self.home, is_new)
         return self._creations[sweep.name]
 
     def close(self) -> None:
@@ -147,7 +153,7 @@ class Controller:
         outgrew = None
         if outcome is not None and outcome.cause == "too_big":
             outgrew = sweep.routing.outgrown(trial, outcome, lease.agent, self._grace_seconds)
-        values = endings.changes(trial, outcome, outgrew) if outcome else endings.unfinished("cancelled")
+        values = scheduler.changes(trial, outcome, outgrew) if outcome else scheduler.unfinished("cancelled")
         spent = _spent(trial, lease, outcome.seconds if outcome else 0)
         trial = self.services.writer.end_attempt(lease.token, ending, **values, **spent)
         self.leases.remove(lease)
@@ -164,7 +170,7 @@ class Controller:
         with self.changing():
             for lease in overdue:
                 if self.leases.get(lease.token) is lease and lease.deadline < time.monotonic():
-                    self.end(lease, "expired", endings.EXPIRED)
+                    self.end(lease, "expired", scheduler.EXPIRED)
             if time.monotonic() - self._pinged_at > _PING_SECONDS:
                 self._pinged_at = time.monotonic()
                 self.services.writer.ping()
@@ -225,13 +231,60 @@ def _spent(trial: StoredTrial, lease: Lease, reported: float) -> dict[str, Any]:
 def opened(database: Database, home: Path, lease_seconds: float, tells_wandb: bool = True) -> Iterator[Controller]:
     """A controller that owns the database, and has no sweep in its care yet."""
     with ExitStack() as stack:
-        writer, reader, wandb = Writer(stack.enter_context(owned(database))), Reader(database), States(tells_wandb)
+        writer, reader, wandb = (
+            Writer(stack.enter_context(own_database(database))),
+            Reader(database),
+            SweepStateUpdater(tells_wandb),
+        )
         stack.callback(reader.close)
         stack.callback(wandb.close)
         with database.used():
             studies = open_storage(database)
         stack.callback(studies.engine.dispose)
-        archive = Archive(home, str(database))
-        controller = Controller(Services(reader, writer, studies, archive, wandb, Signal()), home, lease_seconds)
+        archive = FolderStore(home, str(database))
+        controller = Controller(Services(reader, writer, studies, archive, wandb, Notifier()), home, lease_seconds)
         stack.callback(controller.close)
         yield controller
+
+
+def feed_signal(controller: Controller, name: str) -> Notifier:
+    """Return what announces a change to the sweep's feed."""
+    sweep = controller.sweeps.get(name)
+    return controller.services.work if sweep is None else sweep.journal.changed
+
+
+def read_feed(controller: Controller, name: str, after: int) -> Feed:
+    """Return the sweep's news. Asking about a sweep does not make the controller run it."""
+    with controller.changing():  # or the feed could say that the sweep has ended, and lack its last line
+        status = controller.services.reader.status(name)
+        if (sweep := controller.sweeps.get(name)) is None:
+            is_news = after != _NOT_RUNNING and status.state in OPEN_STATES
+            lines = [f"The controller is not running sweep {name}. `sweep launch` continues it."] if is_news else []
+            return Feed(lines=lines, cursor=_NOT_RUNNING, status=status, active=[])
+        lines, cursor = sweep.journal.after(after)
+        active = [trial.record for trial in sweep.tally.trials if not trial.has_ended]
+        return Feed(lines=lines, cursor=cursor, status=status, active=active)
+
+
+def agent_records(controller: Controller) -> list[AgentRecord]:
+    held, records = defaultdict(list), []
+    for lease in controller.leases:
+        held[lease.agent and lease.agent.id].append(f"{lease.sweep}/{lease.number}")
+    sweeps = [sweep for sweep in list(controller.sweeps.values()) if not sweep.ended]
+    for agent, silence in controller.roster.silences():
+        own = [sweep for sweep in sweeps if sweep.answers_to(agent.sweep)]
+        problems = [f"{sweep.name}: {objection}" for sweep in own if (objection := sweep.objection(agent))]
+        stalled = "benched" if any(sweep.routing.benched(agent) for sweep in own) else "mismatched"
+        records.append(
+            AgentRecord(
+                name=agent.name,
+                state="running" if held[agent.id] else stalled if problems else "idle",
+                devices=agent.devices,
+                memory=agent.memory,
+                usage=agent.usage,
+                trials=held[agent.id],
+                problems=problems,
+                silent_seconds=silence,
+            )
+        )
+    return sorted(records, key=lambda record: record.name)

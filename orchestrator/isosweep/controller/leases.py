@@ -1,10 +1,13 @@
-"""Who holds which trial, and until when."""
+"""Who holds which trial, and until when.
+
+The agents that have been heard from lately. It lives in memory, and fills again within a heartbeat of a restart.
+"""
 
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from isosweep.protocol.agents import AgentInfo, LeaseRequest
+from isosweep.protocol.agent_api import AgentInfo, LeaseRequest
 
 _LONGEST_TICK = 1.5
 """A longer wait between two looks at the clock means that the controller itself was frozen or busy."""
@@ -68,3 +71,33 @@ class Leases:
         for lease in self if away > min(_LONGEST_TICK, self.seconds / 2) else ():
             lease.deadline = min(lease.deadline + away, now + self.seconds)
         return [lease for lease in self if lease.deadline < now]
+
+
+class AgentRegistry:
+    """Safe to call from any thread."""
+
+    def __init__(self, lease_seconds: float) -> None:
+        self._patience = lease_seconds
+        self._heard: dict[str, tuple[AgentInfo, float]] = {}
+        self.leaving: set[str] = set()
+        """Agents that exit when the work is done, and have not been told yet."""
+
+    def hear(self, agent: AgentInfo) -> None:
+        self._heard[agent.id] = (agent, time.monotonic())
+
+    def remove(self, agent_id: str) -> None:
+        self._heard.pop(agent_id, None)
+        self.leaving.discard(agent_id)
+
+    def silences(self) -> list[tuple[AgentInfo, float]]:
+        """Each live agent, and the seconds since it spoke."""
+        now, live = time.monotonic(), []
+        for agent, heard_at in list(self._heard.values()):
+            if now - heard_at > self._patience:
+                self.remove(agent.id)
+            else:
+                live.append((agent, max(0, now - heard_at)))
+        return live
+
+    def live(self) -> list[AgentInfo]:
+        return [agent for agent, _ in self.silences()]

@@ -1,25 +1,35 @@
-"""A controller behind a socket, in background threads."""
+"""A controller behind a socket, in background threads.
 
+The controller's socket, and the addresses by which it is reached.
+"""
+
+import errno
+import ipaddress
 import logging
 import os
 import secrets
 import socket
+import ssl
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
 
+import psutil
 import uvicorn
 
-from isosweep.controller.api.app import create_app
+from isosweep.controller.app import create_app
 from isosweep.controller.controller import opened
-from isosweep.controller.listening import Listen
-from isosweep.errors import SweepError
-from isosweep.home import Address, Home, Role
+from isosweep.errors import InputError, SweepError
 from isosweep.protocol.records import CONTROLLER_HEADER
-from isosweep.store.database import Database, Unavailable
+from isosweep.settings import Address, Role, Settings, is_loopback
+from isosweep.storage.database import Database, Unavailable
 
+DEFAULT_PORT = 7711
+_EVERYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _TICK = 0.25
 _FAREWELL_SECONDS = 10
 _RENEW_SECONDS = 5
@@ -29,10 +39,79 @@ _SWITCH_SECONDS = 0.0005
 log = logging.getLogger("isosweep")
 
 
+@dataclass(frozen=True)
+class Listen:
+    """What the command line says. None is the default."""
+
+    host: str | None = None
+    port: int | None = None
+    certificate: Path | None = None
+    key: Path | None = None
+
+    @property
+    def flags(self) -> list[str]:
+        given = {"--host": self.host, "--port": self.port, "--tls-cert": self.certificate, "--tls-key": self.key}
+        return [f"{flag}={value}" for flag, value in given.items() if value is not None]
+
+    def check_tls(self) -> None:
+        if self.certificate is None:
+            if self.key is not None:
+                raise InputError("--tls-key needs --tls-cert.")
+            return
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(self.certificate, self.key, password="")
+        except OSError as error:
+            raise InputError(
+                f"Cannot use the certificate {self.certificate}: {error.strerror}. --tls-cert and --tls-key take PEM "
+                "files that belong together, the key without a passphrase."
+            ) from None
+
+    def bound(self) -> socket.socket:
+        host = self.host or "127.0.0.1"
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        for port in [DEFAULT_PORT, 0] if self.port is None else [self.port]:
+            try:
+                listener = socket.create_server((host, port), family=family, backlog=2048)
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise InputError(f"Cannot listen on {host}: {error.strerror}. Check --host and --port.") from None
+            else:
+                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # accepted sockets inherit it
+                return listener
+        raise InputError(f"Port {self.port} is in use. Choose another --port, or 0 for a free one.")
+
+    def urls(self, port: int) -> tuple[str, str | None]:
+        """For this machine, and for others if they can reach it."""
+
+        def url(host: str) -> str:
+            return f"http{'s' * bool(self.certificate)}://{f'[{host}]' if ':' in host else host}:{port}"
+
+        host = self.host or "127.0.0.1"
+        if host not in _EVERYWHERE:
+            return url(host), None if is_loopback(host) else url(host)
+        # A certificate names a host. Without one an address is safer, since other machines may not know our name.
+        return url(_EVERYWHERE[host]), url((not self.certificate and _own_address(host)) or socket.gethostname())
+
+
+def _own_address(everywhere: str) -> str | None:
+    """That of the interface with the default route, or else of the first that is up."""
+    routed: list[str] = []
+    with suppress(OSError):
+        routes = (line.split() for line in Path("/proc/net/route").read_text().splitlines())
+        routed = [fields[0] for fields in routes if fields[1:2] == ["00000000"]]
+    family, states = socket.AF_INET6 if ":" in everywhere else socket.AF_INET, psutil.net_if_stats()
+    for name, addresses in sorted(psutil.net_if_addrs().items(), key=lambda item: item[0] not in routed):
+        for found in addresses if name in states and states[name].isup else ():
+            address = ipaddress.ip_address(found.address) if found.family == family else None
+            if address and not (address.is_loopback or address.is_link_local):
+                return str(address)
+    return None
+
+
 class Server:
     """`with Server(...)` takes the database and the port. `serving` then answers agents."""
 
-    def __init__(self, home: Home, listen: Listen, database: Database) -> None:
+    def __init__(self, home: Settings, listen: Listen, database: Database) -> None:
         self._home, self._listen, self._database = home, listen, database
 
     def __enter__(self) -> "Server":

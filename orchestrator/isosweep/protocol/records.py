@@ -84,12 +84,12 @@ class TrialRecord(Message):
         return f" after {self.updates} {unit}{'s' * (self.updates > 1)}" if self.updates else ""
 
 
-class TrialCourse(TrialRecord):
+class TrialWithCurve(TrialRecord):
     curve: list[float]
     """The metric at each of the sweep's `steps`."""
 
 
-class Mirror(Message):
+class WandbSweep(Message):
     """The native W&B sweep."""
 
     sweep_id: Label
@@ -144,7 +144,7 @@ class Checkpoint(Message):
         return int(found[1]) if found else None
 
 
-class Holdings(Message):
+class TrialCheckpoints(Message):
     """A trial's checkpoints. Any other from its `attempts` so far may be deleted."""
 
     url: str | None

@@ -15,8 +15,14 @@ def report(values: Mapping[str, object] | SupportsFloat | None = None, /, **name
     """
     from collections.abc import Mapping
 
-    from isosweep.script import link, tap
+    from isosweep.script import connection, wandb_patch
 
-    if link.is_speaker():
-        given = {} if values is None else values if isinstance(values, Mapping) else {link.facts()["metric"]: values}
-        tap.log({**given, **named})
+    if connection.is_rank_zero():
+        given = (
+            {}
+            if values is None
+            else values
+            if isinstance(values, Mapping)
+            else {connection.trial_info()["metric"]: values}
+        )
+        wandb_patch.log({**given, **named})

@@ -3,11 +3,11 @@
 from optuna import Study, pruners
 from optuna.trial import FrozenTrial
 
-from isosweep.sweepfile.pruning import EarlyTerminate, Pruner
 from isosweep.sweepfile.schema import Sweep
+from isosweep.sweepfile.sections import EarlyTerminate, Pruner
 
 
-class BandPruner(pruners.BasePruner):
+class WandbHyperbandPruner(pruners.BasePruner):
     """Stop a trial that, at the highest band it has reached, is worse than the best 1/eta of all that reached it."""
 
     def __init__(self, rule: EarlyTerminate, sign: int) -> None:
@@ -24,9 +24,9 @@ class BandPruner(pruners.BasePruner):
         return (own[step] if self._rule.strict else min(own.values())) > threshold
 
 
-def pruner_of(sweep: Sweep) -> pruners.BasePruner | None:
+def make_pruner(sweep: Sweep) -> pruners.BasePruner | None:
     if sweep.early_terminate is not None:
-        return BandPruner(sweep.early_terminate, sweep.objective.sign)
+        return WandbHyperbandPruner(sweep.early_terminate, sweep.objective.sign)
     return None if sweep.pruner is None else _named(sweep.pruner, sweep)
 
 

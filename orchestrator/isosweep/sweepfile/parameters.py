@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, JsonValue, SerializerFunctionWrapHandler, model_serializer, model_validator
 
-from isosweep.sweepfile.base import Number, Section, Value, mistake
 from isosweep.sweepfile.distributions import SHAPES, Shape
+from isosweep.sweepfile.fields import Number, Section, Value, validation_error
 
 Distribution = Literal[
     "constant",
@@ -73,10 +73,10 @@ class Parameter(Section):
     def _spelt_out(cls, values: Any) -> Any:
         if not isinstance(values, dict | cls):
             form = "values" if isinstance(values, list) else "value"
-            raise mistake(f"a parameter needs a key for its value. Write {{{form}: {values}}}.")
+            raise validation_error(f"a parameter needs a key for its value. Write {{{form}: {values}}}.")
         members = [values[key] for key in values if key not in cls.model_fields] if isinstance(values, dict) else []
         if members and all(isinstance(member, dict) for member in members):
-            raise mistake("a group's members go under a `parameters:` key. Add it, and indent them.")
+            raise validation_error("a group's members go under a `parameters:` key. Add it, and indent them.")
         return values
 
     @model_serializer(mode="wrap")
@@ -88,7 +88,7 @@ class Parameter(Section):
     @model_validator(mode="after")
     def _complete(self) -> Self:
         if self.distribution is None and not self._given & {"value", "values", "min", "max"}:
-            raise mistake(self._what_to_write())
+            raise validation_error(self._what_to_write())
         needed, optional = keys_of(self.kind)
         for key in sorted(self._given - needed - optional):
             fitting = [kind for kind in get_args(Distribution) if self._given <= set.union(*keys_of(kind))]
@@ -97,9 +97,9 @@ class Parameter(Section):
                 if fitting
                 else "Remove it."
             )
-            raise mistake(f"{self.kind} does not take {key}. {fix}", key)
+            raise validation_error(f"{self.kind} does not take {key}. {fix}", key)
         for key in sorted(needed - self._given):
-            raise mistake(f"{self.kind} needs {key}. Add it.", key)
+            raise validation_error(f"{self.kind} needs {key}. Add it.", key)
         if self.kind in _LISTS:
             self._check_list()
         else:
@@ -113,25 +113,27 @@ class Parameter(Section):
 
     def _check_list(self) -> None:
         if self.values == []:
-            raise mistake("the list is empty. Give at least one value.", "values")
+            raise validation_error("the list is empty. Give at least one value.", "values")
         if (odds := self.probabilities) is not None and len(odds) != len(self.values or ()):
-            raise mistake(f"give one for each of the {len(self.values or ())} values.", "probabilities")
+            raise validation_error(f"give one for each of the {len(self.values or ())} values.", "probabilities")
         if odds is not None and not math.isclose(sum(odds), 1, abs_tol=1.001e-5):
-            raise mistake(f"these must add up to 1, not {sum(odds):g}.", "probabilities")
+            raise validation_error(f"these must add up to 1, not {sum(odds):g}.", "probabilities")
 
     def _check_range(self) -> None:
         first, second = self._arguments
         if self.is_bounded and first >= second:
-            raise mistake(f"min ({first}) must be below max ({second}). Swap them, or write {{value: {first}}}.", "min")
+            raise validation_error(
+                f"min ({first}) must be below max ({second}). Swap them, or write {{value: {first}}}.", "min"
+            )
         if self.kind.endswith("_values") and first <= 0:
-            raise mistake(f"a logarithmic range must start above 0, not at {first}. Raise min.", "min")
+            raise validation_error(f"a logarithmic range must start above 0, not at {first}. Raise min.", "min")
         if self.kind == "int_uniform" and not (isinstance(first, int) and isinstance(second, int)):
-            raise mistake("int_uniform needs whole numbers. Drop the decimals, or use uniform.", "min")
+            raise validation_error("int_uniform needs whole numbers. Drop the decimals, or use uniform.", "min")
         if self.sigma is not None and self.sigma < 0:
-            raise mistake(f"this must be 0 or more, not {self.sigma}.", "sigma")
+            raise validation_error(f"this must be 0 or more, not {self.sigma}.", "sigma")
         for key in ("q", "a", "b"):
             if (number := getattr(self, key)) is not None and number <= 0:
-                raise mistake(f"this must be above 0, not {number}.", key)
+                raise validation_error(f"this must be above 0, not {number}.", key)
         try:
             is_finite = math.isfinite(self.extremes[1] - self.extremes[0])
         except (OverflowError, ValueError):
@@ -139,7 +141,7 @@ class Parameter(Section):
         if not is_finite:
             exponents = f"Its bounds are exponents of e: for values, use {self.kind}_values."
             fix = exponents if self.has_exponents else "Narrow the range."
-            raise mistake(f"this {self.kind} gives numbers too large to hold. {fix}", self._shape.keys[1])
+            raise validation_error(f"this {self.kind} gives numbers too large to hold. {fix}", self._shape.keys[1])
 
     @property
     def _given(self) -> set[str]:

@@ -11,14 +11,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from isosweep.errors import suggest
-from isosweep.sweepfile import command, draws, iterations
-from isosweep.sweepfile.base import Count, Duration, Positive, Section, Value, mistake
-from isosweep.sweepfile.cells import Cells, Conditions
-from isosweep.sweepfile.cells import Params as Params
-from isosweep.sweepfile.metric import Metric
+from isosweep.sweepfile import command, sampling, sections
+from isosweep.sweepfile.fields import Count, Duration, Positive, Section, Value, validation_error
 from isosweep.sweepfile.parameters import Parameter
-from isosweep.sweepfile.pruning import EarlyTerminate, Pruner
-from isosweep.sweepfile.training import FUNCTION, Training
+from isosweep.sweepfile.sampling import Conditions, Grid
+from isosweep.sweepfile.sampling import Params as Params
+from isosweep.sweepfile.sections import FUNCTION, EarlyTerminate, Metric, Pruner, Training
 
 BUILT_IN_RECIPES = {"hubert": "isobatch.recipes.hubert:build"}
 GUIDED = ("bayes", "gp", "cmaes")
@@ -30,9 +28,9 @@ _Text = Annotated[str, Field(coerce_numbers_to_str=True)]
 
 def _check_name(name: str, *where: str) -> None:
     if any(unicodedata.category(character) in ("Cc", "Cs") for character in name):
-        raise mistake("a name cannot hold line breaks or control characters. Remove them.", *where)
+        raise validation_error("a name cannot hold line breaks or control characters. Remove them.", *where)
     if len(name.rstrip("0123456789")) > MAX_NAME + 1 or len(name) > MAX_NAME + 20:  # NAME-2 is a name too
-        raise mistake(f"this name is too long. Keep it to {MAX_NAME} characters.", *where)
+        raise validation_error(f"this name is too long. Keep it to {MAX_NAME} characters.", *where)
 
 
 class Limits(Section):
@@ -72,14 +70,16 @@ class Sweep(Section):
     @classmethod
     def _few_enough(cls, parameters: Any) -> Any:
         if isinstance(parameters, dict) and len(parameters) > MAX_PARAMETERS:
-            raise mistake(f"a sweep may have at most {MAX_PARAMETERS} parameters, and this has {len(parameters)}.")
+            raise validation_error(
+                f"a sweep may have at most {MAX_PARAMETERS} parameters, and this has {len(parameters)}."
+            )
         return parameters
 
     @field_validator("recipe")
     @classmethod
     def _importable(cls, recipe: str | None) -> str | None:
         if recipe is not None and recipe not in BUILT_IN_RECIPES and not FUNCTION.fullmatch(recipe):
-            raise mistake(
+            raise validation_error(
                 f"{recipe!r} is not a recipe. {suggest(recipe, [*BUILT_IN_RECIPES, 'package.module:function'])}"
             )
         return recipe
@@ -89,33 +89,37 @@ class Sweep(Section):
         for name, parameter in self.parameters.items():
             _check_name(name, "parameters", name)
             if self.method == "grid" and parameter.grid() is None:
-                raise mistake("a grid needs a list. Give values, or use method: bayes.", "parameters", name)
+                raise validation_error("a grid needs a list. Give values, or use method: bayes.", "parameters", name)
             if group := next((other for other in self.nesting.get(name, [])[:1] if other in self.parameters), None):
-                raise mistake(f"this is a group, which holds {name}. Set that instead.", "parameters", group)
+                raise validation_error(f"this is a group, which holds {name}. Set that instead.", "parameters", group)
         Conditions(self.parameters)
         if self.early_terminate and self.pruner:
-            raise mistake("early_terminate prunes too. Keep one of the two.", "pruner")
+            raise validation_error("early_terminate prunes too. Keep one of the two.", "pruner")
         users = {"method": self.method in GUIDED} | {
             k: getattr(self, k) for k in ("early_terminate", "pruner", "recipe")
         }
         if self.metric is None and (key := next((key for key, is_used in users.items() if is_used), None)):
-            raise mistake("this needs a metric. Add one, as in `metric: {name: val_loss, goal: minimize}`.", key)
+            raise validation_error(
+                "this needs a metric. Add one, as in `metric: {name: val_loss, goal: minimize}`.", key
+            )
         if self.recipe is not None:
             self._check_for_recipe()
         return self
 
     def _check_for_recipe(self) -> None:
         if self.program is not None or self.command is not None:
-            raise mistake("a trial runs either a recipe, or a program or command. Keep one.", "recipe")
+            raise validation_error("a trial runs either a recipe, or a program or command. Keep one.", "recipe")
         for name in self.parameters:
             if group := next((other for other in self.parameters if name.startswith(f"{other}.")), None):
                 message = f"{group} is a parameter too, so it cannot also hold {name}. Keep one."
-                raise mistake(message, "parameters", name)
+                raise validation_error(message, "parameters", name)
             if name == "max_updates":
-                raise mistake("this comes from the budget. Set training.budget.updates instead.", "parameters", name)
+                raise validation_error(
+                    "this comes from the budget. Set training.budget.updates instead.", "parameters", name
+                )
         if self.training.budget is None:
             fix = "Add `training: {budget: {updates: 1000}}`, or pass --set training.budget.updates=1000."
-            raise mistake(f"a recipe needs this, to know how long to train. {fix}", "training", "budget")
+            raise validation_error(f"a recipe needs this, to know how long to train. {fix}", "training", "budget")
         if self.training.budget.units is not None:
             self._require_positive("notional_batch", "a budget in units")
         if self.training.lr_scaling.rule != "none":
@@ -124,11 +128,15 @@ class Sweep(Section):
 
     def _require_positive(self, name: str, user: str) -> None:
         if (parameter := self.parameters.get(name)) is None or parameter.when:
-            raise mistake(f"{user} needs a parameter named {name}, with no `when`. Add it.", "parameters", name)
+            raise validation_error(
+                f"{user} needs a parameter named {name}, with no `when`. Add it.", "parameters", name
+            )
         for value in parameter.choices or (parameter.grid() if self.method == "grid" else parameter.extremes) or ():
             if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
                 rounding = " min rounds to 0 at this q: raise min or lower q." if parameter.is_quantised else ""
-                raise mistake(f"this must be a number above 0, but it can be {value!r}.{rounding}", "parameters", name)
+                raise validation_error(
+                    f"this must be a number above 0, but it can be {value!r}.{rounding}", "parameters", name
+                )
 
     @cached_property
     def objective(self) -> Metric:
@@ -141,17 +149,17 @@ class Sweep(Section):
         return Conditions(self.parameters)
 
     @cached_property
-    def cells(self) -> Cells | None:
+    def cells(self) -> Grid | None:
         """All the points that it can try; None if a parameter is continuous."""
         axes = {name: p.grid() if self.method == "grid" else p.points() for name, p in self.parameters.items()}
-        return Cells({name: axis or () for name, axis in axes.items()}, self.conditions) if all(axes.values()) else None
+        return Grid({name: axis or () for name, axis in axes.items()}, self.conditions) if all(axes.values()) else None
 
     @cached_property
     def steps(self) -> Sequence[int]:
         """The iterations, from 0, whose values make a trial's curve."""
         if self.recipe is not None:
             return range(self.training.validations)
-        return iterations.thinned(tuple(self.early_terminate.bands if self.early_terminate else ()))
+        return sections.reported_steps(tuple(self.early_terminate.bands if self.early_terminate else ()))
 
     @property
     def trial_limit(self) -> int | None:
@@ -185,7 +193,7 @@ class Sweep(Section):
         """The `number`-th grid cell, point of the Sobol sequence, or random draw."""
         if self.method == "grid" and self.cells:
             return self.cells[number]
-        draw = draws.sobol if self.method == "qmc" else draws.independent
+        draw = sampling.sobol if self.method == "qmc" else sampling.independent
         return self.conditions.active(draw(self.parameters, self.seed, number))
 
     def recipe_config(self, params: Params) -> dict[str, Any]:

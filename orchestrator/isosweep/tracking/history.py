@@ -12,7 +12,7 @@ from typing import Any
 
 from isosweep.errors import SweepError
 from isosweep.protocol.records import MAX_LOG_BYTES
-from isosweep.script.steps import STEP_KEY
+from isosweep.script.wandb_steps import STEP_KEY
 
 VERSION = 1
 FILE = "history"
@@ -20,7 +20,7 @@ PREVIOUS_FILE = "previous-history"
 """Beside it: the end of the previous attempt's."""
 
 
-def mark_of(attempt: int) -> str:
+def row_counter_key(attempt: int) -> str:
     """The key that numbers an attempt's rows. W&B keeps its latest value in the summary, and so says what it has."""
     return f"_attempt_{attempt}"
 
@@ -47,7 +47,7 @@ class History:
         """Returns what to log beside them. `place` is W&B's `step` and `commit`."""
         self._rows += 1
         given = {name: value for name, value in place.items() if value is not None}
-        mark = {mark_of(self._attempt): self._rows} | ({STEP_KEY: given["step"]} if "step" in given else {})
+        mark = {row_counter_key(self._attempt): self._rows} | ({STEP_KEY: given["step"]} if "step" in given else {})
         self.add(log={"_timestamp": time.time(), **values, **mark}, **given)
         return mark
 
@@ -58,7 +58,7 @@ class History:
         """
         if self._previous is None or not self._previous.exists():
             return {}
-        entries, mark = list(read([self._previous.read_bytes()])), mark_of(self._attempt - 1)
+        entries, mark = list(read([self._previous.read_bytes()])), row_counter_key(self._attempt - 1)
         self._previous.unlink()
         present = int(summary.get(mark) or 0)
         numbers = [entry["log"].get(mark, 0) for entry in entries if "log" in entry]

@@ -8,15 +8,15 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule
 
 from isobatch import UsageError
-from isobatch.resume.callback import Resumable
-from isosweep.trial.channel import Channel, Order, Saved, Saving
+from isobatch.resume import ExactResume
+from isosweep.trial.messages import Channel, Saved, Saving, StopRequest
 from isosweep.trial.reporter import Reporter
 
 log = logging.getLogger("isosweep")
 
 
 class Interrupted(Exception):
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: StopRequest) -> None:
         self.order = order
 
 
@@ -24,7 +24,7 @@ class Keeper(Callback):
     """With no `folder`, nothing is saved."""
 
     def __init__(
-        self, resumable: Resumable, reporter: Reporter, channel: Channel, folder: Path | None, every: float
+        self, resumable: ExactResume, reporter: Reporter, channel: Channel, folder: Path | None, every: float
     ) -> None:
         self._resumable, self._reporter, self._channel = resumable, reporter, channel
         self._folder, self._every = folder, every
@@ -40,12 +40,12 @@ class Keeper(Callback):
     def on_train_batch_start(self, trainer: Any, pl_module: LightningModule, *batch: Any) -> None:
         is_due = self._reporter.has_just_validated or time.monotonic() - self._saved_at >= self._every
         orders, dues = zip(*trainer._engine.ranks.gather((self._channel.order(), is_due)), strict=True)
-        if Order.PRUNE in orders:
-            raise Interrupted(Order.PRUNE)
+        if StopRequest.PRUNE in orders:
+            raise Interrupted(StopRequest.PRUNE)
         if (any(dues) or any(orders)) and self._reporter.updates > self._saved_updates:
             self._save(trainer, resumable=True)
         if any(orders):
-            raise Interrupted(Order.PREEMPT)
+            raise Interrupted(StopRequest.PREEMPT)
 
     def on_train_end(self, trainer: Any, pl_module: LightningModule) -> None:
         if self._reporter.is_at_result(is_last=True):

@@ -6,7 +6,7 @@ from collections import abc
 from contextlib import suppress
 from importlib import import_module
 
-_MODULES = ("isosweep.trial.actions", "torch._dynamo", "isobatch.recipes.hubert.assemble")
+_MODULES = ("isosweep.trial.recipe_runner", "torch._dynamo", "isobatch.recipes.hubert.assemble")
 _IMPORTED_LATE = ("omegaconf", "torch.utils.serialization.config", "wandb.sdk.lib.gitlib")
 """By Lightning, torch and wandb, in the course of any trial."""
 

@@ -12,10 +12,10 @@ from lightning.pytorch.loggers.logger import DummyLogger
 
 from isobatch import DivergedError
 from isosweep.errors import InputError, suggest
-from isosweep.protocol.agents import Outcome, Progress, Report
+from isosweep.protocol.agent_api import Outcome, Progress, Report
 from isosweep.sweepfile.schema import Sweep
-from isosweep.tracking.run import Run
-from isosweep.trial.channel import Alive, Channel
+from isosweep.tracking.wandb_exporter import Run
+from isosweep.trial.messages import Channel, StillRunning
 
 NEVER = 2**62
 _NEWS_SECONDS = 0.25
@@ -95,7 +95,7 @@ class Reporter(Callback):
     def _show_life(self, is_validating: bool = False) -> None:
         if time.monotonic() - self._told_at > _NEWS_SECONDS:
             self._told_at = time.monotonic()
-            self._channel.send(Alive(self.updates, is_validating))
+            self._channel.send(StillRunning(self.updates, is_validating))
 
     def _result(self) -> float | None:
         return reduce(self._metric.result, self._values, None)

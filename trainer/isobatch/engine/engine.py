@@ -12,18 +12,17 @@ from torch import Tensor
 
 from isobatch import keyed
 from isobatch.batches.batch import LOSS, Batch
-from isobatch.engine.gradients import Guard, inspect
-from isobatch.engine.noise import NoiseMeter
-from isobatch.engine.planner import Lane, Planner, Settings
-from isobatch.engine.replay import run_until_it_fits
-from isobatch.engine.shares import Share
+from isobatch.distributed import Ranks, Shard, gradient_kinds
+from isobatch.engine import split_check
+from isobatch.engine.gradients import NonFiniteGuard, inspect
+from isobatch.engine.noise_scale import NoiseMeter
+from isobatch.engine.oom_retry import run_until_it_fits
+from isobatch.engine.planner import LoaderState, Planner, SplitOptions
+from isobatch.engine.split_check import SplitCheckResult, spot_check, spot_check_logs
 from isobatch.errors import DoesNotFitError, UsageError
-from isobatch.invariance import logged
-from isobatch.invariance.check import Verdict, spot_check, spot_check_logs
 from isobatch.step import logs
 from isobatch.step.metrics import Call
-from isobatch.step.ranks import Ranks, gradient_kinds
-from isobatch.step.runner import Part, Runner, Work, merged_output
+from isobatch.step.runner import MicroBatchResult, StepInput, StepRunner, merged_output
 from isobatch.step.snapshot import Snapshot
 
 log = logging.getLogger("isobatch")
@@ -34,7 +33,7 @@ class Step:
     """A call that Lightning, or a module under manual optimisation, wants made on a whole batch."""
 
     lane: Hashable
-    share: Share
+    share: Shard
     forward: Callable[[Any], Any]
     backward: Callable[[Tensor], None] | None
     position: tuple[int, ...]
@@ -55,10 +54,10 @@ class _Report:
 class Engine:
     """Ranks meet twice in a step, before and after their micro-batches, so each may run as many as it needs."""
 
-    def __init__(self, runner: Runner, settings: Settings, ranks: Ranks, guard: Guard) -> None:
+    def __init__(self, runner: StepRunner, settings: SplitOptions, ranks: Ranks, guard: NonFiniteGuard) -> None:
         self.runner, self.ranks, self.guard = runner, ranks, guard
         self.planner = Planner(runner, settings, ranks.size)
-        self.verdict: Verdict | None = None
+        self.verdict: SplitCheckResult | None = None
         self.objective: str | None = None
         """A logged name that is worth two more passes of evaluation, to check that it does not depend on the split."""
         self.split_logs: set[str] = set()
@@ -77,7 +76,7 @@ class Engine:
     def noise_scale(self) -> float | None:
         return self.noise.scale
 
-    def prepare(self, step: Step) -> tuple[Work, Lane, float]:
+    def prepare(self, step: Step) -> tuple[StepInput, LoaderState, float]:
         """The rank's work, with the targets of all ranks counted, and the notional batch's size."""
         self.runner.survey()
         lane, share = self.planner.lane(step.lane), step.share
@@ -98,14 +97,18 @@ class Engine:
             key = None if key is None else keyed.mix(key, coordinate)
         notional = sum(size for _, size, _ in tallies)
         places = range(share.first_row, share.first_row + len(batch))
-        work = Work(batch, rows, step.forward, step.backward, dict(totals), places, key)
+        work = StepInput(batch, rows, step.forward, step.backward, dict(totals), places, key)
         return work, lane, notional if batch.has_sizes else int(notional)
 
     def evaluate(self, step: Step) -> Any:
         work, lane, notional = self.prepare(step)
         parts, reports = self._run(work, lane, notional, self._snapshot())
         self._log(reports)
-        if not self._objective_checked and self.objective is not None and logged.is_averaged(self.objective, parts):
+        if (
+            not self._objective_checked
+            and self.objective is not None
+            and split_check.is_averaged(self.objective, parts)
+        ):
             self._objective_checked = True
             self._note_split_logs(spot_check_logs(self.runner, work, max((part.rows for part in parts), key=len)))
         return merged_output(parts)
@@ -147,8 +150,8 @@ class Engine:
         return Snapshot(self.runner.module, self.runner.layers.values())
 
     def _run(
-        self, work: Work, lane: Lane, notional: float, before: Snapshot, noise: NoiseMeter | None = None
-    ) -> tuple[list[Part], list[_Report]]:
+        self, work: StepInput, lane: LoaderState, notional: float, before: Snapshot, noise: NoiseMeter | None = None
+    ) -> tuple[list[MicroBatchResult], list[_Report]]:
         """Run this rank's rows, then meet the other ranks. If one has failed, all fail, so none is left waiting."""
         try:
             parts = self._run_here(work, lane, notional, before, noise)
@@ -169,8 +172,8 @@ class Engine:
         return parts, reports
 
     def _run_here(
-        self, work: Work, lane: Lane, notional: float, before: Snapshot, noise: NoiseMeter | None
-    ) -> list[Part]:
+        self, work: StepInput, lane: LoaderState, notional: float, before: Snapshot, noise: NoiseMeter | None
+    ) -> list[MicroBatchResult]:
         if not work.rows:
             self.runner.metrics.begin(is_split=True)
             return []
@@ -192,7 +195,7 @@ class Engine:
     def _note_split_logs(self, names: tuple[str, ...]) -> None:
         if names:
             self.split_logs.update(names)
-            log.warning("Warning: %s", logged.explain(names))
+            log.warning("Warning: %s", split_check.explain_differing_logs(names))
 
     def _log(self, reports: list[_Report]) -> None:
         metrics = self.runner.metrics
@@ -200,7 +203,7 @@ class Engine:
         entries = [entry for report in reports for entry in report.entries]
         logs.emit(self.runner.module, entries, metrics, self.ranks.rank, self.ranks.size)
 
-    def _output(self, parts: list[Part], total: float) -> Any:
+    def _output(self, parts: list[MicroBatchResult], total: float) -> Any:
         dtype = next((part.loss.dtype for part in parts if part.loss is not None), None)
         loss = torch.tensor(total, dtype=dtype or torch.float32, device=self.runner.module.device)
         only_losses = all(part.output is None or isinstance(part.output, Tensor) for part in parts)

@@ -33,7 +33,7 @@ def inspect(parameters: Sequence[Tensor]) -> tuple[float, bool]:
     return norm, math.isfinite(norm) or all(bool(gradient.isfinite().all()) for gradient in _gradients(parameters))
 
 
-class Guard:
+class NonFiniteGuard:
     """Decides, from gradients that all ranks share, whether a batch is applied, run again or skipped."""
 
     def __init__(self, scaler: GradScaler | None) -> None:

@@ -5,13 +5,12 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
-from isobatch.batches.batch import Batch
-from isobatch.batches.cutter import Cutter
-from isobatch.batches.layout import Layout
+from isobatch.batches.batch import Batch, Layout
+from isobatch.batches.splitter import BatchSplitter
+from isobatch.engine.probe import Probe, ProbeResult
 from isobatch.errors import UsageError
 from isobatch.plan import BatchPlan, require_positive, solve
-from isobatch.probe.measure import Fit, Probe
-from isobatch.step.runner import Runner, Work
+from isobatch.step.runner import StepInput, StepRunner
 
 log = logging.getLogger("isobatch")
 
@@ -20,7 +19,7 @@ _RAGGED = 1.5
 
 
 @dataclass
-class Settings:
+class SplitOptions:
     """The arguments that `isobatch.Trainer` adds to Lightning's."""
 
     max_micro_batch: float | None = None
@@ -40,27 +39,27 @@ class Settings:
 
 
 @dataclass
-class Lane:
+class LoaderState:
     """What is known about one kind of step on one loader."""
 
     layout: Layout = field(default_factory=Layout)
-    cutter: Cutter | None = None
-    fit: Fit | None = None
+    cutter: BatchSplitter | None = None
+    fit: ProbeResult | None = None
     batches: int = 0
 
 
 class Planner:
-    def __init__(self, runner: Runner, settings: Settings, world_size: int) -> None:
+    def __init__(self, runner: StepRunner, settings: SplitOptions, world_size: int) -> None:
         self._runner, self._settings, self._world_size = runner, settings, world_size
-        self._lanes: dict[Hashable, Lane] = {}
+        self._lanes: dict[Hashable, LoaderState] = {}
         self._training_maximum = math.inf
         self.plan: BatchPlan | None = None
-        self.fit: Fit | None = None
+        self.fit: ProbeResult | None = None
 
-    def lane(self, key: Hashable) -> Lane:
-        return self._lanes.setdefault(key, Lane())
+    def lane(self, key: Hashable) -> LoaderState:
+        return self._lanes.setdefault(key, LoaderState())
 
-    def cutter(self, lane: Lane, work: Work, notional: float) -> Cutter:
+    def cutter(self, lane: LoaderState, work: StepInput, notional: float) -> BatchSplitter:
         """The lane's cutter, made on its first batch."""
         training = work.backward is not None
         if lane.cutter is None:
@@ -75,19 +74,19 @@ class Planner:
             lane.cutter.maximum = min(lane.cutter.maximum, self._training_maximum)
         return lane.cutter
 
-    def shrunk(self, cutter: Cutter, batch: Batch) -> None:
+    def shrunk(self, cutter: BatchSplitter, batch: Batch) -> None:
         """Bring the plan in line with a cutter that an out-of-memory error has made more careful."""
         if self.plan is not None:
             width = max(cutter.widths(batch))
             most = cutter.most(width) if batch.has_sizes else max(1, round(cutter.most(width) / width))
             self._solve(batch, self.plan.notional, min(most, self.plan.max_micro_batch), strict=False)
 
-    def _by_hand(self, training: bool) -> Cutter:
+    def _by_hand(self, training: bool) -> BatchSplitter:
         settings = self._settings
         equal = settings.equal_micro_batches and training
-        return Cutter(settings.max_micro_batch or math.inf, int(settings.accumulation_steps or 1), equal)
+        return BatchSplitter(settings.max_micro_batch or math.inf, int(settings.accumulation_steps or 1), equal)
 
-    def _measured(self, lane: Lane, work: Work) -> Cutter:
+    def _measured(self, lane: LoaderState, work: StepInput) -> BatchSplitter:
         batch, module, training = work.batch, self._runner.module, work.backward is not None
         given = getattr(module, "worst_case_batch", None) if training else None
         worst = batch if given is None else batch.like(given())
@@ -99,9 +98,9 @@ class Planner:
         if self._runner.recompute and not was_recomputing:
             log.info("One example does not fit, so activation checkpointing is on. It costs time, not accuracy.")
         equal = self._settings.equal_micro_batches and training
-        return Cutter(lane.fit.predicted, equal=equal, probed_elements=lane.fit.row_elements)
+        return BatchSplitter(lane.fit.predicted, equal=equal, probed_elements=lane.fit.row_elements)
 
-    def _record(self, lane: Lane, cutter: Cutter, batch: Batch, notional: float) -> None:
+    def _record(self, lane: LoaderState, cutter: BatchSplitter, batch: Batch, notional: float) -> None:
         most = cutter.maximum if lane.fit is None else lane.fit.max_micro_batch
         if lane.fit is not None and lane.fit.predicted == most:
             self._training_maximum = min(self._training_maximum, most)
@@ -109,7 +108,7 @@ class Planner:
             self.fit = lane.fit
             self._solve(batch, notional, most, strict=True)
 
-    def _correct(self, lane: Lane, cutter: Cutter, batch: Batch, notional: float) -> None:
+    def _correct(self, lane: LoaderState, cutter: BatchSplitter, batch: Batch, notional: float) -> None:
         """A resumed run may begin on an epoch's short last batch, and then its second one shows the plan."""
         if self.plan is not None and notional > self.plan.notional * (_RAGGED if batch.has_sizes else 1):
             most = cutter.maximum if lane.fit is None else min(cutter.maximum, len(batch) * max(batch.sizes))

@@ -12,7 +12,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from isobatch.batches.batch import LOSS, Counts
-from isobatch.batches.outputs import weighted_mean
+from isobatch.batches.containers import weighted_mean
 from isobatch.step.loss import terms_of
 from isobatch.step.metrics import BatchMetrics, Call
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import MeanMetric, Metric
 
-from isobatch.batches import tree
+from isobatch.batches import containers
 
 Call = tuple[str, int]
 """A metric's attribute name, and how many times the step had called it before."""
@@ -88,7 +88,7 @@ class BatchMetrics:
         self._calls[name] += 1
         self._results[call] = result
         if self._is_split:
-            args, kwargs = tree.mapped((args, kwargs), Tensor.detach)
+            args, kwargs = containers.mapped((args, kwargs), Tensor.detach)
             if call not in self._twins:
                 self._twins[call] = self._blanks[name].clone()
             self._twins[call].update(*args, **self._weighed(metric, args, kwargs))
@@ -111,7 +111,7 @@ class BatchMetrics:
 
 def _blank(metric: Metric) -> Metric:
     """A copy with no state. Its cached results may have a graph, which cannot be copied."""
-    held = (tensor for part in metric.modules() for tensor in tree.tensors(list(vars(part).values())))
+    held = (tensor for part in metric.modules() for tensor in containers.tensors(list(vars(part).values())))
     blank = copy.deepcopy(metric, {id(tensor): tensor.detach().clone() for tensor in held if tensor.grad_fn})
     blank.reset()
     return blank

@@ -11,18 +11,18 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from isobatch import keyed
-from isobatch.batches import outputs, tree
+from isobatch.activation_checkpointing import recomputing
+from isobatch.batches import containers
 from isobatch.batches.batch import LOSS, Batch, Counts
-from isobatch.batches.cutter import Cuts
-from isobatch.memory.base import Memory
-from isobatch.memory.recompute import recomputing
+from isobatch.batches.splitter import Cuts
+from isobatch.memory import Memory
 from isobatch.step import logs
 from isobatch.step.loss import check_terms, weighted_loss
 from isobatch.step.metrics import BatchMetrics
 
 
 @dataclass(frozen=True)
-class Work:
+class StepInput:
     """This rank's rows of a notional batch, and what to do with each micro-batch of them."""
 
     batch: Batch
@@ -40,10 +40,10 @@ class Work:
     stream: int = 0
     """Chooses among random streams for the same key, without changing keyed dropout."""
 
-    def forward_only(self) -> "Work":
+    def forward_only(self) -> "StepInput":
         return replace(self, backward=None)
 
-    def only(self, batch: Batch, places: Sequence[int] | None = None) -> "Work":
+    def only(self, batch: Batch, places: Sequence[int] | None = None) -> "StepInput":
         """The same work on another batch, taken as a whole update."""
         totals = batch.count_targets(batch.data, len(batch))
         return replace(
@@ -52,7 +52,7 @@ class Work:
 
 
 @dataclass
-class Part:
+class MicroBatchResult:
     """What one micro-batch leaves behind."""
 
     rows: list[int]
@@ -65,23 +65,25 @@ class Part:
     """Bytes in use between forward and backward, if measured."""
 
 
-def merged_output(parts: list[Part]) -> Any:
+def merged_output(parts: list[MicroBatchResult]) -> Any:
     """The parts' outputs as one. Each term of a loss is averaged over its own targets."""
     parts = [part for part in parts if part.output is not None]
     if not parts:
         return None
     if len(parts) == 1 or LOSS in parts[0].counts or not all(isinstance(part.output, dict) for part in parts):
         weights = [part.counts.get(LOSS, len(part.rows)) for part in parts]
-        return outputs.merge([part.output for part in parts], [part.rows for part in parts], weights)
+        return containers.merge_outputs([part.output for part in parts], [part.rows for part in parts], weights)
     merged = {}
     for name in dict.fromkeys(name for part in parts for name in part.output):
         having = [part for part in parts if name in part.output]
         weights = [part.counts.get(name, len(part.rows)) for part in having]
-        merged[name] = outputs.merge([part.output[name] for part in having], [part.rows for part in having], weights)
+        merged[name] = containers.merge_outputs(
+            [part.output[name] for part in having], [part.rows for part in having], weights
+        )
     return merged
 
 
-class Runner:
+class StepRunner:
     def __init__(self, module: LightningModule, optimizers: list[Optimizer], memory: Memory) -> None:
         self.module = module
         self.optimizers = optimizers
@@ -106,9 +108,9 @@ class Runner:
 
     def optimizer_state(self) -> Iterator[Tensor]:
         for optimizer in self.optimizers:
-            yield from tree.tensors(list(optimizer.state.values()))
+            yield from containers.tensors(list(optimizer.state.values()))
 
-    def run(self, work: Work, rows: list[int], *, measure: bool = False) -> Part:
+    def run(self, work: StepInput, rows: list[int], *, measure: bool = False) -> MicroBatchResult:
         """Run `rows`, adding their share of the update's gradient to the parameters."""
         data = work.batch.take(rows)
         counts = work.batch.count_targets(data, len(rows))
@@ -124,9 +126,9 @@ class Runner:
                 held = self.memory.used() if measure else 0
                 loss = None if work.backward is None else self._backward(work, output, counts)
             logs.weigh(entries, output, len(rows), counts, work.totals)
-        return Part(rows, counts, outputs.on_host(output), loss, entries, held)
+        return MicroBatchResult(rows, counts, containers.on_host(output), loss, entries, held)
 
-    def run_all(self, work: Work, cuts: Cuts) -> list[Part]:
+    def run_all(self, work: StepInput, cuts: Cuts) -> list[MicroBatchResult]:
         """Run every cut from empty gradients, outside the books: nothing is logged and no failure is mended."""
         self.clear_gradients()
         self.metrics.begin(is_split=False)
@@ -138,9 +140,9 @@ class Runner:
 
     def _own_copy(self, data: Any) -> Any:
         """The step may pop a key or work in place, and the batch has to survive that to be run again."""
-        return tree.mapped(data, Tensor.clone if self.module.device.type == "cpu" else lambda tensor: tensor)
+        return containers.mapped(data, Tensor.clone if self.module.device.type == "cpu" else lambda tensor: tensor)
 
-    def _backward(self, work: Work, output: Any, counts: Counts) -> Tensor | None:
+    def _backward(self, work: StepInput, output: Any, counts: Counts) -> Tensor | None:
         loss = weighted_loss(output, counts, work.totals)
         if loss is None or work.backward is None:
             return None
@@ -152,7 +154,7 @@ class Runner:
         return loss.detach()
 
     @contextmanager
-    def _context(self, work: Work, rows: list[int], counts: Counts) -> Iterator[None]:
+    def _context(self, work: StepInput, rows: list[int], counts: Counts) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(self.metrics.following(sum(counts.values()) / (sum(work.totals.values()) or 1)))
             if self.recompute and work.backward is not None:

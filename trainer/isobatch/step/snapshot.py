@@ -90,7 +90,7 @@ def own_randomness() -> Iterator[None]:
 
 
 @contextmanager
-def unseen(root: nn.Module) -> Iterator[Snapshot]:
+def preserve_state(root: nn.Module) -> Iterator[Snapshot]:
     """Leave no trace of the block in the module's state, its gradients or the random number generators."""
     snapshot = Snapshot(root, root.modules(), weights=True)
     gradients = [(parameter, parameter.grad) for parameter in root.parameters()]

@@ -25,7 +25,7 @@ _SLURM_TIMES = (
 
 def minutes(text: str) -> int:
     """A duration of ours, or any of Slurm's."""
-    from isosweep.sweepfile.base import seconds
+    from isosweep.sweepfile.fields import seconds
 
     if found := next(filter(None, (re.fullmatch(form, text) for form in _SLURM_TIMES)), None):
         total: Any = sum(seconds(f"{count or 0}{unit}") for unit, count in found.groupdict().items())
@@ -85,20 +85,20 @@ def agent(
     if name is not None and not 0 < len(name) <= 200:
         raise InputError("--name must have 1 to 200 characters.")
 
-    from isosweep.agent.agent import Terms
-    from isosweep.agent.devices import Limits
+    from isosweep.agent.agent import AgentOptions
+    from isosweep.agent.devices import DeviceLimits
 
-    limits = Limits(devices, devices_per_trial, memory_limit, max_micro_batch, share, trials_per_device, cpus)
-    terms = Terms(count, exit_when_done or on is not None, ignore_code, max_idle)
+    limits = DeviceLimits(devices, devices_per_trial, memory_limit, max_micro_batch, share, trials_per_device, cpus)
+    terms = AgentOptions(count, exit_when_done or on is not None, ignore_code, max_idle)
     if on is None:
         from isosweep.cli import working
 
         working.run_agent(sweep, url, name, limits, terms, working.orphaned(parent) if parent else None)
     else:
         from isosweep.cli import posting
-        from isosweep.clusters.posting import Request
+        from isosweep.clusters.remote_agent import ClusterRequest
 
-        request = Request(workers or 1, gpus, cpus, address, partition, time, tuple(sbatch or ()))
+        request = ClusterRequest(workers or 1, gpus, cpus, address, partition, time, tuple(sbatch or ()))
         if dry_run:
             posting.show_script(request)
         else:

@@ -22,10 +22,10 @@ def _alone(action: str, summary: str) -> None:
         max_micro_batch: MaxMicroBatch = None,
         as_json: Json = False,
     ) -> None:
-        from isosweep.agent.devices import Limits
+        from isosweep.agent.devices import DeviceLimits
         from isosweep.cli import alone, files
 
-        limits = Limits(memory_limit=memory_limit, max_micro_batch=max_micro_batch)
+        limits = DeviceLimits(memory_limit=memory_limit, max_micro_batch=max_micro_batch)
         alone.run(action, files.read(file, settings or [], False, program=program, recipe=recipe), limits, as_json)
 
 
@@ -47,10 +47,10 @@ def prepare(
     as_json: Json = False,
 ) -> None:
     """Do a recipe's data work ahead of the sweep. Interrupted, it goes on where it stopped."""
-    from isosweep.agent.devices import Limits
+    from isosweep.agent.devices import DeviceLimits
     from isosweep.cli import alone, files
 
-    alone.run("prepare", files.read(file, settings or [], False), Limits(), as_json, download or ())
+    alone.run("prepare", files.read(file, settings or [], False), DeviceLimits(), as_json, download or ())
 
 
 @app.command()

@@ -25,7 +25,7 @@ def positive(value: float | None) -> float | None:
 
 
 def duration(text: str) -> float | None:
-    from isosweep.sweepfile.base import seconds
+    from isosweep.sweepfile.fields import seconds
 
     try:
         return positive(seconds(text))

@@ -12,9 +12,9 @@ app = typer.Typer()
 
 def _steer(action: Any, database: str | None, **fields: Any) -> None:
     from isosweep.cli import steering
-    from isosweep.protocol.operators import Instruction
+    from isosweep.protocol.operator_api import ActionRequest
 
-    steering.run(action, Instruction(**fields), database)
+    steering.run(action, ActionRequest(**fields), database)
 
 
 @app.command()
@@ -76,6 +76,6 @@ def enqueue(
     database: Database = None,
 ) -> None:
     """Try these parameters next."""
-    from isosweep.sweepfile.loading import parse_setting
+    from isosweep.sweepfile.loader import parse_setting
 
     _steer("enqueue", database, sweep=sweep, params=dict(map(parse_setting, settings or [])))

@@ -49,9 +49,9 @@ def check(
 @app.command()
 def schema() -> None:
     """Print the JSON Schema of a sweep file, for an editor."""
-    from isosweep.sweepfile import editors
+    from isosweep.sweepfile import json_schema
 
-    print(editors.as_text(editors.json_schema()))
+    print(json_schema.as_text(json_schema.make_schema()))
 
 
 @app.command()
@@ -75,7 +75,7 @@ def launch(
 ) -> None:
     """Start a sweep, or continue an interrupted one, and follow it to its best trial."""
     from isosweep.cli import files, launching
-    from isosweep.controller.listening import Listen
+    from isosweep.controller.server import Listen
 
     place = {key: value for key, value in (("project", project), ("entity", entity)) if value}
     os.environ |= {f"WANDB_{key.upper()}": value for key, value in place.items()}
@@ -94,6 +94,6 @@ def serve(
 ) -> None:
     """Run a lasting controller, to which `sweep launch` submits."""
     from isosweep.cli import launching
-    from isosweep.controller.listening import Listen
+    from isosweep.controller.server import Listen
 
     launching.serve(Listen(host, port, certificate, key), database, until_done)

@@ -19,6 +19,6 @@ sys.path[:] = [folder for folder in sys.path if folder != _here]
 try:
     if sys.version_info >= (3, 9):  # noqa: UP036
         _load("isosweep", [os.path.normpath(f"{_here}/../../..")])  # the agent's copy, whichever is installed here
-        import_module("isosweep.script.hooks").install()
+        import_module("isosweep.script.import_hooks").install()
 finally:
     _load("sitecustomize", sys.path)  # the one that this has displaced

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from isobatch.errors import UsageError
 from isobatch.recipes.hubert.config import HubertConfig
-from isobatch.recipes.hubert.corpus.loading import load_corpus
+from isobatch.recipes.hubert.corpus.cache import load_corpus
 from isobatch.recipes.hubert.data import SpeechData
 from isobatch.recipes.hubert.module import Hubert
 

@@ -15,7 +15,7 @@ from isobatch.recipes.hubert.config import SIZES, HubertConfig
 from isobatch.recipes.hubert.corpus.audio import FRAME_RATE
 from isobatch.recipes.hubert.network import weights
 from isobatch.recipes.hubert.network.encoder import adopt, encode, logits, moved
-from isobatch.recipes.hubert.network.stock import initial_model
+from isobatch.recipes.hubert.network.weights import initial_model
 
 
 class CodebookUse(Metric):

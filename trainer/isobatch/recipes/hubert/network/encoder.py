@@ -16,7 +16,7 @@ from torchaudio.models.wav2vec2.components import EncoderLayer, GradMultiply
 
 from isobatch.keyed import mix
 from isobatch.recipes.hubert.batch import SpeechBatch
-from isobatch.recipes.hubert.network import dropout
+from isobatch.recipes.hubert.network import attention as dropout
 from isobatch.recipes.hubert.network.attention import attend
 from isobatch.recipes.hubert.network.extractor import extract, is_autocast
 

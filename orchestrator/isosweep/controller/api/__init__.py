@@ -1,1 +1,0 @@
-"""The HTTP API. Agents only dial out, and wait for work in long polls."""

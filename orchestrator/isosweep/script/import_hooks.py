@@ -1,0 +1,79 @@
+"""Adapting wandb, Lightning and isobatch to the trial, if and when the program imports them."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_ADAPTERS = {
+    "wandb": "isosweep.script.wandb_patch",
+    "isobatch.trainer": "isosweep.script.lightning_callback",
+    "lightning.pytorch.callbacks.model_checkpoint": "isosweep.script.model_checkpoint_patch",
+    "pytorch_lightning.callbacks.model_checkpoint": "isosweep.script.model_checkpoint_patch",
+}
+UNDER_WRAPPER = "ISOSWEEP_UNDER_WRAPPER"
+"""In the environment, if the trial's command is not Python itself."""
+
+
+def install() -> None:
+    if "ISOSWEEP_TRIAL" in os.environ:
+        sys.meta_path.insert(0, _Finder())
+        for name in _ADAPTERS.keys() & sys.modules.keys():
+            _adapt(sys.modules[name])
+        if UNDER_WRAPPER in os.environ:
+            _report_exit_status()
+
+
+def _report_exit_status() -> None:
+    """Tell the trial how this Python ends. A shell that ends by signalling its own process group loses that."""
+    their_exit, statuses = sys.exit, [0]
+
+    def recording_exit(status: Any = None) -> Any:
+        statuses.append(status if isinstance(status, int) else int(status is not None))
+        their_exit(status)
+
+    def report() -> None:
+        has_raised = hasattr(sys, "last_value")
+        import_module("isosweep.script.connection").call_trial(
+            "exiting", status=1 if has_raised else statuses[-1] % 256
+        )
+
+    sys.exit = recording_exit
+    atexit.register(report)
+
+
+def _adapt(module: Any) -> None:
+    import_module(_ADAPTERS[module.__name__]).patch(module)
+
+
+class _Finder:
+    """Lets the usual finders find the module, and adapts it once it has run."""
+
+    def __init__(self) -> None:
+        self._finding: set[str] = set()
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in _ADAPTERS or name in self._finding:
+            return None
+        self._finding.add(name)
+        try:
+            spec: Any = find_spec(name)
+        finally:
+            self._finding.discard(name)
+        if spec is not None and spec.origin is not None:  # a folder of runs named wandb is no library
+            run = spec.loader.exec_module
+
+            def exec_module(module: Any) -> None:
+                run(module)
+                if module.__name__ == name:
+                    _adapt(module)
+
+            spec.loader.exec_module = exec_module
+        return spec

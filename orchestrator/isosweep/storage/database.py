@@ -1,0 +1,214 @@
+"""Naming a database, opening it, and bringing it to the current version.
+
+Keeping a second controller off a database.
+"""
+
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from filelock import FileLock, Timeout
+from sqlalchemy import URL, Connection, Engine, create_engine, event, inspect, make_url, text
+from sqlalchemy.exc import ArgumentError, DatabaseError, DBAPIError, InterfaceError, OperationalError
+
+from isosweep.errors import InputError, SweepError
+
+VERSION = "0003"
+VERSION_TABLE = "isosweep_version"
+"""Apart from `alembic_version`, which is Optuna's."""
+
+_FORMS = "--db takes a SQLite file, as a path or as sqlite:///PATH, or postgresql://USER:PASSWORD@HOST/DATABASE."
+_POSTGRES_OPTIONS = {"connect_timeout": 5, "keepalives_idle": 10, "keepalives_interval": 5, "tcp_user_timeout": 30_000}
+_ADVISORY_KEY = int.from_bytes(b"isosweep")
+_HANDOVER_SECONDS = 1
+"""PostgreSQL takes a moment to notice that the last owner has died."""
+_OLDEST_SQLITE = (3, 35)
+"""The first that has RETURNING."""
+
+
+class Unavailable(SweepError):
+    """The database is down, or its disk is full. What was asked may be asked again."""
+
+
+class Database:
+    """As a string it has no password."""
+
+    def __init__(self, given: str) -> None:
+        try:
+            url = make_url(given) if "://" in given else URL.create("sqlite", database=given)
+        except (ArgumentError, ValueError):
+            raise InputError(_FORMS) from None
+        self.file: Path | None = None
+        if url.drivername == "sqlite" and url.database not in (None, "", ":memory:"):
+            self.file = Path(url.database or "").expanduser().absolute()
+            self.url = URL.create("sqlite", database=str(self.file))
+        elif url.get_backend_name() not in ("postgres", "postgresql"):
+            raise InputError(_FORMS)
+        elif "@" in f"{url.host}{url.database}":
+            raise InputError("The database's password holds an @. Write that as %40.")
+        elif find_spec("psycopg") is None:
+            raise InputError("PostgreSQL needs psycopg. Install isosweep with its extra: pip install 'PATH[postgres]'.")
+        else:
+            self.url = url.set(drivername="postgresql+psycopg")
+
+    def __str__(self) -> str:
+        if self.file is not None:
+            return str(self.file)
+        shown = self.url.set(drivername="postgresql").difference_update_query(["password", "sslpassword"])
+        return shown.render_as_string(hide_password=True)
+
+    @property
+    def with_password(self) -> str:
+        return self.url.render_as_string(hide_password=False)
+
+    @property
+    def read_only(self) -> URL:
+        if self.file is not None:
+            return self.url.set(database=f"file:{quote(str(self.file))}", query={"mode": "ro", "uri": "true"})
+        return self.url.update_query_dict({"options": "-c default_transaction_read_only=on"})
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For any engine on it."""
+        if self.file is not None:
+            return {"connect_args": {"timeout": 30}}
+        return {"connect_args": _POSTGRES_OPTIONS, "pool_pre_ping": True}
+
+    def engine(self, **options: Any) -> Engine:
+        engine = create_engine(self.url, **self.options | options)
+        if self.file is not None:
+            # Python's sqlite3 begins no transaction for reads or for CREATE TABLE, so we begin them all ourselves.
+            event.listen(engine, "connect", lambda connection, _: setattr(connection, "isolation_level", None))
+            event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
+        return engine
+
+    @contextmanager
+    def used(self) -> Iterator[None]:
+        """Turns the driver's errors into `Unavailable`, also those that Optuna has wrapped in its own."""
+        try:
+            yield
+        except Exception as error:
+            cause = error if isinstance(error, DBAPIError) else error.__cause__
+            is_corrupt = type(cause) is DatabaseError  # SQLite's "file is not a database"
+            if isinstance(cause, DBAPIError) and (is_corrupt or isinstance(cause, OperationalError | InterfaceError)):
+                raise Unavailable(self.explain(cause)) from None
+            raise
+
+    def explain(self, error: DBAPIError) -> str:
+        problem = (str(error.orig).strip() or "no reason given").splitlines()[0]
+        is_full = any(sign in problem for sign in ("is full", "No space left", "disk I/O error"))
+        fix = "Free some space on its disk; nothing is damaged." if is_full else "Check --db and the database itself."
+        return f"Cannot use the database {self}: {problem}. {fix}"
+
+
+def stored_version(database: Database, connection: Connection) -> str | None:
+    """Return the version of our tables, or None if there are none yet. Raises `SweepError` if it is a newer one."""
+    if not inspect(connection).has_table(VERSION_TABLE):
+        return None
+    version: str | None = connection.scalar(text(f"SELECT version_num FROM {VERSION_TABLE}"))
+    if version is not None and version > VERSION:
+        raise SweepError(f"{database} was written by a newer isosweep. Upgrade this one; nothing was changed.")
+    return version
+
+
+def migrate(database: Database, engine: Engine) -> None:
+    """Bring the tables to the current version, in one transaction. Only the database's owner may call this."""
+    try:
+        with engine.begin() as connection:
+            if stored_version(database, connection) != VERSION:
+                _upgrade(connection)
+    except DBAPIError as error:
+        raise SweepError(database.explain(error)) from None
+
+
+def _upgrade(connection: Connection) -> None:
+    from alembic import command, config  # slow to import, and rarely needed
+
+    settings = config.Config(attributes={"connection": connection, "version_table": VERSION_TABLE})
+    settings.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
+    command.upgrade(settings, "head")
+
+
+class DatabaseInUse(Unavailable):
+    def __init__(self, database: Database) -> None:
+        super().__init__(f"Another controller is using {database}. Stop it, or give this one another --db.")
+
+
+@contextmanager
+def own_database(database: Database) -> Iterator[Engine]:
+    """Lock the database, migrate it, and give the engine that alone may write."""
+    with _postgres_locked(database) if database.file is None else _sqlite_locked(database) as engine:
+        try:
+            migrate(database, engine)
+            yield engine
+        finally:
+            engine.dispose()
+
+
+@contextmanager
+def _sqlite_locked(database: Database) -> Iterator[Engine]:
+    if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+        raise InputError(
+            f"This Python has SQLite {sqlite3.sqlite_version}, and a controller needs 3.35 or newer. Use a Python from "
+            "conda-forge or uv, which brings its own, or give --db a PostgreSQL database."
+        )
+    lock = FileLock(f"{database.file}.lock", thread_local=False)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise DatabaseInUse(database) from None
+    except OSError as error:
+        raise InputError(f"Cannot use the database {database}: {error.strerror}. Check --db.") from None
+    try:
+        yield database.engine()
+    finally:
+        lock.release()
+
+
+@contextmanager
+def _postgres_locked(database: Database) -> Iterator[Engine]:
+    """The engine has one connection, which holds an advisory lock.
+
+    If the server restarts, the next connection must win that lock again, so a controller that has been replaced in the
+    meantime can write nothing.
+    """
+    engine = database.engine(pool_size=1, max_overflow=0)
+    event.listen(engine, "connect", lambda connection, _: _take_advisory_lock(connection, database))
+    with database.used():
+        if _shares_sessions(database):
+            raise InputError(
+                f"{database} is behind a pooler in transaction mode, which cannot hold the lock that keeps a second "
+                "controller out. Connect to PostgreSQL directly, or set the pooler's pool_mode to session."
+            )
+        engine.connect().close()
+    yield engine
+
+
+def _shares_sessions(database: Database) -> bool:
+    """Return whether a connection loses its server process between two transactions, as it does under such a pooler."""
+    engine, query = database.engine(), text("SELECT pg_backend_pid()")
+    try:
+        with engine.connect() as first, engine.connect() as second:
+            process = first.scalar(query)
+            first.commit()
+            # The second's transaction stays open, so a pooler gives it that process, or else rotates through its own.
+            return bool(second.scalar(query) == process or first.scalar(query) != process)
+    finally:
+        engine.dispose()
+
+
+def _take_advisory_lock(connection: Any, database: Database) -> None:
+    deadline = time.monotonic() + _HANDOVER_SECONDS
+    while not connection.execute("SELECT pg_try_advisory_lock(%s)", [_ADVISORY_KEY]).fetchone()[0]:
+        if time.monotonic() > deadline:
+            connection.close()
+            raise DatabaseInUse(database)
+        time.sleep(0.1)
+    # If our machine dies, the server should let go of the lock in half a minute, and not in two hours.
+    connection.execute("SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 3")
+    connection.commit()

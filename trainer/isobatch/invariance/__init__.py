@@ -1,1 +1,0 @@
-"""Checking that a module's gradient does not depend on how its batch is cut, and saying why when it does."""

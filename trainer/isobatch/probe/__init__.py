@@ -1,1 +1,0 @@
-"""Measuring what fits on a device."""

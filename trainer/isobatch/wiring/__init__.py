@@ -1,1 +1,0 @@
-"""Where the engine meets Lightning: its strategies, loaders and callbacks."""
