@@ -116,11 +116,10 @@ def report(controller: Controller, token: str, validation: Report) -> PruneDecis
 
 
 def attest(controller: Controller, token: str, labels: DataFingerprint) -> FingerprintCheck:
-    """Trials with the same parameters under `data` must have the labels that the first of them had."""
+    """Trials with the same data parameters must have the labels that the first of them had."""
     with controller.changing():
         _, sweep, trial = controller.held(token)
-        settings = {name: value for name, value in trial.params.items() if name.startswith("data.")}
-        settings.pop("data.workers", None)
+        settings = labels.select_params(trial.params)
         key = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
         known = sweep.stored.labels or {}
         first, agent = known.get(key, (labels.fingerprint, trial.agent))

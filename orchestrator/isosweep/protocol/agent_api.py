@@ -167,9 +167,21 @@ class PruneDecisions(Message):
 
 
 class DataFingerprint(Message):
-    """What a trial is about to train on."""
+    """Identifies the data that a trial is about to train on."""
 
     fingerprint: Label
+    data_params: list[str] | None = None
+    """The names of the parameters that decide the data. Trials that agree on these must have the same fingerprint.
+
+    Version 0.1.0 sends none, which stands for every parameter under `data.` except `data.workers`.
+    """
+
+    def select_params(self, params: Params) -> Params:
+        """Return those of a trial's parameters that decide its data."""
+        names = self.data_params
+        if names is None:
+            names = [name for name in params if name.startswith("data.") and name != "data.workers"]
+        return {name: value for name, value in params.items() if name in names}
 
 
 class FingerprintCheck(Message):
