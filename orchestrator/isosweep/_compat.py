@@ -1,0 +1,192 @@
+"""Every use of another library's private or undocumented names.
+
+If an upgrade breaks one, tests/orchestrator/test_compat.py says which. Programs load this module too, so it needs only
+Python 3.9, and imports each library inside the function that uses it.
+"""
+
+from __future__ import annotations
+
+import os
+import shlex
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+# wandb
+
+WANDB_CORE_PROCESS = "wandb-core"
+"""The name of the process that uploads a run."""
+WANDB_FILE_STREAM_PATH = "files/-/-/-/file_stream"
+"""The route to which a run's rows are sent, for a run that does not exist."""
+WANDB_STEP_KEY = "_step"
+WANDB_TIMESTAMP_KEY = "_timestamp"
+WANDB_MEDIA_TYPE_KEY = "_type"
+"""The key that marks a logged dictionary as W&B's record of an image, a table or another file."""
+WANDB_INTERNAL_FINISH = "_finish"
+"""The method of a run that every way of finishing it calls."""
+WANDB_NO_MACHINE_SETTINGS = {"x_disable_meta": True, "x_disable_stats": True, "x_save_requirements": False}
+"""The settings under which a run records nothing about the machine that opens it."""
+WANDB_LATE_IMPORTS = ("wandb.sdk.lib.gitlib",)
+"""What wandb imports only as a run opens."""
+
+
+def wandb_run_class(wandb: Any) -> type:
+    """Return the class of a run. Older clients do not export it."""
+    run_class: type = wandb.sdk.wandb_run.Run
+    return run_class
+
+
+def wandb_config_class(wandb: Any) -> type:
+    """Return the class of `run.config`."""
+    config_class: type = wandb.sdk.wandb_config.Config
+    return config_class
+
+
+def wandb_summary(run: Any) -> Any:
+    """Return a run's summary as a mapping, in one call to W&B's process."""
+    if hasattr(type(run.summary), "_as_dict"):
+        return run.summary._as_dict()
+    return run.summary  # A disabled run has a plain dictionary.
+
+
+def is_wandb_process_error(error: BaseException) -> bool:
+    """Return whether the client raised this because its own process has died."""
+    return isinstance(error, ConnectionError) or "mailbox" in type(error).__module__
+
+
+def is_unsynced_wandb_run(folder: Path, run_id: str) -> bool:
+    """Return whether the folder holds that offline run, and `wandb sync` has not yet uploaded it."""
+    file = folder / f"run-{run_id}.wandb"
+    return os.access(file, os.R_OK) and not file.with_suffix(".wandb.synced").exists()
+
+
+def cache_wandb_package_list() -> None:
+    """List the installed packages now, and make wandb use that list. It would read them again for each run."""
+    import wandb.util
+
+    packages = list(wandb.util.working_set())
+    vars(wandb.util)["working_set"] = lambda: iter(packages)
+
+
+def delay_wandb_retries(seconds: float) -> None:
+    """Make the client wait that long for a GraphQL reply, and as long again before a retry.
+
+    Retries cannot be switched off. Call this before the client reads its settings.
+    """
+    for setting in ("TIMEOUT", "RETRY_WAIT_MIN", "RETRY_WAIT_MAX"):
+        os.environ[f"WANDB_X_GRAPHQL_{setting}_SECONDS"] = str(seconds)
+
+
+def wandb_graphql(api: Any, query: str, variables: dict[str, Any]) -> Any:
+    """Send a query with the login of a `wandb.Api`, and return the reply's data."""
+    return api._service_api.execute_graphql(query, variables=variables)
+
+
+def wrap_wandb_graphql(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Replace the method `(self, query, ..., timeout=...)` through which the client sends every query."""
+    from wandb.apis.public.service_api import ServiceApi
+
+    service_class: Any = ServiceApi
+    service_class.execute_graphql = wrap(service_class.execute_graphql)
+
+
+def add_runs_to_wandb_sweep(api: Any, sweep_id: str, runs: list[str], entity: str, project: str) -> None:
+    """Do what `wandb sweep --update` does. That command refuses a sweep that has a controller of its own."""
+    from ruamel.yaml import YAML
+    from wandb.apis.public.sweeps import _sweep_with_runs, _upsert_sweep
+
+    sweep = _sweep_with_runs(api, sweep_id, "{}", entity=entity, project=project)
+    config = YAML(typ="safe", pure=True).load(f"%YAML 1.1\n---\n{sweep['config']}")
+    _upsert_sweep(api, config, obj_id=sweep["id"], prior_runs=runs, entity=entity, project=project)
+
+
+# torch
+
+TORCH_LATE_IMPORTS = ("torch._dynamo", "torch.utils.serialization.config")
+"""What torch imports only when an optimizer is made or a checkpoint is saved."""
+
+
+def torch_spawn_index() -> int:
+    """Return this process's index if `torch.multiprocessing.spawn` started it, and else 0."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing is None:
+        return 0
+    process = vars(multiprocessing.current_process())
+    if getattr(process.get("_target"), "__module__", None) != "torch.multiprocessing.spawn":
+        return 0
+    index: int = process["_args"][1]
+    return index
+
+
+# submitit
+
+
+def sbatch_script(folder: Path, map_count: int | None, parameters: dict[str, Any]) -> str:
+    """Return the script that submitit would submit. `map_count` is the size of a job array."""
+    from submitit.slurm.slurm import _make_sbatch_string
+
+    command = f"{shlex.quote(sys.executable)} -u -m submitit.core._submit {shlex.quote(str(folder))}"
+    return _make_sbatch_string(command, folder, map_count=map_count, **parameters)
+
+
+# Python
+
+
+def stop_fork_server() -> None:
+    """End multiprocessing's fork server, so that the next process starts a new one. Its children run on."""
+    server = _fork_server()
+    with server._lock:
+        if server._forkserver_pid is None:
+            return
+        os.close(server._forkserver_alive_fd)
+        os.kill(server._forkserver_pid, signal.SIGKILL)
+        os.waitpid(server._forkserver_pid, 0)
+        server._forkserver_address = server._forkserver_alive_fd = server._forkserver_pid = None
+
+
+def detach_from_fork_server() -> None:
+    """Close this process's end of the pipe that keeps the fork server alive."""
+    server = _fork_server()
+    if server._forkserver_alive_fd is not None:
+        os.close(server._forkserver_alive_fd)
+        server._forkserver_alive_fd = None
+
+
+def _fork_server() -> Any:
+    from multiprocessing import forkserver
+
+    return vars(forkserver)["_forkserver"]
+
+
+def restore_showwarning() -> None:
+    """Make warnings print as they do in a new interpreter."""
+    import warnings
+
+    warnings.showwarning = vars(warnings)["_showwarning_orig"]
+
+
+def reset_exit_handlers() -> None:
+    """Drop the exit handlers that this process has inherited, and register those of a new interpreter."""
+    import atexit
+    import logging
+    import multiprocessing.util
+    import weakref
+
+    finalize: Any = weakref.finalize
+    for finalizer in list(finalize._registry):
+        finalizer.atexit = False
+    finalize._registered_with_atexit = False
+    atexit._clear()
+    atexit.register(logging.shutdown)
+    atexit.register(vars(multiprocessing.util)["_exit_function"])
+
+
+def run_exit_handlers() -> None:
+    """Wait for the other threads and run the exit handlers, as an interpreter does before it ends."""
+    import atexit
+    import threading
+
+    vars(threading)["_shutdown"]()
+    atexit._run_exitfuncs()
