@@ -67,17 +67,17 @@ def tensors(node: Any) -> Iterator[Tensor]:
             yield from tensors(child)
 
 
-def mapped(node: Any, change: Callable[[Tensor], Tensor]) -> Any:
+def map_tensors(node: Any, change: Callable[[Tensor], Tensor]) -> Any:
     """`node` in new containers, with `change` applied to each tensor."""
     if isinstance(node, Tensor):
         return change(node)
     items = children(node)
-    return rebuild(node, [mapped(item, change) for item in items.values()]) if items else node
+    return rebuild(node, [map_tensors(item, change) for item in items.values()]) if items else node
 
 
 def on_host(output: Any) -> Any:
     """`output` without its graph. All but scalars leave the device, where they would pile up."""
-    return mapped(output, lambda t: t.detach().to("cpu", copy=True) if t.ndim else t.detach())
+    return map_tensors(output, lambda t: t.detach().to("cpu", copy=True) if t.ndim else t.detach())
 
 
 def weighted_mean(values: Sequence[Any], weights: Sequence[float]) -> Any:
@@ -122,3 +122,6 @@ def _has_rows(output: Any, rows: list[int], first: Any) -> bool:
 
 def _widened(value: Any) -> Any:
     return value.to(torch.promote_types(value.dtype, torch.float32)) if isinstance(value, Tensor) else value
+
+
+mapped = map_tensors  # OLD NAME

@@ -12,7 +12,7 @@ Cuts = list[list[int]]
 _SIMILAR_WIDTH = 0.8
 
 
-def even_cuts(rows: int, parts: int) -> Cuts:
+def split_evenly(rows: int, parts: int) -> Cuts:
     """`parts` runs of consecutive rows whose lengths differ by at most one, the longer first. Some may be empty."""
     base, extra = divmod(rows, parts)
     edges = [part * base + min(part, extra) for part in range(parts + 1)]
@@ -31,7 +31,7 @@ class BatchSplitter:
     _ceilings: list[tuple[float, float]] = field(default_factory=list)
     """(width, most) from each out-of-memory error. Memory grows faster than width, so narrower rows are exempt."""
 
-    def cut(self, batch: Batch) -> Cuts:
+    def split(self, batch: Batch) -> Cuts:
         widths = self.widths(batch)
         if not widths:
             return []
@@ -39,7 +39,7 @@ class BatchSplitter:
         if self.equal or self.min_steps > 1 or min(widths) == max(widths) or fitting >= len(widths):
             most = min(fitting, math.ceil(len(widths) / self.min_steps))
             steps = solve(len(widths), most, equal=self.equal).accumulation_steps
-            return even_cuts(len(widths), min(len(widths), max(steps, self.min_steps)))
+            return split_evenly(len(widths), min(len(widths), max(steps, self.min_steps)))
         # Filling from the widest row down gives the fewest micro-batches, and little padding.
         remaining, cuts = sorted(range(len(widths)), key=lambda row: -widths[row]), []
         while remaining:
@@ -68,3 +68,8 @@ class BatchSplitter:
 
     def _rows_that_fit(self, width: float) -> int:
         return max(1, int(min(self.most(width) / width * (1 + ROUNDING), 2**62)))
+
+    cut = split  # OLD NAME
+
+
+even_cuts = split_evenly  # OLD NAME

@@ -29,7 +29,7 @@ log = logging.getLogger("isobatch")
 
 
 @dataclass(frozen=True)
-class Step:
+class StepRequest:
     """A call that Lightning, or a module under manual optimisation, wants made on a whole batch."""
 
     lane: Hashable
@@ -57,10 +57,10 @@ class Engine:
     def __init__(self, runner: StepRunner, settings: SplitOptions, ranks: Ranks, guard: NonFiniteGuard) -> None:
         self.runner, self.ranks, self.guard = runner, ranks, guard
         self.planner = Planner(runner, settings, ranks.size)
-        self.verdict: SplitCheckResult | None = None
-        self.objective: str | None = None
+        self.split_check_result: SplitCheckResult | None = None
+        self.log_name_to_check: str | None = None
         """A logged name that is worth two more passes of evaluation, to check that it does not depend on the split."""
-        self.split_logs: set[str] = set()
+        self.split_dependent_logs: set[str] = set()
         """The logged names that were found to depend on it."""
         self.micro_batches = 0
         """How many this rank ran for the latest update."""
@@ -76,10 +76,10 @@ class Engine:
     def noise_scale(self) -> float | None:
         return self.noise.scale
 
-    def prepare(self, step: Step) -> tuple[StepInput, LoaderState, float]:
+    def prepare(self, step: StepRequest) -> tuple[StepInput, LoaderState, float]:
         """The rank's work, with the targets of all ranks counted, and the notional batch's size."""
         self.runner.survey()
-        lane, share = self.planner.lane(step.lane), step.share
+        lane, share = self.planner.loader_state(step.lane), step.share
         batch = Batch(share.data, self.runner.module, lane.layout)
         rows = [] if share.is_empty else list(range(len(batch)))
         counts = batch.count_targets(batch.data, len(batch)) if rows else {}
@@ -100,20 +100,20 @@ class Engine:
         work = StepInput(batch, rows, step.forward, step.backward, dict(totals), places, key)
         return work, lane, notional if batch.has_sizes else int(notional)
 
-    def evaluate(self, step: Step) -> Any:
+    def evaluate(self, step: StepRequest) -> Any:
         work, lane, notional = self.prepare(step)
         parts, reports = self._run(work, lane, notional, self._snapshot())
         self._log(reports)
         if (
             not self._objective_checked
-            and self.objective is not None
-            and split_check.is_averaged(self.objective, parts)
+            and self.log_name_to_check is not None
+            and split_check.is_averaged(self.log_name_to_check, parts)
         ):
             self._objective_checked = True
             self._note_split_logs(spot_check_logs(self.runner, work, max((part.rows for part in parts), key=len)))
         return merged_output(parts)
 
-    def train(self, step: Step) -> Any:
+    def train(self, step: StepRequest) -> Any:
         """Leave the update's gradient on the parameters, and return what the step would have for the whole batch."""
         work, lane, notional = self.prepare(step)
         parameters, before = self.runner.parameters(), self._snapshot()
@@ -125,7 +125,7 @@ class Engine:
             losses = [report.loss for report in reports if report.loss is not None]
             finite_loss = math.isfinite(sum(losses))
             norm, finite_gradients = inspect(parameters)
-            finite, self.gradient_norm = finite_loss and finite_gradients, norm / self.guard.scale
+            finite, self.gradient_norm = finite_loss and finite_gradients, norm / self.guard.loss_scale
             if finite or not finite_loss or not self.guard.lower_scale():
                 break
             before.restore()
@@ -136,7 +136,7 @@ class Engine:
             self.guard.skip(step.lane, parameters, step.position[0])
         elif losses:
             self.guard.accept(step.lane)
-            self.noise.after_update(self.gradient_norm, notional, self.guard.scale)
+            self.noise.after_update(self.gradient_norm, notional, self.guard.loss_scale)
         else:
             self.guard.blank(parameters)
         self.ranks.copy_from_first(self.runner.module.buffers())
@@ -178,14 +178,14 @@ class Engine:
             self.runner.metrics.begin(is_split=True)
             return []
         plan, training = self.planner.plan, work.backward is not None
-        cutter = self.planner.cutter(lane, work, notional)
+        cutter = self.planner.splitter_for(lane, work, notional)
         if self.planner.plan != plan and self.ranks.rank == 0:
             log.info("%s", self.planner.plan, extra={"is_plan": True})
         if training and not self._checked:
             self._checked = True
-            with self.guard.borrowed():
-                self.verdict = spot_check(self.runner, work, cutter, self.guard.lower_scale)
-            self._note_split_logs(self.verdict.logged if self.verdict else ())
+            with self.guard.preserve_loss_scale():
+                self.split_check_result = spot_check(self.runner, work, cutter, self.guard.lower_scale)
+            self._note_split_logs(self.split_check_result.logged if self.split_check_result else ())
         parts, replayed = run_until_it_fits(self.runner, work, cutter, before, self.ranks.size > 1, noise)
         if replayed and training:
             self.planner.shrunk(cutter, work.batch)
@@ -194,7 +194,7 @@ class Engine:
 
     def _note_split_logs(self, names: tuple[str, ...]) -> None:
         if names:
-            self.split_logs.update(names)
+            self.split_dependent_logs.update(names)
             log.warning("Warning: %s", split_check.explain_differing_logs(names))
 
     def _log(self, reports: list[_Report]) -> None:
@@ -208,3 +208,16 @@ class Engine:
         loss = torch.tensor(total, dtype=dtype or torch.float32, device=self.runner.module.device)
         only_losses = all(part.output is None or isinstance(part.output, Tensor) for part in parts)
         return loss if only_losses else {**merged_output(parts), LOSS: loss}
+
+    verdict: Any = property(
+        lambda s: s.split_check_result, lambda s, v: setattr(s, "split_check_result", v)
+    )  # OLD NAME
+    objective: Any = property(
+        lambda s: s.log_name_to_check, lambda s, v: setattr(s, "log_name_to_check", v)
+    )  # OLD NAME
+    split_logs: Any = property(
+        lambda s: s.split_dependent_logs, lambda s, v: setattr(s, "split_dependent_logs", v)
+    )  # OLD NAME
+
+
+Step = StepRequest  # OLD NAME

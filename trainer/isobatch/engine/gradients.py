@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,15 +40,15 @@ class NonFiniteGuard:
     def __init__(self, scaler: GradScaler | None) -> None:
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._scale_before: float | None = None
-        self.in_a_row: dict[object, int] = {}
+        self.skipped_in_a_row: dict[object, int] = {}
         self.skipped = 0
 
     @property
-    def scale(self) -> float:
+    def loss_scale(self) -> float:
         return 1.0 if self._scaler is None else self._scaler.get_scale()
 
     @contextmanager
-    def borrowed(self) -> Iterator[None]:
+    def preserve_loss_scale(self) -> Iterator[None]:
         """Undo whatever the block does to the loss scale."""
         state = None if self._scaler is None else self._scaler.state_dict()
         try:
@@ -57,7 +58,7 @@ class NonFiniteGuard:
                 self._scaler.load_state_dict(state)
             self._scale_before = None
 
-    def scaled(self, loss: Tensor) -> Tensor:
+    def scale_loss(self, loss: Tensor) -> Tensor:
         return loss if self._scaler is None else self._scaler.scale(loss)
 
     def lower_scale(self) -> bool:
@@ -73,7 +74,7 @@ class NonFiniteGuard:
 
     def accept(self, lane: object) -> None:
         self._scale_before = None
-        self.in_a_row.pop(lane, None)
+        self.skipped_in_a_row.pop(lane, None)
 
     def skip(self, lane: object, parameters: Sequence[Tensor], update: int) -> None:
         """Leave gradients from which the optimizer changes nothing. The update still counts, as does its schedule."""
@@ -82,8 +83,8 @@ class NonFiniteGuard:
             self._scale_before = None
         self.blank(parameters)
         self.skipped += 1
-        self.in_a_row[lane] = self.in_a_row.get(lane, 0) + 1
-        if self.in_a_row[lane] >= DIVERGED_AFTER:
+        self.skipped_in_a_row[lane] = self.skipped_in_a_row.get(lane, 0) + 1
+        if self.skipped_in_a_row[lane] >= DIVERGED_AFTER:
             raise DivergedError(
                 f"Training diverged: the loss or gradient was not finite for {DIVERGED_AFTER} updates in a row, up to "
                 f"update {update + 1}. Lower the learning rate, clip the gradients, or look for NaN in the data."
@@ -100,3 +101,8 @@ class NonFiniteGuard:
     def _set_scale(self, scale: float) -> None:
         if self._scaler is not None:
             self._scaler.load_state_dict({**self._scaler.state_dict(), "scale": scale, "_growth_tracker": 0})
+
+    borrowed = preserve_loss_scale  # OLD NAME
+    scaled = scale_loss  # OLD NAME
+    scale: Any = property(lambda s: s.loss_scale, lambda s, v: setattr(s, "loss_scale", v))  # OLD NAME
+    in_a_row: Any = property(lambda s: s.skipped_in_a_row, lambda s, v: setattr(s, "skipped_in_a_row", v))  # OLD NAME

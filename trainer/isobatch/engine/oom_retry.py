@@ -25,7 +25,7 @@ def run_until_it_fits(
     """
     shrinks, failures = iter(_FIRST_SHRINKS), 0
     while True:
-        cuts = cutter.cut(work.batch)
+        cuts = cutter.split(work.batch)
         runner.metrics.begin(is_split=shared or len(cuts) > 1)
         parts: list[MicroBatchResult] = []
         try:

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from isobatch.batches.batch import Batch, Layout
 from isobatch.batches.splitter import BatchSplitter
@@ -54,12 +55,12 @@ class Planner:
         self._lanes: dict[Hashable, LoaderState] = {}
         self._training_maximum = math.inf
         self.plan: BatchPlan | None = None
-        self.fit: ProbeResult | None = None
+        self.probe_result: ProbeResult | None = None
 
-    def lane(self, key: Hashable) -> LoaderState:
+    def loader_state(self, key: Hashable) -> LoaderState:
         return self._lanes.setdefault(key, LoaderState())
 
-    def cutter(self, lane: LoaderState, work: StepInput, notional: float) -> BatchSplitter:
+    def splitter_for(self, lane: LoaderState, work: StepInput, notional: float) -> BatchSplitter:
         """The lane's cutter, made on its first batch."""
         training = work.backward is not None
         if lane.cutter is None:
@@ -105,7 +106,7 @@ class Planner:
         if lane.fit is not None and lane.fit.predicted == most:
             self._training_maximum = min(self._training_maximum, most)
         if self.plan is None or most < self.plan.max_micro_batch:
-            self.fit = lane.fit
+            self.probe_result = lane.fit
             self._solve(batch, notional, most, strict=True)
 
     def _correct(self, lane: LoaderState, cutter: BatchSplitter, batch: Batch, notional: float) -> None:
@@ -129,3 +130,7 @@ class Planner:
         steps = max(plan.accumulation_steps, min(steps, len(batch)))
         unit = getattr(self._runner.module, "batch_unit", "")
         self.plan = replace(plan, accumulation_steps=steps, unit=unit)
+
+    lane = loader_state  # OLD NAME
+    cutter = splitter_for  # OLD NAME
+    fit: Any = property(lambda s: s.probe_result, lambda s, v: setattr(s, "probe_result", v))  # OLD NAME

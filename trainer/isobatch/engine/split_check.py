@@ -93,9 +93,9 @@ def spot_check(
 
     None if no two rows may run together.
     """
-    small = _few_of(work, max(cutter.cut(work.batch), key=len))
+    small = _few_of(work, max(cutter.split(work.batch), key=len))
     try:
-        verdict = compare(runner, small, [small.rows], lower_scale)
+        verdict = compare_splits(runner, small, [small.rows], lower_scale)
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
@@ -123,7 +123,7 @@ def _few_of(work: StepInput, together: list[int]) -> StepInput:
     return work.only(work.batch.like(work.batch.take(rows)))
 
 
-def compare(
+def compare_splits(
     runner: StepRunner, work: StepInput, coarse: Cuts, lower_scale: Callable[[], bool]
 ) -> SplitCheckResult | None:
     """Compare `coarse` with a finer split. None if there is none, or no loss scale gives a finite gradient."""
@@ -169,3 +169,6 @@ def _tolerance(runner: StepRunner) -> float:
     kinds = (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn)  # type: ignore[attr-defined]
     uses_tf32 = runner.module.device.type == "cuda" and any(kind.fp32_precision == "tf32" for kind in kinds)
     return 1e-2 if uses_tf32 else 2e-4
+
+
+compare = compare_splits  # OLD NAME

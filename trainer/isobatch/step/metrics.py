@@ -88,7 +88,7 @@ class BatchMetrics:
         self._calls[name] += 1
         self._results[call] = result
         if self._is_split:
-            args, kwargs = containers.mapped((args, kwargs), Tensor.detach)
+            args, kwargs = containers.map_tensors((args, kwargs), Tensor.detach)
             if call not in self._twins:
                 self._twins[call] = self._blanks[name].clone()
             self._twins[call].update(*args, **self._weighed(metric, args, kwargs))

@@ -140,7 +140,7 @@ class StepRunner:
 
     def _own_copy(self, data: Any) -> Any:
         """The step may pop a key or work in place, and the batch has to survive that to be run again."""
-        return containers.mapped(data, Tensor.clone if self.module.device.type == "cpu" else lambda tensor: tensor)
+        return containers.map_tensors(data, Tensor.clone if self.module.device.type == "cpu" else lambda tensor: tensor)
 
     def _backward(self, work: StepInput, output: Any, counts: Counts) -> Tensor | None:
         loss = weighted_loss(output, counts, work.totals)

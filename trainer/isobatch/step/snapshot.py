@@ -79,7 +79,7 @@ def _put_back(tensor: Tensor, saved: Tensor) -> None:
 
 
 @contextmanager
-def own_randomness() -> Iterator[None]:
+def isolated_rng() -> Iterator[None]:
     """Lightning's `isolate_rng`, which by itself restores nothing when the block raises."""
     isolation = isolate_rng(include_cuda=torch.cuda.is_initialized())
     isolation.__enter__()
@@ -96,9 +96,12 @@ def preserve_state(root: nn.Module) -> Iterator[Snapshot]:
     gradients = [(parameter, parameter.grad) for parameter in root.parameters()]
     root.zero_grad()
     try:
-        with own_randomness():
+        with isolated_rng():
             yield snapshot
     finally:
         snapshot.restore()
         for parameter, gradient in gradients:
             parameter.grad = gradient
+
+
+own_randomness = isolated_rng  # OLD NAME
