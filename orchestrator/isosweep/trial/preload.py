@@ -1,4 +1,8 @@
-"""Imported once by the fork server, so that trials start warm. Nothing here may touch CUDA or start wandb-core."""
+"""Imports the slow libraries once in the fork server, so that every trial starts with them loaded.
+
+Nothing here may touch CUDA or start wandb-core, since neither survives a fork. Errors are ignored: a broken install is
+reported by inventory.py, or by the trial that needs the module.
+"""
 
 import gc
 import numbers
@@ -6,34 +10,38 @@ from collections import abc
 from contextlib import suppress
 from importlib import import_module
 
-_MODULES = ("isosweep.trial.recipe_runner", "torch._dynamo", "isobatch.recipes.hubert.assemble")
-_IMPORTED_LATE = ("omegaconf", "torch.utils.serialization.config", "wandb.sdk.lib.gitlib")
-"""By Lightning, torch and wandb, in the course of any trial."""
+from isosweep import _compat
 
 
-def _list_packages_once() -> None:
-    """W&B reads every installed package's metadata for each run. Those loaded here stay as they are, in any case."""
-    util = import_module("wandb.util")
-    packages = list(util.working_set())
-    vars(util)["working_set"] = lambda: iter(packages)
+def _import_modules() -> None:
+    """Import the runner, the built-in recipes, and what Lightning, torch and wandb would import during any trial."""
+    from isosweep.recipes import BUILT_IN_RECIPES
+
+    names = ["isosweep.trial.recipe_runner"]
+    for recipe in BUILT_IN_RECIPES.values():
+        names += recipe.preload
+    names += ["omegaconf", *_compat.TORCH_LATE_IMPORTS, *_compat.WANDB_LATE_IMPORTS]
+    for name in names:
+        with suppress(Exception):
+            import_module(name)
 
 
 def _fill_abc_caches() -> None:
-    """A type's first `isinstance` against an abstract class walks, and so copies, the pages of all its subclasses."""
-    torch = import_module("torch")
-    for kind in (torch.Tensor, torch.nn.Parameter, type(None), bool, int, float, str, list, tuple, dict):
-        for abstract in (abc.Mapping, abc.Sequence, abc.Iterable, abc.Sized, numbers.Number):
-            issubclass(kind, abstract)
-        issubclass(kind, import_module("torchmetrics").Metric)
+    """Check the common types against the common abstract classes, so that no trial makes the first such check.
+
+    The first check of a type walks all of the abstract class's subclasses. In a fork, that copies their memory pages.
+    """
+    import torch
+    from torchmetrics import Metric
+
+    for common_type in (torch.Tensor, torch.nn.Parameter, type(None), bool, int, float, str, list, tuple, dict):
+        for abstract_class in (abc.Mapping, abc.Sequence, abc.Iterable, abc.Sized, numbers.Number, Metric):
+            issubclass(common_type, abstract_class)
 
 
-gc.disable()  # importing makes little garbage, and looking for it takes a fifth of the time
-for _name in (*_MODULES, *_IMPORTED_LATE):
-    with suppress(Exception):  # a broken install is reported by the survey, or by the trial that needs it
-        import_module(_name)
-for _work in (_list_packages_once, _fill_abc_caches):
+gc.disable()  # Importing makes little garbage, and looking for it takes a fifth of the time.
+for _step in (_import_modules, _compat.cache_wandb_package_list, _fill_abc_caches):
     with suppress(Exception):
-        _work()
-
-gc.freeze()  # collections in trials then neither scan these objects nor copy their pages
+        _step()
+gc.freeze()  # A trial's collections then neither scan these objects nor copy their pages.
 gc.enable()

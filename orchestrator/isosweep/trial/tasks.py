@@ -1,69 +1,84 @@
-"""`sweep prepare` and `sweep export`, which need torch but no training."""
+"""Runs `sweep prepare` and `sweep export` in a trial's process, by calling the recipe's hooks."""
 
+import sys
+from collections.abc import Sequence
 from itertools import islice, product
 from pathlib import Path
-from typing import Any
 
 from lightning.pytorch import LightningDataModule
 
-from isobatch.recipes.hubert.assemble import checked
-from isobatch.recipes.hubert.corpus.audio import FRAME_RATE
-from isobatch.recipes.hubert.corpus.cache import load_corpus
-from isobatch.recipes.hubert.corpus.datasets import download
-from isobatch.recipes.hubert.network import weights
-from isosweep.errors import InputError
+from isobatch.recipes import PreparedData
+from isosweep import recipes
+from isosweep.errors import InputError, SweepError, suggest
 from isosweep.sweepfile.command import expanded
 from isosweep.sweepfile.schema import Params, Sweep
+from isosweep.sweepfile.sections import FUNCTION
 from isosweep.trial import recipe_runner
 from isosweep.trial.messages import Channel, Job, TaskResult
 
-_MOST_CORPORA = 100
+_MAX_DATA_COMBINATIONS = 100
 
 
 def prepare(job: Job, channel: Channel) -> None:
-    if job.sweep.recipe == "hubert":
-        recipe_runner.prepare_process(job)
-        corpora = {found["folder"]: found for found in (_corpus(job, params) for params in _data_settings(job.sweep))}
-        channel.send(TaskResult({"corpora": [*corpora.values()]}, "\n".join(map(_described, corpora.values()))))
+    """Prepare each data set that the sweep can use. A recipe without a `prepare` hook is built once instead."""
+    assert job.sweep.recipe is not None
+    recipe_runner.prepare_process(job)
+    recipe = recipes.load_recipe(job.sweep.recipe)
+    if problems := recipe.install_problems():
+        raise SweepError(" ".join(problems))
+    if recipe.hooks.prepare is None:
+        channel.send(_build_once(job))
         return
+    data_sets: list[PreparedData] = []
+    for params in _data_combinations(job.sweep, recipe.data_params(job.sweep.parameters)):
+        config = expanded(job.sweep.recipe_config(params))
+        recipe.check_config(config)
+        prepared = recipe.hooks.prepare(config, job.downloads)
+        if prepared not in data_sets:
+            data_sets.append(prepared)
+    details = [prepared.details for prepared in data_sets]
+    summary = "\n".join(prepared.summary for prepared in data_sets)
+    channel.send(TaskResult({"corpora": details}, summary))
+
+
+def export(request: tuple[Path, Path, str], channel: Channel) -> None:
+    """Write a checkpoint's weights to a new file. `request` is the checkpoint, that file and the recipe's name."""
+    checkpoint, target, name = (*request, recipes.DEFAULT_RECIPE)[:3]
+    if name not in recipes.BUILT_IN_RECIPES:
+        if not FUNCTION.fullmatch(name):
+            known = [*recipes.BUILT_IN_RECIPES, "package.module:function"]
+            raise InputError(f"--recipe: {name!r} is not a recipe. {suggest(name, known)}")
+        sys.path.insert(0, str(Path.cwd()))
+    hook = recipes.load_recipe(name).hooks.export
+    if hook is None:
+        raise InputError(
+            f"The recipe {name} has no export hook. Give its function one: build.hooks = RecipeHooks(export=...)."
+        )
+    if target.exists():
+        raise InputError(f"{target} already exists, and was left as it is. Give the name of a new file.")
+    how_to_load = hook(checkpoint, target)
+    channel.send(TaskResult({}, f"Wrote {target}. {how_to_load}"))
+
+
+def _build_once(job: Job) -> TaskResult:
+    """Build the recipe and call its data module's `prepare_data`, so that whatever they cache is ready."""
     if job.downloads:
-        raise InputError("--download fetches LibriSpeech for the hubert recipe, and this sweep has another.")
-    if isinstance(data := recipe_runner.build(job).train, LightningDataModule):
+        raise InputError(recipes.CANNOT_DOWNLOAD)
+    data = recipe_runner.build(job).train
+    if isinstance(data, LightningDataModule):
         data.prepare_data()
-    channel.send(TaskResult({"corpora": []}, "The recipe was built once, so whatever it caches is ready."))
+    return TaskResult({"corpora": []}, "The recipe was built once, so whatever it caches is ready.")
 
 
-def export(paths: tuple[Path, Path], channel: Channel) -> None:
-    model = weights.export(*paths)
-    channel.send(TaskResult({}, f"Wrote {paths[1]}. It is a state dict for:\n  {model}"))
-
-
-def _data_settings(sweep: Sweep) -> list[Params]:
-    """The first sample, with each combination of the listed values under `data`."""
-    lists = {name: p.choices for name, p in sweep.parameters.items() if name.startswith("data.") and p.choices}
-    chosen = islice(product(*lists.values()), _MOST_CORPORA)
-    return [sweep.conditions.active(sweep.sample(0) | dict(zip(lists, values, strict=True))) for values in chosen]
-
-
-def _corpus(job: Job, params: Params) -> dict[str, Any]:
-    config = checked(expanded(job.sweep.recipe_config(params))).data
-    if job.downloads and config.root is None:
-        raise InputError("--download needs a folder to fill. Add --set data.root=FOLDER.")
-    if job.downloads and config.root is not None:
-        download(Path(config.root).expanduser(), job.downloads)
-    corpus = load_corpus(config)
-    sides = {"train": corpus.train, "validation": corpus.validation}
-    return {
-        **{f"{side}_hours": int(clips.rows["frames"].sum()) / FRAME_RATE / 3600 for side, clips in sides.items()},
-        "clusters": len(corpus.frequencies),
-        "skipped": corpus.skipped,
-        "fingerprint": corpus.fingerprint,
-        "folder": str(corpus.folder),
-    }
-
-
-def _described(corpus: dict[str, Any]) -> str:
-    return (
-        "Ready: {train_hours:.3g} h to train on and {validation_hours:.3g} h to validate, in {clusters} clusters.\n"
-        "  fingerprint {fingerprint}\n  folder {folder}"
-    ).format(**corpus)
+def _data_combinations(sweep: Sweep, data_params: Sequence[str]) -> list[Params]:
+    """Return the sweep's first sample, with each combination of the values that those parameters list."""
+    choices = {}
+    for name in data_params:
+        if values := sweep.parameters[name].choices:
+            choices[name] = values
+    first_sample = sweep.sample(0)
+    combinations = []
+    for combination in islice(product(*choices.values()), _MAX_DATA_COMBINATIONS):
+        params = first_sample | dict(zip(choices, combination, strict=True))
+        combinations.append(sweep.conditions.active(params))
+    return combinations
