@@ -7,12 +7,13 @@ Python 3.9, and imports each library inside the function that uses it.
 from __future__ import annotations
 
 import os
-import shlex
 import signal
 import sys
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 # wandb
 
@@ -125,6 +126,8 @@ def torch_spawn_index() -> int:
 
 def sbatch_script(folder: Path, map_count: int | None, parameters: dict[str, Any]) -> str:
     """Return the script that submitit would submit. `map_count` is the size of a job array."""
+    import shlex
+
     from submitit.slurm.slurm import _make_sbatch_string
 
     command = f"{shlex.quote(sys.executable)} -u -m submitit.core._submit {shlex.quote(str(folder))}"

@@ -1,1 +1,1 @@
-"""What runs inside a user's program. That may be another Python's, so this needs only the standard library of 3.9."""
+"""Runs inside a user's program. That may use another Python, so this needs only the standard library of 3.9."""

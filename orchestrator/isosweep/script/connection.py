@@ -1,6 +1,6 @@
-"""A program's line to the trial that started it: a question and its answer at a time, each a line of JSON.
+"""Connects a program to the trial that started it, and reduces what the program logs to values that JSON can hold.
 
-The part of what a program logs that JSON can hold.
+Each call and each reply is one line of JSON on a Unix socket.
 """
 
 from __future__ import annotations
@@ -14,26 +14,31 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
-VARIABLE = "ISOSWEEP_TRIAL"
-"""In the environment: what does not change during an attempt, as JSON."""
+from isosweep import _compat
+
+TRIAL_VARIABLE = "ISOSWEEP_TRIAL"
+"""The environment variable that holds `trial_info`, as JSON."""
 STOPPED = 143
 """The exit status of a program that is pruned or pre-empted, as if by SIGTERM."""
 
-_lines: dict[int, tuple[Any, Any]] = {}
-_group_ranks: dict[int, int] = {}
-_DEEPEST, _LONGEST = 16, 10_000
+_MAX_SOCKET_FOLDER_BYTES = 90
+_MAX_DEPTH = 16
+_MAX_LENGTH = 10_000
 _NOT_PLAIN = object()
+
+_connections_by_pid: dict[int, _Connection] = {}
+_group_ranks_by_pid: dict[int, int] = {}
 
 
 def trial_info() -> dict[str, Any]:
-    """Empty outside a sweep."""
-    known: dict[str, Any] = json.loads(os.environ.get(VARIABLE) or "{}")
-    return known
+    """Return the trial's settings that do not change during an attempt. Outside a sweep there are none."""
+    info: dict[str, Any] = json.loads(os.environ.get(TRIAL_VARIABLE) or "{}")
+    return info
 
 
 def is_rank_zero() -> bool:
-    """Of a program's several ranks, only the first reports."""
-    return VARIABLE in os.environ and rank() == "0"
+    """Return whether this process is in a trial and is its first rank, which is the only one that reports."""
+    return TRIAL_VARIABLE in os.environ and rank() == "0"
 
 
 def rank() -> str:
@@ -43,76 +48,73 @@ def rank() -> str:
             return os.environ[name]
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and hasattr(distributed, "is_initialized") and distributed.is_initialized():
-        _group_ranks[os.getpid()] = distributed.get_rank()  # remembered, since a rank may log after leaving the group
-    return str(_group_ranks.get(os.getpid()) or _spawn_index())
-
-
-def _spawn_index() -> int:
-    """`mp.spawn` passes the rank only as an argument, and a script may open its run before it joins the group."""
-    multiprocessing = sys.modules.get("multiprocessing")
-    process = vars(multiprocessing.current_process()) if multiprocessing is not None else {}
-    if getattr(process.get("_target"), "__module__", None) != "torch.multiprocessing.spawn":
-        return 0
-    index: int = process["_args"][1]
-    return index
+        _group_ranks_by_pid[os.getpid()] = distributed.get_rank()  # A rank may log after it has left the group.
+    return str(_group_ranks_by_pid.get(os.getpid()) or _compat.torch_spawn_index())
 
 
 @contextmanager
 def address(folder: str) -> Iterator[str]:
-    """A socket's path may have only about 100 bytes, however long the folder's is."""
+    """Give the path of the trial's socket in that folder. A socket's path may have only about 100 bytes."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        yield f"/proc/self/fd/{descriptor}/link" if len(os.fsencode(folder)) > 90 else f"{folder}/link"
+        is_too_long = len(os.fsencode(folder)) > _MAX_SOCKET_FOLDER_BYTES
+        yield f"/proc/self/fd/{descriptor}/link" if is_too_long else f"{folder}/link"
     finally:
         os.close(descriptor)
 
 
 def call_trial(subject: str, **fields: Any) -> dict[str, Any]:
-    """The answer is empty if there is nobody to ask."""
+    """Call the trial's `on_<subject>` method and return its reply, which is empty if there is no trial to call."""
     if not is_rank_zero():
         return {}
     try:
-        line, state = _line()
-        with state.lock:
-            if state.is_asking:  # from a signal handler, in the middle of another question
-                return {}
-            state.is_asking = True
-            try:
-                line.write(json.dumps([subject, fields]).encode() + b"\n")
-                line.flush()
-                answer: dict[str, Any] = json.loads(line.readline() or "{}")
-            except BaseException:
-                _lines.pop(os.getpid(), None)  # or the next question would get this one's answer
-                raise
-            finally:
-                state.is_asking = False
+        if os.getpid() not in _connections_by_pid:
+            _connections_by_pid[os.getpid()] = _Connection()
+        return _connections_by_pid[os.getpid()].call(subject, fields)
     except OSError:
         return {}
-    return answer
 
 
-class _State:
+class _Connection:
+    """Holds one process's socket to the trial, and lets one thread use it at a time."""
+
     def __init__(self) -> None:
-        self.lock, self.is_asking = threading.RLock(), False
+        with socket.socket(socket.AF_UNIX) as client, address(trial_info()["folder"]) as path:
+            client.settimeout(None)
+            client.connect(path)
+            self._stream = client.makefile("rwb")
+        self._lock = threading.RLock()
+        self._is_calling = False
 
-
-def _line() -> tuple[Any, Any]:
-    if os.getpid() not in _lines:
-        with socket.socket(socket.AF_UNIX) as connection, address(trial_info()["folder"]) as path:
-            connection.settimeout(None)
-            connection.connect(path)
-            _lines[os.getpid()] = connection.makefile("rwb"), _State()
-    return _lines[os.getpid()]
+    def call(self, subject: str, fields: dict[str, Any]) -> dict[str, Any]:
+        with self._lock:
+            if self._is_calling:  # A signal handler is calling, in the middle of another call.
+                return {}
+            self._is_calling = True
+            try:
+                self._stream.write(json.dumps([subject, fields]).encode() + b"\n")
+                self._stream.flush()
+                reply: dict[str, Any] = json.loads(self._stream.readline() or "{}")
+                return reply
+            except BaseException:
+                _connections_by_pid.pop(os.getpid(), None)  # Otherwise the next call would get this one's reply.
+                raise
+            finally:
+                self._is_calling = False
 
 
 def plain(values: Mapping[Any, Any], depth: int = 0) -> dict[str, Any]:
-    """A tensor or array of one number becomes that number. Images, tables and other objects are left out."""
-    found = ((str(name), _value(value, depth)) for name, value in values.items())
-    return {name: value for name, value in found if value is not _NOT_PLAIN}
+    """Return the values that JSON can hold. An array of one number becomes that number, and media are left out."""
+    converted = {}
+    for name, value in values.items():
+        plain_value = _plain_value(value, depth)
+        if plain_value is not _NOT_PLAIN:
+            converted[str(name)] = plain_value
+    return converted
 
 
 def numbers(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
-    """From what `plain` gave, with nested names dotted as W&B shows them."""
+    """Yield the numbers among plain values, with nested names dotted as W&B shows them."""
     for name, value in values.items():
         if name.startswith("_"):
             continue
@@ -126,30 +128,33 @@ def numbers(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 def wrong_type(values: Mapping[Any, Any], name: str) -> str | None:
     """Describe what is logged under that name, which may be dotted, if it is not one number."""
     for key, value in values.items():
-        if str(key) == name and not isinstance(_value(value, 0), (int, float)):
+        if str(key) == name and not isinstance(_plain_value(value, 0), (int, float)):
             shape = getattr(value, "shape", None)
-            return type(value).__name__ + (f" of shape {tuple(shape)}" if isinstance(shape, tuple) else "")
-        if isinstance(value, Mapping) and name.startswith(f"{key}."):
-            return wrong_type(value, name[len(str(key)) + 1 :])
+            if isinstance(shape, tuple):
+                return f"{type(value).__name__} of shape {tuple(shape)}"
+            return type(value).__name__
+        prefix = f"{key}."
+        if isinstance(value, Mapping) and name.startswith(prefix):
+            return wrong_type(value, name.removeprefix(prefix))
     return None
 
 
 def leaves_row_open(step: int | None, commit: bool | None) -> bool:
-    """W&B holds such a row back. Written after the trial's value, it would replace that in the summary."""
+    """Return whether W&B holds back a row that is logged with these arguments, in order to add more to it."""
     return step is not None if commit is None else not commit
 
 
-def _value(value: Any, depth: int) -> Any:
+def _plain_value(value: Any, depth: int) -> Any:
     if value is None or isinstance(value, (bool, int, float)):
         return value
     if isinstance(value, str):
-        return value if len(value) <= _LONGEST else _NOT_PLAIN
-    if isinstance(value, Mapping) and depth < _DEEPEST:
-        return _NOT_PLAIN if "_type" in value else plain(value, depth + 1)  # the first is W&B's record of a file
-    if isinstance(value, (list, tuple)) and depth < _DEEPEST and len(value) <= _LONGEST:
-        items = [_value(item, depth + 1) for item in value]
+        return value if len(value) <= _MAX_LENGTH else _NOT_PLAIN
+    if isinstance(value, Mapping) and depth < _MAX_DEPTH:
+        return _NOT_PLAIN if _compat.WANDB_MEDIA_TYPE_KEY in value else plain(value, depth + 1)
+    if isinstance(value, (list, tuple)) and depth < _MAX_DEPTH and len(value) <= _MAX_LENGTH:
+        items = [_plain_value(item, depth + 1) for item in value]
         return _NOT_PLAIN if any(item is _NOT_PLAIN for item in items) else items
-    with suppress(Exception):  # each array library has errors of its own
+    with suppress(Exception):  # Each array library has errors of its own.
         number = value.item() if hasattr(value, "item") else value.numpy().item()
         if isinstance(number, (bool, int, float)):
             return number

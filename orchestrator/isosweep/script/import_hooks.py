@@ -1,4 +1,4 @@
-"""Adapting wandb, Lightning and isobatch to the trial, if and when the program imports them."""
+"""Patches wandb, Lightning and isobatch for the trial, if and when the program imports them."""
 
 from __future__ import annotations
 
@@ -8,36 +8,39 @@ import sys
 from importlib import import_module
 from importlib.util import find_spec
 
-TYPE_CHECKING = False
+TYPE_CHECKING = False  # Every Python that a program starts imports this module, and `typing` is slow to import.
 if TYPE_CHECKING:
     from typing import Any
 
-_ADAPTERS = {
+_PATCHES = {
     "wandb": "isosweep.script.wandb_patch",
     "isobatch.trainer": "isosweep.script.lightning_callback",
     "lightning.pytorch.callbacks.model_checkpoint": "isosweep.script.model_checkpoint_patch",
     "pytorch_lightning.callbacks.model_checkpoint": "isosweep.script.model_checkpoint_patch",
 }
+"""The module whose `patch` function is called with each of these, once it is imported."""
 UNDER_WRAPPER = "ISOSWEEP_UNDER_WRAPPER"
-"""In the environment, if the trial's command is not Python itself."""
+"""The environment variable that is set if the trial's command is not Python itself."""
 
 
 def install() -> None:
+    """Patch the libraries that are already imported, and the others when they are. Outside a trial, do nothing."""
     if "ISOSWEEP_TRIAL" in os.environ:
-        sys.meta_path.insert(0, _Finder())
-        for name in _ADAPTERS.keys() & sys.modules.keys():
-            _adapt(sys.modules[name])
+        sys.meta_path.insert(0, _PatchingFinder())
+        for name in _PATCHES.keys() & sys.modules.keys():
+            _patch(sys.modules[name])
         if UNDER_WRAPPER in os.environ:
             _report_exit_status()
 
 
 def _report_exit_status() -> None:
     """Tell the trial how this Python ends. A shell that ends by signalling its own process group loses that."""
-    their_exit, statuses = sys.exit, [0]
+    original_exit = sys.exit
+    statuses = [0]
 
     def recording_exit(status: Any = None) -> Any:
         statuses.append(status if isinstance(status, int) else int(status is not None))
-        their_exit(status)
+        original_exit(status)
 
     def report() -> None:
         has_raised = hasattr(sys, "last_value")
@@ -49,31 +52,31 @@ def _report_exit_status() -> None:
     atexit.register(report)
 
 
-def _adapt(module: Any) -> None:
-    import_module(_ADAPTERS[module.__name__]).patch(module)
+def _patch(module: Any) -> None:
+    import_module(_PATCHES[module.__name__]).patch(module)
 
 
-class _Finder:
-    """Lets the usual finders find the module, and adapts it once it has run."""
+class _PatchingFinder:
+    """Lets the usual finders find a module, and patches it once it has run."""
 
     def __init__(self) -> None:
         self._finding: set[str] = set()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in _ADAPTERS or name in self._finding:
+        if name not in _PATCHES or name in self._finding:
             return None
         self._finding.add(name)
         try:
             spec: Any = find_spec(name)
         finally:
             self._finding.discard(name)
-        if spec is not None and spec.origin is not None:  # a folder of runs named wandb is no library
-            run = spec.loader.exec_module
+        if spec is not None and spec.origin is not None:  # A folder of runs named wandb is no library.
+            original_exec_module = spec.loader.exec_module
 
             def exec_module(module: Any) -> None:
-                run(module)
+                original_exec_module(module)
                 if module.__name__ == name:
-                    _adapt(module)
+                    _patch(module)
 
             spec.loader.exec_module = exec_module
         return spec

@@ -1,4 +1,4 @@
-"""Keeping track of a `ModelCheckpoint`'s best files from one attempt to the next.
+"""Keeps track of a `ModelCheckpoint`'s best files from one attempt to the next.
 
 Lightning stores their absolute paths, and forgets their scores when the callback's folder has changed.
 """
@@ -19,26 +19,29 @@ _PATH_KEYS = ("dirpath", "best_model_path", "kth_best_model_path", "last_model_p
 
 def patch(module: Any) -> None:
     """Make a state that another machine wrote point at this attempt's SWEEP_CHECKPOINT_DIR."""
-    theirs, facts = module.ModelCheckpoint.load_state_dict, connection.trial_info()
-    any_attempts_folder = re.compile(rf"^.*{facts['run_id']}[^/]*/folder(?=/|$)")
-    folder = str(Path(facts["trainer_folder"]).parent.resolve())
+    original_load_state_dict = module.ModelCheckpoint.load_state_dict
+    run_id = connection.trial_info()["run_id"]
+    any_attempts_dir = re.compile(rf"^.*{run_id}[^/]*/folder(?=/|$)")
+    this_attempts_dir = str(_checkpoint_dir())
 
-    @functools.wraps(theirs)
+    def move(path: str) -> str:
+        return any_attempts_dir.sub(lambda _: this_attempts_dir, path)
+
+    @functools.wraps(original_load_state_dict)
     def load_state_dict(callback: Any, state_dict: dict[str, Any]) -> None:
-        theirs(callback, _with_paths(state_dict, lambda path: any_attempts_folder.sub(lambda _: folder, path)))
+        original_load_state_dict(callback, _with_paths_moved(state_dict, move))
 
     module.ModelCheckpoint.load_state_dict = load_state_dict
 
 
 def keep_best_files(callback: Any, store: Path) -> None:
-    """Copy the callback's best files into `store`, unless they travel with SWEEP_CHECKPOINT_DIR as it is."""
-    travelling = Path(connection.trial_info()["trainer_folder"]).parent.resolve()
-    if callback.monitor is None or not _is_local(callback.dirpath) or Path(callback.dirpath).is_relative_to(travelling):
+    """Copy the callback's best files into `store`, unless they are in SWEEP_CHECKPOINT_DIR already."""
+    if callback.monitor is None or not _is_local(callback.dirpath):
         return
-    best = [Path(path) for path in callback.best_k_models]
-    copies = {
-        store / file.relative_to(callback.dirpath): file for file in best if file.is_relative_to(callback.dirpath)
-    }
+    if Path(callback.dirpath).is_relative_to(_checkpoint_dir()):
+        return
+    best_files = [Path(path) for path in callback.best_k_models if Path(path).is_relative_to(callback.dirpath)]
+    copies = {store / file.relative_to(callback.dirpath): file for file in best_files}
     for copy, file in copies.items():
         if file.is_file() and (not copy.exists() or copy.stat().st_mtime_ns != file.stat().st_mtime_ns):
             copy.parent.mkdir(parents=True, exist_ok=True)
@@ -53,20 +56,28 @@ def restore_best_files(callback: Any, store: Path, state: dict[str, Any]) -> dic
         return state
     if connection.is_rank_zero():
         shutil.copytree(store, callback.dirpath, dirs_exist_ok=True)
-    before = state["dirpath"]
-    return _with_paths(state, lambda path: callback.dirpath + path[len(before) :] if path.startswith(before) else path)
+    old_folder = state["dirpath"]
+
+    def move(path: str) -> str:
+        return callback.dirpath + path.removeprefix(old_folder) if path.startswith(old_folder) else path
+
+    return _with_paths_moved(state, move)
+
+
+def _checkpoint_dir() -> Path:
+    return Path(connection.trial_info()["trainer_folder"]).parent.resolve()
 
 
 def _is_local(dirpath: Any) -> bool:
     return isinstance(dirpath, str) and "://" not in dirpath
 
 
-def _with_paths(state: dict[str, Any], moved: Callable[[str], str]) -> dict[str, Any]:
-    changed = {key: moved(state[key]) for key in _PATH_KEYS if isinstance(state.get(key), str)}
+def _with_paths_moved(state: dict[str, Any], move: Callable[[str], str]) -> dict[str, Any]:
+    """Return a copy of a `ModelCheckpoint`'s state, with `move` applied to each of its paths."""
+    moved = dict(state)
+    for key in _PATH_KEYS:
+        if isinstance(state.get(key), str):
+            moved[key] = move(state[key])
     if "best_k_models" in state:
-        return {
-            **state,
-            **changed,
-            "best_k_models": {moved(str(path)): score for path, score in state["best_k_models"].items()},
-        }
-    return {**state, **changed}
+        moved["best_k_models"] = {move(str(path)): score for path, score in state["best_k_models"].items()}
+    return moved

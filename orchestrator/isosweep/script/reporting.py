@@ -1,8 +1,8 @@
-"""`isosweep.report`."""
+"""Defines `isosweep.report`, with which a script logs its metric without W&B."""
 
 from __future__ import annotations
 
-TYPE_CHECKING = False  # every Python that a program starts imports this, and `typing` is slow to
+TYPE_CHECKING = False  # Every Python that a program starts imports this module, and `typing` is slow to import.
 if TYPE_CHECKING:
     from collections.abc import Mapping
     from typing import SupportsFloat
@@ -17,12 +17,10 @@ def report(values: Mapping[str, object] | SupportsFloat | None = None, /, **name
 
     from isosweep.script import connection, wandb_patch
 
-    if connection.is_rank_zero():
-        given = (
-            {}
-            if values is None
-            else values
-            if isinstance(values, Mapping)
-            else {connection.trial_info()["metric"]: values}
-        )
-        wandb_patch.log({**given, **named})
+    if not connection.is_rank_zero():
+        return
+    if values is None:
+        values = {}
+    elif not isinstance(values, Mapping):
+        values = {connection.trial_info()["metric"]: values}
+    wandb_patch.log({**values, **named})

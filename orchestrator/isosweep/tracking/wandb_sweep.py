@@ -1,4 +1,7 @@
-"""The native W&B sweep. The client runs in a subprocess, since it can block for minutes and edits the environment."""
+"""Creates the native W&B sweep, and sets its state.
+
+The client runs in a subprocess, since it can block for minutes and edits the environment.
+"""
 
 import json
 import logging
@@ -14,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryFile
+from typing import Any, NamedTuple
 
 from filelock import BaseFileLock, FileLock
 
@@ -26,20 +30,21 @@ from isosweep.tracking import wandb_client, wandb_sweep_process
 
 log = logging.getLogger("isosweep")
 
-_SECONDS = 10
+_STATE_SECONDS = 10
 _CREATION_SECONDS = 2 * wandb_sweep_process.REPLY_SECONDS
-_FLAGS = {"running": "--resume", "stopping": "--resume", "paused": "--pause", "cancelled": "--cancel"}
 _UPLOAD_SECONDS = 30
-"""What the last runs get to upload before the sweep is marked finished."""
+"""How long the last runs get to upload before the sweep is marked finished."""
+_STATE_FLAGS = {"running": "--resume", "stopping": "--resume", "paused": "--pause", "cancelled": "--cancel"}
+"""The flag of `wandb sweep` for each of our states. Any other state finishes the sweep."""
 
 
 class Offline(SweepError):
     """W&B is switched off, or has no login."""
 
 
-def creation_lock(home: Path, key: str) -> BaseFileLock:
+def creation_lock(state_dir: Path, key: str) -> BaseFileLock:
     """Return the lock that keeps a controller and `sweep sync` from creating one sweep at the same time."""
-    return FileLock(home / "synced" / f"{key}.lock")
+    return FileLock(state_dir / "synced" / f"{key}.lock")
 
 
 def create(
@@ -52,82 +57,110 @@ def create(
 ) -> WandbSweep:
     """Return the native sweep, with `prior_runs` in it. It is made unless it is `existing`, or is found by its `key`.
 
-    Limits and pruning are left out of it, or W&B would act on them too. Raises `Offline`, or `SweepError` with W&B's
-    reason.
+    Raises `Offline`, or `SweepError` with W&B's reason.
     """
     if reason := wandb_client.why_switched_off():
         raise Offline(reason)
-    specs = {name: parameter.model_dump(mode="json") for name, parameter in sweep.parameters.items()}
-    specs = {name: {field: value for field, value in spec.items() if field != "when"} for name, spec in specs.items()}
-    mark = f"isosweep key: {key}"
-    config = {
-        **sweep.model_dump(include={"name", "program", "command"}, exclude_none=True),
-        **({"metric": sweep.metric.model_dump(include={"name", "goal"})} if sweep.metric else {}),
-        "description": f"{sweep.description}\n\n{mark}" if sweep.description else mark,
-        "method": "custom",
-        "controller": {"type": "local"},
-        "parameters": specs if sweep.recipe else sweep.grouped(specs, under=["parameters"]),
+    key_line = f"isosweep key: {key}"
+    location = existing.model_dump() if existing else {"sweep_id": None, **wandb_client.run_project(sweep)}
+    request = {
+        "config": _sweep_config(sweep, key_line),
+        "key_line": key_line,
+        "prior_runs": list(prior_runs),
+        "may_exist": may_exist,
+        **location,
     }
-    place = existing.model_dump() if existing else {"sweep_id": None, **wandb_client.run_project(sweep)}
-    request = {"config": config, "mark": mark, "prior_runs": list(prior_runs), "may_exist": may_exist, **place}
-    answer = json.loads(
-        _python(["-m", wandb_sweep_process.__name__], _CREATION_SECONDS, json.dumps(request), cancelled)
-    )
-    if "offline" in answer:
-        raise Offline(answer["offline"])
-    if "error" in answer:
-        raise SweepError(redacted(answer["error"]))
-    return WandbSweep.model_validate(answer["sweep"])
+    output = _run_python(["-m", wandb_sweep_process.__name__], _CREATION_SECONDS, json.dumps(request), cancelled)
+    reply = json.loads(output)
+    if "offline" in reply:
+        raise Offline(reply["offline"])
+    if "error" in reply:
+        raise SweepError(redacted(reply["error"]))
+    return WandbSweep.model_validate(reply["sweep"])
 
 
-def set_state(mirror: WandbSweep, state: str, seconds: float = _SECONDS) -> None:
-    path = "/".join(part for part in (mirror.entity, mirror.project, mirror.sweep_id) if part)
+def set_state(sweep: WandbSweep, state: str, seconds: float = _STATE_SECONDS) -> None:
+    """Show one of our sweep states on W&B's page. Raises `SweepError` if W&B does not take it in that time."""
+    path = "/".join(part for part in (sweep.entity, sweep.project, sweep.sweep_id) if part)
     try:
-        _python(["-m", "wandb", "sweep", _FLAGS.get(state, "--stop"), "--", path], seconds)
+        _run_python(["-m", "wandb", "sweep", _STATE_FLAGS.get(state, "--stop"), "--", path], seconds)
     except SweepError as error:
         if "already" not in str(error):
             raise SweepError(f"W&B did not take the sweep's state ({error}).") from None
 
 
+class _PendingState(NamedTuple):
+    due_at: float
+    sweep: WandbSweep
+    state: str
+
+
 class SweepStateUpdater:
-    """Shows our sweeps' states on W&B's pages, in the background."""
+    """Sends our sweeps' states to W&B in the background. A later state replaces one that is still waiting."""
 
     def __init__(self, is_enabled: bool = True) -> None:
         self._is_enabled = is_enabled
-        self._sender, self._lock = ThreadPoolExecutor(1), threading.Lock()
-        self._due: dict[str, tuple[float, WandbSweep, str]] = {}
+        self._sender = ThreadPoolExecutor(1)
+        self._lock = threading.Lock()
+        self._pending_by_url: dict[str, _PendingState] = {}
 
-    def show(self, mirror: WandbSweep | None, state: str) -> None:
-        if mirror is not None and self._is_enabled:
-            with self._lock:
-                self._due[mirror.url] = (time.monotonic() + _UPLOAD_SECONDS * (state not in _FLAGS), mirror, state)
-            self.send_due()
+    def show(self, sweep: WandbSweep | None, state: str) -> None:
+        """Send the state now, or if it finishes the sweep, once the last runs have had time to upload."""
+        if sweep is None or not self._is_enabled:
+            return
+        delay = 0 if state in _STATE_FLAGS else _UPLOAD_SECONDS
+        with self._lock:
+            self._pending_by_url[sweep.url] = _PendingState(time.monotonic() + delay, sweep, state)
+        self.send_due()
 
     def send_due(self, now: float | None = None) -> None:
+        """Start sending the states whose time has come."""
         with self._lock:
-            for url in [url for url, (due, _, _) in self._due.items() if due <= (now or time.monotonic())]:
-                self._sender.submit(_try_state, *self._due.pop(url)[1:])
+            for url, pending in list(self._pending_by_url.items()):
+                if pending.due_at <= (now or time.monotonic()):
+                    del self._pending_by_url[url]
+                    self._sender.submit(_set_state_or_warn, pending.sweep, pending.state)
 
     def close(self) -> None:
+        """Send every state that is waiting, and wait for W&B's replies."""
         self.send_due(math.inf)
         self._sender.shutdown()
 
 
-def _try_state(mirror: WandbSweep, state: str) -> None:
+def _sweep_config(sweep: Sweep, key_line: str) -> dict[str, Any]:
+    """Return the sweep as W&B stores it. Limits and pruning are left out, or W&B would act on them too."""
+    parameters = {}
+    for name, parameter in sweep.parameters.items():
+        parameters[name] = parameter.model_dump(mode="json")
+        parameters[name].pop("when", None)
+    config = sweep.model_dump(include={"name", "program", "command"}, exclude_none=True)
+    if sweep.metric:
+        config["metric"] = sweep.metric.model_dump(include={"name", "goal"})
+    return config | {
+        "description": f"{sweep.description}\n\n{key_line}" if sweep.description else key_line,
+        "method": "custom",
+        "controller": {"type": "local"},
+        "parameters": parameters if sweep.recipe else sweep.grouped(parameters, under=["parameters"]),
+    }
+
+
+def _set_state_or_warn(sweep: WandbSweep, state: str) -> None:
     try:
-        set_state(mirror, state)
+        set_state(sweep, state)
     except SweepError as error:
         log.warning("%s `sweep sync` sets it later.", error)
 
 
-def _python(arguments: list[str], seconds: float, text: str = "", cancelled: threading.Event | None = None) -> str:
-    """Run Python with `text` as its input, and return what it prints."""
+def _run_python(arguments: list[str], seconds: float, text: str = "", cancelled: threading.Event | None = None) -> str:
+    """Run Python with `text` as its input, and return what it prints. Raises `SweepError` if it fails or is late."""
     environment = {"WANDB_HTTP_TIMEOUT": str(round(seconds / 3)), **os.environ, "WANDB_SILENT": "false"}
-    command, deadline = [sys.executable, "-P", *arguments], time.monotonic() + seconds
-    with TemporaryFile("w+") as given, TemporaryFile("w+") as output, TemporaryFile("w+", errors="replace") as errors:
-        given.write(text)
-        given.seek(0)
-        process = subprocess.Popen(command, stdin=given, stdout=output, stderr=errors, env=environment)
+    command = [sys.executable, "-P", *arguments]
+    deadline = time.monotonic() + seconds
+    # These are files, since wandb-core would keep a pipe open after Python has ended.
+    with TemporaryFile("w+") as stdin, TemporaryFile("w+") as stdout, TemporaryFile("w+", errors="replace") as stderr:
+        stdin.write(text)
+        stdin.seek(0)
+        process = subprocess.Popen(command, stdin=stdin, stdout=stdout, stderr=stderr, env=environment)
         try:
             while process.poll() is None:
                 if time.monotonic() > deadline or (cancelled is not None and cancelled.is_set()):
@@ -137,17 +170,17 @@ def _python(arguments: list[str], seconds: float, text: str = "", cancelled: thr
         finally:
             process.kill()
             process.wait()
-        output.seek(0)
-        errors.seek(0)
+        stdout.seek(0)
+        stderr.seek(0)
         if process.returncode:
-            raise SweepError(redacted(_reason_in(errors.read())))
-        return output.read()
+            raise SweepError(redacted(_reason_in(stderr.read())))
+        return stdout.read()
 
 
-def _reason_in(errors: str) -> str:
-    """The client may print hints, or where its log is, after the error."""
-    lines = errors.strip().splitlines() or ["no reason given"]
-    failures = [
-        line for line in lines if re.search(r'Error\b|\bERROR\b|"message"', line) and "Find detailed" not in line
-    ]
-    return reason_of((failures or lines)[-1])
+def _reason_in(error_output: str) -> str:
+    """Return the reason in the client's last error line. It may print hints, or where its log is, after that."""
+    lines = error_output.strip().splitlines() or ["no reason given"]
+    for line in reversed(lines):
+        if re.search(r'Error\b|\bERROR\b|"message"', line) and "Find detailed" not in line:
+            return reason_of(line)
+    return reason_of(lines[-1])

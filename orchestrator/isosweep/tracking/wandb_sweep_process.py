@@ -1,4 +1,4 @@
-"""The process that creates a native W&B sweep. It reads a request on standard input, and prints an answer, as JSON.
+"""Creates a native W&B sweep in a process of its own. It reads a request as JSON, and prints its reply as JSON.
 
 The client sends a request again when its reply is slow or lost, and each one would make a sweep. So here a request is
 sent once, and a later try first looks for the sweep by the key in its description.
@@ -7,17 +7,19 @@ sent once, and a later try first looks for the sweep by the key in its descripti
 import json
 import os
 import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import redirect_stdout, suppress
 from typing import Any
 
+from isosweep import _compat
 from isosweep.script.wandb_init import reason_of
 from isosweep.tracking.wandb_client import why_offline
 
 _CONTACT_SECONDS = 8
-_LOOK_EVERY_SECONDS = 3
+_POLL_SECONDS = 3
 REPLY_SECONDS = 120
-_SWEEPS = """
+_SWEEPS_QUERY = """
 query GetSweeps($project: String!, $entity: String!, $cursor: String) {
   project(name: $project, entityName: $entity) {
     sweeps(after: $cursor, first: 200) {
@@ -29,100 +31,95 @@ query GetSweeps($project: String!, $entity: String!, $cursor: String) {
 """
 
 
-class _MayHaveBeenMade(BaseException):
-    """The reply was lost. This is no `Exception`, so that the client does not catch it and send the request again."""
+class _ReplyLost(BaseException):
+    """The sweep may have been made. This is no `Exception`, so that the client does not catch it and try again."""
 
 
-def _answer(request: dict[str, Any]) -> dict[str, Any]:
+def _handle(request: dict[str, Any]) -> dict[str, Any]:
+    """Find or create the sweep that `wandb_sweep.create` asks for, and add the prior runs to it."""
     if reason := why_offline():
         return {"offline": reason}
-    # The client's retries cannot be switched off, so they are put off until this process has given up.
-    for setting in ("RETRY_WAIT_MIN", "RETRY_WAIT_MAX", "TIMEOUT"):
-        os.environ[f"WANDB_X_GRAPHQL_{setting}_SECONDS"] = str(3 * REPLY_SECONDS)
+    _compat.delay_wandb_retries(3 * REPLY_SECONDS)  # By then this process has given up.
     import wandb
 
+    _compat.wrap_wandb_graphql(_sending_changes_once)
     api = wandb.Api(timeout=_CONTACT_SECONDS)
-    _send_once(type(api._service_api))
-    place = {"entity": request["entity"] or api.settings["entity"] or api.default_entity, "project": request["project"]}
-    sweep_id = request["sweep_id"] or (_find(api, request["mark"], place) if request["may_exist"] else None)
+    entity = request["entity"] or api.settings["entity"] or api.default_entity
+    project = request["project"]
+    sweep_id = request["sweep_id"]
+    if sweep_id is None and request["may_exist"]:
+        sweep_id = _find(api, request["key_line"], entity, project)
     if sweep_id is None:
-        sweep_id = _create_and_watch(api, request, place)
-        place = {name: os.environ.get(f"WANDB_{name.upper()}") or given for name, given in place.items()}
+        sweep_id = _create_and_poll(api, request, entity, project)
+        entity = os.environ.get("WANDB_ENTITY") or entity  # The client sets these to where the server put the sweep.
+        project = os.environ.get("WANDB_PROJECT") or project
     elif request["prior_runs"]:
-        _adopt(api, sweep_id, request["prior_runs"], place)
-    url = f"{wandb.setup().settings.app_url}/{place['entity']}/{place['project']}/sweeps/{sweep_id}"
-    return {"sweep": {"sweep_id": sweep_id, "url": url, **place}}
+        _compat.add_runs_to_wandb_sweep(api, sweep_id, request["prior_runs"], entity, project)
+    url = f"{wandb.setup().settings.app_url}/{entity}/{project}/sweeps/{sweep_id}"
+    return {"sweep": {"sweep_id": sweep_id, "url": url, "entity": entity, "project": project}}
 
 
-def _send_once(service: Any) -> None:
+def _sending_changes_once(send: Callable[..., Any]) -> Callable[..., Any]:
     """Make the client wait long for the reply to a change, and send the change again only if the server refused it."""
-    theirs = service.execute_graphql
 
-    def execute_graphql(self: Any, query: str, *args: Any, **kwargs: Any) -> Any:
+    def send_once(service: Any, query: str, *args: Any, **kwargs: Any) -> Any:
         if "upsertSweep" not in query:
-            return theirs(self, query, *args, **kwargs)
+            return send(service, query, *args, **kwargs)
+        kwargs["timeout"] = REPLY_SECONDS
         try:
-            return theirs(self, query, *args, **{**kwargs, "timeout": REPLY_SECONDS})
+            return send(service, query, *args, **kwargs)
         except Exception as error:
             status = getattr(getattr(error, "response", None), "http_status", 0)
-            if status == 200 or (400 <= status < 500 and status != 408):
+            was_refused = status == 200 or (400 <= status < 500 and status != 408)
+            if was_refused:
                 raise
-            raise _MayHaveBeenMade(str(error)) from None
+            raise _ReplyLost(str(error)) from None
 
-    service.execute_graphql = execute_graphql
+    return send_once
 
 
-def _find(api: Any, mark: str, place: dict[str, str]) -> str | None:
-    """Return the id of the project's sweep that has `mark` in its description. The client's own list is far slower."""
+def _find(api: Any, key_line: str, entity: str, project: str) -> str | None:
+    """Return the id of the project's sweep that has that line in its description. The client's own list is slower."""
     cursor = None
-    while project := api._service_api.execute_graphql(_SWEEPS, variables={**place, "cursor": cursor}).get("project"):
-        page = project["sweeps"]
+    while True:
+        reply = _compat.wandb_graphql(api, _SWEEPS_QUERY, {"entity": entity, "project": project, "cursor": cursor})
+        if not reply.get("project"):
+            return None
+        page = reply["project"]["sweeps"]
         for edge in page["edges"]:
-            if mark in (edge["node"]["description"] or ""):
+            if key_line in (edge["node"]["description"] or ""):
                 return str(edge["node"]["name"])
         if not page["pageInfo"]["hasNextPage"]:
-            break
+            return None
         cursor = page["pageInfo"]["endCursor"]
-    return None
 
 
-def _create_and_watch(api: Any, request: dict[str, Any], place: dict[str, str]) -> str:
+def _create_and_poll(api: Any, request: dict[str, Any], entity: str, project: str) -> str:
     """Create the sweep, and return its id from the reply or from the project's list, whichever has it first."""
-    reply = ThreadPoolExecutor(1).submit(_create, request["config"], request["prior_runs"], place)
-    while not wait([reply], _LOOK_EVERY_SECONDS).done:
-        with suppress(Exception):  # the reply may still come
-            if sweep_id := _find(api, request["mark"], place):
+    reply = ThreadPoolExecutor(1).submit(_create, request["config"], request["prior_runs"], entity, project)
+    while not wait([reply], _POLL_SECONDS).done:
+        with suppress(Exception):  # The reply may still come.
+            if sweep_id := _find(api, request["key_line"], entity, project):
                 return sweep_id
     return reply.result()
 
 
-def _create(config: dict[str, Any], prior_runs: list[str], place: dict[str, str]) -> str:
+def _create(config: dict[str, Any], prior_runs: list[str], entity: str, project: str) -> str:
     import wandb
 
     try:
-        return wandb.sweep(config, prior_runs=prior_runs, **place)
-    except Exception:  # it was refused, and a server may not know the method "custom"
-        plain = {key: value for key, value in config.items() if key != "controller"} | {"method": "random"}
-        return wandb.sweep(plain, prior_runs=prior_runs, **place)
-
-
-def _adopt(api: Any, sweep_id: str, prior_runs: list[str], place: dict[str, str]) -> None:
-    """Do what `wandb sweep --update` does, which refuses a sweep with a controller of its own."""
-    from ruamel.yaml import YAML
-    from wandb.apis.public.sweeps import _sweep_with_runs, _upsert_sweep
-
-    found = _sweep_with_runs(api, sweep_id, "{}", **place)
-    config = YAML(typ="safe", pure=True).load(f"%YAML 1.1\n---\n{found['config']}")
-    _upsert_sweep(
-        api, config, obj_id=found["id"], prior_runs=prior_runs, entity=place["entity"], project=place["project"]
-    )
+        return wandb.sweep(config, entity=entity, project=project, prior_runs=prior_runs)
+    except Exception:  # It was refused, and a server may not know the method "custom".
+        plain_config = {**config, "method": "random"}
+        del plain_config["controller"]
+        return wandb.sweep(plain_config, entity=entity, project=project, prior_runs=prior_runs)
 
 
 if __name__ == "__main__":
     try:
         with redirect_stdout(sys.stderr):
-            answer = _answer(json.load(sys.stdin))
-    except (Exception, _MayHaveBeenMade) as error:  # the client has errors of many kinds
-        answer = {"error": reason_of(error)}
-    print(json.dumps(answer), flush=True)
-    os._exit(0)  # a thread may still be waiting for a reply that was lost
+            result = _handle(json.load(sys.stdin))
+    except (Exception, _ReplyLost) as failure:  # The client has errors of many kinds.
+        result = {"error": reason_of(failure)}
+    print(json.dumps(result), flush=True)
+    os._exit(0)  # A thread may still be waiting for a reply that was lost.

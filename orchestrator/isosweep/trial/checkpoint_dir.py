@@ -1,9 +1,4 @@
-"""The folder that a program keeps checkpoints in. It travels from one attempt to the next as a zip file.
-
-Where a program's checkpoint folder is: at one path for all of a trial's attempts on a machine.
-
-Scripts store absolute paths in their checkpoints, so a resumed one must find its files where it left them.
-"""
+"""Places, packs and restores a program's SWEEP_CHECKPOINT_DIR, which passes between attempts as a zip file."""
 
 import json
 import logging
@@ -22,145 +17,178 @@ from isosweep.errors import SweepError
 from isosweep.host import host_id
 from isosweep.trial.messages import Job
 
-VERSION = 1
-_MANIFEST = ".isosweep.json"
-_TRAINER = ".isobatch"
-_REST = 20
-"""Looking and packing are each followed by this many times as long without, so they cost a twentieth at most."""
-
-Listing = dict[str, tuple[int, int]]
 log = logging.getLogger("isosweep")
 
+VERSION = 1
+_MANIFEST = ".isosweep.json"
+_TRAINER_FOLDER = ".isobatch"
+_IDLE_FACTOR = 20
+"""A scan or a packing is followed by this many times as long without one, so each costs a twentieth at most."""
 _TAKEOVER_SECONDS = 5
+
+Listing = dict[str, tuple[int, int]]
+"""The size of each file, and the time of its last change in nanoseconds, by its path within the folder."""
 
 
 class CheckpointDir:
-    def __init__(self, path: Path, scratch: Path) -> None:
-        self.path, self.trainer_path, self._scratch = path, path / _TRAINER, scratch
+    """Watches the folder, and packs it together with the score that the trial had when the folder last changed."""
+
+    def __init__(self, path: Path, work_dir: Path) -> None:
+        """Create the folder at `path`. Zip files are written to `work_dir`."""
         path.mkdir()
-        self._seen: Listing = {}
+        self.path = path
+        self.trainer_path = path / _TRAINER_FOLDER
+        """Where the checkpoints of an `isobatch.Trainer` go."""
+        self._work_dir = work_dir
+        self._scanned: Listing = {}
         self._packed: Listing = {}
         self._score: dict[str, Any] = {}
-        self._contents: object = None
+        self._packed_contents: object = None
         """What the latest zip file held. A script that only writes the same files again has got no further."""
-        self._look_at = self._pack_at = 0.0
-        self._count = 0
+        self._next_scan_at = 0.0
+        self._next_pack_at = 0.0
+        self._pack_count = 0
 
-    def restore(self, archive: Path) -> dict[str, Any]:
-        """Returns the score to go on from. Our trainer restores its own, once the program has got back to it."""
-        with zipfile.ZipFile(archive) as file:
-            manifest = json.loads(file.read(_MANIFEST))
+    def restore(self, zip_path: Path) -> dict[str, Any]:
+        """Unpack and delete an earlier attempt's zip file, and return the score to go on from.
+
+        The score is empty if the folder has our trainer's checkpoint, which restores its own when `fit` reaches it.
+        """
+        with zipfile.ZipFile(zip_path) as zip_file:
+            manifest = json.loads(zip_file.read(_MANIFEST))
             if manifest["version"] > VERSION:
                 raise SweepError("The trial's folder was saved by a newer isosweep. Upgrade this one.")
             for name, modified in manifest["modified"].items():
-                os.utime(file.extract(name, self.path), ns=(modified, modified))
-            self._contents = _contents(file, manifest["score"])
-        archive.unlink()
-        self._seen = self._packed = self._listing()
+                os.utime(zip_file.extract(name, self.path), ns=(modified, modified))
+            self._packed_contents = _contents(zip_file, manifest["score"])
+        zip_path.unlink()
+        self._scanned = self._packed = self._list_files()
         self._score = manifest["score"]
         return {} if self.trainer_path.exists() else self._score
 
     def look(self, score: dict[str, Any], now: bool = False) -> None:
-        """Call it before the score changes, so that what has been saved is paired with the score that it had."""
-        if now or time.monotonic() >= self._look_at:
-            began, before, self._seen = time.monotonic(), self._seen, self._listing()
-            self._score = self._score if self._seen == before else score
-            self._look_at = _rested(began)
+        """Scan the folder if that is due, and pair any change with `score`. Call this before the score changes."""
+        started_at = time.monotonic()
+        if not now and started_at < self._next_scan_at:
+            return
+        listing = self._list_files()
+        if listing != self._scanned:
+            self._score = score
+        self._scanned = listing
+        self._next_scan_at = _next_due(started_at)
 
-    def pack_if_due(self, writers: Callable[[], list[str]]) -> Path | None:
-        """`writers` lists the files that are open for writing. None is packed half written."""
-        if self._seen == self._packed or (began := time.monotonic()) < self._pack_at:
+    def pack_if_due(self, files_being_written: Callable[[], list[str]]) -> Path | None:
+        """Return a new zip file if the folder has changed, a packing is due, and none of its files is half written."""
+        started_at = time.monotonic()
+        if self._scanned == self._packed or started_at < self._next_pack_at:
             return None
         try:
-            is_busy = any(Path(file).is_relative_to(self.path.resolve()) for file in writers())
-            return None if is_busy else self.pack()
+            folder = self.path.resolve()
+            is_being_written = any(Path(file).is_relative_to(folder) for file in files_being_written())
+            return None if is_being_written else self.pack()
         finally:
-            self._pack_at = _rested(began)
+            self._next_pack_at = _next_due(started_at)
 
     def pack(self, is_result: bool = False) -> Path | None:
-        """None if there is nothing new, or it changed meanwhile."""
+        """Return a new zip file, or None if there is nothing new or the folder changed while it was being packed.
+
+        A trial's result leaves out our trainer's checkpoints, which serve only to resume.
+        """
         if is_result:
             shutil.rmtree(self.trainer_path, ignore_errors=True)
-            self._seen, self._packed, self._contents = self._listing(), {}, None
-        if self._seen == self._packed:
+            self._scanned = self._list_files()
+            self._packed = {}
+            self._packed_contents = None
+        if self._scanned == self._packed:
             return None
-        self._count += 1
-        archive, is_new = self._scratch / f"folder{self._count}.zip", False
+        self._pack_count += 1
+        zip_path = self._work_dir / f"folder{self._pack_count}.zip"
+        is_new = False
         try:
             with suppress(FileNotFoundError):
-                contents = self._write(archive)
-                if self._listing() == self._seen:
-                    is_new = contents != self._contents
-                    self._packed, self._contents = self._seen, contents
+                contents = self._write_zip(zip_path)
+                if self._list_files() == self._scanned:
+                    is_new = contents != self._packed_contents
+                    self._packed = self._scanned
+                    self._packed_contents = contents
         except OSError:
-            self._packed = self._seen  # a full disk is tried again at the next change
+            self._packed = self._scanned  # After a full disk, the next try waits for the next change.
             raise
         finally:
             if not is_new:
-                archive.unlink(missing_ok=True)
-        return archive if is_new else None
+                zip_path.unlink(missing_ok=True)
+        return zip_path if is_new else None
 
-    def _write(self, archive: Path) -> object:
-        modified = {name: when for name, (_, when) in self._seen.items()}
-        with zipfile.ZipFile(archive, "w", strict_timestamps=False) as file:
-            for name in self._seen:
-                file.write(self.path / name, name)
-            file.writestr(_MANIFEST, json.dumps({"version": VERSION, "score": self._score, "modified": modified}))
-            return _contents(file, self._score)
+    def _write_zip(self, zip_path: Path) -> object:
+        modified = {name: modified_at for name, (_, modified_at) in self._scanned.items()}
+        manifest = {"version": VERSION, "score": self._score, "modified": modified}
+        with zipfile.ZipFile(zip_path, "w", strict_timestamps=False) as zip_file:
+            for name in self._scanned:
+                zip_file.write(self.path / name, name)
+            zip_file.writestr(_MANIFEST, json.dumps(manifest))
+            return _contents(zip_file, self._score)
 
-    def _listing(self) -> Listing:
-        found = {}
+    def _list_files(self) -> Listing:
+        listing = {}
         for folder, _, names in os.walk(self.path):
-            for path in (Path(folder, name) for name in names):
+            for name in names:
+                path = Path(folder, name)
                 with suppress(OSError):
-                    if path.is_file() and path.name.isprintable() and path.name != _MANIFEST:
-                        found[str(path.relative_to(self.path))] = (status := path.stat()).st_size, status.st_mtime_ns
-        return found
-
-
-def _contents(archive: zipfile.ZipFile, score: dict[str, Any]) -> object:
-    files = {
-        entry.filename: (entry.file_size, entry.CRC) for entry in archive.infolist() if entry.filename != _MANIFEST
-    }
-    return files, score
-
-
-def _rested(began: float) -> float:
-    return (now := time.monotonic()) + _REST * (now - began)
+                    if path.is_file() and name.isprintable() and name != _MANIFEST:
+                        status = path.stat()
+                        listing[str(path.relative_to(self.path))] = (status.st_size, status.st_mtime_ns)
+        return listing
 
 
 class CheckpointDirLocation:
-    """An earlier attempt may still be running here, if its agent is frozen or cut off. It is asked to leave."""
+    """Reserves one path for all of a trial's attempts on a machine, since scripts store absolute paths.
 
-    def __init__(self, job: Job, scratch: Path) -> None:
+    An earlier attempt may still be running here, if its agent is frozen or cut off. It is asked to leave.
+    """
+
+    def __init__(self, job: Job, work_dir: Path) -> None:
         assert job.tracking is not None
         self._attempt = job.tracking.attempt
-        self._place = job.folder / "work" / f"trial-{host_id()}-{job.tracking.run_id}"
-        self._claim = self._place / "claimed-by"
-        self._lock = FileLock(self._place.with_suffix(".lock"))
-        is_ours = job.checkpoints is not None and self._take()
-        self.path = (self._place if is_ours else scratch) / "folder"
-        """It does not exist yet. `script.model_checkpoints` knows any attempt's by the run's id and this last name."""
+        self._parent = job.folder / "work" / f"trial-{host_id()}-{job.tracking.run_id}"
+        self._claim_file = self._parent / "claimed-by"
+        self._lock = FileLock(self._parent.with_suffix(".lock"))
+        is_reserved = job.checkpoints is not None and self._reserve()
+        self.path = (self._parent if is_reserved else work_dir) / "folder"
+        """It does not exist yet. `script.model_checkpoint_patch` knows it by the run's id and this last name."""
 
     def is_wanted_by_later_attempt(self) -> bool:
+        """Return whether a later attempt is waiting for the path, which shows that this one's lease has ended."""
         with suppress(OSError, ValueError):
-            return self._lock.is_locked and int(self._claim.read_text()) > self._attempt
+            return self._lock.is_locked and int(self._claim_file.read_text()) > self._attempt
         return False
 
     def release(self) -> None:
+        """Delete the folder, and free its path."""
         if self._lock.is_locked:
-            shutil.rmtree(self._place, ignore_errors=True)
+            shutil.rmtree(self._parent, ignore_errors=True)
             Path(self._lock.lock_file).unlink(missing_ok=True)
             self._lock.release()
 
-    def _take(self) -> bool:
+    def _reserve(self) -> bool:
         with suppress(OSError):
-            self._claim.write_text(str(self._attempt))
+            self._claim_file.write_text(str(self._attempt))
         try:
             self._lock.acquire(timeout=_TAKEOVER_SECONDS)
         except Timeout:
             log.warning("Warning: a frozen attempt still has SWEEP_CHECKPOINT_DIR here, so this one gets another path.")
             return False
-        shutil.rmtree(self._place, ignore_errors=True)
-        self._place.mkdir(exist_ok=True)
+        shutil.rmtree(self._parent, ignore_errors=True)
+        self._parent.mkdir(exist_ok=True)
         return True
+
+
+def _contents(zip_file: zipfile.ZipFile, score: dict[str, Any]) -> object:
+    """Return a value that is equal for two zip files with the same files and score, whenever they were written."""
+    entries = [entry for entry in zip_file.infolist() if entry.filename != _MANIFEST]
+    checksums = {entry.filename: (entry.file_size, entry.CRC) for entry in entries}
+    return checksums, score
+
+
+def _next_due(started_at: float) -> float:
+    now = time.monotonic()
+    return now + _IDLE_FACTOR * (now - started_at)

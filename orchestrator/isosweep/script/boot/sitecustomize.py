@@ -1,4 +1,4 @@
-"""Python imports this as it starts, since an agent puts this folder first on a program's PYTHONPATH."""
+"""Installs the import hooks in a program. Python runs this as it starts, since its folder is on PYTHONPATH."""
 
 import os
 import sys
@@ -8,6 +8,7 @@ from importlib.util import module_from_spec
 
 
 def _load(name: str, folders: "list[str]") -> None:
+    """Import the module from those folders, whatever else `sys.path` has under that name."""
     spec = PathFinder.find_spec(name, folders)
     if spec is not None and spec.loader is not None:
         module = sys.modules[name] = module_from_spec(spec)
@@ -18,7 +19,7 @@ _here = os.path.dirname(__file__)  # noqa: PTH120, as pathlib is slow to import
 sys.path[:] = [folder for folder in sys.path if folder != _here]
 try:
     if sys.version_info >= (3, 9):  # noqa: UP036
-        _load("isosweep", [os.path.normpath(f"{_here}/../../..")])  # the agent's copy, whichever is installed here
+        _load("isosweep", [os.path.normpath(f"{_here}/../../..")])  # It is the agent's copy, not this Python's.
         import_module("isosweep.script.import_hooks").install()
 finally:
-    _load("sitecustomize", sys.path)  # the one that this has displaced
+    _load("sitecustomize", sys.path)  # The user's own, which this one has displaced, still runs.

@@ -83,5 +83,5 @@ def test_a_module_or_a_wrapper_is_followed_to_the_users_own_code(tmp_path, monke
 
 
 def test_a_command_whose_code_cannot_be_found_gets_a_warning():
-    (doubt,) = source_code.code_warnings(sweep(recipe=None, command=["make", "train"]))
-    assert "the agents' code is not checked" in doubt
+    (warning,) = source_code.code_warnings(sweep(recipe=None, command=["make", "train"]))
+    assert "the agents' code is not checked" in warning
