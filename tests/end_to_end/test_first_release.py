@@ -14,7 +14,9 @@ from isosweep.storage.database import Database
 from isosweep.sweepfile import features
 from isosweep.sweepfile.schema import Sweep
 from support import release
+from support.paths import HUBERT
 from support.service import Service, request, sweep
+from support.shell import eventually
 
 STORED = json.loads((release.RELEASED / "trials.json").read_text())
 
@@ -81,6 +83,24 @@ def test_todays_agent_works_with_its_controller(shell, released):
     shell.run("agent", "--exit-when-done")
     launch.wait()
     assert [trial["value"] for trial in shell.json("trials")] == pytest.approx([STORED["program"][0]["value"]] * 2)
+
+
+@pytest.mark.slow
+def test_its_hubert_sweep_continues_after_an_upgrade_to_the_value_that_it_would_have_had(shell, released):
+    shell.env["WANDB_MODE"] = "disabled"
+    pins = ["notional_batch=16", "lr=2e-3", "training.budget.updates=32", "training.validations=8"]
+    arguments = [HUBERT, *(f"--set={pin}" for pin in pins)]
+    old_cache = {"ISOBATCH_CACHE": str(shell.folder / "old-cache")}
+    launch = shell.start("launch", *arguments, "--run-cap=1", "--agents=1", "--port=0", env=released | old_cache)
+    eventually(lambda: list(shell.home.glob("checkpoints/*/*.ckpt")), 240)
+    launch.process.terminate()
+    launch.process.wait()
+    shell.serve()
+    shell.run("agent", "--exit-when-done")  # It makes the labels again, and the controller compares them.
+    (trial,) = shell.json("trials")
+    assert "attempt 2 resumed from update" in shell.run("logs", 0).stdout
+    undisturbed = shell.json("train", *arguments, env=released | old_cache)
+    assert trial["value"] == pytest.approx(undisturbed["value"], rel=1e-5)
 
 
 @pytest.fixture

@@ -44,7 +44,7 @@ def _handle(request: dict[str, Any]) -> dict[str, Any]:
 
     _compat.wrap_wandb_graphql(_sending_changes_once)
     api = wandb.Api(timeout=_CONTACT_SECONDS)
-    entity = request["entity"] or api.settings["entity"] or api.default_entity
+    entity: Any = request["entity"] or api.settings["entity"] or api.default_entity
     project = request["project"]
     sweep_id = request["sweep_id"]
     if sweep_id is None and request["may_exist"]:

@@ -1,0 +1,162 @@
+"""Each private name of another library that isosweep uses. A failure here says which one an upgrade has broken."""
+
+import json
+import os
+import subprocess
+import sys
+from importlib import import_module
+
+import pytest
+import wandb
+
+from isosweep import _compat
+
+
+def python(code, tmp_path, env=None):
+    """Run the code in a new process, since most of these change the interpreter, and return what it prints."""
+    script = tmp_path / "script.py"
+    script.write_text(f"from isosweep import _compat\n{code}")
+    env = os.environ | {"HOME": str(tmp_path), "WANDB_SILENT": "true"} | (env or {})
+    done = subprocess.run([sys.executable, script], cwd=tmp_path, env=env, capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+@pytest.mark.parametrize("name", [*_compat.WANDB_LATE_IMPORTS, *_compat.TORCH_LATE_IMPORTS])
+def test_a_preloaded_module_exists(name):
+    assert import_module(name).__name__ == name
+
+
+@pytest.mark.parametrize("name", _compat.WANDB_NO_MACHINE_SETTINGS)
+def test_wandb_has_the_setting(name):
+    assert name in wandb.Settings.model_fields
+
+
+def test_wandbs_run_class_has_the_methods_that_are_patched():
+    assert {"log", "define_metric", "finish", _compat.WANDB_INTERNAL_FINISH} <= vars(
+        _compat.wandb_run_class(wandb)
+    ).keys()
+
+
+def test_wandbs_config_class_is_that_of_a_config():
+    assert _compat.wandb_config_class(wandb) is wandb.Config
+
+
+def test_wandbs_error_for_a_dead_process_is_recognised():
+    from wandb.sdk.mailbox import MailboxClosedError
+
+    assert _compat.is_wandb_process_error(MailboxClosedError())
+    assert not _compat.is_wandb_process_error(ValueError())
+
+
+def test_wandbs_retry_settings_are_read_from_the_environment():
+    _compat.delay_wandb_retries(77)
+    settings = wandb.Settings()
+    settings.update_from_env_vars(dict(os.environ))
+    assert settings.x_graphql_timeout_seconds == 77
+    assert settings.x_graphql_retry_wait_min_seconds == settings.x_graphql_retry_wait_max_seconds == 77
+
+
+def test_wandb_uses_the_cached_package_list(tmp_path):
+    code = """
+import inspect, wandb.util
+from wandb.sdk import wandb_run
+_compat.cache_wandb_package_list()
+print("wandb" in [package.key for package in wandb.util.working_set()], "working_set" in inspect.getsource(wandb_run))
+"""
+    assert python(code, tmp_path) == "True True"
+
+
+def test_wandbs_summary_keys_process_name_and_offline_file(tmp_path):
+    code = """
+import json, pathlib, psutil, wandb
+run = wandb.init(mode="offline", id="abc", settings=_compat.WANDB_NO_MACHINE_SETTINGS)
+run.log({"histogram": wandb.Histogram([1, 2])})
+summary = _compat.wandb_summary(run)
+processes = [child.name() for child in psutil.Process().children()]
+folder = pathlib.Path(run.settings.sync_dir)
+run.finish()
+print(json.dumps([summary, processes, _compat.is_unsynced_wandb_run(folder, "abc")]))
+"""
+    summary, processes, is_unsynced = json.loads(python(code, tmp_path))
+    assert _compat.WANDB_STEP_KEY in summary
+    assert _compat.WANDB_TIMESTAMP_KEY in summary
+    assert _compat.WANDB_MEDIA_TYPE_KEY in summary["histogram"]
+    assert _compat.WANDB_CORE_PROCESS in processes
+    assert is_unsynced
+
+
+def test_wandbs_queries_can_be_sent_and_wrapped_and_a_sweep_takes_more_runs(tmp_path, wandb_server):
+    code = """
+import wandb
+queries = []
+_compat.wrap_wandb_graphql(lambda send: lambda service, query, *a, **k: queries.append(query) or send(service, query, *a, **k))
+api = wandb.Api()
+sweep_id = wandb.sweep({"method": "random", "parameters": {"a": {"value": 1}}}, entity="team", project="p")
+_compat.add_runs_to_wandb_sweep(api, sweep_id, ["earlier"], "team", "p")
+print(_compat.wandb_graphql(api, "query Viewer { viewer { entity } }", {})["viewer"]["entity"])
+print(sum("upsertSweep" in query for query in queries))
+"""
+    assert python(code, tmp_path, wandb_server.env).split()[-2:] == ["team", "2"]
+    assert wandb_server.members("sweep0") == {"earlier"}
+
+
+def test_a_process_that_torch_spawns_knows_its_index(tmp_path):
+    code = """
+import os, torch.multiprocessing
+def show(index):
+    os.write(1, f"{index}={_compat.torch_spawn_index()} ".encode())
+torch.multiprocessing.start_processes(show, nprocs=2, start_method="fork")
+"""
+    assert sorted(python(code, tmp_path).split()) == ["0=0", "1=1"]
+
+
+def test_submitit_writes_a_script_whose_module_exists(tmp_path):
+    script = _compat.sbatch_script(tmp_path, 3, {"partition": "gpu"})
+    assert "#SBATCH --partition=gpu" in script
+    assert "#SBATCH --array=0-2" in script
+    assert import_module(script.split(" -m ")[1].split()[0])
+
+
+def test_the_fork_server_can_be_stopped_and_left(tmp_path):
+    code = """
+import multiprocessing, os
+def show_server():
+    _compat.detach_from_fork_server()
+    print(os.getppid(), flush=True)
+if __name__ == "__main__":
+    for stop in (False, True, False):
+        process = multiprocessing.get_context("forkserver").Process(target=show_server)
+        process.start()
+        process.join()
+        if stop:
+            _compat.stop_fork_server()
+"""
+    first, second, third = python(code, tmp_path).split()
+    assert first == second != third
+
+
+def test_inherited_exit_handlers_are_dropped_and_new_ones_run_after_the_threads(tmp_path):
+    code = """
+import atexit, os, threading, weakref
+atexit.register(print, "inherited handler")
+weakref.finalize(os, print, "inherited finalizer")
+_compat.reset_exit_handlers()
+atexit.register(print, "handler", flush=True)
+weakref.finalize(os, print, "finalizer", flush=True)
+threading.Timer(0.1, print, ["thread"]).start()
+_compat.run_exit_handlers()
+os._exit(0)
+"""
+    assert python(code, tmp_path).splitlines() == ["thread", "finalizer", "handler"]
+
+
+def test_warnings_print_as_usual_again(tmp_path):
+    code = """
+import sys, warnings
+sys.stderr = sys.stdout
+warnings.showwarning = lambda *arguments: None
+_compat.restore_showwarning()
+warnings.warn("shown")
+"""
+    assert "UserWarning: shown" in python(code, tmp_path)

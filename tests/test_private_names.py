@@ -1,0 +1,74 @@
+"""The source uses private names only where it may: its own package's anywhere, and other libraries' in `_compat`."""
+
+import ast
+
+import pytest
+
+import isobatch
+from support.paths import REPOSITORY
+
+PACKAGES = {"isosweep": REPOSITORY / "orchestrator" / "isosweep", "isobatch": REPOSITORY / "trainer" / "isobatch"}
+DOCUMENTED = {"_exit", "_asdict", "_fields", "_replace", "_make", "_mapping", "_compat"}
+"""These begin with an underscore, but are public in `os`, named tuples and SQLAlchemy's rows, or are ours."""
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__") and name not in DOCUMENTED
+
+
+def names_defined(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self":
+            yield node.attr
+
+
+def names_used(tree):
+    """Yield each attribute, each imported name, and each text that is used as the name of an attribute."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            yield node.attr
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            for path in (getattr(node, "module", None) or "", *(alias.name for alias in node.names)):
+                yield from path.split(".")
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr"):
+            yield ast.unparse(node.args[1]).strip("'")
+        elif isinstance(node, ast.Subscript) and ast.unparse(node.value).startswith("vars("):
+            yield ast.unparse(node.slice).strip("'")
+
+
+def foreign_private_names(trees):
+    own = {name for tree in trees.values() for name in names_defined(tree)}
+    return {
+        (file, name)
+        for file, tree in trees.items()
+        for name in names_used(tree)
+        if is_private(name) and name not in own
+    }
+
+
+def parsed(package):
+    folder = PACKAGES[package]
+    return {str(file.relative_to(folder)): ast.parse(file.read_text()) for file in folder.rglob("*.py")}
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_only_compat_uses_another_librarys_private_names(package):
+    trees = parsed(package)
+    compat = trees.pop("_compat.py")
+    assert foreign_private_names(trees) == set()
+    assert foreign_private_names({"_compat.py": compat})
+
+
+def test_isosweep_imports_only_the_trainers_public_names():
+    allowed_modules = ("isobatch.units", "isobatch.recipes")
+    for file, tree in parsed("isosweep").items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "isobatch":
+                for alias in node.names:
+                    is_public = node.module == "isobatch" and alias.name in isobatch.__all__
+                    path = f"{node.module}.{alias.name}"
+                    assert is_public or path.startswith(allowed_modules), (file, path)
