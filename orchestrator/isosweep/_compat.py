@@ -103,6 +103,27 @@ def add_runs_to_wandb_sweep(api: Any, sweep_id: str, runs: list[str], entity: st
     _upsert_sweep(api, config, obj_id=sweep["id"], prior_runs=runs, entity=entity, project=project)
 
 
+# Lightning
+
+
+def batches_started_in_epoch(trainer: Any) -> int:
+    """Return how many training batches the current epoch has begun."""
+    count: int = trainer.fit_loop.epoch_loop.batch_progress.current.ready
+    return count
+
+
+def set_validation_interval(trainer: Any, batches: int) -> None:
+    """Change, in mid-run, after how many training batches the trainer validates."""
+    trainer.val_check_batch = batches
+
+
+def dummy_experiment() -> Any:
+    """Return an object on which any method can be called to no effect, to stand in for a logger's client."""
+    from lightning.pytorch.loggers.logger import DummyLogger
+
+    return DummyLogger().experiment
+
+
 # torch
 
 TORCH_LATE_IMPORTS = ("torch._dynamo", "torch.utils.serialization.config")

@@ -20,7 +20,8 @@ def built(name, *settings, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "settings"), [("seq2seq", []), ("semi_supervised", []), ("speech_to_text", ["tiny=true"])]
+    ("name", "settings"),
+    [("seq2seq", []), ("semi_supervised", []), pytest.param("speech_to_text", ["tiny=true"], marks=pytest.mark.slow)],
 )
 def test_the_result_is_the_same_at_two_splits(shell, name, settings):
     arguments = ["train", EXAMPLES / f"{name}.yaml", *(f"--set={setting}" for setting in SHORT + settings)]

@@ -82,6 +82,7 @@ def test_a_script_that_marks_its_run_as_failed_has_failed(shell, mode):
     assert [trial["value"] for trial in trials[:3]] == [1, 1, 0.5] and "exit_code=3" in trials[3]["error"]
 
 
+@pytest.mark.slow
 def test_a_script_that_will_not_leave_is_signalled_and_many_values_are_thinned(shell):
     parameters = {"epochs": [3000], "fault": ["deaf"], "rate": [0, 1]}
     first, second = shell.ended(reporting(shell, parameters, early_terminate={"type": "hyperband", "min_iter": 1001}))
@@ -98,6 +99,7 @@ def test_an_agent_for_an_unknown_sweep_says_so(shell):
     agent.process.terminate()
 
 
+@pytest.mark.slow
 def test_an_agent_whose_folder_is_deleted_says_so_and_costs_no_trial(shell):
     (doomed := shell.folder / "doomed").mkdir()
     agent = shell.start("agent", "homeless", prefix=["env", f"--chdir={doomed}"])

@@ -5,6 +5,7 @@ import pytest
 from support.shell import eventually
 
 
+@pytest.mark.slow
 def test_a_pruned_trial_of_two_ranks_leaves_no_process(shell):
     parameters = {"workers": {"value": 1}, "daemon": {"value": True}}
     rule = {"type": "hyperband", "min_iter": 2}

@@ -43,7 +43,8 @@ def test_an_outage_in_the_middle_of_a_sweep_fails_no_trial_and_sync_mends_it(she
     assert f"{runs[2]}/model.txt" in wandb_server.uploads
 
 
-@pytest.mark.parametrize("folders", ["gone", pytest.param("kept", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("folders", ["gone", "kept"])
+@pytest.mark.slow
 def test_a_wholly_offline_sweep_becomes_a_native_one(shell, wandb_server, folders):
     file = shell.toy_sweep(early_terminate={"type": "hyperband", "min_iter": 1})
     shell.run("launch", file, "--agents=1", "--port=0")

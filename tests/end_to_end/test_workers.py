@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 
+import pytest
 from ruamel.yaml import YAML
 
 from support.shell import eventually
@@ -50,7 +51,7 @@ def test_wandb_refusing_the_key_fails_no_trial(shell, wandb_server):
 
 DEAF_CORE = """
 import psutil, wandb
-from isosweep.script.starting import start
+from isosweep.script.wandb_init import start
 
 frozen = []
 
@@ -75,6 +76,7 @@ def test_a_run_goes_offline_although_wandbs_process_misses_the_order_to_end(shel
     assert "offline: True" in subprocess.check_output([sys.executable, "-c", DEAF_CORE], **options)
 
 
+@pytest.mark.slow
 def test_an_agent_elsewhere_attaches_with_the_printed_command(shell):
     launch = shell.start("launch", shell.toy_sweep(), "--host=0.0.0.0", "--port=0")
     launch.wait_for("Trials start")
@@ -88,6 +90,7 @@ def test_an_agent_elsewhere_attaches_with_the_printed_command(shell):
     assert found == [("first", 5, 1), ("second", 1, 2)]
 
 
+@pytest.mark.slow
 def test_an_interrupted_launch_continues_and_an_ended_one_starts_anew(shell):
     arguments = ["launch", shell.toy_sweep(), "--agents=1", "--port=0"]
     (shell.folder / "hold").touch()

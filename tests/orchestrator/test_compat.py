@@ -90,7 +90,12 @@ def test_wandbs_queries_can_be_sent_and_wrapped_and_a_sweep_takes_more_runs(tmp_
     code = """
 import wandb
 queries = []
-_compat.wrap_wandb_graphql(lambda send: lambda service, query, *a, **k: queries.append(query) or send(service, query, *a, **k))
+def recording(send):
+    def send_and_record(service, query, *args, **kwargs):
+        queries.append(query)
+        return send(service, query, *args, **kwargs)
+    return send_and_record
+_compat.wrap_wandb_graphql(recording)
 api = wandb.Api()
 sweep_id = wandb.sweep({"method": "random", "parameters": {"a": {"value": 1}}}, entity="team", project="p")
 _compat.add_runs_to_wandb_sweep(api, sweep_id, ["earlier"], "team", "p")
@@ -99,6 +104,30 @@ print(sum("upsertSweep" in query for query in queries))
 """
     assert python(code, tmp_path, wandb_server.env).split()[-2:] == ["team", "2"]
     assert wandb_server.members("sweep0") == {"earlier"}
+
+
+def test_lightning_counts_an_epochs_batches_and_validates_when_it_is_told_to():
+    from lightning.pytorch import Callback, Trainer
+    from lightning.pytorch.demos.boring_classes import BoringModel
+
+    validated_after = []
+
+    class ValidateAfterThirdBatch(Callback):
+        def on_train_batch_end(self, trainer, *arguments):
+            is_due = _compat.batches_started_in_epoch(trainer) == 3
+            _compat.set_validation_interval(trainer, 1 if is_due else 1000)
+
+        def on_validation_start(self, trainer, module):
+            validated_after.append(trainer.global_step)
+
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
+    schedule = {"max_steps": 5, "check_val_every_n_epoch": None, "val_check_interval": 1000, "num_sanity_val_steps": 0}
+    Trainer(callbacks=[ValidateAfterThirdBatch()], **quiet, **schedule).fit(BoringModel())
+    assert validated_after == [3]
+
+
+def test_lightnings_dummy_experiment_takes_any_call():
+    assert _compat.dummy_experiment().log({"loss": 1}) is None
 
 
 def test_a_process_that_torch_spawns_knows_its_index(tmp_path):

@@ -42,9 +42,9 @@ class Background:
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def trial_processes(self):
-        """An agent's: below its fork server are the wardens, and below each of those a rank."""
+        """An agent's: below its fork server are the supervisors, and below each of those a rank."""
         helpers = psutil.Process(self.process.pid).children()
-        return [rank for helper in helpers for warden in helper.children() for rank in warden.children()]
+        return [rank for helper in helpers for supervisor in helper.children() for rank in supervisor.children()]
 
     def wait(self, status=0):
         assert self.process.wait(300) == status, self.output
