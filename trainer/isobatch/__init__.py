@@ -1,4 +1,4 @@
-"""Train a LightningModule to the same result whatever the memory and the number of devices.
+"""Trains a LightningModule to the same result whatever the memory and the number of devices.
 
 The names in `__all__` are the public interface. Those that need torch load on first use.
 """
@@ -12,13 +12,17 @@ from isobatch.scaling import scale_lr
 
 if TYPE_CHECKING:
     from isobatch.keyed import keyed_dropout
+    from isobatch.resume import ExactResume
+    from isobatch.stats import StatsMonitor
     from isobatch.trainer import Trainer
 
 __all__ = [
     "BatchPlan",
     "DivergedError",
     "DoesNotFitError",
+    "ExactResume",
     "SplitWarning",
+    "StatsMonitor",
     "Trainer",
     "UsageError",
     "keyed_dropout",
@@ -26,10 +30,16 @@ __all__ = [
     "solve",
 ]
 
-_LAZY = {"Trainer": "isobatch.trainer", "keyed_dropout": "isobatch.keyed"}
+_LAZY = {
+    "ExactResume": "isobatch.resume",
+    "StatsMonitor": "isobatch.stats",
+    "Trainer": "isobatch.trainer",
+    "keyed_dropout": "isobatch.keyed",
+}
 
 
 def __getattr__(name: str) -> Any:
+    """Import a public name that needs torch."""
     if name in _LAZY:
         return getattr(import_module(_LAZY[name]), name)
     raise AttributeError(f"module 'isobatch' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""Data order that follows from a seed and a position, so that a run can be entered anywhere."""
+"""Derives the order of the data from a seed and a position, so that a run can start at any batch."""
 
 import logging
 import math
@@ -6,109 +6,140 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import count, islice
+from itertools import islice
 from typing import Any
 
-from lightning.fabric.utilities.data import _set_sampler_epoch, sized_len
 from lightning.pytorch import Trainer
 
+from isobatch import _compat
 from isobatch.rng import RngStream, key_of
 
 log = logging.getLogger("isobatch")
 
 _END = object()
-_NEWS_SECONDS = 60
+_PROGRESS_LOG_SECONDS = 60
 
 
 @dataclass
 class ResumePosition:
-    """Where a seeded run begins."""
+    """Holds the seed of a run with `ExactResume`, and the batch at which it begins."""
 
     seed: int
-    most_workers: int | None = None
-    """For each loader that draws indices, whose batches in a seeded run are the same with any number."""
+    max_workers: int | None = None
+    """The most workers for each loader that draws indices. Its batches are the same with any number."""
     batch: int = 0
-    """Within the trainer's current epoch."""
-    loaders: Counter[bool] = field(default_factory=Counter)
-    """How many have been given a course, for training and for validation."""
-
-
-def set_epoch(loader: Any, epoch: int) -> None:
-    """Lightning tells a loader's sampler the epoch, but never its batch sampler."""
-    if callable(tell := getattr(getattr(loader, "batch_sampler", None), "set_epoch", None)):
-        tell(epoch)
+    """The index of the first batch, within the trainer's current epoch."""
+    loader_counts: Counter[bool] = field(default_factory=Counter)
+    """How many loaders have a `DataOrder` so far, for training (True) and for validation (False)."""
 
 
 class DataOrder:
-    """One loader's passes over its data. Every validation pass is the same."""
+    """Seeds one loader's passes over its data. Each training pass has its own seed, and validation always the same."""
 
-    def __init__(self, start: ResumePosition, loader: Any, trainer: Trainer) -> None:
-        self._loader, self._trainer, self._training = loader, trainer, trainer.training
-        self._key = key_of(start.seed, self._training, start.loaders[self._training])
-        start.loaders[self._training] += 1
-        self.most_workers = start.most_workers
-        self._entry = start.batch if self._training else 0
-        self._pass: tuple[int, int] | None = None
+    def __init__(self, position: ResumePosition, loader: Any, trainer: Trainer) -> None:
+        self.max_workers = position.max_workers
+        self._loader = loader
+        self._trainer = trainer
+        self._training = trainer.training
+        loader_index = position.loader_counts[self._training]
+        position.loader_counts[self._training] += 1
+        self._key = key_of(position.seed, self._training, loader_index)
+        self._first_batch = position.batch if self._training else 0
+        """Where the next pass starts. Only the first pass of a resumed run starts past 0."""
+        self._last_pass: tuple[int, int] | None = None
+        """The epoch of the latest pass, and how many passes came before it in that epoch."""
 
-    def orders(self, sampler: Iterable[Any]) -> Iterator[tuple[int, Any]]:
-        """The sampler's items for the next pass, each with the key for its randomness."""
-        if self._pass is None and self._training and not isinstance(sampler, Sequence):
-            self._replay(sampler)
-        key, first = self._begin()
+    def keyed_indices(self, sampler: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+        """Yield the sampler's items for the next pass, each after the key that seeds the loading of its batch."""
+        if self._last_pass is None and self._training and not isinstance(sampler, Sequence):
+            self._replay_earlier_epochs(sampler)
+        key, first = self._begin_pass()
         if isinstance(sampler, Sequence):
             items: Iterator[Any] = (sampler[index] for index in range(first, len(sampler)))
         else:
-            items = _one_ahead(_drawn(sampler, key, first))
-        yield from zip((key_of(key, index) for index in count(first)), items, strict=False)
+            items = _read_one_ahead(_iterate_seeded(sampler, key, first))
+        for index, item in enumerate(items, first):
+            yield key_of(key, index), item
 
     def batches(self) -> Iterator[Any]:
-        """The next pass of a loader that has no indices. It is entered by reading past the earlier batches."""
-        yield from _drawn(self._loader, *self._begin())
+        """Yield the next pass of a loader that has no indices. To resume, it reads past the earlier batches."""
+        key, first = self._begin_pass()
+        yield from _iterate_seeded(self._loader, key, first)
 
-    def _begin(self) -> tuple[int, int]:
-        """The pass's key and first batch. Beside a longer loader, a loader makes several passes in one epoch."""
-        epoch, cycle, first = self._trainer.current_epoch if self._training else 0, 0, self._entry
-        combined: Any = self._trainer.fit_loop._combined_loader
-        if self._training and self._pass is not None and self._pass[0] == epoch:
-            cycle = self._pass[1] + 1
-        elif first and combined._mode == "max_size_cycle" and (length := sized_len(self._loader)):
-            cycle, first = divmod(first, length)
-        self._pass, self._entry = (epoch, cycle), 0
+    def _begin_pass(self) -> tuple[int, int]:
+        """Return the next pass's key and first batch. Beside a longer loader, a loader makes several in one epoch."""
+        epoch = self._trainer.current_epoch if self._training else 0
+        cycle = 0
+        first = self._first_batch
+        if self._training and self._last_pass is not None and self._last_pass[0] == epoch:
+            cycle = self._last_pass[1] + 1
+        elif first and _compat.cycles_shorter_loaders(self._trainer):
+            length = _length_of(self._loader)
+            if length:
+                cycle, first = divmod(first, length)
+        self._last_pass = (epoch, cycle)
+        self._first_batch = 0
         return key_of(self._key, epoch, cycle), first
 
-    def _replay(self, sampler: Iterable[Any]) -> None:
+    def _replay_earlier_epochs(self, sampler: Iterable[Any]) -> None:
         """Draw the earlier epochs' indices, which brings a sampler that has its own generator to where it was."""
-        length, now = self._trainer.fit_loop.max_batches, self._trainer.current_epoch
-        drawn = None if length == math.inf else int(length) + 1
-        for epoch in range(now):
-            self._tell(epoch)
-            RngStream(key_of(self._key, epoch, 0)).run(lambda: _pass_over(islice(sampler, drawn)))
-        self._tell(now)
+        epoch_length = self._trainer.num_training_batches
+        draws = None if epoch_length == math.inf else int(epoch_length) + 1  # A pass reads one item ahead.
+        current_epoch = self._trainer.current_epoch
+        for epoch in range(current_epoch):
+            self._set_epoch(epoch)
+            RngStream(key_of(self._key, epoch, 0)).run(lambda: _discard(islice(sampler, draws)))
+        self._set_epoch(current_epoch)
 
-    def _tell(self, epoch: int) -> None:
-        _set_sampler_epoch(self._loader, epoch)
-        set_epoch(self._loader, epoch)
+    def _set_epoch(self, epoch: int) -> None:
+        _compat.set_sampler_epoch(self._loader, epoch)
+        set_batch_sampler_epoch(self._loader, epoch)
 
 
-def _drawn(source: Iterable[Any], key: int, first: int) -> Iterator[Any]:
+def set_batch_sampler_epoch(loader: Any, epoch: int) -> None:
+    """Call `set_epoch` on the loader's batch sampler, if it has one. Lightning calls it only on samplers."""
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    set_epoch = getattr(batch_sampler, "set_epoch", None)
+    if callable(set_epoch):
+        set_epoch(epoch)
+
+
+def _iterate_seeded(source: Iterable[Any], key: int, first: int) -> Iterator[Any]:
+    """Yield the items from index `first` on, while `source` draws from generators of its own that `key` seeds."""
     stream = RngStream(key)
     items = stream.run(lambda: iter(source))
-    stream.run(lambda: _pass_over(islice(items, first)))
-    while (item := stream.run(lambda: next(items, _END))) is not _END:
+    stream.run(lambda: _discard(islice(items, first)))
+    while True:
+        item = stream.run(lambda: next(items, _END))
+        if item is _END:
+            return
         yield item
 
 
-def _one_ahead(items: Iterator[Any]) -> Iterator[Any]:
-    """Loader workers run a sampler to its end, and Lightning alone stops one short. This makes them alike."""
-    item = next(items, _END)
-    while item is not _END:
-        current, item = list(item) if isinstance(item, list) else item, next(items, _END)
+def _read_one_ahead(items: Iterator[Any]) -> Iterator[Any]:
+    """Yield each item only after the next has been drawn.
+
+    With loader workers a sampler is run to its end, and without them Lightning stops one call short. Reading ahead
+    leaves the sampler in the same state either way.
+    """
+    upcoming = next(items, _END)
+    while upcoming is not _END:
+        current = list(upcoming) if isinstance(upcoming, list) else upcoming  # The sampler may reuse its list.
+        upcoming = next(items, _END)
         yield current
 
 
-def _pass_over(items: Iterator[Any]) -> None:
-    told_at = time.monotonic()
-    for number, _ in enumerate(items):
-        if time.monotonic() - told_at > _NEWS_SECONDS:
-            told_at = time.monotonic()
-            log.info("Finding the checkpoint's place in the data: %d batches passed.", number)
+def _discard(items: Iterator[Any]) -> None:
+    """Use up the iterator, and log the progress if that takes long."""
+    logged_at = time.monotonic()
+    for count, _ in enumerate(items):
+        if time.monotonic() - logged_at > _PROGRESS_LOG_SECONDS:
+            logged_at = time.monotonic()
+            log.info("Finding the checkpoint's place in the data: %d batches passed.", count)
+
+
+def _length_of(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError):
+        return None

@@ -1,7 +1,4 @@
-"""Loaders that yield whole notional batches, made to serve several ranks and to be resumed.
-
-A user's DataLoader made again around its own sampler, data set and collate function.
-"""
+"""Wraps a loader of whole notional batches, so that it can serve several ranks and be resumed."""
 
 import copy
 from collections.abc import Iterable, Iterator
@@ -10,15 +7,14 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, default_collate
 
-from isobatch import rng
+from isobatch import _compat, rng
 from isobatch.batches.splitter import even_cuts
-from isobatch.data_order import DataOrder, ResumePosition, set_epoch
+from isobatch.data_order import DataOrder, ResumePosition, set_batch_sampler_epoch
 from isobatch.distributed import Ranks, Shard
 
-_CARRIED_OVER = (
+_COPIED_OPTIONS = (
     "num_workers",
     "pin_memory",
     "timeout",
@@ -28,13 +24,60 @@ _CARRIED_OVER = (
     "prefetch_factor",
     "persistent_workers",
 )
+"""The arguments that a rebuilt DataLoader takes from the user's."""
+
+
+def wrap_loader(loader: Any, trainer: Trainer, position: ResumePosition | None) -> Any:
+    """Return the loader that Lightning should read in place of the user's.
+
+    On one device and with no `position` it is the user's own, which then gives what it gives plain Lightning.
+    """
+    if trainer.predicting:
+        return loader
+    set_batch_sampler_epoch(loader, trainer.current_epoch)
+    if trainer.world_size == 1 and position is None:
+        return loader
+    _unshard_distributed_samplers(loader)
+    if position is None:
+        return ShardedLoader(loader, trainer, None) if _draws_batches_of_indices(loader) else loader
+    order = DataOrder(position, loader, trainer)
+    return ShardedLoader(loader, trainer, order) if _draws_indices(loader) else SeededLoader(loader, order)
+
+
+def first_batch(loader: Any) -> Any:
+    """Return the first batch of a loader, or of a dict or list of them. A sampler is copied, to keep its order."""
+    if isinstance(loader, dict):
+        return {name: first_batch(item) for name, item in loader.items()}
+    if isinstance(loader, list | tuple) and loader and all(isinstance(item, DataLoader) for item in loader):
+        return [first_batch(item) for item in loader]
+    if _draws_batches_of_indices(loader):
+        not_copied = {id(loader.dataset): loader.dataset}
+        sampler = copy.deepcopy(loader.batch_sampler, not_copied)
+        indices = next(iter(sampler))
+        loader = DataLoader(loader.dataset, batch_sampler=[indices], collate_fn=loader.collate_fn)
+    return next(iter(loader))
+
+
+def synchronize_rng(ranks: Ranks) -> None:
+    """Give every rank the first one's random state, so that loaders which each rank reads in full agree."""
+    if ranks.size > 1:
+        rng.set_state(ranks.broadcast(rng.get_state()))
+
+
+class BatchSamplerEpochSetter(Callback):
+    """Calls `set_epoch` on the training loaders' batch samplers, which Lightning leaves out."""
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for loader in _flatten_loaders(trainer.train_dataloader):
+            set_batch_sampler_epoch(loader, trainer.current_epoch)
 
 
 class SeededLoader:
-    """Any loader, with its passes made by a course."""
+    """Stands in for any loader, and lets a `DataOrder` seed its passes."""
 
-    def __init__(self, loader: Any, course: DataOrder | None) -> None:
-        self._loader, self._course = loader, course
+    def __init__(self, loader: Any, order: DataOrder | None) -> None:
+        self._loader = loader
+        self._order = order
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_loader"), name)
@@ -43,191 +86,205 @@ class SeededLoader:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._loader) if self._course is None else self._course.batches()
+        return iter(self._loader) if self._order is None else self._order.batches()
 
 
 class ShardedLoader(SeededLoader):
-    """Its batches follow rank 0's sampler, and each rank decodes only its own rows. With a course, an example's
-    randomness follows from its place in the run, and not from the worker or rank that decodes it.
+    """Rebuilds a DataLoader so that its batches follow rank 0's sampler, and each rank loads only its own rows.
+
+    With a `DataOrder`, an example's randomness follows from its place in the run, and not from the worker or rank that
+    loads it.
 
     A collate function may look at the whole batch (to pad, crop or mix), and then part of a batch is not the same as
-    a batch of the part. So rows are shared out before decoding only with the default one, or when the module's
-    `split_batch` shows that it expects parts to be padded on their own. Otherwise every rank decodes all the rows.
+    a batch of the part. So rows are shared out before loading only with the default one, or when the module's
+    `split_batch` shows that it expects parts to be padded on their own. Otherwise every rank loads all the rows.
     """
 
-    def __init__(self, loader: DataLoader[Any], trainer: Trainer, course: DataOrder | None) -> None:
-        super().__init__(loader, course)
-        self._trainer, self._training = trainer, trainer.training
-        self._inner: DataLoader[Any] | None = None
+    def __init__(self, loader: DataLoader[Any], trainer: Trainer, order: DataOrder | None) -> None:
+        super().__init__(loader, order)
+        self._trainer = trainer
+        self._training = trainer.training
+        self._rebuilt: DataLoader[Any] | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        if self._inner is None:
-            loader, ranks = self._loader, Ranks(self._trainer.global_rank, self._trainer.world_size)
-            options = {name: getattr(loader, name) for name in _CARRIED_OVER}
-            if self._course is not None:  # the number of times that a loader draws from it depends on its workers
-                options["generator"] = torch.Generator()
-                options["num_workers"] = min(loader.num_workers, self._course.most_workers or loader.num_workers)
-            batched = loader.batch_sampler is not None
-            sampler = loader.batch_sampler if batched else loader.sampler
-            self._inner = DataLoader(
-                _Rows(loader.dataset, loader.collate_fn, batched),
-                batch_size=None,
-                sampler=_Orders(sampler, batched, ranks, batched and self._may_share(), self._course),
-                collate_fn=_as_it_is,
-                **options,
-            )
-        # Workers start on their pass at once, so with a course they must not start before the epoch's hooks have run.
-        return iter(self._inner) if self._course is None else _lazily(self._inner)
+        if self._rebuilt is None:
+            self._rebuilt = self._rebuild()
+        if self._order is None:
+            return iter(self._rebuilt)
+        # Workers start on their pass at once, and a seeded pass must not start before the epoch's hooks have run.
+        return _iterate_lazily(self._rebuilt)
 
-    def _may_share(self) -> bool:
-        trainer, module = self._trainer, self._trainer.lightning_module
-        holders = (module, getattr(trainer, "datamodule", None))
-        hooked = any(holder and is_overridden("on_before_batch_transfer", holder) for holder in holders)
-        combined = self._training and trainer.train_dataloader is not self
-        per_row = self._loader.collate_fn is default_collate or hasattr(module, "split_batch")
-        return trainer.world_size > 1 and per_row and not hooked and not combined
+    def _rebuild(self) -> DataLoader[Any]:
+        """Return a DataLoader around the user's sampler, data set and collate function, whose items are batches."""
+        loader = self._loader
+        options = {name: getattr(loader, name) for name in _COPIED_OPTIONS}
+        if self._order is not None:
+            # How often a DataLoader draws from its generator depends on its workers, so it gets one of its own.
+            options["generator"] = torch.Generator()
+            options["num_workers"] = min(loader.num_workers, self._order.max_workers or loader.num_workers)
+        batched = loader.batch_sampler is not None
+        sampler = _RankSampler(
+            sampler=loader.batch_sampler if batched else loader.sampler,
+            batched=batched,
+            ranks=Ranks(self._trainer.global_rank, self._trainer.world_size),
+            shards=batched and self._can_shard_indices(),
+            order=self._order,
+        )
+        dataset = _BatchDataset(loader.dataset, loader.collate_fn, batched)
+        return DataLoader(dataset, batch_size=None, sampler=sampler, collate_fn=_identity, **options)
 
-
-class _PinnedShard(Shard):
-    def pin_memory(self) -> Shard:
-        self.data = torch.utils.data._utils.pin_memory.pin_memory(self.data)
-        return self
+    def _can_shard_indices(self) -> bool:
+        """Return whether a rank that loads only its own rows gets what it would get by slicing the whole batch."""
+        trainer = self._trainer
+        module = trainer.lightning_module
+        hook_holders = (module, getattr(trainer, "datamodule", None))
+        has_hook = any(holder and _compat.is_overridden("on_before_batch_transfer", holder) for holder in hook_holders)
+        is_combined = self._training and trainer.train_dataloader is not self
+        collates_by_row = self._loader.collate_fn is default_collate or hasattr(module, "split_batch")
+        return trainer.world_size > 1 and collates_by_row and not has_hook and not is_combined
 
 
 @dataclass
 class _BatchIndices:
-    """What one rank decodes for one batch."""
+    """Says what one rank loads for one batch."""
 
     indices: list[Any]
     key: int | None
+    """What seeds the loading, in a run with a `DataOrder`."""
     rows: list[int] | None = None
-    """Where they stand in the batch, if they are only this rank's share of it."""
+    """Where the indices stand in the batch, if they are only this rank's shard of it."""
 
 
 @dataclass
-class _Orders:
+class _RankSampler:
+    """Yields this rank's `_BatchIndices` for each item of rank 0's sampler."""
+
     sampler: Iterable[Any]
     batched: bool
+    """Whether the sampler yields lists of indices. Otherwise each item of the data set is a whole batch."""
     ranks: Ranks
-    share: bool
-    course: DataOrder | None
+    shards: bool
+    """Whether this rank gets only its own rows."""
+    order: DataOrder | None
 
     def __iter__(self) -> Iterator[_BatchIndices]:
-        # Every rank draws, so that all use up the same random numbers.
-        drawn = self.course.orders(self.sampler) if self.course else ((None, item) for item in self.sampler)
-        own = (_BatchIndices(list(item) if self.batched else [item], key) for key, item in drawn)
-        while (order := self.ranks.broadcast(next(own, None))) is not None:
-            if self.share:
-                rows = even_cuts(len(order.indices), self.ranks.size)[self.ranks.rank]
-                order = _BatchIndices([order.indices[row] for row in rows or [0]], order.key, rows)
-            yield order
+        # Every rank draws, although only rank 0's items count, so that all use up the same random numbers.
+        if self.order is None:
+            keyed_items: Iterator[tuple[int | None, Any]] = ((None, item) for item in self.sampler)
+        else:
+            keyed_items = self.order.keyed_indices(self.sampler)
+        own_batches = (_BatchIndices(list(item) if self.batched else [item], key) for key, item in keyed_items)
+        while True:
+            batch = self.ranks.broadcast(next(own_batches, None))
+            if batch is None:
+                return
+            yield self._shard(batch) if self.shards else batch
+
+    def _shard(self, batch: _BatchIndices) -> _BatchIndices:
+        rows = even_cuts(len(batch.indices), self.ranks.size)[self.ranks.rank]
+        loaded_rows = rows or [0]  # A rank with no rows still needs a batch for its hooks to see.
+        return _BatchIndices([batch.indices[row] for row in loaded_rows], batch.key, rows)
 
 
 @dataclass
-class _Rows(Dataset[Any]):
+class _BatchDataset(Dataset[Any]):
+    """Loads and collates the batch that a `_BatchIndices` describes, from the user's data set."""
+
     dataset: Any
     collate: Any
     batched: bool
     _is_random: bool = False
+    """Whether the data set has been seen to draw random numbers, so that each example needs its own seed."""
 
     def __getattr__(self, name: str) -> Any:
-        """A worker_init_fn reaches the data set through get_worker_info()."""
+        """Return the attribute of the user's data set, which a `worker_init_fn` reaches by `get_worker_info()`."""
         return getattr(object.__getattribute__(self, "dataset"), name)
 
-    def __getitem__(self, order: _BatchIndices) -> Any:
-        first = order.rows[0] if order.rows else 0
-        if order.key is None:
-            batch = self._collated(self._fetched(order.indices))
+    def __getitem__(self, wanted: _BatchIndices) -> Any:
+        first_row = wanted.rows[0] if wanted.rows else 0
+        if wanted.key is None:
+            batch = self._collate_examples(self._load_examples(wanted.indices))
         else:
             with rng.preserve_rng():
-                examples = self._keyed(order.indices, order.key, first)
-                rng.seed(order.key)
-                batch = self._collated(examples)
-        return batch if order.rows is None else _PinnedShard(batch, first, not order.rows)
+                examples = self._load_seeded_examples(wanted.indices, wanted.key, first_row)
+                rng.seed(wanted.key)
+                batch = self._collate_examples(examples)
+        if wanted.rows is None:
+            return batch
+        return _PinnedShard(batch, first_row, is_empty=not wanted.rows)
 
-    def _keyed(self, indices: list[Any], key: int, first: int) -> Any:
-        """Seeding takes longer than indexing a tensor, so it waits until the data set is seen to draw."""
+    def _load_seeded_examples(self, indices: list[Any], key: int, first_row: int) -> Any:
+        """Load each example under a seed that follows from `key` and its row in the notional batch.
+
+        Seeding takes longer than indexing a tensor, so it begins only once the data set is seen to draw.
+        """
         if not self._is_random:
-            examples, self._is_random = rng.watched(lambda: self._fetched(indices))
-            if not self._is_random:
+            examples, has_drawn = rng.call_and_detect_draws(lambda: self._load_examples(indices))
+            if not has_drawn:
                 return examples
-            if not isinstance(examples, list):  # `__getitems__` makes the batch itself, so rows cannot be taken apart
-                self._is_random = False
-                rng.seed(rng.key_of(key, first))
-                return self._fetched(indices)
+            if not isinstance(examples, list):  # `__getitems__` makes the batch itself, so rows cannot be taken apart.
+                rng.seed(rng.key_of(key, first_row))
+                return self._load_examples(indices)
+            self._is_random = True
         examples = []
-        for row, index in enumerate(indices, first):
+        for row, index in enumerate(indices, first_row):
             rng.seed(rng.key_of(key, row))
-            examples += self._fetched([index])
+            examples += self._load_examples([index])
         return examples
 
-    def _fetched(self, indices: list[Any]) -> Any:
-        fetch = getattr(self.dataset, "__getitems__", None) if self.batched else None
-        return fetch(indices) if fetch else [self.dataset[index] for index in indices]
+    def _load_examples(self, indices: list[Any]) -> Any:
+        load_many = getattr(self.dataset, "__getitems__", None) if self.batched else None
+        if load_many:
+            return load_many(indices)
+        return [self.dataset[index] for index in indices]
 
-    def _collated(self, examples: Any) -> Any:
+    def _collate_examples(self, examples: Any) -> Any:
         return self.collate(examples if self.batched else examples[0])
 
 
-def _lazily(loader: Iterable[Any]) -> Iterator[Any]:
+class _PinnedShard(Shard):
+    """Lets a DataLoader with `pin_memory=True` pin the tensors inside a shard."""
+
+    def pin_memory(self) -> Shard:
+        self.data = _compat.pin_batch(self.data)
+        return self
+
+
+def _unshard_distributed_samplers(loader: Any) -> None:
+    """Make a `DistributedSampler` cover all the data. It would otherwise tie the notional batch to the world size."""
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    for sampler in (getattr(loader, "sampler", None), getattr(batch_sampler, "sampler", None)):
+        if isinstance(sampler, DistributedSampler):
+            sampler.num_replicas = 1
+            sampler.rank = 0
+            sampler.num_samples = sampler.total_size = len(sampler.dataset)  # type: ignore[arg-type]
+
+
+def _draws_indices(loader: Any) -> bool:
+    """Return whether it is a plain DataLoader with a sampler. A subclass may iterate in a way of its own."""
+    is_plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
+    return is_plain and not isinstance(loader.dataset, IterableDataset)
+
+
+def _draws_batches_of_indices(loader: Any) -> bool:
+    return _draws_indices(loader) and loader.batch_sampler is not None
+
+
+def _flatten_loaders(loaders: Any) -> list[Any]:
+    """Return one loader as a list, or the loaders in a dict, list or tuple that have a `batch_sampler` attribute."""
+    if not isinstance(loaders, dict | list | tuple):
+        return [loaders]
+    flat = []
+    for item in loaders.values() if isinstance(loaders, dict) else loaders:
+        if hasattr(item, "batch_sampler"):
+            flat += _flatten_loaders(item)
+    return flat
+
+
+def _iterate_lazily(loader: Iterable[Any]) -> Iterator[Any]:
+    """Yield the loader's batches, but call `iter` on it only when the first is asked for."""
     yield from loader
 
 
-def _as_it_is(batch: Any) -> Any:
+def _identity(batch: Any) -> Any:
     return batch
-
-
-class SetEpoch(Callback):
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for loader in _flattened(trainer.train_dataloader):
-            set_epoch(loader, trainer.current_epoch)
-
-
-def prepare(loader: Any, trainer: Trainer, start: ResumePosition | None) -> Any:
-    """On one device and with no `start`, the loader is used as it is, and so gives what it gives plain Lightning."""
-    if trainer.predicting:
-        return loader
-    set_epoch(loader, trainer.current_epoch)
-    if trainer.world_size == 1 and start is None:
-        return loader
-    for sampler in (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)):
-        if isinstance(sampler, DistributedSampler):  # it would tie the notional batch to the world size
-            sampler.num_replicas, sampler.rank = 1, 0
-            sampler.num_samples = sampler.total_size = len(sampler.dataset)  # type: ignore[arg-type]
-    if start is None:
-        return (
-            ShardedLoader(loader, trainer, None) if _is_indexed(loader) and loader.batch_sampler is not None else loader
-        )
-    course = DataOrder(start, loader, trainer)
-    return ShardedLoader(loader, trainer, course) if _is_indexed(loader) else SeededLoader(loader, course)
-
-
-def share_generators(ranks: Ranks) -> None:
-    """Give every rank the first one's random state, so that loaders which each rank reads in full agree."""
-    if ranks.size > 1:
-        rng.set_state(ranks.broadcast(rng.state()))
-
-
-def first_batch(loader: Any) -> Any:
-    """The loader's first batch, drawn from a copy of its sampler where it has one, so that its order is untouched."""
-    if isinstance(loader, dict):
-        return {name: first_batch(item) for name, item in loader.items()}
-    if isinstance(loader, list | tuple) and loader and all(isinstance(item, DataLoader) for item in loader):
-        return [first_batch(item) for item in loader]
-    if _is_indexed(loader) and loader.batch_sampler is not None:
-        sampler = copy.deepcopy(loader.batch_sampler, {id(loader.dataset): loader.dataset})
-        loader = DataLoader(loader.dataset, batch_sampler=[next(iter(sampler))], collate_fn=loader.collate_fn)
-    return next(iter(loader))
-
-
-def _is_indexed(loader: Any) -> bool:
-    """Whether it is a plain DataLoader that draws indices. A subclass may iterate in a way of its own."""
-    plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
-    return plain and not isinstance(loader.dataset, IterableDataset)
-
-
-def _flattened(loaders: Any) -> list[Any]:
-    if isinstance(loaders, dict | list | tuple):
-        items = loaders.values() if isinstance(loaders, dict) else loaders
-        return [loader for item in items if hasattr(item, "batch_sampler") for loader in _flattened(item)]
-    return [loaders]

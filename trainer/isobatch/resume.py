@@ -1,239 +1,205 @@
-"""Seeding a run by position, saving it between two updates, and entering it there again.
-
-What a run depends on that Lightning's checkpoint leaves out.
-
-Parameter groups that were added to an optimizer in mid-run, as when a backbone is unfrozen.
-"""
+"""Defines `ExactResume`, which saves a run between two updates and continues it as if it had never stopped."""
 
 import copy
-import warnings
+import signal
+import threading
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule
-from torch import Tensor
-from torch.optim import Optimizer
-from torchmetrics import Metric
+from lightning.pytorch import Callback, LightningModule, Trainer
 
-from isobatch import checkpoint_io, rng
-from isobatch.batches import containers
+from isobatch import _compat, checkpoint_io, resume_state, rng
 from isobatch.data_order import ResumePosition
-from isobatch.distributed import Ranks
+from isobatch.errors import UsageError
+from isobatch.strategy import MicroBatchStrategy, strategy_of
 
-Layout = list[list[str | None]]
-"""For each of an optimizer's groups, its parameters' names. One that is not the module's has None."""
-_EPOCH, _UPDATE, _VALIDATION = 2, 3, 4
-
-
-def module_state(module: LightningModule, ranks: Ranks) -> dict[str, Any]:
-    """All ranks must call it, since each has seen its own rows."""
-    metrics = {
-        name: (layer._update_count, containers.mapped(layer.metric_state, lambda tensor: tensor.detach().cpu()))
-        for name, layer in module.named_modules()
-        if isinstance(layer, Metric) and layer.update_called
-    }
-    return {
-        "frozen": [name for name, parameter in module.named_parameters() if not parameter.requires_grad],
-        "evaluating": [name for name, layer in module.named_modules() if not layer.training],
-        "generators": {name: item.get_state() for name, item in vars(module).items() if type(item) is torch.Generator},
-        "metrics": ranks.gather(metrics),
-    }
-
-
-def restore_module(module: LightningModule, ranks: Ranks, saved: dict[str, Any]) -> None:
-    frozen, evaluating = set(saved["frozen"]), set(saved["evaluating"])
-    for name, parameter in module.named_parameters():
-        parameter.requires_grad_(name not in frozen)
-    for name, state in saved["generators"].items():
-        if (generator := getattr(module, name, None)) is not None and len(generator.get_state()) == len(state):
-            generator.set_state(state)
-    for name, layer in module.named_modules():
-        layer.training = name not in evaluating
-        if isinstance(layer, Metric):
-            shares = saved["metrics"][ranks.rank :: ranks.size]  # the number of ranks may have changed
-            _restore_metric(layer, [share[name] for share in shares if name in share])
-
-
-def _restore_metric(metric: Metric, shares: list[tuple[int, dict[str, Any]]]) -> None:
-    Metric.reset(metric)
-    for number, (updates, saved) in enumerate(shares):
-        state = containers.mapped(saved, lambda tensor: tensor.to(metric.device, copy=True))
-        if number:
-            metric._reduce_states(state)
-        else:
-            vars(metric).update(state, _update_count=updates)
-
-
-def epoch_totals(trainer: Any) -> dict[str, tuple[torch.Tensor, torch.Tensor | None]]:
-    """The running sums behind `self.log(..., on_epoch=True)` in training."""
-    return {
-        key: (item.value, getattr(item, "cumulated_batch_size", None))
-        for key, item in trainer.fit_loop.epoch_loop._results.items()
-        if item.is_tensor and item.meta.on_epoch and not item.has_reset
-    }
-
-
-def add_epoch_totals(trainer: Any, saved: dict[str, Any]) -> None:
-    """Lightning makes a running sum when it is first logged to. Those that now exist are taken out of `saved`."""
-    results = trainer.fit_loop.epoch_loop._results
-    for key in saved.keys() & results.keys():
-        item, (value, weight) = results[key], saved.pop(key)
-        value = value.to(item.value.device)
-        if item.meta.is_mean_reduction:
-            item.value = item.value + value
-            item.cumulated_batch_size = item.cumulated_batch_size + weight.to(value.device)
-        elif not item.meta.is_sum_reduction:
-            item.value = item.meta.reduce_fx(item.value, value)
-        elif trainer.is_global_zero:
-            item.value = item.value + value
-
-
-def parameter_group_layout(module: LightningModule, optimizer: Optimizer) -> Layout:
-    names = {parameter: name for name, parameter in module.named_parameters()}
-    return [[names.get(parameter) for parameter in group["params"]] for group in optimizer.param_groups]
-
-
-def restore_parameter_groups(module: LightningModule, optimizer: Optimizer, saved: Layout) -> None:
-    """Give the optimizer the groups that it had, ready for its state dict to fill in their settings."""
-    parameters, present = dict(module.named_parameters()), parameter_group_layout(module, optimizer)
-    for index, names in enumerate(saved):
-        if present[index : index + 1] != [names] and all(name in parameters for name in names):
-            group = {**optimizer.defaults, "params": [parameters[name] for name in names if name]}
-            optimizer.param_groups[index : index + 1] = [group]
-    del optimizer.param_groups[len(saved) :]
-
-
-def restore_schedule(scheduler: Any, saved: dict[str, Any]) -> None:
-    """Give a `LambdaLR` a function for each group. A checkpoint holds no functions, so the last one is repeated."""
-    functions = getattr(scheduler, "lr_lambdas", None)
-    if not functions:
-        return
-    del functions[len(saved["lr_lambdas"]) :]
-    if missing := len(saved["lr_lambdas"]) - len(functions):
-        functions.extend([functions[-1]] * missing)
-        warnings.warn(
-            "The groups that were added in mid-run resume with the schedule of the last group before them.",
-            stacklevel=1,
-        )
-
-
-def ignore_repeats(optimizer: Optimizer) -> None:
-    """Until `stop_ignoring_repeats`, let a hook that runs again on a resume add a group that is already there."""
-    add = optimizer.add_param_group
-
-    def add_param_group(param_group: dict[str, Any]) -> None:
-        given = param_group["params"]
-        items = param_group["params"] = [given] if isinstance(given, Tensor) else list(given)
-        present = {parameter for group in optimizer.param_groups for parameter in group["params"]}
-        if not items or not all((item[1] if isinstance(item, tuple) else item) in present for item in items):
-            add(param_group)
-
-    vars(optimizer)["add_param_group"] = add_param_group
-
-
-def stop_ignoring_repeats(optimizer: Optimizer) -> None:
-    vars(optimizer).pop("add_param_group", None)
+# These keep the seeds of epochs, updates and validations apart. Changing one changes every run's result.
+_EPOCH = 2
+_UPDATE = 3
+_VALIDATION = 4
 
 
 class ExactResume(Callback):
-    """Makes every random number follow from `seed` and the place in the run, so those two are all its random state.
+    """Makes every random number follow from a seed and the place in the run, so that a checkpoint resumes exactly.
 
     A checkpoint is taken as a batch starts, when the last update's validation, schedules and epoch hooks are all done.
     To resume, Lightning is led to the start of the same batch as if the epoch began there, so that the module's own
     hooks set up whatever they do not save. The state is then loaded once more, which undoes whatever else they did.
-    It must come before any callback that changes state in `on_train_batch_start`.
+    This callback must come before any that changes state in `on_train_batch_start`.
+
+    It switches off the trainer's own signal handlers for good. Lightning's handler for SIGTERM ends the run in
+    mid-update, where there is nothing to save, and on several ranks it calls a collective that can hang.
+
+    Args:
+        seed: The run's seed. The default is the checkpoint's, or else rank 0's `torch.initial_seed()` as `fit` starts.
+        checkpoint: A file that `save` wrote, from which `fit` continues.
+        max_loader_workers: The most workers for each loader that draws indices. The batches do not depend on it.
+        seed_offset: What to add to torch's seed when that is used, so that a program's several fits differ.
+        handle_sigterm: Whether SIGTERM during `fit` only sets `received_sigterm`, so that the caller can save and stop.
     """
 
-    def __init__(self, seed: int, checkpoint: Path | None = None, most_workers: int | None = None) -> None:
-        self._seed, self._most_workers = seed, most_workers
-        self._saved = None if checkpoint is None else checkpoint_io.read(checkpoint)
-        self._totals: dict[str, Any] = {}
+    def __init__(
+        self,
+        seed: int | None = None,
+        checkpoint: str | Path | None = None,
+        max_loader_workers: int | None = None,
+        *,
+        seed_offset: int = 0,
+        handle_sigterm: bool = False,
+    ) -> None:
+        self._seed = seed
+        self._seed_offset = seed_offset
+        self._max_loader_workers = max_loader_workers
+        self._handle_sigterm = handle_sigterm
+        self._previous_sigterm_handler: Any = None
+        self.received_sigterm = False
+        """Whether this process has had SIGTERM during `fit`. It is only ever set with `handle_sigterm`."""
+        self._saved = None if checkpoint is None else checkpoint_io.read(Path(checkpoint))
+        """The checkpoint, until it has been loaded for the last time."""
+        self._pending_epoch_totals: dict[str, Any] = {}
+        """The checkpoint's totals of values logged with `on_epoch=True` that this epoch has not logged again yet."""
 
-    def save(self, trainer: Any, path: Path) -> None:
-        """Call it on all ranks, in `on_train_batch_start`. One from `on_train_end` is good only for its weights."""
-        engine, checkpoint = trainer._engine, trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+    @property
+    def seed(self) -> int | None:
+        """Return the run's seed. If none was given, it is None until `fit` starts."""
+        return self._seed
+
+    @property
+    def saved_callback_states(self) -> dict[str, Any]:
+        """Return the checkpoint's state of each callback by `state_key`, or an empty dict if none is left to load.
+
+        Changes to the dict are loaded if they are made before this callback's `on_fit_start`.
+        """
+        return {} if self._saved is None else self._saved["callbacks"]
+
+    def save(self, trainer: Trainer, path: str | Path) -> None:
+        """Write a checkpoint. Call it on all ranks, in `on_train_batch_start`.
+
+        A checkpoint from `on_train_end` is good only for its weights. Rank 0 raises `OSError` if the disk refuses the
+        file, and `UsageError` if the state holds an object that only pickle could store.
+        """
+        engine = strategy_of(trainer).require_engine()
+        module = trainer.lightning_module
+        checkpoint = _compat.dump_checkpoint(trainer)
         checkpoint[checkpoint_io.OURS] = {
             "seed": self._seed,
-            "batch": trainer.fit_loop.epoch_loop.batch_progress.current.completed,
+            "batch": _compat.batches_completed_in_epoch(trainer),
             "units_seen": engine.units_seen,
             "skipped": (engine.guard.skipped, engine.guard.in_a_row),
             "logged": dict(trainer.callback_metrics),
-            "epoch_totals": epoch_totals(trainer),
-            "module": module_state(trainer.lightning_module, engine.ranks),
-            "groups": [parameter_group_layout(trainer.lightning_module, each) for each in trainer.optimizers],
+            "epoch_totals": _compat.epoch_totals(trainer),
+            "module": resume_state.module_state(module, engine.ranks),
+            "groups": [resume_state.parameter_group_names(module, optimizer) for optimizer in trainer.optimizers],
         }
         if trainer.is_global_zero:
-            checkpoint_io.write(checkpoint, path)
+            checkpoint_io.write(checkpoint, Path(path))
 
-    def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
-        start = trainer._splitting.start = ResumePosition(self._seed, self._most_workers)
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        _compat.disable_signal_handlers(trainer)
+        may_set_handlers = threading.current_thread() is threading.main_thread()
+        if self._handle_sigterm and stage == "fit" and may_set_handlers:
+            self.received_sigterm = False
+            self._previous_sigterm_handler = signal.signal(signal.SIGTERM, self._on_sigterm)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._clean_up(trainer)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._clean_up(trainer)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        strategy = strategy_of(trainer)
+        if self._seed is None:
+            self._seed = self._default_seed(trainer)
+        position = ResumePosition(self._seed, self._max_loader_workers)
+        strategy.resume_position = position
         if self._saved is not None:
-            start.batch = self._saved[checkpoint_io.OURS]["batch"]
-            self._load(trainer, self._saved)
+            position.batch = self._saved[checkpoint_io.OURS]["batch"]
+            _load_checkpoint(trainer, self._saved)
             for optimizer in trainer.optimizers:
-                ignore_repeats(optimizer)
-            _enter(trainer.fit_loop, self._saved["loops"]["fit_loop"], start.batch)
+                resume_state.ignore_repeated_groups(optimizer)
+            _compat.restore_fit_loop(trainer, self._saved, position.batch)
 
-    def on_train_epoch_start(self, trainer: Any, pl_module: LightningModule) -> None:
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._reseed(pl_module, _EPOCH, trainer.current_epoch)
 
-    def on_train_batch_start(self, trainer: Any, pl_module: LightningModule, *batch: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *batch: Any) -> None:
         if self._saved is not None:
             for optimizer in trainer.optimizers:
-                stop_ignoring_repeats(optimizer)
-            self._load(trainer, self._saved)
-            self._totals, self._saved = self._saved[checkpoint_io.OURS]["epoch_totals"], None
-        self._reseed(pl_module, _UPDATE, trainer.fit_loop.epoch_loop.batch_progress.total.completed)
+                resume_state.stop_ignoring_repeated_groups(optimizer)
+            _load_checkpoint(trainer, self._saved)
+            self._pending_epoch_totals = self._saved[checkpoint_io.OURS]["epoch_totals"]
+            self._saved = None
+        self._reseed(pl_module, _UPDATE, _compat.batches_completed(trainer))
 
-    def on_train_batch_end(self, trainer: Any, pl_module: LightningModule, *step: Any) -> None:
-        if self._totals:
-            add_epoch_totals(trainer, self._totals)
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *step: Any) -> None:
+        if self._pending_epoch_totals:
+            _compat.add_epoch_totals(trainer, self._pending_epoch_totals)
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: LightningModule) -> None:
-        self._totals = {}
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._pending_epoch_totals = {}
 
-    def on_validation_start(self, trainer: Any, pl_module: LightningModule) -> None:
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._reseed(pl_module, _VALIDATION, 0)
 
-    def _reseed(self, module: LightningModule, *place: int) -> None:
-        rng.seed(key := rng.key_of(self._seed, *place))
+    def _default_seed(self, trainer: Trainer) -> int:
+        """Return the seed for a run that was given none. All ranks must call it."""
+        from_torch = trainer.strategy.broadcast((torch.initial_seed() + self._seed_offset) % 2**32)
+        seed: int = from_torch if self._saved is None else self._saved[checkpoint_io.OURS]["seed"]
+        return seed
+
+    def _reseed(self, module: LightningModule, kind: int, number: int) -> None:
+        """Seed the global generators for the epoch, update or validation with this number."""
+        if self._seed is None:  # `validate` was called before any `fit`.
+            return
+        key = rng.key_of(self._seed, kind, number)
+        rng.seed(key)
         if module.device.type == "cuda":
             torch.cuda.manual_seed(key)
 
-    def _load(self, trainer: Any, checkpoint: dict[str, Any]) -> None:
-        connector, engine, ours = trainer._checkpoint_connector, trainer._engine, checkpoint[checkpoint_io.OURS]
-        connector._loaded_checkpoint = checkpoint
-        try:
-            connector.restore_datamodule()
-            connector.restore_model()
-            connector.restore_callbacks()
-            connector.restore_precision_plugin_state()
-            for optimizer, groups in zip(trainer.optimizers, ours.get("groups", ()), strict=False):
-                restore_parameter_groups(trainer.lightning_module, optimizer, groups)
-            for config, state in zip(trainer.lr_scheduler_configs, checkpoint["lr_schedulers"], strict=False):
-                restore_schedule(config.scheduler, state)
-            # A scheduler takes what it needs out of the dict that it is given, and keeps the lists in it.
-            connector._loaded_checkpoint = checkpoint | {"lr_schedulers": copy.deepcopy(checkpoint["lr_schedulers"])}
-            connector.restore_optimizers_and_schedulers()
-        finally:
-            connector._loaded_checkpoint = {}
-        restore_module(trainer.lightning_module, engine.ranks, ours["module"])
-        engine.units_seen, (engine.guard.skipped, engine.guard.in_a_row) = ours["units_seen"], ours["skipped"]
-        trainer._logger_connector._callback_metrics.update(ours["logged"])
+    def _on_sigterm(self, signal_number: int, frame: object) -> None:
+        self.received_sigterm = True
+
+    def _clean_up(self, trainer: Trainer) -> None:
+        """Put back the earlier SIGTERM handler, and let the trainer's later runs use their loaders as they are."""
+        if self._previous_sigterm_handler is not None:
+            signal.signal(signal.SIGTERM, self._previous_sigterm_handler)
+            self._previous_sigterm_handler = None
+        if isinstance(trainer.strategy, MicroBatchStrategy):
+            trainer.strategy.resume_position = None
 
 
-def _enter(loop: Any, saved: dict[str, Any], batch: int) -> None:
-    """Set Lightning's counters to where they were before the batch. Its own restart logic would skip hooks."""
-    loop.load_state_dict(saved)
-    loop.restarting = False
-    epochs, batches = loop.epoch_progress, loop.epoch_loop.batch_progress
-    for tracker in (epochs.total, epochs.current, batches.total):
-        tracker.ready = tracker.started = tracker.processed = tracker.completed
+def _load_checkpoint(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    """Load all of the checkpoint but the loops' counters. It is left unchanged, so it can be loaded again."""
+    engine = strategy_of(trainer).require_engine()
+    module = trainer.lightning_module
+    extras = checkpoint[checkpoint_io.OURS]
 
-    def reset() -> None:
-        del loop.epoch_loop.reset
-        loop.epoch_loop.reset()
-        batches.current.ready = batches.current.started = batches.current.processed = batches.current.completed = batch
+    _compat.restore_module_and_callbacks(trainer, checkpoint)
+    for optimizer, groups in zip(trainer.optimizers, extras.get("groups", ()), strict=False):
+        resume_state.restore_parameter_groups(module, optimizer, groups)
+    for config, state in zip(trainer.lr_scheduler_configs, checkpoint["lr_schedulers"], strict=False):
+        resume_state.restore_schedule_functions(config.scheduler, state)
+    # A scheduler removes entries from the dict that it is given, and goes on using the lists in it.
+    scheduler_states = copy.deepcopy(checkpoint["lr_schedulers"])
+    _compat.restore_optimizers_and_schedulers(trainer, checkpoint | {"lr_schedulers": scheduler_states})
 
-    loop.epoch_loop.reset = reset
+    resume_state.restore_module_state(module, engine.ranks, extras["module"])
+    engine.units_seen = extras["units_seen"]
+    engine.guard.skipped, engine.guard.in_a_row = extras["skipped"]
+    _compat.restore_callback_metrics(trainer, extras["logged"])
+
+
+def __getattr__(name: str) -> Any:
+    """Tell a program that runs under an older agent to upgrade it.
+
+    A program loads the agent's `isosweep` and its own `isobatch`, and the older `isosweep` begins by importing `files`
+    from here. The error is no `ImportError`, which a program may catch to go on with Lightning's trainer.
+    """
+    if name == "files":
+        raise UsageError(
+            "This program's isobatch is newer than the isosweep of the agent that runs it. "
+            "Upgrade the agent's isosweep to the version in the program's environment, and start the agent again."
+        )
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""The host's global random number generators (Python's, NumPy's and torch's), set from a key or set aside."""
+"""Seeds, saves and isolates the host's global random number generators: Python's, NumPy's and torch's."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -15,59 +15,66 @@ T = TypeVar("T")
 
 
 def key_of(*coordinates: int) -> int:
+    """Hash the integers, in their order, to a 32-bit seed. Every seeded run's result depends on this function."""
     key: int = reduce(mix, coordinates, 0)
     return key
 
 
 def seed(key: int) -> None:
+    """Seed the three generators. A GPU's generator is left alone."""
     random.seed(key)
     np.random.seed(key)
     torch.default_generator.manual_seed(key)
 
 
-def state() -> Any:
+def get_state() -> Any:
+    """Return the state of the three generators."""
     return random.getstate(), np.random.get_state(), torch.get_rng_state()
 
 
-def set_state(saved: Any) -> None:
-    random.setstate(saved[0])
-    np.random.set_state(saved[1])
-    torch.set_rng_state(saved[2])
+def set_state(state: Any) -> None:
+    """Give the three generators what `get_state` returned."""
+    python_state, numpy_state, torch_state = state
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)
+    torch.set_rng_state(torch_state)
 
 
 @contextmanager
 def preserve_rng() -> Iterator[None]:
-    """What the block draws or seeds is not seen after it."""
-    outer = state()
+    """Put the generators back after the block, so that what it draws or seeds has no effect outside it."""
+    outer_state = get_state()
     try:
         yield
     finally:
-        set_state(outer)
+        set_state(outer_state)
 
 
-def watched(call: Callable[[], T]) -> tuple[T, bool]:
-    """The call's result, and whether it drew a random number."""
+def call_and_detect_draws(function: Callable[[], T]) -> tuple[T, bool]:
+    """Return the function's result, and whether it drew a random number. The generators are reseeded to find out."""
     seed(0)
-    untouched = _next_draws()
+    draws_without_call = _draw_from_each_generator()
     seed(0)
-    return call(), _next_draws() != untouched
+    result = function()
+    return result, _draw_from_each_generator() != draws_without_call
 
 
-def _next_draws() -> tuple[float, ...]:
+def _draw_from_each_generator() -> tuple[float, ...]:
     return random.random(), np.random.random(), torch.rand((), dtype=torch.float64, device="cpu").item()
 
 
 class RngStream:
-    """Random numbers of its own for a piece of work that takes turns with others, such as an iterator."""
+    """Keeps a separate state of the generators for work that takes turns with other work, such as an iterator."""
 
     def __init__(self, key: int) -> None:
         with preserve_rng():
             seed(key)
-            self._state = state()
+            self._state = get_state()
 
-    def run(self, call: Callable[[], T]) -> T:
+    def run(self, function: Callable[[], T]) -> T:
+        """Call the function with the generators as the last call left them, and return its result."""
         with preserve_rng():
             set_state(self._state)
-            result = call()
-            self._state = state()
+            result = function()
+            self._state = get_state()
         return result

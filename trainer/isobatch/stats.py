@@ -1,73 +1,143 @@
-"""Telling whoever watches a run its plan, and how its updates go."""
+"""Defines the statistics of a training run, and the callback that reports them with the batch plan."""
 
 import resource
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule
 
+from isobatch import _compat
 from isobatch.plan import BatchPlan
+from isobatch.strategy import strategy_of
+
+_DEFAULT_LOG_INTERVAL = 50
+"""The updates between two reports when the trainer's `log_every_n_steps` is 0."""
+
+
+@dataclass(frozen=True)
+class TrainerStats:
+    """Holds one rank's statistics at one moment. `Trainer.stats` returns it."""
+
+    units_seen: float = 0.0
+    """The training data so far on all ranks, in the notional batch's unit."""
+    micro_batches: int = 0
+    """How many micro-batches this rank ran for the latest update."""
+    gradient_norm: float = 0.0
+    """The norm of the latest update's gradient, before clipping."""
+    noise_scale: float | None = None
+    """The gradient noise scale, in the notional batch's unit, once there is an estimate."""
+    split_dependent_logs: frozenset[str] = frozenset()
+    """The names of the logged values that were found to depend on the split. Only rank 0 checks them."""
 
 
 class StatsMonitor(Callback):
-    """On the first rank, `log` gets the first update and every `log_every_n_steps`-th, and `tell` each new plan."""
+    """Reports an `isobatch.Trainer`'s statistics and batch plan to two functions, on rank 0.
 
-    def __init__(self, log: Callable[[dict[str, float]], None], tell: Callable[[str, dict[str, Any]], None]) -> None:
-        self._log, self._tell = log, tell
-        self._plan: BatchPlan | None = None
-        self._rates: dict[str, float] = {}
-        self._began = self._units = 0.0
-        self._is_first = True
+    Args:
+        on_stats: Gets a dict of `trainer/*` values after the first update, and then every `log_every_n_steps` updates.
+        on_plan: Gets each new batch plan, as a line of text and as a dict that includes what the probe measured.
+    """
+
+    def __init__(
+        self, on_stats: Callable[[dict[str, float]], None], on_plan: Callable[[str, dict[str, Any]], None]
+    ) -> None:
+        self._on_stats = on_stats
+        self._on_plan = on_plan
+        self._reported_plan: BatchPlan | None = None
+        self._has_reported_stats = False
+        self._learning_rates: dict[str, float] = {}
+        # Throughput is measured from this time and this amount of data. It leaves out validations, and the
+        # checkpoints that follow them, because the timer stops there until the next batch.
+        self._timer_started: float | None = None
+        self._units_at_start = 0.0
+
+    def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
+        strategy_of(trainer)  # This refuses Lightning's own trainer.
 
     def on_train_batch_start(self, trainer: Any, pl_module: LightningModule, *batch: Any) -> None:
-        """By the batch's end, a schedule has moved on. Throughput leaves out validations and checkpoints."""
-        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups if "lr" in group]
-        self._rates = {f"trainer/lr{f'_{n}' if n else ''}": group["lr"] for n, group in enumerate(groups)}
-        if not self._began:
-            self._began, self._units = time.perf_counter(), trainer._engine.units_seen
+        # The rates are read now, because a schedule has moved on by the batch's end.
+        self._learning_rates = _learning_rates(trainer)
+        if self._timer_started is None:
+            self._start_timer(trainer)
 
     def on_validation_end(self, trainer: Any, pl_module: LightningModule) -> None:
-        self._began = 0
+        self._timer_started = None
 
     def on_train_batch_end(self, trainer: Any, pl_module: LightningModule, output: Any, *batch: Any) -> None:
         if not trainer.is_global_zero:
             return
-        if (plan := trainer.batch_plan) is not None and plan != self._plan:
-            self._plan = plan
-            self._tell(str(plan), _described(trainer, plan))
-        update = trainer.fit_loop.epoch_loop.batch_progress.total.processed
-        if self._is_first or update % (trainer.log_every_n_steps or 50) == 0:
-            self._log(self._measured(trainer, output) | {"trainer/global_step": update})
-            self._is_first, self._began, self._units = False, time.perf_counter(), trainer._engine.units_seen
+        plan = trainer.batch_plan
+        if plan is not None and plan != self._reported_plan:
+            self._reported_plan = plan
+            self._on_plan(str(plan), _describe_plan(trainer, plan))
+        update = _compat.batches_processed(trainer)
+        interval = trainer.log_every_n_steps or _DEFAULT_LOG_INTERVAL
+        if not self._has_reported_stats or update % interval == 0:
+            self._on_stats(self._measure(trainer, output, update))
+            self._has_reported_stats = True
+            self._start_timer(trainer)
 
-    def _measured(self, trainer: Any, output: Any) -> dict[str, float]:
-        engine, device = trainer._engine, trainer.strategy.root_device
+    def _start_timer(self, trainer: Any) -> None:
+        self._timer_started = time.perf_counter()
+        self._units_at_start = trainer.stats.units_seen
+
+    def _measure(self, trainer: Any, output: Any, update: int) -> dict[str, float]:
+        """Return the values for `on_stats`, given the output of the update's `training_step`."""
+        stats: TrainerStats = trainer.stats
+        values = {name: float(rate) for name, rate in self._learning_rates.items()}
         loss = output.get("loss") if isinstance(output, Mapping) else output
-        on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        return {
-            **{name: float(rate) for name, rate in self._rates.items()},
-            **({"trainer/loss": float(loss)} if isinstance(loss, torch.Tensor) and loss.numel() == 1 else {}),
-            **({} if engine.noise_scale is None else {"trainer/noise_scale": engine.noise_scale}),
-            "trainer/grad_norm": engine.gradient_norm,
-            "trainer/throughput": (engine.units_seen - self._units) / (time.perf_counter() - self._began),
-            "trainer/peak_memory": torch.cuda.max_memory_allocated(device) if device.type == "cuda" else on_host,
-            "trainer/data_seen": engine.units_seen,
-            "trainer/micro_batches": engine.micro_batches,
+        if isinstance(loss, torch.Tensor) and loss.numel() == 1:
+            values["trainer/loss"] = float(loss)
+        if stats.noise_scale is not None:
+            values["trainer/noise_scale"] = stats.noise_scale
+        seconds = time.perf_counter() - (self._timer_started or 0.0)
+        return values | {
+            "trainer/grad_norm": stats.gradient_norm,
+            "trainer/throughput": (stats.units_seen - self._units_at_start) / seconds,
+            "trainer/peak_memory": _peak_memory(trainer.strategy.root_device),
+            "trainer/data_seen": stats.units_seen,
+            "trainer/micro_batches": stats.micro_batches,
+            "trainer/global_step": update,
         }
 
 
-def _described(trainer: Any, plan: BatchPlan) -> dict[str, Any]:
-    device, fit = trainer.strategy.root_device, trainer._measurements
-    probe = {"passes": fit.passes, "activation_checkpointing": fit.recomputes, **asdict(fit.memory)} if fit else {}
-    return {
-        **{
-            name: getattr(plan, name) for name in ("micro_batch", "accumulation_steps", "max_micro_batch", "world_size")
-        },
-        **{f"probe.{name}": value for name, value in probe.items()},
-        "split_invariant": trainer.split_invariant,
-        "memory_limit": trainer.memory_limit,
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+def _learning_rates(trainer: Any) -> dict[str, float]:
+    """Return the rate of each parameter group, as `trainer/lr`, `trainer/lr_1` and so on."""
+    rates: dict[str, float] = {}
+    for optimizer in trainer.optimizers:
+        for group in optimizer.param_groups:
+            if "lr" in group:
+                name = f"trainer/lr_{len(rates)}" if rates else "trainer/lr"
+                rates[name] = group["lr"]
+    return rates
+
+
+def _peak_memory(device: torch.device) -> int:
+    """Return the most bytes used so far: by tensors on a GPU, or by the whole process on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def _describe_plan(trainer: Any, plan: BatchPlan) -> dict[str, Any]:
+    """Return the dict for `on_plan`."""
+    fields: dict[str, Any] = {
+        "micro_batch": plan.micro_batch,
+        "accumulation_steps": plan.accumulation_steps,
+        "max_micro_batch": plan.max_micro_batch,
+        "world_size": plan.world_size,
     }
+    probe = trainer.probe_result
+    if probe is not None:
+        fields["probe.passes"] = probe.passes
+        fields["probe.activation_checkpointing"] = probe.recomputes
+        for name, size in asdict(probe.memory).items():
+            fields[f"probe.{name}"] = size
+    device = trainer.strategy.root_device
+    fields["split_invariant"] = trainer.split_invariant
+    fields["memory_limit"] = trainer.memory_limit
+    fields["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+    return fields

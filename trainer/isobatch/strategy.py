@@ -1,17 +1,16 @@
-"""Lightning strategies whose step is the engine's."""
+"""Defines the Lightning strategies that hand each step to the engine, on one device and under DDP."""
 
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
-from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 from torch.optim import Optimizer
 
-from isobatch import loaders
+from isobatch import _compat, loaders
 from isobatch.batches.batch import Batch
 from isobatch.data_order import ResumePosition
 from isobatch.distributed import Ranks, Shard, shard_of, wait_for_gloo_before_forks
@@ -21,6 +20,8 @@ from isobatch.engine.planner import SplitOptions
 from isobatch.errors import UsageError
 from isobatch.memory import memory_of
 from isobatch.step.runner import StepRunner
+
+T = TypeVar("T")
 
 _USE_ACCUMULATE = (
     "This module optimises manually, so its own backward pass would see the whole notional batch on the host. "
@@ -34,173 +35,231 @@ class MicroBatchStrategy(Strategy):
 
     Lightning zeroes gradients between the step and `backward`, so they are set aside and put back there. Every hook
     is therefore called once per update, as for an unsplit batch.
+
+    The attributes have their defaults on the class, because `convert_strategy` calls no constructor.
     """
 
-    settings: SplitOptions
+    options: SplitOptions
     engine: Engine | None = None
-    trained: Engine | None = None
+    """The engine of the running or latest `fit`, `validate`, `test` or `predict`."""
+    fit_engine: Engine | None = None
     """The engine of the latest `fit`, which a later `validate` or `test` does not replace."""
-    start: ResumePosition | None = None
-    """Set for a run that can be resumed."""
-    _share = Shard(None)
+    resume_position: ResumePosition | None = None
+    """Where the data begins, during a `fit` with `ExactResume`."""
+    _checked_log_name: str | None = None
+    _shard = Shard(None)
+    """This rank's rows of the batch that Lightning fetched last."""
     _loader_index = 0
-    _calls = 0
-    """`accumulate` calls in this step."""
-    _set_aside: tuple[tuple[Tensor, Tensor | None], ...] = ()
+    _accumulate_calls = 0
+    """How many times the present step has called `accumulate`."""
+    _saved_gradients: tuple[tuple[Tensor, Tensor | None], ...] = ()
+    """Each parameter with its gradient, between the step and `backward`."""
     _in_micro_batch = False
 
     @property
-    def running(self) -> Engine:
+    def settings(self) -> SplitOptions:
+        return self.options
+
+    @property
+    def module(self) -> LightningModule:
+        """Return the module that the engine runs."""
+        return self.require_engine().runner.module
+
+    def require_engine(self) -> Engine:
+        """Return the engine, or raise `UsageError` if the trainer has not started."""
         if self.engine is None:
             raise UsageError("This call works only while the trainer is running, from a hook or step of the module.")
         return self.engine
 
-    @property
-    def module(self) -> LightningModule:
-        return self.running.runner.module
+    def check_logged_value(self, name: str) -> None:
+        """Have the present engine, and each later one, check that evaluation's `name` does not depend on the split."""
+        self._checked_log_name = name
+        if self.engine is not None:
+            self.engine.objective = name
+
+    def all_gather_object(self, item: T) -> list[T]:
+        """Return every rank's item, in rank order."""
+        return self.require_engine().ranks.gather(item)
 
     def setup(self, trainer: Trainer) -> None:
         super().setup(trainer)
         module = trainer.lightning_module
         _refuse_unsplittable(module, trainer)
         optimizers = self.optimizers if trainer.training else []
-        runner = StepRunner(module, optimizers, memory_of(self.root_device, self.settings.memory_limit))
+        runner = StepRunner(module, optimizers, memory_of(self.root_device, self.options.memory_limit))
         ranks = Ranks(trainer.global_rank, trainer.world_size)
         if ranks.size > 1:
             wait_for_gloo_before_forks()
-        loaders.share_generators(ranks)
-        self.engine = Engine(
-            runner, self.settings, ranks, NonFiniteGuard(getattr(self.precision_plugin, "scaler", None))
-        )
+        loaders.synchronize_rng(ranks)
+        guard = NonFiniteGuard(getattr(self.precision_plugin, "scaler", None))
+        self.engine = Engine(runner, self.options, ranks, guard)
+        self.engine.objective = self._checked_log_name
         if trainer.training:
-            self.trained = self.engine
+            self.fit_engine = self.engine
 
     def teardown(self) -> None:
         if self.engine is not None:
             self.engine.runner.memory.close()
-        self._share, self._set_aside = Shard(None), ()
+        self._shard = Shard(None)
+        self._saved_gradients = ()
         super().teardown()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "engine": None, "trained": None}
+        return {**super().__getstate__(), "engine": None, "fit_engine": None}
 
     def process_dataloader(self, dataloader: object) -> object:
-        trainer = self.lightning_module.trainer if self.lightning_module is not None else None
-        return dataloader if trainer is None else loaders.prepare(dataloader, trainer, self.start)
+        if self.lightning_module is None:
+            return dataloader
+        return loaders.wrap_loader(dataloader, self.lightning_module.trainer, self.resume_position)
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        """Return this rank's rows of the batch, still on the host. Each micro-batch is moved when it runs."""
         if self.engine is None or self.module.trainer.predicting or batch is None:
             return super().batch_to_device(batch, device, dataloader_idx)
         self._loader_index = dataloader_idx
         if isinstance(batch, Shard):
-            self._share = batch
+            self._shard = batch
         elif self.engine.ranks.size > 1:
-            layout = self.engine.planner.lane(self._lane()).layout
-            self._share = shard_of(Batch(batch, self.module, layout), self.engine.ranks)
+            layout = self.engine.planner.lane(self._loader_key()).layout
+            self._shard = shard_of(Batch(batch, self.module, layout), self.engine.ranks)
         else:
-            self._share = Shard(batch)
-        return self._share.data
+            self._shard = Shard(batch)
+        return self._shard.data
 
-    def training_step(self, batch: Any, *rest: Any) -> Any:
-        self._calls = 0
+    def training_step(self, batch: Any, *step_args: Any) -> Any:
+        """Compute the whole batch's gradient, and set it aside until `backward`."""
+        self._accumulate_calls = 0
         if not self.module.automatic_optimization:
-            return super().training_step(batch, *rest)
-        output = self.running.train(self.training_call(batch, *rest))
+            return super().training_step(batch, *step_args)
+        engine = self.require_engine()
+        output = engine.train(self.make_training_step(batch, *step_args))
         if output is not None:
-            self._set_aside = tuple((p, p.grad) for p in self.running.runner.parameters())
-        self.running.runner.clear_gradients()
+            self._saved_gradients = tuple((parameter, parameter.grad) for parameter in engine.runner.parameters())
+        engine.runner.clear_gradients()
         return output
 
-    def training_call(self, batch: Any, *rest: Any) -> Step:
-        return self._training(batch, partial(self._on_device, super().training_step, rest))
+    def make_training_step(self, batch: Any, *step_args: Any) -> Step:
+        """Describe to the engine a call of the module's `training_step` on this batch."""
+        forward = partial(self._run_on_device, super().training_step, step_args)
+        return self._step_with_backward(batch, forward)
 
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        """Put back the gradients that `training_step` has computed."""
         if not self.module.automatic_optimization:
             raise UsageError(_USE_ACCUMULATE)
-        return self._deliver(closure_loss)
+        return self._restore_gradients(closure_loss)
 
     def accumulate(self, loss_fn: Callable[[Any], Any], batch: Any) -> Any:
+        """Add the gradient of `loss_fn` on the whole batch to the parameters, and return its merged output."""
         if self.module.automatic_optimization or not self.module.trainer.training:
             raise UsageError("accumulate is for training_step under manual optimisation. Otherwise, return the loss.")
-        parameters = self.running.runner.parameters()
-        earlier, scale = [parameter.grad for parameter in parameters], self.running.guard.scale
-        with torch.autocast(self.root_device.type, enabled=False):  # for backward; `_forward` turns it on again
-            output = self.running.train(self._training(batch, partial(self._on_device, self._forward, (loss_fn,))))
-        self._calls += 1
-        if (lowered := self.running.guard.scale / scale) != 1:
-            earlier = [None if gradient is None else gradient.mul_(lowered) for gradient in earlier]
-        sums = (_added(before, parameter.grad) for before, parameter in zip(earlier, parameters, strict=True))
-        self._set_aside = tuple(zip(parameters, sums, strict=True))
-        self._deliver(torch.zeros(()) if output is None else output if isinstance(output, Tensor) else output["loss"])
+        engine = self.require_engine()
+        parameters = engine.runner.parameters()
+        earlier_gradients = [parameter.grad for parameter in parameters]
+        earlier_scale = engine.guard.scale
+
+        # Autocast must be off for backward. `_call_loss_fn` turns it on again for forward.
+        forward = partial(self._run_on_device, self._call_loss_fn, (loss_fn,))
+        with torch.autocast(self.root_device.type, enabled=False):
+            output = engine.train(self._step_with_backward(batch, forward))
+        self._accumulate_calls += 1
+
+        scale_change = engine.guard.scale / earlier_scale  # An overflow in fp16 lowers the loss scale.
+        sums = []
+        for parameter, earlier in zip(parameters, earlier_gradients, strict=True):
+            if earlier is not None and scale_change != 1:
+                earlier.mul_(scale_change)
+            sums.append((parameter, _add_gradients(earlier, parameter.grad)))
+        self._saved_gradients = tuple(sums)
+        self._restore_gradients(_loss_of(output))
         return output
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        def checked() -> Any:
+        """Step the optimizer, but refuse a module that optimises manually and has not called `accumulate`."""
+
+        def checked_closure() -> Any:
             result = closure()
-            if not self.module.automatic_optimization and not self._calls:
+            if not self.module.automatic_optimization and not self._accumulate_calls:
                 raise UsageError(_USE_ACCUMULATE)
             return result
 
-        return super().optimizer_step(optimizer, checked, model, **kwargs)
+        return super().optimizer_step(optimizer, checked_closure, model, **kwargs)
 
-    def validation_step(self, batch: Any, *rest: Any) -> Any:
-        return self._evaluate(super().validation_step, batch, rest)
+    def validation_step(self, batch: Any, *step_args: Any) -> Any:
+        return self._evaluate(super().validation_step, batch, step_args)
 
-    def test_step(self, batch: Any, *rest: Any) -> Any:
-        return self._evaluate(super().test_step, batch, rest)
+    def test_step(self, batch: Any, *step_args: Any) -> Any:
+        return self._evaluate(super().test_step, batch, step_args)
 
-    def _evaluate(self, step: Callable[..., Any], batch: Any, rest: tuple[Any, ...]) -> Any:
-        position = (-1 - self._loader_index, *rest[:1])
-        forward = partial(self._on_device, step, rest)
-        return self.running.evaluate(Step(self._lane(), self._shared(batch), forward, None, position))
+    def _evaluate(self, step_fn: Callable[..., Any], batch: Any, step_args: tuple[Any, ...]) -> Any:
+        # The position is the loader and the batch's index. It starts below 0, so no training step has the same one.
+        position = (-1 - self._loader_index, *step_args[:1])
+        forward = partial(self._run_on_device, step_fn, step_args)
+        step = Step(self._loader_key(), self._as_shard(batch), forward, None, position)
+        return self.require_engine().evaluate(step)
 
-    def _training(self, batch: Any, forward: Callable[[Any], Any]) -> Step:
+    def _step_with_backward(self, batch: Any, forward: Callable[[Any], Any]) -> Step:
         def backward(loss: Tensor) -> None:
-            self.precision_plugin.backward(self.running.guard.scaled(loss), self.module, None)
+            self.precision_plugin.backward(self.require_engine().guard.scaled(loss), self.module, None)
 
-        lane = (self._lane(), self._calls) if self._calls else self._lane()
-        return Step(lane, self._shared(batch), forward, backward, (self.module.trainer.global_step, self._calls))
+        key = self._loader_key()
+        if self._accumulate_calls:  # Each of a step's losses needs its own amount of memory, and so its own plan.
+            key = (key, self._accumulate_calls)
+        position = (self.module.trainer.global_step, self._accumulate_calls)
+        return Step(key, self._as_shard(batch), forward, backward, position)
 
-    def _shared(self, batch: Any) -> Shard:
-        return Shard(batch, self._share.first_row, self._share.is_empty, self._share.origin)
+    def _as_shard(self, batch: Any) -> Shard:
+        """Return `batch`, which a hook may have replaced, with the place in the notional batch of the fetched rows."""
+        return Shard(batch, self._shard.first_row, self._shard.is_empty, self._shard.origin)
 
-    def _lane(self) -> Hashable:
+    def _loader_key(self) -> Hashable:
+        """Return the key under which the engine keeps what it knows of the present loader. Checkpoints hold "train"."""
         trainer = self.module.trainer
-        return "train" if trainer.training else ("test" if trainer.testing else "validate", self._loader_index)
+        if trainer.training:
+            return "train"
+        stage = "test" if trainer.testing else "validate"
+        return stage, self._loader_index
 
-    def _on_device(self, step: Callable[..., Any], rest: tuple[Any, ...], data: Any) -> Any:
+    def _run_on_device(self, step_fn: Callable[..., Any], step_args: tuple[Any, ...], micro_batch: Any) -> Any:
         self._in_micro_batch = True
         try:
-            return step(super().batch_to_device(data, dataloader_idx=self._loader_index), *rest)
+            return step_fn(super().batch_to_device(micro_batch, dataloader_idx=self._loader_index), *step_args)
         finally:
             self._in_micro_batch = False
 
-    def _forward(self, data: Any, loss_fn: Callable[[Any], Any]) -> Any:
+    def _call_loss_fn(self, micro_batch: Any, loss_fn: Callable[[Any], Any]) -> Any:
         with self.precision_plugin.train_step_context():
-            return loss_fn(data)
+            return loss_fn(micro_batch)
 
-    def _deliver(self, loss: Tensor) -> Tensor:
-        """Put the gradients in place, between the hooks that surround a backward pass."""
+    def _restore_gradients(self, loss: Tensor) -> Tensor:
+        """Put the saved gradients on the parameters, between the hooks that surround a backward pass."""
         self.precision_plugin.pre_backward(loss, self.module)
-        for parameter, gradient in self._set_aside:
+        for parameter, gradient in self._saved_gradients:
             parameter.grad = gradient
-        self._set_aside = ()
+        self._saved_gradients = ()
         return self.precision_plugin.post_backward(loss, self.module)
 
 
 class SingleDeviceMicroBatchStrategy(MicroBatchStrategy, SingleDeviceStrategy):
-    pass
+    """Runs micro-batches on one device."""
 
 
 class DDPMicroBatchStrategy(MicroBatchStrategy, DDPStrategy):
+    """Runs each rank's rows in micro-batches, and refuses a collective inside a step, where it would hang."""
+
     def configure_ddp(self) -> None:
-        """The engine reduces gradients once per update, so the module is not wrapped; it only starts out equal."""
+        """Give every rank the first one's weights. The engine sums gradients itself, so the module is not wrapped."""
         if self.model is not None:
-            Ranks(self.global_rank, self.world_size).copy_from_first([*self.model.parameters(), *self.model.buffers()])
+            ranks = Ranks(self.global_rank, self.world_size)
+            ranks.copy_from_first([*self.model.parameters(), *self.model.buffers()])
 
     def all_gather(self, *args: Any, **kwargs: Any) -> Tensor:
         self._refuse_in_step("all_gather")
         return super().all_gather(*args, **kwargs)
+
+    def all_gather_object(self, item: T) -> list[T]:
+        self._refuse_in_step("all_gather_object")
+        return super().all_gather_object(item)
 
     def reduce(self, *args: Any, **kwargs: Any) -> Tensor:
         self._refuse_in_step("reduce")
@@ -222,35 +281,62 @@ class DDPMicroBatchStrategy(MicroBatchStrategy, DDPStrategy):
             )
 
 
-def convert_strategy(strategy: Strategy, settings: SplitOptions) -> MicroBatchStrategy:
+_REPLACEMENTS: dict[type, type] = {
+    SingleDeviceStrategy: SingleDeviceMicroBatchStrategy,
+    DDPStrategy: DDPMicroBatchStrategy,
+}
+
+
+def convert_strategy(strategy: Strategy, options: SplitOptions) -> MicroBatchStrategy:
     """Turn the strategy that Lightning chose into ours in place, which keeps its launcher and every option given."""
-    ours = {SingleDeviceStrategy: SingleDeviceMicroBatchStrategy, DDPStrategy: DDPMicroBatchStrategy}.get(
-        type(strategy), type(strategy)
-    )
-    if ours not in (SingleDeviceMicroBatchStrategy, DDPMicroBatchStrategy):
+    new_class = _REPLACEMENTS.get(type(strategy), type(strategy))
+    if new_class not in _REPLACEMENTS.values():
         raise UsageError(
-            f"isobatch.Trainer works on one device or with DDP, not with {ours.__name__}. Leave `strategy` out."
+            f"isobatch.Trainer works on one device or with DDP, not with {new_class.__name__}. Leave `strategy` out."
         )
-    strategy.__class__ = ours
+    _compat.change_strategy_class(strategy, new_class)
     assert isinstance(strategy, MicroBatchStrategy)
-    strategy.settings = settings
+    strategy.options = options
     return strategy
 
 
-def _added(left: Tensor | None, right: Tensor | None) -> Tensor | None:
-    return right if left is None else left if right is None else left.add_(right)
+def strategy_of(trainer: Trainer) -> MicroBatchStrategy:
+    """Return the strategy of an `isobatch.Trainer`, for one of our callbacks. Raises `UsageError` for any other."""
+    if not isinstance(trainer.strategy, MicroBatchStrategy):
+        raise UsageError("isobatch's callbacks need an isobatch.Trainer. Use it in place of lightning.Trainer.")
+    return trainer.strategy
+
+
+def _add_gradients(earlier: Tensor | None, later: Tensor | None) -> Tensor | None:
+    """Return the sum, made in place in `earlier`. None stands for no gradient."""
+    if earlier is None:
+        return later
+    if later is None:
+        return earlier
+    return earlier.add_(later)
+
+
+def _loss_of(output: Any) -> Tensor:
+    """Return the loss in a step's output, or 0 if the step returned None."""
+    if output is None:
+        return torch.zeros(())
+    loss: Tensor = output if isinstance(output, Tensor) else output["loss"]
+    return loss
 
 
 def _refuse_unsplittable(module: LightningModule, trainer: Trainer) -> None:
+    """Raise `UsageError` if the module or trainer uses something that cannot work on micro-batches."""
     if trainer.accumulate_grad_batches != 1:
         raise UsageError("isobatch.Trainer accumulates by itself. Remove accumulate_grad_batches and its scheduler.")
     for name in ("training_step", "validation_step", "test_step"):
-        if is_param_in_hook_signature(getattr(module, name), "dataloader_iter", explicit=True):
+        if _compat.takes_dataloader_iter(getattr(module, name)):
             raise UsageError(f"{name} takes `dataloader_iter`, so there is no batch to split. Make it take `batch`.")
-    if trainer.world_size > 1 and any(isinstance(layer, torch.nn.SyncBatchNorm) for layer in module.modules()):
+    if trainer.world_size == 1:
+        return
+    if any(isinstance(layer, torch.nn.SyncBatchNorm) for layer in module.modules()):
         raise UsageError(
             "SyncBatchNorm needs every rank to run the same micro-batches, and its result depends on them. "
             "Use GroupNorm or LayerNorm, or drop sync_batchnorm."
         )
-    if trainer.world_size > 1 and any(getattr(layer, "dist_sync_on_step", False) for layer in module.modules()):
+    if any(getattr(layer, "dist_sync_on_step", False) for layer in module.modules()):
         raise UsageError("Drop dist_sync_on_step: a metric that the step logs is already that of all ranks' rows.")

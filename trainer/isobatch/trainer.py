@@ -1,85 +1,41 @@
-"""A Lightning Trainer that cuts each batch to fit the device and still makes the whole batch's update.
-
-Setting a module up as `fit` would, to run something on its first batch instead of training.
-"""
+"""Defines `Trainer`, which splits each batch to fit the device and still makes the whole batch's update."""
 
 import logging
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Generic, TypeVar
+from operator import itemgetter
+from typing import Any, TypeVar
 
 import lightning
 import torch
-from lightning.pytorch import Callback, LightningDataModule, LightningModule
+from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.plugins import MixedPrecision
-from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
+from isobatch import _compat
 from isobatch.batches import containers
-from isobatch.batches.batch import Batch, Layout
-from isobatch.distributed import Ranks, shard_of
+from isobatch.dry_run import Action, DryRun
 from isobatch.engine.engine import Engine, Step
 from isobatch.engine.planner import Planner, SplitOptions
 from isobatch.engine.probe import ProbeResult
 from isobatch.engine.split_check import SplitCheckResult, compare
 from isobatch.errors import UsageError
-from isobatch.loaders import SetEpoch, first_batch
-from isobatch.plan import BatchPlan
-from isobatch.step.snapshot import own_randomness
+from isobatch.loaders import BatchSamplerEpochSetter
+from isobatch.plan import BatchPlan, require_positive
+from isobatch.stats import TrainerStats
 from isobatch.strategy import MicroBatchStrategy, convert_strategy
 from isobatch.units import parse_bytes
 
 T = TypeVar("T")
 
-
-class _Done(Exception):
-    pass
-
-
-class DryRun(Callback, Generic[T]):
-    """Stops a scratch trainer's `fit` as soon as the module is on its device with its optimizers."""
-
-    def __init__(self, action: Callable[[Engine, Step, float], T], data: Any, world_size: int) -> None:
-        self._action, self._data, self._world_size = action, data, world_size
-        self._results: list[T] = []
-
-    def run(self, scratch: lightning.Trainer, module: LightningModule) -> T:
-        if not module.automatic_optimization:
-            raise UsageError(
-                "A module that optimises manually steps its optimizers inside training_step, so it cannot be run "
-                "without training. `fit` probes and checks it at its first accumulate call."
-            )
-        attached = module._trainer
-        try:
-            with suppress(_Done), own_randomness():
-                scratch.fit(module, self._data)
-        finally:
-            module.trainer = attached
-            module._current_fx_name = None
-        return self._results[0]
-
-    def on_fit_start(self, trainer: lightning.Trainer, pl_module: LightningModule) -> None:
-        strategy, source = trainer.strategy, pl_module if self._data is None else self._data
-        assert isinstance(strategy, MicroBatchStrategy)
-        pl_module.on_fit_start()  # Lightning would call it after this callback
-        loader = source.train_dataloader() if isinstance(source, LightningModule | LightningDataModule) else source
-        try:
-            data = pl_module._on_before_batch_transfer(trainer.precision_plugin.convert_input(first_batch(loader)))
-        except StopIteration:
-            raise UsageError("The training loader is empty, so there is no batch to run.") from None
-        whole = Batch(data, pl_module, Layout())
-        takes_index = is_param_in_hook_signature(pl_module.training_step, "batch_idx", min_args=2)
-        share = shard_of(whole, Ranks(0, self._world_size))
-        step = strategy.training_call(share.data, *[0] * takes_index)
-        self._results.append(self._action(strategy.running, step, sum(whole.sizes)))
-        raise _Done
+_DRY_RUN_ARGUMENTS = ("precision", "plugins", "max_steps", "max_epochs", "limit_train_batches", "inference_mode")
+"""The arguments that `probe` and `verify` pass on to the temporary trainer that they run."""
 
 
 class Trainer(lightning.Trainer):
-    """A `lightning.Trainer` for loaders that yield the whole notional batch, as if memory were unlimited.
+    """Trains on loaders that yield the whole notional batch, as `lightning.Trainer` would with unlimited memory.
 
     Args:
         max_micro_batch: The most that one forward pass may hold, in the notional batch's unit. Skips the probe.
@@ -98,103 +54,119 @@ class Trainer(lightning.Trainer):
         equal_micro_batches: bool = False,
         **kwargs: Any,
     ) -> None:
-        settings = SplitOptions(max_micro_batch, accumulation_steps, equal_micro_batches)
+        options = SplitOptions(max_micro_batch, accumulation_steps, equal_micro_batches)
         super().__init__(**kwargs)
-        schedulers = [item for item in self.callbacks if isinstance(item, GradientAccumulationScheduler)]
-        if self.accumulate_grad_batches != 1 or schedulers:
-            steps = "N" if schedulers else self.accumulate_grad_batches
-            raise UsageError(
-                f"isobatch.Trainer does not take accumulate_grad_batches. Multiply the loader's batch_size by {steps} "
-                f"and leave it out: the trainer cuts each batch to fit. To choose the cut, pass "
-                f"accumulation_steps={steps}."
-            )
-        self._arguments = kwargs
-        self._splitting = convert_strategy(self.strategy, settings)
-        self._probed: Planner | None = None
+        self._refuse_lightning_accumulation()
+        self._lightning_arguments = kwargs
+        self._micro_batching = convert_strategy(self.strategy, options)
+        self._probe_planner: Planner | None = None
+        self._is_dry_run = False
         self.memory_limit = memory_limit
-        self._accelerator_connector.use_distributed_sampler = False
-        self.callbacks.insert(0, SetEpoch())
+        _compat.disable_distributed_sampler(self)
+        self.callbacks.insert(0, BatchSamplerEpochSetter())
         if str(kwargs.get("precision")) in ("16", "16-mixed") and self.strategy.root_device.type == "cpu":
             # Lightning would switch to bf16 on a CPU, which would make the arithmetic depend on the machine.
             self.strategy.precision_plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
-        _show_messages()
+        _set_up_logging()
 
     @property
     def memory_limit(self) -> int | None:
-        """May be lowered while training: a batch that no longer fits is run again, cut finer."""
-        return self._splitting.settings.memory_limit
+        """Return the limit in bytes. It may be lowered in mid-run: a batch that no longer fits is split finer."""
+        return self._micro_batching.options.memory_limit
 
     @memory_limit.setter
     def memory_limit(self, size: int | str | None) -> None:
-        limit = self._splitting.settings.memory_limit = None if size is None else parse_bytes(size)
-        if self._engine is not None:
-            self._engine.runner.memory.limit = limit
+        limit = None if size is None else parse_bytes(size)
+        self._micro_batching.options.memory_limit = limit
+        if self._micro_batching.engine is not None:
+            self._micro_batching.engine.runner.memory.limit = limit
 
     @property
     def batch_plan(self) -> BatchPlan | None:
-        """This rank's plan for training; None before the first batch or `probe`."""
+        """Return this rank's plan for training, or None before the first batch or `probe`."""
         return self._planner.plan if self._planner else None
 
     @property
+    def probe_result(self) -> ProbeResult | None:
+        """Return what the probe measured for `batch_plan`, or None if it has not run or was skipped."""
+        return self._planner.fit if self._planner else None
+
+    @property
     def split_invariant(self) -> bool | None:
-        """Whether the first batch gave the same gradient at two splits; None if no two rows could run together."""
-        verdict = self._splitting.trained.verdict if self._splitting.trained else None
-        return None if verdict is None else verdict.split_invariant
+        """Return whether the first batch gave the same gradient at two splits, or None if no two rows ran together."""
+        engine = self._micro_batching.fit_engine
+        if engine is None or engine.verdict is None:
+            return None
+        return engine.verdict.split_invariant
 
     @property
     def noise_scale(self) -> float | None:
-        """An estimate of the largest useful batch. None until enough updates have been made in several parts."""
-        return self._splitting.trained.noise_scale if self._splitting.trained else None
+        """Return an estimate of the largest useful batch, or None until enough updates have run in several parts."""
+        engine = self._micro_batching.fit_engine
+        return None if engine is None else engine.noise_scale
 
     @property
-    def _measurements(self) -> ProbeResult | None:
-        return self._planner.fit if self._planner else None
+    def stats(self) -> TrainerStats:
+        """Return this rank's statistics of the running or latest `fit`, as they are now."""
+        latest = self._micro_batching.engine
+        split_dependent_logs = frozenset(() if latest is None else latest.split_logs)
+        engine = self._micro_batching.fit_engine
+        if engine is None:
+            return TrainerStats(split_dependent_logs=split_dependent_logs)
+        return TrainerStats(
+            units_seen=engine.units_seen,
+            micro_batches=engine.micro_batches,
+            gradient_norm=engine.gradient_norm,
+            noise_scale=engine.noise_scale,
+            split_dependent_logs=split_dependent_logs | engine.split_logs,
+        )
+
+    @property
+    def is_dry_run(self) -> bool:
+        """Return whether this is the temporary trainer of a `probe` or `verify`, whose `fit` trains nothing."""
+        return self._is_dry_run
+
+    def tighten_limits(
+        self,
+        *,
+        memory_limit: int | str | None = None,
+        max_micro_batch: float | None = None,
+        equal_micro_batches: bool = False,
+    ) -> None:
+        """Apply each limit that is stricter than the trainer's own, and leave the others. Call it before `fit`."""
+        options = self._micro_batching.options
+        if memory_limit is not None:
+            limit = parse_bytes(memory_limit)
+            if self.memory_limit is None or limit < self.memory_limit:
+                self.memory_limit = limit
+        if max_micro_batch is not None:
+            require_positive("max_micro_batch", max_micro_batch)
+            if options.max_micro_batch is None or max_micro_batch < options.max_micro_batch:
+                options.max_micro_batch = max_micro_batch
+        if equal_micro_batches:
+            options.equal_micro_batches = True
+
+    def check_logged_value(self, name: str) -> None:
+        """Check whether the mean that a validation or test step logs as `name` depends on the split.
+
+        The check costs two more passes over a few rows of the first batch that logs it. If the value differs, a warning
+        is logged and rank 0's `stats.split_dependent_logs` names it. A later call replaces the name.
+        """
+        self._micro_batching.check_logged_value(name)
 
     def probe(self, model: LightningModule, data: Any = None) -> BatchPlan:
-        """The plan that `fit(model, data)` would start with. Nothing is trained, logged or changed."""
+        """Return the plan that `fit(model, data)` would start with. Nothing is trained, logged or changed."""
 
-        def plan(engine: Engine, step: Step, notional: float) -> Planner:
-            planner = Planner(engine.runner, self._splitting.settings, self.world_size)
-            work, lane, _ = engine.prepare(step)
-            planner.cutter(lane, work, notional)
+        def make_plan(engine: Engine, step: Step, notional: float) -> Planner:
+            planner = Planner(engine.runner, self._micro_batching.options, self.world_size)
+            step_input, loader_state, _ = engine.prepare(step)
+            planner.cutter(loader_state, step_input, notional)
             return planner
 
-        self._probed = self._dry_run(plan, model, data, self.world_size)
-        self._splitting.trained = None
-        assert self._probed.plan is not None
-        return self._probed.plan
-
-    def accumulate(self, loss_fn: Callable[[Any], Any], batch: Any) -> Any:
-        """Under manual optimisation, `loss = loss_fn(batch); self.manual_backward(loss)`, a micro-batch at a time.
-
-        `loss_fn` gets each micro-batch on the device, and returns what `training_step` would under automatic
-        optimisation. The whole batch's gradient is added to the parameters, and its loss is returned.
-        """
-        return self._splitting.accumulate(loss_fn, batch)
-
-    def gather_outputs(self, named: Mapping[Any, T] | Iterable[tuple[Any, T]]) -> dict[Any, T]:
-        """Every rank's outputs by name, sorted by name, with tensors on the host. All ranks must call it."""
-        own = list(named.items() if isinstance(named, Mapping) else named)
-        ranks = self._splitting.running.ranks
-        pairs = [
-            pair for theirs in ranks.gather([(n, containers.mapped(v, _on_host)) for n, v in own]) for pair in theirs
-        ]
-        gathered = dict(sorted(pairs, key=lambda pair: pair[0]))
-        if len(gathered) < len(pairs):
-            repeated = next(name for name, count in Counter(name for name, _ in pairs).items() if count > 1)
-            raise UsageError(
-                f"{repeated!r} names more than one output. Give each example its own name, and clear the collected "
-                "outputs after each validation."
-            )
-        return gathered
-
-    @property
-    def _engine(self) -> Engine | None:
-        return self._splitting.engine
-
-    @property
-    def _planner(self) -> Planner | None:
-        return self._splitting.trained.planner if self._splitting.trained else self._probed
+        self._probe_planner = self._dry_run(make_plan, model, data, self.world_size)
+        self._micro_batching.fit_engine = None
+        assert self._probe_planner.plan is not None
+        return self._probe_planner.plan
 
     def verify(self, model: LightningModule, data: Any = None) -> SplitCheckResult | None:
         """Compare the first update's gradient as planned and with each micro-batch in two. Nothing is changed.
@@ -202,20 +174,80 @@ class Trainer(lightning.Trainer):
         Print the result, or read its `split_invariant`. It is None if no two rows fit together.
         """
 
-        def verify(engine: Engine, step: Step, notional: float) -> SplitCheckResult | None:
-            work, lane, _ = engine.prepare(step)
-            cuts = engine.planner.cutter(lane, work, notional).cut(work.batch)
+        def compare_splits(engine: Engine, step: Step, notional: float) -> SplitCheckResult | None:
+            step_input, loader_state, _ = engine.prepare(step)
+            splitter = engine.planner.cutter(loader_state, step_input, notional)
+            micro_batches = splitter.cut(step_input.batch)
             with engine.guard.borrowed():
-                return compare(engine.runner, work, cuts, engine.guard.lower_scale)
+                return compare(engine.runner, step_input, micro_batches, engine.guard.lower_scale)
 
-        return self._dry_run(verify, model, data, world_size=1)
+        return self._dry_run(compare_splits, model, data, world_size=1)
 
-    def _dry_run(
-        self, action: Callable[[Engine, Step, float], T], model: LightningModule, data: Any, world_size: int
-    ) -> T:
-        dry_run, device = DryRun(action, data, world_size), self.strategy.root_device
-        kept = ("precision", "plugins", "max_steps", "max_epochs", "limit_train_batches", "inference_mode")
-        scratch = Trainer(
+    def accumulate(self, loss_fn: Callable[[Any], Any], batch: Any) -> Any:
+        """Do `loss = loss_fn(batch); self.manual_backward(loss)` a micro-batch at a time, under manual optimisation.
+
+        `loss_fn` gets each micro-batch on the device, and returns what `training_step` would under automatic
+        optimisation. The whole batch's gradient is added to the parameters, and its loss is returned.
+        """
+        return self._micro_batching.accumulate(loss_fn, batch)
+
+    def all_gather_object(self, item: T) -> list[T]:
+        """Return every rank's item, in rank order. All ranks must call it, from a hook and not from a step."""
+        return self._micro_batching.all_gather_object(item)
+
+    def gather_outputs(self, named: Mapping[Any, T] | Iterable[tuple[Any, T]]) -> dict[Any, T]:
+        """Return every rank's outputs by name, sorted by name, with tensors on the host. All ranks must call it.
+
+        Raises `UsageError` if two outputs have the same name.
+        """
+        own_pairs = list(named.items() if isinstance(named, Mapping) else named)
+        ranks = self._micro_batching.require_engine().ranks
+        on_host = [(name, containers.mapped(output, _copy_to_host)) for name, output in own_pairs]
+        pairs = [pair for rank_pairs in ranks.gather(on_host) for pair in rank_pairs]
+        outputs = dict(sorted(pairs, key=itemgetter(0)))
+        if len(outputs) < len(pairs):
+            counts = Counter(name for name, _ in pairs)
+            repeated = next(name for name, count in counts.items() if count > 1)
+            raise UsageError(
+                f"{repeated!r} names more than one output. Give each example its own name, and clear the collected "
+                "outputs after each validation."
+            )
+        return outputs
+
+    @property
+    def _planner(self) -> Planner | None:
+        """Return the planner of the latest `fit` or `probe`."""
+        engine = self._micro_batching.fit_engine
+        return self._probe_planner if engine is None else engine.planner
+
+    @property
+    def _splitting(self) -> MicroBatchStrategy:
+        return self._micro_batching
+
+    @property
+    def _engine(self) -> Engine | None:
+        return self._micro_batching.engine
+
+    @property
+    def _measurements(self) -> ProbeResult | None:
+        return self.probe_result
+
+    def _refuse_lightning_accumulation(self) -> None:
+        has_scheduler = any(isinstance(callback, GradientAccumulationScheduler) for callback in self.callbacks)
+        if self.accumulate_grad_batches != 1 or has_scheduler:
+            steps = "N" if has_scheduler else self.accumulate_grad_batches
+            raise UsageError(
+                f"isobatch.Trainer does not take accumulate_grad_batches. Multiply the loader's batch_size by {steps} "
+                f"and leave it out: the trainer cuts each batch to fit. To choose the cut, pass "
+                f"accumulation_steps={steps}."
+            )
+
+    def _dry_run(self, action: Action[T], model: LightningModule, data: Any, world_size: int) -> T:
+        """Run `action` on the first batch in a temporary trainer, which has one device and this one's limits."""
+        dry_run = DryRun(action, data, world_size)
+        device = self.strategy.root_device
+        inherited = {name: value for name, value in self._lightning_arguments.items() if name in _DRY_RUN_ARGUMENTS}
+        temporary = Trainer(
             accelerator=device.type,
             devices=1 if device.type == "cpu" else [device.index or 0],
             callbacks=[dry_run],
@@ -223,18 +255,19 @@ class Trainer(lightning.Trainer):
             enable_checkpointing=False,
             enable_progress_bar=False,
             enable_model_summary=False,
-            **{name: value for name, value in self._arguments.items() if name in kept},
+            **inherited,
         )
-        scratch._splitting.settings = replace(self._splitting.settings)
-        return dry_run.run(scratch, model)
+        temporary._is_dry_run = True
+        temporary._micro_batching.options = replace(self._micro_batching.options)
+        return dry_run.run(temporary, model)
 
 
-def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+def _copy_to_host(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to("cpu", copy=True)
 
 
-def _show_messages() -> None:
-    """Print the plan and other notes, unless the program has set up logging itself."""
+def _set_up_logging() -> None:
+    """Print the plan and other notes to standard error, unless the program has set up logging itself."""
     log = logging.getLogger("isobatch")
     if log.level == logging.NOTSET:
         log.setLevel(logging.INFO)

@@ -1,0 +1,126 @@
+"""Saves and restores the state of a module and its optimizers that Lightning's checkpoint leaves out."""
+
+import warnings
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
+from torch.optim import Optimizer
+from torchmetrics import Metric
+
+from isobatch import _compat
+from isobatch.batches import containers
+from isobatch.distributed import Ranks
+
+GroupNames = list[list[str | None]]
+"""The names of the parameters in each of an optimizer's groups. A parameter that is not the module's has None."""
+
+
+def module_state(module: LightningModule, ranks: Ranks) -> dict[str, Any]:
+    """Return the module's frozen parameters, its layers in eval mode, its generators and its torchmetrics.
+
+    All ranks must call it, because each one's metrics have seen only its own rows.
+    """
+    metrics = {}
+    for name, layer in module.named_modules():
+        if isinstance(layer, Metric) and layer.update_called:
+            state = containers.mapped(layer.metric_state, lambda tensor: tensor.detach().cpu())
+            metrics[name] = (layer.update_count, state)
+    generators = {name: value for name, value in vars(module).items() if type(value) is torch.Generator}
+    return {
+        "frozen": [name for name, parameter in module.named_parameters() if not parameter.requires_grad],
+        "evaluating": [name for name, layer in module.named_modules() if not layer.training],
+        "generators": {name: generator.get_state() for name, generator in generators.items()},
+        "metrics": ranks.gather(metrics),
+    }
+
+
+def restore_module_state(module: LightningModule, ranks: Ranks, saved: dict[str, Any]) -> None:
+    """Give the module what `module_state` returned, even if that was on another number of ranks."""
+    frozen = set(saved["frozen"])
+    for name, parameter in module.named_parameters():
+        parameter.requires_grad_(name not in frozen)
+
+    for name, state in saved["generators"].items():
+        generator = getattr(module, name, None)
+        # A generator on another kind of device has a state of another length.
+        if generator is not None and len(generator.get_state()) == len(state):
+            generator.set_state(state)
+
+    evaluating = set(saved["evaluating"])
+    # The saved ranks are dealt out among the present ones, so that each one's metrics are counted once.
+    rank_metrics = saved["metrics"][ranks.rank :: ranks.size]
+    for name, layer in module.named_modules():
+        layer.training = name not in evaluating
+        if isinstance(layer, Metric):
+            _restore_metric(layer, [metrics[name] for metrics in rank_metrics if name in metrics])
+
+
+def _restore_metric(metric: Metric, saved: list[tuple[int, dict[str, Any]]]) -> None:
+    """Reset the metric, and merge into it the saved states of any number of ranks."""
+    Metric.reset(metric)
+    for index, (update_count, saved_state) in enumerate(saved):
+        state = containers.mapped(saved_state, lambda tensor: tensor.to(metric.device, copy=True))
+        if index == 0:
+            _compat.set_metric_state(metric, state, update_count)
+        else:
+            _compat.merge_metric_state(metric, state)
+
+
+def parameter_group_names(module: LightningModule, optimizer: Optimizer) -> GroupNames:
+    """Return the optimizer's groups by name. A run may add groups as it goes, as when it unfreezes a backbone."""
+    names = {parameter: name for name, parameter in module.named_parameters()}
+    groups = []
+    for group in optimizer.param_groups:
+        groups.append([names.get(parameter) for parameter in group["params"]])
+    return groups
+
+
+def restore_parameter_groups(module: LightningModule, optimizer: Optimizer, saved: GroupNames) -> None:
+    """Give the optimizer the groups that it had, ready for its state dict to fill in their settings."""
+    parameters = dict(module.named_parameters())
+    present = parameter_group_names(module, optimizer)
+    for index, names in enumerate(saved):
+        is_unchanged = index < len(present) and present[index] == names
+        if not is_unchanged and all(name in parameters for name in names):
+            group = {**optimizer.defaults, "params": [parameters[name] for name in names if name]}
+            optimizer.param_groups[index : index + 1] = [group]  # This appends if there is no such group yet.
+    del optimizer.param_groups[len(saved) :]
+
+
+def restore_schedule_functions(scheduler: object, saved: dict[str, Any]) -> None:
+    """Give a `LambdaLR` a function for each saved group. A checkpoint holds no functions, so the last is repeated."""
+    functions = _compat.schedule_functions(scheduler)
+    if not functions:
+        return
+    group_count = len(saved["lr_lambdas"])
+    del functions[group_count:]
+    missing = group_count - len(functions)
+    if missing:
+        functions.extend([functions[-1]] * missing)
+        warnings.warn(
+            "The groups that were added in mid-run resume with the schedule of the last group before them.",
+            stacklevel=1,
+        )
+
+
+def ignore_repeated_groups(optimizer: Optimizer) -> None:
+    """Make `add_param_group` skip a group that the optimizer already has, since a hook may add it again on a resume."""
+    add_param_group = optimizer.add_param_group
+
+    def add_if_new(param_group: dict[str, Any]) -> None:
+        given = param_group["params"]
+        items = [given] if isinstance(given, Tensor) else list(given)
+        param_group["params"] = items  # It may have been an iterator, which is now used up.
+        parameters = [item[1] if isinstance(item, tuple) else item for item in items]  # A tuple starts with a name.
+        present = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        if not parameters or not present.issuperset(parameters):
+            add_param_group(param_group)
+
+    vars(optimizer)["add_param_group"] = add_if_new
+
+
+def stop_ignoring_repeated_groups(optimizer: Optimizer) -> None:
+    """Undo `ignore_repeated_groups`."""
+    vars(optimizer).pop("add_param_group", None)
