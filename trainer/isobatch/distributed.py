@@ -25,7 +25,7 @@ from torch import Tensor, distributed
 
 from isobatch.batches import containers
 from isobatch.batches.batch import Batch
-from isobatch.batches.splitter import even_cuts
+from isobatch.batches.splitter import split_evenly
 
 T = TypeVar("T")
 
@@ -134,7 +134,7 @@ class Shard:
 
 
 def shard_of(batch: Batch, ranks: Ranks) -> Shard:
-    rows = even_cuts(len(batch), ranks.size)[ranks.rank]
+    rows = split_evenly(len(batch), ranks.size)[ranks.rank]
     return Shard(batch.take(rows or [0]), rows[0] if rows else 0, not rows, _checksum(batch))
 
 

@@ -9,15 +9,15 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from isobatch import _compat
 from isobatch.batches.batch import Batch, Layout
 from isobatch.distributed import Ranks, shard_of
-from isobatch.engine.engine import Engine, Step
+from isobatch.engine.engine import Engine, StepRequest
 from isobatch.errors import UsageError
 from isobatch.loaders import first_batch
-from isobatch.step.snapshot import own_randomness
+from isobatch.step.snapshot import isolated_rng
 from isobatch.strategy import strategy_of
 
 T = TypeVar("T")
 
-Action = Callable[[Engine, Step, float], T]
+Action = Callable[[Engine, StepRequest, float], T]
 """A function of the engine, rank 0's first training step, and the size of the whole first batch."""
 
 
@@ -46,7 +46,7 @@ class DryRun(Callback, Generic[T]):
             )
         previous_trainer = _compat.attached_trainer(module)
         try:
-            with suppress(_Finished), own_randomness():
+            with suppress(_Finished), isolated_rng():
                 trainer.fit(module, self._data)
         finally:
             module.trainer = previous_trainer

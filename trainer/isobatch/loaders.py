@@ -10,7 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, default_collate
 
 from isobatch import _compat, rng
-from isobatch.batches.splitter import even_cuts
+from isobatch.batches.splitter import split_evenly
 from isobatch.data_order import DataOrder, ResumePosition, set_batch_sampler_epoch
 from isobatch.distributed import Ranks, Shard
 
@@ -181,7 +181,7 @@ class _RankSampler:
             yield self._shard(batch) if self.shards else batch
 
     def _shard(self, batch: _BatchIndices) -> _BatchIndices:
-        rows = even_cuts(len(batch.indices), self.ranks.size)[self.ranks.rank]
+        rows = split_evenly(len(batch.indices), self.ranks.size)[self.ranks.rank]
         loaded_rows = rows or [0]  # A rank with no rows still needs a batch for its hooks to see.
         return _BatchIndices([batch.indices[row] for row in loaded_rows], batch.key, rows)
 

@@ -86,7 +86,7 @@ class ExactResume(Callback):
             "seed": self._seed,
             "batch": _compat.batches_completed_in_epoch(trainer),
             "units_seen": engine.units_seen,
-            "skipped": (engine.guard.skipped, engine.guard.in_a_row),
+            "skipped": (engine.guard.skipped, engine.guard.skipped_in_a_row),
             "logged": dict(trainer.callback_metrics),
             "epoch_totals": _compat.epoch_totals(trainer),
             "module": resume_state.module_state(module, engine.ranks),
@@ -187,7 +187,7 @@ def _load_checkpoint(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
 
     resume_state.restore_module_state(module, engine.ranks, extras["module"])
     engine.units_seen = extras["units_seen"]
-    engine.guard.skipped, engine.guard.in_a_row = extras["skipped"]
+    engine.guard.skipped, engine.guard.skipped_in_a_row = extras["skipped"]
     _compat.restore_callback_metrics(trainer, extras["logged"])
 
 

@@ -25,7 +25,7 @@ def module_state(module: LightningModule, ranks: Ranks) -> dict[str, Any]:
     metrics = {}
     for name, layer in module.named_modules():
         if isinstance(layer, Metric) and layer.update_called:
-            state = containers.mapped(layer.metric_state, lambda tensor: tensor.detach().cpu())
+            state = containers.map_tensors(layer.metric_state, lambda tensor: tensor.detach().cpu())
             metrics[name] = (layer.update_count, state)
     generators = {name: value for name, value in vars(module).items() if type(value) is torch.Generator}
     return {
@@ -61,7 +61,7 @@ def _restore_metric(metric: Metric, saved: list[tuple[int, dict[str, Any]]]) -> 
     """Reset the metric, and merge into it the saved states of any number of ranks."""
     Metric.reset(metric)
     for index, (update_count, saved_state) in enumerate(saved):
-        state = containers.mapped(saved_state, lambda tensor: tensor.to(metric.device, copy=True))
+        state = containers.map_tensors(saved_state, lambda tensor: tensor.to(metric.device, copy=True))
         if index == 0:
             _compat.set_metric_state(metric, state, update_count)
         else:

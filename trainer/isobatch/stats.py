@@ -10,8 +10,8 @@ import torch
 from lightning.pytorch import Callback, LightningModule
 
 from isobatch import _compat
+from isobatch.errors import UsageError
 from isobatch.plan import BatchPlan
-from isobatch.strategy import strategy_of
 
 _DEFAULT_LOG_INTERVAL = 50
 """The updates between two reports when the trainer's `log_every_n_steps` is 0."""
@@ -55,7 +55,8 @@ class StatsMonitor(Callback):
         self._units_at_start = 0.0
 
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
-        strategy_of(trainer)  # This refuses Lightning's own trainer.
+        if not hasattr(trainer, "stats"):
+            raise UsageError("StatsMonitor needs an isobatch.Trainer. Use it in place of lightning.Trainer.")
 
     def on_train_batch_start(self, trainer: Any, pl_module: LightningModule, *batch: Any) -> None:
         # The rates are read now, because a schedule has moved on by the batch's end.

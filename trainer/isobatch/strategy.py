@@ -14,7 +14,7 @@ from isobatch import _compat, loaders
 from isobatch.batches.batch import Batch
 from isobatch.data_order import ResumePosition
 from isobatch.distributed import Ranks, Shard, shard_of, wait_for_gloo_before_forks
-from isobatch.engine.engine import Engine, Step
+from isobatch.engine.engine import Engine, StepRequest
 from isobatch.engine.gradients import NonFiniteGuard
 from isobatch.engine.planner import SplitOptions
 from isobatch.errors import UsageError
@@ -75,7 +75,7 @@ class MicroBatchStrategy(Strategy):
         """Have the present engine, and each later one, check that evaluation's `name` does not depend on the split."""
         self._checked_log_name = name
         if self.engine is not None:
-            self.engine.objective = name
+            self.engine.log_name_to_check = name
 
     def all_gather_object(self, item: T) -> list[T]:
         """Return every rank's item, in rank order."""
@@ -93,7 +93,7 @@ class MicroBatchStrategy(Strategy):
         loaders.synchronize_rng(ranks)
         guard = NonFiniteGuard(getattr(self.precision_plugin, "scaler", None))
         self.engine = Engine(runner, self.options, ranks, guard)
-        self.engine.objective = self._checked_log_name
+        self.engine.log_name_to_check = self._checked_log_name
         if trainer.training:
             self.fit_engine = self.engine
 
@@ -120,7 +120,7 @@ class MicroBatchStrategy(Strategy):
         if isinstance(batch, Shard):
             self._shard = batch
         elif self.engine.ranks.size > 1:
-            layout = self.engine.planner.lane(self._loader_key()).layout
+            layout = self.engine.planner.loader_state(self._loader_key()).layout
             self._shard = shard_of(Batch(batch, self.module, layout), self.engine.ranks)
         else:
             self._shard = Shard(batch)
@@ -138,7 +138,7 @@ class MicroBatchStrategy(Strategy):
         engine.runner.clear_gradients()
         return output
 
-    def make_training_step(self, batch: Any, *step_args: Any) -> Step:
+    def make_training_step(self, batch: Any, *step_args: Any) -> StepRequest:
         """Describe to the engine a call of the module's `training_step` on this batch."""
         forward = partial(self._run_on_device, super().training_step, step_args)
         return self._step_with_backward(batch, forward)
@@ -156,7 +156,7 @@ class MicroBatchStrategy(Strategy):
         engine = self.require_engine()
         parameters = engine.runner.parameters()
         earlier_gradients = [parameter.grad for parameter in parameters]
-        earlier_scale = engine.guard.scale
+        earlier_scale = engine.guard.loss_scale
 
         # Autocast must be off for backward. `_call_loss_fn` turns it on again for forward.
         forward = partial(self._run_on_device, self._call_loss_fn, (loss_fn,))
@@ -164,7 +164,7 @@ class MicroBatchStrategy(Strategy):
             output = engine.train(self._step_with_backward(batch, forward))
         self._accumulate_calls += 1
 
-        scale_change = engine.guard.scale / earlier_scale  # An overflow in fp16 lowers the loss scale.
+        scale_change = engine.guard.loss_scale / earlier_scale  # An overflow in fp16 lowers the loss scale.
         sums = []
         for parameter, earlier in zip(parameters, earlier_gradients, strict=True):
             if earlier is not None and scale_change != 1:
@@ -195,18 +195,18 @@ class MicroBatchStrategy(Strategy):
         # The position is the loader and the batch's index. It starts below 0, so no training step has the same one.
         position = (-1 - self._loader_index, *step_args[:1])
         forward = partial(self._run_on_device, step_fn, step_args)
-        step = Step(self._loader_key(), self._as_shard(batch), forward, None, position)
+        step = StepRequest(self._loader_key(), self._as_shard(batch), forward, None, position)
         return self.require_engine().evaluate(step)
 
-    def _step_with_backward(self, batch: Any, forward: Callable[[Any], Any]) -> Step:
+    def _step_with_backward(self, batch: Any, forward: Callable[[Any], Any]) -> StepRequest:
         def backward(loss: Tensor) -> None:
-            self.precision_plugin.backward(self.require_engine().guard.scaled(loss), self.module, None)
+            self.precision_plugin.backward(self.require_engine().guard.scale_loss(loss), self.module, None)
 
         key = self._loader_key()
         if self._accumulate_calls:  # Each of a step's losses needs its own amount of memory, and so its own plan.
             key = (key, self._accumulate_calls)
         position = (self.module.trainer.global_step, self._accumulate_calls)
-        return Step(key, self._as_shard(batch), forward, backward, position)
+        return StepRequest(key, self._as_shard(batch), forward, backward, position)
 
     def _as_shard(self, batch: Any) -> Shard:
         """Return `batch`, which a hook may have replaced, with the place in the notional batch of the fetched rows."""

@@ -17,10 +17,10 @@ from lightning.pytorch.plugins import MixedPrecision
 from isobatch import _compat
 from isobatch.batches import containers
 from isobatch.dry_run import Action, DryRun
-from isobatch.engine.engine import Engine, Step
+from isobatch.engine.engine import Engine, StepRequest
 from isobatch.engine.planner import Planner, SplitOptions
 from isobatch.engine.probe import ProbeResult
-from isobatch.engine.split_check import SplitCheckResult, compare
+from isobatch.engine.split_check import SplitCheckResult, compare_splits
 from isobatch.errors import UsageError
 from isobatch.loaders import BatchSamplerEpochSetter
 from isobatch.plan import BatchPlan, require_positive
@@ -89,15 +89,15 @@ class Trainer(lightning.Trainer):
     @property
     def probe_result(self) -> ProbeResult | None:
         """Return what the probe measured for `batch_plan`, or None if it has not run or was skipped."""
-        return self._planner.fit if self._planner else None
+        return self._planner.probe_result if self._planner else None
 
     @property
     def split_invariant(self) -> bool | None:
         """Return whether the first batch gave the same gradient at two splits, or None if no two rows ran together."""
         engine = self._micro_batching.fit_engine
-        if engine is None or engine.verdict is None:
+        if engine is None or engine.split_check_result is None:
             return None
-        return engine.verdict.split_invariant
+        return engine.split_check_result.split_invariant
 
     @property
     def noise_scale(self) -> float | None:
@@ -109,7 +109,7 @@ class Trainer(lightning.Trainer):
     def stats(self) -> TrainerStats:
         """Return this rank's statistics of the running or latest `fit`, as they are now."""
         latest = self._micro_batching.engine
-        split_dependent_logs = frozenset(() if latest is None else latest.split_logs)
+        split_dependent_logs = frozenset(() if latest is None else latest.split_dependent_logs)
         engine = self._micro_batching.fit_engine
         if engine is None:
             return TrainerStats(split_dependent_logs=split_dependent_logs)
@@ -118,7 +118,7 @@ class Trainer(lightning.Trainer):
             micro_batches=engine.micro_batches,
             gradient_norm=engine.gradient_norm,
             noise_scale=engine.noise_scale,
-            split_dependent_logs=split_dependent_logs | engine.split_logs,
+            split_dependent_logs=split_dependent_logs | engine.split_dependent_logs,
         )
 
     @property
@@ -157,10 +157,10 @@ class Trainer(lightning.Trainer):
     def probe(self, model: LightningModule, data: Any = None) -> BatchPlan:
         """Return the plan that `fit(model, data)` would start with. Nothing is trained, logged or changed."""
 
-        def make_plan(engine: Engine, step: Step, notional: float) -> Planner:
+        def make_plan(engine: Engine, step: StepRequest, notional: float) -> Planner:
             planner = Planner(engine.runner, self._micro_batching.options, self.world_size)
             step_input, loader_state, _ = engine.prepare(step)
-            planner.cutter(loader_state, step_input, notional)
+            planner.splitter_for(loader_state, step_input, notional)
             return planner
 
         self._probe_planner = self._dry_run(make_plan, model, data, self.world_size)
@@ -174,14 +174,14 @@ class Trainer(lightning.Trainer):
         Print the result, or read its `split_invariant`. It is None if no two rows fit together.
         """
 
-        def compare_splits(engine: Engine, step: Step, notional: float) -> SplitCheckResult | None:
+        def check(engine: Engine, step: StepRequest, notional: float) -> SplitCheckResult | None:
             step_input, loader_state, _ = engine.prepare(step)
-            splitter = engine.planner.cutter(loader_state, step_input, notional)
-            micro_batches = splitter.cut(step_input.batch)
-            with engine.guard.borrowed():
-                return compare(engine.runner, step_input, micro_batches, engine.guard.lower_scale)
+            splitter = engine.planner.splitter_for(loader_state, step_input, notional)
+            micro_batches = splitter.split(step_input.batch)
+            with engine.guard.preserve_loss_scale():
+                return compare_splits(engine.runner, step_input, micro_batches, engine.guard.lower_scale)
 
-        return self._dry_run(compare_splits, model, data, world_size=1)
+        return self._dry_run(check, model, data, world_size=1)
 
     def accumulate(self, loss_fn: Callable[[Any], Any], batch: Any) -> Any:
         """Do `loss = loss_fn(batch); self.manual_backward(loss)` a micro-batch at a time, under manual optimisation.
@@ -202,7 +202,7 @@ class Trainer(lightning.Trainer):
         """
         own_pairs = list(named.items() if isinstance(named, Mapping) else named)
         ranks = self._micro_batching.require_engine().ranks
-        on_host = [(name, containers.mapped(output, _copy_to_host)) for name, output in own_pairs]
+        on_host = [(name, containers.map_tensors(output, _copy_to_host)) for name, output in own_pairs]
         pairs = [pair for rank_pairs in ranks.gather(on_host) for pair in rank_pairs]
         outputs = dict(sorted(pairs, key=itemgetter(0)))
         if len(outputs) < len(pairs):
