@@ -1,1 +1,1 @@
-"""The Optuna study: what to try next, and which trials to stop."""
+"""Decides with Optuna which parameters to try next (`samplers`) and which trials to stop early (`pruners`)."""

@@ -1,4 +1,16 @@
-"""Optuna's pruners by name, and W&B's `early_terminate` rule as one more."""
+"""Builds the pruner that a sweep asks for: one of Optuna's, or W&B's `early_terminate` rule.
+
+To add a pruner:
+
+1. Put its class in `_PRUNER_CLASSES` below. It is one of Optuna's, or a `BasePruner` that is written in this file.
+2. Let sweep files name it: add the name and the options to `Pruner` and `_PRUNER_OPTIONS` in
+   `isosweep.sweepfile.sections`, and run `sweep schema > sweeps/sweep.schema.json`.
+
+`Search.judge` in `isosweep.search.samplers` asks the pruner after each value that a trial reports. A pruner should keep
+what it must remember in the trial's system attributes, which are stored and outlast a restart of the controller.
+"""
+
+from collections.abc import Callable
 
 from optuna import Study, pruners
 from optuna.trial import FrozenTrial
@@ -6,35 +18,56 @@ from optuna.trial import FrozenTrial
 from isosweep.sweepfile.schema import Sweep
 from isosweep.sweepfile.sections import EarlyTerminate, Pruner
 
-
-class WandbHyperbandPruner(pruners.BasePruner):
-    """Stop a trial that, at the highest band it has reached, is worse than the best 1/eta of all that reached it."""
-
-    def __init__(self, rule: EarlyTerminate, sign: int) -> None:
-        self._rule, self._sign, self._bands = rule, sign, rule.bands
-
-    def prune(self, study: Study, trial: FrozenTrial) -> bool:
-        own = {step: self._sign * value for step, value in trial.intermediate_values.items()}
-        step = max((band - 1 for band in self._bands if band - 1 in own), default=None)
-        if step is None:
-            return False
-        curves = (other.intermediate_values for other in study.get_trials(deepcopy=False))
-        rivals = sorted(self._sign * curve[step] for curve in curves if step in curve)
-        threshold = rivals[int(1 / self._rule.eta * len(rivals))]
-        return (own[step] if self._rule.strict else min(own.values())) > threshold
+_PRUNER_CLASSES: dict[str, Callable[..., pruners.BasePruner]] = {
+    "median": pruners.MedianPruner,
+    "percentile": pruners.PercentilePruner,
+    "successive_halving": pruners.SuccessiveHalvingPruner,
+    "hyperband": pruners.HyperbandPruner,
+    "threshold": pruners.ThresholdPruner,
+    "patient": pruners.PatientPruner,
+    "wilcoxon": pruners.WilcoxonPruner,
+    "nop": pruners.NopPruner,
+}
 
 
 def make_pruner(sweep: Sweep) -> pruners.BasePruner | None:
+    """Return the sweep's pruner, or None if it prunes nothing."""
     if sweep.early_terminate is not None:
         return WandbHyperbandPruner(sweep.early_terminate, sweep.objective.sign)
-    return None if sweep.pruner is None else _named(sweep.pruner, sweep)
+    if sweep.pruner is not None:
+        return _make_named_pruner(sweep.pruner, sweep)
+    return None
 
 
-def _named(spec: Pruner, sweep: Sweep) -> pruners.BasePruner:
-    options = spec.options
-    if spec.name == "patient":
-        options["wrapped_pruner"] = spec.wrapped_pruner and _named(spec.wrapped_pruner, sweep)
-    if spec.name == "hyperband" and sweep.recipe is not None:
-        options.setdefault("max_resource", max(sweep.training.validations, spec.min_resource or 1))
-    pruner: pruners.BasePruner = getattr(pruners, f"{spec.name.title().replace('_', '')}Pruner")(**options)
-    return pruner
+def _make_named_pruner(section: Pruner, sweep: Sweep) -> pruners.BasePruner:
+    options = section.options
+    if section.name == "patient":
+        wrapped = section.wrapped_pruner
+        options["wrapped_pruner"] = None if wrapped is None else _make_named_pruner(wrapped, sweep)
+    if section.name == "hyperband" and sweep.recipe is not None:
+        options.setdefault("max_resource", max(sweep.training.validations, section.min_resource or 1))
+    return _PRUNER_CLASSES[section.name](**options)
+
+
+class WandbHyperbandPruner(pruners.BasePruner):
+    """Prunes a trial that, at the highest band it has reached, is worse than the best 1/eta of all that reached it.
+
+    `sign` is the factor, 1 or -1, that makes a lower value better.
+    """
+
+    def __init__(self, rule: EarlyTerminate, sign: int) -> None:
+        self._rule = rule
+        self._sign = sign
+        self._band_steps = [band - 1 for band in rule.bands]  # Bands count from 1, and Optuna's steps from 0.
+
+    def prune(self, study: Study, trial: FrozenTrial) -> bool:
+        losses = {step: self._sign * value for step, value in trial.intermediate_values.items()}
+        reached = [step for step in self._band_steps if step in losses]
+        if not reached:
+            return False
+        step = max(reached)
+        curves = [other.intermediate_values for other in study.get_trials(deepcopy=False)]
+        ranked = sorted(self._sign * curve[step] for curve in curves if step in curve)
+        threshold = ranked[int(1 / self._rule.eta * len(ranked))]
+        loss = losses[step] if self._rule.strict else min(losses.values())
+        return loss > threshold

@@ -1,6 +1,7 @@
-"""The sweep's Optuna study in the database, kept equal to our own record of its trials.
+"""Translates a sweep's parameters and trials into Optuna's terms, and writes them to a study in the database.
 
-A sweep's parameters as Optuna distributions, such that the study holds the very values that trials used.
+isosweep's own tables are the record. The stored study is a copy, which plain Optuna and its dashboard can read, and it
+holds the exact values that the trials used.
 """
 
 import json
@@ -18,155 +19,208 @@ from pydantic import JsonValue
 from isosweep.errors import InputError, suggest
 from isosweep.storage.database import Database
 from isosweep.storage.tables import StoredTrial
-from isosweep.sweepfile.parameters import TAIL, Parameter, identity
+from isosweep.sweepfile.parameters import TAIL_QUANTILE, Parameter, value_key
 from isosweep.sweepfile.schema import Params, Sweep
 
-_STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
-_MOST_COUNTED = 100
-"""TPE searches a wider range of whole numbers as if it were continuous, which takes half the time."""
+_STATES_WITH_A_VALUE = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
+_MAX_INT_RANGE = 100
+"""TPE searches a wider range of integers as if it were continuous, which takes half the time."""
 
 
 class Space:
+    """Converts a sweep's parameter values and trials to and from those that Optuna works with."""
+
     def __init__(self, sweep: Sweep) -> None:
         self._sweep = sweep
-        self._dimensions = {name: Dimension(p, sweep.method == "grid") for name, p in sweep.parameters.items()}
-        self.searched = {name: dimension.searched for name, dimension in self._dimensions.items()}
+        is_grid = sweep.method == "grid"
+        self._dimensions = {name: _Dimension(parameter, is_grid) for name, parameter in sweep.parameters.items()}
+        self.searched = {name: dimension.sampler_distribution for name, dimension in self._dimensions.items()}
+        """The distributions that Optuna's samplers draw from, by parameter name."""
 
-    def params(self, suggested: Mapping[str, Any]) -> Params:
-        """From a point of `searched`."""
-        return {name: dimension.value(suggested[name]) for name, dimension in self._dimensions.items()}
+    def params(self, sampled: Mapping[str, Any]) -> Params:
+        """Return the parameter values for what a sampler has drawn."""
+        return {name: dimension.from_sampler(sampled[name]) for name, dimension in self._dimensions.items()}
 
     def point(self, params: Params) -> dict[str, Any]:
-        return {name: self._dimensions[name].coordinate(value) for name, value in params.items()}
+        """Return parameter values as a sampler sees them."""
+        return {name: self._dimensions[name].to_sampler(value) for name, value in params.items()}
 
     def checked(self, params: Params) -> Params:
-        """A user's choice of some parameters, which must lie in the space, since the study can hold nothing else."""
-        for name in params.keys() - self._dimensions.keys():
-            raise InputError(f"The sweep has no parameter {name!r}. {suggest(name, self._dimensions)}")
-        return {name: self._dimensions[name].checked(name, value) for name, value in params.items()}
+        """Return a user's own values for some parameters, each with its parameter's type.
+
+        Raises `InputError` for a name or a value that is not in the search space, since the study cannot hold it.
+        """
+        for name in params:
+            if name not in self._dimensions:
+                raise InputError(f"The sweep has no parameter {name!r}. {suggest(name, self._dimensions)}")
+        return {name: self._dimensions[name].validate(name, value) for name, value in params.items()}
 
     def frozen(self, trial: StoredTrial) -> FrozenTrial:
-        """The trial as Optuna has it. One that completed with no value gets the worst that there is."""
-        state = _STATES.get(trial.state, TrialState.FAIL) if trial.has_ended else TrialState.RUNNING
-        failure = (trial.reason or trial.state) if state == TrialState.FAIL else None
-        notes = {"sampler": trial.sampler, "retry_of": trial.retry_of, "failure": failure}
-        value = self._sweep.objective.sign * math.inf if trial.value is None else trial.value
+        """Return the trial as the stored study has it. A result without a value gets the worst value, infinity."""
+        state = TrialState.RUNNING
+        if trial.has_ended:
+            state = _STATES_WITH_A_VALUE.get(trial.state, TrialState.FAIL)
+        value = None
+        if trial.state in _STATES_WITH_A_VALUE:
+            value = self._sweep.objective.sign * math.inf if trial.value is None else trial.value
+        user_attrs = {"sampler": trial.sampler, "retry_of": trial.retry_of}
+        if state == TrialState.FAIL:
+            user_attrs["failure"] = trial.reason or trial.state
         return create_trial(
             state=state,
-            value=value if trial.state in _STATES else None,
-            params={name: self._dimensions[name].stored(value) for name, value in trial.params.items()},
-            distributions={name: self._dimensions[name].distribution for name in trial.params},
+            value=value,
+            params={name: self._dimensions[name].to_stored(given) for name, given in trial.params.items()},
+            distributions={name: self._dimensions[name].stored_distribution for name in trial.params},
             intermediate_values=dict(zip(self._sweep.steps, trial.curve, strict=False)),
-            user_attrs={name: note for name, note in notes.items() if note is not None},
+            user_attrs={key: attribute for key, attribute in user_attrs.items() if attribute is not None},
         )
 
 
-class Dimension:
-    """The study holds `distribution`, and samplers see `searched`."""
+class _Dimension:
+    """Holds one parameter's two Optuna distributions: the one that is stored, and the one that samplers draw from."""
 
-    def __init__(self, parameter: Parameter, on_grid: bool) -> None:
+    def __init__(self, parameter: Parameter, is_grid: bool) -> None:
         self._parameter = parameter
-        self._choices = parameter.grid() if on_grid else parameter.choices
-        # Optuna would confuse 1 with True, and cannot store lists or maps as choices. Those go in as JSON text.
-        choices = self._choices or []
-        self._as_text = any(isinstance(value, list | dict) for value in choices) or len(set(choices)) < len(choices)
-        self.distribution = self.searched = range_ = self._distribution()
-        # Optuna has only flat ranges, so any other shape is searched by its quantile.
-        is_flat = parameter.is_bounded and parameter.is_log == getattr(range_, "log", False)
-        self._by_quantile = self._choices is None and not is_flat
-        if self._by_quantile:
-            self.searched = FloatDistribution(TAIL, 1 - TAIL)
-        elif isinstance(range_, IntDistribution) and range_.high - range_.low > _MOST_COUNTED:
-            self.searched = FloatDistribution(range_.low, range_.high, log=range_.log)
+        self._choices = parameter.grid() if is_grid else parameter.choices
+        self._is_stored_as_json = _needs_json(self._choices or [])
+        stored = self._make_stored_distribution()
+        self.stored_distribution = stored
 
-    def stored(self, value: JsonValue) -> Any:
-        return json.dumps(self._listed(value)) if self._as_text else value
+        # Optuna's ranges are uniform or log-uniform, so one of any other shape is searched by its quantile.
+        has_optunas_shape = parameter.is_bounded and parameter.is_log == getattr(stored, "log", False)
+        self._is_sampled_by_quantile = self._choices is None and not has_optunas_shape
+        self.sampler_distribution = stored
+        if self._is_sampled_by_quantile:
+            self.sampler_distribution = FloatDistribution(TAIL_QUANTILE, 1 - TAIL_QUANTILE)
+        elif isinstance(stored, IntDistribution) and stored.high - stored.low > _MAX_INT_RANGE:
+            self.sampler_distribution = FloatDistribution(stored.low, stored.high, log=stored.log)
 
-    def coordinate(self, value: Any) -> Any:
-        if self._by_quantile:
-            return min(max(self._parameter.quantile_of(value), TAIL), 1 - TAIL)
-        return self.stored(value)
+    def to_stored(self, value: JsonValue) -> Any:
+        """Return a parameter value as the stored study has it."""
+        return json.dumps(self._matching_choice(value)) if self._is_stored_as_json else value
 
-    def value(self, coordinate: Any) -> JsonValue:
-        """Optuna has no logarithmic range with a step, so its suggestions are rounded here."""
-        if self._choices is None:
-            return self._parameter.at(coordinate) if self._by_quantile else self._parameter.snap(coordinate)
-        value: JsonValue = json.loads(coordinate) if self._as_text else coordinate
+    def to_sampler(self, value: Any) -> Any:
+        """Return a parameter value as a sampler sees it."""
+        if self._is_sampled_by_quantile:
+            quantile = self._parameter.quantile_of(value)
+            return min(max(quantile, TAIL_QUANTILE), 1 - TAIL_QUANTILE)
+        return self.to_stored(value)
+
+    def from_sampler(self, sampled: Any) -> JsonValue:
+        """Return the parameter value for what a sampler has drawn."""
+        if self._is_sampled_by_quantile:
+            return self._parameter.value_at(sampled)
+        if self._choices is None:  # Optuna has no logarithmic range with a step, so the rounding is done here.
+            return self._parameter.nearest_value(sampled)
+        value: JsonValue = json.loads(sampled) if self._is_stored_as_json else sampled
         return value
 
-    def checked(self, name: str, value: Any) -> JsonValue:
+    def validate(self, name: str, value: Any) -> JsonValue:
+        """Return a user's value with the parameter's type. Raises `InputError` if the parameter cannot have it."""
         if self._choices is not None:
-            if identity(value) not in map(identity, self._choices):
+            if value_key(value) not in map(value_key, self._choices):
                 raise InputError(f"{name} cannot be {value!r} in this sweep. Use one of: {self._choices[:20]}.")
-            return self._listed(value)
+            return self._matching_choice(value)
         low, high = self._parameter.extremes
-        whole = isinstance(self.distribution, IntDistribution)
-        if type(value) not in (int, float) or not low <= value <= high or (whole and value % 1):
-            kind = "a whole number" if whole else "a number"
-            raise InputError(f"{name} cannot be {value!r} in this sweep. Give {kind} from {low:g} to {high:g}.")
-        return int(value) if whole else float(value)
+        is_integer = isinstance(self.stored_distribution, IntDistribution)
+        is_in_range = type(value) in (int, float) and low <= value <= high
+        if not is_in_range or (is_integer and value % 1 != 0):
+            wanted = "a whole number" if is_integer else "a number"
+            raise InputError(f"{name} cannot be {value!r} in this sweep. Give {wanted} from {low:g} to {high:g}.")
+        return int(value) if is_integer else float(value)
 
-    def _listed(self, value: JsonValue) -> JsonValue:
-        return next(choice for choice in self._choices or () if identity(choice) == identity(value))
+    def _matching_choice(self, value: JsonValue) -> JsonValue:
+        """Return the listed value that equals `value`, such as 1 for 1.0."""
+        return next(choice for choice in self._choices or () if value_key(choice) == value_key(value))
 
-    def _distribution(self) -> BaseDistribution:
+    def _make_stored_distribution(self) -> BaseDistribution:
         if self._choices is not None:
-            return CategoricalDistribution([json.dumps(v) if self._as_text else v for v in self._choices])  # type: ignore[misc]
+            choices: list[Any] = list(self._choices)
+            if self._is_stored_as_json:
+                choices = [json.dumps(choice) for choice in choices]
+            return CategoricalDistribution(choices)
         low, high = self._parameter.extremes
-        log = self._parameter.is_log and low > 0
+        is_log = self._parameter.is_log and low > 0
         if isinstance(low, int) and isinstance(high, int):
-            return IntDistribution(low, high, log=log)
-        return FloatDistribution(low, high, log=log)
+            return IntDistribution(low, high, log=is_log)
+        return FloatDistribution(low, high, log=is_log)
+
+
+def _needs_json(choices: Sequence[JsonValue]) -> bool:
+    """Return whether Optuna needs the choices as JSON text. It cannot store lists or maps, and takes 1 for true."""
+    if any(isinstance(choice, list | dict) for choice in choices):
+        return True
+    return len(set(choices)) < len(choices)
+
+
+class Study:
+    """Keeps a sweep's Optuna study in the database equal to isosweep's own record of its trials.
+
+    That record is always written first, so after a crash the study can only be behind. The constructor creates the
+    study if there is none, and brings it up to date with `trials`.
+    """
+
+    def __init__(self, storage: RDBStorage, sweep: Sweep, space: Space, trials: Sequence[StoredTrial]) -> None:
+        self._storage = storage
+        self._space = space
+        if sweep.name not in study_names(storage):
+            direction = optuna.study.StudyDirection[sweep.objective.goal.upper()]
+            storage.create_new_study([direction], sweep.name)
+        self._study_id = storage.get_study_id_from_name(sweep.name)
+
+        self._trial_count = len(trials)
+        while self._trial_count > 0 and self._find_trial_id(self._trial_count - 1) is None:
+            self._trial_count -= 1
+        running = storage.get_all_trials(self._study_id, deepcopy=False, states=(TrialState.RUNNING,))
+        self._curve_lengths = {trial.number: len(trial.intermediate_values) for trial in running}
+        """For each trial that is running in the study, how many intermediate values it has there."""
+        for trial in trials:
+            self.write(trial)
+
+    def write(self, trial: StoredTrial) -> None:
+        """Write what the study lacks of a trial. New trials must come in the order of their numbers."""
+        if trial.number >= self._trial_count:
+            self._create_trial(trial)
+        elif trial.number in self._curve_lengths:
+            has_new_values = len(trial.curve) > self._curve_lengths[trial.number]
+            if has_new_values or trial.has_ended:
+                self._update_trial(trial)
+
+    def _create_trial(self, trial: StoredTrial) -> None:
+        self._storage.create_new_trial(self._study_id, self._space.frozen(trial))
+        self._trial_count += 1
+        if not trial.has_ended:
+            self._curve_lengths[trial.number] = len(trial.curve)
+
+    def _update_trial(self, trial: StoredTrial) -> None:
+        trial_id = self._find_trial_id(trial.number)
+        assert trial_id is not None
+        frozen = self._space.frozen(trial)
+        written_count = self._curve_lengths[trial.number]
+        for step, value in list(frozen.intermediate_values.items())[written_count:]:
+            self._storage.set_trial_intermediate_value(trial_id, step, value)
+        self._curve_lengths[trial.number] = len(trial.curve)
+        if trial.has_ended:
+            if "failure" in frozen.user_attrs:
+                self._storage.set_trial_user_attr(trial_id, "failure", frozen.user_attrs["failure"])
+            self._storage.set_trial_state_values(trial_id, frozen.state, frozen.values)
+            del self._curve_lengths[trial.number]
+
+    def _find_trial_id(self, number: int) -> int | None:
+        """Return Optuna's id of the trial with that number, or None if the study does not have it."""
+        try:
+            return self._storage.get_trial_id_from_study_id_trial_number(self._study_id, number)
+        except KeyError:
+            return None
 
 
 def open_storage(database: Database) -> RDBStorage:
+    """Open Optuna's tables in the database, and silence its progress logs and experimental warnings in this process."""
     warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     return RDBStorage(database.with_password, engine_kwargs=database.options)
 
 
 def study_names(storage: RDBStorage) -> list[str]:
+    """Return the names of all the studies in the database, including any that isosweep did not make."""
     return optuna.get_all_study_names(storage)
-
-
-class Study:
-    """Our tables change first, so after a crash the study only has to catch up, which opening it does."""
-
-    def __init__(self, storage: RDBStorage, sweep: Sweep, space: Space, trials: Sequence[StoredTrial]) -> None:
-        self._storage, self._space = storage, space
-        if sweep.name not in study_names(storage):
-            storage.create_new_study([optuna.study.StudyDirection[sweep.objective.goal.upper()]], sweep.name)
-        self._id = storage.get_study_id_from_name(sweep.name)
-        self._length = next((n + 1 for n in reversed(range(len(trials))) if self._trial_id(n) is not None), 0)
-        running = storage.get_all_trials(self._id, deepcopy=False, states=(TrialState.RUNNING,))
-        self._reported = {trial.number: len(trial.intermediate_values) for trial in running}
-        """For each trial that has not ended in the study, how many validations it has there."""
-        for trial in trials:
-            self.write(trial)
-
-    def write(self, trial: StoredTrial) -> None:
-        if trial.number >= self._length:
-            self._storage.create_new_trial(self._id, self._space.frozen(trial))
-            self._length += 1
-            if not trial.has_ended:
-                self._reported[trial.number] = len(trial.curve)
-        elif trial.number in self._reported and (trial.has_ended or len(trial.curve) > self._reported[trial.number]):
-            self._update(trial)
-
-    def _update(self, trial: StoredTrial) -> None:
-        trial_id, frozen = self._trial_id(trial.number), self._space.frozen(trial)
-        assert trial_id is not None
-        for step, value in list(frozen.intermediate_values.items())[self._reported[trial.number] :]:
-            self._storage.set_trial_intermediate_value(trial_id, step, value)
-        self._reported[trial.number] = len(trial.curve)
-        if trial.has_ended:
-            if "failure" in frozen.user_attrs:
-                self._storage.set_trial_user_attr(trial_id, "failure", frozen.user_attrs["failure"])
-            self._storage.set_trial_state_values(trial_id, frozen.state, frozen.values)
-            del self._reported[trial.number]
-
-    def _trial_id(self, number: int) -> int | None:
-        try:
-            return self._storage.get_trial_id_from_study_id_trial_number(self._id, number)
-        except KeyError:
-            return None

@@ -1,8 +1,8 @@
-"""What all parts of the schema share."""
+"""Defines the base class of a sweep file's sections, and the types of their values."""
 
 import math
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeGuard
 
 from pydantic import (
     BaseModel,
@@ -20,67 +20,103 @@ from pydantic_core import PydanticCustomError
 from isosweep.errors import suggest
 from isosweep.sweepfile import features
 
+CUSTOM_ERROR_TYPE = "mistake"
+"""The type that pydantic reports for a `validation_error`."""
 
-def validation_error(message: str, *below: str | int) -> PydanticCustomError:
-    """A validation error that says its own fix. `below` leads from the value being validated to the key at fault."""
-    return PydanticCustomError("mistake", "{message}", {"message": message, "below": below})
-
-
-def _number(value: Any) -> Any:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 1e308:
-        raise validation_error(
-            f"{value!r} is not a number. Write one without quotes or units, such as 32, 0.5 or 1e-4."
-        )
-    return value
-
-
-def seconds(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    if not (match := re.fullmatch(r"(\d+\.?\d*) ?([smhd])", value)):
-        raise validation_error(f"{value!r} is not a duration. Write one such as 30s, 10m, 2h or 3d.")
-    return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
-
-
-def _plain(value: Any) -> Any:
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        _plain(item)
-    if isinstance(value, float) and not math.isfinite(value):
-        raise validation_error(f'{value} cannot be stored as a number. Write it in quotes, as "{value}".')
-    if isinstance(value, str) and "\0" in value:
-        raise validation_error("text cannot hold a NUL character. Remove it.")
-    return value
-
-
-Value = Annotated[JsonValue, BeforeValidator(_plain), WithJsonSchema({})]
-Number = Annotated[int | float, BeforeValidator(_number)]
-Positive = Annotated[float, Field(gt=0), BeforeValidator(_number)]
-Duration = Annotated[Positive, BeforeValidator(seconds), WithJsonSchema({"type": ["number", "string"]})]
-Count = Annotated[int, Field(gt=0, lt=2**63), BeforeValidator(_number)]
+_SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 class Section(BaseModel):
+    """Validates one mapping of a sweep file. It is immutable, and refuses keys that it does not know.
+
+    A subclass's docstring and field descriptions go into the JSON Schema, so users read them in their editors.
+    Its class and field names must not change: sweeps are stored and fingerprinted by them, and `features` lists them.
+    """
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     @classmethod
-    def _spelt_out(cls, values: Any) -> Any:
-        """For a section that may be written more briefly."""
+    def _expand_shorthand(cls, values: Any) -> Any:
+        """Return the section's keys and values. A section that has a shorter form overrides this."""
         return values
 
     @model_serializer(mode="wrap")
-    def _as_written(self, handler: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
-        """Leave out the newer keys that are not set. A return type would replace the section's schema in the API's."""
+    def _serialize(self, handler: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
+        """Leave out the keys that are newer than the first release and not set, since its agents refuse them.
+
+        A return type here would replace the section's schema in the OpenAPI document.
+        """
         unset = features.unset_new_keys(self)
         return {key: value for key, value in handler(self).items() if key not in unset}
 
     @model_validator(mode="before")
     @classmethod
-    def _known_keys(cls, values: Any) -> Any:
-        if not isinstance(values := cls._spelt_out(values), dict | cls):
-            raise validation_error(
-                f"expected keys and values here, not {values!r}. The keys are: {', '.join(cls.model_fields)}."
-            )
-        for key in values if isinstance(values, dict) else ():
+    def _check_keys(cls, values: Any) -> Any:
+        values = cls._expand_shorthand(values)
+        if isinstance(values, cls):
+            return values
+        if not isinstance(values, dict):
+            known = ", ".join(cls.model_fields)
+            raise validation_error(f"expected keys and values here, not {values!r}. The keys are: {known}.")
+        for key in values:
             if key not in cls.model_fields:
                 raise validation_error(f"unknown key. {suggest(key, cls.model_fields)}", str(key))
         return values
+
+
+def validation_error(message: str, *keys: str | int) -> PydanticCustomError:
+    """Return an error for a validator to raise, whose `message` is shown as it is and should say the fix.
+
+    `keys` lead from the value that is being validated to the key at fault.
+    """
+    return PydanticCustomError(CUSTOM_ERROR_TYPE, "{message}", {"message": message, "below": keys})
+
+
+def seconds(value: Any) -> Any:
+    """Convert a duration such as `10m` to seconds. Anything but text is returned as it is."""
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(r"(\d+\.?\d*) ?([smhd])", value)
+    if match is None:
+        raise validation_error(f"{value!r} is not a duration. Write one such as 30s, 10m, 2h or 3d.")
+    amount, unit = match.groups()
+    return float(amount) * _SECONDS_PER_UNIT[unit]
+
+
+def is_number(value: object) -> TypeGuard[int | float]:
+    """Return whether `value` is an int or a float. A bool is neither."""
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _check_number(value: Any) -> Any:
+    """Refuse all but finite numbers. By itself, pydantic would convert text and booleans."""
+    if is_number(value) and abs(value) < 1e308:
+        return value
+    raise validation_error(f"{value!r} is not a number. Write one without quotes or units, such as 32, 0.5 or 1e-4.")
+
+
+def _check_storable(value: Any) -> Any:
+    """Refuse, at any depth, what JSON or the database cannot hold."""
+    if isinstance(value, dict):
+        for item in value.values():
+            _check_storable(item)
+    elif isinstance(value, list):
+        for item in value:
+            _check_storable(item)
+    elif isinstance(value, float) and not math.isfinite(value):
+        raise validation_error(f'{value} cannot be stored as a number. Write it in quotes, as "{value}".')
+    elif isinstance(value, str) and "\0" in value:
+        raise validation_error("text cannot hold a NUL character. Remove it.")
+    return value
+
+
+Value = Annotated[JsonValue, BeforeValidator(_check_storable), WithJsonSchema({})]
+"""Any JSON value that can be stored."""
+Number = Annotated[int | float, BeforeValidator(_check_number)]
+"""A finite number. An int stays an int."""
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_check_number)]
+"""A finite float above 0."""
+Duration = Annotated[Positive, BeforeValidator(seconds), WithJsonSchema({"type": ["number", "string"]})]
+"""Seconds, written as a number or as text such as `10m`."""
+Count = Annotated[int, Field(gt=0, lt=2**63), BeforeValidator(_check_number)]
+"""An integer above 0."""

@@ -1,86 +1,118 @@
-"""The JSON Schema of a sweep file, for editors. It is made from the models that validate one."""
+"""Makes the JSON Schema of a sweep file, for editors, from the models that validate one.
+
+pydantic's schema describes a `Sweep` as it is after loading, so it is widened here to the forms that a file may use.
+After a change to any model, run `sweep schema > sweeps/sweep.schema.json`.
+"""
 
 import json
 from typing import Any, get_args
 
 from pydantic.json_schema import GenerateJsonSchema
 
-from isosweep.sweepfile.checks import IDLE, LAUNCH_KEYS
-from isosweep.sweepfile.parameters import Distribution, keys_of
+from isosweep.sweepfile.checks import IGNORED_METRIC_KEYS, IGNORED_TOP_LEVEL_KEYS, WANDB_LAUNCH_KEYS
+from isosweep.sweepfile.parameters import DistributionName, distribution_keys
 from isosweep.sweepfile.schema import Sweep
 
-_WIDTH = 120
-_BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}
+_DIALECT = "https://json-schema.org/draft/2020-12/schema"
+_STANDARD_BOUND_NAMES = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}
 
 
-class _Plain(GenerateJsonSchema):
+def make_schema() -> dict[str, Any]:
+    """Return the JSON Schema of a sweep file."""
+    schema = Sweep.model_json_schema(schema_generator=_UntitledFieldsGenerator)
+    sections = schema.pop("$defs")
+    del schema["properties"]["nesting"]  # The loader fills in these two.
+    schema["required"].remove("name")
+
+    _allow_ignored_keys(schema, (*IGNORED_TOP_LEVEL_KEYS, *WANDB_LAUNCH_KEYS))
+    _allow_ignored_keys(sections["Metric"], IGNORED_METRIC_KEYS)
+    _allow_shorthands(sections)
+    sections["Parameter"] |= _distribution_rules()
+    sections["Parameter"]["properties"]["parameters"] = {"$ref": "#/properties/parameters"}  # This makes it a group.
+
+    whole = {"$schema": _DIALECT, **schema, "title": "isosweep sweep file", "$defs": sections}
+    simplified: dict[str, Any] = _simplify(whole)
+    return simplified
+
+
+def as_text(schema: dict[str, Any]) -> str:
+    """Return the schema as `sweep schema` prints it."""
+    return json.dumps(schema, indent=2)
+
+
+class _UntitledFieldsGenerator(GenerateJsonSchema):
+    """Leaves out the fields' titles, which would only repeat their names."""
+
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
 
-def make_schema() -> dict[str, Any]:
-    schema = Sweep.model_json_schema(schema_generator=_Plain)
-    models, top = schema.pop("$defs"), schema["properties"]
-    del top["nesting"]
-    schema["required"].remove("name")
-    for keys, section in (((*IDLE[""], *LAUNCH_KEYS), schema), (IDLE["metric"], models["Metric"])):
-        section["properties"] |= {key: {"description": "W&B's, and ignored."} for key in keys}
-    models["Training"]["properties"]["precision"]["enum"] += [16, 32, 64, "16", "32", "64", "bf16"]
-    del models["Training"]["properties"]["precision"]["type"], models["Pruner"]["required"]
-    models["Pruner"]["properties"]["type"] = models["Pruner"]["properties"]["name"]
-    for name, key in (("Pruner", "name"), ("LrScaling", "rule")):
-        models[name] = {"anyOf": [models[name]["properties"][key], models[name]]}
-    models["Parameter"] |= _by_distribution()
-    models["Parameter"]["properties"]["parameters"] = {"$ref": "#/properties/parameters"}
-    draft = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-    tidied: dict[str, Any] = _tidied(draft | schema | {"title": "isosweep sweep file", "$defs": models})
-    return tidied
+def _allow_ignored_keys(section: dict[str, Any], keys: tuple[str, ...]) -> None:
+    for key in keys:
+        section["properties"][key] = {"description": "W&B has this key. It is ignored here."}
 
 
-def _by_distribution() -> dict[str, Any]:
-    """Which keys go with which distribution."""
-    kinds: dict[tuple[tuple[str, ...], ...], list[str]] = {}
-    for kind in get_args(Distribution):
-        kinds.setdefault(tuple(tuple(sorted(keys)) for keys in keys_of(kind)), []).append(kind)
-    rules = [
-        {
-            "if": {"properties": {"distribution": {"enum": names}}, "required": ["distribution"]},
-            "then": {"required": [*needed], "propertyNames": {"enum": [*needed, *optional, "distribution", "when"]}},
-        }
-        for (needed, optional), names in kinds.items()
-    ]
-    inferred = (["distribution"], ["value"], ["values"], ["min", "max"], ["parameters"])
-    return {"allOf": rules, "anyOf": [{"required": keys} for keys in inferred]}
+def _allow_shorthands(sections: dict[str, Any]) -> None:
+    """Allow `precision: 16`, a pruner's `type` in place of its `name`, and a bare pruner name or scaling rule."""
+    precision = sections["Training"]["properties"]["precision"]
+    precision["enum"] += [16, 32, 64, "16", "32", "64", "bf16"]
+    del precision["type"]
+
+    pruner = sections["Pruner"]
+    pruner["properties"]["type"] = pruner["properties"]["name"]
+    del pruner["required"]
+
+    for section_name, key in (("Pruner", "name"), ("LrScaling", "rule")):
+        long_form = sections[section_name]
+        sections[section_name] = {"anyOf": [long_form["properties"][key], long_form]}
 
 
-def _tidied(node: Any) -> Any:
-    """With standard names for bounds, and an optional number's types in one list."""
+def _distribution_rules() -> dict[str, Any]:
+    """Return the rules that say which keys a parameter needs and allows, for each distribution."""
+    names_by_keys: dict[tuple[tuple[str, ...], tuple[str, ...]], list[str]] = {}
+    for name in get_args(DistributionName):
+        required, optional = distribution_keys(name)
+        keys = (tuple(sorted(required)), tuple(sorted(optional)))
+        names_by_keys.setdefault(keys, []).append(name)
+
+    rules = []
+    for (required_keys, optional_keys), names in names_by_keys.items():
+        allowed_keys = [*required_keys, *optional_keys, "distribution", "when"]
+        rules.append(
+            {
+                "if": {"properties": {"distribution": {"enum": names}}, "required": ["distribution"]},
+                "then": {"required": list(required_keys), "propertyNames": {"enum": allowed_keys}},
+            }
+        )
+    sufficient_keys = (["distribution"], ["value"], ["values"], ["min", "max"], ["parameters"])
+    return {"allOf": rules, "anyOf": [{"required": keys} for keys in sufficient_keys]}
+
+
+def _simplify(node: Any) -> Any:
+    """Return a schema with standard names for its bounds, no null or mapping defaults, and plain unions merged."""
     if isinstance(node, list):
-        return [_tidied(item) for item in node]
+        return [_simplify(item) for item in node]
     if not isinstance(node, dict):
         return node
-    tidy = {_BOUNDS.get(key, key): _tidied(value) for key, value in node.items()}
-    if tidy.get("default", 0) is None or isinstance(tidy.get("default"), dict):
-        del tidy["default"]
-    options = tidy.get("anyOf", [])
+    simplified = {_STANDARD_BOUND_NAMES.get(key, key): _simplify(value) for key, value in node.items()}
+    if "default" in simplified and isinstance(simplified["default"], dict | None):
+        del simplified["default"]
+    options = simplified.get("anyOf", [])
     if options and all("type" in option and "enum" not in option for option in options):
-        types = [
-            name
-            for option in options
-            for name in (option["type"] if isinstance(option["type"], list) else [option["type"]])
-        ]
-        merged = {key: value for option in tidy.pop("anyOf") for key, value in option.items()}
-        return merged | {"type": types} | tidy
-    return tidy
+        del simplified["anyOf"]
+        return _merge_options(options) | simplified
+    return simplified
 
 
-def as_text(node: Any, indent: str = "", before: int = 0) -> str:
-    """JSON in which whatever fits on a line takes one."""
-    flat, inner = json.dumps(node), f"{indent}  "
-    if len(indent) + before + len(flat) < _WIDTH or not isinstance(node, dict | list):
-        return flat
-    if isinstance(node, list):
-        is_flat = not any(isinstance(item, dict) for item in node)
-        return flat if is_flat else "[\n" + ",\n".join(inner + as_text(item, inner) for item in node) + f"\n{indent}]"
-    lines = (f"{inner}{json.dumps(key)}: {as_text(value, inner, len(key) + 4)}" for key, value in node.items())
-    return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+def _merge_options(options: list[dict[str, Any]]) -> dict[str, Any]:
+    """Return one schema with a list of types, in place of an `anyOf` such as a number or null."""
+    merged: dict[str, Any] = {}
+    types = []
+    for option in options:
+        merged |= option
+        if isinstance(option["type"], list):
+            types += option["type"]
+        else:
+            types.append(option["type"])
+    merged["type"] = types
+    return merged

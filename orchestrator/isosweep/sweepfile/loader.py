@@ -1,4 +1,4 @@
-"""From a path and flags to a valid sweep, or to an error with file, line, key and fix."""
+"""Turns a sweep file and its command-line flags into a valid `Sweep`, or an error with the file, line, key and fix."""
 
 import re
 from collections.abc import Sequence
@@ -10,135 +10,193 @@ from typing import Any
 from pydantic import ValidationError
 
 from isosweep.errors import InputError
-from isosweep.sweepfile.checks import TOP_KEYS, drop_ignored_keys, explain_error, sweep_warnings
+from isosweep.recipes import BUILT_IN_RECIPES
+from isosweep.sweepfile.checks import TOP_LEVEL_KEYS, Problem, drop_ignored_keys, explain_error, sweep_warnings
 from isosweep.sweepfile.recipe_checks import check_built_in
-from isosweep.sweepfile.schema import BUILT_IN_RECIPES, GUIDED, Sweep
-from isosweep.sweepfile.yaml_reader import Document, Location, parse, read_document
+from isosweep.sweepfile.schema import GUIDED_METHODS, Sweep
+from isosweep.sweepfile.yaml_reader import Document, Location, parse_document, read_document
 
-_REPLACES = {"recipe": ("program", "command"), "program": ("recipe",)}
+_KEYS_REMOVED_BY_FLAG = {"recipe": ("program", "command"), "program": ("recipe",)}
 
 
 @dataclass(frozen=True)
 class Loaded:
+    """Holds a valid sweep, and the warnings about its file, each ready to print."""
+
     sweep: Sweep
     warnings: list[str]
     trial_warnings: list[str]
     """Those of `warnings` that are not about the search, and so matter to a single trial too."""
 
 
-def load(path: Path, settings: Sequence[str] = (), **keys: str | int | None) -> Loaded:
-    """`keys` replace the file's, and come from the flags of the same names."""
+def load(path: Path, assignments: Sequence[str] = (), **overrides: str | int | None) -> Loaded:
+    """Read and validate a sweep file. Raises `InputError`, with a line for each problem, if it is not valid.
+
+    `assignments` are the `NAME=VALUE` texts of `--set` flags. `overrides` replace top-level keys, unless they are None,
+    and come from the flags of the same names, such as `--run-cap`.
+    """
     document = read_document(path)
     values = document.values
     if not isinstance(values, dict):
-        raise InputError(document.problem((), "a sweep file holds keys such as `method:`. `sweep init` writes one."))
-    twice = [
-        (key, f"this key is on line {n} too, which is ignored. Remove one.") for key, n in document.repeated.items()
-    ]
-    doubts = [*twice, *drop_ignored_keys(values, document.anchors)]
+        raise _input_error(document, (), "a sweep file holds keys such as `method:`. `sweep init` writes one.")
+
+    key_warnings = _duplicate_key_warnings(document) + drop_ignored_keys(values, document.anchor_keys)
     if values.get("name") is None:
         values["name"] = f"{path.absolute().parent.name}-{path.stem}".lstrip("-")
     if isinstance(values.get("parameters"), dict):
         values["nesting"] = {}
-        values["parameters"] = _flattened(document, values["parameters"], (), ("parameters",))
-    _replace_keys(document, {key: value for key, value in keys.items() if value is not None})
-    written = list(values["parameters"]) if isinstance(values.get("parameters"), dict) else []
-    for setting in settings:
-        _apply(document, setting)
-    sweep = _validated(document, doubts)
-    if sweep.method in GUIDED and not (sweep.recipe or settings) and {"constant"} == _kinds(sweep):
-        raise InputError(document.problem(("method",), "every parameter is a constant. Vary one, or use grid."))
-    unknown = [] if sweep.recipe in BUILT_IN_RECIPES else sorted(sweep.parameters.keys() - {"seed", *written})
-    doubts += [(("parameters", key), hint) for key in unknown if (hint := _misnamed(key, written))]
-    lines = [document.problem(*warning) for warning in (*doubts, *sweep_warnings(sweep))]
-    return Loaded(sweep, lines, lines[: len(doubts)])
+        values["parameters"] = _flatten_groups(document, values["parameters"], (), ("parameters",))
+
+    for key, value in overrides.items():
+        if value is not None:
+            _apply_override(document, key, value)
+    names_in_file = list(values["parameters"]) if isinstance(values.get("parameters"), dict) else []
+    for assignment in assignments:
+        _apply_assignment(document, assignment)
+
+    sweep = _validate(document, key_warnings)
+    is_constant = all(parameter.kind == "constant" for parameter in sweep.parameters.values())
+    if is_constant and sweep.method in GUIDED_METHODS and not sweep.recipe and not assignments:
+        raise _input_error(document, ("method",), "every parameter is a constant. Vary one, or use grid.")
+
+    key_warnings += _added_parameter_warnings(sweep, names_in_file)
+    trial_warnings = [document.format_message(*warning) for warning in key_warnings]
+    search_warnings = [document.format_message(*warning) for warning in sweep_warnings(sweep)]
+    return Loaded(sweep, trial_warnings + search_warnings, trial_warnings)
 
 
-def _kinds(sweep: Sweep) -> set[str]:
-    return {parameter.kind for parameter in sweep.parameters.values()}
+def parse_setting(assignment: str) -> tuple[str, Any]:
+    """Return the name and the value in the `NAME=VALUE` of a `--set` flag. Raises `InputError` for any other form."""
+    name, equals, text = assignment.partition("=")
+    if not equals or not re.fullmatch(r"[^.\s]+(\.[^.\s]+)*", name):
+        raise InputError(f"--set {assignment}: write NAME=VALUE, as in --set lr=1e-3.")
+    return name, _parse_value(text)
 
 
-def _replace_keys(document: Document, keys: dict[str, str | int]) -> None:
-    for key in keys:
-        for other in _REPLACES.get(key, ()):
-            document.values.pop(other, None)
-        document.flags[(key,)] = f"--{key.replace('_', '-')}"
-    document.values.update(keys)
-
-
-def _validated(document: Document, doubts: list[tuple[Location, str]]) -> Sweep:
-    """An error comes with the warnings so far, since a key that is missing may be one that was misspelt."""
+def _parse_value(text: str) -> Any:
+    """Return a YAML number, boolean, null, list, map or quoted string. Anything else is text, whatever it holds."""
     try:
-        sweep = Sweep.model_validate(document.values)
-    except ValidationError as error:
-        problems = [explain_error(item) for item in error.errors()]
-    else:
-        problems = [(("parameters", key), message) for key, message in check_built_in(sweep)]
-    if problems:
-        raise InputError("\n".join(document.problem(*problem) for problem in (*problems, *doubts)))
-    return sweep
+        value = parse_document(text, "--set").values
+    except InputError:
+        return text
+    if text.startswith(("[", "{", '"', "'")):
+        return value
+    is_one_word = re.fullmatch(r"[\w.+~-]+", text)
+    if is_one_word and not isinstance(value, str | list):
+        return value
+    return text
 
 
-def _misnamed(name: str, written: list[str]) -> str | None:
-    """`--set` may add a parameter that the recipe has a default for, so only a likely mistake is pointed out."""
-    if name.partition(".")[0] in TOP_KEYS:
-        return "this adds a parameter, and leaves the file's own key of that name as it is. Change that in the file."
-    near = get_close_matches(name, written, n=1, cutoff=0.8)
-    return f"this adds a parameter that the file does not have. Did you mean {near[0]!r}?" if near else None
-
-
-def _flattened(
-    document: Document, parameters: dict[str, Any], groups: tuple[str, ...], written: Location
+def _flatten_groups(
+    document: Document, parameters: dict[str, Any], groups: tuple[str, ...], location: Location
 ) -> dict[str, Any]:
-    """W&B's nested groups as dotted names. A bare value is left for validation, which lists every mistake."""
+    """Return the parameters by dotted name, with W&B's nested groups undone.
+
+    `groups` are the names of the groups that enclose `parameters`, and `location` is where the file has them. A bare
+    value is left for validation, which lists every error at once.
+    """
     flat: dict[str, Any] = {}
     for key, spec in parameters.items():
-        name, here = ".".join((*groups, str(key))), (*written, str(key))
-        if isinstance(spec, dict) and isinstance(spec.get("parameters"), dict):
-            for other in spec.keys() - {"parameters"}:
-                raise InputError(document.problem((*here, other), "a group holds nothing but `parameters`. Move this."))
-            found = _flattened(document, spec["parameters"], (*groups, str(key)), (*here, "parameters"))
+        path = (*groups, str(key))
+        spec_location = (*location, str(key))
+        is_group = isinstance(spec, dict) and isinstance(spec.get("parameters"), dict)
+        if is_group:
+            if other_keys := spec.keys() - {"parameters"}:
+                message = "a group holds nothing but `parameters`. Move this."
+                raise _input_error(document, (*spec_location, min(other_keys, key=str)), message)
+            members = _flatten_groups(document, spec["parameters"], path, (*spec_location, "parameters"))
         else:
-            found = {name: spec}
+            name = ".".join(path)
+            members = {name: spec}
             if groups:
-                document.values["nesting"][name] = [*groups, str(key)]
-                moved = {at[len(here) :]: line for at, line in document.lines.items() if at[: len(here)] == here}
-                document.lines.update({("parameters", name, *rest): line for rest, line in moved.items()})
-        for repeated in found.keys() & flat.keys():
-            raise InputError(document.problem(here, f"{repeated} is given twice. Remove one."))
-        flat.update(found)
+                document.values["nesting"][name] = list(path)
+                _copy_lines(document, spec_location, ("parameters", name))
+        if repeated := members.keys() & flat.keys():
+            raise _input_error(document, spec_location, f"{min(repeated)} is given twice. Remove one.")
+        flat.update(members)
     return flat
 
 
-def parse_setting(setting: str) -> tuple[str, Any]:
-    name, equals, text = setting.partition("=")
-    if not equals or not re.fullmatch(r"[^.\s]+(\.[^.\s]+)*", name):
-        raise InputError(f"--set {setting}: write NAME=VALUE, as in --set lr=1e-3.")
-    return name, _value(text)
+def _copy_lines(document: Document, old: Location, new: Location) -> None:
+    """Give a value that has moved, and the keys below it, the lines on which they were written."""
+    for location, line in list(document.lines.items()):
+        if location[: len(old)] == old:
+            document.lines[new + location[len(old) :]] = line
 
 
-def _apply(document: Document, setting: str) -> None:
-    name, value = parse_setting(setting)
+def _apply_override(document: Document, key: str, value: str | int) -> None:
+    """Replace a top-level key with the value of the flag of the same name."""
+    for removed in _KEYS_REMOVED_BY_FLAG.get(key, ()):
+        document.values.pop(removed, None)
+    document.values[key] = value
+    document.flags[(key,)] = f"--{key.replace('_', '-')}"
+
+
+def _apply_assignment(document: Document, assignment: str) -> None:
+    """Apply one `--set` flag, which sets a key under `training` or else pins a parameter."""
+    name, value = parse_setting(assignment)
     path = name.split(".")
-    if path[0] != "training":
-        path, value = ["parameters", name], {"value": value}
-    elif path[1:2] == ["budget"] and len(path) == 3:  # the budget has one key, so setting either replaces it
-        path, value = path[:2], {path[2]: value}
+    is_parameter = path[0] != "training"
+    if is_parameter:
+        path = ["parameters", name]
+        value = {"value": value}
+    elif len(path) == 3 and path[1] == "budget":  # A budget has only one key, so setting either replaces all of it.
+        value = {path[2]: value}
+        path = path[:2]
+
     section = document.values
     for key in path[:-1]:
         if not isinstance(section.get(key), dict):
             section[key] = {}
         section = section[key]
-    if path[0] == "parameters" and isinstance(section.get(name), dict) and "when" in section[name]:
-        value["when"] = section[name]["when"]
-    section[path[-1]], document.flags[tuple(path)] = value, f"--set {setting}"
+    replaced = section.get(path[-1])
+    if is_parameter and isinstance(replaced, dict) and "when" in replaced:
+        value["when"] = replaced["when"]
+    section[path[-1]] = value
+    document.flags[tuple(path)] = f"--set {assignment}"
 
 
-def _value(text: str) -> Any:
-    """A YAML number, boolean, null, list, map or quoted string. Anything else is text, whatever it holds."""
+def _validate(document: Document, warnings: list[Problem]) -> Sweep:
+    """Return the document as a sweep. An error lists `warnings` too, since a missing key may be a misspelt one."""
     try:
-        value = parse(text, "--set").values
-    except InputError:
-        return text
-    is_plain = re.fullmatch(r"[\w.+~-]+", text) and not isinstance(value, str | list)
-    return value if is_plain or text.startswith(("[", "{", '"', "'")) else text
+        sweep = Sweep.model_validate(document.values)
+    except ValidationError as error:
+        problems = [explain_error(details) for details in error.errors()]
+    else:
+        problems = [(("parameters", name), message) for name, message in check_built_in(sweep)]
+    if problems:
+        raise InputError("\n".join(document.format_message(*problem) for problem in problems + warnings))
+    return sweep
+
+
+def _duplicate_key_warnings(document: Document) -> list[Problem]:
+    return [
+        (location, f"this key is on line {line} too, which is ignored. Remove one.")
+        for location, line in document.duplicate_lines.items()
+    ]
+
+
+def _added_parameter_warnings(sweep: Sweep, names_in_file: list[str]) -> list[Problem]:
+    """Return warnings about the parameters that `--set` has added.
+
+    Adding one is right if the recipe has a default for it, so only a name that looks like a mistake gets a warning.
+    """
+    if sweep.recipe in BUILT_IN_RECIPES:  # Validation has checked each name against the recipe's own.
+        return []
+    warnings: list[Problem] = []
+    for name in sorted(sweep.parameters.keys() - {"seed", *names_in_file}):
+        similar = get_close_matches(name, names_in_file, n=1, cutoff=0.8)
+        if name.partition(".")[0] in TOP_LEVEL_KEYS:
+            message = (
+                "this adds a parameter, and leaves the file's own key of that name as it is. Change that in the file."
+            )
+        elif similar:
+            message = f"this adds a parameter that the file does not have. Did you mean {similar[0]!r}?"
+        else:
+            continue
+        warnings.append((("parameters", name), message))
+    return warnings
+
+
+def _input_error(document: Document, location: Location, message: str) -> InputError:
+    return InputError(document.format_message(location, message))

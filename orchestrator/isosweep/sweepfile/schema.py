@@ -1,229 +1,292 @@
-"""The sweep file: W&B's keys, plus `recipe`, `seed`, `pruner`, `limits` and `training`."""
+"""Defines `Sweep`, the model of a whole sweep file.
+
+Its parameters are defined in `parameters`, and its other sections in `sections`.
+"""
 
 import hashlib
 import json
 import math
 import unicodedata
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from isosweep.errors import suggest
-from isosweep.sweepfile import command, sampling, sections
-from isosweep.sweepfile.fields import Count, Duration, Positive, Section, Value, validation_error
+from isosweep.recipes import BUILT_IN_RECIPES, function_path
+from isosweep.sweepfile import command
+from isosweep.sweepfile.fields import Count, Section, Value, is_number, validation_error
 from isosweep.sweepfile.parameters import Parameter
-from isosweep.sweepfile.sampling import Conditions, Grid
+from isosweep.sweepfile.sampling import Conditions, Grid, sample_random, sample_sobol
 from isosweep.sweepfile.sampling import Params as Params
-from isosweep.sweepfile.sections import FUNCTION, EarlyTerminate, Metric, Pruner, Training
+from isosweep.sweepfile.sections import FUNCTION, EarlyTerminate, Limits, Metric, Pruner, Training
 
-BUILT_IN_RECIPES = {"hubert": "isobatch.recipes.hubert:build"}
-GUIDED = ("bayes", "gp", "cmaes")
+GUIDED_METHODS = ("bayes", "gp", "cmaes")
+"""The search methods that learn from earlier trials' results."""
 MAX_PARAMETERS = 1000
 MAX_NAME = 200
+"""The length, in characters, that the name of a sweep or a parameter may have."""
+
+_REPORT_ALL_UP_TO = 256
+_REPORTS_PER_DOUBLING = 16
+_MAX_ITERATIONS = 2**31
 
 _Text = Annotated[str, Field(coerce_numbers_to_str=True)]
 
 
-def _check_name(name: str, *where: str) -> None:
-    if any(unicodedata.category(character) in ("Cc", "Cs") for character in name):
-        raise validation_error("a name cannot hold line breaks or control characters. Remove them.", *where)
-    if len(name.rstrip("0123456789")) > MAX_NAME + 1 or len(name) > MAX_NAME + 20:  # NAME-2 is a name too
-        raise validation_error(f"this name is too long. Keep it to {MAX_NAME} characters.", *where)
-
-
-class Limits(Section):
-    wall_time: Duration | None = Field(None, description="No trial is sampled this long after the first launch.")
-    device_hours: Positive | None = Field(None, description="No trial is sampled once this many have been used.")
-    trial_time: Duration | None = Field(None, description="A trial that runs for longer fails.")
-    stall_time: Duration = Field(1800.0, description="A trial that shows no life for this long has hung.")
-
-
 class Sweep(Section):
-    name: Annotated[_Text, Field(min_length=1, description="Default: FOLDER-FILE.")]
+    """Describes a sweep with W&B's keys, plus `recipe`, `seed`, `pruner`, `limits` and `training`."""
+
+    name: Annotated[_Text, Field(min_length=1, description="Names the sweep. Default: FOLDER-FILE.")]
     description: _Text | None = None
-    entity: _Text | None = None
-    project: _Text | None = None
+    entity: _Text | None = Field(None, description="The W&B entity.")
+    project: _Text | None = Field(None, description="The W&B project.")
     recipe: str | None = Field(None, description="hubert, or package.module:function. Instead of program.")
     program: Annotated[str, Field(min_length=1)] | None = Field(None, description="The script that a trial runs.")
     command: list[Value] | None = Field(None, description=f"Default: {', '.join(command.DEFAULT)}.")
     method: Literal["bayes", "random", "grid", "gp", "cmaes", "qmc"]
     metric: Metric | None = None
     run_cap: Count | None = Field(None, description="How many trials to sample.")
-    seed: Annotated[int, Field(ge=0, lt=2**32, strict=True, description="Of the search, and a recipe's trials.")] = 0
+    seed: Annotated[int, Field(ge=0, lt=2**32, strict=True, description="Seeds the search and a recipe's trials.")] = 0
     parameters: Annotated[dict[str, Parameter], Field(min_length=1)]
     nesting: dict[str, Annotated[list[str], Field(min_length=1)]] = Field(default_factory=dict)
-    """Not a key of the file: for each parameter that it has inside a group, the keys that lead to it."""
+    """For each parameter that the file has inside a group, the keys that lead to it. The loader fills this in."""
     early_terminate: EarlyTerminate | None = None
     pruner: Pruner | None = None
     limits: Limits = Limits()
     training: Training = Training()
 
-    @field_validator("name")
-    @classmethod
-    def _printable(cls, name: str) -> str:
-        _check_name(name)
-        return name
-
-    @field_validator("parameters", mode="before")
-    @classmethod
-    def _few_enough(cls, parameters: Any) -> Any:
-        if isinstance(parameters, dict) and len(parameters) > MAX_PARAMETERS:
-            raise validation_error(
-                f"a sweep may have at most {MAX_PARAMETERS} parameters, and this has {len(parameters)}."
-            )
-        return parameters
-
-    @field_validator("recipe")
-    @classmethod
-    def _importable(cls, recipe: str | None) -> str | None:
-        if recipe is not None and recipe not in BUILT_IN_RECIPES and not FUNCTION.fullmatch(recipe):
-            raise validation_error(
-                f"{recipe!r} is not a recipe. {suggest(recipe, [*BUILT_IN_RECIPES, 'package.module:function'])}"
-            )
-        return recipe
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        for name, parameter in self.parameters.items():
-            _check_name(name, "parameters", name)
-            if self.method == "grid" and parameter.grid() is None:
-                raise validation_error("a grid needs a list. Give values, or use method: bayes.", "parameters", name)
-            if group := next((other for other in self.nesting.get(name, [])[:1] if other in self.parameters), None):
-                raise validation_error(f"this is a group, which holds {name}. Set that instead.", "parameters", group)
-        Conditions(self.parameters)
-        if self.early_terminate and self.pruner:
-            raise validation_error("early_terminate prunes too. Keep one of the two.", "pruner")
-        users = {"method": self.method in GUIDED} | {
-            k: getattr(self, k) for k in ("early_terminate", "pruner", "recipe")
-        }
-        if self.metric is None and (key := next((key for key, is_used in users.items() if is_used), None)):
-            raise validation_error(
-                "this needs a metric. Add one, as in `metric: {name: val_loss, goal: minimize}`.", key
-            )
-        if self.recipe is not None:
-            self._check_for_recipe()
-        return self
-
-    def _check_for_recipe(self) -> None:
-        if self.program is not None or self.command is not None:
-            raise validation_error("a trial runs either a recipe, or a program or command. Keep one.", "recipe")
-        for name in self.parameters:
-            if group := next((other for other in self.parameters if name.startswith(f"{other}.")), None):
-                message = f"{group} is a parameter too, so it cannot also hold {name}. Keep one."
-                raise validation_error(message, "parameters", name)
-            if name == "max_updates":
-                raise validation_error(
-                    "this comes from the budget. Set training.budget.updates instead.", "parameters", name
-                )
-        if self.training.budget is None:
-            fix = "Add `training: {budget: {updates: 1000}}`, or pass --set training.budget.updates=1000."
-            raise validation_error(f"a recipe needs this, to know how long to train. {fix}", "training", "budget")
-        if self.training.budget.units is not None:
-            self._require_positive("notional_batch", "a budget in units")
-        if self.training.lr_scaling.rule != "none":
-            self._require_positive("notional_batch", "lr_scaling")
-            self._require_positive("lr", "lr_scaling")
-
-    def _require_positive(self, name: str, user: str) -> None:
-        if (parameter := self.parameters.get(name)) is None or parameter.when:
-            raise validation_error(
-                f"{user} needs a parameter named {name}, with no `when`. Add it.", "parameters", name
-            )
-        for value in parameter.choices or (parameter.grid() if self.method == "grid" else parameter.extremes) or ():
-            if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-                rounding = " min rounds to 0 at this q: raise min or lower q." if parameter.is_quantised else ""
-                raise validation_error(
-                    f"this must be a number above 0, but it can be {value!r}.{rounding}", "parameters", name
-                )
-
     @cached_property
     def objective(self) -> Metric:
-        """The metric, with `summary` decided. A sweep that has none gets one that nothing logs."""
+        """The metric, with its default `summary` filled in. A sweep without a metric gets one that nothing logs."""
         metric = self.metric or Metric.model_construct(name="")
-        return metric.model_copy(update={"summary": metric.summary or ("last" if self.recipe else "best")})
+        default_summary = "last" if self.recipe else "best"
+        return metric.model_copy(update={"summary": metric.summary or default_summary})
 
     @cached_property
     def conditions(self) -> Conditions:
+        """The parameters' `when` conditions."""
         return Conditions(self.parameters)
 
     @cached_property
-    def cells(self) -> Grid | None:
-        """All the points that it can try; None if a parameter is continuous."""
-        axes = {name: p.grid() if self.method == "grid" else p.points() for name, p in self.parameters.items()}
-        return Grid({name: axis or () for name, axis in axes.items()}, self.conditions) if all(axes.values()) else None
+    def grid(self) -> Grid | None:
+        """Every combination of values that the sweep can try, whatever its method, or None if a range is continuous."""
+        values_by_name = {}
+        for name, parameter in self.parameters.items():
+            values = parameter.grid() if self.method == "grid" else parameter.discrete_values()
+            if not values:
+                return None
+            values_by_name[name] = values
+        return Grid(values_by_name, self.conditions)
 
     @cached_property
     def steps(self) -> Sequence[int]:
-        """The iterations, from 0, whose values make a trial's curve."""
+        """The iterations, counted from 0, whose values a trial reports to the controller. They make up its curve."""
         if self.recipe is not None:
             return range(self.training.validations)
-        return sections.reported_steps(tuple(self.early_terminate.bands if self.early_terminate else ()))
+        bands = self.early_terminate.bands if self.early_terminate else ()
+        return _program_steps(tuple(bands))
 
     @property
     def trial_limit(self) -> int | None:
-        """How many trials the sweep will start; None if it runs until stopped."""
-        cells = self.cells.count if self.method == "grid" and self.cells else None
-        return min((limit for limit in (cells, self.run_cap) if limit is not None), default=None)
+        """How many trials the sweep will start, or None if it runs until it is stopped."""
+        if self.method != "grid" or self.grid is None:
+            return self.run_cap
+        if self.run_cap is None:
+            return self.grid.count
+        return min(self.grid.count, self.run_cap)
 
     @property
     def is_runnable(self) -> bool:
-        """W&B allows a file that names nothing to run."""
-        return bool(self.recipe or self.program or (self.command and "${program}" not in self.command))
+        """Whether the sweep says what a trial runs. W&B allows a file that does not."""
+        has_complete_command = self.command and "${program}" not in self.command
+        return bool(self.recipe or self.program or has_complete_command)
 
     @property
     def functions(self) -> list[str]:
-        """What a trial imports because this file names it, as `module:function`."""
-        named = (BUILT_IN_RECIPES.get(self.recipe, self.recipe), self.training.lr_scaling.rule) if self.recipe else ()
-        return [function for function in named if ":" in function]
+        """The functions that a trial imports, as `module:function`: the recipe's, then any `lr_scaling` rule's."""
+        if not self.recipe:
+            return []
+        paths = (function_path(self.recipe), self.training.lr_scaling.rule)
+        return [path for path in paths if ":" in path]
 
     @property
     def modules(self) -> list[str]:
-        return [function.partition(":")[0] for function in self.functions]
+        """The modules that hold `functions`."""
+        return [path.partition(":")[0] for path in self.functions]
 
     @property
     def fingerprint(self) -> str:
-        """It leaves out defaults, so that a release which adds a key changes no sweep's."""
+        """A digest of the sweep, by which a launch knows that it continues a stored one.
+
+        It leaves out defaults, so that a release which adds a key changes no sweep's fingerprint.
+        """
         spec = self.model_dump(mode="json", exclude_defaults=True, exclude={"parameters"})
         spec["parameters"] = {name: parameter.model_dump(mode="json") for name, parameter in self.parameters.items()}
         return hashlib.sha256(json.dumps(spec, sort_keys=True).encode()).hexdigest()
 
     def sample(self, number: int) -> Params:
-        """The `number`-th grid cell, point of the Sobol sequence, or random draw."""
-        if self.method == "grid" and self.cells:
-            return self.cells[number]
-        draw = sampling.sobol if self.method == "qmc" else sampling.independent
+        """Return the grid cell, Sobol point or random draw with that number. A guided method gets a random draw."""
+        if self.method == "grid" and self.grid:
+            return self.grid[number]
+        draw = sample_sobol if self.method == "qmc" else sample_random
         return self.conditions.active(draw(self.parameters, self.seed, number))
 
     def recipe_config(self, params: Params) -> dict[str, Any]:
-        """What the recipe's `build` gets, but for `${envvar:...}` and scaling: dotted names nested, budget and seed."""
-        config = {"seed": self.seed} | _nested([(name.split("."), value) for name, value in params.items()])
-        return {**config, "max_updates": self.training.max_updates(params.get("notional_batch"))}
+        """Return a recipe's `config`: the parameters with dotted names nested, plus `seed` and `max_updates`.
+
+        The trial has still to expand `${envvar:NAME}` and to scale `lr`.
+        """
+        nested: dict[str, Any] = {}
+        for name, value in params.items():
+            _set_nested(nested, name.split("."), value)
+        max_updates = self.training.max_updates(params.get("notional_batch"))
+        return {"seed": self.seed, **nested, "max_updates": max_updates}
 
     def program_config(self, params: Params) -> dict[str, Any]:
-        """As W&B's server hands it over: sorted, groups nested, dotted names flat, and 2.0 as 2."""
-        return self.grouped({name: _whole_as_int(params[name]) for name in sorted(params)})
+        """Return a program's config as W&B's server gives it: sorted, groups nested, dotted names flat, 2.0 as 2."""
+        return self.grouped({name: _whole_floats_to_ints(params[name]) for name in sorted(params)})
 
     def grouped(self, by_name: dict[str, Any], under: Sequence[str] = ()) -> dict[str, Any]:
-        """In the file's groups. `under` are keys to put inside each group."""
-        paths = ([key for group in self.nesting.get(name, [name]) for key in (*under, group)] for name in by_name)
-        return _nested([(path[len(under) :], value) for path, value in zip(paths, by_name.values(), strict=True)])
+        """Return values that are keyed by parameter name, nested in the groups that the file has.
+
+        `under` are keys to put between each group and its members, such as `["parameters"]`.
+        """
+        nested: dict[str, Any] = {}
+        for name, value in by_name.items():
+            outermost, *inner_keys = self.nesting.get(name, [name])
+            path = [outermost]
+            for key in inner_keys:
+                path += [*under, key]
+            _set_nested(nested, path, value)
+        return nested
+
+    @field_validator("name")
+    @classmethod
+    def _check_sweep_name(cls, name: str) -> str:
+        _check_name(name)
+        return name
+
+    @field_validator("parameters", mode="before")
+    @classmethod
+    def _check_parameter_count(cls, parameters: Any) -> Any:
+        if isinstance(parameters, dict) and len(parameters) > MAX_PARAMETERS:
+            message = f"a sweep may have at most {MAX_PARAMETERS} parameters, and this has {len(parameters)}."
+            raise validation_error(message)
+        return parameters
+
+    @field_validator("recipe")
+    @classmethod
+    def _check_recipe_name(cls, recipe: str | None) -> str | None:
+        if recipe is not None and recipe not in BUILT_IN_RECIPES and not FUNCTION.fullmatch(recipe):
+            fix = suggest(recipe, [*BUILT_IN_RECIPES, "package.module:function"])
+            raise validation_error(f"{recipe!r} is not a recipe. {fix}")
+        return recipe
+
+    @model_validator(mode="after")
+    def _check_sections_agree(self) -> Self:
+        self._check_parameters()
+        if self.early_terminate and self.pruner:
+            raise validation_error("early_terminate prunes too. Keep one of the two.", "pruner")
+        if self.metric is None:
+            self._check_no_metric_is_needed()
+        if self.recipe is not None:
+            self._check_recipe_can_run()
+        return self
+
+    def _check_parameters(self) -> None:
+        for name, parameter in self.parameters.items():
+            _check_name(name, "parameters", name)
+            if self.method == "grid" and parameter.grid() is None:
+                raise validation_error("a grid needs a list. Give values, or use method: bayes.", "parameters", name)
+            group = self.nesting[name][0] if name in self.nesting else None
+            if group and group in self.parameters:
+                raise validation_error(f"this is a group, which holds {name}. Set that instead.", "parameters", group)
+        Conditions(self.parameters)  # Its constructor validates every `when`.
+
+    def _check_no_metric_is_needed(self) -> None:
+        message = "this needs a metric. Add one, as in `metric: {name: val_loss, goal: minimize}`."
+        if self.method in GUIDED_METHODS:
+            raise validation_error(message, "method")
+        for key in ("early_terminate", "pruner", "recipe"):
+            if getattr(self, key):
+                raise validation_error(message, key)
+
+    def _check_recipe_can_run(self) -> None:
+        if self.program is not None or self.command is not None:
+            raise validation_error("a trial runs either a recipe, or a program or command. Keep one.", "recipe")
+        for name in self.parameters:
+            enclosing = next((other for other in self.parameters if name.startswith(f"{other}.")), None)
+            if enclosing:
+                message = f"{enclosing} is a parameter too, so it cannot also hold {name}. Keep one."
+                raise validation_error(message, "parameters", name)
+            if name == "max_updates":
+                message = "this comes from the budget. Set training.budget.updates instead."
+                raise validation_error(message, "parameters", name)
+        if self.training.budget is None:
+            fix = "Add `training: {budget: {updates: 1000}}`, or pass --set training.budget.updates=1000."
+            raise validation_error(f"a recipe needs this, to know how long to train. {fix}", "training", "budget")
+        if self.training.budget.units is not None:
+            self._check_always_positive("notional_batch", needed_by="a budget in units")
+        if self.training.lr_scaling.rule != "none":
+            self._check_always_positive("notional_batch", needed_by="lr_scaling")
+            self._check_always_positive("lr", needed_by="lr_scaling")
+
+    def _check_always_positive(self, name: str, needed_by: str) -> None:
+        """Check that every trial has the parameter `name`, as a finite number above 0."""
+        parameter = self.parameters.get(name)
+        if parameter is None or parameter.when:
+            message = f"{needed_by} needs a parameter named {name}, with no `when`. Add it."
+            raise validation_error(message, "parameters", name)
+        values: Sequence[Any] | None = parameter.choices
+        if not values:
+            values = parameter.grid() if self.method == "grid" else parameter.extremes
+        for value in values or ():
+            if not is_number(value) or not 0 < value < math.inf:
+                message = f"this must be a number above 0, but it can be {value!r}."
+                if parameter.is_quantised:
+                    message += " min rounds to 0 at this q: raise min or lower q."
+                raise validation_error(message, "parameters", name)
 
 
-def _nested(entries: list[tuple[list[str], Any]]) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for (*groups, last), value in entries:
-        section = tree
-        for group in groups:
-            section = section.setdefault(group, {})
-        section[last] = value
-    return tree
+def _check_name(name: str, *location: str) -> None:
+    """Refuse a name that cannot be printed on one line, or is too long."""
+    if any(unicodedata.category(character) in ("Cc", "Cs") for character in name):
+        raise validation_error("a name cannot hold line breaks or control characters. Remove them.", *location)
+    # A second sweep of the same name is called NAME-2, so a dash and a number may come on top of the limit.
+    without_number = name.rstrip("0123456789")
+    if len(without_number) > MAX_NAME + 1 or len(name) > MAX_NAME + 20:
+        raise validation_error(f"this name is too long. Keep it to {MAX_NAME} characters.", *location)
 
 
-def _whole_as_int(value: Any) -> Any:
+@lru_cache(16)
+def _program_steps(bands: tuple[int, ...]) -> Sequence[int]:
+    """Return the iterations, from 0, that a program reports: all of the first, then ever fewer, and every band.
+
+    A program that logs at every step then costs the controller little. The steps are the same for every trial, because
+    pruners compare trials at equal steps.
+    """
+    counts = {*bands, *range(1, _REPORT_ALL_UP_TO)}
+    start = _REPORT_ALL_UP_TO
+    while start < _MAX_ITERATIONS:
+        counts.update(range(start, 2 * start, start // _REPORTS_PER_DOUBLING))
+        start *= 2
+    return tuple(sorted(count - 1 for count in counts if count < _MAX_ITERATIONS))
+
+
+def _set_nested(nested: dict[str, Any], path: Sequence[str], value: Any) -> None:
+    """Set `nested[path[0]][path[1]]...` to `value`, and make the dicts on the way."""
+    for key in path[:-1]:
+        nested = nested.setdefault(key, {})
+    nested[path[-1]] = value
+
+
+def _whole_floats_to_ints(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _whole_as_int(item) for key, item in value.items()}
+        return {key: _whole_floats_to_ints(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_whole_as_int(item) for item in value]
-    return int(value) if isinstance(value, float) and value % 1 == 0 and abs(value) < 2**53 else value
+        return [_whole_floats_to_ints(item) for item in value]
+    if isinstance(value, float) and value % 1 == 0 and abs(value) < 2**53:
+        return int(value)
+    return value

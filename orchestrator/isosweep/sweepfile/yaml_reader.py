@@ -1,6 +1,7 @@
-"""YAML text as plain values, with the line that each key is on.
+"""Reads YAML into plain Python values, and records the line that each key is on.
 
-What an unquoted YAML value means to W&B: YAML 1.1, as its client reads it, but `1e-4` is a number.
+An unquoted value means what it does to W&B, whose client reads YAML 1.1, except that `1e-4` is a number.
+ruamel.yaml decodes the file. It accepts UTF-8, and UTF-16 with a byte-order mark.
 """
 
 import re
@@ -13,101 +14,98 @@ from ruamel.yaml import YAML
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.reader import ReaderError
 from ruamel.yaml.resolver import VersionedResolver
 from ruamel.yaml.tag import Tag
 
 from isosweep.errors import InputError
 
-TAG = "tag:yaml.org,2002:"
-
-_TRUE, _FALSE = "yes|Yes|YES|true|True|TRUE|on|On|ON", "no|No|NO|false|False|FALSE|off|Off|OFF"
-_MANTISSA, _EXPONENT = r"(\d[\d_]*\.[\d_]*|\.\d[\d_]*)", r"[eE][-+]?\d+"
-_PLAIN = {  # dates are not here: they stay text, since parameters travel as JSON
-    "null": "~|null|Null|NULL|",
-    "bool": f"{_TRUE}|{_FALSE}",
-    "int": r"[-+]?(0b[01][01_]*|0x[0-9a-fA-F][0-9a-fA-F_]*|0[0-7_]*|[1-9][\d_]*(:[0-5]?\d)*)",
-    "float": rf"[-+]?({_MANTISSA}({_EXPONENT})?|\d+{_EXPONENT}|\.(inf|Inf|INF))|\.(nan|NaN|NAN)",
-    "merge": "<<",
-}
-_KIND = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _PLAIN.items()), re.ASCII)
 MAX_BYTES = 2**20
 MAX_NODES = 50_000
 MAX_DEPTH = 32
 
 Location = tuple[str | int, ...]
+"""The keys and list indices that lead from the top of a file to a value."""
 
-
-class Resolver(VersionedResolver):
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        if kind is not ScalarNode or not implicit[0]:
-            return super().resolve(kind, value, implicit)
-        found = _KIND.fullmatch(value)
-        return Tag(suffix=f"{TAG}{found.lastgroup if found else 'str'}")
-
-
-class Constructor(SafeConstructor):
-    def _whole(self, node: ScalarNode) -> int:
-        digits, total = node.value.lstrip("+-").replace("_", ""), 0
-        for part in digits.split(":"):
-            total = total * 60 + int(part, 10 if ":" in digits else 8 if re.fullmatch(r"0\d+", part) else 0)
-        return -total if node.value.startswith("-") else total
-
-    def _text(self, node: ScalarNode) -> str:
-        """JSON writes a character such as an emoji as two escapes."""
-        return str(self.construct_scalar(node)).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-
-
-Constructor.add_constructor(f"{TAG}int", Constructor._whole)
-Constructor.add_constructor(f"{TAG}str", Constructor._text)
-Constructor.add_constructor(f"{TAG}timestamp", Constructor._text)
+_TAG_PREFIX = "tag:yaml.org,2002:"
+_MANTISSA = r"(\d[\d_]*\.[\d_]*|\.\d[\d_]*)"
+_EXPONENT = r"[eE][-+]?\d+"
+_PATTERN_BY_TYPE = {  # Dates are left out. They stay text, because parameters are sent as JSON.
+    "null": "~|null|Null|NULL|",
+    "bool": "yes|Yes|YES|true|True|TRUE|on|On|ON|no|No|NO|false|False|FALSE|off|Off|OFF",
+    "int": r"[-+]?(0b[01][01_]*|0x[0-9a-fA-F][0-9a-fA-F_]*|0[0-7_]*|[1-9][\d_]*(:[0-5]?\d)*)",
+    "float": rf"[-+]?({_MANTISSA}({_EXPONENT})?|\d+{_EXPONENT}|\.(inf|Inf|INF))|\.(nan|NaN|NAN)",
+    "merge": "<<",
+}
+_UNQUOTED_TYPE = re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in _PATTERN_BY_TYPE.items()), re.ASCII)
+_MISPLACED_NO_BREAK_SPACE = re.compile(r"(?m)(^[ -]*|[:,] *)\xa0|\xa0(#|\r?$)")
+"""Matches a no-break space in an indent, after a dash, colon or comma, or at the end of a value."""
 
 
 @dataclass
 class Document:
+    """Holds the values of a YAML file, and where each of its keys was written."""
+
     source: str
-    values: Any
+    """The file's name, as messages show it."""
+    values: Any = None
     lines: dict[Location, int] = field(default_factory=dict)
+    """The line of each key and list item, counted from 1."""
     flags: dict[Location, str] = field(default_factory=dict)
     """The command-line flag that set a key, for keys that did not come from the file."""
-    repeated: dict[Location, int] = field(default_factory=dict)
+    duplicate_lines: dict[Location, int] = field(default_factory=dict)
     """For a key that is written twice, the line of the one that is ignored."""
-    anchors: set[str] = field(default_factory=set)
-    """The top-level keys whose values define one."""
+    anchor_keys: set[str] = field(default_factory=set)
+    """The top-level keys under which a YAML anchor is defined."""
 
-    def problem(self, location: Location, message: str) -> str:
-        """`message`, after the file, line and key. A missing key gets the line of the nearest one that holds it."""
+    def format_message(self, location: Location, message: str) -> str:
+        """Return `message` with the key before it, and the flag or the file and line that set the key.
+
+        A key that is missing gets the line of the nearest key above it.
+        """
         key = ".".join(map(str, location))
-        for length in range(len(location), 0, -1):
-            if location[:length] in self.flags:
-                return f"{self.flags[location[:length]]}: {key}: {message}"
-        known = next((location[:n] for n in range(len(location), 0, -1) if location[:n] in self.lines), None)
-        return f"{self.source}:{1 if known is None else self.lines[known]}: {key + ': ' if key else ''}{message}"
+        if key:
+            message = f"{key}: {message}"
+        innermost_first = [location[:length] for length in range(len(location), 0, -1)]
+        for enclosing in innermost_first:
+            if enclosing in self.flags:
+                return f"{self.flags[enclosing]}: {message}"
+        for enclosing in innermost_first:
+            if enclosing in self.lines:
+                return f"{self.source}:{self.lines[enclosing]}: {message}"
+        return f"{self.source}:1: {message}"
 
 
 def read_document(path: Path) -> Document:
+    """Read a YAML or JSON file. Raises `InputError` if it cannot be opened, is too large or is not valid YAML."""
     try:
         with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
+            content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Give the path of a sweep file; `sweep init` writes one.") from None
-    if len(raw) > MAX_BYTES:
+    if len(content) > MAX_BYTES:
         raise InputError(f"{path}: a sweep file may be at most 1 MiB. Is this the right file?")
-    return parse(_decode(raw, str(path)), str(path))
+    return parse_document(content, str(path))
 
 
-def parse(text: str, source: str) -> Document:
-    yaml, document = YAML(typ="safe", pure=True), Document(source, None)
-    yaml.Constructor, yaml.Resolver = Constructor, Resolver
+def parse_document(content: bytes | str, source: str) -> Document:
+    """Parse YAML. Raises `InputError`, with `source`, the line and the fix, if it is not valid."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _WandbConstructor
+    yaml.Resolver = _WandbResolver
+    document = Document(source)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            if (node := yaml.compose(text)) is not None:
-                _index(node, (), document, [MAX_NODES])
-                document.values = yaml.constructor.construct_document(node)
+            root = yaml.compose(content)
+            if root is not None:
+                _NodeVisitor(document).visit(root, ())
+                document.values = yaml.constructor.construct_document(root)
+    except ReaderError as error:
+        raise InputError(_explain_reader_error(error, content, yaml.reader.encoding, source)) from None
     except MarkedYAMLError as error:
-        unclosed = error.context_mark and re.search("flow|quoted|simple key", error.context or "")
-        mark = error.context_mark if unclosed else error.problem_mark
-        raise InputError(f"{source}:{mark.line + 1}: {_advice(error)}") from None
+        _refuse_no_break_spaces(error.problem_mark.buffer, source)  # They are invisible, and the likely cause.
+        raise InputError(_explain_syntax_error(error, source)) from None
     except RecursionError:
         raise InputError(f"{source}:1: values may be nested at most {MAX_DEPTH} deep.") from None
     except (YAMLError, ValueError, KeyError, TypeError) as error:
@@ -115,60 +113,141 @@ def parse(text: str, source: str) -> Document:
     return document
 
 
-def _decode(raw: bytes, source: str) -> str:
-    if raw[:4] in (b"\xff\xfe\0\0", b"\0\0\xfe\xff"):
-        encoding = "utf-32"
-    elif raw[:2] in (b"\xff\xfe", b"\xfe\xff"):
-        encoding = "utf-16"
-    else:
-        encoding = "utf-16-le" if raw[1:2] == b"\0" else "utf-16-be" if raw[:1] == b"\0" else "utf-8-sig"
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw[: error.start].count(b"\n") + 1
-        raise InputError(f"{source}:{line}: this line is not UTF-8 text. Save the file as UTF-8.") from None
-    # Text pasted from a web page is often indented with no-break spaces, and old editors end a file with Ctrl-Z.
-    return re.sub(r"(?m)^[ \xa0]+|(?<=[:,])\xa0", lambda spaces: " " * len(spaces[0]), text.removesuffix("\x1a"))
+class _WandbResolver(VersionedResolver):
+    """Gives an unquoted value the type that W&B gives it."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        is_unquoted_scalar = kind is ScalarNode and implicit[0]
+        if not is_unquoted_scalar:
+            return super().resolve(kind, value, implicit)
+        match = _UNQUOTED_TYPE.fullmatch(value)
+        type_name = match.lastgroup if match else "str"
+        return Tag(suffix=f"{_TAG_PREFIX}{type_name}")
 
 
-def _index(node: Node, location: Location, document: Document, budget: list[int]) -> None:
-    """Record lines, and refuse aliases that expand without bound before anything is built from them."""
-    budget[0] -= 1
-    if budget[0] < 0 or len(location) > MAX_DEPTH:
+class _WandbConstructor(SafeConstructor):
+    """Builds integers as YAML 1.1 does, and leaves dates as text."""
+
+    def construct_integer(self, node: ScalarNode) -> int:
+        """Return the integer, where `010` is octal and `1:30` is in base 60."""
+        digits = node.value.lstrip("+-").replace("_", "")
+        if ":" in digits:
+            magnitude = 0
+            for part in digits.split(":"):
+                magnitude = magnitude * 60 + int(part)
+        elif re.fullmatch(r"0\d+", digits):
+            magnitude = int(digits, 8)
+        else:
+            magnitude = int(digits, 0)
+        return -magnitude if node.value.startswith("-") else magnitude
+
+    def construct_text(self, node: ScalarNode) -> str:
+        """Return the text with its surrogate pairs joined, because JSON writes an emoji as two escapes."""
+        text = str(self.construct_scalar(node))
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+_WandbConstructor.add_constructor(f"{_TAG_PREFIX}int", _WandbConstructor.construct_integer)
+_WandbConstructor.add_constructor(f"{_TAG_PREFIX}str", _WandbConstructor.construct_text)
+_WandbConstructor.add_constructor(f"{_TAG_PREFIX}timestamp", _WandbConstructor.construct_text)
+
+
+class _NodeVisitor:
+    """Checks the parsed nodes, and records their lines in a document.
+
+    It runs before any value is built, so that aliases which expand without bound are refused in time.
+    """
+
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        self._node_count = 0
+
+    def visit(self, node: Node, location: Location) -> None:
+        """Check and record `node` and everything below it."""
+        self._node_count += 1
+        if self._node_count > MAX_NODES or len(location) > MAX_DEPTH:
+            raise InputError(
+                f"{self._document.source}:{_line_of(node)}: with its aliases expanded, a sweep file may hold at most "
+                f"{MAX_NODES} values, nested at most {MAX_DEPTH} deep."
+            )
+        if node.anchor and location:
+            self._document.anchor_keys.add(str(location[0]))
+        self._check_unquoted_text(node)
+
+        if isinstance(node, MappingNode):
+            self._normalise_keys(node, location)
+            for key, value in node.value:
+                self._check_unquoted_text(key)
+                name = key.value if isinstance(key.value, str) else "?"
+                self._document.lines[(*location, name)] = _line_of(key)
+                self.visit(value, (*location, name))
+        elif isinstance(node, SequenceNode):
+            for index, item in enumerate(node.value):
+                self._document.lines[(*location, index)] = _line_of(item)
+                self.visit(item, (*location, index))
+
+    def _check_unquoted_text(self, node: Node) -> None:
+        """Refuse an unquoted key or value that has taken in a no-break space which was meant as a space."""
+        if isinstance(node, ScalarNode) and node.style is None and "\xa0" in node.value:
+            as_written = node.start_mark.buffer[node.start_mark.pointer : node.end_mark.pointer]
+            _refuse_no_break_spaces(as_written, self._document.source, first_line=_line_of(node))
+
+    def _normalise_keys(self, mapping: MappingNode, location: Location) -> None:
+        """Make every key text, even `on` or `1`, and keep the last of two equal keys, as W&B does."""
+        entries: dict[object, tuple[Node, Node]] = {}
+        for key, value in mapping.value:
+            if not isinstance(key, ScalarNode) or key.value == "<<":
+                entries[id(key)] = (key, value)
+                continue
+            key.tag = f"{_TAG_PREFIX}str"
+            if key.value in entries:
+                earlier_key, _ = entries[key.value]
+                self._document.duplicate_lines[(*location, key.value)] = _line_of(earlier_key)
+            entries[key.value] = (key, value)
+        mapping.value = list(entries.values())
+
+
+def _line_of(node: Node) -> int:
+    return int(node.start_mark.line) + 1
+
+
+def _refuse_no_break_spaces(text: str, source: str, first_line: int = 1) -> None:
+    """Raise `InputError` if `text` has a no-break space where YAML needs a space.
+
+    Text that is pasted from a web page often has them. YAML takes one for a letter, so an indented key would silently
+    move to the top level.
+    """
+    match = _MISPLACED_NO_BREAK_SPACE.search(text)
+    if match:
+        line = first_line + text.count("\n", 0, match.start())
         raise InputError(
-            f"{document.source}:{node.start_mark.line + 1}: with its aliases expanded, a sweep file may hold at most "
-            f"{MAX_NODES} values, nested at most {MAX_DEPTH} deep."
+            f"{source}:{line}: this line has a no-break space (U+00A0), which YAML does not take for a space. "
+            "Replace each one in the file with an ordinary space."
         )
-    if node.anchor and location:
-        document.anchors.add(str(location[0]))
-    items: list[tuple[str | int, Node, Node]]
-    if isinstance(node, MappingNode):
-        _settle_keys(node, location, document)
-        items = [(str(key.value) if isinstance(key.value, str) else "?", key, value) for key, value in node.value]
-    else:
-        items = [(n, item, item) for n, item in enumerate(node.value)] if isinstance(node, SequenceNode) else []
-    for name, key, value in items:
-        document.lines[(*location, name)] = key.start_mark.line + 1
-        _index(value, (*location, name), document, budget)
 
 
-def _settle_keys(node: MappingNode, location: Location, document: Document) -> None:
-    """Keys are text, even `on` or `1`. Of two that are equal the last counts, as in W&B."""
-    kept: dict[object, tuple[Node, Node]] = {}
-    for key, value in node.value:
-        is_name = isinstance(key, ScalarNode) and key.value != "<<"
-        if is_name:
-            key.tag = f"{TAG}str"
-        if is_name and key.value in kept:
-            document.repeated[(*location, key.value)] = kept[key.value][0].start_mark.line + 1
-        kept[key.value if is_name else id(key)] = key, value
-    node.value = list(kept.values())
+def _explain_reader_error(error: ReaderError, content: bytes | str, encoding: str, source: str) -> str:
+    """Return the message for bytes that ruamel.yaml cannot decode, or a character that YAML does not allow."""
+    is_decoded = error.encoding == "unicode"  # If so, the error's position counts characters, and otherwise bytes.
+    if isinstance(content, bytes):
+        decodable = content if is_decoded else content[: error.position]
+        content = decodable.decode(encoding, "replace")
+    line = content.count("\n", 0, error.position) + 1
+    if is_decoded and error.character != 0:  # NUL comes from UTF-32, or from UTF-16 without a byte-order mark.
+        return f"{source}:{line}: this line has the control character U+{error.character:04X}. Remove it."
+    return f"{source}:{line}: this line is not UTF-8 text. Save the file as UTF-8."
 
 
-def _advice(error: MarkedYAMLError) -> str:
+def _explain_syntax_error(error: MarkedYAMLError, source: str) -> str:
+    """Return the message for invalid YAML. An unclosed bracket or quote is reported on the line where it opens."""
     problem = str(error.problem)
+    context = error.context or ""
+    is_unclosed = error.context_mark and re.search("flow|quoted|simple key", context)
+    mark = error.context_mark if is_unclosed else error.problem_mark
     if "'\\t'" in problem:
-        return "YAML does not allow tabs here. Use spaces."
-    if "'{'" in problem and "flow" in str(error.context):
-        return 'inside {...} or [...], a value that holds braces needs quotes, as in ["${args}"].'
-    return f"not valid YAML ({problem}). Check the indentation, colons, brackets and quotes from this line on."
+        message = "YAML does not allow tabs here. Use spaces."
+    elif "'{'" in problem and "flow" in context:
+        message = 'inside {...} or [...], a value that holds braces needs quotes, as in ["${args}"].'
+    else:
+        message = f"not valid YAML ({problem}). Check the indentation, colons, brackets and quotes from this line on."
+    return f"{source}:{mark.line + 1}: {message}"

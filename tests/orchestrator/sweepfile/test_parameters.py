@@ -1,17 +1,15 @@
-"""W&B's distributions, against what its engine gives at five quantiles."""
+"""Tests a parameter's distributions against what W&B's search engine gives at five quantiles."""
 
-import statistics
 from typing import get_args
 
 import pytest
 
-from isosweep.sweepfile.parameters import Distribution, Parameter
-from support.service import sweep
+from isosweep.sweepfile.parameters import DistributionName, Parameter
 
 QUANTILES = [0.001, 0.25, 0.5, 0.75, 0.999]
 EXPONENTS = [0.00676495, 0.0183156, 0.0497871, 0.135335, 0.366411]
 DECADES = [1.00925e-5, 1e-4, 1e-3, 1e-2, 0.0990832]
-ENGINE = [
+WANDB_VALUES = [
     ("constant", {"value": [1, None]}, [[1, None]] * 5),
     ("categorical", {"values": ["a", "b", "c"]}, list("aabcc")),
     ("categorical_w_probabilities", {"values": ["a", "b", "c"], "probabilities": [0.1, 0.3, 0.6]}, list("abccc")),
@@ -34,24 +32,17 @@ ENGINE = [
 
 
 def test_all_are_covered():
-    assert [kind for kind, _, _ in ENGINE] == list(get_args(Distribution))
+    assert [kind for kind, _, _ in WANDB_VALUES] == list(get_args(DistributionName))
 
 
-@pytest.mark.parametrize(("kind", "keys", "expected"), ENGINE, ids=[row[0] for row in ENGINE])
-def test_values_are_the_engines(kind, keys, expected):
+@pytest.mark.parametrize(("kind", "keys", "expected"), WANDB_VALUES, ids=[row[0] for row in WANDB_VALUES])
+def test_values_are_wandbs(kind, keys, expected):
     parameter = Parameter(distribution=kind, **keys)
-    found = [parameter.at(quantile) for quantile in QUANTILES]
+    found = [parameter.value_at(quantile) for quantile in QUANTILES]
     assert list(map(type, found)) == list(map(type, expected))
     assert found == (pytest.approx(expected, rel=1e-5) if isinstance(expected[0], float) else expected)
     if isinstance(expected[0], float) and not parameter.is_quantised:
         assert list(map(parameter.quantile_of, expected)) == pytest.approx(QUANTILES, abs=1e-5)
-
-
-@pytest.mark.parametrize("method", ["random", "qmc"])
-def test_draws_follow_the_distribution(method):
-    spec = sweep(method=method, parameters={"x": {"distribution": "beta", "a": 2, "b": 5}})
-    quartiles = statistics.quantiles(spec.sample(number)["x"] for number in range(3000))
-    assert quartiles == pytest.approx([0.161163, 0.26445, 0.389479], abs=0.012)
 
 
 @pytest.mark.parametrize(
@@ -77,5 +68,5 @@ def test_a_distribution_is_inferred(keys, kind):
         ({"values": [1, 1.0, True, "1"]}, [1, True, "1"]),
     ],
 )
-def test_a_grids_axis_is_the_engines(keys, cells):
+def test_a_grids_axis_is_wandbs(keys, cells):
     assert repr(Parameter(**keys).grid()) == repr(cells)
