@@ -1,4 +1,4 @@
-"""`sweep sync`."""
+"""Runs `sweep sync`, and remembers which runs W&B has taken."""
 
 import os
 import secrets
@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
 
 from isosweep.cli import output, sources, steering
 from isosweep.client.operator_client import OperatorClient
@@ -20,98 +19,141 @@ from isosweep.settings import Settings
 from isosweep.storage.results import Results
 from isosweep.tracking import history, wandb_client, wandb_sweep
 
-_CLOSING_SECONDS = 6
+_RUN_CLOSING_SECONDS = 6
 """A run may be open for this long after its trial has ended."""
-_PATIENT_SECONDS = 60
-_AGAIN = "Nothing is lost: run `sweep sync` again when W&B is back."
+_SET_STATE_SECONDS = 60
+_TRY_AGAIN = "Nothing is lost: run `sweep sync` again when W&B is back."
 
 
 def sync(name: str | None, database: str | None) -> None:
+    """Give W&B whatever it lacks of a sweep's ended trials, and create the native sweep if there is none."""
     source = sources.results(database)
-    ledger, quiet_since = source.ledger(name), time.monotonic()
-    quiet_since -= ledger.quiet_seconds
-    os.environ |= {"WANDB_MODE": "online", "WANDB_SILENT": "true"}  # it was asked for, whatever the trials ran with
+    manifest = source.ledger(name)
+    runs_closed_at = time.monotonic() - manifest.quiet_seconds + _RUN_CLOSING_SECONDS
+    _go_online()
+    Settings.load().require_writable()
+    native_sweep = manifest.wandb or _create_native_sweep(manifest, source, database)
+    synced = _SyncedRuns(native_sweep)
+    ended = [entry for entry in manifest.entries if entry.trial.has_ended]
+    pending = [entry for entry in ended if entry.run_id not in synced.run_ids]
+    delivered_count = 0
+    try:
+        if pending:
+            if manifest.state != "running":  # A finished sweep may not take runs.
+                wandb_sweep.set_state(native_sweep, "running", _SET_STATE_SECONDS)
+                synced.add_sweep_state("running")
+            time.sleep(max(0, runs_closed_at - time.monotonic()))
+            delivered_count = _sync_trials(source, manifest, native_sweep, pending, synced)
+        if pending or synced.sweep_state != manifest.state:
+            wandb_sweep.set_state(native_sweep, manifest.state, _SET_STATE_SECONDS)
+            if pending:
+                synced.add_run(pending[-1].run_id)
+            synced.add_sweep_state(manifest.state)
+    except SweepError as error:
+        raise SweepError(f"{error} {_TRY_AGAIN}") from None
+    if delivered_count:
+        output.say(f"Delivered {delivered_count} run(s) of {manifest.sweep.name}.")
+    else:
+        output.say("Nothing was missing.")
+    output.say(f"W&B has all {len(ended)} ended trial(s): {native_sweep.url}")
+    if unended_count := len(manifest.entries) - len(ended):
+        output.say(f"{unended_count} trial(s) have not ended. Run `sweep sync` again when they have.")
+
+
+def _go_online() -> None:
+    """Switch W&B on, whatever mode the trials ran with. Raises `InputError` if it still cannot be used."""
+    os.environ.update(WANDB_MODE="online", WANDB_SILENT="true")
     wandb_client.forget_other_runs()
     if reason := wandb_client.why_offline():
         raise InputError(f"W&B cannot be used: {reason}. Mend that, and run `sweep sync` again.")
-    Settings.load().require_writable()
-    mirror = ledger.wandb or _new_mirror(ledger, source, database)
-    receipts = _Receipts(Settings.load().folder("synced") / sha256(mirror.url.encode()).hexdigest()[:16])
-    ended = [entry for entry in ledger.entries if entry.trial.has_ended]
-    due, mended = [entry for entry in ended if entry.run_id not in receipts.runs], 0
-    try:
-        if due and ledger.state != "running":
-            wandb_sweep.set_state(mirror, "running", _PATIENT_SECONDS)  # a finished sweep may not take runs
-            receipts.add(state="running")
-        if due:
-            time.sleep(max(0, quiet_since + _CLOSING_SECONDS - time.monotonic()))
-            mended = _deliver(source, ledger, mirror, due, receipts)
-        if due or receipts.state != ledger.state:
-            wandb_sweep.set_state(mirror, ledger.state, _PATIENT_SECONDS)
-            receipts.add(*due[-1:], state=ledger.state)
-    except SweepError as error:
-        raise SweepError(f"{error} {_AGAIN}") from None
-    output.say(f"Delivered {mended} run(s) of {ledger.sweep.name}." if mended else "Nothing was missing.")
-    output.say(f"W&B has all {len(ended)} ended trial(s): {mirror.url}")
-    if unended := len(ledger.entries) - len(ended):
-        output.say(f"{unended} trial(s) have not ended. Run `sweep sync` again when they have.")
 
 
-def _new_mirror(ledger: SyncManifest, source: OperatorClient | Results, database: str | None) -> WandbSweep:
-    """A running controller may be trying to create it too, and an earlier try may have done so and lost the reply."""
-    name, key = ledger.sweep.name, ledger.key or secrets.token_hex(8)
+def _create_native_sweep(manifest: SyncManifest, source: OperatorClient | Results, database: str | None) -> WandbSweep:
+    """Create the sweep in W&B, and store it.
+
+    A running controller may be trying to create it too, and an earlier try may have done so and lost the reply.
+    """
+    name = manifest.sweep.name
+    key = manifest.key or secrets.token_hex(8)
+    run_ids = [entry.run_id for entry in manifest.entries if entry.trial.attempts]
     with wandb_sweep.creation_lock(Settings.load().home, key):
-        if (existing := source.ledger(name).wandb) is not None:
+        existing = source.ledger(name).wandb
+        if existing is not None:
             return existing
         try:
-            made = wandb_sweep.create(
-                ledger.sweep, key, [entry.run_id for entry in ledger.entries if entry.trial.attempts]
-            )
+            created = wandb_sweep.create(manifest.sweep, key, run_ids)
         except SweepError as error:
-            raise SweepError(f"W&B did not create the sweep ({error}). {_AGAIN}") from None
-        steering.steer("mirror", ActionRequest(sweep=name, wandb=made), database)
-    return source.ledger(name).wandb or made
+            raise SweepError(f"W&B did not create the sweep ({error}). {_TRY_AGAIN}") from None
+        steering.steer("mirror", ActionRequest(sweep=name, wandb=created), database)
+    return source.ledger(name).wandb or created
 
 
-def _deliver(
+def _sync_trials(
     source: OperatorClient | Results,
-    ledger: SyncManifest,
-    mirror: WandbSweep,
-    due: list[SyncEntry],
-    receipts: "_Receipts",
+    manifest: SyncManifest,
+    native_sweep: WandbSweep,
+    pending: list[SyncEntry],
+    synced: "_SyncedRuns",
 ) -> int:
-    """A run closes without complaint if the key is refused meanwhile, so it counts once W&B has taken the next."""
-    import wandb
+    """Bring each pending run up to date, and return how many of them lacked something.
 
-    from isosweep.tracking.wandb_exporter import Delivery
+    A run closes without complaint if the key is refused meanwhile. So it counts as synced only once W&B has taken
+    something after it, and the caller adds the last one.
+    """
+    import wandb  # It is slow to import, and so is the next.
 
-    def entries(trial: int, attempt: int) -> Iterator[dict[str, Any]]:
-        return history.read(source.history(ledger.sweep.name, trial, attempt))
+    from isosweep.tracking.wandb_sync import TrialSync
 
-    mended = 0
+    def read_history(trial: int, attempt: int) -> Iterator[history.Entry]:
+        return history.read(source.history(manifest.sweep.name, trial, attempt))
+
+    delivered_count = 0
+    previous_run_id = None
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         os.environ["WANDB_DIR"] = folder
         try:
-            for index, entry in enumerate(due):
-                if Delivery(ledger.sweep, mirror, entry, partial(entries, entry.trial.number)).run():
-                    mended += 1
-                    output.say(f"trial {entry.trial.number} was delivered")
-                receipts.add(*due[index - 1 : index])
+            for entry in pending:
+                number = entry.trial.number
+                was_missing = TrialSync(manifest.sweep, native_sweep, entry, partial(read_history, number)).run()
+                if was_missing:
+                    delivered_count += 1
+                    output.say(f"trial {number} was delivered")
+                if previous_run_id is not None:
+                    synced.add_run(previous_run_id)
+                previous_run_id = entry.run_id
         finally:
             tear_down(wandb)
             del os.environ["WANDB_DIR"]
-    return mended
+    return delivered_count
 
 
-class _Receipts:
-    """What this machine has seen W&B take, so as not to ask again. Without the file, a sync only takes longer."""
+class _SyncedRuns:
+    """Remembers in a file what this machine has seen W&B take. Without the file, a sync only takes longer.
 
-    def __init__(self, file: Path) -> None:
-        self._file = file
-        lines = [line.partition(" ") for line in file.read_text().splitlines()] if file.exists() else []
-        self.runs = {value for kind, _, value in lines if kind == "run"}
-        self.state = next((value for kind, _, value in reversed(lines) if kind == "state"), None)
+    The attributes say what the file held when this object was made.
+    """
 
-    def add(self, *entries: SyncEntry, state: str | None = None) -> None:
+    def __init__(self, native_sweep: WandbSweep) -> None:
+        file_name = sha256(native_sweep.url.encode()).hexdigest()[:16]
+        self._file: Path = Settings.load().folder("synced") / file_name
+        self.run_ids: set[str] = set()
+        self.sweep_state: str | None = None
+        lines = self._file.read_text().splitlines() if self._file.exists() else []
+        for line in lines:
+            kind, _, value = line.partition(" ")
+            if kind == "run":
+                self.run_ids.add(value)
+            elif kind == "state":
+                self.sweep_state = value
+
+    def add_run(self, run_id: str) -> None:
+        """Record that W&B has the whole run."""
+        self._append(f"run {run_id}")
+
+    def add_sweep_state(self, state: str) -> None:
+        """Record that the native sweep has been given this state."""
+        self._append(f"state {state}")
+
+    def _append(self, line: str) -> None:
         with self._file.open("a") as file:
-            file.writelines([*(f"run {entry.run_id}\n" for entry in entries), *[f"state {state}\n"] * bool(state)])
+            file.write(f"{line}\n")

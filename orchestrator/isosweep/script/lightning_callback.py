@@ -1,157 +1,128 @@
-"""Giving a program's `isobatch.Trainer` the agent's limits, and checkpoints to resume from."""
+"""Holds the callback that saves and stops a trial's `isobatch.Trainer`, in a recipe and in a program alike."""
 
 from __future__ import annotations
 
 import functools
-import itertools
-import signal
-import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
-import torch
-from lightning.pytorch import LightningModule
-from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, ModelCheckpoint
-from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch import Callback, LightningModule
 
-from isobatch import UsageError, checkpoint_io
-from isobatch.resume import ExactResume
-from isobatch.stats import StatsMonitor
-from isobatch.trainer import DryRun
-from isosweep.script import connection, model_checkpoint_patch, wandb_patch
+from isosweep.script import connection
 
-_fits = itertools.count()
+if TYPE_CHECKING:
+    from isobatch import ExactResume
+
+# These are two values of `trial.messages.StopRequest`, which a program cannot import.
+PRUNE = "prune"
+PREEMPT = "preempt"
 
 
-def patch(module: Any) -> None:
-    kind = module.Trainer
-    kind.__init__ = functools.wraps(kind.__init__)(_limited(kind.__init__))
-    kind.fit = functools.wraps(kind.fit)(_kept(kind.fit))
+class Session(Protocol):
+    """Lists what `TrialCallback` needs of its trial.
 
+    A recipe passes its `trial.session.TrialSession`. A program passes a `trainer_patch.RemoteSession`, which calls that
+    session over a socket. Every rank makes each call.
+    """
 
-def _limited(init: Callable[..., None]) -> Callable[..., None]:
-    def limited(trainer: Any, *args: Any, **kwargs: Any) -> None:
-        """The smaller of the program's limit and the agent's wins."""
-        init(trainer, *args, **kwargs)
-        settings, facts = trainer._splitting.settings, connection.trial_info()
-        for name in ("memory_limit", "max_micro_batch"):
-            limits = [limit for limit in (getattr(settings, name), facts.get(name)) if limit is not None]
-            setattr(settings, name, min(limits, default=None))
-        settings.equal_micro_batches |= bool(facts.get("equal_micro_batches"))
+    @property
+    def progress(self) -> int:
+        """The number of updates that have been made."""
 
-    return limited
+    def stop_request(self) -> str | None:
+        """Return why the trial must end before its next update, if it must."""
 
+    def save_checkpoint(self, write: Callable[[Path], None]) -> None:
+        """Have `write` save a checkpoint to resume from, at a path that the session chooses."""
 
-def _kept(fit: Callable[..., None]) -> Callable[..., None]:
-    def kept(trainer: Any, *args: Any, **kwargs: Any) -> None:
-        if any(isinstance(each, (DryRun, LearningRateFinder, BatchSizeFinder)) for each in trainer.callbacks):
-            return fit(trainer, *args, **kwargs)
-        keeper = _Keeper(next(_fits), connection.trial_info())
-        if keeper.resumes:
-            args, kwargs = args[:4], {**kwargs, "ckpt_path": None}  # ours is the later
-        commit = any(isinstance(logger, WandbLogger) for logger in trainer.loggers)
-        ours = [keeper, StatsMonitor(functools.partial(wandb_patch.log, commit=commit), _tell_plan)]
-        trainer.callbacks[:0] = ours
-        try:
-            return fit(trainer, *args, **kwargs)
-        finally:
-            trainer.callbacks[:] = [each for each in trainer.callbacks if each not in ours]
-            trainer._splitting.start = None
-            keeper.release()
-
-    return kept
-
-
-def _tell_plan(plan: str, fields: dict[str, Any]) -> None:
-    connection.call_trial("plan", plan=plan, fields=fields)
-
-
-class _Keeper(ExactResume):
-    """Of a program's several calls to `fit`, the one that was cut short resumes, and earlier ones run again."""
-
-    def __init__(self, index: int, facts: dict[str, Any]) -> None:
-        self._index, self._folder, self._every = index, Path(facts["trainer_folder"]), facts["checkpoint_every"]
-        self._file = self._folder / f"fit{index}.ckpt"
-        self.resumes = self._file.exists()
-        self._is_behind = any(int(file.stem[3:]) > index for file in self._folder.glob("fit*.ckpt"))
-        super().__init__(0, self._file if self.resumes else None, facts.get("loader_workers"))
-        self._score: dict[str, Any] = {}
-        self._saved_at, self._saved_step = 0.0, 0
-        self._has_validated = self._is_signalled = False
-        self._handler: Any = None
+    def end_training(self, write: Callable[[Path], None]) -> None:
+        """Take note that the last update has been made, and have `write` save the weights if they are wanted."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Empty but in our own checkpoints, so that the program's load without us."""
-        return self._score
+        """Return what a checkpoint must hold for the session to go on counting."""
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from what `state_dict` returned."""
+
+
+class TrialStopped(SystemExit):
+    """Ends `fit` on a stop request. A program that does not catch it exits as it would on SIGTERM."""
+
+    def __init__(self, is_pruned: bool) -> None:
+        super().__init__(connection.STOPPED)
+        self.is_pruned = is_pruned
+
+
+class TrialCallback(Callback):
+    """Saves a checkpoint after each validation and every `checkpoint_every` seconds, and obeys stop requests.
+
+    It does both just before an update, where `resume` can save the run exactly, and all ranks decide together. It must
+    come after `resume` in the trainer's callbacks. Checkpoints hold the session's state under `state_key`.
+    """
+
+    def __init__(self, session: Session, resume: ExactResume, checkpoint_every: float, state_key: str) -> None:
+        self._session = session
+        self._resume = resume
+        self._checkpoint_every = checkpoint_every
+        self._state_key = state_key
+        self._saved_at = 0.0
+        self._saved_progress = 0
+        self._is_checkpoint_requested = False
+
+    @property
+    def state_key(self) -> str:
+        return self._state_key
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._session.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        connection.call_trial("resumed", score=state_dict)
+        self._session.load_state_dict(state_dict)
 
-    def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
-        # Lightning's own SIGTERM handler would end the run in mid-update, where there is nothing to save.
-        trainer._signal_connector.register_signal_handlers = lambda: None
-        if threading.current_thread() is threading.main_thread():
-            self._handler = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_is_signalled", True))
-
-    def release(self) -> None:
-        connection.call_trial("trained")
-        if self._handler is not None:
-            signal.signal(signal.SIGTERM, self._handler)
+    def request_checkpoint(self) -> None:
+        """Save a checkpoint before the next update."""
+        self._is_checkpoint_requested = True
 
     def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
-        own = trainer.strategy.broadcast((torch.initial_seed() + self._index) % 2**32)
-        self._seed = own if self._saved is None else self._saved[checkpoint_io.OURS]["seed"]
-        states = {} if self._saved is None else self._saved["callbacks"]
-        for callback, store in self._best_file_stores(trainer):
-            if callback.state_key in states:
-                state = states[callback.state_key]
-                states[callback.state_key] = model_checkpoint_patch.restore_best_files(callback, store, state)
-        super().on_fit_start(trainer, pl_module)
-        self._saved_at, self._saved_step = time.monotonic(), trainer.global_step
+        self._restart_interval()
 
     def on_validation_end(self, trainer: Any, pl_module: LightningModule) -> None:
-        self._has_validated = not trainer.sanity_checking
+        if not trainer.sanity_checking:
+            self.request_checkpoint()
 
     def on_train_batch_start(self, trainer: Any, pl_module: LightningModule, *batch: Any) -> None:
-        super().on_train_batch_start(trainer, pl_module, *batch)
-        answer = connection.call_trial("training", updates=trainer.global_step)
-        is_due = self._has_validated or time.monotonic() - self._saved_at >= self._every
-        votes = trainer._engine.ranks.gather((is_due, self._is_signalled or bool(answer.get("stop"))))
-        is_due, must_stop = map(any, zip(*votes))
-        if (is_due or must_stop) and trainer.global_step > self._saved_step and not self._is_behind:
-            self._keep(trainer, answer.get("score", {}))
-        if must_stop:
-            raise SystemExit(connection.STOPPED)
+        is_due, requests = self._gather_votes(trainer)
+        if PRUNE in requests:
+            raise TrialStopped(is_pruned=True)
+        if (is_due or requests) and self._session.progress > self._saved_progress:
+            self._session.save_checkpoint(functools.partial(self._resume.save, trainer))
+            self._restart_interval()
+        if requests:
+            raise TrialStopped(is_pruned=False)
 
     def on_train_end(self, trainer: Any, pl_module: LightningModule) -> None:
-        connection.call_trial("training", updates=trainer.global_step)
+        self._session.end_training(functools.partial(self._resume.save, trainer))
 
-    def _best_file_stores(self, trainer: Any) -> list[tuple[ModelCheckpoint, Path]]:
-        callbacks = [callback for callback in trainer.callbacks if isinstance(callback, ModelCheckpoint)]
-        return [(callback, self._folder / f"best{self._index}-{place}") for place, callback in enumerate(callbacks)]
+    def _gather_votes(self, trainer: Any) -> tuple[bool, list[str]]:
+        """Return whether a checkpoint is due on any rank, and the stop requests that the ranks have had."""
+        request = self._session.stop_request()
+        if request is None and self._resume.received_sigterm:
+            request = PREEMPT
+        is_due = self._is_checkpoint_requested or time.monotonic() - self._saved_at >= self._checkpoint_every
+        votes = trainer.all_gather_object((is_due, request))
+        is_due_anywhere = any(is_due for is_due, _ in votes)
+        requests = [request for _, request in votes if request is not None]
+        return is_due_anywhere, requests
 
-    def _keep(self, trainer: Any, score: dict[str, Any]) -> None:
-        self._score = score
-        try:
-            self._folder.mkdir(exist_ok=True)
-            self.save(trainer, self._file)
-        except (OSError, UsageError) as error:
-            connection.call_trial("note", line=f"Warning: no checkpoint was saved, and training goes on. {error}")
-        else:
-            if trainer.is_global_zero:
-                self._keep_best_files(trainer)
-            for earlier in range(self._index):
-                (self._folder / f"fit{earlier}.ckpt").unlink(missing_ok=True)
-        self._score, self._has_validated = {}, False
-        self._saved_at, self._saved_step = time.monotonic(), trainer.global_step
+    def _restart_interval(self) -> None:
+        self._saved_at = time.monotonic()
+        self._saved_progress = self._session.progress
+        self._is_checkpoint_requested = False
 
-    def _keep_best_files(self, trainer: Any) -> None:
-        try:
-            for callback, store in self._best_file_stores(trainer):
-                model_checkpoint_patch.keep_best_files(callback, store)
-        except OSError as error:
-            connection.call_trial(
-                "note", line=f"Warning: a resumed trial may not find ModelCheckpoint's best file. {error}"
-            )
+
+def patch(module: Any) -> None:  # OLD: goes once import_hooks names trainer_patch.
+    from isosweep.script import trainer_patch
+
+    trainer_patch.patch(module)

@@ -1,4 +1,8 @@
-"""Making the program's W&B run the trial's, and passing on what is logged to it."""
+"""Patches wandb inside a program, so that the run which it opens is the trial's, and the trial sees what it logs.
+
+The run must be opened in the program, where its media and its settings are. The trial chooses the run's id, name, tags
+and last summary, and writes each call to the attempt's history; see `isosweep.trial.program_wandb`.
+"""
 
 from __future__ import annotations
 
@@ -11,254 +15,322 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from isosweep import _compat
 from isosweep.script import connection
 from isosweep.script.connection import leaves_row_open, plain, wrong_type
-from isosweep.script.wandb_init import start
+from isosweep.script.wandb_init import add_tags, open_run
 from isosweep.script.wandb_steps import StepMapper, add_missing_rows
 
-_TIDYING_SECONDS = 5
-
-_open: list[tuple[int, Any]] = []
-"""The trial's run while it is open, and the process that opened it."""
-_stopped = threading.Event()
-_write_row: list[Callable[[], None]] = []
-"""If the run's latest row is still open."""
-_resumed: list[tuple[Any, StepMapper]] = []
-"""If the open run was resumed: its config, and where its rows go."""
+_CLEANUP_SECONDS = 5
+"""How long a pruned program's `finally` blocks may run before its run is closed."""
 
 
-def log(values: dict[str, Any], commit: bool | None = None) -> None:
-    """To the program's own run. If it has none, the trial keeps one for it."""
-    if _open:
-        _open[0][1].log(values, commit=commit)
-    else:
-        _obey(_pass_on(values, is_tracked=False))
+class _State:
+    """Holds what this program knows about the trial's run."""
+
+    def __init__(self) -> None:
+        self.run: Any = None
+        """The trial's run, while it is open."""
+        self.owner_pid: int | None = None
+        """The process that opened the run. A forked one must not close it."""
+        self.commit_open_row: Callable[[], None] | None = None
+        """Writes the latest row, if W&B is still holding it back."""
+        self.resumed_config: Any = None
+        self.resumed_steps: StepMapper | None = None
+        """Where rows go. This and `resumed_config` are set only while a resumed run is open."""
+        self.pruned = threading.Event()
+
+    @property
+    def owns_run(self) -> bool:
+        """Whether the run is open, and this process opened it."""
+        return self.run is not None and self.owner_pid == os.getpid()
 
 
-def _pass_on(values: Mapping[str, Any], **fields: Any) -> dict[str, Any]:
-    return connection.call_trial(
-        "log", values=plain(values), wrong_type=wrong_type(values, connection.trial_info()["metric"]), **fields
-    )
+_state = _State()
 
 
 def patch(wandb: Any) -> None:
+    """Patch the module that the program has just imported."""
     run_id = connection.trial_info()["run_id"]
-    for name, wrap in (("init", _init), ("login", _login)):
-        setattr(wandb, name, functools.wraps(getattr(wandb, name))(wrap(wandb, getattr(wandb, name), run_id)))
-    _adapt_class(wandb, wandb.sdk.wandb_run.Run, run_id)
-    _adapt_config(wandb.sdk.wandb_config.Config)
+    _patch_init(wandb, run_id)
+    _patch_login(wandb)
+    _patch_run_class(wandb, _compat.wandb_run_class(wandb), run_id)
+    _patch_config_class(_compat.wandb_config_class(wandb))
 
 
-def _adapt_config(kind: Any) -> None:
-    """Let a resumed run's config be changed. It holds the last attempt's values, such as a host name or a time."""
-    their_update, their_set = kind.update, kind.__setitem__
-
-    def is_resumed(config: Any) -> bool:
-        return bool(_resumed) and _resumed[0][0] is config
-
-    def update(config: Any, d: Any, allow_val_change: bool | None = None) -> None:
-        their_update(config, d, allow_val_change=True if is_resumed(config) else allow_val_change)
-
-    def set_item(config: Any, key: str, value: Any) -> None:
-        if is_resumed(config):
-            update(config, {key: value})
-        else:
-            their_set(config, key, value)
-
-    kind.update, kind.__setitem__, kind.__setattr__ = functools.wraps(their_update)(update), set_item, set_item
+def log(values: dict[str, Any], commit: bool | None = None) -> None:
+    """Log to the program's open run. If there is none, the trial opens a run for it. Exits if the trial is pruned."""
+    if _state.run is not None:
+        _state.run.log(values, commit=commit)
+    else:
+        _exit_if_pruned(_send_row(values, is_tracked=False))
 
 
-def _adapt_class(wandb: Any, kind: type, run_id: str) -> None:
-    """The class, since a run that is sent to another process is made anew there."""
-
-    def adapt_method(name: str, ours: Callable[..., Any]) -> None:
-        theirs = vars(kind)[name]
-
-        def method(run: Any, *args: Any, **kwargs: Any) -> Any:
-            if run.id != run_id or not connection.is_rank_zero():
-                return theirs(run, *args, **kwargs)
-            return ours(wandb, run, functools.partial(theirs, run), *args, **kwargs)
-
-        setattr(kind, name, functools.wraps(theirs)(method))
-
-    for name, ours in (("log", _log), ("define_metric", _define), ("finish", _declare), ("_finish", _finish)):
-        if name in vars(kind):
-            adapt_method(name, ours)
+# Opening the run
 
 
-def _init(wandb: Any, theirs: Callable[..., Any], run_id: str) -> Callable[..., Any]:
-    adapted = {wandb.sdk.wandb_run.Run}
+def _patch_init(wandb: Any, run_id: str) -> None:
+    original = wandb.init
+    patched_classes = {_compat.wandb_run_class(wandb)}
 
+    @functools.wraps(original)
     def init(*args: Any, **kwargs: Any) -> Any:
-        arguments = dict(inspect.signature(theirs).bind(*args, **kwargs).arguments)
-        is_another = os.environ.get("WANDB_RUN_ID") != run_id or (_open and arguments.get("reinit") == "create_new")
-        if not is_another and not connection.is_rank_zero():
-            _set_rank_apart(run_id)
-        if is_another or not connection.is_rank_zero():
-            return theirs(*args, **kwargs)
-        ours = connection.call_trial("opening")
-        arguments = {**ours.get("defaults", {}), **{k: v for k, v in arguments.items() if v is not None}}
-        run = start(
-            wandb, theirs, {**arguments, **ours.get("fixed", {})}, lambda line: connection.call_trial("note", line=line)
-        )
-        if type(run) not in adapted:  # a disabled run has a class of its own
-            adapted.add(type(run))
-            _adapt_class(wandb, type(run), run_id)
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        is_second_run = _state.run is not None and given.get("reinit") == "create_new"
+        if os.environ.get("WANDB_RUN_ID") != run_id or is_second_run:
+            return original(*args, **kwargs)
+        if not connection.is_rank_zero():
+            _use_run_of_this_rank(run_id)
+            return original(*args, **kwargs)
+        reply = connection.call_trial("opening")
+        arguments = dict(reply.get("defaults", {}))
+        arguments.update({name: value for name, value in given.items() if value is not None})
+        arguments.update(reply.get("fixed", {}))
+        run = open_run(wandb, original, arguments, _warn)
+        if type(run) not in patched_classes:  # A disabled run has a class of its own.
+            patched_classes.add(type(run))
+            _patch_run_class(wandb, type(run), run_id)
             wandb.log = run.log
-        if not _open or _open[0][1] is not run:
-            _opened(run, ours.get("tags", []))
+        if run is not _state.run:
+            _after_open(run, reply.get("tags", []))
         return run
 
-    return init
+    wandb.init = init
 
 
-def _set_rank_apart(run_id: str) -> None:
+def _patch_login(wandb: Any) -> None:
+    """Keep `login` from waiting for the server. Whether the key is good shows when the run opens."""
+    original = wandb.login
+
+    @functools.wraps(original)
+    def login(*args: Any, **kwargs: Any) -> Any:
+        has_credentials = any(args[:1]) or kwargs.get("key") or kwargs.get("host")
+        if not has_credentials:
+            # `init` finds the agent's own key. Even an unverified login would wait to ask whose it is.
+            return os.environ.get("WANDB_MODE") not in ("offline", "disabled")
+        kwargs["verify"] = False
+        try:
+            return original(*args, **kwargs)
+        except wandb.Error:
+            return False
+
+    wandb.login = login
+
+
+def _use_run_of_this_rank(run_id: str) -> None:
     """Give this rank a run of its own, outside the sweep. Two writers of one run overwrite each other's rows."""
     os.environ["WANDB_RUN_ID"] = f"{run_id}-rank-{connection.rank()}"
     os.environ["WANDB_RESUME"] = "allow"
     os.environ.pop("WANDB_SWEEP_ID", None)
 
 
-def _opened(run: Any, tags: list[str]) -> None:
-    _open[:] = [(os.getpid(), run)]
+def _after_open(run: Any, tags: list[str]) -> None:
+    _state.owner_pid = os.getpid()
+    _state.run = run
     atexit.unregister(_at_exit)
-    atexit.register(_at_exit)  # after W&B's own, so that it runs before it
-    _add_tags(run, tags)
-    settings = run.settings
-    about = {"name": run.name, "group": run.group, "job_type": run.job_type, "notes": run.notes}
-    about |= {"commit": settings.git_commit, "folder": settings.sync_dir if run.offline else None}
+    atexit.register(_at_exit)  # It is registered after W&B's own handler, so that it runs before it.
+    add_tags(run, tags)
+    description = {
+        "name": run.name,
+        "group": run.group,
+        "job_type": run.job_type,
+        "notes": run.notes,
+        "commit": run.settings.git_commit,
+        "folder": run.settings.sync_dir if run.offline else None,
+    }
     is_online = not (run.offline or run.disabled)
-    connection.call_trial("opened", about=plain(about), config=plain(dict(run.config)), is_online=is_online)
+    connection.call_trial("opened", about=plain(description), config=plain(dict(run.config)), is_online=is_online)
     if getattr(run, "resumed", False):
-        with _tolerated():
+        with _surviving_wandb_crash():
             _catch_up(run)
-            _resumed[:] = [(run.config, StepMapper(run))]
+            _state.resumed_steps = StepMapper(run)
+            _state.resumed_config = run.config
 
 
 def _catch_up(run: Any) -> None:
     """Log the rows that the previous attempt had no time to send, and say what the run holds from before."""
     if missing := connection.call_trial("missing_rows", summary=_summary(run)):
-        add_missing_rows(run, functools.partial(type(run).log.__wrapped__, run), **missing)
+        original_log = functools.partial(type(run).log.__wrapped__, run)
+        add_missing_rows(run, original_log, **missing)
     connection.call_trial("inherited", summary=_summary(run))
 
 
-def _summary(run: Any) -> dict[str, Any]:
-    return plain(run.summary._as_dict() if hasattr(type(run.summary), "_as_dict") else run.summary)
+def _patch_config_class(config_class: Any) -> None:
+    """Let a resumed run's config be changed. It holds the last attempt's values, such as a host name or a time."""
+    original_update = config_class.update
+    original_set_item = config_class.__setitem__
+
+    @functools.wraps(original_update)
+    def update(config: Any, d: Any, allow_val_change: bool | None = None) -> None:
+        if config is _state.resumed_config:
+            allow_val_change = True
+        original_update(config, d, allow_val_change=allow_val_change)
+
+    def set_item(config: Any, key: str, value: Any) -> None:
+        if config is _state.resumed_config:
+            update(config, {key: value})
+        else:
+            original_set_item(config, key, value)
+
+    config_class.update = update
+    config_class.__setitem__ = config_class.__setattr__ = set_item
 
 
-def _login(wandb: Any, theirs: Callable[..., Any], run_id: str) -> Callable[..., Any]:
-    def login(*args: Any, **kwargs: Any) -> Any:
-        """Whether the key is good shows when the run opens. Even unverified, a login waits to ask whose it is."""
-        if not (any(args[:1]) or kwargs.get("key") or kwargs.get("host")):
-            return os.environ.get("WANDB_MODE") not in ("offline", "disabled")  # `init` finds the agent's own key
-        try:
-            return theirs(*args, **{**kwargs, "verify": False})
-        except wandb.Error:
-            return False
-
-    return login
+# The run's methods
 
 
-def _log(wandb: Any, run: Any, theirs: Callable[..., Any], data: Any, *args: Any, **kwargs: Any) -> None:
-    if _stopped.is_set():
-        return None
+def _patch_run_class(wandb: Any, run_class: type, run_id: str) -> None:
+    """Patch the class and not the run, since a run that is sent to another process is made anew there.
+
+    Each replacement takes the run, the original method bound to it, and the program's arguments.
+    """
+
+    def patch_method(name: str, replacement: Callable[..., Any]) -> None:
+        original = vars(run_class).get(name)
+        if original is None:
+            return
+
+        @functools.wraps(original)
+        def method(run: Any, *args: Any, **kwargs: Any) -> Any:
+            if run.id != run_id or not connection.is_rank_zero():
+                return original(run, *args, **kwargs)
+            return replacement(run, functools.partial(original, run), *args, **kwargs)
+
+        setattr(run_class, name, method)
+
+    patch_method("log", _log)
+    patch_method("define_metric", _define_metric)
+    patch_method("finish", functools.partial(_finish_with_exit_code, wandb))
+    patch_method(_compat.WANDB_INTERNAL_FINISH, functools.partial(_finish, wandb))
+
+
+def _log(run: Any, original: Callable[..., None], data: Any, *args: Any, **kwargs: Any) -> None:
+    if _state.pruned.is_set():
+        return
     if not isinstance(data, Mapping):
-        return theirs(data, *args, **kwargs)  # type: ignore[no-any-return]
-    place = plain({**dict(zip(("step", "commit"), args)), **kwargs})
-    step, commit = place.get("step"), place.get("commit")
-    answer = _pass_on(data, is_tracked=True, step=step, commit=commit)
-    with _tolerated():
-        if _resumed:
-            args, kwargs = (), {**kwargs, "step": _resumed[0][1].place(step, commit), "commit": commit}
-        theirs({**data, **answer.get("mark", {})}, *args, **kwargs)
-    _write_row[:] = [functools.partial(theirs, {}, commit=True)] * leaves_row_open(step, commit)
-    return _obey(answer)
+        original(data, *args, **kwargs)
+        return
+    options = plain({**dict(zip(("step", "commit"), args)), **kwargs})
+    step = options.get("step")
+    commit = options.get("commit")
+    reply = _send_row(data, is_tracked=True, step=step, commit=commit)
+    with _surviving_wandb_crash():
+        steps = _state.resumed_steps
+        if steps is not None:
+            args = ()
+            kwargs.update(step=steps.map_step(step, commit), commit=commit)
+        original({**data, **reply.get("mark", {})}, *args, **kwargs)
+    _state.commit_open_row = functools.partial(original, {}, commit=True) if leaves_row_open(step, commit) else None
+    _exit_if_pruned(reply)
 
 
-def _define(wandb: Any, run: Any, theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    defined = theirs(*args, **kwargs)
+def _send_row(values: Mapping[str, Any], **fields: Any) -> dict[str, Any]:
+    """Send the trial a row. Its reply says whether to `prune`, and has the keys that `mark` the row in the history."""
+    metric = connection.trial_info()["metric"]
+    return connection.call_trial("log", values=plain(values), wrong_type=wrong_type(values, metric), **fields)
+
+
+def _define_metric(run: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    metric = original(*args, **kwargs)
     with suppress(TypeError):
-        connection.call_trial("define", arguments=plain(inspect.signature(theirs).bind(*args, **kwargs).arguments))
-    return defined
+        arguments = inspect.signature(original).bind(*args, **kwargs).arguments
+        connection.call_trial("define", arguments=plain(arguments))
+    return metric
 
 
-def _declare(wandb: Any, run: Any, theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-    """Only a status that the program states counts: leaving `with run:` by `sys.exit(0)` also finishes it with 1."""
-    if status := args[0] if args else kwargs.get("exit_code"):
-        connection.call_trial("given_up", status=str(status))
-    _finish(wandb, run, theirs, *args, **kwargs)
+# Closing the run
 
 
-def _finish(wandb: Any, run: Any, theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-    if _open and _open[0][1] is run:
-        _close()
-    if _stopped.is_set():  # being pruned is no failure
-        args, kwargs = (), {"exit_code": 0}
+def _finish_with_exit_code(wandb: Any, run: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    """Finish the run, and fail the trial if the program passes an exit code.
+
+    Only a code that is passed to `finish` counts: leaving `with run:` by `sys.exit(0)` also finishes the run with 1.
+    """
+    exit_code = args[0] if args else kwargs.get("exit_code")
+    if exit_code:
+        connection.call_trial("given_up", status=str(exit_code))
+    _finish(wandb, run, original, *args, **kwargs)
+
+
+def _finish(wandb: Any, run: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    if run is _state.run:
+        _before_close()
+    if _state.pruned.is_set():  # Being pruned is no failure.
+        args = ()
+        kwargs = {"exit_code": 0}
     try:
-        theirs(*args, **kwargs)
+        original(*args, **kwargs)
     except Exception:
-        if not connection.call_trial("closed").get("was_cut_off"):
+        if not _end_finish_timeout():
             raise
-    if connection.call_trial("closed").get("was_cut_off"):
+    if _end_finish_timeout():
         with suppress(Exception):
             wandb.teardown()
 
 
-def _at_exit() -> None:
-    """Otherwise W&B finishes the run itself, with the program's exit status."""
-    if _stopped.is_set():
-        _leave()
-    _close()
+def _end_finish_timeout() -> bool:
+    """Tell the trial that the run is closed, and return whether it had to kill W&B's process to get there."""
+    return bool(connection.call_trial("closed").get("was_cut_off"))
 
 
-def _close() -> None:
-    """The trial's value and tags go in last."""
-    if not _open or _open[0][0] != os.getpid():
+def _before_close() -> None:
+    """Send the trial the run's last state, and add the trial's value and tags, which must go in last."""
+    if not _state.owns_run:
         return
-    run, summary = _open.pop()[1], {}
-    _resumed.clear()
-    with _tolerated():
-        while _write_row:
-            _write_row.pop()()
+    run = _state.run
+    commit_open_row = _state.commit_open_row
+    _state.run = _state.commit_open_row = _state.resumed_config = _state.resumed_steps = None
+    summary = {}
+    with _surviving_wandb_crash():
+        if commit_open_row is not None:
+            commit_open_row()
         summary = _summary(run)
-    ours = connection.call_trial("closing", summary=summary, config=plain(dict(run.config)), tags=list(run.tags or ()))
-    with _tolerated():
-        run.summary.update(ours.get("summary", {}))
-        _add_tags(run, ours.get("tags", []))
+    reply = connection.call_trial("closing", summary=summary, config=plain(dict(run.config)), tags=list(run.tags or ()))
+    with _surviving_wandb_crash():
+        run.summary.update(reply.get("summary", {}))
+        add_tags(run, reply.get("tags", []))
 
 
-def _add_tags(run: Any, tags: list[str]) -> None:
-    if new := [tag for tag in tags if tag not in (run.tags or ())]:
-        run.tags = (*(run.tags or ()), *new)
+def _at_exit() -> None:
+    """Finish a pruned program's run. W&B finishes any other itself, with the program's exit status."""
+    if _state.pruned.is_set():
+        _finish_pruned_run()
+    _before_close()
 
 
-def _obey(answer: dict[str, Any]) -> None:
-    """A pruned program leaves through its own `finally` blocks, with its run still open for them."""
-    if not answer.get("prune") or _stopped.is_set():
+def _exit_if_pruned(reply: dict[str, Any]) -> None:
+    """Raise `SystemExit`, so that a pruned program leaves through its own `finally` blocks with its run still open."""
+    if not reply.get("prune") or _state.pruned.is_set():
         return
-    _stopped.set()
-    late = threading.Timer(_TIDYING_SECONDS, _leave)
-    late.daemon = True
-    late.start()
+    _state.pruned.set()
+    timer = threading.Timer(_CLEANUP_SECONDS, _finish_pruned_run)
+    timer.daemon = True
+    timer.start()
     if threading.current_thread() is threading.main_thread():
         raise SystemExit(connection.STOPPED)
 
 
-def _leave() -> None:
+def _finish_pruned_run() -> None:
     """Close the run, after which the trial signals whatever is left of the program."""
-    if _open and _open[0][0] == os.getpid():
-        _open[0][1].finish()
+    if _state.owns_run:
+        _state.run.finish()
     connection.call_trial("stopping")
 
 
+def _summary(run: Any) -> dict[str, Any]:
+    return plain(_compat.wandb_summary(run))
+
+
+def _warn(line: str) -> None:
+    connection.call_trial("note", line=line)
+
+
 @contextmanager
-def _tolerated() -> Iterator[None]:
-    """W&B's own process may have died."""
+def _surviving_wandb_crash() -> Iterator[None]:
+    """Turn the errors that come from the death of W&B's own process into a warning."""
     try:
         yield
     except Exception as error:
-        if not isinstance(error, ConnectionError) and "mailbox" not in type(error).__module__:
+        if not _compat.is_wandb_process_error(error):
             raise
-        connection.call_trial(
-            "note", line=f"W&B failed ({type(error).__name__}). Trials go on, and `sweep sync` mends their runs."
-        )
+        _warn(f"W&B failed ({type(error).__name__}). Trials go on, and `sweep sync` mends their runs.")

@@ -1,6 +1,12 @@
-"""Our own record of what an attempt gives to W&B, from which `sweep sync` delivers whatever did not arrive.
+"""Records everything that an attempt gives to W&B, so that `sweep sync` can deliver whatever did not arrive.
 
-It is lines of JSON, each with one of these keys: version, open, config, define, log, summary, tags.
+A history is a file with one entry on each line. An entry is a JSON object with one of these keys:
+
+- `version`: the file's format.
+- `open`: a run was opened. It holds the run's name, group and commit, and the `folder` of an offline run.
+- `config`, `summary`, `tags`: what to add to that part of the run.
+- `define`: the arguments of `define_metric`.
+- `log`: one row. The `step` and `commit` arguments of `wandb.log` stand beside it, if they were given.
 """
 
 import json
@@ -10,6 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from isosweep import _compat
 from isosweep.errors import SweepError
 from isosweep.protocol.records import MAX_LOG_BYTES
 from isosweep.script.wandb_steps import STEP_KEY
@@ -17,24 +24,27 @@ from isosweep.script.wandb_steps import STEP_KEY
 VERSION = 1
 FILE = "history"
 PREVIOUS_FILE = "previous-history"
-"""Beside it: the end of the previous attempt's."""
+"""The end of the previous attempt's history, which the agent puts beside `FILE`."""
 
-
-def row_counter_key(attempt: int) -> str:
-    """The key that numbers an attempt's rows. W&B keeps its latest value in the summary, and so says what it has."""
-    return f"_attempt_{attempt}"
+Entry = dict[str, Any]
 
 
 class History:
-    """With no folder, nothing is kept. Nor is anything past the size that the controller takes."""
+    """Writes one attempt's history, and numbers its rows.
+
+    With no folder, nothing is written. Nor is anything past the size that the controller takes.
+    """
 
     def __init__(self, folder: Path | None, attempt: int) -> None:
+        self._folder = folder
+        self._attempt = attempt
         self._file = None if folder is None else (folder / FILE).open("ab", buffering=0)
-        self._previous = None if folder is None else folder / PREVIOUS_FILE
-        self._attempt, self._rows, self._size = attempt, 0, 0
-        self.add(version=VERSION)
+        self._row_count = 0
+        self._size = 0
+        self.append({"version": VERSION})
 
-    def add(self, **entry: Any) -> None:
+    def append(self, entry: Entry) -> None:
+        """Write an entry. One that the disk refuses is lost, so that the trial can go on."""
         if self._file is None:
             return
         line = json.dumps(entry, separators=(",", ":")).encode() + b"\n"
@@ -43,39 +53,69 @@ class History:
             with suppress(OSError):
                 self._file.write(line)
 
-    def log(self, values: Mapping[str, Any], **place: int | None) -> dict[str, int]:
-        """Returns what to log beside them. `place` is W&B's `step` and `commit`."""
-        self._rows += 1
-        given = {name: value for name, value in place.items() if value is not None}
-        mark = {row_counter_key(self._attempt): self._rows} | ({STEP_KEY: given["step"]} if "step" in given else {})
-        self.add(log={"_timestamp": time.time(), **values, **mark}, **given)
-        return mark
+    def number_next_row(self, step: int | None = None) -> dict[str, int]:
+        """Return the keys to add to the next row: its number, and the `step` that it is logged with, if any."""
+        self._row_count += 1
+        keys = {row_counter_key(self._attempt): self._row_count}
+        if step is not None:
+            keys[STEP_KEY] = step
+        return keys
 
-    def missing_rows(self, summary: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the arguments of `add_missing_rows` for the previous attempt, once, given the run's summary.
+    def take_missing_rows(self, summary: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the arguments of `add_missing_rows` for the previous attempt, given the resumed run's summary.
 
-        They are empty where only `sweep sync` can mend the run: that attempt was offline, or too many rows are missing.
+        They are returned only once. They are empty if no row is missing, and also where only `sweep sync` can mend the
+        run: that attempt was offline, or more rows are missing than the agent has fetched.
         """
-        if self._previous is None or not self._previous.exists():
+        if self._folder is None:
             return {}
-        entries, mark = list(read([self._previous.read_bytes()])), row_counter_key(self._attempt - 1)
-        self._previous.unlink()
-        present = int(summary.get(mark) or 0)
-        numbers = [entry["log"].get(mark, 0) for entry in entries if "log" in entry]
-        was_offline = any(entry.get("open", {}).get("folder") for entry in entries)
-        if was_offline or present + 1 not in numbers:
+        file = self._folder / PREVIOUS_FILE
+        if not file.exists():
             return {}
-        return {"entries": entries, "mark": mark, "present": present}
+        entries = list(read([file.read_bytes()]))
+        file.unlink()
+        counter_key = row_counter_key(self._attempt - 1)
+        rows_present = int(summary.get(counter_key) or 0)
+        row_numbers = [entry["log"].get(counter_key, 0) for entry in entries if "log" in entry]
+        was_offline = any(offline_folder(entry) for entry in entries)
+        if was_offline or rows_present + 1 not in row_numbers:
+            return {}
+        return {"entries": entries, "counter_key": counter_key, "rows_present": rows_present}
 
 
-def read(chunks: Iterable[bytes]) -> Iterator[dict[str, Any]]:
-    """A line that was cut short is passed over."""
+def row_counter_key(attempt: int) -> str:
+    """Return the key that numbers an attempt's rows. Its latest value in a run's summary says which rows W&B has."""
+    return f"_attempt_{attempt}"
+
+
+def row_entry(values: Mapping[str, Any], step: int | None = None, commit: bool | None = None) -> Entry:
+    """Return the entry for a row that is logged now."""
+    entry: Entry = {"log": {_compat.WANDB_TIMESTAMP_KEY: time.time(), **values}}
+    if step is not None:
+        entry["step"] = step
+    if commit is not None:
+        entry["commit"] = commit
+    return entry
+
+
+def offline_folder(entry: Entry) -> str | None:
+    """Return the run's folder if the entry opens an offline run."""
+    folder: str | None = entry.get("open", {}).get("folder")
+    return folder
+
+
+def read(chunks: Iterable[bytes]) -> Iterator[Entry]:
+    """Yield a history's entries, skipping any line that was cut short. Raises `SweepError` for a newer format."""
     rest = b""
     for chunk in chunks:
         *lines, rest = (rest + chunk).split(b"\n")
         for line in lines:
-            with suppress(ValueError):
-                if isinstance(entry := json.loads(line), dict):
-                    if entry.get("version", VERSION) > VERSION:
-                        raise SweepError("This sweep's trials were run by a newer isosweep. Upgrade this one.")
-                    yield entry
+            try:
+                entry = json.loads(line)
+            except ValueError:
+                continue
+            if not isinstance(entry, dict):
+                continue
+            if entry.get("version", VERSION) > VERSION:
+                raise SweepError("This sweep's trials were run by a newer isosweep. Upgrade this one.")
+            yield entry

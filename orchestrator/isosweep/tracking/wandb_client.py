@@ -1,56 +1,61 @@
-"""Whether W&B can be used online. wandb itself is asked, without a prompt and without calling its server.
+"""Finds W&B's login and project, and bounds the wait for a run to finish.
 
-Where a trial's W&B run goes and what it is called, whoever opens it.
-
-Ending W&B's wait to close a run once that has stopped getting anywhere.
-
-The client's own time limit would also cut short a large upload to a healthy server.
+wandb is slow to import, so only the functions that need it import it.
 """
 
 import logging
 import os
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import httpx
 import psutil
 
+from isosweep import _compat
 from isosweep.protocol.agent_api import WandbRunInfo
 from isosweep.script.wandb_init import reason_of
 from isosweep.settings import redacted
-from isosweep.sweepfile.schema import Params, Sweep
+from isosweep.sweepfile.schema import Sweep
 
-_OFFLINE_MODES = ("offline", "dryrun", "disabled")
-DISABLED = "its mode is set to disabled"
-"""The one reason for which not even an offline run is kept."""
-DEFAULT_PROJECT = "isosweep"
 log = logging.getLogger("isosweep")
 
-_PING_SECONDS = 2
-_QUIET_SECONDS = (2, 15, 120)
-"""With no data moving, the server must answer after the first. Even so it is given up after the second, and a
-second more for each 10 MB that it has been sent, up to the third."""
-_MOVING_BYTES = 2**18
+DEFAULT_PROJECT = "isosweep"
+DISABLED = "its mode is set to disabled"
+"""The one answer of `why_offline` for which not even an offline run is kept."""
+_OFFLINE_MODES = ("offline", "dryrun", "disabled")
+
+_POLL_SECONDS = 0.5
+_PING_TIMEOUT_SECONDS = 2
+_PROGRESS_BYTES = 2**18
+"""An upload that has moved less than this since it last made progress is idle."""
+_IDLE_SECONDS_BEFORE_PING = 2
+_IDLE_SECONDS_ALLOWED = 15
+_BYTES_PER_EXTRA_SECOND = 1e7
+_MAX_IDLE_SECONDS = 120
 
 
 def why_offline() -> str | None:
-    """Return why nothing will be sent to W&B, or None if it will. Call it while this process has no run open."""
+    """Return why nothing will be sent to W&B, or None if it will. Call it while this process has no run open.
+
+    wandb itself is asked, without a prompt and without a call to its server.
+    """
     if reason := why_switched_off():
         return reason
-    import wandb  # slow to import
+    import wandb
 
     try:
-        if (mode := _settings().mode) in _OFFLINE_MODES:
+        mode = _wandb_settings().mode
+        if mode in _OFFLINE_MODES:
             return f"its mode is set to {mode}"
-        with _quietly():
+        with _silenced():
             has_login = wandb.login(prompt=False, verify=False)
     except (wandb.Error, ValueError) as error:
         return f"it refuses its settings here ({redacted(reason_of(error))})"
     finally:
-        wandb.teardown()  # or the settings that it has just read would hold for the run that follows
+        wandb.teardown()  # Otherwise the settings that it has just read would hold for the run that follows.
     return None if has_login else "there is no login (run `wandb login` for the dashboard)"
 
 
@@ -60,18 +65,22 @@ def why_switched_off() -> str | None:
     return f"its mode is set to {mode}" if mode in _OFFLINE_MODES else None
 
 
-def base_url() -> str:
-    url: str = _settings().base_url
-    return url
-
-
 def forget_other_runs() -> None:
-    """Each of these would make the client ignore our ids, or share another's process."""
+    """Remove the variables that would make the client ignore our ids, or share another program's W&B process."""
     for name in ("SWEEP_ID", "SWEEP_PARAM_PATH", "SERVICE", "RUN_ID", "RESUME"):
         os.environ.pop(f"WANDB_{name}", None)
 
 
-def _settings() -> Any:
+def run_project(sweep: Sweep, run_info: WandbRunInfo | None = None) -> dict[str, str | None]:
+    """Return the `entity` and `project` of a run. Those of a native sweep win, since its runs must be beside it."""
+    entity = os.environ.get("WANDB_ENTITY") or sweep.entity
+    project = os.environ.get("WANDB_PROJECT") or sweep.project or DEFAULT_PROJECT
+    if run_info is None:
+        return {"entity": entity, "project": project}
+    return {"entity": run_info.entity or entity, "project": run_info.project or project}
+
+
+def _wandb_settings() -> Any:
     """Return what wandb makes of its settings files and the environment."""
     import wandb
 
@@ -82,59 +91,26 @@ def _settings() -> Any:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """Unless it is silent, a login asks the server whose it is. A look at the login is nothing to report to W&B."""
-    ours = {"WANDB_SILENT": "true", "WANDB_ERROR_REPORTING": "false"}
-    before = {name: os.environ[name] for name in ours if name in os.environ}
-    os.environ.update(ours)
+def _silenced() -> Iterator[None]:
+    """Keep a login from calling out. Unless it is silent, it asks the server whose it is, and it may report errors."""
+    overrides = {"WANDB_SILENT": "true", "WANDB_ERROR_REPORTING": "false"}
+    previous = {name: os.environ[name] for name in overrides if name in os.environ}
+    os.environ.update(overrides)
     try:
         yield
     finally:
-        for name in ours:
+        for name in overrides:
             del os.environ[name]
-        os.environ.update(before)
-
-
-def run_project(sweep: Sweep, tracking: WandbRunInfo | None = None) -> dict[str, str | None]:
-    """That of the native sweep if there is one, since its runs must be beside it."""
-    return {
-        "entity": (tracking and tracking.entity) or os.environ.get("WANDB_ENTITY") or sweep.entity,
-        "project": (tracking and tracking.project)
-        or os.environ.get("WANDB_PROJECT")
-        or sweep.project
-        or DEFAULT_PROJECT,
-    }
-
-
-def run_name(sweep: Sweep, number: int) -> str:
-    return f"{sweep.name}-trial-{number}"
-
-
-def default_run_name(sweep: Sweep, number: int) -> dict[str, str]:
-    """Return the argument of `wandb.init` that names a program's run, unless the environment does."""
-    return {} if "WANDB_NAME" in os.environ else {"name": run_name(sweep, number)}
-
-
-def run_config(sweep: Sweep, params: Params) -> dict[str, Any]:
-    return dict(params) if sweep.recipe else sweep.program_config(params)
-
-
-def sweep_config(sweep: Sweep, values: Mapping[str, Any]) -> dict[str, Any]:
-    """A program's run is its own, so there our keys stand apart."""
-    return {name if sweep.recipe else f"sweep/{name}": value for name, value in values.items()}
-
-
-def run_tags(attempts: int, state: str | None = None, cause: str | None = None) -> list[str]:
-    applies = {
-        "resumed": attempts > 1,
-        **{ending: state == ending for ending in ("pruned", "failed", "cancelled")},
-        "diverged": cause == "diverged",
-    }
-    return [tag for tag, does in applies.items() if does]
+        os.environ.update(previous)
 
 
 class FinishTimeout:
-    """Watches the W&B processes below this one, from now until `cancel`."""
+    """Kills the W&B processes below this one if their upload stalls before `cancel` is called.
+
+    The client's own time limit would also cut short a large upload to a healthy server. Here, an idle upload ends after
+    2 seconds if the server does not answer. Otherwise it gets 15 seconds, and one more for each 10 MB that it has
+    moved, up to 120.
+    """
 
     def __init__(self) -> None:
         self._cancelled = threading.Event()
@@ -142,48 +118,68 @@ class FinishTimeout:
         threading.Thread(target=self._watch, daemon=True).start()
 
     def cancel(self) -> None:
+        """Stop watching."""
         self._cancelled.set()
 
     def _watch(self) -> None:
-        since, first = time.monotonic(), None
-        while not self._cancelled.wait(0.5) and (cores := _cores()):
-            moved = sum(map(_bytes_moved, cores))
-            if first is None:
-                first = before = moved
-            if moved - before > _MOVING_BYTES:
-                since, before = time.monotonic(), moved
-            quiet, (least, usual, most) = time.monotonic() - since, _QUIET_SECONDS
-            is_over = quiet > min(usual + (moved - first) / 1e7, most) or (quiet > least and not _answers())
-            if is_over and not self._cancelled.is_set():
-                self.has_fired = True
-                log.warning("W&B did not take the end of a run in time. `sweep sync` delivers the rest later.")
-                for core in cores:
-                    with suppress(psutil.Error):
-                        core.kill()
+        progress_at = time.monotonic()
+        bytes_at_start = None
+        bytes_at_progress = 0
+        while not self._cancelled.wait(_POLL_SECONDS):
+            processes = _wandb_processes()
+            if not processes:
+                return
+            bytes_now = sum(map(_bytes_moved, processes))
+            if bytes_at_start is None:
+                bytes_at_start = bytes_at_progress = bytes_now
+            if bytes_now - bytes_at_progress > _PROGRESS_BYTES:
+                progress_at = time.monotonic()
+                bytes_at_progress = bytes_now
+            has_stalled = _has_stalled(time.monotonic() - progress_at, bytes_now - bytes_at_start)
+            if has_stalled and not self._cancelled.is_set():
+                self._fire(processes)
                 return
 
+    def _fire(self, processes: list[psutil.Process]) -> None:
+        self.has_fired = True
+        log.warning("W&B did not take the end of a run in time. `sweep sync` delivers the rest later.")
+        for process in processes:
+            with suppress(psutil.Error):
+                process.kill()
 
-def _cores() -> list[psutil.Process]:
+
+def _has_stalled(idle_seconds: float, bytes_moved: int) -> bool:
+    allowed_seconds = min(_IDLE_SECONDS_ALLOWED + bytes_moved / _BYTES_PER_EXTRA_SECOND, _MAX_IDLE_SECONDS)
+    if idle_seconds > allowed_seconds:
+        return True
+    return idle_seconds > _IDLE_SECONDS_BEFORE_PING and not _server_answers()
+
+
+def _wandb_processes() -> list[psutil.Process]:
     found = []
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            found += [process] * (process.name() == "wandb-core" and process.status() != psutil.STATUS_ZOMBIE)
+            if process.name() == _compat.WANDB_CORE_PROCESS and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
     return found
 
 
 def _bytes_moved(process: psutil.Process) -> int:
+    """Return how much the process has read and written, or 0 if the system does not say."""
     with suppress(psutil.Error, OSError, AttributeError, ValueError, RuntimeError):
         counters = process.io_counters()
         return int(counters.read_chars + counters.write_chars)
     return 0
 
 
-def _answers() -> bool:
-    """No key or data is sent, so a refusal is an answer, and the certificate does not matter."""
+def _server_answers() -> bool:
+    """Return whether W&B's server is up. No key or data is sent, so a refusal counts, and any certificate will do."""
     try:
-        with httpx.Client(base_url=base_url(), timeout=_PING_SECONDS, verify=False) as client:
-            ping = {"query": "query Ping { __typename }"}
-            statuses = (client.post(path, json=ping).status_code for path in ("graphql", "files/-/-/-/file_stream"))
-            return all(status < 500 and status != 429 for status in statuses)
+        with httpx.Client(base_url=_wandb_settings().base_url, timeout=_PING_TIMEOUT_SECONDS, verify=False) as client:
+            for path in ("graphql", _compat.WANDB_FILE_STREAM_PATH):
+                status = client.post(path, json={"query": "query Ping { __typename }"}).status_code
+                if status >= 500 or status == 429:
+                    return False
     except (httpx.HTTPError, httpx.InvalidURL):
         return False
+    return True

@@ -1,13 +1,13 @@
-"""What a trial process is asked to do, and what it finds.
+"""Defines the job that a trial's process is given, and the pipe between that process and its agent.
 
-The pipe between a trial's process and its agent, and what goes through it besides the controller's messages.
+The pipe carries the classes here, and some of the controller's messages in `isosweep.protocol.agent_api`.
 """
 
 import os
 import signal
 import threading
 from dataclasses import dataclass, field
-from enum import Enum
+from enum import StrEnum
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Literal
@@ -15,55 +15,65 @@ from typing import Any, Literal
 from isosweep.protocol.agent_api import Outcome, WandbRunInfo
 from isosweep.sweepfile.schema import Params, Sweep
 
+_EXTERNAL_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
 
 @dataclass(frozen=True)
 class Resources:
+    """Holds the share of a machine that one trial may use."""
+
     gpus: tuple[str, ...] = ()
-    """Entries of CUDA_VISIBLE_DEVICES, one per rank. With none, the ranks run on the CPU."""
+    """The entries of CUDA_VISIBLE_DEVICES, one for each rank. With none, the ranks run on the CPU."""
     ranks: int = 1
     threads: int = 1
+    """The number of torch's threads, for all ranks together."""
     cores: int = 1
-    """The trial's share, which bounds its loader workers. This and `threads` are for all ranks together."""
+    """The number of cores for all ranks together, which bounds their loader workers."""
     memory_limit: int | None = None
+    """The bytes that each rank's tensors may take."""
     max_micro_batch: float | None = None
     has_free_memory: bool = field(default=False, compare=False)
-    """Whether its share of memory was seen to be free when it got its devices."""
+    """Whether the trial's share of memory was seen to be free when it got its devices."""
 
     @property
     def loader_workers(self) -> int:
+        """The most loader workers that one rank may start."""
         return max(1, self.cores // self.ranks)
 
 
 @dataclass(frozen=True)
 class Job:
+    """Says what a trial's process is to do, and with what."""
+
     action: Literal["train", "rehearse", "rehearse with validation", "probe", "verify", "prepare"]
-    """`rehearse` makes one update, to show whether this machine can."""
+    """The two that begin with `rehearse` are self-tests: they make one update, to show whether this machine can."""
     sweep: Sweep
     number: int
     params: Params
     resources: Resources
     folder: Path
-    """For the trial's own files, and offline W&B runs."""
+    """The state folder, which holds the trial's own files and its offline W&B runs."""
     tracking: WandbRunInfo | None = None
     agent: str | None = None
+    """The agent's name."""
     checkpoints: Path | None = None
-    """The folder to save them in, and the history for W&B."""
+    """The folder for the attempt's checkpoints and its W&B history. With None, no checkpoint is saved."""
     resume_from: Path | None = None
     resumed_number: int = -1
-    """The `updates` of that checkpoint's record."""
+    """The `updates` in the record of the checkpoint at `resume_from`."""
     downloads: tuple[str, ...] = ()
-    """The parts of LibriSpeech that `prepare` fetches first."""
+    """The values of `--download`, for the recipe's `prepare` hook."""
 
     @property
     def max_micro_batch(self) -> float | None:
-        """The smaller of the sweep's and the agent's."""
+        """The smaller of the sweep's limit and the agent's."""
         limits = (self.sweep.training.max_micro_batch, self.resources.max_micro_batch)
         return min((limit for limit in limits if limit is not None), default=None)
 
 
 @dataclass(frozen=True)
 class TaskResult:
-    """The answer to a probe or a verification."""
+    """Holds the result of a job that is not training, as fields for `--json` and as text."""
 
     fields: dict[str, Any]
     text: str
@@ -72,7 +82,10 @@ class TaskResult:
 
 @dataclass(frozen=True)
 class Gpu:
+    """Describes one GPU, or one MIG instance."""
+
     visible_as: str
+    """Its entry in CUDA_VISIBLE_DEVICES."""
     name: str
     uuid: str
     total_bytes: int
@@ -84,28 +97,32 @@ class Gpu:
 
     @property
     def is_mig(self) -> bool:
+        """Whether it is a part of a GPU."""
         return self.visible_as.startswith("MIG-")
 
 
 @dataclass(frozen=True)
 class DeviceInventory:
-    """The machine as a trial would find it."""
+    """Describes the machine as a trial would find it."""
 
     gpus: list[Gpu] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     torch_works: bool = True
 
 
-class StopRequest(Enum):
-    """From the agent, at any time. The trial obeys before its next update."""
+class StopRequest(StrEnum):
+    """Asks a trial to end before its next update. The agent may send one at any time.
 
-    PREEMPT = "checkpoint, and end"
-    PRUNE = "end"
+    On any request but `PRUNE`, the trial saves a checkpoint and is released, so that a later attempt can resume it.
+    """
+
+    PREEMPT = "preempt"
+    PRUNE = "prune"
 
 
 @dataclass(frozen=True)
 class StillRunning:
-    """It has just finished a batch."""
+    """Says that the trial has just finished a batch."""
 
     updates: int
     is_validating: bool = False
@@ -113,69 +130,84 @@ class StillRunning:
 
 @dataclass(frozen=True)
 class Saving:
-    """It has begun to write a checkpoint."""
+    """Says that the trial has begun to write a checkpoint."""
 
 
 @dataclass(frozen=True)
 class Saved:
+    """Says that a checkpoint is ready to be uploaded."""
+
     file: Path
     updates: int
+    """The number that orders the trial's checkpoints. It is the trial's progress, unless that has not grown."""
     resumable: bool
     is_result: bool
+    """Whether it holds the weights that gave the trial's value."""
     progress: int | None = None
-    """As in the checkpoint's record."""
+    """The trial's progress, where that is not `updates`."""
 
 
 @dataclass(frozen=True)
 class TrialEnded:
-    """The agent answers with the trial's record if that has now ended, or else with None."""
+    """Gives an attempt's outcome. The agent answers with the trial's record if that has now ended, or else None."""
 
     outcome: Outcome
     is_asking: bool = True
-    """False if the process is dead or hung, and waits for no answer."""
+    """Whether the process waits for that answer. One that is dead or hung does not."""
     bad_input: bool = False
     blames_machine: bool = False
-    """The error is of a kind that a missing file or a bad driver gives."""
+    """Whether the error is of a kind that a missing file or a bad driver gives."""
 
 
 def death(status: int) -> TrialEnded:
-    """Of a process that ended with no word. `status` is its exit status, or minus the signal."""
-    cause = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-    from_outside = -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-    hint = " If the system ran out of memory, try --memory-limit." if status == -signal.SIGKILL else ""
-    error = f"The trial's process {cause}.{hint}"
-    return TrialEnded(
-        Outcome(state="failed", error=error, cause="killed" if from_outside else "crashed"), is_asking=False
-    )
+    """Return the failure of a process that ended with no message. `status` is its exit status, or minus the signal."""
+    how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+    error = f"The trial's process {how}."
+    if status == -signal.SIGKILL:
+        error += " If the system ran out of memory, try --memory-limit."
+    outcome = Outcome(state="failed", error=error, cause="killed" if -status in _EXTERNAL_SIGNALS else "crashed")
+    return TrialEnded(outcome, is_asking=False)
 
 
 class Channel:
-    """The trial's end."""
+    """Is the trial's end of the pipe to its agent."""
 
     def __init__(self, connection: Connection) -> None:
-        self._connection, self._lock, self._pid = connection, threading.Lock(), os.getpid()
-        self._order: StopRequest | None = None
+        self._connection = connection
+        self._send_lock = threading.Lock()
+        self._pid = os.getpid()
+        self._stop_request: StopRequest | None = None
 
     def obey_sigterm(self) -> None:
-        """A cluster may signal every process of a job, and not only the agent."""
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_order", self._order or StopRequest.PREEMPT))
+        """Treat SIGTERM as pre-emption. A cluster may signal every process of a job, and not only the agent."""
+
+        def on_sigterm(*_: object) -> None:
+            self._stop_request = self._stop_request or StopRequest.PREEMPT
+
+        signal.signal(signal.SIGTERM, on_sigterm)
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
-    def close(self) -> None:
-        self._connection.close()
-
     def send(self, message: Any) -> None:
-        if os.getpid() == self._pid:  # not from a loader's worker
-            with self._lock:
+        """Send a message. In a forked process, such as a loader's worker, do nothing."""
+        if os.getpid() == self._pid:
+            with self._send_lock:
                 self._connection.send(message)
 
     def ask(self, message: Any) -> Any:
+        """Send a message, and return the agent's reply. A stop request that comes first is remembered."""
         self.send(message)
-        while isinstance(reply := self._connection.recv(), StopRequest):
-            self._order = reply
-        return reply
+        while True:
+            reply = self._connection.recv()
+            if not isinstance(reply, StopRequest):
+                return reply
+            self._stop_request = reply
 
-    def order(self) -> StopRequest | None:
+    def stop_request(self) -> StopRequest | None:
+        """Return the latest stop request, if there has been one, without waiting."""
         while self._connection.poll():
-            self._order = self._connection.recv()
-        return self._order
+            self._stop_request = self._connection.recv()
+        return self._stop_request
+
+    def close(self) -> None:
+        """Close this process's copy of the pipe."""
+        self._connection.close()

@@ -1,273 +1,295 @@
-"""One attempt at a program, from its start to its outcome.
+"""Runs one attempt at a program: starts it, passes its calls to a `TrialSession`, and decides its outcome."""
 
-The trial's end of a program's line.
-"""
-
-import json
 import logging
-import selectors
 import signal
-import socket
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from bisect import bisect_left
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from isosweep.protocol.agent_api import Outcome, Progress
-from isosweep.script.connection import address, numbers
-from isosweep.tracking import wandb_client
-from isosweep.trial import program_process
+from isosweep.protocol.agent_api import Cause, Outcome
+from isosweep.script.connection import numbers
+from isosweep.tracking.run_layout import UPDATES_KEY
 from isosweep.trial.checkpoint_dir import CheckpointDir, CheckpointDirLocation
-from isosweep.trial.messages import Channel, Job, Saved, Saving, StillRunning, StopRequest, TrialEnded
+from isosweep.trial.messages import Channel, Job, StopRequest, TrialEnded
+from isosweep.trial.program_environment import prepare_environment
+from isosweep.trial.program_metrics import ProgramMetrics
 from isosweep.trial.program_process import ProgramProcess
-from isosweep.trial.session import Score
-from isosweep.trial.tracker import Tracker
+from isosweep.trial.program_server import Handler, ProgramServer
+from isosweep.trial.program_wandb import ProgramWandbRun
+from isosweep.trial.session import TrialSession
 
 log = logging.getLogger("isosweep")
 
-_TICK_SECONDS, _PULSE_SECONDS = 0.05, 1
+_POLL_SECONDS = 0.05
+_HEARTBEAT_SECONDS = 1
 _KILL_SECONDS = 30
-"""From SIGTERM to SIGKILL, as in W&B."""
-_CLOSING_SECONDS, _LEAVING_SECONDS, _UPDATE_SECONDS = 20, 2, 90
-"""What a program gets before SIGTERM: to close its run, then to exit, or for our trainer to reach its next update."""
-
-
-class Listener:
-    """Any of the program's processes may connect."""
-
-    def __init__(self, folder: Path) -> None:
-        self._server, self._selector = socket.socket(socket.AF_UNIX), selectors.PollSelector()
-        with address(str(folder)) as path:
-            self._server.bind(path)
-        self._server.listen()
-        self._selector.register(self._server, selectors.EVENT_READ)
-
-    def serve(self, answer: Callable[[str, dict[str, Any]], dict[str, Any]], seconds: float) -> bool:
-        """Answer what is asked within that time. Returns whether anything was."""
-        ready = self._selector.select(seconds)
-        for key, _ in ready:
-            if key.fileobj is self._server:
-                self._selector.register(self._server.accept()[0], selectors.EVENT_READ, bytearray())
-            else:
-                self._read(key.fileobj, key.data, answer)
-        return bool(ready)
-
-    def close(self) -> None:
-        for key in list(self._selector.get_map().values()):
-            key.fileobj.close()  # type: ignore[union-attr]
-
-    def _read(self, connection: Any, pending: bytearray, answer: Callable[..., dict[str, Any]]) -> None:
-        received = b""
-        with suppress(ConnectionError):
-            received = connection.recv(2**20)
-        pending += received
-        if not received:
-            self._selector.unregister(connection).fileobj.close()  # type: ignore[union-attr]
-        elif received.endswith(b"\n"):
-            reply = answer(*json.loads(pending))
-            pending.clear()
-            with suppress(ConnectionError):
-                connection.sendall(json.dumps(reply).encode() + b"\n")
+"""The time from SIGTERM to SIGKILL, as in W&B."""
+_CLOSE_RUN_SECONDS = 20
+"""What a pruned program gets to close its W&B run, before SIGTERM."""
+_EXIT_SECONDS = 2
+"""What it then gets to exit."""
+_UPDATE_SECONDS = 90
+"""What a pre-empted `isobatch.Trainer` gets to reach its next update, before SIGTERM."""
 
 
 def run(job: Job, channel: Channel) -> None:
+    """Run the job's program, and give the agent its outcome."""
     with ExitStack() as stack:
-        scratch = job.checkpoints or Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        location = CheckpointDirLocation(job, scratch)
+        work_dir = job.checkpoints or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        location = CheckpointDirLocation(job, work_dir)
         stack.callback(location.release)
-        ProgramRunner(job, channel, scratch, location).run()
+        ProgramRunner(job, channel, work_dir, location).run()
 
 
 class ProgramRunner:
-    """Each `on_` method answers the program's question of that name."""
+    """Supervises one start of a program.
 
-    def __init__(self, job: Job, channel: Channel, scratch: Path, location: CheckpointDirLocation) -> None:
-        self._job, self._channel, self._scratch, self._location = job, channel, scratch, location
-        self._score, self._tracker = Score(job.sweep), Tracker(job, scratch)
-        self._folder = CheckpointDir(location.path, scratch)
-        self._saved_number = job.resumed_number
-        self._pythons_status: int | None = None
-        """Under a wrapper: how the last Python ended, unless one has logged since and not said how it ended."""
-        self._is_pruned = self._is_preempted = self._is_training = self._has_logged = self._has_spoken = False
+    Unlike a recipe, a program may log a value that is not finite, has only some of its many values reported, and has a
+    folder as its checkpoint, which is saved as a zip file whenever it changes.
+    """
+
+    def __init__(self, job: Job, channel: Channel, work_dir: Path, location: CheckpointDirLocation) -> None:
+        self._job = job
+        self._channel = channel
+        self._work_dir = work_dir
+        self._location = location
+        self._session = TrialSession(job, channel, work_dir)
+        self._session.describe_run({"agent": job.agent})
+        self._metrics = ProgramMetrics(self._session)
+        self._own_run = ProgramWandbRun(self._session, self._metrics)
+        self._checkpoint_dir = CheckpointDir(location.path, work_dir)
+        self._is_releasing = False
+        """Whether the program is being stopped so that a later attempt can resume it."""
         self._is_replaced = False
-        self._said: set[str] = set()
-        self._pulsed_at = 0.0
-        self._given_up_with: str | None = None
+        """Whether a later attempt has started on this machine already."""
+        self._is_training = False
+        """Whether the program is in `isobatch.Trainer.fit`."""
+        self._has_logged = False
+        self._has_called_since_heartbeat = False
+        self._heartbeat_at = 0.0
+        self._python_status: int | None = None
+        """Under a wrapper script: how the last Python ended, unless one has logged since and not said how it ended."""
+        self._warned: set[str] = set()
         if job.resume_from is not None:
-            self._score.restore(self._folder.restore(job.resume_from))
+            self._session.load_state_dict(self._checkpoint_dir.restore(job.resume_from))
 
     def run(self) -> None:
-        words, variables = program_process.prepare_environment(self._job, self._scratch, self._folder)
-        listener = Listener(self._scratch)
+        """Start the program, answer its calls until it ends, and finish the session."""
+        command, environment = prepare_environment(self._job, self._work_dir, self._checkpoint_dir)
+        server = ProgramServer(self._work_dir, self._handlers())
 
-        def let_go() -> None:
-            listener.close()
+        def close_inherited_files() -> None:
+            server.close()
             self._channel.close()
 
         try:
-            self._child = ProgramProcess(words, variables, let_go)
+            self._process = ProgramProcess(command, environment, close_inherited_files)
         except (OSError, IndexError) as error:
-            problem = f"The command {words[:1]} cannot be started ({getattr(error, 'strerror', 'it is empty')})."
-            self._end(Outcome(state="failed", cause="unproven", error=f"{problem} Check `command` in the sweep file."))
+            reason = getattr(error, "strerror", "it is empty")
+            message = f"The command {command[:1]} cannot be started ({reason}). Check `command` in the sweep file."
+            self._finish(Outcome(state="failed", cause="unproven", error=message))
             return
-        while not self._child.has_ended():
-            self._has_spoken |= listener.serve(self._answer, _TICK_SECONDS)
-            self._tick()
-        listener.close()
+        while not self._process.has_ended():
+            self._has_called_since_heartbeat |= server.serve(_POLL_SECONDS)
+            self._poll()
+        server.close()
         outcome = self._outcome()
-        self._child.end_leftovers()
-        self._end(outcome)
+        self._process.end_leftovers()
+        self._finish(outcome)
 
-    def _answer(self, subject: str, fields: dict[str, Any]) -> dict[str, Any]:
-        return getattr(self, f"on_{subject}")(**fields) or {}
+    # The program's calls
 
-    def on_opening(self) -> dict[str, Any]:
-        return self._tracker.opening()
+    def _handlers(self) -> dict[str, Handler]:
+        """Return the handler for each name that `script.connection.call_trial` is given."""
+        return {
+            "log": self._on_log,
+            "note": self._warn_once,
+            "stopping": self._on_stopping,
+            "exiting": self._on_exiting,
+            # These come from `script.trainer_patch`.
+            "plan": self._on_plan,
+            "resumed": self._on_resumed,
+            "training": self._on_training,
+            "trained": self._on_trained,
+            # These come from `script.wandb_patch`.
+            "opening": self._own_run.on_opening,
+            "opened": self._own_run.on_opened,
+            "missing_rows": self._own_run.on_missing_rows,
+            "inherited": self._own_run.on_inherited,
+            "define": self._own_run.on_define,
+            "given_up": self._own_run.on_given_up,
+            "closing": self._on_closing,
+            "closed": self._own_run.on_closed,
+        }
 
-    def on_opened(self, **fields: Any) -> None:
-        self._given_up_with = None  # it is trying again
-        self._tracker.opened(**fields)
-
-    def on_missing_rows(self, summary: dict[str, Any]) -> dict[str, Any]:
-        return self._tracker.missing_rows(summary)
-
-    def on_inherited(self, summary: dict[str, Any]) -> None:
-        self._score.hear_inherited(dict(numbers(summary)))
-
-    def on_exiting(self, status: int) -> None:
-        self._pythons_status = status
-
-    def on_define(self, arguments: dict[str, Any]) -> None:
-        self._tracker.define(arguments)
-
-    def on_log(
-        self, values: dict[str, Any], is_tracked: bool, wrong_type: str | None, **place: int | None
+    def _on_log(
+        self,
+        values: dict[str, Any],
+        is_tracked: bool,
+        wrong_type: str | None,
+        step: int | None = None,
+        commit: bool | None = None,
     ) -> dict[str, Any]:
-        if self._is_pruned:
+        """Take in a row, which `is_tracked` if the program is logging it to its own W&B run."""
+        session = self._session
+        if session.is_pruned:
             return {"prune": True}
-        before, self._has_logged, self._pythons_status = self._score.state, True, None
-        report = self._score.hear(dict(numbers(values)), wrong_type)
-        mark = self._tracker.log(values, is_tracked, self._score.progress, **place)
-        if report is not None:
-            self._folder.look(before, now=True)
-            self._keep()
-            if self._channel.ask(report).prune:
+        self._has_logged = True
+        self._python_status = None
+        state_before = session.state_dict()
+        is_iteration = self._metrics.add_row(dict(numbers(values)), wrong_type)
+        added_keys = {}
+        if is_tracked or self._own_run.was_opened:
+            added_keys = self._own_run.record_row(values, step, commit)
+        else:
+            session.log(values, values.get(UPDATES_KEY, session.progress))
+        curve_step = _index_in(self._job.sweep.steps, session.iterations - 1) if is_iteration else None
+        if curve_step is not None:
+            self._checkpoint_dir.look(state_before, now=True)
+            self._save_checkpoint_dir()
+            if session.report(curve_step, self._metrics.finite):
                 self._prune()
-        return {"mark": mark, "prune": self._is_pruned}
+        return {"mark": added_keys, "prune": session.is_pruned}
 
-    def on_given_up(self, status: str) -> None:
-        self._given_up_with = status
-
-    def on_closing(self, **theirs: Any) -> dict[str, Any]:
-        if not self._is_pruned:
-            self._score.hear_summary(dict(numbers(theirs["summary"])))
-        tags = wandb_client.run_tags(1, "pruned" * self._is_pruned, "diverged" * self._score.has_diverged)
-        return self._tracker.closing(theirs, None if self._is_preempted else self._score.result, tags)
-
-    def on_closed(self) -> dict[str, Any]:
-        return {"was_cut_off": self._tracker.closed()}
-
-    def on_stopping(self) -> None:
-        self._child.stop(_LEAVING_SECONDS, _KILL_SECONDS)
-
-    def on_note(self, line: str) -> None:
-        if line not in self._said:
-            self._said.add(line)
+    def _warn_once(self, line: str) -> None:
+        if line not in self._warned:
+            self._warned.add(line)
             log.warning("%s", line)
 
-    def on_plan(self, plan: str, fields: dict[str, Any]) -> None:
-        self._channel.send(Progress.of_plan(plan, fields))
-        self._tracker.configure(fields)
+    def _on_stopping(self) -> None:
+        """End a pruned program soon, now that it has closed its run."""
+        self._process.stop(_EXIT_SECONDS, _KILL_SECONDS)
+
+    def _on_exiting(self, status: int) -> None:
+        """Remember how a Python process under a wrapper script ends."""
+        self._python_status = status
+
+    def _on_plan(self, plan: str, fields: dict[str, Any]) -> None:
+        self._session.report_plan(plan, fields)
         if fields["split_invariant"] is False:
-            self.on_note(
+            self._warn_once(
                 "Warning: the result depends on how the batch is split. `sweep logs` has the cause and the fix."
             )
 
-    def on_training(self, updates: int) -> dict[str, Any]:
-        self._score.updates, self._is_training = updates, True
-        return {"stop": self._is_preempted or self._is_pruned, "score": self._score.state}
+    def _on_resumed(self, score: dict[str, Any]) -> None:
+        """Go on from the session's state that the trainer has found in its checkpoint."""
+        self._session.load_state_dict(score)
 
-    def on_trained(self) -> None:
+    def _on_training(self, updates: int) -> dict[str, Any]:
+        """Tell the trainer whether to `stop` before its next update, and give it the session's state to save."""
+        self._session.updates = updates
+        self._is_training = True
+        request = None
+        if self._session.is_pruned:
+            request = StopRequest.PRUNE
+        elif self._is_releasing:
+            request = StopRequest.PREEMPT
+        return {"stop": request, "score": self._session.state_dict()}
+
+    def _on_trained(self) -> None:
         self._is_training = False
 
-    def on_resumed(self, score: dict[str, Any]) -> None:
-        self._score.restore(score)
+    def _on_closing(self, summary: dict[str, Any], config: dict[str, Any], tags: list[str]) -> dict[str, Any]:
+        return self._own_run.close(summary, config, tags, is_final=not self._is_releasing)
 
-    def _tick(self) -> None:
-        order = self._channel.order()
-        if order is StopRequest.PRUNE and not self._is_pruned:
+    # Between calls
+
+    def _poll(self) -> None:
+        """Obey the agent's stop request, save the folder if it has changed, and send a heartbeat if one is due."""
+        request = self._session.stop_request()
+        if request is StopRequest.PRUNE and not self._session.is_pruned:
             self._prune()
-        if not self._is_preempted:
-            self._folder.look(self._score.state)
-            self._keep()
-        if order is StopRequest.PREEMPT and not self._is_preempted:
-            self._is_preempted = True
-            self._channel.send(Saving())  # so that the agent waits for as long as we do
-            self._child.stop(_UPDATE_SECONDS if self._is_training else 0, _KILL_SECONDS)
-        if time.monotonic() - self._pulsed_at > _PULSE_SECONDS and not self._is_preempted:
-            if (self._child.shows_life() and not self._is_training) or self._has_spoken or not self._pulsed_at:
-                self._channel.send(StillRunning(self._score.progress))
-            for warning in self._score.warnings(is_final=False):
-                self.on_note(warning)
-            if self._location.is_wanted_by_later_attempt():  # so this one's lease has ended
-                self._is_preempted = self._is_replaced = True
-                self._child.stop(0, 0)
-            self._pulsed_at, self._has_spoken = time.monotonic(), False
+        if self._is_releasing:
+            return
+        self._checkpoint_dir.look(self._session.state_dict())
+        self._save_checkpoint_dir()
+        if request not in (None, StopRequest.PRUNE):
+            self._is_releasing = True
+            self._session.announce_checkpoint()  # The agent then waits for as long as we do.
+            self._process.stop(_UPDATE_SECONDS if self._is_training else 0, _KILL_SECONDS)
+        elif time.monotonic() - self._heartbeat_at > _HEARTBEAT_SECONDS:
+            self._heartbeat()
+
+    def _heartbeat(self) -> None:
+        # Our trainer calls before each update, so while it trains, only a call shows that it has not hung.
+        is_busy = self._process.shows_life() and not self._is_training
+        is_first = not self._heartbeat_at
+        if is_busy or self._has_called_since_heartbeat or is_first:
+            self._session.report_still_running()
+        for warning in self._metrics.warnings(is_final=False):
+            self._warn_once(warning)
+        if self._location.is_wanted_by_later_attempt():  # This attempt's lease must have ended.
+            self._is_releasing = self._is_replaced = True
+            self._process.stop(0, 0)
+        self._heartbeat_at = time.monotonic()
+        self._has_called_since_heartbeat = False
 
     def _prune(self) -> None:
-        self._is_pruned = True
-        self._child.stop(_CLOSING_SECONDS, _KILL_SECONDS)
+        self._session.is_pruned = True
+        self._process.stop(_CLOSE_RUN_SECONDS, _KILL_SECONDS)
 
-    def _keep(self, is_last: bool = False, is_result: bool = False) -> None:
-        if self._job.checkpoints is None or self._is_pruned or self._is_replaced:
+    def _save_checkpoint_dir(self, is_last: bool = False, is_result: bool = False) -> None:
+        """Send the folder to the agent if it has changed. While the program is being released, wait for its end."""
+        if self._job.checkpoints is None or self._session.is_pruned or self._is_replaced:
             return
-        if self._is_preempted and not is_last:
+        if self._is_releasing and not is_last:
             return
         try:
-            archive = self._folder.pack(is_result) if is_last else self._folder.pack_if_due(self._child.writers)
+            if is_last:
+                archive = self._checkpoint_dir.pack(is_result)
+            else:
+                archive = self._checkpoint_dir.pack_if_due(self._process.writers)
         except OSError as error:
-            self.on_note(f"Warning: the checkpoint folder was not saved. {error.strerror} on the agent.")
-        else:
-            if archive is not None:
-                progress = self._score.progress
-                number = self._saved_number = max(progress, self._saved_number + 1)
-                self._channel.send(
-                    Saved(archive, number, not is_result, is_result, None if number == progress else progress)
-                )
+            self._warn_once(f"Warning: the checkpoint folder was not saved. {error.strerror} on the agent.")
+            return
+        if archive is not None:
+            self._session.send_checkpoint(archive, resumable=not is_result, is_result=is_result)
+
+    # The end
 
     def _outcome(self) -> Outcome:
-        score, name = self._score, self._job.sweep.objective.name
-        if self._is_pruned:
-            return Outcome(state="pruned", value=score.value or 0)
-        if self._child.has_signalled_itself():
-            self._child.status = self._status_under_wrapper()
-        if self._is_preempted or self._channel.order() is StopRequest.PREEMPT:  # it may well exit with 0, work undone
+        if self._session.is_pruned:
+            return self._session.outcome()
+        if self._process.has_signalled_itself():
+            self._process.status = self._status_under_wrapper()
+        if self._is_releasing or self._session.is_asked_to_release():  # It may exit with 0 and its work undone.
             return Outcome(state="released")
-        if self._child.status:
-            return self._child.failure(self._has_logged)
-        if self._given_up_with:
-            error = f"The program finished its W&B run as failed, with exit_code={self._given_up_with}."
-            return Outcome(state="failed", cause="error" if self._has_logged else "unproven", error=error)
-        if score.result is None and score.has_diverged:
-            return Outcome(state="failed", cause="diverged", error=f"Training diverged: {name} is not finite.")
-        for warning in score.warnings(is_final=True):
-            self.on_note(warning)
-        return Outcome(state="complete", value=score.result)
+        if self._process.status:
+            return self._process.failure(self._has_logged)
+        if self._own_run.failure_code:
+            error = f"The program finished its W&B run as failed, with exit_code={self._own_run.failure_code}."
+            cause: Cause = "error" if self._has_logged else "unproven"
+            return Outcome(state="failed", cause=cause, error=error)
+        if self._metrics.result is None and self._metrics.has_diverged:
+            error = f"Training diverged: {self._job.sweep.objective.name} is not finite."
+            return Outcome(state="failed", cause="diverged", error=error)
+        for warning in self._metrics.warnings(is_final=True):
+            self._warn_once(warning)
+        return self._session.outcome()
 
     def _status_under_wrapper(self) -> int:
-        """A wrapper that has died of its own signal leaves no exit status, so its last Python's stands in."""
-        if self._pythons_status is not None:
-            return self._pythons_status
+        """Return the last Python's exit status, for a wrapper that has died of its own signal and so left none."""
+        if self._python_status is not None:
+            return self._python_status
         return -signal.SIGKILL if self._has_logged else 0
 
-    def _end(self, outcome: Outcome) -> None:
-        if outcome.state != "failed" or outcome.cause not in ("error", "diverged"):
-            self._folder.look(self._score.state, now=True)
-            self._keep(is_last=True, is_result=outcome.state == "complete")
-        self._location.release()  # before the next attempt can want it
-        if outcome.state == "released":
-            self._tracker.finish(None)  # before the next attempt can open the same run
-        accepted = self._channel.ask(TrialEnded(outcome.model_copy(update={"updates": self._score.progress})))
-        self._tracker.finish(accepted, "diverged" if self._score.has_diverged else outcome.cause)
+    def _finish(self, outcome: Outcome) -> None:
+        has_failed_for_good = outcome.state == "failed" and outcome.cause in ("error", "diverged")
+        if not has_failed_for_good:
+            self._checkpoint_dir.look(self._session.state_dict(), now=True)
+            self._save_checkpoint_dir(is_last=True, is_result=outcome.state == "complete")
+        self._location.release()  # This comes first, since the next attempt may want the same path.
+        self._own_run.cancel_finish_timeout()
+        self._session.finish(TrialEnded(outcome), self._metrics.has_diverged)
+
+
+def _index_in(steps: Sequence[int], iteration: int) -> int | None:
+    """Return the place of an iteration among the sorted ones that are reported, or None if it is not one of them."""
+    index = bisect_left(steps, iteration)
+    if index < len(steps) and steps[index] == iteration:
+        return index
+    return None

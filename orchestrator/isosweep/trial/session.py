@@ -1,146 +1,250 @@
-"""A program's value, from what it logs."""
+"""Reports, prunes, checkpoints and tracks one attempt at a trial, for recipes and programs alike.
 
-import math
-import re
-from bisect import bisect_left
-from collections.abc import Iterator, Mapping
-from difflib import get_close_matches
+It needs no torch. `recipe_runner` and `program_runner` call it, and so does `script.lightning_callback.TrialCallback`.
+"""
+
+import logging
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from isosweep.errors import suggest
-from isosweep.protocol.agent_api import Report
-from isosweep.sweepfile.schema import Sweep
+from isobatch import UsageError
+from isosweep.protocol.agent_api import Cause, Outcome, Progress, Report
+from isosweep.protocol.records import TrialRecord
+from isosweep.tracking import run_layout, wandb_client
+from isosweep.tracking.history import Entry, History, row_entry
+from isosweep.tracking.wandb_exporter import WandbExporter
+from isosweep.trial.messages import Channel, Job, Saved, Saving, StillRunning, StopRequest, TrialEnded
 
-_MOST_NAMES, _LONGEST_NAME = 500, 200
-_MOST_LEFT_OUT = 10_000
+log = logging.getLogger("isosweep")
 
 
-class Score:
-    """As in W&B, an iteration is one finite logged value of the metric."""
+class TrialSession:
+    """Holds an attempt's value and progress, and passes what happens to the agent and to W&B.
 
-    def __init__(self, sweep: Sweep) -> None:
-        self._metric, self._steps = sweep.objective, sweep.steps
-        self.iterations = 0
+    Each rank of a recipe has one, so that all know the trial's value, but only that of rank zero sends anything. The
+    attempt's W&B history is written in `history_dir`.
+    """
+
+    def __init__(self, job: Job, channel: Channel, history_dir: Path | None, is_rank_zero: bool = True) -> None:
+        assert job.tracking is not None, "a job that trains has a run"
+        self.job = job
+        self.run_info = job.tracking
+        self.is_rank_zero = is_rank_zero
+        self.history = History(history_dir if is_rank_zero else None, job.tracking.attempt)
         self.value: float | None = None
-        self.updates: int | None = None
-        """Known only if it trains with our trainer."""
-        self._latest: dict[str, float] = {}
-        self._left_out: dict[str, None] = {}
-        self._wrong_type: str | None = None
-        self._inherited: Mapping[str, float] = {}
-        self._has_closed_a_run = self._has_several_runs = False
-        self._is_from_this_run = False
-        """Whether the value has been logged since the latest run was closed."""
+        """What the trial's value would be if it ended now."""
+        self.iterations = 0
+        """How many values of the metric there have been, over all attempts."""
+        self.updates: int | None = 0 if job.sweep.recipe else None
+        """How many updates have been made. A program's are known only if it trains with `isobatch.Trainer`."""
+        self.is_pruned = False
+        self.run_fields: dict[str, Any] = {"git_commit": job.tracking.commit}
+        """The fields that describe the attempt in its W&B run. `describe_run` adds to them."""
+        self._channel = channel
+        self._metric = job.sweep.objective
+        self._recipe_values: list[float] = []
+        self._latest_value: float | None = None
+        self._progress_at_latest_value: int | None = None
+        self._checkpoint_number = job.resumed_number
+        self._exporter: WandbExporter | None = None
+        self._may_open_run = is_rank_zero
 
-    @property
-    def state(self) -> dict[str, Any]:
-        return {"iterations": self.iterations, "value": self.value}
-
-    def restore(self, state: Mapping[str, Any]) -> None:
-        self.iterations, self.value = state.get("iterations", 0), state.get("value")
+    # The trial's value
 
     @property
     def progress(self) -> int:
+        """The number of updates where that is known, and else the number of iterations."""
         return self.iterations if self.updates is None else self.updates
 
-    @property
-    def has_diverged(self) -> bool:
-        """Whether the metric's latest value is not finite."""
-        return not math.isfinite(self._latest.get(self._metric.name, 0))
+    def add_value(self, value: float, is_iteration: bool = True) -> None:
+        """Take a finite value of the metric into the trial's value, as the sweep's `metric.summary` says."""
+        self.value = self._metric.result(self.value, value)
+        if is_iteration:
+            self.iterations += 1
+            self._latest_value = value
+            self._progress_at_latest_value = self.progress
+        if self.job.sweep.recipe:
+            self._recipe_values.append(value)
 
-    @property
-    def result(self) -> float | None:
-        """None if it has diverged with nothing to show for itself."""
-        return None if self.has_diverged and self._metric.summary == "last" else self.value
-
-    def hear(self, numbers: Mapping[str, float], wrong_type: str | None = None) -> Report | None:
-        """What to tell the controller, if anything. `wrong_type` is the metric's, if that was no number."""
-        self._remember(numbers)
-        self._wrong_type = self._wrong_type or wrong_type
-        if not math.isfinite(value := numbers.get(self._metric.name, math.nan)):
-            return None
-        self.iterations += 1
-        self._count(value)
-        index = bisect_left(self._steps, self.iterations - 1)
-        if index == len(self._steps) or self._steps[index] != self.iterations - 1:
-            return None
-        finite = {name: number for name, number in self._latest.items() if math.isfinite(number)}
-        return Report(step=index, value=value, result=self.value, updates=self.progress, metrics=finite)
-
-    def hear_inherited(self, numbers: Mapping[str, float]) -> None:
-        """Take note of the summary that a resumed run starts with, which is not this run's own result."""
-        self._inherited = numbers
-
-    def hear_summary(self, numbers: Mapping[str, float]) -> None:
-        """Take in the summary of a run that is closing. A value put straight there counts, but is no iteration."""
-        name = self._metric.name
-        is_stale = numbers.get(name) == self._inherited.get(name) and (self._is_from_this_run or self._has_closed_a_run)
-        if name in numbers and not is_stale:
-            self._remember({name: numbers[name]})
-            if math.isfinite(numbers[name]):
-                self._count(numbers[name])
-        self._remember({key: value for key, value in numbers.items() if key != name})
-        self._has_closed_a_run, self._is_from_this_run = self._has_closed_a_run or self._is_from_this_run, False
-
-    def warnings(self, is_final: bool) -> Iterator[str]:
-        """Give what the user should know so far."""
-        name = self._metric.name
-        if self._wrong_type is not None:
-            yield (
-                f"Warning: the program logged the sweep's metric {name!r} as a {self._wrong_type}, which does not "
-                "count. Log one number, as with float(value)."
+    def report(self, step: int, metrics: Mapping[str, float], noise_scale: float | None = None) -> bool:
+        """Send the latest iteration's value as that step of the trial's curve, and return whether it is now pruned."""
+        assert self._latest_value is not None, "a value is added before it is reported"
+        if self.is_rank_zero:
+            report = Report(
+                step=step,
+                value=self._latest_value,
+                result=self.value,
+                updates=self.progress,
+                metrics=dict(metrics),
+                noise_scale=noise_scale,
             )
-        if self._has_several_runs:
-            yield (
-                f"Warning: the program logs {name!r} in several W&B runs, and only the last of them gives the trial's "
-                "value. For k folds, log their mean in a last run."
-            )
-        if self._left_out and is_final:
-            yield (
-                f"Warning: a trial's record keeps {_MOST_NAMES} metrics, with names of up to {_LONGEST_NAME} "
-                f"characters. W&B gets them all, but the record leaves out {_listed(list(self._left_out))}."
-            )
-        if doubt := self.doubt(is_final):
-            yield doubt
+            self.is_pruned = self._channel.ask(report).prune
+        return self.is_pruned
 
-    def _count(self, value: float) -> None:
-        """Each run starts afresh, or a script that runs k folds would be scored by its luckiest."""
-        starts_afresh = self._has_closed_a_run and not self._is_from_this_run
-        self._has_several_runs |= starts_afresh
-        self.value = self._metric.result(None if starts_afresh else self.value, value)
-        self._is_from_this_run = True
+    def report_plan(self, plan: str, fields: dict[str, Any], applied_lr: float | None = None) -> None:
+        """Give the agent and W&B the trainer's batch plan, as text and as fields."""
+        self._send(Progress.of_plan(plan, fields).model_copy(update={"applied_lr": applied_lr}))
+        self.describe_run(fields)
 
-    def doubt(self, is_final: bool) -> str | None:
-        """A warning if the metric has not been logged. Before the end, only if the same name is, spelt otherwise."""
-        name = self._metric.name
-        if not name or name in self._latest or self._wrong_type:
-            return None
-        if alike := [other for other in self._latest if _letters(other) == _letters(name)]:
-            fix = f"Did you mean {alike[0]!r}?"
-        elif not is_final:
-            return None
-        elif self._latest:
-            fix = suggest(name, get_close_matches(name, self._latest, n=20, cutoff=0))
+    def report_split_dependence(self) -> None:
+        """Record that the trial's value depends on how its batches are split."""
+        self._send(Progress(split_invariant=False))
+        self.describe_run({"split_invariant": False})
+
+    def report_still_running(self, is_validating: bool = False) -> None:
+        """Tell the agent that the trial has not hung, and how far it has got."""
+        self._send(StillRunning(self.progress, is_validating))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what a later attempt needs to go on counting. Checkpoints store it, so its keys must not change."""
+        if self.job.sweep.recipe:
+            return {"updates": self.updates, "values": list(self._recipe_values)}
+        return {"iterations": self.iterations, "value": self.value}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from what `state_dict` returned. For a program, an empty state starts the count again."""
+        if not self.job.sweep.recipe:
+            self.iterations = state.get("iterations", 0)
+            self.value = state.get("value")
+            return
+        self.updates = state["updates"]
+        self._recipe_values = list(state["values"])
+        self.iterations = len(self._recipe_values)
+        self.value = None
+        for value in self._recipe_values:
+            self.value = self._metric.result(self.value, value)
+
+    # Checkpoints
+
+    def save_checkpoint(self, write: Callable[[Path], None], resumable: bool = True) -> None:
+        """Have `write` save a checkpoint, and give it to the agent. All ranks call it. A failure only warns."""
+        if self.job.checkpoints is None:
+            return
+        file = self.job.checkpoints / f"update{self.progress}.ckpt"
+        self.announce_checkpoint()
+        try:
+            write(file)
+        except OSError as error:
+            log.warning("Warning: no checkpoint was saved. %s on the agent; training goes on.", error.strerror)
+        except UsageError as error:
+            log.warning("Warning: no checkpoint was saved. %s", error)
         else:
-            fix = "Pass it to wandb.log or isosweep.report. If it does, let its Python keep the agent's PYTHONPATH."
-        return f"Warning: the sweep's metric is {name!r}, but the program has not logged it. {fix}"
+            self.send_checkpoint(file, resumable, is_result=self._weights_gave_value(is_last=not resumable))
 
-    def _remember(self, numbers: Mapping[str, float]) -> None:
-        for name, value in numbers.items():
-            has_room = len(self._latest) < _MOST_NAMES and len(name) <= _LONGEST_NAME and name.isprintable()
-            if has_room or name in self._latest or name == self._metric.name:
-                self._latest[name] = value
-            elif len(self._left_out) < _MOST_LEFT_OUT:
-                self._left_out[name] = None
+    def end_training(self, write: Callable[[Path], None]) -> None:
+        """Have `write` save the last weights, if they gave the trial's value."""
+        if self._weights_gave_value(is_last=True):
+            self.save_checkpoint(write, resumable=False)
 
+    def announce_checkpoint(self) -> None:
+        """Tell the agent that a checkpoint is on its way, so that it waits for it."""
+        self._send(Saving())
 
-def _listed(names: list[str]) -> str:
-    """Name the first few and the last few, since a script's own few keys tend to come before or after its many."""
-    quoted = [repr(name[:60]) for name in names]
-    if len(quoted) <= 10:
-        return ", ".join(quoted)
-    return f"{', '.join(quoted[:5])}, {', '.join(quoted[-5:])} and others"
+    def send_checkpoint(self, file: Path, resumable: bool, is_result: bool) -> None:
+        """Give the agent a finished checkpoint. Each gets a higher number, even if there has been no progress."""
+        self._checkpoint_number = max(self.progress, self._checkpoint_number + 1)
+        progress = None if self._checkpoint_number == self.progress else self.progress
+        self._send(Saved(file, self._checkpoint_number, resumable, is_result, progress))
 
+    def _weights_gave_value(self, is_last: bool) -> bool:
+        """Return whether the present weights gave what is, so far, the trial's value."""
+        if self.is_pruned or self._progress_at_latest_value != self.progress:
+            return False
+        if self._metric.summary == "best":
+            return self._latest_value == self.value
+        return is_last
 
-def _letters(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.lower())
+    # W&B
+
+    @property
+    def wandb_run(self) -> Any:
+        """The `wandb.Run` that the session has opened, or None."""
+        return None if self._exporter is None else self._exporter.run
+
+    def open_run(self) -> None:
+        """Open the trial's W&B run, unless that has been done or the program opens it itself."""
+        if not self._may_open_run:
+            return
+        self._may_open_run = False
+        sweep = self.job.sweep
+        names = {"name": run_layout.run_name(sweep, self.job.number), "group": os.environ.get("WANDB_RUN_GROUP")}
+        config = run_layout.run_config(sweep, self.job.params)
+        arguments = {**wandb_client.run_project(sweep, self.run_info), **names, "config": config}
+        self._exporter = WandbExporter.open_live(arguments, self.run_info, self.job.folder)
+        self._track({"open": {**names, "commit": self.run_info.commit, "folder": self._exporter.offline_folder}})
+        self._track(run_layout.fields_entry(sweep, self.run_fields))
+        if tags := run_layout.run_tags(self.run_info.attempt):
+            self._track({"tags": tags})
+        for entry in run_layout.axis_entries(sweep):
+            self._track(entry)
+        self._exporter.catch_up(self.history.take_missing_rows)
+
+    def hand_over_run(self) -> None:
+        """Close the session's run for good, since the program is about to open it itself."""
+        self._close_run()
+        self._may_open_run = False
+
+    def describe_run(self, fields: Mapping[str, Any]) -> None:
+        """Add fields that describe the attempt to its W&B run, now or when that is opened."""
+        self.run_fields.update(fields)
+        self._track(run_layout.fields_entry(self.job.sweep, fields))
+
+    def log(self, values: Mapping[str, Any], updates: int) -> None:
+        """Add a row to the W&B run, at that number of updates. The first row opens the run."""
+        self.open_run()
+        row = run_layout.row_with_axes(self.job.sweep, values, updates)
+        self._track(row_entry(row | self.history.number_next_row()))
+
+    def _track(self, entry: Entry) -> None:
+        if self._exporter is not None:
+            self.history.append(entry)
+            self._exporter.apply(entry)
+
+    def _close_run(self, trial: TrialRecord | None = None, cause: Cause | None = None) -> None:
+        """Close the run. `trial` is the controller's record, or None if the trial has not ended."""
+        exporter = self._exporter
+        if exporter is None:
+            return
+        self._exporter = None
+        if trial is None:
+            exporter.finish(has_failed=True)
+        else:
+            exporter.finish(trial.state == "failed", run_layout.final_entries(self.job.sweep, trial, cause))
+
+    # Ending
+
+    def stop_request(self) -> StopRequest | None:
+        """Return why the agent wants the trial to end now, if it does."""
+        return self._channel.stop_request()
+
+    def is_asked_to_release(self) -> bool:
+        """Return whether the agent wants the trial to end so that a later attempt can resume it."""
+        return self.stop_request() not in (None, StopRequest.PRUNE)
+
+    def outcome(self) -> Outcome:
+        """Return the outcome of an attempt that has neither failed nor been released."""
+        if self.is_pruned:
+            return Outcome(state="pruned", value=self.value or 0)
+        return Outcome(state="complete", value=self.value)
+
+    def finish(self, ending: TrialEnded, has_diverged: bool = False) -> None:
+        """Give the agent the attempt's outcome, and close the W&B run with what the controller accepted.
+
+        A trial that has ended gets a run even if it logged nothing. `has_diverged` tags it so whatever the outcome.
+        """
+        outcome = ending.outcome.model_copy(update={"updates": self.progress})
+        if outcome.state == "released":
+            self._close_run()  # This comes first, since the next attempt will open the same run.
+        if not self.is_rank_zero and outcome.state != "failed":
+            return
+        trial = self._channel.ask(replace(ending, outcome=outcome))
+        if trial is not None:
+            self.open_run()
+        self._close_run(trial, "diverged" if has_diverged else outcome.cause)
+
+    def _send(self, message: object) -> None:
+        if self.is_rank_zero:
+            self._channel.send(message)

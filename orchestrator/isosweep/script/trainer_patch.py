@@ -1,0 +1,192 @@
+"""Patches `isobatch.Trainer` inside a program, so that it keeps to the agent's limits and resumes by itself."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, ModelCheckpoint
+from lightning.pytorch.loggers import WandbLogger
+
+import isobatch
+from isosweep.script import connection, model_checkpoint_patch, wandb_patch
+from isosweep.script.lightning_callback import TrialCallback
+
+_STATE_KEY = "_Keeper"
+"""The key of the session's state in a program's checkpoints. Lightning would silently skip a state under another."""
+
+_fit_indices = itertools.count()
+
+
+def patch(module: Any) -> None:
+    """Patch the module that the program has just imported, which comes from the program's own environment."""
+    if "ExactResume" in isobatch.__all__:
+        _patch_init(module.Trainer)
+        _patch_fit(module.Trainer)
+    else:
+        _refuse_old_trainer(module.Trainer)
+
+
+def _patch_init(trainer_class: Any) -> None:
+    """Make the smaller of the program's limit and the agent's win."""
+    original = trainer_class.__init__
+
+    @functools.wraps(original)
+    def init(trainer: Any, *args: Any, **kwargs: Any) -> None:
+        original(trainer, *args, **kwargs)
+        info = connection.trial_info()
+        trainer.tighten_limits(
+            memory_limit=info.get("memory_limit"),
+            max_micro_batch=info.get("max_micro_batch"),
+            equal_micro_batches=bool(info.get("equal_micro_batches")),
+        )
+
+    trainer_class.__init__ = init
+
+
+def _patch_fit(trainer_class: Any) -> None:
+    """Give each call to `fit` that really trains the trial's callbacks, for as long as it runs."""
+    original = trainer_class.fit
+
+    @functools.wraps(original)
+    def fit(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        is_tuning = any(isinstance(callback, (LearningRateFinder, BatchSizeFinder)) for callback in trainer.callbacks)
+        if trainer.is_dry_run or is_tuning:
+            return original(trainer, *args, **kwargs)
+        session = RemoteSession(trainer, next(_fit_indices))
+        if session.resume_from is not None:  # The trial's checkpoint is later than any that the program passes.
+            args = args[:4]
+            kwargs["ckpt_path"] = None
+        added = _make_callbacks(trainer, session)
+        trainer.callbacks[:0] = added
+        try:
+            return original(trainer, *args, **kwargs)
+        finally:
+            trainer.callbacks[:] = [callback for callback in trainer.callbacks if callback not in added]
+            connection.call_trial("trained")
+
+    trainer_class.fit = fit
+
+
+def _refuse_old_trainer(trainer_class: Any) -> None:
+    """Fail when the program makes a trainer. Without these patches, it would ignore the limits and never resume."""
+
+    @functools.wraps(trainer_class.__init__)
+    def init(trainer: Any, *args: Any, **kwargs: Any) -> None:
+        raise isobatch.UsageError(
+            f"The program's isobatch, in {Path(isobatch.__file__).parent}, is too old for this agent. Upgrade it by "
+            f"installing the agent's version of isosweep for {sys.executable}."
+        )
+
+    trainer_class.__init__ = init
+
+
+def _make_callbacks(trainer: Any, session: RemoteSession) -> list[Callback]:
+    info = connection.trial_info()
+    resume = isobatch.ExactResume(
+        checkpoint=session.resume_from,
+        max_loader_workers=info.get("loader_workers"),
+        seed_offset=session.fit_index,
+        handle_sigterm=True,
+    )
+    has_wandb_logger = any(isinstance(logger, WandbLogger) for logger in trainer.loggers)
+    return [
+        _BestFileRestorer(session, resume),
+        resume,
+        TrialCallback(session, resume, info["checkpoint_every"], _STATE_KEY),
+        isobatch.StatsMonitor(functools.partial(wandb_patch.log, commit=has_wandb_logger), _send_plan),
+    ]
+
+
+def _send_plan(plan: str, fields: dict[str, Any]) -> None:
+    connection.call_trial("plan", plan=plan, fields=fields)
+
+
+class RemoteSession:
+    """Stands in for the trial's session during one call to `fit`. See `lightning_callback.Session` for its methods.
+
+    Checkpoints go inside SWEEP_CHECKPOINT_DIR, which the trial saves when it changes. Of a program's several calls to
+    `fit`, the one that was cut short resumes, and the earlier ones run again.
+    """
+
+    def __init__(self, trainer: Any, fit_index: int) -> None:
+        self._trainer = trainer
+        self.fit_index = fit_index
+        self._folder = Path(connection.trial_info()["trainer_folder"])
+        self._file = self._folder / f"fit{fit_index}.ckpt"
+        self.resume_from = self._file if self._file.exists() else None
+        saved_indices = [int(file.stem.removeprefix("fit")) for file in self._folder.glob("fit*.ckpt")]
+        self._has_later_checkpoint = any(index > fit_index for index in saved_indices)
+        self._trial_state: dict[str, Any] = {}
+        self._is_saving = False
+
+    @property
+    def progress(self) -> int:
+        updates: int = self._trainer.global_step
+        return updates
+
+    def stop_request(self) -> str | None:
+        reply = connection.call_trial("training", updates=self.progress)
+        self._trial_state = reply.get("score", {})
+        return reply.get("stop")
+
+    def save_checkpoint(self, write: Callable[[Path], None]) -> None:
+        if self._has_later_checkpoint:
+            return
+        self._is_saving = True
+        try:
+            self._folder.mkdir(exist_ok=True)
+            write(self._file)
+        except (OSError, isobatch.UsageError) as error:
+            connection.call_trial("note", line=f"Warning: no checkpoint was saved, and training goes on. {error}")
+            return
+        finally:
+            self._is_saving = False
+        if self._trainer.is_global_zero:
+            self._keep_best_files()
+        for earlier_index in range(self.fit_index):
+            (self._folder / f"fit{earlier_index}.ckpt").unlink(missing_ok=True)
+
+    def end_training(self, write: Callable[[Path], None]) -> None:
+        """Send the last number of updates. A program saves its final weights itself."""
+        connection.call_trial("training", updates=self.progress)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return nothing for the checkpoints that the program saves itself, so that they load outside a sweep."""
+        return self._trial_state if self._is_saving else {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        connection.call_trial("resumed", score=state)
+
+    def best_file_stores(self) -> list[tuple[ModelCheckpoint, Path]]:
+        """Return each `ModelCheckpoint`, with the folder that carries its best files to the next attempt."""
+        callbacks = [callback for callback in self._trainer.callbacks if isinstance(callback, ModelCheckpoint)]
+        return [(callback, self._folder / f"best{self.fit_index}-{index}") for index, callback in enumerate(callbacks)]
+
+    def _keep_best_files(self) -> None:
+        try:
+            for callback, store in self.best_file_stores():
+                model_checkpoint_patch.keep_best_files(callback, store)
+        except OSError as error:
+            warning = f"Warning: a resumed trial may not find ModelCheckpoint's best file. {error}"
+            connection.call_trial("note", line=warning)
+
+
+class _BestFileRestorer(Callback):
+    """Puts each `ModelCheckpoint`'s best files back, and mends their paths in its state before `resume` loads that."""
+
+    def __init__(self, session: RemoteSession, resume: isobatch.ExactResume) -> None:
+        self._session = session
+        self._resume = resume
+
+    def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
+        states = self._resume.saved_callback_states
+        for callback, store in self._session.best_file_stores():
+            key = callback.state_key
+            if key in states:
+                states[key] = model_checkpoint_patch.restore_best_files(callback, store, states[key])

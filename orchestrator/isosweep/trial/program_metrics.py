@@ -1,0 +1,143 @@
+"""Picks the sweep's metric out of what a program logs, and warns where the program seems to log it wrongly."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from difflib import get_close_matches
+
+from isosweep.errors import suggest
+from isosweep.trial.session import TrialSession
+
+_MAX_NAMES = 500
+_MAX_NAME_LENGTH = 200
+_MAX_DROPPED_NAMES = 10_000
+
+
+class ProgramMetrics:
+    """Keeps the latest value of each number that a program logs, and gives the metric's values to the session.
+
+    As in W&B, an iteration is one finite logged value of the metric.
+    """
+
+    def __init__(self, session: TrialSession) -> None:
+        self._session = session
+        self._metric = session.job.sweep.objective
+        self._latest: dict[str, float] = {}
+        self._dropped_names: dict[str, None] = {}
+        self._wrong_type: str | None = None
+        self._inherited_summary: Mapping[str, float] = {}
+        self._this_run_has_value = False
+        """Whether the metric has been logged since a W&B run was last closed."""
+        self._earlier_run_had_value = False
+        self._has_several_runs = False
+
+    @property
+    def finite(self) -> dict[str, float]:
+        """The latest values, without those that are not finite."""
+        return {name: value for name, value in self._latest.items() if math.isfinite(value)}
+
+    @property
+    def has_diverged(self) -> bool:
+        """Whether the metric's latest value is not finite."""
+        return not math.isfinite(self._latest.get(self._metric.name, 0))
+
+    @property
+    def result(self) -> float | None:
+        """The trial's value. There is none if the last value counts, and that one is not finite."""
+        if self.has_diverged and self._metric.summary == "last":
+            return None
+        return self._session.value
+
+    def add_row(self, numbers: Mapping[str, float], wrong_type: str | None = None) -> bool:
+        """Take in one logged row, and return whether it was an iteration.
+
+        `wrong_type` describes the metric's value, if the row had one that is not a number.
+        """
+        self._remember(numbers)
+        self._wrong_type = self._wrong_type or wrong_type
+        value = numbers.get(self._metric.name, math.nan)
+        if not math.isfinite(value):
+            return False
+        self._add_value(value, is_iteration=True)
+        return True
+
+    def set_inherited_summary(self, numbers: Mapping[str, float]) -> None:
+        """Remember the summary that a resumed run starts with, which is not that run's own result."""
+        self._inherited_summary = numbers
+
+    def close_run(self, summary: Mapping[str, float]) -> None:
+        """Take in the summary of a run that is closing. A value put straight there counts, but is no iteration."""
+        others = dict(summary)
+        value = others.pop(self._metric.name, None)
+        has_own_value = self._this_run_has_value or self._earlier_run_had_value
+        is_stale = has_own_value and value == self._inherited_summary.get(self._metric.name)
+        if value is not None and not is_stale:
+            self._remember({self._metric.name: value})
+            if math.isfinite(value):
+                self._add_value(value, is_iteration=False)
+        self._remember(others)
+        self._earlier_run_had_value |= self._this_run_has_value
+        self._this_run_has_value = False
+
+    def warnings(self, is_final: bool) -> Iterator[str]:
+        """Yield what the user should know so far. Some things are known only once the program has ended."""
+        name = self._metric.name
+        if self._wrong_type is not None:
+            yield (
+                f"Warning: the program logged the sweep's metric {name!r} as a {self._wrong_type}, which does not "
+                "count. Log one number, as with float(value)."
+            )
+        if self._has_several_runs:
+            yield (
+                f"Warning: the program logs {name!r} in several W&B runs, and only the last of them gives the trial's "
+                "value. For k folds, log their mean in a last run."
+            )
+        if self._dropped_names and is_final:
+            yield (
+                f"Warning: a trial's record keeps {_MAX_NAMES} metrics, with names of up to {_MAX_NAME_LENGTH} "
+                f"characters. W&B gets them all, but the record leaves out {_abridged(list(self._dropped_names))}."
+            )
+        if fix := self._fix_for_missing_metric(is_final):
+            yield f"Warning: the sweep's metric is {name!r}, but the program has not logged it. {fix}"
+
+    def _add_value(self, value: float, is_iteration: bool) -> None:
+        if self._earlier_run_had_value and not self._this_run_has_value:
+            # Each W&B run starts afresh, or a script that runs k folds would be scored by its luckiest.
+            self._session.value = None
+            self._has_several_runs = True
+        self._session.add_value(value, is_iteration)
+        self._this_run_has_value = True
+
+    def _remember(self, numbers: Mapping[str, float]) -> None:
+        for name, value in numbers.items():
+            has_room = len(self._latest) < _MAX_NAMES and len(name) <= _MAX_NAME_LENGTH and name.isprintable()
+            if has_room or name in self._latest or name == self._metric.name:
+                self._latest[name] = value
+            elif len(self._dropped_names) < _MAX_DROPPED_NAMES:
+                self._dropped_names[name] = None
+
+    def _fix_for_missing_metric(self, is_final: bool) -> str | None:
+        """Return advice if the metric has not been logged. Before the end, only another spelling of it gives any."""
+        name = self._metric.name
+        if not name or name in self._latest or self._wrong_type:
+            return None
+        for logged_name in self._latest:
+            if _letters_and_digits(logged_name) == _letters_and_digits(name):
+                return f"Did you mean {logged_name!r}?"
+        if not is_final:
+            return None
+        if self._latest:
+            return suggest(name, get_close_matches(name, self._latest, n=20, cutoff=0))
+        return "Pass it to wandb.log or isosweep.report. If it does, let its Python keep the agent's PYTHONPATH."
+
+
+def _abridged(names: list[str]) -> str:
+    """List the first few and the last few, since a script's own few keys tend to come before or after its many."""
+    quoted = [repr(name[:60]) for name in names]
+    if len(quoted) <= 10:
+        return ", ".join(quoted)
+    return f"{', '.join(quoted[:5])}, {', '.join(quoted[-5:])} and others"
+
+
+def _letters_and_digits(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())

@@ -1,0 +1,100 @@
+"""Builds a job's recipe into a module and its data, and makes the trainer for them."""
+
+import logging
+import sys
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
+from lightning.fabric.utilities.warnings import PossibleUserWarning
+from lightning.pytorch import LightningDataModule, LightningModule, seed_everything
+
+import isobatch
+from isosweep import recipes
+from isosweep.errors import InputError
+from isosweep.sweepfile.command import expanded
+from isosweep.trial.messages import Job
+
+log = logging.getLogger("isosweep")
+
+
+@dataclass(frozen=True)
+class BuiltRecipe:
+    """Holds a recipe, the config that it was called with, and what it returned."""
+
+    recipe: recipes.Recipe
+    config: dict[str, Any]
+    module: LightningModule
+    train: Any
+    """A loader, or a data module that has the validation loader too."""
+    validation: Any
+
+
+def build(job: Job) -> BuiltRecipe:
+    """Prepare this process, seed it, and call the job's recipe. Raises `InputError` if that returns the wrong thing."""
+    assert job.sweep.recipe is not None, "a program is not built"
+    prepare_process(job)
+    config = expanded(job.sweep.recipe_config(job.params))
+    if job.sweep.training.lr_scaling.rule != "none":
+        config["lr"] = _scaled_lr(job, config["lr"], config["notional_batch"])
+    recipe = recipes.load_recipe(job.sweep.recipe)
+    recipe.check_config(config)
+    seed_everything(config["seed"], verbose=False)
+    match recipe.build(dict(config)):
+        case (LightningModule() as module, LightningDataModule() as data):
+            return BuiltRecipe(recipe, config, module, data, None)
+        case (LightningModule() as module, (train, validation)):
+            return BuiltRecipe(recipe, config, module, train, validation)
+    raise InputError(
+        f"The recipe {job.sweep.recipe} must return (module, data): a LightningModule of the `lightning` package, and "
+        "a LightningDataModule or a (train, validation) pair of loaders."
+    )
+
+
+def make_trainer(job: Job, built: BuiltRecipe, **arguments: Any) -> isobatch.Trainer:
+    """Return a trainer with the job's devices, limits and budget. `arguments` go to it too."""
+    training = job.sweep.training
+    resources = job.resources
+    # Under manual optimisation Lightning counts each optimizer's steps, so `ValidationSchedule` ends the run instead.
+    max_steps = built.config["max_updates"] if built.module.automatic_optimization else -1
+    defaults = {"logger": False, "max_steps": max_steps, "max_epochs": -1}
+    return isobatch.Trainer(
+        max_micro_batch=job.max_micro_batch,
+        memory_limit=resources.memory_limit,
+        equal_micro_batches=training.equal_micro_batches,
+        accelerator="cuda" if resources.gpus else "cpu",
+        devices=resources.ranks,
+        plugins=[LightningEnvironment()],  # The ranks are already running, whatever Slurm's variables suggest.
+        precision=training.precision,
+        default_root_dir=job.folder,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        **(defaults | arguments),
+    )
+
+
+def prepare_process(job: Job) -> None:
+    """Let the working folder be imported from, set torch's threads and TF32, and hide Lightning's tips."""
+    sys.path.insert(0, str(Path.cwd()))
+    torch.set_num_threads(max(1, job.resources.threads // job.resources.ranks))
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = job.sweep.training.tf32
+    for name in ("lightning.pytorch", "lightning.fabric", "lightning.pytorch.utilities.rank_zero"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", category=PossibleUserWarning)
+    warnings.filterwarnings("ignore", ".*LeafSpec")
+
+
+def _scaled_lr(job: Job, lr: float, notional_batch: float) -> float:
+    """Return the rate that the sweep's `lr_scaling` gives at this batch, and say so in the log."""
+    scaling = job.sweep.training.lr_scaling
+    rule = recipes.import_function(scaling.rule, "lr_scaling") if ":" in scaling.rule else scaling.rule
+    reference_batch = scaling.reference_batch or 0
+    scaled = isobatch.scale_lr(lr, notional_batch, reference_batch, rule)
+    log.info(
+        "lr %.4g at batch %g becomes %.4g at batch %g (%s).", lr, reference_batch, scaled, notional_batch, scaling.rule
+    )
+    return scaled
