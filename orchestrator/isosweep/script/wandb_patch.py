@@ -227,7 +227,9 @@ def _log(run: Any, original: Callable[..., None], data: Any, *args: Any, **kwarg
 def _send_row(values: Mapping[str, Any], **fields: Any) -> dict[str, Any]:
     """Send the trial a row. Its reply says whether to `prune`, and has the keys that `mark` the row in the history."""
     metric = connection.trial_info()["metric"]
-    return connection.call_trial("log", values=plain(values), wrong_type=wrong_type(values, metric), **fields)
+    return connection.call_trial(
+        "log", values=plain(values), wrong_type=wrong_type(values, metric), pid=os.getpid(), **fields
+    )
 
 
 def _define_metric(run: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -73,6 +73,9 @@ class ProgramRunner:
         self._heartbeat_at = 0.0
         self._python_status: int | None = None
         """Under a wrapper script: how the last Python ended, unless one has logged since and not said how it ended."""
+        self._metric_pid: int | None = None
+        """The process that last logged the metric."""
+        self._metric_process_has_raised = False
         self._warned: set[str] = set()
         if job.resume_from is not None:
             self._session.load_state_dict(self._checkpoint_dir.restore(job.resume_from))
@@ -131,6 +134,7 @@ class ProgramRunner:
         values: dict[str, Any],
         is_tracked: bool,
         wrong_type: str | None,
+        pid: int | None = None,
         step: int | None = None,
         commit: bool | None = None,
     ) -> dict[str, Any]:
@@ -140,8 +144,12 @@ class ProgramRunner:
             return {"prune": True}
         self._has_logged = True
         self._python_status = None
+        logged_numbers = dict(numbers(values))
+        if self._job.sweep.objective.name in logged_numbers:
+            self._metric_pid = pid
+            self._metric_process_has_raised = False
         state_before = session.state_dict()
-        is_iteration = self._metrics.add_row(dict(numbers(values)), wrong_type)
+        is_iteration = self._metrics.add_row(logged_numbers, wrong_type)
         added_keys = {}
         if is_tracked or self._own_run.was_opened:
             added_keys = self._own_run.record_row(values, step, commit)
@@ -164,9 +172,11 @@ class ProgramRunner:
         """End a pruned program soon, now that it has closed its run."""
         self._process.stop(_EXIT_SECONDS, _KILL_SECONDS)
 
-    def _on_exiting(self, status: int) -> None:
-        """Remember how a Python process under a wrapper script ends."""
+    def _on_exiting(self, status: int, pid: int | None = None, has_raised: bool = False) -> None:
+        """Remember how a Python process under a wrapper script ends. It `has_raised` if an exception ends it."""
         self._python_status = status
+        if has_raised and pid == self._metric_pid:
+            self._metric_process_has_raised = True
 
     def _on_plan(self, plan: str, fields: dict[str, Any]) -> None:
         self._session.report_plan(plan, fields)
@@ -256,6 +266,8 @@ class ProgramRunner:
             return self._session.outcome()
         if self._process.has_signalled_itself():
             self._process.status = self._status_under_wrapper()
+        if self._metric_process_has_raised and not self._process.status:
+            self._process.status = 1  # The wrapper has hidden Python's status, as `python train.py | tee log` does.
         if self._is_releasing or self._session.is_asked_to_release():  # It may exit with 0 and its work undone.
             return Outcome(state="released")
         if self._process.status:
