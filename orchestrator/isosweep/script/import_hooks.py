@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 _PATCHES = {
     "wandb": "isosweep.script.wandb_patch",
-    "isobatch.trainer": "isosweep.script.lightning_callback",
+    "isobatch.trainer": "isosweep.script.trainer_patch",
     "lightning.pytorch.callbacks.model_checkpoint": "isosweep.script.model_checkpoint_patch",
     "pytorch_lightning.callbacks.model_checkpoint": "isosweep.script.model_checkpoint_patch",
 }
@@ -34,7 +34,7 @@ def install() -> None:
 
 
 def _report_exit_status() -> None:
-    """Tell the trial how this Python ends. A shell that ends by signalling its own process group loses that."""
+    """Tell the trial how this Python ends. A wrapper loses that if it pipes the output, or signals its own group."""
     original_exit = sys.exit
     statuses = [0]
 
@@ -44,9 +44,9 @@ def _report_exit_status() -> None:
 
     def report() -> None:
         has_raised = hasattr(sys, "last_value")
-        import_module("isosweep.script.connection").call_trial(
-            "exiting", status=1 if has_raised else statuses[-1] % 256
-        )
+        status = 1 if has_raised else statuses[-1] % 256
+        connection = import_module("isosweep.script.connection")
+        connection.call_trial("exiting", status=status, pid=os.getpid(), has_raised=has_raised)
 
     sys.exit = recording_exit
     atexit.register(report)

@@ -74,7 +74,7 @@ def main(launch: Launch, connection: Connection, control_pipe: Connection) -> No
         channel.ask(failure(error))
 
 
-def failure(error: BaseException, updates: int = 0) -> TrialEnded:
+def failure(error: BaseException) -> TrialEnded:
     """Return the outcome for an error. Our own errors explain themselves, and any other logs its traceback."""
     message = str(error)[:_MAX_MESSAGE_LENGTH]
     if not isinstance(error, SweepError | UsageError | DoesNotFitError | DivergedError):
@@ -84,7 +84,7 @@ def failure(error: BaseException, updates: int = 0) -> TrialEnded:
         message = f"{type(error).__name__}: {message} (at {frame.filename}:{frame.lineno})"
     causes: dict[type, Cause] = {DivergedError: "diverged", DoesNotFitError: "too_big", AgentUnusableError: "agent"}
     cause = causes.get(type(error), "error")
-    outcome = Outcome(state="failed", error=_valid_unicode(message), updates=updates, cause=cause)
+    outcome = Outcome(state="failed", error=_valid_unicode(message), cause=cause)
     blames_machine = isinstance(error, OSError) or any(words in message for words in _MACHINE_ERRORS)
     return TrialEnded(outcome, bad_input=isinstance(error, InputError | UsageError), blames_machine=blames_machine)
 

@@ -16,7 +16,6 @@ from isosweep.protocol.agent_api import Outcome
 from isosweep.script.import_hooks import UNDER_WRAPPER
 from isosweep.trial import warm_start
 from isosweep.trial.messages import death
-from isosweep.trial.program_environment import prepare_environment as prepare_environment
 
 _MIN_BUSY_CPU_SHARE = 0.02
 """The share of a core above which a program counts as working."""
