@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 
 from isosweep.errors import suggest
+from isosweep.script.wandb_steps import STEP_KEY
 from isosweep.trial.session import TrialSession
 
 _MAX_NAMES = 500
@@ -89,8 +90,8 @@ class ProgramMetrics:
             )
         if self._has_several_runs:
             yield (
-                f"Warning: the program logs {name!r} in several W&B runs, and only the last of them gives the trial's "
-                "value. For k folds, log their mean in a last run."
+                f"The program logs {name!r} in several W&B runs, and only the last of them gives the trial's value. "
+                "With k folds, that should be the run that logs their mean."
             )
         if self._dropped_names and is_final:
             yield (
@@ -110,6 +111,8 @@ class ProgramMetrics:
 
     def _remember(self, numbers: Mapping[str, float]) -> None:
         for name, value in numbers.items():
+            if name == STEP_KEY:  # We add this key to the run's rows, and it comes back in the summary.
+                continue
             has_room = len(self._latest) < _MAX_NAMES and len(name) <= _MAX_NAME_LENGTH and name.isprintable()
             if has_room or name in self._latest or name == self._metric.name:
                 self._latest[name] = value
