@@ -53,6 +53,8 @@ def sync(name: str | None, database: str | None) -> None:
         raise SweepError(f"{error} {_TRY_AGAIN}") from None
     if delivered_count:
         output.say(f"Delivered {delivered_count} run(s) of {manifest.sweep.name}.")
+    elif pending and not manifest.sweep.recipe:  # A program closes its run before its trial's state is known.
+        output.say("Nothing was missing of what the trials logged. Each run's summary now also has `sweep/state`.")
     else:
         output.say("Nothing was missing.")
     output.say(f"W&B has all {len(ended)} ended trial(s): {native_sweep.url}")
