@@ -1,0 +1,53 @@
+"""When `TrialCallback` saves, and how it stops."""
+
+from unittest import mock
+
+import pytest
+
+from isosweep.script import lightning_callback
+from isosweep.script.lightning_callback import TrialCallback, TrialStopped
+from isosweep.trial.messages import StopRequest
+
+
+def start(request=None, other_ranks_vote=(False, None), received_sigterm=False):
+    """Return a callback, its session and its trainer, after one update on each of two ranks."""
+    session = mock.Mock(progress=0)
+    session.stop_request.return_value = request
+    trainer = mock.Mock(sanity_checking=False, all_gather_object=lambda vote: [vote, other_ranks_vote])
+    callback = TrialCallback(session, mock.Mock(received_sigterm=received_sigterm), 3600, "key")
+    callback.on_fit_start(trainer, None)
+    session.progress = 1
+    return callback, session, trainer
+
+
+def test_it_saves_once_after_a_validation():
+    callback, session, trainer = start()
+    callback.on_train_batch_start(trainer, None)
+    assert session.save_checkpoint.call_count == 0
+    callback.on_validation_end(trainer, None)
+    for session.progress in (2, 3):
+        callback.on_train_batch_start(trainer, None)
+    assert session.save_checkpoint.call_count == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "is_pruned"),
+    [
+        ({"request": StopRequest.PREEMPT}, False),
+        ({"request": "a request of a later version"}, False),
+        ({"received_sigterm": True}, False),
+        ({"other_ranks_vote": (False, StopRequest.PREEMPT)}, False),
+        ({"request": StopRequest.PRUNE}, True),
+        ({"request": StopRequest.PREEMPT, "other_ranks_vote": (True, StopRequest.PRUNE)}, True),
+    ],
+)
+def test_a_stop_request_on_any_rank_stops_all_and_saves_unless_it_prunes(options, is_pruned):
+    callback, session, trainer = start(**options)
+    with pytest.raises(TrialStopped) as stopped:
+        callback.on_train_batch_start(trainer, None)
+    assert (stopped.value.code, stopped.value.is_pruned) == (143, is_pruned)
+    assert session.save_checkpoint.called is not is_pruned
+
+
+def test_a_program_spells_stop_requests_as_the_agent_does():
+    assert (lightning_callback.PRUNE, lightning_callback.PREEMPT) == (StopRequest.PRUNE, StopRequest.PREEMPT)
