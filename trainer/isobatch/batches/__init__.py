@@ -1,1 +1,1 @@
-"""Batches as rows: finding them, choosing the cuts, and putting outputs back together."""
+"""Treats a batch as rows: finds them in any container, and chooses the rows of each micro-batch."""

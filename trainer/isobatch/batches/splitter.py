@@ -1,4 +1,8 @@
-"""Choosing which rows go in which micro-batch."""
+"""Chooses which rows of a batch go into which micro-batch.
+
+A row's width is what it counts for in memory, in the notional batch's unit. Rows are padded to the widest one, so a
+micro-batch's size is its number of rows times the width of its widest row.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -7,69 +11,100 @@ from itertools import pairwise
 from isobatch.batches.batch import Batch
 from isobatch.plan import ROUNDING, solve
 
-Cuts = list[list[int]]
+Split = list[list[int]]
+"""The indices of the rows in each micro-batch."""
 
 _SIMILAR_WIDTH = 0.8
-
-
-def split_evenly(rows: int, parts: int) -> Cuts:
-    """`parts` runs of consecutive rows whose lengths differ by at most one, the longer first. Some may be empty."""
-    base, extra = divmod(rows, parts)
-    edges = [part * base + min(part, extra) for part in range(parts + 1)]
-    return [list(range(start, end)) for start, end in pairwise(edges)]
+"""An out-of-memory error limits later micro-batches whose width is at least this share of the one that failed."""
+_MAX_ROWS = 2**62
+"""Stands in for no limit, since infinity is not an integer."""
 
 
 @dataclass
 class BatchSplitter:
-    """Cuts one loader's batches so that no micro-batch's rows times its widest row exceeds `maximum`."""
+    """Splits one loader's batches into micro-batches that are no larger than `max_size`."""
 
-    maximum: float = math.inf
+    max_size: float = math.inf
     min_steps: int = 1
+    """The fewest micro-batches to make, if the batch has that many rows."""
     equal: bool = False
-    probed_elements: float | None = None
-    """`Batch.row_elements` of the batch that `maximum` was measured on; None if it was given by hand."""
-    _ceilings: list[tuple[float, float]] = field(default_factory=list)
-    """(width, most) from each out-of-memory error. Memory grows faster than width, so narrower rows are exempt."""
+    """Whether all the micro-batches of a batch must have the same number of rows."""
+    probed_row_elements: float | None = None
+    """`Batch.row_elements` of the batch on which `max_size` was measured. None if the user chose the split."""
+    _oom_limits: list[tuple[float, float]] = field(default_factory=list)
+    """For each out-of-memory error, the width that failed and the largest size that is allowed since."""
 
-    def split(self, batch: Batch) -> Cuts:
+    def split(self, batch: Batch) -> Split:
+        """Return the rows of each micro-batch. A row that is larger than the limit gets a micro-batch to itself."""
         widths = self.widths(batch)
         if not widths:
             return []
-        fitting = self._rows_that_fit(max(widths))
-        if self.equal or self.min_steps > 1 or min(widths) == max(widths) or fitting >= len(widths):
-            most = min(fitting, math.ceil(len(widths) / self.min_steps))
-            steps = solve(len(widths), most, equal=self.equal).accumulation_steps
-            return split_evenly(len(widths), min(len(widths), max(steps, self.min_steps)))
-        # Filling from the widest row down gives the fewest micro-batches, and little padding.
-        remaining, cuts = sorted(range(len(widths)), key=lambda row: -widths[row]), []
-        while remaining:
-            rows = self._rows_that_fit(widths[remaining[0]])
-            cuts.append(sorted(remaining[:rows]))
-            del remaining[:rows]
-        return cuts
+        row_count = len(widths)
+        widest = max(widths)
+        max_rows = self._rows_that_fit(widest)
+        must_be_even = self.equal or self.min_steps > 1
+        if not must_be_even and max_rows < row_count and min(widths) != widest:
+            return self._split_by_width(widths)
+        max_rows = min(max_rows, math.ceil(row_count / self.min_steps))
+        steps = solve(row_count, max_rows, equal=self.equal).accumulation_steps
+        steps = max(steps, self.min_steps)
+        return split_evenly(row_count, min(row_count, steps))
 
-    def shrink(self, batch: Batch, failed: list[int], factor: float) -> None:
-        """Record that the rows `failed` ran out of memory together, so that later cuts hold `factor` as many."""
+    def shrink(self, batch: Batch, failed_rows: list[int], factor: float) -> None:
+        """Record that `failed_rows` ran out of memory together, so that later micro-batches hold `factor` as many."""
         widths = self.widths(batch)
-        width = max(widths[row] for row in failed)
-        self._ceilings.append((width, width * max(1, math.floor(len(failed) * factor))))
+        width = max(widths[row] for row in failed_rows)
+        max_rows = max(1, math.floor(len(failed_rows) * factor))
+        self._oom_limits.append((width, width * max_rows))
 
-    def most(self, width: float) -> float:
-        """The largest micro-batch allowed when its widest row has this width."""
-        return min([self.maximum, *(most for failed, most in self._ceilings if width >= failed * _SIMILAR_WIDTH)])
+    def max_size_at(self, width: float) -> float:
+        """Return the largest size that is allowed for a micro-batch whose widest row has this width.
+
+        Memory grows faster than width, so an out-of-memory error does not limit rows that are much narrower.
+        """
+        max_size = self.max_size
+        for failed_width, limit in self._oom_limits:
+            if width >= failed_width * _SIMILAR_WIDTH:
+                max_size = min(max_size, limit)
+        return max_size
 
     def widths(self, batch: Batch) -> list[float]:
-        """What each row counts for, in the unit of `maximum`."""
-        if self.probed_elements is None or (batch.has_sizes and batch.splits_itself):
+        """Return each row's width, in the unit of `max_size`. No width is 0."""
+        trims_padding = batch.has_example_sizes and batch.has_split_batch
+        if self.probed_row_elements is None or trims_padding:
             return [max(size, ROUNDING) for size in batch.sizes]
-        # Rows keep the whole batch's padding, and a measured maximum is about memory, so the padding counts.
-        padded = max(batch.sizes, default=0) if batch.has_sizes else batch.row_elements / self.probed_elements
-        return [max(padded, ROUNDING)] * len(batch)
+        # Each row keeps the whole batch's padding. A measured limit is about memory, so that padding counts.
+        if batch.has_example_sizes:
+            padded_width = max(batch.sizes, default=0)
+        else:
+            padded_width = batch.row_elements / self.probed_row_elements
+        return [max(padded_width, ROUNDING)] * len(batch)
+
+    def _split_by_width(self, widths: list[float]) -> Split:
+        """Fill micro-batches from the widest row down, which gives the fewest of them and little padding."""
+        remaining = sorted(range(len(widths)), key=lambda row: -widths[row])
+        split = []
+        while remaining:
+            row_count = self._rows_that_fit(widths[remaining[0]])
+            split.append(sorted(remaining[:row_count]))
+            del remaining[:row_count]
+        return split
 
     def _rows_that_fit(self, width: float) -> int:
-        return max(1, int(min(self.most(width) / width * (1 + ROUNDING), 2**62)))
+        rows = self.max_size_at(width) / width * (1 + ROUNDING)
+        return max(1, int(min(rows, _MAX_ROWS)))
 
     cut = split  # OLD NAME
+
+
+def split_evenly(row_count: int, part_count: int) -> Split:
+    """Return `part_count` runs of consecutive rows whose lengths differ by at most one.
+
+    The longer runs come first. If there are fewer rows than parts, the last runs are empty.
+    """
+    rows_per_part, remainder = divmod(row_count, part_count)
+    edges = [part * rows_per_part + min(part, remainder) for part in range(part_count + 1)]
+    return [list(range(start, stop)) for start, stop in pairwise(edges)]
 
 
 even_cuts = split_evenly  # OLD NAME

@@ -1,1 +1,1 @@
-"""One notional batch, from the loader to summed gradients: plan the cuts, run them, mend what fails."""
+"""Turns one notional batch into one gradient: plans its split, runs the micro-batches and checks the result."""

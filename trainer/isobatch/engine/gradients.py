@@ -1,8 +1,8 @@
-"""Non-finite gradients and fp16 loss scaling."""
+"""Finds gradients that are not finite, and then lowers the fp16 loss scale or skips the update."""
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,42 +10,55 @@ import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
+from isobatch import _compat
 from isobatch.errors import DivergedError
-
-DIVERGED_AFTER = 10
-"""Skipped updates in a row that end training."""
 
 log = logging.getLogger("isobatch")
 
-
-def _gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
-    present = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    return [gradient.coalesce()._values() if gradient.is_sparse else gradient for gradient in present]
-
-
-def norms(parameters: Sequence[Tensor]) -> Tensor:
-    """Of each one's gradient. It does not wait for the device."""
-    return torch.stack(torch._foreach_norm(gradients)) if (gradients := _gradients(parameters)) else torch.zeros(1)
-
-
-def inspect(parameters: Sequence[Tensor]) -> tuple[float, bool]:
-    """The norm of their gradients, and whether those are finite, which they may be although the norm overflows."""
-    norm = math.hypot(*norms(parameters).tolist())
-    return norm, math.isfinite(norm) or all(bool(gradient.isfinite().all()) for gradient in _gradients(parameters))
+_MAX_SKIPPED_IN_A_ROW = 10
+"""Training has diverged when this many updates in a row were skipped."""
 
 
 class NonFiniteGuard:
-    """Decides, from gradients that all ranks share, whether a batch is applied, run again or skipped."""
+    """Manages the fp16 loss scale, and skips the updates that no scale makes finite.
+
+    The engine calls it on gradients that are already summed over the ranks, so all ranks decide alike.
+
+    Attributes:
+        skipped: How many updates have been skipped in all.
+        skipped_in_a_row: How many have been skipped since the last good one, by the training step's loader key.
+    """
 
     def __init__(self, scaler: GradScaler | None) -> None:
-        self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
-        self._scale_before: float | None = None
-        self.skipped_in_a_row: dict[object, int] = {}
         self.skipped = 0
+        self.skipped_in_a_row: dict[Hashable, int] = {}
+        self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self._scale_before_batch: float | None = None  # Set only while a batch is being run again at lower scales.
 
     @property
     def loss_scale(self) -> float:
+        """Return the factor by which losses and gradients are scaled, which is 1 unless the precision is fp16."""
         return 1.0 if self._scaler is None else self._scaler.get_scale()
+
+    def scale_loss(self, loss: Tensor) -> Tensor:
+        """Return the loss multiplied by the loss scale."""
+        return loss if self._scaler is None else self._scaler.scale(loss)
+
+    def lower_scale(self) -> bool:
+        """Lower the loss scale so that the batch can be run again. Return False if there is no scale above 1.
+
+        A `GradScaler` would skip the batch. But where fp16 overflows depends on the split, so that would make the
+        result depend on the machine.
+        """
+        if self._scaler is None:
+            return False
+        scale = self._scaler.get_scale()
+        if scale <= 1:
+            return False
+        if self._scale_before_batch is None:
+            self._scale_before_batch = scale
+        _compat.set_loss_scale(self._scaler, scale * self._scaler.get_backoff_factor())
+        return True
 
     @contextmanager
     def preserve_loss_scale(self) -> Iterator[None]:
@@ -56,53 +69,66 @@ class NonFiniteGuard:
         finally:
             if self._scaler is not None and state is not None:
                 self._scaler.load_state_dict(state)
-            self._scale_before = None
+            self._scale_before_batch = None
 
-    def scale_loss(self, loss: Tensor) -> Tensor:
-        return loss if self._scaler is None else self._scaler.scale(loss)
+    def accept_update(self, loader_key: Hashable) -> None:
+        """Record that an update was finite, and keep the loss scale at which it was."""
+        self._scale_before_batch = None
+        self.skipped_in_a_row.pop(loader_key, None)
 
-    def lower_scale(self) -> bool:
-        """Halve the loss scale so that the batch can be run again, if there is one to lower.
+    def skip_update(self, loader_key: Hashable, parameters: Sequence[Tensor], update: int) -> None:
+        """Discard the gradients of the update with this index. It still counts, and the schedule still moves on.
 
-        Where fp16 overflows depends on the split, so skipping the batch would tie the result to the machine.
+        Raises a `DivergedError` if too many have been skipped in a row.
         """
-        if self._scaler is None or (scale := self._scaler.get_scale()) <= 1:
-            return False
-        self._scale_before = self._scale_before or scale
-        self._set_scale(scale * self._scaler.get_backoff_factor())
-        return True
-
-    def accept(self, lane: object) -> None:
-        self._scale_before = None
-        self.skipped_in_a_row.pop(lane, None)
-
-    def skip(self, lane: object, parameters: Sequence[Tensor], update: int) -> None:
-        """Leave gradients from which the optimizer changes nothing. The update still counts, as does its schedule."""
-        if self._scale_before is not None:  # no scale helped, so the scale was not the cause
-            self._set_scale(self._scale_before)
-            self._scale_before = None
-        self.blank(parameters)
+        if self._scaler is not None and self._scale_before_batch is not None:
+            _compat.set_loss_scale(self._scaler, self._scale_before_batch)  # No scale helped, so it was not the cause.
+            self._scale_before_batch = None
+        self.discard_gradients(parameters)
         self.skipped += 1
-        self.skipped_in_a_row[lane] = self.skipped_in_a_row.get(lane, 0) + 1
-        if self.skipped_in_a_row[lane] >= DIVERGED_AFTER:
+        self.skipped_in_a_row[loader_key] = self.skipped_in_a_row.get(loader_key, 0) + 1
+        if self.skipped_in_a_row[loader_key] >= _MAX_SKIPPED_IN_A_ROW:
             raise DivergedError(
-                f"Training diverged: the loss or gradient was not finite for {DIVERGED_AFTER} updates in a row, up to "
-                f"update {update + 1}. Lower the learning rate, clip the gradients, or look for NaN in the data."
+                f"Training diverged: the loss or gradient was not finite for {_MAX_SKIPPED_IN_A_ROW} updates in a row, "
+                f"up to update {update + 1}. Lower the learning rate, clip the gradients, or look for NaN in the data."
             )
-        if self.skipped & (self.skipped - 1) == 0:
+        is_power_of_two = self.skipped.bit_count() == 1
+        if is_power_of_two:  # Warn less and less often.
             log.warning("Skipped update %d: its loss or gradient is not finite (%d so far).", update + 1, self.skipped)
 
-    def blank(self, parameters: Sequence[Tensor]) -> None:
-        """A GradScaler refuses to step with no gradients, and skips the step when it sees NaN."""
+    def discard_gradients(self, parameters: Sequence[Tensor]) -> None:
+        """Leave gradients with which the optimizer's step changes nothing.
+
+        That is None, except under a `GradScaler`, which refuses to step without gradients but skips a step with NaN.
+        """
         for parameter in parameters:
             needs_nan = self._scaler is not None and parameter.requires_grad
             parameter.grad = torch.full_like(parameter, math.nan) if needs_nan else None
 
-    def _set_scale(self, scale: float) -> None:
-        if self._scaler is not None:
-            self._scaler.load_state_dict({**self._scaler.state_dict(), "scale": scale, "_growth_tracker": 0})
-
     borrowed = preserve_loss_scale  # OLD NAME
     scaled = scale_loss  # OLD NAME
-    scale: Any = property(lambda s: s.loss_scale, lambda s, v: setattr(s, "loss_scale", v))  # OLD NAME
+    scale: Any = property(lambda s: s.loss_scale)  # OLD NAME
     in_a_row: Any = property(lambda s: s.skipped_in_a_row, lambda s, v: setattr(s, "skipped_in_a_row", v))  # OLD NAME
+
+
+def check_gradients(parameters: Sequence[Tensor]) -> tuple[float, bool]:
+    """Return the norm of all the parameters' gradients together, and whether every gradient is finite."""
+    norm = math.hypot(*gradient_norms(parameters).tolist())
+    if math.isfinite(norm):
+        return norm, True
+    # A norm can overflow although every element is finite.
+    return norm, all(bool(gradient.isfinite().all()) for gradient in _gradient_values(parameters))
+
+
+def gradient_norms(parameters: Sequence[Tensor]) -> Tensor:
+    """Return the norm of each gradient, or a single 0 if there is none, without waiting for the device."""
+    gradients = _gradient_values(parameters)
+    if not gradients:
+        return torch.zeros(1)
+    return torch.stack(list(_compat.tensor_norms(gradients)))
+
+
+def _gradient_values(parameters: Sequence[Tensor]) -> list[Tensor]:
+    """Return the gradients that there are, with each sparse one replaced by its stored values."""
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    return [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]

@@ -1,71 +1,93 @@
-"""The gradient noise scale: the batch at which an update's noise equals its signal, about the largest useful one.
+"""Estimates the gradient noise scale: the batch at which an update's noise equals its signal.
 
-The gradient of a batch of b has the expected squared norm |G|^2 + S / b. The first micro-batch and the whole batch give
-that at two sizes, and the noise scale is S / |G|^2 (McCandlish and others, 2018, appendix A).
+That is about the largest useful batch. The gradient of a batch of size b has the expected squared norm |G|^2 + S / b,
+where |G|^2 is the signal and S the noise. An update's first micro-batch and its whole batch give that norm at two
+sizes, which determine both. The noise scale is S / |G|^2 (McCandlish and others, 2018, appendix A).
 """
 
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from torch import Tensor
 
-from isobatch.engine.gradients import norms
-from isobatch.step.runner import MicroBatchResult, StepInput
+from isobatch.engine.gradients import gradient_norms
 
-_TIME_SHARE = 0.005
-"""Updates are passed over so that measuring takes no more of the time than this."""
-_FEWEST, _CLEAR = 8, 2.5
-"""Measurements, and standard errors."""
-_LARGEST_SHARE = 0.75
+_MAX_TIME_SHARE = 0.005
+"""Updates are passed over so that measuring takes no more than this share of the time."""
+_MAX_TARGET_SHARE = 0.75
+"""A first micro-batch with more than this share of the targets is too like the whole batch to compare with it."""
+_MIN_MEASUREMENTS = 8
+_MIN_STANDARD_ERRORS = 2.5
+"""How far above 0 the signal must be for there to be an estimate."""
 _RECENCY = 4
-"""The n-th measurement has the weight n^3, so that the latest sixth of them count as much as all the rest."""
+"""Gives the n-th measurement the weight n^3, so that the latest sixth of them count as much as all the rest."""
 
 
-@dataclass
 class NoiseMeter:
-    """It only reads gradients. Both averages are unbiased, which a single update's ratio is not."""
+    """Estimates the noise scale from the gradients that training computes anyway. It only reads them.
 
-    _noise: float = 0
-    _signal: float = 0
-    _signal_squared: float = 0
-    _count: int = 0
-    _due_at: float = 0
-    _first: tuple[float, Tensor] | None = None
+    It averages the noise and the signal separately, because each is unbiased, and one update's ratio is not.
+    """
+
+    def __init__(self) -> None:
+        self._mean_noise = 0.0
+        self._mean_signal = 0.0
+        self._mean_squared_signal = 0.0
+        self._measurement_count = 0
+        self._next_measurement_at = 0.0
+        self._first_micro_batch: tuple[float, Tensor] | None = None  # Its share of the targets, and its norms.
 
     @property
-    def scale(self) -> float | None:
-        """In the notional batch's unit. None unless the signal stands clear of its own error."""
-        if self._count < _FEWEST:
+    def noise_scale(self) -> float | None:
+        """Return the estimate in the notional batch's unit, or None until the signal is clearly above its own error."""
+        if self._measurement_count < _MIN_MEASUREMENTS:
             return None
-        worth = self._count * (2 * _RECENCY - 1) / _RECENCY**2  # in measurements of equal weight
-        error = math.sqrt(max(self._signal_squared - self._signal**2, 0) / worth)
-        return max(self._noise, 0) / self._signal if self._signal > _CLEAR * error else None
+        effective_count = self._measurement_count * (2 * _RECENCY - 1) / _RECENCY**2  # As if all weights were equal.
+        variance = max(self._mean_squared_signal - self._mean_signal**2, 0)
+        standard_error = math.sqrt(variance / effective_count)
+        if self._mean_signal > _MIN_STANDARD_ERRORS * standard_error:
+            return max(self._mean_noise, 0) / self._mean_signal
+        return None
 
-    def after_first(self, work: StepInput, part: MicroBatchResult, parameters: Sequence[Tensor]) -> None:
-        """The gradients hold only that micro-batch's addend."""
-        self._first, began = None, time.perf_counter()
-        share = sum(part.counts.values()) / (sum(work.totals.values()) or 1)
-        if 0 < share <= _LARGEST_SHARE and began >= self._due_at:
-            self._first = (share, norms(parameters))
-            self._due_at = began + (time.perf_counter() - began) / _TIME_SHARE
+    def record_first_micro_batch(self, target_share: float, parameters: Sequence[Tensor]) -> None:
+        """Record the gradient of an update's first micro-batch, which has that share of the update's targets.
 
-    def forget(self) -> None:
-        self._first = None
+        Call this before the second micro-batch adds to the gradients. It does nothing unless a measurement is due.
+        """
+        self._first_micro_batch = None
+        started_at = time.perf_counter()
+        if 0 < target_share <= _MAX_TARGET_SHARE and started_at >= self._next_measurement_at:
+            self._first_micro_batch = (target_share, gradient_norms(parameters))
+            seconds_taken = time.perf_counter() - started_at
+            self._next_measurement_at = started_at + seconds_taken / _MAX_TIME_SHARE
 
-    def after_update(self, norm: float, notional: float, loss_scale: float) -> None:
-        """`norm` is that of the whole batch's gradient."""
-        if self._first is None:
+    def record_update(self, gradient_norm: float, notional: float, loss_scale: float) -> None:
+        """Add a measurement, given the unscaled norm of the whole batch's gradient and the batch's size.
+
+        It does nothing unless the update's first micro-batch was recorded, whose gradient was scaled by `loss_scale`.
+        """
+        if self._first_micro_batch is None:
             return
-        (share, first), self._first = self._first, None
-        small = float(first.double().norm()) / loss_scale / share
-        small, whole = small * small, norm * norm
-        if not math.isfinite((small + whole) * (small + whole)):
+        share, norms = self._first_micro_batch
+        self._first_micro_batch = None
+        first_norm = float(norms.double().norm()) / loss_scale / share  # Its loss had been weighted by its share.
+
+        # These are products because a power of a float raises an error when it overflows.
+        first_squared = first_norm * first_norm
+        whole_squared = gradient_norm * gradient_norm
+        both = first_squared + whole_squared
+        if not math.isfinite(both * both):
             return
-        self._count += 1
-        weight = _RECENCY / (self._count + _RECENCY - 1)
-        self._noise += weight * ((small - whole) * notional * share / (1 - share) - self._noise)
-        signal = (whole - share * small) / (1 - share)
-        self._signal += weight * (signal - self._signal)
-        self._signal_squared += weight * (signal * signal - self._signal_squared)
+
+        noise = (first_squared - whole_squared) * notional * share / (1 - share)
+        signal = (whole_squared - share * first_squared) / (1 - share)
+        self._measurement_count += 1
+        weight = _RECENCY / (self._measurement_count + _RECENCY - 1)
+        self._mean_noise += weight * (noise - self._mean_noise)
+        self._mean_signal += weight * (signal - self._mean_signal)
+        self._mean_squared_signal += weight * (signal * signal - self._mean_squared_signal)
+
+    def discard_update(self) -> None:
+        """Forget the first micro-batch of an update that was skipped."""
+        self._first_micro_batch = None

@@ -1,1 +1,1 @@
-"""The parts of one step: running a micro-batch, undoing it, and combining results across micro-batches and ranks."""
+"""Runs one micro-batch, undoes its side effects, and merges several micro-batches' losses, logs and outputs."""

@@ -1,9 +1,9 @@
-"""`self.log` calls: held back in each micro-batch, then made once with the whole batch's values."""
+"""Holds back the `self.log` calls of each micro-batch, and then makes each call once, with the whole batch's value."""
 
 import inspect
 import numbers
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,160 +11,220 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from isobatch.batches.batch import LOSS, Counts
-from isobatch.batches.containers import weighted_mean
-from isobatch.step.loss import terms_of
-from isobatch.step.metrics import BatchMetrics, Call
+from isobatch import _compat
+from isobatch.batches.batch import LOSS, TargetCounts
+from isobatch.step.loss import loss_terms, weighted_mean
+from isobatch.step.metrics import BatchMetrics, MetricCall
 
-_OPTIONS = list(inspect.signature(LightningModule.log).parameters)[3:]
+_OPTION_NAMES = list(inspect.signature(LightningModule.log).parameters)[3:]
+"""The parameters of `LightningModule.log` that follow `self`, `name` and `value`."""
 _REDUCTIONS: dict[str, Callable[..., Any]] = {"sum": sum, "max": max, "min": min}
 
 
 @dataclass
-class Entry:
-    """One `self.log` call in one micro-batch."""
+class LogCall:
+    """Holds one `self.log` call from one micro-batch. `assign_weights` fills in the fields from `occurrence` on."""
 
     name: str
     value: Any
+    """A number or a scalar tensor. None if a torchmetric itself was logged."""
     options: dict[str, Any]
-    metric: Call | None = None
-    """The torchmetric that was logged, or whose result was."""
-    repeat: int = 0
+    """The call's other arguments, by name."""
+    metric_call: MetricCall | None = None
+    """Set if a torchmetric was logged, or the result of calling one."""
+    logged_tensor: tuple[Tensor, int] | None = None
+    """The tensor that was logged and its version at the time, by which to recognise it in the step's output."""
+    occurrence: int = 0
     """How many calls with this name came before it in the micro-batch."""
-    rows: int = 0
-    targets: float = 0
+    row_count: int = 0
+    target_count: float = 0
+    """How many targets the value is taken to be a mean over."""
     is_loss: bool = False
-    share: Any = None
-    """For a loss of several terms: this micro-batch's addend of the whole batch's value."""
+    """Whether the value is the loss or one of its terms."""
+    weighted_loss: Any = None
+    """If the value is a loss of several terms, what this micro-batch adds to the whole batch's loss."""
 
-    source: tuple[Tensor, int] | None = None
-    """The tensor that was logged and its version then, by which to know it among those that the step returns."""
+    @property
+    def is_averaged(self) -> bool:
+        """Return whether the value is a plain number that is merged as a mean."""
+        return self.metric_call is None and _reduction_name(self.options) == "mean"
 
-    def settle(self) -> None:
-        """Leave only plain numbers, which are quick to merge and can be sent to another rank."""
-        self.value, self.share = _number(self.value), _number(self.share)
+    def convert_to_numbers(self) -> None:
+        """Replace tensors with plain numbers, which are quick to merge and can be sent to another rank."""
+        self.value = _to_number(self.value)
+        self.weighted_loss = _to_number(self.weighted_loss)
 
 
 @contextmanager
-def captured(module: LightningModule, metrics: BatchMetrics) -> Iterator[list[Entry]]:
-    entries: list[Entry] = []
-    own, plain = vars(module).get("log"), module.log
+def capture(module: LightningModule, metrics: BatchMetrics) -> Iterator[list[LogCall]]:
+    """Collect the block's `module.log` calls in the list that is yielded, in place of logging them."""
+    calls: list[LogCall] = []
+    instance_log = vars(module).get("log")  # The user may have replaced the method on this instance too.
+    original_log = module.log
 
     def log(name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        metric = metrics.call_of(value)
+        metric_call = metrics.find_call(value)
         is_number = isinstance(value, numbers.Number) or (isinstance(value, Tensor) and value.numel() == 1)
-        if not is_number and metric is None:
-            plain(name, value, *args, **kwargs)  # Lightning explains what is wrong with it
+        if not is_number and metric_call is None:
+            original_log(name, value, *args, **kwargs)  # Lightning explains what is wrong with the value.
             return
-        options = {**dict(zip(_OPTIONS, args, strict=False)), **kwargs}
+        options = dict(zip(_OPTION_NAMES, args, strict=False)) | kwargs
         options.pop("sync_dist_group", None)
-        source = (value, _version(value)) if isinstance(value, Tensor) else None
-        entries.append(Entry(name, _plain(value) if is_number else None, options, metric, source=source))
+        logged_tensor = (value, _compat.tensor_version(value)) if isinstance(value, Tensor) else None
+        number = _detached_copy(value) if is_number else None
+        calls.append(LogCall(name, number, options, metric_call, logged_tensor))
 
     vars(module)["log"] = log
     try:
-        yield entries
+        yield calls
     finally:
         del vars(module)["log"]
-        if own is not None:
-            vars(module)["log"] = own
+        if instance_log is not None:
+            vars(module)["log"] = instance_log
 
 
-def weigh(entries: list[Entry], output: Any, rows: int, counts: Counts, totals: Counts) -> None:
-    """Note what each logged mean is a mean over, and drop its graph."""
-    terms, seen = terms_of(output), defaultdict[str, int](int)
-    for entry in entries:
-        entry.rows, entry.repeat = rows, seen[entry.name]
-        seen[entry.name] += 1
-        term = _term_of(entry, terms, counts)
-        entry.is_loss = term is not None
-        entry.targets = counts.get(term or LOSS, rows)
-        if term == LOSS and LOSS not in counts and all(name in terms for name, count in counts.items() if count):
-            entry.share = sum(_plain(terms[name]) * (count / totals[name]) for name, count in counts.items() if count)
-        entry.source = None
-        if entry.options.get("batch_size") is not None:
-            entry.options["batch_size"] = float(entry.options["batch_size"])
+def assign_weights(
+    calls: list[LogCall], output: Any, row_count: int, targets: TargetCounts, total_targets: TargetCounts
+) -> None:
+    """Record what each of a micro-batch's logged values is a mean over, and let go of its graph.
+
+    `output` is what the step returned, `targets` are the micro-batch's counts, and `total_targets` the update's.
+    """
+    terms = loss_terms(output)
+    occurrences: dict[str, int] = defaultdict(int)
+    for call in calls:
+        call.row_count = row_count
+        call.occurrence = occurrences[call.name]
+        occurrences[call.name] += 1
+        term = _find_loss_term(call, terms, targets)
+        call.is_loss = term is not None
+        call.target_count = targets.get(term or LOSS, row_count)
+        if term == LOSS and LOSS not in targets:
+            call.weighted_loss = _weighted_sum_of_terms(terms, targets, total_targets)
+        call.logged_tensor = None
+        if call.options.get("batch_size") is not None:
+            call.options["batch_size"] = float(call.options["batch_size"])
 
 
-def emit(module: LightningModule, entries: list[Entry], metrics: BatchMetrics, rank: int, world_size: int) -> None:
-    """Log once for the whole batch. Every rank is given the entries of all ranks, and so logs the same."""
-    for group in _groups(entries):
+def log_merged(
+    module: LightningModule, calls: list[LogCall], metrics: BatchMetrics, rank: int, world_size: int
+) -> None:
+    """Log each value once for the whole batch. Every rank is given the calls of all ranks, and so logs the same."""
+    for group in _group_calls(calls):
         first = group[0]
-        options = {**first.options, "sync_dist": False, "rank_zero_only": False}
-        reduction = _reduction(options.get("reduce_fx", "mean"))
-        if first.metric is not None:
-            metric, value = metrics.whole(first.metric)
-            value = metric if first.value is None else value
-            weight = sum(entry.options.get("batch_size") or entry.rows for entry in group)
+        options = first.options | {"sync_dist": False, "rank_zero_only": False}
+        reduction = _reduction_name(options)
+        if first.metric_call is not None:
+            metric, result = metrics.whole_batch_result(first.metric_call)
+            value = metric if first.value is None else result
+            weight = sum(call.options.get("batch_size") or call.row_count for call in group)
         elif reduction == "mean":
-            value, weight = _mean(group)
+            value, weight = _mean_and_weight(group)
         else:
-            value, weight = _REDUCTIONS[reduction](entry.value for entry in group), 1
+            value = _REDUCTIONS[reduction](call.value for call in group)
+            weight = 1
+
         if world_size > 1 and first.value is not None and (options.get("on_epoch") or not module.trainer.training):
-            # Lightning warns about an epoch value that it has not reduced itself, so it is given one that survives it.
+            # Lightning warns about an epoch's value that it has not reduced over the ranks itself, so let it. A mean,
+            # a maximum or a minimum of equal values stays the same, and so does a sum to which only rank 0 adds.
             options["sync_dist"] = True
-            value = value * 0 if reduction == "sum" and rank else value
+            if reduction == "sum" and rank != 0:
+                value = value * 0
         if weight:
-            module.log(first.name, value, **{**options, "batch_size": int(weight) if weight % 1 == 0 else weight})
+            options["batch_size"] = int(weight) if weight % 1 == 0 else weight
+            module.log(first.name, value, **options)
 
 
-def is_averaged(entry: Entry) -> bool:
-    """Whether it is a plain number that `emit` merges as a mean."""
-    return entry.metric is None and _reduction(entry.options.get("reduce_fx", "mean")) == "mean"
+def merged_means(calls: list[LogCall]) -> dict[str, float]:
+    """Return what `log_merged` would log for the values that it averages, by name."""
+    means = {}
+    for group in _group_calls([call for call in calls if call.is_averaged]):
+        mean, _ = _mean_and_weight(group)
+        means[group[0].name] = float(mean)
+    return means
 
 
-def means(entries: list[Entry]) -> dict[str, float]:
-    """What `emit` would log for those that it averages."""
-    return {group[0].name: float(_mean(group)[0]) for group in _groups(list(filter(is_averaged, entries)))}
-
-
-def _groups(entries: list[Entry]) -> list[list[Entry]]:
-    groups: dict[tuple[str, int], list[Entry]] = defaultdict(list)
-    for entry in entries:
-        groups[entry.name, entry.repeat].append(entry)
+def _group_calls(calls: list[LogCall]) -> list[list[LogCall]]:
+    """Group the calls that would have been one call if the batch had not been split."""
+    groups: dict[tuple[str, int], list[LogCall]] = defaultdict(list)
+    for call in calls:
+        groups[call.name, call.occurrence].append(call)
     return list(groups.values())
 
 
-def _mean(group: list[Entry]) -> tuple[Any, float]:
-    """The whole batch's mean, and its weight in the epoch's."""
-    rows, targets = [entry.rows for entry in group], [entry.targets for entry in group]
-    given = [entry.options.get("batch_size") for entry in group]
-    weights, total = targets, sum(targets)
-    if None not in given and given != targets:
-        sizes = [size or 0 for size in given]
-        if len(set(sizes)) == 1 and sizes[0] >= sum(rows) and sizes != rows:  # a constant, the loader's batch size
-            total = sizes[0]
-        elif not (group[0].is_loss and sizes == rows):
-            weights, total = sizes, sum(sizes)
-    if all(entry.share is not None for entry in group):
-        return sum(entry.share for entry in group), total
-    return weighted_mean([entry.value for entry in group], weights), total
+def _mean_and_weight(group: list[LogCall]) -> tuple[Any, float]:
+    """Return the whole batch's mean, and its weight in the epoch's mean."""
+    weights, total_weight = _weights(group)
+    if all(call.weighted_loss is not None for call in group):
+        return sum(call.weighted_loss for call in group), total_weight
+    return weighted_mean([call.value for call in group], weights), total_weight
 
 
-def _term_of(entry: Entry, terms: Any, counts: Counts) -> str | None:
-    """The loss term that a logged value is: one that the step also returned, or else one that it is named after."""
-    words = f"_{entry.name.lower().replace('/', '_')}_"
-    named = [name for name in sorted(counts, key=len, reverse=True) if name != LOSS and f"_{name.lower()}_" in words]
-    logged = entry.source[0] if entry.source and _version(entry.source[0]) == entry.source[1] else None
-    returned = [name for name in (*counts, LOSS) if logged is not None and terms.get(name) is logged]
-    if LOSS in returned and not named:
+def _weights(group: list[LogCall]) -> tuple[list[float], float]:
+    """Return each micro-batch's weight in the batch's mean, and the batch's weight in the epoch's mean.
+
+    The weights are the targets, unless the calls' `batch_size` says that the mean is over something else.
+    """
+    target_counts = [call.target_count for call in group]
+    batch_sizes: list[Any] = [call.options.get("batch_size") for call in group]
+    if None in batch_sizes or batch_sizes == target_counts:
+        return target_counts, sum(target_counts)
+
+    row_counts = [call.row_count for call in group]
+    if batch_sizes == row_counts:
+        if group[0].is_loss:  # Code often passes len(batch), but a loss is a mean over its targets all the same.
+            return target_counts, sum(target_counts)
+    elif len(set(batch_sizes)) == 1 and batch_sizes[0] >= sum(row_counts):
+        return target_counts, batch_sizes[0]  # A constant, such as the loader's batch size, means the whole batch.
+    return batch_sizes, sum(batch_sizes)
+
+
+def _find_loss_term(call: LogCall, terms: Mapping[str, Any], targets: TargetCounts) -> str | None:
+    """Return which term of the loss a logged value is, `LOSS` for the whole loss, or None if it is neither.
+
+    A term that the step returned as the very same tensor comes first, and then one that the value is named after.
+    """
+    words = "_" + call.name.lower().replace("/", "_") + "_"
+    longest_first = sorted(targets, key=len, reverse=True)
+    same_name = [name for name in longest_first if name != LOSS and f"_{name.lower()}_" in words]
+
+    same_tensor = []
+    if call.logged_tensor is not None:
+        tensor, version = call.logged_tensor
+        is_unchanged = _compat.tensor_version(tensor) == version  # It is not after, say, `loss += penalty`.
+        if is_unchanged:
+            same_tensor = [name for name in (*targets, LOSS) if terms.get(name) is tensor]
+
+    if LOSS in same_tensor and not same_name:
         return LOSS
-    return next(iter([*returned, *named]), LOSS if f"_{LOSS}_" in words else None)
+    if same_tensor:
+        return same_tensor[0]
+    if same_name:
+        return same_name[0]
+    return LOSS if f"_{LOSS}_" in words else None
 
 
-def _reduction(reduce_fx: Any) -> str:
+def _weighted_sum_of_terms(terms: Mapping[str, Any], targets: TargetCounts, total_targets: TargetCounts) -> Any:
+    """Return what a micro-batch adds to a loss of several terms, or None if the step did not return them all."""
+    names = [name for name, count in targets.items() if count]
+    if not all(name in terms for name in names):
+        return None
+    return sum(_detached_copy(terms[name]) * (targets[name] / total_targets[name]) for name in names)
+
+
+def _reduction_name(options: dict[str, Any]) -> str:
+    """Return "sum", "max", "min" or "mean" for a call's `reduce_fx`, which is a name or a function."""
+    reduce_fx = options.get("reduce_fx", "mean")
     name = reduce_fx.lower() if isinstance(reduce_fx, str) else getattr(reduce_fx, "__name__", "")
     return name if name in _REDUCTIONS else "mean"
 
 
-def _plain(value: Any) -> Any:
-    """A copy with no graph. Reading a GPU's value would wait for it, so that is left to the end of the step."""
-    return value.detach().reshape(()).clone() if isinstance(value, Tensor) and not value.is_cpu else _number(value)
+def _detached_copy(value: Any) -> Any:
+    """Copy a scalar without its graph. One on a GPU stays there until the step ends, since reading it would wait."""
+    if isinstance(value, Tensor) and not value.is_cpu:
+        return value.detach().reshape(()).clone()
+    return _to_number(value)
 
 
-def _number(value: Any) -> Any:
+def _to_number(value: Any) -> Any:
     return value.item() if isinstance(value, Tensor) else value
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version

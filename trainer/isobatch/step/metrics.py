@@ -1,7 +1,7 @@
-"""The value that a torchmetric would have returned for the whole batch.
+"""Computes what a torchmetric would have returned for the whole batch.
 
-A metric's running state adds up across micro-batches by itself. Its per-step result does not (an F1 score is no mean
-of F1 scores), so each call is repeated on a twin that has seen only this batch.
+A metric's running state adds up over micro-batches by itself. What it returns for one step does not, since an F1 score
+is no mean of F1 scores. So each call of a metric is repeated on a copy of it that sees only the current batch.
 """
 
 import copy
@@ -16,102 +16,141 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import MeanMetric, Metric
 
+from isobatch import _compat
 from isobatch.batches import containers
 
-Call = tuple[str, int]
-"""A metric's attribute name, and how many times the step had called it before."""
+MetricCall = tuple[str, int]
+"""A metric's name in the module, and how many times the step had called that metric before."""
 
 
 class BatchMetrics:
+    """Tracks the calls of a module's torchmetrics over the micro-batches of one batch.
+
+    Call `start_batch`, run each micro-batch inside `track_micro_batch`, and call `finish_batch`. After that,
+    `whole_batch_result` has the results.
+    """
+
     def __init__(self) -> None:
         self._metrics: dict[str, Metric] = {}
-        self._blanks: dict[str, Metric] = {}
-        self._twins: dict[Call, Metric] = {}
-        self._results: dict[Call, Any] = {}
-        self._calls: Counter[str] = Counter()
+        self._empty_copies: dict[str, Metric] = {}
+        self._batch_copies: dict[MetricCall, Metric] = {}
+        self._results: dict[MetricCall, Any] = {}
+        self._call_counts: Counter[str] = Counter()
         self._is_split = False
-        self._share = 1.0
+        self._target_share = 1.0
 
-    def find(self, layers: Mapping[str, nn.Module]) -> None:
+    def find_metrics(self, layers: Mapping[str, nn.Module]) -> None:
+        """Track the torchmetrics among `layers`, which are a module's submodules by name."""
         self._metrics = {name: layer for name, layer in layers.items() if isinstance(layer, Metric)}
 
     @property
-    def any(self) -> bool:
+    def has_metrics(self) -> bool:
+        """Return whether the module has any torchmetric."""
         return bool(self._metrics)
 
-    def begin(self, is_split: bool) -> None:
-        """Start a batch, or start it again."""
+    def start_batch(self, is_split: bool) -> None:
+        """Start a batch, or start it again. Unless it is split over micro-batches or ranks, no call is repeated."""
         self._is_split = is_split
         self._results = {}
         if is_split:
-            self._blanks.update({name: _blank(m) for name, m in self._metrics.items() if name not in self._blanks})
-        for twin in self._twins.values():
-            twin.reset()
+            for name, metric in self._metrics.items():
+                if name not in self._empty_copies:
+                    self._empty_copies[name] = _empty_copy(metric)
+        for batch_copy in self._batch_copies.values():
+            batch_copy.reset()
 
     @contextmanager
-    def following(self, share: float) -> Iterator[None]:
-        """For one micro-batch, which holds `share` of the batch's targets."""
-        self._calls.clear()
-        self._share = share
-        with ExitStack() as hooks:
+    def track_micro_batch(self, target_share: float) -> Iterator[None]:
+        """Record the block's calls of metrics. It runs one micro-batch, which has that share of the batch's targets."""
+        self._call_counts.clear()
+        self._target_share = target_share
+        with ExitStack() as stack:
             for name, metric in self._metrics.items():
-                hooks.enter_context(metric.register_forward_hook(partial(self._repeat, name), with_kwargs=True))
-                if isinstance(metric, MeanMetric) and share != 1:
-                    hooks.enter_context(self._weighing(metric))
+                stack.enter_context(metric.register_forward_hook(partial(self._record_call, name), with_kwargs=True))
+                if isinstance(metric, MeanMetric) and target_share != 1:
+                    stack.enter_context(self._weight_updates(metric))
             yield
 
-    def call_of(self, value: Any) -> Call | None:
-        """The call that returned `value`; or, if it is a metric, that metric's latest call."""
+    def find_call(self, value: Any) -> MetricCall | None:
+        """Return the call that returned `value`, or the latest call of `value` if it is a metric. Otherwise None."""
         if isinstance(value, Metric):
-            names = (name for name, metric in self._metrics.items() if metric is value)
-            return next(((name, max(0, self._calls[name] - 1)) for name in names), None)
-        return next((call for call, result in self._results.items() if result is value and value is not None), None)
+            for name, metric in self._metrics.items():
+                if metric is value:
+                    return name, max(0, self._call_counts[name] - 1)
+        elif value is not None:
+            for call, result in self._results.items():
+                if result is value:
+                    return call
+        return None
 
-    def called(self) -> set[Call]:
+    def calls_made(self) -> set[MetricCall]:
+        """Return the calls that this rank has made in the current batch."""
         return set(self._results)
 
-    def settle(self, calls: set[Call]) -> None:
-        """Compute the whole batch's results. torchmetrics gathers across ranks, so all ranks pass the same calls."""
-        for call in sorted(calls) if self._is_split else ():
+    def finish_batch(self, calls: set[MetricCall]) -> None:
+        """Compute the whole batch's results. All ranks must pass the same calls, since torchmetrics syncs them."""
+        if not self._is_split:
+            return
+        for call in sorted(calls):
+            name, _ = call
+            batch_copy = self._batch_copies.get(call, self._empty_copies[name])
             with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "The ``compute`` method")  # a rank with no rows never updated it
-                twin = self._twins.get(call, self._blanks[call[0]])
-                self._results[call] = self._metrics[call[0]]._forward_cache = twin.compute()
-                twin.reset()
+                warnings.filterwarnings("ignore", "The ``compute`` method")  # A rank with no rows never updated it.
+                result = batch_copy.compute()
+                batch_copy.reset()
+            self._results[call] = result
+            _compat.set_forward_result(self._metrics[name], result)  # Lightning logs this as the step's value.
 
-    def whole(self, call: Call) -> tuple[Metric, Any]:
-        """The metric, and that call's result for the settled batch."""
-        return self._metrics[call[0]], self._results.get(call)
+    def whole_batch_result(self, call: MetricCall) -> tuple[Metric, Any]:
+        """Return the metric that was called, and what that call would have returned for the whole batch."""
+        name, _ = call
+        return self._metrics[name], self._results.get(call)
 
-    def _repeat(self, name: str, metric: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
-        call = name, self._calls[name]
-        self._calls[name] += 1
+    def _record_call(self, name: str, metric: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
+        """Keep a call's result, and repeat the call on the copy that sees only this batch. This is a forward hook."""
+        call = (name, self._call_counts[name])
+        self._call_counts[name] += 1
         self._results[call] = result
-        if self._is_split:
-            args, kwargs = containers.map_tensors((args, kwargs), Tensor.detach)
-            if call not in self._twins:
-                self._twins[call] = self._blanks[name].clone()
-            self._twins[call].update(*args, **self._weighed(metric, args, kwargs))
-
-    def _weighed(self, metric: nn.Module, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-        """A MeanMetric that is fed each batch's mean would otherwise give a mean of the micro-batches' means."""
-        values = [*args, *kwargs.values()]
-        is_one_mean = isinstance(metric, MeanMetric) and len(values) == 1 and not torch.as_tensor(values[0]).ndim
-        return {**kwargs, "weight": self._share} if is_one_mean else kwargs
+        if not self._is_split:
+            return
+        args, kwargs = containers.map_tensors((args, kwargs), Tensor.detach)
+        if call not in self._batch_copies:
+            self._batch_copies[call] = self._empty_copies[name].clone()
+        self._batch_copies[call].update(*args, **self._with_weight(metric, args, kwargs))
 
     @contextmanager
-    def _weighing(self, metric: Metric) -> Iterator[None]:
-        plain = metric.update
-        vars(metric)["update"] = lambda *args, **kwargs: plain(*args, **self._weighed(metric, args, kwargs))
+    def _weight_updates(self, metric: Metric) -> Iterator[None]:
+        """Pass the arguments of the metric's own `update` through `_with_weight` during the block."""
+        original_update = metric.update
+
+        def update(*args: Any, **kwargs: Any) -> Any:
+            return original_update(*args, **self._with_weight(metric, args, kwargs))
+
+        vars(metric)["update"] = update
         try:
             yield
         finally:
-            vars(metric)["update"] = plain
+            vars(metric)["update"] = original_update
+
+    def _with_weight(self, metric: nn.Module, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Return `kwargs`, with the micro-batch's share as the weight if a `MeanMetric` is given just one scalar.
+
+        That scalar is a mean, such as the loss. Without a weight, a small micro-batch would count like a large one.
+        """
+        values = [*args, *kwargs.values()]
+        if isinstance(metric, MeanMetric) and len(values) == 1 and torch.as_tensor(values[0]).ndim == 0:
+            return kwargs | {"weight": self._target_share}
+        return kwargs
 
 
-def _blank(metric: Metric) -> Metric:
-    """A copy with no state. Its cached results may have a graph, which cannot be copied."""
-    held = (tensor for part in metric.modules() for tensor in containers.tensors(list(vars(part).values())))
-    blank = copy.deepcopy(metric, {id(tensor): tensor.detach().clone() for tensor in held if tensor.grad_fn})
-    blank.reset()
-    return blank
+def _empty_copy(metric: Metric) -> Metric:
+    """Return a copy of the metric that has seen no data."""
+    # A cached result may have a graph, which deepcopy refuses, so its memo is given a detached copy to use.
+    memo = {}
+    for module in metric.modules():
+        for tensor in containers.tensors(list(vars(module).values())):
+            if tensor.grad_fn:
+                memo[id(tensor)] = tensor.detach().clone()
+    empty = copy.deepcopy(metric, memo)
+    empty.reset()
+    return empty

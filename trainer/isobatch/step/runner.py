@@ -1,4 +1,4 @@
-"""Running one micro-batch: to the device, forward, backward, and nothing left on the device but gradients."""
+"""Runs one micro-batch forward and backward, and leaves nothing on the device but gradients and scalars."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -10,166 +10,198 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.optim import Optimizer
 
-from isobatch import keyed
+from isobatch import _compat, keyed
 from isobatch.activation_checkpointing import recomputing
 from isobatch.batches import containers
-from isobatch.batches.batch import LOSS, Batch, Counts
-from isobatch.batches.splitter import Cuts
+from isobatch.batches.batch import Batch, TargetCounts
+from isobatch.batches.splitter import Split
 from isobatch.memory import Memory
 from isobatch.step import logs
-from isobatch.step.loss import check_terms, weighted_loss
+from isobatch.step.loss import check_terms_add_up, weighted_loss
 from isobatch.step.metrics import BatchMetrics
 
 
 @dataclass(frozen=True)
 class StepInput:
-    """This rank's rows of a notional batch, and what to do with each micro-batch of them."""
+    """Holds this rank's rows of a notional batch, and what to run on each micro-batch of them."""
 
     batch: Batch
     rows: list[int]
+    """The rows of `batch` to run: all of them, or none on a rank that the notional batch had no row for."""
     forward: Callable[[Any], Any]
     """Moves a micro-batch to the device and runs the module's step on it."""
     backward: Callable[[Tensor], None] | None
-    """None in evaluation."""
-    totals: Counts = field(default_factory=dict)
+    """Adds a loss's gradient to the parameters. None in evaluation."""
+    total_targets: TargetCounts = field(default_factory=dict)
     """The targets of the whole update, on all ranks."""
-    places: Sequence[int] = ()
-    """Where each row of `batch` stands in the notional batch."""
-    key: int | None = None
-    """What the step's randomness follows from. None leaves it to torch's generators, as plain Lightning does."""
-    stream: int = 0
-    """Chooses among random streams for the same key, without changing keyed dropout."""
+    global_rows: Sequence[int] = ()
+    """The index of each row of `batch` in the notional batch."""
+    rng_key: int | None = None
+    """What the step's random numbers are derived from. None leaves torch's generators alone, as Lightning does."""
+    rng_stream: int = 0
+    """Selects other draws from torch's generators for the same key. It does not change keyed dropout."""
+
+    @property
+    def is_training(self) -> bool:
+        """Return whether the step has a backward pass."""
+        return self.backward is not None
+
+    def target_share(self, targets: TargetCounts) -> float:
+        """Return the share of the update's targets that `targets` make up, over all the terms of the loss."""
+        return sum(targets.values()) / (sum(self.total_targets.values()) or 1)
 
     def forward_only(self) -> "StepInput":
+        """Return the same step without its backward pass."""
         return replace(self, backward=None)
 
-    def only(self, batch: Batch, places: Sequence[int] | None = None) -> "StepInput":
-        """The same work on another batch, taken as a whole update."""
-        totals = batch.count_targets(batch.data, len(batch))
+    def with_batch(self, batch: Batch, global_rows: Sequence[int] | None = None) -> "StepInput":
+        """Return the same step on another batch, which is taken to be a whole update."""
         return replace(
-            self, batch=batch, rows=list(range(len(batch))), totals=totals, places=places or range(len(batch))
+            self,
+            batch=batch,
+            rows=list(range(len(batch))),
+            total_targets=batch.count_targets(batch.data, len(batch)),
+            global_rows=global_rows or range(len(batch)),
         )
 
 
 @dataclass
 class MicroBatchResult:
-    """What one micro-batch leaves behind."""
+    """Holds what running one micro-batch gave, apart from the gradient, which is on the parameters."""
 
     rows: list[int]
-    counts: Counts
+    targets: TargetCounts
     output: Any
+    """What the step returned, without its graph. Every tensor but a scalar is on the host."""
     loss: Tensor | None
-    """Its addend of the update's loss."""
-    entries: list[logs.Entry]
-    held: int
-    """Bytes in use between forward and backward, if measured."""
-
-
-def merged_output(parts: list[MicroBatchResult]) -> Any:
-    """The parts' outputs as one. Each term of a loss is averaged over its own targets."""
-    parts = [part for part in parts if part.output is not None]
-    if not parts:
-        return None
-    if len(parts) == 1 or LOSS in parts[0].counts or not all(isinstance(part.output, dict) for part in parts):
-        weights = [part.counts.get(LOSS, len(part.rows)) for part in parts]
-        return containers.merge_outputs([part.output for part in parts], [part.rows for part in parts], weights)
-    merged = {}
-    for name in dict.fromkeys(name for part in parts for name in part.output):
-        having = [part for part in parts if name in part.output]
-        weights = [part.counts.get(name, len(part.rows)) for part in having]
-        merged[name] = containers.merge_outputs(
-            [part.output[name] for part in having], [part.rows for part in having], weights
-        )
-    return merged
+    """What the micro-batch adds to the update's loss. None in evaluation, or if it adds nothing."""
+    log_calls: list[logs.LogCall]
+    bytes_after_forward: int
+    """The memory in use between forward and backward, or 0 if it was not measured."""
 
 
 class StepRunner:
+    """Runs a module's step on one micro-batch at a time.
+
+    Attributes:
+        layers: The module and all its submodules by name, as of the latest `refresh_layers`.
+        activation_checkpointing: Whether layers are recomputed in backward. It is set when one row does not fit.
+    """
+
     def __init__(self, module: LightningModule, optimizers: list[Optimizer], memory: Memory) -> None:
         self.module = module
         self.optimizers = optimizers
         self.memory = memory
         self.metrics = BatchMetrics()
-        self.recompute = False
-        self.keyed = keyed.seed_of(module) is not None
-        self._terms_checked = False
-        self.survey()
+        self.activation_checkpointing = False
+        self._has_keyed_dropout = keyed.seed_of(module) is not None
+        self._loss_terms_checked = False
+        self.refresh_layers()
 
-    def survey(self) -> None:
-        """Walk the module once per step: callbacks may have changed it, and each walk costs."""
+    def run(self, step_input: StepInput, rows: list[int], *, measure: bool = False) -> MicroBatchResult:
+        """Run `rows` as one micro-batch, and add its share of the update's gradient to the parameters.
+
+        With `measure`, the result and `memory.peak()` say how much memory it took.
+        """
+        data = step_input.batch.take(rows)
+        targets = step_input.batch.count_targets(data, len(rows))
+        needs_context = step_input.rng_key is not None or self.activation_checkpointing or self.metrics.has_metrics
+        context = self._micro_batch_context(step_input, rows, targets) if needs_context else nullcontext()
+        with context, logs.capture(self.module, self.metrics) as log_calls:
+            with self.memory.watch(self._resident_tensors, measure):
+                output = step_input.forward(self._copy_for_step(data))
+                bytes_after_forward = self.memory.used() if measure else 0
+                loss = self._backward(step_input, output, targets)
+            logs.assign_weights(log_calls, output, len(rows), targets, step_input.total_targets)
+        output = containers.map_tensors(output, _detach_output)
+        return MicroBatchResult(rows, targets, output, loss, log_calls, bytes_after_forward)
+
+    def run_split(self, step_input: StepInput, split: Split) -> list[MicroBatchResult]:
+        """Run every micro-batch of `split`, starting from no gradients. Nothing is logged, and nothing is retried."""
+        self.clear_gradients()
+        self.metrics.start_batch(is_split=False)
+        return [self.run(step_input, rows) for rows in split]
+
+    def refresh_layers(self) -> None:
+        """List the module's layers, parameters and metrics again.
+
+        Call this once per step: a callback may have changed the module, and walking it is too slow to do more often.
+        """
         self.layers = dict(self.module.named_modules())
-        own = [p for layer in self.layers.values() for p in layer._parameters.values() if p is not None]
-        optimized = [p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]]
-        self._parameters: list[Tensor] = list({id(parameter): parameter for parameter in own + optimized}.values())
-        self.metrics.find(self.layers)
+        parameters = _compat.own_parameters(self.layers.values())
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                parameters += group["params"]
+        unique = {id(parameter): parameter for parameter in parameters}
+        self._parameters = list(unique.values())
+        self.metrics.find_metrics(self.layers)
 
     def parameters(self) -> list[Tensor]:
-        """The module's parameters, and any others that its optimizers hold."""
+        """Return the module's parameters, and any others that its optimizers hold."""
         return self._parameters
 
     def optimizer_state(self) -> Iterator[Tensor]:
+        """Yield every tensor in the optimizers' state."""
         for optimizer in self.optimizers:
             yield from containers.tensors(list(optimizer.state.values()))
 
-    def run(self, work: StepInput, rows: list[int], *, measure: bool = False) -> MicroBatchResult:
-        """Run `rows`, adding their share of the update's gradient to the parameters."""
-        data = work.batch.take(rows)
-        counts = work.batch.count_targets(data, len(rows))
-
-        def resident() -> list[Tensor]:
-            return [*self.parameters(), *self.module.buffers(), *self.optimizer_state()]
-
-        plain = work.key is None and not self.recompute and not self.metrics.any
-        context = nullcontext() if plain else self._context(work, rows, counts)
-        with context, logs.captured(self.module, self.metrics) as entries:
-            with self.memory.watch(resident, measure):
-                output = work.forward(self._own_copy(data))
-                held = self.memory.used() if measure else 0
-                loss = None if work.backward is None else self._backward(work, output, counts)
-            logs.weigh(entries, output, len(rows), counts, work.totals)
-        return MicroBatchResult(rows, counts, containers.on_host(output), loss, entries, held)
-
-    def run_all(self, work: StepInput, cuts: Cuts) -> list[MicroBatchResult]:
-        """Run every cut from empty gradients, outside the books: nothing is logged and no failure is mended."""
-        self.clear_gradients()
-        self.metrics.begin(is_split=False)
-        return [self.run(work, rows) for rows in cuts]
-
     def clear_gradients(self) -> None:
+        """Set every parameter's gradient to None."""
         for parameter in self.parameters():
             parameter.grad = None
 
-    def _own_copy(self, data: Any) -> Any:
-        """The step may pop a key or work in place, and the batch has to survive that to be run again."""
-        return containers.map_tensors(data, Tensor.clone if self.module.device.type == "cpu" else lambda tensor: tensor)
-
-    def _backward(self, work: StepInput, output: Any, counts: Counts) -> Tensor | None:
-        loss = weighted_loss(output, counts, work.totals)
-        if loss is None or work.backward is None:
+    def _backward(self, step_input: StepInput, output: Any, targets: TargetCounts) -> Tensor | None:
+        """Backpropagate the micro-batch's weighted loss, and return it. Return None if there is none."""
+        if step_input.backward is None:
             return None
-        if not self._terms_checked:
-            check_terms(output, counts)
-            self._terms_checked = all(counts.values())
-        if loss.requires_grad or len(counts) == 1:  # of several terms, those present here may all be constants
-            work.backward(loss)
+        loss = weighted_loss(output, targets, step_input.total_targets)
+        if loss is None:
+            return None
+        if not self._loss_terms_checked:
+            check_terms_add_up(output, targets)
+            self._loss_terms_checked = all(targets.values())  # A term without targets has not been checked yet.
+        # Of a loss with several terms, those that have targets in this micro-batch may all be constants.
+        if loss.requires_grad or len(targets) == 1:
+            step_input.backward(loss)
         return loss.detach()
 
+    def _copy_for_step(self, data: Any) -> Any:
+        """Copy a micro-batch, since the step may pop a key or work in place, and the batch may have to run again."""
+        if self.module.device.type == "cpu":
+            return containers.map_tensors(data, Tensor.clone)
+        return containers.map_tensors(data, lambda tensor: tensor)  # Moving to the device copies the tensors.
+
+    def _resident_tensors(self) -> list[Tensor]:
+        """Return the tensors that stay on the device from one update to the next."""
+        return [*self.parameters(), *self.module.buffers(), *self.optimizer_state()]
+
     @contextmanager
-    def _context(self, work: StepInput, rows: list[int], counts: Counts) -> Iterator[None]:
+    def _micro_batch_context(self, step_input: StepInput, rows: list[int], targets: TargetCounts) -> Iterator[None]:
+        """Track torchmetrics, checkpoint activations and seed the random numbers, for one micro-batch."""
         with ExitStack() as stack:
-            stack.enter_context(self.metrics.following(sum(counts.values()) / (sum(work.totals.values()) or 1)))
-            if self.recompute and work.backward is not None:
+            stack.enter_context(self.metrics.track_micro_batch(step_input.target_share(targets)))
+            if self.activation_checkpointing and step_input.is_training:
                 stack.enter_context(recomputing(self.module))
-            if work.key is not None:
-                keys = keyed.mix(work.key, torch.tensor([work.places[row] for row in rows]))
-                stack.enter_context(_seeded(self.module.device, keyed.mix(int(keys[0]), work.stream)))
-                if self.keyed:
-                    stack.enter_context(keyed.examples(keys.to(self.module.device)))
+            if step_input.rng_key is not None:
+                global_rows = torch.tensor([step_input.global_rows[row] for row in rows])
+                row_keys = keyed.mix(step_input.rng_key, global_rows)
+                seed = keyed.mix(int(row_keys[0]), step_input.rng_stream)
+                stack.enter_context(_seeded_generators(self.module.device, seed))
+                if self._has_keyed_dropout:
+                    stack.enter_context(keyed.examples(row_keys.to(self.module.device)))
             yield
 
 
+def _detach_output(tensor: Tensor) -> Tensor:
+    """Drop a tensor's graph. Unless it is a scalar, move it off the device, where outputs would pile up."""
+    if tensor.ndim:
+        return tensor.detach().to("cpu", copy=True)
+    return tensor.detach()
+
+
 @contextmanager
-def _seeded(device: torch.device, seed: int) -> Iterator[None]:
-    """Give the micro-batch its own random stream, so that the loader's shuffling does not depend on the cuts."""
+def _seeded_generators(device: torch.device, seed: int) -> Iterator[None]:
+    """Seed torch's generators and then restore them, so that the loader's shuffling does not depend on the split."""
     generators = [torch.default_generator]
     if device.type == "cuda":
         generators.append(torch.cuda.default_generators[device.index or 0])

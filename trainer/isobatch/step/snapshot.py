@@ -1,4 +1,4 @@
-"""Undoing what forward passes did to a module, so that they can be run again or left unseen."""
+"""Undoes what forward passes did to a module, so that they can be run again or leave no trace."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -10,89 +10,92 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+from isobatch import _compat
+
+_BUILT_IN_ATTRIBUTES = frozenset(vars(nn.Module()))
+"""The attributes that every `nn.Module` has, such as its dicts of hooks."""
 
 
 class Snapshot:
-    """Buffers, torchmetrics, and the lists, dicts and generators that are attributes of the root module."""
+    """Saves the state that a step commonly changes, and restores it any number of times.
 
-    def __init__(self, root: nn.Module, layers: Iterable[nn.Module], weights: bool = False) -> None:
-        self._undo: list[Callable[[], Any]] = []
-        self._buffers: list[tuple[Tensor, Tensor]] = []
-        for module in layers:
-            if isinstance(module, Metric):
-                self._keep_slots(vars(module))
-            if module._buffers:
-                self._buffers += self._keep_slots(module._buffers)
-            if weights:
-                self._undo.append(partial(setattr, module, "training", module.training))
-        for name, value in vars(root).items():
-            if isinstance(value, dict) and name not in _MODULE_ATTRIBUTES:
-                self._undo.append(partial(_drop_new_keys, value, set(value)))
-            for item in value.values() if isinstance(value, dict) else [value]:
-                if isinstance(item, list):
-                    self._keep_length(item)
-                elif type(item) is torch.Generator:
-                    self._undo.append(partial(item.set_state, item.get_state()))
-        for parameter in root.parameters() if weights else ():
-            if not nn.parameter.is_lazy(parameter):
-                self._keep_contents(parameter, torch.device("cpu"))
+    That is the buffers and torchmetrics of `layers`, and the lists, dicts and generators that are attributes of the
+    root module. A list loses only what was appended to it, and a dict only its new keys. With `include_weights`, the
+    parameters are saved too, on the host, and so is each layer's training mode.
+    """
+
+    def __init__(self, root: nn.Module, layers: Iterable[nn.Module], include_weights: bool = False) -> None:
+        self._undo_actions: list[Callable[[], Any]] = []
+        self._saved_buffers: list[tuple[Tensor, Tensor]] = []
+        for layer in layers:
+            if isinstance(layer, Metric):
+                self._save_attributes(vars(layer))
+            buffers = _compat.buffer_dict(layer)
+            if buffers:
+                self._saved_buffers += self._save_attributes(buffers)
+            if include_weights:
+                self._undo_actions.append(partial(setattr, layer, "training", layer.training))
+        self._save_collections(root)
+        if include_weights:
+            for parameter in root.parameters():
+                if not nn.parameter.is_lazy(parameter):
+                    self._save_tensor(parameter, torch.device("cpu"))
 
     def restore(self) -> None:
-        for undo in self._undo:
+        """Restore everything that was saved."""
+        for undo in self._undo_actions:
             undo()
 
     def restore_buffers(self) -> None:
-        """Undo a skipped update's running statistics, which would otherwise hold its NaN for good."""
-        for tensor, saved in self._buffers:
-            _put_back(tensor, saved)
+        """Restore only the buffers. After a skipped update, running statistics would otherwise stay NaN for good."""
+        for buffer, saved in self._saved_buffers:
+            _restore_tensor(buffer, saved)
 
-    def _keep_slots(self, slots: dict[str, Any]) -> list[tuple[Tensor, Tensor]]:
-        self._undo.append(partial(slots.update, dict(slots)))
-        kept = []
-        for value in slots.values():
+    def _save_collections(self, root: nn.Module) -> None:
+        """Save the module's own lists, dicts and generators, and the lists and generators in those dicts."""
+        for name, attribute in vars(root).items():
+            if isinstance(attribute, dict):
+                if name not in _BUILT_IN_ATTRIBUTES:
+                    self._undo_actions.append(partial(_drop_new_keys, attribute, set(attribute)))
+                values: Iterable[Any] = attribute.values()
+            else:
+                values = [attribute]
+            for value in values:
+                if isinstance(value, list):
+                    self._save_length(value)
+                elif type(value) is torch.Generator:
+                    self._undo_actions.append(partial(value.set_state, value.get_state()))
+
+    def _save_attributes(self, attributes: dict[str, Any]) -> list[tuple[Tensor, Tensor]]:
+        """Save which object each name refers to, and its contents. Return each tensor with its saved copy."""
+        self._undo_actions.append(partial(attributes.update, dict(attributes)))
+        saved_tensors = []
+        for value in attributes.values():
             if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
-                kept.append((value, self._keep_contents(value, value.device)))
+                saved = self._save_tensor(value, value.device)
+                saved_tensors.append((value, saved))
             elif isinstance(value, list):
-                self._keep_length(value)
-        return kept
+                self._save_length(value)
+        return saved_tensors
 
-    def _keep_length(self, items: list[Any]) -> None:
-        self._undo.append(partial(items.__delitem__, slice(len(items), None)))
+    def _save_length(self, items: list[Any]) -> None:
+        appended_later = slice(len(items), None)
+        self._undo_actions.append(partial(items.__delitem__, appended_later))
 
-    def _keep_contents(self, tensor: Tensor, device: torch.device) -> Tensor:
+    def _save_tensor(self, tensor: Tensor, device: torch.device) -> Tensor:
+        """Save a copy of the tensor's contents on `device`, and return that copy."""
         saved = tensor.detach().to(device, copy=True)
-        self._undo.append(partial(_put_back, tensor, saved))
+        self._undo_actions.append(partial(_restore_tensor, tensor, saved))
         return saved
-
-
-def _drop_new_keys(items: dict[Any, Any], known: set[Any]) -> None:
-    for key in items.keys() - known:
-        del items[key]
-
-
-def _put_back(tensor: Tensor, saved: Tensor) -> None:
-    # An expanded buffer, such as position ids, refuses to be written to, so only what changed is.
-    if tensor.is_sparse or not torch.equal(tensor.to(saved.device), saved):
-        with torch.inference_mode():
-            tensor.copy_(saved)
-
-
-@contextmanager
-def isolated_rng() -> Iterator[None]:
-    """Lightning's `isolate_rng`, which by itself restores nothing when the block raises."""
-    isolation = isolate_rng(include_cuda=torch.cuda.is_initialized())
-    isolation.__enter__()
-    try:
-        yield
-    finally:
-        isolation.__exit__(None, None, None)
 
 
 @contextmanager
 def preserve_state(root: nn.Module) -> Iterator[Snapshot]:
-    """Leave no trace of the block in the module's state, its gradients or the random number generators."""
-    snapshot = Snapshot(root, root.modules(), weights=True)
+    """Restore the module's state, its gradients and the random number generators after the block.
+
+    The block starts with no gradients, and is given the snapshot so that it can go back to the start itself.
+    """
+    snapshot = Snapshot(root, root.modules(), include_weights=True)
     gradients = [(parameter, parameter.grad) for parameter in root.parameters()]
     root.zero_grad()
     try:
@@ -102,6 +105,32 @@ def preserve_state(root: nn.Module) -> Iterator[Snapshot]:
         snapshot.restore()
         for parameter, gradient in gradients:
             parameter.grad = gradient
+
+
+@contextmanager
+def isolated_rng() -> Iterator[None]:
+    """Restore the global random number generators after the block, including CUDA's if it is in use.
+
+    Lightning's `isolate_rng` does the work, but by itself it restores nothing when the block raises.
+    """
+    isolation = isolate_rng(include_cuda=torch.cuda.is_initialized())
+    isolation.__enter__()
+    try:
+        yield
+    finally:
+        isolation.__exit__(None, None, None)
+
+
+def _drop_new_keys(items: dict[Any, Any], old_keys: set[Any]) -> None:
+    for key in items.keys() - old_keys:
+        del items[key]
+
+
+def _restore_tensor(tensor: Tensor, saved: Tensor) -> None:
+    # An expanded buffer, such as position ids, cannot be written to, so write only to a tensor that has changed.
+    if tensor.is_sparse or not torch.equal(tensor.to(saved.device), saved):
+        with torch.inference_mode():
+            tensor.copy_(saved)
 
 
 own_randomness = isolated_rng  # OLD NAME
