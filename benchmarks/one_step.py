@@ -1,4 +1,4 @@
-"""The trial of trial_cost.py, as a recipe and as a function for Ray Tune."""
+"""Defines the one-update trial of trial_cost.py, as a recipe and as a function for Ray Tune."""
 
 import lightning
 import torch
@@ -6,9 +6,12 @@ from torch.utils.data import DataLoader, TensorDataset
 
 
 class Line(lightning.LightningModule):
+    """A linear model with five weights, so that a trial's time is all overhead."""
+
     def __init__(self, lr):
         super().__init__()
-        self.lr, self.net = lr, torch.nn.Linear(4, 1)
+        self.lr = lr
+        self.net = torch.nn.Linear(4, 1)
 
     def training_step(self, batch):
         return self.net(batch[0]).square().mean()
@@ -21,11 +24,13 @@ class Line(lightning.LightningModule):
 
 
 def build(config):
+    """Return the module, and its training and validation loaders. This is the recipe."""
     loader = DataLoader(TensorDataset(torch.randn(8, 4)), 8)
     return Line(config["lr"]), (loader, loader)
 
 
 def train(config):
+    """Run the same trial with plain Lightning and W&B, and return its result."""
     import wandb
 
     module, loaders = build(config)
@@ -33,5 +38,6 @@ def train(config):
     trainer = lightning.Trainer(max_steps=1, accelerator="cpu", num_sanity_val_steps=0, logger=False, **quiet)
     with wandb.init(config=config, settings={"silent": True, "console": "off"}) as run:
         trainer.fit(module, *loaders)
-        run.log(result := {"val_loss": float(trainer.callback_metrics["val_loss"])})
+        result = {"val_loss": float(trainer.callback_metrics["val_loss"])}
+        run.log(result)
     return result

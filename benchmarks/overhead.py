@@ -1,4 +1,4 @@
-"""Time per update of isobatch.Trainer, as a ratio to a hand-written accumulation loop at the same split.
+"""Measures isobatch.Trainer's time per update, as a ratio to a hand-written accumulation loop at the same split.
 
 The two take turns, update by update, so that both see the same machine. The trainer's time runs from the end of one
 of the loop's updates to the start of the next, and so includes all of Lightning and the loader.
@@ -16,36 +16,46 @@ from torch.utils.data import DataLoader, TensorDataset
 import isobatch
 from common import DEVICE, QUIET, begin
 
-UPDATES, WARM_UP, BATCH, STEPS = 210, 10, 32, 4
-WIDTH, LENGTH = (1024, 256) if DEVICE == "cuda" else (128, 64)
+UPDATES = 210
+WARM_UP = 10
+BATCH = 32
+STEPS = 4
+WIDTH = 1024 if DEVICE == "cuda" else 128
+LENGTH = 256 if DEVICE == "cuda" else 64
 
 
-def network():
+def make_network():
+    """Return a four-layer transformer over 256 tokens, on the device."""
     layer = nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, dropout=0.0, batch_first=True)
     return nn.Sequential(nn.Embedding(256, WIDTH), nn.TransformerEncoder(layer, 4), nn.Linear(WIDTH, 256)).to(DEVICE)
 
 
-def loss_of(net, x, y):
+def compute_loss(net, x, y):
+    """Return the mean cross-entropy over all the tokens."""
     return cross_entropy(net(x).flatten(0, 1), y.flatten())
 
 
-def loader():
+def make_loader():
+    """Return a loader of random inputs and labels, with one batch for each update."""
     return DataLoader(TensorDataset(*torch.randint(256, (2, UPDATES * BATCH, LENGTH))), BATCH)
 
 
 def now():
+    """Wait for the device, and return the time in seconds."""
     if DEVICE == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter()
 
 
-class Module(lightning.LightningModule):
+class Transformer(lightning.LightningModule):
+    """The module that the trainer runs."""
+
     def __init__(self):
         super().__init__()
-        self.net = network()
+        self.net = make_network()
 
     def training_step(self, batch):
-        loss = loss_of(self.net, *batch)
+        loss = compute_loss(self.net, *batch)
         self.log("loss", loss)
         return loss
 
@@ -53,28 +63,41 @@ class Module(lightning.LightningModule):
         return torch.optim.AdamW(self.parameters(), 1e-4)
 
 
-class ByHand(lightning.Callback):
+class HandWrittenLoop(lightning.Callback):
+    """Makes one update of its own network after each of the trainer's, and times both."""
+
     def __init__(self):
-        self.net, self.batches, self.own, self.trainers = network(), iter(loader()), [], []
-        self.optimizer, self.ended = torch.optim.AdamW(self.net.parameters(), 1e-4), now()
+        self.net = make_network()
+        self.batches = iter(make_loader())
+        self.optimizer = torch.optim.AdamW(self.net.parameters(), 1e-4)
+        self.loop_seconds = []
+        self.trainer_seconds = []
+        self.ended_at = now()
 
     def on_train_batch_end(self, *arguments):
-        started = now()
+        started_at = now()
         x, y = next(self.batches)
         self.optimizer.zero_grad()
         for part_x, part_y in zip(x.chunk(STEPS), y.chunk(STEPS), strict=True):
-            (loss_of(self.net, part_x.to(DEVICE), part_y.to(DEVICE)) / STEPS).backward()
+            (compute_loss(self.net, part_x.to(DEVICE), part_y.to(DEVICE)) / STEPS).backward()
         self.optimizer.step()
-        self.trainers.append(started - self.ended)
-        self.ended = now()
-        self.own.append(self.ended - started)
+        self.trainer_seconds.append(started_at - self.ended_at)
+        self.ended_at = now()
+        self.loop_seconds.append(self.ended_at - started_at)
+
+
+def main():
+    """Run the benchmark, and print its figures."""
+    begin()
+    loop = HandWrittenLoop()
+    trainer = isobatch.Trainer(accumulation_steps=STEPS, max_epochs=1, callbacks=[loop], **QUIET)
+    trainer.fit(Transformer(), make_loader())
+    pairs = zip(loop.trainer_seconds[WARM_UP:], loop.loop_seconds[WARM_UP:], strict=True)
+    ratios = [trainer_seconds / loop_seconds for trainer_seconds, loop_seconds in pairs]
+    low, median, high = statistics.quantiles(ratios)
+    print(f"hand-written update: {1000 * statistics.median(loop.loop_seconds):.0f} ms")
+    print(f"isobatch / hand-written: median {median:.3f}, quartiles {low:.3f} to {high:.3f}, {len(ratios)} pairs")
 
 
 if __name__ == "__main__":
-    begin()
-    by_hand = ByHand()
-    isobatch.Trainer(accumulation_steps=STEPS, max_epochs=1, callbacks=[by_hand], **QUIET).fit(Module(), loader())
-    ratios = [ours / theirs for ours, theirs in zip(by_hand.trainers, by_hand.own, strict=True)][WARM_UP:]
-    low, middle, high = statistics.quantiles(ratios)
-    print(f"hand-written update: {1000 * statistics.median(by_hand.own):.0f} ms")
-    print(f"isobatch / hand-written: median {middle:.3f}, quartiles {low:.3f} to {high:.3f}, {len(ratios)} pairs")
+    main()

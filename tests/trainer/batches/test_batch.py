@@ -1,3 +1,5 @@
+"""Tests finding and taking the rows of batches of any shape."""
+
 import numpy as np
 import pytest
 import torch
@@ -9,15 +11,16 @@ from isobatch.batches.batch import Layout
 from support.training import Classifier, fitted, gap, ours, plain, table
 
 
-def taken(batch, rows, layout=None):
+def take_rows(batch, rows, layout=None):
+    """Return those rows of the batch. As in training, the layout first counts the rows."""
     layout = layout or Layout()
-    layout.count(batch)
+    layout.count_rows(batch)
     return layout.take(batch, rows)
 
 
 def test_rows_stay_together_and_scalars_are_shared():
     batch = {"x": np.arange(4), "names": ("a", "b", "c", "d"), "ragged": [torch.ones(n) for n in range(1, 5)]}
-    part = taken(batch | {"rate": 8000, "scale": torch.tensor(2.0), "none": None, "empty": []}, [1, 3])
+    part = take_rows(batch | {"rate": 8000, "scale": torch.tensor(2.0), "none": None, "empty": []}, [1, 3])
     assert (part["x"].tolist(), part["names"], [len(row) for row in part["ragged"]]) == ([1, 3], ("b", "d"), [2, 4])
     assert (part["rate"], part["scale"], part["none"], part["empty"]) == (8000, 2.0, None, [])
 
@@ -25,22 +28,22 @@ def test_rows_stay_together_and_scalars_are_shared():
 def test_a_tokenizers_encoding_keeps_its_methods():
     tokenizer = BertTokenizer(vocab={word: n for n, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "a", "b"])})
     batch = tokenizer(["a", "a b", "b b a"], padding=True, return_tensors="pt")
-    part = taken(batch, [2])
+    part = take_rows(batch, [2])
     assert type(part) is type(batch)
     assert part.input_ids.tolist() == [[2, 5, 5, 4, 3]]
     assert part.word_ids(0) == [None, 0, 1, 2, None]
     assert len(batch.input_ids) == 3
 
 
-def test_an_earlier_batch_settles_what_a_short_one_cannot():
+def test_an_earlier_batch_resolves_an_ambiguous_short_one():
     def views(rows):
         return [[torch.zeros(rows, 3), torch.ones(rows, 3)], torch.arange(rows)]
 
     with pytest.raises(UsageError, match=r"batch\[0\] could be 2 examples"):
-        taken(views(2), [0])
+        take_rows(views(2), [0])
     layout = Layout()
-    layout.count(views(8))
-    assert [view.shape for view in taken(views(2), [0], layout)[0]] == [(1, 3), (1, 3)]
+    layout.count_rows(views(8))
+    assert [view.shape for view in take_rows(views(2), [0], layout)[0]] == [(1, 3), (1, 3)]
 
 
 @pytest.mark.parametrize(
@@ -54,7 +57,7 @@ def test_an_earlier_batch_settles_what_a_short_one_cannot():
 )
 def test_an_ambiguous_batch_names_its_field(batch, field):
     with pytest.raises(UsageError, match=f"{field}.*split_batch"):
-        Layout().count(batch)
+        Layout().count_rows(batch)
 
 
 def test_split_batch_handles_what_the_default_cannot():
