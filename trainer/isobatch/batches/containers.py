@@ -79,6 +79,3 @@ def is_array(node: Any) -> bool:
 def is_plain_sequence(node: Any) -> bool:
     """Return whether `node` is a list or a tuple, but not a named tuple."""
     return isinstance(node, list | tuple) and not hasattr(node, "_fields")
-
-
-mapped = map_tensors  # OLD NAME

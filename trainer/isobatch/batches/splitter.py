@@ -94,8 +94,6 @@ class BatchSplitter:
         rows = self.max_size_at(width) / width * (1 + ROUNDING)
         return max(1, int(min(rows, _MAX_ROWS)))
 
-    cut = split  # OLD NAME
-
 
 def split_evenly(row_count: int, part_count: int) -> Split:
     """Return `part_count` runs of consecutive rows whose lengths differ by at most one.
@@ -105,6 +103,3 @@ def split_evenly(row_count: int, part_count: int) -> Split:
     rows_per_part, remainder = divmod(row_count, part_count)
     edges = [part * rows_per_part + min(part, remainder) for part in range(part_count + 1)]
     return [list(range(start, stop)) for start, stop in pairwise(edges)]
-
-
-even_cuts = split_evenly  # OLD NAME

@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -104,11 +103,6 @@ class NonFiniteGuard:
         for parameter in parameters:
             needs_nan = self._scaler is not None and parameter.requires_grad
             parameter.grad = torch.full_like(parameter, math.nan) if needs_nan else None
-
-    borrowed = preserve_loss_scale  # OLD NAME
-    scaled = scale_loss  # OLD NAME
-    scale: Any = property(lambda s: s.loss_scale)  # OLD NAME
-    in_a_row: Any = property(lambda s: s.skipped_in_a_row, lambda s, v: setattr(s, "skipped_in_a_row", v))  # OLD NAME
 
 
 def check_gradients(parameters: Sequence[Tensor]) -> tuple[float, bool]:

@@ -7,7 +7,6 @@ import logging
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from isobatch.batches.batch import Batch, Layout
 from isobatch.batches.splitter import BatchSplitter
@@ -194,10 +193,6 @@ class Planner:
         steps = max(plan.accumulation_steps, min(min_steps, len(batch)))
         unit = getattr(self._runner.module, "batch_unit", "")
         return replace(plan, accumulation_steps=steps, unit=unit)
-
-    lane = loader_state  # OLD NAME
-    cutter = splitter_for  # OLD NAME
-    fit: Any = property(lambda s: s.probe_result)  # OLD NAME
 
 
 def _padded_size(batch: Batch) -> float:

@@ -207,6 +207,3 @@ def _gradient_tolerance(runner: StepRunner) -> float:
     backends = (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn)  # type: ignore[attr-defined]
     uses_tf32 = runner.module.device.type == "cuda" and any(backend.fp32_precision == "tf32" for backend in backends)
     return 1e-2 if uses_tf32 else 2e-4
-
-
-compare = compare_splits  # OLD NAME

@@ -131,6 +131,3 @@ def _restore_tensor(tensor: Tensor, saved: Tensor) -> None:
     if tensor.is_sparse or not torch.equal(tensor.to(saved.device), saved):
         with torch.inference_mode():
             tensor.copy_(saved)
-
-
-own_randomness = isolated_rng  # OLD NAME
