@@ -26,12 +26,12 @@ def build(config: Mapping[str, Any]) -> "tuple[LightningModule, LightningDataMod
     import torch
 
     from isobatch.recipes.hubert.corpus.cache import load_corpus
-    from isobatch.recipes.hubert.data import SpeechData
+    from isobatch.recipes.hubert.data import SpeechDataModule
     from isobatch.recipes.hubert.module import Hubert
 
     hubert_config = parse_config(HubertConfig, config, "hubert")
     corpus = load_corpus(hubert_config.data)
-    data = SpeechData(corpus, hubert_config)
+    data = SpeechDataModule(corpus, hubert_config)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(hubert_config.seed)
         module = Hubert(hubert_config, torch.from_numpy(corpus.frequencies), data.worst_case_batch)
@@ -46,13 +46,13 @@ def _prepare(config: Mapping[str, Any], downloads: Sequence[str]) -> PreparedDat
     """Fetch those parts of LibriSpeech, then make the labels unless they are cached."""
     from isobatch.recipes.hubert.corpus.audio import FRAME_RATE
     from isobatch.recipes.hubert.corpus.cache import load_corpus
-    from isobatch.recipes.hubert.corpus.datasets import download
+    from isobatch.recipes.hubert.corpus.datasets import download_librispeech
 
     data_config = parse_config(HubertConfig, config, "hubert").data
     if downloads:
         if data_config.root is None:
             raise UsageError("--download needs a folder to fill. Add --set data.root=FOLDER.")
-        download(Path(data_config.root).expanduser(), downloads)
+        download_librispeech(Path(data_config.root).expanduser(), downloads)
     corpus = load_corpus(data_config)
     details = {
         "train_hours": int(corpus.train.rows["frames"].sum()) / FRAME_RATE / 3600,

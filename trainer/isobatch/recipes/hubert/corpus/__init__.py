@@ -1,1 +1,1 @@
-"""From audio files to labelled clips."""
+"""Turns audio files into a cached corpus of clips, with a label for each frame."""

@@ -1,7 +1,4 @@
-"""Finding a corpus in the cache, or preparing it there.
-
-Folders that are made once, however many processes ask for them at the same moment.
-"""
+"""Finds a prepared corpus in the cache, or has it made there once, however many processes ask at the same moment."""
 
 import hashlib
 import json
@@ -18,130 +15,173 @@ from filelock import FileLock, Timeout
 
 from isobatch.errors import UsageError
 from isobatch.recipes.hubert.config import DataConfig
-from isobatch.recipes.hubert.corpus import audio, datasets, manifests
-from isobatch.recipes.hubert.corpus.manifests import AudioSource
+from isobatch.recipes.hubert.corpus import audio, datasets
+from isobatch.recipes.hubert.corpus.manifests import AudioSource, find_sources
 from isobatch.recipes.hubert.corpus.prepare import Preparation
-from isobatch.recipes.progress import progress
+from isobatch.recipes.progress import with_progress
 
 log = logging.getLogger("isobatch")
 
-_REMINDER_SECONDS = 120
-_SETTINGS = {"teacher_layer", "validation_fraction", "seed", "clusters", "fit_hours", "min_seconds", "max_seconds"}
+_KEY_FIELDS = {"teacher_layer", "validation_fraction", "seed", "clusters", "fit_hours", "min_seconds", "max_seconds"}
+"""The fields of `DataConfig` that go into a folder's name. The files that other fields name go in by their content."""
 _SAMPLED_BYTES = 4096
+_SHA256_HEX_LENGTH = 64
+_REMINDER_SECONDS = 120
+_MAX_SKIPPED_SHOWN = 5
 
 
-def cache_root(chosen: str | None) -> Path:
-    return Path(chosen or os.environ.get("ISOBATCH_CACHE") or platformdirs.user_cache_dir("isobatch")).expanduser()
+def load_corpus(config: DataConfig) -> audio.Corpus:
+    """Return the corpus that the config describes, preparing it first unless it is cached."""
+    cache_dir = _cache_dir(config)
+    root = None if config.root is None else Path(config.root).expanduser()
+    if root is None and config.manifest is None:
+        log.warning(
+            "This audio is synthetic, not speech. For real audio, set data.root to a folder of WAV or FLAC files."
+        )
+        root = make_folder_once(cache_dir / "synthetic-v1", datasets.write_synthetic_corpus, "the synthetic corpus")
+    sources = find_sources(config, root)
+    content_digest, file_count = _cached_content_digest(sources, config, cache_dir)
+    key_text = json.dumps([content_digest, config.model_dump(include=_KEY_FIELDS)])
+    key = hashlib.sha256(key_text.encode()).hexdigest()[:16]
+
+    def prepare(partial_folder: Path) -> None:
+        Preparation(sources, file_count, config, partial_folder).run()
+        torch.cuda.empty_cache()
+
+    folder = make_folder_once(cache_dir / f"labels-v{audio.FORMAT_VERSION}-{key}", prepare, "the labels")
+    corpus = audio.Corpus(folder, (sources[0].root, sources[-1].root))
+    if corpus.skipped:
+        _warn_of_skipped_files(corpus, config)
+    return corpus
 
 
-def made_once(folder: Path, make: Callable[[Path], None], what: str) -> Path:
-    """`folder`, filled by `make` unless it exists. It appears whole or not at all.
+def make_folder_once(folder: Path, fill: Callable[[Path], None], description: str) -> Path:
+    """Return `folder`, which `fill` makes unless it exists. It appears whole or not at all.
 
-    If `make` fails or is killed, the next gets what it had written.
+    Other processes wait meanwhile. If `fill` fails or is killed, the next call gets what it had written.
     """
     if folder.is_dir():
         return folder
-    lock, draft = FileLock(f"{folder}.lock"), Path(f"{folder}.draft")
+    lock = FileLock(f"{folder}.lock")
+    partial_folder = Path(f"{folder}.draft")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        _acquire(lock, what)
+        _acquire(lock, description)
         if not folder.is_dir():
-            draft.mkdir(exist_ok=True)
-            make(draft)
-            draft.rename(folder)
+            partial_folder.mkdir(exist_ok=True)
+            fill(partial_folder)
+            partial_folder.rename(folder)
     except OSError as error:
         raise UsageError(
-            f"Cannot keep {what} in {folder.parent}: {error.strerror}. Make room, or set data.cache."
+            f"Cannot keep {description} in {folder.parent}: {error.strerror}. Make room, or set data.cache."
         ) from None
     finally:
         lock.release()
     return folder
 
 
-def _acquire(lock: FileLock, what: str) -> None:
-    """It keeps saying that it waits, since a trial that is silent for long is taken to have hung."""
-    seconds = 0
+def _acquire(lock: FileLock, description: str) -> None:
+    """Wait for the lock, and keep saying so, since a trial that is silent for long is taken to have hung."""
+    timeout = 0
     while not lock.is_locked:
         try:
-            lock.acquire(seconds)
+            lock.acquire(timeout)
         except Timeout:
-            log.info("Waiting for another process, which is making %s.", what)
-            seconds = _REMINDER_SECONDS
+            log.info("Waiting for another process, which is making %s.", description)
+            timeout = _REMINDER_SECONDS
 
 
-def load_corpus(config: DataConfig) -> audio.Corpus:
-    cache, root = cache_root(config.cache), None if config.root is None else Path(config.root).expanduser()
-    if root is None and config.manifest is None:
-        log.warning(
-            "This audio is synthetic, not speech. For real audio, set data.root to a folder of WAV or FLAC files."
-        )
-        root = made_once(cache / "synthetic-v1", datasets.write_corpus, "the synthetic corpus")
-    found = manifests.find(config, root)
-    contents, count = _contents(found, config, cache)
-    key = hashlib.sha256(json.dumps([contents, config.model_dump(include=_SETTINGS)]).encode()).hexdigest()[:16]
-
-    def prepare(draft: Path) -> None:
-        Preparation(found, count, config, draft).run()
-        torch.cuda.empty_cache()
-
-    folder = made_once(cache / f"labels-v{audio.FORMAT}-{key}", prepare, "the labels")
-    corpus = audio.Corpus(folder, (found[0].root, found[-1].root))
-    if corpus.skipped:
-        with (folder / audio.SKIPPED).open("rb") as file:
-            listed = ", ".join(os.fsdecode(line.rstrip(b"\n")) for line in islice(file, 5))
-        listed += f" and more, listed in {folder / audio.SKIPPED}" if corpus.skipped > 5 else ""
-        why = f"missing, unreadable, empty or under {config.min_seconds:g} s"
-        log.warning("Skipped audio that is %s, in %d file(s): %s", why, corpus.skipped, listed)
-    return corpus
+def _cache_dir(config: DataConfig) -> Path:
+    chosen = config.cache or os.environ.get("ISOBATCH_CACHE") or platformdirs.user_cache_dir("isobatch")
+    return Path(chosen).expanduser()
 
 
-def _contents(found: list[AudioSource], config: DataConfig, cache: Path) -> tuple[str, int]:
-    """A digest of the inputs that is the same for a copy of them anywhere, and the number of audio files.
+def _warn_of_skipped_files(corpus: audio.Corpus, config: DataConfig) -> None:
+    skipped_file = corpus.folder / audio.SKIPPED_FILE
+    with skipped_file.open("rb") as file:
+        listed = ", ".join(os.fsdecode(line.rstrip(b"\n")) for line in islice(file, _MAX_SKIPPED_SHOWN))
+    if corpus.skipped > _MAX_SKIPPED_SHOWN:
+        listed += f" and more, listed in {skipped_file}"
+    reason = f"missing, unreadable, empty or under {config.min_seconds:g} s"
+    log.warning("Skipped audio that is %s, in %d file(s): %s", reason, corpus.skipped, listed)
 
-    It reads a little of each file, so it is remembered for as long as their places, sizes and dates stay.
+
+def _cached_content_digest(sources: list[AudioSource], config: DataConfig, cache_dir: Path) -> tuple[str, int]:
+    """Return a digest of the inputs that is the same for a copy of them anywhere, and the number of audio files.
+
+    Making it reads a little of each file, so it is remembered for as long as their paths, sizes and dates stay.
     """
-    others = [source.labels for source in found if source.labels]
-    others += [] if config.teacher is None else [Path(config.teacher).expanduser()]
-    stamp, count = hashlib.sha256(json.dumps([str(source.root.resolve()) for source in found]).encode()), 0
-    for side, name, path in _audio(found):
-        stamp.update(json.dumps([side, name, _status(path)]).encode())
-        count += 1
-    if not count:
-        what = "lists no file" if found[0].manifest else "holds no .wav or .flac file. Convert other formats first"
-        raise UsageError(f"{found[0].manifest or f'data.root is {str(found[0].root)!r}, which'} {what}.")
-    stamp.update(json.dumps([[str(path.resolve()), _status(path)] for path in others]).encode())
-    remembered = cache / "stamps" / stamp.hexdigest()
+    label_inputs = [source.labels for source in sources if source.labels]
+    if config.teacher is not None:
+        label_inputs.append(Path(config.teacher).expanduser())
+    stat_digest, file_count = _stat_digest(sources, label_inputs)
+    if not file_count:
+        if sources[0].manifest:
+            raise UsageError(f"{sources[0].manifest} lists no file.")
+        raise UsageError(
+            f"data.root is {str(sources[0].root)!r}, which holds no .wav or .flac file. Convert other formats first."
+        )
+    digest_file = cache_dir / "stamps" / stat_digest
     with suppress(OSError):
-        if len(known := remembered.read_text()) == 64:
-            return known, count
+        remembered = digest_file.read_text()
+        if len(remembered) == _SHA256_HEX_LENGTH:
+            return remembered, file_count
+    content_digest = _content_digest(sources, label_inputs, file_count)
+    with suppress(OSError):  # A shared cache may be read-only.
+        digest_file.parent.mkdir(parents=True, exist_ok=True)
+        digest_file.write_text(content_digest)
+    return content_digest, file_count
+
+
+def _stat_digest(sources: list[AudioSource], label_inputs: list[Path]) -> tuple[str, int]:
+    """Return a digest of the inputs' paths, sizes and dates, and the number of audio files."""
+    roots = [str(source.root.resolve()) for source in sources]
+    digest = hashlib.sha256(json.dumps(roots).encode())
+    file_count = 0
+    for split, name, path in _audio_files(sources):
+        digest.update(json.dumps([split, name, _size_and_date(path)]).encode())
+        file_count += 1
+    label_stats = [[str(path.resolve()), _size_and_date(path)] for path in label_inputs]
+    digest.update(json.dumps(label_stats).encode())
+    return digest.hexdigest(), file_count
+
+
+def _content_digest(sources: list[AudioSource], label_inputs: list[Path], file_count: int) -> str:
+    """Return a digest of each audio file's name and some of its bytes, and of the label and teacher files whole."""
     digest = hashlib.sha256()
-    for side, name, path in progress(_audio(found), "Looking at files", count):
-        digest.update(json.dumps([side, name]).encode() + _sample(path))
-    for path in others:
+    for split, name, path in with_progress(_audio_files(sources), "Looking at files", file_count):
+        digest.update(json.dumps([split, name]).encode() + _sampled_bytes(path))
+    for path in label_inputs:
         try:
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         except OSError as error:
             raise UsageError(f"Cannot read {path}: {error.strerror}. Each agent needs a copy of it.") from None
-    with suppress(OSError):  # a shared cache may be read-only
-        remembered.parent.mkdir(parents=True, exist_ok=True)
-        remembered.write_text(digest.hexdigest())
-    return digest.hexdigest(), count
+    return digest.hexdigest()
 
 
-def _audio(found: list[AudioSource]) -> Iterator[tuple[int, str, Path]]:
-    return ((side, name, source.root / name) for side, source in enumerate(found) for name, _ in source.files())
+def _audio_files(sources: list[AudioSource]) -> Iterator[tuple[int, str, Path]]:
+    """Yield each file's split, name and path."""
+    for split, source in enumerate(sources):
+        for file in source.files():
+            yield split, file.name, source.root / file.name
 
 
-def _status(path: Path) -> tuple[int, int] | None:
-    with suppress(OSError):
-        return (status := path.stat()).st_size, status.st_mtime_ns
-    return None
+def _size_and_date(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
 
 
-def _sample(path: Path) -> bytes:
-    """Its size, its start, where FLAC has a checksum of the whole, and its middle."""
-    with suppress(OSError), path.open("rb", buffering=0) as file:
-        size = os.fstat(file.fileno()).st_size
-        return b"%d " % size + b"".join(os.pread(file.fileno(), _SAMPLED_BYTES, at) for at in (0, size // 2))
-    return b"unreadable"
+def _sampled_bytes(path: Path) -> bytes:
+    """Return a file's size, its start, where FLAC has a checksum of the whole, and a stretch from its middle."""
+    try:
+        with path.open("rb", buffering=0) as file:
+            size = os.fstat(file.fileno()).st_size
+            start = os.pread(file.fileno(), _SAMPLED_BYTES, 0)
+            middle = os.pread(file.fileno(), _SAMPLED_BYTES, size // 2)
+    except OSError:
+        return b"unreadable"
+    return b"%d " % size + start + middle

@@ -1,11 +1,11 @@
-"""What frames are clustered by: MFCCs in the first iteration, and a layer of a trained model in the second.
+"""Computes each frame's features, and clusters them into labels with k-means.
 
-k-means over features on disk, holding ten minutes of them at a time.
+The features are MFCCs in HuBERT's first iteration, and a layer of a trained model, the teacher, in the second.
 """
 
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,87 +19,112 @@ from threadpoolctl import threadpool_limits
 from isobatch.errors import UsageError
 from isobatch.recipes.hubert.corpus import audio
 from isobatch.recipes.hubert.network.weights import load_encoder
-from isobatch.recipes.progress import progress
+from isobatch.recipes.progress import with_progress
 
-Features = Callable[[NDArray[np.float32]], NDArray[Any]]
-"""From samples to one row per model frame. Several threads call it."""
-_POOL, _BATCH, _PASSES = 30_000, 10_000, 2
+FeatureFunction = Callable[[NDArray[np.float32]], NDArray[Any]]
+"""Turns samples into a row of features for each of the model's frames. Several threads call it at once."""
+
+_CHUNK_FRAMES = 30_000
+"""The frames whose features k-means holds in memory at a time, which is ten minutes of audio."""
+_MINI_BATCH_FRAMES = 10_000
+_PASSES = 2
 
 
 def mfcc(samples: NDArray[np.float32]) -> NDArray[np.float64]:
-    """13, with their first and second differences. In float64, so that machines agree on the labels."""
-    cepstra = _transform()(torch.from_numpy(samples).double())
+    """Return each frame's 13 MFCCs, with their first and second differences.
+
+    They are computed in float64, so that machines agree on the labels.
+    """
+    cepstra = _mfcc_transform()(torch.from_numpy(samples).double())
     deltas = torchaudio.functional.compute_deltas(cepstra)
-    stacked = torch.cat([cepstra, deltas, torchaudio.functional.compute_deltas(deltas)])
-    return stacked.T[::2].contiguous().numpy()
+    second_deltas = torchaudio.functional.compute_deltas(deltas)
+    at_100_hz = torch.cat([cepstra, deltas, second_deltas]).T
+    return at_100_hz[::2].contiguous().numpy()
 
 
-def first_iteration() -> Features:
-    _transform()  # before any thread, since the warning filters are shared
+def mfcc_function() -> FeatureFunction:
+    """Return `mfcc`, made ready for threads. Building its transform changes the warning filters, which they share."""
+    _mfcc_transform()
     return mfcc
 
 
-def of_teacher(checkpoint: Path, layer: int | None) -> Features:
-    """The output of a layer, counted from 1; by default the middle one, which for Base is the paper's sixth."""
-    encoder, _ = load_encoder(checkpoint)
-    count = len(encoder.encoder.transformer.layers)
-    if (layer or 0) > count:
-        raise UsageError(f"data.teacher_layer is {layer}, but {checkpoint} has {count} layers. Lower it.")
-    device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu"
-    encoder.to(device)
-
-    @torch.inference_mode()
-    def features(samples: NDArray[np.float32]) -> NDArray[Any]:
-        outputs, _ = encoder.extract_features(
-            torch.from_numpy(samples)[None].to(device), None, layer or (count + 1) // 2
-        )
-        rows: NDArray[Any] = outputs[-1][0].cpu().numpy()
-        return rows
-
-    return features
-
-
 @cache
-def _transform() -> Any:
+def _mfcc_transform() -> Any:
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "At least one mel filterbank")  # true of torchaudio's own recipe too
+        warnings.filterwarnings("ignore", "At least one mel filterbank")  # torchaudio's own recipe causes this too.
         window = {"n_fft": audio.WINDOW, "hop_length": audio.HOP // 2, "center": False}
         return torchaudio.transforms.MFCC(audio.SAMPLE_RATE, n_mfcc=13, melkwargs=window).double()
 
 
-def fit_centroids(shards: Sequence[Path], clusters: int, seed: int) -> NDArray[np.float64]:
-    """To convergence on the first pool, then in passes over all. On one thread, so that the cores do not matter."""
-    from sklearn.cluster import MiniBatchKMeans  # slow to import, and needed once per corpus
+def teacher_function(checkpoint: Path, layer: int | None) -> FeatureFunction:
+    """Return a function that gives the output of one of the teacher's layers, on a GPU if there is one.
 
-    size, rng = max(_POOL, 20 * clusters), np.random.default_rng(seed)
-    first = next(_pools(iter(shards), size), np.empty(0))
-    if len(first) < clusters:
+    Layers count from 1. The default is the middle one, which for Base is the paper's sixth.
+    """
+    encoder, _ = load_encoder(checkpoint)
+    layer_count = len(encoder.encoder.transformer.layers)
+    chosen_layer = layer or (layer_count + 1) // 2
+    if chosen_layer > layer_count:
+        raise UsageError(f"data.teacher_layer is {layer}, but {checkpoint} has {layer_count} layers. Lower it.")
+    device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu"
+    encoder.to(device)
+
+    @torch.inference_mode()
+    def compute_features(samples: NDArray[np.float32]) -> NDArray[Any]:
+        waveforms = torch.from_numpy(samples)[None].to(device)
+        layer_outputs, _ = encoder.extract_features(waveforms, None, chosen_layer)
+        features: NDArray[Any] = layer_outputs[-1][0].cpu().numpy()
+        return features
+
+    return compute_features
+
+
+def fit_centroids(feature_files: Sequence[Path], clusters: int, seed: int) -> NDArray[np.float64]:
+    """Return the centroids of features that are on disk.
+
+    k-means runs to convergence on the first chunk, and then makes passes over all of them. It uses one thread, so that
+    the result does not depend on the number of cores.
+    """
+    from sklearn.cluster import MiniBatchKMeans  # This is slow to import, and is needed once per corpus.
+
+    chunk_frames = max(_CHUNK_FRAMES, 20 * clusters)
+    first_chunk = next(_load_chunks(feature_files, chunk_frames), np.empty(0))
+    if len(first_chunk) < clusters:
         raise UsageError(
-            f"The audio to fit has {len(first)} frames, too few for {clusters} clusters. "
+            f"The audio to fit has {len(first_chunk)} frames, too few for {clusters} clusters. "
             "Add audio, raise data.fit_hours, or lower data.clusters."
         )
-    options = {"batch_size": _BATCH, "reassignment_ratio": 0, "random_state": seed, "compute_labels": False}
+    rng = np.random.default_rng(seed)
+    options = {"batch_size": _MINI_BATCH_FRAMES, "reassignment_ratio": 0, "random_state": seed, "compute_labels": False}
     with threadpool_limits(1):
-        model = MiniBatchKMeans(clusters, n_init=3, max_no_improvement=20, **options).fit(first)
-        if len(first) >= size:
+        model = MiniBatchKMeans(clusters, n_init=3, max_no_improvement=20, **options).fit(first_chunk)
+        if len(first_chunk) >= chunk_frames:
             model = MiniBatchKMeans(clusters, init=model.cluster_centers_, n_init=1, **options)
-            for pool in _pools(progress([*shards] * _PASSES, "Fitting clusters"), size):
-                for batch in np.array_split(rng.permutation(len(pool)), max(1, len(pool) // max(_BATCH, clusters))):
-                    model.partial_fit(pool[batch])
-    centres: NDArray[np.float64] = model.cluster_centers_.astype(np.float64)
-    return centres
+            files = with_progress([*feature_files] * _PASSES, "Fitting clusters")
+            for chunk in _load_chunks(files, chunk_frames):
+                mini_batch_count = max(1, len(chunk) // max(_MINI_BATCH_FRAMES, clusters))
+                for indices in np.array_split(rng.permutation(len(chunk)), mini_batch_count):
+                    model.partial_fit(chunk[indices])
+    centroids: NDArray[np.float64] = model.cluster_centers_.astype(np.float64)
+    return centroids
 
 
-def nearest(rows: NDArray[Any], centres: NDArray[np.float64]) -> NDArray[np.int16]:
-    return torch.cdist(torch.from_numpy(rows).double(), torch.from_numpy(centres)).argmin(1).numpy().astype("<i2")
+def nearest_centroids(features: NDArray[Any], centroids: NDArray[np.float64]) -> NDArray[np.int16]:
+    """Return the index of the centroid that is nearest to each row of features."""
+    distances = torch.cdist(torch.from_numpy(features).double(), torch.from_numpy(centroids))
+    return distances.argmin(1).numpy().astype("<i2")
 
 
-def _pools(shards: Iterator[Path], size: int) -> Iterator[NDArray[Any]]:
-    held: list[NDArray[Any]] = []
-    for shard in shards:
-        if len(rows := np.load(shard)):
-            held.append(rows)
-        if sum(map(len, held)) >= size:
-            pool, held = np.concatenate(held), []
-            yield pool
-    yield from [np.concatenate(held)] if held else []
+def _load_chunks(files: Iterable[Path], min_frames: int) -> Iterator[NDArray[Any]]:
+    """Yield the files' features, joined into arrays of at least `min_frames` rows. The last may have fewer."""
+    loaded: list[NDArray[Any]] = []
+    for file in files:
+        features = np.load(file)
+        if len(features):
+            loaded.append(features)
+        if sum(map(len, loaded)) >= min_frames:
+            chunk = np.concatenate(loaded)
+            loaded = []
+            yield chunk
+    if loaded:
+        yield np.concatenate(loaded)

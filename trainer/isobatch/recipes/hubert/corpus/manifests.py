@@ -1,197 +1,224 @@
-"""Where a corpus's files are listed: in a folder, or in fairseq's or torchaudio's manifests.
+"""Lists a corpus's audio files, from a folder or from fairseq's or torchaudio's manifests.
 
-Labels that fairseq or torchaudio made: a line of numbers for each row of a manifest.
+A manifest's first line is the audio's folder. Each later line is a row: a file's path, a tab, and its length, which is
+not used. A manifest is UTF-8 text.
 """
 
-import codecs
 import logging
 import os
 import re
-import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import NamedTuple
 
 from isobatch.errors import UsageError
 from isobatch.recipes.hubert.config import DataConfig
-from isobatch.recipes.hubert.corpus.audio import FRAME_RATE
 
 log = logging.getLogger("isobatch")
 
 LIBRISPEECH_TRAINING = ("train-clean-100", "train-clean-360", "train-other-500")
 LIBRISPEECH_TESTING = ("dev-clean", "dev-other", "test-clean", "test-other")
 
-_SUFFIXES = (".wav", ".flac")
-_ELSEWHERE = "write ${envvar:NAME} if that differs between machines"
-_TOLERANCE_SECONDS = 0.1
-"""fairseq's."""
-_MOST = 2**15
-_REMAKE = "Make the labels again from this manifest."
+_AUDIO_SUFFIXES = (".wav", ".flac")
+_ENDS_WITH_SUFFIX = re.compile(r"\.[A-Za-z]\w*$")
+_LOOKS_LIKE_A_ROW = re.compile(r"\t|\.(wav|flac)([,; ]+\d+)?$", re.IGNORECASE)
+_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
+
+_USE_ENVVAR = "write ${envvar:NAME} if that differs between machines"
+_SAVE_AS_UTF_8 = "Save the file as UTF-8."
+_SAVE_WITH_TABS = "Save the file with a tab between each path and its length, and with no quotes."
+
+
+class AudioFile(NamedTuple):
+    """Names one file of a corpus."""
+
+    name: str
+    """Its path, relative to the source's root."""
+    line: int
+    """Its line in the manifest, or 0 if there is no manifest."""
 
 
 @dataclass(frozen=True)
 class AudioSource:
+    """Holds a folder of audio, with the manifest that lists its files and their label file, if it has those."""
+
     root: Path
     manifest: Path | None = None
     labels: Path | None = None
-    """With a line for each of the manifest's rows."""
 
-    def files(self) -> Iterator[tuple[str, int]]:
-        """Each name, relative to the root, with its line in the manifest. Every machine finds the same order."""
+    def files(self) -> Iterator[AudioFile]:
+        """Return the files, in the same order on every machine."""
         if self.manifest is None:
-            return ((name, 0) for name in _walk(self.root))
-        rows = ((_first_cell(line), number) for number, line in lines(self.manifest) if number > 1)
-        return ((name.replace("\\", "/"), number) for name, number in rows if name)
+            return _walk_folder(self.root)
+        return _read_manifest(self.manifest, self.root)
 
 
-def find(config: DataConfig, root: Path | None) -> list[AudioSource]:
-    """The training files; then the validation files, if they have a manifest of their own."""
+def find_sources(config: DataConfig, root: Path | None) -> list[AudioSource]:
+    """Return the training files' source, followed by the validation files' if they have a manifest of their own."""
     if config.manifest is None:
         assert root is not None
-        return [AudioSource(_folder(root, f"data.root is {str(root)!r}, but {root.absolute()}", "Point it at"))]
+        _require_folder(root, f"data.root is {str(root)!r}, but {root.absolute()}", "Point it at")
+        return [AudioSource(root)]
     train = _training_manifest(Path(config.manifest).expanduser())
-    renamed = (train.with_name(word.join(train.name.rsplit("train", 1))) for word in ("valid", "dev", "val"))
-    manifests = [train, *[path for path in renamed if path != train and path.is_file()][:1]]
-    sources = [AudioSource(_root_of(path, root), path, _labels_of(path, train, config)) for path in manifests]
-    if (sources[0].labels is None) != (sources[-1].labels is None):
-        lacking = next(source.manifest for source in sources if source.labels is None)
-        raise UsageError(f"{lacking} has no label file, though the other manifest has. Put one beside that one's.")
+    validation = _validation_manifest(train)
+    manifests = [train] if validation is None else [train, validation]
+    sources = [AudioSource(_audio_root(path, root), path, _find_labels(path, train, config)) for path in manifests]
+    unlabelled = [source.manifest for source in sources if source.labels is None]
+    if 0 < len(unlabelled) < len(sources):
+        raise UsageError(
+            f"{unlabelled[0]} has no label file, though the other manifest has. Put one beside that one's."
+        )
     return sources
 
 
-def lines(path: Path) -> Iterator[tuple[int, str]]:
-    try:
-        with path.open("rb") as file:
-            is_wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        with path.open(encoding="utf-16" if is_wide else "utf-8-sig", errors="surrogateescape") as text:
-            for number, line in enumerate(text, 1):
-                if "\0" in line:
-                    raise UsageError(f"{path}:{number}: this is not text. Manifests and labels are, even label_*.pt.")
-                yield number, line.rstrip("\n\x1a")
-    except (OSError, UnicodeError) as error:
-        raise UsageError(f"Cannot read {path}: {getattr(error, 'strerror', 'it is cut short')}.") from None
+def _walk_folder(root: Path) -> Iterator[AudioFile]:
+    """Yield the audio files at any depth, following links and leaving out hidden names.
 
-
-def _first_cell(row: str) -> str:
-    """The length after it is not needed. A spreadsheet may have put a comma or semicolon before that."""
-    return _unquoted(row.partition("\t")[0] if "\t" in row else re.sub(r'[,; ]+"?\d+"?\s*$', "", row))
-
-
-def _unquoted(cell: str) -> str:
-    cell = cell.strip()
-    return cell[1:-1].replace('""', '"') if len(cell) > 1 and cell[0] == cell[-1] == '"' else cell
-
-
-def _folder(path: Path, subject: str, fix: str) -> Path:
-    if not os.path.isdir(path):  # noqa: PTH112, which unlike Path's takes any text
-        raise UsageError(f"{subject} is not a folder on this machine. {fix} the folder of the audio; {_ELSEWHERE}.")
-    return path
-
-
-def _walk(root: Path) -> Iterator[str]:
-    """Through links. Beside LibriSpeech's training sets, its development and test sets are left out."""
+    Beside LibriSpeech's training sets, its development and test sets are left out too.
+    """
     visited = set()
     for folder, subfolders, names in os.walk(root, followlinks=True):
-        if (real := Path(folder).resolve()) in visited:
+        real_folder = Path(folder).resolve()
+        if real_folder in visited:
             subfolders.clear()
             continue
-        visited.add(real)
-        left_out = LIBRISPEECH_TESTING if set(LIBRISPEECH_TRAINING) & set(subfolders) else ()
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith(".") and name not in left_out)
+        visited.add(real_folder)
+        excluded = LIBRISPEECH_TESTING if set(LIBRISPEECH_TRAINING) & set(subfolders) else ()
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith(".") and name not in excluded)
         prefix = "".join(f"{part}/" for part in Path(folder).relative_to(root).parts)
-        yield from (prefix + name for name in sorted(names) if name.lower().endswith(_SUFFIXES) and name[0] != ".")
+        for name in sorted(names):
+            if name.lower().endswith(_AUDIO_SUFFIXES) and not name.startswith("."):
+                yield AudioFile(prefix + name, 0)
+
+
+def _read_manifest(manifest: Path, root: Path) -> Iterator[AudioFile]:
+    """Yield the files that a manifest lists.
+
+    A row in another format raises `UsageError`, since it would otherwise be skipped as a missing file.
+    """
+    for number, line in read_lines(manifest):
+        name, tab, _ = line.partition("\t")
+        name = name.strip().replace("\\", "/")
+        if number == 1 or not name:
+            continue
+        if _is_quoted(name) or not (tab or _ENDS_WITH_SUFFIX.search(name)):
+            raise UsageError(f"{manifest}:{number}: {name!r} is not a file's path. {_SAVE_WITH_TABS}")
+        _require_utf_8(root, name, f"{manifest}:{number}")
+        yield AudioFile(name, number)
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Yield each line with its number, from 1. Bytes that are not UTF-8 are kept, as a file's name may have them."""
+    try:
+        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+            for number, line in enumerate(file, 1):
+                if "\0" in line:
+                    raise UsageError(
+                        f"{path}:{number}: this is not text in UTF-8, as manifests and labels are, even label_*.pt. "
+                        f"{_SAVE_AS_UTF_8}"
+                    )
+                yield number, line.rstrip("\n")
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _is_quoted(text: str) -> bool:
+    return text.startswith('"') and text.endswith('"')
+
+
+def _require_utf_8(folder: Path, name: str, where: str) -> None:
+    """Refuse a name that is not UTF-8, unless something in the folder is named with those very bytes."""
+    if _UNDECODED_BYTE.search(name) and not os.path.lexists(folder / name):
+        raise UsageError(f"{where}: this path is not in UTF-8, and nothing has that name. {_SAVE_AS_UTF_8}")
+
+
+def _is_folder(path: Path | str) -> bool:
+    return os.path.isdir(path)  # noqa: PTH112, which unlike Path's takes any text
+
+
+def _require_folder(path: Path, subject: str, fix: str) -> None:
+    if not _is_folder(path):
+        raise UsageError(f"{subject} is not a folder on this machine. {fix} the folder of the audio; {_USE_ENVVAR}.")
 
 
 def _training_manifest(given: Path) -> Path:
-    found = [given] if given.is_file() else sorted([*given.glob("*train*.tsv"), *given.glob("tsv/*train*.tsv")])
-    if len(found) != 1:
-        problem = f"holds {len(found)} files named like train.tsv" if given.is_dir() else "is not on this machine"
-        raise UsageError(f"data.manifest is {str(given)!r}, which {problem}. Name the training .tsv; {_ELSEWHERE}.")
-    return found[0]
-
-
-def _root_of(manifest: Path, given: Path | None) -> Path:
-    line = next(lines(manifest), (1, ""))[1]
-    first = _unquoted(line.rstrip(",; \t"))
-    if "\t" in first or _first_cell(first).lower().endswith(_SUFFIXES) or not (first or given):
-        raise UsageError(f"{manifest}:1: the first line must be the audio's folder. Add it.")
-    if given is not None:
+    """Return that file, or the one training manifest in that folder or its tsv/."""
+    if given.is_file():
         return given
-    beside = manifest.parent / first
-    root = beside if os.path.isdir(beside) and not os.path.isdir(first) else Path(first)  # noqa: PTH112
-    return _folder(root, f"{manifest}:1: {first}", "Set data.root to")
+    candidates = [*given.glob("*train*.tsv"), *given.glob("tsv/*train*.tsv")]
+    if len(candidates) != 1:
+        problem = f"holds {len(candidates)} files named like train.tsv" if given.is_dir() else "is not on this machine"
+        raise UsageError(f"data.manifest is {str(given)!r}, which {problem}. Name the training .tsv; {_USE_ENVVAR}.")
+    return candidates[0]
 
 
-def _labels_of(manifest: Path, train: Path, config: DataConfig) -> Path | None:
-    """fairseq's are SPLIT.km, and torchaudio's ../label/label_SPLIT.pt."""
+def _validation_manifest(train: Path) -> Path | None:
+    for split in ("valid", "dev", "val"):
+        path = train.with_name(_name_for_split(train.name, split))
+        if path != train and path.is_file():
+            return path
+    return None
+
+
+def _name_for_split(name: str, split: str) -> str:
+    """Return the file name with its last "train", if it has one, replaced by `split`."""
+    return split.join(name.rsplit("train", 1))
+
+
+def _audio_root(manifest: Path, given_root: Path | None) -> Path:
+    """Return `given_root`, or else the folder on the manifest's first line.
+
+    A relative folder is looked for in the working folder, and then beside the manifest.
+    """
+    _, line = next(read_lines(manifest), (1, ""))
+    folder = line.strip()
+    if _LOOKS_LIKE_A_ROW.search(folder) or not (folder or given_root):
+        raise UsageError(f"{manifest}:1: the first line must be the audio's folder. Add it.")
+    if _is_quoted(folder) or folder.endswith((",", ";")):
+        raise UsageError(f"{manifest}:1: {folder!r} is not a folder's path. {_SAVE_WITH_TABS}")
+    if given_root is not None:
+        return given_root
+    if not _is_folder(folder) and _is_folder(manifest.parent / folder):
+        return manifest.parent / folder
+    _require_utf_8(Path(), folder, f"{manifest}:1")
+    _require_folder(Path(folder), f"{manifest}:1: {folder}", "Set data.root to")
+    return Path(folder)
+
+
+def _find_labels(manifest: Path, train: Path, config: DataConfig) -> Path | None:
+    """Return a manifest's label file, if any. fairseq's are SPLIT.km, and torchaudio's ../label/label_SPLIT.pt."""
     if config.teacher is not None:
         return None
-    given = None if config.labels is None else Path(config.labels).expanduser()
-    if given is not None and given.is_file() and manifest == train:
-        return given
     split = manifest.stem.rpartition("_")[2]
     names = [f"{manifest.stem}.km", f"label_{split}.pt"]
-    if given is not None and given.is_file():
-        given, names = given.parent, [split.join(given.name.rsplit("train", 1))] * ("train" in given.name) + names
-    folders = [manifest.parent, manifest.absolute().parent.parent / "label"] if given is None else [given]
-    found = next((folder / name for folder in folders for name in names if (folder / name).is_file()), None)
-    if found is None and given is not None:
-        raise UsageError(f"data.labels leads to {given}, which has no {' or '.join(names)} for {manifest}. Check it.")
-    unused = [] if found else sorted(manifest.parent.glob(f"{manifest.stem}*.km"))
-    if unused:
+    if config.labels is None:
+        labels = _first_file([manifest.parent, manifest.absolute().parent.parent / "label"], names)
+        if labels is None:
+            _warn_of_unused_labels(manifest)
+        return labels
+    given = Path(config.labels).expanduser()
+    folder = given
+    if given.is_file():
+        if manifest == train:
+            return given
+        folder = given.parent
+        if "train" in given.name:
+            names.insert(0, _name_for_split(given.name, split))
+    labels = _first_file([folder], names)
+    if labels is None:
+        raise UsageError(f"data.labels leads to {folder}, which has no {' or '.join(names)} for {manifest}. Check it.")
+    return labels
+
+
+def _first_file(folders: Sequence[Path], names: Sequence[str]) -> Path | None:
+    for folder in folders:
+        for name in names:
+            if (folder / name).is_file():
+                return folder / name
+    return None
+
+
+def _warn_of_unused_labels(manifest: Path) -> None:
+    if unused := sorted(manifest.parent.glob(f"{manifest.stem}*.km")):
         log.warning("Warning: labels are made from MFCCs, and %s is not used. For that, set data.labels.", unused[0])
-    return found
-
-
-class LabelFile:
-    def __init__(self, source: AudioSource, clusters: int | None, per_frame: int = 0) -> None:
-        """`per_frame` is 2 for 100 Hz and 1 for 50 Hz. With 0, the first lines decide."""
-        assert source.labels is not None
-        self._source, self._clusters, self._lines = source, clusters, lines(source.labels)
-        self._count, self.per_frame = 0, per_frame
-
-    def take(self, rows: Sequence[tuple[str, int]], seconds: Sequence[float]) -> list[NDArray[np.int16]]:
-        """For the manifest's next rows, one label per frame. A skipped file has 0 seconds, and is not checked."""
-        first, found = self._count + 1, [self._next(row) for row in rows]
-        if not self.per_frame and (
-            rates := [len(ids) / time for ids, time in zip(found, seconds, strict=True) if time]
-        ):
-            self.per_frame = 2 if statistics.median(rates) > 1.5 * FRAME_RATE else 1
-        rate = FRAME_RATE * self.per_frame
-        for number, (ids, time, (name, line)) in enumerate(zip(found, seconds, rows, strict=True), first):
-            if time and (abs(len(ids) / rate - time) > _TOLERANCE_SECONDS or not len(ids)):
-                raise UsageError(
-                    f"{self._source.labels}:{number}: {len(ids)} labels at {rate} Hz cover {len(ids) / rate:.2f} s, "
-                    f"but {name} ({self._source.manifest}:{line}) lasts {time:.2f} s. {_REMAKE}"
-                )
-        return [ids[:: self.per_frame or 1] for ids in found]
-
-    def close(self) -> None:
-        for number, line in self._lines:
-            if line.strip():
-                raise UsageError(
-                    f"{self._source.labels}:{number}: these labels have no audio, since {self._source.manifest} has "
-                    f"only {self._count} rows. {_REMAKE}"
-                )
-
-    def _next(self, row: tuple[str, int]) -> NDArray[np.int16]:
-        self._count += 1
-        where, (_, line) = f"{self._source.labels}:{self._count}", next(self._lines, (0, None))
-        if line is None:
-            raise UsageError(
-                f"{where}: it ends here, with no labels for {row[0]} ({self._source.manifest}:{row[1]}). {_REMAKE}"
-            )
-        try:
-            ids = np.array(line.split(), dtype=np.int64)
-        except (ValueError, OverflowError):
-            raise UsageError(f"{where}: labels must be whole numbers with spaces between them.") from None
-        if len(ids) and (ids.min() < 0 or ids.max() >= _MOST):
-            raise UsageError(f"{where}: labels must be from 0 to {_MOST - 1}.")
-        if len(ids) and self._clusters is not None and ids.max() >= self._clusters:
-            raise UsageError(
-                f"{where}: it has label {ids.max()}, but data.clusters is {self._clusters}. Leave that out."
-            )
-        return ids.astype("<i2")

@@ -1,16 +1,11 @@
-"""Making a corpus's folder in stages: clips, features, centres, labels. Run again, it goes on where it stopped.
-
-The first stage: from files to a table of clips, split into training and validation.
-"""
+"""Fills a corpus's folder in stages: clips, features, centroids and labels. Run again, it goes on where it stopped."""
 
 import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import ExitStack
-from functools import cached_property, partial
-from itertools import islice, pairwise
+from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,203 +14,187 @@ import soundfile
 from numpy.typing import NDArray
 
 from isobatch.errors import UsageError
+from isobatch.files import atomic_write
 from isobatch.recipes.hubert.config import DataConfig
 from isobatch.recipes.hubert.corpus import audio, kmeans
-from isobatch.recipes.hubert.corpus.audio import FRAME_RATE, INDEX, LABELS, SIDES, SKIPPED, Clips
-from isobatch.recipes.hubert.corpus.manifests import AudioSource, LabelFile
-from isobatch.recipes.progress import in_parallel, progress
+from isobatch.recipes.hubert.corpus.audio import FRAME_RATE, INDEX_FILE, LABELS_FILE, SKIPPED_FILE, Clips
+from isobatch.recipes.hubert.corpus.clip_table import make_clip_table
+from isobatch.recipes.hubert.corpus.manifests import AudioSource
+from isobatch.recipes.progress import parallel_map, with_progress
 
-_AT_ONCE = 100
-
-Rows = list[tuple[str, int]]
 _SHARD_FRAMES = 100 * FRAME_RATE
+"""The size of a shard, which is the run of clips that one thread works on and that is recorded as done."""
 _TEACHER_THREADS = 4
-"""Each holds a clip's activations."""
+"""These are few, because each holds a clip's activations."""
 _UNREADABLE = -1
-
-
-def list_clips(sources: list[AudioSource], count: int, config: DataConfig, folder: Path) -> NDArray[Any]:
-    """Also writes the names, what was skipped, and labels that were given. `count` is the number of files."""
-    pieces, offset = [np.empty(0, audio.CLIP)], 0
-    with ExitStack() as stack:
-        names, labels, skipped = (
-            stack.enter_context((folder / name).open("wb")) for name in (audio.NAMES, audio.LABELS, audio.SKIPPED)
-        )
-        for side, name, seconds, ids in progress(_measured(sources, config), "Listing audio", count):
-            if not seconds:
-                skipped.write(os.fsencode(f"{name}\n"))
-                continue
-            frames = audio.frames_in(seconds) if ids is None else min(audio.frames_in(seconds), len(ids))
-            place, cuts = (names.tell(), names.write(os.fsencode(name))), _cuts(frames, config)
-            pieces.append(np.array([(*place, *cut, offset + cut[0], side) for cut in cuts], audio.CLIP))
-            pieces = [np.concatenate(pieces)] if len(pieces) > 10_000 else pieces
-            labels.write(b"" if ids is None else ids[:frames].tobytes())
-            offset += frames
-        labels.truncate(2 * offset)
-        for file in (names, labels, skipped):
-            file.flush()
-            os.fsync(file.fileno())
-    clips = np.concatenate(pieces)
-    return _split(clips, config, sources[0]) if not clips["side"].any() else clips
-
-
-def _measured(sources: list[AudioSource], config: DataConfig) -> Iterator[tuple[int, str, float, Any]]:
-    per_frame = 0  # validation labels at another rate than training's are of another iteration
-    for side, source in enumerate(sources):
-        labels = None if source.labels is None else LabelFile(source, config.clusters, per_frame)
-        batches = iter(partial(_next_rows, source.files()), [])
-        for rows, seconds in in_parallel(partial(_durations, source.root, config.min_seconds), batches):
-            found = [None] * len(rows) if labels is None else labels.take(rows, seconds)
-            yield from ((side, row[0], time, ids) for row, time, ids in zip(rows, seconds, found, strict=True))
-        if labels is not None:
-            labels.close()
-            per_frame = labels.per_frame
-
-
-def _next_rows(files: Iterator[tuple[str, int]]) -> Rows:
-    return list(islice(files, _AT_ONCE))
-
-
-def _durations(root: Path, least: float, rows: Rows) -> tuple[Rows, list[float]]:
-    """0 for a file that is to be skipped."""
-    return rows, [seconds * (seconds >= least) for seconds in (audio.seconds_of(root / name) for name, _ in rows)]
-
-
-def _cuts(frames: int, config: DataConfig) -> list[tuple[int, int]]:
-    """(start, frames). A file of twice `max_seconds` or more becomes several clips, so that its share stays its own."""
-    count = max(1, frames // int(config.max_seconds * audio.FRAME_RATE))
-    return [(start, end - start) for start, end in pairwise(frames * part // count for part in range(count + 1))]
-
-
-def _split(clips: NDArray[Any], config: DataConfig, source: AudioSource) -> NDArray[Any]:
-    """Whole files go to one side or the other. A corpus of one long file is split by clip."""
-    files, groups = np.unique(clips["name"], return_inverse=True)
-    groups, count = (groups, len(files)) if len(files) > 1 else (np.arange(len(clips)), len(clips))
-    if not count and source.manifest is not None:
-        raise UsageError(
-            f"No file of {source.manifest} is readable audio of {config.min_seconds:g} s or more. The first was looked "
-            f"for at {source.root / next(source.files())[0]}. Check data.root: null uses the manifest's first line."
-        )
-    if count < 2:
-        raise UsageError(
-            f"{source.manifest or source.root} gives {count} readable clip(s) of {config.min_seconds:g} s or more, "
-            "but training and validation need one each. Add audio, or lower data.min_seconds."
-        )
-    held_out = min(max(1, round(count * config.validation_fraction)), count - 1)
-    clips["side"] = np.isin(groups, np.random.default_rng(config.seed).permutation(count)[:held_out])
-    return clips
+"""The first label of a clip whose audio cannot be read."""
+_DONE = b"x"
+"""A labelled shard's byte in the progress file."""
 
 
 class Preparation:
-    def __init__(self, sources: list[AudioSource], count: int, config: DataConfig, folder: Path) -> None:
-        self._sources, self._count, self._config, self._folder = sources, count, config, folder
-        self._work = folder / "work"
+    """Makes one corpus in `folder`. Each stage leaves files from which a later run sees what is done."""
+
+    def __init__(self, sources: list[AudioSource], file_count: int, config: DataConfig, folder: Path) -> None:
+        self._sources = sources
+        self._file_count = file_count
+        self._config = config
+        self._folder = folder
+        self._work_dir = folder / "work"
         self._clips = Clips(folder / "all.npy", (sources[0].root, sources[-1].root))
-        self._has_labels = sources[0].labels is not None
-        self._threads = None if config.teacher is None else _TEACHER_THREADS
 
     def run(self) -> None:
-        if not (self._folder / INDEX).exists():
-            self._work.mkdir(exist_ok=True)
+        """Run the stages that are not yet done, and delete their temporary files."""
+        if not (self._folder / INDEX_FILE).exists():
+            self._work_dir.mkdir(exist_ok=True)
             if not self._clips.file.exists():
-                _save(self._clips.file, list_clips(self._sources, self._count, self._config, self._folder))
-            centres = None if self._has_labels else self._centres()
-            self._label(centres)
-            self._conclude(self._config.clusters if centres is None else len(centres))
-        shutil.rmtree(self._work, ignore_errors=True)
+                table = make_clip_table(self._sources, self._file_count, self._config, self._folder)
+                _save_array(self._clips.file, table)
+            has_labels = self._sources[0].labels is not None
+            centroids = None if has_labels else self._load_or_fit_centroids()
+            self._label_clips(centroids)
+            self._write_index(self._config.clusters if centroids is None else len(centroids))
+        shutil.rmtree(self._work_dir, ignore_errors=True)
         self._clips.file.unlink(missing_ok=True)
 
     @cached_property
-    def _features(self) -> kmeans.Features:
-        teacher, layer = self._config.teacher, self._config.teacher_layer
-        return kmeans.first_iteration() if teacher is None else kmeans.of_teacher(Path(teacher).expanduser(), layer)
+    def _feature_function(self) -> kmeans.FeatureFunction:
+        """Return the function whose output is clustered. Read this before any thread starts."""
+        if self._config.teacher is None:
+            return kmeans.mfcc_function()
+        return kmeans.teacher_function(Path(self._config.teacher).expanduser(), self._config.teacher_layer)
 
-    def _centres(self) -> NDArray[np.float64]:
-        config, rows, file = self._config, self._clips.rows, self._folder / "centres.npy"
+    def _load_or_fit_centroids(self) -> NDArray[np.float64]:
+        file = self._folder / "centres.npy"
         if not file.exists():
-            order = np.random.default_rng(config.seed).permutation(np.flatnonzero(rows["side"] == 0))
-            enough = np.searchsorted(np.cumsum(rows["frames"][order]), config.fit_hours * 3600 * FRAME_RATE) + 1
-            shards = {self._work / f"{n}.npy": clips for n, clips in enumerate(self._shards(order[:enough]))}
-            compute = self._features
+            feature_files = self._write_features()
+            default_clusters = 100 if self._config.teacher is None else 500
+            clusters = self._config.clusters or default_clusters
+            _save_array(file, kmeans.fit_centroids(feature_files, clusters, self._config.seed))
+        centroids: NDArray[np.float64] = np.load(file)
+        return centroids
 
-            def write(shard: Path) -> None:
-                found = [compute(samples) for samples in map(self._samples, shards[shard]) if samples is not None]
-                _save(shard, np.concatenate(found) if found else np.empty(0))
+    def _write_features(self) -> list[Path]:
+        """Write the features of `fit_hours` of random training clips, and return their files, one for each shard."""
+        rows = self._clips.rows
+        training_clips = np.flatnonzero(rows["side"] == 0)
+        shuffled = np.random.default_rng(self._config.seed).permutation(training_clips)
+        frames_to_fit = self._config.fit_hours * 3600 * FRAME_RATE
+        clip_count = np.searchsorted(np.cumsum(rows["frames"][shuffled]), frames_to_fit) + 1
+        shards = self._split_into_shards(shuffled[:clip_count])
+        files = [self._work_dir / f"{number}.npy" for number in range(len(shards))]
+        compute_features = self._feature_function
 
-            self._each(write, [shard for shard in shards if not shard.exists()], len(shards), "Computing features")
-            clusters = config.clusters or (100 if config.teacher is None else 500)
-            _save(file, kmeans.fit_centroids(list(shards), clusters, config.seed))
-        centres: NDArray[np.float64] = np.load(file)
-        return centres
+        def write_shard(number: int) -> None:
+            features = []
+            for clip in shards[number]:
+                samples = self._read_clip(clip)
+                if samples is not None:
+                    features.append(compute_features(samples))
+            _save_array(files[number], np.concatenate(features) if features else np.empty(0))
 
-    def _label(self, centres: NDArray[np.float64] | None) -> None:
-        """With labels that were given, this only finds the audio that cannot be read to its end."""
-        shards, marks = self._shards(np.arange(len(self._clips.rows))), self._work / "labelled"
-        done = marks.read_bytes() if marks.exists() else b""
-        compute = None if centres is None else self._features
-        with (self._folder / LABELS).open("r+b") as labels, marks.open("r+b" if done else "wb") as marked:
+        remaining = [number for number, file in enumerate(files) if not file.exists()]
+        self._run_shards(write_shard, remaining, len(shards), "Computing features")
+        return files
 
-            def write(number: int) -> None:
-                for index in shards[number]:
-                    if (samples := self._samples(index)) is None:
-                        ids = np.array([_UNREADABLE], "<i2")
-                    elif compute is None or centres is None:
+    def _label_clips(self, centroids: NDArray[np.float64] | None) -> None:
+        """Write each frame's nearest centroid, and mark the clips that cannot be read to their end.
+
+        With no centroids, the labels were given, and only the marking is done.
+        """
+        shards = self._split_into_shards(np.arange(len(self._clips.rows)))
+        progress_path = self._work_dir / "labelled"
+        progress = progress_path.read_bytes() if progress_path.exists() else b""
+        compute_features = None if centroids is None else self._feature_function
+        with (
+            (self._folder / LABELS_FILE).open("r+b") as labels_file,
+            progress_path.open("r+b" if progress else "wb") as progress_file,
+        ):
+
+            def label_shard(number: int) -> None:
+                for clip in shards[number]:
+                    samples = self._read_clip(clip)
+                    if samples is None:
+                        labels = np.array([_UNREADABLE], "<i2")
+                    elif compute_features is None or centroids is None:
                         continue
                     else:
-                        ids = kmeans.nearest(compute(samples), centres)
-                    os.pwrite(labels.fileno(), ids.tobytes(), 2 * int(self._clips.rows[index]["labels"]))
-                os.fsync(labels.fileno())
-                os.pwrite(marked.fileno(), b"x", number)
+                        labels = kmeans.nearest_centroids(compute_features(samples), centroids)
+                    offset = audio.BYTES_PER_LABEL * int(self._clips.rows[clip]["labels"])
+                    os.pwrite(labels_file.fileno(), labels.tobytes(), offset)
+                os.fsync(labels_file.fileno())
+                os.pwrite(progress_file.fileno(), _DONE, number)
 
-            due = [number for number in range(len(shards)) if done[number : number + 1] != b"x"]
-            self._each(write, due, len(shards), "Checking audio" if centres is None else "Labelling audio")
+            remaining = [number for number in range(len(shards)) if progress[number : number + 1] != _DONE]
+            title = "Checking audio" if centroids is None else "Labelling audio"
+            self._run_shards(label_shard, remaining, len(shards), title)
 
-    def _conclude(self, clusters: int | None) -> None:
-        rows, counts, digest, most = self._clips.rows, np.zeros(2**15, np.int64), hashlib.sha256(), 1
-        is_kept, skipped = np.ones(len(rows), bool), (self._folder / SKIPPED).read_bytes().splitlines()
-        with (self._folder / LABELS).open("rb") as labels:
-            for index in range(len(rows)):
-                ids = np.frombuffer(labels.read(2 * int(rows[index]["frames"])), "<i2")
-                if ids[0] == _UNREADABLE:
-                    is_kept[index] = False
-                    skipped.append(os.fsencode(self._clips.name(index)))
+    def _write_index(self, clusters: int | None) -> None:
+        """Write each split's readable clips, the skipped files, and last the index, which marks the corpus as whole.
+
+        With no number of clusters, the largest label decides it.
+        """
+        rows = self._clips.rows
+        is_readable = np.ones(len(rows), bool)
+        skipped = set((self._folder / SKIPPED_FILE).read_bytes().splitlines())
+        training_counts = np.zeros(audio.MAX_CLUSTERS, np.int64)
+        max_label = 1
+        digest = hashlib.sha256()
+        with (self._folder / LABELS_FILE).open("rb") as labels_file:
+            for clip, row in enumerate(rows):
+                labels = np.frombuffer(labels_file.read(audio.BYTES_PER_LABEL * int(row["frames"])), "<i2")
+                if labels[0] == _UNREADABLE:
+                    is_readable[clip] = False
+                    skipped.add(os.fsencode(self._clips.name(clip)))
                     continue
-                found, side = np.bincount(ids), int(rows[index]["side"])
-                counts[: len(found)] += found * (side == 0)
-                most = max(most, len(found) - 1)
-                digest.update(b"%d %d " % (side, len(ids)) + ids.tobytes())
-        skipped = sorted(set(skipped))
-        for side, name in enumerate(SIDES):
-            if not (chosen := is_kept & (rows["side"] == side)).any():
-                listed = ", ".join(map(os.fsdecode, skipped[:20]))
+                split = int(row["side"])
+                counts = np.bincount(labels)
+                if split == 0:
+                    training_counts[: len(counts)] += counts
+                max_label = max(max_label, len(counts) - 1)
+                digest.update(b"%d %d " % (split, len(labels)) + labels.tobytes())
+        skipped_names = sorted(skipped)
+        self._write_splits(is_readable, skipped_names)
+        index = {
+            "counts": training_counts[: clusters or max_label + 1].tolist(),
+            "skipped": len(skipped_names),
+            "fingerprint": digest.hexdigest()[:16],
+        }
+        (self._work_dir / SKIPPED_FILE).write_bytes(b"".join(name + b"\n" for name in skipped_names))
+        (self._work_dir / INDEX_FILE).write_text(json.dumps(index))
+        for name in (SKIPPED_FILE, INDEX_FILE):
+            (self._work_dir / name).replace(self._folder / name)
+
+    def _write_splits(self, is_readable: NDArray[np.bool_], skipped_names: list[bytes]) -> None:
+        rows = self._clips.rows
+        for split, name in enumerate(audio.SPLITS):
+            is_chosen = is_readable & (rows["side"] == split)
+            if not is_chosen.any():
+                listed = ", ".join(map(os.fsdecode, skipped_names[:20]))
                 raise UsageError(f"No {name} audio could be read. Check data.root, or mend or remove these: {listed}")
-            _save(self._folder / f"{name}.npy", rows[chosen])
-        (self._work / SKIPPED).write_bytes(b"".join(name + b"\n" for name in skipped))
-        facts = {"counts": counts[: clusters or most + 1].tolist(), "skipped": len(skipped)}
-        (self._work / INDEX).write_text(json.dumps({**facts, "fingerprint": digest.hexdigest()[:16]}))
-        for name in (SKIPPED, INDEX):
-            (self._work / name).replace(self._folder / name)
+            _save_array(self._folder / f"{name}.npy", rows[is_chosen])
 
-    def _shards(self, clips: NDArray[np.intp]) -> list[NDArray[np.intp]]:
-        numbers = np.cumsum(self._clips.rows["frames"][clips]) // _SHARD_FRAMES
-        return np.split(clips, np.flatnonzero(np.diff(numbers)) + 1)
+    def _split_into_shards(self, clips: NDArray[np.intp]) -> list[NDArray[np.intp]]:
+        shard_of_clip = np.cumsum(self._clips.rows["frames"][clips]) // _SHARD_FRAMES
+        shard_starts = np.flatnonzero(np.diff(shard_of_clip)) + 1
+        return np.split(clips, shard_starts)
 
-    def _samples(self, index: int) -> NDArray[np.float32] | None:
+    def _read_clip(self, clip: int) -> NDArray[np.float32] | None:
+        """Return a clip's samples, or None if they cannot be read."""
         try:
-            return self._clips.samples(index)
+            return self._clips.samples(clip)
         except soundfile.SoundFileError:
             return None
 
-    def _each(self, work: Any, due: list[Any], total: int, label: str) -> None:
-        for _ in progress(in_parallel(work, due, self._threads), label, total, done=total - len(due)):
+    def _run_shards(self, function: Callable[[int], None], remaining: list[int], total: int, title: str) -> None:
+        """Call the function with each remaining shard's number, in threads and under a progress bar."""
+        max_threads = None if self._config.teacher is None else _TEACHER_THREADS
+        results = parallel_map(function, remaining, max_threads)
+        for _ in with_progress(results, title, total, done=total - len(remaining)):
             pass
 
 
-def _save(path: Path, array: NDArray[Any]) -> None:
-    """Whole or not at all."""
-    draft = path.with_suffix(".part")
-    with draft.open("wb") as file:
+def _save_array(path: Path, array: NDArray[Any]) -> None:
+    """Write an array's file whole or not at all."""
+    with atomic_write(path) as file:
         np.save(file, array)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)

@@ -1,1 +1,1 @@
-"""torchaudio's HuBERT weights, run fast, and so that a row depends on no other row and on no padding."""
+"""Runs the forward pass over the weights of torchaudio's HuBERT model."""

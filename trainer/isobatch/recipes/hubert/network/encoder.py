@@ -1,147 +1,179 @@
-"""From a batch on the host to the logits of chosen frames.
+"""Runs the transformer, from a batch on the host to the logits of chosen frames.
 
-Whatever steers the computation is read on the host, so nothing here waits for the device.
+Whatever steers the computation is read on the host, so nothing here waits for the device. `model` is always
+torchaudio's `HuBERTPretrainModel`, after `convert_layers`.
 """
 
 import math
 from contextlib import nullcontext
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torchaudio.models.wav2vec2.components import EncoderLayer, GradMultiply
 
+from isobatch import _compat
 from isobatch.keyed import mix
-from isobatch.recipes.hubert.batch import SpeechBatch
-from isobatch.recipes.hubert.network import attention as dropout
+from isobatch.recipes.hubert.batch import NO_LAYER_DROP, SpeechBatch
+from isobatch.recipes.hubert.network import dropout
 from isobatch.recipes.hubert.network.attention import attend
-from isobatch.recipes.hubert.network.extractor import extract, is_autocast
+from isobatch.recipes.hubert.network.dropout import DropoutMask
+from isobatch.recipes.hubert.network.extractor import extract_features, is_autocast
+
+EncoderLayer: Any = _compat.wav2vec2_encoder_layer()
 
 _TEMPERATURE = 0.1
-_SITES = 4
-"""Of dropout, in each layer: two for attention's weights, its output, and the feed-forward's."""
+
+# The numbers of the dropout sites decide the masks, so a change to them changes every result.
+_PROJECTION_SITE = 0
+_TRANSFORMER_INPUT_SITE = 1
+_SITES_PER_LAYER = 4
+"""A layer's sites are two for attention's weights, one for attention's output and one for the feed-forward's."""
 
 
-@dataclass(frozen=True)
-class _Mask:
-    rows: Tensor
-    columns: Tensor
-    threshold: float
-    scale: float
+def encode(model: Any, batch: SpeechBatch, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the transformer's output at the `wanted` frames, and each row's mean squared feature.
+
+    `wanted` is on the model's device, and indexes all rows' frames laid end to end, padding included.
+    """
+    device = wanted.device
+    projection = model.wav2vec2.encoder.feature_projection
+    transformer = model.wav2vec2.encoder.transformer
+    is_real = batch.is_real
+    frames = to_device(batch.frames, device)
+    padding = None if is_real.all() else to_device(~is_real, device)
+    keys = to_device(dropout.frame_keys(batch.keys, is_real.size(1)), device) if model.training else None
+
+    features = extract_features(model.wav2vec2.feature_extractor, to_device(batch.waveforms, device), frames)
+    if model.feature_grad_mult is not None:
+        features = _compat.scale_gradient(features, model.feature_grad_mult)
+    penalty = _mean_squares(features, padding, frames)
+
+    x = projection.projection(projection.layer_norm(features))
+    x = dropout.apply(x, dropout.make_mask(keys, _PROJECTION_SITE, x, projection.dropout.p))
+    x = torch.where(to_device(batch.masked, device)[..., None], model.mask_generator.mask_embedding.to(x.dtype), x)
+    if padding is not None or batch.masked_channels.any():
+        x = x * (to_device(is_real, device)[..., None] & to_device(~batch.masked_channels, device)[:, None])
+
+    # torchaudio's flag is the opposite of its layers': it is set if this norm comes before the layers, as in Base.
+    norm_comes_first = transformer.layer_norm_first
+    x = x + _position_embeddings(transformer.pos_conv_embed.conv, x)
+    if norm_comes_first:
+        x = transformer.layer_norm(x)
+    x = dropout.apply(x, dropout.make_mask(keys, _TRANSFORMER_INPUT_SITE, x, transformer.dropout.p))
+    bias = None if padding is None else torch.where(padding, -math.inf, 0.0)
+    layers = _layers_to_run(transformer, batch)
+    for layer in layers:
+        x = layer(x, bias, keys, wanted if layer is layers[-1] else None)
+    if not layers:
+        x = x.flatten(0, 1).index_select(0, wanted)
+    if not norm_comes_first:
+        x = transformer.layer_norm(x)
+    return x, penalty
 
 
-def _mask(keys: Tensor | None, site: int, x: Tensor, p: float) -> _Mask | None:
-    if keys is None or not p:
-        return None
-    return _Mask(keys, dropout.column_keys(site, x.size(-1), x.device), dropout.threshold(p), 1 / (1 - p))
+def logits(model: Any, frames: Tensor) -> Tensor:
+    """Return the frames' cosine similarities to the label embeddings, over the temperature, in float32 or wider."""
+    generator = model.logit_generator
+    dtype = torch.promote_types(generator.label_embeddings.dtype, torch.float32)
+    projected = functional.normalize(generator.final_proj(frames).to(dtype), dim=-1)
+    embeddings = functional.normalize(generator.label_embeddings.to(dtype), dim=-1) / _TEMPERATURE
+    with torch.autocast(frames.device.type, enabled=False) if is_autocast(frames) else nullcontext():
+        return projected @ embeddings.T
 
 
-def _dropped(x: Tensor, mask: _Mask | None, onto: Tensor | None = None) -> Tensor:
-    if mask is None:
-        return x if onto is None else onto + x
-    kept: Tensor = dropout.Drop.apply(x, mask.rows, mask.columns, mask.threshold)
-    return kept * mask.scale if onto is None else torch.add(onto, kept, alpha=mask.scale)
+def convert_layers(model: Any, is_compiled: bool) -> Any:
+    """Turn a stock model's layers into `Layer`s, in place, and return it. Its weights keep their names."""
+    for index, layer in enumerate(model.wav2vec2.encoder.transformer.layers):
+        layer.__class__ = Layer
+        layer.first_site = _SITES_PER_LAYER * (index + 1)
+        layer.is_compiled = is_compiled
+    return model
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a tensor from the host without waiting. It is pinned here, since the whole batch is never copied."""
+    if device.type == "cuda":
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 class Layer(EncoderLayer):  # type: ignore[misc]
-    """It is called as a module, so that the trainer can recompute it when memory is short."""
+    """Runs one transformer layer with keyed dropout.
 
-    site: int
+    It is called as a module, so that the trainer can recompute it when memory is short.
+    """
+
+    first_site: int
     is_compiled: bool
 
     def forward(self, x: Tensor, bias: Tensor | None, keys: Tensor | None, wanted: Tensor | None) -> Tensor:
-        """With `wanted`, only those frames come out, and only they go through what follows attention."""
-        attention, inner = self.attention, self.layer_norm(x) if self.layer_norm_first else x
+        """Return the layer's output. With `wanted`, only those frames go through what follows attention."""
+        attention = self.attention
+        attention_input = self.layer_norm(x) if self.layer_norm_first else x
         projections = (attention.q_proj, attention.k_proj, attention.v_proj)
-        q, k, v = (projection(inner).unflatten(-1, (attention.num_heads, -1)) for projection in projections)
-        attended = attend(q, k, v, bias, keys, self.site, attention.dropout).reshape(-1, x.size(-1))
-        flat, keys = x.flatten(0, 1), None if keys is None else keys.flatten()
+        q, k, v = (projection(attention_input).unflatten(-1, (attention.num_heads, -1)) for projection in projections)
+        attended = attend(q, k, v, bias, keys, self.first_site, attention.dropout).reshape(-1, x.size(-1))
+        frames = x.flatten(0, 1)
+        if keys is not None:
+            keys = keys.flatten()
         if wanted is not None:
-            flat, attended = flat.index_select(0, wanted), attended.index_select(0, wanted)
-            keys = None if keys is None else keys[wanted]
-        masks = (_mask(keys, self.site + site, x, self.dropout.p) for site in (2, 3))
-        flat = (_compiled() if self.is_compiled else _per_frame)(self, flat, attended, *masks)
-        return flat.view(x.shape) if wanted is None else flat
+            frames = frames.index_select(0, wanted)
+            attended = attended.index_select(0, wanted)
+            if keys is not None:
+                keys = keys[wanted]
+        attention_mask = dropout.make_mask(keys, self.first_site + 2, x, self.dropout.p)
+        feed_forward_mask = dropout.make_mask(keys, self.first_site + 3, x, self.dropout.p)
+        after_attention = _compiled_after_attention() if self.is_compiled else _after_attention
+        frames = after_attention(self, frames, attended, attention_mask, feed_forward_mask)
+        return frames.view(x.shape) if wanted is None else frames
 
 
-def _per_frame(layer: Any, x: Tensor, attended: Tensor, first: _Mask | None, second: _Mask | None) -> Tensor:
-    x, block = _dropped(layer.attention.out_proj(attended), first, onto=x), layer.feed_forward
-    inner = layer.final_layer_norm(x) if layer.layer_norm_first else (x := layer.layer_norm(x))
-    x = _dropped(block.output_dense(functional.gelu(block.intermediate_dense(inner))), second, onto=x)
+def _after_attention(
+    layer: Any, x: Tensor, attended: Tensor, attention_mask: DropoutMask | None, feed_forward_mask: DropoutMask | None
+) -> Tensor:
+    """Run the part of a layer that treats each frame alone: attention's output projection, then the feed-forward."""
+    feed_forward = layer.feed_forward
+    x = dropout.apply(layer.attention.out_proj(attended), attention_mask, residual=x)
+    if layer.layer_norm_first:
+        hidden = layer.final_layer_norm(x)
+    else:
+        x = layer.layer_norm(x)
+        hidden = x
+    hidden = functional.gelu(feed_forward.intermediate_dense(hidden))
+    x = dropout.apply(feed_forward.output_dense(hidden), feed_forward_mask, residual=x)
     return x if layer.layer_norm_first else layer.final_layer_norm(x)
 
 
 @cache
-def _compiled() -> Any:
-    return torch.compile(_per_frame, dynamic=True)
+def _compiled_after_attention() -> Any:
+    return torch.compile(_after_attention, dynamic=True)
 
 
-def adopt(model: Any, is_compiled: bool) -> Any:
-    """Make a stock model's layers ours, in place. Its weights keep their names."""
-    for index, layer in enumerate(model.wav2vec2.encoder.transformer.layers):
-        layer.__class__, layer.site, layer.is_compiled = Layer, _SITES * (index + 1), is_compiled
-    return model
-
-
-def moved(tensor: Tensor, device: torch.device) -> Tensor:
-    """Pinned a micro-batch at a time, since the whole batch is never copied."""
-    return (
-        tensor.contiguous().pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
-    )
-
-
-def encode(model: Any, batch: SpeechBatch, wanted: Tensor) -> tuple[Tensor, Tensor]:
-    """The transformer's output at the `wanted` places among all rows' frames, and each row's mean squared feature."""
-    encoder, device, real = model.wav2vec2.encoder, wanted.device, batch.real
-    projection, transformer, frames = encoder.feature_projection, encoder.transformer, moved(batch.frames, device)
-    padding = None if real.all() else moved(~real, device)
-    keys = moved(dropout.frame_keys(batch.keys, real.size(1)), device) if model.training else None
-    features = extract(model.wav2vec2.feature_extractor, moved(batch.waveforms, device), frames)
-    if model.feature_grad_mult is not None:
-        features = GradMultiply.apply(features, model.feature_grad_mult)
+def _mean_squares(features: Tensor, padding: Tensor | None, frames: Tensor) -> Tensor:
+    """Return each row's mean squared feature, with its padding left out."""
     squares = features.to(torch.promote_types(features.dtype, torch.float32)).square().mean(-1)
-    penalty = (squares if padding is None else squares.masked_fill(padding, 0)).sum(-1) / frames
-    x = projection.projection(projection.layer_norm(features))
-    x = _dropped(x, _mask(keys, 0, x, projection.dropout.p))
-    x = torch.where(moved(batch.masked, device)[..., None], model.mask_generator.mask_embedding.to(x.dtype), x)
-    if padding is not None or batch.masked_channels.any():
-        x = x * (moved(real, device)[..., None] & moved(~batch.masked_channels, device)[:, None])
-    x = x + _positions(transformer.pos_conv_embed.conv, x)
-    x = transformer.layer_norm(x) if transformer.layer_norm_first else x
-    x = _dropped(x, _mask(keys, 1, x, transformer.dropout.p))
-    bias = None if padding is None else torch.where(padding, -math.inf, 0.0)
-    layers = _kept_layers(transformer, batch)
-    for layer in layers:
-        x = layer(x, bias, keys, wanted if layer is layers[-1] else None)
-    x = x if layers else x.flatten(0, 1).index_select(0, wanted)
-    return x if transformer.layer_norm_first else transformer.layer_norm(x), penalty
+    if padding is not None:
+        squares = squares.masked_fill(padding, 0)
+    return squares.sum(-1) / frames
 
 
-def logits(model: Any, frames: Tensor) -> Tensor:
-    """Cosine similarities to the label embeddings, as one matrix product."""
-    generator = model.logit_generator
-    exact = torch.promote_types(generator.label_embeddings.dtype, torch.float32)
-    projected = functional.normalize(generator.final_proj(frames).to(exact), dim=-1)
-    labels = functional.normalize(generator.label_embeddings.to(exact), dim=-1) / _TEMPERATURE
-    with torch.autocast(frames.device.type, enabled=False) if is_autocast(frames) else nullcontext():
-        return projected @ labels.T
-
-
-def _positions(conv: Any, x: Tensor) -> Tensor:
-    """As a 2-D convolution, which can take the channels last, as they are."""
+def _position_embeddings(conv: Any, x: Tensor) -> Tensor:
+    """Run the positional convolution as a 2-D one, which can take the channels last, as they already are."""
     image = x[:, None].permute(0, 3, 1, 2)
-    found = functional.conv2d(image, conv.weight[:, :, None], conv.bias, padding=(0, *conv.padding), groups=conv.groups)
-    return functional.gelu(found[:, :, 0, : x.size(1)].mT)
+    weight = conv.weight[:, :, None]
+    output = functional.conv2d(image, weight, conv.bias, padding=(0, *conv.padding), groups=conv.groups)
+    return functional.gelu(output[:, :, 0, : x.size(1)].mT)
 
 
-def _kept_layers(transformer: Any, batch: SpeechBatch) -> list[Any]:
-    """Layer drop is drawn once per update, so all its micro-batches and ranks train the same layers."""
-    key = int(batch.update_keys[0]) if transformer.training and transformer.layer_drop else -1
-    return [
-        layer
-        for n, layer in enumerate(transformer.layers)
-        if key < 0 or mix(key, -1 - n) >= transformer.layer_drop * 2**32
-    ]
+def _layers_to_run(transformer: Any, batch: SpeechBatch) -> list[Any]:
+    """Apply layer drop. It is drawn once per update, so all its micro-batches and ranks train the same layers."""
+    layers = list(transformer.layers)
+    if not (transformer.training and transformer.layer_drop):
+        return layers
+    update_key = int(batch.update_keys[0])
+    if update_key == NO_LAYER_DROP:
+        return layers
+    threshold = transformer.layer_drop * 2**32
+    return [layer for index, layer in enumerate(layers) if mix(update_key, -1 - index) >= threshold]

@@ -1,6 +1,6 @@
-"""The encoder in a checkpoint: loading it, and writing it out for torchaudio.
+"""Builds torchaudio's `HuBERTPretrainModel`, loads its encoder from a checkpoint, and exports that encoder.
 
-torchaudio's `HuBERTPretrainModel`, which holds our weights so that they load wherever that class is used.
+The recipe keeps its weights in that class, so that they load wherever it is used.
 """
 
 import pickle
@@ -13,19 +13,26 @@ from torch import nn
 from torchaudio.models import hubert_pretrain_model
 
 from isobatch.errors import UsageError
+from isobatch.files import atomic_write
 from isobatch.recipes.hubert.config import SIZES, MaskConfig, ModelConfig
 
-# It sees 400 samples and moves by 320, as the others do. It takes longer first strides, which a CPU can afford.
-_SMALL_EXTRACTOR = [(32, 80, 40), (32, 3, 2), (32, 2, 2), (32, 2, 2)]
-SECTION = "hubert"
-"""Of our checkpoints, which holds the model's parameters."""
+CHECKPOINT_KEY = "hubert"
+"""The entry of a checkpoint that holds the `ModelConfig`."""
 
-_PROJECTION = "encoder.feature_projection.projection.weight"
+_SMALL_EXTRACTOR = [(32, 80, 40), (32, 3, 2), (32, 2, 2), (32, 2, 2)]
+"""Each layer's channels, kernel and stride. It sees 400 samples and moves by 320, as the other sizes do.
+
+Its first stride is longer, so that a CPU can afford it.
+"""
+_PROJECTION_WEIGHT = "encoder.feature_projection.projection.weight"
+"""A weight that every encoder has, by which it is found in a checkpoint."""
 
 
 def encoder_arguments(model: ModelConfig) -> dict[str, Any]:
-    """For torchaudio's `wav2vec2_model`."""
-    size, width, is_small = SIZES[model.size], model.embedding_width, model.size == "small"
+    """Return the arguments for torchaudio's `wav2vec2_model`."""
+    size = SIZES[model.size]
+    width = model.embedding_width
+    is_small = model.size == "small"
     return {
         "extractor_mode": "layer_norm" if size.is_deep else "group_norm",
         "extractor_conv_layer_config": _SMALL_EXTRACTOR if is_small else None,
@@ -34,8 +41,8 @@ def encoder_arguments(model: ModelConfig) -> dict[str, Any]:
         "encoder_projection_dropout": model.dropout,
         "encoder_pos_conv_kernel": 16 if is_small else 128,
         "encoder_pos_conv_groups": size.position_groups,
-        "encoder_num_layers": model.layers or size.layers,
-        "encoder_num_heads": model.heads or size.heads,
+        "encoder_num_layers": model.layer_count,
+        "encoder_num_heads": model.head_count,
         "encoder_attention_dropout": model.attention_dropout,
         "encoder_ff_interm_features": 4 * width,
         "encoder_ff_interm_dropout": 0.0,
@@ -46,8 +53,9 @@ def encoder_arguments(model: ModelConfig) -> dict[str, Any]:
 
 
 def stock_model(model: ModelConfig, clusters: int) -> Any:
-    """Its own masking is never used, and has the paper's settings."""
-    size, mask = SIZES[model.size], MaskConfig()
+    """Return torchaudio's model as it comes. Its own masking has the paper's settings, and the recipe never uses it."""
+    size = SIZES[model.size]
+    mask = MaskConfig()
     return hubert_pretrain_model(
         **encoder_arguments(model),
         mask_prob=mask.prob,
@@ -71,20 +79,27 @@ def stock_model(model: ModelConfig, clusters: int) -> Any:
 
 
 def initial_model(config: ModelConfig, clusters: int) -> Any:
-    """The small size starts from other weights than the stock ones, since it must learn in a few hundred updates."""
+    """Return the model that training starts from.
+
+    The small size starts from other weights than the stock ones, since it must learn in a few hundred updates.
+    """
     model = stock_model(config, clusters)
     if config.size == "small":
         # The stock label embeddings are all positive, so their cosines start out alike, and take long to part.
         nn.init.normal_(model.logit_generator.label_embeddings, std=0.05)
         nn.init.normal_(model.mask_generator.mask_embedding, std=0.05)
+        linear_std = 0.02 * (SIZES["base"].width / config.embedding_width) ** 0.5  # The stock 0.02 suits Base's width.
         for layer in model.wav2vec2.encoder.transformer.layers.modules():
-            if isinstance(layer, nn.Linear):  # the stock 0.02 suits a width of 768
-                nn.init.normal_(layer.weight, std=0.02 * (SIZES["base"].width / config.embedding_width) ** 0.5)
+            if isinstance(layer, nn.Linear):
+                nn.init.normal_(layer.weight, std=linear_std)
     return model
 
 
 def load_encoder(path: Path) -> tuple[Any, ModelConfig]:
-    """torchaudio's `Wav2Vec2Model`, from a checkpoint of ours or of torchaudio's recipe, or from a state dict."""
+    """Return torchaudio's `Wav2Vec2Model` in eval mode, and its size.
+
+    `path` is a checkpoint of this recipe or of torchaudio's, or a state dict. Anything else raises `UsageError`.
+    """
     fix = "Give a checkpoint from `sweep best --checkpoint`, or a state dict of torchaudio's HuBERT."
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
@@ -92,42 +107,62 @@ def load_encoder(path: Path) -> tuple[Any, ModelConfig]:
         raise UsageError(f"Cannot read {path}: {error.strerror}. {fix}") from None
     except (RuntimeError, pickle.UnpicklingError):
         raise UsageError(f"{path} is not a file of tensors and plain values. {fix}") from None
-    weights = saved.get("state_dict", saved) if isinstance(saved, dict) else {}
-    prefix = next((name.removesuffix(_PROJECTION) for name in map(str, weights) if name.endswith(_PROJECTION)), None)
-    if prefix is None:
+    weights = _encoder_weights(saved)
+    if weights is None:
         raise UsageError(f"{path} holds no HuBERT encoder. {fix}")
-    weights = {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
-    config = ModelConfig.model_validate(saved[SECTION]["model"]) if SECTION in saved else _inferred(weights)
+    if CHECKPOINT_KEY in saved:
+        config = ModelConfig.model_validate(saved[CHECKPOINT_KEY]["model"])
+    else:
+        config = _infer_config(weights)
     with torch.random.fork_rng(devices=[]):
-        encoder = stock_model(config, 2).wav2vec2
+        encoder = stock_model(config, clusters=2).wav2vec2
+    without_output_head = {name: value for name, value in weights.items() if not name.startswith("aux.")}
     try:
-        encoder.load_state_dict({name: value for name, value in weights.items() if not name.startswith("aux.")})
+        encoder.load_state_dict(without_output_head)
     except RuntimeError:
         raise UsageError(f"The encoder in {path} has none of HuBERT's sizes. {fix}") from None
     return encoder.eval(), config
 
 
 def export(checkpoint: Path, target: Path) -> str:
-    """Returns the call that makes a model to load it into."""
+    """Write a checkpoint's encoder to a new file as a state dict. Returns the call that makes a model to load it."""
     if target.exists():
         raise UsageError(f"{target} already exists, and was left as it is. Give the name of a new file.")
-    (encoder, config), draft = load_encoder(checkpoint), target.with_name(f"{target.name}.part")
+    encoder, config = load_encoder(checkpoint)
     try:
-        with draft.open("wb") as file:
+        with atomic_write(target) as file:
             torch.save(encoder.state_dict(), file)
-        draft.replace(target)
     except (OSError, RuntimeError):
-        draft.unlink(missing_ok=True)
         raise UsageError(f"Cannot write {target}. Give a path in a folder with room.") from None
+    return _constructor_call(config)
+
+
+def _encoder_weights(saved: Any) -> dict[str, Any] | None:
+    """Return the encoder's weights under their own names, wherever a file nests them, or None if it has none."""
+    state_dict = saved.get("state_dict", saved) if isinstance(saved, dict) else {}
+    for key in map(str, state_dict):
+        if key.endswith(_PROJECTION_WEIGHT):
+            prefix = key.removesuffix(_PROJECTION_WEIGHT)
+            return {name.removeprefix(prefix): value for name, value in state_dict.items() if name.startswith(prefix)}
+    return None
+
+
+def _infer_config(weights: dict[str, Any]) -> ModelConfig:
+    """Return the size that has these weights' width, or else Base, with their number of layers."""
+    size_by_width = {size.width: name for name, size in SIZES.items()}
+    size_name = size_by_width.get(len(weights[_PROJECTION_WEIGHT]), "base")
+    layer_numbers = set()
+    for name in weights:
+        if match := re.match(r"encoder\.transformer\.layers\.(\d+)", name):
+            layer_numbers.add(match[1])
+    return ModelConfig.model_validate({"size": size_name, "layers": len(layer_numbers) or None})
+
+
+def _constructor_call(config: ModelConfig) -> str:
+    """Return the Python code that makes torchaudio's encoder of this size."""
     size = SIZES[config.size]
-    own = (config.embedding_width, config.layers or size.layers, config.heads or size.heads)
-    if config.size == "small" or own != (size.width, size.layers, size.heads):
-        arguments = ", ".join(f"{name}={value!r}" for name, value in encoder_arguments(config).items())
-        return f"torchaudio.models.wav2vec2_model({arguments}, aux_num_out=None)"
-    return f"torchaudio.models.hubert_{config.size}()"
-
-
-def _inferred(weights: dict[str, Any]) -> ModelConfig:
-    size = next((name for name, size in SIZES.items() if size.width == len(weights[_PROJECTION])), "base")
-    layers = {found[1] for name in weights if (found := re.match(r"encoder\.transformer\.layers\.(\d+)", name))}
-    return ModelConfig.model_validate({"size": size, "layers": len(layers) or None})
+    dimensions = (config.embedding_width, config.layer_count, config.head_count)
+    if config.size != "small" and dimensions == (size.width, size.layers, size.heads):
+        return f"torchaudio.models.hubert_{config.size}()"
+    arguments = ", ".join(f"{name}={value!r}" for name, value in encoder_arguments(config).items())
+    return f"torchaudio.models.wav2vec2_model({arguments}, aux_num_out=None)"
