@@ -1,4 +1,4 @@
-"""Activation checkpointing for a module that was not written for it."""
+"""Applies activation checkpointing to a module that was not written for it."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -10,68 +10,79 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from isobatch import _compat
+
 
 @contextmanager
 def recomputing(root: nn.Module) -> Iterator[None]:
-    """Within the block, the module's repeated layers keep only their inputs and are run again in backward."""
+    """Make the module's stacks of layers keep only their inputs inside the block, and run again in backward."""
     with ExitStack() as stack:
         for block in _blocks(root):
-            stack.enter_context(_hugging_face(block) if _checkpoints_itself(block) else _patched(block))
+            if _is_hugging_face(block):
+                stack.enter_context(_checkpoint_hugging_face(block))
+            else:
+                stack.enter_context(_checkpoint_forward(block))
         yield
 
 
 def can_recompute(root: nn.Module) -> bool:
-    return any(True for _ in _blocks(root))
+    """Return whether the module has anything that `recomputing` would checkpoint."""
+    return next(_blocks(root), None) is not None
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost stacks: Hugging Face models, Sequentials, and the members of ModuleLists."""
+    """Yield the outermost parts to checkpoint: Hugging Face models, Sequentials, and the members of ModuleLists."""
     for child in module.children():
-        if _checkpoints_itself(child) or (type(child) is nn.Sequential and len(child) > 1):
+        if _is_hugging_face(child) or (type(child) is nn.Sequential and len(child) > 1):
             yield child
         elif isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList | nn.ModuleDict):
-            yield from [child] if _has_parameters(child) else []
+            if _has_parameters(child):
+                yield child
         else:
             yield from _blocks(child)
 
 
-def _checkpoints_itself(module: nn.Module) -> bool:
+def _is_hugging_face(module: nn.Module) -> bool:
+    """Return whether it is a Hugging Face model that supports checkpointing."""
     return getattr(module, "supports_gradient_checkpointing", False) is True
 
 
 @contextmanager
-def _hugging_face(model: Any) -> Iterator[None]:
-    """These models must be told, because their layers fill a key-value cache that a second run would fill again."""
+def _checkpoint_hugging_face(model: nn.Module) -> Iterator[None]:
+    """Turn on the model's own checkpointing, without which a second run would fill its key-value cache again."""
     layers = [layer for layer in model.modules() if getattr(layer, "gradient_checkpointing", None) is False]
     for layer in layers:
-        layer.gradient_checkpointing = True
-        layer._gradient_checkpointing_func = partial(_run, layer)
+        _compat.enable_layer_checkpointing(layer, partial(_run_checkpointed, layer))
     try:
         yield
     finally:
         for layer in layers:
-            layer.gradient_checkpointing = False
-            del layer._gradient_checkpointing_func
+            _compat.disable_layer_checkpointing(layer)
 
 
 @contextmanager
-def _patched(block: nn.Module) -> Iterator[None]:
-    own = vars(block).get("forward")
+def _checkpoint_forward(block: nn.Module) -> Iterator[None]:
+    """Replace the block's `forward` with a checkpointed one."""
+    instance_forward = vars(block).get("forward")
     if type(block) is nn.Sequential:
         vars(block)["forward"] = partial(_run_segments, _segments(block))
     else:
-        vars(block)["forward"] = partial(_run, block, block.forward)
+        vars(block)["forward"] = partial(_run_checkpointed, block, block.forward)
     try:
         yield
     finally:
         del vars(block)["forward"]
-        if own is not None:
-            vars(block)["forward"] = own
+        if instance_forward is not None:
+            vars(block)["forward"] = instance_forward
 
 
 def _segments(layers: nn.Sequential) -> list[nn.Sequential]:
-    """About sqrt(n) segments. Each starts with a layer that has weights, so none overwrites its input in place."""
-    length, segments = math.isqrt(len(layers)), [nn.Sequential()]
+    """Split n layers into about sqrt(n) segments.
+
+    Each after the first starts with a layer that has weights, so that it does not overwrite its input in place.
+    """
+    length = math.isqrt(len(layers))
+    segments = [nn.Sequential()]
     for layer in layers:
         if len(segments[-1]) >= length and _has_parameters(layer):
             segments.append(nn.Sequential())
@@ -81,35 +92,40 @@ def _segments(layers: nn.Sequential) -> list[nn.Sequential]:
 
 def _run_segments(segments: list[nn.Sequential], value: Any) -> Any:
     for segment in segments:
-        value = _run(segment, segment, value) if _has_parameters(segment[0]) else segment(value)
+        value = _run_checkpointed(segment, segment, value) if _has_parameters(segment[0]) else segment(value)
     return value
 
 
-def _run(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    def contexts() -> tuple[Any, Any]:
-        return nullcontext(), _scratch_buffers(block)
-
+def _run_checkpointed(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call `forward`, which runs `block`, without keeping its activations for backward."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    # checkpoint restores the random state of the devices that it sees among its positional arguments.
-    on_device = next(block.parameters(), torch.empty(0)).new_empty(0)
-    return checkpoint(
-        lambda _, *inputs: forward(*inputs, **kwargs), on_device, *args, use_reentrant=False, context_fn=contexts
-    )
+
+    def run(device_marker: torch.Tensor, *inputs: Any) -> Any:
+        return forward(*inputs, **kwargs)
+
+    def first_and_second_run_contexts() -> tuple[Any, Any]:
+        return nullcontext(), _temporary_buffers(block)
+
+    # `checkpoint` restores the random state only of the devices that it sees among its positional arguments.
+    device_marker = next(block.parameters(), torch.empty(0)).new_empty(0)
+    return checkpoint(run, device_marker, *args, use_reentrant=False, context_fn=first_and_second_run_contexts)
 
 
 @contextmanager
-def _scratch_buffers(block: nn.Module) -> Iterator[None]:
-    """Let the second run update copies, so that running statistics move once."""
-    owned = [(layer, name, buffer) for layer in block.modules() for name, buffer in layer.named_buffers(recurse=False)]
-    for layer, name, buffer in owned:
+def _temporary_buffers(block: nn.Module) -> Iterator[None]:
+    """Let the second run update copies of the buffers, so that running statistics move only once."""
+    originals = []
+    for layer in block.modules():
+        originals += [(layer, name, buffer) for name, buffer in layer.named_buffers(recurse=False)]
+    for layer, name, buffer in originals:
         setattr(layer, name, buffer.clone())
     try:
         yield
     finally:
-        for layer, name, buffer in owned:
+        for layer, name, buffer in originals:
             setattr(layer, name, buffer)
 
 
 def _has_parameters(module: nn.Module) -> bool:
-    return any(True for _ in module.parameters())
+    return next(module.parameters(), None) is not None

@@ -1,7 +1,6 @@
-"""The checkpoint file: Lightning's, written whole or not at all, and holding nothing that runs code when loaded."""
+"""Writes and reads a checkpoint file in Lightning's format that holds nothing which runs code when it is loaded."""
 
 import copy
-import os
 from collections import Counter, OrderedDict, deque
 from pathlib import Path
 from typing import Any
@@ -10,91 +9,98 @@ import numpy as np
 import torch
 
 from isobatch.errors import UsageError
+from isobatch.files import atomic_write
 
 VERSION = 1
-OURS = "isobatch"
+SECTION = "isobatch"
+"""The key under which a checkpoint holds what `ExactResume` adds to Lightning's."""
+OURS = SECTION
 
-_TAG = "isobatch.type"
-_LEAVES = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size)
-_REBUILT = ("hyper_parameters", "datamodule_hyper_parameters", "hparams_type", "lr_schedulers")
-"""Sections that the recipe makes again, so that an entry which cannot be stored, such as a function, is left out."""
-
-
-class _Unstorable(UsageError):
-    pass
+_TYPE_TAG = "isobatch.type"
+"""The key that marks a dict as the stored form of an array, a deque or a path."""
+_PLAIN_TYPES = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size)
+_REBUILT_SECTIONS = ("hyper_parameters", "datamodule_hyper_parameters", "hparams_type", "lr_schedulers")
+"""The sections that a resumed run makes again. An entry in them that cannot be stored, as a function, is left out."""
 
 
 def write(checkpoint: dict[str, Any], path: Path) -> None:
-    """Raises `OSError` if the disk refuses it, and `UsageError` if it holds an object of the user's own class."""
-    stored = _stored(checkpoint | {OURS: {**checkpoint[OURS], "version": VERSION}}, ())
-    draft = path.with_name(f"{path.name}.part")
+    """Write the checkpoint whole or not at all.
+
+    Raises `OSError` if the disk refuses it, and `UsageError` if it holds an object of the user's own class.
+    """
+    versioned = checkpoint | {SECTION: {**checkpoint[SECTION], "version": VERSION}}
+    encoded = _encode(versioned, ())
     try:
-        with draft.open("wb") as file:
-            torch.save(stored, file)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except RuntimeError as error:  # torch reports a failed write as a wrong position in its archive
+        with atomic_write(path) as file:
+            torch.save(encoded, file)
+    except RuntimeError as error:  # torch reports a failed write as a wrong position in its archive.
         if isinstance(error.__context__, OSError):
             raise error.__context__ from None
         raise
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def read(path: Path) -> dict[str, Any]:
-    checkpoint: dict[str, Any] = _restored(torch.load(path, map_location="cpu", weights_only=True))
-    if checkpoint[OURS]["version"] > VERSION:
+    """Return the checkpoint, with its tensors on the host. Raises `UsageError` if a newer version wrote it."""
+    checkpoint: dict[str, Any] = _decode(torch.load(path, map_location="cpu", weights_only=True))
+    if checkpoint[SECTION]["version"] > VERSION:
         raise UsageError("The checkpoint was written by a newer isosweep. Upgrade this one.")
     return checkpoint
 
 
-def _stored(value: Any, where: tuple[Any, ...]) -> Any:
-    if type(value) in _LEAVES or isinstance(value, torch.Tensor):
+class _UnstorableError(UsageError):
+    """A value could be stored only by pickling it."""
+
+
+def _encode(value: Any, keys: tuple[Any, ...]) -> Any:
+    """Return the value in types that `weights_only=True` loads. `keys` lead from the checkpoint's root to it."""
+    if type(value) in _PLAIN_TYPES or isinstance(value, torch.Tensor):
         return value
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, dict):
-        return _stored_entries(value, where)
+        return _encode_dict(value, keys)
     if type(value) in (list, tuple, set):
-        return type(value)(_stored(item, where) for item in value)
+        return type(value)(_encode(item, keys) for item in value)
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        return {_TAG: "array", "value": torch.from_numpy(value.copy())}
+        return {_TYPE_TAG: "array", "value": torch.from_numpy(value.copy())}
     if isinstance(value, deque):
-        return {_TAG: "deque", "value": _stored(list(value), where), "maxlen": value.maxlen}
+        return {_TYPE_TAG: "deque", "value": _encode(list(value), keys), "maxlen": value.maxlen}
     if isinstance(value, Path):
-        return {_TAG: "path", "value": str(value)}
-    raise _Unstorable(
-        f"A checkpoint holds only tensors and plain values, but {'.'.join(map(str, where))} is a "
+        return {_TYPE_TAG: "path", "value": str(value)}
+    location = ".".join(map(str, keys))
+    raise _UnstorableError(
+        f"A checkpoint holds only tensors and plain values, but {location} is a "
         f"{type(value).__name__}. Store its numbers instead."
     )
 
 
-def _stored_entries(entries: dict[Any, Any], where: tuple[Any, ...]) -> dict[Any, Any]:
+def _encode_dict(entries: dict[Any, Any], keys: tuple[Any, ...]) -> dict[Any, Any]:
     # A state dict is an OrderedDict with an attribute, which copying keeps.
-    kept = copy.copy(entries) if type(entries) in (OrderedDict, Counter) else {}
-    kept.clear()
+    encoded = copy.copy(entries) if type(entries) in (OrderedDict, Counter) else {}
+    encoded.clear()
     for key, value in entries.items():
+        value_keys = (*keys, key)
         try:
-            kept[_stored(key, where)] = _stored(value, (*where, key))
-        except _Unstorable:
-            if (*where, key)[0] not in _REBUILT:
+            encoded[_encode(key, keys)] = _encode(value, value_keys)
+        except _UnstorableError:
+            if value_keys[0] not in _REBUILT_SECTIONS:
                 raise
-    return kept
+    return encoded
 
 
-def _restored(value: Any) -> Any:
+def _decode(value: Any) -> Any:
+    """Undo `_encode`. Dicts are changed in place."""
     if type(value) in (list, tuple):
-        return type(value)(map(_restored, value))
+        return type(value)(map(_decode, value))
     if not isinstance(value, dict):
         return value
-    match value.get(_TAG):
+    match value.get(_TYPE_TAG):
         case "array":
             return value["value"].numpy()
         case "deque":
-            return deque(_restored(value["value"]), value["maxlen"])
+            return deque(_decode(value["value"]), value["maxlen"])
         case "path":
             return Path(value["value"])
     for key in value:
-        value[key] = _restored(value[key])
+        value[key] = _decode(value[key])
     return value

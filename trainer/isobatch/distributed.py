@@ -1,18 +1,9 @@
-"""What the ranks of one trial say to each other. With one rank, nothing is sent.
-
-Keeps a rank's loader workers from hanging as they start, on Python 3.11.
-
-After a collective has returned, gloo's thread enters the interpreter to free its tensors. A child forked just then
-inherits the interpreter's list of threads locked, and Python before 3.12 waits for that lock before it resets it.
-
-Which rows of the notional batch are this rank's.
-"""
+"""Shares out a batch's rows among the ranks of one run, and exchanges their gradients and objects."""
 
 import os
 import sys
 import time
 import zlib
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -30,119 +21,163 @@ from isobatch.batches.splitter import split_evenly
 T = TypeVar("T")
 
 _BUCKET_BYTES = 32 * 2**20
-_LONGEST_WAIT_SECONDS = 5
+_CHECKSUM_SAMPLES = 256
+"""The most elements of each tensor that a batch's checksum reads."""
+_MAX_FORK_WAIT_SECONDS = 5
 
 
 @dataclass(frozen=True)
 class Ranks:
+    """Holds this process's rank and the world size, and runs collectives. With one rank, nothing is sent."""
+
     rank: int = 0
     size: int = 1
 
     def gather(self, item: T) -> list[T]:
-        """Every rank's item, in rank order, on every rank."""
+        """Return every rank's item, in rank order, on every rank."""
         if self.size == 1:
             return [item]
         items: list[Any] = [None] * self.size
-        with torch.inference_mode(False):  # gloo writes the result from another thread, which is not in that mode
+        with torch.inference_mode(False):  # gloo writes the result from another thread, which is not in that mode.
             distributed.all_gather_object(items, item)
         return items
 
     def broadcast(self, item: T) -> T:
-        """Rank 0's item, on every rank."""
-        box = [item]
+        """Return rank 0's item on every rank."""
+        items = [item]
         if self.size > 1:
             with torch.inference_mode(False):
-                distributed.broadcast_object_list(box, src=0)
-        return box[0]
+                distributed.broadcast_object_list(items, src=0)
+        return items[0]
 
     def copy_from_first(self, tensors: Iterable[Tensor]) -> None:
-        for flat in _buckets(tensors) if self.size > 1 else ():
+        """Overwrite the tensors with rank 0's."""
+        if self.size == 1:
+            return
+        for flat in _flat_buckets(tensors):
             distributed.broadcast(flat, src=0)
 
     def sum_gradients(self, parameters: Sequence[Tensor], kinds: Sequence[Sequence[str]]) -> None:
-        """Sum over ranks. `kinds` holds each rank's `gradient_kinds`: what no rank used keeps no gradient at all."""
+        """Replace each parameter's gradient with the sum over all ranks. `kinds` holds each rank's `gradient_kinds`.
+
+        A parameter that no rank has used keeps no gradient at all. A sum is sparse unless a rank's gradient is dense.
+        """
         if self.size == 1:
             return
-        used = [(parameter, kind) for parameter, *kind in zip(parameters, *kinds, strict=True) if any(kind)]
-        gradients = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p, _ in used]
-        for flat in _buckets(gradients):
+        used = []
+        gradients = []
+        for parameter, *rank_kinds in zip(parameters, *kinds, strict=True):
+            if any(rank_kinds):
+                used.append((parameter, "dense" in rank_kinds))
+                gradients.append(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense())
+        for flat in _flat_buckets(gradients):
             distributed.all_reduce(flat)
-        for (parameter, kind), gradient in zip(used, gradients, strict=True):
-            parameter.grad = gradient if "dense" in kind else gradient.to_sparse(1)
+        for (parameter, is_dense), gradient in zip(used, gradients, strict=True):
+            parameter.grad = gradient if is_dense else gradient.to_sparse(1)
+
+
+@dataclass
+class Shard:
+    """Holds one rank's rows of a notional batch."""
+
+    data: Any
+    first_row: int = 0
+    """The index in the notional batch of the first of these rows."""
+    is_empty: bool = False
+    """Whether the rank has no rows. `data` then holds another rank's row for the hooks to see, and it is not run."""
+    origin: int | None = None
+    """A checksum of the whole batch, if each rank has loaded all of it by itself."""
+
+
+def shard_of(batch: Batch, ranks: Ranks) -> Shard:
+    """Return this rank's consecutive rows of a whole notional batch."""
+    rows = split_evenly(len(batch), ranks.size)[ranks.rank]
+    taken = rows or [0]
+    return Shard(batch.take(taken), taken[0], not rows, _checksum(batch))
 
 
 def gradient_kinds(parameters: Sequence[Tensor]) -> list[str]:
-    return ["" if p.grad is None else "sparse" if p.grad.is_sparse else "dense" for p in parameters]
+    """Return "dense" or "sparse" for each parameter's gradient, or "" if it has none."""
+    kinds = []
+    for parameter in parameters:
+        if parameter.grad is None:
+            kinds.append("")
+        else:
+            kinds.append("sparse" if parameter.grad.is_sparse else "dense")
+    return kinds
 
 
-def _buckets(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+@cache
+def wait_for_gloo_before_forks() -> None:
+    """Keep a rank's loader workers from hanging as they start, on Python 3.11.
+
+    After a collective has returned, gloo's thread enters the interpreter to free its tensors. A child forked just then
+    inherits the interpreter's list of threads locked, and Python before 3.12 waits for that lock before it resets it.
+    """
+    if sys.version_info < (3, 12) and sys.platform == "linux":
+        os.register_at_fork(before=_wait_until_gloo_is_idle)
+
+
+def _checksum(batch: Batch) -> int:
+    """Hash the batch's shapes and a sample of its integers. Ranks may round or augment real values differently."""
+    checksum = len(batch)
+    for tensor in containers.tensors(batch.data):
+        sample = []
+        if not (tensor.is_floating_point() or tensor.is_complex() or tensor.is_sparse):
+            stride = tensor.numel() // _CHECKSUM_SAMPLES + 1
+            sample = tensor.flatten()[::stride].tolist()
+        checksum = zlib.crc32(repr((tuple(tensor.shape), sample)).encode(), checksum)
+    return checksum
+
+
+def _flat_buckets(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
     """Yield the tensors joined into a few flat ones. What the caller writes into those is copied back."""
-    groups: dict[torch.dtype, list[list[Tensor]]] = defaultdict(lambda: [[]])
-    filled: dict[torch.dtype, int] = defaultdict(int)
-    for tensor in tensors:
-        if 0 in tensor.stride():  # an expanded constant, which cannot be written to
-            continue
-        if filled[tensor.dtype] and filled[tensor.dtype] + tensor.nbytes > _BUCKET_BYTES:
-            groups[tensor.dtype].append([])
-            filled[tensor.dtype] = 0
-        groups[tensor.dtype][-1].append(tensor.detach())
-        filled[tensor.dtype] += tensor.nbytes
-    for bucket in (bucket for buckets in groups.values() for bucket in buckets):
+    for bucket in _group_into_buckets(tensors):
         if len(bucket) == 1 and bucket[0].is_contiguous():
             yield bucket[0]
             continue
         flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
         yield flat
-        for tensor, values in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
-            tensor.copy_(values.view(tensor.shape))
+        pieces = flat.split([tensor.numel() for tensor in bucket])
+        for tensor, piece in zip(bucket, pieces, strict=True):
+            tensor.copy_(piece.view(tensor.shape))
 
 
-@cache
-def wait_for_gloo_before_forks() -> None:
-    if sys.version_info < (3, 12) and sys.platform == "linux":
-        os.register_at_fork(before=_settle)
+def _group_into_buckets(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    """Group the tensors by dtype into lists of at most `_BUCKET_BYTES`. A larger tensor has a list of its own."""
+    buckets: dict[torch.dtype, list[list[Tensor]]] = {}
+    bytes_in_last: dict[torch.dtype, int] = {}
+    for tensor in tensors:
+        if 0 in tensor.stride():  # It is an expanded constant, which cannot be written to.
+            continue
+        dtype_buckets = buckets.setdefault(tensor.dtype, [[]])
+        filled = bytes_in_last.get(tensor.dtype, 0)
+        if filled and filled + tensor.nbytes > _BUCKET_BYTES:
+            dtype_buckets.append([])
+            filled = 0
+        dtype_buckets[-1].append(tensor.detach())
+        bytes_in_last[tensor.dtype] = filled + tensor.nbytes
+    return [bucket for dtype_buckets in buckets.values() for bucket in dtype_buckets]
 
 
-def _settle() -> None:
+def _wait_until_gloo_is_idle() -> None:
     """Return once gloo's threads have slept through a pause in which the interpreter was free for them."""
-    deadline, now = time.monotonic() + _LONGEST_WAIT_SECONDS, _activity()
-    while now and time.monotonic() < deadline:
+    deadline = time.monotonic() + _MAX_FORK_WAIT_SECONDS
+    activity = _gloo_activity()
+    while activity and time.monotonic() < deadline:
         time.sleep(0.001)
-        before, now = now, _activity()
-        if before == now and not any("running" in line for line in now):
+        previous = activity
+        activity = _gloo_activity()
+        if activity == previous and not any("running" in line for line in activity):
             return
 
 
-def _activity() -> list[str]:
-    """Each gloo thread's state, and how often it has been switched out."""
+def _gloo_activity() -> list[str]:
+    """Return the lines in /proc that give each gloo thread's state, and how often it has been switched out."""
     lines = []
-    for status in Path("/proc/self/task").glob("*/status"):
-        with suppress(OSError):  # the thread has ended
-            if (text := status.read_text(errors="replace")).startswith("Name:\tpt_gloo"):
-                lines += [line for line in text.splitlines() if line.startswith("State:") or "ctxt_switches" in line]
+    for file in Path("/proc/self/task").glob("*/status"):
+        with suppress(OSError):  # The thread has ended.
+            status = file.read_text(errors="replace")
+            if status.startswith("Name:\tpt_gloo"):
+                lines += [line for line in status.splitlines() if line.startswith("State:") or "ctxt_switches" in line]
     return lines
-
-
-@dataclass
-class Shard:
-    data: Any
-    first_row: int = 0
-    is_empty: bool = False
-    """With fewer rows than ranks, `data` holds another rank's row, for the hooks to see. It is not run."""
-    origin: int | None = None
-    """A checksum of the whole batch, where each rank drew it by itself."""
-
-
-def shard_of(batch: Batch, ranks: Ranks) -> Shard:
-    rows = split_evenly(len(batch), ranks.size)[ranks.rank]
-    return Shard(batch.take(rows or [0]), rows[0] if rows else 0, not rows, _checksum(batch))
-
-
-def _checksum(batch: Batch) -> int:
-    """Shapes and a sample of the integers. Real values are left out: ranks may round or augment them differently."""
-    checksum = len(batch)
-    for tensor in containers.tensors(batch.data):
-        exact = not (tensor.is_floating_point() or tensor.is_complex() or tensor.is_sparse)
-        sample = tensor.flatten()[:: tensor.numel() // 256 + 1].tolist() if exact else []
-        checksum = zlib.crc32(repr((tuple(tensor.shape), sample)).encode(), checksum)
-    return checksum

@@ -1,4 +1,4 @@
-"""What isobatch raises and warns with."""
+"""Defines the errors that isobatch raises, and its warning."""
 
 
 class UsageError(ValueError):

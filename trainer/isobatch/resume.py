@@ -82,7 +82,7 @@ class ExactResume(Callback):
         engine = strategy_of(trainer).require_engine()
         module = trainer.lightning_module
         checkpoint = _compat.dump_checkpoint(trainer)
-        checkpoint[checkpoint_io.OURS] = {
+        checkpoint[checkpoint_io.SECTION] = {
             "seed": self._seed,
             "batch": _compat.batches_completed_in_epoch(trainer),
             "units_seen": engine.units_seen,
@@ -115,7 +115,7 @@ class ExactResume(Callback):
         position = ResumePosition(self._seed, self._max_loader_workers)
         strategy.resume_position = position
         if self._saved is not None:
-            position.batch = self._saved[checkpoint_io.OURS]["batch"]
+            position.batch = self._saved[checkpoint_io.SECTION]["batch"]
             _load_checkpoint(trainer, self._saved)
             for optimizer in trainer.optimizers:
                 resume_state.ignore_repeated_groups(optimizer)
@@ -129,7 +129,7 @@ class ExactResume(Callback):
             for optimizer in trainer.optimizers:
                 resume_state.stop_ignoring_repeated_groups(optimizer)
             _load_checkpoint(trainer, self._saved)
-            self._pending_epoch_totals = self._saved[checkpoint_io.OURS]["epoch_totals"]
+            self._pending_epoch_totals = self._saved[checkpoint_io.SECTION]["epoch_totals"]
             self._saved = None
         self._reseed(pl_module, _UPDATE, _compat.batches_completed(trainer))
 
@@ -146,7 +146,7 @@ class ExactResume(Callback):
     def _default_seed(self, trainer: Trainer) -> int:
         """Return the seed for a run that was given none. All ranks must call it."""
         from_torch = trainer.strategy.broadcast((torch.initial_seed() + self._seed_offset) % 2**32)
-        seed: int = from_torch if self._saved is None else self._saved[checkpoint_io.OURS]["seed"]
+        seed: int = from_torch if self._saved is None else self._saved[checkpoint_io.SECTION]["seed"]
         return seed
 
     def _reseed(self, module: LightningModule, kind: int, number: int) -> None:
@@ -174,7 +174,7 @@ def _load_checkpoint(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     """Load all of the checkpoint but the loops' counters. It is left unchanged, so it can be loaded again."""
     engine = strategy_of(trainer).require_engine()
     module = trainer.lightning_module
-    extras = checkpoint[checkpoint_io.OURS]
+    extras = checkpoint[checkpoint_io.SECTION]
 
     _compat.restore_module_and_callbacks(trainer, checkpoint)
     for optimizer, groups in zip(trainer.optimizers, extras.get("groups", ()), strict=False):

@@ -1,4 +1,4 @@
-"""Learning-rate scaling against the notional batch."""
+"""Scales a learning rate from one batch size to another."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,7 @@ Rule = str | Callable[[float, float, float], float]
 
 
 def scale_lr(lr: float, notional: float, reference: float, rule: Rule = "sqrt") -> float:
-    """The rate for a batch of `notional`, given that `lr` suits a batch of `reference`.
+    """Return the rate for a batch of `notional`, given that `lr` suits a batch of `reference`.
 
     `rule` is "linear" (for SGD), "sqrt" (for Adam), "none", or a function of (lr, notional, reference).
     """
