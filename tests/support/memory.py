@@ -1,4 +1,4 @@
-"""A module that is mostly activations, and bisection as the reference for the probe."""
+"""Defines a module that is mostly activations, and bisection as the reference for the probe."""
 
 import torch
 from torch import nn
@@ -24,7 +24,7 @@ class Deep(Classifier):
 
 
 def fits(module, batch, limit):
-    """Whether a hand-written update of two such micro-batches stays within the limit, once the optimizer has state."""
+    """Return whether a plain update of two such micro-batches stays within the limit, once the optimizer has state."""
     optimizer = module.configure_optimizers()
     optimizer = optimizer["optimizer"] if isinstance(optimizer, dict) else optimizer
     for parameter in module.parameters():
@@ -43,8 +43,12 @@ def fits(module, batch, limit):
 
 
 def largest_that_fits(make_module, make_batch, limit, high):
+    """Return the most rows, up to `high`, that fit in the limit."""
     low = 0
     while low < high:
         middle = (low + high + 1) // 2
-        low, high = (middle, high) if fits(make_module(), make_batch(middle), limit) else (low, middle - 1)
+        if fits(make_module(), make_batch(middle), limit):
+            low = middle
+        else:
+            high = middle - 1
     return low

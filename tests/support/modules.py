@@ -1,4 +1,4 @@
-"""Modules that use more of Lightning, for tests on one rank and on several."""
+"""Defines modules that use more of Lightning, for tests on one rank and on several."""
 
 import torch
 import torchmetrics
@@ -45,7 +45,7 @@ class Logging(Classifier):
 
 
 class Gan(Classifier):
-    """Two optimizers under manual optimisation. With plain Lightning it runs backward itself."""
+    """Steps two optimizers under manual optimisation. With plain Lightning it runs backward itself."""
 
     def __init__(self):
         super().__init__()
@@ -71,7 +71,8 @@ class Gan(Classifier):
     def backpropagate(self, loss_fn, batch):
         if isinstance(self.trainer, isobatch.Trainer):
             return self.trainer.accumulate(loss_fn, batch)
-        self.manual_backward(loss := loss_fn(batch))
+        loss = loss_fn(batch)
+        self.manual_backward(loss)
         return loss
 
     def configure_optimizers(self):
@@ -87,7 +88,7 @@ class Poisoned(Classifier):
 
 
 class Skipping(Classifier):
-    """The reference for `Poisoned`: plain Lightning skips a step that returns None, and moves the schedule on."""
+    """Is the reference for `Poisoned`: plain Lightning skips a step that returns None, and moves the schedule on."""
 
     def training_step(self, batch, batch_idx):
         return None if self.global_step == 3 else super().training_step(batch, batch_idx)

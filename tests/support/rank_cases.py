@@ -1,4 +1,4 @@
-"""One rank of the two-rank tests. All cases share a process group, since starting one is the slow part."""
+"""Runs one rank of the two-rank tests. All cases share a process group, since starting one is the slow part."""
 
 import os
 import random
@@ -16,7 +16,7 @@ from support.training import Classifier, CountingTagger, FailInBackward, fitted,
 
 
 def loaders(seed):
-    """The last batch of each has a single row for some seeds, which leaves one rank with nothing."""
+    """Return a training and a validation loader. A last batch of a single row leaves one rank with nothing."""
     size, rows = [(31, 94), (40, 97), (53, 107), (23, 60)][seed]
     return DataLoader(table(rows, seed), size, shuffle=True, num_workers=seed // 3), DataLoader(table(41, 9), 20)
 
@@ -54,7 +54,7 @@ class ShortOfMemory(Classifier):
 
 
 class Mixing:
-    """Three rows from the table's start and ten from the rest. It has no batch_size."""
+    """Samples three rows from the table's start and ten from the rest. It has no batch_size."""
 
     def set_epoch(self, epoch):
         self.epoch = epoch
@@ -92,6 +92,11 @@ class Gathering(Classifier):
         return self.all_gather(super().training_step(batch, batch_idx), sync_grads=True).mean()
 
 
+class GatheringObjects(Classifier):
+    def training_step(self, batch, batch_idx):
+        self.trainer.all_gather_object(None)
+
+
 def run(module, *data, make=ours, seed=0, **arguments):
     trainer = make(devices=2, **arguments)
     trained = fitted(trainer, module, *data, seed=seed + trainer.global_rank)  # rank 0's seed must decide everything
@@ -113,7 +118,10 @@ def error_of(*arguments, **options):
 
 
 def cases(rank):
-    loader, decoding, naming = DataLoader(table(), 40), Decoding(), Naming()
+    """Run each case on this rank, and yield its name and result."""
+    loader = DataLoader(table(), 40)
+    decoding = Decoding()
+    naming = Naming()
     for seed in range(4):
         limit = {"memory_limit": [10**6, 9_000][rank]} if seed % 2 else {"max_micro_batch": [100, 4][rank]}
         yield f"unequal-{seed}", run(Logging, *loaders(seed), seed=seed, gradient_clip_val=0.3, **limit)
@@ -128,6 +136,12 @@ def cases(rank):
     yield "sampler", run(Classifier, DataLoader(decoding, batch_sampler=Mixing())) | {"decoded": decoding.decoded}
     ours(devices=2, max_micro_batch=2).validate(naming, DataLoader([(f"{n:02}.wav", n) for n in range(21)], 10))
     yield "gather", naming.gathered
+    resume = isobatch.ExactResume()
+    trainer = ours(devices=2, max_steps=1, max_micro_batch=7, callbacks=[resume])
+    fitted(trainer, Classifier, loader, seed=7 + rank)
+    yield "default-seed", resume.seed
+    yield "objects", trainer.all_gather_object(f"rank {rank}")
+    yield "objects-in-step", error_of(GatheringObjects, loader, max_micro_batch=7)
     yield "too-small", error_of(Classifier, loader, memory_limit=[10**6, 100][rank])
     yield "collective", error_of(Gathering, loader, max_micro_batch=7 + 13 * rank)
     yield "disagree", error_of(Classifier, DataLoader(list(DataLoader(table(seed=rank), 40)), None))

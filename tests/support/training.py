@@ -1,4 +1,4 @@
-"""Small modules, and plain Lightning as the reference for what they should learn."""
+"""Defines small modules, and plain Lightning as the reference for what they should learn."""
 
 import lightning
 import torch
@@ -20,14 +20,17 @@ QUIET = {
 
 
 def plain(**arguments):
+    """Return a quiet `lightning.Trainer`."""
     return lightning.Trainer(**QUIET | arguments)
 
 
 def ours(**arguments):
+    """Return a quiet `isobatch.Trainer`."""
     return isobatch.Trainer(**QUIET | arguments)
 
 
 def fitted(trainer, make_module, *loaders, seed=0):
+    """Make a module under the seed, train it, and return it."""
     torch.manual_seed(seed)
     module = make_module()
     trainer.fit(module, *loaders)
@@ -35,20 +38,21 @@ def fitted(trainer, make_module, *loaders, seed=0):
 
 
 def gap(left, right):
-    """The largest difference between two modules' or state dicts' weights and buffers."""
+    """Return the largest difference between two modules' or state dicts' weights and buffers."""
     left, right = (item if isinstance(item, dict) else item.state_dict() for item in (left, right))
     assert left.keys() == right.keys()
     return max(float((left[name].double() - right[name].double()).abs().nan_to_num(1e9).max()) for name in left)
 
 
 def table(rows=97, seed=0):
+    """Return a data set with six features and three classes."""
     generator = torch.Generator().manual_seed(seed)
     x = torch.randn(rows, 6, generator=generator)
     return TensorDataset(x, (x[:, :3] + torch.randn(rows, 3, generator=generator)).argmax(1))
 
 
 class Classifier(lightning.LightningModule):
-    """An ordinary module, which knows nothing of isobatch."""
+    """Classifies the rows of `table`, and knows nothing of isobatch."""
 
     def __init__(self, width=32, middle=nn.Tanh):
         super().__init__()
@@ -64,7 +68,7 @@ class Classifier(lightning.LightningModule):
 
 
 def sentences(batch_size, rows=61, seed=0, sigma=0.6, typical=8):
-    """A loader of token sequences with log-normal lengths, padded with 0."""
+    """Return a loader of token sequences with log-normal lengths, padded with 0."""
     generator = torch.Generator().manual_seed(seed)
     lengths = (typical * (sigma * torch.randn(rows, generator=generator)).exp()).long() + 2
     data = [torch.randint(1, 11, (int(length),), generator=generator) for length in lengths]
@@ -87,11 +91,15 @@ class Tagger(Classifier):
 
 
 class CountingTagger(Tagger):
+    """Says how many tokens its loss is a mean over."""
+
     def count_targets(self, batch):
         return (batch[:, 1:] != 0).sum()
 
 
 class TrimmingTagger(CountingTagger):
+    """Measures a batch in tokens, and trims each micro-batch's padding."""
+
     def example_sizes(self, batch):
         return (batch != 0).sum(1)
 
@@ -100,6 +108,8 @@ class TrimmingTagger(CountingTagger):
 
 
 class FailInBackward(torch.autograd.Function):
+    """Passes its input on, and runs out of memory in backward."""
+
     @staticmethod
     def forward(ctx, x):
         return x.clone()

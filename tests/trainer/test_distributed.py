@@ -1,14 +1,18 @@
-"""Two real gloo ranks against plain Lightning in one process."""
+"""Compares two real gloo ranks with plain Lightning in one process."""
 
 import os
 import socket
 import subprocess
 import sys
+import threading
+import time
+from pathlib import Path
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from isobatch.distributed import wait_for_gloo_before_forks
 from support import rank_cases
 from support.modules import Gan, Logging, Skipping
 from support.paths import REPOSITORY
@@ -19,7 +23,7 @@ pytestmark = pytest.mark.xdist_group("ranks")
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    """For each case, what each rank ended with."""
+    """Return what each rank ended with, for each case."""
     folder = tmp_path_factory.mktemp("ranks")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         env = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(listener.getsockname()[1])}
@@ -120,3 +124,36 @@ def test_devices_alone_starts_the_ranks(tmp_path):
 
 def test_a_collective_inside_a_step_is_refused_on_both_ranks(results):
     assert all("gather_outputs" in error for error in results["collective"])
+
+
+def test_all_gather_object_gives_every_rank_all_items_and_is_refused_inside_a_step(results):
+    assert results["objects"] == (["rank 0", "rank 1"], ["rank 0", "rank 1"])
+    assert all("calls all_gather_object" in error for error in results["objects-in-step"])
+
+
+def test_exact_resume_without_a_seed_takes_rank_0s(results):
+    assert results["default-seed"] == (7, 7)
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="later versions reset the lock first")
+@pytest.mark.parametrize(("name", "is_awaited"), [("pt_gloo_runloop", True), ("another", False)])
+def test_a_fork_waits_until_gloos_threads_are_idle(name, is_awaited):
+    named, forked, finished = threading.Event(), threading.Event(), threading.Event()
+
+    def work():
+        Path("/proc/thread-self/comm").write_text(name)
+        named.set()
+        until = time.monotonic() + (0.3 if is_awaited else 60)
+        while time.monotonic() < until and not forked.is_set():
+            pass
+        finished.set()
+
+    wait_for_gloo_before_forks()
+    thread = threading.Thread(target=work)
+    thread.start()
+    named.wait()
+    if (child := os.fork()) == 0:
+        os._exit(finished.is_set())
+    forked.set()
+    thread.join()
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == is_awaited

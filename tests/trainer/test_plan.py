@@ -1,11 +1,8 @@
 import itertools
-import subprocess
-import sys
 
 import pytest
 
 import isobatch
-from isobatch.units import parse_bytes
 
 
 def test_uneven_cut():
@@ -36,25 +33,3 @@ def test_seconds_need_not_be_whole():
 def test_impossible_requests_are_value_errors(arguments):
     with pytest.raises(ValueError, match=r"no equal split|above 0"):
         isobatch.solve(*arguments)
-
-
-def test_scaling_rules():
-    assert isobatch.scale_lr(0.1, 256, 64) == pytest.approx(0.2)
-    assert isobatch.scale_lr(0.1, 256, 64, rule="linear") == pytest.approx(0.4)
-    assert isobatch.scale_lr(
-        0.1, 256, 64, rule=lambda lr, notional, reference: lr + notional - reference
-    ) == pytest.approx(192.1)
-    with pytest.raises(ValueError, match="'linear', 'sqrt'"):
-        isobatch.scale_lr(0.1, 256, 64, rule="cubic")
-
-
-def test_memory_sizes():
-    assert [parse_bytes(size) for size in (123, "2GiB", "1.5 mb", "4096", "1K")] == [123, 2**31, 1_500_000, 4096, 1000]
-    for size in ("lots", "-1GiB", 0, True, "2 GiBs"):
-        with pytest.raises(ValueError, match="such as 2GiB"):
-            parse_bytes(size)
-
-
-def test_the_solver_and_the_controller_load_without_torch():
-    code = "import sys, isobatch, isosweep.cli.launching, isosweep.cli.working; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

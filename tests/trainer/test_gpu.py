@@ -1,4 +1,4 @@
-"""The CUDA back end, with real out-of-memory errors."""
+"""Tests the CUDA back end, with real out-of-memory errors."""
 
 import lightning
 import pytest
@@ -36,12 +36,12 @@ def test_the_probe_fits_and_a_real_shortage_in_mid_run_changes_nothing():
             steps.append(trainer.batch_plan.accumulation_steps)
             if trainer.global_step == 1:
                 torch.cuda.empty_cache()
-                self.hoard = torch.empty(256 * MIB, dtype=torch.uint8, device="cuda")
+                self.allocation = torch.empty(256 * MIB, dtype=torch.uint8, device="cuda")
 
     steps, loader = [], DataLoader(table(8000), 4000)
     trainer = ours(memory_limit=512 * MIB, callbacks=[Neighbour()], **CUDA)
     squeezed = fitted(trainer, Deep, loader)
-    assert trainer._measurements.passes <= 4
+    assert trainer.probe_result.passes <= 4
     assert 1 < steps[0] < steps[-1]
     assert gap(squeezed, fitted(plain(**CUDA), Deep, loader)) < 1e-5
 

@@ -1,4 +1,4 @@
-"""A split batch against plain Lightning on the unsplit one."""
+"""Compares a split batch with plain Lightning on the unsplit one, and tests what the Trainer adds to Lightning's."""
 
 import random
 from collections import namedtuple
@@ -257,3 +257,54 @@ def test_works_as_the_trainer_class_of_lightning_cli(monkeypatch):
 def test_refusals_say_what_to_write(arguments, message):
     with pytest.raises(ValueError, match=message):
         ours(**arguments)
+
+
+def test_tighten_limits_keeps_the_stricter_of_each_limit():
+    loader = DataLoader(table(96), 96)
+    trainer = ours(max_micro_batch=30, memory_limit="1GiB")
+    trainer.tighten_limits(max_micro_batch=50, memory_limit="2GiB")
+    assert (trainer.probe(Classifier(), loader).max_micro_batch, trainer.memory_limit) == (30, 2**30)
+
+    trainer.tighten_limits(max_micro_batch=23, memory_limit="1MiB")
+    assert (trainer.probe(Classifier(), loader).micro_batch, trainer.memory_limit) == (20, 2**20)
+
+    trainer.tighten_limits(equal_micro_batches=True)
+    trainer.tighten_limits()
+    assert (trainer.probe(Classifier(), loader).micro_batch, trainer.memory_limit) == (16, 2**20)
+
+
+def test_tighten_limits_sets_a_limit_that_the_trainer_lacked_and_refuses_a_bad_one():
+    trainer = ours()
+    trainer.tighten_limits(max_micro_batch=7, memory_limit=10**6)
+    assert (trainer.probe(Classifier(), DataLoader(table(), 40)).micro_batch, trainer.memory_limit) == (7, 10**6)
+    with pytest.raises(isobatch.UsageError, match="max_micro_batch must be"):
+        trainer.tighten_limits(max_micro_batch=0)
+
+
+@pytest.mark.parametrize(("arguments", "is_measured"), [({}, True), ({"max_micro_batch": 7}, False)])
+def test_probe_result_is_there_once_the_probe_has_measured(arguments, is_measured):
+    trainer = ours(**arguments)
+    assert trainer.probe_result is None
+    trainer.probe(Classifier(), DataLoader(table(), 40))
+    assert (trainer.probe_result is not None) == is_measured
+
+
+def test_only_the_trainer_of_probe_and_verify_is_a_dry_run():
+    seen = []
+
+    class Watching(Classifier):
+        def on_fit_start(self):
+            seen.append(self.trainer.is_dry_run)
+
+    trainer = ours(max_micro_batch=7)
+    for run in (trainer.probe, trainer.verify, trainer.fit):
+        run(Watching(), DataLoader(table(), 40))
+    assert seen == [True, True, False]
+
+
+def test_all_gather_object_on_one_device():
+    trainer = ours(max_micro_batch=7)
+    with pytest.raises(isobatch.UsageError, match="only while the trainer is running"):
+        trainer.all_gather_object("item")
+    fitted(trainer, Classifier, DataLoader(table(), 40))
+    assert trainer.all_gather_object("item") == ["item"]

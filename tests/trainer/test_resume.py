@@ -1,7 +1,9 @@
-"""A resumed run against an undisturbed one, with Lightning's own resume as the control."""
+"""Compares a resumed run with an undisturbed one, with Lightning's own resume as the control."""
 
 import random
+import signal
 from collections import deque
+from contextlib import nullcontext
 from pathlib import Path
 
 import lightning
@@ -15,7 +17,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, IterableDataset
 
 import isobatch
-from isobatch.resume import ExactResume
+from isobatch import ExactResume
 from support.modules import Gan
 from support.training import Classifier, fitted, gap, ours, plain, table
 
@@ -63,7 +65,7 @@ LOADERS = {
 
 
 class Stateful(Classifier):
-    """Its course depends on everything that a checkpoint could forget."""
+    """Its training depends on everything that a checkpoint could forget."""
 
     def __init__(self):
         super().__init__(middle=nn.Dropout)
@@ -107,16 +109,16 @@ class Stateful(Classifier):
 
 
 class Saving(lightning.Callback):
-    def __init__(self, resumable, folder):
-        self.resumable, self.folder = resumable, folder
+    def __init__(self, resume, folder):
+        self.resume, self.folder = resume, folder
 
     def on_train_batch_start(self, trainer, *rest):
-        self.resumable.save(trainer, self.folder / f"{trainer.fit_loop.total_batch_idx}.ckpt")
+        self.resume.save(trainer, self.folder / f"{trainer.fit_loop.total_batch_idx}.ckpt")
 
 
 def run(module, loader, folder=None, start=None, seed=0, **arguments):
-    resumable = ExactResume(seed, start)
-    callbacks = [resumable, *([Saving(resumable, folder)] if folder else [])]
+    resume = ExactResume(seed, start)
+    callbacks = [resume, *([Saving(resume, folder)] if folder else [])]
     return fitted(ours(callbacks=callbacks, max_epochs=3, **arguments), module, loader, seed=bool(start))
 
 
@@ -169,12 +171,12 @@ def test_the_file_is_lightnings_and_loads_weights_only(tmp_path):
 
 
 def test_an_object_that_would_need_pickle_is_named_and_leaves_no_file(tmp_path):
-    class Hoarding(Classifier):
+    class Unstorable(Classifier):
         def on_save_checkpoint(self, checkpoint):
             checkpoint["own"] = {"table": table()}
 
     with pytest.raises(isobatch.UsageError, match=r"own\.table is a TensorDataset"):
-        run(Hoarding, DataLoader(table(), 50), tmp_path)
+        run(Unstorable, DataLoader(table(), 50), tmp_path)
     assert not list(tmp_path.iterdir())
 
 
@@ -211,3 +213,78 @@ def test_a_parameter_group_that_was_added_in_mid_run_comes_back(tmp_path, how):
     for update in (2, 4, 6, 9):  # before it is added, as it is, later in that epoch, and in the next
         resumed = run(lambda: Unfreezing(how), LOADERS["shuffled"](0), start=tmp_path / f"{update}.ckpt")
         assert gap(resumed, whole) < 1e-6
+
+
+def test_without_a_seed_it_takes_torchs_and_a_resumed_run_takes_the_checkpoints(tmp_path):
+    first = ExactResume(seed_offset=2)
+    assert first.seed is None
+    whole = fitted(ours(callbacks=[first, Saving(first, tmp_path)]), Classifier, LOADERS["shuffled"](0), seed=5)
+    second = ExactResume(checkpoint=str(tmp_path / "3.ckpt"))
+    resumed = fitted(ours(callbacks=[second]), Classifier, LOADERS["shuffled"](0), seed=99)
+    assert (first.seed, second.seed) == (7, 7)
+    assert gap(resumed, whole) == 0
+
+
+def test_a_saved_callback_state_can_be_changed_before_it_is_loaded(tmp_path):
+    class Folder(lightning.Callback):
+        name = "old"
+
+        def state_dict(self):
+            return {"name": self.name}
+
+        def load_state_dict(self, state_dict):
+            self.name = state_dict["name"]
+
+    first = ExactResume(0)
+    assert first.saved_callback_states == {}
+    fitted(ours(callbacks=[first, Saving(first, tmp_path), Folder()]), Classifier, DataLoader(table(), 50))
+    second, folder = ExactResume(0, tmp_path / "1.ckpt"), Folder()
+    second.saved_callback_states[folder.state_key]["name"] += " and moved"
+    fitted(ours(callbacks=[second, folder]), Classifier, DataLoader(table(), 50))
+    assert folder.name == "old and moved"
+
+
+@pytest.fixture
+def sigterms():
+    """Catch SIGTERM as a program might, and return the list of those caught."""
+    caught = []
+    previous = signal.signal(signal.SIGTERM, lambda number, frame: caught.append(number))
+    yield caught
+    signal.signal(signal.SIGTERM, previous)
+
+
+@pytest.mark.parametrize("handle_sigterm", [False, True])
+@pytest.mark.parametrize("fails", [False, True])
+def test_sigterm_never_reaches_lightning_and_all_is_put_back_after_fit(sigterms, handle_sigterm, fails):
+    class Signalled(Classifier):
+        def on_train_batch_start(self, batch, batch_idx):
+            if self.global_step == 1:
+                signal.raise_signal(signal.SIGTERM)
+            if self.global_step == 2 and fails:
+                raise ZeroDivisionError
+
+        def validation_step(self, batch, batch_idx):
+            pass
+
+    own_handler, loader = signal.getsignal(signal.SIGTERM), DataLoader(table(), 50)
+    resume = ExactResume(0, handle_sigterm=handle_sigterm)
+    trainer = ours(callbacks=[resume], max_micro_batch=25)
+    with pytest.raises(ZeroDivisionError) if fails else nullcontext():
+        trainer.fit(Signalled(), loader)
+    assert trainer.global_step == (2 if fails else 4)
+    assert not trainer.received_sigterm
+    assert (resume.received_sigterm, bool(sigterms)) == (handle_sigterm, not handle_sigterm)
+    assert signal.getsignal(signal.SIGTERM) is own_handler
+    trainer.validate(Signalled(), loader, verbose=False)
+    assert trainer.val_dataloaders is loader
+
+
+def test_it_refuses_lightnings_trainer():
+    with pytest.raises(isobatch.UsageError, match=r"need an isobatch\.Trainer"):
+        fitted(plain(callbacks=[ExactResume(0)]), Classifier, DataLoader(table(), 50))
+
+
+def test_the_import_that_an_older_agent_makes_says_to_upgrade_it():
+    with pytest.raises(isobatch.UsageError, match="Upgrade the agent's isosweep"):
+        from isobatch.resume import files  # noqa: F401
+    assert not hasattr(isobatch.resume, "anything_else")

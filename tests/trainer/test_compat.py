@@ -1,0 +1,447 @@
+"""Checks each private name that isobatch uses against the installed library, so that a failure says which one broke."""
+
+import copy
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import lightning
+import pytest
+import torch
+import torchaudio
+import torchmetrics
+import transformers
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch.utilities import CombinedLoader
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import DataLoader, DistributedSampler
+
+from isobatch import _compat
+from support.training import Classifier, fitted, gap, plain, table
+
+
+def test_every_name_has_a_case():
+    own = [name for name, value in vars(_compat).items() if getattr(value, "__module__", "") == _compat.__name__]
+    source = Path(__file__).read_text()
+    assert [name for name in own if not name.startswith("_") and f"_compat.{name}(" not in source] == []
+
+
+def test_importing_it_loads_no_library_but_torch():
+    libraries = {"lightning", "torchaudio", "torchmetrics", "transformers"}
+    code = f"import sys, isobatch._compat; sys.exit(bool({libraries} & sys.modules.keys()))"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+# torch
+
+
+def test_torch_dispatch_mode():
+    seen = []
+
+    class Recording(_compat.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func(*args, **(kwargs or {})))
+            return seen[-1]
+
+    with Recording():
+        torch.ones(3)
+    assert [tensor.tolist() for tensor in seen] == [[1, 1, 1]]
+
+
+def test_buffer_dict():
+    layer = nn.BatchNorm1d(2)
+    _compat.buffer_dict(layer)["running_mean"] = torch.ones(2)
+    assert layer.running_mean.tolist() == [1, 1]
+
+
+def test_own_parameters():
+    layer = nn.Linear(2, 2, bias=False)
+    (found,) = _compat.own_parameters([nn.Sequential(layer), layer])
+    assert found is layer.weight
+
+
+def test_is_batch_norm():
+    layers = (nn.BatchNorm1d(2), nn.SyncBatchNorm(2), nn.InstanceNorm1d(2))
+    assert [_compat.is_batch_norm(layer) for layer in layers] == [True, True, False]
+
+
+def test_is_dropout():
+    assert [_compat.is_dropout(layer) for layer in (nn.Dropout(), nn.Dropout2d(), nn.ReLU())] == [True, True, False]
+
+
+def test_tensor_version():
+    tensor = torch.zeros(1)
+    before = _compat.tensor_version(tensor)
+    assert _compat.tensor_version(tensor.add_(1)) > before
+    with torch.inference_mode():
+        assert _compat.tensor_version(torch.zeros(1)) == 0
+
+
+def test_sparse_values():
+    uncoalesced = torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], (3,), check_invariants=True)
+    assert _compat.sparse_values(uncoalesced).tolist() == [1, 2]
+
+
+def test_tensor_norms():
+    assert [float(norm) for norm in _compat.tensor_norms([torch.tensor([3.0, 4.0]), torch.ones(1)])] == [5, 1]
+
+
+def test_set_loss_scale():
+    scaler, parameter = torch.amp.GradScaler("cpu", growth_interval=2), nn.Parameter(torch.ones(()))
+
+    def update():
+        scaler.scale(parameter * 1).backward()
+        scaler.step(torch.optim.SGD([parameter]))
+        scaler.update()
+        return scaler.get_scale()
+
+    update()
+    _compat.set_loss_scale(scaler, 8.0)
+    assert [update(), update()] == [8, 16]
+
+
+def test_copy_optimizer_without_hooks():
+    optimizer, hook_calls = torch.optim.SGD([nn.Parameter(torch.ones(1))], 0.5), []
+    optimizer.register_step_pre_hook(lambda *args: hook_calls.append(args))
+    parameter = nn.Parameter(torch.ones(1))
+    parameter.grad = torch.ones(1)
+    duplicate = _compat.copy_optimizer_without_hooks(optimizer)
+    duplicate.param_groups = [{**optimizer.param_groups[0], "params": [parameter]}]
+    duplicate.step()
+    assert (parameter.item(), hook_calls) == (0.5, [])
+
+
+def test_schedule_functions():
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], 1.0)
+    assert _compat.schedule_functions(torch.optim.lr_scheduler.StepLR(optimizer, 1)) == []
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1.0)
+    _compat.schedule_functions(scheduler)[0] = lambda step: 0.25
+    optimizer.step()
+    scheduler.step()
+    assert scheduler.get_last_lr() == [0.25]
+    assert len(scheduler.state_dict()["lr_lambdas"]) == 1
+
+
+def test_replace_dropout_functions():
+    originals, calls = (functional.dropout, functional.scaled_dot_product_attention), []
+    x = torch.ones(1, 2, 4)
+    _compat.replace_dropout_functions(
+        lambda input, *args: calls.append("dropout") or input, lambda query, *args: calls.append("attention") or query
+    )
+    try:
+        nn.Dropout()(x)
+        nn.MultiheadAttention(4, 1, batch_first=True)(x, x, x, need_weights=False)
+    finally:
+        _compat.replace_dropout_functions(*originals)
+    assert calls == ["dropout", "attention"]
+
+
+def test_pin_batch():
+    class Pinnable:
+        def pin_memory(self):
+            return "pinned"
+
+    assert _compat.pin_batch({"x": [Pinnable()]}) == {"x": ["pinned"]}
+
+
+def test_new_shared_storage():
+    storage = _compat.new_shared_storage(12)
+    assert (storage.nbytes(), storage.is_shared()) == (12, True)
+
+
+def test_softmax_backward():
+    x, gradient = torch.randn(2, 3, requires_grad=True), torch.randn(2, 3)
+    output = x.softmax(-1)
+    output.backward(gradient)
+    torch.testing.assert_close(_compat.softmax_backward(gradient, output.detach()), x.grad)
+
+
+def test_threshold_backward():
+    assert _compat.threshold_backward(torch.ones(3), torch.tensor([1.0, 2.0, 3.0]), 2.0).tolist() == [0, 0, 1]
+
+
+def test_gelu_backward():
+    x, gradient = torch.randn(5, requires_grad=True), torch.randn(5)
+    functional.gelu(x).backward(gradient)
+    assert _compat.gelu_backward_(gradient, x.detach()) is gradient
+    torch.testing.assert_close(gradient, x.grad)
+
+
+# Lightning
+
+
+def at_each_batch(hook, function, module=Classifier, loader=None, **arguments):
+    """Train for two epochs of two batches, and return what `function(trainer)` gave at each call of the hook."""
+    results = []
+    callback = lightning.pytorch.callbacks.LambdaCallback(
+        **{hook: lambda trainer, *_: results.append(function(trainer))}
+    )
+    fitted(plain(callbacks=[callback], **arguments), module, loader or DataLoader(table(8), 4))
+    return results
+
+
+class Summing(Classifier):
+    def training_step(self, batch, batch_idx):
+        for reduction in ("mean", "sum", "max"):
+            self.log(reduction, 1.0 + batch_idx, on_step=False, on_epoch=True, reduce_fx=reduction, batch_size=4)
+        return super().training_step(batch, batch_idx)
+
+
+@pytest.fixture(scope="module")
+def checkpoint():
+    """Return a checkpoint from the start of the second epoch's second batch."""
+    return at_each_batch("on_train_batch_start", lambda trainer: copy.deepcopy(_compat.dump_checkpoint(trainer)))[3]
+
+
+def test_attached_trainer():
+    module, trainer = Classifier(), plain()
+    assert _compat.attached_trainer(module) is None
+    module.trainer = trainer
+    assert _compat.attached_trainer(module) is trainer
+
+
+def test_clear_current_hook():
+    class Failing(Classifier):
+        def on_train_start(self):
+            raise ZeroDivisionError
+
+    module = Failing()
+    with pytest.raises(ZeroDivisionError):
+        plain().fit(module, DataLoader(table(8), 4))
+    _compat.clear_current_hook(module)
+    with pytest.raises(Exception, match="not managed by the `Trainer` control flow"):
+        module.log("value", 1.0)
+
+
+def test_run_before_batch_transfer():
+    class Doubling(Classifier):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return 2 * batch
+
+    assert _compat.run_before_batch_transfer(Doubling(), 3) == 6
+
+
+def test_is_overridden():
+    assert [_compat.is_overridden(hook, Classifier()) for hook in ("training_step", "test_step")] == [True, False]
+
+
+def test_takes_batch_idx():
+    class Steps:
+        def named_otherwise(self, batch, index): ...
+        def without(self, batch): ...
+
+    assert [_compat.takes_batch_idx(step) for step in (Steps().named_otherwise, Steps().without)] == [True, False]
+
+
+def test_takes_dataloader_iter():
+    class Steps:
+        def named(self, dataloader_iter): ...
+        def any_arguments(self, *args): ...
+
+    assert [_compat.takes_dataloader_iter(step) for step in (Steps().named, Steps().any_arguments)] == [True, False]
+
+
+def test_set_sampler_epoch():
+    sampler = DistributedSampler(table(), num_replicas=1, rank=0)
+    _compat.set_sampler_epoch(DataLoader(table(), sampler=sampler), 3)
+    assert sampler.epoch == 3
+
+
+@pytest.mark.parametrize(("mode", "cycles"), [("max_size_cycle", True), ("min_size", False)])
+def test_cycles_shorter_loaders(mode, cycles):
+    loader = CombinedLoader(DataLoader(table(8), 4), mode)
+    iter(loader)
+    found = at_each_batch("on_train_start", lambda trainer: _compat.cycles_shorter_loaders(trainer), loader=loader)
+    assert found == [cycles]
+
+
+def test_change_strategy_class():
+    steps = []
+
+    class Counting(SingleDeviceStrategy):
+        def training_step(self, *args):
+            steps.append(args)
+            return super().training_step(*args)
+
+    trainer = plain(max_steps=1)
+    _compat.change_strategy_class(trainer.strategy, Counting)
+    fitted(trainer, Classifier, DataLoader(table(8), 4))
+    assert len(steps) == 1
+
+
+def test_disable_distributed_sampler():
+    class Distributed(SingleDeviceStrategy):
+        is_distributed = True
+        distributed_sampler_kwargs = property(lambda self: {"num_replicas": 2, "rank": 0})
+
+    control, trainer = (plain(strategy=Distributed(), max_steps=1) for _ in range(2))
+    _compat.disable_distributed_sampler(trainer)
+    for each_trainer in (control, trainer):
+        fitted(each_trainer, Classifier, DataLoader(table(8), 4))
+    assert (control.num_training_batches, trainer.num_training_batches) == (1, 2)
+
+
+def test_disable_signal_handlers():
+    def handler_in_training(trainer):
+        handlers = []
+        watch = lambda *_: handlers.append(signal.getsignal(signal.SIGTERM))  # noqa: E731
+        trainer.callbacks.append(lightning.pytorch.callbacks.LambdaCallback(on_train_start=watch))
+        fitted(trainer, Classifier, DataLoader(table(8), 4))
+        return handlers[0]
+
+    trainer = plain()
+    _compat.disable_signal_handlers(trainer)
+    assert handler_in_training(trainer) == signal.getsignal(signal.SIGTERM) != handler_in_training(plain())
+
+
+def test_batches_processed():
+    assert at_each_batch("on_train_batch_end", lambda trainer: _compat.batches_processed(trainer)) == [1, 2, 3, 4]
+
+
+def test_batches_completed():
+    assert at_each_batch("on_train_batch_start", lambda trainer: _compat.batches_completed(trainer)) == [0, 1, 2, 3]
+
+
+def test_batches_completed_in_epoch():
+    counts = at_each_batch("on_train_batch_start", lambda trainer: _compat.batches_completed_in_epoch(trainer))
+    assert counts == [0, 1, 0, 1]
+
+
+def test_dump_checkpoint(checkpoint):
+    assert checkpoint["global_step"] == 3
+    assert {"state_dict", "optimizer_states", "lr_schedulers", "callbacks", "loops"} <= checkpoint.keys()
+
+
+def test_restore_module_and_callbacks(checkpoint):
+    def restore(trainer):
+        _compat.restore_module_and_callbacks(trainer, checkpoint)
+        return gap(trainer.lightning_module, checkpoint["state_dict"])
+
+    assert at_each_batch("on_fit_start", restore) == [0]
+
+
+def test_restore_optimizers_and_schedulers(checkpoint):
+    def restore(trainer):
+        _compat.restore_optimizers_and_schedulers(trainer, copy.deepcopy(checkpoint))
+        return len(trainer.optimizers[0].state), trainer.lr_scheduler_configs[0].scheduler.last_epoch
+
+    assert at_each_batch("on_fit_start", restore) == [(4, 3)]
+
+
+def test_restore_callback_metrics():
+    trainer = plain()
+    _compat.restore_callback_metrics(trainer, {"loss": torch.tensor(2.0)})
+    assert trainer.callback_metrics == {"loss": 2}
+
+
+def test_restore_fit_loop(checkpoint):
+    events = []
+
+    class Resuming(Classifier):
+        def on_fit_start(self):
+            _compat.restore_fit_loop(self.trainer, checkpoint, batch=1)
+
+        def on_train_epoch_start(self):
+            events.append(f"epoch {self.current_epoch}")
+
+        def on_train_batch_start(self, batch, batch_idx):
+            events.append(f"batch {batch_idx}, update {self.global_step}")
+
+    fitted(plain(max_epochs=3), Resuming, DataLoader(table(8), 4))
+    assert events == ["epoch 1", "batch 1, update 3", "epoch 2", "batch 0, update 4", "batch 1, update 5"]
+
+
+def test_epoch_totals():
+    totals = at_each_batch("on_train_batch_end", lambda trainer: copy.deepcopy(_compat.epoch_totals(trainer)), Summing)
+    assert totals[1] == {
+        "training_step.mean": (12, 8),
+        "training_step.sum": (3, None),
+        "training_step.max": (2, None),
+    }
+
+
+def test_add_epoch_totals():
+    saved = {f"training_step.{name}": (torch.tensor(20.0), torch.tensor(8)) for name in ("mean", "sum", "max", "later")}
+
+    class Adding(Summing):
+        def on_train_batch_end(self, *args):
+            _compat.add_epoch_totals(self.trainer, saved)
+
+    trainer = plain(max_epochs=1)
+    fitted(trainer, Adding, DataLoader(table(8), 4))
+    assert trainer.callback_metrics == {"mean": 2, "sum": 23, "max": 20}
+    assert list(saved) == ["training_step.later"]
+
+
+# torchmetrics
+
+
+def test_set_forward_result():
+    class Replacing(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.total = torchmetrics.SumMetric()
+
+        def training_step(self, batch, batch_idx):
+            self.total(1.0)
+            _compat.set_forward_result(self.total, torch.tensor(7.0))
+            self.log("total", self.total)
+            return super().training_step(batch, batch_idx)
+
+    assert at_each_batch("on_train_batch_end", lambda trainer: trainer.callback_metrics["total"], Replacing)[0] == 7
+
+
+def test_set_metric_state():
+    source, metric = torchmetrics.SumMetric(), torchmetrics.SumMetric()
+    source.update(5.0)
+    _compat.set_metric_state(metric, source.metric_state, 3)
+    assert (metric.compute(), metric.update_count) == (5, 3)
+
+
+def test_merge_metric_state():
+    source, metric = torchmetrics.MaxMetric(), torchmetrics.MaxMetric()
+    source.update(5.0)
+    metric.update(2.0)
+    _compat.merge_metric_state(metric, source.metric_state)
+    assert metric.compute() == 5
+
+
+# torchaudio
+
+
+def test_wav2vec2_encoder_layer():
+    with torch.device("meta"):
+        model = torchaudio.models.hubert_base()
+    assert type(model.encoder.transformer.layers[0]) is _compat.wav2vec2_encoder_layer()
+
+
+def test_scale_gradient():
+    x = torch.tensor([3.0], requires_grad=True)
+    scaled = _compat.scale_gradient(x, 0.5)
+    scaled.sum().backward()
+    assert (scaled.item(), x.grad.item()) == (3, 0.5)
+
+
+# transformers
+
+
+def test_copy_encodings():
+    source = transformers.BatchEncoding({}, encoding=["first", "second", "third"], n_sequences=1)
+    target = transformers.BatchEncoding({})
+    _compat.copy_encodings(source, target, [2, 0])
+    assert target.encodings == ["third", "first"]
+
+
+def test_enable_and_disable_layer_checkpointing():
+    config = transformers.BertConfig(
+        vocab_size=4, hidden_size=4, num_hidden_layers=1, num_attention_heads=1, intermediate_size=4
+    )
+    model, calls = transformers.BertModel(config).train(), []
+    layer, tokens = model.encoder.layer[0], torch.ones(1, 2, dtype=torch.long)
+    _compat.enable_layer_checkpointing(layer, lambda forward, *args: calls.append(forward) or forward(*args))
+    model(tokens)
+    _compat.disable_layer_checkpointing(layer)
+    model(tokens)
+    assert len(calls) == 1

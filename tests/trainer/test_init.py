@@ -1,0 +1,17 @@
+import subprocess
+import sys
+
+import pytest
+
+import isobatch
+
+
+def test_the_solver_and_the_controller_load_without_torch():
+    modules = "isobatch, isobatch.files, isosweep.cli.commands, isosweep.controller.server, isosweep.agent.agent"
+    code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("name", isobatch.__all__)
+def test_each_public_name_loads(name):
+    assert getattr(isobatch, name).__name__ == name
