@@ -28,11 +28,11 @@ _PERMANENT_ERRORS = (ImportError, ValueError, InputError, PermissionError, NotAD
 CHUNK = 2**20
 
 
-class Misconfigured(StoreError):
+class MisconfiguredStoreError(StoreError):
     """The URL or this machine's access to it is wrong, so trying again will not help."""
 
 
-class NoBucket(Misconfigured):
+class NoBucket(MisconfiguredStoreError):
     """The object store answered that the URL's bucket does not exist."""
 
 
@@ -160,7 +160,7 @@ def _open_filesystem(url: str) -> Iterator[tuple[Any, str]]:
         raise
     except Exception as error:  # Each file system has errors of its own.
         problem = f"Cannot use checkpoint_url {url}: {str(error).rstrip('.')}. Check the URL, and your access to it."
-        error_class = Misconfigured if isinstance(error, _PERMANENT_ERRORS) else StoreError
+        error_class = MisconfiguredStoreError if isinstance(error, _PERMANENT_ERRORS) else StoreError
         raise error_class(redacted(problem)) from None
 
 

@@ -1,1 +1,1 @@
-"""The agent: leases trials, and runs each in a fresh, warm process on this machine's devices."""
+"""The agent leases trials from the controller, and runs each in a new process on this machine's devices."""

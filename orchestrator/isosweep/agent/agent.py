@@ -1,4 +1,4 @@
-"""The agent's loop: wait for a free device, lease a trial, start it."""
+"""Runs the agent's main loop, which waits for a free device, leases a trial and starts it."""
 
 import secrets
 import threading
@@ -11,167 +11,229 @@ from typing import Literal
 
 from isosweep import source_code
 from isosweep.agent.attempt import Attempt
-from isosweep.agent.context import CHECK_SECONDS, Context, Stopped, clear_abandoned, show_life
+from isosweep.agent.context import CHECK_SECONDS, Context, Stopped, delete_abandoned_folders, touch_work_folder
 from isosweep.agent.devices import DevicePool
 from isosweep.client.connection import LeaseLost
 from isosweep.errors import SweepError
-from isosweep.protocol.agent_api import Assignment, CodeVersion, LeaseRequest
+from isosweep.protocol.agent_api import Assignment, CodeVersion, LeaseReply, LeaseRequest
 from isosweep.trial.messages import Resources
 
-_WHEN_MISSING = "Start the agent in the folder that has the code, or copy the launcher's code here."
-_WHEN_CHANGED = (
+_MISSING_CODE_ADVICE = "Start the agent in the folder that has the code, or copy the launcher's code here."
+_CHANGED_CODE_ADVICE = (
     "If you have mended the code, run the sweep's `sweep launch` command again. Otherwise, copy the launcher's code "
     "there, or start the agent with --ignore-code-mismatch."
 )
 _LONG_POLL_SECONDS = 25
 _USAGE_SECONDS = 2
 
-Leaving = Literal["done", "spent", "stopped", "outdated"]
-"""Its sweeps have ended; it has had its count of trials, or idled too long; it was told to stop; or isosweep has
-changed on disk, so that it must be started again."""
+Leaving = Literal["done", "limit_reached", "stopped", "outdated"]
+"""Why an agent exits.
+
+- `done`: its sweeps have ended.
+- `limit_reached`: it has run its count of trials, or has been idle for too long.
+- `stopped`: it was told to stop.
+- `outdated`: isosweep has changed on disk, so the agent must be started again.
+"""
 
 
 @dataclass(frozen=True)
 class AgentOptions:
-    """What the command line says about which work to take."""
+    """Says which work an agent takes, and when it exits. Slurm jobs store the field names, in `posting.json`."""
 
     count: int | None = None
+    """The most trials to start."""
     exit_when_done: bool = False
+    """Whether to exit once the sweeps have ended, instead of waiting for new ones."""
     ignore_code: bool = False
+    """Whether to run a sweep even if its source code differs from the copy on this machine."""
     max_idle: float | None = None
+    """How many seconds to go without a trial before exiting."""
 
 
 class Agent:
-    """One thread leases, so a trial that needs several GPUs is not overtaken while it waits for them."""
+    """Leases trials from the controller, and runs each in a thread of its own.
 
-    def __init__(self, context: Context, pool: DevicePool, terms: AgentOptions) -> None:
-        self._context, self._pool, self._terms = context, pool, terms
-        self._sources: list[CodeVersion] = []
-        self._finished = threading.Event()
-        self._why: Leaving | None = None
-        self._trials: list[threading.Thread] = []
+    Only one thread leases, so a trial that needs several GPUs is not overtaken while it waits for them.
+    """
+
+    def __init__(self, context: Context, pool: DevicePool, options: AgentOptions) -> None:
+        self._context = context
+        self._pool = pool
+        self._options = options
+        self._code_versions: list[CodeVersion] = []
+        self._leasing_ended = threading.Event()
+        self._exit_reason: Leaving | None = None
+        self._attempt_threads: list[threading.Thread] = []
         self._errors: list[BaseException] = []
         self.taken = 0
-        """How many trials it has started."""
+        """How many trials this agent has started."""
 
     def run(self) -> Leaving:
-        """Until the work is done or `stopping` is set. Running trials are then handed back."""
+        """Run trials until the work is done or `context.stopping` is set, and return the reason for exiting.
+
+        When the agent stops, its running trials are checkpointed and released. An error in any thread stops the agent,
+        and is raised here.
+        """
         context = self._context
-        for work in (self._lease_trials, self._measure):
-            threading.Thread(target=self._guarded, args=(work,), daemon=True).start()
-        self._wait()
-        if context.stopping.is_set() and any(trial.is_alive() for trial in self._trials):
-            context.say("Stopping: trials are checkpointed and handed back. Press Ctrl-C again not to wait for that.")
-        for trial in list(self._trials):
-            trial.join()
-        if self._why == "outdated" and context.stopping.is_set():
-            self._why = "stopped"
-        why = self._why or ("stopped" if context.stopping.is_set() else "spent")
+        for work in (self._lease_trials, self._measure_usage):
+            threading.Thread(target=self._run_thread, args=(work,), daemon=True).start()
+        self._wait_for_end_of_leasing()
+        if context.stopping.is_set() and self._is_busy():
+            context.echo("Stopping: trials are checkpointed and handed back. Press Ctrl-C again not to wait for that.")
+        for thread in list(self._attempt_threads):
+            thread.join()
+        reason = self._final_exit_reason()
         context.stopping.set()
         with suppress(SweepError):
             context.client.leave(context.info.id)
         if self._errors:
             raise self._errors[0]
-        return why
+        return reason
 
-    def _wait(self) -> None:
-        busy_at, most = time.monotonic(), self._terms.max_idle
-        while not self._finished.wait(CHECK_SECONDS) and not self._context.stopping.is_set():
-            if any(trial.is_alive() for trial in self._trials):
-                busy_at = time.monotonic()
-            elif most is not None and time.monotonic() - busy_at > most:
-                self._context.say(f"Leaving, after {most:g} s with no trial.")
-                self._why = "spent"
+    def _wait_for_end_of_leasing(self) -> None:
+        """Wait until the agent will lease no more trials. Stop it if it has been idle for longer than `max_idle`."""
+        max_idle = self._options.max_idle
+        last_busy_at = time.monotonic()
+        while not self._leasing_ended.wait(CHECK_SECONDS) and not self._context.stopping.is_set():
+            if self._is_busy():
+                last_busy_at = time.monotonic()
+            elif max_idle is not None and time.monotonic() - last_busy_at > max_idle:
+                self._context.echo(f"Leaving, after {max_idle:g} s with no trial.")
+                self._exit_reason = "limit_reached"
                 self._context.stopping.set()
 
-    def _measure(self) -> None:
-        """The controller hears it with the next heartbeat, or request for a trial."""
+    def _is_busy(self) -> bool:
+        return any(thread.is_alive() for thread in self._attempt_threads)
+
+    def _final_exit_reason(self) -> Leaving:
+        """Return why the agent exits. An outdated one that was also told to stop must not be started again."""
+        if self._context.stopping.is_set() and self._exit_reason in (None, "outdated"):
+            return "stopped"
+        return self._exit_reason or "limit_reached"
+
+    def _mark_done(self) -> None:
+        """Record that the agent's sweeps have all ended."""
+        if self._exit_reason != "done":
+            self._context.echo("The work is done.")
+        self._exit_reason = "done"
+        self._leasing_ended.set()
+
+    def _measure_usage(self) -> None:
+        """Keep the devices' usage up to date. It is sent with the next heartbeat or request for a lease."""
         context = self._context
         while not context.stopping.wait(_USAGE_SECONDS):
             context.info.usage = self._pool.usage()
-            show_life(context.scratch)
-
-    def _is_done(self) -> None:
-        if self._why != "done":
-            self._context.say("The work is done.")
-        self._why = "done"
-        self._finished.set()
+            touch_work_folder(context.work_dir)
 
     def _lease_trials(self) -> None:
-        context, terms = self._context, self._terms
-        if (name := context.info.sweep) and (doubt := context.patiently(partial(context.client.doubt, name))):
-            context.say(f"{doubt} This agent waits for one of that name.")
-        while terms.count is None or self.taken < terms.count:
-            self._pool.wait_for_room()
-            if self._finished.is_set() or context.stopping.is_set():
+        """Lease and start a trial whenever a slot is free."""
+        context = self._context
+        self._warn_if_sweep_is_missing()
+        while self._options.count is None or self.taken < self._options.count:
+            self._pool.wait_for_free_slot()
+            if self._leasing_ended.is_set() or context.stopping.is_set():
                 return
             if context.preloaded.is_agent_outdated():
-                context.say("isosweep has changed on disk. This agent starts again once its running trials have ended.")
-                self._why = "outdated"
+                context.echo(
+                    "isosweep has changed on disk. This agent starts again once its running trials have ended."
+                )
+                self._exit_reason = "outdated"
                 break
-            context.info.code = {source.key: self._difference(source) for source in self._sources}
-            options = {"exit_when_done": terms.exit_when_done, "wait": _LONG_POLL_SECONDS}
-            request = LeaseRequest(agent=context.info, token=secrets.token_hex(16), **options)
-            reply = context.patiently(partial(context.client.lease, request))
-            self._sources = reply.sources or self._sources
+            reply = self._request_lease()
             if reply.done:
-                self._is_done()
+                self._mark_done()
                 break
-            if (assignment := reply.assignment) is None:
+            if reply.assignment is None:
                 continue
-            has_other_code = assignment.source and self._difference(assignment.source)
-            if context.stopping.is_set() or has_other_code or context.preloaded.is_agent_outdated():
-                Attempt(context, assignment).hand_back()  # each may have come about during the long poll
-            else:
+            if self._can_still_run(reply.assignment):
                 self.taken += 1
-                self._start(assignment)
-        self._finished.set()
+                self._start_attempt(reply.assignment)
+            else:
+                Attempt(context, reply.assignment).release()
+        self._leasing_ended.set()
 
-    def _difference(self, source: CodeVersion) -> str | None:
-        """Why this agent does not run that code."""
-        if (difference := source_code.difference(source.code)) is None:
+    def _warn_if_sweep_is_missing(self) -> None:
+        context = self._context
+        if not context.info.sweep:
+            return
+        message = context.retry_until_reachable(partial(context.client.doubt, context.info.sweep))
+        if message:
+            context.echo(f"{message} This agent waits for one of that name.")
+
+    def _request_lease(self) -> LeaseReply:
+        """Tell the controller which sweeps' code this machine has, and wait a while for a trial."""
+        context = self._context
+        context.info.code = {version.key: self._code_mismatch(version) for version in self._code_versions}
+        request = LeaseRequest(
+            agent=context.info,
+            token=secrets.token_hex(16),
+            exit_when_done=self._options.exit_when_done,
+            wait=_LONG_POLL_SECONDS,
+        )
+        reply = context.retry_until_reachable(partial(context.client.lease, request))
+        if reply.sources:
+            self._code_versions = reply.sources
+        return reply
+
+    def _can_still_run(self, assignment: Assignment) -> bool:
+        """Return False if the code has changed, or the agent was told to stop, while it waited for this lease."""
+        if assignment.source is not None and self._code_mismatch(assignment.source):
+            return False
+        return not self._context.stopping.is_set() and not self._context.preloaded.is_agent_outdated()
+
+    def _code_mismatch(self, version: CodeVersion) -> str | None:
+        """Return why this agent refuses to run that version of a sweep's code, or None if it will run it."""
+        difference = source_code.difference(version.code)
+        if difference is None:
             return None
-        if self._terms.ignore_code:
-            self._context.say_once(f"warning: running {source.sweep} although {difference.text}.")
+        if self._options.ignore_code:
+            self._context.echo_once(f"warning: running {version.sweep} although {difference.text}.")
             return None
-        reason = f"{difference.text}. {_WHEN_MISSING if difference.is_missing else _WHEN_CHANGED}"
-        self._context.say_once(f"Taking no trial of {source.sweep}: {reason}")
+        advice = _MISSING_CODE_ADVICE if difference.is_missing else _CHANGED_CODE_ADVICE
+        reason = f"{difference.text}. {advice}"
+        self._context.echo_once(f"Taking no trial of {version.sweep}: {reason}")
         return reason
 
-    def _start(self, assignment: Assignment) -> None:
-        """Run the trial in a thread, and return once it has its devices."""
-        placed = threading.Event()
-        thread = threading.Thread(target=self._guarded, args=(lambda: self._attempt(assignment, placed),))
+    def _start_attempt(self, assignment: Assignment) -> None:
+        """Run the trial in a new thread, and return once it has its devices."""
+        has_devices = threading.Event()
+        work = partial(self._run_attempt, assignment, has_devices)
+        thread = threading.Thread(target=self._run_thread, args=(work,))
         thread.start()
-        self._trials = [*(trial for trial in self._trials if trial.is_alive()), thread]
-        placed.wait()
+        running = [other for other in self._attempt_threads if other.is_alive()]
+        self._attempt_threads = [*running, thread]
+        has_devices.wait()
 
-    def _attempt(self, assignment: Assignment, placed: threading.Event) -> None:
+    def _run_attempt(self, assignment: Assignment, has_devices: threading.Event) -> None:
+        """Run one attempt, and free its devices. `has_devices` is set once it has them, or no longer needs them."""
         attempt = Attempt(self._context, assignment)
         resources: Resources | None = None
 
-        def take() -> Resources | None:
+        def acquire_devices() -> Resources | None:
             nonlocal resources
-            if resources := self._pool.take(assignment.sweep.training.devices, CHECK_SECONDS):
-                placed.set()
+            resources = self._pool.take(assignment.sweep.training.devices, CHECK_SECONDS)
+            if resources is not None:
+                has_devices.set()
             return resources
 
         try:
-            if attempt.run(take).done:
-                self._is_done()
+            receipt = attempt.run(acquire_devices)
+            if receipt.done:
+                self._mark_done()
         except LeaseLost:
-            self._context.say(f"trial {assignment.number} was stopped: it was cancelled, or its lease had run out")
+            self._context.echo(f"trial {assignment.number} was stopped: it was cancelled, or its lease had run out")
         except BaseException:
             self._context.stopping.set()
-            attempt.hand_back()
+            attempt.release()
             raise
         finally:
-            placed.set()
-            clear_abandoned(self._context.home)
+            has_devices.set()
+            delete_abandoned_folders(self._context.settings)
             if resources is not None:
-                self._pool.give_back(resources)
+                self._pool.release(resources)
 
-    def _guarded(self, work: Callable[[], None]) -> None:
+    def _run_thread(self, work: Callable[[], None]) -> None:
+        """Do a thread's work. If it fails, stop the agent, and keep the error for `run` to raise."""
         try:
             work()
         except Stopped:

@@ -1,212 +1,322 @@
-"""One lease, from fetching the trial's checkpoint to the controller's receipt."""
+"""Runs one lease of a trial, from downloading its checkpoint to reporting its outcome."""
 
+import math
 import shutil
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from isosweep import host
-from isosweep.agent import checkpoints, processes
-from isosweep.agent.context import AWAY_SECONDS, CHECK_SECONDS, Context, Stopped
-from isosweep.agent.log_buffer import LogBuffer
-from isosweep.agent.uploader import Uploader
+from isosweep.agent import processes
+from isosweep.agent.context import CHECK_SECONDS, REMINDER_SECONDS, UNREACHABLE_SECONDS, Context, Stopped
+from isosweep.agent.self_test import assign_blame, may_be_agents_fault
+from isosweep.agent.uploader import CheckpointUpload, Uploader
 from isosweep.agent.watchdog import HAND_BACK_SECONDS, Watchdog
+from isosweep.checkpoint_store import CorruptCheckpointError, StoreError
 from isosweep.client.connection import LeaseLost, Unreachable
 from isosweep.errors import InputError
 from isosweep.protocol.agent_api import Assignment, DataFingerprint, Outcome, Progress, PruneDecision, Receipt, Report
-from isosweep.protocol.records import LOG_TAIL, TrialRecord
-from isosweep.remote_checkpoints import StoreError
+from isosweep.protocol.records import LOG_TAIL, Checkpoint, TrialRecord
+from isosweep.remote_checkpoints import (
+    FsspecStore,
+    MisconfiguredStoreError,
+    check_url,
+    delete_unlisted_at_urls,
+    open_store,
+)
 from isosweep.settings import redacted
 from isosweep.tracking import history
-from isosweep.trial.messages import Job, Resources, Saved, StillRunning, StopRequest, TaskResult, TrialEnded
+from isosweep.trial.messages import Job, Resources, Saved, StillRunning, StopRequest, TrialEnded
 
-_VERDICT_SECONDS = 10
-"""How long a trial waits to hear whether it is pruned. After that it trains on, and is told later."""
+_PRUNE_DECISION_SECONDS = 10
+"""How long a trial waits to learn whether it is pruned. After that it trains on, and is told later."""
+_STORE_OUTAGE_SECONDS = 60
+"""How long a trial's start waits for a checkpoint URL that fails."""
+_MAX_ATTEMPTS_WITHOUT_FOLDER = 2
+"""How many attempts may fail to see a trial's folder at its URL before the folder is taken to have been deleted."""
 _RELEASED = Outcome(state="released")
 
 
 class Attempt:
+    """Runs a leased trial in processes of its own, and relays what passes between them and the controller."""
+
     def __init__(self, context: Context, assignment: Assignment) -> None:
-        self._context, self._assignment = context, assignment
-        self._folder = context.scratch / f"{assignment.holdings.folder}-{assignment.attempt}"
-        self._courier = Uploader(context, assignment, self._folder / "output.log")
-        self._logbook = self._courier.logbook
+        self._context = context
+        self._assignment = assignment
+        self._folder = context.work_dir / f"{assignment.holdings.folder}-{assignment.attempt}"
+        self._uploader = Uploader(context, assignment, self._folder / "output.log")
+        self._log = self._uploader.log
         self._stopping_since: float | None = None
 
-    def run(self, take: Callable[[], Resources | None]) -> Receipt:
-        """`take` waits a moment for devices. Raises `LeaseLost`, or `Stopped` if the trial is still to hand back."""
+    def run(self, acquire_devices: Callable[[], Resources | None]) -> Receipt:
+        """Run the trial, report how it ended, and return the controller's receipt.
+
+        `acquire_devices` is called until it returns devices, and should wait a moment for them each time. Raises
+        `LeaseLost` once the controller has ended the lease. Raises `Stopped` if the agent is stopping and no outcome
+        was delivered, and the caller must then call `release`.
+        """
         with ExitStack() as stack:
             stack.callback(shutil.rmtree, self._folder, ignore_errors=True)
-            stack.enter_context(self._courier)
-            while (resources := take()) is None:
-                self._check()
+            stack.enter_context(self._uploader)
+            while (resources := acquire_devices()) is None:
+                self._raise_if_interrupted()
             try:
-                job = self._prepare(resources)
-                ranks = stack.enter_context(processes.started(job, self._logbook.file))
+                job = self._prepare_job(resources)
+                ranks = stack.enter_context(processes.started(job, self._log.file))
             except (OSError, StoreError) as error:
                 return self._finish(Outcome(state="failed", cause="agent", error=f"It cannot start trials: {error}"))
-            watchdog = Watchdog(self._assignment, ranks, self._logbook.file)
-            ending = self._follow(ranks, watchdog)
-            is_asking = ending.is_asking
-            if self._may_be_our_fault(ending, watchdog):
-                _dismiss(ranks, is_asking, None)
-                may_pass = watchdog.has_trained or ending.blames_machine or job.resume_from is not None
-                return self._finish(self._cross_examined(ending.outcome, job, may_pass))
-            if not is_asking:
-                ranks.kill()
-            receipt = self._finish(ending.outcome.model_copy(update={"had_free_memory": resources.has_free_memory}))
-            _dismiss(ranks, is_asking, receipt.trial if receipt.trial.has_ended else None)
-            return receipt
+            return self._run_job(job, ranks)
 
-    def hand_back(self) -> None:
-        """If the controller does not hear it, the lease runs out instead."""
+    def release(self) -> None:
+        """Give the trial back to the controller. If that cannot be reached, the lease expires instead."""
         with suppress(Unreachable, LeaseLost):
             self._context.client.finish(self._assignment.token, _RELEASED)
-            self._context.say(f"trial {self._assignment.number} was handed back")
+            self._context.echo(f"trial {self._assignment.number} was handed back")
 
-    def _check(self) -> None:
-        self._courier.check()
-        if self._context.stopping.is_set():
-            raise Stopped
-
-    def _prepare(self, resources: Resources) -> Job:
-        context, given, saved = self._context, self._assignment, self._folder / "start.ckpt"
+    def _prepare_job(self, resources: Resources) -> Job:
+        """Download what the trial resumes from, announce its start, and return the job for its processes."""
+        context = self._context
+        assignment = self._assignment
         self._folder.mkdir()
-        point = checkpoints.fetch(context, given, saved, self._check, self._courier.warn)
-        if given.attempt > 1 and given.tracking.sweep_id is not None:
-            self._fetch_previous_history()
-        if context.preloaded.refresh_libraries():
-            context.say("A library has changed on disk, and was loaded again.")
-        again = (
-            f"resumed from update {point and point.reached}"
-            if given.sweep.recipe
-            else "started again from its saved folder"
+        start_file = self._folder / "start.ckpt"
+        checkpoint = download_checkpoint(
+            context, assignment, start_file, self._raise_if_interrupted, self._uploader.warn
         )
-        how = "started" if point is None else again
-        settings = TrialRecord(number=given.number, state="running", params=given.params).settings
-        context.say(f"trial {given.number} of {given.sweep.name} {how}: {settings}")
-        self._logbook.add(f"attempt {given.attempt} {how} on {context.info.name}: {settings}")
-        tracking = given.tracking.model_copy(update={"commit": host.git_commit()})
-        job = Job("train", given.sweep, given.number, given.params, resources, context.home.home, tracking)
-        job = replace(job, agent=context.info.name, checkpoints=self._folder)
-        return job if point is None else replace(job, resume_from=saved, resumed_number=point.updates)
+        if assignment.attempt > 1 and assignment.tracking.sweep_id is not None:
+            self._download_previous_history()
+        if context.preloaded.refresh_libraries():
+            context.echo("A library has changed on disk, and was loaded again.")
+        self._announce_start(checkpoint)
+        job = Job(
+            action="train",
+            sweep=assignment.sweep,
+            number=assignment.number,
+            params=assignment.params,
+            resources=resources,
+            folder=context.settings.home,
+            tracking=assignment.tracking.model_copy(update={"commit": host.git_commit()}),
+            agent=context.info.name,
+            checkpoints=self._folder,
+        )
+        if checkpoint is None:
+            return job
+        return replace(job, resume_from=start_file, resumed_number=checkpoint.updates)
 
-    def _fetch_previous_history(self) -> None:
-        """Without it the run lacks some rows until `sweep sync`, so a failure is not worth waiting for."""
-        with suppress(Unreachable, InputError):  # an older controller has no such route
+    def _download_previous_history(self) -> None:
+        """Download the previous attempt's last W&B rows. It is tried only once, since `sweep sync` can add them."""
+        with suppress(Unreachable, InputError):  # An older controller has no such route.
             chunks = self._context.client.previous_history(self._assignment.token)
             (self._folder / history.PREVIOUS_FILE).write_bytes(b"".join(chunks))
 
-    def _follow(self, ranks: processes.TrialProcesses, watchdog: Watchdog) -> TrialEnded:
-        courier, given, origin = self._courier, None, time.monotonic() - self._assignment.seconds
-        while not isinstance(message := ranks.receive(CHECK_SECONDS), TrialEnded):
-            courier.seconds = time.monotonic() - origin
-            courier.check()
-            watchdog.hear(message)
-            self._pass_on(message, ranks)
-            order = StopRequest.PRUNE if courier.pruned_at else StopRequest.PREEMPT if self._stopping_for() else None
-            if order is not None and order != given:
-                ranks.order(given := order)
-            if message is None and (waited := self._stopping_for()) and not watchdog.is_worth_waiting_for(waited):
-                return TrialEnded(_RELEASED, is_asking=False)
-            if outcome := watchdog.verdict(courier.seconds):
-                return TrialEnded(outcome, is_asking=False)
-        if self._stopping_for() and message.outcome.cause in ("killed", "crashed"):
+    def _announce_start(self, checkpoint: Checkpoint | None) -> None:
+        assignment = self._assignment
+        if checkpoint is None:
+            started = "started"
+        elif assignment.sweep.recipe:
+            started = f"resumed from update {checkpoint.reached}"
+        else:
+            started = "started again from its saved folder"
+        params = TrialRecord(number=assignment.number, state="running", params=assignment.params).settings
+        self._context.echo(f"trial {assignment.number} of {assignment.sweep.name} {started}: {params}")
+        self._log.add(f"attempt {assignment.attempt} {started} on {self._context.info.name}: {params}")
+
+    def _run_job(self, job: Job, ranks: processes.TrialProcesses) -> Receipt:
+        """See the started job through to its end, and report its outcome."""
+        watchdog = Watchdog(self._assignment, ranks, self._log.file)
+        ended = self._relay_messages(ranks, watchdog)
+        if may_be_agents_fault(job, ended, watchdog.has_trained, self._uploader.trial_seconds):
+            _shut_down(ranks, ended, record=None)
+            self._uploader.wait_for_reports(give_up=self._has_waited_too_long)
+            outcome = assign_blame(
+                self._context, self._assignment, job, ended, watchdog.has_trained, self._raise_if_interrupted
+            )
+            return self._finish(outcome)
+        if not ended.is_asking:
+            ranks.kill()
+        outcome = ended.outcome.model_copy(update={"had_free_memory": job.resources.has_free_memory})
+        receipt = self._finish(outcome)
+        _shut_down(ranks, ended, receipt.trial if receipt.trial.has_ended else None)
+        return receipt
+
+    def _relay_messages(self, ranks: processes.TrialProcesses, watchdog: Watchdog) -> TrialEnded:
+        """Handle the trial's messages and pass it any stop request, until it ends or must be ended."""
+        uploader = self._uploader
+        started_at = time.monotonic() - self._assignment.seconds  # The time of earlier attempts counts too.
+        sent_request: StopRequest | None = None
+        while True:
+            message = ranks.receive(CHECK_SECONDS)
+            if isinstance(message, TrialEnded):
+                break
+            uploader.trial_seconds = time.monotonic() - started_at
+            uploader.raise_if_ended()
+            watchdog.observe(message)
+            self._handle_message(message, ranks)
+            request = self._stop_request()
+            if request is not None and request != sent_request:
+                ranks.request_stop(request)
+                sent_request = request
+            if message is None:
+                waited = self._seconds_stopping()
+                if waited and not watchdog.is_worth_waiting_for(waited):
+                    return TrialEnded(_RELEASED, is_asking=False)
+            if failure := watchdog.find_failure(uploader.trial_seconds):
+                return TrialEnded(failure, is_asking=False)
+        if self._seconds_stopping() and message.outcome.cause in ("killed", "crashed"):
             return TrialEnded(_RELEASED, message.is_asking)
         return message
 
-    def _pass_on(self, message: Any, ranks: processes.TrialProcesses) -> None:
-        courier, number = self._courier, self._assignment.number
+    def _stop_request(self) -> StopRequest | None:
+        """Return how the trial should stop, or None if it should train on."""
+        if self._uploader.pruned_at is not None:
+            return StopRequest.PRUNE
+        if self._seconds_stopping():
+            return StopRequest.PREEMPT
+        return None
+
+    def _handle_message(self, message: Any, ranks: processes.TrialProcesses) -> None:
+        context = self._context
         if isinstance(message, StillRunning):
-            courier.updates = message.updates
+            self._uploader.updates = message.updates
         elif isinstance(message, DataFingerprint):
-            ranks.reply(self._context.patiently(lambda: self._context.client.attest(self._assignment.token, message)))
+            ranks.reply(context.retry_until_reachable(partial(context.client.attest, self._assignment.token, message)))
         elif isinstance(message, Saved):
-            courier.post_checkpoint(checkpoints.CheckpointUpload(self._context, self._assignment, message))
+            self._uploader.queue_checkpoint(CheckpointUpload(context, self._assignment, message))
         elif isinstance(message, Progress) and message.note:
-            courier.warn(message.note)
+            self._uploader.warn(message.note)
         elif isinstance(message, Progress):
-            self._context.say(f"trial {number}: {message.plan}")
-            self._logbook.add(f"{message.plan}")
-            courier.post(message)
+            context.echo(f"trial {self._assignment.number}: {message.plan}")
+            self._log.add(f"{message.plan}")
+            self._uploader.queue_message(message)
         elif isinstance(message, Report):
-            sweep = self._assignment.sweep
-            if sweep.recipe is not None:
-                self._logbook.add(f"update {message.updates}: {sweep.objective.name} {message.value:.6g}")
-            courier.updates = message.updates
-            waits = sweep.recipe or sweep.early_terminate or sweep.pruner  # a program may log at every step
-            deadline = time.monotonic() + _VERDICT_SECONDS * bool(waits)
-            courier.post(message)
-            courier.wait_for_reports(
-                lambda: bool(courier.away_since or self._stopping_for() or time.monotonic() >= deadline)
-            )
-            ranks.reply(PruneDecision(prune=courier.pruned_at is not None))
+            ranks.reply(self._report(message))
 
-    def _may_be_our_fault(self, ending: TrialEnded, watchdog: Watchdog) -> bool:
-        if self._assignment.sweep.recipe is None:  # for a program, the controller asks another agent instead
-            return False
-        is_unexplained = ending.outcome.state == "failed" and ending.outcome.cause in ("error", "crashed")
-        has_run_out = self._courier.seconds > (self._assignment.sweep.limits.trial_time or float("inf"))
-        return is_unexplained and not has_run_out and (ending.blames_machine or not watchdog.has_trained)
+    def _report(self, report: Report) -> PruneDecision:
+        """Queue a report for the controller, and return whether the trial is known to be pruned."""
+        uploader = self._uploader
+        sweep = self._assignment.sweep
+        if sweep.recipe is not None:
+            self._log.add(f"update {report.updates}: {sweep.objective.name} {report.value:.6g}")
+        uploader.updates = report.updates
+        deadline = time.monotonic()
+        # A program may log at every step, so it waits for the decision only if it can be pruned.
+        if sweep.recipe or sweep.early_terminate or sweep.pruner:
+            deadline += _PRUNE_DECISION_SECONDS
 
-    def _cross_examined(self, failed: Outcome, job: Job, may_pass: bool) -> Outcome:
-        """Try the parameters of a trial that is known to train. If those fail here too, this agent is at fault.
+        def give_up() -> bool:
+            return uploader.is_controller_unreachable or self._seconds_stopping() > 0 or time.monotonic() >= deadline
 
-        If they do not, the trial is, and it gets one more attempt if its fault `may_pass`.
-        """
-        self._courier.wait_for_reports(self._is_out_of_patience)
-        control = self._context.patiently(lambda: self._context.client.control(self._assignment.token))
-        if control.params is None:
-            return failed.model_copy(update={"cause": "unproven"})
-        rehearsal = replace(
-            job, params=control.params, action="rehearse with validation" if control.has_validated else "rehearse"
-        )
-        output = LogBuffer(log := self._folder / "rehearsal.log", self._context.client, self._assignment.token)
-        with processes.started(rehearsal, log) as ranks:
-            watchdog, verdict = Watchdog(self._assignment, ranks, log), None
-            while verdict is None and not isinstance(message := ranks.receive(CHECK_SECONDS), TaskResult):
-                self._check()
-                output.trim()
-                watchdog.hear(message)
-                verdict = message.outcome if isinstance(message, TrialEnded) else watchdog.verdict(0)
-        if verdict is not None and verdict.cause in ("error", "crashed"):
-            return failed.model_copy(update={"cause": "agent"})
-        return failed.model_copy(update={"cause": "crashed"} if may_pass else {})
+        uploader.queue_message(report)
+        uploader.wait_for_reports(give_up)
+        return PruneDecision(prune=uploader.pruned_at is not None)
 
     def _finish(self, outcome: Outcome) -> Receipt:
-        context, courier = self._context, self._courier
+        """Deliver all that is still queued and then the outcome, and return the controller's receipt."""
+        context = self._context
+        uploader = self._uploader
+        sweep = self._assignment.sweep
         if outcome.error is not None:
-            tail = self._logbook.tail()
-            self._logbook.add(outcome.error)
-            outcome = outcome.model_copy(update={"error": redacted(outcome.error) + (tail and LOG_TAIL + tail)})
-        if not courier.wait_for_everything(self._is_out_of_patience):
+            tail = self._log.tail()
+            self._log.add(outcome.error)
+            error = redacted(outcome.error)
+            if tail:
+                error += LOG_TAIL + tail
+            outcome = outcome.model_copy(update={"error": error})
+        if not uploader.drain(give_up=self._has_waited_too_long):
             raise Stopped
-        if courier.pruned_at is not None:  # it may have trained on while the controller was away
-            outcome = Outcome(state="pruned", value=courier.pruned_at.so_far, updates=courier.pruned_at.updates)
-        outcome = outcome.model_copy(update={"seconds": courier.seconds})
-        receipt = context.patiently(lambda: context.client.finish(self._assignment.token, outcome))
-        context.say(receipt.trial.summary(self._assignment.sweep.objective.name))
+        if uploader.pruned_at is not None:  # The trial may have trained on while the controller was unreachable.
+            outcome = Outcome(state="pruned", value=uploader.pruned_at.so_far, updates=uploader.pruned_at.updates)
+        outcome = outcome.model_copy(update={"seconds": uploader.trial_seconds})
+        receipt = context.retry_until_reachable(partial(context.client.finish, self._assignment.token, outcome))
+        context.echo(receipt.trial.summary(sweep.objective.name))
         if outcome.cause == "agent":
-            context.say(f"This agent is benched from {self._assignment.sweep.name}. Mend that, and start it again.")
-        checkpoints.tidy(receipt)
+            context.echo(f"This agent is benched from {sweep.name}. Mend that, and start it again.")
+        delete_unlisted_at_urls(receipt.untidy)
         return receipt
 
-    def _stopping_for(self) -> float:
-        """Seconds since the agent was told to stop; 0 if it was not."""
+    def _raise_if_interrupted(self) -> None:
+        """Raise `LeaseLost` if the lease has ended, or `Stopped` if the agent is stopping."""
+        self._uploader.raise_if_ended()
+        if self._context.stopping.is_set():
+            raise Stopped
+
+    def _seconds_stopping(self) -> float:
+        """Return the seconds since the agent was told to stop: 0 if it was not, and infinity if it was told twice."""
         if not self._context.stopping.is_set():
             return 0
-        self._stopping_since = self._stopping_since or time.monotonic() - 1e-3
-        return float("inf") if self._context.hurrying.is_set() else time.monotonic() - self._stopping_since
+        if self._stopping_since is None:
+            self._stopping_since = time.monotonic() - 1e-3  # This keeps even the first result above 0.
+        if self._context.hurrying.is_set():
+            return math.inf
+        return time.monotonic() - self._stopping_since
 
-    def _is_out_of_patience(self) -> bool:
-        return self._stopping_for() > (AWAY_SECONDS if self._courier.away_since else HAND_BACK_SECONDS)
+    def _has_waited_too_long(self) -> bool:
+        """Return whether a stopping agent should give up on what it has yet to deliver."""
+        limit = UNREACHABLE_SECONDS if self._uploader.is_controller_unreachable else HAND_BACK_SECONDS
+        return self._seconds_stopping() > limit
 
 
-def _dismiss(ranks: processes.TrialProcesses, is_asking: bool, accepted: TrialRecord | None) -> None:
-    """Let the trial close its W&B run, and then end whatever is left of it."""
-    if is_asking:
-        ranks.reply(accepted)
+def download_checkpoint(
+    context: Context, assignment: Assignment, target: Path, check: Callable[[], None], warn: Callable[[str], None]
+) -> Checkpoint | None:
+    """Download the latest intact checkpoint that the trial can resume from, and return it, or None if there is none.
+
+    `check` is called meanwhile, and may raise to cancel. Raises `StoreError` if this agent cannot use the sweep's
+    checkpoint URL, so that it finds that out before it trains.
+    """
+    deadline = time.monotonic() + _STORE_OUTAGE_SECONDS
+    while True:
+        try:
+            _check_access_to_url(context, assignment)
+            return _download_latest(context, assignment, target, check, warn)
+        except StoreError as error:
+            if isinstance(error, MisconfiguredStoreError) or time.monotonic() > deadline:
+                raise
+            context.echo_once(f"{error} Trying again.", again_after=REMINDER_SECONDS)
+        context.stopping.wait(1)
+        check()
+
+
+def _check_access_to_url(context: Context, assignment: Assignment) -> None:
+    """Raise `StoreError` if the sweep has a checkpoint URL that cannot be written, or that lacks the trial's folder."""
+    stored = assignment.holdings
+    if stored.url is None:
+        return
+    if stored.url not in context.checked_urls:
+        check_url(stored.url)
+        context.checked_urls.add(stored.url)
+    if not stored.checkpoints:
+        return
+    attempts_since_saving = assignment.attempt - max(checkpoint.attempt for checkpoint in stored.checkpoints)
+    if attempts_since_saving <= _MAX_ATTEMPTS_WITHOUT_FOLDER and not FsspecStore(stored.url).has_folder(stored.folder):
+        raise MisconfiguredStoreError(
+            f"the trial's checkpoints are not in {stored.url}, as seen from here. Is it mounted?"
+        )
+
+
+def _download_latest(
+    context: Context, assignment: Assignment, target: Path, check: Callable[[], None], warn: Callable[[str], None]
+) -> Checkpoint | None:
+    """Try the resumable checkpoints from the newest to the oldest, and return the first that arrives intact."""
+    stored = assignment.holdings
+    store = open_store(stored.url, download=partial(context.client.checkpoint, assignment.token))
+    resumable = [checkpoint for checkpoint in stored.checkpoints if checkpoint.resumable]
+    for checkpoint in reversed(resumable):
+        try:
+            context.retry_until_reachable(partial(store.download, stored.folder, checkpoint, target, on_chunk=check))
+        except CorruptCheckpointError as error:
+            warn(f"Warning: trial {assignment.number}: {error} It goes on from an earlier point.")
+        else:
+            return checkpoint
+    return None
+
+
+def _shut_down(ranks: processes.TrialProcesses, ended: TrialEnded, record: TrialRecord | None) -> None:
+    """Let the trial close its W&B run, and then kill whatever is left of it. `record` is None unless it has ended."""
+    if ended.is_asking:
+        ranks.reply(record)
         ranks.let_finish()
     ranks.kill()

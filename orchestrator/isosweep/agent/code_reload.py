@@ -1,4 +1,4 @@
-"""Noticing that code which this agent or its fork server has imported has since changed on disk."""
+"""Notices that code which this agent or its fork server has imported has since changed on disk."""
 
 import os
 import site
@@ -11,54 +11,67 @@ import isosweep
 from isosweep.agent import processes
 from isosweep.trial.messages import TaskResult
 
-_Stamps = dict[str, tuple[int, int] | None]
+_FileVersions = dict[str, tuple[int, int] | None]
+"""Each file's modification time and size, by its path. A file that does not exist has None."""
 
 
 class PreloadedCode:
-    """Make it before the fork server starts, and call `note_libraries` once that has started."""
+    """Remembers the versions of the files that the agent and its fork server have imported.
+
+    Create it before the fork server starts, and call `note_libraries` once that has started.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._own = _stamps(_source_files(isosweep.__file__))
-        self._libraries = _before_import()
+        self._agent_files = _read_versions(_source_files(isosweep.__file__))
+        self._library_files = _versions_before_import()
 
     def note_libraries(self) -> None:
-        found = processes.call("isosweep.trial.inventory:loaded_files", None)
-        if isinstance(found, TaskResult):
-            self._libraries = _stamps(found.fields["files"]) | self._libraries
+        """Ask the fork server which files it has imported, and watch those as well."""
+        result = processes.call("isosweep.trial.inventory:loaded_files", None)
+        if isinstance(result, TaskResult):
+            self._library_files = _read_versions(result.fields["files"]) | self._library_files
 
     def is_agent_outdated(self) -> bool:
         """Return whether isosweep itself has changed, which only a new agent process can load."""
-        return _stamps(self._own) != self._own
+        return _has_changed(self._agent_files)
 
     def refresh_libraries(self) -> bool:
         """Replace the fork server if anything that it has imported has changed, and return whether it had."""
         with self._lock:
-            if _stamps(self._libraries) == self._libraries:
+            if not _has_changed(self._library_files):
                 return False
-            self._libraries = _before_import()
+            self._library_files = _versions_before_import()
             processes.retire_fork_server()
             self.note_libraries()
             return True
 
 
-def _before_import() -> _Stamps:
-    """The trainer may be edited while the fork server imports it. Installing any package changes the date of a site."""
-    return _stamps([*_source_files(isobatch.__file__), *site.getsitepackages(), site.getusersitepackages()])
+def _versions_before_import() -> _FileVersions:
+    """Return the versions that must be read before the fork server imports anything.
+
+    They are those of isobatch, which may be edited while it is being imported, and of the site-packages folders, whose
+    modification times change when any package is installed.
+    """
+    return _read_versions([*_source_files(isobatch.__file__), *site.getsitepackages(), site.getusersitepackages()])
 
 
 def _source_files(package_file: str) -> list[str]:
+    """Return the paths of all modules of the package whose `__init__.py` is given."""
     return [str(file) for file in Path(package_file).parent.rglob("*.py")]
 
 
-def _stamps(files: Iterable[str]) -> _Stamps:
-    """Return each file's date and size, or None if it is gone."""
-    stamps: _Stamps = {}
+def _has_changed(versions: _FileVersions) -> bool:
+    return _read_versions(versions.keys()) != versions
+
+
+def _read_versions(files: Iterable[str]) -> _FileVersions:
+    versions: _FileVersions = {}
     for file in files:
         try:
             status = os.stat(file)  # noqa: PTH116, as pathlib would double the time for thousands of files
         except OSError:
-            stamps[file] = None
+            versions[file] = None
         else:
-            stamps[file] = (status.st_mtime_ns, status.st_size)
-    return stamps
+            versions[file] = (status.st_mtime_ns, status.st_size)
+    return versions

@@ -1,7 +1,4 @@
-"""What an agent's attempts share.
-
-An agent's own folder, for files on their way to the controller. Its date shows that the agent is alive.
-"""
+"""Holds what an agent's attempts share: its client, its stop signals and its work folder."""
 
 import math
 import os
@@ -26,46 +23,59 @@ from isosweep.settings import Settings
 T = TypeVar("T")
 
 CHECK_SECONDS = 0.2
-"""How soon a wait notices that the agent is stopping."""
-AWAY_SECONDS = 3
+"""How often a wait checks whether the agent is stopping."""
+UNREACHABLE_SECONDS = 3
 """How long a stopping agent waits for a controller that does not answer."""
+REMINDER_SECONDS = 600
+"""How often the message about a lasting outage is repeated."""
 _STALE_SECONDS = 60
+"""How long a work folder may go untouched before its agent counts as dead."""
 
 
 class Stopped(Exception):
-    """The agent was told to stop."""
+    """The work was cut short, because the agent is stopping or the attempt is over."""
 
 
 @dataclass
 class Context:
+    """Holds the state that the agent's threads and all of its attempts share."""
+
     info: AgentInfo
-    home: Settings
-    scratch: Path
+    settings: Settings
+    work_dir: Path
+    """The agent's own folder, for files on their way to the controller."""
     client: AgentClient
-    say: Callable[[str], None]
+    echo: Callable[[str], None]
+    """Prints a line for the user."""
     preloaded: PreloadedCode = field(default_factory=PreloadedCode)
     stopping: threading.Event = field(default_factory=threading.Event)
+    """Set when the agent must checkpoint its trials, release them and exit."""
     hurrying: threading.Event = field(default_factory=threading.Event)
-    """It was told to stop a second time, and does not wait for checkpoints."""
+    """Set when the agent is told to stop a second time. It then waits for no checkpoint."""
     checked_urls: set[str] = field(default_factory=set)
     """The checkpoint URLs that this agent has been able to write to."""
-    _said_at: dict[str, float] = field(default_factory=dict)
+    _echoed_at: dict[str, float] = field(default_factory=dict)
 
-    def say_once(self, line: str, again_after: float = float("inf")) -> None:
-        if line not in self._said_at or time.monotonic() - self._said_at[line] > again_after:
-            self._said_at[line] = time.monotonic()
-            self.say(line)
+    def echo_once(self, line: str, again_after: float = math.inf) -> None:
+        """Print a line, unless the same one was printed in the last `again_after` seconds."""
+        if line not in self._echoed_at or time.monotonic() - self._echoed_at[line] > again_after:
+            self._echoed_at[line] = time.monotonic()
+            self.echo(line)
 
-    def patiently(self, call: Callable[[], T]) -> T:
-        """Repeat a call until a controller answers it. An agent that is stopping gives up after `AWAY_SECONDS`."""
-        pause, deadline = 0.0, math.inf
+    def retry_until_reachable(self, call: Callable[[], T]) -> T:
+        """Repeat a call until a controller answers it, and return its result.
+
+        Raises `Stopped` if the agent is stopping and has waited `UNREACHABLE_SECONDS`, or has been told to stop twice.
+        """
+        pause = 0.0
+        deadline = math.inf
         while True:
             try:
                 return call()
             except Unreachable as error:
-                self.say_once(f"{error} Waiting for it.", again_after=600)
+                self.echo_once(f"{error} Waiting for it.", again_after=REMINDER_SECONDS)
             if self.stopping.is_set():
-                deadline = min(deadline, time.monotonic() + AWAY_SECONDS)
+                deadline = min(deadline, time.monotonic() + UNREACHABLE_SECONDS)
             if self.hurrying.is_set() or time.monotonic() > deadline:
                 raise Stopped
             pause = min(pause + 0.05, 0.5)
@@ -73,41 +83,53 @@ class Context:
 
 
 @contextmanager
-def work_folder(home: Settings, agent_id: str) -> Iterator[Path]:
-    """Those of this machine's agents that were killed are cleared away."""
-    clear_abandoned(home)
-    folder = home.folder("work") / f"{host_id()}-{agent_id}"
-    with FileLock(folder.with_suffix(".lock")):
+def work_folder(settings: Settings, agent_id: str) -> Iterator[Path]:
+    """Create an agent's work folder, keep it locked during the block, and delete it afterwards.
+
+    The folders that killed agents have left on this machine are deleted first.
+    """
+    delete_abandoned_folders(settings)
+    folder = settings.folder("work") / f"{host_id()}-{agent_id}"
+    lock_file = folder.with_suffix(".lock")
+    with FileLock(lock_file):
         folder.mkdir()
         try:
             yield folder
         finally:
             shutil.rmtree(folder, ignore_errors=True)
-            folder.with_suffix(".lock").unlink(missing_ok=True)
+            lock_file.unlink(missing_ok=True)
 
 
-def clear_abandoned(home: Settings) -> None:
-    """Delete the folders of this machine's agents and programs that were killed."""
-    for lock in _locks(home, "*"):
-        with suppress(Timeout, OSError), FileLock(lock, blocking=False):
-            if lock.with_suffix("").is_dir():
-                shutil.rmtree(lock.with_suffix(""))
-                lock.unlink()
+def delete_abandoned_folders(settings: Settings) -> None:
+    """Delete the work folders of this machine's agents and programs that were killed, and so hold no lock."""
+    for lock_file in _lock_files(settings, prefix="*"):
+        folder = lock_file.with_suffix("")
+        with suppress(Timeout, OSError), FileLock(lock_file, blocking=False):
+            if folder.is_dir():
+                shutil.rmtree(folder)
+                lock_file.unlink()
 
 
-def show_life(folder: Path) -> None:
+def touch_work_folder(folder: Path) -> None:
+    """Update the folder's modification time, which shows `has_live_agent` that its agent is alive."""
     with suppress(OSError):
         os.utime(folder)
 
 
-def has_live_agent(home: Settings) -> bool:
-    for lock in _locks(home):
+def has_live_agent(settings: Settings) -> bool:
+    """Return whether an agent on this machine has touched its work folder in the last minute."""
+    for lock_file in _lock_files(settings):
+        folder = lock_file.with_suffix("")
         with suppress(OSError):
-            if time.time() - lock.with_suffix("").stat().st_mtime < _STALE_SECONDS:
+            if time.time() - folder.stat().st_mtime < _STALE_SECONDS:
                 return True
     return False
 
 
-def _locks(home: Settings, prefix: str = "") -> Iterator[Path]:
-    """A cluster's nodes share the state folder, and on some file systems a lock holds only within one node."""
-    return (home.home / "work").glob(f"{prefix}{host_id()}-*.lock")
+def _lock_files(settings: Settings, prefix: str = "") -> Iterator[Path]:
+    """Return the lock files of this machine's work folders. Agents' folders have no prefix, and programs' have one.
+
+    Other machines' are left out: a cluster's nodes share the state folder, and on some file systems a lock holds only
+    within one node.
+    """
+    return (settings.home / "work").glob(f"{prefix}{host_id()}-*.lock")

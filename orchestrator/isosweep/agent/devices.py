@@ -1,7 +1,4 @@
-"""This agent's devices, and which trial has which.
-
-Finding this machine's devices, under the names that give each to a trial.
-"""
+"""Finds this machine's devices, and shares them among an agent's trials."""
 
 import os
 import secrets
@@ -22,70 +19,75 @@ from isosweep.sweepfile.schema import Sweep
 from isosweep.sweepfile.sections import Precision
 from isosweep.trial.messages import DeviceInventory, Gpu, Resources, TrialEnded
 
-CONTEXT_BYTES = 768 * 2**20
-"""Left in each share of a GPU for its process's CUDA context, which the limit on tensors does not count."""
+CUDA_CONTEXT_BYTES = 768 * 2**20
+"""The room left in each share of a GPU for its process's CUDA context, which the limit on tensors does not count."""
 
 
 @dataclass(frozen=True)
 class DeviceLimits:
-    """What the command line says about devices."""
+    """Says which devices an agent may use, and how. Slurm jobs store the field names, in `posting.json`."""
 
     devices: str | None = None
+    """GPU indices or UUIDs with commas between them, or `cpu`. By default the agent uses its `share` of the GPUs."""
     devices_per_trial: int | None = None
+    """Overrides the number of devices that a sweep asks for."""
     memory_limit: int | None = None
+    """The bytes that the agent's trials may use together on each device."""
     max_micro_batch: float | None = None
     share: tuple[int, int] = (0, 1)
-    """(i, n): this is the i-th of n agents that divide the machine among them."""
+    """(i, n) says that this is agent i, counting from 0, of n agents that divide the machine among them."""
     trials_per_device: int = 1
     cpus: int | None = None
+    """The number of cores to divide among the slots. By default it is all that this process may use."""
 
 
 class DevicePool:
-    """`trials_per_device` slots on each GPU, or on the CPU, where a trial of several devices runs that many ranks."""
+    """Hands out slots on devices to trials. It is safe to use from several threads.
 
-    def __init__(self, survey: DeviceInventory, limits: DeviceLimits) -> None:
-        if not survey.torch_works:
-            raise SweepError(survey.problems[0])
+    Each GPU has `trials_per_device` slots. With no GPU the CPU has that many, and a trial that asks for several devices
+    runs that many ranks in one slot.
+    """
+
+    def __init__(self, inventory: DeviceInventory, limits: DeviceLimits) -> None:
+        if not inventory.torch_works:
+            raise SweepError(inventory.problems[0])
         self._limits = limits
-        self.gpus = _chosen(survey.gpus, limits)
-        devices: list[Gpu | None] = [*self.gpus]
-        self._free = Counter(dict.fromkeys(devices or [None], limits.trials_per_device))
-        self.slots = self._free.total()
-        self.width = len([gpu for gpu in self.gpus if not gpu.is_mig]) or 1
-        """The most slots that one trial can have. NCCL does not join MIG instances."""
         self._changed = threading.Condition()
-        if self.gpus and (limits.devices_per_trial or 1) > self.width:
-            raise InputError(
-                f"--devices-per-trial is {limits.devices_per_trial}, but a trial can have {self.width} GPU(s) here."
-            )
-        if self.memory <= 0:
-            raise InputError(
-                f"--trials-per-device {limits.trials_per_device} leaves no memory for tensors, since each trial needs "
-                f"{format_bytes(CONTEXT_BYTES)} for CUDA itself. Lower it."
-            )
+        self.gpus = _select_gpus(inventory.gpus, limits)
+        devices: list[Gpu | None] = list(self.gpus) if self.gpus else [None]  # None stands for the CPU.
+        self._free_slots = Counter(dict.fromkeys(devices, limits.trials_per_device))
+        self.slots = self._free_slots.total()
+        whole_gpus = [gpu for gpu in self.gpus if not gpu.is_mig]  # NCCL does not join MIG instances.
+        self._max_slots_per_trial = max(1, len(whole_gpus))
+        self._check_limits()
 
     def __str__(self) -> str:
-        names = ", ".join(map(str, self.gpus)) or "the CPU"
-        return names + f", {self._limits.trials_per_device} trials to a device" * (self._limits.trials_per_device > 1)
+        names = ", ".join(str(gpu) for gpu in self.gpus) or "the CPU"
+        if self._limits.trials_per_device > 1:
+            return f"{names}, {self._limits.trials_per_device} trials to a device"
+        return names
 
     @property
     def precisions(self) -> list[str]:
-        return [name for name in get_args(Precision) if "bf16" not in name or all(gpu.bf16 for gpu in self.gpus)]
+        """The precisions that every device supports."""
+        has_bf16 = all(gpu.bf16 for gpu in self.gpus)
+        return [name for name in get_args(Precision) if has_bf16 or "bf16" not in name]
 
     @property
     def memory(self) -> int:
-        """What a trial may use on the smallest device."""
-        least = min((gpu.total_bytes for gpu in self.gpus), default=host.memory_bytes())
+        """The bytes that a trial may use on the smallest device."""
+        smallest = min((gpu.total_bytes for gpu in self.gpus), default=host.memory_bytes())
         limit = self._memory_limit(self.gpus)
-        return least if limit is None else min(least, limit)
+        return smallest if limit is None else min(smallest, limit)
 
     def describe(self, name: str, sweep: str | None) -> AgentInfo:
+        """Return what the controller is told about an agent with these devices. Each call makes a new agent id."""
         return AgentInfo(
             id=secrets.token_hex(8),
             name=name,
             sweep=sweep,
             devices=str(self),
-            slots=self.width if self.gpus else None,
+            slots=self._max_slots_per_trial if self.gpus else None,
             devices_per_trial=self._limits.devices_per_trial,
             memory=self.memory,
             precisions=self.precisions,
@@ -94,48 +96,76 @@ class DevicePool:
         )
 
     def usage(self) -> list[Usage]:
+        """Measure each device's memory use and utilisation, by all processes."""
         if not self.gpus:
-            memory, busy = psutil.virtual_memory(), round(psutil.cpu_percent())
-            return [Usage(device="CPU", total=memory.total, used=memory.total - memory.available, utilisation=busy)]
-        return [
-            Usage(device=str(gpu), total=gpu.total_bytes, used=used, utilisation=busy)
-            for gpu in self.gpus
-            for used, busy in [host.gpu_usage(gpu.uuid)]
-        ]
+            memory = psutil.virtual_memory()
+            used = memory.total - memory.available
+            return [Usage(device="CPU", total=memory.total, used=used, utilisation=round(psutil.cpu_percent()))]
+        return [_gpu_usage(gpu) for gpu in self.gpus]
 
-    def wait_for_room(self) -> None:
+    def wait_for_free_slot(self) -> None:
+        """Wait until a trial that asks for one device could start."""
         with self._changed:
-            self._changed.wait_for(lambda: self._pick(1))
+            self._changed.wait_for(lambda: self._find_slots(1))
 
     def take(self, devices: int, timeout: float | None = None) -> Resources | None:
-        """Room for a trial that asks for `devices`. With fewer GPUs it gets them all, which gives the same result."""
-        limits = self._limits
+        """Reserve slots for a trial that asks for `devices`, or return None if they are not free within the timeout.
+
+        If the agent has fewer GPUs, the trial gets them all, which gives the same result.
+        """
         with self._changed:
-            if not (taken := self._changed.wait_for(lambda: self._pick(devices), timeout)):
+            slots = self._changed.wait_for(lambda: self._find_slots(devices), timeout)
+            if not slots:
                 return None
-            self._free.subtract(taken)
-        gpus, own = [gpu for gpu in taken if gpu], os.environ.get("OMP_NUM_THREADS", "")
-        cores = max(1, (limits.cpus or host.cpu_count()) * len(taken) // (self.slots * limits.share[1]))
+            self._free_slots.subtract(slots)
+        gpus = [gpu for gpu in slots if gpu is not None]
+        cores = self._cores_for(len(slots))
+        user_threads = os.environ.get("OMP_NUM_THREADS", "")
         return Resources(
             gpus=tuple(gpu.visible_as for gpu in gpus),
-            ranks=len(gpus) or limits.devices_per_trial or devices,
-            threads=int(own) if own.isdigit() else cores,
+            ranks=len(gpus) or self._limits.devices_per_trial or devices,
+            threads=int(user_threads) if user_threads.isdigit() else cores,
             cores=cores,
             memory_limit=self._memory_limit(gpus),
-            max_micro_batch=limits.max_micro_batch,
+            max_micro_batch=self._limits.max_micro_batch,
             has_free_memory=self._is_memory_free(gpus),
         )
 
-    def give_back(self, resources: Resources) -> None:
+    def release(self, resources: Resources) -> None:
+        """Free the slots of a trial that has ended."""
         with self._changed:
-            self._free.update([gpu for gpu in self._free if gpu is None or gpu.visible_as in resources.gpus])
+            for device in self._free_slots:
+                if device is None or device.visible_as in resources.gpus:
+                    self._free_slots[device] += 1
             self._changed.notify_all()
 
-    def _pick(self, devices: int) -> list[Gpu | None]:
-        """A slot on each of the least busy devices; empty if too few have one free."""
-        count = min(self._limits.devices_per_trial or devices, self.width)
-        free = [gpu for gpu, slots in self._free.most_common() if slots and not (count > 1 and gpu and gpu.is_mig)]
-        return free[:count] if len(free) >= count else []
+    def _check_limits(self) -> None:
+        """Raise `InputError` if no trial could run within the limits."""
+        limits = self._limits
+        if self.gpus and (limits.devices_per_trial or 1) > self._max_slots_per_trial:
+            raise InputError(
+                f"--devices-per-trial is {limits.devices_per_trial}, but a trial can have "
+                f"{self._max_slots_per_trial} GPU(s) here."
+            )
+        if self.memory <= 0:
+            raise InputError(
+                f"--trials-per-device {limits.trials_per_device} leaves no memory for tensors, since each trial needs "
+                f"{format_bytes(CUDA_CONTEXT_BYTES)} for CUDA itself. Lower it."
+            )
+
+    def _find_slots(self, devices: int) -> list[Gpu | None]:
+        """Return the least busy devices for a trial, or an empty list if too few have a free slot."""
+        count = min(self._limits.devices_per_trial or devices, self._max_slots_per_trial)
+        candidates = [device for device, free in self._free_slots.most_common() if free]
+        if count > 1:
+            candidates = [device for device in candidates if device is None or not device.is_mig]
+        return candidates[:count] if len(candidates) >= count else []
+
+    def _cores_for(self, slots: int) -> int:
+        """Return the cores that go with that many slots, when the slots of all agents divide the machine evenly."""
+        cores = self._limits.cpus or host.cpu_count()
+        _, agents = self._limits.share
+        return max(1, cores * slots // (self.slots * agents))
 
     def _is_memory_free(self, gpus: list[Gpu]) -> bool:
         """Return whether a trial's share of each device is known not to be held by another process."""
@@ -144,56 +174,98 @@ class DevicePool:
             return limit is not None and psutil.virtual_memory().available >= limit
         for gpu in gpus:
             used, _ = host.gpu_usage(gpu.uuid)
-            share = min(limit or gpu.total_bytes, gpu.total_bytes - CONTEXT_BYTES)
+            share = min(limit or gpu.total_bytes, gpu.total_bytes - CUDA_CONTEXT_BYTES)
             if used is None or gpu.total_bytes - used < share:
                 return False
         return True
 
     def _memory_limit(self, gpus: list[Gpu]) -> int | None:
-        """Trials that share the CPU divide half of its memory, since much of what they hold is not tensors."""
-        trials, limit = self._limits.trials_per_device, self._limits.memory_limit
+        """Return the bytes that one trial may use on each of these GPUs, or on the CPU. None means no limit."""
+        trials = self._limits.trials_per_device
+        limit = self._limits.memory_limit
         if trials == 1:
             return limit
-        rooms = [gpu.total_bytes - trials * CONTEXT_BYTES for gpu in gpus] or [host.memory_bytes() // 2]
-        return min(*rooms, limit or rooms[0]) // trials
-
-
-def _chosen(gpus: list[Gpu], limits: DeviceLimits) -> list[Gpu]:
-    if limits.devices is None:
-        index, agents = limits.share
-        return gpus[index::agents] or [gpus[index % len(gpus)]] if gpus else []
-    if limits.devices.lower() == "cpu":
-        return []
-    return list(dict.fromkeys(_named(gpus, name.strip()) for name in limits.devices.split(",")))
-
-
-def _named(gpus: list[Gpu], name: str) -> Gpu:
-    """By index, or as in CUDA_VISIBLE_DEVICES, by as much of a UUID as tells it from the others."""
-    begun = [gpu for gpu in gpus if len(name) > len("GPU-") and gpu.uuid.startswith(name)]
-    found = [gpu for index, gpu in enumerate(gpus) if name in (str(index), gpu.uuid)] or begun
-    if len(found) != 1:
-        visible = f"the visible GPUs are 0 to {len(gpus) - 1}" if gpus else "no GPU is visible"
-        raise InputError(f"--devices names {name!r}, but {visible}. List indices such as 0,1, or UUIDs, or write cpu.")
-    return found[0]
+        if gpus:
+            available = min(gpu.total_bytes for gpu in gpus) - trials * CUDA_CONTEXT_BYTES
+        else:
+            available = host.memory_bytes() // 2  # Much of what a trial holds on the CPU is not tensors.
+        if limit:
+            available = min(available, limit)
+        return available // trials
 
 
 def list_devices(with_free_memory: bool = False) -> DeviceInventory:
-    """CUDA shows a process one MIG instance at most, and then nothing else, so those are looked at one by one."""
+    """Return the devices as a trial would find them. It asks a new process, since the agent never imports torch."""
     names = names_with_mig(os.environ.get("CUDA_VISIBLE_DEVICES"), host.gpu_cards())
-    looks = [_look(with_free_memory, CUDA_VISIBLE_DEVICES=name) for name in names] or [_look(with_free_memory)]
-    return replace(looks[0], gpus=[gpu for look in looks for gpu in look.gpus])
+    if not names:
+        return _take_inventory(with_free_memory)
+    # CUDA shows a process one MIG instance at most, and then nothing else, so each device needs a process of its own.
+    inventories = [_take_inventory(with_free_memory, CUDA_VISIBLE_DEVICES=name) for name in names]
+    gpus = [gpu for inventory in inventories for gpu in inventory.gpus]
+    return replace(inventories[0], gpus=gpus)
 
 
-def names_with_mig(listed: str | None, cards: list[tuple[str, list[str]]]) -> list[str]:
-    """The visible devices, with each card that is cut up replaced by its instances. Empty if none is an instance."""
-    entries = [uuid for uuid, _ in cards] if listed is None else [entry.strip() for entry in listed.split(",")]
-    instances = {key: own for index, (uuid, own) in enumerate(cards) for key in (str(index), uuid)}
-    names = [name for entry in entries if entry for name in instances.get(entry) or [entry]]
-    return names if any(name.startswith("MIG-") for name in names) else []
+def names_with_mig(visible_devices: str | None, cards: list[tuple[str, list[str]]]) -> list[str]:
+    """Return the names of the visible devices, with each card that MIG has divided replaced by its instances.
+
+    `visible_devices` is the value of CUDA_VISIBLE_DEVICES, and `cards` has each card's UUID and those of its instances.
+    The result is empty if no visible device is a MIG instance.
+    """
+    instances_of: dict[str, list[str]] = {}
+    for index, (uuid, instances) in enumerate(cards):
+        instances_of[str(index)] = instances
+        instances_of[uuid] = instances
+    if visible_devices is None:
+        entries = [uuid for uuid, _ in cards]
+    else:
+        entries = [entry.strip() for entry in visible_devices.split(",")]
+    names: list[str] = []
+    for entry in entries:
+        if entry:
+            names += instances_of.get(entry) or [entry]
+    has_mig = any(name.startswith("MIG-") for name in names)
+    return names if has_mig else []
 
 
-def _look(with_free_memory: bool, **variables: str) -> DeviceInventory:
-    if isinstance(found := processes.call("isosweep.trial.inventory:run", with_free_memory, **variables), TrialEnded):
-        raise SweepError(f"Cannot look at this machine's devices. {found.outcome.error}")
-    assert isinstance(found, DeviceInventory)
-    return found
+def _take_inventory(with_free_memory: bool, **variables: str) -> DeviceInventory:
+    """Return the devices that a new process sees with these extra environment variables."""
+    result = processes.call("isosweep.trial.inventory:run", with_free_memory, **variables)
+    if isinstance(result, TrialEnded):
+        raise SweepError(f"Cannot look at this machine's devices. {result.outcome.error}")
+    assert isinstance(result, DeviceInventory)
+    return result
+
+
+def _select_gpus(gpus: list[Gpu], limits: DeviceLimits) -> list[Gpu]:
+    """Return the GPUs that `--devices` names, or else this agent's share of them."""
+    if limits.devices is None:
+        return _share_of(gpus, *limits.share)
+    if limits.devices.lower() == "cpu":
+        return []
+    named = [_find_gpu(gpus, name.strip()) for name in limits.devices.split(",")]
+    return list(dict.fromkeys(named))
+
+
+def _share_of(gpus: list[Gpu], index: int, agents: int) -> list[Gpu]:
+    """Return the GPUs of agent `index` when they are dealt out in turn. With too few, several agents get the same."""
+    if not gpus:
+        return []
+    if index >= len(gpus):
+        return [gpus[index % len(gpus)]]
+    return gpus[index::agents]
+
+
+def _find_gpu(gpus: list[Gpu], name: str) -> Gpu:
+    """Return the GPU with that index or UUID. As in CUDA_VISIBLE_DEVICES, an unambiguous start of a UUID will do."""
+    matches = [gpu for index, gpu in enumerate(gpus) if name in (str(index), gpu.uuid)]
+    if not matches and len(name) > len("GPU-"):
+        matches = [gpu for gpu in gpus if gpu.uuid.startswith(name)]
+    if len(matches) != 1:
+        visible = f"the visible GPUs are 0 to {len(gpus) - 1}" if gpus else "no GPU is visible"
+        raise InputError(f"--devices names {name!r}, but {visible}. List indices such as 0,1, or UUIDs, or write cpu.")
+    return matches[0]
+
+
+def _gpu_usage(gpu: Gpu) -> Usage:
+    used, utilisation = host.gpu_usage(gpu.uuid)
+    return Usage(device=str(gpu), total=gpu.total_bytes, used=used, utilisation=utilisation)

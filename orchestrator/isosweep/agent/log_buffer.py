@@ -1,128 +1,165 @@
-"""An attempt's output and its history for W&B, and sending them to the controller as they grow."""
+"""Sends an attempt's output and its W&B history to the controller, piece by piece, as the two files grow."""
 
+import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from isosweep.client.agent_client import AgentClient
-from isosweep.client.connection import NotStored, TooLarge
+from isosweep.client.connection import NotStored, RequestTooLarge
 from isosweep.protocol.records import MAX_LOG_BYTES, LogKind
 from isosweep.settings import redacted
 from isosweep.tracking import history
 
-_PIECE = 2**18
-_TAIL = 3000
-_KEPT_START = MAX_LOG_BYTES["log"] - 4 * _PIECE
-_KEPT_END = _PIECE // 2
+_PIECE_BYTES = 2**18
+_MAX_HISTORY_LINE_BYTES = 3 * _PIECE_BYTES
+_TAIL_CHARACTERS = 3000
+_KEPT_START_BYTES = MAX_LOG_BYTES["log"] - 4 * _PIECE_BYTES
+_KEPT_END_BYTES = _PIECE_BYTES // 2
+"""A log that passes its limit keeps this much of its end, and `_KEPT_START_BYTES` of its start."""
 _NOISE = re.compile(
-    r"(?m)^(\[sweep\]|Extension modules:) .*\n|^  File .*/(lightning|multiprocessing|isosweep/trial)/.*\n(    .*\n)*"
+    # The agent's own lines, and the list of modules that Python prints after a crash.
+    r"^(\[sweep\]|Extension modules:) .*\n"
+    # The stack frames of the code that runs every trial, each with its indented lines of source.
+    r"|^  File .*/(lightning|multiprocessing|isosweep/trial)/.*\n(    .*\n)*",
+    re.MULTILINE,
 )
 
 
 class LogBuffer:
-    """Each call that sends something sends a bounded amount, however fast the trial writes."""
+    """Reads the file to which a trial prints, and the history beside it, and sends what is new with secrets removed.
+
+    Each call sends a bounded amount, however fast the trial writes.
+    """
 
     def __init__(self, file: Path, client: AgentClient, token: str, warn: Callable[[str], None] = print) -> None:
-        self.file, self._client, self._token, self._warn = file, client, token, warn
-        self._history = file.with_name(history.FILE)
-        self._sent: dict[LogKind, int] = {"log": 0, "history": 0}
-        self._read = self._trimmed = 0
-        self.history_read = 0
+        self.file = file
+        self._history_file = file.with_name(history.FILE)
+        self._client = client
+        self._token = token
+        self._warn = warn
+        self._bytes_sent: dict[LogKind, int] = {"log": 0, "history": 0}
+        self._bytes_trimmed = 0
+        self._log_offset = 0
+        self.history_offset = 0
         """How many bytes of the history have been sent, or left out for good."""
 
     @property
     def history_size(self) -> int:
-        return _size(self._history)
+        """The number of bytes that the trial has written to its history."""
+        return _file_size(self._history_file)
 
     def add(self, line: str) -> None:
+        """Append a line of the agent's own to the log."""
         with suppress(OSError), self.file.open("a", errors="replace") as file:
             print(f"[sweep] {line}", file=file)
 
     def tail(self) -> str:
-        """The end of what the trial itself printed. Stacks lose the frames of Lightning's loops, to leave room."""
-        text = self._text(self._from(max(0, _size(self.file) - 8 * _TAIL)))
-        text = _NOISE.sub("", text).strip()
-        return text if len(text) <= _TAIL else text[-_TAIL:].partition("\n")[2] or text[-_TAIL:]
+        """Return the end of what the trial itself printed. Stacks lose Lightning's frames and ours, to leave room."""
+        start = max(0, _file_size(self.file) - 8 * _TAIL_CHARACTERS)
+        text = _NOISE.sub("", _to_text(self._read_piece(start))).strip()
+        if len(text) <= _TAIL_CHARACTERS:
+            return text
+        end = text[-_TAIL_CHARACTERS:]
+        whole_lines = end.partition("\n")[2]
+        return whole_lines or end
 
     def trim(self) -> None:
         """Cut the middle out of a log that has passed its limit. The trial appends, so it writes on at the new end."""
-        if _size(self.file) <= MAX_LOG_BYTES["log"]:
+        if _file_size(self.file) <= MAX_LOG_BYTES["log"]:
             return
         with suppress(OSError), self.file.open("r+b", buffering=0) as file:
-            skipped = file.seek(-_KEPT_END, 2) - _KEPT_START
-            end = file.read(2 * _KEPT_END)
-            file.seek(_KEPT_START)
+            end_offset = file.seek(-_KEPT_END_BYTES, os.SEEK_END)
+            end = file.read(2 * _KEPT_END_BYTES)  # The trial may have written more since the seek.
+            file.seek(_KEPT_START_BYTES)
             file.write(end)
             file.truncate()
-            self._trimmed += skipped
+            self._bytes_trimmed += end_offset - _KEPT_START_BYTES
 
-    def ship(self, is_last: bool = False) -> bool:
-        """Send a piece of the log, or if `is_last` all the rest. Returns whether more is waiting.
+    def flush(self, is_last: bool = False) -> bool:
+        """Send a piece of the log, or all the rest if `is_last`, and return whether more is waiting.
 
-        It sends whole lines, so that no secret is cut in two. Past the limit, only the very end follows.
+        It sends whole lines, so that no secret is cut in two. Once the log nears its limit, nothing more is sent but
+        its very end, by the last call.
         """
-        while max(self._sent["log"], self._read) < _KEPT_START - _PIECE:
-            data = self._from(self._read)
-            is_whole_piece = len(data) == _PIECE
-            if is_whole_piece or not is_last:
-                lines = data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
-                data = lines or (data if is_whole_piece else b"")
-            if data:
-                self._send("log", self._text(data))
-                self._read += len(data)
-            if not (is_last and is_whole_piece):
-                return is_whole_piece
+        while max(self._bytes_sent["log"], self._log_offset) < _KEPT_START_BYTES - _PIECE_BYTES:
+            piece = self._read_piece(self._log_offset)
+            has_more = len(piece) == _PIECE_BYTES
+            if has_more:
+                piece = _whole_lines(piece) or piece  # A line that is longer than a piece has to be cut.
+            elif not is_last:
+                piece = _whole_lines(piece)
+            if piece:
+                self._send("log", _to_text(piece))
+                self._log_offset += len(piece)
+            if not (is_last and has_more):
+                return has_more
         if is_last:
-            self._ship_end()
+            self._flush_end()
         return False
 
-    def ship_history(self) -> bool:
-        """Send a piece of the history, in whole lines. Returns whether there was any.
+    def flush_history(self) -> bool:
+        """Send a piece of the history, in whole lines, and return whether there was any.
 
-        What passes the limit, or finds the controller's disk full, is left out.
+        What is too long, passes the limit or finds the controller's disk full is left out.
         """
         lines = []
-        with suppress(OSError), self._history.open("rb") as file:
-            file.seek(self.history_read)
-            lines = [line for line in file.readlines(_PIECE) if line.endswith(b"\n")]
-        if lines:
-            self._send("history", self._text(b"".join(line for line in lines if len(line) < 3 * _PIECE)))
-            self.history_read += sum(map(len, lines))
-        return bool(lines)
+        with suppress(OSError), self._history_file.open("rb") as file:
+            file.seek(self.history_offset)
+            lines = [line for line in file.readlines(_PIECE_BYTES) if line.endswith(b"\n")]
+        if not lines:
+            return False
+        short_lines = [line for line in lines if len(line) < _MAX_HISTORY_LINE_BYTES]
+        self._send("history", _to_text(b"".join(short_lines)))
+        self.history_offset += sum(len(line) for line in lines)
+        return True
 
-    def _ship_end(self) -> None:
-        start = max(self._read, _size(self.file) - _KEPT_END)
-        data, left_out = self._from(start), start - self._read + self._trimmed
-        gap = f"\n[sweep] {left_out} bytes are left out.\n" if left_out else ""
-        if data:
-            self._send("log", gap + self._text(data))
-            self._read, self._trimmed = start + len(data), 0
+    def _flush_end(self) -> None:
+        """Send the end of a log that has reached its limit, after a line that says how much was left out."""
+        start = max(self._log_offset, _file_size(self.file) - _KEPT_END_BYTES)
+        piece = self._read_piece(start)
+        if not piece:
+            return
+        left_out = start - self._log_offset + self._bytes_trimmed
+        notice = f"\n[sweep] {left_out} bytes are left out.\n" if left_out else ""
+        self._send("log", notice + _to_text(piece))
+        self._log_offset = start + len(piece)
+        self._bytes_trimmed = 0
 
     def _send(self, kind: LogKind, text: str) -> None:
+        """Append text to the controller's copy. It is dropped if it passes the limit, or cannot be stored there."""
         piece = text.encode()
-        if not piece or self._sent[kind] + len(piece) > MAX_LOG_BYTES[kind]:
+        if not piece or self._bytes_sent[kind] + len(piece) > MAX_LOG_BYTES[kind]:
             return
         try:
-            self._client.add_log(self._token, self._sent[kind], piece, kind)
+            self._client.add_log(self._token, self._bytes_sent[kind], piece, kind)
         except NotStored:
             return
-        except TooLarge as error:
+        except RequestTooLarge as error:
             self._warn(f"Warning: part of a trial's {kind} was left out. {error}")
         else:
-            self._sent[kind] += len(piece)
+            self._bytes_sent[kind] += len(piece)
 
-    def _from(self, offset: int) -> bytes:
+    def _read_piece(self, offset: int) -> bytes:
         with suppress(OSError), self.file.open("rb") as file:
             file.seek(offset)
-            return file.read(_PIECE)
+            return file.read(_PIECE_BYTES)
         return b""
 
-    def _text(self, data: bytes) -> str:
-        return redacted(data.decode(errors="replace").replace("\ufffd", "?"))
+
+def _whole_lines(data: bytes) -> bytes:
+    """Return the data up to its last line break. A progress bar's carriage return counts as one."""
+    last_break = max(data.rfind(b"\n"), data.rfind(b"\r"))
+    return data[: last_break + 1]
 
 
-def _size(file: Path) -> int:
+def _to_text(data: bytes) -> str:
+    """Decode the data, with a question mark for what is not UTF-8, and remove secrets from it."""
+    return redacted(data.decode(errors="replace").replace("\ufffd", "?"))
+
+
+def _file_size(file: Path) -> int:
     try:
         return file.stat().st_size
     except OSError:

@@ -1,4 +1,7 @@
-"""Processes forked from a server that has already imported torch, Lightning and wandb."""
+"""Starts a trial's processes, talks to them and kills them.
+
+They are forked from a server that has already imported torch, Lightning and wandb, so they start quickly.
+"""
 
 import multiprocessing
 import os
@@ -16,182 +19,104 @@ from typing import Any
 
 import psutil
 
+from isosweep import _compat
 from isosweep.settings import SECRETS
 from isosweep.trial import main
 from isosweep.trial.messages import DeviceInventory, Job, StopRequest, TaskResult, TrialEnded, death
 
 _EXIT_SECONDS = 40
-"""What a finished trial gets to close its W&B run."""
-_NOT_INHERITED = (*SECRETS, "RAY_AUTH_TOKEN")
-_OF_A_RANK = re.compile(
+"""How long a finished trial gets to close its W&B run."""
+_HIDDEN_VARIABLES = (*SECRETS, "RAY_AUTH_TOKEN")
+_RANK_VARIABLE = re.compile(
     r"(LOCAL_|NODE_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)"
     r"|SLURM_(PROCID|LOCALID|NODEID|GTIDS|NPROCS|NTASKS.*|TASKS_PER_NODE|NNODES|JOB_NUM_NODES|STEP_NUM_.*)"
     r"|(TORCHELASTIC|OMPI_COMM_WORLD|MV2_COMM_WORLD|PMI|PMIX|JSM_NAMESPACE)_.*"
 )
-"""Variables by which torchrun, Slurm, MPI or LSF tell a process that it is one rank of a job that they have started."""
-# A user's file must not shadow a library in the fork server. And threads that spin while idle starve other agents.
-_FOR_FORK_SERVER = {"PYTHONSAFEPATH": "1", "GOMP_SPINCOUNT": "2000"}
+"""Matches the variables by which torchrun, Slurm, MPI or LSF tell a process that it is one rank of their job."""
+_FORK_SERVER_DEFAULTS = {
+    "PYTHONSAFEPATH": "1",  # A user's file must not shadow a library.
+    "GOMP_SPINCOUNT": "2000",  # Threads that spin while they are idle starve other agents.
+}
 _environment_lock = threading.Lock()
 
 
-def warm_up() -> Any:
-    """Start the fork server if it is not running. It imports in the background."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["isosweep.trial.preload"])
-    with _environment_lock:
-        _forget_rank()
-        extra = {name: value for name, value in _FOR_FORK_SERVER.items() if name not in os.environ}
-        os.environ.update(extra)
-        resource_tracker.ensure_running()  # first, since starting it clears the mask
-        # Inherited: a signal that is sent to the whole job must end neither the fork server nor the wardens.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, main.JOB_SIGNALS)
-        try:
-            forkserver.ensure_running()
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            for name in extra:
-                del os.environ[name]
-    return context
-
-
-def retire_fork_server() -> None:
-    """Let the fork server end, so that the next trial starts a new one. Running trials do not need it."""
-    server: Any = vars(forkserver)["_forkserver"]
-    with server._lock:
-        if server._forkserver_pid is not None:
-            os.close(server._forkserver_alive_fd)
-            os.kill(server._forkserver_pid, signal.SIGKILL)
-            os.waitpid(server._forkserver_pid, 0)
-            server._forkserver_address = server._forkserver_alive_fd = server._forkserver_pid = None
-
-
-def _forget_rank() -> None:
-    """A trial is no rank of the job that the agent runs in. Lightning reads these as the fork server imports it."""
-    names = [name for name in os.environ if _OF_A_RANK.fullmatch(name)]
-    if "WORLD_SIZE" in names:
-        names += ["MASTER_ADDR", "MASTER_PORT"]
-    for name in names:
-        os.environ.pop(name, None)
-
-
-class _Rank:
-    """A trial's process, under its warden."""
-
-    def __init__(self, launch: main.Launch) -> None:
-        (self.pipe, their_pipe), (self.leash, their_leash) = multiprocessing.Pipe(), multiprocessing.Pipe()
-        self._warden = warm_up().Process(target=main.main, args=(launch, their_pipe, their_leash))
-        self._warden.start()
-        their_pipe.close()
-        their_leash.close()
-        self._status: int | None = None
-        self._has_lost_warden = False
-
-    def status(self, timeout: float = 0) -> int | None:
-        """Its exit status, or minus the signal that ended it; None while it runs."""
-        if self._status is None and self.leash.poll(timeout):
-            try:
-                self._status = self.leash.recv()
-            except (EOFError, OSError):  # the warden itself was killed
-                self._status, self._has_lost_warden = -signal.SIGKILL, True
-        return self._status
-
-    def send_signal(self, number: int) -> None:
-        with suppress(OSError):
-            self.leash.send(int(number))
-
-    def is_frozen(self) -> bool:
-        with suppress(psutil.Error):
-            warden = psutil.Process(self._warden.pid)
-            return any(each.status() == psutil.STATUS_STOPPED for each in (warden, *warden.children(recursive=True)))
-        return False
-
-    def kill(self) -> None:
-        if self.status() is None:
-            self.send_signal(signal.SIGKILL)
-            with suppress(ProcessLookupError):
-                os.kill(self._warden.pid, signal.SIGCONT)
-            self.status(_EXIT_SECONDS)
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._warden.pid, signal.SIGKILL)
-        if self._has_lost_warden:
-            _kill_session(self._warden.pid)
-        self._warden.join(1)
-        self.pipe.close()
-        self.leash.close()
-
-
 class TrialProcesses:
-    """The processes of one trial. Rank 0 reports; the others speak only when they fail."""
+    """Holds the processes of one trial, one for each rank. Rank 0 reports; the others send only their failures."""
 
     def __init__(self, launches: Sequence[main.Launch]) -> None:
-        self._ranks = [_Rank(launch) for launch in launches]
+        self._ranks = [_RankProcess(launch) for launch in launches]
         self._alive = list(self._ranks)
-        self._asking = self._ranks[0]
+        self._last_sender = self._ranks[0]
 
     def receive(self, timeout: float | None) -> Any:
-        """The next message; None if there is none in time. A process that dies gives a failed `TrialEnded`."""
-        wait([end for rank in self._alive for end in (rank.pipe, rank.leash)], timeout)
+        """Return the next message, or None if none comes in time. A process that dies gives a failed `TrialEnded`."""
+        pipes = [pipe for rank in self._alive for pipe in (rank.pipe, rank.control_pipe)]
+        wait(pipes, timeout)
         for rank in list(self._alive):
-            status = rank.status()  # first, so that its last messages are read before its death is
+            status = rank.exit_status()  # This comes first, so that a process's last messages precede its death.
             if rank.pipe.poll():
                 with suppress(EOFError, OSError):
-                    return self._heard(rank, rank.pipe.recv())
-                status = rank.status(timeout or 1)
-            if status is not None and (status or rank is self._ranks[0]):
+                    message = rank.pipe.recv()
+                    self._last_sender = rank
+                    return self._root_cause(rank, message)
+                status = rank.exit_status(timeout or 1)
+            if status is None:
+                continue
+            if status != 0 or rank is self._ranks[0]:
                 return death(status)
-            if status is not None:
-                self._alive.remove(rank)
+            self._alive.remove(rank)
         return None
 
     def reply(self, message: Any) -> None:
+        """Answer the process that sent the last message, if it is still there."""
         with suppress(OSError):
-            self._asking.pipe.send(message)
+            self._last_sender.pipe.send(message)
 
-    def order(self, order: StopRequest) -> None:
+    def request_stop(self, request: StopRequest) -> None:
+        """Ask every process to stop before its next update."""
         for rank in self._alive:
             with suppress(OSError):
-                rank.pipe.send(order)
+                rank.pipe.send(request)
 
     def show_stacks(self) -> None:
-        """Have each process write where it is to the log, rank 0 last."""
+        """Have each process write its stack to the log, rank 0 last."""
         for rank in reversed(self._alive):
             rank.send_signal(main.SHOW_STACK)
-            rank.status(0.3)
+            rank.exit_status(timeout=0.3)
 
     def is_frozen(self) -> bool:
+        """Return whether a signal such as SIGSTOP has stopped any of the processes."""
         return any(rank.is_frozen() for rank in self._alive)
 
     def let_finish(self) -> None:
-        self._asking.status(_EXIT_SECONDS)
+        """Wait, for a limited time, for the process that sent the last message to exit."""
+        self._last_sender.exit_status(_EXIT_SECONDS)
 
     def kill(self) -> None:
+        """Kill every process and its children. Calling this again does nothing."""
         while self._ranks:
             self._ranks.pop().kill()
 
-    def _heard(self, rank: _Rank, message: Any) -> Any:
-        """When one rank is killed, the others fail for want of it. Its death is the cause to report."""
-        self._asking = rank
-        others = [other for other in self._alive if other is not rank]
-        if others and isinstance(message, TrialEnded) and message.outcome.state == "failed":
-            wait([other.leash for other in others], 1.5)
-            return next((death(status) for other in others if (status := other.status())), message)
+    def _root_cause(self, sender: "_RankProcess", message: Any) -> Any:
+        """Return the message, unless it is a failure that follows from another rank's death. Then return that death."""
+        others = [rank for rank in self._alive if rank is not sender]
+        is_failure = isinstance(message, TrialEnded) and message.outcome.state == "failed"
+        if others and is_failure:
+            wait([rank.control_pipe for rank in others], timeout=1.5)
+            for rank in others:
+                if status := rank.exit_status():
+                    return death(status)
         return message
 
 
 @contextmanager
 def started(job: Job, log: Path | None) -> Iterator[TrialProcesses]:
-    """The job's processes. None of them, and no child of theirs, outlives the block."""
-    with _environment_lock:
-        _forget_rank()
-        environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
-    environment["CUDA_VISIBLE_DEVICES"] = ",".join(job.resources.gpus)
-    count = 1 if job.action in ("probe", "verify", "prepare") or job.sweep.recipe is None else job.resources.ranks
-    own = [{}] if count == 1 else [{"LOCAL_RANK": str(rank)} for rank in range(count)]
-    if count > 1:
-        environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}
-        environment.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    """Start the job's processes, which print to the file `log` if it is given.
+
+    None of them, and no child of theirs, outlives the block.
+    """
     target = "isosweep.trial.tasks:prepare" if job.action == "prepare" else "isosweep.trial.recipe_runner:run"
-    ranks = TrialProcesses([main.Launch(target, job, environment | extra, log) for extra in own])
+    ranks = TrialProcesses([main.Launch(target, job, environment, log) for environment in _rank_environments(job)])
     try:
         yield ranks
     finally:
@@ -199,18 +124,130 @@ def started(job: Job, log: Path | None) -> Iterator[TrialProcesses]:
 
 
 def call(target: str, argument: Any, **variables: str) -> DeviceInventory | TaskResult | TrialEnded:
-    """What `module:function` finds, in a process of its own."""
+    """Run `module:function` in a process of its own, with extra environment variables, and return its result.
+
+    If the function fails, the result is a `TrialEnded`.
+    """
     process = TrialProcesses([main.Launch(target, argument, os.environ | variables, None)])
     try:
-        while not isinstance(found := process.receive(None), DeviceInventory | TaskResult | TrialEnded):
-            pass
-        return found
+        while True:
+            message = process.receive(timeout=None)
+            if isinstance(message, DeviceInventory | TaskResult | TrialEnded):
+                return message
     finally:
         process.kill()
 
 
+def retire_fork_server() -> None:
+    """End the fork server, so that the next trial starts a new one. Running trials do not need it."""
+    _compat.stop_fork_server()
+
+
+class _RankProcess:
+    """Runs one rank of a trial, as the child of a supervisor process.
+
+    `pipe` carries the rank's messages. `control_pipe` carries signals to the supervisor, and the exit status back.
+    """
+
+    def __init__(self, launch: main.Launch) -> None:
+        self.pipe, child_pipe = multiprocessing.Pipe()
+        self.control_pipe, child_control_pipe = multiprocessing.Pipe()
+        context = _ensure_fork_server()
+        self._supervisor = context.Process(target=main.main, args=(launch, child_pipe, child_control_pipe))
+        self._supervisor.start()
+        child_pipe.close()
+        child_control_pipe.close()
+        self._exit_status: int | None = None
+        self._was_supervisor_killed = False
+
+    def exit_status(self, timeout: float = 0) -> int | None:
+        """Return the rank's exit status, or minus the signal that ended it, or None if it runs beyond the timeout."""
+        if self._exit_status is None and self.control_pipe.poll(timeout):
+            try:
+                self._exit_status = self.control_pipe.recv()
+            except (EOFError, OSError):
+                self._exit_status = -signal.SIGKILL
+                self._was_supervisor_killed = True
+        return self._exit_status
+
+    def send_signal(self, number: int) -> None:
+        with suppress(OSError):
+            self.control_pipe.send(int(number))
+
+    def is_frozen(self) -> bool:
+        with suppress(psutil.Error):
+            supervisor = psutil.Process(self._supervisor.pid)
+            family = [supervisor, *supervisor.children(recursive=True)]
+            return any(process.status() == psutil.STATUS_STOPPED for process in family)
+        return False
+
+    def kill(self) -> None:
+        if self.exit_status() is None:
+            self.send_signal(signal.SIGKILL)
+            with suppress(ProcessLookupError):
+                os.kill(self._supervisor.pid, signal.SIGCONT)  # A frozen supervisor could not pass the signal on.
+            self.exit_status(_EXIT_SECONDS)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._supervisor.pid, signal.SIGKILL)
+        if self._was_supervisor_killed:
+            _kill_session(self._supervisor.pid)
+        self._supervisor.join(1)
+        self.pipe.close()
+        self.control_pipe.close()
+
+
+def _ensure_fork_server() -> Any:
+    """Start the fork server if it is not running, and return its multiprocessing context.
+
+    The server does its imports in the background.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["isosweep.trial.preload"])
+    with _environment_lock:
+        _unset_rank_variables()
+        added = {name: value for name, value in _FORK_SERVER_DEFAULTS.items() if name not in os.environ}
+        os.environ.update(added)
+        resource_tracker.ensure_running()  # This comes first, because starting it clears the signal mask.
+        # The mask is inherited. A signal to the whole cluster job must end neither the server nor the supervisors.
+        previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, main.JOB_SIGNALS)
+        try:
+            forkserver.ensure_running()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
+            for name in added:
+                del os.environ[name]
+    return context
+
+
+def _rank_environments(job: Job) -> list[dict[str, str]]:
+    """Return the environment of each process that the job needs."""
+    with _environment_lock:
+        _unset_rank_variables()
+        environment = {name: value for name, value in os.environ.items() if name not in _HIDDEN_VARIABLES}
+    environment["CUDA_VISIBLE_DEVICES"] = ",".join(job.resources.gpus)
+    is_program = job.sweep.recipe is None
+    if is_program or job.action in ("probe", "verify", "prepare") or job.resources.ranks == 1:
+        return [environment]
+    environment["MASTER_ADDR"] = "127.0.0.1"
+    environment["MASTER_PORT"] = str(_free_port())
+    environment.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    return [environment | {"LOCAL_RANK": str(rank)} for rank in range(job.resources.ranks)]
+
+
+def _unset_rank_variables() -> None:
+    """Remove the variables that would make a trial take itself for a rank of the job that the agent runs in.
+
+    They must leave the agent's own environment, because Lightning reads them as the fork server imports it.
+    """
+    names = [name for name in os.environ if _RANK_VARIABLE.fullmatch(name)]
+    if "WORLD_SIZE" in names:
+        names += ["MASTER_ADDR", "MASTER_PORT"]
+    for name in names:
+        os.environ.pop(name, None)
+
+
 def _kill_session(session: int) -> None:
-    """A program has a process group of its own, in its warden's session."""
+    """Kill every process in a supervisor's session. This reaches a program, which has a process group of its own."""
     for pid in psutil.pids():
         with suppress(OSError):
             if os.getsid(pid) == session:

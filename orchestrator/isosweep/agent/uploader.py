@@ -1,243 +1,319 @@
-"""Keeping a lease alive and delivering a trial's news, so that training never waits for an absent controller."""
+"""Sends an attempt's heartbeats, reports, checkpoints and logs, and retries them, so that training never waits."""
 
+import hashlib
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
+from typing import Self
 
-from isosweep.agent.checkpoints import CheckpointUpload
-from isosweep.agent.context import CHECK_SECONDS, Context, Stopped
+from isosweep.agent.context import CHECK_SECONDS, REMINDER_SECONDS, Context, Stopped
 from isosweep.agent.log_buffer import LogBuffer
-from isosweep.client.connection import NotStored, TooLarge, Unreachable
+from isosweep.checkpoint_store import StoreError
+from isosweep.client.connection import LeaseLost, NotStored, RequestTooLarge, Unreachable
 from isosweep.errors import InputError
 from isosweep.protocol.agent_api import Assignment, Heartbeat, Progress, Report
-from isosweep.remote_checkpoints import StoreError
+from isosweep.protocol.records import Checkpoint
+from isosweep.remote_checkpoints import delete_unlisted_at_urls, open_store
 from isosweep.settings import redacted
+from isosweep.trial.messages import Saved
 
 _RETRY_SECONDS = 0.5
 _LOG_SECONDS = 1
 _TRIM_SECONDS = 0.05
 _HISTORY_SECONDS = 1
 """How long a checkpoint waits for the rows that were logged before it, which a resumed trial will not log again."""
-_UPLOAD_PAUSE_SECONDS = 30
-"""The longest pause between two tries of an upload."""
-_LAST_UPLOAD_SECONDS = 60
+_MAX_BACKOFF_SECONDS = 30
+_MAX_BACKOFF_SECONDS_AFTER_END = 5
+_GIVE_UP_SECONDS = 60
 """How long the upload of an ended attempt's checkpoint may go on failing."""
-_BATCH_METRICS = 2000
+_MAX_METRICS_PER_REQUEST = 2000
 """How many metrics the reports in one request may have together, which keeps it under a proxy's usual limit."""
 
 
+class CheckpointUpload:
+    """Sends one saved checkpoint. However often that is tried, the file is hashed once, and stored once."""
+
+    def __init__(self, context: Context, assignment: Assignment, saved: Saved) -> None:
+        self._client = context.client
+        self._assignment = assignment
+        self._is_stored = False
+        self.saved = saved
+
+    def replaces(self, older: Self) -> bool:
+        """Return whether this checkpoint serves every purpose of the older one, which then need not be sent."""
+        return self.saved.resumable >= older.saved.resumable and self.saved.is_result >= older.saved.is_result
+
+    def send(self, check: Callable[[], None]) -> None:
+        """Store the file and have the controller record it. `check` is called meanwhile, and may raise to cancel."""
+        token = self._assignment.token
+        stored = self._assignment.holdings
+
+        def upload(checkpoint: Checkpoint, chunks: Iterable[bytes]) -> None:
+            self._client.upload(token, checkpoint, _with_check(chunks, check))
+
+        store = open_store(stored.url, partial(self._client.checkpoint, token), upload)
+        may_be_recorded = self._is_stored  # An earlier try may have lost only the controller's reply.
+        if not self._is_stored:
+            store.put(stored.folder, self._checkpoint, self.saved.file)
+            self._is_stored = True
+        if stored.url is None:  # The controller has received the file itself, and so has recorded it.
+            return
+        try:
+            receipt = self._client.register(token, self._checkpoint)
+        except LeaseLost:
+            if not may_be_recorded:
+                with suppress(StoreError):
+                    store.delete(stored.folder, self._checkpoint.name)
+            raise
+        delete_unlisted_at_urls(receipt.untidy)
+
+    @cached_property
+    def _checkpoint(self) -> Checkpoint:
+        saved = self.saved
+        with saved.file.open("rb") as file:
+            return Checkpoint(
+                attempt=self._assignment.attempt,
+                updates=saved.updates,
+                progress=saved.progress,
+                sha256=hashlib.file_digest(file, "sha256").hexdigest(),
+                size=saved.file.stat().st_size,
+                resumable=saved.resumable,
+                is_result=saved.is_result,
+            )
+
+
 @dataclass(eq=False)
-class _Upload:
-    parcel: CheckpointUpload
-    news_before: int
-    """How many reports and other messages had been posted. A checkpoint is never ahead of the reports before it."""
-    history_before: int
-    posted_at: float
+class _QueuedUpload:
+    """Holds a checkpoint that is waiting to be sent, with what must be sent before it and how often it has failed."""
+
+    upload: CheckpointUpload
+    messages_before: int
+    """How many messages had been queued. A checkpoint never arrives ahead of the reports before it."""
+    history_bytes_before: int
+    queued_at: float
     failures: int = 0
     failing_since: float | None = None
 
 
 class Uploader:
-    """Heartbeats, reports, checkpoints and logs each have a thread, so that no stream of one holds another back."""
+    """Keeps an attempt's lease alive, and delivers what its trial produces, while it is open as a context manager.
 
-    def __init__(self, context: Context, assignment: Assignment, log: Path) -> None:
-        self._context, self._assignment = context, assignment
-        self.logbook = LogBuffer(log, context.client, assignment.token, self.warn)
-        self._news: deque[Progress | Report] = deque()
-        self._news_sent = 0
-        self._uploads: list[_Upload] = []
-        self._warned: set[str] = set()
+    Heartbeats, reports, checkpoints and logs each have a thread, so that a flood of one never holds another back.
+    """
+
+    def __init__(self, context: Context, assignment: Assignment, log_file: Path) -> None:
+        self._context = context
+        self._assignment = assignment
+        self._messages: deque[Progress | Report] = deque()
+        self._messages_sent = 0
+        self._uploads: list[_QueuedUpload] = []
+        self._warnings: set[str] = set()
         self._ended_at: float | None = None
         self._has_sent_logs = False
-        self._changed, self._closed = threading.Condition(), threading.Event()
+        self._changed = threading.Condition()
+        self._closed = threading.Event()
         self._error: BaseException | None = None
-        self.seconds = assignment.seconds
-        """For which the trial has run, over all its attempts. Waiting for a device or the controller is not in it."""
-        self.away_since: float | None = None
-        self.pruned_at: Report | None = None
+        self.log = LogBuffer(log_file, context.client, assignment.token, self.warn)
+        self.trial_seconds = assignment.seconds
+        """How long the trial has run over all its attempts, not counting waits for a device or the controller."""
         self.updates: int | None = None
+        self.is_controller_unreachable = False
+        self.pruned_at: Report | None = None
+        """The report at which the controller has pruned the trial. No later report or checkpoint is sent."""
 
-    def __enter__(self) -> "Uploader":
-        for work in (self._beat, self._send_news, self._send_checkpoints, self._send_logs, self._trim_log):
-            threading.Thread(target=self._guarded, args=(work,), daemon=True).start()
+    def __enter__(self) -> Self:
+        for work in (self._send_heartbeats, self._send_messages, self._send_uploads, self._send_logs, self._trim_log):
+            threading.Thread(target=self._run_thread, args=(work,), daemon=True).start()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._closed.set()
         self._notify()
 
-    def check(self) -> None:
-        """Raises `LeaseLost` once the controller has said so."""
+    def raise_if_ended(self) -> None:
+        """Raise the error that ended a sending thread, such as `LeaseLost`, or `Stopped` if the uploader is closed."""
         if self._error is not None:
             raise self._error
         if self._closed.is_set():
             raise Stopped
 
-    def post(self, news: Progress | Report) -> None:
+    def queue_message(self, message: Progress | Report) -> None:
+        """Queue a message for the controller. Messages arrive in the order in which they were queued."""
         with self._changed:
-            self._news.append(news)
+            self._messages.append(message)
             self._changed.notify_all()
 
-    def post_checkpoint(self, parcel: CheckpointUpload) -> None:
-        """It replaces those that are waiting behind the first, so that checkpoints do not fill this disk."""
-        history_size = self.logbook.history_size
+    def queue_checkpoint(self, upload: CheckpointUpload) -> None:
+        """Queue a checkpoint, and delete the waiting ones that it replaces, so that they do not fill this disk."""
+        history_bytes = self.log.history_size
         with self._changed:
-            for older in [waiting for waiting in self._uploads[1:] if parcel.replaces(waiting.parcel)]:
-                self._drop(older)
-            self._uploads.append(_Upload(parcel, self._news_sent + len(self._news), history_size, time.monotonic()))
+            for waiting in self._uploads[1:]:  # The first one may be on its way already.
+                if upload.replaces(waiting.upload):
+                    self._drop(waiting)
+            messages_queued = self._messages_sent + len(self._messages)
+            self._uploads.append(_QueuedUpload(upload, messages_queued, history_bytes, time.monotonic()))
             self._changed.notify_all()
 
     def warn(self, line: str) -> None:
-        if (line := redacted(line)) not in self._warned:
-            self._warned.add(line)
-            self._context.say_once(line)
-            self.logbook.add(line)
-            self.post(Progress(note=line))
+        """Print a warning, add it to the trial's log and send it to the controller, once for each attempt."""
+        line = redacted(line)
+        if line not in self._warnings:
+            self._warnings.add(line)
+            self._context.echo_once(line)
+            self.log.add(line)
+            self.queue_message(Progress(note=line))
 
     def wait_for_reports(self, give_up: Callable[[], bool]) -> bool:
-        """Wait until the controller has every report so far, and return whether it has."""
-        return self._wait(lambda: not self._news, give_up)
+        """Wait until the controller has every report so far, or until `give_up()`, and return whether it has."""
+        return self._wait_for_delivery(lambda: not self._messages, give_up)
 
-    def wait_for_everything(self, give_up: Callable[[], bool]) -> bool:
-        """Wait until all that an ended attempt left has been delivered, and return whether it has."""
+    def drain(self, give_up: Callable[[], bool]) -> bool:
+        """Mark the trial as ended, wait until all that it left is delivered, and return whether it was."""
         self._ended_at = time.monotonic()
         self._notify()
-        return self._wait(lambda: self._has_sent_logs and not self._uploads and not self._news, give_up)
+        return self._wait_for_delivery(
+            lambda: self._has_sent_logs and not self._uploads and not self._messages, give_up
+        )
 
-    def _wait(self, is_done: Callable[[], bool], give_up: Callable[[], bool]) -> bool:
+    def _wait_for_delivery(self, is_delivered: Callable[[], bool], give_up: Callable[[], bool]) -> bool:
         with self._changed:
-            while not is_done() and self._error is None and not give_up():
+            while not is_delivered() and self._error is None and not give_up():
                 self._changed.wait(CHECK_SECONDS)
-            done = is_done()
-        self.check()
-        return done
+            delivered = is_delivered()
+        self.raise_if_ended()
+        return delivered
 
-    def _wait_until(self, condition: Callable[[], object], seconds: float | None = None) -> None:
-        """For the sending threads. Raises `Stopped` once the attempt is over."""
-        with self._changed:
-            self._changed.wait_for(lambda: condition() or self._closed.is_set(), seconds)
-        if self._closed.is_set():
-            raise Stopped
-
-    def _beat(self) -> None:
-        context, lease_seconds = self._context, self._assignment.lease_seconds
+    def _send_heartbeats(self) -> None:
+        client = self._context.client
+        lease_seconds = self._assignment.lease_seconds
         pause = min(1, lease_seconds / 4)
         while not self._closed.wait(pause):
-            beat = Heartbeat(agent=context.info, updates=self.updates, seconds=self.seconds)
+            heartbeat = Heartbeat(agent=self._context.info, updates=self.updates, seconds=self.trial_seconds)
             try:
-                pause = context.client.heartbeat(self._assignment.token, beat, lease_seconds / 3).next_seconds
+                pause = client.heartbeat(self._assignment.token, heartbeat, timeout=lease_seconds / 3).next_seconds
             except Unreachable as error:
-                self._is_away(error)
+                self._mark_unreachable(error)
                 pause = min(1, lease_seconds / 10)
             else:
-                self.away_since = self.away_since if self._news else None
+                if not self._messages:  # Otherwise the outage lasts until a message gets through.
+                    self.is_controller_unreachable = False
 
-    def _send_news(self) -> None:
+    def _send_messages(self) -> None:
         while True:
-            self._wait_until(lambda: self._news)
+            self._wait_until(lambda: self._messages)
             try:
-                count = self._send_next_news()
+                count = self._send_next_messages()
             except Unreachable as error:
-                self._is_away(error)
+                self._mark_unreachable(error)
                 self._closed.wait(_RETRY_SECONDS)
                 continue
             with self._changed:
                 for _ in range(count):
-                    self._news.popleft()
-                self._news_sent += count
-                self.away_since = None
+                    self._messages.popleft()
+                self._messages_sent += count
+                self.is_controller_unreachable = False
                 self._changed.notify_all()
 
-    def _send_next_news(self) -> int:
-        """Send the first message, or the reports that have queued up at the front. Returns how many that was."""
-        client, token = self._context.client, self._assignment.token
+    def _send_next_messages(self) -> int:
+        """Send the first message, or the reports that have queued up at the front, and return how many that was."""
+        client = self._context.client
+        token = self._assignment.token
         with self._changed:
-            first, reports = self._news[0], _leading_reports(self._news, self._assignment.most_reports)
+            first = self._messages[0]
+            reports = _leading_reports(self._messages, self._assignment.most_reports)
         if isinstance(first, Progress):
             client.progress(token, first)
             return 1
         if self.pruned_at is None:
             try:
-                verdicts = client.reports(token, reports)
-            except TooLarge as error:
+                decisions = client.reports(token, reports)
+            except RequestTooLarge as error:
                 self.warn(f"Warning: a trial's other metrics were left out of its reports. {error}")
                 reports = [reports[0].model_copy(update={"metrics": {}})]
-                verdicts = client.reports(token, reports)
-            self.pruned_at = next((report for report in reports if report.step == verdicts.pruned_at), None)
+                decisions = client.reports(token, reports)
+            self.pruned_at = next((report for report in reports if report.step == decisions.pruned_at), None)
         return len(reports)
 
-    def _send_checkpoints(self) -> None:
+    def _send_uploads(self) -> None:
         while True:
-            self._wait_until(lambda: self._uploads and self._news_sent >= self._uploads[0].news_before)
-            self._send_checkpoint(self._uploads[0])
+            self._wait_until(lambda: self._uploads and self._messages_sent >= self._uploads[0].messages_before)
+            self._try_upload(self._uploads[0])
 
-    def _send_checkpoint(self, upload: _Upload) -> None:
-        """Make one try, and take the upload off the queue unless it is to be tried again."""
-        patience = upload.posted_at + _HISTORY_SECONDS - time.monotonic()
-        self._wait_until(lambda: self.logbook.history_read >= upload.history_before, max(0, patience))
+    def _try_upload(self, queued: _QueuedUpload) -> None:
+        """Try once to send a checkpoint, and take it off the queue unless it is to be tried again."""
+        seconds_left = max(0, queued.queued_at + _HISTORY_SECONDS - time.monotonic())
+        self._wait_until(lambda: self.log.history_offset >= queued.history_bytes_before, seconds_left)
         try:
             if self.pruned_at is None:
-                upload.parcel.send(self.check)
-        except TooLarge as error:
-            other_way = "Or keep checkpoints elsewhere, with training.checkpoint_url."
-            self.warn(f"Warning: a checkpoint was not kept, and training goes on. {error} {other_way}")
+                queued.upload.send(self.raise_if_ended)
+        except RequestTooLarge as error:
+            advice = "Or keep checkpoints elsewhere, with training.checkpoint_url."
+            self.warn(f"Warning: a checkpoint was not kept, and training goes on. {error} {advice}")
         except (Unreachable, NotStored, StoreError, InputError, OSError) as error:
-            if self._waits_to_retry(upload, error):
+            if self._back_off(queued, error):
                 return
         with self._changed:
-            self._drop(upload)
+            self._drop(queued)
 
-    def _waits_to_retry(self, upload: _Upload, error: Exception) -> bool:
-        """Pause after a failed upload. Returns False if it is not worth another try."""
+    def _back_off(self, queued: _QueuedUpload, error: Exception) -> bool:
+        """Pause after a failed upload, and return whether it is worth another try."""
 
         def is_replaced() -> bool:
-            return any(later.parcel.replaces(upload.parcel) for later in self._uploads[1:])
+            return any(later.upload.replaces(queued.upload) for later in self._uploads[1:])
 
-        if isinstance(error, Unreachable):  # if heartbeats fail too, the upload is not at fault, and waits for ever
+        if isinstance(error, Unreachable):
             self._wait_until(is_replaced, _RETRY_SECONDS)
-            if self.away_since is not None:
-                upload.failures, upload.failing_since = 0, None
+            if self.is_controller_unreachable:  # Other calls fail too, so the upload is not at fault, and has no limit.
+                queued.failures = 0
+                queued.failing_since = None
                 return not is_replaced()
-        upload.failures += 1
-        upload.failing_since = upload.failing_since or time.monotonic()
-        if self._ended_at and time.monotonic() - max(self._ended_at, upload.failing_since) > _LAST_UPLOAD_SECONDS:
+        queued.failures += 1
+        queued.failing_since = queued.failing_since or time.monotonic()
+        if self._ended_at and time.monotonic() - max(self._ended_at, queued.failing_since) > _GIVE_UP_SECONDS:
             self.warn(f"Warning: a checkpoint was not kept. {error}")
             return False
-        if upload.failures > 1 or not isinstance(error, Unreachable):
+        if queued.failures > 1 or not isinstance(error, Unreachable):
             self.warn(f"Warning: a checkpoint's upload failed, and is tried again. {error}")
-        had_ended = self._ended_at is not None
-        pause = min(_RETRY_SECONDS * 2 ** min(upload.failures - 1, 10), _UPLOAD_PAUSE_SECONDS / (6 if had_ended else 1))
-        self._wait_until(lambda: is_replaced() or (self._ended_at and not had_ended), pause)
+        backoff = _RETRY_SECONDS * 2 ** min(queued.failures - 1, 10)
+        if self._ended_at is None:
+            self._wait_until(lambda: is_replaced() or self._ended_at, min(backoff, _MAX_BACKOFF_SECONDS))
+        else:
+            self._wait_until(is_replaced, min(backoff, _MAX_BACKOFF_SECONDS_AFTER_END))
         return not is_replaced()
 
-    def _drop(self, upload: _Upload) -> None:
-        self._uploads.remove(upload)
+    def _drop(self, queued: _QueuedUpload) -> None:
+        """Take a checkpoint off the queue, and delete its file. The caller holds the lock."""
+        self._uploads.remove(queued)
         with suppress(OSError):
-            upload.parcel.saved.file.unlink()
+            queued.upload.saved.file.unlink()
         self._changed.notify_all()
 
     def _send_logs(self) -> None:
-        logbook, has_more = self.logbook, False
+        """Send the log and the W&B history once a second, and at once for a new checkpoint or at the trial's end."""
+        flushed_at = time.monotonic()
+        has_more = False
 
-        def is_wanted() -> bool:
-            latest = self._uploads[-1:]
-            return bool(self._ended_at) or any(upload.posted_at > looked_at for upload in latest)
+        def is_urgent() -> bool:
+            has_new_checkpoint = any(queued.queued_at > flushed_at for queued in self._uploads[-1:])
+            return has_new_checkpoint or self._ended_at is not None
 
-        looked_at = time.monotonic()
         while not self._has_sent_logs:
-            self._wait_until(is_wanted, 0 if has_more else _LOG_SECONDS)
-            looked_at, is_last, size = time.monotonic(), self._ended_at is not None, logbook.history_size
+            self._wait_until(is_urgent, 0 if has_more else _LOG_SECONDS)
+            flushed_at = time.monotonic()
+            is_last = self._ended_at is not None
+            history_size = self.log.history_size
             try:
-                has_more = logbook.ship_history() and logbook.history_read < size
+                has_more = self.log.flush_history() and self.log.history_offset < history_size
                 self._notify()
-                has_more |= logbook.ship(is_last)
+                has_more |= self.log.flush(is_last)
             except Unreachable as error:
-                self._is_away(error)
+                self._mark_unreachable(error)
                 self._closed.wait(_RETRY_SECONDS)
                 has_more = True
             self._has_sent_logs = is_last and not has_more
@@ -245,14 +321,22 @@ class Uploader:
 
     def _trim_log(self) -> None:
         while not self._closed.wait(_TRIM_SECONDS):
-            self.logbook.trim()
+            self.log.trim()
 
-    def _is_away(self, error: Unreachable) -> None:
-        self._context.say_once(f"{error} Training goes on.", again_after=600)
-        self.away_since = self.away_since or time.monotonic()
+    def _wait_until(self, condition: Callable[[], object], timeout: float | None = None) -> None:
+        """Wait in a sending thread for a condition or a timeout. Raises `Stopped` once the uploader is closed."""
+        with self._changed:
+            self._changed.wait_for(lambda: condition() or self._closed.is_set(), timeout)
+        if self._closed.is_set():
+            raise Stopped
+
+    def _mark_unreachable(self, error: Unreachable) -> None:
+        self._context.echo_once(f"{error} Training goes on.", again_after=REMINDER_SECONDS)
+        self.is_controller_unreachable = True
         self._notify()
 
-    def _guarded(self, work: Callable[[], None]) -> None:
+    def _run_thread(self, work: Callable[[], None]) -> None:
+        """Do a thread's work, and keep the first error of any thread for `raise_if_ended`."""
         try:
             work()
         except BaseException as error:
@@ -264,13 +348,22 @@ class Uploader:
             self._changed.notify_all()
 
 
-def _leading_reports(news: deque[Progress | Report], most: int) -> list[Report]:
+def _leading_reports(messages: deque[Progress | Report], max_reports: int) -> list[Report]:
     """Return as many of the reports at the front of the queue as one request may hold."""
     reports: list[Report] = []
-    metrics = 0
-    for item in islice(news, most):
-        if not isinstance(item, Report) or (reports and metrics + len(item.metrics) > _BATCH_METRICS):
+    metric_count = 0
+    for message in islice(messages, max_reports):
+        if not isinstance(message, Report):
             break
-        reports.append(item)
-        metrics += len(item.metrics)
+        metric_count += len(message.metrics)
+        if reports and metric_count > _MAX_METRICS_PER_REQUEST:
+            break
+        reports.append(message)
     return reports
+
+
+def _with_check(chunks: Iterable[bytes], check: Callable[[], None]) -> Iterator[bytes]:
+    """Yield the chunks, calling `check` before each one."""
+    for chunk in chunks:
+        check()
+        yield chunk

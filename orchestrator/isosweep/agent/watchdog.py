@@ -1,4 +1,4 @@
-"""Noticing that a trial hangs, is frozen, has had its time, or is too slow to hand back."""
+"""Notices a trial that hangs, is frozen, has run out of time, or is too slow to stop."""
 
 import math
 import time
@@ -9,50 +9,67 @@ from isosweep.agent.processes import TrialProcesses
 from isosweep.protocol.agent_api import Assignment, Outcome
 from isosweep.trial.messages import Saved, Saving, StillRunning
 
-_LONGEST_LOOK = 1
-"""Any more time between two looks was the agent's own, frozen or waiting, and is not held against the trial."""
-_FROZEN_SECONDS = 30
-_UPDATE_SECONDS = (8, 60)
-"""The least and the most that a pre-empted trial gets to reach its next update: twice its last, or the most if
-it is validating."""
 HAND_BACK_SECONDS = 300
-"""For writing and sending a checkpoint."""
+"""How long a stopping agent gives a trial to write its checkpoint and have it sent."""
+_MIN_UPDATE_SECONDS = 8
+_MAX_UPDATE_SECONDS = 60
+"""A pre-empted trial gets twice the time of its last batch to reach its next update, but no less than the minimum and
+no more than this. One that is validating gets all of this."""
+_MAX_GAP_SECONDS = 1
+"""Any more time between two observations was the agent's own, frozen or waiting, and is not held against the trial."""
+_FROZEN_SECONDS = 30
 
 
 class Watchdog:
-    def __init__(self, assignment: Assignment, ranks: TrialProcesses, log: Path) -> None:
-        self._limits, self._ranks, self._log = assignment.sweep.limits, ranks, log
-        self._frozen_after = min(_FROZEN_SECONDS, assignment.lease_seconds)
-        self._looked_at, self._log_size = time.monotonic(), 0
-        self._silent = self._stride = self._checked = 0.0
-        self._was_frozen = self._is_saving = False
+    """Times the silences between a trial's messages, and says when the trial should be given up."""
+
+    def __init__(self, assignment: Assignment, ranks: TrialProcesses, log_file: Path) -> None:
+        self._limits = assignment.sweep.limits
+        self._ranks = ranks
+        self._log_file = log_file
+        self._log_size = 0
+        self._frozen_check_seconds = min(_FROZEN_SECONDS, assignment.lease_seconds) / 2
+        self._observed_at = time.monotonic()
+        self._silent_seconds = 0.0
+        self._silent_seconds_at_check = 0.0
+        self._was_frozen = False
+        self._batch_seconds = 0.0
+        self._is_saving = False
         self._saved_at = -math.inf
         self.has_trained = False
-        """In this attempt."""
+        """Whether the trial has finished a batch in this attempt."""
 
-    def hear(self, message: Any) -> None:
+    def observe(self, message: Any) -> None:
+        """Take note of the trial's latest message, or of None if it sent none. Call this at least once a second."""
         now = time.monotonic()
-        self._silent, self._looked_at = self._silent + min(now - self._looked_at, _LONGEST_LOOK), now
+        self._silent_seconds += min(now - self._observed_at, _MAX_GAP_SECONDS)
+        self._observed_at = now
         if isinstance(message, StillRunning):
-            self._stride = math.inf if message.is_validating else self._silent if self.has_trained else 0
+            if message.is_validating:
+                self._batch_seconds = math.inf
+            elif self.has_trained:  # The silence before the first batch was spent on starting up.
+                self._batch_seconds = self._silent_seconds
             self.has_trained = True
-        if isinstance(message, Saving | Saved | StillRunning):
-            self._is_saving = isinstance(message, Saving)
-        if isinstance(message, Saved):
+            self._is_saving = False
+        elif isinstance(message, Saving):
+            self._is_saving = True
+        elif isinstance(message, Saved):
+            self._is_saving = False
             self._saved_at = now
-        if message is not None or (not self.has_trained and self._has_printed()):
-            self._silent, self._checked, self._was_frozen = 0, 0, False
+        # While the data is being prepared, a progress bar is the only sign of life.
+        if message is not None or (not self.has_trained and self._has_log_changed()):
+            self._silent_seconds = 0
+            self._silent_seconds_at_check = 0
+            self._was_frozen = False
 
-    def verdict(self, seconds: float) -> Outcome | None:
-        """Why the trial must be ended, after `seconds` over all its attempts."""
+    def find_failure(self, trial_seconds: float) -> Outcome | None:
+        """Return the failure with which the trial must be ended, if any. `trial_seconds` covers all its attempts."""
         limits = self._limits
-        if limits.trial_time is not None and seconds > limits.trial_time:
+        if limits.trial_time is not None and trial_seconds > limits.trial_time:
             return Outcome(state="failed", error=f"It ran past limits.trial_time, which is {limits.trial_time:g} s.")
-        is_stalled = self._silent > limits.stall_time
-        if is_stalled or self._silent - self._checked > self._frozen_after / 2:
-            self._checked, was_frozen, self._was_frozen = self._silent, self._was_frozen, self._ranks.is_frozen()
-            if self._was_frozen and (was_frozen or is_stalled):
-                return Outcome(state="failed", cause="killed", error="The trial's process was frozen by a signal.")
+        is_stalled = self._silent_seconds > limits.stall_time
+        if self._is_frozen(is_stalled):
+            return Outcome(state="failed", cause="killed", error="The trial's process was frozen by a signal.")
         if is_stalled:
             self._ranks.show_stacks()
             error = f"It hung: nothing happened for {limits.stall_time:g} s. If it is slow, raise limits.stall_time."
@@ -60,14 +77,31 @@ class Watchdog:
         return None
 
     def is_worth_waiting_for(self, seconds: float) -> bool:
-        """`seconds` after it was pre-empted. A checkpoint restarts the wait, for there is a W&B run to close."""
+        """Return whether a trial that was pre-empted `seconds` ago may yet stop cleanly.
+
+        Saving a checkpoint starts the wait afresh, because the trial then has a W&B run to close.
+        """
         if not self.has_trained or seconds > HAND_BACK_SECONDS:
             return False
-        least, most = _UPDATE_SECONDS
+        if self._is_saving:
+            return True
         waited = min(seconds, time.monotonic() - self._saved_at)
-        return self._is_saving or waited <= min(max(least, 2 * self._stride), most)
+        allowed = min(max(_MIN_UPDATE_SECONDS, 2 * self._batch_seconds), _MAX_UPDATE_SECONDS)
+        return waited <= allowed
 
-    def _has_printed(self) -> bool:
-        """While data is being prepared, a progress bar is the only sign of life."""
-        before, self._log_size = self._log_size, self._log.stat().st_size if self._log.exists() else 0
-        return self._log_size != before
+    def _is_frozen(self, is_stalled: bool) -> bool:
+        """Return whether a signal holds the trial's process stopped, at two checks in a row or when it has stalled."""
+        is_check_due = self._silent_seconds - self._silent_seconds_at_check > self._frozen_check_seconds
+        if not (is_stalled or is_check_due):
+            return False
+        was_frozen = self._was_frozen
+        is_frozen = self._ranks.is_frozen()
+        self._was_frozen = is_frozen
+        self._silent_seconds_at_check = self._silent_seconds
+        return is_frozen and (was_frozen or is_stalled)
+
+    def _has_log_changed(self) -> bool:
+        """Return whether the log's size has changed since the last call."""
+        previous_size = self._log_size
+        self._log_size = self._log_file.stat().st_size if self._log_file.exists() else 0
+        return self._log_size != previous_size

@@ -1,1 +1,1 @@
-"""Calling a controller."""
+"""These clients call a controller over HTTP, as an agent or as a command."""

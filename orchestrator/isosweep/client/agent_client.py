@@ -1,4 +1,4 @@
-"""An agent's calls. `token` is an attempt's."""
+"""Makes an agent's requests to the controller."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
@@ -12,83 +12,120 @@ from isosweep.protocol.records import Checkpoint, LogKind, Message
 
 M = TypeVar("M", bound=Message)
 
-_SYNC_SECONDS = 120
-"""For the controller's disk to take a large file."""
+_DISK_SYNC_SECONDS = 120
+"""How long the controller may take to write a large file to its disk."""
 
 
 class AgentClient(Connection):
+    """Calls the routes that agents use. Any call may be repeated after `Unreachable`.
+
+    `token` is always an attempt's token. A call that takes one raises `LeaseLost` once that attempt is over.
+    """
+
     role = "agent"
 
     def credentials(self) -> tuple[str, str, str | None]:
-        """What another machine needs: the URL, the agents' token whichever we hold, and the certificate to trust."""
-        token, url = self._call("GET", "agent-token"), self._target()[1]
-        own, trusted = self._home.address(), self._home.ca
-        if own is not None and url in (own.url, own.public_url):
-            url, trusted = self._url or own.public_url or url, own.certificate
-        return url, token, trusted.read_text() if trusted else None
+        """Return what an agent on another machine needs: the URL, the agents' token, and the certificate to trust.
 
-    def lease(self, request: agent_api.LeaseRequest) -> agent_api.LeaseReply:
-        return _parsed(agent_api.LeaseReply, self._call("POST", "leases", request, wait=request.wait))
+        The token is the agents' even if this client holds the operator's. The certificate is given as its text.
+        """
+        token = self._call("GET", "agent-token")
+        url = self._endpoint().url
+        certificate = self._settings.ca
+        address = self._settings.address()
+        if address is not None and url in (address.url, address.public_url):
+            url = self._url or address.public_url or url
+            certificate = address.certificate
+        certificate_text = certificate.read_text() if certificate else None
+        return url, token, certificate_text
 
     def doubt(self, sweep: str) -> str | None:
-        """What the controller says if it has sweeps, and none of that name."""
+        """Return the controller's error message if it has sweeps but none of that name, and otherwise None."""
         try:
             self._call("GET", "status", params={"sweep": sweep})
         except InputError as error:
-            return str(error) if "There is no sweep named" in str(error) else None
+            if "There is no sweep named" in str(error):
+                return str(error)
         return None
 
+    def lease(self, request: agent_api.LeaseRequest) -> agent_api.LeaseReply:
+        """Ask for a trial, and wait up to `request.wait` seconds for one."""
+        return _parse(agent_api.LeaseReply, self._call("POST", "leases", request, wait=request.wait))
+
     def leave(self, agent_id: str) -> None:
+        """Tell the controller that the agent is exiting."""
         self._call("DELETE", f"agents/{agent_id}", timeout=2)
 
-    def heartbeat(self, token: str, beat: agent_api.Heartbeat, timeout: float = 5) -> agent_api.Renewal:
-        answer = self._call("POST", "attempt/heartbeat", beat, attempt=token, timeout=timeout)
-        return _parsed(agent_api.Renewal, answer)
+    def heartbeat(self, token: str, heartbeat: agent_api.Heartbeat, timeout: float = 5) -> agent_api.Renewal:
+        """Renew the attempt's lease."""
+        answer = self._call("POST", "attempt/heartbeat", heartbeat, attempt_token=token, timeout=timeout)
+        return _parse(agent_api.Renewal, answer)
 
-    def progress(self, token: str, news: agent_api.Progress) -> None:
-        self._call("POST", "attempt/progress", news, attempt=token)
+    def progress(self, token: str, progress: agent_api.Progress) -> None:
+        """Send the trial's batch plan, or a note for the user."""
+        self._call("POST", "attempt/progress", progress, attempt_token=token)
 
     def report(self, token: str, report: agent_api.Report) -> agent_api.PruneDecision:
-        return _parsed(agent_api.PruneDecision, self._call("POST", "attempt/report", report, attempt=token))
+        """Send one value of the metric, and return whether the trial is pruned."""
+        return _parse(agent_api.PruneDecision, self._call("POST", "attempt/report", report, attempt_token=token))
 
     def reports(self, token: str, reports: list[agent_api.Report]) -> agent_api.PruneDecisions:
-        """Send several in one request. An older controller takes only one."""
-        if len(reports) == 1:
-            return agent_api.PruneDecisions(pruned_at=reports[0].step if self.report(token, reports[0]).prune else None)
-        answer = self._call("POST", "attempt/reports", agent_api.Reports(reports=reports), attempt=token)
-        return _parsed(agent_api.PruneDecisions, answer)
+        """Send reports in one request, and return the step at which the trial is pruned, if it is.
 
-    def attest(self, token: str, labels: agent_api.DataFingerprint) -> agent_api.FingerprintCheck:
-        return _parsed(agent_api.FingerprintCheck, self._call("POST", "attempt/labels", labels, attempt=token))
+        A single report goes by the route for one, which is the only route that an older controller has.
+        """
+        if len(reports) == 1:
+            decision = self.report(token, reports[0])
+            return agent_api.PruneDecisions(pruned_at=reports[0].step if decision.prune else None)
+        answer = self._call("POST", "attempt/reports", agent_api.Reports(reports=reports), attempt_token=token)
+        return _parse(agent_api.PruneDecisions, answer)
+
+    def attest(self, token: str, fingerprint: agent_api.DataFingerprint) -> agent_api.FingerprintCheck:
+        """Ask whether the trial's data is the same as that of the sweep's other trials."""
+        answer = self._call("POST", "attempt/labels", fingerprint, attempt_token=token)
+        return _parse(agent_api.FingerprintCheck, answer)
 
     def control(self, token: str) -> agent_api.SelfTestParams:
-        return _parsed(agent_api.SelfTestParams, self._call("GET", "attempt/control", attempt=token))
+        """Return the parameters of a trial that is known to train, with which the agent can test itself."""
+        return _parse(agent_api.SelfTestParams, self._call("GET", "attempt/control", attempt_token=token))
 
     def finish(self, token: str, outcome: agent_api.Outcome) -> agent_api.Receipt:
-        return _parsed(agent_api.Receipt, self._call("POST", "attempt/outcome", outcome, attempt=token))
+        """Report how the attempt ended, which ends its lease."""
+        return _parse(agent_api.Receipt, self._call("POST", "attempt/outcome", outcome, attempt_token=token))
 
-    def upload(self, token: str, point: Checkpoint, chunks: Iterable[bytes]) -> agent_api.Receipt:
-        options = {"params": point.model_dump(), "content": chunks}
-        answer = self._call("PUT", "attempt/checkpoint", None, _SYNC_SECONDS, attempt=token, **options)
-        return _parsed(agent_api.Receipt, answer)
+    def upload(self, token: str, checkpoint: Checkpoint, chunks: Iterable[bytes]) -> agent_api.Receipt:
+        """Send a checkpoint's file for the controller to store and record. Raises `NotStored` if its disk is full."""
+        answer = self._call(
+            "PUT",
+            "attempt/checkpoint",
+            wait=_DISK_SYNC_SECONDS,
+            attempt_token=token,
+            params=checkpoint.model_dump(),
+            content=chunks,
+        )
+        return _parse(agent_api.Receipt, answer)
 
-    def register(self, token: str, point: Checkpoint) -> agent_api.Receipt:
-        return _parsed(agent_api.Receipt, self._call("POST", "attempt/checkpoint", point, attempt=token))
+    def register(self, token: str, checkpoint: Checkpoint) -> agent_api.Receipt:
+        """Have the controller record a checkpoint that the agent has stored at the sweep's checkpoint URL."""
+        return _parse(agent_api.Receipt, self._call("POST", "attempt/checkpoint", checkpoint, attempt_token=token))
 
     def checkpoint(self, token: str, name: str) -> Iterator[bytes]:
-        return self._download("attempt/checkpoint", attempt=token, params={"name": name})
+        """Download one of the trial's checkpoints. Iterating raises `FileNotFoundError` if it is not there."""
+        return self._download("attempt/checkpoint", attempt_token=token, params={"name": name})
 
     def previous_history(self, token: str) -> Iterator[bytes]:
         """Download the end of what the trial's previous attempt gave to W&B."""
-        return self._download("attempt/previous-history", attempt=token)
+        return self._download("attempt/previous-history", attempt_token=token)
 
     def add_log(self, token: str, offset: int, data: bytes, kind: LogKind = "log") -> None:
-        self._call("PUT", "attempt/log", attempt=token, params={"offset": offset, "kind": kind}, content=data)
+        """Write a piece of the attempt's output, or of its W&B history, at a byte offset in the controller's copy."""
+        self._call("PUT", "attempt/log", attempt_token=token, params={"offset": offset, "kind": kind}, content=data)
 
 
-def _parsed(kind: type[M], answer: Any) -> M:
+def _parse(message_class: type[M], answer: Any) -> M:
+    """Return the answer as a message of that class. Raises `WrongServer` if it is not one."""
     try:
-        return kind.model_validate(answer)
+        return message_class.model_validate(answer)
     except ValidationError:
         raise WrongServer(
             "The answer was not that of a controller of this version. Check the URL, or upgrade."

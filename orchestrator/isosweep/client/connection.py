@@ -1,4 +1,4 @@
-"""Finding a controller, and turning its answers into values and errors."""
+"""Finds a controller, sends it requests, and turns its answers into values and errors."""
 
 import socket
 import ssl
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import httpx
@@ -15,13 +15,13 @@ from isosweep.errors import InputError, SweepError
 from isosweep.protocol.records import CONTROLLER_HEADER, Message
 from isosweep.settings import Address, Role, Settings, is_loopback
 
-_ANSWER_SECONDS = 20
-_CONTROLLERS_ERRORS = (400, 401, 403, 409, 413, 422, 503, 507)
+_RESPONSE_SECONDS = 20
+_CONTROLLER_ERROR_STATUSES = (400, 401, 403, 409, 413, 422, 503, 507)
 _NO_SUCH_FILE = "The controller has no such file."
 
 
 class Unreachable(SweepError):
-    """No answer, or none that counts. The call may be repeated."""
+    """The controller gave no answer, or none that counts. The call may be repeated."""
 
 
 class WrongServer(Unreachable):
@@ -30,7 +30,7 @@ class WrongServer(Unreachable):
     exit_status = InputError.exit_status
 
 
-class TooLarge(Unreachable):
+class RequestTooLarge(Unreachable):
     """A proxy refused the request for its size, and will refuse it again."""
 
 
@@ -39,25 +39,38 @@ class LeaseLost(SweepError):
 
 
 class NotStored(SweepError):
-    """The controller's disk did not take a file."""
+    """The controller could not write a file to its disk."""
+
+
+class _Endpoint(NamedTuple):
+    """Holds what is needed to send a request to the controller."""
+
+    http: httpx.Client
+    url: str
+    token: str
 
 
 class Connection:
-    """To the controller at `url`, or else to whichever is running on this machine at the time of each call."""
+    """Sends requests to the controller at `url` or SWEEP_URL, or else to whichever one runs the state folder.
+
+    In the last case the controller is looked up again after any failure, since a new one may have another port.
+    """
 
     role: Role
+    """Which of the state folder's tokens is sent when the user has given none."""
 
-    def __init__(self, home: Settings, url: str | None = None) -> None:
-        self._home, self._url = home, url or home.url
+    def __init__(self, settings: Settings, url: str | None = None) -> None:
+        self._settings = settings
+        self._url = url or settings.url
         if self._url is not None:
-            self._url = _checked(self._url)
-        self._http = cache(_http_client)
-        self._confirmed: Address | None = None
+            self._url = _validate_url(self._url)
+        self._http_client = cache(_make_http_client)
+        self._confirmed_address: Address | None = None
         self._has_seen_header = False
 
     @property
     def is_named(self) -> bool:
-        """Whether the user gave its URL."""
+        """Whether the user gave the controller's URL."""
         return self._url is not None
 
     def local_address(self) -> Address | None:
@@ -65,15 +78,17 @@ class Connection:
 
         It may run on another machine that shares the folder. Another program may have taken its port since.
         """
-        if (address := self._home.address()) is None:
+        address = self._settings.address()
+        if address is None:
             return None
-        is_elsewhere = address.host not in (None, socket.gethostname())
-        urls = [address.url] if not is_elsewhere else []
-        if address.public_url and self._home.running_address():
+        urls = []
+        if address.host in (None, socket.gethostname()):
+            urls.append(address.url)
+        if address.public_url and self._settings.running_address():
             urls.append(address.public_url)
         for url in urls:
             with suppress(httpx.HTTPError, ValueError, AttributeError, InputError):
-                health = self._http(True, address.certificate).get(f"{url}/healthz", timeout=5)
+                health = self._client_for(address).get(f"{url}/healthz", timeout=5)
                 if health.json().get("instance") == address.instance:
                     return address.model_copy(update={"url": url})
         return None
@@ -87,60 +102,66 @@ class Connection:
         return False
 
     def ping(self) -> str:
-        """Its URL, if it answers and accepts the token."""
+        """Check that the controller answers and accepts the token, and return its URL."""
         self._call("GET", "ping")
-        return self._target()[1]
-
-    def _why_out_of_reach(self) -> str | None:
-        if (address := self._home.running_address()) is None:
-            return None
-        where = f"The controller of {self._home.home} is running on {address.host}"
-        if address.public_url is not None:
-            return f"{where}, but {address.public_url} does not answer from here. Run this there, or open that port."
-        return f"{where}, and listens only there, at {address.url}. Run this there, or start it with --host 0.0.0.0."
+        return self._endpoint().url
 
     def _call(self, method: str, path: str, body: Message | None = None, wait: float = 0, **options: Any) -> Any:
+        """Send a request, and return the answer's JSON, or None if it has no body. `options` are as for `_request`."""
         if body is not None:
             options["json"] = body.model_dump(mode="json")
-        with self._answer(method, path, wait, **options) as response:
+        with self._request(method, path, wait, **options) as response:
             response.read()
-            return None if response.status_code == 204 else _json(response)
+            if response.status_code == httpx.codes.NO_CONTENT:
+                return None
+            return _parse_json(response)
 
     def _download(self, path: str, **options: Any) -> Iterator[bytes]:
-        with self._answer("GET", path, 0, **options) as response:
+        """Yield a file in chunks. The request is sent when the iteration begins."""
+        with self._request("GET", path, **options) as response:
             yield from response.iter_bytes()
 
     @contextmanager
-    def _answer(
-        self, method: str, path: str, wait: float, attempt: str | None = None, **options: Any
+    def _request(
+        self,
+        method: str,
+        path: str,
+        wait: float = 0,
+        attempt_token: str | None = None,
+        params: dict[str, Any] | None = None,
+        **options: Any,
     ) -> Iterator[httpx.Response]:
-        http, url, token = self._target()
+        """Send a request to a path under /v1, and yield the response if it is a controller's, and a success.
+
+        `wait` is how many seconds longer than usual the controller may take to answer. Query parameters that are None
+        are left out, and `options` go to httpx.
+        """
+        http, url, token = self._endpoint()
         headers = {b"Authorization": f"Bearer {token.strip()}".encode()}
-        options["params"] = {name: value for name, value in options.get("params", {}).items() if value is not None}
-        options["headers"] = (
-            options.get("headers", {}) | headers | ({b"Attempt-Token": attempt.encode()} if attempt else {})
-        )
-        options.setdefault("timeout", httpx.Timeout(wait + _ANSWER_SECONDS, connect=5))
+        if attempt_token:
+            headers[b"Attempt-Token"] = attempt_token.encode()
+        query = {name: value for name, value in (params or {}).items() if value is not None}
+        options.setdefault("timeout", httpx.Timeout(wait + _RESPONSE_SECONDS, connect=5))
         try:
-            with http.stream(method, f"{url}/v1/{path}", **options) as response:
-                if response.status_code >= 300:
+            with http.stream(method, f"{url}/v1/{path}", headers=headers, params=query, **options) as response:
+                has_failed = response.status_code >= 300
+                if has_failed:
                     response.read()
                 if not self._is_from_controller(response):
                     raise _proxy_error(response, url)
-                if response.status_code >= 300:
-                    raise _refusal(response, url)
+                if has_failed:
+                    raise _controller_error(response, url)
                 yield response
         except httpx.HTTPError as error:
-            self._confirmed = None
-            if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                raise InputError(
-                    f"The certificate of {url} is not trusted ({error}). Set SWEEP_CA to a copy of it, or of its "
-                    "authority's, and use a host name that it lists."
-                ) from None
-            raise Unreachable(f"Cannot reach the controller at {url} ({type(error).__name__}).") from None
+            self._confirmed_address = None
+            raise _transport_error(error, url) from None
 
     def _is_from_controller(self, response: httpx.Response) -> bool:
-        """An older controller, or one behind a proxy that drops our header, is known by the form of its answers."""
+        """Return whether the controller wrote this response, and not a proxy in front of it.
+
+        The controller marks its responses with a header. An older one does not, and a proxy may drop the header, so
+        until it has been seen, a response is judged by its form.
+        """
         if CONTROLLER_HEADER in response.headers:
             self._has_seen_header = True
             return True
@@ -148,27 +169,57 @@ class Connection:
             return False
         if response.is_success:
             return "html" not in response.headers.get("content-type", "")
-        detail = _detail(response)
-        return detail == _NO_SUCH_FILE or (detail is not None and response.status_code in _CONTROLLERS_ERRORS)
+        detail = _error_detail(response)
+        if detail is None:
+            return False
+        return detail == _NO_SUCH_FILE or response.status_code in _CONTROLLER_ERROR_STATUSES
 
-    def _target(self) -> tuple[httpx.Client, str, str]:
-        home = self._home
+    def _endpoint(self) -> _Endpoint:
+        """Return where to send the next request, and with which token."""
         if self._url is None:
-            if (address := self._confirmed or self.local_address()) is None:
-                absent = "No controller is running on this machine. `sweep launch` or `sweep serve` starts one."
-                raise Unreachable(self._why_out_of_reach() or absent)
-            self._confirmed = address
-            return self._http(True, address.certificate), address.url, home.stored_token(self.role)
-        own, local = home.address(), is_loopback(urlsplit(self._url).hostname or "")
-        if own is not None and self._url in (own.url, own.public_url):
-            return self._http(True, own.certificate), self._url, home.token or home.stored_token(self.role)
-        if home.token is None and not local:
+            return self._local_endpoint()
+        settings = self._settings
+        address = settings.address()
+        is_local = is_loopback(urlsplit(self._url).hostname or "")
+        if address is not None and self._url in (address.url, address.public_url):
+            http = self._client_for(address)
+        elif settings.token is None and not is_local:
             raise InputError(f"Set SWEEP_TOKEN for {self._url}. `sweep launch --host` prints the whole command.")
-        return self._http(local, None, home.ca), self._url, home.token or home.stored_token(self.role)
+        else:
+            http = self._http_client(is_local=is_local, authority=settings.ca)
+        return _Endpoint(http, self._url, settings.token or settings.stored_token(self.role))
+
+    def _local_endpoint(self) -> _Endpoint:
+        """Return the endpoint of this state folder's controller. Raises `Unreachable` if none answers."""
+        address = self._confirmed_address or self.local_address()
+        if address is None:
+            not_running = "No controller is running on this machine. `sweep launch` or `sweep serve` starts one."
+            raise Unreachable(self._why_out_of_reach() or not_running)
+        self._confirmed_address = address
+        return _Endpoint(self._client_for(address), address.url, self._settings.stored_token(self.role))
+
+    def _client_for(self, address: Address) -> httpx.Client:
+        """Return the HTTP client for this state folder's own controller."""
+        return self._http_client(is_local=True, own_certificate=address.certificate)
+
+    def _why_out_of_reach(self) -> str | None:
+        """Return why this state folder's running controller does not answer here, or None if none is running."""
+        address = self._settings.running_address()
+        if address is None:
+            return None
+        where = f"The controller of {self._settings.home} is running on {address.host}"
+        if address.public_url is not None:
+            return f"{where}, but {address.public_url} does not answer from here. Run this there, or open that port."
+        return f"{where}, and listens only there, at {address.url}. Run this there, or start it with --host 0.0.0.0."
 
 
-def _http_client(is_local: bool, own_certificate: Path | None, authority: Path | None = None) -> httpx.Client:
-    """A proxy cannot reach our loopback. Our own controller's certificate is trusted under any host name."""
+def _make_http_client(
+    is_local: bool, own_certificate: Path | None = None, authority: Path | None = None
+) -> httpx.Client:
+    """Return an HTTP client that trusts our own controller's certificate under any host name, or else `authority`.
+
+    A local client ignores the environment's proxies, which could not reach this machine's loopback address.
+    """
     trusted = own_certificate or authority
     try:
         context = ssl.create_default_context(cafile=trusted)
@@ -179,23 +230,46 @@ def _http_client(is_local: bool, own_certificate: Path | None, authority: Path |
     return httpx.Client(trust_env=not is_local, verify=context, limits=httpx.Limits(keepalive_expiry=20))
 
 
-def _json(response: httpx.Response) -> Any:
+def _validate_url(url: str) -> str:
+    """Return a controller's URL without a final slash. Raises `InputError` if it cannot be one."""
+    if "@" in url:
+        raise InputError("A controller's URL takes no user or password. Put its token in SWEEP_TOKEN.")
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return url.rstrip("/")
+    raise InputError(f"{url!r} is not a controller's URL. Write it as http://HOST:PORT.")
+
+
+def _parse_json(response: httpx.Response) -> Any:
     try:
         return response.json()
     except ValueError:
         raise WrongServer(f"{response.url.host} did not answer as a sweep controller does. Check the URL.") from None
 
 
-def _detail(response: httpx.Response) -> str | None:
+def _error_detail(response: httpx.Response) -> str | None:
+    """Return the message of an error in the controller's form, or None if the response has another form."""
     with suppress(ValueError, KeyError, TypeError):
         return str(response.json()["detail"])
     return None
 
 
+def _transport_error(error: httpx.HTTPError, url: str) -> SweepError:
+    """Return the error to raise when a request got no complete response."""
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return InputError(
+            f"The certificate of {url} is not trusted ({error}). Set SWEEP_CA to a copy of it, or of its "
+            "authority's, and use a host name that it lists."
+        )
+    return Unreachable(f"Cannot reach the controller at {url} ({type(error).__name__}).")
+
+
 def _proxy_error(response: httpx.Response, url: str) -> Unreachable:
+    """Return the error to raise for a response that the controller did not write."""
     status = response.status_code
     if status == 413:
-        return TooLarge(
+        return RequestTooLarge(
             f"A proxy in front of {url} limits the size of a request's body (status 413). Raise its limit, which in "
             "nginx is client_max_body_size."
         )
@@ -206,23 +280,19 @@ def _proxy_error(response: httpx.Response, url: str) -> Unreachable:
     )
 
 
-def _refusal(response: httpx.Response, url: str) -> Exception:
-    status, detail = response.status_code, _detail(response)
+def _controller_error(response: httpx.Response, url: str) -> Exception:
+    """Return the error to raise for a request that the controller refused, or failed to carry out."""
+    status = response.status_code
+    detail = _error_detail(response)
     if status >= 500:
-        kind = NotStored if status == 507 else Unreachable
-        return kind(detail or f"The controller at {url} answered with error {status}. Its own output says why.")
+        message = detail or f"The controller at {url} answered with error {status}. Its own output says why."
+        return NotStored(message) if status == 507 else Unreachable(message)
     if detail is None or detail == "Not Found":
         return InputError(f"{url} is not a sweep controller of this version (status {status}). Check the URL.")
     if status in (401, 403):
         return InputError(f"The controller at {url} refused the token. {detail} Check SWEEP_TOKEN.")
-    return {404: FileNotFoundError, 409: LeaseLost}.get(status, InputError)(detail)
-
-
-def _checked(url: str) -> str:
-    if "@" in url:
-        raise InputError("A controller's URL takes no user or password. Put its token in SWEEP_TOKEN.")
-    with suppress(ValueError):
-        parts = urlsplit(url)
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return url.rstrip("/")
-    raise InputError(f"{url!r} is not a controller's URL. Write it as http://HOST:PORT.")
+    if status == 404:
+        return FileNotFoundError(detail)
+    if status == 409:
+        return LeaseLost(detail)
+    return InputError(detail)

@@ -1,4 +1,4 @@
-"""The commands' calls. Those that read have the same form as `store.results.Results`."""
+"""Makes the commands' requests to the controller."""
 
 from collections.abc import Iterator
 
@@ -17,44 +17,66 @@ from isosweep.protocol.operator_api import (
 )
 from isosweep.protocol.records import SweepStatus, TrialCheckpoints, TrialRecord
 
+_SLOW_CALL_SECONDS = 60
+"""The extra time for a call that changes a sweep, or that reads all of one."""
+
 
 class OperatorClient(Connection):
+    """Calls the routes that commands use. Where `sweep` may be None, that means the latest sweep.
+
+    The methods that read results match those of `isosweep.storage.results.Results`, so a command can use either.
+    """
+
     role = "operator"
 
     def submit(self, submission: Submission) -> Accepted:
-        return Accepted.model_validate(self._call("POST", "sweeps", submission, wait=60))
+        """Start a sweep, or continue one that was launched before."""
+        return Accepted.model_validate(self._call("POST", "sweeps", submission, wait=_SLOW_CALL_SECONDS))
 
-    def steer(self, action: Action, instruction: ActionRequest) -> ActionResult:
-        return ActionResult.model_validate(self._call("POST", f"actions/{action}", instruction, wait=60))
+    def steer(self, action: Action, request: ActionRequest) -> ActionResult:
+        """Apply an action such as `pause` or `retry` to a sweep."""
+        return ActionResult.model_validate(self._call("POST", f"actions/{action}", request, wait=_SLOW_CALL_SECONDS))
 
     def feed(self, sweep: str, after: int, wait: float) -> Feed:
+        """Return a sweep's events since the cursor `after`, waiting up to `wait` seconds for one."""
         query = {"sweep": sweep, "after": after, "wait": wait}
         return Feed.model_validate(self._call("GET", "feed", wait=wait, params=query))
 
     def agents(self) -> list[AgentRecord]:
+        """Return the agents that the controller knows of."""
         return [AgentRecord.model_validate(row) for row in self._call("GET", "agents")]
 
     def status(self, sweep: str | None) -> SweepStatus:
+        """Return a sweep's state, its counts of trials and its best trial."""
         return SweepStatus.model_validate(self._call("GET", "status", params={"sweep": sweep}))
 
     def trials(self, sweep: str | None) -> list[TrialRecord]:
+        """Return all of a sweep's trials."""
         return [TrialRecord.model_validate(row) for row in self._call("GET", "trials", params={"sweep": sweep})]
 
     def log(self, sweep: str, trial: int, attempt: int, offset: int) -> LogPiece:
+        """Return the piece of a trial's output that starts at that attempt and byte offset."""
         query = {"sweep": sweep, "trial": trial, "attempt": attempt, "offset": offset}
         return LogPiece.model_validate(self._call("GET", "log", params=query))
 
     def ledger(self, sweep: str | None) -> SyncManifest:
-        return SyncManifest.model_validate(self._call("GET", "ledger", wait=60, params={"sweep": sweep}))
+        """Return what `sweep sync` needs to know about a sweep and its trials."""
+        answer = self._call("GET", "ledger", wait=_SLOW_CALL_SECONDS, params={"sweep": sweep})
+        return SyncManifest.model_validate(answer)
 
     def chronicle(self, sweep: str | None) -> SweepHistory:
-        return SweepHistory.model_validate(self._call("GET", "chronicle", wait=60, params={"sweep": sweep}))
+        """Return a sweep with all its trials, their curves and their attempts."""
+        answer = self._call("GET", "chronicle", wait=_SLOW_CALL_SECONDS, params={"sweep": sweep})
+        return SweepHistory.model_validate(answer)
 
     def history(self, sweep: str, trial: int, attempt: int) -> Iterator[bytes]:
+        """Download what one attempt gave to W&B."""
         return self._download("history", params={"sweep": sweep, "trial": trial, "attempt": attempt})
 
     def holdings(self, sweep: str, trial: int) -> TrialCheckpoints:
+        """Return which checkpoints a trial has, and where they are stored."""
         return TrialCheckpoints.model_validate(self._call("GET", "holdings", params={"sweep": sweep, "trial": trial}))
 
     def checkpoint(self, sweep: str, trial: int, name: str) -> Iterator[bytes]:
+        """Download a checkpoint that the controller stores. Iterating raises `FileNotFoundError` if it is not there."""
         return self._download("checkpoint", params={"sweep": sweep, "trial": trial, "name": name})

@@ -1,1 +1,1 @@
-"""Asking a cluster to run agents. The cluster places them, and starts them again."""
+"""These modules ask a cluster to run agents. The cluster places them, and starts them again when they are lost."""

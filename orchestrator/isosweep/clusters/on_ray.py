@@ -1,11 +1,11 @@
-"""Agents as Ray actors."""
+"""Runs agents as Ray actors."""
 
 import json
 import logging
 import os
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -15,78 +15,97 @@ import ray
 
 from isosweep.agent.agent import Leaving
 from isosweep.agent.watchdog import HAND_BACK_SECONDS
-from isosweep.clusters.remote_agent import CORES_PER_GPU, AgentProcess, ClusterRequest, RemoteAgentConfig, Say
+from isosweep.clusters.remote_agent import CORES_PER_GPU, AgentProcess, ClusterRequest, RemoteAgentConfig
 from isosweep.errors import InputError, SweepError
 
-_NOT_SHIPPED = (".git", ".venv", "venv", "__pycache__", "/wandb", "/lightning_logs")
-_PRIVATE = (".env", ".netrc", "*.key", "*.pem", "*.token", "controller.json")
-_FOR_WANDB = ("API_KEY", "BASE_URL", "MODE", "ENTITY", "PROJECT", "ERROR_REPORTING")
-_PATIENCE_SECONDS = 30
+_UNNEEDED_FILES = (".git", ".venv", "venv", "__pycache__", "/wandb", "/lightning_logs")
+_PRIVATE_FILES = (".env", ".netrc", "*.key", "*.pem", "*.token", "controller.json")
+_WANDB_VARIABLES = (
+    "WANDB_API_KEY",
+    "WANDB_BASE_URL",
+    "WANDB_MODE",
+    "WANDB_ENTITY",
+    "WANDB_PROJECT",
+    "WANDB_ERROR_REPORTING",
+)
+_EXIT_SECONDS = 30
+"""How long an agent gets to exit, on top of the time for releasing its trials."""
+
+_Actors = dict[Any, Any]
+"""The handles of the running actors, each under the object reference of its `run` call."""
+
+
+def run(config: RemoteAgentConfig, request: ClusterRequest, state_dir: Path, echo: Callable[[str], None]) -> None:
+    """Start the agents on a Ray cluster, and wait until they have exited. Ray ends them if this process dies."""
+    with _connected(request.address, state_dir):
+        gpus, cpus = _resources_per_agent(request)
+        limits = replace(config.limits, cpus=cpus, devices=None if gpus else "cpu")
+        variables = {name: os.environ[name] for name in _WANDB_VARIABLES if name in os.environ}
+        config = config.model_copy(update={"limits": limits, "variables": variables})
+        actor_class: Any = ray.remote(max_restarts=-1, max_task_retries=-1)(Agent)
+        # Two calls run at once, so that `stop` gets through during `run`.
+        options = {"num_gpus": gpus, "num_cpus": cpus, "max_concurrency": 2, "scheduling_strategy": "SPREAD"}
+        handles = [actor_class.options(**options).remote(config) for _ in range(request.workers)]
+        echo(f"Asked Ray for {len(handles)} agent(s), each with {gpus} GPU(s) and {cpus} core(s). Ctrl-C stops them.")
+        unplaced = request.workers - _capacity(request.workers, gpus, cpus)
+        if unplaced > 0:
+            echo(f"The cluster is too small for {unplaced} of them. Ray starts those when it has room.")
+        actors = {handle.run.remote(index): handle for index, handle in enumerate(handles)}
+        try:
+            _wait_for_actors(actors)
+        except KeyboardInterrupt:
+            echo("Waiting for the agents to hand their trials back. Press Ctrl-C again not to.")
+            raise
+        finally:
+            _stop_actors(actors)
 
 
 class Agent:
-    """The actor. Ray makes it again, and calls `run` again, whenever its process or node is lost."""
+    """Runs one agent as a Ray actor. Ray creates it again, and calls `run` again, if its process or node is lost."""
 
-    def __init__(self, posting: RemoteAgentConfig) -> None:
-        self._posting, self._is_stopping = posting, False
-        self._agent: AgentProcess | None = None
+    def __init__(self, config: RemoteAgentConfig) -> None:
+        self._config = config
+        self._is_stopping = False
+        self._process: AgentProcess | None = None
 
     def run(self, index: int) -> Leaving | None:
-        name = f"{self._posting.name or socket.gethostname()}-{index}"
-        # Ray's own values: one thread count for all slots, and the user's files ahead of the libraries.
-        paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if Path(path) != Path.cwd()]
-        environment = {key: value for key, value in os.environ.items() if key != "OMP_NUM_THREADS"}
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-        self._agent = AgentProcess(self._posting.model_copy(update={"name": name}), environment)
+        """Run the agent, and return its reason for exiting, or None if it failed."""
+        name = f"{self._config.name or socket.gethostname()}-{index}"
+        self._process = AgentProcess(self._config.model_copy(update={"name": name}), _agent_environment())
         if self._is_stopping:
-            self._agent.stop()
-        if (why := self._agent.wait()) == "stopped" and not self._is_stopping:
-            os._exit(1)
-        return why
+            self._process.stop()
+        reason = self._process.wait()
+        if reason == "stopped" and not self._is_stopping:
+            os._exit(1)  # Ray starts an actor again only if its process dies.
+        return reason
 
     def stop(self) -> None:
+        """Tell the agent to release its trials and exit for good."""
         self._is_stopping = True
-        if self._agent is not None:
-            self._agent.stop()
+        if self._process is not None:
+            self._process.stop()
 
 
-def run(posting: RemoteAgentConfig, request: ClusterRequest, home: Path, say: Say) -> None:
-    """Until the agents have left. Ray ends them if this process goes."""
-    with _connected(request.address, home):
-        gpus, cpus = _per_agent(request)
-        limits = replace(posting.limits, cpus=cpus, devices=None if gpus else "cpu")
-        variables = {name: os.environ[name] for key in _FOR_WANDB if (name := f"WANDB_{key}") in os.environ}
-        posting = posting.model_copy(update={"limits": limits, "variables": variables})
-        kind: Any = ray.remote(max_restarts=-1, max_task_retries=-1)(Agent)
-        options = {"num_gpus": gpus, "num_cpus": cpus, "max_concurrency": 2, "scheduling_strategy": "SPREAD"}
-        actors = [kind.options(**options).remote(posting) for _ in range(request.workers)]
-        say(f"Asked Ray for {len(actors)} agent(s), each with {gpus} GPU(s) and {cpus} core(s). Ctrl-C stops them.")
-        if short := _shortfall(request.workers, gpus, cpus):
-            say(f"{short} Ray starts those when it has room.")
-        calls = {actor.run.remote(index): actor for index, actor in enumerate(actors)}
-        try:
-            _wait(calls)
-        except KeyboardInterrupt:
-            say("Waiting for the agents to hand their trials back. Press Ctrl-C again not to.")
-            raise
-        finally:
-            _stop(calls)
+def _agent_environment() -> dict[str, str]:
+    """Return the actor's environment without two things that Ray has put there.
+
+    Ray sets one thread count for all slots, and puts the user's files ahead of the libraries on the import path.
+    """
+    environment = dict(os.environ)
+    environment.pop("OMP_NUM_THREADS", None)
+    paths = environment.get("PYTHONPATH", "").split(os.pathsep)
+    environment["PYTHONPATH"] = os.pathsep.join(path for path in paths if path and Path(path) != Path.cwd())
+    return environment
 
 
 @contextmanager
-def _connected(address: str | None, home: Path) -> Iterator[None]:
-    """The state folder holds tokens, and is never shipped."""
-    here = Path.cwd()
-    own = [f"/{home.relative_to(here)}"] if home.is_relative_to(here) and home != here else []
-    shipped = {"working_dir": str(here), "excludes": [*_NOT_SHIPPED, *own, *_PRIVATE]}
-    of_the_job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR") or "{}").get("runtime_env") or {}
-    if "working_dir" in of_the_job:  # `ray job submit` has shipped it, and Ray refuses a key that both of us give
-        shipped = {}
-    elif "excludes" in of_the_job:
-        raise InputError("This Ray job has `excludes` but no working folder. Submit it with --working-dir.")
-    handler = signal.getsignal(signal.SIGTERM)
+def _connected(address: str | None, state_dir: Path) -> Iterator[None]:
+    """Join the Ray cluster for the length of the block, and turn Ray's errors into messages that say what to fix."""
+    runtime_env = _runtime_env(state_dir)
+    address = address or os.environ.get("RAY_ADDRESS") or "auto"
+    sigterm_handler = signal.getsignal(signal.SIGTERM)
     try:
-        ray.init(address or os.environ.get("RAY_ADDRESS") or "auto", runtime_env=shipped, logging_level=logging.ERROR)
+        ray.init(address, runtime_env=runtime_env, logging_level=logging.ERROR)
     except (ConnectionError, ValueError) as error:
         raise InputError(
             f"Cannot join a Ray cluster: {_last_line(error)} Start one with `ray start --head`, or give --address."
@@ -98,57 +117,95 @@ def _connected(address: str | None, home: Path) -> Iterator[None]:
             f"Ray did not take this folder or this Python: {_last_line(error)} List large files in .gitignore or "
             ".rayignore, and use the cluster's versions of Python and Ray."
         ) from None
-    signal.signal(signal.SIGTERM, handler)  # Ray's own would leave without a word
+    signal.signal(signal.SIGTERM, sigterm_handler)  # Ray's own handler would exit without a message.
     try:
         yield
     finally:
         ray.shutdown()
 
 
-def _nodes() -> list[dict[str, float]]:
+def _runtime_env(state_dir: Path) -> dict[str, Any]:
+    """Return the settings that make Ray upload the working folder, without the state folder, which holds tokens."""
+    job_config = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR") or "{}")
+    job_runtime_env = job_config.get("runtime_env") or {}
+    if "working_dir" in job_runtime_env:  # `ray job submit` has uploaded it, and Ray refuses a key that is given twice.
+        return {}
+    if "excludes" in job_runtime_env:
+        raise InputError("This Ray job has `excludes` but no working folder. Submit it with --working-dir.")
+    working_dir = Path.cwd()
+    excludes = list(_UNNEEDED_FILES)
+    if state_dir.is_relative_to(working_dir) and state_dir != working_dir:
+        excludes.append(f"/{state_dir.relative_to(working_dir)}")
+    excludes.extend(_PRIVATE_FILES)
+    return {"working_dir": str(working_dir), "excludes": excludes}
+
+
+def _node_resources() -> list[dict[str, float]]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
-def _per_agent(request: ClusterRequest) -> tuple[int, int]:
-    """GPUs and cores. By default no node runs out of cores before it runs out of GPUs."""
-    with_gpus = [node for node in _nodes() if node.get("GPU")]
-    gpus = int(bool(with_gpus)) if request.gpus is None else request.gpus
-    each = min([CORES_PER_GPU, *(node.get("CPU", 0) / node["GPU"] for node in with_gpus)])
-    return gpus, request.cpus or max(1, int(gpus * each))
+def _resources_per_agent(request: ClusterRequest) -> tuple[int, int]:
+    """Return the GPUs and the cores for each agent. By default no node runs out of cores before it runs out of GPUs."""
+    gpu_nodes = [node for node in _node_resources() if node.get("GPU")]
+    gpus = request.gpus
+    if gpus is None:
+        gpus = 1 if gpu_nodes else 0
+    cores_per_gpu: float = CORES_PER_GPU
+    for node in gpu_nodes:
+        cores_per_gpu = min(cores_per_gpu, node.get("CPU", 0) / node["GPU"])
+    cpus = request.cpus or max(1, int(gpus * cores_per_gpu))
+    return gpus, cpus
 
 
-def _shortfall(workers: int, gpus: int, cpus: int) -> str | None:
-    places = (min(node.get("CPU", 0) // cpus, node.get("GPU", 0) // gpus if gpus else workers) for node in _nodes())
-    return f"The cluster is too small for {workers - room} of them." if (room := int(sum(places))) < workers else None
+def _capacity(workers: int, gpus: int, cpus: int) -> int:
+    """Return how many agents of that size the cluster can hold. Any result from `workers` up means that all fit."""
+    capacity = 0.0
+    for node in _node_resources():
+        by_cores = node.get("CPU", 0) // cpus
+        by_gpus = node.get("GPU", 0) // gpus if gpus else workers
+        capacity += min(by_cores, by_gpus)
+    return int(capacity)
 
 
-def _wait(calls: dict[Any, Any]) -> None:
-    """Until one has heard that the work is done, or all have left. Those that leave are taken out of `calls`."""
-    failures, count = [], len(calls)
-    while calls:
-        for call in ray.wait(list(calls), timeout=1)[0]:
-            actor = calls.pop(call)
+def _wait_for_actors(actors: _Actors) -> None:
+    """Wait until one agent has learned that the work is done, or all have exited. Raises `SweepError` if all failed.
+
+    Those that exit are removed from `actors`.
+    """
+    count = len(actors)
+    failures = []
+    while actors:
+        finished, _ = ray.wait(list(actors), timeout=1)
+        for call in finished:
+            actor = actors.pop(call)
             try:
-                why = ray.get(call)
+                reason = ray.get(call)
             except ray.exceptions.RayError as error:
-                why = None
+                reason = None
                 failures.append(f"{_last_line(error)} Is the same isosweep installed on every node?")
             else:
-                failures += ["Their errors are above."] * (why is None)
-            ray.kill(actor)  # which frees its GPUs
-            if why == "done":
+                if reason is None:
+                    failures.append("Their errors are above.")
+            ray.kill(actor)  # This frees its GPUs.
+            if reason == "done":
                 return
     if len(failures) == count:
         raise SweepError(f"Every agent failed. {failures[0]}")
 
 
-def _stop(calls: dict[Any, Any]) -> None:
-    """One that does not answer has not been placed, and holds no trial."""
-    asked = {actor.stop.remote(): call for call, actor in calls.items()}
-    answered = ray.wait(list(asked), num_returns=len(asked), timeout=5)[0] if asked else []
-    if running := [asked[answer] for answer in answered]:
-        ray.wait(running, num_returns=len(running), timeout=HAND_BACK_SECONDS + _PATIENCE_SECONDS)
+def _stop_actors(actors: _Actors) -> None:
+    """Tell the agents to stop, and wait for them. One that does not answer was never placed, and holds no trial."""
+    if not actors:
+        return
+    run_call_of = {actor.stop.remote(): run_call for run_call, actor in actors.items()}
+    answered, _ = ray.wait(list(run_call_of), num_returns=len(run_call_of), timeout=5)
+    running = [run_call_of[stop_call] for stop_call in answered]
+    if running:
+        ray.wait(running, num_returns=len(running), timeout=HAND_BACK_SECONDS + _EXIT_SECONDS)
 
 
 def _last_line(error: BaseException) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[-1].rstrip(".") + "."
+    """Return the last line of an error's message, ending in one full stop."""
+    lines = str(error).strip().splitlines()
+    last_line = lines[-1] if lines else type(error).__name__
+    return last_line.rstrip(".") + "."

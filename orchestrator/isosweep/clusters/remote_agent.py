@@ -1,11 +1,11 @@
-"""What an agent on a cluster is told, and the process that runs it there."""
+"""Holds the settings of an agent on a cluster, and starts its process there."""
 
 import os
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,77 +16,105 @@ from isosweep.agent.agent import AgentOptions, Leaving
 from isosweep.agent.devices import DeviceLimits
 from isosweep.settings import SECRETS
 
-Say = Callable[[str], None]
-
 CORES_PER_GPU = 4
-EXIT_STATUS: dict[Leaving, int] = {"done": 0, "spent": 3, "stopped": 75, "outdated": 75}
-"""Of a posted agent. The cluster starts it again after 75. 1 and 2 are errors, as for any command."""
+EXIT_STATUS: dict[Leaving, int] = {"done": 0, "limit_reached": 3, "stopped": 75, "outdated": 75}
+"""The exit status of a cluster's agent, by its reason for exiting.
+
+The cluster starts it again after 75. As for any command, 1 and 2 are errors.
+"""
 
 
 @dataclass(frozen=True)
 class ClusterRequest:
-    """What the command line asks of the cluster. None is the default."""
+    """Holds what the command line asks of the cluster. A field that is None gets the cluster's default."""
 
     workers: int
+    """The number of agents."""
     gpus: int | None = None
+    """The GPUs for each agent."""
     cpus: int | None = None
+    """The cores for each agent."""
     address: str | None = None
+    """The address of the Ray cluster."""
     partition: str | None = None
     minutes: int | None = None
+    """The time limit of each Slurm job."""
     sbatch: tuple[str, ...] = ()
+    """Further options for sbatch, each as `name` or `name=value`."""
 
 
 class RemoteAgentConfig(BaseModel):
-    """It holds a token, so it travels as an argument of a call, in a private file or down a pipe."""
+    """Holds all that an agent on a cluster needs in order to start.
+
+    It includes a token, so it travels only as the argument of a call, in a private file or through a pipe. A Slurm job
+    reads it from `posting.json`, perhaps after an upgrade, so the field names must not change.
+    """
 
     sweep: str | None
     url: str
     token: str
     certificate: str | None
-    """The text of the one to trust for that URL."""
+    """The text of the certificate to trust for `url`."""
     name: str | None
     limits: DeviceLimits
     terms: AgentOptions
+    """Which work the agent takes, and when it exits."""
     variables: dict[str, str] = {}
+    """Extra environment variables for the agent and its trials."""
 
     def __repr_args__(self) -> list[tuple[str, str]]:
+        """Show only the URL, which keeps the secrets out of logs and tracebacks."""
         return [("url", self.url)]
 
     @contextmanager
     def adopted(self) -> Iterator[None]:
-        """Put its settings in this process's environment."""
+        """Put the variables, the token and the certificate in this process's environment.
+
+        The certificate's file lasts until the end of the block.
+        """
         with tempfile.TemporaryDirectory() as folder:
-            os.environ |= self.variables | {"SWEEP_TOKEN": self.token}
+            os.environ.update(self.variables)
+            os.environ["SWEEP_TOKEN"] = self.token
             if self.certificate is not None:
-                (file := Path(folder) / "controller.pem").write_text(self.certificate)
-                os.environ["SWEEP_CA"] = str(file)
+                certificate_file = Path(folder) / "controller.pem"
+                certificate_file.write_text(self.certificate)
+                os.environ["SWEEP_CA"] = str(certificate_file)
             yield
 
 
 class AgentProcess:
-    """In a process of its own, so that the cluster's libraries and signal handlers stay out of its trials."""
+    """Runs an agent in a process of its own, so that the cluster's libraries and signal handlers stay out of trials.
 
-    def __init__(self, posting: RemoteAgentConfig, environment: Mapping[str, str]) -> None:
+    The agent reads its config from its standard input, and stops when that is closed.
+    """
+
+    def __init__(self, config: RemoteAgentConfig, environment: Mapping[str, str]) -> None:
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "isosweep", "posted"],
             stdin=subprocess.PIPE,
             env={name: value for name, value in environment.items() if name not in SECRETS},
         )
         assert self._process.stdin is not None
-        self._leash = self._process.stdin
+        self._control_pipe = self._process.stdin
         with suppress(BrokenPipeError):
-            self._leash.write(posting.model_dump_json().encode() + b"\n")
-            self._leash.flush()
+            self._control_pipe.write(config.model_dump_json().encode() + b"\n")
+            self._control_pipe.flush()
 
     def stop(self) -> None:
-        """It hands its trials back, as it does if this process dies."""
+        """Tell the agent to release its trials and exit. It does the same if this process dies."""
         with suppress(BrokenPipeError):
-            self._leash.close()
+            self._control_pipe.close()
 
     def wait(self) -> Leaving | None:
-        """None if it met an error, which it has printed, and which starting it again would not mend."""
+        """Wait for the agent to exit, and return its reason. An outdated agent counts as stopped.
+
+        Returns None if it met an error, which it has printed, and which starting it again would not fix.
+        """
         status = self._process.wait()
         self.stop()
-        if status < 0 or status == 128 + signal.SIGINT:  # killed, or stopped as it started
+        if status < 0 or status == 128 + signal.SIGINT:  # It was killed, or interrupted while it was starting.
             return "stopped"
-        return next((why for why, own in EXIT_STATUS.items() if own == status), None)
+        for reason, reason_status in EXIT_STATUS.items():
+            if status == reason_status:
+                return reason
+        return None

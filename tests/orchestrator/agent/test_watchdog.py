@@ -13,7 +13,7 @@ SAVED = Saved(HUBERT, updates=1, resumable=True, is_result=False)
 
 
 @pytest.mark.parametrize(
-    ("said", "seconds"),
+    ("messages", "seconds"),
     [
         ([], 0),
         ([StillRunning(1)], 8),
@@ -22,13 +22,14 @@ SAVED = Saved(HUBERT, updates=1, resumable=True, is_result=False)
         ([StillRunning(1), Saving(), SAVED], 8),
     ],
 )
-def test_a_stuck_trial_is_given_up_by_what_it_last_said(said, seconds, tmp_path, monkeypatch):
+def test_a_stuck_trial_is_given_up_according_to_its_last_message(messages, seconds, tmp_path, monkeypatch):
     now = 0
     monkeypatch.setattr(watchdog, "time", SimpleNamespace(monotonic=lambda: now))
     assignment = SimpleNamespace(sweep=load(HUBERT, []).sweep, lease_seconds=60)
-    watching = watchdog.Watchdog(assignment, None, tmp_path / "log")
-    for message in said:
-        watching.hear(message)
-    while watching.is_worth_waiting_for(now := now + 1):
-        pass
+    watcher = watchdog.Watchdog(assignment, None, tmp_path / "log")
+    for message in messages:
+        watcher.observe(message)
+    now = 1
+    while watcher.is_worth_waiting_for(now):
+        now += 1
     assert now == seconds + 1
