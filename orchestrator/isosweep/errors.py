@@ -1,7 +1,9 @@
-"""Errors that end a command with a message and no traceback."""
+"""Defines the errors that end a command with a message and no traceback."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+_MIN_PREFIX_LENGTH = 3
 
 
 class SweepError(Exception):
@@ -17,8 +19,19 @@ class InputError(SweepError):
 
 
 def suggest(word: object, known: Iterable[str]) -> str:
-    """The fix for a name that is not among `known`."""
-    names, text = list(known), str(word)
-    begun = sorted((name for name in names if len(text) > 2 and name.lower().startswith(text.lower())), key=len)
-    near = begun or get_close_matches(text, names, n=1) or get_close_matches(text.lower(), names, n=1)
-    return f"Did you mean {near[0]!r}?" if near else f"Use one of: {', '.join(names)}."
+    """Return a sentence for an error about an unknown name: the known name that was probably meant, or all of them."""
+    names = list(known)
+    closest = _closest_name(str(word), names)
+    if closest is None:
+        return f"Use one of: {', '.join(names)}."
+    return f"Did you mean {closest!r}?"
+
+
+def _closest_name(word: str, names: list[str]) -> str | None:
+    """Return the shortest name that starts with `word`, or else one that is spelt much like it."""
+    if len(word) >= _MIN_PREFIX_LENGTH:
+        completions = [name for name in names if name.lower().startswith(word.lower())]
+        if completions:
+            return min(completions, key=len)
+    similar = get_close_matches(word, names, n=1) or get_close_matches(word.lower(), names, n=1)
+    return similar[0] if similar else None

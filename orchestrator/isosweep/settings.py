@@ -1,7 +1,4 @@
-"""This machine's state folder, and the environment variables that configure the commands.
-
-Keeping tokens, passwords and keys out of text that is shown, stored or sent.
-"""
+"""Reads the SWEEP_* variables and this machine's state folder, and keeps the secrets in them out of any text."""
 
 import ipaddress
 import netrc
@@ -9,7 +6,6 @@ import os
 import re
 import secrets
 import socket
-import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -20,36 +16,37 @@ from pydantic import BaseModel, Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from isosweep.errors import InputError
+from isosweep.files import atomic_write
 
 Role = Literal["operator", "agent"]
+"""Who calls a controller: a command such as `sweep launch`, or an agent. Each has a token of its own."""
 
-TOKENS = ("SWEEP_TOKEN", "SWEEP_AGENT_TOKEN", "SWEEP_OPERATOR_TOKEN")
-SECRETS = (*TOKENS, "SWEEP_DB")
-"""Variables that neither trials nor a cluster inherit."""
-_SILENT_SECONDS = 30
-"""A running controller renews the date of its address every few seconds. After this long without, it has gone."""
-_VARIABLES = (*TOKENS, "WANDB_API_KEY", "PGPASSWORD", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
-_URL_PASSWORD = re.compile(r"(://[^\s/:@]{0,200}:)[^\s/@]{1,200}(?=@)")
-_SHORTEST = 6
+_TOKEN_VARIABLES = ("SWEEP_TOKEN", "SWEEP_AGENT_TOKEN", "SWEEP_OPERATOR_TOKEN")
+SECRETS = (*_TOKEN_VARIABLES, "SWEEP_DB")
+"""The variables that neither trials nor a cluster inherit."""
+_REDACTED_VARIABLES = (*_TOKEN_VARIABLES, "WANDB_API_KEY", "PGPASSWORD", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_PASSWORD_IN_URL = re.compile(r"(://[^\s/:@]{0,200}:)[^\s/@]{1,200}(?=@)")
+_MIN_SECRET_LENGTH = 6
 """Hiding anything shorter would garble ordinary words."""
 
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+_ADDRESS_FILE = "controller.json"
+_STALE_ADDRESS_SECONDS = 30
+"""A running controller touches its address file every few seconds. After this long without, it has gone."""
+_OWNER_ONLY = 0o600
 
 
 class Address(BaseModel):
-    """Where this machine's latest controller listened, and on which database. It may have exited since."""
+    """Records where a state folder's latest controller listened, and on which database. It may have exited since."""
 
     url: str
+    """For callers on the controller's machine."""
     public_url: str | None = None
+    """For other machines. None if it listens only on loopback."""
     certificate: Path | None = None
     database: str
-    """With its password, so the file is readable by the owner only."""
+    """The database's URL with its password, which is why only the owner can read the file."""
     instance: str
+    """A random id that the controller repeats at /healthz, to tell it from another program on the same port."""
     home: Path | None = None
     """The state folder that this was written in. Version 0.1.0 wrote none of the fields from here on."""
     host: str | None = None
@@ -58,27 +55,41 @@ class Address(BaseModel):
 
 
 class Settings(BaseSettings):
+    """Holds the SWEEP_* variables, and reads and writes the tokens and the controller's address in the state folder.
+
+    Each field is read from the variable of its name, so `home` is SWEEP_HOME.
+    """
+
     model_config = SettingsConfigDict(env_prefix="SWEEP_", env_ignore_empty=True)
 
     home: Path = Field(default_factory=lambda: platformdirs.user_state_path("isosweep"))
+    """The state folder."""
     url: str | None = None
+    """The controller to call, instead of this state folder's."""
     token: str | None = None
+    """The token to send to the controller at `url`."""
     agent_token: str | None = Field(default=None, min_length=16)
+    """The token for a controller to accept from agents, instead of one that it would generate."""
     operator_token: str | None = Field(default=None, min_length=16)
-    """These two are for a controller to accept, instead of those that it would generate."""
+    """The same, for commands."""
     db: str | None = None
+    """A SQLite file or a database URL, instead of sweeps.db in the state folder."""
     ca: Path | None = None
+    """A certificate to trust for the controller at `url`."""
     lease_seconds: float = Field(default=30, gt=0)
+    """How long a controller waits for a silent agent before it gives that agent's trial to another."""
 
     @classmethod
     def load(cls) -> "Settings":
+        """Read the variables, and make the state folder if need be. Raises `InputError` if either cannot be done."""
         try:
             settings = cls()
             settings.home = settings.home.expanduser().absolute()
             settings.home.mkdir(mode=0o700, parents=True, exist_ok=True)
         except ValidationError as error:
             problem = error.errors()[0]
-            raise InputError(f"SWEEP_{str(problem['loc'][0]).upper()}: {problem['msg']}.") from None
+            variable = f"SWEEP_{problem['loc'][0]}".upper()
+            raise InputError(f"{variable}: {problem['msg']}.") from None
         except OSError as error:
             raise InputError(f"Cannot use {error.filename}: {error.strerror}. Set SWEEP_HOME to a folder.") from None
         if settings.agent_token is not None and settings.agent_token == settings.operator_token:
@@ -87,29 +98,34 @@ class Settings(BaseSettings):
 
     @property
     def default_database(self) -> str:
+        """The database of a controller that is started without `--db`."""
         return self.db or str(self.home / "sweeps.db")
 
     def folder(self, name: str) -> Path:
-        """Return a folder to write in, which is made if need be."""
+        """Return a subfolder of the state folder, which is made if need be. Raises `InputError` if it is read-only."""
         self.require_writable()
-        (self.home / name).mkdir(exist_ok=True)
-        _require_writable(self.home / name)
-        return self.home / name
+        subfolder = self.home / name
+        subfolder.mkdir(exist_ok=True)
+        _require_writable(subfolder)
+        return subfolder
 
     def require_writable(self) -> None:
         """Raise `InputError` if the state folder is read-only. Commands that only read results do not need this."""
         _require_writable(self.home)
 
     def stored_token(self, role: Role) -> str:
-        """Generated on first use. Of two processes that race to make it, both end up with the winner's."""
-        if given := self.agent_token if role == "agent" else self.operator_token:
-            return given.strip()
+        """Return the token that this state folder's controller accepts for a role.
+
+        Unless its variable is set, it is generated on first use. Two processes that race to do so get the same one.
+        """
+        from_variable = self.agent_token if role == "agent" else self.operator_token
+        if from_variable:
+            return from_variable.strip()
         path = self.home / f"{role}.token"
         if not path.exists():
-            draft = self._private_file(secrets.token_hex(24))
-            with suppress(FileExistsError):
-                os.link(draft, path)
-            draft.unlink()
+            self.require_writable()
+            with atomic_write(path, mode=_OWNER_ONLY, overwrite=False) as file:
+                file.write(secrets.token_hex(24).encode())
         return path.read_text().strip()
 
     def address(self) -> Address | None:
@@ -117,59 +133,94 @@ class Settings(BaseSettings):
         return None if self.copied_from() else self.recorded_address()
 
     def recorded_address(self) -> Address | None:
+        """Return what the address file holds, even if it came from another folder. None if it cannot be read."""
         try:
             return Address.model_validate_json(self._address_file.read_bytes())
         except (OSError, ValidationError):
             return None
 
-    def copied_from(self) -> Path | None:
-        """Return the folder that this one was copied or moved from, unless a controller has run here since."""
-        if (address := self.recorded_address()) is None:
-            return None
-        origin = address.home or self._origin_by_database(address.database)
-        return None if origin is None or (os.access(origin, os.F_OK) and origin.samefile(self.home)) else origin
-
     def running_address(self) -> Address | None:
         """Return the address if its controller shows signs of life, on this machine or one that shares the folder."""
         address = self.address()
-        if address is None or address.pid is None or time.time() - self._address_file.stat().st_mtime > _SILENT_SECONDS:
+        if address is None or address.pid is None:
             return None
-        return address if address.host != socket.gethostname() or _is_alive(address.pid) else None
+        if time.time() - self._address_file.stat().st_mtime > _STALE_ADDRESS_SECONDS:
+            return None
+        if address.host == socket.gethostname() and not _is_alive(address.pid):
+            return None
+        return address
+
+    def copied_from(self) -> Path | None:
+        """Return the folder that this one was copied or moved from, unless a controller has run here since."""
+        address = self.recorded_address()
+        if address is None:
+            return None
+        original_dir = address.home or self._state_dir_from_database(address.database)
+        if original_dir is None:
+            return None
+        is_this_folder = os.access(original_dir, os.F_OK) and original_dir.samefile(self.home)
+        return None if is_this_folder else original_dir
 
     def publish(self, address: Address) -> None:
-        self._private_file(address.model_dump_json()).replace(self._address_file)
+        """Write a controller's address in the state folder, where commands and agents look for it."""
+        self.require_writable()
+        with atomic_write(self._address_file, mode=_OWNER_ONLY) as file:
+            file.write(address.model_dump_json().encode())
 
     def renew_address(self) -> None:
+        """Touch the address file, to show that its controller is still running."""
         with suppress(OSError):
             os.utime(self._address_file)
 
     def withdraw(self, address: Address) -> None:
-        """Record that the controller at that address has stopped."""
+        """Record that the controller at that address has stopped, unless another has written its own since."""
         if self.address() == address:
             with suppress(OSError, InputError):
                 self.publish(address.model_copy(update={"pid": None}))
 
     @property
     def _address_file(self) -> Path:
-        return self.home / "controller.json"
+        return self.home / _ADDRESS_FILE
 
-    def _origin_by_database(self, database: str) -> Path | None:
-        """Version 0.1.0 did not record its state folder, but by default its database was in it."""
-        from sqlalchemy import make_url  # slow to import, and only this needs it
+    def _state_dir_from_database(self, database: str) -> Path | None:
+        """Guess the state folder of version 0.1.0, which did not record it, but by default kept its database there."""
+        from sqlalchemy import make_url  # It is slow to import, and only this needs it.
 
         if not database.startswith("sqlite:"):
             return None
         file = Path(make_url(database).database or "")
-        was_state_folder = os.access(file.with_name(self._address_file.name), os.F_OK) or not os.access(file, os.F_OK)
-        return file.parent if was_state_folder and (self.home / file.name).is_file() else None
+        is_beside_an_address = os.access(file.with_name(_ADDRESS_FILE), os.F_OK)
+        has_moved = not os.access(file, os.F_OK)
+        if (is_beside_an_address or has_moved) and (self.home / file.name).is_file():
+            return file.parent
+        return None
 
-    def _private_file(self, text: str) -> Path:
-        self.require_writable()
-        with tempfile.NamedTemporaryFile("w", dir=self.home, delete=False) as file:  # readable by the owner only
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        return Path(file.name)
+
+def is_loopback(host: str) -> bool:
+    """Return whether a host's name or IP address can be reached only from this machine."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def redacted(text: str) -> str:
+    """Return the text with `***` for each token, password and key, so that it can be shown, stored or sent."""
+    for secret in _known_secrets():
+        text = text.replace(secret, "***")
+    return _PASSWORD_IN_URL.sub(r"\1***", text)
+
+
+def _known_secrets() -> list[str]:
+    """Return the secrets in this process's variables, in the user's .netrc and in the state folder."""
+    found = [os.environ.get(name, "") for name in _REDACTED_VARIABLES]
+    with suppress(OSError, netrc.NetrcParseError):
+        netrc_file = Path(os.environ.get("NETRC") or "~/.netrc").expanduser()
+        found += [password for _login, _account, password in netrc.netrc(netrc_file).hosts.values()]
+    with suppress(OSError):
+        found += [path.read_text() for path in Settings.load().home.glob("*.token")]
+    stripped = [secret.strip() for secret in found if secret]
+    return [secret for secret in stripped if len(secret) >= _MIN_SECRET_LENGTH]
 
 
 def _require_writable(folder: Path) -> None:
@@ -180,25 +231,9 @@ def _require_writable(folder: Path) -> None:
 
 
 def _is_alive(pid: int) -> bool:
-    import psutil  # slow to import, and rarely needed
+    import psutil  # It is slow to import, and rarely needed.
 
     try:
         return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
     except psutil.Error:
         return False
-
-
-def redacted(text: str) -> str:
-    for secret in _known():
-        text = text.replace(secret, "***")
-    return _URL_PASSWORD.sub(r"\1***", text)
-
-
-def _known() -> list[str]:
-    found = [os.environ.get(name, "") for name in _VARIABLES]
-    with suppress(OSError, netrc.NetrcParseError):
-        logins = netrc.netrc(Path(os.environ.get("NETRC") or "~/.netrc").expanduser())
-        found += [entry[2] for entry in logins.hosts.values()]
-    with suppress(OSError):
-        found += [path.read_text() for path in Settings.load().home.glob("*.token")]
-    return [secret.strip() for secret in found if secret and len(secret.strip()) >= _SHORTEST]

@@ -1,1 +1,1 @@
-"""What a sweep has shown: the best settings, how sure that is, and what it cost."""
+"""Works out what a sweep has shown: the best settings, how sure that is, and what it cost."""

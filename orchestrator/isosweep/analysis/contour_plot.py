@@ -1,125 +1,242 @@
-"""The objective over the batch and the learning rate, or else over the parameters that matter most."""
+"""Draws the objective over the batch and the learning rate, or else over the parameters that matter most."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.interpolate import griddata
 from scipy.spatial import QhullError
 
-from isosweep.analysis.plots import BLUE, GREY, INK, RED, Figure, about, axis, figure, text
-from isosweep.analysis.recommend import BatchAndLrParams, LrPowerLaw, is_number, varied
+from isosweep.analysis.params import BatchAndLrParams, is_number, varied_params
+from isosweep.analysis.plots import (
+    BLACK,
+    BLUE,
+    GREY,
+    RED,
+    Axis,
+    Figure,
+    Trace,
+    escape,
+    hover_text,
+    make_axis,
+    make_figure,
+    make_log_axis,
+)
+from isosweep.analysis.recommend import LrPowerLaw
 from isosweep.analysis.response_surface import CONFIDENCE
 from isosweep.protocol.operator_api import SweepHistory
 from isosweep.protocol.records import TrialRecord
 
-_Placed = list[tuple[TrialRecord, tuple[Any, Any]]]
-_HEIGHT, _CELLS, _FOR_SURFACE = 460, 160, 6
-_MARKS = {
+_HEIGHT = 460
+_HEATMAP_CELLS = 160
+"""Along each axis."""
+_MIN_TRIALS_FOR_HEATMAP = 6
+_MARKERS_BY_STATE = {
     "pruned": {"symbol": "circle-open", "color": "#5d6775", "size": 8, "line": {"width": 1.5}},
     "failed": {"symbol": "x-thin-open", "color": RED, "size": 9, "line": {"width": 2}},
     "running": {"symbol": "diamond-open", "color": GREY, "size": 8},
 }
-_STAR = {"symbol": "star", "size": 20, "color": RED, "line": {"color": "white", "width": 1.5}}
+_BEST_MARKER = {"symbol": "star", "size": 20, "color": RED, "line": {"color": "white", "width": 1.5}}
+
+
+class _Point(NamedTuple):
+    """Holds a trial, and where it is drawn."""
+
+    trial: TrialRecord
+    x: Any
+    y: Any
 
 
 def draw_contours(
-    chronicle: SweepHistory, axes: BatchAndLrParams, law: LrPowerLaw | None, by_importance: Sequence[str]
+    history: SweepHistory, params: BatchAndLrParams, law: LrPowerLaw | None, by_importance: Sequence[str]
 ) -> Figure | None:
-    trials, metric = chronicle.trials, chronicle.sweep.objective.name
-    names = varied(trials)
-    placed: _Placed = [(trial, point) for trial in trials if (point := axes.point(trial))]
-    if all(len({point[side] for _, point in placed}) > 1 for side in (0, 1)):
-        titles, logs = [text(axes.batch), f"{text(axes.rate)}{' as applied' * axes.is_scaled}"], [True, True]
-    else:
-        chosen = [n for n in dict.fromkeys([*by_importance, *names]) if all(is_number(t.params.get(n)) for t in trials)]
-        if len(chosen) < 2:
-            return _along(chronicle, [*by_importance, *chosen, *names][0]) if names else None
-        placed = [(trial, (trial.params[chosen[0]], trial.params[chosen[1]])) for trial in trials]
-        titles, logs = [*map(text, chosen[:2])], [_spans([p[side] for _, p in placed]) for side in (0, 1)]
-    complete = [(trial, point) for trial, point in placed if trial.state == "complete" and trial.value is not None]
-    values = [trial.value or 0 for trial, _ in complete]
-    shaded = {"color": values, "coloraxis": "coloraxis", "size": 11, "line": {"color": INK, "width": 1}}
-    marks = _marks(chronicle, placed, names, shaded)
-    traces = [*_surface(complete, logs), *(_floor(law) if law else ()), *marks]
-    x, y = (axis(titles[side], logs[side], [point[side] for _, point in placed]) for side in (0, 1))
-    return figure(traces, x, y, _HEIGHT, coloraxis=_colours(values, metric, chronicle.sweep.objective.sign))
+    """Draw the objective over the batch and the rate if both vary, or else over two numeric parameters, or one.
+
+    `by_importance` names the parameters to prefer. Return None if there is nothing to draw.
+    """
+    trials = history.trials
+    points = []
+    for trial in trials:
+        if batch_and_lr := params.values_of(trial):
+            points.append(_Point(trial, *batch_and_lr))
+    batches = [point.x for point in points]
+    lrs = [point.y for point in points]
+    if len(set(batches)) > 1 and len(set(lrs)) > 1:
+        lr_title = escape(params.lr_name) + (" as applied" if params.is_lr_scaled else "")
+        x_axis = make_log_axis(escape(params.batch_name), batches)
+        return _draw_two_params(history, points, x_axis, make_log_axis(lr_title, lrs), law)
+
+    varied = varied_params(trials)
+    candidates = dict.fromkeys([*by_importance, *varied])
+    numeric = [name for name in candidates if all(is_number(trial.params.get(name)) for trial in trials)]
+    if len(numeric) >= 2:
+        x_name, y_name = numeric[:2]
+        points = [_Point(trial, trial.params[x_name], trial.params[y_name]) for trial in trials]
+        x_axis = _numeric_axis(x_name, [point.x for point in points])
+        y_axis = _numeric_axis(y_name, [point.y for point in points])
+        return _draw_two_params(history, points, x_axis, y_axis, law)
+    if varied:
+        preferred = by_importance or numeric or varied
+        return _draw_one_param(history, preferred[0])
+    return None
 
 
-def _along(chronicle: SweepHistory, name: str) -> Figure | None:
-    """The objective against one parameter."""
-    scored = [trial for trial in chronicle.trials if trial.value is not None and name in trial.params]
-    if not scored:
+def _draw_two_params(
+    history: SweepHistory, points: list[_Point], x_axis: Axis, y_axis: Axis, law: LrPowerLaw | None
+) -> Figure:
+    """Draw a marker for each trial over a heatmap of the objective, and the fitted best rate if there is one."""
+    complete = _complete_points(points)
+    values = [point.trial.value or 0 for point in complete]
+    traces = []
+    if heatmap := _heatmap_trace(complete, x_axis, y_axis):
+        traces.append(heatmap)
+    if law:
+        traces += _best_lr_traces(law)
+    complete_marker = {"color": values, "coloraxis": "coloraxis", "size": 11, "line": {"color": BLACK, "width": 1}}
+    traces += _marker_traces(history, points, varied_params(history.trials), complete_marker)
+    objective = history.sweep.objective
+    return make_figure(traces, x_axis, y_axis, _HEIGHT, coloraxis=_colour_axis(values, objective.name, objective.sign))
+
+
+def _draw_one_param(history: SweepHistory, name: str) -> Figure | None:
+    """Draw the objective against one parameter. Return None if no trial with that parameter has a value."""
+    trials = [trial for trial in history.trials if trial.value is not None and name in trial.params]
+    if not trials:
         return None
-    places: list[Any] = [trial.params[name] for trial in scored]
-    is_numeric = all(map(is_number, places))
-    shown = places if is_numeric else [text(place) for place in places]
-    placed: _Placed = [(trial, (place, trial.value)) for trial, place in zip(scored, shown, strict=True)]
-    x = axis(text(name), _spans(places), places) if is_numeric else axis(text(name), type="category")
-    marks = _marks(chronicle, placed, varied(scored), {"color": BLUE, "size": 10})
-    return figure(marks, x, axis(text(chronicle.sweep.objective.name)), _HEIGHT)
+    positions: list[Any] = [trial.params[name] for trial in trials]
+    if all(is_number(position) for position in positions):
+        x_axis = _numeric_axis(name, positions)
+    else:
+        x_axis = make_axis(escape(name), type="category")
+        positions = [escape(position) for position in positions]
+    points = [_Point(trial, position, trial.value) for trial, position in zip(trials, positions, strict=True)]
+    traces = _marker_traces(history, points, varied_params(trials), {"color": BLUE, "size": 10})
+    return make_figure(traces, x_axis, make_axis(escape(history.sweep.objective.name)), _HEIGHT)
 
 
-def _spans(values: Sequence[float]) -> bool:
-    return min(values) > 0 and max(values) >= 8 * min(values)
+def _numeric_axis(name: str, values: Sequence[float]) -> Axis:
+    """Return a parameter's axis, which is logarithmic if its values are positive and span a factor of 8."""
+    if min(values) > 0 and max(values) >= 8 * min(values):
+        return make_log_axis(escape(name), values)
+    return make_axis(escape(name))
 
 
-def _marks(
-    chronicle: SweepHistory, placed: _Placed, names: list[str], complete: dict[str, Any]
-) -> list[dict[str, Any]]:
-    scored = [(trial, point) for trial, point in placed if trial.state == "complete" and trial.value is not None]
-    groups = [(state, [each for each in placed if each[0].state == state], _MARKS[state]) for state in _MARKS]
-    groups.append(("complete", scored, complete))
-    if best := chronicle.status.best:
-        groups.append((f"best: trial {best.number}", [each for each in scored if each[0].number == best.number], _STAR))
+def _complete_points(points: list[_Point]) -> list[_Point]:
+    return [point for point in points if point.trial.state == "complete" and point.trial.value is not None]
+
+
+def _marker_traces(
+    history: SweepHistory, points: list[_Point], param_names: list[str], complete_marker: dict[str, Any]
+) -> list[Trace]:
+    """Return a trace for the trials of each state, and a last one that puts a star on the best trial."""
+    groups = []
+    for state, marker in _MARKERS_BY_STATE.items():
+        groups.append((state, marker, [point for point in points if point.trial.state == state]))
+    complete = _complete_points(points)
+    groups.append(("complete", complete_marker, complete))
+    if best := history.status.best:
+        best_points = [point for point in complete if point.trial.number == best.number]
+        groups.append((f"best: trial {best.number}", _BEST_MARKER, best_points))
+
+    metric = history.sweep.objective.name
     return [
         {
             "mode": "markers",
-            "name": name,
+            "name": label,
             "showlegend": True,
             "marker": marker,
-            "x": [point[0] for _, point in members],
-            "y": [point[1] for _, point in members],
-            "hovertext": [about(trial, names, chronicle.sweep.objective.name) for trial, _ in members],
+            "x": [point.x for point in members],
+            "y": [point.y for point in members],
+            "hovertext": [hover_text(point.trial, param_names, metric) for point in members],
         }
-        for name, members, marker in groups
+        for label, marker, members in groups
         if members
     ]
 
 
-def _colours(values: list[float], metric: str, sign: int) -> dict[str, Any]:
-    """The worst tenth share one colour, so that a trial which blew up does not flatten the rest. Bright is good."""
-    ends = np.quantile(values, (0, 0.9) if sign > 0 else (0.1, 1), method="nearest").tolist() if values else [0, 1]
-    bar = {"title": {"text": text(metric, 30), "side": "right"}, "thickness": 12, "outlinewidth": 0}
-    limits = {"cmin": ends[0], "cmax": ends[1]} if ends[0] < ends[1] else {}
-    return {"colorscale": "Viridis", "reversescale": sign > 0, "colorbar": bar, **limits}
+def _colour_axis(values: list[float], metric: str, sign: int) -> dict[str, Any]:
+    """Return the colour scale, on which bright is good.
+
+    The worst tenth of the values share one colour, so that a trial which blew up does not flatten the rest.
+    """
+    is_minimised = sign > 0
+    axis = {
+        "colorscale": "Viridis",
+        "reversescale": is_minimised,
+        "colorbar": {"title": {"text": escape(metric, 30), "side": "right"}, "thickness": 12, "outlinewidth": 0},
+    }
+    low, high = 0, 1
+    if values:
+        quantiles = (0, 0.9) if is_minimised else (0.1, 1)
+        low, high = np.quantile(values, quantiles, method="nearest").tolist()
+    if low < high:
+        axis |= {"cmin": low, "cmax": high}
+    return axis
 
 
-def _surface(complete: _Placed, logs: list[bool]) -> list[dict[str, Any]]:
-    """Flat triangles between the complete trials. Nothing is drawn beyond them."""
-    if len(complete) < _FOR_SURFACE:
-        return []
-    sides = [np.array([point[side] for _, point in complete], float) for side in (0, 1)]
-    even = [np.log(side) if log else side for side, log in zip(sides, logs, strict=True)]
-    if not all(np.ptp(side) for side in even):
-        return []
-    lines = [np.linspace(side.min(), side.max(), _CELLS) for side in even]
+def _heatmap_trace(complete: list[_Point], x_axis: Axis, y_axis: Axis) -> Trace | None:
+    """Return the objective, interpolated over flat triangles between the complete trials and not beyond them."""
+    if len(complete) < _MIN_TRIALS_FOR_HEATMAP:
+        return None
+    x = _to_screen([point.x for point in complete], x_axis)
+    y = _to_screen([point.y for point in complete], y_axis)
+    if np.ptp(x) == 0 or np.ptp(y) == 0:
+        return None
+    x_grid = np.linspace(x.min(), x.max(), _HEATMAP_CELLS)
+    y_grid = np.linspace(y.min(), y.max(), _HEATMAP_CELLS)
+    values = [point.trial.value for point in complete]
     try:
-        z = griddata(tuple(even), [trial.value for trial, _ in complete], tuple(np.meshgrid(*lines)), rescale=True)
-    except QhullError:  # they lie on one line
-        return []
-    x, y = ((np.exp(line) if log else line).tolist() for line, log in zip(lines, logs, strict=True))
-    cells = [[None if np.isnan(value) else float(f"{value:.5g}") for value in row] for row in z]
-    look = {"coloraxis": "coloraxis", "opacity": 0.4, "hoverinfo": "skip", "zsmooth": "best"}
-    return [{"type": "heatmap", "x": x, "y": y, "z": cells, **look}]
+        interpolated = griddata((x, y), values, tuple(np.meshgrid(x_grid, y_grid)), rescale=True)
+    except QhullError:  # The trials lie on one line.
+        return None
+
+    cells = []
+    for row in interpolated:
+        cells.append([None if np.isnan(value) else float(f"{value:.5g}") for value in row])
+    return {
+        "type": "heatmap",
+        "x": _from_screen(x_grid, x_axis),
+        "y": _from_screen(y_grid, y_axis),
+        "z": cells,
+        "zsmooth": "best",
+        "coloraxis": "coloraxis",
+        "opacity": 0.4,
+        "hoverinfo": "skip",
+    }
 
 
-def _floor(law: LrPowerLaw) -> list[dict[str, Any]]:
-    batches = np.geomspace(*law.batches, 24).tolist()
-    rates, bands = zip(*map(law.rate, batches), strict=True)
-    outline = {"x": batches + batches[::-1], "y": [low for low, _ in bands] + [high for _, high in bands[::-1]]}
-    band = {"fill": "toself", "fillcolor": "rgba(28,36,48,0.13)", "line": {"width": 0}, "showlegend": False}
-    line = {"name": f"best rate, with its {CONFIDENCE:.0%} band", "line": {"color": INK, "width": 2, "dash": "dash"}}
-    return [
-        {"mode": "lines", "hoverinfo": "skip", **trace} for trace in (outline | band, {"x": batches, "y": rates} | line)
-    ]
+def _to_screen(values: list[float], axis: Axis) -> Any:
+    """Return values on the scale on which the axis spaces them evenly, which may be their logarithms."""
+    array = np.array(values, float)
+    return np.log(array) if axis.get("type") == "log" else array
+
+
+def _from_screen(array: Any, axis: Axis) -> Any:
+    """Undo `_to_screen`."""
+    return np.exp(array).tolist() if axis.get("type") == "log" else array.tolist()
+
+
+def _best_lr_traces(law: LrPowerLaw) -> list[Trace]:
+    """Return the band of the best rate's confidence interval, and the line of the best rate."""
+    batches = np.geomspace(*law.batch_range, 24).tolist()
+    lrs, intervals = zip(*(law.best_lr(batch) for batch in batches), strict=True)
+    lows, highs = zip(*intervals, strict=True)
+    band = {
+        "mode": "lines",
+        "x": batches + batches[::-1],  # The outline goes out along the lower edge, and back along the upper.
+        "y": lows + highs[::-1],
+        "fill": "toself",
+        "fillcolor": "rgba(28,36,48,0.13)",
+        "line": {"width": 0},
+        "showlegend": False,
+        "hoverinfo": "skip",
+    }
+    line = {
+        "mode": "lines",
+        "x": batches,
+        "y": lrs,
+        "name": f"best rate, with its {CONFIDENCE:.0%} band",
+        "line": {"color": BLACK, "width": 2, "dash": "dash"},
+        "hoverinfo": "skip",
+    }
+    return [band, line]

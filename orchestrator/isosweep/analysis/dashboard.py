@@ -1,11 +1,12 @@
-"""optuna-dashboard, which has no login and can delete studies, made read-only and kept to this machine."""
+"""Serves optuna-dashboard read-only, and to this machine alone, since it has no login and can delete studies."""
 
 import socketserver
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 from urllib.parse import urlsplit
 from wsgiref import simple_server
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 import optuna
 import optuna_dashboard
@@ -14,43 +15,59 @@ from isosweep.errors import InputError
 from isosweep.settings import is_loopback
 from isosweep.storage.database import Database
 
-DEFAULT_PORT = 7712
+_DEFAULT_PORT = 7712
 
 
-class _Server(socketserver.ThreadingMixIn, simple_server.WSGIServer):
-    daemon_threads = True
+def make_server(database: Database, port: int | None) -> simple_server.WSGIServer:
+    """Return the dashboard's server, bound to loopback. With no `port`, it takes the default or else any free one.
 
-
-class _Quiet(simple_server.WSGIRequestHandler):
-    def log_message(self, format: str, *args: Any) -> None:
-        """The page asks every few seconds."""
-
-
-def server(database: Database, port: int | None) -> simple_server.WSGIServer:
+    Raises `InputError` if it cannot listen.
+    """
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     warnings.filterwarnings("ignore", module="optuna")
     with database.used():
         url = database.read_only.render_as_string(hide_password=False)
         storage = optuna.storages.RDBStorage(url, engine_kwargs=database.options, skip_table_creation=True)
-    application = _guarded(optuna_dashboard.wsgi(storage))
-    for each in [DEFAULT_PORT, 0] if port is None else [port]:
+    app = _allow_only_local_reads(optuna_dashboard.wsgi(storage))
+
+    candidates = [_DEFAULT_PORT, 0] if port is None else [port]
+    for candidate in candidates:
         try:
-            return simple_server.make_server("127.0.0.1", each, application, _Server, _Quiet)
+            return simple_server.make_server("127.0.0.1", candidate, app, _ThreadingServer, _SilentHandler)
         except OSError as error:
             problem = error.strerror
     raise InputError(f"Cannot listen on port {port}: {problem}. Choose another --port, or 0 for a free one.")
 
 
-def _guarded(application: Any) -> Callable[..., Iterable[bytes]]:
-    def guarded(request: dict[str, Any], respond: Callable[..., Any]) -> Any:
-        """A page elsewhere can point its own host name at loopback, so the name is checked too."""
-        if not is_loopback(urlsplit(f"//{request.get('HTTP_HOST', '')}").hostname or ""):
-            status, reason = "403 Forbidden", "Open this dashboard as localhost."
-        elif request["REQUEST_METHOD"] not in ("GET", "HEAD"):
-            status, reason = "405 Method Not Allowed", "This dashboard is read-only. Steer with the sweep command."
-        else:
-            return application(request, respond)
-        respond(status, [("Content-Type", "application/json"), ("Allow", "GET, HEAD")])
-        return [f'{{"reason": "{reason}"}}'.encode()]
+def _allow_only_local_reads(app: WSGIApplication) -> WSGIApplication:
+    """Wrap an application so that it refuses any request that could change something, or that names another host."""
 
-    return guarded
+    def guarded_app(request: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        # A page elsewhere can point its own host name at loopback, so listening only there is not enough.
+        host = urlsplit(f"//{request.get('HTTP_HOST', '')}").hostname or ""
+        if not is_loopback(host):
+            return _refuse(start_response, "403 Forbidden", "Open this dashboard as localhost.")
+        if request["REQUEST_METHOD"] not in ("GET", "HEAD"):
+            reason = "This dashboard is read-only. Steer with the sweep command."
+            return _refuse(start_response, "405 Method Not Allowed", reason)
+        return app(request, start_response)
+
+    return guarded_app
+
+
+def _refuse(start_response: StartResponse, status: str, reason: str) -> list[bytes]:
+    start_response(status, [("Content-Type", "application/json"), ("Allow", "GET, HEAD")])
+    return [f'{{"reason": "{reason}"}}'.encode()]
+
+
+class _ThreadingServer(socketserver.ThreadingMixIn, simple_server.WSGIServer):
+    """Answers each request in a thread, which does not keep the process alive."""
+
+    daemon_threads = True
+
+
+class _SilentHandler(simple_server.WSGIRequestHandler):
+    """Logs no requests, since the page sends one every few seconds."""
+
+    def log_message(self, format: str, *args: Any) -> None:
+        pass

@@ -1,4 +1,4 @@
-"""Trials as a table for a spreadsheet, and one trial as a sweep file."""
+"""Writes trials as CSV for a spreadsheet, and one trial as a sweep file."""
 
 import csv
 import io
@@ -12,56 +12,96 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 from isosweep.protocol.records import TrialRecord
 from isosweep.sweepfile.schema import MAX_NAME, Sweep
 
-_FIRST, _NESTED = ("number", "state", "value"), ("params", "metrics")
-_FORMULA = tuple("=+-@\t\r\n\uff1d\uff0b\uff0d\uff20")
-_OF_A_TRIAL = {"entity", "project", "recipe", "program", "command", "metric", "seed", "training", "limits"}
+_FIRST_FIELDS = ("number", "state", "value")
+_FORMULA_PREFIXES = tuple("=+-@\t\r\n\uff1d\uff0b\uff0d\uff20")
+"""A spreadsheet may run a cell that starts with one of these. The last four are full-width forms of the first four."""
+_KEYS_OF_A_TRIAL = {"entity", "project", "recipe", "program", "command", "metric", "seed", "training", "limits"}
+"""The keys of a sweep file that say how a trial runs, and not how trials are chosen."""
+_YAML_BOOLEANS = ("y", "n", "yes", "no", "on", "off")
+"""YAML 1.1 reads these as booleans, but ruamel.yaml writes YAML 1.2 and would not quote them."""
 
 
 def as_csv(trials: Sequence[TrialRecord]) -> bytes:
-    """With a byte-order mark if it is not ASCII, since Excel reads UTF-8 only then."""
-    rest = [name for name in TrialRecord.model_fields if name not in (*_FIRST, *_NESTED)]
-    params, metrics = (list(dict.fromkeys(name for t in trials for name in getattr(t, part))) for part in _NESTED)
-    clashes = {name for name in params if name in TrialRecord.model_fields or name.startswith(("params.", "metrics."))}
-    headings = [*_FIRST, *("params." * (n in clashes) + n for n in params), *rest, *(f"metrics.{n}" for n in metrics)]
-    table = csv.writer(file := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
-    table.writerow(map(_cell, headings))
+    """Return a table with a row for each trial, and a column for each field, parameter and metric.
+
+    If it is not all ASCII, it starts with a byte-order mark, since Excel reads UTF-8 only then.
+    """
+    other_fields = [name for name in TrialRecord.model_fields if name not in (*_FIRST_FIELDS, "params", "metrics")]
+    param_names = list(dict.fromkeys(name for trial in trials for name in trial.params))
+    metric_names = list(dict.fromkeys(name for trial in trials for name in trial.metrics))
+    headings = [
+        *_FIRST_FIELDS,
+        *(_param_heading(name) for name in param_names),
+        *other_fields,
+        *(f"metrics.{name}" for name in metric_names),
+    ]
+
+    stream = io.StringIO()
+    writer = csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(_safe_cell(heading) for heading in headings)
     for trial in trials:
         fields = dict(trial) | {"error": trial.reason}
-        row = [*map(fields.get, _FIRST), *map(trial.params.get, params), *map(fields.get, rest)]
-        table.writerow(map(_cell, [*row, *map(trial.metrics.get, metrics)]))
-    return file.getvalue().encode("ascii" if file.getvalue().isascii() else "utf-8-sig", "replace")
-
-
-def _cell(value: Any) -> Any:
-    """An apostrophe keeps a spreadsheet from running text as a formula."""
-    if isinstance(value, bool | list | dict):
-        return json.dumps(value, ensure_ascii=False)
-    is_formula = isinstance(value, str) and (value.startswith(_FORMULA) or value.lstrip().startswith(_FORMULA))
-    return f"'{value}" if is_formula else value
+        row = [
+            *(fields[name] for name in _FIRST_FIELDS),
+            *(trial.params.get(name) for name in param_names),
+            *(fields[name] for name in other_fields),
+            *(trial.metrics.get(name) for name in metric_names),
+        ]
+        writer.writerow(_safe_cell(value) for value in row)
+    text = stream.getvalue()
+    return text.encode("ascii" if text.isascii() else "utf-8-sig", "replace")
 
 
 def as_sweep_file(sweep: Sweep, trial: TrialRecord) -> str:
-    """A grid of one cell, with nothing that could cut it short."""
-    kept = sweep.model_dump(mode="json", include=_OF_A_TRIAL, exclude_defaults=True)
-    if stall_time := kept.pop("limits", {}).get("stall_time"):
-        kept["limits"] = {"stall_time": stall_time}
-    kept.get("metric", {}).pop("target", None)
-    pinned = sweep.grouped({name: {"value": value} for name, value in trial.params.items()}, under=["parameters"])
-    about = {"name": f"{sweep.name[: MAX_NAME - 5]}-best", "method": "grid"}
-    about["description"] = f"Trial {trial.number} of {sweep.name}, which gave {sweep.objective.name} {trial.value}."
-    yaml, file = YAML(), io.StringIO()
+    """Return a sweep file that repeats one trial: a grid of one cell, with nothing that could cut it short."""
+    kept = sweep.model_dump(mode="json", include=_KEYS_OF_A_TRIAL, exclude_defaults=True)
+    limits = kept.pop("limits", {})
+    if limits.get("stall_time"):
+        kept["limits"] = {"stall_time": limits["stall_time"]}
+    if "metric" in kept:
+        kept["metric"].pop("target", None)
+
+    suffix = "-best"
+    constants = {name: {"value": value} for name, value in trial.params.items()}
+    document = {
+        "name": sweep.name[: MAX_NAME - len(suffix)] + suffix,
+        "method": "grid",
+        "description": f"Trial {trial.number} of {sweep.name}, which gave {sweep.objective.name} {trial.value}.",
+        **kept,
+        "seed": sweep.seed,
+        "parameters": sweep.grouped(constants, under=["parameters"]),
+    }
+    yaml = YAML()
     yaml.width = 4096
-    yaml.dump(_quoted(about | kept | {"seed": sweep.seed, "parameters": pinned}), file)
-    return file.getvalue()
+    stream = io.StringIO()
+    yaml.dump(_quote_ambiguous_text(document), stream)
+    return stream.getvalue()
 
 
-def _quoted(value: Any) -> Any:
-    """Text that any version of YAML could take for something else goes in quotes."""
-    if isinstance(value, dict):
-        return {_quoted(key): _quoted(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_quoted, value))
+def _param_heading(name: str) -> str:
+    """Return a parameter's heading, which gets a prefix if its name could be taken for another column's."""
+    if name in TrialRecord.model_fields or name.startswith(("params.", "metrics.")):
+        return f"params.{name}"
+    return name
+
+
+def _safe_cell(value: Any) -> Any:
+    """Return a value for a cell. An apostrophe keeps a spreadsheet from running text as a formula."""
+    if isinstance(value, bool | list | dict):
+        return json.dumps(value, ensure_ascii=False)
     if not isinstance(value, str):
         return value
-    is_word = value[:1].isalpha() and value.isascii() and value.lower() not in ("y", "n", "yes", "no", "on", "off")
-    return value if is_word else DoubleQuotedScalarString(value)
+    is_formula = value.startswith(_FORMULA_PREFIXES) or value.lstrip().startswith(_FORMULA_PREFIXES)
+    return f"'{value}" if is_formula else value
+
+
+def _quote_ambiguous_text(value: Any) -> Any:
+    """Return a copy in which each text that any version of YAML could take for something else will be quoted."""
+    if isinstance(value, dict):
+        return {_quote_ambiguous_text(key): _quote_ambiguous_text(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_quote_ambiguous_text(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    is_plain_word = value[:1].isalpha() and value.isascii() and value.lower() not in _YAML_BOOLEANS
+    return value if is_plain_word else DoubleQuotedScalarString(value)

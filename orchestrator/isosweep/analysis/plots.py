@@ -1,199 +1,220 @@
-"""What the report's figures share. Plotly reads tags in any text, so users' words go through `text`.
+"""Draws the learning curves and the importances, and holds what all of the report's figures share.
 
-Learning curves against data seen, and the parameters' importance.
-
-What each agent did when.
+A figure is the JSON that Plotly draws in the browser. Plotly reads tags in any text, so whatever a user wrote must go
+through `escape`.
 """
 
 import html
 import math
-import textwrap
-from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from isosweep.analysis.recommend import is_number, varied
-from isosweep.analysis.summary import duration, is_fault, number, ranked, unit_for
-from isosweep.protocol.operator_api import AttemptRecord, SweepHistory
+from isosweep.analysis.formatting import format_number
+from isosweep.analysis.params import is_number, varied_params
+from isosweep.analysis.summary import rank_trials
+from isosweep.protocol.operator_api import SweepHistory
 from isosweep.protocol.records import TrialRecord, TrialWithCurve
 from isosweep.sweepfile.schema import Sweep
 
 Figure = dict[str, Any]
+Trace = dict[str, Any]
+Axis = dict[str, Any]
 
-INK, GREY, BLUE, RED, AMBER = "#1c2430", "#8b95a3", "#2667b5", "#c8372d", "#e69f00"
-_LONGEST = 60
-MOST_CURVES = 200
-_LOOKS = {"best": (RED, 3, 1), "complete": (BLUE, 1.3, 0.45), "pruned": (GREY, 1, 0.6), "other": ("#b58a3c", 1, 0.6)}
-_MOST_BARS = 12
-MOST_ATTEMPTS = 2000
-_BARS = {"complete": BLUE, "pruned": "#b9c0ca", "cut short or failed": "#e3a19c", "running or cancelled": "#d9e6f5"}
-_PROBE = "start-up and probe"
-_MARKS = {
-    "fault": {"symbol": "x", "color": RED},
-    "handed back": {"symbol": "square", "color": "white"},
-    "resumed": {"symbol": "triangle-right", "color": "#1a9e6c"},
+BLACK = "#1c2430"
+GREY = "#8b95a3"
+BLUE = "#2667b5"
+RED = "#c8372d"
+AMBER = "#e69f00"
+
+MAX_CURVES = 200
+_MAX_IMPORTANCE_BARS = 12
+_MAX_HOVER_PARAMS = 12
+
+
+class _CurveStyle(NamedTuple):
+    """Says how one kind of trial is drawn."""
+
+    colour: str
+    width: float
+    opacity: float
+
+
+_CURVE_STYLES = {
+    "best": _CurveStyle(RED, width=3, opacity=1),
+    "complete": _CurveStyle(BLUE, width=1.3, opacity=0.45),
+    "pruned": _CurveStyle(GREY, width=1, opacity=0.6),
+    "other": _CurveStyle("#b58a3c", width=1, opacity=0.6),
 }
 
 
-def text(words: Any, longest: int = _LONGEST) -> str:
-    words = str(words)
-    return html.escape(words if len(words) <= longest else f"{words[: longest - 1]}…", quote=False)
-
-
-def about(trial: TrialRecord, names: Sequence[str], metric: str) -> str:
-    """For hovering."""
-    result = [] if trial.value is None else [f"{text(metric)} {number(trial.value)}"]
-    settings = [f"{text(name)} = {text(number(trial.params[name]))}" for name in names[:12] if name in trial.params]
-    return "<br>".join([f"<b>trial {trial.number}</b>, {trial.state}", *result, *settings])
-
-
-def axis(title: str, log: bool = False, values: Sequence[float] = (), **rest: Any) -> dict[str, Any]:
-    """`title` is already escaped. A logarithmic axis is ticked for `values`."""
-    plain = {"title": {"text": title}, "gridcolor": "#eceef2", "zeroline": False, "automargin": True}
-    return plain | {"linecolor": GREY, "ticks": "outside", "tickcolor": GREY} | (_log(values) if log else {}) | rest
-
-
-def _log(values: Sequence[float]) -> dict[str, Any]:
-    low, high = math.log10(min(values)), math.log10(max(values))
-    steps = (1,) if high - low > 4 else (1, 2, 5) if high - low > 1.2 else (1, 1.5, 2, 3, 4, 5, 7)
-    ticks = [step * 10.0**power for power in range(math.floor(low) - 1, math.ceil(high) + 1) for step in steps]
-    margin = 0.06 * (high - low) or 0.3
-    marked = {"tickvals": ticks, "ticktext": [f"{tick:g}" for tick in ticks]} if 0.4 < high - low < 12 else {}
-    return {"type": "log", "range": [low - margin, high + margin], **marked}
-
-
-def figure(traces: list[dict[str, Any]], x: dict[str, Any], y: dict[str, Any], height: int, **rest: Any) -> Figure:
-    layout = {
-        "height": height,
-        "xaxis": x,
-        "yaxis": y,
-        "margin": {"l": 10, "r": 10, "t": 30, "b": 10},
-        "font": {"family": "system-ui, sans-serif", "size": 13, "color": INK},
-        "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "traceorder": "normal"},
-        "hovermode": "closest",
-        "hoverlabel": {"bgcolor": "white", "align": "left", "font": {"color": INK}},
-    }
-    return {"data": [{"hoverinfo": "text"} | trace for trace in traces], "layout": layout | rest}
-
-
-def draw_curves(chronicle: SweepHistory) -> Figure | None:
-    """The best `MOST_CURVES` trials. The best of all is drawn last, on top."""
-    sweep, best = chronicle.sweep, chronicle.status.best
-    unranked = [trial for trial in chronicle.trials if trial.state not in ("complete", "pruned")]
-    trials = [trial for trial in (*ranked(sweep, chronicle.trials), *unranked) if trial.curve][:MOST_CURVES]
+def draw_curves(history: SweepHistory) -> Figure | None:
+    """Draw the learning curves of the best `MAX_CURVES` trials. Return None if no trial has reported a value."""
+    sweep = history.sweep
+    unranked = [trial for trial in history.trials if trial.state not in ("complete", "pruned")]
+    best_first = [*rank_trials(sweep, history.trials), *unranked]
+    trials = [trial for trial in best_first if trial.curve][:MAX_CURVES]
     if not trials:
         return None
-    by_data = sweep.recipe is not None and all(is_number(trial.params.get("notional_batch")) for trial in trials)
-    names, traces, listed = varied(chronicle.trials), [], set()
-    for trial in reversed(trials):
-        kind = "best" if best and trial.number == best.number else trial.state if trial.state in _LOOKS else "other"
-        colour, width, opacity = _LOOKS[kind]
-        name = {"best": f"best: trial {trial.number}", "other": "failed or unfinished"}.get(kind, kind)
-        line = {"line": {"color": colour, "width": width}, "opacity": opacity, "mode": "lines+markers"}
-        line["marker"] = {"size": [0] * (len(trial.curve) - 1) + [3 + 2 * width], "line": {"width": 0}}
-        legend = {"name": name, "legendgroup": kind, "showlegend": kind not in listed}
-        hover = about(trial, names, sweep.objective.name)
-        traces.append({"x": _places(sweep, trial, by_data), "y": trial.curve, "hovertext": hover, **line, **legend})
-        listed.add(kind)
-    x = "data seen, in the notional batch's unit" if by_data else "updates" if sweep.recipe else "iteration"
-    y = axis(text(sweep.objective.name), **_range(trials, sweep.objective.sign))
-    return figure(traces, axis(x, rangemode="tozero"), y, 380, showlegend=True)
 
+    by_data_seen = sweep.recipe is not None and all(is_number(trial.params.get("notional_batch")) for trial in trials)
+    param_names = varied_params(history.trials)
+    traces = []
+    kinds_in_legend = set()
+    for trial in reversed(trials):  # The best is drawn last, on top.
+        kind, label = _curve_kind(trial, history.status.best)
+        style = _CURVE_STYLES[kind]
+        marker_sizes = [0] * (len(trial.curve) - 1) + [3 + 2 * style.width]  # Only the curve's end is marked.
+        traces.append(
+            {
+                "x": _curve_positions(sweep, trial, by_data_seen),
+                "y": trial.curve,
+                "mode": "lines+markers",
+                "line": {"color": style.colour, "width": style.width},
+                "marker": {"size": marker_sizes, "line": {"width": 0}},
+                "opacity": style.opacity,
+                "hovertext": hover_text(trial, param_names, sweep.objective.name),
+                "name": label,
+                "legendgroup": kind,
+                "showlegend": kind not in kinds_in_legend,
+            }
+        )
+        kinds_in_legend.add(kind)
 
-def _places(sweep: Sweep, trial: TrialWithCurve, by_data: bool) -> list[float]:
-    if sweep.recipe is None:
-        return [step + 1 for step in sweep.steps[: len(trial.curve)]]
-    batch: Any = trial.params.get("notional_batch")
-    updates = sweep.training.validation_updates(sweep.training.max_updates(batch))[: len(trial.curve)]
-    return [update * (batch if by_data else 1) for update in updates]
-
-
-def _range(trials: list[TrialWithCurve], sign: int) -> dict[str, Any]:
-    """A curve that blew up leaves the picture, and does not flatten it."""
-    values = sign * np.concatenate([trial.curve for trial in trials])
-    least, usual = values.min(), np.quantile(values, 0.8, method="lower")
-    most = least + 3 * (usual - least)
-    return {"range": sorted([sign * (least - (most - least) / 20), sign * most])} if least < most < values.max() else {}
+    if by_data_seen:
+        x_title = "data seen, in the notional batch's unit"
+    elif sweep.recipe:
+        x_title = "updates"
+    else:
+        x_title = "iteration"
+    y_axis = make_axis(escape(sweep.objective.name))
+    if y_range := _range_without_outliers(trials, sweep.objective.sign):
+        y_axis["range"] = y_range
+    return make_figure(traces, make_axis(x_title, rangemode="tozero"), y_axis, height=380, showlegend=True)
 
 
 def draw_importances(shares: dict[str, float]) -> Figure | None:
+    """Draw a bar for each of the parameters that matter most. Return None if there are none."""
     if not shares:
         return None
-    names = list(shares)[:_MOST_BARS][::-1]
-    bars = {"type": "bar", "orientation": "h", "marker": {"color": BLUE}, "hoverinfo": "skip", "cliponaxis": False}
-    bars |= {"x": [shares[name] for name in names], "y": list(range(len(names))), "textposition": "outside"}
-    bars["text"] = [f"{shares[name]:.0%}" for name in names]
-    y = axis("", tickvals=bars["y"], ticktext=[text(name, 40) for name in names], showgrid=False)
-    x = axis("share", tickformat=".0%", range=[0, 1.08])
-    return figure([bars], x, y, 70 + 32 * len(names), margin={"l": 10, "r": 10, "t": 6, "b": 10})
+    names = list(shares)[:_MAX_IMPORTANCE_BARS]
+    names.reverse()  # Plotly puts the first bar at the bottom.
+    rows = list(range(len(names)))
+    bars = {
+        "type": "bar",
+        "orientation": "h",
+        "x": [shares[name] for name in names],
+        "y": rows,
+        "text": [f"{shares[name]:.0%}" for name in names],
+        "textposition": "outside",
+        "marker": {"color": BLUE},
+        "hoverinfo": "skip",
+        "cliponaxis": False,
+    }
+    x_axis = make_axis("share", tickformat=".0%", range=[0, 1.08])
+    y_axis = make_axis("", tickvals=rows, ticktext=[escape(name, 40) for name in names], showgrid=False)
+    return make_figure([bars], x_axis, y_axis, height=70 + 32 * len(names), margin={"l": 10, "r": 10, "t": 6, "b": 10})
 
 
-def draw_timeline(chronicle: SweepHistory) -> Figure | None:
-    """The latest `MOST_ATTEMPTS` attempts."""
-    if not (attempts := chronicle.attempts[-MOST_ATTEMPTS:]):
+def make_figure(traces: list[Trace], x_axis: Axis, y_axis: Axis, height: int, **layout: Any) -> Figure:
+    """Return a figure in the report's style. `height` is in pixels, and `layout` adds to Plotly's layout."""
+    default_layout = {
+        "height": height,
+        "xaxis": x_axis,
+        "yaxis": y_axis,
+        "margin": {"l": 10, "r": 10, "t": 30, "b": 10},
+        "font": {"family": "system-ui, sans-serif", "size": 13, "color": BLACK},
+        "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "traceorder": "normal"},
+        "hovermode": "closest",
+        "hoverlabel": {"bgcolor": "white", "align": "left", "font": {"color": BLACK}},
+    }
+    return {"data": [{"hoverinfo": "text"} | trace for trace in traces], "layout": default_layout | layout}
+
+
+def make_axis(title: str, **options: Any) -> Axis:
+    """Return an axis in the report's style. `title` must be escaped already, and `options` are Plotly's."""
+    return {
+        "title": {"text": title},
+        "gridcolor": "#eceef2",
+        "zeroline": False,
+        "automargin": True,
+        "linecolor": GREY,
+        "ticks": "outside",
+        "tickcolor": GREY,
+        **options,
+    }
+
+
+def make_log_axis(title: str, values: Sequence[float]) -> Axis:
+    """Return a logarithmic axis whose range and ticks suit `values`."""
+    low = math.log10(min(values))
+    high = math.log10(max(values))
+    decades = high - low
+    margin = 0.06 * decades or 0.3
+    axis = make_axis(title, type="log", range=[low - margin, high + margin])
+    if not 0.4 < decades < 12:  # Plotly's own ticks do for a very short or a very long range.
+        return axis
+
+    multiples: tuple[float, ...]
+    if decades > 4:
+        multiples = (1,)
+    elif decades > 1.2:
+        multiples = (1, 2, 5)
+    else:
+        multiples = (1, 1.5, 2, 3, 4, 5, 7)
+    ticks = []
+    for power in range(math.floor(low) - 1, math.ceil(high) + 1):
+        ticks += [multiple * 10.0**power for multiple in multiples]
+    return axis | {"tickvals": ticks, "ticktext": [f"{tick:g}" for tick in ticks]}
+
+
+def hover_text(trial: TrialRecord, param_names: Sequence[str], metric: str) -> str:
+    """Return what is shown when the pointer is on a trial: its state, its value and the named parameters."""
+    lines = [f"<b>trial {trial.number}</b>, {trial.state}"]
+    if trial.value is not None:
+        lines.append(f"{escape(metric)} {format_number(trial.value)}")
+    for name in param_names[:_MAX_HOVER_PARAMS]:
+        if name in trial.params:
+            lines.append(f"{escape(name)} = {escape(format_number(trial.params[name]))}")
+    return "<br>".join(lines)
+
+
+def escape(value: Any, max_length: int = 60) -> str:
+    """Return a value as text that is cut to `max_length` characters, and in which Plotly finds no tags."""
+    text = str(value)
+    if len(text) > max_length:
+        text = f"{text[: max_length - 1]}…"
+    return html.escape(text, quote=False)
+
+
+def _curve_kind(trial: TrialRecord, best: TrialRecord | None) -> tuple[str, str]:
+    """Return the key of a trial's style, and its label in the legend."""
+    if best and trial.number == best.number:
+        return "best", f"best: trial {trial.number}"
+    if trial.state in ("complete", "pruned"):
+        return trial.state, trial.state
+    return "other", "failed or unfinished"
+
+
+def _curve_positions(sweep: Sweep, trial: TrialWithCurve, by_data_seen: bool) -> list[float]:
+    """Return where each value of a curve lies: in iterations for a program, and in updates or data for a recipe."""
+    count = len(trial.curve)
+    if sweep.recipe is None:
+        return [step + 1 for step in sweep.steps[:count]]
+    batch: Any = trial.params.get("notional_batch")
+    updates = sweep.training.validation_updates(sweep.training.max_updates(batch))[:count]
+    units_per_update = batch if by_data_seen else 1
+    return [update * units_per_update for update in updates]
+
+
+def _range_without_outliers(trials: list[TrialWithCurve], sign: int) -> list[float] | None:
+    """Return a range that a curve which blew up runs out of, so that it does not flatten the rest. None shows all."""
+    losses = sign * np.concatenate([trial.curve for trial in trials])
+    lowest = losses.min()
+    typical = np.quantile(losses, 0.8, method="lower")
+    limit = lowest + 3 * (typical - lowest)
+    if not lowest < limit < losses.max():
         return None
-    origin, (lanes, labels) = attempts[0].started_at, _lanes(attempts, chronicle.now)
-    span = max(each.ended_at or chronicle.now for each in attempts) - origin
-    unit, size = unit_for(span)
-    spans: dict[Any, list[Any]] = defaultdict(list)
-    seen = {each.trial for each in chronicle.attempts[:-MOST_ATTEMPTS]}
-    for each, lane in zip(attempts, lanes, strict=True):
-        start, end = ((moment - origin) / size for moment in (each.started_at, each.ended_at or chronicle.now))
-        ending = "cut short or failed" if is_fault(each) else each.ending
-        hover = _about(each, each.trial in seen, chronicle.now)
-        spans[ending if ending in _BARS else "running or cancelled"].append((lane, start, end, hover, each.trial))
-        if each.planned_at is not None:
-            spans[_PROBE].append((lane, start, (each.planned_at - origin) / size, hover, ""))
-        if is_fault(each):
-            spans["handed back" if each.ending == "released" else "fault"].append((lane, end, end, hover, ""))
-        if each.trial in seen:
-            spans["resumed"].append((lane, start, start, hover, ""))
-        seen.add(each.trial)
-    traces = [_bars(name, colour, spans[name]) for name, colour in (_BARS | {_PROBE: AMBER}).items() if spans[name]]
-    traces += [_marks(name, marker, spans[name]) for name, marker in _MARKS.items() if spans[name]]
-    y = axis("", tickvals=list(labels), ticktext=list(labels.values()), showgrid=False, range=[max(lanes) + 0.6, -0.6])
-    height = 110 + (max(lanes) + 1) * (40 if max(lanes) < 12 else 18)
-    look = {"barmode": "overlay", "showlegend": True, "uniformtext": {"mode": "hide", "minsize": 10}}
-    return figure(traces, axis(f"time ({unit})", range=[-0.01 * span / size, 1.01 * span / size]), y, height, **look)
-
-
-def _lanes(attempts: list[AttemptRecord], now: float) -> tuple[list[int], dict[int, str]]:
-    """Each attempt's row, and each agent's first row with its name. Trials that overlap get rows of their own."""
-    ends: dict[str, list[float]] = defaultdict(list)
-    places = []
-    for each in attempts:
-        own = ends[each.agent]
-        places.append(place := next((n for n, end in enumerate(own) if end <= each.started_at), len(own)))
-        own[place : place + 1] = [each.ended_at or now]
-    first, rows = {}, 0
-    for agent in sorted(ends):
-        first[agent], rows = rows, rows + len(ends[agent])
-    lanes = [first[each.agent] + place for each, place in zip(attempts, places, strict=True)]
-    return lanes, {row: text(agent, 30) for agent, row in first.items()}
-
-
-def _about(attempt: AttemptRecord, is_again: bool, now: float) -> str:
-    lines = [
-        f"{attempt.ending or 'running'} after {duration((attempt.ended_at or now) - attempt.started_at)}",
-        f"resumed from update {attempt.from_update or 0}" * is_again,
-        attempt.plan or "",
-        *textwrap.wrap(attempt.fault or "", 70, max_lines=4),
-    ]
-    return "<br>".join([f"<b>trial {attempt.trial}</b>", *(text(line, 100) for line in lines if line)])
-
-
-def _bars(name: str, colour: str, spans: list[Any]) -> dict[str, Any]:
-    lanes, starts, ends, hovers, numbers = zip(*spans, strict=True)
-    lengths = [end - start for start, end in zip(starts, ends, strict=True)]
-    marker = {"color": colour, "line": {"color": "white", "width": 0.7 * (len(spans) < 200)}}
-    labels = {"text": [*map(str, numbers)], "textposition": "inside", "insidetextanchor": "end", "textangle": 0}
-    places = {"y": lanes, "base": starts, "x": lengths, "width": 0.62, "orientation": "h"}
-    return {"type": "bar", "name": name, "marker": marker, "hovertext": hovers, **places, **labels}
-
-
-def _marks(name: str, marker: dict[str, Any], spans: list[Any]) -> dict[str, Any]:
-    lanes, moments, _, hovers, _ = zip(*spans, strict=True)
-    marker = marker | {"size": 12, "line": {"color": INK, "width": 1}}
-    return {"mode": "markers", "name": name, "x": moments, "y": lanes, "hovertext": hovers, "marker": marker}
+    margin = (limit - lowest) / 20
+    return sorted([sign * (lowest - margin), sign * limit])

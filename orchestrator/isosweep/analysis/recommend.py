@@ -1,244 +1,262 @@
-"""How the best learning rate moves with the batch, and when the trials cannot tell.
-
-Which of a sweep's parameters are the batch and the learning rate, and each trial's values of them.
-"""
+"""Recommends a learning rate for a batch, from a power law that is fitted to a sweep's trials."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
 
-from isobatch.scaling import scale_lr
-from isosweep.analysis import response_surface
-from isosweep.analysis.response_surface import CONFIDENCE, FEWEST, Array, Interval, Points, ResponseSurface
-from isosweep.errors import InputError, suggest
+from isosweep.analysis.params import BatchAndLr, BatchAndLrParams, is_number, varied_params
+from isosweep.analysis.response_surface import (
+    CONFIDENCE,
+    MIN_POINTS,
+    Array,
+    Interval,
+    Points,
+    ResponseSurface,
+    fit_surface,
+)
 from isosweep.protocol.records import TrialRecord
-from isosweep.sweepfile.schema import Sweep
 
-_BATCH = ("notional_batch", "batch_size", "batchsize", "train_batch_size", "per_device_train_batch_size", "batch", "bs")
-_RATE = ("lr", "learning_rate", "learningrate", "base_lr", "max_lr", "peak_lr", "init_lr")
-RULES = {"linear": 1.0, "sqrt": 0.5}
-FAR = 2
-"""A batch is far outside the trials if it is more than this many times beyond them."""
-_WIDEST = 2
+RULE_EXPONENTS = {"linear": 1.0, "sqrt": 0.5}
+"""The usual scaling rules, each as the power of the batch by which it multiplies the rate."""
+_MAX_EXTRAPOLATION = 2
+"""A batch gets a warning if it is more than this many times beyond those of the trials."""
+_MIN_BATCH_RATIO = 1.25
+"""The largest batch of the trials must be at least this many times the smallest."""
+_MAX_EXPONENT_WIDTH = 2
 """An interval for the exponent that is wider than this says nothing."""
-_MOST_LEVELS = 6
-
-
-def is_number(value: Any) -> TypeGuard[float]:
-    return isinstance(value, int | float) and not isinstance(value, bool)
-
-
-def varied(trials: Sequence[TrialRecord]) -> list[str]:
-    """The parameters that differ between the trials."""
-    names = dict.fromkeys(name for trial in trials for name in trial.params)
-    return [name for name in names if len({repr(trial.params.get(name)) for trial in trials}) > 1]
-
-
-@dataclass(frozen=True)
-class BatchAndLrParams:
-    sweep: Sweep
-    batch: str | None
-    rate: str | None
-
-    @classmethod
-    def of(cls, sweep: Sweep, batch: str | None = None, rate: str | None = None) -> "BatchAndLrParams":
-        for name in (batch, rate):
-            if name is not None and name not in sweep.parameters:
-                raise InputError(f"Sweep {sweep.name} has no parameter {name!r}. {suggest(name, sweep.parameters)}")
-        batch, rate = batch or _usual(sweep, _BATCH), rate or _usual(sweep, _RATE)
-        if batch is not None and batch == rate:
-            raise InputError(
-                f"{batch} cannot be both the batch and the rate. Give --batch-name and --lr-name two names."
-            )
-        return cls(sweep, batch, rate)
-
-    @property
-    def is_scaled(self) -> bool:
-        return bool(self.sweep.recipe) and self.rate == "lr" and self.sweep.training.lr_scaling.rule != "none"
-
-    def point(self, trial: TrialRecord) -> tuple[float, float] | None:
-        """Its batch, and the rate that it trained with. None unless both are known, and above 0."""
-        batch, rate = trial.params.get(self.batch or ""), trial.params.get(self.rate or "")
-        if self.is_scaled:
-            rate = trial.applied_lr or self._scaled(trial)
-        return (batch, rate) if is_number(batch) and is_number(rate) and batch > 0 and rate > 0 else None
-
-    def _scaled(self, trial: TrialRecord) -> float | None:
-        """For a trial that has not said. A rule of the user's own is code, which is not run here."""
-        scaling, params = self.sweep.training.lr_scaling, dict[str, Any](trial.params)
-        if ":" in scaling.rule:
-            return None
-        return scale_lr(params["lr"], params["notional_batch"], scaling.reference_batch or 0, scaling.rule)
-
-
-def _usual(sweep: Sweep, words: tuple[str, ...]) -> str | None:
-    """One that is searched comes before one that is fixed."""
-    last = {name: name.rpartition(".")[2].lower().replace("-", "_") for name in sweep.parameters}
-    found = [name for name, word in last.items() if word in words]
-    ranks = {name: (sweep.parameters[name].kind == "constant", words.index(last[name]), len(name)) for name in found}
-    return min(found, key=ranks.__getitem__, default=None)
+_MAX_CATEGORIES = 6
+"""How many values of a categorical parameter the fit tells apart."""
 
 
 class InconclusiveFitError(Exception):
-    """The message says why, and what would help."""
+    """The trials do not show how the best rate moves with the batch. The message says why, and what would help."""
 
 
-class ByRule(BaseModel):
+class RuleEstimate(BaseModel):
+    """Holds the rate that one of the usual scaling rules gives."""
+
     exponent: float
     lr: float
-    """The rule, applied from the middle of the fit; with no fit, from the best trial."""
+    """The rule is applied from the middle of the fit, or from the best trial if there is no fit."""
     agrees: bool | None
-    """Whether its exponent is in the interval."""
+    """Whether the rule's exponent is in the fitted interval. None if there is no fit."""
 
 
 class Recommendation(BaseModel):
+    """Holds the learning rate for a batch. Its fields are the keys of `sweep recommend --json`."""
+
     batch: float
     lr: float | None = None
     lr_interval: Interval | None = None
     exponent: float | None = None
+    """The power of the batch to which the best rate is proportional."""
     exponent_interval: Interval | None = None
     confidence: float = CONFIDENCE
     trials: int = 0
-    """How many the fit rests on."""
-    rules: dict[str, ByRule] = {}
+    """How many trials the fit rests on."""
+    rules: dict[str, RuleEstimate] = {}
     cannot_tell: str | None = None
+    """Why there is no fit, in which case the rate, the exponent and their intervals are None."""
     warnings: list[str] = []
 
 
 @dataclass(frozen=True)
 class LrPowerLaw:
-    """The best rate as a power of the batch."""
+    """Gives the best learning rate as a power of the batch."""
 
     surface: ResponseSurface
-    centre: float
-    """The geometric mean of the batches."""
+    mean_batch: float
+    """The geometric mean of the trials' batches, from which the surface measures log batch."""
 
     @property
-    def batches(self) -> Interval:
-        logs = self.surface.points.batch
-        return self.centre * math.exp(logs.min()), self.centre * math.exp(logs.max())
+    def batch_range(self) -> Interval:
+        """The smallest and the largest batch of the trials that the fit rests on."""
+        log_batch = self.surface.points.log_batch
+        return self.mean_batch * math.exp(log_batch.min()), self.mean_batch * math.exp(log_batch.max())
 
-    def rate(self, batch: float) -> tuple[float, Interval]:
-        best, (low, high) = self.surface.log_rate(math.log(batch / self.centre))
-        return _exp(best), (_exp(low), _exp(high))
-
-
-def _exp(value: float) -> float:
-    return math.exp(min(max(value, -700), 700))
+    def best_lr(self, batch: float) -> tuple[float, Interval]:
+        """Return the best rate for a batch, and its confidence interval."""
+        log_lr, (low, high) = self.surface.best_log_lr(math.log(batch / self.mean_batch))
+        return _safe_exp(log_lr), (_safe_exp(low), _safe_exp(high))
 
 
-def placed(axes: BatchAndLrParams, trials: Sequence[TrialRecord]) -> list[tuple[TrialRecord, tuple[float, float]]]:
-    """The complete trials, with their batch and rate. A pruned one's value is from less data, and does not compare."""
-    complete = (trial for trial in trials if trial.state == "complete" and trial.value is not None)
-    return [(trial, point) for trial in complete if (point := axes.point(trial))]
-
-
-def fit_power_law(axes: BatchAndLrParams, trials: Sequence[TrialRecord]) -> LrPowerLaw:
-    found = placed(axes, trials)
-    pruned = sum(trial.state == "pruned" for trial in trials)
-    more = "Run more trials" + ", or a sweep with no pruning" * bool(pruned)
-    if axes.sweep.metric is None:
-        raise InconclusiveFitError("The sweep has no metric, so no trial has a value. Add one to its file.")
-    if trials and not any(map(axes.point, trials)):
-        raise InconclusiveFitError(
-            f"No trial has numbers above 0 for both {axes.batch} and {axes.rate}. Name two that do."
-        )
-    if trials and all(trial.state == "failed" for trial in trials):
-        raise InconclusiveFitError("Every trial has failed. `sweep trials` says why.")
-    if len(found) < FEWEST:
-        left_out = f", and the {pruned} that were pruned do not compare with them" * bool(pruned)
-        raise InconclusiveFitError(
-            f"It takes {FEWEST} complete trials at the least. There are {len(found)}{left_out}. {more}."
-        )
-    batches, rates = np.log([point for _, point in found]).T
-    if np.ptp(batches) < math.log(1.25):
-        raise InconclusiveFitError(
-            f"The complete trials have much the same {axes.batch}. Sweep it over a factor of 4 or more."
-        )
-    values = np.array([trial.value for trial, _ in found]) * axes.sweep.objective.sign
-    fitted = response_surface.fit_surface(
-        Points(batches - batches.mean(), rates, values, _others(axes, [trial for trial, _ in found]))
-    )
-    if fitted is None or not fitted.has_floor or not rates.min() < fitted.log_rate(0)[0] < rates.max():
-        raise InconclusiveFitError(
-            f"The results are not seen to worsen on both sides of a best rate. {_way(rates, values, more)}."
-        )
-    low, high = fitted.exponent()[1]
-    if high - low > _WIDEST:
-        raise InconclusiveFitError(
-            f"The exponent could be anything from {low:.1f} to {high:.1f}. {more}, over more batches."
-        )
-    return LrPowerLaw(fitted, math.exp(batches.mean()))
-
-
-def _way(rates: Array, values: Array, otherwise: str) -> str:
-    place = (rates[values.argmin()] - rates.min()) / (np.ptp(rates) or math.nan)
-    return "Try higher rates" if place > 0.85 else "Try lower rates" if place < 0.15 else otherwise
-
-
-def _others(axes: BatchAndLrParams, trials: Sequence[TrialRecord]) -> Array:
-    """Terms for the other parameters that vary: all first-order ones, then squares. Seeds are part of the scatter."""
-    first: list[Any] = []
-    squares: list[Any] = []
-    for name in (name for name in varied(trials) if name not in (axes.batch, axes.rate, "seed")):
-        column: list[Any] = [trial.params.get(name) for trial in trials]
-        if all(map(is_number, column)):
-            numbers = np.log(column) if min(column) > 0 and max(column) > 4 * min(column) else np.array(column, float)
-            first.append(standard := (numbers - numbers.mean()) / (numbers.std() or 1))
-            squares.append(standard**2)
-        else:
-            texts = np.array(list(map(repr, column)))
-            first += [texts == level for level in np.unique(texts)[1:_MOST_LEVELS]]
-    return np.array([*first, *squares], float).reshape(-1, len(trials)).T
-
-
-def recommend(axes: BatchAndLrParams, trials: Sequence[TrialRecord], batch: float) -> Recommendation:
+def recommend_lr(params: BatchAndLrParams, trials: Sequence[TrialRecord], batch: float) -> Recommendation:
+    """Return the best learning rate for `batch`. If the trials cannot tell, the result says why."""
     try:
-        law = fit_power_law(axes, trials)
-    except InconclusiveFitError as reason:
-        found, sign = placed(axes, trials), axes.sweep.objective.sign
-        best = min(found, key=lambda each: sign * (each[0].value or 0), default=None)
-        rules = _by_rule(*best[1], batch, None) if best else {}
-        far = _if_far(batch, min(p[0] for _, p in found), max(p[0] for _, p in found)) if found else []
-        return Recommendation(batch=batch, trials=len(found), rules=rules, cannot_tell=str(reason), warnings=far)
-    (rate, rates), (exponent, exponents) = law.rate(batch), law.surface.exponent()
-    rules = _by_rule(law.centre, law.rate(law.centre)[0], batch, exponents)
-    warnings = _if_far(batch, *law.batches)
+        law = fit_power_law(params, trials)
+    except InconclusiveFitError as error:
+        return _recommend_without_fit(params, trials, batch, reason=str(error))
+
+    lr, lr_interval = law.best_lr(batch)
+    exponent, exponent_interval = law.surface.exponent()
+    middle_lr, _ = law.best_lr(law.mean_batch)
+    rules = _apply_rules(BatchAndLr(law.mean_batch, middle_lr), batch, exponent_interval)
+
+    warnings = _extrapolation_warnings(batch, *law.batch_range)
     if all(rule.agrees for rule in rules.values()):
         warnings.append("The trials cannot tell the linear rule from the square-root rule. More of them would.")
-    if not warnings and not law.surface.points.rate.min() <= math.log(rate) <= law.surface.points.rate.max():
+    tried_log_lr = law.surface.points.log_lr
+    if not warnings and not tried_log_lr.min() <= math.log(lr) <= tried_log_lr.max():
         warnings.append("No complete trial had a rate so far out. Try it before you rely on it.")
     return Recommendation(
         batch=batch,
-        lr=rate,
-        lr_interval=rates,
+        lr=lr,
+        lr_interval=lr_interval,
         exponent=exponent,
-        exponent_interval=exponents,
-        trials=len(law.surface.points.rate),
+        exponent_interval=exponent_interval,
+        trials=len(tried_log_lr),
         rules=rules,
         warnings=warnings,
     )
 
 
-def _by_rule(known: float, rate: float, batch: float, exponents: Interval | None) -> dict[str, ByRule]:
-    return {
-        name: ByRule(
-            exponent=power,
-            lr=_exp(math.log(rate) + power * math.log(batch / known)),
-            agrees=None if exponents is None else exponents[0] <= power <= exponents[1],
+def fit_power_law(params: BatchAndLrParams, trials: Sequence[TrialRecord]) -> LrPowerLaw:
+    """Fit the best learning rate as a power of the batch. Raises `InconclusiveFitError` if the trials cannot tell."""
+    _require_results(params, trials)
+    usable, batches_and_lrs = _usable_trials(params, trials)
+    pruned = sum(trial.state == "pruned" for trial in trials)
+    run_more = "Run more trials, or a sweep with no pruning" if pruned else "Run more trials"
+    if len(usable) < MIN_POINTS:
+        left_out = f", and the {pruned} that were pruned do not compare with them" if pruned else ""
+        raise InconclusiveFitError(
+            f"It takes {MIN_POINTS} complete trials at the least. There are {len(usable)}{left_out}. {run_more}."
         )
-        for name, power in RULES.items()
-    }
+    log_batch, log_lr = np.log(batches_and_lrs).T
+    if np.ptp(log_batch) < math.log(_MIN_BATCH_RATIO):
+        raise InconclusiveFitError(
+            f"The complete trials have much the same {params.batch_name}. Sweep it over a factor of 4 or more."
+        )
+
+    loss = np.array([trial.value for trial in usable]) * params.sweep.objective.sign
+    surface = fit_surface(Points(log_batch - log_batch.mean(), log_lr, loss, _other_terms(params, usable)))
+    if surface is None or not _has_minimum_within(surface, log_lr):
+        advice = _lr_range_advice(log_lr, loss) or run_more
+        raise InconclusiveFitError(f"The results are not seen to worsen on both sides of a best rate. {advice}.")
+    _, (low, high) = surface.exponent()
+    if high - low > _MAX_EXPONENT_WIDTH:
+        raise InconclusiveFitError(
+            f"The exponent could be anything from {low:.1f} to {high:.1f}. {run_more}, over more batches."
+        )
+    return LrPowerLaw(surface, math.exp(log_batch.mean()))
 
 
-def _if_far(batch: float, least: float, most: float) -> list[str]:
-    if least / FAR <= batch <= most * FAR:
+def _require_results(params: BatchAndLrParams, trials: Sequence[TrialRecord]) -> None:
+    """Raise `InconclusiveFitError` for the faults that running more trials would not mend."""
+    if params.sweep.metric is None:
+        raise InconclusiveFitError("The sweep has no metric, so no trial has a value. Add one to its file.")
+    if trials and not any(params.values_of(trial) for trial in trials):
+        raise InconclusiveFitError(
+            f"No trial has numbers above 0 for both {params.batch_name} and {params.lr_name}. Name two that do."
+        )
+    if trials and all(trial.state == "failed" for trial in trials):
+        raise InconclusiveFitError("Every trial has failed. `sweep trials` says why.")
+
+
+def _usable_trials(
+    params: BatchAndLrParams, trials: Sequence[TrialRecord]
+) -> tuple[list[TrialRecord], list[BatchAndLr]]:
+    """Return the complete trials that have a value, a batch and a rate, and then each one's batch and rate.
+
+    A pruned trial's value comes from less data, so it does not compare.
+    """
+    usable = []
+    batches_and_lrs = []
+    for trial in trials:
+        if trial.state != "complete" or trial.value is None:
+            continue
+        if batch_and_lr := params.values_of(trial):
+            usable.append(trial)
+            batches_and_lrs.append(batch_and_lr)
+    return usable, batches_and_lrs
+
+
+def _other_terms(params: BatchAndLrParams, trials: Sequence[TrialRecord]) -> Array:
+    """Return regression columns for the other parameters that vary: all first-order terms, and then the squares.
+
+    The seed gets none, since its effect is part of the scatter.
+    """
+    first_order: list[Any] = []
+    squares: list[Any] = []
+    for name in varied_params(trials):
+        if name in (params.batch_name, params.lr_name, "seed"):
+            continue
+        values: list[Any] = [trial.params.get(name) for trial in trials]
+        if all(is_number(value) for value in values):
+            is_log_scale = min(values) > 0 and max(values) > 4 * min(values)
+            numbers = np.log(values) if is_log_scale else np.array(values, float)
+            standardised = (numbers - numbers.mean()) / (numbers.std() or 1)
+            first_order.append(standardised)
+            squares.append(standardised**2)
+        else:
+            labels = np.array([repr(value) for value in values])
+            first_order += [labels == category for category in np.unique(labels)[1:_MAX_CATEGORIES]]
+    return np.array([*first_order, *squares], float).reshape(-1, len(trials)).T
+
+
+def _has_minimum_within(surface: ResponseSurface, log_lr: Array) -> bool:
+    """Return whether there is a best rate at the mean batch, and it lies between the rates that were tried."""
+    if not surface.has_minimum:
+        return False
+    best_log_lr, _ = surface.best_log_lr(0)
+    return bool(log_lr.min() < best_log_lr < log_lr.max())
+
+
+def _lr_range_advice(log_lr: Array, loss: Array) -> str | None:
+    """Return which way to move the range of rates, if the best trial is near one of its ends."""
+    width = np.ptp(log_lr)
+    if width == 0:
+        return None
+    position = (log_lr[loss.argmin()] - log_lr.min()) / width
+    if position > 0.85:
+        return "Try higher rates"
+    if position < 0.15:
+        return "Try lower rates"
+    return None
+
+
+def _recommend_without_fit(
+    params: BatchAndLrParams, trials: Sequence[TrialRecord], batch: float, reason: str
+) -> Recommendation:
+    """Return no rate, but what the usual rules give when they are applied from the best trial."""
+    usable, batches_and_lrs = _usable_trials(params, trials)
+    if not usable:
+        return Recommendation(batch=batch, cannot_tell=reason)
+    losses = [params.sweep.objective.sign * (trial.value or 0) for trial in usable]
+    best = batches_and_lrs[losses.index(min(losses))]
+    batches = [batch_and_lr.batch for batch_and_lr in batches_and_lrs]
+    return Recommendation(
+        batch=batch,
+        trials=len(usable),
+        rules=_apply_rules(best, batch, exponent_interval=None),
+        cannot_tell=reason,
+        warnings=_extrapolation_warnings(batch, min(batches), max(batches)),
+    )
+
+
+def _apply_rules(reference: BatchAndLr, batch: float, exponent_interval: Interval | None) -> dict[str, RuleEstimate]:
+    """Return the rate for `batch` by each of the usual rules, starting from the rate for a reference batch."""
+    estimates = {}
+    for name, exponent in RULE_EXPONENTS.items():
+        lr = _safe_exp(math.log(reference.lr) + exponent * math.log(batch / reference.batch))
+        agrees = None if exponent_interval is None else exponent_interval[0] <= exponent <= exponent_interval[1]
+        estimates[name] = RuleEstimate(exponent=exponent, lr=lr, agrees=agrees)
+    return estimates
+
+
+def _extrapolation_warnings(batch: float, smallest: float, largest: float) -> list[str]:
+    """Return a warning if `batch` is far outside the trials' batches, which go from `smallest` to `largest`."""
+    if smallest / _MAX_EXTRAPOLATION <= batch <= largest * _MAX_EXTRAPOLATION:
         return []
     return [
-        f"A batch of {batch:g} is far outside the trials, which go from {least:g} to {most:g}. This assumes that one "
-        "power law holds all the way, and the best rate usually levels off at large batches. Check it with a trial."
+        f"A batch of {batch:g} is far outside the trials, which go from {smallest:g} to {largest:g}. This assumes that "
+        "one power law holds all the way, and the best rate usually levels off at large batches. Check it with a trial."
     ]
+
+
+def _safe_exp(value: float) -> float:
+    """Return e to the power `value`, kept finite and above 0."""
+    return math.exp(min(max(value, -700), 700))

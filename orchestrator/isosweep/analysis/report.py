@@ -1,4 +1,4 @@
-"""Putting the findings and figures into the template."""
+"""Fills the template `report.html` with a sweep's summary and figures."""
 
 import json
 import secrets
@@ -10,56 +10,88 @@ from typing import Any
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from isosweep.analysis import contour_plot, plots, summary
-from isosweep.analysis.recommend import BatchAndLrParams, varied
+from isosweep.analysis import summary
+from isosweep.analysis.contour_plot import draw_contours
+from isosweep.analysis.formatting import format_number
+from isosweep.analysis.params import BatchAndLrParams, varied_params
+from isosweep.analysis.plots import MAX_CURVES, draw_curves, draw_importances
+from isosweep.analysis.timeline_plot import MAX_ATTEMPTS, draw_timeline
 from isosweep.protocol.operator_api import SweepHistory
+from isosweep.protocol.records import TrialRecord
 
-_ROWS, _COLUMNS = 10, 6
+_MAX_TABLE_ROWS = 10
+_MAX_PARAM_COLUMNS = 6
 
 
-def render(chronicle: SweepHistory, axes: BatchAndLrParams) -> str:
-    sweep, best, trials = chronicle.sweep, chronicle.status.best, chronicle.trials
-    (law, scaling), shares = summary.fitted(axes, trials), summary.importances(chronicle)
-    first = [name for name in (axes.batch, axes.rate) if name is not None]
-    names = list(dict.fromkeys([*first, *shares, *varied(trials)])) or list(sweep.parameters)[:_COLUMNS]
-    figures = {
-        "landscape": contour_plot.draw_contours(chronicle, axes, law, list(shares)),
-        "curves": plots.draw_curves(chronicle),
-        "importance": plots.draw_importances(shares),
-        "timeline": plots.draw_timeline(chronicle),
+def render_report(history: SweepHistory, params: BatchAndLrParams) -> str:
+    """Return the report as one HTML page, which holds Plotly itself and so needs no network."""
+    sweep = history.sweep
+    trials = history.trials
+    best = history.status.best
+    law, scaling_sentence = summary.describe_scaling(params, trials)
+    importances = summary.param_importances(history)
+    param_names = _params_to_show(history, params, importances)
+    certainty = list(summary.describe_certainty(history, law))
+    if scaling_sentence:
+        certainty.append(scaling_sentence)
+    figures = {  # The keys are the ids of the page's elements.
+        "landscape": draw_contours(history, params, law, list(importances)),
+        "curves": draw_curves(history),
+        "importance": draw_importances(importances),
+        "timeline": draw_timeline(history),
     }
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters |= {"shown": _shown, "code": _with_code}
-    template = environment.from_string((files(__package__) / "report.html").read_text(encoding="utf-8"))
-    return template.render(
+    return _load_template().render(
         sweep=sweep,
-        status=chronicle.status,
+        status=history.status,
         best=best,
-        names=names,
-        columns=names[:_COLUMNS],
-        applied=(point := best and axes.is_scaled and axes.point(best)) and point[1],
-        edges=list(summary.edges(sweep, best, trials)) if best else [],
-        certainty=[*summary.certainty(chronicle, law), *filter(None, [scaling])],
-        costs=list(summary.costs(chronicle)),
-        leaders=summary.ranked(sweep, trials)[:_ROWS],
-        failures=[trial for trial in trials if trial.state == "failed"][:_ROWS],
-        figures={name: drawn for name, drawn in figures.items() if drawn},
-        cut={"curves": plots.MOST_CURVES * (len(trials) > plots.MOST_CURVES)}
-        | {"timeline": plots.MOST_ATTEMPTS * (len(chronicle.attempts) > plots.MOST_ATTEMPTS)},
-        fewest=summary.FEWEST,
-        argument=shlex.quote(sweep.name),
-        date=datetime.fromtimestamp(chronicle.now, UTC).strftime("%Y-%m-%d %H:%M UTC"),
+        param_names=param_names,
+        columns=param_names[:_MAX_PARAM_COLUMNS],
+        applied_lr=_applied_lr(best, params),
+        edge_warnings=list(summary.edge_warnings(sweep, best, trials)) if best else [],
+        certainty=certainty,
+        costs=list(summary.describe_costs(history)),
+        best_trials=summary.rank_trials(sweep, trials)[:_MAX_TABLE_ROWS],
+        failed_trials=[trial for trial in trials if trial.state == "failed"][:_MAX_TABLE_ROWS],
+        figures={name: figure for name, figure in figures.items() if figure},
+        curve_limit=MAX_CURVES if len(trials) > MAX_CURVES else None,
+        attempt_limit=MAX_ATTEMPTS if len(history.attempts) > MAX_ATTEMPTS else None,
+        min_trials_for_importance=summary.MIN_TRIALS_FOR_IMPORTANCE,
+        quoted_name=shlex.quote(sweep.name),
+        date=datetime.fromtimestamp(history.now, UTC).strftime("%Y-%m-%d %H:%M UTC"),
         nonce=secrets.token_hex(12),
         plotly=get_plotlyjs(),
     )
 
 
-def _shown(value: Any) -> str:
+def _params_to_show(history: SweepHistory, params: BatchAndLrParams, importances: dict[str, float]) -> list[str]:
+    """Return the batch and the rate, and then the other parameters that vary, with the most important first."""
+    batch_and_lr = [name for name in (params.batch_name, params.lr_name) if name is not None]
+    names = list(dict.fromkeys([*batch_and_lr, *importances, *varied_params(history.trials)]))
+    return names or list(history.sweep.parameters)[:_MAX_PARAM_COLUMNS]
+
+
+def _applied_lr(best: TrialRecord | None, params: BatchAndLrParams) -> float | None:
+    """Return the best trial's rate after scaling, or None if the sweep does not scale it."""
+    if best is None or not params.is_lr_scaled:
+        return None
+    batch_and_lr = params.values_of(best)
+    return batch_and_lr.lr if batch_and_lr else None
+
+
+def _load_template() -> jinja2.Template:
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters |= {"format_value": _format_value, "split_code": _split_code}
+    return environment.from_string((files(__package__) / "report.html").read_text(encoding="utf-8"))
+
+
+def _format_value(value: Any) -> str:
     if value is None:
         return "-"
-    return summary.number(value) if isinstance(value, str | float) else json.dumps(value, ensure_ascii=False)
+    if isinstance(value, str | float):
+        return format_number(value)
+    return json.dumps(value, ensure_ascii=False)
 
 
-def _with_code(sentence: str) -> list[tuple[str, bool]]:
-    """Its pieces, and whether each stood between backticks."""
+def _split_code(sentence: str) -> list[tuple[str, bool]]:
+    """Split a sentence at its backticks, and return each piece with whether it stood between two of them."""
     return [(piece, index % 2 == 1) for index, piece in enumerate(sentence.split("`"))]

@@ -1,8 +1,8 @@
-"""The floor of the valley that the objective makes over log batch and log rate, fitted as a straight line.
+"""Fits the objective over log batch and log learning rate, and finds the straight line along which it is best.
 
-The objective is regressed on d, the log rate's distance from a trial line, with a curve for the batch's own effect and
-terms for the other parameters. At the true line the slopes on d and on d times log batch are 0, so the line is moved
-until they are. Each correction is a slope over the curvature, and Fieller's theorem gives such a ratio's interval.
+The objective is regressed on d, the log rate's distance from a candidate line, with a curve for the batch's own effect
+and terms for the other parameters. At the true line the slopes on d and on d times log batch are 0, so the line is
+moved until they are. Each correction is a slope over the curvature, and Fieller's theorem gives its interval.
 """
 
 from dataclasses import dataclass, replace
@@ -15,125 +15,193 @@ Array = NDArray[np.float64]
 Interval = tuple[float, float]
 
 CONFIDENCE = 0.9
-FEWEST = 8
-"""Six coefficients, and two degrees of freedom for the scatter."""
-_FOR_SKEW, _FOR_TWIST, _PER_TERM = 10, 30, 3
-"""Trials needed to fit walls of unequal steepness; a width that changes with the batch; and each further term."""
+MIN_POINTS = 8
+"""There are six coefficients, and the scatter needs two degrees of freedom."""
+_MIN_POINTS_FOR_SKEW = 10
+"""With this many, the objective may rise more steeply on one side of the best rate than on the other."""
+_MIN_POINTS_FOR_VARYING_WIDTH = 30
+"""With this many, the range of good rates may widen or narrow with the batch."""
+_POINTS_PER_TERM = 3
+"""How many more points each term for another parameter needs."""
+
 _WINDOWS = np.log([30, 10, 6, 4, 3, 2.2])
-"""Far from the floor a real objective levels off or blows up. A narrower window is taken if it fits clearly better."""
-_FOR_WINDOW, _CLEARLY = 16, 0.002
-_STEPS = 40
+"""Distances from the line, in log rate. Far from it, a real objective levels off or blows up. So the fit is repeated
+on the points within each distance, and a narrower window is taken if it fits clearly better."""
+_MIN_POINTS_IN_WINDOW = 16
+_WINDOW_P_VALUE = 0.002
+
+_MAX_ITERATIONS = 40
+_MAX_STEP = 0.5
+_TOLERANCE = 1e-4
 
 
 @dataclass(frozen=True)
 class Points:
-    batch: Array
-    """Log batch, less its mean."""
-    rate: Array
-    """Log rate."""
-    value: Array
-    """Lower is better."""
-    others: Array
-    """A column for each term of the other parameters."""
+    """Holds the data for a fit, with a row for each trial."""
 
-    def only(self, rows: NDArray[np.bool_]) -> "Points":
-        return Points(self.batch[rows], self.rate[rows], self.value[rows], self.others[rows])
+    log_batch: Array
+    """Less its mean."""
+    log_lr: Array
+    loss: Array
+    """The objective, with its sign set so that lower is better."""
+    other_terms: Array
+    """A column for each term of the other parameters, with the most useful first."""
+
+    def __len__(self) -> int:
+        return len(self.loss)
+
+    def distance_from(self, line: Array) -> Array:
+        """Return how far each point's log rate is above the line."""
+        distance: Array = self.log_lr - line[0] - line[1] * self.log_batch
+        return distance
+
+    def near(self, line: Array, max_distance: float) -> "Points":
+        """Return the points whose log rate is within `max_distance` of the line."""
+        rows = np.abs(self.distance_from(line)) <= max_distance
+        return Points(self.log_batch[rows], self.log_lr[rows], self.loss[rows], self.other_terms[rows])
 
 
 @dataclass(frozen=True)
 class ResponseSurface:
+    """Holds a regression of the loss around a line. Its intervals are bounded only if it `has_minimum`."""
+
     line: Array
-    """The best log rate at the mean log batch, and the exponent."""
+    """The log rate at the mean log batch, and the line's slope, which is the exponent of the batch."""
     points: Points
     slopes: Array
-    """Of the objective on d, on d times log batch, and on d squared."""
+    """The coefficients of d, of d times log batch, and of d squared. The last is the curvature."""
     covariance: Array
+    """That of `slopes`."""
     scatter: float
-    freedom: int
+    """The standard deviation of the residuals."""
+    degrees_of_freedom: int
 
     @property
-    def has_floor(self) -> bool:
-        """Whether the objective is shown to rise on both sides."""
-        return bool(self.slopes[2] > self._quantile * np.sqrt(self.covariance[2, 2]))
+    def has_minimum(self) -> bool:
+        """Whether the loss is shown to rise on both sides of the line."""
+        return bool(self.slopes[2] > self._t_quantile * np.sqrt(self.covariance[2, 2]))
 
     def exponent(self) -> tuple[float, Interval]:
-        return self._located(np.array([0.0, 1.0]))
+        """Return the power of the batch to which the best rate is proportional, and its confidence interval."""
+        return self._estimate(np.array([0.0, 1.0]))
 
-    def log_rate(self, batch: float) -> tuple[float, Interval]:
-        return self._located(np.array([1.0, batch]))
+    def best_log_lr(self, log_batch: float) -> tuple[float, Interval]:
+        """Return the best log rate at a log batch that is measured from the mean, and its confidence interval."""
+        return self._estimate(np.array([1.0, log_batch]))
 
     @property
-    def _quantile(self) -> float:
-        return float(special.stdtrit(self.freedom, (1 + CONFIDENCE) / 2))
+    def _t_quantile(self) -> float:
+        return float(special.stdtrit(self.degrees_of_freedom, (1 + CONFIDENCE) / 2))
 
-    def _located(self, weights: Array) -> tuple[float, Interval]:
-        """The values r for which slope + 2 r curvature is not significant. Bounded only if it `has_floor`."""
-        pick = np.array([[*weights, 0], [0, 0, 2]])
-        pair = pick @ self.slopes
-        form = np.outer(pair, pair) - self._quantile**2 * pick @ self.covariance @ pick.T
-        middle = -form[0, 1] / form[1, 1]
-        half = np.sqrt(max(middle**2 - form[0, 0] / form[1, 1], 0))
-        base = float(weights @ self.line)
-        return base - float(pair[0] / pair[1]), (base + float(middle - half), base + float(middle + half))
+    def _estimate(self, weights: Array) -> tuple[float, Interval]:
+        """Return a weighted sum of the best line's two coefficients, and its interval by Fieller's theorem.
+
+        The interval holds each correction r for which slope + 2 r curvature is not significantly far from 0. That
+        condition is a quadratic in r, and the ends of the interval are its roots.
+        """
+        selector = np.array([[*weights, 0], [0, 0, 2]])
+        ratio_terms = selector @ self.slopes  # The slope, and twice the curvature.
+        quadratic = np.outer(ratio_terms, ratio_terms) - self._t_quantile**2 * selector @ self.covariance @ selector.T
+        middle = -quadratic[0, 1] / quadratic[1, 1]
+        half_width = np.sqrt(max(middle**2 - quadratic[0, 0] / quadratic[1, 1], 0))
+
+        on_line = float(weights @ self.line)
+        estimate = on_line - float(ratio_terms[0] / ratio_terms[1])
+        return estimate, (on_line + float(middle - half_width), on_line + float(middle + half_width))
 
 
 def fit_surface(points: Points) -> ResponseSurface | None:
-    """None if the points do not determine one."""
-    ranked = replace(points, value=stats.rankdata(points.value).astype(float))  # which one wild value cannot mislead
-    flat = np.array([points.rate[points.value.argmin()], 0.0])
-    rough = _regressed(ranked, flat, plain=True)
-    start = _moved(rough, np.inf) if rough is not None and rough.has_floor else flat
-    chosen = _settled(points, start) or _regressed(points, start, plain=True)
-    for width in _WINDOWS:
-        line = chosen.line if chosen is not None and chosen.has_floor else start
-        near = points.only(np.abs(points.rate - line[0] - line[1] * points.batch) <= width)
-        if len(near.rate) < _FOR_WINDOW or (inner := _settled(near, line)) is None:
+    """Return the surface that fits the points best, or None if they do not determine one."""
+    start = _starting_line(points)
+    best = _fit_until_converged(points, start) or _regress(points, start, with_cubic_terms=False)
+    for max_distance in _WINDOWS:
+        line = best.line if best is not None and best.has_minimum else start
+        window = points.near(line, max_distance)
+        if len(window) < _MIN_POINTS_IN_WINDOW:
             continue
-        if chosen is None or (inner.has_floor and _fits_better(inner, chosen)):
-            chosen = inner
-    return chosen
+        narrower = _fit_until_converged(window, line)
+        if narrower is None:
+            continue
+        if best is None or (narrower.has_minimum and _fits_better(narrower, best)):
+            best = narrower
+    return best
 
 
-def _fits_better(inner: ResponseSurface, outer: ResponseSurface) -> bool:
-    """Chow's test that the points left out follow the same surface."""
-    if (more := outer.freedom - inner.freedom) <= 0:
-        return False
-    excess = (outer.scatter**2 * outer.freedom - inner.scatter**2 * inner.freedom) / more
-    return bool(special.fdtrc(more, inner.freedom, max(excess, 0) / inner.scatter**2) < _CLEARLY)
+def _starting_line(points: Points) -> Array:
+    """Return a first guess at the line. It comes from the ranks of the losses, which one wild value cannot mislead."""
+    through_best_point = np.array([points.log_lr[points.loss.argmin()], 0.0])
+    ranked = replace(points, loss=stats.rankdata(points.loss).astype(float))
+    surface = _regress(ranked, through_best_point, with_cubic_terms=False)
+    if surface is None or not surface.has_minimum:
+        return through_best_point
+    return _corrected_line(surface, max_step=np.inf)
 
 
-def _settled(points: Points, line: Array) -> ResponseSurface | None:
-    for _ in range(_STEPS):
-        if (valley := _regressed(points, line)) is None or valley.slopes[2] <= 0:
+def _fit_until_converged(points: Points, line: Array) -> ResponseSurface | None:
+    """Regress and correct the line in turn until it stays put. Return None if it does not, or has no minimum."""
+    for _ in range(_MAX_ITERATIONS):
+        surface = _regress(points, line, with_cubic_terms=True)
+        if surface is None or surface.slopes[2] <= 0:
             return None
-        line, before = _moved(valley, 0.5), line
-        if np.abs(line - before).max() < 1e-4:
-            return valley
+        corrected = _corrected_line(surface, _MAX_STEP)
+        if np.abs(corrected - line).max() < _TOLERANCE:
+            return surface
+        line = corrected
     return None
 
 
-def _moved(valley: ResponseSurface, most: float) -> Array:
-    step = -valley.slopes[:2] / (2 * valley.slopes[2])
-    moved: Array = valley.line + step * min(1, most / (np.abs(step).max() or 1))
-    return moved
+def _corrected_line(surface: ResponseSurface, max_step: float) -> Array:
+    """Return the line moved towards the surface's minimum, by at most `max_step` in each coefficient."""
+    step = -surface.slopes[:2] / (2 * surface.slopes[2])
+    damping = min(1, max_step / (np.abs(step).max() or 1))
+    corrected: Array = surface.line + step * damping
+    return corrected
 
 
-def _regressed(points: Points, line: Array, plain: bool = False) -> ResponseSurface | None:
-    batch, count = points.batch, len(points.batch)
-    d = points.rate - line[0] - line[1] * batch
-    shape = [] if plain else [d**3] * (count >= _FOR_SKEW) + [d**2 * batch, batch**3] * (count >= _FOR_TWIST)
-    own = np.column_stack([d, d * batch, d**2, np.ones(count), batch, batch**2, *shape])
-    design = np.column_stack([own, points.others[:, : max(0, count // _PER_TERM - own.shape[1] + 2)]])
+def _fits_better(narrower: ResponseSurface, wider: ResponseSurface) -> bool:
+    """Return whether Chow's test finds that the points outside the narrower window follow another surface."""
+    extra_freedom = wider.degrees_of_freedom - narrower.degrees_of_freedom
+    if extra_freedom <= 0:
+        return False
+    wider_squares = wider.scatter**2 * wider.degrees_of_freedom
+    narrower_squares = narrower.scatter**2 * narrower.degrees_of_freedom
+    extra_variance = max((wider_squares - narrower_squares) / extra_freedom, 0)
+    p_value = special.fdtrc(extra_freedom, narrower.degrees_of_freedom, extra_variance / narrower.scatter**2)
+    return bool(p_value < _WINDOW_P_VALUE)
+
+
+def _regress(points: Points, line: Array, *, with_cubic_terms: bool) -> ResponseSurface | None:
+    """Fit the loss around a line by least squares. Return None if the points do not determine the three slopes."""
+    count = len(points)
+    design = _design_matrix(points, line, with_cubic_terms)
     rank = int(np.linalg.matrix_rank(design))
-    if count < max(FEWEST, rank + 2) or rank < np.linalg.matrix_rank(design[:, 3:]) + 3:
+    if count < max(MIN_POINTS, rank + 2) or rank < np.linalg.matrix_rank(design[:, 3:]) + 3:
         return None
     inverse = np.linalg.pinv(design, rcond=1e-10)
-    coefficients = inverse @ points.value
-    residuals, freedom = points.value - design @ coefficients, count - rank
-    least = 1e-9 * (float(np.abs(points.value).max()) or 1)
-    # Each point's error when it is left out of the fit (HC3), since a real objective is rougher on its walls. That
-    # overstates the variance of a small sample, and the last factor takes about half of the excess away.
-    errors = np.maximum(np.abs(residuals), least) / np.maximum(1 - np.einsum("ij,ji->i", design, inverse), 1e-3)
-    covariance = (inverse[:3] * errors**2) @ inverse[:3].T * np.sqrt(freedom / count)
-    scatter = max(float(np.linalg.norm(residuals)) / np.sqrt(freedom), least)
-    return ResponseSurface(line, points, coefficients[:3], covariance, scatter, freedom)
+    coefficients = inverse @ points.loss
+    residuals = points.loss - design @ coefficients
+    degrees_of_freedom = count - rank
+    min_error = 1e-9 * (float(np.abs(points.loss).max()) or 1)
+
+    # The covariance comes from each point's error when it is left out of the fit (HC3), since a real objective is
+    # rougher far from its minimum. That overstates the variance of a small sample, and the last factor takes about
+    # half of the excess away.
+    leverage = np.einsum("ij,ji->i", design, inverse)
+    errors = np.maximum(np.abs(residuals), min_error) / np.maximum(1 - leverage, 1e-3)
+    covariance = (inverse[:3] * errors**2) @ inverse[:3].T * np.sqrt(degrees_of_freedom / count)
+    scatter = max(float(np.linalg.norm(residuals)) / np.sqrt(degrees_of_freedom), min_error)
+    return ResponseSurface(line, points, coefficients[:3], covariance, scatter, degrees_of_freedom)
+
+
+def _design_matrix(points: Points, line: Array, with_cubic_terms: bool) -> Array:
+    """Return as many regression columns as the points can support. The first three are those of `slopes`."""
+    count = len(points)
+    log_batch = points.log_batch
+    distance = points.distance_from(line)
+    columns = [distance, distance * log_batch, distance**2, np.ones(count), log_batch, log_batch**2]
+    if with_cubic_terms and count >= _MIN_POINTS_FOR_SKEW:
+        columns.append(distance**3)
+    if with_cubic_terms and count >= _MIN_POINTS_FOR_VARYING_WIDTH:
+        columns += [distance**2 * log_batch, log_batch**3]
+    spare_terms = max(0, count // _POINTS_PER_TERM - len(columns) + 2)
+    return np.column_stack([*columns, points.other_terms[:, :spare_terms]])

@@ -1,168 +1,199 @@
-"""How sure a sweep's best trial is, and what the sweep cost.
-
-Which parameters the best trials have in common.
-"""
+"""Says which trial is best, how sure that is, which parameters matter, and what the sweep cost."""
 
 import math
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import optuna
 from optuna.importance import PedAnovaImportanceEvaluator
 
-from isosweep.analysis.recommend import (
-    RULES,
-    BatchAndLrParams,
-    InconclusiveFitError,
-    LrPowerLaw,
-    fit_power_law,
-    is_number,
-    varied,
-)
+from isosweep.analysis.formatting import format_count, format_duration, format_number
+from isosweep.analysis.params import BatchAndLrParams, is_number, varied_params
+from isosweep.analysis.recommend import RULE_EXPONENTS, InconclusiveFitError, LrPowerLaw, fit_power_law
 from isosweep.analysis.response_surface import CONFIDENCE
-from isosweep.protocol.operator_api import AttemptRecord, SweepHistory
+from isosweep.protocol.operator_api import SweepHistory
 from isosweep.protocol.records import TrialRecord, TrialWithCurve
 from isosweep.search.study import Space
 from isosweep.sweepfile.parameters import Parameter
 from isosweep.sweepfile.schema import Sweep
 
-_EDGE = 0.1
+MIN_TRIALS_FOR_IMPORTANCE = 6
+_TOP_QUANTILE = 0.25
+"""A parameter's importance is how much it sets this share of the trials, the best ones, apart from the rest."""
+_EDGE_SHARE = 0.1
 """The share of a range, at each end, that counts as its edge."""
-FEWEST = 6
-_LEADERS = 0.25
 
 
-def number(value: Any) -> str:
-    return f"{value:.4g}" if isinstance(value, float) else str(value)
+def rank_trials(sweep: Sweep, trials: Sequence[TrialWithCurve]) -> list[TrialWithCurve]:
+    """Return the trials that have a result, with the best first.
 
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def unit_for(seconds: float) -> tuple[str, int]:
-    return ("h", 3600) if seconds >= 7200 else ("min", 60) if seconds >= 120 else ("s", 1)
-
-
-def duration(seconds: float) -> str:
-    unit, size = unit_for(seconds)
-    return f"{seconds / size:,.{int(seconds < 10 * size)}f} {unit}"
-
-
-def ranked(sweep: Sweep, trials: Sequence[TrialWithCurve]) -> list[TrialWithCurve]:
-    """The best first: complete trials by value, then pruned ones by how far they got and by value."""
-    scored = [trial for trial in trials if trial.state in ("complete", "pruned") and trial.value is not None]
+    Complete ones are ordered by value. Pruned ones follow, ordered by how far they got and then by value.
+    """
     sign = sweep.objective.sign
-    return sorted(scored, key=lambda t: (-math.inf if t.state == "complete" else -len(t.curve), sign * (t.value or 0)))
+
+    def sort_key(trial: TrialWithCurve) -> tuple[float, float]:
+        progress = math.inf if trial.state == "complete" else len(trial.curve)
+        return -progress, sign * (trial.value or 0)
+
+    scored = [trial for trial in trials if trial.state in ("complete", "pruned") and trial.value is not None]
+    return sorted(scored, key=sort_key)
 
 
-def edges(sweep: Sweep, best: TrialRecord, trials: Sequence[TrialRecord]) -> Iterator[str]:
-    """For each parameter whose best value beat others, and is at an end of its range, which way to widen that."""
-    compared = varied([trial for trial in trials if trial.value is not None])
+def edge_warnings(sweep: Sweep, best: TrialRecord, trials: Sequence[TrialRecord]) -> Iterator[str]:
+    """Say which way to widen each parameter whose best value beat other values, and is at an end of its range."""
+    compared = varied_params([trial for trial in trials if trial.value is not None])
     for name, value in best.params.items():
+        if not is_number(value) or name not in compared or name == "seed":
+            continue
         parameter = sweep.parameters[name]
-        if (
-            is_number(value)
-            and name in compared
-            and name != "seed"
-            and (side := _side(parameter, value, sweep.method == "grid"))
-        ):
-            end, way = ("upper", "upwards") if side > 0 else ("lower", "downwards")
-            listed = ("add smaller values", "add larger values")[side > 0]
-            fix = listed if parameter.values else ("lower its min", "raise its max")[side > 0]
-            yield f"The best {name}, {number(value)}, is at the {end} edge of its range. Widen it {way}: {fix}."
+        edge = _find_edge(parameter, value, is_grid=sweep.method == "grid")
+        if edge is None:
+            continue
+        if edge == "upper":
+            advice = "upwards: add larger values" if parameter.values else "upwards: raise its max"
+        else:
+            advice = "downwards: add smaller values" if parameter.values else "downwards: lower its min"
+        yield f"The best {name}, {format_number(value)}, is at the {edge} edge of its range. Widen it {advice}."
 
 
-def _side(parameter: Parameter, value: float, on_grid: bool) -> int:
-    """1 at the top, -1 at the bottom, and otherwise 0. A range that ends at 0 cannot be widened there."""
-    listed: Sequence[Any] | None = parameter.grid() if on_grid else parameter.choices
-    if listed is not None:
-        numbers = [each for each in listed if is_number(each)]
-        return 0 if len(numbers) < 2 else (value == max(numbers)) - (value == min(numbers) != 0)
-    if not parameter.is_bounded:
-        return 0
-    low, high = parameter.extremes
-    scale = math.log if parameter.is_log and low > 0 else float
-    place = (scale(value) - scale(low)) / (scale(high) - scale(low) or math.nan)
-    return (place >= 1 - _EDGE) - (place <= _EDGE and low != 0)
+def describe_scaling(params: BatchAndLrParams, trials: Sequence[TrialRecord]) -> tuple[LrPowerLaw | None, str | None]:
+    """Fit how the best rate moves with the batch, and return the law with a sentence about it.
 
-
-def fitted(axes: BatchAndLrParams, trials: Sequence[TrialRecord]) -> tuple[LrPowerLaw | None, str | None]:
-    """The law, and a sentence about it or about why there is none. Neither, if the sweep is not of batch and rate."""
-    if axes.batch is None or axes.rate is None:
+    If the fit is inconclusive, the law is None and the sentence says why. Both are None if the sweep lacks a batch or
+    a learning rate.
+    """
+    if params.batch_name is None or params.lr_name is None:
         return None, None
     try:
-        law = fit_power_law(axes, trials)
-    except InconclusiveFitError as reason:
-        return None, f"The trials cannot tell how the best rate moves with the batch. {reason}"
+        law = fit_power_law(params, trials)
+    except InconclusiveFitError as error:
+        return None, f"The trials cannot tell how the best rate moves with the batch. {error}"
+
     exponent, (low, high) = law.surface.exponent()
-    fits = [name.replace("sqrt", "square-root") for name, power in RULES.items() if low <= power <= high]
-    verdict = ("fits neither the linear nor the square-root rule", f"fits the {''.join(fits)} rule", "fits both rules")
-    return law, (
-        f"The best rate goes as the batch to the power {exponent:.2f} ({CONFIDENCE:.0%} interval {low:.2f} to "
-        f"{high:.2f}), which {verdict[len(fits)]}."
-    )
+    fits_linear = low <= RULE_EXPONENTS["linear"] <= high
+    fits_sqrt = low <= RULE_EXPONENTS["sqrt"] <= high
+    if fits_linear and fits_sqrt:
+        rules = "both rules"
+    elif fits_linear:
+        rules = "the linear rule"
+    elif fits_sqrt:
+        rules = "the square-root rule"
+    else:
+        rules = "neither the linear nor the square-root rule"
+    interval = f"{CONFIDENCE:.0%} interval {low:.2f} to {high:.2f}"
+    return law, f"The best rate goes as the batch to the power {exponent:.2f} ({interval}), which fits {rules}."
 
 
-def certainty(chronicle: SweepHistory, law: LrPowerLaw | None) -> Iterator[str]:
-    complete = [trial for trial in ranked(chronicle.sweep, chronicle.trials) if trial.state == "complete"]
+def describe_certainty(history: SweepHistory, law: LrPowerLaw | None) -> Iterator[str]:
+    """Give sentences on how far the best trial is ahead, and whether that could be chance."""
+    complete = [trial for trial in rank_trials(history.sweep, history.trials) if trial.state == "complete"]
     if not complete:
         return
-    best, values = complete[0], [trial.value or 0 for trial in complete]
-    if len(complete) == 1:
-        yield "It is the only trial that completed."
+    best, *others = complete
+    if others:
+        yield from _describe_lead(best, others, law)
     else:
-        gap, near = abs(values[1] - values[0]), sum(abs(v - values[0]) <= abs(values[0]) / 100 for v in values[1:])
-        share = f" ({gap / abs(values[0]):.1%})" if values[0] else ""
-        yield (
-            f"Trial {complete[1].number} is next, {number(float(gap))}{share} behind. Of the other "
-            f"{counted(len(complete) - 1, 'complete trial')}, {near or 'none'} came within 1%."
-        )
-        if law is not None:
-            is_clear = gap > 2 * math.sqrt(2) * law.surface.scatter
-            verdict = "so that lead is clear" if is_clear else "so that lead may be chance"
-            yield f"Results scatter by {law.surface.scatter:.2g} around a smooth fit, {verdict}."
-    if "seed" not in best.params and chronicle.sweep.recipe:
+        yield "It is the only trial that completed."
+    if "seed" not in best.params and history.sweep.recipe:
         yield "Every trial had the same seed."
     if best.noise_scale is not None:
-        yield f"Its gradient noise scale, about the largest useful batch, was {float(f'{best.noise_scale:.2g}'):g}."
+        noise_scale = float(f"{best.noise_scale:.2g}")
+        yield f"Its gradient noise scale, about the largest useful batch, was {noise_scale:g}."
 
 
-def is_fault(attempt: AttemptRecord) -> bool:
-    return attempt.ending in ("failed", "expired", "released")
+def describe_costs(history: SweepHistory) -> Iterator[str]:
+    """Give sentences on the trials and the device time that the sweep took, and on what pruning saved."""
+    status = history.status
+    trial_count = format_count(len(history.trials), "trial")
+    by_state = ", ".join(f"{count:,} {state}" for state, count in status.counts.items() if count)
+    yield f"{trial_count}: {by_state}." if by_state else f"{trial_count}."
+
+    if history.attempts:
+        last_end = max(attempt.ended_at or history.now for attempt in history.attempts)
+        wall_time = format_duration(last_end - history.attempts[0].started_at)
+        device_time = format_duration(status.device_hours * 3600)
+        agents = format_count(len({attempt.agent for attempt in history.attempts}), "agent")
+        yield f"{device_time} of device time on {agents}, over {wall_time}."
+
+    if history.sweep.recipe and status.counts["pruned"]:
+        scored = rank_trials(history.sweep, history.trials)
+        validations_run = sum(len(trial.curve) for trial in scored)
+        validations_planned = history.sweep.training.validations * len(scored)
+        yield f"Pruning saved {1 - validations_run / validations_planned:.0%} of the training data."
+
+    resumed = [trial for trial in history.trials if trial.attempts > 1]
+    if resumed:
+        succeeded = sum(trial.state in ("complete", "pruned") for trial in resumed)
+        yield f"{format_count(len(resumed), 'trial')} had to be taken up again, and {succeeded} of those gave a result."
 
 
-def costs(chronicle: SweepHistory) -> Iterator[str]:
-    status, attempts = chronicle.status, chronicle.attempts
-    states = ", ".join(f"{count:,} {state}" for state, count in status.counts.items() if count)
-    yield f"{counted(len(chronicle.trials), 'trial')}{f': {states}' * bool(states)}."
-    if attempts:
-        wall = max(each.ended_at or chronicle.now for each in attempts) - attempts[0].started_at
-        agents = counted(len({each.agent for each in attempts}), "agent")
-        yield f"{duration(status.device_hours * 3600)} of device time on {agents}, over {duration(wall)}."
-    if chronicle.sweep.recipe and status.counts["pruned"]:
-        ended, whole = ranked(chronicle.sweep, chronicle.trials), chronicle.sweep.training.validations
-        saved = 1 - sum(len(trial.curve) for trial in ended) / (whole * len(ended))
-        yield f"Pruning saved {saved:.0%} of the training data."
-    if again := [trial for trial in chronicle.trials if trial.attempts > 1]:
-        good = sum(trial.state in ("complete", "pruned") for trial in again)
-        yield f"{counted(len(again), 'trial')} had to be taken up again, and {good} of those gave a result."
+def param_importances(history: SweepHistory) -> dict[str, float]:
+    """Return each parameter's share of importance by PED-ANOVA, largest first, or nothing if there is too little data.
 
-
-def importances(chronicle: SweepHistory) -> dict[str, float]:
-    """PED-ANOVA's shares, the largest first. It needs only the trials' order, so pruned ones count too."""
-    trials, space = ranked(chronicle.sweep, chronicle.trials), Space(chronicle.sweep)
-    names = [name for name in varied(trials) if len({repr(t.params[name]) for t in trials if name in t.params}) > 1]
-    if len(trials) < FEWEST or len(names) < 2:
+    The method needs only the order of the trials, so pruned ones count too.
+    """
+    trials = rank_trials(history.sweep, history.trials)
+    space = Space(history.sweep)
+    names = [name for name in varied_params(trials) if _count_values(name, trials) > 1]
+    if len(trials) < MIN_TRIALS_FOR_IMPORTANCE or len(names) < 2:
         return {}
+
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     study = optuna.create_study()
     for rank, trial in enumerate(trials):
-        point = space.point({name: trial.params[name] for name in names if name in trial.params})
-        ranges = {name: space.searched[name] for name in point}
-        study.add_trial(optuna.trial.create_trial(value=rank, params=point, distributions=ranges))
+        params = space.point({name: trial.params[name] for name in names if name in trial.params})
+        distributions = {name: space.searched[name] for name in params}
+        study.add_trial(optuna.trial.create_trial(value=rank, params=params, distributions=distributions))
     with warnings.catch_warnings(action="ignore"):
-        evaluator = PedAnovaImportanceEvaluator(target_quantile=_LEADERS)
+        evaluator = PedAnovaImportanceEvaluator(target_quantile=_TOP_QUANTILE)
         shares = optuna.importance.get_param_importances(study, evaluator=evaluator, params=names)
     return {name: float(share) for name, share in shares.items()}
+
+
+def _find_edge(parameter: Parameter, value: float, is_grid: bool) -> Literal["upper", "lower"] | None:
+    """Return the end of its range at which a value lies, if any. A range that starts at 0 cannot be widened there."""
+    choices: Sequence[Any] | None = parameter.grid() if is_grid else parameter.choices
+    if choices is not None:
+        numbers = [choice for choice in choices if is_number(choice)]
+        if len(numbers) < 2:
+            return None
+        is_at_top = value == max(numbers)
+        is_at_bottom = value == min(numbers) and value != 0
+    elif parameter.is_bounded:
+        low, high = parameter.extremes
+        scale = math.log if parameter.is_log and low > 0 else float
+        width = scale(high) - scale(low)
+        if width == 0:
+            return None
+        position = (scale(value) - scale(low)) / width
+        is_at_top = position >= 1 - _EDGE_SHARE
+        is_at_bottom = position <= _EDGE_SHARE and low != 0
+    else:
+        return None
+    if is_at_top == is_at_bottom:
+        return None
+    return "upper" if is_at_top else "lower"
+
+
+def _describe_lead(best: TrialRecord, others: Sequence[TrialRecord], law: LrPowerLaw | None) -> Iterator[str]:
+    """Give sentences that compare the best trial with the other complete ones, which are in order."""
+    best_value = best.value or 0
+    gaps = [abs((trial.value or 0) - best_value) for trial in others]
+    lead = float(gaps[0])
+    close_count = sum(gap <= abs(best_value) / 100 for gap in gaps)
+    percentage = f" ({lead / abs(best_value):.1%})" if best_value else ""
+    yield (
+        f"Trial {others[0].number} is next, {format_number(lead)}{percentage} behind. Of the other "
+        f"{format_count(len(others), 'complete trial')}, {close_count or 'none'} came within 1%."
+    )
+    if law is not None:
+        scatter = law.surface.scatter
+        is_clear = lead > 2 * math.sqrt(2) * scatter  # Two standard deviations of the difference of two results.
+        conclusion = "is clear" if is_clear else "may be chance"
+        yield f"Results scatter by {scatter:.2g} around a smooth fit, so that lead {conclusion}."
+
+
+def _count_values(name: str, trials: Sequence[TrialRecord]) -> int:
+    """Return how many values a parameter takes among the trials that have it. A conditional one is not in all."""
+    return len({repr(trial.params[name]) for trial in trials if name in trial.params})

@@ -1,75 +1,141 @@
-"""Printing. Users' text is never read as markup, and control characters never reach the terminal."""
+"""Prints lines, tables and JSON, and describes sweeps and trials in words.
 
-import json
+Users' text is never read as markup, and control characters never reach the terminal. Every command imports this
+module, even for `--help`, so it imports rich only when it first prints.
+"""
+
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.table import Table
 
-from isosweep.protocol.records import OPEN_STATES, SweepStatus, TrialRecord
+    from isosweep.protocol.records import SweepStatus, TrialRecord
 
-console = Console(highlight=False, markup=False, emoji=False, width=None if sys.stdout.isatty() else 1000)
+_WIDTH_IN_A_PIPE = 1000
+"""In columns. It is wide, so that a table's rows are not folded."""
 
 
-def plain(text: str) -> str:
+@cache
+def console() -> "Console":
+    """Return the rich console that writes to standard output."""
+    from rich.console import Console
+
+    width = None if sys.stdout.isatty() else _WIDTH_IN_A_PIPE
+    return Console(highlight=False, markup=False, emoji=False, width=width)
+
+
+def sanitize(text: str) -> str:
+    """Replace each control character, other than a tab or a line feed, with a question mark."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text)
 
 
-def say(line: str) -> None:
-    console.print(plain(line), soft_wrap=True)
+def print_line(line: str) -> None:
+    """Print a line on standard output."""
+    console().print(sanitize(line), soft_wrap=True)
 
 
-def note(line: str) -> None:
-    """On standard error, which is free even under --json."""
-    print(plain(line), file=sys.stderr, flush=True)
+say = print_line  # OLD NAME
+
+
+def print_stderr(line: str) -> None:
+    """Print a line on standard error, which is free even under `--json`."""
+    print(sanitize(line), file=sys.stderr, flush=True)
+
+
+def print_warning(warning: str) -> None:
+    """Print a warning on standard error."""
+    print_stderr(f"warning: {warning}")
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2))
+    """Print a value as indented JSON on standard output."""
+    print(_to_json(value, indent=2))
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
-    result = Table(box=None, pad_edge=False)
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Print a table on standard output."""
+    console().print(make_table(headings, rows))
+
+
+def print_status(status: "SweepStatus") -> None:
+    """Print a sweep's state, its link to W&B and its best trial."""
+    print_line(describe_sweep(status))
+    if status.wandb_url:
+        print_line(f"W&B: {status.wandb_url}")
+    if status.best:
+        print_line(describe_trial(status.best, status.metric, f"Best trial {status.best.number}"))
+
+
+def make_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> "Table":
+    """Return a table with no borders, whose cells are written by `format_value`."""
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False)
     for heading in headings:
-        result.add_column(Text(plain(heading)), overflow="fold")
+        table.add_column(Text(sanitize(heading)), overflow="fold")
     for row in rows:
-        result.add_row(*(Text(plain(cell(value))) for value in row))
-    return result
+        cells = [Text(sanitize(format_value(value))) for value in row]
+        table.add_row(*cells)
+    return table
 
 
-def cell(value: Any) -> str:
-    return "-" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+def format_value(value: Any) -> str:
+    """Return a value as text, with a dash for None and six significant digits for a float."""
+    if value is None:
+        return "-"
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return str(value)
 
 
-def tally(status: SweepStatus) -> str:
-    counts = ", ".join(f"{count} {state}" for state, count in status.counts.items() if count) or "no trials yet"
-    state = f"{'is ' * (status.state in OPEN_STATES)}{status.state}"
-    limit = f" at its {status.limit}" if status.limit not in (None, "run_cap") else ""
-    cap = f" (of at most {status.run_cap})" if status.run_cap else ""
-    return f"Sweep {status.name} {state}{limit}: {counts}{cap}. {forecast(status)}".rstrip()
+def describe_sweep(status: "SweepStatus") -> str:
+    """Return one line with a sweep's state, its trials by state, and the work that is left."""
+    from isosweep.protocol.records import OPEN_STATES
+
+    state = f"is {status.state}" if status.state in OPEN_STATES else status.state
+    if status.limit not in (None, "run_cap"):
+        state += f" at its {status.limit}"
+    counts = ", ".join(f"{count} {name}" for name, count in status.counts.items() if count) or "no trials yet"
+    if status.run_cap:
+        counts += f" (of at most {status.run_cap})"
+    return f"Sweep {status.name} {state}: {counts}. {describe_time_left(status)}".rstrip()
 
 
-def forecast(status: SweepStatus) -> str:
-    hours = status.device_hours_left
-    return "" if hours is None else f"About {float(f'{hours:.2g}'):g} device-hours left."
+def describe_time_left(status: "SweepStatus") -> str:
+    """Return a sentence with the device time that a sweep still needs, or an empty text if there is no estimate."""
+    if status.device_hours_left is None:
+        return ""
+    hours = float(f"{status.device_hours_left:.2g}")
+    return f"About {hours:g} device-hours left."
 
 
-def describe(trial: TrialRecord, metric: str | None, title: str) -> str:
-    rest = {name: value for name, value in trial.metrics.items() if name != metric}
-    plan = f", micro-batch {cell(trial.micro_batch)}, accumulation steps {cell(trial.accumulation_steps)}"
-    where = f" on {trial.agent}" if trial.agent else ""
-    lines = [
-        f"{title}: {metric} {cell(trial.value)}" if metric else f"{title}:",
-        *(
-            f"  {name} = {value if isinstance(value, str) else json.dumps(value)}"
-            for name, value in trial.params.items()
-        ),
-        f"  ended{trial.extent}{where}{plan * (trial.micro_batch is not None)}",
-    ]
-    if rest:
-        lines.append("  also logged " + ", ".join(f"{name} {cell(value)}" for name, value in rest.items()))
+def describe_trial(trial: "TrialRecord", metric: str | None, title: str) -> str:
+    """Return several lines with a trial's value, its parameters, how it ran and what else it logged."""
+    lines = [f"{title}: {metric} {format_value(trial.value)}" if metric else f"{title}:"]
+    for name, value in trial.params.items():
+        lines.append(f"  {name} = {value if isinstance(value, str) else _to_json(value)}")
+
+    ending = f"  ended{trial.extent}"
+    if trial.agent:
+        ending += f" on {trial.agent}"
+    if trial.micro_batch is not None:
+        ending += f", micro-batch {format_value(trial.micro_batch)}"
+        ending += f", accumulation steps {format_value(trial.accumulation_steps)}"
+    lines.append(ending)
+
+    other_metrics = [f"{name} {format_value(value)}" for name, value in trial.metrics.items() if name != metric]
+    if other_metrics:
+        lines.append(f"  also logged {', '.join(other_metrics)}")
     return "\n".join(lines)
+
+
+def _to_json(value: Any, indent: int | None = None) -> str:
+    import json
+
+    return json.dumps(value, indent=indent)

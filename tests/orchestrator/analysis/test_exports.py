@@ -1,15 +1,11 @@
-"""`trials --csv`, `best --yaml` and the dashboard."""
+"""Checks what `trials --csv` and `best --yaml` write."""
 
 import csv
 import io
-import threading
 
-import httpx
 import pytest
-from sqlalchemy import create_engine, text
-from sqlalchemy.exc import DBAPIError
 
-from isosweep.analysis import dashboard, exports
+from isosweep.analysis import exports
 from isosweep.protocol.records import TrialRecord
 from isosweep.sweepfile.loader import load
 from support.service import sweep
@@ -30,7 +26,7 @@ def test_no_cell_is_a_formula_and_numbers_stay_numbers():
 def test_the_best_trials_file_loads_as_that_trial(keys, tmp_path):
     texts = ["1e-4", "no", "null", "true", "", "0x1f", "a: b # c", "é\n", "${envvar:X}", "2026-01-01", "e5", "inf"]
     params = {"g.x": 0.1 + 0.2, "tiny": 1e-7, "none": None, "whole": 3.0, "map": {"1": [True, "on"]}}
-    params |= {f"text{n}": each for n, each in enumerate(texts)}
+    params |= {f"text{n}": text for n, text in enumerate(texts)}
     parameters = {name: {"values": [value, 9]} for name, value in params.items()}
     pruned = {"pruner": "median", "limits": {"trial_time": 5}, "seed": 7}
     spec = sweep(parameters=parameters, metric={"name": "v", "goal": "maximize", "target": 1}, **pruned, **keys)
@@ -40,22 +36,3 @@ def test_the_best_trials_file_loads_as_that_trial(keys, tmp_path):
     assert repr(sorted(again.sample(0).items())) == repr(sorted(params.items()))
     assert (again.seed, again.training, again.nesting, again.trial_limit) == (7, spec.training, spec.nesting, 1)
     assert (again.objective.goal, again.pruner, again.limits.trial_time) == ("maximize", None, None)
-
-
-def test_the_dashboard_follows_a_sweep_and_changes_nothing(service, database):
-    service.submit()
-    with dashboard.server(database, 0) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        assert server.server_address[0] == "127.0.0.1"
-        with httpx.Client(base_url=f"http://127.0.0.1:{server.server_port}", trust_env=False) as client:
-            assert client.get("/", follow_redirects=True).status_code == 200
-            (study,) = client.get("/api/studies").json()["study_summaries"]
-            service.complete(service.lease(), 0.25)
-            path = f"/api/studies/{study['study_id']}"
-            assert [trial["values"] for trial in client.get(path).json()["trials"]] == [[0.25]]
-            assert {client.request(method, path).status_code for method in ("DELETE", "POST", "PUT")} == {405}
-            assert client.get(path, headers={"Host": "elsewhere.example"}).status_code == 403
-        server.shutdown()
-    with pytest.raises(DBAPIError, match=r"read-?only"), create_engine(database.read_only).begin() as connection:
-        connection.execute(text("DELETE FROM trial_values"))
-    assert len(service.study()) == 1

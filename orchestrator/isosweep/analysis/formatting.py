@@ -1,0 +1,29 @@
+"""Writes the numbers, counts and durations in a report's sentences and figures."""
+
+from typing import Any
+
+
+def format_number(value: Any) -> str:
+    """Return a value as text, with four significant digits for a float."""
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def format_count(count: int, noun: str) -> str:
+    """Return a count with its noun, as in "1 trial" or "1,200 trials"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def format_duration(seconds: float) -> str:
+    """Return a duration in a unit that suits it, as in "45 s" or "2.5 h"."""
+    unit, unit_seconds = time_unit(seconds)
+    decimals = 1 if seconds < 10 * unit_seconds else 0
+    return f"{seconds / unit_seconds:,.{decimals}f} {unit}"
+
+
+def time_unit(seconds: float) -> tuple[str, int]:
+    """Return the unit that suits a duration, as its symbol and its length in seconds."""
+    if seconds >= 7200:
+        return "h", 3600
+    if seconds >= 120:
+        return "min", 60
+    return "s", 1

@@ -1,0 +1,107 @@
+"""Finds which of a sweep's parameters vary, and which are its batch and its learning rate."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeGuard
+
+from isobatch import scale_lr
+from isosweep.errors import InputError, suggest
+from isosweep.protocol.records import TrialRecord
+from isosweep.sweepfile.schema import Sweep
+
+# The usual names, with the likeliest first.
+_BATCH_NAMES = (
+    "notional_batch",
+    "batch_size",
+    "batchsize",
+    "train_batch_size",
+    "per_device_train_batch_size",
+    "batch",
+    "bs",
+)
+_LR_NAMES = ("lr", "learning_rate", "learningrate", "base_lr", "max_lr", "peak_lr", "init_lr")
+
+
+class BatchAndLr(NamedTuple):
+    """Holds a trial's batch, and the learning rate that it trained with."""
+
+    batch: float
+    lr: float
+
+
+@dataclass(frozen=True)
+class BatchAndLrParams:
+    """Names the parameters that are a sweep's batch and learning rate. A name is None if none was found."""
+
+    sweep: Sweep
+    batch_name: str | None
+    lr_name: str | None
+
+    @classmethod
+    def find(cls, sweep: Sweep, batch_name: str | None = None, lr_name: str | None = None) -> "BatchAndLrParams":
+        """Take the names that are given, and look for the others among the usual names.
+
+        Raises `InputError` if a given name is no parameter of the sweep, or if both names are the same.
+        """
+        for name in (batch_name, lr_name):
+            if name is not None and name not in sweep.parameters:
+                raise InputError(f"Sweep {sweep.name} has no parameter {name!r}. {suggest(name, sweep.parameters)}")
+        batch_name = batch_name or _find_by_name(sweep, _BATCH_NAMES)
+        lr_name = lr_name or _find_by_name(sweep, _LR_NAMES)
+        if batch_name is not None and batch_name == lr_name:
+            raise InputError(
+                f"{batch_name} cannot be both the batch and the rate. Give --batch-name and --lr-name two names."
+            )
+        return cls(sweep, batch_name, lr_name)
+
+    @property
+    def is_lr_scaled(self) -> bool:
+        """Whether `training.lr_scaling` changes the rate, so that a trial does not train with the sampled value."""
+        return bool(self.sweep.recipe) and self.lr_name == "lr" and self.sweep.training.lr_scaling.rule != "none"
+
+    def values_of(self, trial: TrialRecord) -> BatchAndLr | None:
+        """Return the trial's batch and its rate after any scaling, or None unless both are numbers above 0."""
+        batch = trial.params.get(self.batch_name or "")
+        lr = trial.params.get(self.lr_name or "")
+        if self.is_lr_scaled:
+            lr = trial.applied_lr or self._scale_lr(trial)
+        if is_number(batch) and is_number(lr) and batch > 0 and lr > 0:
+            return BatchAndLr(batch, lr)
+        return None
+
+    def _scale_lr(self, trial: TrialRecord) -> float | None:
+        """Work out the applied rate of a trial that has not reported it."""
+        scaling = self.sweep.training.lr_scaling
+        if ":" in scaling.rule:  # A rule of the user's own is code, which is not run here.
+            return None
+        params: dict[str, Any] = trial.params
+        return scale_lr(params["lr"], params["notional_batch"], scaling.reference_batch or 0, scaling.rule)
+
+
+def varied_params(trials: Sequence[TrialRecord]) -> list[str]:
+    """Return the names of the parameters that differ between the trials, or that only some of them have."""
+    names = dict.fromkeys(name for trial in trials for name in trial.params)
+    varied = []
+    for name in names:
+        values = {repr(trial.params.get(name)) for trial in trials}
+        if len(values) > 1:
+            varied.append(name)
+    return varied
+
+
+def is_number(value: Any) -> TypeGuard[float]:
+    """Return whether a value is an int or a float, and not a bool."""
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _find_by_name(sweep: Sweep, usual_names: tuple[str, ...]) -> str | None:
+    """Return the parameter whose name, after its last dot, is one of `usual_names`.
+
+    Of several, a searched one comes before a constant, then the likelier name, and then the shorter.
+    """
+    ranks = {}
+    for name, parameter in sweep.parameters.items():
+        last_part = name.rpartition(".")[2].lower().replace("-", "_")
+        if last_part in usual_names:
+            ranks[name] = (parameter.kind == "constant", usual_names.index(last_part), len(name))
+    return min(ranks, key=lambda name: ranks[name], default=None)

@@ -1,0 +1,112 @@
+"""Starts the processes that a launch runs beside itself: local agents, and a detached controller."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from isosweep.agent.watchdog import HAND_BACK_SECONDS
+from isosweep.errors import SweepError
+from isosweep.settings import Settings
+
+_EXIT_SECONDS = 45
+"""How long an agent may take to exit by itself once the sweep has ended."""
+_KEEP_LOG_SECONDS = 7 * 24 * 3600
+"""How long the log of a detached or failed agent is kept after its last line."""
+
+
+class BackgroundCommand:
+    """Runs a `sweep` command in a session of its own, with its output in a log file."""
+
+    def __init__(self, arguments: Sequence[str], log: Path, variables: Mapping[str, str] | None = None) -> None:
+        self.log = log
+        with log.open("wb") as file:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "isosweep", *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                env={**os.environ, **(variables or {})},
+                start_new_session=True,
+            )
+
+    def last_line(self) -> str:
+        """Return the last line of its output, which says why it failed if it did."""
+        lines = self.log.read_text(errors="replace").strip().splitlines()
+        return lines[-1] if lines else "It printed nothing."
+
+
+def start_agents(settings: Settings, sweep: str, count: int, *, detach: bool) -> list[BackgroundCommand]:
+    """Start `count` agents that divide this machine among them, and exit when the sweep ends.
+
+    Unless they are detached, they also stop when this process dies.
+    """
+    log_dir = settings.folder("logs")
+    _delete_old_logs(log_dir)
+    agents = []
+    for index in range(count):
+        flags = ["--exit-when-done", "--name", f"{socket.gethostname()}-{index}", "--share", str(index), str(count)]
+        if not detach:
+            flags += ["--parent", str(os.getpid())]
+        log = log_dir / f"agent-{os.getpid()}-{index}.log"
+        agents.append(BackgroundCommand(["agent", *flags, "--", sweep], log))
+    return agents
+
+
+@contextmanager
+def local_agents(settings: Settings, sweep: str, count: int) -> Iterator[None]:
+    """Run `count` agents for the length of the block.
+
+    If all of them fail, the block raises `SweepError` instead of waiting for ever. It is interrupted with SIGTERM, so
+    it must run in the main thread, with a handler for that signal that raises.
+    """
+    agents = start_agents(settings, sweep, count, detach=False)
+    block_ended = threading.Event()
+    all_failed = threading.Event()
+
+    def interrupt_if_all_fail() -> None:
+        if agents and all(agent.process.wait() != 0 for agent in agents) and not block_ended.is_set():
+            all_failed.set()
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+    timeout = _EXIT_SECONDS
+    threading.Thread(target=interrupt_if_all_fail, daemon=True).start()
+    try:
+        yield
+    except BaseException:
+        block_ended.set()
+        timeout = HAND_BACK_SECONDS
+        for agent in agents:
+            agent.process.terminate()
+        if all_failed.is_set():
+            raise SweepError(f"The local agents failed. {agents[0].last_line()} (from {agents[0].log})") from None
+        raise
+    finally:
+        block_ended.set()
+        _wait_or_kill(agents, timeout)
+
+
+def _wait_or_kill(agents: Sequence[BackgroundCommand], timeout: float) -> None:
+    """Give each agent `timeout` seconds to exit, kill the rest, and delete the logs of those that succeeded."""
+    try:
+        for agent in agents:
+            with suppress(subprocess.TimeoutExpired):
+                agent.process.wait(timeout)
+    finally:
+        for agent in agents:
+            agent.process.kill()
+            if agent.process.returncode == 0:
+                agent.log.unlink(missing_ok=True)
+
+
+def _delete_old_logs(log_dir: Path) -> None:
+    for log in log_dir.glob("agent-*.log"):
+        with suppress(OSError):
+            if time.time() - log.stat().st_mtime > _KEEP_LOG_SECONDS:
+                log.unlink()

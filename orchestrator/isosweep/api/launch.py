@@ -1,0 +1,171 @@
+"""Submits a sweep to a controller, and starts that controller if none is running."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from isosweep import remote_checkpoints, source_code
+from isosweep.api.background import BackgroundCommand
+from isosweep.checkpoint_store import StoreError
+from isosweep.client.operator_client import OperatorClient
+from isosweep.controller import actions
+from isosweep.controller.server import Listen, Server
+from isosweep.errors import InputError, SweepError
+from isosweep.protocol.operator_api import Accepted, Submission
+from isosweep.settings import Address, Settings
+from isosweep.storage.database import Database, DatabaseInUse
+from isosweep.sweepfile.schema import Sweep
+
+_START_SECONDS = 40
+"""How long another launch may take to start its controller, which includes asking W&B for a sweep."""
+_START_SECONDS_WITH_DB = 3
+"""The same wait when `--db` was given, since that database's controller may belong to another state folder."""
+_POLL_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class LaunchOptions:
+    """Says how to launch a sweep. The fields follow the flags of `sweep launch`."""
+
+    listen: Listen
+    """Where a new controller listens."""
+    database: str | None = None
+    """The database of a new controller. None is the state folder's default."""
+    new: bool = False
+    """Whether to start afresh, even if an interrupted sweep could go on."""
+    detach: bool = False
+    """Whether a new controller gets a process of its own, which outlives this one."""
+    has_local_agents: bool = False
+    """Whether the caller will start agents here, which need the state folder and the sweep's `checkpoint_url`."""
+
+
+@dataclass(frozen=True)
+class LaunchedSweep:
+    """Holds a sweep that a controller has accepted, and the ways to reach that controller."""
+
+    accepted: Accepted
+    client: OperatorClient
+    server: Server | None
+    """The controller, if it runs in this process."""
+    address: Address | None
+    """Where agents can attach. None if SWEEP_URL names the controller."""
+
+
+@contextmanager
+def launch_sweep(
+    settings: Settings, sweep: Sweep, options: LaunchOptions, on_warning: Callable[[str], None]
+) -> Iterator[LaunchedSweep]:
+    """Submit a sweep to the controller that SWEEP_URL names, to the one on this machine, or else to a new one.
+
+    A new controller that is not detached runs in this process until the block ends. No agent is started: see
+    `isosweep.api.background` for that. Raises `InputError` if the options contradict a running controller.
+    """
+    submission = Submission(sweep=sweep, new=options.new, code=source_code.digests(sweep))
+    client = OperatorClient(settings)
+    for warning in source_code.code_warnings(sweep):
+        on_warning(warning)
+    if options.has_local_agents or not client.is_named:
+        settings.require_writable()
+    _check_checkpoint_url(sweep, options.has_local_agents, on_warning)
+
+    with ExitStack() as stack:
+        server = _ensure_controller(settings, client, options, stack)
+        if server is None:
+            accepted = client.submit(submission)
+            address = None if client.is_named else client.local_address()
+        else:
+            # The controller gets the sweep before it answers anyone, so that no agent finds it without work and exits.
+            accepted = actions.submit(server.controller, submission)
+            stack.enter_context(server.serving())
+            address = server.address
+        yield LaunchedSweep(accepted, client, server, address)
+
+
+def _check_checkpoint_url(sweep: Sweep, has_local_agents: bool, on_warning: Callable[[str], None]) -> None:
+    """Try the sweep's `checkpoint_url`. With no agent here, this machine need not reach it: each agent tries it too."""
+    url = sweep.training.checkpoint_url
+    if url is None:
+        return
+    try:
+        remote_checkpoints.check_url(url)
+    except StoreError as error:
+        if has_local_agents or isinstance(error, remote_checkpoints.NoBucket):
+            raise InputError(str(error)) from None
+        on_warning(f"{error} Agents that cannot use it take no trial.")
+
+
+def _ensure_controller(
+    settings: Settings, client: OperatorClient, options: LaunchOptions, stack: ExitStack
+) -> Server | None:
+    """Start a controller unless one is running. Return it if it is in this process, where `stack` will close it."""
+    if _has_controller(client, options):
+        return None
+    if options.detach:
+        _start_detached_controller(settings, client, options)
+        return None
+    try:
+        database = Database(options.database or settings.default_database)
+        return stack.enter_context(Server(settings, options.listen, database))
+    except DatabaseInUse:
+        if _wait_for_controller(client, options):  # Another launch may have won the race by a moment.
+            return None
+        raise
+
+
+def _has_controller(client: OperatorClient, options: LaunchOptions) -> bool:
+    """Return whether there is a controller to submit to. Flags that it cannot honour are refused, not ignored."""
+    flags = list(options.listen.flags)
+    if options.database:
+        flags.append(f"--db={Database(options.database)}")
+    if client.is_named:
+        if flags:
+            raise InputError(f"{flags[0]} is for a new controller, but SWEEP_URL names one. Drop either.")
+        return True
+
+    address = client.local_address() if client.has_local_controller() else None
+    if address is None:
+        return False
+    if _contradicts(options, address):
+        raise InputError(
+            f"A controller is already running at {address.url} on {Database(address.database)}, which does not match "
+            f"{' '.join(flags)}. Drop the flag to submit to it, or set another SWEEP_HOME for a second one."
+        )
+    return True
+
+
+def _contradicts(options: LaunchOptions, address: Address) -> bool:
+    """Return whether the options ask for something that the controller at `address` does not offer."""
+    listen = options.listen
+    if options.database is not None and str(Database(options.database)) != str(Database(address.database)):
+        return True
+    if listen.port and not address.url.endswith(f":{listen.port}"):
+        return True
+    if listen.host not in (None, "127.0.0.1", "localhost") and address.public_url is None:
+        return True
+    return listen.certificate is not None and address.certificate is None
+
+
+def _start_detached_controller(settings: Settings, client: OperatorClient, options: LaunchOptions) -> None:
+    """Start a controller that exits when its sweeps have ended, and wait until it answers."""
+    log = settings.folder("logs") / "controller.log"
+    # The database's URL may hold a password, and every user can read a command line.
+    variables = {"SWEEP_DB": options.database or settings.default_database}
+    command = BackgroundCommand(["serve", "--until-done", *options.listen.flags], log, variables)
+    while not _has_controller(client, options):
+        exit_status = command.process.poll()
+        if exit_status is not None:
+            error_class = InputError if exit_status == InputError.exit_status else SweepError
+            raise error_class(f"The controller did not start. {command.last_line().removeprefix('error: ')}")
+        time.sleep(_POLL_SECONDS)
+
+
+def _wait_for_controller(client: OperatorClient, options: LaunchOptions) -> bool:
+    """Wait for the controller that another process is starting, and return whether it answered in time."""
+    timeout = _START_SECONDS if options.database is None else _START_SECONDS_WITH_DB
+    deadline = time.monotonic() + timeout
+    while not _has_controller(client, options):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(_POLL_SECONDS)
+    return True

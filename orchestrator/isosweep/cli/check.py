@@ -1,0 +1,67 @@
+"""Holds `sweep init`, `check` and `schema`, which help to write a sweep file."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from isosweep.cli import output
+from isosweep.cli.options import AsJson, Overrides, Program, Recipe, SweepFile
+from isosweep.errors import InputError
+
+
+def init(file: Annotated[Path, Argument(help="Where to write it.")] = Path("sweep.yaml")) -> None:
+    """Write a ready sweep file: a small HuBERT that finishes anywhere."""
+    from isosweep.recipes import starter_sweep_file
+
+    text = starter_sweep_file(file)
+    try:
+        with file.open("x", encoding="utf-8") as stream:
+            stream.write(text)
+    except FileExistsError:
+        raise InputError(
+            f"{file} already exists, and was left as it is. Give another name: sweep init NAME.yaml"
+        ) from None
+    except OSError as error:
+        raise InputError(f"Cannot write {file}: {error.strerror}. Give a path in a folder that exists.") from None
+    output.print_line(f"Wrote {file}. Run it with:\n  sweep launch {shlex.quote(str(file))} --agents 2")
+
+
+def check(
+    file: SweepFile,
+    overrides: Overrides = None,
+    program: Program = None,
+    recipe: Recipe = None,
+    samples: Annotated[int, Option(min=0, max=100_000, help="How many samples to show.")] = 5,
+    as_json: AsJson = False,
+) -> None:
+    """Validate a sweep file, and show what it would try."""
+    from isosweep import source_code
+    from isosweep.sweepfile.loader import load
+
+    loaded = load(file, overrides or [], program=program, recipe=recipe)
+    sweep = loaded.sweep
+    warnings = [*loaded.warnings, *source_code.code_warnings(sweep)]
+    if sweep.method == "grid" and sweep.trial_limit:
+        samples = min(samples, sweep.trial_limit)
+    sampled_params = [sweep.sample(number) for number in range(samples)]
+    if as_json:
+        output.print_json({"warnings": warnings, "samples": sampled_params})
+        return
+
+    for warning in warnings:
+        output.print_warning(warning)
+    goal = f"{sweep.metric.goal} {sweep.metric.name}" if sweep.metric else "run, with no metric,"
+    output.print_line(f"{file} is valid: sweep {sweep.name} will {goal} by {sweep.method} search.")
+    if sampled_params:
+        names = list(sweep.parameters)
+        rows = [[params.get(name) for name in names] for params in sampled_params]
+        output.print_table(names, rows)
+
+
+def schema() -> None:
+    """Print the JSON Schema of a sweep file, for an editor."""
+    from isosweep.sweepfile import json_schema
+
+    print(json_schema.as_text(json_schema.make_schema()))

@@ -1,0 +1,58 @@
+"""Lists the commands of `sweep`, in the order in which `--help` shows them.
+
+Typer takes a command's name from its function, its flags from the function's parameters, and its help from the
+docstring. So a change to any of those changes the command line.
+"""
+
+import typer
+
+from isosweep.cli import agent, check, control, doctor, launch, report, status, sync, train
+
+app = typer.Typer(
+    help="Hyperparameter sweeps for PyTorch Lightning whose results do not depend on the machine.",
+    no_args_is_help=True,
+    add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+# Write, check and start a sweep.
+app.command()(check.init)
+app.command()(check.check)
+app.command()(check.schema)
+app.command()(launch.launch)
+app.command()(launch.serve)
+
+# Run agents, and look at them and their machines.
+app.command()(agent.agent)
+app.command(hidden=True)(agent.posted)
+app.command()(doctor.health)
+app.command()(status.agents)
+app.command()(doctor.doctor)
+
+# Show what a sweep has found.
+app.command()(status.status)
+app.command()(status.trials)
+app.command()(status.best)
+app.command()(report.report)
+app.command()(report.recommend)
+app.command()(report.dashboard)
+app.command()(status.logs)
+app.command()(sync.sync)
+
+# Change a sweep.
+app.command()(control.pause)
+app.command()(control.resume)
+app.command()(control.stop)
+app.command()(control.cancel)
+app.command()(control.retry)
+app.command()(control.extend)
+app.command()(control.enqueue)
+
+# Work with no controller.
+app.command()(train.train)
+app.command()(train.probe)
+app.command()(train.verify)
+app.command()(train.prepare)
+app.command()(train.export)

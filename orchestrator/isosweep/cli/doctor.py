@@ -1,0 +1,119 @@
+"""Holds `sweep doctor` and `health`, which check this machine."""
+
+from typing import TYPE_CHECKING
+
+from isobatch.units import format_bytes
+from isosweep.cli import output
+from isosweep.cli.options import AsJson
+from isosweep.errors import SweepError
+
+if TYPE_CHECKING:
+    from isosweep.host import ProcessMemory
+    from isosweep.trial.messages import DeviceInventory
+
+_PROCESSES_LISTED = 3
+
+
+def doctor(as_json: AsJson = False) -> None:
+    """Check this machine: devices, memory, versions, W&B login and the controller."""
+    from isosweep import host
+    from isosweep.agent.devices import list_devices
+    from isosweep.tracking.wandb_client import why_offline
+
+    inventory = list_devices(with_free_memory=True)
+    problems = [*host.misspelt_variables(), *inventory.problems]
+    offline_reason = why_offline()
+    sections = {
+        "versions": _describe_versions(),
+        "devices": [*_describe_gpus(inventory), *_describe_cpu()],
+        "wandb": [f"W&B is offline: {offline_reason}" if offline_reason else "W&B has a login, so runs go online"],
+    }
+    controller_line, controller_problems = _check_controller()
+    problems += controller_problems
+    sections["controller"] = [controller_line]
+    sections["problems"] = problems
+
+    if as_json:
+        output.print_json(sections)
+    else:
+        for title, lines in sections.items():
+            output.print_line(f"{title}:")
+            for line in lines or ["none"]:
+                output.print_line(f"  {line}")
+    if problems:
+        raise SystemExit(SweepError.exit_status)
+
+
+def health() -> None:
+    """Exit with 0 if this machine's controller answers, or an agent here is alive. For a container's health check."""
+    from isosweep.agent.context import has_live_agent
+    from isosweep.client.operator_client import OperatorClient
+    from isosweep.settings import Settings
+
+    settings = Settings.load()
+    # A controller whose database is down counts as healthy, since it recovers without a restart.
+    if not (has_live_agent(settings) or OperatorClient(settings).local_address()):
+        raise SweepError(f"No controller or agent is alive with the state folder {settings.home}.")
+
+
+def _describe_versions() -> list[str]:
+    import platform
+    from importlib import metadata
+
+    from isosweep.recipes import built_in_packages
+
+    lines = [f"python {platform.python_version()}"]
+    for package in ("isosweep", "torch", *built_in_packages(), "lightning", "optuna", "wandb"):
+        try:
+            lines.append(f"{package} {metadata.version(package)}")
+        except metadata.PackageNotFoundError:
+            lines.append(f"{package} is not installed")
+    return lines
+
+
+def _describe_gpus(inventory: "DeviceInventory") -> list[str]:
+    """Return a line for each GPU, followed by the processes that hold its memory."""
+    from isosweep import host
+
+    lines = []
+    for index, gpu in enumerate(inventory.gpus):
+        free = format_bytes(gpu.free_bytes or 0)
+        lines.append(f"GPU {index}, {gpu.name}: {free} free of {format_bytes(gpu.total_bytes)}")
+        lines += [_describe_process(process) for process in host.gpu_processes(gpu.uuid)]
+    return lines or ["no GPU is visible"]
+
+
+def _describe_cpu() -> list[str]:
+    """Return a line for the cores and the memory, followed by the processes that hold the most of it."""
+    import psutil
+
+    from isosweep import host
+
+    memory = psutil.virtual_memory()
+    lines = [f"CPU, {host.cpu_count()} cores: {format_bytes(memory.available)} free of {format_bytes(memory.total)}"]
+    lines += [_describe_process(process) for process in host.largest_processes(_PROCESSES_LISTED)]
+    return lines
+
+
+def _describe_process(process: "ProcessMemory") -> str:
+    return f"  process {process.pid} ({process.name}) holds {format_bytes(process.memory_bytes)}"
+
+
+def _check_controller() -> tuple[str, list[str]]:
+    """Return a line about the controller, and any problems with it.
+
+    Having no controller on this machine is no problem, but one that SWEEP_URL names must answer and accept the token.
+    """
+    from isosweep.client.connection import Unreachable
+    from isosweep.client.operator_client import OperatorClient
+    from isosweep.settings import Settings
+
+    settings = Settings.load()
+    try:
+        url = OperatorClient(settings).ping()
+    except SweepError as error:
+        if settings.url:
+            return "not reached", [str(error)]
+        problems = [] if isinstance(error, Unreachable) else [str(error)]
+        return "none is running on this machine", problems
+    return f"reached at {url}, and the token is accepted", []

@@ -1,0 +1,136 @@
+"""Holds `sweep report`, `recommend` and `dashboard`, which analyse a sweep's results."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from isosweep.cli import output
+from isosweep.cli.options import AsJson, DatabaseUrl, SweepName, require_positive
+from isosweep.errors import InputError
+
+if TYPE_CHECKING:
+    from isosweep.analysis.params import BatchAndLrParams
+    from isosweep.analysis.recommend import Recommendation
+
+_BatchName = Annotated[str | None, Option(metavar="NAME", help="The batch's parameter, if its name is unusual.")]
+_LrName = Annotated[str | None, Option(metavar="NAME", help="The learning rate's parameter, if its name is unusual.")]
+
+_RULE_NAMES = {"linear": "linear rule", "sqrt": "square-root rule"}
+_AGREEMENT = {True: "agrees with the trials", False: "outside the interval", None: "assumed, from the best trial"}
+_MAX_NAMES_LISTED = 20
+
+
+def report(
+    sweep: SweepName = None,
+    target: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The page.")] = Path("report.html"),
+    batch_name: _BatchName = None,
+    lr_name: _LrName = None,
+    database: DatabaseUrl = None,
+) -> None:
+    """Write one HTML page: the answer, how sure it is, and what it cost."""
+    from isosweep.analysis.params import BatchAndLrParams
+    from isosweep.analysis.report import render_report
+    from isosweep.analysis.summary import edge_warnings
+    from isosweep.api.results import open_results
+
+    has_content = target.is_file() and target.stat().st_size > 0
+    if has_content and target.suffix.lower() not in (".html", ".htm"):
+        raise InputError(
+            f"{target} already exists and is no HTML page, so it was left. Give a name such as report.html."
+        )
+    history = open_results(database).chronicle(sweep)
+    page = render_report(history, BatchAndLrParams.find(history.sweep, batch_name, lr_name))
+    try:
+        target.write_text(page, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise InputError(f"Cannot write {target}: {error.strerror}. Give -o a file in a folder with room.") from None
+    output.print_line(f"Wrote {target}. {output.describe_sweep(history.status)}")
+    if history.status.best:
+        for warning in edge_warnings(history.sweep, history.status.best, history.trials):
+            output.print_line(warning)
+
+
+def recommend(
+    batch: Annotated[
+        float, Option(callback=require_positive, metavar="B", help="The notional batch.", show_default=False)
+    ],
+    sweep: SweepName = None,
+    batch_name: _BatchName = None,
+    lr_name: _LrName = None,
+    as_json: AsJson = False,
+    database: DatabaseUrl = None,
+) -> None:
+    """Give a learning rate for a batch, from how the best rate moves with the batch."""
+    from isosweep.analysis.params import BatchAndLrParams
+    from isosweep.analysis.recommend import recommend_lr
+    from isosweep.api.results import open_results
+
+    history = open_results(database).chronicle(sweep)
+    params = BatchAndLrParams.find(history.sweep, batch_name, lr_name)
+    _require_both_names(params)
+    recommendation = recommend_lr(params, history.trials, batch)
+    if as_json:
+        output.print_json(recommendation.model_dump(mode="json"))
+    else:
+        _print_recommendation(recommendation, params)
+
+
+def dashboard(
+    port: Annotated[int | None, Option(min=0, max=65535, help="Default: 7712 if it is free.")] = None,
+    database: DatabaseUrl = None,
+) -> None:
+    """Serve optuna-dashboard on loopback, read-only."""
+    from importlib.util import find_spec
+
+    if find_spec("optuna_dashboard") is None:
+        raise InputError("This needs optuna-dashboard. Install the extra: pip install 'PATH[dashboard]'.")
+
+    from isosweep.analysis.dashboard import make_server
+    from isosweep.api.results import find_database, open_results
+    from isosweep.settings import Settings
+
+    settings = Settings.load()
+    database = database or settings.db
+    if settings.url and not database:
+        raise InputError("The dashboard reads the database. Run it on the controller's machine, or give --db.")
+    open_results(database).status(None)  # This raises a plain error if the database has no sweep.
+    with make_server(find_database(settings, database), port) as server, suppress(KeyboardInterrupt):
+        output.print_line(f"The dashboard is at http://127.0.0.1:{server.server_port}, read-only. Ctrl-C stops it.")
+        server.serve_forever()
+
+
+def _require_both_names(params: "BatchAndLrParams") -> None:
+    """Raise `InputError` unless it is known which parameter is the batch, and which is the learning rate."""
+    sweep = params.sweep
+    choices = ", ".join(list(sweep.parameters)[:_MAX_NAMES_LISTED])
+    if params.batch_name is None:
+        raise InputError(f"No parameter of {sweep.name} looks like a batch. Give --batch-name one of: {choices}.")
+    if params.lr_name is None:
+        raise InputError(f"No parameter of {sweep.name} looks like a learning rate. Give --lr-name one of: {choices}.")
+
+
+def _print_recommendation(answer: "Recommendation", params: "BatchAndLrParams") -> None:
+    """Print the recommended rate, a table that sets the fit beside the usual scaling rules, and any warnings."""
+    rows = []
+    if answer.lr_interval is None or answer.exponent_interval is None:
+        output.print_line(f"The trials cannot tell. {answer.cannot_tell}")
+    else:
+        low, high = answer.lr_interval
+        interval = f"{answer.confidence:.0%} interval {low:.3g} to {high:.3g}"
+        output.print_line(
+            f"For {params.batch_name} {answer.batch:g}, use {params.lr_name} {answer.lr:.3g} ({interval})."
+        )
+        low, high = answer.exponent_interval
+        exponent = f"{answer.exponent:.2f} ({low:.2f} to {high:.2f})"
+        rows.append(["fitted", exponent, f"{answer.lr:.3g}", f"from {answer.trials} complete trials"])
+    for name, rule in answer.rules.items():
+        rows.append([_RULE_NAMES[name], f"{rule.exponent:g}", f"{rule.lr:.3g}", _AGREEMENT[rule.agrees]])
+
+    if rows:
+        output.print_table(["", "exponent", params.lr_name or "", ""], rows)
+        if params.is_lr_scaled:
+            output.print_line("These are rates as applied, so use them with --set training.lr_scaling=none.")
+    for warning in answer.warnings:
+        output.print_line(f"Warning: {warning}")

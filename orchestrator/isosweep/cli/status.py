@@ -1,0 +1,210 @@
+"""Holds `sweep status`, `trials`, `best`, `logs` and `agents`, which show a sweep and change nothing."""
+
+import re
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from isobatch.units import format_bytes
+from isosweep.cli import output
+from isosweep.cli.options import MAX_TRIAL_NUMBER, AsJson, DatabaseUrl, SweepName, SweepOfTrial
+from isosweep.errors import InputError, SweepError
+
+if TYPE_CHECKING:
+    from isosweep.protocol.operator_api import AgentRecord
+    from isosweep.protocol.records import TrialRecord
+
+_FOLLOW_SECONDS = 0.5
+"""How long `logs --follow` waits when there is no new output."""
+_TERMINAL_CODES = (
+    r"(?m)^[^\n]*\r(?=[^\n])"  # Text that the rest of its line overwrites.
+    r"|\r"
+    r"|\x1b\[[0-9;?]*[A-Za-z]"  # A colour, or a move of the cursor.
+)
+
+
+def status(sweep: SweepName = None, as_json: AsJson = False, database: DatabaseUrl = None) -> None:
+    """Show a sweep's state, its trials by state, and the best so far."""
+    from isosweep.api.results import open_results
+
+    sweep_status = open_results(database).status(sweep)
+    if as_json:
+        output.print_json(sweep_status.model_dump(mode="json"))
+        return
+    output.print_status(sweep_status)
+    if sweep_status.error:
+        output.print_line(sweep_status.error)
+    if sweep_status.state == "running":
+        _print_agent_problems(sweep_status.name, database)
+
+
+def trials(
+    sweep: SweepName = None,
+    as_csv: Annotated[bool, Option("--csv", help="Print a table that is safe to open in a spreadsheet.")] = False,
+    as_json: AsJson = False,
+    database: DatabaseUrl = None,
+) -> None:
+    """List a sweep's trials."""
+    from isosweep.api.results import open_results
+
+    if as_json and as_csv:
+        raise InputError("--json and --csv each take standard output. Keep one.")
+    source = open_results(database)
+    sweep_status = source.status(sweep)
+    records = source.trials(sweep_status.name)
+    if as_csv:
+        from isosweep.analysis import exports
+
+        sys.stdout.buffer.write(exports.as_csv(records))
+    elif as_json:
+        output.print_json([trial.model_dump(mode="json") for trial in records])
+    else:
+        _print_trials(records, sweep_status.metric)
+
+
+def best(
+    sweep: SweepName = None,
+    checkpoint: Annotated[Path | None, Option(metavar="PATH", help="Also fetch its weights, to this file.")] = None,
+    as_yaml: Annotated[bool, Option("--yaml", help="Print a sweep file with which `train` repeats it.")] = False,
+    as_json: AsJson = False,
+    database: DatabaseUrl = None,
+) -> None:
+    """Show a sweep's best complete trial."""
+    from isosweep.api.results import download_checkpoint, open_results
+
+    if as_json and as_yaml:
+        raise InputError("--json and --yaml each take standard output. Keep one.")
+    source = open_results(database)
+    sweep_status = source.status(sweep)
+    trial = sweep_status.best
+    if trial is None:
+        raise SweepError(f"No trial has completed with a value. {output.describe_sweep(sweep_status)}")
+    if checkpoint is not None:
+        record = download_checkpoint(source, sweep_status.name, trial.number, checkpoint)
+        output.print_stderr(f"Wrote trial {trial.number}'s checkpoint, of update {record.reached}, to {checkpoint}.")
+
+    if as_yaml:
+        from isosweep.analysis import exports
+
+        history = source.chronicle(sweep_status.name)
+        sys.stdout.buffer.write(exports.as_sweep_file(history.sweep, trial).encode())
+    elif as_json:
+        output.print_json(trial.model_dump(mode="json"))
+    else:
+        title = f"Best trial {trial.number} of {sweep_status.name}"
+        output.print_line(output.describe_trial(trial, sweep_status.metric, title))
+
+
+def logs(
+    trial: Annotated[int, Argument(min=0, max=MAX_TRIAL_NUMBER, help="The trial's number.")],
+    sweep: SweepOfTrial = None,
+    follow: Annotated[bool, Option("--follow", "-f", help="Keep printing until the trial has ended.")] = False,
+    database: DatabaseUrl = None,
+) -> None:
+    """Print a trial's output, from all of its attempts."""
+    from isosweep.api.results import open_results
+    from isosweep.client.connection import Unreachable
+    from isosweep.storage.database import Unavailable
+
+    source = open_results(database)
+    name = source.status(sweep).name
+    piece = source.log(name, trial, attempt=1, offset=0)
+    if not piece.text and not follow:
+        output.print_stderr(f"Trial {trial} of {name} has no output yet.")
+    while piece.text or (follow and not piece.trial_has_ended):
+        sys.stdout.write(output.sanitize(_strip_terminal_codes(piece.text)))
+        sys.stdout.flush()
+        if not piece.text:
+            time.sleep(_FOLLOW_SECONDS)
+        try:
+            piece = source.log(name, trial, piece.attempt, piece.offset)
+        except (Unreachable, Unavailable):
+            if not follow:
+                raise
+            piece.text = ""  # Ask for the same piece until the controller or the database is back.
+
+
+def agents(as_json: AsJson = False) -> None:
+    """List the attached agents, what they run, and why any takes no trials."""
+    from isosweep.client.operator_client import OperatorClient
+    from isosweep.settings import Settings
+
+    client = OperatorClient(Settings.load())
+    has_controller = client.is_named or client.has_local_controller()
+    records = client.agents() if has_controller else []
+    if as_json:
+        output.print_json([agent.model_dump(mode="json") for agent in records])
+    elif not has_controller:
+        output.print_line("No controller is running, so no agent is attached.")
+    elif not records:
+        output.print_line("No agent is attached.")
+    else:
+        headings = ["agent", "state", "trials", "devices", "memory in use", "busy", "per trial", "silent for"]
+        output.print_table(headings, [_agent_row(agent) for agent in records])
+        for agent in records:
+            for problem in agent.problems:
+                output.print_line(f"{agent.name} takes no trial of {problem}")
+
+
+def _print_agent_problems(sweep: str, database: str | None) -> None:
+    """Print why any attached agent takes no trial of the sweep."""
+    from isosweep.api.results import find_controller
+    from isosweep.settings import Settings
+
+    with suppress(SweepError):  # The results have been read, and they need no controller.
+        client = find_controller(Settings.load(), database)
+        if client is None:
+            return
+        for agent in client.agents():
+            for problem in agent.problems:
+                if problem.startswith(f"{sweep}: "):
+                    output.print_line(f"{agent.name} takes no trial of {problem}")
+
+
+def _print_trials(records: "list[TrialRecord]", metric: str | None) -> None:
+    """Print a table of the trials with the parameters that differ between them, and then their errors."""
+    from isosweep.analysis.params import varied_params
+
+    names = varied_params(records)
+    if records and not names:
+        names = list(records[0].params)
+    rows = []
+    for trial in records:
+        params = [trial.params.get(name) for name in names]
+        how_it_ran = [trial.sampler, trial.accumulation_steps, trial.updates, trial.agent]
+        rows.append([trial.number, trial.state, trial.value, *params, *how_it_ran])
+    output.print_table(["trial", "state", metric or "value", *names, "sampler", "steps (N)", "updates", "agent"], rows)
+    for trial in records:
+        if trial.error:
+            output.print_line(trial.summary(metric))
+
+
+def _agent_row(agent: "AgentRecord") -> list[Any]:
+    """Return an agent's row of the table. Three of its cells have a line for each device."""
+    devices = []
+    memory_in_use = []
+    busy = []
+    for usage in agent.usage:
+        used = "?" if usage.used is None else format_bytes(usage.used)
+        devices.append(usage.device)
+        memory_in_use.append(f"{used} of {format_bytes(usage.total)}")
+        busy.append("-" if usage.utilisation is None else f"{usage.utilisation}%")
+    return [
+        agent.name,
+        agent.state,
+        " ".join(agent.trials) or None,
+        "\n".join(devices or [agent.devices]),
+        "\n".join(memory_in_use) or None,
+        "\n".join(busy) or None,
+        format_bytes(agent.memory),
+        f"{agent.silent_seconds:.0f} s",
+    ]
+
+
+def _strip_terminal_codes(text: str) -> str:
+    """Remove colours, and keep only the last state of a progress bar."""
+    return re.sub(_TERMINAL_CODES, "", text)

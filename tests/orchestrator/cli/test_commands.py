@@ -1,0 +1,31 @@
+"""Checks that each command imports only what it needs."""
+
+import subprocess
+import sys
+
+
+def modules_after(code):
+    """Return the names of the modules that a new interpreter holds after it has run `code`."""
+    command = [sys.executable, "-c", f"{code}\nimport sys\nprint(*sys.modules)"]
+    return set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
+
+
+def test_listing_the_commands_imports_no_slow_library():
+    slow = {"httpx", "numpy", "psutil", "pydantic", "rich", "sqlalchemy", "torch"}
+    assert modules_after("import isosweep.cli.commands") & slow == set()
+
+
+def test_reading_results_imports_neither_the_controller_nor_a_client():
+    slow = {"fastapi", "httpx", "optuna", "scipy"}
+    assert modules_after("import isosweep.api.results, isosweep.analysis.params") & slow == set()
+
+
+def test_no_command_imports_torch():
+    code = (
+        "import importlib, pkgutil, isosweep.api, isosweep.cli\n"
+        "for package in (isosweep.api, isosweep.cli):\n"
+        "    for module in pkgutil.iter_modules(package.__path__):\n"
+        "        importlib.import_module(f'{package.__name__}.{module.name}')"
+    )
+    modules = modules_after(code)
+    assert "isosweep.controller.server" in modules and "torch" not in modules
