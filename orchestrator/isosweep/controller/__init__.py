@@ -1,1 +1,1 @@
-"""The controller: the only writer of the studies, and the HTTP API in front of it."""
+"""Holds the controller, which schedules trials and is the database's only writer, and the HTTP API in front of it."""

@@ -1,235 +1,105 @@
-"""What a user can do to a sweep once it is launched. Each action returns what to tell them.
-
-Whether a launch continues a sweep or starts one, and under which name.
-"""
+"""Carries out what a user asks for: submitting a sweep, and pausing, stopping, retrying or extending it."""
 
 import time
 from collections.abc import Callable
 from functools import partial
-from itertools import count
-from typing import Any
 
 from isosweep.controller.controller import Controller
 from isosweep.controller.running_sweep import RunningSweep
+from isosweep.controller.scheduled_sweep import Timestamp
 from isosweep.errors import InputError
 from isosweep.protocol.operator_api import Accepted, Action, ActionRequest, ActionResult, Submission
-from isosweep.protocol.records import OPEN_STATES, Code
+from isosweep.protocol.records import OPEN_STATES, Code, SweepState
 from isosweep.search.samplers import Suggestion
 from isosweep.search.study import study_names
 from isosweep.storage.tables import StoredSweep, StoredTrial
 
-_OWN_DRAWS = 10**12
-"""Where the draws for parameters that `enqueue` was not given start, clear of the sweep's own."""
-
-_Action = Callable[[Controller, RunningSweep, ActionRequest], list[str]]
-_WANDB_SECONDS = 10
+_WANDB_WAIT_SECONDS = 10
 """How long a sweep's first trials wait for its native W&B sweep, so that their runs can join it as they open."""
+_FIRST_ENQUEUE_DRAW = 10**12
+"""Where the random draws start for parameters that `enqueue` was not given, far from the sweep's own draws."""
 
-
-def apply_action(controller: Controller, action: Action, instruction: ActionRequest) -> ActionResult:
-    if action == "enqueue":
-        with controller.sampling:
-            return _apply(controller, partial(_enqueue, _sample(controller, instruction)), instruction)
-    return _apply(controller, _ACTIONS[action], instruction)
-
-
-def _sample(controller: Controller, instruction: ActionRequest) -> Suggestion | None:
-    """Run the sweep's sampler, outside the lock that reports wait for."""
-    with controller.changing():
-        run_sampler = controller.sweep(instruction.sweep).search.prepare_sampler()
-    return run_sampler() if run_sampler else None
-
-
-def _apply(controller: Controller, action: _Action, instruction: ActionRequest) -> ActionResult:
-    with controller.changing():
-        sweep = controller.sweep(instruction.sweep)
-        lines = action(controller, sweep, instruction)
-        sweep.journal.add(lines[0])
-        sweep.end_if_over()
-        return ActionResult(
-            lines=lines, status=controller.services.reader.status(sweep.name), untidy=sweep.take_untidy()
-        )
-
-
-def _pause(controller: Controller, sweep: RunningSweep, instruction: ActionRequest) -> list[str]:
-    if sweep.stored.state not in ("running", "paused"):
-        raise InputError(f"Sweep {sweep.name} is {sweep.stored.state}, so there is nothing to pause.")
-    sweep.update(state="paused")
-    return [f"Paused {sweep.name}: running trials finish, and no other starts until `sweep resume`."]
-
-
-def _resume(controller: Controller, sweep: RunningSweep, instruction: ActionRequest) -> list[str]:
-    if sweep.ended and (limit := sweep.tally.limit_reached(sweep.stored)):
-        raise InputError(f"Sweep {sweep.name} has reached its {limit}. Use `sweep extend` or `sweep retry`.")
-    _reopen(sweep, "running")
-    return [f"Resumed {sweep.name}."]
-
-
-def _stop(controller: Controller, sweep: RunningSweep, instruction: ActionRequest) -> list[str]:
-    if sweep.ended:
-        return [f"Sweep {sweep.name} has already ended."]
-    sweep.update(state="stopping")
-    for trial in list(sweep.tally.queued.values()):
-        if not trial.attempts:
-            sweep.end_queued(trial, "cancelled")
-    return [f"Stopping {sweep.name}: trials that have started finish, and no other starts."]
-
-
-def _cancel(controller: Controller, sweep: RunningSweep, instruction: ActionRequest) -> list[str]:
-    chosen = [_trial(sweep, number) for number in instruction.trials]
-    for trial in chosen:
-        if trial.has_ended:
-            raise InputError(f"Trial {trial.number} is {trial.state}, so there is nothing to cancel.")
-    if sweep.ended:
-        return [f"Sweep {sweep.name} has already ended."]
-    if not chosen:
-        sweep.update(state="stopping")
-    numbers = {trial.number for trial in chosen or sweep.tally.trials if not trial.has_ended}
-    for lease in controller.leases:
-        if lease.sweep == sweep.name and lease.number in numbers:
-            controller.end(lease, "cancelled", None)
-    for number in numbers & sweep.tally.queued.keys():
-        sweep.end_queued(sweep.tally.queued[number], "cancelled")
-    if chosen:
-        return [f"Cancelled trial {', '.join(map(str, sorted(numbers)))} of {sweep.name}."]
-    sweep.update(state="cancelled")
-    return [f"Cancelled {sweep.name}, and {len(numbers)} trial(s) with it."]
-
-
-def _retry(controller: Controller, sweep: RunningSweep, instruction: ActionRequest) -> list[str]:
-    retried = {trial.retry_of for trial in sweep.tally.trials}
-    chosen = [_trial(sweep, number) for number in dict.fromkeys(instruction.trials)] or [
-        trial for trial in sweep.tally.trials if trial.state == "failed" and trial.number not in retried
-    ]
-    if not chosen:
-        raise InputError(f"Sweep {sweep.name} has no failed trial that has not been retried.")
-    for trial in chosen:
-        if trial.state not in ("failed", "cancelled"):
-            raise InputError(f"Trial {trial.number} is {trial.state}. Only a failed or cancelled one can be retried.")
-    _reopen_for_extras(sweep)
-    added = [sweep.add(Suggestion(trial.params, "retry"), trial.number) for trial in chosen]
-    return [f"Queued trial {trial.number} of {sweep.name}, a retry of trial {trial.retry_of}." for trial in added]
-
-
-def _enqueue(
-    sampled: Suggestion | None, controller: Controller, sweep: RunningSweep, instruction: ActionRequest
-) -> list[str]:
-    if not instruction.params:
-        raise InputError("Say what to try, as in --set lr=1e-3.")
-    given = sweep.space.checked(instruction.params)
-    chosen = sweep.search.complete(sampled, _OWN_DRAWS + len(sweep.tally.trials), given)
-    for name in given.keys() - chosen.params.keys():
-        raise InputError(f"{name} exists only when {sweep.spec.parameters[name].when}. Set that too.")
-    _reopen_for_extras(sweep)
-    trial = sweep.add(chosen)
-    return [f"Queued trial {trial.number} of {sweep.name}: {trial.settings}"]
-
-
-def _extend(controller: Controller, sweep: RunningSweep, instruction: ActionRequest) -> list[str]:
-    spec = sweep.spec
-    given: dict[str, Any] = instruction.model_dump(include={"run_cap", "wall_time", "device_hours"}, exclude_none=True)
-    if not given:
-        raise InputError("Give the new limit: --run-cap, --wall-time or --device-hours.")
-    for key, value in given.items():
-        before = spec.run_cap if key == "run_cap" else getattr(spec.limits, key)
-        if before is not None and value <= before:
-            raise InputError(f"{key} is already {before:g}. Give the new total, which must be higher.")
-    limits = spec.limits.model_copy(update={key: value for key, value in given.items() if key != "run_cap"})
-    spec = spec.model_copy(update={"run_cap": given.get("run_cap", spec.run_cap), "limits": limits})
-    if limit := sweep.tally.limit_reached(sweep.stored.model_copy(update={"spec": spec})):
-        is_spent = limit == "run_cap" and spec.trial_limit != spec.run_cap
-        reason = "tried every cell of its grid" if is_spent else f"reached its {limit}"
-        raise InputError(f"Sweep {sweep.name} would still have {reason}, so nothing was changed.")
-    sweep.update(spec=spec.model_dump(mode="json"))
-    _reopen(sweep, "paused" if sweep.stored.state == "paused" else "running")
-    totals = ", ".join(f"{key} {value:g}" for key, value in given.items())
-    return [f"Extended {sweep.name}: {totals}. It is {sweep.stored.state}."]
-
-
-def _mirror(controller: Controller, sweep: RunningSweep, instruction: ActionRequest) -> list[str]:
-    """Of two that were made at once, the first is kept."""
-    if instruction.wandb is None:
-        raise InputError("Say which W&B sweep mirrors this one.")
-    sweep.update(wandb=sweep.stored.wandb or instruction.wandb)
-    return [f"W&B: {(sweep.stored.wandb or instruction.wandb).url}"]
-
-
-def _reopen(sweep: RunningSweep, state: str) -> None:
-    sweep.update(state=state, error=None, ended_by=None, forgiven=len(sweep.tally.trials))
-
-
-def _reopen_for_extras(sweep: RunningSweep) -> None:
-    """A sweep that the user has ended runs what it is now given, and samples nothing more."""
-    reopened = {"stopped": "stopping", "cancelled": "stopping", "finished": "running", "failed": "running"}
-    _reopen(sweep, reopened.get(sweep.stored.state, sweep.stored.state))
-
-
-def _trial(sweep: RunningSweep, number: int) -> StoredTrial:
-    if number >= len(sweep.tally.trials):
-        raise InputError(f"Sweep {sweep.name} has no trial {number}. `sweep trials` lists them.")
-    return sweep.tally.trials[number]
-
-
-_ACTIONS: dict[Action, _Action] = {
-    "pause": _pause,
-    "resume": _resume,
-    "stop": _stop,
-    "cancel": _cancel,
-    "retry": _retry,
-    "extend": _extend,
-    "mirror": _mirror,
-}
+_Handler = Callable[[Controller, RunningSweep, ActionRequest], list[str]]
+"""Carries out one action inside the controller's lock, and returns the lines to show to the user."""
 
 
 def submit(controller: Controller, submission: Submission) -> Accepted:
+    """Start the submitted sweep, or continue it if it was launched before and has not ended."""
     if not submission.sweep.is_runnable:
         raise InputError("The sweep names nothing to run. Give it a program or a recipe.")
-    with controller.admitting:
-        with controller.changing():
-            known = controller.services.reader.names()
-            stored, notes = _admit(controller, submission)
-            sweep = controller.sweep(stored.spec.name)
-            notes += _continued(sweep, submission.code)
-            creation = controller.mirror(sweep, is_new=sweep.name not in known)
-            sweep.is_held_back = creation is not None and not sweep.tally.trials
-            cursor = sweep.journal.cursor
+    with controller.submit_lock:
+        with controller.locked():
+            earlier_names = controller.services.reader.sweep_names()
+            stored, start_note = _find_or_add_sweep(controller, submission)
+            sweep = controller.load_sweep(stored.spec.name)
+            launch_notes = _record_launch(sweep, submission.code)
+            creator = controller.create_wandb_sweep(sweep, is_new=sweep.name not in earlier_names)
+            sweep.is_waiting_for_wandb = creator is not None and not sweep.trials
+            cursor = sweep.events.cursor
         try:
-            note = creation.note(_WANDB_SECONDS) if creation else f"W&B: {stored.wandb and stored.wandb.url}"
+            if creator is not None:
+                wandb_note = creator.wait_for_note(_WANDB_WAIT_SECONDS)
+            else:
+                wandb_note = f"W&B: {stored.wandb and stored.wandb.url}"
         finally:
-            sweep.is_held_back = False
-        cursor = max(cursor, sweep.journal.position_of(note))  # so that whoever follows the sweep reads it only once
-    controller.services.work.notify()
-    return Accepted(name=sweep.name, notes=[*notes, note], cursor=cursor)
+            sweep.is_waiting_for_wandb = False
+        # The note is also an event, and whoever follows the sweep should read it only once.
+        cursor = max(cursor, sweep.events.position_of(wandb_note))
+    controller.services.work_changed.notify()
+    return Accepted(name=sweep.name, notes=[start_note, *launch_notes, wandb_note], cursor=cursor)
 
 
-def _admit(controller: Controller, submission: Submission) -> tuple[StoredSweep, list[str]]:
-    """The sweep to run, and what the user should be told about it."""
-    wanted, services = submission.sweep, controller.services
-    family = services.reader.family(wanted.name)
-    same = [sweep for sweep in family if sweep.fingerprint == wanted.fingerprint]
-    if not submission.new and (sweep := next((sweep for sweep in same if sweep.state in OPEN_STATES), None)):
-        return sweep, [f"Continuing sweep {sweep.spec.name}, which had not ended."]
-    taken = {*services.reader.names(), *study_names(services.studies)}
-    name = next(name for n in count(1) if (name := f"{wanted.name}-{n}" if n > 1 else wanted.name) not in taken)
+def apply_action(controller: Controller, action: Action, request: ActionRequest) -> ActionResult:
+    """Apply an action to a sweep. Raises `InputError`, and changes nothing, if the action does not fit the sweep."""
+    if action != "enqueue":
+        return _run_handler(controller, _HANDLERS[action], request)
+    with controller.sampler_lock:
+        with controller.locked():
+            run_sampler = controller.load_sweep(request.sweep).search.prepare_sampler()
+        sampled = run_sampler() if run_sampler else None  # This is slow, so it is outside the lock.
+        return _run_handler(controller, partial(_enqueue, sampled), request)
+
+
+def _find_or_add_sweep(controller: Controller, submission: Submission) -> tuple[StoredSweep, str]:
+    """Return the sweep to run, and a line that tells the user why it has its name."""
+    services = controller.services
+    wanted = submission.sweep
+    namesakes = services.reader.sweeps_launched_as(wanted.name)
+    identical = [sweep for sweep in namesakes if sweep.fingerprint == wanted.fingerprint]
+    unfinished = [sweep for sweep in identical if sweep.state in OPEN_STATES]
+    if unfinished and not submission.new:
+        return unfinished[0], f"Continuing sweep {unfinished[0].spec.name}, which had not ended."
+
+    taken = {*services.reader.sweep_names(), *study_names(services.studies)}
+    name = wanted.name
+    suffix = 1
+    while name in taken:
+        suffix += 1
+        name = f"{wanted.name}-{suffix}"
+
     if name == wanted.name:
         reason = ""
     elif submission.new:
         reason = ", because of --new"
-    elif same:
-        reason = f", because {same[0].spec.name} has ended"
-    elif family:
-        reason = f", because the file or --set values differ from those of {family[0].spec.name}"
+    elif identical:
+        reason = f", because {identical[0].spec.name} has ended"
+    elif namesakes:
+        reason = f", because the file or --set values differ from those of {namesakes[0].spec.name}"
     else:
         reason = f", because the database already has a study named {wanted.name}"
-    return services.writer.add_sweep(wanted, name, submission.code), [f"Starting sweep {name}{reason}."]
+    return services.writer.add_sweep(wanted, name, submission.code), f"Starting sweep {name}{reason}."
 
 
-def _continued(sweep: RunningSweep, code: Code | None) -> list[str]:
-    """Agents must match the latest launcher's code, so that a bug can be mended in mid-sweep."""
-    before, notes = sweep.stored.code, []
-    sweep.update(launched_at=time.time(), code=code or before)
-    if code and before and code != before:
-        changed = sorted(name for name in code.keys() | before.keys() if code.get(name) != before.get(name))
+def _record_launch(sweep: RunningSweep, code: Code | None) -> list[str]:
+    """Store the launch's time and code, and return any warnings.
+
+    Agents must match the code of the latest launch, so that a bug can be mended in mid-sweep.
+    """
+    previous = sweep.stored.code
+    sweep.update(launched_at=time.time(), code=code or previous)
+    notes = []
+    if code and previous and code != previous:
+        changed = sorted(name for name in code.keys() | previous.keys() if code.get(name) != previous.get(name))
         notes.append(
             f"Warning: the code has changed ({', '.join(changed[:5])}), and trials use the new from now on. "
             "If that changes results, start afresh with --new."
@@ -237,3 +107,166 @@ def _continued(sweep: RunningSweep, code: Code | None) -> list[str]:
     if sweep.stored.state == "paused":
         notes.append("It is paused. `sweep resume` lets it go on.")
     return notes
+
+
+def _run_handler(controller: Controller, handler: _Handler, request: ActionRequest) -> ActionResult:
+    with controller.locked():
+        sweep = controller.load_sweep(request.sweep)
+        lines = handler(controller, sweep, request)
+        sweep.events.add(lines[0])
+        sweep.end_if_over()
+        status = controller.services.reader.status(sweep.name)
+        return ActionResult(lines=lines, status=status, untidy=sweep.take_pending_cleanups())
+
+
+def _pause(controller: Controller, sweep: RunningSweep, request: ActionRequest) -> list[str]:
+    if sweep.stored.state not in ("running", "paused"):
+        raise InputError(f"Sweep {sweep.name} is {sweep.stored.state}, so there is nothing to pause.")
+    sweep.update(state="paused")
+    return [f"Paused {sweep.name}: running trials finish, and no other starts until `sweep resume`."]
+
+
+def _resume(controller: Controller, sweep: RunningSweep, request: ActionRequest) -> list[str]:
+    limit = sweep.limit_reached(Timestamp.now())
+    if sweep.has_ended and limit:
+        raise InputError(f"Sweep {sweep.name} has reached its {limit}. Use `sweep extend` or `sweep retry`.")
+    _reopen(sweep, "running")
+    return [f"Resumed {sweep.name}."]
+
+
+def _stop(controller: Controller, sweep: RunningSweep, request: ActionRequest) -> list[str]:
+    if sweep.has_ended:
+        return [f"Sweep {sweep.name} has already ended."]
+    sweep.update(state="stopping")
+    for trial in list(sweep.index.queued.values()):
+        if not trial.attempts:
+            sweep.end_queued_trial(trial, controller.scheduler.on_cancel(trial))
+    return [f"Stopping {sweep.name}: trials that have started finish, and no other starts."]
+
+
+def _cancel(controller: Controller, sweep: RunningSweep, request: ActionRequest) -> list[str]:
+    """Cancel the trials that the request names, or else the whole sweep."""
+    chosen = [_find_trial(sweep, number) for number in request.trials]
+    for trial in chosen:
+        if trial.has_ended:
+            raise InputError(f"Trial {trial.number} is {trial.state}, so there is nothing to cancel.")
+    if sweep.has_ended:
+        return [f"Sweep {sweep.name} has already ended."]
+
+    if chosen:
+        numbers = {trial.number for trial in chosen}
+        _cancel_trials(controller, sweep, numbers)
+        return [f"Cancelled trial {', '.join(map(str, sorted(numbers)))} of {sweep.name}."]
+    sweep.update(state="stopping")
+    numbers = {trial.number for trial in sweep.trials if not trial.has_ended}
+    _cancel_trials(controller, sweep, numbers)
+    sweep.update(state="cancelled")
+    return [f"Cancelled {sweep.name}, and {len(numbers)} trial(s) with it."]
+
+
+def _cancel_trials(controller: Controller, sweep: RunningSweep, numbers: set[int]) -> None:
+    for lease in controller.leases:
+        if lease.sweep == sweep.name and lease.number in numbers:
+            controller.cancel_attempt(lease)
+    for number in numbers & sweep.index.queued.keys():
+        trial = sweep.trials[number]
+        sweep.end_queued_trial(trial, controller.scheduler.on_cancel(trial))
+
+
+def _retry(controller: Controller, sweep: RunningSweep, request: ActionRequest) -> list[str]:
+    """Queue a copy of each trial that the request names, or else of each failed trial that has no copy yet."""
+    if request.trials:
+        chosen = [_find_trial(sweep, number) for number in dict.fromkeys(request.trials)]
+    else:
+        retried = {trial.retry_of for trial in sweep.trials}
+        chosen = [trial for trial in sweep.trials if trial.state == "failed" and trial.number not in retried]
+    if not chosen:
+        raise InputError(f"Sweep {sweep.name} has no failed trial that has not been retried.")
+    for trial in chosen:
+        if trial.state not in ("failed", "cancelled"):
+            raise InputError(f"Trial {trial.number} is {trial.state}. Only a failed or cancelled one can be retried.")
+    _reopen_for_extra_trials(sweep)
+    added = [sweep.add_trial(Suggestion(trial.params, "retry"), retry_of=trial.number) for trial in chosen]
+    return [f"Queued trial {trial.number} of {sweep.name}, a retry of trial {trial.retry_of}." for trial in added]
+
+
+def _enqueue(
+    sampled: Suggestion | None, controller: Controller, sweep: RunningSweep, request: ActionRequest
+) -> list[str]:
+    """Queue a trial with the request's parameters. The others come from `sampled`, or else at random."""
+    if not request.params:
+        raise InputError("Say what to try, as in --set lr=1e-3.")
+    given = sweep.space.checked(request.params)
+    suggestion = sweep.search.complete(sampled, _FIRST_ENQUEUE_DRAW + len(sweep.trials), given)
+    for name in given:
+        if name not in suggestion.params:
+            raise InputError(f"{name} exists only when {sweep.spec.parameters[name].when}. Set that too.")
+    _reopen_for_extra_trials(sweep)
+    trial = sweep.add_trial(suggestion)
+    return [f"Queued trial {trial.number} of {sweep.name}: {trial.settings}"]
+
+
+def _extend(controller: Controller, sweep: RunningSweep, request: ActionRequest) -> list[str]:
+    """Raise the sweep's limits, if that lets it sample again."""
+    given = request.model_dump(include={"run_cap", "wall_time", "device_hours"}, exclude_none=True)
+    if not given:
+        raise InputError("Give the new limit: --run-cap, --wall-time or --device-hours.")
+    for key, value in given.items():
+        previous = sweep.spec.run_cap if key == "run_cap" else getattr(sweep.spec.limits, key)
+        if previous is not None and value <= previous:
+            raise InputError(f"{key} is already {previous:g}. Give the new total, which must be higher.")
+
+    new_limits = dict(given)
+    run_cap = new_limits.pop("run_cap", sweep.spec.run_cap)
+    limits = sweep.spec.limits.model_copy(update=new_limits)
+    spec = sweep.spec.model_copy(update={"run_cap": run_cap, "limits": limits})
+    if limit := sweep.limit_reached(Timestamp.now(), spec):
+        is_grid_exhausted = limit == "run_cap" and spec.trial_limit != spec.run_cap
+        reason = "tried every cell of its grid" if is_grid_exhausted else f"reached its {limit}"
+        raise InputError(f"Sweep {sweep.name} would still have {reason}, so nothing was changed.")
+
+    sweep.update(spec=spec.model_dump(mode="json"))
+    _reopen(sweep, "paused" if sweep.stored.state == "paused" else "running")
+    totals = ", ".join(f"{key} {value:g}" for key, value in given.items())
+    return [f"Extended {sweep.name}: {totals}. It is {sweep.stored.state}."]
+
+
+def _set_wandb_sweep(controller: Controller, sweep: RunningSweep, request: ActionRequest) -> list[str]:
+    """Store the native W&B sweep that `sweep sync` has made. Of two that were made at once, the first is kept."""
+    if request.wandb is None:
+        raise InputError("Say which W&B sweep mirrors this one.")
+    wandb_sweep = sweep.stored.wandb or request.wandb
+    sweep.update(wandb=wandb_sweep)
+    return [f"W&B: {wandb_sweep.url}"]
+
+
+def _reopen(sweep: RunningSweep, state: SweepState) -> None:
+    """Put the sweep in this state, and count none of its failures so far against it."""
+    sweep.update(state=state, error=None, ended_by=None, forgiven=len(sweep.trials))
+
+
+def _reopen_for_extra_trials(sweep: RunningSweep) -> None:
+    """Let the sweep run the trials that it is now given. One that the user has ended samples nothing more."""
+    state = sweep.stored.state
+    if state in ("stopped", "cancelled"):
+        state = "stopping"
+    elif state in ("finished", "failed"):
+        state = "running"
+    _reopen(sweep, state)
+
+
+def _find_trial(sweep: RunningSweep, number: int) -> StoredTrial:
+    if number >= len(sweep.trials):
+        raise InputError(f"Sweep {sweep.name} has no trial {number}. `sweep trials` lists them.")
+    return sweep.trials[number]
+
+
+_HANDLERS: dict[Action, _Handler] = {
+    "pause": _pause,
+    "resume": _resume,
+    "stop": _stop,
+    "cancel": _cancel,
+    "retry": _retry,
+    "extend": _extend,
+    "mirror": _set_wandb_sweep,
+}

@@ -1,4 +1,7 @@
-"""Routes that agents call. Those under /attempt act only on the trial that their Attempt-Token holds."""
+"""Defines the routes that agents call. Those under /attempt act only on the trial that their Attempt-Token holds.
+
+The name of each route's function is its operation id in /openapi.json.
+"""
 
 import asyncio
 import threading
@@ -14,127 +17,145 @@ from isosweep.controller.events import long_poll
 from isosweep.protocol import agent_api
 from isosweep.protocol.records import Checkpoint, LogKind
 
-UPLOAD = "/attempt/checkpoint"
-_QUEUE_SECONDS = 5
+CHECKPOINT_PATH = "/attempt/checkpoint"
+_MAX_LEASE_THREADS = 2
+"""Many agents that want trials at once must not take the threads that reports need."""
+_MAX_QUEUE_SECONDS = 5
+"""How long past its own wait a request for a trial may queue for one of those threads."""
 _WRITE_BYTES = 2**20
 
 Token = Annotated[str, Header(alias="Attempt-Token", max_length=64)]
 
 
 def lease_routes(controller: Controller, closing: threading.Event) -> APIRouter:
+    """Return the routes by which an agent asks for trials and leaves. `closing` is set when the server stops."""
     router = APIRouter()
-    turn = asyncio.Semaphore(2)  # a crowd that wants trials must not take the threads that reports need
+    lease_threads = asyncio.Semaphore(_MAX_LEASE_THREADS)
 
     @router.post("/leases")
-    async def lease(asked: agent_api.LeaseRequest, request: Request) -> agent_api.LeaseReply:
-        wait = min(asked.wait, controller.leases.seconds / 2)  # an idle agent is known to be alive by asking again
-        latest = asyncio.get_running_loop().time() + wait + _QUEUE_SECONDS
-        controller.roster.hear(asked.agent)
+    async def lease(body: agent_api.LeaseRequest, request: Request) -> agent_api.LeaseReply:
+        """Give the agent a trial, waiting for one as long as the request allows."""
+        wait = min(body.wait, controller.leases.seconds / 2)  # An idle agent shows that it is alive by asking again.
+        queue_deadline = asyncio.get_running_loop().time() + wait + _MAX_QUEUE_SECONDS
+        controller.agents.mark_seen(body.agent)
 
-        async def look() -> agent_api.LeaseReply | None:
-            """A lease for an agent that has gone, or has stopped waiting for the reply, would have to expire."""
+        async def try_lease() -> agent_api.LeaseReply | None:
+            """Return None if the agent has gone or has stopped waiting, since its lease would have to expire."""
             try:
-                async with asyncio.timeout_at(latest):
-                    await turn.acquire()
+                async with asyncio.timeout_at(queue_deadline):
+                    await lease_threads.acquire()
             except TimeoutError:
                 return None
             try:
-                gone = closing.is_set() or await request.is_disconnected()
-                return None if gone else await run_in_threadpool(attempts.lease, controller, asked)
+                if closing.is_set() or await request.is_disconnected():
+                    return None
+                return await run_in_threadpool(attempts.lease_trial, controller, body)
             finally:
-                turn.release()
+                lease_threads.release()
 
-        def is_answer(reply: agent_api.LeaseReply | None) -> bool:
-            return reply != agent_api.LeaseReply()
-
-        if controller.leases.get(asked.token):  # our reply was lost, and the lease is running down
-            return await run_in_threadpool(attempts.lease, controller, asked)
-        reply = await long_poll(controller.services.work, look, is_answer, wait) or agent_api.LeaseReply()
-        if not is_answer(reply) and (reason := attempts.why_too_old(controller, asked.agent)):
-            raise HTTPException(503, reason)  # the one answer that every released agent prints, and outlives
-        return reply
+        if controller.leases.get(body.token):  # Our reply was lost, and the lease is running down.
+            return await run_in_threadpool(attempts.lease_trial, controller, body)
+        no_trial = agent_api.LeaseReply()
+        reply = await long_poll(controller.services.work_changed, try_lease, lambda found: found != no_trial, wait)
+        if reply is not None and reply != no_trial:
+            return reply
+        if reason := attempts.why_too_old(controller, body.agent):
+            raise HTTPException(503, reason)  # This is the one answer that every released agent prints, and outlives.
+        return no_trial
 
     @router.delete("/agents/{agent_id}", status_code=204)
     async def leave(agent_id: str) -> None:
-        controller.roster.remove(agent_id)
+        """Forget an agent that is exiting."""
+        controller.agents.remove(agent_id)
 
     return router
 
 
 def attempt_routes(controller: Controller) -> APIRouter:
+    """Return the routes for the messages of a running attempt."""
     router = APIRouter(prefix="/attempt")
 
     @router.post("/heartbeat")
-    async def heartbeat(token: Token, beat: agent_api.Heartbeat) -> agent_api.Renewal:
-        renewal = attempts.heartbeat(controller, token, beat)  # here, since it must not queue for a thread
-        return renewal or await run_in_threadpool(attempts.confirm, controller, token)
+    async def heartbeat(token: Token, body: agent_api.Heartbeat) -> agent_api.Renewal:
+        """Renew the attempt's lease."""
+        renewal = attempts.record_heartbeat(controller, token, body)  # It runs here, so as not to queue for a thread.
+        return renewal or await run_in_threadpool(attempts.confirm_lease, controller, token)
 
     @router.post("/progress", status_code=204)
-    def progress(token: Token, news: agent_api.Progress) -> None:
-        attempts.progress(controller, token, news)
+    def progress(token: Token, body: agent_api.Progress) -> None:
+        """Store the trial's batch plan, or a note for the user."""
+        attempts.record_progress(controller, token, body)
 
     @router.post("/report")
-    def report(token: Token, validation: agent_api.Report) -> agent_api.PruneDecision:
-        return attempts.report(controller, token, validation)
+    def report(token: Token, body: agent_api.Report) -> agent_api.PruneDecision:
+        """Store one value of the metric, and say whether the trial is pruned."""
+        return attempts.add_report(controller, token, body)
 
     @router.post("/reports")
-    def reports(token: Token, queued: agent_api.Reports) -> agent_api.PruneDecisions:
-        for validation in queued.reports:
-            if attempts.report(controller, token, validation).prune:
-                return agent_api.PruneDecisions(pruned_at=validation.step)
+    def reports(token: Token, body: agent_api.Reports) -> agent_api.PruneDecisions:
+        """Store several values of the metric, as far as the one at which the trial is pruned."""
+        for queued_report in body.reports:
+            if attempts.add_report(controller, token, queued_report).prune:
+                return agent_api.PruneDecisions(pruned_at=queued_report.step)
         return agent_api.PruneDecisions()
 
     @router.post("/labels")
-    def attest(token: Token, labels: agent_api.DataFingerprint) -> agent_api.FingerprintCheck:
-        return attempts.attest(controller, token, labels)
+    def attest(token: Token, body: agent_api.DataFingerprint) -> agent_api.FingerprintCheck:
+        """Check that the trial's data is what the sweep's other trials have had."""
+        return attempts.check_data_fingerprint(controller, token, body)
 
     @router.get("/control")
     def control(token: Token) -> agent_api.SelfTestParams:
-        return attempts.control(controller, token)
+        """Return parameters that are known to train, with which the agent can test itself."""
+        return attempts.find_self_test_params(controller, token)
 
     @router.post("/outcome")
-    def finish(token: Token, outcome: agent_api.Outcome) -> agent_api.Receipt:
-        return attempts.finish(controller, token, outcome)
+    def finish(token: Token, body: agent_api.Outcome) -> agent_api.Receipt:
+        """End the attempt."""
+        return attempts.finish_attempt(controller, token, body)
 
     return router
 
 
 def file_routes(controller: Controller) -> APIRouter:
+    """Return the routes for an attempt's checkpoints and logs."""
     router = APIRouter()
 
-    @router.put(UPLOAD)
-    async def upload(token: Token, point: Annotated[Checkpoint, Query()], request: Request) -> agent_api.Receipt:
-        """The body is the file."""
-        await run_in_threadpool(attempts.confirm, controller, token)
-        with controller.services.archive.receiving(point) as draft:
+    @router.put(CHECKPOINT_PATH)
+    async def upload(token: Token, checkpoint: Annotated[Checkpoint, Query()], request: Request) -> agent_api.Receipt:
+        """Store a checkpoint. The body is the file."""
+        await run_in_threadpool(attempts.confirm_lease, controller, token)
+        with controller.services.checkpoint_store.receiving(checkpoint) as partial_upload:
             pending = bytearray()
             async for chunk in request.stream():
                 pending += chunk
-                if len(pending) >= _WRITE_BYTES or not chunk:
-                    await asyncio.to_thread(draft.write, bytes(pending))
+                if len(pending) >= _WRITE_BYTES or not chunk:  # The stream ends with an empty chunk.
+                    await asyncio.to_thread(partial_upload.write, bytes(pending))
                     pending.clear()
-            await asyncio.to_thread(draft.seal)
-            return await run_in_threadpool(attempts.add_checkpoint, controller, token, point, draft)
+            await asyncio.to_thread(partial_upload.finish)
+            return await run_in_threadpool(attempts.add_checkpoint, controller, token, checkpoint, partial_upload)
 
-    @router.post(UPLOAD)
-    def register(token: Token, point: Checkpoint) -> agent_api.Receipt:
-        """For a file that the agent has put at the sweep's checkpoint_url."""
-        return attempts.add_checkpoint(controller, token, point, None)
+    @router.post(CHECKPOINT_PATH)
+    def register(token: Token, checkpoint: Checkpoint) -> agent_api.Receipt:
+        """Record a checkpoint that the agent has put at the sweep's checkpoint_url."""
+        return attempts.add_checkpoint(controller, token, checkpoint, None)
 
-    @router.get(UPLOAD, response_class=FileResponse)
+    @router.get(CHECKPOINT_PATH, response_class=FileResponse)
     def download(token: Token, name: str) -> FileResponse:
-        if (path := attempts.checkpoint_file(controller, token, name)) is None:
+        """Return the file of one of the trial's checkpoints."""
+        path = attempts.checkpoint_file(controller, token, name)
+        if path is None:
             raise HTTPException(404, "The controller has no such file.")
         return FileResponse(path)
 
     @router.get("/attempt/previous-history", response_class=Response)
     def previous_history(token: Token) -> Response:
-        """The end of what the trial's previous attempt gave to W&B, which may not have had time to send it."""
-        return Response(attempts.previous_history(controller, token), media_type="application/octet-stream")
+        """Return the end of what the trial's previous attempt gave to W&B, which may not have had time to send it."""
+        return Response(attempts.read_previous_history(controller, token), media_type="application/octet-stream")
 
     @router.put("/attempt/log", status_code=204)
     async def log(token: Token, offset: Annotated[int, Query(ge=0)], request: Request, kind: LogKind = "log") -> None:
-        """The body is a piece of the trial's output, or of its history for W&B."""
+        """Store the body, which is a piece of the trial's output or of its history for W&B."""
         await run_in_threadpool(attempts.add_log, controller, token, kind, offset, await request.body())
 
     return router

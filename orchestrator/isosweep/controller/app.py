@@ -1,174 +1,161 @@
-"""The application: who may call what, and which status each error has.
-
-Refusing a body that is too large or too deep, before anything is built from it.
-
-Prometheus metrics.
-"""
+"""Builds the HTTP application: which token may call what, the limits on a request's body, and each error's status."""
 
 import re
 import secrets
 import threading
-import time
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Histogram, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from isosweep.checkpoint_store import DiskFullError
 from isosweep.controller import agent_routes, operator_routes
-from isosweep.controller.controller import Controller, agent_records
-from isosweep.controller.leases import StaleAttempt
+from isosweep.controller.controller import Controller
+from isosweep.controller.leases import LeaseEndedError
+from isosweep.controller.metrics import Metrics
 from isosweep.errors import InputError
-from isosweep.protocol.records import MAX_BODY_BYTES, TRIAL_STATES
+from isosweep.protocol.records import MAX_BODY_BYTES
 from isosweep.settings import Role
 from isosweep.storage.database import Unavailable
 from isosweep.sweepfile.yaml_reader import MAX_DEPTH
 
-_MAX_DEPTH = MAX_DEPTH + 8
-_TOO_LARGE = f"A request may be at most {MAX_BODY_BYTES // 2**20} MiB."
-_STATUSES = {InputError: 400, ClientDisconnect: 400, StaleAttempt: 409, Unavailable: 503, DiskFullError: 507}
+_MAX_BODY_DEPTH = MAX_DEPTH + 8
+"""A sweep file's limit on nesting, with room for the message around it."""
+_STATUS_BY_ERROR = {InputError: 400, ClientDisconnect: 400, LeaseEndedError: 409, Unavailable: 503, DiskFullError: 507}
 _bearer = HTTPBearer(auto_error=False)
 
 
-class BodyLimit:
-    """`unlimited` is the path that streams checkpoints, each of which states its own size."""
-
-    def __init__(self, app: ASGIApp, unlimited: str) -> None:
-        self._app, self._unlimited = app, unlimited
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or (scope["path"], scope["method"]) == (self._unlimited, "PUT"):
-            return await self._app(scope, receive, send)
-        headers, body, more = Headers(scope=scope), bytearray(), True
-        too_large = int(headers.get("content-length", 0)) > MAX_BODY_BYTES
-        while more and not too_large:
-            message = await receive()
-            if message["type"] != "http.request":
-                return None
-            body += message["body"]
-            more, too_large = message.get("more_body", False), len(body) > MAX_BODY_BYTES
-        if too_large or (scope["method"] == "POST" and _is_too_deep(body)):
-            detail = _TOO_LARGE if too_large else f"Values may be nested at most {MAX_DEPTH} deep."
-            return await JSONResponse({"detail": detail}, 413)(scope, receive, send)
-        unread: list[Message] = [{"type": "http.request", "body": bytes(body)}]
-
-        async def again() -> Message:
-            return unread.pop() if unread else await receive()
-
-        return await self._app(scope, again, send)
-
-
-def _is_too_deep(body: bytearray) -> bool:
-    if body.count(b"[") + body.count(b"{") <= _MAX_DEPTH:
-        return False
-    outside_strings = b"".join(body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
-    brackets = re.sub(rb"[^\[\]]+", b"", outside_strings.translate(bytes.maketrans(b"{}", b"[]")))
-    for _ in range(_MAX_DEPTH):
-        brackets = brackets.replace(b"[]", b"")
-    return bool(brackets)
-
-
-class Metrics(Collector):
-    def __init__(self, controller: Controller) -> None:
-        self._controller, self._registry = controller, CollectorRegistry()
-        self._seconds = Histogram("isosweep_request_seconds", "Time to answer.", ["route"], registry=self._registry)
-        ProcessCollector(registry=self._registry)
-        self._registry.register(self)
-
-    def response(self) -> Response:
-        return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)
-
-    def timing(self, app: ASGIApp) -> ASGIApp:
-        async def timed(scope: Scope, receive: Receive, send: Send) -> None:
-            started = time.monotonic()
-            await app(scope, receive, send)
-            self._seconds.labels(getattr(scope.get("route"), "path", "other")).observe(time.monotonic() - started)
-
-        return timed
-
-    def collect(self) -> Iterator[Metric]:
-        controller = self._controller
-        yield GaugeMetricFamily("isosweep_database_up", "0 while it cannot be used.", int(controller.is_healthy))
-        agents = Counter(agent.state for agent in agent_records(controller))
-        yield _labelled(GaugeMetricFamily, "agents", "state", {"running": 0, "idle": 0, "benched": 0, **agents})
-        with suppress(Unavailable):
-            census = controller.services.reader.census()
-            yield _labelled(GaugeMetricFamily, "sweeps", "state", census["sweeps"])
-            yield _labelled(
-                GaugeMetricFamily, "trials", "state", {**dict.fromkeys(TRIAL_STATES, 0), **census["trials"]}
-            )
-            yield _labelled(CounterMetricFamily, "attempts", "ending", {"expired": 0, **census["attempts"]})
-
-
-def _labelled(
-    kind: type[GaugeMetricFamily | CounterMetricFamily], name: str, label: str, counts: dict[str, int]
-) -> Metric:
-    family = kind(f"isosweep_{name}", f"{name.capitalize()} by {label}.", labels=[label])
-    for value, count in counts.items():
-        family.add_metric([value], count)
-    return family
-
-
 def create_app(controller: Controller, tokens: Mapping[Role, str], instance: str, closing: threading.Event) -> FastAPI:
-    app, metrics = FastAPI(title="isosweep controller", version="1", docs_url=None, redoc_url=None), Metrics(controller)
-    app.add_middleware(BodyLimit, unlimited=f"/v1{agent_routes.UPLOAD}")
-    app.add_middleware(metrics.timing)
+    """Return the controller's application.
 
-    def allow(*roles: Role) -> Any:
-        async def check(given: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]) -> None:
-            text = given.credentials.encode() if given else b""
-            known = [role for role, token in tokens.items() if token and secrets.compare_digest(text, token.encode())]
-            if not known:
-                raise HTTPException(401, "The token is missing or wrong.", {"WWW-Authenticate": "Bearer"})
-            if known[0] not in roles:
-                raise HTTPException(403, "That needs the operator's token, and this is the agents'.")
-
-        return [Depends(check)]
+    `instance` tells this run of the controller from any other. Setting `closing` makes the long polls return.
+    """
+    app = FastAPI(title="isosweep controller", version="1", docs_url=None, redoc_url=None)
+    metrics = Metrics(controller)
+    app.add_middleware(BodyLimitMiddleware, upload_path=f"/v1{agent_routes.CHECKPOINT_PATH}")
+    app.add_middleware(metrics.timing_middleware)
+    for error_type in (*_STATUS_BY_ERROR, RequestValidationError):
+        app.add_exception_handler(error_type, _make_error_response)
+    operator_only = [_require_token(tokens, "operator")]
+    any_token = [_require_token(tokens, "operator", "agent")]
 
     @app.get("/healthz")
     async def health(response: Response) -> dict[str, str]:
-        """503 while the database cannot be used. The controller recovers by itself."""
+        """Answer 503 while the database cannot be used. The controller recovers by itself."""
         is_healthy = controller.is_healthy
         response.status_code = 200 if is_healthy else 503
         return {"status": "ok" if is_healthy else "database unavailable", "instance": instance}
 
     @app.get("/metrics", response_class=Response)
     def prometheus() -> Response:
-        """Totals only, with no names, so it needs no token."""
-        return metrics.response()
+        """Return the metrics. They are totals with no names, so they need no token."""
+        return metrics.render()
 
-    for kind in (*_STATUSES, RequestValidationError):
-        app.add_exception_handler(kind, _refuse)
-    operator, anyone = allow("operator"), allow("operator", "agent")
-
-    @app.get("/v1/agent-token", dependencies=anyone)
+    @app.get("/v1/agent-token", dependencies=any_token)
     async def agent_token() -> str:
-        """So that an operator can post agents to a cluster without giving them its own."""
+        """Return the agents' token, so that an operator can start agents on a cluster without giving them its own."""
         return tokens["agent"]
 
-    app.include_router(operator_routes.steering_routes(controller, closing), prefix="/v1", dependencies=operator)
-    app.include_router(operator_routes.file_routes(controller), prefix="/v1", dependencies=operator)
-    app.include_router(operator_routes.result_routes(controller), prefix="/v1", dependencies=anyone)
-    app.include_router(agent_routes.lease_routes(controller, closing), prefix="/v1", dependencies=anyone)
-    app.include_router(agent_routes.attempt_routes(controller), prefix="/v1", dependencies=anyone)
-    app.include_router(agent_routes.file_routes(controller), prefix="/v1", dependencies=anyone)
+    app.include_router(operator_routes.action_routes(controller, closing), prefix="/v1", dependencies=operator_only)
+    app.include_router(operator_routes.result_routes(controller), prefix="/v1", dependencies=operator_only)
+    app.include_router(operator_routes.status_routes(controller), prefix="/v1", dependencies=any_token)
+    app.include_router(agent_routes.lease_routes(controller, closing), prefix="/v1", dependencies=any_token)
+    app.include_router(agent_routes.attempt_routes(controller), prefix="/v1", dependencies=any_token)
+    app.include_router(agent_routes.file_routes(controller), prefix="/v1", dependencies=any_token)
     return app
 
 
-async def _refuse(request: Request, error: Exception) -> JSONResponse:
-    if isinstance(error, RequestValidationError):  # FastAPI's own answer repeats the input, which may be a token
-        problems = (f"{'.'.join(map(str, item['loc']))[:300]}: {item['msg'][:300]}" for item in error.errors()[:5])
-        return JSONResponse({"detail": "; ".join(problems).encode(errors="replace").decode()}, 422)
-    status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
+class BodyLimitMiddleware:
+    """Refuses a body that is too large or too deeply nested, before anything is built from it.
+
+    A PUT to `upload_path` is exempt, because it streams a checkpoint that states its own size.
+    """
+
+    def __init__(self, app: ASGIApp, upload_path: str) -> None:
+        self._app = app
+        self._upload_path = upload_path
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or (scope["method"] == "PUT" and scope["path"] == self._upload_path):
+            await self._app(scope, receive, send)
+            return
+
+        stated_size = int(Headers(scope=scope).get("content-length", 0))
+        is_too_large = stated_size > MAX_BODY_BYTES
+        body = bytearray()
+        has_more = True
+        while has_more and not is_too_large:
+            message = await receive()
+            if message["type"] != "http.request":  # The client has disconnected.
+                return
+            body += message["body"]
+            has_more = message.get("more_body", False)
+            is_too_large = len(body) > MAX_BODY_BYTES
+
+        if is_too_large:
+            detail = f"A request may be at most {MAX_BODY_BYTES // 2**20} MiB."
+            await JSONResponse({"detail": detail}, 413)(scope, receive, send)
+        elif scope["method"] == "POST" and _is_too_deep(body):
+            detail = f"Values may be nested at most {MAX_DEPTH} deep."
+            await JSONResponse({"detail": detail}, 413)(scope, receive, send)
+        else:
+            await self._app(scope, _replay_body(bytes(body), receive), send)
+
+
+def _replay_body(body: bytes, receive: Receive) -> Receive:
+    """Return a `receive` that first gives the body which has already been read."""
+    unread: list[Message] = [{"type": "http.request", "body": body}]
+
+    async def replay() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return replay
+
+
+def _is_too_deep(body: bytearray) -> bool:
+    """Return whether JSON is nested past the limit, without parsing it."""
+    if body.count(b"[") + body.count(b"{") <= _MAX_BODY_DEPTH:
+        return False
+    without_escapes = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    outside_strings = b"".join(without_escapes.split(b'"')[::2])
+    all_square = outside_strings.translate(bytes.maketrans(b"{}", b"[]"))
+    brackets = re.sub(rb"[^\[\]]+", b"", all_square)
+    for _ in range(_MAX_BODY_DEPTH):
+        brackets = brackets.replace(b"[]", b"")  # Each pass removes the innermost level.
+    return bool(brackets)
+
+
+def _require_token(tokens: Mapping[Role, str], *roles: Role) -> Any:
+    """Return a dependency that refuses a request unless it has the token of one of these roles."""
+
+    async def check_token(credentials: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]) -> None:
+        given = credentials.credentials.encode() if credentials else b""
+        matches = [role for role, token in tokens.items() if token and secrets.compare_digest(given, token.encode())]
+        if not matches:
+            raise HTTPException(401, "The token is missing or wrong.", {"WWW-Authenticate": "Bearer"})
+        if matches[0] not in roles:
+            raise HTTPException(403, "That needs the operator's token, and this is the agents'.")
+
+    return Depends(check_token)
+
+
+async def _make_error_response(request: Request, error: Exception) -> JSONResponse:
+    if isinstance(error, RequestValidationError):
+        return JSONResponse({"detail": _describe_invalid_request(error)}, 422)
+    status = next(status for error_type, status in _STATUS_BY_ERROR.items() if isinstance(error, error_type))
     return JSONResponse({"detail": str(error) or "This attempt's lease has ended."}, status)
+
+
+def _describe_invalid_request(error: RequestValidationError) -> str:
+    """Return the first few problems in a line. FastAPI's own answer repeats the input, which may hold a secret."""
+    problems = []
+    for problem in error.errors()[:5]:
+        location = ".".join(map(str, problem["loc"]))
+        problems.append(f"{location[:300]}: {problem['msg'][:300]}")
+    return "; ".join(problems).encode(errors="replace").decode()

@@ -1,21 +1,22 @@
-"""What agents ask of the controller. Each call may be repeated, since its reply may have been lost."""
+"""Starts attempts, and stores what their agents send: heartbeats, reports, checkpoints, logs and outcomes.
+
+Every call may be repeated, since its reply may have been lost. One that takes a `token` raises `LeaseEndedError` if
+that attempt's lease has ended.
+"""
 
 import hashlib
 import json
-import time
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
-from isosweep.checkpoint_store import PartialUpload, checkpoint_path
-from isosweep.controller import scheduler
+from isosweep.checkpoint_store import PartialUpload
 from isosweep.controller.controller import Controller
-from isosweep.controller.leases import Lease, StaleAttempt
+from isosweep.controller.decisions import CompareCode, RunSampler, StartNewTrial
+from isosweep.controller.leases import Lease, LeaseEndedError
 from isosweep.controller.running_sweep import RunningSweep
+from isosweep.controller.scheduled_sweep import Timestamp
 from isosweep.errors import InputError
 from isosweep.protocol.agent_api import (
-    MOST_REPORTS,
+    MAX_REPORTS,
     AgentInfo,
     Assignment,
     DataFingerprint,
@@ -35,224 +36,227 @@ from isosweep.protocol.agent_api import (
 from isosweep.protocol.records import Checkpoint, LogKind
 from isosweep.search.samplers import Suggestion
 from isosweep.storage import trial_logs
-from isosweep.storage.tables import PRUNED_AT, StoredTrial
+from isosweep.storage.results import find_checkpoint_file
+from isosweep.storage.tables import StoredTrial
 
 
-@dataclass(frozen=True)
-class _SampleNeeded:
-    sweep: str
-    run_sampler: Callable[[], Suggestion | None]
-
-
-def lease(controller: Controller, request: LeaseRequest) -> LeaseReply:
-    """A trial from the sweep that holds the fewest devices, or has waited longest, of those that the agent can run.
+def lease_trial(controller: Controller, request: LeaseRequest) -> LeaseReply:
+    """Give the agent the trial that the scheduler chooses, if there is one.
 
     A sampler may take seconds, so it runs outside the lock that reports wait for, and the choice is then made again.
     """
     if request.exit_when_done:
-        controller.roster.leaving.add(request.agent.id)
+        controller.agents.waiting_to_exit.add(request.agent.id)
     samples: dict[str, Suggestion | None] = {}
-    if isinstance(answer := _try_lease(controller, request, samples), LeaseReply):
-        return answer
-    with controller.sampling:
-        while isinstance(answer := _try_lease(controller, request, samples), _SampleNeeded):
-            samples[answer.sweep] = answer.run_sampler()
-    return answer
+    result = _try_lease(controller, request, samples)
+    if isinstance(result, LeaseReply):
+        return result
+    with controller.sampler_lock:
+        while True:
+            result = _try_lease(controller, request, samples)
+            if isinstance(result, LeaseReply):
+                return result
+            samples[result.sweep] = result.run()
 
 
 def why_too_old(controller: Controller, agent: AgentInfo) -> str | None:
     """Return what to tell an agent that must be upgraded before it can work on one of its sweeps."""
-    for sweep in list(controller.sweeps.values()):
-        if not sweep.ended and sweep.answers_to(agent.sweep) and (reason := sweep.why_too_old(agent)):
+    for sweep in controller.open_sweeps(agent.sweep):
+        if reason := sweep.why_too_old(agent):
             return f"This agent takes no trial of {sweep.name}: {reason}"
     return None
 
 
-def heartbeat(controller: Controller, token: str, beat: Heartbeat) -> Renewal | None:
-    """Takes no lock. None if the lease is not in memory, and then `confirm` says why."""
-    if (held := controller.leases.get(token)) is None:
+def record_heartbeat(controller: Controller, token: str, heartbeat: Heartbeat) -> Renewal | None:
+    """Renew a lease without taking the lock. Returns None if it is not in memory, and `confirm_lease` then says why."""
+    lease = controller.leases.get(token)
+    if lease is None:
         return None
-    controller.leases.renew(held)
-    controller.roster.hear(beat.agent)
-    held.agent, held.unwritten = beat.agent, (beat.updates, beat.seconds)
+    controller.leases.renew(lease)
+    controller.agents.mark_seen(heartbeat.agent)
+    lease.agent = heartbeat.agent
+    lease.unstored_heartbeat = heartbeat
     return Renewal(next_seconds=controller.leases.heartbeat_seconds)
 
 
-def confirm(controller: Controller, token: str) -> Renewal:
-    with controller.changing():
-        controller.held(token)
+def confirm_lease(controller: Controller, token: str) -> Renewal:
+    """Renew a lease under the lock, or raise the reason why there is none."""
+    with controller.locked():
+        controller.renew_lease(token)
     return Renewal(next_seconds=controller.leases.heartbeat_seconds)
 
 
-def progress(controller: Controller, token: str, news: Progress) -> None:
-    with controller.changing():
-        held, sweep, _ = controller.held(token)
-        if values := news.fields:
-            controller.note(held, **values)
-        if news.plan:
-            controller.services.writer.note_plan(token, news.plan)
-            sweep.journal.add(f"trial {held.number}: {news.plan}")
-        if news.note:
-            sweep.journal.add(news.note, once=True)
+def record_progress(controller: Controller, token: str, progress: Progress) -> None:
+    """Store a trial's batch plan and applied rate, and pass its notes on to whoever follows the sweep."""
+    with controller.locked():
+        lease, sweep, _ = controller.renew_lease(token)
+        if changes := progress.fields:
+            controller.update_trial(lease, changes)
+        if progress.plan:
+            controller.services.writer.set_plan(token, progress.plan)
+            sweep.events.add(f"trial {lease.number}: {progress.plan}")
+        if progress.note:
+            sweep.events.add(progress.note, once=True)
 
 
-def report(controller: Controller, token: str, validation: Report) -> PruneDecision:
-    """A report that comes again, after a lost reply or a resume, keeps its first value and its first verdict."""
-    with controller.changing():
-        held, sweep, trial = controller.held(token)
-        if validation.step > len(trial.curve):
-            raise InputError(f"Validation {validation.step} came before validation {len(trial.curve)}.")
-        memo = trial.memo or {}
-        if validation.step < len(trial.curve):
-            return PruneDecision(prune=validation.step == memo.get(PRUNED_AT))
-        values = validation.model_dump(include={"updates", "metrics", "noise_scale"}, exclude_none=True)
-        values |= {"curve": [*trial.curve, validation.value], "value": validation.so_far}
-        sweep.search.observe(trial.model_copy(update=values))  # first, so that value and verdict are stored together
-        prune, notes = sweep.search.judge(held.number)
-        if prune:
-            notes[PRUNED_AT] = validation.step
-        controller.note(held, **values, memo=memo | notes or None)
-        return PruneDecision(prune=prune)
+def add_report(controller: Controller, token: str, report: Report) -> PruneDecision:
+    """Store a report with the scheduler's verdict, and return that verdict."""
+    with controller.locked():
+        _, sweep, trial = controller.renew_lease(token)
+        decision = controller.scheduler.on_report(sweep, trial, report)
+        if decision.changes is not None:
+            trial = controller.services.writer.add_report(trial, token, report, decision.verdict, **decision.changes)
+            sweep.observe(trial)
+        return PruneDecision(prune=decision.verdict == "prune")
 
 
-def attest(controller: Controller, token: str, labels: DataFingerprint) -> FingerprintCheck:
-    """Trials with the same data parameters must have the labels that the first of them had."""
-    with controller.changing():
-        _, sweep, trial = controller.held(token)
-        settings = labels.select_params(trial.params)
-        key = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
+def check_data_fingerprint(controller: Controller, token: str, data: DataFingerprint) -> FingerprintCheck:
+    """Compare a trial's data with that of the first trial that had the same data parameters."""
+    with controller.locked():
+        _, sweep, trial = controller.renew_lease(token)
+        data_params = data.select_params(trial.params)
+        key = hashlib.sha256(json.dumps(data_params, sort_keys=True).encode()).hexdigest()
         known = sweep.stored.labels or {}
-        first, agent = known.get(key, (labels.fingerprint, trial.agent))
         if key not in known:
-            sweep.update(labels=known | {key: (first, agent)})
-    reason = f"Its labels have the fingerprint {labels.fingerprint}, but this sweep's, from {agent}, have {first}."
-    return FingerprintCheck(reason=None if first == labels.fingerprint else reason)
+            sweep.update(labels=known | {key: (data.fingerprint, trial.agent)})
+            return FingerprintCheck()
+    expected, agent = known[key]
+    if data.fingerprint == expected:
+        return FingerprintCheck()
+    reason = f"Its labels have the fingerprint {data.fingerprint}, but this sweep's, from {agent}, have {expected}."
+    return FingerprintCheck(reason=reason)
 
 
-def control(controller: Controller, token: str) -> SelfTestParams:
-    with controller.changing():
-        trial = controller.find(token)[1].tally.control
-    return (
-        SelfTestParams(params=trial.params, has_validated=bool(trial.curve)) if trial else SelfTestParams(params=None)
-    )
+def find_self_test_params(controller: Controller, token: str) -> SelfTestParams:
+    """Return the parameters of a trial that is known to train, with which an agent can test itself."""
+    with controller.locked():
+        _, sweep, _ = controller.find_lease(token)
+        trial = sweep.index.known_good
+    if trial is None:
+        return SelfTestParams(params=None)
+    return SelfTestParams(params=trial.params, has_validated=bool(trial.curve))
 
 
-def add_checkpoint(controller: Controller, token: str, point: Checkpoint, draft: PartialUpload | None) -> Receipt:
-    """`draft` is its file, unless that is at the sweep's own URL."""
-    with controller.changing():
-        held, sweep, trial = controller.held(token)
-        if point.attempt != trial.attempts or (draft is None) == (sweep.spec.training.checkpoint_url is None):
+def add_checkpoint(controller: Controller, token: str, checkpoint: Checkpoint, upload: PartialUpload | None) -> Receipt:
+    """Store a checkpoint, and drop those that it replaces. `upload` is None if it is at the sweep's `checkpoint_url`."""
+    with controller.locked():
+        lease, sweep, trial = controller.renew_lease(token)
+        is_uploaded = upload is not None
+        should_be_uploaded = sweep.spec.training.checkpoint_url is None
+        if checkpoint.attempt != trial.attempts or is_uploaded != should_be_uploaded:
             raise InputError("This checkpoint is of another attempt, or was not put where the sweep keeps them.")
-        if draft is not None:
-            controller.services.archive.keep(draft, trial, point)
-        trial = controller.note(held, **scheduler.with_checkpoint(trial, point, held.agent, sweep.spec.recipe is None))
-        return Receipt(trial=trial.record, untidy=sweep.take_untidy(trial.number))
+        if upload is not None:
+            controller.services.checkpoint_store.commit(trial.run_id, upload)
+        changes = controller.scheduler.on_checkpoint(sweep, trial, checkpoint, lease.agent)
+        trial = controller.update_trial(lease, changes)
+        return Receipt(trial=trial.record, untidy=sweep.take_pending_cleanups(trial.number))
 
 
 def checkpoint_file(controller: Controller, token: str, name: str) -> Path | None:
-    with controller.changing():
-        return checkpoint_path(controller.home, controller.find(token)[2], name)
+    """Return the path of the checkpoint of that name, or None if the attempt's own trial has no such file."""
+    with controller.locked():
+        _, _, trial = controller.find_lease(token)
+        return find_checkpoint_file(controller.services.checkpoint_store, trial, name)
 
 
-def previous_history(controller: Controller, token: str) -> bytes:
-    with controller.changing():
-        trial = controller.find(token)[2]
-    return trial_logs.history_tail(controller.home, trial, trial.attempts - 1)
+def read_previous_history(controller: Controller, token: str) -> bytes:
+    """Return the end of what the trial's previous attempt recorded for W&B."""
+    with controller.locked():
+        _, _, trial = controller.find_lease(token)
+    return trial_logs.read_history_tail(controller.state_dir, trial, trial.attempts - 1)
 
 
 def add_log(controller: Controller, token: str, kind: LogKind, offset: int, data: bytes) -> None:
-    with controller.changing():
-        trial = controller.held(token)[2]
-    trial_logs.write_log(controller.home, trial, kind, offset, data)
+    """Store a piece of the attempt's output or of its history for W&B."""
+    with controller.locked():
+        _, _, trial = controller.renew_lease(token)
+    trial_logs.write_log(controller.state_dir, trial, kind, offset, data)
 
 
-def finish(controller: Controller, token: str, outcome: Outcome) -> Receipt:
-    with controller.changing():
-        if controller.leases.get(token) is None and (ended := controller.services.reader.attempt(token)):
-            if ended.ending == outcome.state:
-                stored = controller.services.reader.sweep(ended.sweep)
-                return Receipt(trial=controller.services.reader.trial(stored, ended.number).record)
-            if ended.ending is not None:
-                raise StaleAttempt
-        held, sweep, _ = controller.held(token)
-        trial = controller.end(held, outcome.state, outcome)
-        done = held.asked is not None and _dismiss(controller, held.asked)
-        return Receipt(trial=trial.record, untidy=sweep.take_untidy(), done=done)
+def finish_attempt(controller: Controller, token: str, outcome: Outcome) -> Receipt:
+    """End an attempt with this outcome. If it has already ended in that way, only return the receipt again."""
+    reader = controller.services.reader
+    with controller.locked():
+        attempt = reader.attempt(token) if controller.leases.get(token) is None else None
+        if attempt is not None and attempt.ending is not None:
+            if attempt.ending != outcome.state:
+                raise LeaseEndedError
+            return Receipt(trial=reader.trial(reader.sweep(attempt.sweep), attempt.number).record)
 
-
-def _in_turn(controller: Controller, sweeps: list[RunningSweep]) -> list[RunningSweep]:
-    devices: Counter[str] = Counter()
-    for held in controller.leases if len(sweeps) > 1 else ():
-        devices[held.sweep] += held.devices
-    return sorted(sweeps, key=lambda sweep: (devices[sweep.name], sweep.served_at))
+        lease, sweep, _ = controller.renew_lease(token)
+        trial = controller.end_attempt(lease, outcome, ending=outcome.state)
+        done = lease.request is not None and _dismiss_if_done(controller, lease.request)
+        return Receipt(trial=trial.record, untidy=sweep.take_pending_cleanups(), done=done)
 
 
 def _try_lease(
     controller: Controller, request: LeaseRequest, samples: dict[str, Suggestion | None]
-) -> LeaseReply | _SampleNeeded:
-    """`samples` holds what the samplers have found for this request so far, by sweep."""
+) -> LeaseReply | RunSampler:
+    """Carry out the scheduler's decision, unless a sampler must run first. `samples` has the results so far."""
     agent = request.agent
-    with controller.changing():
+    with controller.locked():
         if controller.leases.get(request.token):
-            return LeaseReply(assignment=_assignment(controller, request))
-        sweeps = [sweep for sweep in controller.sweeps.values() if not sweep.ended and sweep.answers_to(agent.sweep)]
-        sources = [sweep.source for sweep in sweeps if sweep.source]
-        if any(source.key not in agent.code for source in sources):
-            return LeaseReply(sources=sources)
-        active = [sweep for sweep in sweeps if sweep.stored.state != "paused" and not sweep.is_held_back]
-        for sweep in _in_turn(controller, active):
-            if objection := sweep.objection(agent):
-                sweep.journal.add(f"{agent.name} takes no trial: {objection}", once=True)
-                continue
-            trial = sweep.queued_for(agent)
-            if trial is None and not sweep.may_sample:
-                continue
-            if controller.services.reader.attempt(request.token) is not None:
-                break  # its lease ran out before the reply got through, and the agent will ask afresh
-            if trial is None:
-                if sweep.name not in samples and (run_sampler := sweep.search.prepare_sampler()):
-                    return _SampleNeeded(sweep.name, run_sampler)
-                trial = sweep.add(sweep.search.complete(samples.get(sweep.name), sweep.tally.sampled))
-            _grant(controller, sweep, trial, request)
-            return LeaseReply(assignment=_assignment(controller, request))
-        return LeaseReply(done=_dismiss(controller, request))
+            return LeaseReply(assignment=_make_assignment(controller, request))
+
+        devices_held = controller.leases.devices_by_sweep()
+        decision = controller.scheduler.next_trial(agent, devices_held, samples, Timestamp.now())
+        for name, reason in decision.skipped.items():
+            controller.sweeps[name].events.add(f"{agent.name} takes no trial: {reason}", once=True)
+
+        action = decision.action
+        if isinstance(action, CompareCode):
+            return LeaseReply(sources=action.versions)
+        # If the token has been used, its lease ran out before our reply got through, and the agent will ask afresh.
+        if action is None or controller.services.reader.attempt(request.token) is not None:
+            return LeaseReply(done=_dismiss_if_done(controller, request))
+        if isinstance(action, RunSampler):
+            return action
+
+        sweep = controller.sweeps[action.sweep]
+        trial = sweep.add_trial(action.suggestion) if isinstance(action, StartNewTrial) else action.trial
+        _start_attempt(controller, sweep, trial, request)
+        return LeaseReply(assignment=_make_assignment(controller, request))
 
 
-def _grant(controller: Controller, sweep: RunningSweep, trial: StoredTrial, request: LeaseRequest) -> None:
-    agent, services = request.agent, controller.services
+def _start_attempt(controller: Controller, sweep: RunningSweep, trial: StoredTrial, request: LeaseRequest) -> None:
+    agent = request.agent
     devices = agent.devices_for(sweep.spec)
-    trial = sweep.put(services.writer.lease(trial, request.token, agent.name, devices))
+    trial = controller.services.writer.start_attempt(trial, request.token, agent.name, devices)
+    sweep.observe(trial)
     controller.leases.add(Lease(request.token, sweep.name, trial.number, devices))
-    sweep.served_at = time.monotonic()
     origin = trial.sampler if trial.attempts == 1 else f"attempt {trial.attempts}, from update {trial.updates}"
-    sweep.journal.add(f"trial {trial.number} started on {agent.name} ({origin}): {trial.settings}")
+    sweep.events.add(f"trial {trial.number} started on {agent.name} ({origin}): {trial.settings}")
 
 
-def _assignment(controller: Controller, request: LeaseRequest) -> Assignment:
-    held, sweep, trial = controller.held(request.token)
-    held.agent, held.asked = request.agent, request
-    where = sweep.stored.wandb.model_dump(exclude={"url"}) if sweep.stored.wandb else {}
+def _make_assignment(controller: Controller, request: LeaseRequest) -> Assignment:
+    """Attach the request to its lease, and return all that the agent needs to run the trial."""
+    lease, sweep, trial = controller.renew_lease(request.token)
+    lease.agent = request.agent
+    lease.request = request
+    wandb_location = sweep.stored.wandb.model_dump(exclude={"url"}) if sweep.stored.wandb else {}
     return Assignment(
-        token=held.token,
+        token=lease.token,
         sweep=sweep.spec,
         number=trial.number,
         attempt=trial.attempts,
         params=trial.params,
-        tracking=WandbRunInfo(run_id=trial.run_id, attempt=trial.attempts, **where),
-        source=sweep.source,
-        holdings=trial.holdings(sweep.spec),
+        tracking=WandbRunInfo(run_id=trial.run_id, attempt=trial.attempts, **wandb_location),
+        source=sweep.code_version,
+        holdings=trial.locate_checkpoints(sweep.spec),
         seconds=trial.seconds,
         lease_seconds=controller.leases.seconds,
-        most_reports=MOST_REPORTS,
+        most_reports=MAX_REPORTS,
     )
 
 
-def _dismiss(controller: Controller, request: LeaseRequest) -> bool:
-    """Whether to tell the agent that it may exit."""
-    name, reader = request.agent.sweep, controller.services.reader
-    if not request.exit_when_done or not controller.all_ended(name):
+def _dismiss_if_done(controller: Controller, request: LeaseRequest) -> bool:
+    """Return whether to tell the agent that it may exit, and if so stop waiting for it."""
+    name = request.agent.sweep
+    if not request.exit_when_done or not controller.have_all_ended(name):
         return False
-    known = reader.names() if name is None else reader.family(name)
-    if known:
-        controller.roster.leaving.discard(request.agent.id)
-    return bool(known)
+    reader = controller.services.reader
+    launched = reader.sweep_names() if name is None else reader.sweeps_launched_as(name)
+    if not launched:
+        return False  # The agent was started before its sweep.
+    controller.agents.waiting_to_exit.discard(request.agent.id)
+    return True

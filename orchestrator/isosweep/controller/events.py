@@ -1,7 +1,4 @@
-"""The recent lines of a sweep's story, for `sweep launch` to show.
-
-Waking long polls, which are coroutines, from the threads that change state.
-"""
+"""Keeps a sweep's recent events for `sweep launch` to show, and wakes the long polls that wait for a change."""
 
 import asyncio
 import threading
@@ -12,57 +9,32 @@ from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 T = TypeVar("T")
-_KEPT = 2000
-
-
-class Notifier:
-    def __init__(self) -> None:
-        self._listeners: set[tuple[asyncio.AbstractEventLoop, asyncio.Event]] = set()
-
-    def notify(self) -> None:
-        for loop, event in list(self._listeners):
-            with suppress(RuntimeError):  # the server has stopped
-                loop.call_soon_threadsafe(event.set)
-
-    @contextmanager
-    def listening(self) -> Iterator[asyncio.Event]:
-        """Listen before looking at the state, so that no change falls between the look and the wait."""
-        listener = (asyncio.get_running_loop(), asyncio.Event())
-        self._listeners.add(listener)
-        try:
-            yield listener[1]
-        finally:
-            self._listeners.discard(listener)
-
-
-async def long_poll(
-    signal: Notifier, look: Callable[[], Awaitable[T]], is_answer: Callable[[T], bool], wait: float
-) -> T:
-    deadline = time.monotonic() + wait
-    while True:
-        with signal.listening() as changed:
-            found = await look()
-            if is_answer(found) or time.monotonic() >= deadline:
-                return found
-            with suppress(TimeoutError):
-                await asyncio.wait_for(changed.wait(), deadline - time.monotonic())
+_MAX_LINES = 2000
 
 
 class EventLog:
+    """Holds the latest lines about one sweep. Any thread may call it."""
+
     def __init__(self) -> None:
         self.changed = Notifier()
         self.cursor = time.time_ns() // 1000
-        """Grows with every change, whether or not it added a line, and from one controller to the next."""
-        self._lines: deque[tuple[int, str]] = deque(maxlen=_KEPT)
+        """A number that grows with every change, whether or not it added a line, and from one controller to the next."""
+        self._lines: deque[tuple[int, str]] = deque(maxlen=_MAX_LINES)
         self._lock = threading.Lock()
 
-    def add(self, line: str | None = None, once: bool = False) -> None:
+    def add(self, line: str, once: bool = False) -> None:
+        """Add a line. With `once`, nothing happens if the log already has that line."""
         with self._lock:
             if once and any(line == earlier for _, earlier in self._lines):
                 return
             self.cursor += 1
-            if line is not None:
-                self._lines.append((self.cursor, line))
+            self._lines.append((self.cursor, line))
+        self.changed.notify()
+
+    def mark_changed(self) -> None:
+        """Tell those who follow the sweep that its state has changed, without adding a line."""
+        with self._lock:
+            self.cursor += 1
         self.changed.notify()
 
     def position_of(self, line: str) -> int:
@@ -70,6 +42,45 @@ class EventLog:
         with self._lock:
             return next((position for position, earlier in self._lines if earlier == line), 0)
 
-    def after(self, cursor: int) -> tuple[list[str], int]:
+    def lines_after(self, cursor: int) -> tuple[list[str], int]:
+        """Return the lines that were added after `cursor`, and the present cursor."""
         with self._lock:
             return [line for position, line in self._lines if position > cursor], self.cursor
+
+
+class Notifier:
+    """Wakes coroutines that wait for a change, from the thread that makes the change."""
+
+    def __init__(self) -> None:
+        self._listeners: set[tuple[asyncio.AbstractEventLoop, asyncio.Event]] = set()
+
+    def notify(self) -> None:
+        """Set the event of every listener."""
+        for loop, event in list(self._listeners):
+            with suppress(RuntimeError):  # The server has stopped, and its loop is closed.
+                loop.call_soon_threadsafe(event.set)
+
+    @contextmanager
+    def listening(self) -> Iterator[asyncio.Event]:
+        """Yield an event that `notify` sets. Listen before reading the state, so that no change is missed."""
+        event = asyncio.Event()
+        listener = (asyncio.get_running_loop(), event)
+        self._listeners.add(listener)
+        try:
+            yield event
+        finally:
+            self._listeners.discard(listener)
+
+
+async def long_poll(
+    notifier: Notifier, fetch: Callable[[], Awaitable[T]], is_answer: Callable[[T], bool], wait_seconds: float
+) -> T:
+    """Call `fetch` now and after each change, and return its first result that is an answer, or its last in time."""
+    deadline = time.monotonic() + wait_seconds
+    while True:
+        with notifier.listening() as changed:
+            result = await fetch()
+            if is_answer(result) or time.monotonic() >= deadline:
+                return result
+            with suppress(TimeoutError):
+                await asyncio.wait_for(changed.wait(), deadline - time.monotonic())

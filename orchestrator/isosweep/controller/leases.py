@@ -1,103 +1,135 @@
-"""Who holds which trial, and until when.
-
-The agents that have been heard from lately. It lives in memory, and fills again within a heartbeat of a restart.
-"""
+"""Tracks which agents are alive, which trial each one holds, and until when."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from isosweep.protocol.agent_api import AgentInfo, LeaseRequest
+from isosweep.protocol.agent_api import AgentInfo, Heartbeat, LeaseRequest
 
-_LONGEST_TICK = 1.5
-"""A longer wait between two looks at the clock means that the controller itself was frozen or busy."""
+_MAX_TICK_SECONDS = 1.5
+"""A longer gap between two checks of the deadlines means that the controller itself was frozen or busy."""
 _HEARTBEATS_PER_SECOND = 100
 
 
-class StaleAttempt(Exception):
-    """The lease has ended. Whatever carried its token changed nothing."""
+class LeaseEndedError(Exception):
+    """The lease has ended. The request that carried its token changed nothing."""
 
 
 @dataclass
 class Lease:
+    """Holds one agent's right to run one trial, which lasts while its heartbeats arrive."""
+
     token: str
     sweep: str
     number: int
+    """The trial's number."""
     devices: int
     deadline: float = 0
     agent: AgentInfo | None = None
-    """None from a restart until the next heartbeat."""
-    asked: LeaseRequest | None = None
-    unwritten: tuple[int | None, float] | None = None
-    """Updates and seconds from the latest heartbeat, until they are stored."""
+    """None from a restart of the controller until the next heartbeat."""
+    request: LeaseRequest | None = None
+    """The request that the lease answered. None after a restart."""
+    unstored_heartbeat: Heartbeat | None = None
+    """The latest heartbeat, until its updates and seconds are stored."""
 
 
-@dataclass
 class Leases:
-    """Deadlines are on the monotonic clock and in memory only, so a restart gives every lease its full time again."""
+    """Holds the leases by token. Each one lasts for `seconds` after it was last renewed.
 
-    seconds: float
-    _held: dict[str, Lease] = field(default_factory=dict)
-    _looked_at: float = field(default_factory=time.monotonic)
+    Deadlines are on the monotonic clock and in memory only, so a restart gives every lease its full time again.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self._by_token: dict[str, Lease] = {}
+        self._checked_at = time.monotonic()
 
     def __iter__(self) -> Iterator[Lease]:
-        return iter(list(self._held.values()))
+        return iter(list(self._by_token.values()))  # It is a copy, so that leases may be added and removed meanwhile.
 
     def __len__(self) -> int:
-        return len(self._held)
-
-    def get(self, token: str) -> Lease | None:
-        return self._held.get(token)
-
-    def add(self, lease: Lease) -> Lease:
-        self.renew(lease)
-        return self._held.setdefault(lease.token, lease)
-
-    def renew(self, lease: Lease) -> None:
-        lease.deadline = time.monotonic() + self.seconds
-
-    def remove(self, lease: Lease) -> None:
-        del self._held[lease.token]
+        return len(self._by_token)
 
     @property
     def heartbeat_seconds(self) -> float:
-        """A few agents beat often, so that progress shows and a cancel acts at once. Many share a fixed rate."""
-        return min(self.seconds / 4, max(1, len(self._held) / _HEARTBEATS_PER_SECOND))
+        """Return how long an agent should wait between two heartbeats.
 
-    def overdue(self) -> list[Lease]:
-        """Call it often. Time in which the controller could not have heard anyone counts against no lease."""
+        A few agents send them often, so that progress shows and a cancel acts at once. Many share a fixed rate.
+        """
+        shared_interval = max(1, len(self) / _HEARTBEATS_PER_SECOND)
+        return min(self.seconds / 4, shared_interval)
+
+    def get(self, token: str) -> Lease | None:
+        """Return the lease that has this token, if there is one."""
+        return self._by_token.get(token)
+
+    def add(self, lease: Lease) -> None:
+        """Start a lease, unless there already is one with its token."""
+        self.renew(lease)
+        self._by_token.setdefault(lease.token, lease)
+
+    def renew(self, lease: Lease) -> None:
+        """Give the lease its full time again."""
+        lease.deadline = time.monotonic() + self.seconds
+
+    def remove(self, lease: Lease) -> None:
+        """Forget a lease that has ended."""
+        del self._by_token[lease.token]
+
+    def devices_by_sweep(self) -> Counter[str]:
+        """Return how many devices each sweep's running trials hold."""
+        devices: Counter[str] = Counter()
+        for lease in self:
+            devices[lease.sweep] += lease.devices
+        return devices
+
+    def find_overdue(self) -> list[Lease]:
+        """Return the leases whose deadlines have passed.
+
+        Call it often. Time in which the controller could not have received a heartbeat counts against no lease.
+        """
         now = time.monotonic()
-        away, self._looked_at = now - self._looked_at, now
-        for lease in self if away > min(_LONGEST_TICK, self.seconds / 2) else ():
-            lease.deadline = min(lease.deadline + away, now + self.seconds)
+        gap = now - self._checked_at
+        self._checked_at = now
+        if gap > min(_MAX_TICK_SECONDS, self.seconds / 2):
+            for lease in self:
+                lease.deadline = min(lease.deadline + gap, now + self.seconds)
         return [lease for lease in self if lease.deadline < now]
 
 
 class AgentRegistry:
-    """Safe to call from any thread."""
+    """Holds the agents that have called within the last `timeout_seconds`. Any thread may call it.
 
-    def __init__(self, lease_seconds: float) -> None:
-        self._patience = lease_seconds
-        self._heard: dict[str, tuple[AgentInfo, float]] = {}
-        self.leaving: set[str] = set()
-        """Agents that exit when the work is done, and have not been told yet."""
+    It is kept in memory only, and fills again within a heartbeat of a restart.
+    """
 
-    def hear(self, agent: AgentInfo) -> None:
-        self._heard[agent.id] = (agent, time.monotonic())
+    def __init__(self, timeout_seconds: float) -> None:
+        self._timeout_seconds = timeout_seconds
+        self._last_seen: dict[str, tuple[AgentInfo, float]] = {}
+        self.waiting_to_exit: set[str] = set()
+        """The ids of agents that exit when the work is done, and have not yet been told that it is."""
+
+    def mark_seen(self, agent: AgentInfo) -> None:
+        """Record that the agent has just called."""
+        self._last_seen[agent.id] = (agent, time.monotonic())
 
     def remove(self, agent_id: str) -> None:
-        self._heard.pop(agent_id, None)
-        self.leaving.discard(agent_id)
-
-    def silences(self) -> list[tuple[AgentInfo, float]]:
-        """Each live agent, and the seconds since it spoke."""
-        now, live = time.monotonic(), []
-        for agent, heard_at in list(self._heard.values()):
-            if now - heard_at > self._patience:
-                self.remove(agent.id)
-            else:
-                live.append((agent, max(0, now - heard_at)))
-        return live
+        """Forget an agent, if it is known."""
+        self._last_seen.pop(agent_id, None)
+        self.waiting_to_exit.discard(agent_id)
 
     def live(self) -> list[AgentInfo]:
-        return [agent for agent, _ in self.silences()]
+        """Return the live agents."""
+        return [agent for agent, _ in self.live_with_silence()]
+
+    def live_with_silence(self) -> list[tuple[AgentInfo, float]]:
+        """Return each live agent with the seconds since it last called, and forget the others."""
+        now = time.monotonic()
+        live = []
+        for agent, seen_at in list(self._last_seen.values()):
+            if now - seen_at > self._timeout_seconds:
+                self.remove(agent.id)
+            else:
+                live.append((agent, max(0, now - seen_at)))
+        return live

@@ -1,4 +1,7 @@
-"""Routes that the commands call."""
+"""Defines the routes that the commands call. Where `sweep` is optional, it defaults to the one launched last.
+
+The name of each route's function is its operation id in /openapi.json.
+"""
 
 import threading
 from typing import Annotated
@@ -7,86 +10,106 @@ from fastapi import APIRouter, HTTPException, Query
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse, StreamingResponse
 
-from isosweep.controller import actions
-from isosweep.controller.controller import Controller, agent_records, feed_signal, read_feed
+from isosweep.controller import actions, live_status
+from isosweep.controller.controller import Controller
 from isosweep.controller.events import long_poll
 from isosweep.protocol import operator_api, records
-from isosweep.protocol.operator_api import SweepHistory
 from isosweep.storage.results import Results
 
-Whole = Annotated[int, Query(ge=0, lt=2**31)]
+Index = Annotated[int, Query(ge=0, lt=2**31)]
 
 
-def steering_routes(controller: Controller, closing: threading.Event) -> APIRouter:
+def action_routes(controller: Controller, closing: threading.Event) -> APIRouter:
+    """Return the routes that launch, control and follow a sweep. `closing` is set when the server stops."""
     router = APIRouter()
 
     @router.post("/sweeps")
-    def submit(submission: operator_api.Submission) -> operator_api.Accepted:
-        return actions.submit(controller, submission)
+    def submit(body: operator_api.Submission) -> operator_api.Accepted:
+        """Start a sweep, or continue one that has not ended."""
+        return actions.submit(controller, body)
 
     @router.post("/actions/{action}")
-    def steer(action: operator_api.Action, instruction: operator_api.ActionRequest) -> operator_api.ActionResult:
-        return actions.apply_action(controller, action, instruction)
+    def steer(action: operator_api.Action, body: operator_api.ActionRequest) -> operator_api.ActionResult:
+        """Apply an action, such as pause or retry, to a sweep."""
+        return actions.apply_action(controller, action, body)
 
     @router.get("/feed")
     async def feed(sweep: str, after: int, wait: Annotated[float, Query(ge=0, le=60)] = 0) -> operator_api.Feed:
-        def is_news(found: operator_api.Feed) -> bool:
+        """Return the sweep's events after a cursor, waiting up to `wait` seconds for a change."""
+
+        async def read_feed() -> operator_api.Feed:
+            return await run_in_threadpool(live_status.read_feed, controller, sweep, after)
+
+        def is_answer(found: operator_api.Feed) -> bool:
             return found.cursor != after or found.status.state not in records.OPEN_STATES or closing.is_set()
 
-        changed = feed_signal(controller, sweep)
-        return await long_poll(changed, lambda: run_in_threadpool(read_feed, controller, sweep, after), is_news, wait)
+        return await long_poll(live_status.feed_notifier(controller, sweep), read_feed, is_answer, wait)
+
+    return router
+
+
+def status_routes(controller: Controller) -> APIRouter:
+    """Return the routes that show sweeps, trials and agents, which the agents' token may also read."""
+    router = APIRouter()
+    results = Results(controller.services.reader, controller.state_dir)
+
+    @router.get("/ping", status_code=204)
+    async def ping() -> None:
+        """Answer if the token is good."""
+
+    @router.get("/status")
+    def status(sweep: str | None = None) -> records.SweepStatus:
+        """Return the sweep's state, its counts of trials and its best trial."""
+        return results.status(sweep)
+
+    @router.get("/trials")
+    def trials(sweep: str | None = None) -> list[records.TrialRecord]:
+        """Return the sweep's trials in order."""
+        return results.trials(sweep)
+
+    @router.get("/agents")
+    def agents() -> list[operator_api.AgentRecord]:
+        """Return the live agents."""
+        return live_status.list_agents(controller)
 
     return router
 
 
 def result_routes(controller: Controller) -> APIRouter:
-    router, results = APIRouter(), Results(controller.services.reader, controller.home)
-
-    @router.get("/ping", status_code=204)
-    async def ping() -> None:
-        """Answers if the token is good."""
-
-    @router.get("/status")
-    def status(sweep: str | None = None) -> records.SweepStatus:
-        return results.status(sweep)
-
-    @router.get("/trials")
-    def trials(sweep: str | None = None) -> list[records.TrialRecord]:
-        return results.trials(sweep)
-
-    @router.get("/agents")
-    def agents() -> list[operator_api.AgentRecord]:
-        return agent_records(controller)
-
-    return router
-
-
-def file_routes(controller: Controller) -> APIRouter:
-    router, results = APIRouter(), Results(controller.services.reader, controller.home)
+    """Return the routes for logs, histories and weights, which need the operator's token."""
+    router = APIRouter()
+    results = Results(controller.services.reader, controller.state_dir)
 
     @router.get("/log")
-    def log(sweep: str, trial: Whole, attempt: Whole = 1, offset: Whole = 0) -> operator_api.LogPiece:
+    def log(sweep: str, trial: Index, attempt: Index = 1, offset: Index = 0) -> operator_api.LogPiece:
+        """Return the piece of a trial's output that starts at this byte of this attempt."""
         return results.log(sweep, trial, attempt, offset)
 
     @router.get("/ledger")
     def ledger(sweep: str | None = None) -> operator_api.SyncManifest:
+        """Return what W&B should have of the sweep."""
         return results.ledger(sweep)
 
     @router.get("/chronicle")
-    def chronicle(sweep: str | None = None) -> SweepHistory:
+    def chronicle(sweep: str | None = None) -> operator_api.SweepHistory:
+        """Return the sweep, its trials with their curves, and their attempts."""
         return results.chronicle(sweep)
 
     @router.get("/history", response_class=StreamingResponse)
-    def history(sweep: str, trial: Whole, attempt: Whole) -> StreamingResponse:
+    def history(sweep: str, trial: Index, attempt: Index) -> StreamingResponse:
+        """Return what an attempt recorded for W&B."""
         return StreamingResponse(results.history(sweep, trial, attempt))
 
     @router.get("/holdings")
-    def holdings(sweep: str, trial: Whole) -> records.TrialCheckpoints:
+    def holdings(sweep: str, trial: Index) -> records.TrialCheckpoints:
+        """Return the list of a trial's checkpoints."""
         return results.holdings(sweep, trial)
 
     @router.get("/checkpoint", response_class=FileResponse)
-    def checkpoint(sweep: str, trial: Whole, name: str) -> FileResponse:
-        if (path := results.checkpoint_file(sweep, trial, name)) is None:
+    def checkpoint(sweep: str, trial: Index, name: str) -> FileResponse:
+        """Return the file of one of a trial's checkpoints."""
+        path = results.checkpoint_file(sweep, trial, name)
+        if path is None:
             raise HTTPException(404, "The controller has no such file.")
         return FileResponse(path)
 

@@ -1,158 +1,296 @@
-"""Which of a sweep's trials an agent may take. It lives in memory: after a restart, failing again costs nothing.
+"""Decides what an agent runs next, whether a trial goes on, what follows an attempt, and when a sweep is over."""
 
-What the end of an attempt makes of its trial.
-"""
+from collections.abc import Mapping, Sequence
 
-import time
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
-
-from isosweep.protocol.agent_api import AgentInfo, CodeVersion, Outcome
-from isosweep.protocol.records import LOG_TAIL, Checkpoint
+from isosweep.controller.checkpoint_retention import checkpoints_to_keep
+from isosweep.controller.decisions import (
+    Changes,
+    CompareCode,
+    NextTrial,
+    ReportDecision,
+    RunSampler,
+    StartNewTrial,
+    StartQueuedTrial,
+)
+from isosweep.controller.scheduled_sweep import ScheduledSweep, Timestamp
+from isosweep.errors import InputError
+from isosweep.protocol.agent_api import AgentInfo, Outcome, Report
+from isosweep.protocol.records import LOG_TAIL, Checkpoint, TrialState
+from isosweep.search.samplers import Suggestion
 from isosweep.storage.tables import StoredTrial
-from isosweep.sweepfile.schema import Sweep
 
-BENCH_SECONDS = 600
-_TRIES_WITH_FREE_MEMORY = 3
-STRIKES_THAT_FAIL = 5
-_STRIKES = {"killed": 1, "crashed": 3}
-"""A trial that gets no further is given up after five kills or lost agents, or after two crashes or hangs."""
-_RESUME_POINTS = 2
-
-EXPIRED = Outcome(state="failed", cause="killed", error="Its agent stopped answering.")
+_MAX_FIRST_FAILURES = 3
+"""If this many trials fail before any gives a result, the rest would fail too."""
+_MAX_STRIKES = 5
+_STRIKES_BY_CAUSE = {"killed": 1, "crashed": 3}
+"""A trial that makes no progress is given up after five kills or lost agents, or after two crashes or hangs."""
 
 
-@dataclass
-class _MemoryFailures:
-    """How often a trial has run out of memory on one agent since it last got further."""
+class Scheduler:
+    """Makes the decisions about trials and sweeps, and carries none of them out.
 
-    updates: int
-    count: int = 0
-    with_free_memory: int = 0
-    """The latest of them, in a row, that no other process explains."""
-    retry_at: float = 0
+    The caller asks `next_trial`, `on_report`, `on_checkpoint` or `on_attempt_end`, stores the decision, and passes the
+    changed trial to `observe`. The scheduler touches no database, lock, file or clock, so a table of results can be
+    replayed through it. Only one thread may call it at a time.
 
-
-class Routing:
-    def __init__(self) -> None:
-        self._benched: dict[str, tuple[float, str]] = {}
-        self._failed_on: dict[int, dict[str, StoredTrial]] = {}
-        self._stranded_since: dict[int, float] = {}
-        self._memory_failures: dict[tuple[int, str], _MemoryFailures] = {}
-
-    def bench(self, agent_id: str, reason: str) -> None:
-        self._benched[agent_id] = (time.monotonic() + BENCH_SECONDS, reason)
-
-    def benched(self, agent: AgentInfo) -> str | None:
-        until, reason = self._benched.get(agent.id, (0, ""))
-        return reason if time.monotonic() < until else None
-
-    def doubt(self, trial: StoredTrial, agent: AgentInfo) -> None:
-        """The trial failed there, and nothing shows yet whether it or the agent is at fault."""
-        self._failed_on.setdefault(trial.number, {})[agent.id] = trial
-
-    def is_doubted(self, number: int) -> bool:
-        return number in self._failed_on
-
-    def bench_doubted(self, trial: StoredTrial) -> None:
-        """If the trial has got further elsewhere, the agents on which it failed were at fault."""
-        failures = self._failed_on.get(trial.number, {})
-        if trial.state == "complete" or all(len(trial.curve) > len(then.curve) for then in failures.values()):
-            for agent_id, then in self._failed_on.pop(trial.number, {}).items():
-                self.bench(agent_id, then.reason)
-
-    def drop_doubts(self) -> bool:
-        """Returns whether there were any."""
-        had, self._failed_on = bool(self._failed_on), {}
-        return had
-
-    def outgrown(self, trial: StoredTrial, outcome: Outcome, agent: AgentInfo | None, pause: float) -> int | None:
-        """Note that the trial ran out of memory, and return the agent's memory if that is too small for it.
-
-        A trial that has trained may only have met another process on its device. The agent then gets it again after
-        `pause` seconds, which double each time, until it has failed there several times with the device to itself.
-        """
-        if not trial.can_resume:
-            return agent.memory if agent else 0
-        if agent is None:
-            return None
-        reached = max(point.reached for point in trial.checkpoints)
-        failures = self._memory_failures.get((trial.number, agent.id))
-        if failures is None or failures.updates < reached:
-            failures = self._memory_failures[trial.number, agent.id] = _MemoryFailures(reached)
-        failures.retry_at = time.monotonic() + min(pause * 2 ** min(failures.count, 20), BENCH_SECONDS)
-        failures.count += 1
-        failures.with_free_memory = failures.with_free_memory + 1 if outcome.had_free_memory else 0
-        return agent.memory if failures.with_free_memory >= _TRIES_WITH_FREE_MEMORY else None
-
-    def objection(self, agent: AgentInfo, sweep: Sweep, source: CodeVersion | None) -> str | None:
-        """Why the agent takes none of the sweep's trials."""
-        if sweep.training.precision not in agent.precisions:
-            return f"its device cannot run {sweep.training.precision}"
-        if source is not None and (difference := agent.code.get(source.key)):
-            return difference
-        if reason := self.benched(agent):
-            return f"it is benched, because a trial that runs elsewhere fails there. {reason}"
-        return None
-
-    def may_take(self, agent: AgentInfo, trial: StoredTrial) -> bool:
-        failures = self._memory_failures.get((trial.number, agent.id))
-        is_due = failures is None or time.monotonic() >= failures.retry_at
-        return is_due and self._suits(agent, trial)
-
-    def _suits(self, agent: AgentInfo, trial: StoredTrial) -> bool:
-        fits = trial.outgrew is None or agent.memory > trial.outgrew
-        return fits and agent.id not in self._failed_on.get(trial.number, ())
-
-    def stranded(self, failed: Sequence[StoredTrial], agents: Sequence[AgentInfo], grace: float) -> list[StoredTrial]:
-        """Those of `failed` that none of `agents` has been able to take for `grace` seconds."""
-        now, before = time.monotonic(), self._stranded_since
-        alone = [trial for trial in failed if not any(self._suits(agent, trial) for agent in agents)]
-        self._stranded_since = {trial.number: before.get(trial.number, now) for trial in alone}
-        return [trial for trial in alone if now - self._stranded_since[trial.number] >= grace]
-
-
-def changes(trial: StoredTrial, outcome: Outcome, outgrew: int | None) -> dict[str, Any]:
-    """Return the trial's new fields. `outgrew` is a size of device that this attempt has shown to be too small."""
-    if outcome.state in ("complete", "pruned"):
-        # A pruned trial's value is that of its last report, which may be an earlier attempt's.
-        value = trial.value if outcome.state == "pruned" and trial.curve else outcome.value
-        kept = [point for point in trial.checkpoints if point.is_result][-1:] if outcome.state == "complete" else []
-        return {"state": outcome.state, "value": value, "updates": outcome.updates, "checkpoints": kept}
-    saved = max((point.reached for point in trial.checkpoints if point.resumable), default=0)
-    again = {"state": "queued", "updates": saved}
-    if outcome.state == "released":
-        return again
-    why = {"error": outcome.error, "cause": outcome.cause}
-    strikes = trial.strikes + _STRIKES.get(outcome.cause, 0)
-    if outcome.cause == "too_big":
-        return again | why | ({} if outgrew is None else {"outgrew": max(trial.outgrew or 0, outgrew)})
-    if outcome.cause in ("unproven", "agent") or (outcome.cause in _STRIKES and strikes < STRIKES_THAT_FAIL):
-        return again | why | {"strikes": strikes}
-    if outcome.cause in _STRIKES:
-        reason, marker, tail = (outcome.error or "").partition(LOG_TAIL)
-        why["error"] = f"{reason} It was given up after {trial.attempts} attempts.{marker}{tail}"
-    return why | unfinished("failed") | {"updates": outcome.updates or trial.updates}
-
-
-def unfinished(state: str) -> dict[str, Any]:
-    return {"state": state, "value": None, "checkpoints": []}
-
-
-def with_checkpoint(trial: StoredTrial, new: Checkpoint, agent: AgentInfo | None, is_program: bool) -> dict[str, Any]:
-    """Keep two points to resume from, and the weights behind the trial's value.
-
-    One that is no earlier than the new one comes from an attempt that could not be resumed, and is dropped.
+    `sweeps` is by name, and its owner may add and remove sweeps. `grace_seconds` is how long a trial that no attached
+    agent can run waits for another to attach, and how long one that was short of memory waits before its first retry.
     """
-    if new in trial.checkpoints:  # it was sent again after a lost reply
-        return {"checkpoints": trial.checkpoints}
-    points = [*(point for point in trial.checkpoints if point.updates < new.updates), new]
-    kept = [p for p in points if p.resumable][-_RESUME_POINTS:] + [p for p in points if p.is_result][-1:]
-    # An older agent gives a program's saves one number until the program logs again.
-    got_further = new.resumable and (is_program or all(point.updates < new.updates for point in trial.checkpoints))
-    return {
-        "checkpoints": [point for point in points if point in kept],
-        "strikes": 0 if got_further else trial.strikes,
-        "trained_in": max(trial.trained_in or 0, agent.memory if agent else 0),
-    }
+
+    def __init__(self, sweeps: Mapping[str, ScheduledSweep], grace_seconds: float) -> None:
+        self._sweeps = sweeps
+        self._grace_seconds = grace_seconds
+
+    def next_trial(
+        self,
+        agent: AgentInfo,
+        devices_held: Mapping[str, int],
+        samples: Mapping[str, Suggestion | None],
+        now: Timestamp,
+    ) -> NextTrial:
+        """Decide what to do for an agent that asks for a trial.
+
+        Of the sweeps that have a trial for it, the one that holds the fewest devices goes first, and among equals the
+        one that has waited longest. `devices_held` counts the devices of each sweep's running trials, and `samples` has
+        the results of this request's `RunSampler` decisions so far. Both are by the sweep's name.
+        """
+        sweeps = [sweep for sweep in self._sweeps.values() if not sweep.has_ended and sweep.matches_name(agent.sweep)]
+        versions = [sweep.code_version for sweep in sweeps if sweep.code_version]
+        if any(version.key not in agent.code for version in versions):
+            return NextTrial(CompareCode(versions), skipped={})
+
+        skipped = {}
+        sweeps.sort(key=lambda sweep: (devices_held.get(sweep.name, 0), sweep.last_started_at))
+        for sweep in sweeps:
+            if sweep.stored.state == "paused" or sweep.is_waiting_for_wandb:
+                continue
+            if reason := sweep.why_ineligible(agent, now):
+                skipped[sweep.name] = reason
+            elif action := self._next_in_sweep(sweep, agent, samples, now):
+                return NextTrial(action, skipped)
+        return NextTrial(None, skipped)
+
+    def on_report(self, sweep: ScheduledSweep, trial: StoredTrial, report: Report) -> ReportDecision:
+        """Decide whether a running trial goes on after this report.
+
+        A report that comes again, after a lost reply or a resume, keeps its first value and its first verdict. Raises
+        `InputError` if an earlier report is missing.
+        """
+        if report.step > len(trial.curve):
+            raise InputError(f"Validation {report.step} came before validation {len(trial.curve)}.")
+        if report.step < len(trial.curve):
+            return ReportDecision(trial.verdicts.get(report.step, "continue"), changes=None)
+
+        changes = report.model_dump(include={"updates", "metrics", "noise_scale"}, exclude_none=True)
+        changes["value"] = report.so_far
+        # The pruner sees the report before it is stored, so that the value and its verdict are stored together.
+        sweep.search.observe(trial.model_copy(update=changes | {"curve": [*trial.curve, report.value]}))
+        should_prune, pruner_memo = sweep.search.judge(trial.number)
+        if pruner_memo:
+            changes["memo"] = (trial.memo or {}) | pruner_memo
+        return ReportDecision("prune" if should_prune else "continue", changes)
+
+    def on_checkpoint(
+        self, sweep: ScheduledSweep, trial: StoredTrial, checkpoint: Checkpoint, agent: AgentInfo | None
+    ) -> Changes:
+        """Return what a new checkpoint changes in a running trial. Progress clears the trial's strikes."""
+        if checkpoint in trial.checkpoints:  # It was sent again after a lost reply.
+            return {}
+        memory = agent.memory if agent else 0
+        changes: Changes = {
+            "checkpoints": checkpoints_to_keep([*trial.checkpoints, checkpoint], trial.state),
+            "trained_in": max(trial.trained_in or 0, memory),
+        }
+        is_latest = all(earlier.updates < checkpoint.updates for earlier in trial.checkpoints)
+        # Any save of a program counts, since an older agent gives them one number until the program logs again.
+        is_program = sweep.spec.recipe is None
+        if checkpoint.resumable and (is_latest or is_program):
+            changes["strikes"] = 0
+        return changes
+
+    def on_attempt_end(
+        self,
+        sweep: ScheduledSweep,
+        trial: StoredTrial,
+        outcome: Outcome,
+        agent: AgentInfo | None,
+        live_agents: Sequence[AgentInfo],
+        now: Timestamp,
+    ) -> Changes:
+        """Decide whether the trial has ended or is queued again, and return its changes.
+
+        `agent` ran the attempt, and is None if it has not been heard from since the controller started.
+        """
+        if outcome.state == "complete" or outcome.state == "pruned":
+            value = outcome.value
+            if outcome.state == "pruned" and trial.curve:
+                value = trial.value  # This is its last report's, which may have been an earlier attempt's.
+            return _end(trial, outcome.state) | {"value": value, "updates": outcome.updates}
+        if outcome.state == "released":
+            return _requeue(trial)
+
+        failure: Changes = {"error": outcome.error, "cause": outcome.cause}
+        if outcome.cause == "too_big":
+            too_small = sweep.failures.record_out_of_memory(
+                trial, agent, outcome.had_free_memory, self._grace_seconds, now.monotonic
+            )
+            if too_small is not None:
+                failure["outgrew"] = max(trial.outgrew or 0, too_small)
+            return _requeue(trial) | failure
+        if outcome.cause == "agent":
+            return _requeue(trial) | failure
+        if outcome.cause == "unproven":
+            if self._may_retry_elsewhere(sweep, trial, agent, live_agents, now):
+                return _requeue(trial) | failure
+            failure["cause"] = "error"
+        if outcome.cause in _STRIKES_BY_CAUSE:
+            strikes = trial.strikes + _STRIKES_BY_CAUSE[outcome.cause]
+            if strikes < _MAX_STRIKES:
+                return _requeue(trial) | failure | {"strikes": strikes}
+            reason, marker, tail = (outcome.error or "").partition(LOG_TAIL)
+            failure["error"] = f"{reason} It was given up after {trial.attempts} attempts.{marker}{tail}"
+        return _end(trial, "failed") | failure | {"updates": outcome.updates or trial.updates}
+
+    def on_cancel(self, trial: StoredTrial) -> Changes:
+        """Return the changes that cancel a queued or running trial."""
+        return _end(trial, "cancelled")
+
+    def observe(
+        self, sweep: ScheduledSweep, trial: StoredTrial, now: Timestamp, ended_on: AgentInfo | None = None
+    ) -> bool:
+        """Take in a trial that is new or has changed, once it is stored. New trials must come in order.
+
+        If the change is the end of an attempt, `ended_on` is that attempt's agent. Returns whether some queued trials
+        have become open to agents that could not take them before.
+        """
+        if trial.state == "running" and trial.number in sweep.index.queued:
+            sweep.last_started_at = now.monotonic
+        if ended_on is not None and trial.cause == "unproven":
+            sweep.failures.record_suspect_failure(trial, ended_on)
+        if ended_on is not None and trial.cause == "agent":
+            sweep.failures.bench(ended_on.id, trial.reason, now.monotonic)
+        sweep.index.put(trial)
+        sweep.search.observe(trial)
+
+        if sweep.spec.recipe is None:
+            sweep.failures.bench_suspects_if_passed(trial, now.monotonic)
+            return False
+        # Once some trial is known to train, an agent can test itself with that one, and needs no suspicion.
+        return sweep.index.known_good is not None and sweep.failures.clear_suspect_failures()
+
+    def drop_beaten_weights(self, sweep: ScheduledSweep) -> list[tuple[StoredTrial, Changes]]:
+        """Return the complete trials that are no longer good enough to keep their weights, with their changes."""
+        beaten = []
+        for rank, trial in enumerate(sweep.index.ranked_with_weights()):
+            kept = checkpoints_to_keep(trial.checkpoints, trial.state, rank)
+            if kept != trial.checkpoints:
+                beaten.append((trial, {"checkpoints": kept}))
+        return beaten
+
+    def fail_stranded(
+        self, sweep: ScheduledSweep, live_agents: Sequence[AgentInfo], now: Timestamp
+    ) -> list[tuple[StoredTrial, Changes]]:
+        """Return the queued trials that have waited in vain for a suitable agent, with the changes that fail them.
+
+        Call it regularly.
+        """
+        waiting = []
+        if sweep.stored.state != "paused":
+            waiting = [trial for trial in sweep.index.queued.values() if _needs_another_agent(sweep, trial)]
+        agents = _eligible_agents(sweep, live_agents, now) if waiting else []
+        stranded = sweep.failures.find_stranded(waiting, agents, self._grace_seconds, now.monotonic)
+        return [(trial, _end(trial, "failed")) for trial in stranded]
+
+    def wants_more_trials(self, sweep: ScheduledSweep, now: Timestamp) -> bool:
+        """Return whether the sweep will sample more trials, now or once it is no longer paused."""
+        if sweep.stored.state not in ("running", "paused"):
+            return False
+        return not sweep.limit_reached(now) and not _only_fails(sweep)
+
+    def end_sweep(self, sweep: ScheduledSweep, now: Timestamp) -> Changes | None:
+        """Return the changes that end the sweep, or None if it is not over or has ended already."""
+        counts = sweep.index.counts
+        if sweep.has_ended or counts["queued"] or counts["running"] or self.wants_more_trials(sweep, now):
+            return None
+        if sweep.stored.state == "stopping":
+            return {"state": "stopped"}
+        if counts["failed"] and not counts["complete"] and not counts["pruned"]:
+            first = next(trial for trial in sweep.trials if trial.state == "failed")
+            return {"state": "failed", "error": f"No trial completed. Trial {first.number} failed first: {first.error}"}
+        return {"state": "finished", "ended_by": sweep.limit_reached(now)}
+
+    def _next_in_sweep(
+        self, sweep: ScheduledSweep, agent: AgentInfo, samples: Mapping[str, Suggestion | None], now: Timestamp
+    ) -> StartQueuedTrial | StartNewTrial | RunSampler | None:
+        """Choose the oldest queued trial that the agent may take, or else a new one."""
+        queued = sweep.index.queued
+        for number in sorted(queued):
+            if sweep.failures.may_take(agent, queued[number], now.monotonic):
+                return StartQueuedTrial(sweep.name, queued[number])
+
+        # An agent on which everything fails may leave only a few trials behind for others.
+        if len(queued) >= _MAX_FIRST_FAILURES or not self.wants_more_trials(sweep, now):
+            return None
+        if sweep.name not in samples:
+            run_sampler = sweep.search.prepare_sampler()
+            if run_sampler is not None:
+                return RunSampler(sweep.name, run_sampler)
+        suggestion = sweep.search.complete(samples.get(sweep.name), sweep.index.sampled)
+        return StartNewTrial(sweep.name, suggestion)
+
+    def _may_retry_elsewhere(
+        self,
+        sweep: ScheduledSweep,
+        trial: StoredTrial,
+        agent: AgentInfo | None,
+        live_agents: Sequence[AgentInfo],
+        now: Timestamp,
+    ) -> bool:
+        """Return whether a trial whose failure may be the machine's fault is queued again.
+
+        A recipe's always is. A program's gets one more try, if there is another agent to make it. The agent cannot test
+        itself as it does for a recipe, since running a trial again may overwrite its files.
+        """
+        if sweep.spec.recipe is not None:
+            return True
+        if sweep.failures.has_suspect_failure(trial):
+            return False
+        return any(agent is None or other.id != agent.id for other in _eligible_agents(sweep, live_agents, now))
+
+
+def _requeue(trial: StoredTrial) -> Changes:
+    """Return the changes that queue a trial again, at its latest checkpoint."""
+    saved_updates = [checkpoint.reached for checkpoint in trial.checkpoints if checkpoint.resumable]
+    return {"state": "queued", "updates": max(saved_updates, default=0)}
+
+
+def _end(trial: StoredTrial, state: TrialState) -> Changes:
+    """Return the changes that end a trial in this state, without a value."""
+    return {"state": state, "value": None, "checkpoints": checkpoints_to_keep(trial.checkpoints, state)}
+
+
+def _eligible_agents(sweep: ScheduledSweep, agents: Sequence[AgentInfo], now: Timestamp) -> list[AgentInfo]:
+    return [agent for agent in agents if sweep.matches_name(agent.sweep) and not sweep.why_ineligible(agent, now)]
+
+
+def _needs_another_agent(sweep: ScheduledSweep, trial: StoredTrial) -> bool:
+    """Return whether a queued trial must fail unless a bigger agent, or one that has not tried it, is attached."""
+    if trial.cause == "too_big":
+        if trial.outgrew is None:
+            return False  # It waits for memory to be free.
+        return (trial.trained_in or 0) <= trial.outgrew  # If it has trained on a bigger agent, it waits for that one.
+    if trial.cause == "unproven":
+        # A recipe's trial is tried again once another one has trained.
+        another_may_train = sweep.index.counts["running"] > 0 or sweep.index.known_good is not None
+        return sweep.spec.recipe is None or not another_may_train
+    return False
+
+
+def _only_fails(sweep: ScheduledSweep) -> bool:
+    """Return whether several trials have failed, other than by diverging, and none has given a result."""
+    counts = sweep.index.counts
+    if counts["complete"] or counts["pruned"] or counts["failed"] < _MAX_FIRST_FAILURES:
+        return False
+    recent = sweep.trials[sweep.stored.forgiven :]
+    failures = [trial for trial in recent if trial.state == "failed" and trial.cause != "diverged"]
+    return len(failures) >= _MAX_FIRST_FAILURES

@@ -1,63 +1,73 @@
-"""Between an agent and the controller."""
+"""Defines the messages between an agent and the controller."""
 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from isosweep.protocol.records import Code, Label, Message, TrialCheckpoints, TrialRecord, Whole
+from isosweep.protocol.records import Code, Message, NonNegativeInt64, ShortText, TrialCheckpoints, TrialRecord
 from isosweep.sweepfile.schema import Params, Sweep
 
-Small = Annotated[int, Field(ge=1, lt=2**31)]
+PositiveInt32 = Annotated[int, Field(ge=1, lt=2**31)]
 Seconds = Annotated[float, Field(ge=0, le=1e12)]
 Text = Annotated[str, Field(max_length=20_000)]
-MOST_REPORTS = 64
+MAX_REPORTS = 64
+"""How many reports one request may hold."""
 
 Cause = Literal["error", "diverged", "too_big", "crashed", "killed", "unproven", "agent"]
 """Why an attempt failed. `unproven` may be the trial's fault or the agent's, and `agent` is known to be the agent's."""
 
 
 class Usage(Message):
-    """Of one device, by all processes. What the driver does not tell is None."""
+    """Describes how much of one device all processes use. What the driver does not tell is None."""
 
     device: Text
-    total: Whole
-    used: Whole | None
-    utilisation: Whole | None
+    total: NonNegativeInt64
+    """The device's memory in bytes."""
+    used: NonNegativeInt64 | None
+    utilisation: NonNegativeInt64 | None
     """In percent."""
 
 
 class AgentInfo(Message):
-    id: Label
-    """New each time that the agent starts."""
-    name: Label
+    """Describes an agent, which sends this with every request for a trial and every heartbeat."""
+
+    id: ShortText
+    """It is new each time that the agent starts."""
+    name: ShortText
     sweep: str | None = None
-    """The only sweep that it works on."""
+    """The only sweep that it works on, or None for all."""
     devices: Text = ""
-    slots: Small | None = None
-    """The most GPUs that it can give one trial; None on the CPU."""
-    devices_per_trial: Small | None = None
-    memory: Whole = 0
-    """What a trial may use on its smallest device."""
+    """Its devices, in words."""
+    slots: PositiveInt32 | None = None
+    """The most GPUs that it can give one trial, or None on the CPU."""
+    devices_per_trial: PositiveInt32 | None = None
+    """If set, this overrides the sweep's `training.devices`."""
+    memory: NonNegativeInt64 = 0
+    """The bytes that a trial may use on its smallest device."""
     precisions: list[str] = Field(default_factory=lambda: ["32-true"])
     usage: list[Usage] = Field(default_factory=list)
     code: dict[str, Text | None] = Field(default_factory=dict)
-    """By `CodeVersion.key`: how its copy of that code differs, or None if it will run it."""
-    features: list[Label] = Field(default_factory=list)
+    """How its copy of some code differs, or None if it will run that code, by `CodeVersion.key`."""
+    features: list[ShortText] = Field(default_factory=list)
     """The sweep-file keys and values that it understands, of those that the first release did not have."""
 
     def devices_for(self, sweep: Sweep) -> int:
+        """Return how many devices the agent gives to a trial of this sweep."""
         wanted = self.devices_per_trial or sweep.training.devices
-        return min(wanted, self.slots or wanted)
+        return wanted if self.slots is None else min(wanted, self.slots)
 
 
 class CodeVersion(Message):
+    """Holds the digests of a sweep's source files as they were launched, for an agent to compare with its own."""
+
     key: str
+    """It changes whenever the code does."""
     sweep: str
     code: Code
 
 
 class WandbRunInfo(Message):
-    """Where a trial's W&B run belongs."""
+    """Says where a trial's W&B run belongs."""
 
     run_id: str
     sweep_id: str | None = None
@@ -65,103 +75,129 @@ class WandbRunInfo(Message):
     project: str | None = None
     attempt: int = 1
     commit: str | None = None
-    """Of the agent's working folder, which the agent fills in."""
+    """The Git commit of the agent's working folder, which the agent fills in."""
 
 
 class LeaseRequest(Message):
+    """Asks the controller for a trial."""
+
     agent: AgentInfo
     token: Annotated[str, Field(pattern="^[0-9a-f]{32,64}$")]
-    """Random, and names the attempt. The agent picks it, so asking again after a lost reply takes no second trial."""
+    """A random name for the attempt. The agent picks it, so asking again after a lost reply takes no second trial."""
     exit_when_done: bool = False
+    """Whether the agent wants to be told when all of its sweeps have ended."""
     wait: float = Field(default=0, ge=0, le=60)
+    """How many seconds the controller may wait for a trial before it answers."""
 
 
 class Assignment(Message):
+    """Holds all that an agent needs to run one attempt of a trial."""
+
     token: str
-    """Once the lease has ended, a message that carries it changes nothing."""
+    """Once the lease has ended, a message that carries this changes nothing."""
     sweep: Sweep
     number: int
     attempt: int
     params: Params
     tracking: WandbRunInfo
     source: CodeVersion | None
+    """The code that the trial must run, if the launcher had a copy of it."""
     holdings: TrialCheckpoints
+    """The trial's checkpoints, from which the attempt resumes."""
     seconds: float
-    """What earlier attempts have taken."""
+    """The time that earlier attempts have taken."""
     lease_seconds: float
-    most_reports: Small = 1
+    most_reports: PositiveInt32 = 1
     """How many reports one request may hold. An older controller takes them one at a time."""
 
 
 class LeaseReply(Message):
+    """Answers a `LeaseRequest`. With every field at its default, it means that there is no trial now."""
+
     assignment: Assignment | None = None
     sources: list[CodeVersion] | None = None
     """Code that the agent must compare with its own before it asks again."""
     done: bool = False
-    """The agent asked to hear when its sweeps have all ended, and they have."""
+    """Whether the agent asked to be told when all of its sweeps have ended, and they have."""
 
 
 class Heartbeat(Message):
+    """Renews an attempt's lease, and says how far the trial has got."""
+
     agent: AgentInfo
-    updates: Whole | None = None
+    updates: NonNegativeInt64 | None = None
     seconds: Seconds = 0
-    """Over all of the trial's attempts."""
+    """The time that all of the trial's attempts have taken."""
 
 
 class Renewal(Message):
+    """Answers a `Heartbeat`."""
+
     next_seconds: float
-    """When to send the next heartbeat."""
+    """How long to wait before the next heartbeat."""
 
 
 class Progress(Message):
-    """News from a running trial. Absent fields keep their values."""
+    """Carries a running trial's batch plan, or a note. Fields that are absent keep their stored values."""
 
     note: Text | None = None
-    """For the user. Trials tend to repeat each other, so each text is shown once."""
+    """A line for the user. Trials tend to repeat each other, so each text is shown once."""
     plan: Text | None = None
-    micro_batch: Whole | float | None = None
-    accumulation_steps: Small | None = None
+    """How the batch is split, in words."""
+    micro_batch: NonNegativeInt64 | float | None = None
+    accumulation_steps: PositiveInt32 | None = None
     split_invariant: bool | None = None
     applied_lr: float | None = None
 
     @classmethod
     def of_plan(cls, plan: str, described: dict[str, Any]) -> Self:
+        """Return the message for a batch plan, given in words and as the trainer's dict of fields."""
         return cls(
-            plan=plan, **{key: described[key] for key in ("micro_batch", "accumulation_steps", "split_invariant")}
+            plan=plan,
+            micro_batch=described["micro_batch"],
+            accumulation_steps=described["accumulation_steps"],
+            split_invariant=described["split_invariant"],
         )
 
     @property
     def fields(self) -> dict[str, Any]:
-        """What it changes in the trial's record."""
+        """Return what the message changes in the trial's record."""
         return self.model_dump(exclude={"note", "plan"}, exclude_none=True)
 
 
 class Report(Message):
+    """Carries one value of the sweep's metric."""
+
     step: Annotated[int, Field(ge=0, lt=2**31)]
     """Its place in the trial's curve, from 0."""
     value: float
     result: float | None = None
     """What the trial's value would be if it ended now, where that is not `value`."""
-    updates: Whole
+    updates: NonNegativeInt64
     metrics: dict[str, float] = Field(default_factory=dict)
     noise_scale: float | None = None
 
     @property
     def so_far(self) -> float:
+        """Return what the trial's value would be if it ended now."""
         return self.value if self.result is None else self.result
 
 
 class Reports(Message):
-    """Several that have queued up, in order."""
+    """Carries several reports that have queued up, in order."""
 
-    reports: Annotated[list[Report], Field(min_length=1, max_length=MOST_REPORTS)]
+    reports: Annotated[list[Report], Field(min_length=1, max_length=MAX_REPORTS)]
 
 
 class PruneDecision(Message):
+    """Answers a `Report`."""
+
     prune: bool = False
 
 
 class PruneDecisions(Message):
+    """Answers `Reports`."""
+
     pruned_at: int | None = None
     """The step of the report at which the trial is pruned. Later ones were not stored."""
 
@@ -169,7 +205,7 @@ class PruneDecisions(Message):
 class DataFingerprint(Message):
     """Identifies the data that a trial is about to train on."""
 
-    fingerprint: Label
+    fingerprint: ShortText
     data_params: list[str] | None = None
     """The names of the parameters that decide the data. Trials that agree on these must have the same fingerprint.
 
@@ -185,37 +221,49 @@ class DataFingerprint(Message):
 
 
 class FingerprintCheck(Message):
+    """Answers a `DataFingerprint`."""
+
     reason: Text | None = None
+    """How the data differs from the sweep's, or None if it does not."""
 
 
 class SelfTestParams(Message):
+    """Holds the parameters of a trial that is known to train, with which an agent can test itself."""
+
     params: Params | None
-    """Of a trial that is known to train, for an agent to test itself with; None if there is none yet."""
+    """None if there is no such trial yet."""
     has_validated: bool = False
+    """Whether that trial has also reported a value."""
 
 
 class Outcome(Message):
+    """Says how an attempt ended."""
+
     state: Literal["complete", "pruned", "failed", "released"]
-    """`released` hands the trial back unharmed."""
+    """`released` gives the trial back, and counts nothing against it."""
     value: float | None = None
-    """None also for a program that completed and never logged the metric."""
-    updates: Whole = 0
+    """It is None also for a program that completed and never logged the metric."""
+    updates: NonNegativeInt64 = 0
     seconds: Seconds = 0
+    """The time that all of the trial's attempts have taken."""
     error: Text | None = None
     cause: Cause = "error"
     had_free_memory: bool = False
-    """The agent saw that no other process held the trial's share of memory as the attempt began."""
+    """Whether the agent saw that no other process held the trial's share of memory as the attempt began."""
 
     @model_validator(mode="after")
-    def _result_has_value(self) -> Self:
+    def _require_value_if_pruned(self) -> Self:
         if self.state == "pruned" and self.value is None:
             raise ValueError("a pruned trial needs a value")
         return self
 
 
 class Receipt(Message):
+    """Confirms that a checkpoint or an outcome is stored."""
+
     trial: TrialRecord
-    """As the controller now has it."""
+    """The trial as the controller now has it."""
     untidy: list[TrialCheckpoints] = Field(default_factory=list)
+    """Folders at the sweep's `checkpoint_url` in which the agent should delete the files that are not listed."""
     done: bool = False
-    """Every sweep that the agent asked about has now ended."""
+    """Whether every sweep that the agent asked about has now ended."""

@@ -1,7 +1,4 @@
-"""Between the commands and the controller.
-
-All that a report needs of a sweep.
-"""
+"""Defines the messages between a command and the controller."""
 
 from typing import Literal
 
@@ -11,102 +8,125 @@ from isosweep.protocol.agent_api import Cause, Usage
 from isosweep.protocol.records import (
     Code,
     Message,
+    NonNegativeInt64,
     SweepState,
     SweepStatus,
     TrialCheckpoints,
     TrialRecord,
     TrialWithCurve,
     WandbSweep,
-    Whole,
 )
 from isosweep.sweepfile.fields import Count, Positive
 from isosweep.sweepfile.schema import Params, Sweep
 
 Action = Literal["pause", "resume", "stop", "cancel", "retry", "extend", "enqueue", "mirror"]
+"""Each is the command of that name, except `mirror`, which stores the W&B sweep that `sweep sync` has made."""
 
 
 class Submission(Message):
+    """Asks the controller to start a sweep, or to continue it."""
+
     sweep: Sweep
     new: bool = False
+    """Whether to start a new sweep even if the same one has not ended."""
     code: Code | None = None
     """None if the launcher has no copy of the recipe."""
 
 
 class Accepted(Message):
+    """Answers a `Submission`."""
+
     name: str
     notes: list[str]
-    """Why it has this name, and where W&B will show it."""
+    """Lines that say why the sweep has this name, and where W&B will show it."""
     cursor: int
-    """Where the sweep's feed stood."""
+    """The place in the sweep's feed from which to follow it."""
 
 
 class Feed(Message):
+    """Holds a sweep's latest events and its present state, for whoever follows it."""
+
     lines: list[str]
     cursor: int
+    """The value to send as `after` in the next request."""
     status: SweepStatus
     active: list[TrialRecord]
+    """The trials that are queued or running."""
 
 
 class ActionRequest(Message):
-    """What goes with an `Action`. Each reads its own fields."""
+    """Holds the arguments of an `Action`. Each action reads only its own."""
 
     sweep: str | None = None
-    trials: list[Whole] = Field(default_factory=list)
+    trials: list[NonNegativeInt64] = Field(default_factory=list)
     params: Params = Field(default_factory=dict)
     run_cap: Count | None = None
     wall_time: Positive | None = None
+    """In seconds."""
     device_hours: Positive | None = None
     wandb: WandbSweep | None = None
 
 
 class ActionResult(Message):
+    """Answers an `ActionRequest`."""
+
     lines: list[str]
+    """What to tell the user."""
     status: SweepStatus
     untidy: list[TrialCheckpoints] = Field(default_factory=list)
+    """Folders at the sweep's `checkpoint_url` in which the command should delete the files that are not listed."""
 
 
 class AgentRecord(Message):
+    """Describes a live agent, as `sweep agents` shows it."""
+
     name: str
     state: str
-    """running, idle, benched or mismatched."""
+    """One of running, idle, benched and mismatched."""
     devices: str
     memory: int
     usage: list[Usage]
     trials: list[str]
-    """Each as SWEEP/NUMBER."""
+    """The trials that it holds, each as SWEEP/NUMBER."""
     problems: list[str]
+    """For each sweep of which it takes no trial, the reason."""
     silent_seconds: float
+    """The time since it last called the controller."""
 
 
 class SyncEntry(Message):
+    """Describes one trial in a `SyncManifest`."""
+
     trial: TrialRecord
     run_id: str
     cause: Cause | None
 
 
 class SyncManifest(Message):
-    """What W&B should have of a sweep, but for the trials' histories."""
+    """Describes what W&B should have of a sweep, apart from the trials' histories."""
 
     sweep: Sweep
     key: str | None = None
-    """By which its native W&B sweep is found again. An older controller sends none."""
+    """The text by which its native W&B sweep is found again. An older controller sends none."""
     state: SweepState
     wandb: WandbSweep | None
     entries: list[SyncEntry]
     quiet_seconds: float
-    """Since an attempt last ended."""
+    """The time since an attempt last ended."""
 
 
 class LogPiece(Message):
+    """Holds a piece of a trial's output."""
+
     text: str
     attempt: int
     offset: int
-    """With `attempt`, where the next piece starts."""
+    """With `attempt`, this says where the next piece starts."""
     trial_has_ended: bool
 
 
 class AttemptRecord(Message):
-    """Times are seconds since 1970, on the controller's clock."""
+    """Describes one attempt. Times are in seconds since 1970, on the controller's clock."""
 
     trial: int
     agent: str
@@ -115,15 +135,21 @@ class AttemptRecord(Message):
     """When it had built the model, probed, and made one update."""
     ended_at: float | None
     from_update: int | None
+    """How many updates the trial had made when the attempt started."""
     plan: str | None
     ending: str | None
+    """The outcome's state, "expired" or "cancelled". It is None while the attempt runs."""
     fault: str | None
+    """The attempt's error, without the end of the log."""
 
 
 class SweepHistory(Message):
+    """Holds all that a report needs of a sweep."""
+
     sweep: Sweep
     status: SweepStatus
     trials: list[TrialWithCurve]
     attempts: list[AttemptRecord]
     """In the order in which they started."""
     now: float
+    """When this was read, on the same clock as the attempts' times."""

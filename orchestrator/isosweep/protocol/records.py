@@ -1,4 +1,4 @@
-"""Trials, sweeps and checkpoints, as everyone sees them."""
+"""Defines trials, sweeps and checkpoints as the controller, agents and commands all see them."""
 
 import re
 from typing import Annotated, Literal, get_args
@@ -11,27 +11,32 @@ TrialState = Literal["queued", "running", "complete", "pruned", "failed", "cance
 SweepState = Literal["running", "paused", "stopping", "finished", "stopped", "cancelled", "failed"]
 TRIAL_STATES: tuple[TrialState, ...] = get_args(TrialState)
 OPEN_STATES: tuple[SweepState, ...] = ("running", "paused", "stopping")
+"""The states of a sweep that has not ended."""
 
 CONTROLLER_HEADER = "isosweep-controller"
-"""On each of a controller's answers, to tell them from a proxy's. Version 0.1.0 does not send it."""
+"""A header on each of a controller's answers, which tells them from a proxy's. Version 0.1.0 does not send it."""
 MAX_BODY_BYTES = 2 * 2**20
 LogKind = Literal["log", "history"]
 """An attempt's output, or what it gave to W&B."""
 MAX_LOG_BYTES: dict[LogKind, int] = {"log": 16 * 2**20, "history": 256 * 2**20}
 LOG_TAIL = "\nIts output ended:\n"
-"""In a trial's error, what comes between the cause and the end of the log."""
+"""The text in a trial's error that comes between the cause and the end of the log."""
 
-Whole = Annotated[int, Field(ge=0, lt=2**63)]
-Label = Annotated[str, Field(min_length=1, max_length=256)]
+NonNegativeInt64 = Annotated[int, Field(ge=0, lt=2**63)]
+ShortText = Annotated[str, Field(min_length=1, max_length=256)]
 Code = dict[str, str]
 """The SHA-256 of each of a recipe's source files, by module name; or of a program's, by path."""
 
 
 class Message(BaseModel):
+    """Is the base of every message. It refuses NaN and infinity, which JSON cannot hold."""
+
     model_config = ConfigDict(allow_inf_nan=False)
 
 
 class TrialRecord(Message):
+    """Describes one trial. Its fields are also the keys of `sweep trials --json`, and the headings of the CSV."""
+
     number: int
     state: TrialState
     params: Params
@@ -41,11 +46,14 @@ class TrialRecord(Message):
     updates: int = 0
     attempts: int = 0
     agent: str | None = None
+    """The name of the agent of its latest attempt."""
     error: str | None = None
     sampler: str | None = None
     """What chose the parameters: random, tpe, gp, cmaes, qmc, grid, enqueue or retry."""
     retry_of: int | None = None
+    """The number of the trial that `sweep retry` copied to make this one."""
     split_invariant: bool | None = None
+    """Whether its updates were found to be the same however a batch is split. None if that was not checked."""
     applied_lr: float | None = None
     """A recipe's `lr` after scaling."""
     noise_scale: float | None = None
@@ -54,22 +62,39 @@ class TrialRecord(Message):
 
     @property
     def has_ended(self) -> bool:
+        """Return whether the trial is complete, pruned, failed or cancelled."""
         return self.state not in ("queued", "running")
 
     @property
     def settings(self) -> str:
-        """The parameters, in a line."""
-        return " ".join(
-            f"{k}={f'{v:.4g}' if isinstance(v, float) else v}" for k, v in self.params.items() if v is not None
-        )
+        """Return the parameters as one line, such as "lr=0.001 optimizer=adam"."""
+        pairs = []
+        for name, value in self.params.items():
+            if isinstance(value, float):
+                pairs.append(f"{name}={value:.4g}")
+            elif value is not None:
+                pairs.append(f"{name}={value}")
+        return " ".join(pairs)
 
     @property
     def reason(self) -> str:
-        """The error without the log."""
+        """Return the error without the end of the log."""
         return (self.error or "").partition(LOG_TAIL)[0]
 
+    @property
+    def extent(self) -> str:
+        """Return how far the trial got, such as " after 3 updates", or nothing if it got nowhere.
+
+        A program's updates are known only if it trains with our trainer. Otherwise its iterations are counted.
+        """
+        if not self.updates:
+            return ""
+        unit = "iteration" if self.micro_batch is None else "update"
+        plural = "s" if self.updates > 1 else ""
+        return f" after {self.updates} {unit}{plural}"
+
     def summary(self, metric: str | None) -> str:
-        """How its latest attempt ended."""
+        """Return a line that says how the trial's latest attempt ended."""
         if self.state == "queued":
             return f"trial {self.number} will run again: {self.reason or 'it was handed back.'}"
         if self.state == "failed":
@@ -77,28 +102,26 @@ class TrialRecord(Message):
         value = "" if self.value is None else f": {metric} {self.value:.6g}"
         return f"trial {self.number} {self.state}{self.extent}{value}"
 
-    @property
-    def extent(self) -> str:
-        """A program's updates are known only if it trains with our trainer. Otherwise its iterations are counted."""
-        unit = "iteration" if self.micro_batch is None else "update"
-        return f" after {self.updates} {unit}{'s' * (self.updates > 1)}" if self.updates else ""
-
 
 class TrialWithCurve(TrialRecord):
+    """Describes a trial together with the values that it reported."""
+
     curve: list[float]
     """The metric at each of the sweep's `steps`."""
 
 
 class WandbSweep(Message):
-    """The native W&B sweep."""
+    """Identifies a sweep's native W&B sweep."""
 
-    sweep_id: Label
-    entity: Label | None
-    project: Label
+    sweep_id: ShortText
+    entity: ShortText | None
+    project: ShortText
     url: Annotated[str, Field(max_length=2000)]
 
 
 class SweepStatus(Message):
+    """Summarizes a sweep, as `sweep status` shows it."""
+
     name: str
     state: SweepState
     counts: dict[TrialState, int]
@@ -108,47 +131,52 @@ class SweepStatus(Message):
     run_cap: int | None
     device_hours: float
     device_hours_left: float | None = None
-    """An estimate; None once it has ended, or until there is a pace to go by."""
+    """An estimate. It is None once the sweep has ended, and until there is a pace to go by."""
     limit: str | None = None
-    """Which limit has ended it, such as run_cap."""
+    """The limit that has ended the sweep, such as run_cap."""
     error: str | None = None
 
 
 class Checkpoint(Message):
-    attempt: Whole
-    updates: Whole
+    """Describes one checkpoint file of a trial."""
+
+    attempt: NonNegativeInt64
+    updates: NonNegativeInt64
     """It orders and names a trial's checkpoints, so a program that has not logged since its last one adds 1."""
-    progress: Whole | None = None
+    progress: NonNegativeInt64 | None = None
     """A program's own count of updates or iterations, where that is less than `updates`."""
-    size: Whole
+    size: NonNegativeInt64
+    """In bytes."""
     sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
     resumable: bool
-    """False for the one that is taken when training has ended."""
+    """False for the one that is saved when training has ended."""
     is_result: bool
     """Whether its weights gave what is, so far, the trial's value."""
 
     @property
     def reached(self) -> int:
-        """How far the trial had got."""
+        """Return how many updates or iterations the trial had made."""
         return self.updates if self.progress is None else self.progress
 
     @property
     def name(self) -> str:
-        """In the trial's folder. It is made of numbers alone, so it cannot lead out of there."""
+        """Return the file's name in the trial's folder. It is made from numbers, so it cannot lead out of there."""
         return f"attempt{self.attempt}-update{self.updates}.ckpt"
 
     @staticmethod
     def attempt_in(name: str) -> int | None:
-        """The attempt that wrote a file of that `name`; None if it is no checkpoint's."""
-        found = re.fullmatch(r"attempt(\d+)-update\d+\.ckpt", name)
-        return int(found[1]) if found else None
+        """Return the attempt that wrote the file of that name, or None if it is not a checkpoint's name."""
+        match = re.fullmatch(r"attempt(\d+)-update\d+\.ckpt", name)
+        return int(match[1]) if match else None
 
 
 class TrialCheckpoints(Message):
-    """A trial's checkpoints. Any other from its `attempts` so far may be deleted."""
+    """Lists the checkpoints that a trial keeps. Any other file from its attempts so far may be deleted."""
 
     url: str | None
-    """The sweep's `checkpoint_url`; None if the controller keeps them."""
+    """The sweep's `checkpoint_url`, or None if the controller keeps the files."""
     folder: Annotated[str, Field(pattern="^[0-9a-f]+$")]
-    attempts: Whole
+    """The name of the trial's folder, which is its run id."""
+    attempts: NonNegativeInt64
+    """How many attempts the trial had had when this list was made."""
     checkpoints: list[Checkpoint]

@@ -1,1 +1,1 @@
-"""Sweeps, trials and attempts, in the same database as the Optuna studies."""
+"""Stores sweeps, trials, attempts, reports and checkpoint lists, in the same database as the Optuna studies."""

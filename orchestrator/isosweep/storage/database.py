@@ -1,7 +1,4 @@
-"""Naming a database, opening it, and bringing it to the current version.
-
-Keeping a second controller off a database.
-"""
+"""Opens a database, locks it against a second controller, and migrates it to the current version."""
 
 import sqlite3
 import time
@@ -18,37 +15,48 @@ from sqlalchemy.exc import ArgumentError, DatabaseError, DBAPIError, InterfaceEr
 
 from isosweep.errors import InputError, SweepError
 
-VERSION = "0003"
+VERSION = "0004"
 VERSION_TABLE = "isosweep_version"
-"""Apart from `alembic_version`, which is Optuna's."""
+"""The table that holds our version. `alembic_version` is Optuna's."""
 
-_FORMS = "--db takes a SQLite file, as a path or as sqlite:///PATH, or postgresql://USER:PASSWORD@HOST/DATABASE."
+_BAD_URL = "--db takes a SQLite file, as a path or as sqlite:///PATH, or postgresql://USER:PASSWORD@HOST/DATABASE."
 _POSTGRES_OPTIONS = {"connect_timeout": 5, "keepalives_idle": 10, "keepalives_interval": 5, "tcp_user_timeout": 30_000}
 _ADVISORY_KEY = int.from_bytes(b"isosweep")
-_HANDOVER_SECONDS = 1
-"""PostgreSQL takes a moment to notice that the last owner has died."""
-_OLDEST_SQLITE = (3, 35)
-"""The first that has RETURNING."""
+_LOCK_WAIT_SECONDS = 1
+"""PostgreSQL takes a moment to notice that the lock's last owner has died."""
+_MIN_SQLITE_VERSION = (3, 35)
+"""The first version that has RETURNING and DROP COLUMN."""
 
 
 class Unavailable(SweepError):
-    """The database is down, or its disk is full. What was asked may be asked again."""
+    """The database is down, or its disk is full. The request may be made again."""
+
+
+class DatabaseInUse(Unavailable):
+    """Another controller holds the database's lock."""
+
+    def __init__(self, database: "Database") -> None:
+        super().__init__(f"Another controller is using {database}. Stop it, or give this one another --db.")
 
 
 class Database:
-    """As a string it has no password."""
+    """Names a SQLite file or a PostgreSQL database, as `--db` does. As a string it shows no password.
 
-    def __init__(self, given: str) -> None:
+    Raises `InputError` for any other kind of database, and for a URL that cannot be parsed.
+    """
+
+    def __init__(self, path_or_url: str) -> None:
         try:
-            url = make_url(given) if "://" in given else URL.create("sqlite", database=given)
+            url = make_url(path_or_url) if "://" in path_or_url else URL.create("sqlite", database=path_or_url)
         except (ArgumentError, ValueError):
-            raise InputError(_FORMS) from None
+            raise InputError(_BAD_URL) from None
         self.file: Path | None = None
-        if url.drivername == "sqlite" and url.database not in (None, "", ":memory:"):
-            self.file = Path(url.database or "").expanduser().absolute()
+        """The SQLite file, or None for PostgreSQL."""
+        if url.drivername == "sqlite" and url.database and url.database != ":memory:":
+            self.file = Path(url.database).expanduser().absolute()
             self.url = URL.create("sqlite", database=str(self.file))
         elif url.get_backend_name() not in ("postgres", "postgresql"):
-            raise InputError(_FORMS)
+            raise InputError(_BAD_URL)
         elif "@" in f"{url.host}{url.database}":
             raise InputError("The database's password holds an @. Write that as %40.")
         elif find_spec("psycopg") is None:
@@ -64,23 +72,26 @@ class Database:
 
     @property
     def with_password(self) -> str:
+        """Return the whole URL, which must not be shown to anyone."""
         return self.url.render_as_string(hide_password=False)
 
     @property
     def read_only(self) -> URL:
+        """Return a URL through which nothing can be written."""
         if self.file is not None:
             return self.url.set(database=f"file:{quote(str(self.file))}", query={"mode": "ro", "uri": "true"})
         return self.url.update_query_dict({"options": "-c default_transaction_read_only=on"})
 
     @property
     def options(self) -> dict[str, Any]:
-        """For any engine on it."""
+        """Return the arguments of `create_engine` that every engine on this database needs."""
         if self.file is not None:
             return {"connect_args": {"timeout": 30}}
         return {"connect_args": _POSTGRES_OPTIONS, "pool_pre_ping": True}
 
     def engine(self, **options: Any) -> Engine:
-        engine = create_engine(self.url, **self.options | options)
+        """Create a SQLAlchemy engine, with these further arguments of `create_engine`."""
+        engine = create_engine(self.url, **(self.options | options))
         if self.file is not None:
             # Python's sqlite3 begins no transaction for reads or for CREATE TABLE, so we begin them all ourselves.
             event.listen(engine, "connect", lambda connection, _: setattr(connection, "isolation_level", None))
@@ -89,21 +100,31 @@ class Database:
 
     @contextmanager
     def used(self) -> Iterator[None]:
-        """Turns the driver's errors into `Unavailable`, also those that Optuna has wrapped in its own."""
+        """Raise `Unavailable` in place of the driver's errors, also those that Optuna has wrapped in its own."""
         try:
             yield
         except Exception as error:
             cause = error if isinstance(error, DBAPIError) else error.__cause__
-            is_corrupt = type(cause) is DatabaseError  # SQLite's "file is not a database"
-            if isinstance(cause, DBAPIError) and (is_corrupt or isinstance(cause, OperationalError | InterfaceError)):
-                raise Unavailable(self.explain(cause)) from None
+            is_corrupt = type(cause) is DatabaseError  # This is SQLite's "file is not a database".
+            is_unreachable = isinstance(cause, OperationalError | InterfaceError)
+            if isinstance(cause, DBAPIError) and (is_corrupt or is_unreachable):
+                raise Unavailable(_describe_error(self, cause)) from None
             raise
 
-    def explain(self, error: DBAPIError) -> str:
-        problem = (str(error.orig).strip() or "no reason given").splitlines()[0]
-        is_full = any(sign in problem for sign in ("is full", "No space left", "disk I/O error"))
-        fix = "Free some space on its disk; nothing is damaged." if is_full else "Check --db and the database itself."
-        return f"Cannot use the database {self}: {problem}. {fix}"
+
+@contextmanager
+def own_database(database: Database) -> Iterator[Engine]:
+    """Lock the database, migrate it, and yield the only engine that may write to it.
+
+    Raises `DatabaseInUse` if another controller has the lock.
+    """
+    lock = _lock_postgres if database.file is None else _lock_sqlite
+    with lock(database) as engine:
+        try:
+            _migrate(database, engine)
+            yield engine
+        finally:
+            engine.dispose()
 
 
 def stored_version(database: Database, connection: Connection) -> str | None:
@@ -116,43 +137,39 @@ def stored_version(database: Database, connection: Connection) -> str | None:
     return version
 
 
-def migrate(database: Database, engine: Engine) -> None:
-    """Bring the tables to the current version, in one transaction. Only the database's owner may call this."""
+def upgrade(connection: Connection, version: str = VERSION) -> None:
+    """Run the migrations as far as `version`, in the connection's transaction."""
+    from alembic import command, config  # Alembic is slow to import, and rarely needed.
+
+    alembic_config = config.Config(attributes={"connection": connection, "version_table": VERSION_TABLE})
+    folder = str(Path(__file__).with_name("migrations"))
+    alembic_config.set_main_option("script_location", folder.replace("%", "%%"))
+    command.upgrade(alembic_config, version)
+
+
+def _migrate(database: Database, engine: Engine) -> None:
+    """Bring the tables to the current version, in one transaction. The caller must hold the database's lock."""
     try:
         with engine.begin() as connection:
             if stored_version(database, connection) != VERSION:
-                _upgrade(connection)
+                upgrade(connection)
     except DBAPIError as error:
-        raise SweepError(database.explain(error)) from None
+        raise SweepError(_describe_error(database, error)) from None
 
 
-def _upgrade(connection: Connection) -> None:
-    from alembic import command, config  # slow to import, and rarely needed
-
-    settings = config.Config(attributes={"connection": connection, "version_table": VERSION_TABLE})
-    settings.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
-    command.upgrade(settings, "head")
-
-
-class DatabaseInUse(Unavailable):
-    def __init__(self, database: Database) -> None:
-        super().__init__(f"Another controller is using {database}. Stop it, or give this one another --db.")
+def _describe_error(database: Database, error: DBAPIError) -> str:
+    """Return a message that gives the driver's reason, and what to do about it."""
+    message = str(error.orig).strip() or "no reason given"
+    problem = message.splitlines()[0]
+    is_full = any(sign in problem for sign in ("is full", "No space left", "disk I/O error"))
+    fix = "Free some space on its disk; nothing is damaged." if is_full else "Check --db and the database itself."
+    return f"Cannot use the database {database}: {problem}. {fix}"
 
 
 @contextmanager
-def own_database(database: Database) -> Iterator[Engine]:
-    """Lock the database, migrate it, and give the engine that alone may write."""
-    with _postgres_locked(database) if database.file is None else _sqlite_locked(database) as engine:
-        try:
-            migrate(database, engine)
-            yield engine
-        finally:
-            engine.dispose()
-
-
-@contextmanager
-def _sqlite_locked(database: Database) -> Iterator[Engine]:
-    if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+def _lock_sqlite(database: Database) -> Iterator[Engine]:
+    """Hold a lock file beside the database, and yield an engine."""
+    if sqlite3.sqlite_version_info < _MIN_SQLITE_VERSION:
         raise InputError(
             f"This Python has SQLite {sqlite3.sqlite_version}, and a controller needs 3.35 or newer. Use a Python from "
             "conda-forge or uv, which brings its own, or give --db a PostgreSQL database."
@@ -171,8 +188,8 @@ def _sqlite_locked(database: Database) -> Iterator[Engine]:
 
 
 @contextmanager
-def _postgres_locked(database: Database) -> Iterator[Engine]:
-    """The engine has one connection, which holds an advisory lock.
+def _lock_postgres(database: Database) -> Iterator[Engine]:
+    """Yield an engine that has one connection, which holds an advisory lock.
 
     If the server restarts, the next connection must win that lock again, so a controller that has been replaced in the
     meantime can write nothing.
@@ -180,7 +197,7 @@ def _postgres_locked(database: Database) -> Iterator[Engine]:
     engine = database.engine(pool_size=1, max_overflow=0)
     event.listen(engine, "connect", lambda connection, _: _take_advisory_lock(connection, database))
     with database.used():
-        if _shares_sessions(database):
+        if _is_behind_transaction_pooler(database):
             raise InputError(
                 f"{database} is behind a pooler in transaction mode, which cannot hold the lock that keeps a second "
                 "controller out. Connect to PostgreSQL directly, or set the pooler's pool_mode to session."
@@ -189,9 +206,10 @@ def _postgres_locked(database: Database) -> Iterator[Engine]:
     yield engine
 
 
-def _shares_sessions(database: Database) -> bool:
+def _is_behind_transaction_pooler(database: Database) -> bool:
     """Return whether a connection loses its server process between two transactions, as it does under such a pooler."""
-    engine, query = database.engine(), text("SELECT pg_backend_pid()")
+    engine = database.engine()
+    query = text("SELECT pg_backend_pid()")
     try:
         with engine.connect() as first, engine.connect() as second:
             process = first.scalar(query)
@@ -203,7 +221,8 @@ def _shares_sessions(database: Database) -> bool:
 
 
 def _take_advisory_lock(connection: Any, database: Database) -> None:
-    deadline = time.monotonic() + _HANDOVER_SECONDS
+    """Take the lock on a new psycopg connection. Raises `DatabaseInUse` if another session keeps it."""
+    deadline = time.monotonic() + _LOCK_WAIT_SECONDS
     while not connection.execute("SELECT pg_try_advisory_lock(%s)", [_ADVISORY_KEY]).fetchone()[0]:
         if time.monotonic() > deadline:
             connection.close()

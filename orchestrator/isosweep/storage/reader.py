@@ -1,190 +1,251 @@
-"""Reading a database, which needs no controller.
+"""Runs the queries on a database, with or without a controller."""
 
-How many device-hours a sweep has left, from what its trials have taken.
-"""
-
-import math
-from collections.abc import Sequence
-from statistics import fmean
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-from sqlalchemy import Connection, Table, event, func, inspect, select, text
+from sqlalchemy import JSON, ColumnElement, Connection, Row, Select, Table, column, func, inspect, null, select
 
 from isosweep.errors import InputError, suggest
 from isosweep.protocol.operator_api import AttemptRecord
-from isosweep.protocol.records import OPEN_STATES, TRIAL_STATES, SweepStatus
+from isosweep.protocol.records import OPEN_STATES, TRIAL_STATES, SweepStatus, TrialRecord
 from isosweep.storage.database import VERSION, Database, stored_version
-from isosweep.storage.tables import EXTRA_SAMPLERS, StoredAttempt, StoredSweep, StoredTrial, attempts, sweeps, trials
-from isosweep.sweepfile.schema import Params, Sweep
+from isosweep.storage.forecast import ActiveTrial, estimate_hours_left
+from isosweep.storage.tables import (
+    EXTRA_SAMPLERS,
+    StoredAttempt,
+    StoredSweep,
+    StoredTrial,
+    TrialRow,
+    attempts,
+    checkpoints,
+    reports,
+    sweeps,
+    trials,
+)
 
-_SETTLED_UPDATES = 50
-"""Before this many, or a quarter of its length, a trial's time is mostly its start."""
-
-Unended = tuple[Params, int, float]
-"""A trial's parameters, updates and device-seconds so far."""
 _NO_SWEEPS = "There are no sweeps yet. Start one with `sweep launch FILE`."
-
-
-def hours_left(sweep: Sweep, unended: Sequence[Unended], typical: float | None, unstarted: int | None) -> float | None:
-    """`typical` is the mean device-seconds of a trial that gave a result, and so allows for pruning.
-
-    None if nothing shows the pace yet, or if there is no end to the trials that are `unstarted`.
-    """
-    totals = [_total(sweep, *trial) for trial in unended]
-    if typical is None and (known := [total for total in totals if total is not None]):
-        typical = fmean(known)
-    if typical is None or unstarted is None:
-        return None
-    rests = (max(0, (total or typical) - seconds) for total, (_, _, seconds) in zip(totals, unended, strict=True))
-    return (sum(rests) + unstarted * typical) / 3600
-
-
-def _total(sweep: Sweep, params: Params, updates: int, seconds: float) -> float | None:
-    """At its pace so far. Only a recipe's length is known."""
-    if sweep.recipe is None or not seconds:
-        return None
-    length = sweep.training.max_updates(params.get("notional_batch"))
-    return seconds * length / updates if updates >= min(_SETTLED_UPDATES, length / 4) else None
+_MAX_TRIAL_NUMBER = 2**31 - 1
+_VERSIONS_WITH_JSON_LISTS = ("0001", "0002", "0003")
+"""In these, a trial's reports and checkpoints are the JSON columns `curve` and `checkpoints` of its row."""
 
 
 class Reader:
-    """It never changes the database, which an older controller may have open. It sees older tables through views."""
+    """Reads a database of the current version or of any earlier one.
+
+    It never migrates or changes the database, which an older controller may have open. A column that an earlier version
+    lacks reads as null. Raises `InputError` if the database has none of our tables.
+    """
 
     def __init__(self, database: Database) -> None:
         self.database = database
-        self._engine = database.engine()
-        with database.used(), self._engine.connect() as connection:
-            version = stored_version(database, connection)
-            if version is None:
+        if database.file is None:
+            # A trial is read from three tables, which must be seen at one moment. In SQLite they always are.
+            self._engine = database.engine(isolation_level="REPEATABLE READ")
+        else:
+            self._engine = database.engine()
+        with self._connect() as connection:
+            self._version = stored_version(database, connection)
+            if self._version is None:
                 raise InputError(_NO_SWEEPS)
-            views = [] if version == VERSION else [_view(connection, table) for table in (sweeps, trials, attempts)]
-        if views:
-            self._engine.dispose()
-            event.listen(self._engine, "connect", lambda connection, _: _create_views(connection, views))
+            self._sweep_columns = self._readable_columns(connection, sweeps)
+            self._trial_columns = self._readable_columns(connection, trials)
+            self._attempt_columns = self._readable_columns(connection, attempts)
 
     def close(self) -> None:
+        """Close the connections to the database."""
         self._engine.dispose()
 
-    def names(self) -> list[str]:
-        return [row.name for row in self._rows(select(sweeps.c.name))]
+    def sweep_names(self) -> list[str]:
+        """Return the names of all sweeps."""
+        return [row.name for row in self._fetch(select(sweeps.c.name))]
 
     def sweep(self, name: str | None = None) -> StoredSweep:
-        """By name, or else the one launched last."""
-        query = select(sweeps).order_by(sweeps.c.launched_at.desc()).limit(1)
-        for found in self._sweeps(query if name is None else query.where(sweeps.c.name == name)):
-            return found
-        if names := self.names():
+        """Return the sweep of that name, or else the one launched last. Raises `InputError` if there is none."""
+        query = select(*self._sweep_columns).order_by(sweeps.c.launched_at.desc()).limit(1)
+        if name is not None:
+            query = query.where(sweeps.c.name == name)
+        if found := self._fetch_sweeps(query):
+            return found[0]
+        if names := self.sweep_names():
             raise InputError(f"There is no sweep named {name!r}. {suggest(name, names)}")
         raise InputError(_NO_SWEEPS)
 
-    def family(self, name: str) -> list[StoredSweep]:
-        """The sweeps that were launched under this name, the latest first."""
-        query = select(sweeps).where((sweeps.c.family == name) | (sweeps.c.name == name))
-        return self._sweeps(query.order_by(sweeps.c.id.desc()))
+    def sweeps_launched_as(self, name: str) -> list[StoredSweep]:
+        """Return the sweeps that have this name or whose file asked for it, the latest first."""
+        query = select(*self._sweep_columns).where((sweeps.c.family == name) | (sweeps.c.name == name))
+        return self._fetch_sweeps(query.order_by(sweeps.c.id.desc()))
 
     def open_sweeps(self) -> list[StoredSweep]:
-        return self._sweeps(select(sweeps).where(sweeps.c.state.in_(OPEN_STATES)).order_by(sweeps.c.id))
+        """Return the sweeps that have not ended, the oldest first."""
+        query = select(*self._sweep_columns).where(sweeps.c.state.in_(OPEN_STATES))
+        return self._fetch_sweeps(query.order_by(sweeps.c.id))
 
-    def trials(self, sweep_id: int, *states: str) -> list[StoredTrial]:
-        query = select(trials).where(trials.c.sweep_id == sweep_id).order_by(trials.c.number)
-        return self._trials(query.where(trials.c.state.in_(states)) if states else query)
+    def trials(self, sweep_id: int) -> list[StoredTrial]:
+        """Return a sweep's trials in order, with their reports and checkpoints."""
+        return self._fetch_trials(trials.c.sweep_id == sweep_id)
+
+    def trial_rows(self, sweep_id: int) -> list[TrialRow]:
+        """Return a sweep's trials in order, without their reports and checkpoints, which is quicker."""
+        query = select(*self._trial_columns).where(trials.c.sweep_id == sweep_id).order_by(trials.c.number)
+        return [TrialRow.model_validate(row._asdict()) for row in self._fetch(query)]
 
     def trial(self, sweep: StoredSweep, number: int) -> StoredTrial:
-        query = select(trials).where(trials.c.sweep_id == sweep.id, trials.c.number == min(number, 2**31 - 1))
-        for found in self._trials(query):
-            return found
-        raise InputError(f"Sweep {sweep.spec.name} has no trial {number}. `sweep trials` lists them.")
+        """Return one trial, with its reports and checkpoints. Raises `InputError` if there is no such trial."""
+        found = self._fetch_trials(trials.c.sweep_id == sweep.id, trials.c.number == min(number, _MAX_TRIAL_NUMBER))
+        if not found:
+            raise InputError(f"Sweep {sweep.spec.name} has no trial {number}. `sweep trials` lists them.")
+        return found[0]
 
     def status(self, name: str | None = None) -> SweepStatus:
+        """Return a summary of the sweep of that name, or else of the one launched last."""
         sweep = self.sweep(name)
-        own, metric = trials.c.sweep_id == sweep.id, sweep.spec.objective
-        tally = select(trials.c.state, func.count(), func.sum(trials.c.device_seconds)).where(own).group_by("state")
-        totals = self._rows(tally)
-        complete = select(trials).where(own, trials.c.state == "complete", trials.c.value.is_not(None))
-        best = self._trials(complete.order_by(trials.c.value * metric.sign, "number").limit(1))
-        spent = sum(row[2] for row in totals) / 3600
+        query = select(trials.c.state, func.count(), func.sum(trials.c.device_seconds))
+        counts = dict.fromkeys(TRIAL_STATES, 0)
+        seconds: dict[str, float] = {}
+        for state, count, total in self._fetch(query.where(trials.c.sweep_id == sweep.id).group_by(trials.c.state)):
+            counts[state] = count
+            seconds[state] = total
+        hours_spent = sum(seconds.values()) / 3600
+
+        hours_left = None
+        if sweep.state in OPEN_STATES:
+            result_count = counts["complete"] + counts["pruned"]
+            result_seconds = seconds.get("complete", 0) + seconds.get("pruned", 0)
+            mean_seconds = result_seconds / result_count if result_count else None
+            active = self._active_trials(sweep)
+            unstarted = self._count_unstarted(sweep)
+            hours_left = estimate_hours_left(sweep.spec, active, mean_seconds, unstarted, hours_spent)
+
         return SweepStatus(
             name=sweep.spec.name,
             state=sweep.state,
-            counts=dict.fromkeys(TRIAL_STATES, 0) | {row[0]: row[1] for row in totals},
-            best=best[0].record if best else None,
+            counts=counts,
+            best=self._best_trial(sweep),
             wandb_url=sweep.wandb.url if sweep.wandb else None,
-            metric=metric.name or None,
+            metric=sweep.spec.objective.name or None,
             run_cap=sweep.spec.trial_limit,
-            device_hours=spent,
-            device_hours_left=self._hours_left(sweep, totals, spent) if sweep.state in OPEN_STATES else None,
+            device_hours=hours_spent,
+            device_hours_left=hours_left,
             limit=sweep.ended_by,
             error=sweep.error,
         )
 
-    def _hours_left(self, sweep: StoredSweep, totals: list[Any], spent: float) -> float | None:
-        spec, own = sweep.spec, trials.c.sweep_id == sweep.id
-        results = [row for row in totals if row[0] in ("complete", "pruned")]
-        typical = sum(row[2] for row in results) / sum(row[1] for row in results) if results else None
-        so_far = select(trials.c.params, trials.c.updates, trials.c.device_seconds)
-        unended = self._rows(so_far.where(own, trials.c.state.in_(("queued", "running"))))
-        sampled = self._rows(select(func.count()).where(own, trials.c.sampler.not_in(EXTRA_SAMPLERS)))[0][0]
-        unstarted = 0 if sweep.state == "stopping" else spec.trial_limit and max(0, spec.trial_limit - sampled)
-        started, whole = (hours_left(spec, unended, typical, count) for count in (0, unstarted))
-        if started is None or spec.limits.device_hours is None:
-            return whole
-        return max(started, min(math.inf if whole is None else whole, spec.limits.device_hours - spent))
-
-    def last_ending(self, sweep_id: int) -> float:
-        """When an attempt last ended; 0 if none has."""
+    def last_attempt_end(self, sweep_id: int) -> float:
+        """Return when an attempt of the sweep last ended, in seconds since 1970, or 0 if none has."""
         query = select(func.max(attempts.c.ended_at)).select_from(attempts.join(trials))
-        return float(self._rows(query.where(trials.c.sweep_id == sweep_id))[0][0] or 0)
+        ended_at = self._fetch(query.where(trials.c.sweep_id == sweep_id))[0][0]
+        return float(ended_at or 0)
 
-    def timeline(self, sweep_id: int) -> list[AttemptRecord]:
-        columns = [attempts.c[name] for name in AttemptRecord.model_fields if name != "trial"]
-        query = select(trials.c.number.label("trial"), *columns).select_from(attempts.join(trials))
-        rows = self._rows(query.where(trials.c.sweep_id == sweep_id).order_by(attempts.c.started_at))
+    def attempt_records(self, sweep_id: int) -> list[AttemptRecord]:
+        """Return all of a sweep's attempts, in the order in which they started."""
+        query = select(trials.c.number.label("trial"), *self._attempt_columns).select_from(attempts.join(trials))
+        rows = self._fetch(query.where(trials.c.sweep_id == sweep_id).order_by(attempts.c.started_at))
         return [AttemptRecord.model_validate(row._asdict()) for row in rows]
 
-    def held(self, sweep_id: int) -> list[StoredAttempt]:
-        return self._attempts(trials.c.sweep_id == sweep_id, trials.c.state == "running", attempts.c.ending.is_(None))
+    def open_attempts(self, sweep_id: int) -> list[StoredAttempt]:
+        """Return the sweep's attempts whose leases have not ended."""
+        return self._fetch_attempts(
+            trials.c.sweep_id == sweep_id, trials.c.state == "running", attempts.c.ending.is_(None)
+        )
 
     def attempt(self, token: str) -> StoredAttempt | None:
-        return next(iter(self._attempts(attempts.c.token == token)), None)
+        """Return the attempt that has this token, or None if there has been none."""
+        found = self._fetch_attempts(attempts.c.token == token)
+        return found[0] if found else None
 
     def census(self) -> dict[str, dict[str, int]]:
-        """How many sweeps and trials are in each state, and how many attempts have had each ending."""
-        columns = {"sweeps": sweeps.c.state, "trials": trials.c.state, "attempts": attempts.c.ending}
-        return {
-            name: {row[0]: row[1] for row in self._rows(select(column, func.count()).group_by(column)) if row[0]}
-            for name, column in columns.items()
-        }
+        """Count the sweeps and the trials in each state, and the attempts that have had each ending."""
+        groupings = {"sweeps": sweeps.c.state, "trials": trials.c.state, "attempts": attempts.c.ending}
+        counts = {}
+        for name, grouping in groupings.items():
+            rows = self._fetch(select(grouping, func.count()).group_by(grouping))
+            counts[name] = {value: count for value, count in rows if value}
+        return counts
 
-    def _attempts(self, *conditions: Any) -> list[StoredAttempt]:
-        columns = (sweeps.c.name, trials.c.number, attempts.c.agent, attempts.c.devices, attempts.c.ending)
-        query = select(attempts.c.token, *columns).select_from(attempts.join(trials).join(sweeps)).where(*conditions)
-        return [StoredAttempt(*row) for row in self._rows(query)]
+    def _best_trial(self, sweep: StoredSweep) -> TrialRecord | None:
+        """Return the complete trial with the best value, and of several such trials the first."""
+        query = select(*self._trial_columns).where(
+            trials.c.sweep_id == sweep.id, trials.c.state == "complete", trials.c.value.is_not(None)
+        )
+        rows = self._fetch(query.order_by(trials.c.value * sweep.spec.objective.sign, trials.c.number).limit(1))
+        return TrialRow.model_validate(rows[0]._asdict()).record if rows else None
 
-    def _sweeps(self, query: Any) -> list[StoredSweep]:
-        return [StoredSweep.model_validate(row._asdict()) for row in self._rows(query)]
+    def _active_trials(self, sweep: StoredSweep) -> list[ActiveTrial]:
+        query = select(trials.c.params, trials.c.updates, trials.c.device_seconds)
+        query = query.where(trials.c.sweep_id == sweep.id, trials.c.state.in_(("queued", "running")))
+        return [ActiveTrial(*row) for row in self._fetch(query)]
 
-    def _trials(self, query: Any) -> list[StoredTrial]:
-        return [StoredTrial.model_validate(row._asdict()) for row in self._rows(query)]
+    def _count_unstarted(self, sweep: StoredSweep) -> int | None:
+        """Return how many more trials the sweep will sample, or None if it has no cap."""
+        if sweep.state == "stopping":
+            return 0
+        if sweep.spec.trial_limit is None:
+            return None
+        query = select(func.count()).where(trials.c.sweep_id == sweep.id, trials.c.sampler.not_in(EXTRA_SAMPLERS))
+        sampled: int = self._fetch(query)[0][0]
+        return max(0, sweep.spec.trial_limit - sampled)
 
-    def _rows(self, query: Any) -> list[Any]:
+    def _fetch_sweeps(self, query: Select[Any]) -> list[StoredSweep]:
+        return [StoredSweep.model_validate(row._asdict()) for row in self._fetch(query)]
+
+    def _fetch_trials(self, *conditions: ColumnElement[bool]) -> list[StoredTrial]:
+        """Return whole trials, with one query for each table however many trials there are."""
+        query = select(*self._trial_columns).where(*conditions).order_by(trials.c.number)
+        with self._connect() as connection:
+            if self._has_json_lists(connection):
+                rows = connection.execute(query.add_columns(column("curve", JSON), column("checkpoints", JSON))).all()
+                return [StoredTrial.model_validate(row._asdict()) for row in rows]
+            rows = connection.execute(query).all()
+            lists = _fetch_reports_and_checkpoints(connection, conditions)
+        return [StoredTrial.model_validate(row._asdict() | lists[row.id]) for row in rows]
+
+    def _fetch_attempts(self, *conditions: ColumnElement[bool]) -> list[StoredAttempt]:
+        query = select(
+            attempts.c.token, sweeps.c.name, trials.c.number, attempts.c.agent, attempts.c.devices, attempts.c.ending
+        )
+        query = query.select_from(attempts.join(trials).join(sweeps)).where(*conditions)
+        return [StoredAttempt(*row) for row in self._fetch(query)]
+
+    def _fetch(self, query: Any) -> Sequence[Row[Any]]:
+        with self._connect() as connection:
+            return connection.execute(query).all()
+
+    @contextmanager
+    def _connect(self) -> Iterator[Connection]:
         with self.database.used(), self._engine.connect() as connection:
-            return list(connection.execute(query))
+            yield connection
+
+    def _has_json_lists(self, connection: Connection) -> bool:
+        """Return whether reports and checkpoints are JSON columns. A controller may have migrated them meanwhile."""
+        if self._version not in _VERSIONS_WITH_JSON_LISTS:
+            return False
+        return stored_version(self.database, connection) in _VERSIONS_WITH_JSON_LISTS
+
+    def _readable_columns(self, connection: Connection, table: Table) -> list[ColumnElement[Any]]:
+        """Return the table's current columns, with null in place of each one that this database lacks."""
+        if self._version == VERSION:
+            return list(table.columns)
+        present = {stored["name"] for stored in inspect(connection).get_columns(table.name)}
+        return [wanted if wanted.name in present else null().label(wanted.name) for wanted in table.columns]
 
 
-def _view(connection: Connection, table: Table) -> str:
-    """Return the SQL for a temporary view that hides an older table, and has null in the columns added since."""
-    present = {column["name"] for column in inspect(connection).get_columns(table.name)}
-    columns = [
-        column.name
-        if column.name in present
-        else f"CAST(NULL AS {column.type.compile(connection.dialect)}) AS {column.name}"
-        for column in table.columns
-    ]
-    schema = "main" if connection.dialect.name == "sqlite" else connection.scalar(text("SELECT current_schema()"))
-    return f'CREATE TEMPORARY VIEW {table.name} AS SELECT {", ".join(columns)} FROM "{schema}".{table.name}'
+def _fetch_reports_and_checkpoints(
+    connection: Connection, conditions: Sequence[ColumnElement[bool]]
+) -> dict[int, dict[str, Any]]:
+    """Return the `curve`, `verdicts` and `checkpoints` of the trials that meet the conditions, by trial id."""
+    lists: dict[int, dict[str, Any]] = defaultdict(lambda: {"curve": [], "verdicts": {}, "checkpoints": []})
+    trial_ids = select(trials.c.id).where(*conditions)
 
+    report_query = select(reports.c.trial_id, reports.c.step, reports.c.value, reports.c.verdict)
+    report_query = report_query.where(reports.c.trial_id.in_(trial_ids)).order_by(reports.c.trial_id, reports.c.step)
+    for trial_id, step, value, verdict in connection.execute(report_query):
+        lists[trial_id]["curve"].append(value)
+        if verdict not in (None, "continue"):
+            lists[trial_id]["verdicts"][step] = verdict
 
-def _create_views(connection: Any, views: list[str]) -> None:
-    for view in views:
-        connection.execute(view)
-    connection.commit()
+    checkpoint_query = select(checkpoints).where(checkpoints.c.trial_id.in_(trial_ids)).order_by(checkpoints.c.updates)
+    for row in connection.execute(checkpoint_query):
+        lists[row.trial_id]["checkpoints"].append(row._asdict())
+    return lists

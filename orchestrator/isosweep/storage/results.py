@@ -1,70 +1,102 @@
-"""What the commands read: from the database and the state folder, whether or not a controller is running."""
+"""Gives commands a sweep's results from the database and the state folder, whether or not a controller is running."""
 
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from isosweep.checkpoint_store import checkpoint_path
+from isosweep.checkpoint_store import FolderStore, read_chunks
 from isosweep.protocol.operator_api import LogPiece, SweepHistory, SyncEntry, SyncManifest
 from isosweep.protocol.records import SweepStatus, TrialCheckpoints, TrialRecord
 from isosweep.storage.reader import Reader
+from isosweep.storage.tables import StoredTrial
 from isosweep.storage.trial_logs import log_path, read_log
 
 
 class Results:
-    def __init__(self, reader: Reader, home: Path) -> None:
-        self._reader, self._home = reader, home
+    """Answers the same questions as `OperatorClient` does, from the stored data.
+
+    Where a sweep's name may be None, that means the one launched last. An unknown sweep or trial raises `InputError`.
+    """
+
+    def __init__(self, reader: Reader, state_dir: Path) -> None:
+        self._reader = reader
+        self._state_dir = state_dir
 
     def status(self, sweep: str | None) -> SweepStatus:
+        """Return the sweep's state, its counts of trials and its best trial."""
         return self._reader.status(sweep)
 
     def trials(self, sweep: str | None) -> list[TrialRecord]:
-        return [trial.record for trial in self._reader.trials(self._reader.sweep(sweep).id)]
+        """Return the sweep's trials in order."""
+        stored = self._reader.sweep(sweep)
+        return [trial.record for trial in self._reader.trial_rows(stored.id)]
 
     def log(self, sweep: str, trial: int, attempt: int, offset: int) -> LogPiece:
-        return read_log(self._home, self._reader.trial(self._reader.sweep(sweep), trial), attempt, offset)
+        """Return the piece of the trial's output that starts at this byte of this attempt."""
+        return read_log(self._state_dir, self._read_trial(sweep, trial), attempt, offset)
 
     def ledger(self, sweep: str | None) -> SyncManifest:
+        """Return what W&B should have of the sweep, for `sweep sync` to compare."""
         stored = self._reader.sweep(sweep)
         entries = [
             SyncEntry(trial=trial.record, run_id=trial.run_id, cause=trial.cause)
-            for trial in self._reader.trials(stored.id)
+            for trial in self._reader.trial_rows(stored.id)
         ]
-        quiet = time.time() - self._reader.last_ending(stored.id)
+        quiet_seconds = time.time() - self._reader.last_attempt_end(stored.id)
         return SyncManifest(
             sweep=stored.spec,
             key=stored.key,
             state=stored.state,
             wandb=stored.wandb,
             entries=entries,
-            quiet_seconds=quiet,
+            quiet_seconds=quiet_seconds,
         )
 
     def chronicle(self, sweep: str | None) -> SweepHistory:
-        reader, stored = self._reader, self._reader.sweep(sweep)
-        status, attempts = reader.status(stored.spec.name), reader.timeline(stored.id)
-        return SweepHistory(
-            sweep=stored.spec, status=status, trials=[*reader.trials(stored.id)], attempts=attempts, now=time.time()
-        )
+        """Return all that a report needs: the sweep, its trials with their curves, and their attempts."""
+        stored = self._reader.sweep(sweep)
+        status = self._reader.status(stored.spec.name)
+        attempts = self._reader.attempt_records(stored.id)
+        trials = self._reader.trials(stored.id)
+        return SweepHistory(sweep=stored.spec, status=status, trials=list(trials), attempts=attempts, now=time.time())
 
     def history(self, sweep: str, trial: int, attempt: int) -> Iterator[bytes]:
-        path = log_path(self._home, self._reader.trial(self._reader.sweep(sweep), trial), "history", attempt)
-        return _chunks(path) if path.exists() else iter(())
+        """Return the chunks of what an attempt recorded for W&B, or no chunks if it recorded nothing."""
+        path = log_path(self._state_dir, self._read_trial(sweep, trial), "history", attempt)
+        return _read_file(path) if path.exists() else iter(())
 
     def holdings(self, sweep: str, trial: int) -> TrialCheckpoints:
+        """Return the trial's checkpoints, with the place where they are kept."""
         stored = self._reader.sweep(sweep)
-        return self._reader.trial(stored, trial).holdings(stored.spec)
+        return self._reader.trial(stored, trial).locate_checkpoints(stored.spec)
 
     def checkpoint_file(self, sweep: str, trial: int, name: str) -> Path | None:
-        found = self._reader.trial(self._reader.sweep(sweep), trial)
-        return checkpoint_path(self._home, found, name)
+        """Return the path of the trial's checkpoint of that name, or None if the state folder has no such file."""
+        return find_checkpoint_file(FolderStore(self._state_dir), self._read_trial(sweep, trial), name)
 
     def checkpoint(self, sweep: str, trial: int, name: str) -> Iterator[bytes]:
-        if (path := self.checkpoint_file(sweep, trial, name)) is None:
-            raise FileNotFoundError(f"it is not in {self._home}")
-        yield from _chunks(path)
+        """Yield the bytes of the trial's checkpoint of that name. Raises `FileNotFoundError` if there is none."""
+        path = self.checkpoint_file(sweep, trial, name)
+        if path is None:
+            raise FileNotFoundError(f"it is not in {self._state_dir}")
+        yield from _read_file(path)
+
+    def _read_trial(self, sweep: str, number: int) -> StoredTrial:
+        return self._reader.trial(self._reader.sweep(sweep), number)
 
 
-def _chunks(path: Path) -> Iterator[bytes]:
+def find_checkpoint_file(store: FolderStore, trial: StoredTrial, name: str) -> Path | None:
+    """Return the path of a checkpoint, or None unless the trial's record lists that name and the file exists.
+
+    The name comes from a request, so it is only compared, and never becomes part of a path.
+    """
+    for checkpoint in trial.checkpoints:
+        if checkpoint.name == name:
+            path = store.path(trial.run_id, checkpoint)
+            return path if path.is_file() else None
+    return None
+
+
+def _read_file(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
-        yield from iter(lambda: file.read(2**20), b"")
+        yield from read_chunks(file)

@@ -1,13 +1,10 @@
-"""The tables as they are today. `migrations/` holds how to get here from each earlier version.
-
-Rows of the tables, as objects.
-"""
+"""Defines the current tables, and their rows as objects. `migrations/` leads here from each earlier version."""
 
 import hashlib
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 from sqlalchemy import (
     JSON,
     BigInteger,
@@ -38,17 +35,25 @@ from isosweep.protocol.records import (
 from isosweep.sweepfile.schema import Sweep
 
 EXTRA_SAMPLERS = ("enqueue", "retry")
-PRUNED_AT = "isosweep:pruned_at"
-"""In a trial's memo: the step of the report that was answered with the verdict to prune."""
+"""The values of `sampler` that mark a trial which a user asked for."""
+
+Verdict = Literal["continue", "prune"]
+"""What a trial is told to do after a report."""
 
 
 class AnyText(TypeDecorator[str]):
-    """PostgreSQL refuses NUL, and both databases refuse half a surrogate pair. A trial's output may hold either."""
+    """Stores any string, with "?" in place of what a database would refuse.
 
-    impl, cache_ok = Text, True
+    PostgreSQL refuses NUL, and both databases refuse half a surrogate pair. A trial's output may hold either.
+    """
+
+    impl = Text
+    cache_ok = True
 
     def process_bind_param(self, value: str | None, dialect: Any) -> str | None:
-        return value and value.replace("\0", "?").encode(errors="replace").decode()
+        if value is None:
+            return None
+        return value.replace("\0", "?").encode(errors="replace").decode()
 
 
 metadata = MetaData()
@@ -84,9 +89,7 @@ trials = Table(
     Column("retry_of", Integer),
     Column("run_id", String(64), nullable=False),
     Column("value", Double),
-    Column("curve", JSON, nullable=False),
     Column("metrics", JSON, nullable=False),
-    Column("checkpoints", JSON, nullable=False),
     Column("micro_batch", Double),
     Column("accumulation_steps", Integer),
     Column("split_invariant", Boolean),
@@ -116,75 +119,130 @@ attempts = Table(
     Column("devices", Integer, nullable=False),
     Column("started_at", Double, nullable=False),
     Column("ended_at", Double),
-    Column("ending", String(16)),  # null while the lease is held; then an outcome's state, "expired" or "cancelled"
+    Column("ending", String(16)),
     Column("from_update", BigInteger),
     Column("planned_at", Double),
     Column("plan", AnyText),
     Column("fault", AnyText),
 )
 
+reports = Table(
+    "isosweep_reports",
+    metadata,
+    Column("trial_id", ForeignKey("isosweep_trials.id"), primary_key=True),
+    Column("step", Integer, primary_key=True),
+    Column("value", Double, nullable=False),
+    # These two are null in a report that was migrated from version 0003 or earlier.
+    Column("updates", BigInteger),
+    Column("verdict", String(16)),
+)
+
+checkpoints = Table(
+    "isosweep_checkpoints",
+    metadata,
+    Column("trial_id", ForeignKey("isosweep_trials.id"), primary_key=True),
+    Column("updates", BigInteger, primary_key=True),
+    Column("attempt", Integer, nullable=False),
+    Column("progress", BigInteger),
+    Column("size", BigInteger, nullable=False),
+    Column("sha256", String(64), nullable=False),
+    Column("resumable", Boolean, nullable=False),
+    Column("is_result", Boolean, nullable=False),
+)
+
 
 class StoredSweep(Message):
+    """Holds a row of the sweeps table."""
+
     id: int
     spec: Sweep
     family: str
-    """The name that was asked for: "hubert" for "hubert-2"."""
+    """The name that the sweep file asked for: "hubert" for the sweep "hubert-2"."""
     fingerprint: str
-    """Of the file as it was launched. `sweep extend` changes `spec`, but not this."""
-    code: Code | None
-    state: SweepState
-    ended_by: str | None
-    error: str | None
-    forgiven: int
-    """The trials before this number do not count towards stopping a sweep whose first trials fail."""
-    wandb: WandbSweep | None
+    """The digest of the sweep file as it was launched. `sweep extend` changes `spec`, but not this."""
     created_at: float
+    """In seconds since 1970."""
+    state: SweepState = "running"
+    code: Code | None = None
+    ended_by: str | None = None
+    """The limit that ended the sweep, such as run_cap."""
+    error: str | None = None
+    forgiven: int = 0
+    """The number of the first trial whose failure counts towards stopping a sweep in which every trial fails."""
+    wandb: WandbSweep | None = None
     labels: dict[str, tuple[str, str]] | None = None
-    """By a digest of the parameters under `data`: the labels' fingerprint, and the agent that first had them."""
+    """The data's fingerprint and the agent that first sent it, by a digest of the parameters that decide the data."""
 
     @property
     def key(self) -> str:
-        """A text that no other sweep has, in any database."""
-        return hashlib.sha256(f"{self.fingerprint} {self.spec.name} {self.created_at!r}".encode()).hexdigest()[:16]
+        """Return a text that no other sweep has, in any database."""
+        identity = f"{self.fingerprint} {self.spec.name} {self.created_at!r}"
+        return hashlib.sha256(identity.encode()).hexdigest()[:16]
 
 
-class StoredTrial(TrialWithCurve):
+class TrialRow(TrialRecord):
+    """Holds a row of the trials table, which has neither the trial's reports nor its checkpoints."""
+
     id: int
     run_id: str
-    """Names its W&B run, and its folders of checkpoints and logs."""
-    checkpoints: list[Checkpoint]
-    """Oldest first."""
-    seconds: float
-    device_seconds: float
-    strikes: int
-    """For attempts that were cut short since it last got further."""
-    outgrew: int | None
-    """The largest device memory in which it did not fit."""
-    trained_in: int | None
-    """The largest in which it saved a checkpoint."""
-    cause: Cause | None
+    """The name of the trial's W&B run, and of its checkpoint folder and log files."""
+    seconds: float = 0
+    """The time that all of its attempts have taken."""
+    device_seconds: float = 0
+    strikes: int = 0
+    """A weighted count of the attempts that were killed or crashed since the trial last made progress."""
+    outgrew: int | None = None
+    """The largest device memory, in bytes, in which the trial did not fit."""
+    trained_in: int | None = None
+    """The largest device memory, in bytes, in which the trial has saved a checkpoint."""
+    cause: Cause | None = None
+    """Why its latest attempt failed."""
     memo: dict[str, Any] | None = None
-    """What the search has noted: CMA-ES's state, the rungs reached in successive halving, and `PRUNED_AT`."""
+    """Optuna's system attributes: CMA-ES's state, and the rungs reached in successive halving."""
 
     @field_validator("micro_batch")
     @classmethod
-    def _whole_if_it_is(cls, size: float | None) -> Any:
-        return int(size) if size is not None and size == int(size) else size
+    def _restore_integer(cls, size: float | None) -> float | None:
+        """Return a whole number as an int, since the column holds floats."""
+        if size is not None and size == int(size):
+            return int(size)
+        return size
 
     @property
     def is_extra(self) -> bool:
-        """Whether a user asked for it, so that it does not count against the cap."""
+        """Return whether a user asked for the trial, in which case it does not count against the run cap."""
         return self.sampler in EXTRA_SAMPLERS
 
     @property
-    def can_resume(self) -> bool:
-        return any(point.resumable for point in self.checkpoints)
+    def record(self) -> TrialRecord:
+        """Return the fields that agents and commands see."""
+        fields = {name: getattr(self, name) for name in TrialRecord.model_fields}
+        return TrialRecord.model_construct(**fields)
+
+
+class StoredTrial(TrialRow, TrialWithCurve):
+    """Holds a trial's row, together with its reports and its checkpoints."""
+
+    curve: list[float] = Field(default_factory=list)
+    verdicts: dict[int, Verdict] = Field(default_factory=dict)
+    """The verdicts other than "continue", by the step of their report."""
+    checkpoints: list[Checkpoint] = Field(default_factory=list)
+    """The checkpoints that are kept, oldest first."""
 
     @property
-    def record(self) -> TrialRecord:
-        return TrialRecord.model_construct(**{name: getattr(self, name) for name in TrialRecord.model_fields})
+    def can_resume(self) -> bool:
+        """Return whether the trial has a checkpoint from which training can go on."""
+        return any(checkpoint.resumable for checkpoint in self.checkpoints)
 
-    def holdings(self, sweep: Sweep) -> TrialCheckpoints:
+    def with_report(self, value: float, verdict: Verdict) -> "StoredTrial":
+        """Return a copy that has one more report."""
+        verdicts = dict(self.verdicts)
+        if verdict != "continue":
+            verdicts[len(self.curve)] = verdict
+        return self.model_copy(update={"curve": [*self.curve, value], "verdicts": verdicts})
+
+    def locate_checkpoints(self, sweep: Sweep) -> TrialCheckpoints:
+        """Return the trial's checkpoints, with the place where they are kept."""
         return TrialCheckpoints(
             url=sweep.training.checkpoint_url, folder=self.run_id, attempts=self.attempts, checkpoints=self.checkpoints
         )
@@ -192,9 +250,13 @@ class StoredTrial(TrialWithCurve):
 
 @dataclass(frozen=True)
 class StoredAttempt:
+    """Holds what the controller needs of an attempt to rebuild its lease."""
+
     token: str
     sweep: str
     number: int
+    """The trial's number."""
     agent: str
     devices: int
     ending: str | None
+    """None while the lease is held. After that it is the outcome's state, "expired" or "cancelled"."""

@@ -1,117 +1,192 @@
-"""Every change of state. Each is one transaction, guarded by the state that it starts from."""
+"""Makes every change to the tables. Each is one transaction, guarded by the state that it starts from."""
 
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic_core import to_jsonable_python
-from sqlalchemy import Connection, Engine, insert, select, text, update
+from sqlalchemy import ColumnElement, Connection, Engine, Insert, Update, delete, exists, insert, text, update
 
-from isosweep.protocol.records import LOG_TAIL, Code
+from isosweep.protocol.agent_api import Report
+from isosweep.protocol.records import LOG_TAIL, Checkpoint, Code
 from isosweep.storage.database import VERSION_TABLE
-from isosweep.storage.tables import StoredSweep, StoredTrial, attempts, sweeps, trials
+from isosweep.storage.tables import StoredSweep, StoredTrial, Verdict, attempts, checkpoints, reports, sweeps, trials
 from isosweep.sweepfile.schema import Params, Sweep
 
-_HELD = attempts.c.ending.is_(None)
-_FRESH = {"updates": 0, "attempts": 0, "strikes": 0, "seconds": 0, "device_seconds": 0, "curve": [], "metrics": {}}
+_IS_OPEN = attempts.c.ending.is_(None)
 
 
-class Refused(Exception):
+class StateConflictError(Exception):
     """The row was not in the state that the change starts from. Nothing was changed."""
 
 
 class Writer:
-    """`engine` comes from `ownership.owned`."""
+    """Changes the database, through the engine that `own_database` gives.
+
+    A method that changes a trial takes the trial as it is stored, and returns it as it then is, so that its reports
+    need not be read again. `changes` are new values by field name, and `checkpoints` among them replaces the trial's
+    whole list. Each such method raises `StateConflictError` if the trial is in the wrong state.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
     def ping(self) -> None:
-        """Raise unless a write would succeed. It reconnects if the database has restarted, which takes its lock again.
+        """Raise unless a write would succeed.
 
-        The trial write is rolled back. By then SQLite has read the file, locked it and written a journal.
+        It reconnects if the database has restarted, which takes the database's lock again. The test write is rolled
+        back, but by then SQLite has read the file, locked it and written a journal.
         """
         with self._engine.connect() as connection:
             connection.execute(text(f"UPDATE {VERSION_TABLE} SET version_num = 'ping'"))
             connection.rollback()
 
     def add_sweep(self, submitted: Sweep, name: str, code: Code | None) -> StoredSweep:
-        values = {
-            "name": name,
-            "spec": submitted.model_dump(mode="json") | {"name": name},
-            "family": submitted.name,
-            "fingerprint": submitted.fingerprint,
-            "code": code,
-            "created_at": time.time(),
-            "launched_at": time.time(),
-        }
-        return self._sweep(insert(sweeps).values(state="running", forgiven=0, **values))
+        """Store a new running sweep under `name`, which may differ from the name that was submitted."""
+        statement = insert(sweeps).values(
+            name=name,
+            spec=submitted.model_dump(mode="json") | {"name": name},
+            family=submitted.name,
+            fingerprint=submitted.fingerprint,
+            code=code,
+            state="running",
+            forgiven=0,
+            created_at=time.time(),
+            launched_at=time.time(),
+        )
+        return self._write_sweep(statement)
 
-    def update_sweep(self, sweep_id: int, **values: Any) -> StoredSweep:
-        return self._sweep(update(sweeps).where(sweeps.c.id == sweep_id).values(to_jsonable_python(values)))
+    def update_sweep(self, sweep_id: int, **changes: Any) -> StoredSweep:
+        """Change some of a sweep's columns."""
+        return self._write_sweep(update(sweeps).where(sweeps.c.id == sweep_id).values(to_jsonable_python(changes)))
 
-    def add_trial(self, sweep_id: int, number: int, params: Params, sampler: str, **origin: Any) -> StoredTrial:
-        values: dict[str, Any] = {"params": params, "sampler": sampler, **origin, **_FRESH}
-        row = insert(trials).values(sweep_id=sweep_id, number=number, state="queued", checkpoints=[], **values)
+    def add_trial(
+        self,
+        sweep_id: int,
+        number: int,
+        params: Params,
+        sampler: str,
+        retry_of: int | None = None,
+        memo: dict[str, Any] | None = None,
+    ) -> StoredTrial:
+        """Store a new queued trial."""
+        statement = insert(trials).values(
+            sweep_id=sweep_id,
+            number=number,
+            state="queued",
+            params=params,
+            sampler=sampler,
+            retry_of=retry_of,
+            memo=memo,
+            run_id=secrets.token_hex(8),  # It is random because W&B never lets a deleted run's id be used again.
+            metrics={},
+            updates=0,
+            attempts=0,
+            strikes=0,
+            seconds=0,
+            device_seconds=0,
+        )
         with self._engine.begin() as connection:
-            # W&B never lets a deleted run's id be used again, so ids are random.
-            return _trial(connection, row.values(run_id=secrets.token_hex(8)))
+            row = connection.execute(statement.returning(trials)).one()
+        return StoredTrial.model_validate(row._asdict())
 
-    def update_trial(self, trial: StoredTrial, **values: Any) -> StoredTrial:
-        """A change to a trial that no attempt holds, such as queued -> cancelled."""
-        guard = (trials.c.id == trial.id, trials.c.state == trial.state, trials.c.state != "running")
+    def update_trial(self, trial: StoredTrial, curve: Sequence[float] = (), **changes: Any) -> StoredTrial:
+        """Change a trial that no attempt holds, as when a queued one is cancelled.
+
+        `curve` adds values that no agent has reported, such as those of a trial that was run elsewhere.
+        """
+        guard = (trials.c.state == trial.state) & (trials.c.state != "running")
         with self._engine.begin() as connection:
-            return _trial(connection, update(trials).where(*guard).values(_plain(values)))
+            trial = _change_trial(connection, trial, guard, changes)
+            for value in curve:
+                trial = _insert_report(connection, trial, value, updates=None, verdict="continue")
+        return trial
 
-    def lease(self, trial: StoredTrial, token: str, agent: str, devices: int) -> StoredTrial:
-        """queued -> running."""
-        change = update(trials).where(trials.c.id == trial.id, trials.c.state == "queued")
-        values = {"state": "running", "agent": agent, "attempts": trials.c.attempts + 1, "error": None, "cause": None}
-        attempt = {"token": token, "trial_id": trial.id, "agent": agent, "devices": devices, "started_at": time.time()}
+    def start_attempt(self, trial: StoredTrial, token: str, agent: str, devices: int) -> StoredTrial:
+        """Move a queued trial to running, and store the attempt that now holds it."""
+        changes = {"state": "running", "agent": agent, "attempts": trials.c.attempts + 1, "error": None, "cause": None}
+        new_attempt = insert(attempts).values(
+            token=token,
+            trial_id=trial.id,
+            agent=agent,
+            devices=devices,
+            started_at=time.time(),
+            from_update=trial.updates,
+        )
         with self._engine.begin() as connection:
-            leased = _trial(connection, change.values(values))
-            connection.execute(insert(attempts).values(attempt | {"from_update": trial.updates}))
-        return leased
+            trial = _change_trial(connection, trial, trials.c.state == "queued", changes)
+            connection.execute(new_attempt)
+        return trial
 
-    def note(self, changes: Mapping[str, Mapping[str, Any]]) -> list[StoredTrial]:
-        """Changes to running trials, each by its attempt's token."""
-        holder = select(attempts.c.trial_id).where(_HELD)
+    def update_running(self, updates: Sequence[tuple[StoredTrial, str, Mapping[str, Any]]]) -> list[StoredTrial]:
+        """Change several running trials. Each item is a trial, the token of the attempt that holds it, and changes."""
         with self._engine.begin() as connection:
-            return [
-                _trial(
-                    connection,
-                    update(trials)
-                    .where(trials.c.id == holder.where(attempts.c.token == token).scalar_subquery())
-                    .values(_plain(values)),
-                )
-                for token, values in changes.items()
-            ]
+            return [_change_trial(connection, trial, _held_by(token), changes) for trial, token, changes in updates]
 
-    def note_plan(self, token: str, plan: str) -> None:
-        """An attempt's first."""
-        unplanned = (attempts.c.token == token, _HELD, attempts.c.plan.is_(None))
+    def add_report(
+        self, trial: StoredTrial, token: str, report: Report, verdict: Verdict, **changes: Any
+    ) -> StoredTrial:
+        """Store a running trial's next report with its verdict, and what it changes in the trial's row."""
         with self._engine.begin() as connection:
-            connection.execute(update(attempts).where(*unplanned).values(plan=plan, planned_at=time.time()))
+            trial = _change_trial(connection, trial, _held_by(token), changes)
+            return _insert_report(connection, trial, report.value, report.updates, verdict)
 
-    def end_attempt(self, token: str, ending: str, **values: Any) -> StoredTrial:
-        """running -> whichever `state` is in `values`."""
-        ended = {"ending": ending, "ended_at": time.time(), "fault": (values.get("error") or "").partition(LOG_TAIL)[0]}
-        close = update(attempts).where(attempts.c.token == token, _HELD).values(ended)
+    def set_plan(self, token: str, plan: str) -> None:
+        """Store an attempt's batch plan, and the time. Later plans of the same attempt are ignored."""
+        statement = update(attempts).where(attempts.c.token == token, _IS_OPEN, attempts.c.plan.is_(None))
         with self._engine.begin() as connection:
-            trial_id = connection.scalar(close.returning(attempts.c.trial_id))
-            return _trial(connection, update(trials).where(trials.c.id == trial_id).values(_plain(values)))
+            connection.execute(statement.values(plan=plan, planned_at=time.time()))
 
-    def _sweep(self, change: Any) -> StoredSweep:
+    def end_attempt(self, trial: StoredTrial, token: str, ending: str, **changes: Any) -> StoredTrial:
+        """Close an attempt, and move its trial from running to the `state` that is among the changes."""
+        error = changes.get("error") or ""
+        reason = error.partition(LOG_TAIL)[0]
+        close = update(attempts).where(attempts.c.token == token)
         with self._engine.begin() as connection:
-            return StoredSweep.model_validate(connection.execute(change.returning(sweeps)).one()._asdict())
+            trial = _change_trial(connection, trial, _held_by(token), changes)
+            connection.execute(close.values(ending=ending, ended_at=time.time(), fault=reason))
+        return trial
+
+    def _write_sweep(self, statement: Insert | Update) -> StoredSweep:
+        with self._engine.begin() as connection:
+            row = connection.execute(statement.returning(sweeps)).one()
+            return StoredSweep.model_validate(row._asdict())
 
 
-def _trial(connection: Connection, change: Any) -> StoredTrial:
-    if (row := connection.execute(change.returning(trials)).first()) is None:
-        raise Refused
-    return StoredTrial.model_validate(row._asdict())
+def _held_by(token: str) -> ColumnElement[bool]:
+    """Return the condition that a trial is held by the attempt with that token."""
+    return exists().where(attempts.c.token == token, attempts.c.trial_id == trials.c.id, _IS_OPEN)
 
 
-def _plain(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: to_jsonable_python(value) if name == "checkpoints" else value for name, value in values.items()}
+def _change_trial(
+    connection: Connection, trial: StoredTrial, guard: ColumnElement[bool], changes: Mapping[str, Any]
+) -> StoredTrial:
+    """Apply the changes if the trial's row meets `guard`, and return the changed trial."""
+    columns = dict(changes)
+    kept = columns.pop("checkpoints", trial.checkpoints)
+    if not columns:
+        columns = {"state": trials.c.state}  # The guard is still to be checked, and an UPDATE must set something.
+    statement = update(trials).where(trials.c.id == trial.id, guard).values(columns)
+    row = connection.execute(statement.returning(trials)).first()
+    if row is None:
+        raise StateConflictError
+    if kept != trial.checkpoints:
+        _replace_checkpoints(connection, trial.id, kept)
+    lists = {"curve": trial.curve, "verdicts": trial.verdicts, "checkpoints": kept}
+    return StoredTrial.model_validate(row._asdict() | lists)
+
+
+def _insert_report(
+    connection: Connection, trial: StoredTrial, value: float, updates: int | None, verdict: Verdict
+) -> StoredTrial:
+    row = {"trial_id": trial.id, "step": len(trial.curve), "value": value, "updates": updates, "verdict": verdict}
+    connection.execute(insert(reports), row)
+    return trial.with_report(value, verdict)
+
+
+def _replace_checkpoints(connection: Connection, trial_id: int, kept: Sequence[Checkpoint]) -> None:
+    connection.execute(delete(checkpoints).where(checkpoints.c.trial_id == trial_id))
+    if kept:
+        rows = [{"trial_id": trial_id, **checkpoint.model_dump()} for checkpoint in kept]
+        connection.execute(insert(checkpoints), rows)

@@ -1,4 +1,4 @@
-"""Alembic's entry point. `isosweep.store.database` supplies the connection."""
+"""Runs the migrations for Alembic, on the connection that `isosweep.storage.database` supplies."""
 
 from alembic import context
 

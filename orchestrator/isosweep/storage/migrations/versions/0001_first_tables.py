@@ -1,4 +1,4 @@
-"""Sweeps, trials and attempts."""
+"""Creates the tables of sweeps, trials and attempts."""
 
 import sqlalchemy as sa
 from alembic import op

@@ -1,4 +1,4 @@
-"""What Optuna's samplers and pruners note on a trial, and the fingerprints of a sweep's labels."""
+"""Adds what Optuna's samplers and pruners note on a trial, and the fingerprints of a sweep's data."""
 
 import sqlalchemy as sa
 from alembic import op

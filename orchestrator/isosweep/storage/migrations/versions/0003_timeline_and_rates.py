@@ -1,4 +1,4 @@
-"""A trial's applied learning rate and noise scale, and the course of each attempt."""
+"""Adds a trial's applied learning rate and noise scale, and each attempt's first update, plan and error."""
 
 import sqlalchemy as sa
 from alembic import op

@@ -1,0 +1,187 @@
+"""Holds what the scheduler knows of one sweep: its settings, its trials and their totals, all in memory."""
+
+import hashlib
+import json
+import math
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from isosweep.controller.agent_failures import AgentFailures
+from isosweep.protocol.agent_api import AgentInfo, CodeVersion
+from isosweep.protocol.records import OPEN_STATES
+from isosweep.search.samplers import Search
+from isosweep.search.study import Space
+from isosweep.storage.tables import StoredSweep, StoredTrial
+from isosweep.sweepfile import features
+from isosweep.sweepfile.schema import Sweep
+
+
+@dataclass(frozen=True)
+class Timestamp:
+    """Holds one moment on two clocks, in seconds. A replay may give both the same made-up number."""
+
+    monotonic: float
+    """For waits, which a change of the system's clock must not disturb."""
+    wall: float
+    """For `limits.wall_time`, which counts from the sweep's stored `created_at`."""
+
+    @classmethod
+    def now(cls) -> "Timestamp":
+        """Return the present moment."""
+        return cls(time.monotonic(), time.time())
+
+
+class ScheduledSweep:
+    """Holds one sweep as the scheduler sees it. It touches no database or file."""
+
+    def __init__(self, stored: StoredSweep, trials: Sequence[StoredTrial] = ()) -> None:
+        self.name = stored.spec.name
+        self.failures = AgentFailures()
+        self.last_started_at = 0.0
+        """When one of its attempts last started, on the monotonic clock."""
+        self.is_waiting_for_wandb = False
+        """While its launch waits for W&B, it starts no trial."""
+        self.reset(stored, trials)
+
+    def reset(self, stored: StoredSweep, trials: Sequence[StoredTrial]) -> None:
+        """Replace the sweep's row and all of its trials. What is known of agents' failures is kept."""
+        self.set_stored(stored)
+        self._needed_features = features.needed_by(self.spec)
+        self.space = Space(self.spec)
+        self.index = TrialIndex(self.spec.objective.sign)
+        self.search = Search(self.spec, self.space)
+        for trial in trials:
+            self.index.put(trial)
+            self.search.observe(trial)
+
+    def set_stored(self, stored: StoredSweep) -> None:
+        """Replace the sweep's row."""
+        code_version = None
+        if stored.code:
+            digest = hashlib.sha256(json.dumps([stored.spec.name, stored.code]).encode()).hexdigest()
+            code_version = CodeVersion(key=digest[:16], sweep=stored.spec.name, code=stored.code)
+        self.stored = stored
+        self.code_version = code_version
+
+    @property
+    def spec(self) -> Sweep:
+        """Return the sweep file's contents."""
+        return self.stored.spec
+
+    @property
+    def trials(self) -> list[StoredTrial]:
+        """Return all trials, by number."""
+        return self.index.trials
+
+    @property
+    def has_ended(self) -> bool:
+        """Return whether the sweep is finished, stopped, cancelled or failed."""
+        return self.stored.state not in OPEN_STATES
+
+    def matches_name(self, name: str | None) -> bool:
+        """Return whether an agent that was given this sweep name, or none, works on this sweep."""
+        return name in (None, self.name, self.stored.family)
+
+    def limit_reached(self, now: Timestamp, spec: Sweep | None = None) -> str | None:
+        """Return the sweep-file key that forbids sampling another trial, if any. `spec` gives other limits to try."""
+        spec = spec or self.spec
+        metric = spec.objective
+        limits = spec.limits
+        best = self.index.best_value
+        if metric.target is not None and best is not None and (best - metric.target) * metric.sign <= 0:
+            return "metric.target"
+        if spec.trial_limit is not None and self.index.sampled >= spec.trial_limit:
+            return "run_cap"
+        if limits.wall_time is not None and now.wall - self.stored.created_at >= limits.wall_time:
+            return "wall_time"
+        if limits.device_hours is not None and self.index.device_seconds >= limits.device_hours * 3600:
+            return "device_hours"
+        return None
+
+    def why_ineligible(self, agent: AgentInfo, now: Timestamp) -> str | None:
+        """Return why the agent takes none of the sweep's trials, or None if it may take them."""
+        if reason := self.why_too_old(agent):
+            return reason
+        precision = self.spec.training.precision
+        if precision not in agent.precisions:
+            return f"its device cannot run {precision}"
+        if self.code_version is not None:
+            difference = agent.code.get(self.code_version.key)
+            if difference:
+                return difference
+        if reason := self.failures.why_benched(agent, now.monotonic):
+            return f"it is benched, because a trial that runs elsewhere fails there. {reason}"
+        return None
+
+    def why_too_old(self, agent: AgentInfo) -> str | None:
+        """Return which of the sweep's keys the agent's version would refuse, or None if it knows them all."""
+        unknown = self._needed_features.difference(agent.features)
+        if not unknown:
+            return None
+        keys = sorted(feature.partition(".")[2] for feature in unknown)
+        return f"its isosweep is too old for {', '.join(keys)}. Upgrade it there."
+
+
+class TrialIndex:
+    """Holds a sweep's trials with running totals, so that a decision need not go through them all.
+
+    `sign` is 1 if the metric is minimized, and -1 if it is maximized.
+    """
+
+    def __init__(self, sign: int) -> None:
+        self._sign = sign
+        self.trials: list[StoredTrial] = []
+        self.queued: dict[int, StoredTrial] = {}
+        self.counts: Counter[str] = Counter()
+        """How many trials are in each state."""
+        self.sampled = 0
+        """How many trials count against the run cap."""
+        self.device_seconds = 0.0
+        self.best_value: float | None = None
+        """The best value of a complete trial. Any other trial may yet fail."""
+        self.known_good: StoredTrial | None = None
+        """A trial that is known to train, and if possible to validate and to complete."""
+        self._with_weights: dict[int, StoredTrial] = {}
+
+    def put(self, trial: StoredTrial) -> None:
+        """Add the next trial, or replace a trial with its latest state."""
+        if trial.number < len(self.trials):
+            previous = self.trials[trial.number]
+            self.counts[previous.state] -= 1
+            self.device_seconds -= previous.device_seconds
+            self.trials[trial.number] = trial
+        else:
+            if not trial.is_extra:
+                self.sampled += 1
+            self.trials.append(trial)
+        self.counts[trial.state] += 1
+        self.device_seconds += trial.device_seconds
+
+        is_complete = trial.state == "complete"
+        _set_membership(self.queued, trial, trial.state == "queued")
+        _set_membership(self._with_weights, trial, is_complete and bool(trial.checkpoints))
+
+        if is_complete and self._loss(trial.value) < self._loss(self.best_value):
+            self.best_value = trial.value
+
+        has_trained = trial.micro_batch is not None
+        knows_one_that_validated = self.known_good is not None and bool(self.known_good.curve)
+        if is_complete or (has_trained and not knows_one_that_validated):
+            self.known_good = trial
+
+    def ranked_with_weights(self) -> list[StoredTrial]:
+        """Return the complete trials that still have a checkpoint, the best first."""
+        return sorted(self._with_weights.values(), key=lambda trial: (self._loss(trial.value), trial.number))
+
+    def _loss(self, value: float | None) -> float:
+        """Return a number that is lower for a better value, and highest for none."""
+        return math.inf if value is None else value * self._sign
+
+
+def _set_membership(group: dict[int, StoredTrial], trial: StoredTrial, belongs: bool) -> None:
+    if belongs:
+        group[trial.number] = trial
+    else:
+        group.pop(trial.number, None)
