@@ -22,7 +22,7 @@ def environment(folder, **variables):
 
 
 def launched(sweep, agents, **variables):
-    """When it began, when it ended, and its chronicle. `agents` holds each one's flags."""
+    """When it began, when it ended, and its history. `agents` holds each one's flags."""
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder) / "sweep.yaml").write_text(json.dumps(sweep))
         options = {"cwd": ROOT, "env": environment(folder, **variables), "stdout": subprocess.DEVNULL}
@@ -34,4 +34,4 @@ def launched(sweep, agents, **variables):
         finally:
             for process in processes:
                 process.kill()
-        return began, time.time(), Results(Reader(Database(f"{folder}/sweeps.db")), Path(folder)).chronicle(None)
+        return began, time.time(), Results(Reader(Database(f"{folder}/sweeps.db")), Path(folder)).sweep_history(None)

@@ -107,7 +107,7 @@ async def main(home, pid, options):
         token = (await alone.lease(agent))["assignment"]["token"]
         for _ in range(500):
             await alone.beat(agent, token)
-        operator.steer("cancel", ActionRequest())
+        operator.apply_action("cancel", ActionRequest())
         operator.submit(Submission(sweep=sweep("load", options.trials)))
         started = time.monotonic()
         await asyncio.gather(*(crowd.work(f"agent-{n}") for n in range(options.agents)))

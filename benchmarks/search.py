@@ -9,6 +9,7 @@ import argparse
 import csv
 import math
 import statistics
+import sys
 from collections import Counter
 from itertools import islice
 from pathlib import Path
@@ -16,10 +17,10 @@ from pathlib import Path
 import optuna
 from ruamel.yaml import YAML
 
-from isosweep.search.samplers import Search
-from isosweep.search.study import Space
-from isosweep.storage.tables import StoredTrial
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
 from isosweep.sweepfile.schema import Sweep
+from support.replay import Replay
 
 SEEDS = 50
 MAX_TRIALS = 400
@@ -67,21 +68,9 @@ def run_isosweep(table, seed, search_keys):
     sweep = Sweep(
         name="s", recipe="m:f", metric={"name": "v"}, parameters=parameters, seed=seed, training=training, **search_keys
     )
-    search = Search(sweep, Space(sweep))
-    for number in range(MAX_TRIALS):
-        params = search.suggest(number).params
-        cell = table.nearest_cell(params)
-        trial = StoredTrial.model_construct(number=number, state="running", params=params, curve=[])
-        for value in table.curves[cell]:
-            trial.value = value
-            trial.curve = [*trial.curve, value]
-            search.observe(trial)
-            prune, _ = search.judge(number)
-            if prune:
-                break
-        trial.state = "complete" if len(trial.curve) == table.validations else "pruned"
-        search.observe(trial)
-        yield cell, len(trial.curve)
+    trials = Replay(sweep).run(lambda params: table.curves[table.nearest_cell(params)])
+    for trial in islice(trials, MAX_TRIALS):
+        yield table.nearest_cell(trial.params), len(trial.curve)
 
 
 def run_optuna(table, seed, sampler_class, pruner=None):

@@ -30,9 +30,9 @@ def costs(began, endings):
 def ours(variables):
     sweep = {"recipe": "benchmarks.one_step:build", "method": "grid", "metric": {"name": "val_loss"}}
     sweep |= {"parameters": {"lr": {"values": rates(TRIALS)}}, "training": {"budget": {"updates": 1}, "validations": 1}}
-    began, _, chronicle = launched(sweep, [["--devices=cpu"]], **variables)
-    assert chronicle.status.counts["complete"] == TRIALS
-    return costs(began, [attempt.ended_at for attempt in chronicle.attempts])
+    began, _, history = launched(sweep, [["--devices=cpu"]], **variables)
+    assert history.status.counts["complete"] == TRIALS
+    return costs(began, [attempt.ended_at for attempt in history.attempts])
 
 
 def peer(variables, kind):

@@ -14,7 +14,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from isosweep.errors import InputError, SweepError
 from isosweep.files import atomic_write
@@ -112,8 +112,6 @@ class FolderStore(CheckpointStore):
         self._root = state_dir / "checkpoints"
         database_key = hashlib.sha256(database.encode()).hexdigest()[:8]
         self._incoming = self._root / f"incoming-{database_key}"
-        if database:  # OLD
-            self.delete_partial_uploads()  # OLD
 
     def put(self, run_id: str, checkpoint: Checkpoint, source: Path) -> None:
         with self.receiving(checkpoint) as upload, source.open("rb") as file:
@@ -180,18 +178,6 @@ class FolderStore(CheckpointStore):
     def _remove_empty_folder(self, run_id: str) -> None:
         (self._root / run_id).rmdir()
 
-    def keep(self, draft: PartialUpload, trial: Any, point: Checkpoint) -> None:  # OLD
-        self.commit(trial.run_id, draft)  # OLD
-
-    def tidy(self, trial: Any) -> None:  # OLD
-        self.delete_unlisted(trial.run_id, trial.checkpoints)  # OLD
-
-    def tidy_all(self, trials: Sequence[Any]) -> None:  # OLD
-        run_ids = self.run_ids()  # OLD
-        for trial in trials:  # OLD
-            if trial.run_id in run_ids:  # OLD
-                self.tidy(trial)  # OLD
-
 
 class PartialUpload:
     """Holds a checkpoint in a temporary file while it arrives, and checks it against its record."""
@@ -215,8 +201,6 @@ class PartialUpload:
             raise InputError("The checkpoint was damaged on its way: its checksum differs.")
         self._file.flush()
         os.fsync(self._file.fileno())
-
-    seal = finish  # OLD
 
     def discard(self) -> None:
         """Close the temporary file, and delete it unless it has been moved."""
@@ -262,8 +246,3 @@ def _is_from_attempt_up_to(name: str, last_attempt: int) -> bool:
     """Return whether the file name is that of a checkpoint from `last_attempt` or an earlier attempt."""
     attempt = Checkpoint.attempt_in(name)
     return attempt is not None and attempt <= last_attempt
-
-
-def checkpoint_path(home: Path, trial: Any, name: str) -> Path | None:  # OLD
-    paths = (FolderStore(home).path(trial.run_id, point) for point in trial.checkpoints if point.name == name)  # OLD
-    return next((path for path in paths if path.is_file()), None)  # OLD

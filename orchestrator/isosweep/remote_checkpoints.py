@@ -3,9 +3,7 @@
 The controller must never import this module, because it opens nothing that a sweep file names.
 """
 
-import hashlib
 import secrets
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -184,67 +182,3 @@ def _is_object_store(filesystem: Any) -> bool:
     """Return whether this is S3, Google Cloud Storage or Azure, which are fsspec's asynchronous file systems."""
     unwrapped = getattr(filesystem, "fs", filesystem)  # A cache keeps the file system that it wraps in `fs`.
     return bool(unwrapped.async_impl)
-
-
-# OLD: all that follows goes once its users have switched.
-
-
-class UrlStore:
-    """One trial's folder. A file counts only once the controller has its checksum, so a torn one is never read."""
-
-    def __init__(self, holdings: TrialCheckpoints) -> None:
-        self._holdings = holdings
-
-    def put(self, file: Path, name: str) -> None:
-        with (
-            self._opened() as (system, folder),
-            file.open("rb") as source,
-            _create_file(system, str(self._holdings.url), f"{folder}/{name}") as target,
-        ):
-            shutil.copyfileobj(source, target, CHUNK)
-
-    def read(self, name: str) -> Iterator[bytes]:
-        with self._opened() as (system, folder), system.open(f"{folder}/{name}", "rb") as source:
-            yield from iter(lambda: source.read(CHUNK), b"")
-
-    def exists(self) -> bool:
-        with self._opened() as (system, folder):
-            return bool(system.exists(folder))
-
-    def remove(self, name: str) -> None:
-        with suppress(StoreError, FileNotFoundError), self._opened() as (system, folder):
-            system.rm_file(f"{folder}/{name}")
-
-    def tidy(self) -> None:
-        """Delete the checkpoints that the trial's record does not list. A later attempt's are not known to it."""
-        kept = {point.name for point in self._holdings.checkpoints}
-        with suppress(StoreError, FileNotFoundError), self._opened() as (system, folder):
-            for path in system.ls(folder, detail=False):
-                attempt = Checkpoint.attempt_in(name := path.rpartition("/")[2])
-                if attempt is not None and attempt <= self._holdings.attempts and name not in kept:
-                    system.rm_file(path)
-            if not kept and not _is_object_store(system):
-                system.rmdir(folder)
-
-    @contextmanager
-    def _opened(self) -> Iterator[tuple[Any, str]]:
-        with _open_filesystem(str(self._holdings.url)) as (system, root):
-            yield system, f"{root}/{self._holdings.folder}"
-
-
-def receive(chunks: Iterable[bytes], point: Checkpoint, target: Path) -> None:
-    """Write `target` whole and checked, or not at all."""
-    digest, draft = hashlib.sha256(), target.with_name(f"{target.name}.part")
-    try:
-        with draft.open("wb") as file:
-            try:
-                for chunk in chunks:
-                    digest.update(chunk)
-                    file.write(chunk)
-            except FileNotFoundError:
-                raise CorruptCheckpointError(f"The checkpoint of update {point.reached} is missing.") from None
-        if digest.hexdigest() != point.sha256:
-            raise CorruptCheckpointError(f"The checkpoint of update {point.reached} is damaged.")
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -3,8 +3,8 @@
 import fsspec
 import pytest
 
-from isosweep.protocol.records import Checkpoint, TrialCheckpoints
-from isosweep.remote_checkpoints import StoreError, UrlStore
+from isosweep.protocol.records import Checkpoint
+from isosweep.remote_checkpoints import FsspecStore, StoreError
 from support.proxy import Proxy
 from support.shell import eventually
 
@@ -12,23 +12,22 @@ TWINS = {"lr": {"value": 0.01}, "twice": {"values": [1, 2]}}
 ON_S3 = {"checkpoint_url": "s3://bucket/sweeps"}
 
 
-def test_another_agents_checkpoint_is_seen_after_tidying_and_no_bucket_is_made(s3, tmp_path, monkeypatch):
+def test_another_agents_checkpoint_is_seen_after_a_cleanup_and_no_bucket_is_made(s3, tmp_path, monkeypatch):
     for name, value in s3.env.items():
         monkeypatch.setenv(name, value)
     fsspec.get_filesystem_class("s3").clear_instance_cache()
     point = Checkpoint(attempt=1, updates=1, size=5, sha256="0" * 64, resumable=True, is_result=False)
-    shelf = UrlStore(TrialCheckpoints(url="s3://bucket/sweeps", folder="ab", attempts=1, checkpoints=[point]))
+    later = point.model_copy(update={"attempt": 2, "updates": 2})
+    store = FsspecStore("s3://bucket/sweeps")
     (file := tmp_path / "file").write_bytes(b"first")
     s3.client.create_bucket(Bucket="bucket")
-    shelf.put(file, point.name)
-    shelf.tidy()
+    store.put("ab", point, file)
+    store.delete_unlisted("ab", keep=[point], last_attempt=1)
     s3.client.put_object(Bucket="bucket", Key="sweeps/ab/attempt2-update2.ckpt", Body=b"second")
-    assert b"".join(shelf.read("attempt2-update2.ckpt")) == b"second"
+    assert b"".join(store.read("ab", later)) == b"second"
 
     with pytest.raises(StoreError, match="there is no bucket absent"):
-        UrlStore(TrialCheckpoints(url="s3://absent/sweeps", folder="ab", attempts=1, checkpoints=[])).put(
-            file, point.name
-        )
+        FsspecStore("s3://absent/sweeps").put("ab", point, file)
     assert s3.buckets() == ["bucket"]
 
 

@@ -94,6 +94,7 @@ def test_a_metric_of_the_wrong_type_is_named(shell):
     file = shell.program_sweep("mistyped", shell.script("mistyped.py", MISTYPED), {"value": list(types)})
     output = shell.run("launch", file).stdout
     assert all(f"'loss' as a {name}, which" in output for name in types.values()) and "not logged it" not in output
+    assert "No complete trial has a value" in output and "No complete trial has a value" in shell.run("status").stdout
 
 
 def test_keys_past_the_limit_are_named(shell):

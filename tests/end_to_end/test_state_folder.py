@@ -62,3 +62,9 @@ def test_a_read_only_folder_can_be_read_and_is_named_by_the_commands_that_write(
     assert "No controller or agent is alive" in shell.run("health", status=1).stderr
     for command in ("agent", "serve", "pause", "launch toy.yaml", "launch toy.yaml --detach"):
         assert "Set SWEEP_HOME to a folder" in shell.run(*command.split(), status=2, timeout=60).stderr
+
+
+def test_status_says_when_a_running_sweep_has_no_controller(launched):
+    assert "No controller is running" not in launched.run("status").stdout
+    stop_controller(launched)
+    assert "No controller is running" in launched.run("status").stdout

@@ -55,7 +55,7 @@ class SearchDriver:
         for value in values:
             trial = trial.model_copy(update={"curve": [*trial.curve, value], "value": value})
             self.store(trial)
-            prune, memo = self.search.judge(trial.number)
+            prune, memo = self.search.ask_pruner(trial.number)
             trial = trial.model_copy(update={"memo": trial.memo | memo})
             self.store(trial)
             decisions.append(prune)

@@ -55,8 +55,8 @@ class Service:
     def submit(self, new=False, code=None, **keys):
         return self.operator.submit(Submission(sweep=sweep(**keys), new=new, code=code))
 
-    def steer(self, action, **fields):
-        return self.operator.steer(action, ActionRequest(**fields))
+    def apply_action(self, action, **fields):
+        return self.operator.apply_action(action, ActionRequest(**fields))
 
     def lease(self, name="a", **options):
         return self.agent.lease(request(name, **options)).assignment

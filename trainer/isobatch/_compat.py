@@ -176,9 +176,9 @@ def disable_signal_handlers(trainer: Any) -> None:
     trainer._signal_connector.register_signal_handlers = lambda: None
 
 
-def batches_processed(trainer: "Trainer") -> int:
+def batches_processed(trainer: Any) -> int:
     """Return the training batches of all epochs so far. In `on_train_batch_end`, the present one is counted."""
-    return trainer.fit_loop.epoch_loop.batch_progress.total.processed
+    return int(trainer.fit_loop.epoch_loop.batch_progress.total.processed)
 
 
 def batches_completed(trainer: "Trainer") -> int:

@@ -156,7 +156,7 @@ class Agent:
         context = self._context
         if not context.info.sweep:
             return
-        message = context.retry_until_reachable(partial(context.client.doubt, context.info.sweep))
+        message = context.retry_until_reachable(partial(context.client.why_no_such_sweep, context.info.sweep))
         if message:
             context.echo(f"{message} This agent waits for one of that name.")
 

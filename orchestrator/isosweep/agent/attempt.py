@@ -182,7 +182,11 @@ class Attempt:
         if isinstance(message, StillRunning):
             self._uploader.updates = message.updates
         elif isinstance(message, DataFingerprint):
-            ranks.reply(context.retry_until_reachable(partial(context.client.attest, self._assignment.token, message)))
+            ranks.reply(
+                context.retry_until_reachable(
+                    partial(context.client.check_data_fingerprint, self._assignment.token, message)
+                )
+            )
         elif isinstance(message, Saved):
             self._uploader.queue_checkpoint(CheckpointUpload(context, self._assignment, message))
         elif isinstance(message, Progress) and message.note:

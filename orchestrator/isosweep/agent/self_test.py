@@ -43,11 +43,11 @@ def assign_blame(
     called meanwhile, and may raise to cancel.
     """
     failure = ended.outcome
-    known_good = context.retry_until_reachable(partial(context.client.control, assignment.token))
+    known_good = context.retry_until_reachable(partial(context.client.self_test_params, assignment.token))
     if known_good.params is None:
         return failure.model_copy(update={"cause": "unproven"})
     test_job = replace(
-        job, params=known_good.params, action="rehearse with validation" if known_good.has_validated else "rehearse"
+        job, params=known_good.params, action="self-test with validation" if known_good.has_validated else "self-test"
     )
     test_failure = _run_self_test(context, assignment, test_job, check)
     if test_failure is not None and test_failure.cause in _UNEXPLAINED_CAUSES:

@@ -48,7 +48,7 @@ def _allow_only_local_reads(app: WSGIApplication) -> WSGIApplication:
         if not is_loopback(host):
             return _refuse(start_response, "403 Forbidden", "Open this dashboard as localhost.")
         if request["REQUEST_METHOD"] not in ("GET", "HEAD"):
-            reason = "This dashboard is read-only. Steer with the sweep command."
+            reason = "This dashboard is read-only. Use the sweep command to change a sweep."
             return _refuse(start_response, "405 Method Not Allowed", reason)
         return app(request, start_response)
 

@@ -26,7 +26,7 @@ def apply_action(action: Action, request: ActionRequest, database: str | None) -
     settings = Settings.load()
     client = find_controller(settings, database)
     if client is not None:
-        return AppliedAction(client.steer(action, request), has_controller=True)
+        return AppliedAction(client.apply_action(action, request), has_controller=True)
     return AppliedAction(_apply_to_database(settings, database, action, request), has_controller=False)
 
 

@@ -69,7 +69,7 @@ def download_checkpoint(source: ResultSource, sweep: str, trial: int, target: Pa
 
     if target.exists():
         raise InputError(f"{target} already exists, and was left as it is. Give the name of a new file.")
-    stored = source.holdings(sweep, trial)
+    stored = source.trial_checkpoints(sweep, trial)
     if not stored.checkpoints:
         raise SweepError(
             f"Trial {trial}'s weights were not kept. A program must leave them in SWEEP_CHECKPOINT_DIR. "

@@ -84,7 +84,7 @@ def make_agent_config(
     client = AgentClient(Settings.load(), url)
     url, token, certificate = client.credentials()
     if sweep is not None:
-        problem = client.doubt(sweep)
+        problem = client.why_no_such_sweep(sweep)
         if problem:
             raise InputError(problem)
     if is_loopback(urlsplit(url).hostname or ""):

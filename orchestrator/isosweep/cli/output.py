@@ -39,9 +39,6 @@ def print_line(line: str) -> None:
     console().print(sanitize(line), soft_wrap=True)
 
 
-say = print_line  # OLD NAME
-
-
 def print_stderr(line: str) -> None:
     """Print a line on standard error, which is free even under `--json`."""
     print(sanitize(line), file=sys.stderr, flush=True)
@@ -69,6 +66,8 @@ def print_status(status: "SweepStatus") -> None:
         print_line(f"W&B: {status.wandb_url}")
     if status.best:
         print_line(describe_trial(status.best, status.metric, f"Best trial {status.best.number}"))
+    elif status.metric and status.counts["complete"]:
+        print_line(f"No complete trial has a value, so there is no best one. Log {status.metric!r} as a number.")
 
 
 def make_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> "Table":

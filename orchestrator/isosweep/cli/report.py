@@ -40,7 +40,7 @@ def report(
         raise InputError(
             f"{target} already exists and is no HTML page, so it was left. Give a name such as report.html."
         )
-    history = open_results(database).chronicle(sweep)
+    history = open_results(database).sweep_history(sweep)
     page = render_report(history, BatchAndLrParams.find(history.sweep, batch_name, lr_name))
     try:
         target.write_text(page, encoding="utf-8", errors="replace")
@@ -67,7 +67,7 @@ def recommend(
     from isosweep.analysis.recommend import recommend_lr
     from isosweep.api.results import open_results
 
-    history = open_results(database).chronicle(sweep)
+    history = open_results(database).sweep_history(sweep)
     params = BatchAndLrParams.find(history.sweep, batch_name, lr_name)
     _require_both_names(params)
     recommendation = recommend_lr(params, history.trials, batch)

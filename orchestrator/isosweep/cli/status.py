@@ -39,7 +39,7 @@ def status(sweep: SweepName = None, as_json: AsJson = False, database: DatabaseU
     if sweep_status.error:
         output.print_line(sweep_status.error)
     if sweep_status.state == "running":
-        _print_agent_problems(sweep_status.name, database)
+        _print_obstacles(sweep_status.name, database)
 
 
 def trials(
@@ -90,7 +90,7 @@ def best(
     if as_yaml:
         from isosweep.analysis import exports
 
-        history = source.chronicle(sweep_status.name)
+        history = source.sweep_history(sweep_status.name)
         sys.stdout.buffer.write(exports.as_sweep_file(history.sweep, trial).encode())
     elif as_json:
         output.print_json(trial.model_dump(mode="json"))
@@ -150,14 +150,18 @@ def agents(as_json: AsJson = False) -> None:
                 output.print_line(f"{agent.name} takes no trial of {problem}")
 
 
-def _print_agent_problems(sweep: str, database: str | None) -> None:
-    """Print why any attached agent takes no trial of the sweep."""
+def _print_obstacles(sweep: str, database: str | None) -> None:
+    """Print what keeps trials from starting: that no controller is running, or why an attached agent takes none."""
     from isosweep.api.results import find_controller
     from isosweep.settings import Settings
 
+    settings = Settings.load()
     with suppress(SweepError):  # The results have been read, and they need no controller.
-        client = find_controller(Settings.load(), database)
+        client = find_controller(settings, database)
         if client is None:
+            # A database that was named may have a controller with another state folder.
+            if database is None and not settings.db:
+                output.print_line("No controller is running, so no trial starts. `sweep launch` continues the sweep.")
             return
         for agent in client.agents():
             for problem in agent.problems:

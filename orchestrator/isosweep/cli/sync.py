@@ -1,10 +1,11 @@
 """Holds `sweep sync`."""
 
 from isosweep.cli.options import DatabaseUrl, SweepName
+from isosweep.cli.output import print_line
 
 
 def sync(sweep: SweepName = None, database: DatabaseUrl = None) -> None:
     """Deliver to W&B whatever it lacks of a sweep, even one that ran wholly offline."""
-    from isosweep.cli import syncing
+    from isosweep.api.sync import sync_sweep
 
-    syncing.sync(sweep, database)
+    sync_sweep(sweep, database, report=print_line)

@@ -39,7 +39,7 @@ class AgentClient(Connection):
         certificate_text = certificate.read_text() if certificate else None
         return url, token, certificate_text
 
-    def doubt(self, sweep: str) -> str | None:
+    def why_no_such_sweep(self, sweep: str) -> str | None:
         """Return the controller's error message if it has sweeps but none of that name, and otherwise None."""
         try:
             self._call("GET", "status", params={"sweep": sweep})
@@ -80,12 +80,12 @@ class AgentClient(Connection):
         answer = self._call("POST", "attempt/reports", agent_api.Reports(reports=reports), attempt_token=token)
         return _parse(agent_api.PruneDecisions, answer)
 
-    def attest(self, token: str, fingerprint: agent_api.DataFingerprint) -> agent_api.FingerprintCheck:
+    def check_data_fingerprint(self, token: str, fingerprint: agent_api.DataFingerprint) -> agent_api.FingerprintCheck:
         """Ask whether the trial's data is the same as that of the sweep's other trials."""
         answer = self._call("POST", "attempt/labels", fingerprint, attempt_token=token)
         return _parse(agent_api.FingerprintCheck, answer)
 
-    def control(self, token: str) -> agent_api.SelfTestParams:
+    def self_test_params(self, token: str) -> agent_api.SelfTestParams:
         """Return the parameters of a trial that is known to train, with which the agent can test itself."""
         return _parse(agent_api.SelfTestParams, self._call("GET", "attempt/control", attempt_token=token))
 

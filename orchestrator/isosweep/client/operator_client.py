@@ -33,7 +33,7 @@ class OperatorClient(Connection):
         """Start a sweep, or continue one that was launched before."""
         return Accepted.model_validate(self._call("POST", "sweeps", submission, wait=_SLOW_CALL_SECONDS))
 
-    def steer(self, action: Action, request: ActionRequest) -> ActionResult:
+    def apply_action(self, action: Action, request: ActionRequest) -> ActionResult:
         """Apply an action such as `pause` or `retry` to a sweep."""
         return ActionResult.model_validate(self._call("POST", f"actions/{action}", request, wait=_SLOW_CALL_SECONDS))
 
@@ -59,21 +59,21 @@ class OperatorClient(Connection):
         query = {"sweep": sweep, "trial": trial, "attempt": attempt, "offset": offset}
         return LogPiece.model_validate(self._call("GET", "log", params=query))
 
-    def ledger(self, sweep: str | None) -> SyncManifest:
+    def sync_manifest(self, sweep: str | None) -> SyncManifest:
         """Return what `sweep sync` needs to know about a sweep and its trials."""
         answer = self._call("GET", "ledger", wait=_SLOW_CALL_SECONDS, params={"sweep": sweep})
         return SyncManifest.model_validate(answer)
 
-    def chronicle(self, sweep: str | None) -> SweepHistory:
+    def sweep_history(self, sweep: str | None) -> SweepHistory:
         """Return a sweep with all its trials, their curves and their attempts."""
         answer = self._call("GET", "chronicle", wait=_SLOW_CALL_SECONDS, params={"sweep": sweep})
         return SweepHistory.model_validate(answer)
 
-    def history(self, sweep: str, trial: int, attempt: int) -> Iterator[bytes]:
+    def wandb_history(self, sweep: str, trial: int, attempt: int) -> Iterator[bytes]:
         """Download what one attempt gave to W&B."""
         return self._download("history", params={"sweep": sweep, "trial": trial, "attempt": attempt})
 
-    def holdings(self, sweep: str, trial: int) -> TrialCheckpoints:
+    def trial_checkpoints(self, sweep: str, trial: int) -> TrialCheckpoints:
         """Return which checkpoints a trial has, and where they are stored."""
         return TrialCheckpoints.model_validate(self._call("GET", "holdings", params={"sweep": sweep, "trial": trial}))
 

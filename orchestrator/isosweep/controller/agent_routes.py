@@ -100,12 +100,12 @@ def attempt_routes(controller: Controller) -> APIRouter:
         return agent_api.PruneDecisions()
 
     @router.post("/labels")
-    def attest(token: Token, body: agent_api.DataFingerprint) -> agent_api.FingerprintCheck:
+    def check_data_fingerprint(token: Token, body: agent_api.DataFingerprint) -> agent_api.FingerprintCheck:
         """Check that the trial's data is what the sweep's other trials have had."""
         return attempts.check_data_fingerprint(controller, token, body)
 
     @router.get("/control")
-    def control(token: Token) -> agent_api.SelfTestParams:
+    def self_test_params(token: Token) -> agent_api.SelfTestParams:
         """Return parameters that are known to train, with which the agent can test itself."""
         return attempts.find_self_test_params(controller, token)
 

@@ -138,7 +138,7 @@ def find_self_test_params(controller: Controller, token: str) -> SelfTestParams:
 
 
 def add_checkpoint(controller: Controller, token: str, checkpoint: Checkpoint, upload: PartialUpload | None) -> Receipt:
-    """Store a checkpoint, and drop those that it replaces. `upload` is None if it is at the sweep's `checkpoint_url`."""
+    """Store a checkpoint, and drop those that it replaces. `upload` is None if it is at `checkpoint_url`."""
     with controller.locked():
         lease, sweep, trial = controller.renew_lease(token)
         is_uploaded = upload is not None

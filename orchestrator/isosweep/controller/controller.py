@@ -235,7 +235,7 @@ class Controller:
             trial = self._trial_of(lease)
             changes = _time_spent(trial, lease)
             if heartbeat.updates is not None:
-                changes["updates"] = heartbeat.updates
+                changes["updates"] = max(trial.updates, heartbeat.updates)  # A later report may have overtaken it.
             lease.unstored_heartbeat = None
             leases.append(lease)
             updates.append((trial, lease.token, changes))

@@ -18,7 +18,7 @@ class EventLog:
     def __init__(self) -> None:
         self.changed = Notifier()
         self.cursor = time.time_ns() // 1000
-        """A number that grows with every change, whether or not it added a line, and from one controller to the next."""
+        """A number that grows with every change, even one that adds no line, and from one controller to the next."""
         self._lines: deque[tuple[int, str]] = deque(maxlen=_MAX_LINES)
         self._lock = threading.Lock()
 

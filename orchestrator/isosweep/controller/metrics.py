@@ -46,10 +46,9 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         controller = self._controller
         yield GaugeMetricFamily("isosweep_database_up", "0 while it cannot be used.", int(controller.is_healthy))
-        agent_counts = Counter(agent.state for agent in list_agents(controller))
-        yield _make_family(
-            GaugeMetricFamily, "agents", "state", {"running": 0, "idle": 0, "benched": 0, **agent_counts}
-        )
+        agent_counts: Counter[str] = Counter(running=0, idle=0, benched=0)
+        agent_counts.update(agent.state for agent in list_agents(controller))
+        yield _make_family(GaugeMetricFamily, "agents", "state", agent_counts)
         try:
             counts = controller.services.reader.census()
         except Unavailable:

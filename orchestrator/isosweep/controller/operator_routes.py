@@ -29,7 +29,7 @@ def action_routes(controller: Controller, closing: threading.Event) -> APIRouter
         return actions.submit(controller, body)
 
     @router.post("/actions/{action}")
-    def steer(action: operator_api.Action, body: operator_api.ActionRequest) -> operator_api.ActionResult:
+    def apply_action(action: operator_api.Action, body: operator_api.ActionRequest) -> operator_api.ActionResult:
         """Apply an action, such as pause or retry, to a sweep."""
         return actions.apply_action(controller, action, body)
 
@@ -86,24 +86,24 @@ def result_routes(controller: Controller) -> APIRouter:
         return results.log(sweep, trial, attempt, offset)
 
     @router.get("/ledger")
-    def ledger(sweep: str | None = None) -> operator_api.SyncManifest:
+    def sync_manifest(sweep: str | None = None) -> operator_api.SyncManifest:
         """Return what W&B should have of the sweep."""
-        return results.ledger(sweep)
+        return results.sync_manifest(sweep)
 
     @router.get("/chronicle")
-    def chronicle(sweep: str | None = None) -> operator_api.SweepHistory:
+    def sweep_history(sweep: str | None = None) -> operator_api.SweepHistory:
         """Return the sweep, its trials with their curves, and their attempts."""
-        return results.chronicle(sweep)
+        return results.sweep_history(sweep)
 
     @router.get("/history", response_class=StreamingResponse)
-    def history(sweep: str, trial: Index, attempt: Index) -> StreamingResponse:
+    def wandb_history(sweep: str, trial: Index, attempt: Index) -> StreamingResponse:
         """Return what an attempt recorded for W&B."""
-        return StreamingResponse(results.history(sweep, trial, attempt))
+        return StreamingResponse(results.wandb_history(sweep, trial, attempt))
 
     @router.get("/holdings")
-    def holdings(sweep: str, trial: Index) -> records.TrialCheckpoints:
+    def trial_checkpoints(sweep: str, trial: Index) -> records.TrialCheckpoints:
         """Return the list of a trial's checkpoints."""
-        return results.holdings(sweep, trial)
+        return results.trial_checkpoints(sweep, trial)
 
     @router.get("/checkpoint", response_class=FileResponse)
     def checkpoint(sweep: str, trial: Index, name: str) -> FileResponse:

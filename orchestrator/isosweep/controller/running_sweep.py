@@ -53,7 +53,7 @@ class RunningSweep(ScheduledSweep):
         """The numbers of the trials that may have files to delete at the sweep's `checkpoint_url`."""
         self._catch_up()
         if not self.has_ended:
-            services.wandb.show(self.stored.wandb, self.stored.state)
+            services.wandb.set_state(self.stored.wandb, self.stored.state)
 
     def reload(self) -> None:
         """Read the sweep and its trials from the tables again."""
@@ -68,7 +68,7 @@ class RunningSweep(ScheduledSweep):
         self.set_stored(self._services.writer.update_sweep(self.stored.id, **changes))
         self.changed_at = time.monotonic()
         if self.stored.state != previous_state:
-            self._services.wandb.show(self.stored.wandb, self.stored.state)
+            self._services.wandb.set_state(self.stored.wandb, self.stored.state)
         self.events.mark_changed()
         self._services.work_changed.notify()
 
@@ -76,7 +76,7 @@ class RunningSweep(ScheduledSweep):
         """Store the native W&B sweep, and show it our state. Of two that were made at once, the first is kept."""
         if self.stored.wandb is None:
             self.update(wandb=wandb_sweep)
-            self._services.wandb.show(wandb_sweep, self.stored.state)
+            self._services.wandb.set_state(wandb_sweep, self.stored.state)
 
     def end_if_over(self) -> None:
         """End the sweep if the scheduler finds that it is over."""

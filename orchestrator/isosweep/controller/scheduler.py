@@ -85,7 +85,7 @@ class Scheduler:
         changes["value"] = report.so_far
         # The pruner sees the report before it is stored, so that the value and its verdict are stored together.
         sweep.search.observe(trial.model_copy(update=changes | {"curve": [*trial.curve, report.value]}))
-        should_prune, pruner_memo = sweep.search.judge(trial.number)
+        should_prune, pruner_memo = sweep.search.ask_pruner(trial.number)
         if pruner_memo:
             changes["memo"] = (trial.memo or {}) | pruner_memo
         return ReportDecision("prune" if should_prune else "continue", changes)

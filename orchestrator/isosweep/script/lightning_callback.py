@@ -120,9 +120,3 @@ class TrialCallback(Callback):
         self._saved_at = time.monotonic()
         self._saved_progress = self._session.progress
         self._is_checkpoint_requested = False
-
-
-def patch(module: Any) -> None:  # OLD: goes once import_hooks names trainer_patch.
-    from isosweep.script import trainer_patch
-
-    trainer_patch.patch(module)

@@ -129,7 +129,7 @@ class Search:
         params = self._duplicates.replace_if_tried(params, draw)
         return Suggestion(params, sampled.sampler, sampled.memo)
 
-    def judge(self, number: int) -> tuple[bool, dict[str, Any]]:
+    def ask_pruner(self, number: int) -> tuple[bool, dict[str, Any]]:
         """Return whether to prune a trial at its latest value, and the system attributes to add to its `memo`.
 
         A trial that has spent its budget is complete, and is never pruned.

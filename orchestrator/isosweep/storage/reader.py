@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from sqlalchemy import JSON, ColumnElement, Connection, Row, Select, Table, column, func, inspect, null, select
+from sqlalchemy import JSON, ColumnElement, Connection, Select, Table, column, func, inspect, null, select
 
 from isosweep.errors import InputError, suggest
 from isosweep.protocol.operator_api import AttemptRecord
@@ -208,7 +208,7 @@ class Reader:
         query = query.select_from(attempts.join(trials).join(sweeps)).where(*conditions)
         return [StoredAttempt(*row) for row in self._fetch(query)]
 
-    def _fetch(self, query: Any) -> Sequence[Row[Any]]:
+    def _fetch(self, query: Any) -> Sequence[Any]:
         with self._connect() as connection:
             return connection.execute(query).all()
 

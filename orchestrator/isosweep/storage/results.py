@@ -35,7 +35,7 @@ class Results:
         """Return the piece of the trial's output that starts at this byte of this attempt."""
         return read_log(self._state_dir, self._read_trial(sweep, trial), attempt, offset)
 
-    def ledger(self, sweep: str | None) -> SyncManifest:
+    def sync_manifest(self, sweep: str | None) -> SyncManifest:
         """Return what W&B should have of the sweep, for `sweep sync` to compare."""
         stored = self._reader.sweep(sweep)
         entries = [
@@ -52,7 +52,7 @@ class Results:
             quiet_seconds=quiet_seconds,
         )
 
-    def chronicle(self, sweep: str | None) -> SweepHistory:
+    def sweep_history(self, sweep: str | None) -> SweepHistory:
         """Return all that a report needs: the sweep, its trials with their curves, and their attempts."""
         stored = self._reader.sweep(sweep)
         status = self._reader.status(stored.spec.name)
@@ -60,12 +60,12 @@ class Results:
         trials = self._reader.trials(stored.id)
         return SweepHistory(sweep=stored.spec, status=status, trials=list(trials), attempts=attempts, now=time.time())
 
-    def history(self, sweep: str, trial: int, attempt: int) -> Iterator[bytes]:
+    def wandb_history(self, sweep: str, trial: int, attempt: int) -> Iterator[bytes]:
         """Return the chunks of what an attempt recorded for W&B, or no chunks if it recorded nothing."""
         path = log_path(self._state_dir, self._read_trial(sweep, trial), "history", attempt)
         return _read_file(path) if path.exists() else iter(())
 
-    def holdings(self, sweep: str, trial: int) -> TrialCheckpoints:
+    def trial_checkpoints(self, sweep: str, trial: int) -> TrialCheckpoints:
         """Return the trial's checkpoints, with the place where they are kept."""
         stored = self._reader.sweep(sweep)
         return self._reader.trial(stored, trial).locate_checkpoints(stored.spec)

@@ -113,6 +113,8 @@ def explain_error(error: ErrorDetails) -> Problem:
         return location, f"{given!r} is not allowed. {suggest(given, allowed)}"
     if error_type == "list_type" and location == ("command",):
         return location, 'this must be a list with an item per argument, as in [python, train.py, "${args}"].'
+    if error_type == "string_type" and isinstance(given, bool):
+        return location, "this must be text, but YAML reads words such as on, off, yes and no as booleans. Add quotes."
     if error_type == "value_error":
         return location, f"{context['error']}."
     requirement = re.sub(r"^\w+ should", "this must", error["msg"]).replace(" after validation", "")

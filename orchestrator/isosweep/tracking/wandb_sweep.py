@@ -104,7 +104,7 @@ class SweepStateUpdater:
         self._lock = threading.Lock()
         self._pending_by_url: dict[str, _PendingState] = {}
 
-    def show(self, sweep: WandbSweep | None, state: str) -> None:
+    def set_state(self, sweep: WandbSweep | None, state: str) -> None:
         """Send the state now, or if it finishes the sweep, once the last runs have had time to upload."""
         if sweep is None or not self._is_enabled:
             return

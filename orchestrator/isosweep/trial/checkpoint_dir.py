@@ -66,7 +66,7 @@ class CheckpointDir:
         self._score = manifest["score"]
         return {} if self.trainer_path.exists() else self._score
 
-    def look(self, score: dict[str, Any], now: bool = False) -> None:
+    def scan(self, score: dict[str, Any], now: bool = False) -> None:
         """Scan the folder if that is due, and pair any change with `score`. Call this before the score changes."""
         started_at = time.monotonic()
         if not now and started_at < self._next_scan_at:

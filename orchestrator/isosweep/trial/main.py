@@ -71,10 +71,10 @@ def main(launch: Launch, connection: Connection, control_pipe: Connection) -> No
         target = pkgutil.resolve_name(launch.target)
         target(launch.argument, channel)
     except (Exception, SystemExit) as error:
-        channel.ask(failure(error))
+        channel.ask(outcome_of_error(error))
 
 
-def failure(error: BaseException) -> TrialEnded:
+def outcome_of_error(error: BaseException) -> TrialEnded:
     """Return the outcome for an error. Our own errors explain themselves, and any other logs its traceback."""
     message = str(error)[:_MAX_MESSAGE_LENGTH]
     if not isinstance(error, SweepError | UsageError | DoesNotFitError | DivergedError):

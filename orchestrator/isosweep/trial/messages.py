@@ -45,8 +45,8 @@ class Resources:
 class Job:
     """Says what a trial's process is to do, and with what."""
 
-    action: Literal["train", "rehearse", "rehearse with validation", "probe", "verify", "prepare"]
-    """The two that begin with `rehearse` are self-tests: they make one update, to show whether this machine can."""
+    action: Literal["train", "self-test", "self-test with validation", "probe", "verify", "prepare"]
+    """The two that begin with `self-test` make one update, to show whether this machine can."""
     sweep: Sweep
     number: int
     params: Params

@@ -157,7 +157,7 @@ class ProgramRunner:
             session.log(values, values.get(UPDATES_KEY, session.progress))
         curve_step = _index_in(self._job.sweep.steps, session.iterations - 1) if is_iteration else None
         if curve_step is not None:
-            self._checkpoint_dir.look(state_before, now=True)
+            self._checkpoint_dir.scan(state_before, now=True)
             self._save_checkpoint_dir()
             if session.report(curve_step, self._metrics.finite):
                 self._prune()
@@ -215,7 +215,7 @@ class ProgramRunner:
             self._prune()
         if self._is_releasing:
             return
-        self._checkpoint_dir.look(self._session.state_dict())
+        self._checkpoint_dir.scan(self._session.state_dict())
         self._save_checkpoint_dir()
         if request not in (None, StopRequest.PRUNE):
             self._is_releasing = True
@@ -292,7 +292,7 @@ class ProgramRunner:
     def _finish(self, outcome: Outcome) -> None:
         has_failed_for_good = outcome.state == "failed" and outcome.cause in ("error", "diverged")
         if not has_failed_for_good:
-            self._checkpoint_dir.look(self._session.state_dict(), now=True)
+            self._checkpoint_dir.scan(self._session.state_dict(), now=True)
             self._save_checkpoint_dir(is_last=True, is_result=outcome.state == "complete")
         self._location.release()  # This comes first, since the next attempt may want the same path.
         self._own_run.cancel_finish_timeout()

@@ -56,7 +56,7 @@ def self_test(job: Job, channel: Channel) -> None:
         callbacks=[isobatch.ExactResume(built.config["seed"])],
         logger=SessionLogger(session=None),
         max_steps=1,
-        num_sanity_val_steps=2 if job.action == "rehearse with validation" else 0,
+        num_sanity_val_steps=2 if job.action == "self-test with validation" else 0,
         check_val_every_n_epoch=None,
         val_check_interval=NEVER,
     )

@@ -13,12 +13,10 @@ from isosweep.protocol.agent_api import DataFingerprint, Outcome
 from isosweep.script.lightning_callback import TrialCallback, TrialStopped
 from isosweep.tracking.run_layout import UPDATES_KEY
 from isosweep.trial import program_runner, recipe_diagnostics
-from isosweep.trial.main import AgentUnusableError, failure
+from isosweep.trial.main import AgentUnusableError, outcome_of_error
 from isosweep.trial.messages import Channel, Job, TrialEnded
 from isosweep.trial.recipe_callbacks import NEVER, SessionLogger, ValidationSchedule
-from isosweep.trial.recipe_setup import BuiltRecipe, make_trainer
-from isosweep.trial.recipe_setup import build as build  # OLD: `as` goes once tasks.py imports it from recipe_setup.
-from isosweep.trial.recipe_setup import prepare_process as prepare_process  # OLD
+from isosweep.trial.recipe_setup import BuiltRecipe, build, make_trainer
 from isosweep.trial.session import TrialSession
 
 _STATE_KEY = "Reporter"
@@ -55,7 +53,7 @@ def train(job: Job, channel: Channel) -> None:
         ending = TrialEnded(session.outcome()) if session.is_pruned else _RELEASED
     except (Exception, SystemExit) as error:
         # Loader workers die of the signal that pre-empts a whole job, and that is no failure of the trial.
-        ending = _RELEASED if session.is_asked_to_release() else failure(error)
+        ending = _RELEASED if session.is_asked_to_release() else outcome_of_error(error)
     session.finish(ending)
 
 

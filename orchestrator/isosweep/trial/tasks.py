@@ -13,7 +13,7 @@ from isosweep.errors import InputError, SweepError, suggest
 from isosweep.sweepfile.command import expanded
 from isosweep.sweepfile.schema import Params, Sweep
 from isosweep.sweepfile.sections import FUNCTION
-from isosweep.trial import recipe_runner
+from isosweep.trial import recipe_setup
 from isosweep.trial.messages import Channel, Job, TaskResult
 
 _MAX_DATA_COMBINATIONS = 100
@@ -22,7 +22,7 @@ _MAX_DATA_COMBINATIONS = 100
 def prepare(job: Job, channel: Channel) -> None:
     """Prepare each data set that the sweep can use. A recipe without a `prepare` hook is built once instead."""
     assert job.sweep.recipe is not None
-    recipe_runner.prepare_process(job)
+    recipe_setup.prepare_process(job)
     recipe = recipes.load_recipe(job.sweep.recipe)
     if problems := recipe.install_problems():
         raise SweepError(" ".join(problems))
@@ -64,7 +64,7 @@ def _build_once(job: Job) -> TaskResult:
     """Build the recipe and call its data module's `prepare_data`, so that whatever they cache is ready."""
     if job.downloads:
         raise InputError(recipes.CANNOT_DOWNLOAD)
-    data = recipe_runner.build(job).train
+    data = recipe_setup.build(job).train
     if isinstance(data, LightningDataModule):
         data.prepare_data()
     return TaskResult({"corpora": []}, "The recipe was built once, so whatever it caches is ready.")

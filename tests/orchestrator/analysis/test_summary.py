@@ -36,5 +36,5 @@ def test_a_conditional_parameter_has_an_importance_too(service):
     service.submit(parameters=parameters, run_cap=60)
     while assignment := service.lease():
         service.complete(assignment, assignment.params.get("momentum", 0.9))
-    shares = summary.param_importances(service.operator.chronicle(None))
+    shares = summary.param_importances(service.operator.sweep_history(None))
     assert shares["momentum"] > 2 * shares["idle"] and sum(shares.values()) == pytest.approx(1)

@@ -12,6 +12,7 @@ from support.sweep_files import ONE_PARAMETER, PROGRAM_HEAD, RECIPE_FILE, with_x
         ("method: random", "method: bayse", "s.yaml:2: method: 'bayse' is not allowed. Did you mean 'bayes'?"),
         ("method", "metod", "s.yaml:2: metod: unknown key, which is ignored. Did you mean 'method'?"),
         ("budget", "budgt", "s.yaml:13: training.budgt: unknown key. Did you mean 'budget'?"),
+        ("run_cap: 5", "name: off", "s.yaml:4: name: this must be text, but YAML reads words such as on, off"),
         ("run_cap: 5", "run_cap: 0", "s.yaml:4: run_cap: this must be greater than 0, but it is 0."),
         ("min: 1e-4", "min: 1", "s.yaml:9: parameters.lr.min: min (1) must be below max (0.01). Swap them"),
         ("min: 1e-4", "min: 0", "s.yaml:9: parameters.lr.min: a logarithmic range must start above 0"),

@@ -196,7 +196,7 @@ def _log_calls(results: Sequence[MicroBatchResult]) -> list[logs.LogCall]:
 def _first_batch_norm(module: torch.nn.Module) -> str | None:
     for name, layer in module.named_modules():
         if _compat.is_batch_norm(layer):
-            return name
+            return str(name)
     return None
 
 

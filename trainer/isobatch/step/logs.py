@@ -112,7 +112,7 @@ def log_merged(
     """Log each value once for the whole batch. Every rank is given the calls of all ranks, and so logs the same."""
     for group in _group_calls(calls):
         first = group[0]
-        options = first.options | {"sync_dist": False, "rank_zero_only": False}
+        options: dict[str, Any] = first.options | {"sync_dist": False, "rank_zero_only": False}
         reduction = _reduction_name(options)
         if first.metric_call is not None:
             metric, result = metrics.whole_batch_result(first.metric_call)

@@ -1,4 +1,4 @@
-"""Where a trial goes after a failure, and when it is given up."""
+"""Tests where a trial goes after a failure, and when it is given up."""
 
 import pytest
 
@@ -85,7 +85,7 @@ def test_a_broken_agent_is_benched_and_its_trial_is_kept(service):
     service.submit(run_cap=9)
     service.complete(good := service.lease("good"))
     held = service.lease("broken")
-    assert service.agent.control(held.token).params == good.params
+    assert service.agent.self_test_params(held.token).params == good.params
     service.fail(held, "agent", "no data here")
     assert service.lease("broken") is None
     assert service.lease("good").number == held.number
@@ -96,11 +96,11 @@ def test_a_broken_agent_is_benched_and_its_trial_is_kept(service):
 def test_before_any_trial_has_trained_an_agent_that_fails_leaves_three_for_others(service):
     service.submit(run_cap=9)
     while held := service.lease("suspect"):
-        assert service.agent.control(held.token).params is None
+        assert service.agent.self_test_params(held.token).params is None
         service.fail(held, "unproven")
     assert service.states() == ["queued"] * 3
     service.agent.progress(service.lease("good").token, Progress(micro_batch=4))
-    assert service.agent.control(service.lease("suspect").token).params == service.trials()[0].params
+    assert service.agent.self_test_params(service.lease("suspect").token).params == service.trials()[0].params
 
 
 def test_a_sweep_whose_first_trials_fail_everywhere_stops_and_can_be_resumed(service):
@@ -110,7 +110,7 @@ def test_a_sweep_whose_first_trials_fail_everywhere_stops_and_can_be_resumed(ser
             service.fail(held, "unproven", "no such folder")
     eventually(lambda: service.status().state == "failed")
     assert service.states() == ["failed"] * 3 and "no such folder" in service.status().error
-    service.steer("resume")
+    service.apply_action("resume")
     assert service.restart().lease().number == 3
 
 

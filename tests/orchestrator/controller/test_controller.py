@@ -1,4 +1,4 @@
-"""Leases and restarts, on SQLite and on PostgreSQL."""
+"""Tests leases, reports and restarts, on SQLite and on PostgreSQL."""
 
 import threading
 import time
@@ -12,7 +12,7 @@ from optuna.trial import TrialState
 from isosweep.client.connection import LeaseLost
 from isosweep.controller.controller import opened
 from isosweep.errors import InputError
-from isosweep.protocol.agent_api import AgentInfo, Heartbeat, Outcome, Progress, Report
+from isosweep.protocol.agent_api import AgentInfo, DataFingerprint, Heartbeat, Outcome, Progress, Report
 from isosweep.storage.database import DatabaseInUse
 from support.service import checkpoint, request
 from support.shell import eventually
@@ -68,9 +68,12 @@ def test_every_call_may_be_repeated_after_a_lost_reply_and_a_restart(service):
 def test_a_restart_keeps_leases_and_the_cap_and_brings_the_study_up_to_date(service):
     service.submit(run_cap=3)
     first, second = service.lease(), service.lease()
-    with service.server.controller.changing():  # as if it had crashed before the study was told
+    with service.server.controller.locked():  # as if it had crashed before the study was told
         writer = service.server.controller.services.writer
-        writer.end_attempt(first.token, "complete", state="complete", value=3.0, curve=[4.0, 3.0])
+        trial = service.server.controller.sweeps["s"].trials[first.number]
+        for step, value in enumerate([4.0, 3.0]):
+            trial = writer.add_report(trial, first.token, Report(step=step, value=value, updates=step), "continue")
+        writer.end_attempt(trial, first.token, "complete", state="complete", value=3.0)
         writer.add_trial(1, 2, {"x": 0.5}, "random")
     third = service.restart().lease()
     assert (third.params, service.lease()) == ({"x": 0.5}, None)
@@ -82,7 +85,7 @@ def test_a_restart_keeps_leases_and_the_cap_and_brings_the_study_up_to_date(serv
 def test_heartbeats_are_answered_while_the_controller_is_busy_and_no_lease_pays_for_that_time(service):
     service.restart(lease_seconds=2).submit()
     beating, silent = service.lease(), service.lease()
-    with service.server.controller.changing():
+    with service.server.controller.locked():
         deadline = time.monotonic() + 3
         eventually(lambda: service.agent.heartbeat(beating.token, BEAT) and time.monotonic() > deadline)
     eventually(lambda: service.trials()[0].updates == 7)
@@ -142,7 +145,7 @@ def test_each_ending_appears_in_optuna(service):
     service.agent.report((held := service.lease()).token, Report(step=0, value=5.0, updates=1))
     service.agent.finish(held.token, Outcome(state="pruned", value=5.0))
     service.fail(service.lease(), error="a \0 in the output")
-    service.steer("cancel", trials=[service.lease().number])
+    service.apply_action("cancel", trials=[service.lease().number])
     assert [(trial.state, trial.value, trial.user_attrs.get("failure")) for trial in service.study()] == [
         (TrialState.COMPLETE, 1.0, None),
         (TrialState.PRUNED, 5.0, None),
@@ -218,7 +221,9 @@ def test_a_report_is_answered_while_the_sampler_is_at_work(service, monkeypatch,
     has_begun, may_end = threading.Event(), threading.Event()
     monkeypatch.setattr(GPSampler, "before_trial", lambda *_: (has_begun.set(), may_end.wait(60)))
     with ThreadPoolExecutor(2) as pool:
-        asked = pool.submit(service.lease if asker == "an agent" else lambda: service.steer("enqueue", params={"x": 1}))
+        asked = pool.submit(
+            service.lease if asker == "an agent" else lambda: service.apply_action("enqueue", params={"x": 1})
+        )
         try:
             assert has_begun.wait(60)
             pool.submit(service.agent.report, running.token, Report(step=0, value=1, updates=1)).result(15)
@@ -226,3 +231,27 @@ def test_a_report_is_answered_while_the_sampler_is_at_work(service, monkeypatch,
             may_end.set()
         asked.result()
     assert service.trials()[4].sampler == ("gp" if asker == "an agent" else "enqueue")
+
+
+def test_a_heartbeat_that_a_report_has_overtaken_does_not_set_the_progress_back(service):
+    service.submit()
+    held = service.lease()
+    service.agent.report(held.token, Report(step=0, value=1, updates=9))
+    service.agent.heartbeat(held.token, BEAT)
+    eventually(lambda: service.status().device_hours)
+    assert service.trials()[0].updates == 9
+
+
+def test_labels_must_match_those_of_the_first_trial_with_the_same_data_settings(service):
+    service.submit(method="grid", run_cap=4, parameters={"data.n": {"values": [1, 2]}, "x": {"values": [1, 2]}})
+    held = [service.lease(name) for name in "abcd"]
+
+    def reason(index, fingerprint):
+        return service.agent.check_data_fingerprint(held[index].token, DataFingerprint(fingerprint=fingerprint)).reason
+
+    assert reason(0, "one") is None and reason(2, "two") is None
+    service.restart()
+    assert (
+        reason(1, "one") is None
+        and reason(3, "one") == "Its labels have the fingerprint one, but this sweep's, from c, have two."
+    )

@@ -1,4 +1,4 @@
-"""`/healthz` while a SQLite database cannot be used."""
+"""Tests `/healthz` while a SQLite database cannot be used."""
 
 import resource
 import sqlite3

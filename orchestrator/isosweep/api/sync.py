@@ -1,15 +1,16 @@
-"""Runs `sweep sync`, and remembers which runs W&B has taken."""
+"""Gives W&B whatever it lacks of a sweep, and remembers which runs it has taken."""
 
 import os
 import secrets
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
 
-from isosweep.cli import output, sources, steering
+from isosweep.api.control import apply_action
+from isosweep.api.results import open_results
 from isosweep.client.operator_client import OperatorClient
 from isosweep.errors import InputError, SweepError
 from isosweep.protocol.operator_api import ActionRequest, SyncEntry, SyncManifest
@@ -25,10 +26,13 @@ _SET_STATE_SECONDS = 60
 _TRY_AGAIN = "Nothing is lost: run `sweep sync` again when W&B is back."
 
 
-def sync(name: str | None, database: str | None) -> None:
-    """Give W&B whatever it lacks of a sweep's ended trials, and create the native sweep if there is none."""
-    source = sources.results(database)
-    manifest = source.ledger(name)
+def sync_sweep(name: str | None, database: str | None, report: Callable[[str], None]) -> None:
+    """Give W&B whatever it lacks of a sweep's ended trials, and create the native sweep if there is none.
+
+    `report` is called with each line that says what was done.
+    """
+    source = open_results(database)
+    manifest = source.sync_manifest(name)
     runs_closed_at = time.monotonic() - manifest.quiet_seconds + _RUN_CLOSING_SECONDS
     _go_online()
     Settings.load().require_writable()
@@ -43,7 +47,7 @@ def sync(name: str | None, database: str | None) -> None:
                 wandb_sweep.set_state(native_sweep, "running", _SET_STATE_SECONDS)
                 synced.add_sweep_state("running")
             time.sleep(max(0, runs_closed_at - time.monotonic()))
-            delivered_count = _sync_trials(source, manifest, native_sweep, pending, synced)
+            delivered_count = _sync_trials(source, manifest, native_sweep, pending, synced, report)
         if pending or synced.sweep_state != manifest.state:
             wandb_sweep.set_state(native_sweep, manifest.state, _SET_STATE_SECONDS)
             if pending:
@@ -52,14 +56,14 @@ def sync(name: str | None, database: str | None) -> None:
     except SweepError as error:
         raise SweepError(f"{error} {_TRY_AGAIN}") from None
     if delivered_count:
-        output.say(f"Delivered {delivered_count} run(s) of {manifest.sweep.name}.")
+        report(f"Delivered {delivered_count} run(s) of {manifest.sweep.name}.")
     elif pending and not manifest.sweep.recipe:  # A program closes its run before its trial's state is known.
-        output.say("Nothing was missing of what the trials logged. Each run's summary now also has `sweep/state`.")
+        report("Nothing was missing of what the trials logged. Each run's summary now also has `sweep/state`.")
     else:
-        output.say("Nothing was missing.")
-    output.say(f"W&B has all {len(ended)} ended trial(s): {native_sweep.url}")
+        report("Nothing was missing.")
+    report(f"W&B has all {len(ended)} ended trial(s): {native_sweep.url}")
     if unended_count := len(manifest.entries) - len(ended):
-        output.say(f"{unended_count} trial(s) have not ended. Run `sweep sync` again when they have.")
+        report(f"{unended_count} trial(s) have not ended. Run `sweep sync` again when they have.")
 
 
 def _go_online() -> None:
@@ -79,15 +83,15 @@ def _create_native_sweep(manifest: SyncManifest, source: OperatorClient | Result
     key = manifest.key or secrets.token_hex(8)
     run_ids = [entry.run_id for entry in manifest.entries if entry.trial.attempts]
     with wandb_sweep.creation_lock(Settings.load().home, key):
-        existing = source.ledger(name).wandb
+        existing = source.sync_manifest(name).wandb
         if existing is not None:
             return existing
         try:
             created = wandb_sweep.create(manifest.sweep, key, run_ids)
         except SweepError as error:
             raise SweepError(f"W&B did not create the sweep ({error}). {_TRY_AGAIN}") from None
-        steering.steer("mirror", ActionRequest(sweep=name, wandb=created), database)
-    return source.ledger(name).wandb or created
+        apply_action("mirror", ActionRequest(sweep=name, wandb=created), database)
+    return source.sync_manifest(name).wandb or created
 
 
 def _sync_trials(
@@ -96,6 +100,7 @@ def _sync_trials(
     native_sweep: WandbSweep,
     pending: list[SyncEntry],
     synced: "_SyncedRuns",
+    report: Callable[[str], None],
 ) -> int:
     """Bring each pending run up to date, and return how many of them lacked something.
 
@@ -107,7 +112,7 @@ def _sync_trials(
     from isosweep.tracking.wandb_sync import TrialSync
 
     def read_history(trial: int, attempt: int) -> Iterator[history.Entry]:
-        return history.read(source.history(manifest.sweep.name, trial, attempt))
+        return history.read(source.wandb_history(manifest.sweep.name, trial, attempt))
 
     delivered_count = 0
     previous_run_id = None
@@ -119,7 +124,7 @@ def _sync_trials(
                 was_missing = TrialSync(manifest.sweep, native_sweep, entry, partial(read_history, number)).run()
                 if was_missing:
                     delivered_count += 1
-                    output.say(f"trial {number} was delivered")
+                    report(f"trial {number} was delivered")
                 if previous_run_id is not None:
                     synced.add_run(previous_run_id)
                 previous_run_id = entry.run_id

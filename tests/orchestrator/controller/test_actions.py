@@ -1,3 +1,5 @@
+"""Tests pausing, stopping, cancelling, retrying and extending a sweep."""
+
 import pytest
 
 from isosweep.client.connection import LeaseLost
@@ -10,18 +12,18 @@ GRID = {"method": "grid", "run_cap": None, "parameters": {"x": {"values": [1, 2,
 def test_a_pause_lets_running_trials_finish_and_survives_a_restart(service):
     service.submit()
     held = service.lease()
-    service.steer("pause")
+    service.apply_action("pause")
     service.restart().complete(held)
     assert (service.lease(), service.status().state) == (None, "paused")
-    service.steer("resume")
+    service.apply_action("resume")
     assert service.lease().number == 1
 
 
 def test_a_stop_finishes_what_has_started_even_if_it_is_pre_empted(service):
     service.submit(run_cap=9)
     held = service.lease()
-    service.steer("enqueue", params={"x": 0.5})
-    assert service.steer("stop").status.state == "stopping"
+    service.apply_action("enqueue", params={"x": 0.5})
+    assert service.apply_action("stop").status.state == "stopping"
     service.agent.finish(held.token, Outcome(state="released"))
     service.complete(service.lease())
     assert (service.lease(), service.status().state, service.states()) == (None, "stopped", ["complete", "cancelled"])
@@ -32,7 +34,7 @@ def test_a_cancel_ends_leases_and_drops_checkpoints(service):
     held, other = service.lease(), service.lease()
     service.upload(held, 1, b"weights")
     service.agent.finish(other.token, Outcome(state="released"))
-    assert service.steer("cancel").status.state == "cancelled"
+    assert service.apply_action("cancel").status.state == "cancelled"
     with pytest.raises(LeaseLost):
         service.complete(held)
     assert (service.lease(), service.states()) == (None, ["cancelled"] * 2)
@@ -44,13 +46,13 @@ def test_a_retry_is_a_new_linked_trial_outside_the_cap(service):
     failed = service.fail(service.lease())
     service.complete(service.lease())
     with pytest.raises(InputError, match="Trial 1 is complete"):
-        service.steer("retry", trials=[0, 1])
-    service.steer("retry")
+        service.apply_action("retry", trials=[0, 1])
+    service.apply_action("retry")
     service.complete(again := service.lease(), 0.5)
     assert (again.number, again.params, service.status().state) == (2, failed.params, "finished")
     assert (service.status().best.retry_of, service.study()[2].user_attrs["retry_of"]) == (0, 0)
     with pytest.raises(InputError, match="no failed trial that has not been retried"):
-        service.steer("retry")
+        service.apply_action("retry")
 
 
 def test_extending_keeps_the_history_and_the_files_identity(service):
@@ -58,10 +60,10 @@ def test_extending_keeps_the_history_and_the_files_identity(service):
     for value in range(3):
         service.complete(service.lease(), value)
     with pytest.raises(InputError, match="Use `sweep extend`"):
-        service.steer("resume")
+        service.apply_action("resume")
     with pytest.raises(InputError, match="run_cap is already 3"):
-        service.steer("extend", run_cap=2)
-    service.steer("extend", run_cap=4)
+        service.apply_action("extend", run_cap=2)
+    service.apply_action("extend", run_cap=4)
     assert "Continuing sweep s" in service.restart().submit(method="bayes", run_cap=3).notes[0]
     service.complete(service.lease())
     assert [trial.sampler for trial in service.trials()] == ["random"] * 3 + ["tpe"]
@@ -71,12 +73,12 @@ def test_extending_keeps_the_history_and_the_files_identity(service):
 def test_an_enqueued_trial_runs_next_and_takes_no_cell_of_a_grid(service):
     service.submit(**GRID)
     service.complete(service.lease())
-    service.steer("enqueue", params={"x": 3})
+    service.apply_action("enqueue", params={"x": 3})
     while held := service.lease():
         service.complete(held)
     assert [trial.params for trial in service.study()] == [{"x": x, "y": "same"} for x in (1, 3, 2, 3)]
     with pytest.raises(InputError, match="every cell of its grid"):
-        service.steer("extend", run_cap=9)
+        service.apply_action("extend", run_cap=9)
 
 
 @pytest.mark.parametrize(
@@ -86,5 +88,5 @@ def test_an_enqueued_trial_runs_next_and_takes_no_cell_of_a_grid(service):
 def test_parameters_outside_the_space_are_refused(service, params, message):
     service.submit()
     with pytest.raises(InputError, match=message):
-        service.steer("enqueue", params=params)
+        service.apply_action("enqueue", params=params)
     assert service.trials() == []

@@ -1,3 +1,5 @@
+"""Tests tokens, the limits on requests, and TLS."""
+
 import json
 import stat
 import subprocess

@@ -1,0 +1,65 @@
+"""Runs a sweep through the product's scheduler alone, with no database, no process and a made-up clock."""
+
+from isosweep.controller.decisions import RunSampler, StartNewTrial
+from isosweep.controller.scheduled_sweep import ScheduledSweep, Timestamp
+from isosweep.controller.scheduler import Scheduler
+from isosweep.protocol.agent_api import AgentInfo, Outcome, Report
+from isosweep.storage.tables import StoredSweep, StoredTrial
+
+AGENT = AgentInfo(id="a", name="a")
+
+
+class Replay:
+    """Carries out a scheduler's decisions in memory, as the controller does in its tables."""
+
+    def __init__(self, spec):
+        self.sweep = ScheduledSweep(StoredSweep(id=1, spec=spec, family=spec.name, fingerprint="", created_at=0))
+        self.scheduler = Scheduler({spec.name: self.sweep}, grace_seconds=10)
+        self.now = Timestamp(0, 0)
+
+    def start(self, agent=AGENT):
+        """Start the trial that the scheduler chooses, and return its number, or None if there is none."""
+        samples = {}
+        action = self.scheduler.next_trial(agent, {}, samples, self.now).action
+        if isinstance(action, RunSampler):
+            samples[action.sweep] = action.run()
+            action = self.scheduler.next_trial(agent, {}, samples, self.now).action
+        if action is None:
+            return None
+        trial = self._add(action.suggestion) if isinstance(action, StartNewTrial) else action.trial
+        self._store(trial, {"state": "running", "attempts": trial.attempts + 1})
+        return trial.number
+
+    def report(self, number, value):
+        """Report a trial's next value, and return the verdict."""
+        trial = self.sweep.trials[number]
+        step = len(trial.curve)
+        decision = self.scheduler.on_report(self.sweep, trial, Report(step=step, value=value, updates=step + 1))
+        self._store(trial.with_report(value, decision.verdict), decision.changes)
+        return decision.verdict
+
+    def finish(self, number, outcome, agent=AGENT):
+        """End a trial's attempt, and return the trial."""
+        trial = self.sweep.trials[number]
+        changes = self.scheduler.on_attempt_end(self.sweep, trial, outcome, agent, [agent], self.now)
+        return self._store(trial, changes, ended_on=agent)
+
+    def run(self, curve_of):
+        """Yield each trial as it ends. `curve_of` gives the whole learning curve of a trial's parameters."""
+        while (number := self.start()) is not None:
+            state = "complete"
+            for value in curve_of(self.sweep.trials[number].params):
+                if self.report(number, value) == "prune":
+                    state = "pruned"
+                    break
+            yield self.finish(number, Outcome(state=state, value=value))
+
+    def _add(self, suggestion):
+        number = len(self.sweep.trials)
+        fields = {"params": suggestion.params, "sampler": suggestion.sampler, "memo": suggestion.memo or None}
+        return self._store(StoredTrial(id=number, number=number, run_id=str(number), state="queued", **fields), {})
+
+    def _store(self, trial, changes, ended_on=None):
+        trial = trial.model_copy(update=changes)
+        self.scheduler.observe(self.sweep, trial, self.now, ended_on)
+        return trial
