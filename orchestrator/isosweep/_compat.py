@@ -1,4 +1,4 @@
-"""Every use of another library's private or undocumented names.
+"""Holds every use of another library's private or undocumented names.
 
 If an upgrade breaks one, tests/orchestrator/test_compat.py says which. Programs load this module too, so it needs only
 Python 3.9, and imports each library inside the function that uses it.

@@ -47,6 +47,7 @@ def test_probe_reports_its_measurements(shell):
     assert "Adafactor" in shell.run("probe", file, "--memory-limit=1000", status=1).stderr
 
 
+@pytest.mark.slow
 def test_verify_names_the_layer(shell):
     assert shell.json("verify", shell.toy_sweep())["gradient_difference"] < 1e-5
     found = shell.json("verify", "toy.yaml", "--set=batch_norm=true", status=1)
@@ -62,6 +63,7 @@ def test_verify_names_the_layer(shell):
         ("lambda", "none", 2, 1),
     ],
 )
+@pytest.mark.slow
 def test_the_rate_is_scaled_once_before_the_schedule_and_never_by_world_size(shell, schedule, rule, devices, factor):
     training = {"lr_scaling": {"rule": rule, "reference_batch": 6}, "devices": devices}
     done = shell.run("train", shell.toy_sweep({"schedule": {"value": schedule}}, training))
@@ -83,6 +85,7 @@ def test_doctor_and_agent_catch_a_misspelt_variable_and_a_broken_torchaudio(shel
         assert "Did you mean CUDA_VISIBLE_DEVICES" in output and "torchaudio cannot load" in output
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_live_table_and_names_stay_text(shell):
     ours, theirs = pty.openpty()
     command = [*shell.command, "launch", shell.toy_sweep(name="[bold]a/../b"), "--agents=1", "--port=0"]

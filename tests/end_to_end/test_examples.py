@@ -59,7 +59,7 @@ def test_each_remedy_saves_what_it_should(remedy, saves, monkeypatch):
         )
         trainer = ours()
         trainer.probe(module, train)
-        return getattr(trainer._measurements.memory, saves)
+        return getattr(trainer.probe_result.memory, saves)
 
     assert footprint(remedy) < 0.95 * footprint()
 

@@ -39,6 +39,7 @@ def held(shell, file):
     eventually((shell.folder / "held").exists)
 
 
+@pytest.mark.slow
 def test_failures_end_with_their_cause_and_log_and_leave_no_process(shell):
     faults = {"fault": {"values": ["none", "raise", "segfault", "nan", "hang", "leak", "build"]}}
     parameters = ONE | faults | {"workers": {"value": 1}, "daemon": {"value": True}}

@@ -83,6 +83,7 @@ def test_two_ranks_give_one_ranks_result(shell):
 
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_installed_elsewhere_beside_a_users_trainer_py(shell, source):
     def run(*command):
         return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout

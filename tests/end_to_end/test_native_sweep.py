@@ -26,6 +26,7 @@ def assert_one_sweep_with_both_runs(shell, wandb_server, launch):
     assert len(wandb_server.members(sweep_id)) == 2 and set(wandb_server.runs) <= wandb_server.members(sweep_id)
 
 
+@pytest.mark.slow
 def test_a_login_for_the_hosted_service_is_recognised(shell):
     assert "no login" in shell.json("doctor")["wandb"][0]
     log_in = "import wandb; wandb.login(key='k' * 40, verify=False)"  # with these, it only writes the netrc file

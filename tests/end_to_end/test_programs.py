@@ -75,6 +75,7 @@ if way == "again":
 
 
 @pytest.mark.parametrize("mode", ["disabled", "offline"])
+@pytest.mark.slow
 def test_a_script_that_marks_its_run_as_failed_has_failed(shell, mode):
     (shell.folder / "giving_up.py").write_text(f"import wandb\nwandb.setup().settings.mode = {mode!r}{GIVING_UP}")
     trials = shell.ended(shell.program_sweep("own", "giving_up.py", {"way": ["content", "exit", "again", "quit"]}))
@@ -92,6 +93,7 @@ def test_a_script_that_will_not_leave_is_signalled_and_many_values_are_thinned(s
     assert len(curve) < 400 and 1000 in curve and all(value == abs(step - 3) for step, value in curve.items())
 
 
+@pytest.mark.slow
 def test_an_agent_for_an_unknown_sweep_says_so(shell):
     shell.run("launch", reporting(shell, {"rate": [0]}))
     agent = shell.start("agent", "team/project/abcd1234")

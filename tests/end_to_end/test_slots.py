@@ -40,5 +40,6 @@ def test_packed_trials_run_together_each_within_its_share_of_memory_and_cores(sh
     assert packed["value"] == pytest.approx(whole["value"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_an_agent_with_no_controller_leaves_when_it_has_idled_long_enough(shell):
     assert "Leaving, after 1 s with no trial" in shell.run("agent", "--max-idle=1s").stdout

@@ -26,7 +26,7 @@ def copied(shell):
     return {"SWEEP_HOME": str(shell.folder / "copy")}
 
 
-def test_a_copy_steers_itself_and_never_the_original(launched):
+def test_a_copy_changes_itself_and_never_the_original(launched):
     shell, copy = launched, copied(launched)
     shell.run("pause", env=copy)
     stop_controller(shell)

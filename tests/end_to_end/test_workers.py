@@ -41,6 +41,7 @@ def test_wandb_gets_a_native_sweep_and_a_run_per_trial(shell, wandb_server):
         assert all(row[f"trainer/{key}"] > 0 for row in vitals for key in ("grad_norm", "throughput", "peak_memory"))
 
 
+@pytest.mark.slow
 def test_wandb_refusing_the_key_fails_no_trial(shell, wandb_server):
     wandb_server.fault = 401
     output = shell.run(
@@ -51,7 +52,7 @@ def test_wandb_refusing_the_key_fails_no_trial(shell, wandb_server):
 
 DEAF_CORE = """
 import psutil, wandb
-from isosweep.script.wandb_init import start
+from isosweep.script.wandb_init import open_run
 
 frozen = []
 
@@ -63,7 +64,7 @@ def init(**arguments):
         frozen[0].suspend()
         raise
 
-run = start(wandb, init, {"id": "same"}, print)
+run = open_run(wandb, init, {"id": "same"}, print)
 run.finish()
 print("offline:", run.offline)
 frozen.pop().kill()
@@ -106,6 +107,7 @@ def test_an_interrupted_launch_continues_and_an_ended_one_starts_anew(shell):
     assert values(shell.json("trials", "toy")) == values(shell.json("trials", "toy-2"))
 
 
+@pytest.mark.slow
 def test_a_sweep_whose_first_trials_all_fail_stops_and_says_why(shell):
     file = shell.toy_sweep(method="random", run_cap=50, metric={"name": "val/loss"})
     assert "Did you mean 'val_loss'?" in shell.run("launch", file, "--agents=1", "--port=0", status=1).stderr

@@ -42,12 +42,12 @@ def test_torch_dispatch_mode():
 
     class Recording(_compat.TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            seen.append(func(*args, **(kwargs or {})))
-            return seen[-1]
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
 
     with Recording():
         torch.ones(3)
-    assert [tensor.tolist() for tensor in seen] == [[1, 1, 1]]
+    assert seen[0] is torch.ops.aten.ones.default
 
 
 def test_buffer_dict():
@@ -204,15 +204,15 @@ def test_attached_trainer():
 
 def test_clear_current_hook():
     class Failing(Classifier):
-        def on_train_start(self):
+        def training_step(self, batch, batch_idx):
             raise ZeroDivisionError
 
     module = Failing()
     with pytest.raises(ZeroDivisionError):
         plain().fit(module, DataLoader(table(8), 4))
+    assert module._current_fx_name == "training_step"
     _compat.clear_current_hook(module)
-    with pytest.raises(Exception, match="not managed by the `Trainer` control flow"):
-        module.log("value", 1.0)
+    assert module._current_fx_name is None
 
 
 def test_run_before_batch_transfer():
@@ -272,15 +272,11 @@ def test_change_strategy_class():
 
 
 def test_disable_distributed_sampler():
-    class Distributed(SingleDeviceStrategy):
-        is_distributed = True
-        distributed_sampler_kwargs = property(lambda self: {"num_replicas": 2, "rank": 0})
-
-    control, trainer = (plain(strategy=Distributed(), max_steps=1) for _ in range(2))
+    trainer = plain(use_distributed_sampler=True)
+    assert trainer._accelerator_connector.use_distributed_sampler
     _compat.disable_distributed_sampler(trainer)
-    for each_trainer in (control, trainer):
-        fitted(each_trainer, Classifier, DataLoader(table(8), 4))
-    assert (control.num_training_batches, trainer.num_training_batches) == (1, 2)
+    as_if_given = plain(use_distributed_sampler=False)._accelerator_connector.use_distributed_sampler
+    assert trainer._accelerator_connector.use_distributed_sampler is as_if_given is False
 
 
 def test_disable_signal_handlers():

@@ -63,7 +63,7 @@ def test_a_checked_value_is_named_if_it_depends_on_the_split(name, is_flagged):
         trainer.check_logged_value(name)
     fitted(trainer, Validating, DataLoader(table(), 40), DataLoader(table(), 40))
     assert (name in trainer.stats.split_dependent_logs) == is_flagged
-    assert bool(trainer.stats.split_dependent_logs) == is_flagged
+    assert bool(trainer.stats.split_dependent_logs) == bool(name)  # A check names every value that differs.
 
 
 def test_the_monitor_reports_the_plan_once_and_stats_at_the_trainers_interval():

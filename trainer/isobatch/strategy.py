@@ -57,10 +57,6 @@ class MicroBatchStrategy(Strategy):
     _in_micro_batch = False
 
     @property
-    def settings(self) -> SplitOptions:
-        return self.options
-
-    @property
     def module(self) -> LightningModule:
         """Return the module that the engine runs."""
         return self.require_engine().runner.module

@@ -25,7 +25,7 @@ from isobatch.errors import UsageError
 from isobatch.loaders import BatchSamplerEpochSetter
 from isobatch.plan import BatchPlan, require_positive
 from isobatch.stats import TrainerStats
-from isobatch.strategy import MicroBatchStrategy, convert_strategy
+from isobatch.strategy import convert_strategy
 from isobatch.units import parse_bytes
 
 T = TypeVar("T")
@@ -219,18 +219,6 @@ class Trainer(lightning.Trainer):
         """Return the planner of the latest `fit` or `probe`."""
         engine = self._micro_batching.fit_engine
         return self._probe_planner if engine is None else engine.planner
-
-    @property
-    def _splitting(self) -> MicroBatchStrategy:
-        return self._micro_batching
-
-    @property
-    def _engine(self) -> Engine | None:
-        return self._micro_batching.engine
-
-    @property
-    def _measurements(self) -> ProbeResult | None:
-        return self.probe_result
 
     def _refuse_lightning_accumulation(self) -> None:
         has_scheduler = any(isinstance(callback, GradientAccumulationScheduler) for callback in self.callbacks)

@@ -6,8 +6,8 @@ To add a pruner:
 2. Let sweep files name it: add the name and the options to `Pruner` and `_PRUNER_OPTIONS` in
    `isosweep.sweepfile.sections`, and run `sweep schema > sweeps/sweep.schema.json`.
 
-`Search.ask_pruner` in `isosweep.search.samplers` asks the pruner after each value that a trial reports. A pruner should keep
-what it must remember in the trial's system attributes, which are stored and outlast a restart of the controller.
+`Search.ask_pruner` in `isosweep.search.samplers` asks the pruner after each value that a trial reports. A pruner should
+keep what it must remember in the trial's system attributes, which are stored and outlast a restart of the controller.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Which keys and values of a sweep are newer than the first release, whose agents refuse what they do not know.
+"""Lists the keys and values of a sweep that are newer than the first release, whose agents refuse them.
 
 A feature is a key, as in `Training.tf32`, or one of a key's listed values, as in `Sweep.method=gp`.
 """

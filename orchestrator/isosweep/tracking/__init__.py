@@ -1,1 +1,1 @@
-"""Weights & Biases: a native sweep, and one run per trial. Its failures never fail a trial."""
+"""Gives Weights & Biases a native sweep, and one run for each trial. A failure of W&B never fails a trial."""

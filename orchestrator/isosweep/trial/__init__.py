@@ -1,1 +1,1 @@
-"""What runs inside a trial's process. The agent imports only `job`, `channel` and `entry`, which load no torch."""
+"""Runs inside a trial's process. The modules that the agent imports, such as `messages` and `main`, load no torch."""

@@ -1,4 +1,4 @@
-"""The parent of a trial's process, which ends everything that the trial started when the trial or the agent ends.
+"""Runs as the parent of a trial's process, and ends all that the trial started when the trial or the agent ends.
 
 It runs none of the user's code, so it works when the trial is frozen, or hangs while holding the GIL.
 """

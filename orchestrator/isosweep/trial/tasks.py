@@ -43,7 +43,7 @@ def prepare(job: Job, channel: Channel) -> None:
 
 def export(request: tuple[Path, Path, str], channel: Channel) -> None:
     """Write a checkpoint's weights to a new file. `request` is the checkpoint, that file and the recipe's name."""
-    checkpoint, target, name = (*request, recipes.DEFAULT_RECIPE)[:3]
+    checkpoint, target, name = request
     if name not in recipes.BUILT_IN_RECIPES:
         if not FUNCTION.fullmatch(name):
             known = [*recipes.BUILT_IN_RECIPES, "package.module:function"]

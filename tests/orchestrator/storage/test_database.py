@@ -27,7 +27,7 @@ def version_of(database):
 
 
 def write_old_database(database, version, trial_count):
-    """Write one sweep as a controller of that version did. Trial N has the curve [N, 0.1], and odd ones a checkpoint."""
+    """Write one sweep as a controller of that version did. Trial N has the curve [N, 0.1]; odd ones have weights."""
     engine = database.engine()
     with engine.begin() as connection:
         upgrade(connection, version)

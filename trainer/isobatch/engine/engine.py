@@ -303,6 +303,3 @@ class Engine:
         if names:
             self.split_dependent_logs.update(names)
             log.warning("Warning: %s", split_check.explain_differing_logs(names))
-
-    objective: Any = property(None, lambda s, v: setattr(s, "log_name_to_check", v))  # OLD NAME
-    split_logs: Any = property(lambda s: s.split_dependent_logs)  # OLD NAME
