@@ -4,9 +4,11 @@ Each has a case in tests/trainer/test_compat.py, which says what a new release o
 imported at the top, so that importing this module loads no other library.
 """
 
+import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -35,9 +37,117 @@ def is_batch_norm(layer: object) -> bool:
     return isinstance(layer, nn.modules.batchnorm._BatchNorm)
 
 
-def is_dropout(layer: object) -> bool:
-    """Return whether the layer is any of torch's dropout layers."""
-    return isinstance(layer, nn.modules.dropout._DropoutNd)
+parameter_dict: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+"""Return the dict in which a layer keeps its own parameters."""
+
+
+def forward_hooks(layer: nn.Module) -> list[Callable[..., Any]]:
+    """Return the hooks that run before and after the layer's `forward`."""
+    return [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
+
+
+@contextmanager
+def intercept_calls(layers: Iterable[nn.Module], wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Make `layer(*args)` run `wrapper(layer, call, *args)` in the block. `call` runs the layer with its hooks."""
+    replaced = []
+    for layer in layers:
+        name = "_call_impl" if layer._compiled_call_impl is None else "_compiled_call_impl"
+        replaced.append((vars(layer), name, vars(layer).get(name)))
+        vars(layer)[name] = partial(wrapper, layer, getattr(layer, name))
+    try:
+        yield
+    finally:
+        for attributes, name, previous in replaced:
+            attributes.pop(name, None)
+            if previous is not None:
+                attributes[name] = previous
+
+
+def calling_layer(names_by_id: Mapping[int, str]) -> str:
+    """Return the name of the innermost of these layers that is being called, or "" if there is none."""
+    frame: Any = sys._getframe()
+    while frame is not None:
+        if frame.f_code is nn.Module._call_impl.__code__:
+            name = names_by_id.get(id(frame.f_locals["self"]))
+            if name is not None:
+                return name
+        frame = frame.f_back
+    return ""
+
+
+caller_frame: Callable[[int], Any] = sys._getframe
+"""Return the frame that many calls above the present one."""
+
+
+def is_in_backward() -> bool:
+    """Return whether autograd is running, as it is when activation checkpointing repeats a forward pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def top_function_mode() -> object:
+    """Return the innermost `TorchFunctionMode` that is active, or None."""
+    return torch.overrides._get_current_function_mode()
+
+
+def without_top_function_mode() -> AbstractContextManager[Any]:
+    """Switch the innermost `TorchFunctionMode` off for a block."""
+    return torch.overrides._pop_mode_temporarily()
+
+
+_RANDOM_KEY_NAME = "CustomRNGKeyId"
+"""The dispatch key that torch sets aside for other random number generators."""
+_RANDOM_KEY = torch._C._parse_dispatch_key(_RANDOM_KEY_NAME)
+_RANDOM_KEY_SET = torch._C.DispatchKeySet(_RANDOM_KEY)
+_libraries: list[torch.library.Library] = []
+"""A library's kernels last only as long as it does."""
+
+
+def random_operators() -> list[Any]:
+    """Return the operators that torch tags as random, and that have a kernel of their own for the CPU or for CUDA."""
+    operators = []
+    for full_name in torch._C._dispatch_get_all_op_names():
+        has_kernel = any(torch._C._dispatch_has_kernel_for_dispatch_key(full_name, key) for key in ("CPU", "CUDA"))
+        if full_name.startswith("aten::") and has_kernel:
+            name, _, overload = full_name.removeprefix("aten::").partition(".")
+            operator = getattr(getattr(torch.ops.aten, name), overload or "default")
+            if torch.Tag.nondeterministic_seeded in operator.tags:
+                operators.append(operator)
+    return operators
+
+
+def register_random_operators(operators: Iterable[Any], run: Callable[..., Any]) -> None:
+    """Make the operators call `run(operator, args, kwargs)` inside `intercepting_random_operators`. Call it once.
+
+    Unlike a dispatch mode, this costs the other operators nothing, since they fall through the key.
+    """
+
+    def kernel(operator: Any, *args: Any, **kwargs: Any) -> Any:
+        with torch._C._ExcludeDispatchKeyGuard(_RANDOM_KEY_SET), torch._C.DisableTorchFunction():
+            return run(operator, args, kwargs)
+
+    fallback = torch.library.Library("_", "IMPL")
+    fallback.fallback(torch.library.fallthrough_kernel, _RANDOM_KEY_NAME)
+    kernels = torch.library.Library("aten", "IMPL")
+    for operator in operators:
+        kernels.impl(operator, partial(kernel, operator), _RANDOM_KEY_NAME)
+    _libraries.extend([fallback, kernels])
+
+
+def intercepting_random_operators() -> AbstractContextManager[Any]:
+    """Send a block's random operators, and those of its backward passes, to `register_random_operators`' function."""
+    guard: AbstractContextManager[Any] = torch._C._IncludeDispatchKeyGuard(_RANDOM_KEY)
+    return guard
+
+
+@contextmanager
+def replacing_functional(name: str, function: Callable[..., Any]) -> Iterator[None]:
+    """Replace a function of `torch.nn.functional` for a block. Torch's layers look it up there at each call."""
+    previous = getattr(nn.functional, name)
+    setattr(nn.functional, name, function)
+    try:
+        yield
+    finally:
+        setattr(nn.functional, name, previous)
 
 
 def tensor_version(tensor: Tensor) -> int:
@@ -71,11 +181,6 @@ def copy_optimizer_without_hooks(optimizer: Optimizer) -> Optimizer:
 def schedule_functions(scheduler: object) -> list[Any]:
     """Return the list in which a `LambdaLR` keeps each group's function, or an empty list for another scheduler."""
     return getattr(scheduler, "lr_lambdas", None) or []
-
-
-def replace_dropout_functions(dropout: Callable[..., Tensor], attention: Callable[..., Tensor]) -> None:
-    """Replace `F.dropout` and `F.scaled_dot_product_attention`, also for torch's own layers, in the whole process."""
-    vars(nn.functional).update(dropout=dropout, scaled_dot_product_attention=attention)
 
 
 def pin_batch(batch: Any) -> Any:

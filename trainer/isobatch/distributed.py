@@ -4,8 +4,8 @@ import os
 import sys
 import time
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -17,6 +17,9 @@ from torch import Tensor, distributed
 from isobatch.batches import containers
 from isobatch.batches.batch import Batch
 from isobatch.batches.splitter import split_evenly
+from isobatch.dependence import ModeRejected
+from isobatch.errors import DoesNotFitError, UsageError
+from isobatch.memory import is_out_of_memory
 
 T = TypeVar("T")
 
@@ -24,6 +27,8 @@ _BUCKET_BYTES = 32 * 2**20
 _CHECKSUM_SAMPLES = 256
 """The most elements of each tensor that a batch's checksum reads."""
 _MAX_FORK_WAIT_SECONDS = 5
+_FATAL = 2
+"""The severity of an error that ends the run."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,38 @@ class Ranks:
         with torch.inference_mode(False):  # gloo writes the result from another thread, which is not in that mode.
             distributed.all_gather_object(items, item)
         return items
+
+    def exchange(self, item: T) -> list[T]:
+        """Do as `gather` does, inside `failing_together`. If another rank has failed in place of calling this, raise."""
+        items = self.gather(item)
+        if failures := [each for each in items if isinstance(each, _Failure)]:
+            raise _OtherRankFailed(max(failures, key=lambda failure: failure.severity))
+        return items
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """Make all ranks raise the same kind of error if any fails in the block, so that none is left waiting.
+
+        Every collective in the block must come straight after an `exchange`, and the block must end with one.
+        """
+        try:
+            yield
+        except _OtherRankFailed as signal:
+            raise signal.failure.error from None
+        except Exception as error:
+            if self.size == 1:
+                raise
+            own = _Failure.of(error, self.rank)
+            failures = [each for each in self.gather(own) if isinstance(each, _Failure)]
+            worst = max(failures, key=lambda failure: failure.severity)
+            if own.severity == _FATAL:
+                raise
+            raise worst.error from None
+
+    def sum_with_gradient(self, tensor: Tensor) -> Tensor:
+        """Return the sum of every rank's tensor. In backward, its gradient is summed over the ranks in turn."""
+        total: Tensor = _SumOverRanks.apply(self, tensor)
+        return total
 
     def broadcast(self, item: T) -> T:
         """Return rank 0's item on every rank."""
@@ -77,6 +114,49 @@ class Ranks:
 
 
 @dataclass
+class _Failure:
+    """Stands for one rank's error in an exchange. All ranks act on the most severe."""
+
+    severity: int
+    error: Exception
+
+    @classmethod
+    def of(cls, error: Exception, rank: int) -> "_Failure":
+        if is_out_of_memory(error):
+            return cls(0, torch.OutOfMemoryError(f"Rank {rank} is out of memory."))
+        if isinstance(error, ModeRejected):
+            return cls(1, ModeRejected(error.dependence))
+        error_class = type(error) if isinstance(error, UsageError | DoesNotFitError) else RuntimeError
+        return cls(_FATAL, error_class(f"Rank {rank} failed: {error}"))
+
+
+class _OtherRankFailed(BaseException):
+    """Unwinds a rank whose peer has failed. It is no `Exception`, so that the module's own handlers let it pass."""
+
+    def __init__(self, failure: _Failure) -> None:
+        super().__init__()
+        self.failure = failure
+
+
+class _SumOverRanks(torch.autograd.Function):
+    """Sums a tensor over the ranks. That operation is its own adjoint."""
+
+    @staticmethod
+    def forward(ctx: Any, ranks: Ranks, tensor: Tensor) -> Tensor:
+        ctx.ranks = ranks
+        with torch.inference_mode(False), torch.no_grad():
+            wire_type = torch.uint8 if tensor.dtype == torch.bool else tensor.dtype
+            total = tensor.to(wire_type, copy=True, memory_format=torch.contiguous_format)
+            ranks.exchange(None)
+            distributed.all_reduce(total)
+        return total.to(tensor.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, ctx.ranks.sum_with_gradient(gradient)
+
+
+@dataclass
 class Shard:
     """Holds one rank's rows of a notional batch."""
 
@@ -87,13 +167,19 @@ class Shard:
     """Whether the rank has no rows. `data` then holds another rank's row for the hooks to see, and it is not run."""
     origin: int | None = None
     """A checksum of the whole batch, if each rank has loaded all of it by itself."""
+    load_whole: Callable[[], Any] | None = None
+    """Returns the whole notional batch, on several ranks."""
+    is_whole: bool = False
+    """Whether `data` is the whole batch on every rank, because it cannot be cut."""
 
 
-def shard_of(batch: Batch, ranks: Ranks) -> Shard:
-    """Return this rank's consecutive rows of a whole notional batch."""
-    rows = split_evenly(len(batch), ranks.size)[ranks.rank]
+def shard_of(batch: Batch, ranks: Ranks, group: int) -> Shard:
+    """Return this rank's consecutive rows of a whole notional batch, in whole groups of `group` rows."""
+    if batch.why_unsplittable:
+        return Shard(batch.data, origin=_checksum(batch), is_whole=True)
+    rows = split_evenly(len(batch), ranks.size, group)[ranks.rank]
     taken = rows or [0]
-    return Shard(batch.take(taken), taken[0], not rows, _checksum(batch))
+    return Shard(batch.take(taken), taken[0], not rows, _checksum(batch), lambda: batch.data)
 
 
 def gradient_kinds(parameters: Sequence[Tensor]) -> list[str]:

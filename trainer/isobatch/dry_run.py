@@ -7,7 +7,8 @@ from typing import Any, Generic, TypeVar
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 
 from isobatch import _compat
-from isobatch.batches.batch import Batch, Layout
+from isobatch.batches.batch import Batch
+from isobatch.batches.layout import Layout
 from isobatch.distributed import Ranks, shard_of
 from isobatch.engine.engine import Engine, StepRequest
 from isobatch.errors import UsageError
@@ -57,7 +58,7 @@ class DryRun(Callback, Generic[T]):
         strategy = strategy_of(trainer)
         pl_module.on_fit_start()  # Lightning would call it after this callback.
         batch = Batch(self._first_batch(trainer, pl_module), pl_module, Layout())
-        shard = shard_of(batch, Ranks(0, self._world_size))
+        shard = shard_of(batch, Ranks(0, self._world_size), strategy.options.batch_norm_group or 1)
         step_args = (0,) if _compat.takes_batch_idx(pl_module.training_step) else ()
         step = strategy.make_training_step(shard.data, *step_args)
         self._result = self._action(strategy.require_engine(), step, sum(batch.sizes))

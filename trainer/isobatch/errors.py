@@ -14,4 +14,8 @@ class DivergedError(RuntimeError):
 
 
 class SplitWarning(UserWarning):
-    """The module's gradient depends on how its batch is cut, and so on the machine."""
+    """The result depends on how the batch is cut, and so on the machine."""
+
+
+class InexactSplitError(DoesNotFitError):
+    """The batch fits only if it is cut in a way that changes the result, and `require_exact` forbids that."""

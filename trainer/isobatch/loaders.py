@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -110,9 +111,15 @@ class ShardedLoader(SeededLoader):
         if self._rebuilt is None:
             self._rebuilt = self._rebuild()
         if self._order is None:
-            return iter(self._rebuilt)
+            return map(self._with_whole_batch, self._rebuilt)
         # Workers start on their pass at once, and a seeded pass must not start before the epoch's hooks have run.
-        return _iterate_lazily(self._rebuilt)
+        return map(self._with_whole_batch, _iterate_lazily(self._rebuilt))
+
+    def _with_whole_batch(self, batch: Any) -> Any:
+        """Let a shard load the rest of its batch here in the main process, should the whole be needed."""
+        if isinstance(batch, _PinnedShard) and self._rebuilt is not None:
+            batch.load_whole = partial(self._rebuilt.dataset.__getitem__, batch.whole_indices)
+        return batch
 
     def _rebuild(self) -> DataLoader[Any]:
         """Return a DataLoader around the user's sampler, data set and collate function, whose items are batches."""
@@ -129,6 +136,7 @@ class ShardedLoader(SeededLoader):
             ranks=Ranks(self._trainer.global_rank, self._trainer.world_size),
             shards=batched and self._can_shard_indices(),
             order=self._order,
+            group=getattr(self._trainer, "batch_norm_group", None) or 1,
         )
         dataset = _BatchDataset(loader.dataset, loader.collate_fn, batched)
         return DataLoader(dataset, batch_size=None, sampler=sampler, collate_fn=_identity, **options)
@@ -153,6 +161,8 @@ class _BatchIndices:
     """What seeds the loading, in a run with a `DataOrder`."""
     rows: list[int] | None = None
     """Where the indices stand in the batch, if they are only this rank's shard of it."""
+    whole: "_BatchIndices | None" = None
+    """The whole batch's indices, if these are a shard's."""
 
 
 @dataclass
@@ -166,6 +176,8 @@ class _RankSampler:
     shards: bool
     """Whether this rank gets only its own rows."""
     order: DataOrder | None
+    group: int
+    """The rows of a BatchNorm group, which stay on one rank."""
 
     def __iter__(self) -> Iterator[_BatchIndices]:
         # Every rank draws, although only rank 0's items count, so that all use up the same random numbers.
@@ -181,9 +193,9 @@ class _RankSampler:
             yield self._shard(batch) if self.shards else batch
 
     def _shard(self, batch: _BatchIndices) -> _BatchIndices:
-        rows = split_evenly(len(batch.indices), self.ranks.size)[self.ranks.rank]
+        rows = split_evenly(len(batch.indices), self.ranks.size, self.group)[self.ranks.rank]
         loaded_rows = rows or [0]  # A rank with no rows still needs a batch for its hooks to see.
-        return _BatchIndices([batch.indices[row] for row in loaded_rows], batch.key, rows)
+        return _BatchIndices([batch.indices[row] for row in loaded_rows], batch.key, rows, batch)
 
 
 @dataclass
@@ -211,7 +223,9 @@ class _BatchDataset(Dataset[Any]):
                 batch = self._collate_examples(examples)
         if wanted.rows is None:
             return batch
-        return _PinnedShard(batch, first_row, is_empty=not wanted.rows)
+        shard = _PinnedShard(batch, first_row, is_empty=not wanted.rows)
+        shard.whole_indices = wanted.whole
+        return shard
 
     def _load_seeded_examples(self, indices: list[Any], key: int, first_row: int) -> Any:
         """Load each example under a seed that follows from `key` and its row in the notional batch.
@@ -244,6 +258,8 @@ class _BatchDataset(Dataset[Any]):
 
 class _PinnedShard(Shard):
     """Lets a DataLoader with `pin_memory=True` pin the tensors inside a shard."""
+
+    whole_indices: _BatchIndices | None = None
 
     def pin_memory(self) -> Shard:
         self.data = _compat.pin_batch(self.data)

@@ -1,7 +1,7 @@
 """Solves for the micro-batch and the number of accumulation steps (N), given the notional batch and what fits."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from isobatch.errors import UsageError
 
@@ -20,12 +20,15 @@ class BatchPlan:
     max_micro_batch: float
     unit: str = ""
     """The name of the sizes' unit, or "" for examples."""
+    mode: str = field(default="", compare=False)
+    """How a trainer runs the batch: `whole`, `step` or `layers`. It is "" in a plan that no trainer has made."""
 
     def __str__(self) -> str:
         unit = f" {self.unit}" if self.unit else ""
+        mode = {"": "", "whole": ", whole"}.get(self.mode, f", split by {self.mode}")
         return (
             f"notional {round(self.notional, 2):.10g}{unit} = micro-batch {round(self.micro_batch, 2):.10g}{unit}"
-            f" x {_plural(self.accumulation_steps, 'step')} x {_plural(self.world_size, 'device')}"
+            f" x {_plural(self.accumulation_steps, 'step')} x {_plural(self.world_size, 'device')}{mode}"
         )
 
 

@@ -112,6 +112,7 @@ class ExactResume(Callback):
         strategy = strategy_of(trainer)
         if self._seed is None:
             self._seed = self._default_seed(trainer)
+        strategy.require_engine().use_seed(self._seed)
         position = ResumePosition(self._seed, self._max_loader_workers)
         strategy.resume_position = position
         if self._saved is not None:

@@ -50,6 +50,43 @@ def preserve_rng() -> Iterator[None]:
         set_state(outer_state)
 
 
+@contextmanager
+def seeded_torch(device: torch.device, host_key: int | None, gpu_key: int) -> Iterator[None]:
+    """Seed torch's generator on `device` for the block, and the host's unless its key is None. Then put them back."""
+    seeds = {} if host_key is None else {torch.default_generator: host_key}
+    if device.type == "cuda":
+        seeds[torch.cuda.default_generators[device.index or 0]] = gpu_key
+    states = {generator: generator.get_state() for generator in seeds}
+    for generator, number in seeds.items():
+        generator.manual_seed(number)
+    try:
+        yield
+    finally:
+        for generator, state in states.items():
+            generator.set_state(state)
+
+
+@contextmanager
+def seeded_python_and_numpy(key: int) -> Iterator[None]:
+    """Seed Python's and NumPy's global generators for the block, and then put them back."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    random.seed(key)
+    np.random.seed(key)
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def python_and_numpy_position() -> object:
+    """Return a value that changes whenever Python's or NumPy's global generator is drawn from."""
+    numpy_state: Any = np.random.get_state()
+    _, words, index, has_spare_normal, _ = numpy_state
+    return random.getstate(), int(words[0]), index, has_spare_normal
+
+
 def call_and_detect_draws(function: Callable[[], T]) -> tuple[T, bool]:
     """Return the function's result, and whether it drew a random number. The generators are reseeded to find out."""
     seed(0)

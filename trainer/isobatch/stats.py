@@ -30,7 +30,7 @@ class TrainerStats:
     noise_scale: float | None = None
     """The gradient noise scale, in the notional batch's unit, once there is an estimate."""
     split_dependent_logs: frozenset[str] = frozenset()
-    """The names of the logged values that were found to depend on the split. Only rank 0 checks them."""
+    """The names of the logged values that may depend on the split, because no exact way to run their step fits."""
 
 
 class StatsMonitor(Callback):
@@ -46,7 +46,7 @@ class StatsMonitor(Callback):
     ) -> None:
         self._on_stats = on_stats
         self._on_plan = on_plan
-        self._reported_plan: BatchPlan | None = None
+        self._reported_plan: tuple[BatchPlan, str, bool | None] | None = None
         self._has_reported_stats = False
         self._learning_rates: dict[str, float] = {}
         # Throughput is measured from this time and this amount of data. It leaves out validations, and the
@@ -71,8 +71,8 @@ class StatsMonitor(Callback):
         if not trainer.is_global_zero:
             return
         plan = trainer.batch_plan
-        if plan is not None and plan != self._reported_plan:
-            self._reported_plan = plan
+        if plan is not None and (plan, plan.mode, trainer.split_invariant) != self._reported_plan:
+            self._reported_plan = (plan, plan.mode, trainer.split_invariant)
             self._on_plan(str(plan), _describe_plan(trainer, plan))
         update = _compat.batches_processed(trainer)
         interval = trainer.log_every_n_steps or _DEFAULT_LOG_INTERVAL
@@ -130,6 +130,7 @@ def _describe_plan(trainer: Any, plan: BatchPlan) -> dict[str, Any]:
         "accumulation_steps": plan.accumulation_steps,
         "max_micro_batch": plan.max_micro_batch,
         "world_size": plan.world_size,
+        "mode": plan.mode,
     }
     probe = trainer.probe_result
     if probe is not None:

@@ -1,6 +1,7 @@
 """Defines the Lightning strategies that hand each step to the engine, on one device and under DDP."""
 
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -16,9 +17,10 @@ from isobatch.data_order import ResumePosition
 from isobatch.distributed import Ranks, Shard, shard_of, wait_for_gloo_before_forks
 from isobatch.engine.engine import Engine, StepRequest
 from isobatch.engine.gradients import NonFiniteGuard
-from isobatch.engine.planner import SplitOptions
+from isobatch.engine.planner import Planner
 from isobatch.errors import UsageError
 from isobatch.memory import memory_of
+from isobatch.options import SplitOptions
 from isobatch.step.runner import StepRunner
 
 T = TypeVar("T")
@@ -68,10 +70,10 @@ class MicroBatchStrategy(Strategy):
         return self.engine
 
     def check_logged_value(self, name: str) -> None:
-        """Have the present engine, and each later one, check that evaluation's `name` does not depend on the split."""
+        """Tell the present engine, and each later one, which logged value is the objective."""
         self._checked_log_name = name
         if self.engine is not None:
-            self.engine.log_name_to_check = name
+            self.engine.modes.objective_name = name
 
     def all_gather_object(self, item: T) -> list[T]:
         """Return every rank's item, in rank order."""
@@ -82,14 +84,14 @@ class MicroBatchStrategy(Strategy):
         module = trainer.lightning_module
         _refuse_unsplittable(module, trainer)
         optimizers = self.optimizers if trainer.training else []
-        runner = StepRunner(module, optimizers, memory_of(self.root_device, self.options.memory_limit))
+        runner = StepRunner(module, optimizers, memory_of(self.root_device, self.options.memory_limit), self.options)
         ranks = Ranks(trainer.global_rank, trainer.world_size)
         if ranks.size > 1:
             wait_for_gloo_before_forks()
         loaders.synchronize_rng(ranks)
         guard = NonFiniteGuard(getattr(self.precision_plugin, "scaler", None))
-        self.engine = Engine(runner, self.options, ranks, guard)
-        self.engine.log_name_to_check = self._checked_log_name
+        self.engine = Engine(runner, ranks, guard, Planner(runner, self.options, ranks.size))
+        self.engine.modes.objective_name = self._checked_log_name
         if trainer.training:
             self.fit_engine = self.engine
 
@@ -113,11 +115,14 @@ class MicroBatchStrategy(Strategy):
         if self.engine is None or self.module.trainer.predicting or batch is None:
             return super().batch_to_device(batch, device, dataloader_idx)
         self._loader_index = dataloader_idx
+        layout = self.engine.planner.loader_state(self._loader_key()).layout
         if isinstance(batch, Shard):
             self._shard = batch
-        elif self.engine.ranks.size > 1:
-            layout = self.engine.planner.loader_state(self._loader_key()).layout
-            self._shard = shard_of(Batch(batch, self.module, layout), self.engine.ranks)
+            return batch.data
+        layout.expected_rows = self._loader_batch_size()
+        if self.engine.ranks.size > 1:
+            whole = Batch(batch, self.module, layout)
+            self._shard = shard_of(whole, self.engine.ranks, self.options.batch_norm_group or 1)
         else:
             self._shard = Shard(batch)
         return self._shard.data
@@ -201,12 +206,26 @@ class MicroBatchStrategy(Strategy):
         key = self._loader_key()
         if self._accumulate_calls:  # Each of a step's losses needs its own amount of memory, and so its own plan.
             key = (key, self._accumulate_calls)
-        position = (self.module.trainer.global_step, self._accumulate_calls)
+        trainer = self.module.trainer
+        position: tuple[int, ...] = (trainer.global_step, self._accumulate_calls)
+        if not self.module.automatic_optimization:  # Such a module may take several batches to one optimizer step.
+            position = (trainer.global_step, _compat.batches_completed_in_epoch(trainer), self._accumulate_calls)
         return StepRequest(key, self._as_shard(batch), forward, backward, position)
 
     def _as_shard(self, batch: Any) -> Shard:
         """Return `batch`, which a hook may have replaced, with the place in the notional batch of the fetched rows."""
-        return Shard(batch, self._shard.first_row, self._shard.is_empty, self._shard.origin)
+        return replace(self._shard, data=batch)
+
+    def _loader_batch_size(self) -> int | None:
+        """Return the batch size of the present loader, if it is a single one that has any."""
+        trainer = self.module.trainer
+        loader = trainer.train_dataloader
+        if not trainer.training:
+            loader = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+            if isinstance(loader, list | tuple):
+                loader = loader[self._loader_index]
+        size = getattr(loader, "batch_size", None)
+        return size if isinstance(size, int) else None
 
     def _loader_key(self) -> Hashable:
         """Return the key under which the engine keeps what it knows of the present loader. Checkpoints hold "train"."""
@@ -273,7 +292,8 @@ class DDPMicroBatchStrategy(MicroBatchStrategy, DDPStrategy):
         if self._in_micro_batch:
             raise UsageError(
                 f"The step calls {call}, but ranks run different numbers of micro-batches and would never meet there. "
-                "Collect what you need in the step, and call self.trainer.gather_outputs in a hook after it."
+                "Leave it out of a loss, which sees all ranks' rows already. For outputs, collect them in the step, and "
+                "call self.trainer.gather_outputs in a hook after it."
             )
 
 
@@ -331,8 +351,8 @@ def _refuse_unsplittable(module: LightningModule, trainer: Trainer) -> None:
         return
     if any(isinstance(layer, torch.nn.SyncBatchNorm) for layer in module.modules()):
         raise UsageError(
-            "SyncBatchNorm needs every rank to run the same micro-batches, and its result depends on them. "
-            "Use GroupNorm or LayerNorm, or drop sync_batchnorm."
+            "SyncBatchNorm needs every rank to run the same micro-batches. Drop sync_batchnorm: plain BatchNorm "
+            "already takes its statistics over the whole notional batch, on all ranks."
         )
     if any(getattr(layer, "dist_sync_on_step", False) for layer in module.modules()):
         raise UsageError("Drop dist_sync_on_step: a metric that the step logs is already that of all ranks' rows.")

@@ -5,8 +5,9 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import wraps
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import lightning
 import torch
@@ -18,20 +19,42 @@ from isobatch import _compat
 from isobatch.batches import containers
 from isobatch.dry_run import Action, DryRun
 from isobatch.engine.engine import Engine, StepRequest
-from isobatch.engine.planner import Planner, SplitOptions
+from isobatch.engine.planner import Planner
 from isobatch.engine.probe import ProbeResult
-from isobatch.engine.split_check import SplitCheckResult, compare_splits
+from isobatch.engine.verify import SplitCheckResult, verify
 from isobatch.errors import UsageError
 from isobatch.loaders import BatchSamplerEpochSetter
+from isobatch.options import Randomness, SplitMode, SplitOptions
 from isobatch.plan import BatchPlan, require_positive
 from isobatch.stats import TrainerStats
 from isobatch.strategy import convert_strategy
 from isobatch.units import parse_bytes
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 _DRY_RUN_ARGUMENTS = ("precision", "plugins", "max_steps", "max_epochs", "limit_train_batches", "inference_mode")
 """The arguments that `probe` and `verify` pass on to the temporary trainer that they run."""
+
+
+def _checking_package(method: F) -> F:
+    """Wrap one of Lightning's methods so that it explains itself when it is given a module of the other package."""
+
+    @wraps(method)
+    def checked(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        _refuse_other_package(args[0] if args else kwargs.get("model"))
+        return method(trainer, *args, **kwargs)
+
+    return cast(F, checked)
+
+
+def _refuse_other_package(model: object) -> None:
+    if any(base.__module__.startswith("pytorch_lightning.") for base in type(model).__mro__):
+        raise UsageError(
+            f"{type(model).__name__} is built on `pytorch_lightning`, and isobatch.Trainer on `lightning`, and the two "
+            "do not mix. Replace `import pytorch_lightning as pl` with `import lightning.pytorch as pl`, and "
+            "`from pytorch_lightning` with `from lightning.pytorch`. Nothing else needs to change."
+        )
 
 
 class Trainer(lightning.Trainer):
@@ -42,6 +65,12 @@ class Trainer(lightning.Trainer):
         memory_limit: Bytes, or a size such as "2GiB", that each process's tensors must stay within.
         accumulation_steps: Micro-batches per device per update. Skips the probe.
         equal_micro_batches: Use the largest divisor of the batch that fits.
+        split: How to cut a batch that does not fit. `step` runs the step on each micro-batch. `layers` runs it once,
+            with the layers that treat rows independently in parts. `auto` checks which is exact, and `never` cuts none.
+        randomness: `keyed` makes the step's random draws follow from the seed, the update and the row. `exact` also
+            keys the dropout in a GPU's fused kernels, and `native` leaves all draws to torch.
+        batch_norm_group: Make BatchNorm normalise fixed groups of this many rows, and not the whole notional batch.
+        require_exact: If no exact way to cut the batch fits, raise `InexactSplitError` in place of a warning.
     """
 
     callbacks: list[lightning.Callback]
@@ -52,9 +81,22 @@ class Trainer(lightning.Trainer):
         memory_limit: int | str | None = None,
         accumulation_steps: int | None = None,
         equal_micro_batches: bool = False,
+        *,
+        split: SplitMode = "auto",
+        randomness: Randomness = "keyed",
+        batch_norm_group: int | None = None,
+        require_exact: bool = False,
         **kwargs: Any,
     ) -> None:
-        options = SplitOptions(max_micro_batch, accumulation_steps, equal_micro_batches)
+        options = SplitOptions(
+            max_micro_batch,
+            accumulation_steps,
+            equal_micro_batches,
+            split=split,
+            randomness=randomness,
+            batch_norm_group=batch_norm_group,
+            require_exact=require_exact,
+        )
         super().__init__(**kwargs)
         self._refuse_lightning_accumulation()
         self._lightning_arguments = kwargs
@@ -93,11 +135,18 @@ class Trainer(lightning.Trainer):
 
     @property
     def split_invariant(self) -> bool | None:
-        """Return whether the first batch gave the same gradient at two splits, or None if no two rows ran together."""
+        """Return whether every update so far was the whole batch's, or None if that is not known."""
         engine = self._micro_batching.fit_engine
-        if engine is None or engine.split_check_result is None:
+        if engine is None or not engine.has_run_training:
             return None
-        return engine.split_check_result.split_invariant
+        if engine.modes.training_dependence is not None:
+            return False
+        return True if engine.modes.is_training_checked else None
+
+    @property
+    def batch_norm_group(self) -> int | None:
+        """Return the rows that BatchNorm normalises together, or None for the whole notional batch."""
+        return self._micro_batching.options.batch_norm_group
 
     @property
     def noise_scale(self) -> float | None:
@@ -109,7 +158,7 @@ class Trainer(lightning.Trainer):
     def stats(self) -> TrainerStats:
         """Return this rank's statistics of the running or latest `fit`, as they are now."""
         latest = self._micro_batching.engine
-        split_dependent_logs = frozenset(() if latest is None else latest.split_dependent_logs)
+        split_dependent_logs = frozenset(() if latest is None else latest.modes.split_dependent_logs)
         engine = self._micro_batching.fit_engine
         if engine is None:
             return TrainerStats(split_dependent_logs=split_dependent_logs)
@@ -118,13 +167,18 @@ class Trainer(lightning.Trainer):
             micro_batches=engine.micro_batches,
             gradient_norm=engine.gradient_norm,
             noise_scale=engine.noise_scale,
-            split_dependent_logs=split_dependent_logs | engine.split_dependent_logs,
+            split_dependent_logs=split_dependent_logs | engine.modes.split_dependent_logs,
         )
 
     @property
     def is_dry_run(self) -> bool:
         """Return whether this is the temporary trainer of a `probe` or `verify`, whose `fit` trains nothing."""
         return self._is_dry_run
+
+    # These keep Lightning's signatures, which LightningCLI reads.
+    fit = _checking_package(lightning.Trainer.fit)
+    validate = _checking_package(lightning.Trainer.validate)
+    test = _checking_package(lightning.Trainer.test)
 
     def tighten_limits(
         self,
@@ -147,10 +201,10 @@ class Trainer(lightning.Trainer):
             options.equal_micro_batches = True
 
     def check_logged_value(self, name: str) -> None:
-        """Check whether the mean that a validation or test step logs as `name` depends on the split.
+        """Name the logged value that is the run's objective. A later call replaces the name.
 
-        The check costs two more passes over a few rows of the first batch that logs it. If the value differs, a warning
-        is logged and rank 0's `stats.split_dependent_logs` names it. A later call replaces the name.
+        If a step can only be cut in a way that may change it, `stats.split_dependent_logs` names it, even if it is
+        logged after the step. Other logged values do not count towards `require_exact`.
         """
         self._micro_batching.check_logged_value(name)
 
@@ -158,10 +212,11 @@ class Trainer(lightning.Trainer):
         """Return the plan that `fit(model, data)` would start with. Nothing is trained, logged or changed."""
 
         def make_plan(engine: Engine, step: StepRequest, notional: float) -> Planner:
-            planner = Planner(engine.runner, self._micro_batching.options, self.world_size)
-            step_input, loader_state, _ = engine.prepare(step)
-            planner.splitter_for(loader_state, step_input, notional)
-            return planner
+            engine.planner.world_size = self.world_size
+            run = engine.prepare(step, notional)
+            mode = engine.modes.choose_without_running(run, self.world_size)
+            engine.planner.set_mode(run.loader, mode, run.step_input.batch)
+            return engine.planner
 
         self._probe_planner = self._dry_run(make_plan, model, data, self.world_size)
         self._micro_batching.fit_engine = None
@@ -169,17 +224,13 @@ class Trainer(lightning.Trainer):
         return self._probe_planner.plan
 
     def verify(self, model: LightningModule, data: Any = None) -> SplitCheckResult | None:
-        """Compare the first update's gradient as planned and with each micro-batch in two. Nothing is changed.
+        """Compare the first update's gradient as planned and in smaller micro-batches. Nothing is changed.
 
         Print the result, or read its `split_invariant`. It is None if no two rows fit together.
         """
 
         def check(engine: Engine, step: StepRequest, notional: float) -> SplitCheckResult | None:
-            step_input, loader_state, _ = engine.prepare(step)
-            splitter = engine.planner.splitter_for(loader_state, step_input, notional)
-            micro_batches = splitter.split(step_input.batch)
-            with engine.guard.preserve_loss_scale():
-                return compare_splits(engine.runner, step_input, micro_batches, engine.guard.lower_scale)
+            return verify(engine, engine.prepare(step))
 
         return self._dry_run(check, model, data, world_size=1)
 
@@ -201,9 +252,13 @@ class Trainer(lightning.Trainer):
         Raises `UsageError` if two outputs have the same name.
         """
         own_pairs = list(named.items() if isinstance(named, Mapping) else named)
-        ranks = self._micro_batching.require_engine().ranks
+        engine = self._micro_batching.require_engine()
         on_host = [(name, containers.map_tensors(output, _copy_to_host)) for name, output in own_pairs]
-        pairs = [pair for rank_pairs in ranks.gather(on_host) for pair in rank_pairs]
+        pairs: list[tuple[Any, T]] = []
+        for rank_pairs in engine.ranks.gather(on_host):
+            # A step that ran on the whole batch has given every rank the same outputs.
+            known = {name for name, _ in pairs} if engine.has_replicated_steps else set()
+            pairs += [(name, output) for name, output in rank_pairs if name not in known]
         outputs = dict(sorted(pairs, key=itemgetter(0)))
         if len(outputs) < len(pairs):
             counts = Counter(name for name, _ in pairs)
@@ -232,6 +287,7 @@ class Trainer(lightning.Trainer):
 
     def _dry_run(self, action: Action[T], model: LightningModule, data: Any, world_size: int) -> T:
         """Run `action` on the first batch in a temporary trainer, which has one device and this one's limits."""
+        _refuse_other_package(model)
         dry_run = DryRun(action, data, world_size)
         device = self.strategy.root_device
         inherited = {name: value for name, value in self._lightning_arguments.items() if name in _DRY_RUN_ARGUMENTS}

@@ -21,6 +21,16 @@ def tensors(node: Any) -> Iterator[Tensor]:
             yield from tensors(child)
 
 
+def leaves(node: Any) -> Iterator[Any]:
+    """Yield everything in `node` that is no container."""
+    items = children(node)
+    if items is None:
+        yield node
+    else:
+        for child in items.values():
+            yield from leaves(child)
+
+
 def map_tensors(node: Any, function: Callable[[Tensor], Tensor]) -> Any:
     """Return `node` in new containers of the same types, with `function` applied to each tensor."""
     if isinstance(node, Tensor):
@@ -29,6 +39,14 @@ def map_tensors(node: Any, function: Callable[[Tensor], Tensor]) -> Any:
     if not items:
         return node
     return rebuild(node, [map_tensors(item, function) for item in items.values()])
+
+
+def map_leaves(node: Any, function: Callable[[Any], Any]) -> Any:
+    """Return `node` in new containers of the same types, with `function` applied to everything that is no container."""
+    items = children(node)
+    if items is None:
+        return function(node)
+    return rebuild(node, [map_leaves(item, function) for item in items.values()]) if items else node
 
 
 def children(node: Any) -> dict[Any, Any] | None:

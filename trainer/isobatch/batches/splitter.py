@@ -31,6 +31,10 @@ class BatchSplitter:
     """Whether all the micro-batches of a batch must have the same number of rows."""
     probed_row_elements: float | None = None
     """`Batch.row_elements` of the batch on which `max_size` was measured. None if the user chose the split."""
+    group: int = 1
+    """The rows of a BatchNorm group, which no cut may divide."""
+    counts_rows: bool = False
+    """Whether `max_size` is a number of rows, even if the examples have sizes."""
     _oom_limits: list[tuple[float, float]] = field(default_factory=list)
     """For each out-of-memory error, the width that failed and the largest size that is allowed since."""
 
@@ -42,6 +46,11 @@ class BatchSplitter:
         row_count = len(widths)
         widest = max(widths)
         max_rows = self._rows_that_fit(widest)
+        if self.group > 1:
+            groups_per_part = max(1, max_rows // self.group)
+            group_count = math.ceil(row_count / self.group)
+            steps = max(math.ceil(group_count / groups_per_part), self.min_steps)
+            return split_evenly(row_count, min(group_count, steps), self.group)
         must_be_even = self.equal or self.min_steps > 1
         if not must_be_even and max_rows < row_count and min(widths) != widest:
             return self._split_by_width(widths)
@@ -49,6 +58,11 @@ class BatchSplitter:
         steps = solve(row_count, max_rows, equal=self.equal).accumulation_steps
         steps = max(steps, self.min_steps)
         return split_evenly(row_count, min(row_count, steps))
+
+    def max_rows(self, batch: Batch) -> int:
+        """Return how many rows may run together if all keep the padding of the batch's widest."""
+        max_rows = self._rows_that_fit(max(self.widths(batch)))
+        return min(max_rows, math.ceil(len(batch) / self.min_steps)) if self.min_steps > 1 else max_rows
 
     def shrink(self, batch: Batch, failed_rows: list[int], factor: float) -> None:
         """Record that `failed_rows` ran out of memory together, so that later micro-batches hold `factor` as many."""
@@ -70,6 +84,8 @@ class BatchSplitter:
 
     def widths(self, batch: Batch) -> list[float]:
         """Return each row's width, in the unit of `max_size`. No width is 0."""
+        if self.counts_rows:
+            return [1] * len(batch)
         trims_padding = batch.has_example_sizes and batch.has_split_batch
         if self.probed_row_elements is None or trims_padding:
             return [max(size, ROUNDING) for size in batch.sizes]
@@ -95,11 +111,21 @@ class BatchSplitter:
         return max(1, int(min(rows, _MAX_ROWS)))
 
 
-def split_evenly(row_count: int, part_count: int) -> Split:
-    """Return `part_count` runs of consecutive rows whose lengths differ by at most one.
+def split_evenly(row_count: int, part_count: int, group: int = 1) -> Split:
+    """Return `part_count` runs of consecutive rows whose lengths differ by at most one group of `group` rows.
 
-    The longer runs come first. If there are fewer rows than parts, the last runs are empty.
+    The longer runs come first. If there are fewer groups than parts, the last runs are empty.
     """
-    rows_per_part, remainder = divmod(row_count, part_count)
-    edges = [part * rows_per_part + min(part, remainder) for part in range(part_count + 1)]
-    return [list(range(start, stop)) for start, stop in pairwise(edges)]
+    groups_per_part, remainder = divmod(math.ceil(row_count / group), part_count)
+    edges = [group * (part * groups_per_part + min(part, remainder)) for part in range(part_count + 1)]
+    return [list(range(start, min(stop, row_count))) for start, stop in pairwise(edges)]
+
+
+def split_in_two(rows: list[int]) -> Split:
+    """Split `rows` into two parts, unless there is only one row.
+
+    With enough rows the parts are unequal, since equal ones would hide a wrong weighting.
+    """
+    min_first_rows = min(2, len(rows) // 2)  # Some code refuses a single row.
+    first_rows = max(len(rows) * 3 // 8, min_first_rows)
+    return [part for part in (rows[:first_rows], rows[first_rows:]) if part]

@@ -62,6 +62,12 @@ class NoiseMeter:
             seconds_taken = time.perf_counter() - started_at
             self._next_measurement_at = started_at + seconds_taken / _MAX_TIME_SHARE
 
+    def scale_first_micro_batch(self, factor: float) -> None:
+        """Record that the gradients, with the first micro-batch's in them, have been multiplied by `factor`."""
+        if self._first_micro_batch is not None:
+            share, norms = self._first_micro_batch
+            self._first_micro_batch = (share, norms * factor)
+
     def record_update(self, gradient_norm: float, notional: float, loss_scale: float) -> None:
         """Add a measurement, given the unscaled norm of the whole batch's gradient and the batch's size.
 
@@ -89,5 +95,5 @@ class NoiseMeter:
         self._mean_squared_signal += weight * (signal * signal - self._mean_squared_signal)
 
     def discard_update(self) -> None:
-        """Forget the first micro-batch of an update that was skipped."""
+        """Forget the first micro-batch of an update that was skipped, or that runs again in another way."""
         self._first_micro_batch = None

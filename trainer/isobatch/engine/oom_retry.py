@@ -1,81 +1,93 @@
-"""Runs a rank's micro-batches, and runs the batch again in smaller ones when memory runs out."""
+"""Makes room for a batch that has run out of memory, so that it can be run again."""
 
 import logging
+from collections.abc import Callable
+from typing import TypeVar
 
 from isobatch.activation_checkpointing import can_recompute
-from isobatch.batches.splitter import BatchSplitter, Split
-from isobatch.engine.noise_scale import NoiseMeter
+from isobatch.engine.batch_run import BatchRun
 from isobatch.engine.planner import Planner
 from isobatch.engine.probe import Probe
+from isobatch.errors import DoesNotFitError
 from isobatch.memory import is_out_of_memory
-from isobatch.step.runner import MicroBatchResult, StepInput, StepRunner
-from isobatch.step.snapshot import Snapshot
+from isobatch.step.runner import StepRunner
 
 log = logging.getLogger("isobatch")
+
+T = TypeVar("T")
 
 _FIRST_SHRINK_FACTORS = (0.85, 0.7)
 """The share of a failed micro-batch's rows to try next. Most failures are near misses, so these are close to 1."""
 _LATER_SHRINK_FACTOR = 0.5
 
 
-def run_with_oom_retry(
-    runner: StepRunner,
-    planner: Planner,
-    splitter: BatchSplitter,
-    step_input: StepInput,
-    snapshot: Snapshot,
-    noise_meter: NoiseMeter | None,
-) -> list[MicroBatchResult]:
-    """Run all of this rank's rows, and return the result of each micro-batch.
-
-    A backward pass that fails leaves the gradients half added. So after an out-of-memory error, the module is restored
-    from `snapshot` and the batch starts again from its first row. The splitter and the plan keep the smaller size.
-    If a single row fails, activation checkpointing is turned on. Raises a `DoesNotFitError` if that is not enough.
-    """
-    shrink_factors = iter(_FIRST_SHRINK_FACTORS)
-    is_retry = False
-    while True:
-        split = splitter.split(step_input.batch)
-        runner.metrics.start_batch(is_split=planner.world_size > 1 or len(split) > 1)
-        results = _run_until_out_of_memory(runner, step_input, split, noise_meter)
-        if len(results) == len(split):
-            break
-
-        failed_rows = split[len(results)]
-        results.clear()  # Free their tensors before the memory is released.
-        if step_input.is_training:
-            runner.clear_gradients()
-        runner.memory.release()
-        snapshot.restore()
-        if len(failed_rows) > 1:
-            splitter.shrink(step_input.batch, failed_rows, next(shrink_factors, _LATER_SHRINK_FACTOR))
-        elif step_input.is_training and not runner.activation_checkpointing and can_recompute(runner.module):
-            log.info("One example ran out of memory, so activation checkpointing is on. It costs time, not accuracy.")
-            runner.activation_checkpointing = True
-        else:
-            raise Probe(runner, step_input, step_input.batch.subset(failed_rows)).does_not_fit_error()
-        is_retry = True
-
-    if is_retry and step_input.is_training:
-        planner.replan_after_oom(splitter, step_input.batch)
-        log.info("Ran out of memory, and ran the same batch again in %d micro-batches.", len(results))
-    return results
-
-
-def _run_until_out_of_memory(
-    runner: StepRunner, step_input: StepInput, split: Split, noise_meter: NoiseMeter | None
-) -> list[MicroBatchResult]:
-    """Return the results of the micro-batches that ran before memory ran out, which is all of them if it did not.
+def unless_out_of_memory(function: Callable[[], T]) -> T | None:
+    """Return the function's result, or None if it runs out of memory.
 
     The error is not passed on, because its traceback keeps the failed pass's tensors alive.
     """
-    results = []
     try:
-        for rows in split:
-            results.append(runner.run(step_input, rows))
-            if noise_meter is not None and len(results) == 1:
-                noise_meter.record_first_micro_batch(step_input.target_share(results[0].targets), runner.parameters())
+        return function()
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
-    return results
+    return None
+
+
+def start_again(runner: StepRunner, run: BatchRun) -> None:
+    """Undo what has been done of a batch. A backward pass that fails leaves the gradients half added."""
+    if run.step_input.is_training:
+        runner.clear_gradients()
+    if run.noise_meter is not None:
+        run.noise_meter.discard_update()
+    run.snapshot.restore()
+
+
+def turn_on_activation_checkpointing(runner: StepRunner, run: BatchRun) -> bool:
+    """Turn activation checkpointing on, and return whether that changes anything."""
+    if not run.step_input.is_training or runner.activation_checkpointing or not can_recompute(runner.module):
+        return False
+    log.info("Memory ran out, so activation checkpointing is on. It costs time, not accuracy.")
+    runner.activation_checkpointing = True
+    return True
+
+
+class OomRetry:
+    """Shrinks one batch's micro-batches after each out-of-memory error. The splitter and the plan keep the new size."""
+
+    def __init__(self, runner: StepRunner, planner: Planner, run: BatchRun) -> None:
+        self.has_retried = False
+        self._runner = runner
+        self._planner = planner
+        self._run = run
+        self._shrink_factors = iter(_FIRST_SHRINK_FACTORS)
+
+    def make_room(self, failed_rows: list[int]) -> None:
+        """Undo the batch, and allow fewer rows than those that failed, or else turn on activation checkpointing.
+
+        Raises a `DoesNotFitError` if neither is possible.
+        """
+        runner = self._runner
+        step_input = self._run.step_input
+        splitter = self._run.splitter
+        assert splitter is not None
+        start_again(runner, self._run)
+        runner.memory.release()
+        self.has_retried = True
+
+        is_never_split = runner.options.split == "never"
+        was_whole = len(failed_rows) == step_input.total_rows
+        if len(failed_rows) > (1 if was_whole else splitter.group) and not is_never_split:
+            splitter.shrink(step_input.batch, failed_rows, next(self._shrink_factors, _LATER_SHRINK_FACTOR))
+            if step_input.is_training:
+                self._planner.replan_after_oom(splitter, step_input.batch)
+            else:
+                self._planner.limit_evaluation(splitter)
+        elif not turn_on_activation_checkpointing(runner, self._run):
+            if is_never_split:
+                raise DoesNotFitError(
+                    'The batch does not fit in memory, and split="never" keeps it whole. Leave that out.'
+                )
+            if len(failed_rows) > 1:
+                raise DoesNotFitError("One BatchNorm group does not fit in memory. Lower batch_norm_group.")
+            raise Probe(runner, step_input, step_input.batch.subset(failed_rows)).does_not_fit_error()

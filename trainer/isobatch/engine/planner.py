@@ -8,43 +8,23 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
-from isobatch.batches.batch import Batch, Layout
+from isobatch import batch_norm
+from isobatch.batches.batch import Batch
+from isobatch.batches.layout import Layout
 from isobatch.batches.splitter import BatchSplitter
+from isobatch.dependence import Dependence
 from isobatch.engine.probe import Probe, ProbeResult
-from isobatch.errors import UsageError
-from isobatch.plan import BatchPlan, require_positive, solve
+from isobatch.engine.step_check import StepProfile
+from isobatch.errors import DoesNotFitError, UsageError
+from isobatch.layers.splitter import LayerSplitter
+from isobatch.options import SplitOptions
+from isobatch.plan import BatchPlan, solve
 from isobatch.step.runner import StepInput, StepRunner
 
 log = logging.getLogger("isobatch")
 
 _MAX_FULL_BATCH_RATIO = 1.5
 """By how much two full batches may differ in size when their examples differ in size."""
-
-
-@dataclass
-class SplitOptions:
-    """Holds the arguments that `isobatch.Trainer` adds to Lightning's, which its docstring describes."""
-
-    max_micro_batch: float | None = None
-    accumulation_steps: int | None = None
-    equal_micro_batches: bool = False
-    memory_limit: int | None = None
-
-    def __post_init__(self) -> None:
-        if self.max_micro_batch is not None:
-            require_positive("max_micro_batch", self.max_micro_batch)
-        if self.accumulation_steps is not None:
-            require_positive("accumulation_steps", self.accumulation_steps, whole=True)
-
-    @property
-    def needs_probe(self) -> bool:
-        """Return whether the user has left it to the probe to choose the split."""
-        return self.max_micro_batch is None and self.accumulation_steps is None
-
-    @property
-    def min_steps(self) -> int:
-        """Return the fewest micro-batches per device that an update may have."""
-        return int(self.accumulation_steps or 1)
 
 
 @dataclass
@@ -55,8 +35,22 @@ class LoaderState:
     splitter: BatchSplitter | None = None
     """None until the loader's first batch."""
     probe_result: ProbeResult | None = None
-    """None until the loader's first batch, and always if the user chose the split."""
+    """None if the probe has not run. It runs on a training step's first batch, unless the user chose the size."""
     batches_seen: int = 0
+    step_profile: StepProfile = field(default_factory=StepProfile)
+    dependence: Dependence | None = None
+    """Why running the step on micro-batches is not exact, once that is known."""
+    layer_splitter: LayerSplitter | None = None
+    layers_fit: bool = True
+    """False once splitting by layers has run out of memory for good."""
+
+    @property
+    def is_due_for_check(self) -> bool:
+        """Return whether the latest batch comes after none, or 1, 10, 100 and so on.
+
+        Checks are repeated because weights that start at 0, or equal to each other, can hide a dependence.
+        """
+        return str(self.batches_seen - 1).rstrip("0") in ("", "1")
 
 
 class Planner:
@@ -77,6 +71,7 @@ class Planner:
         self._runner = runner
         self._options = options
         self._loaders: dict[Hashable, LoaderState] = {}
+        self._planned_splitter: BatchSplitter | None = None
         self._max_training_size = math.inf
 
     def loader_state(self, loader_key: Hashable) -> LoaderState:
@@ -91,14 +86,35 @@ class Planner:
             loader.splitter = self._make_splitter(loader, step_input)
             if step_input.is_training:
                 self._plan_first_batch(loader.splitter, loader.probe_result, step_input.batch, notional)
-        elif step_input.is_training and loader.batches_seen == 1:
+        elif step_input.is_training and loader.batches_seen == 2:
             self._replan_second_batch(loader.splitter, loader.probe_result, step_input.batch, notional)
-        loader.batches_seen += 1
-        if not step_input.is_training and loader.probe_result is not None:
-            # Evaluation's micro-batches are no larger than training's. A probed run is then identical to one that is
-            # given the same max_micro_batch.
-            loader.splitter.max_size = min(loader.splitter.max_size, self._max_training_size)
+        has_groups = self._options.batch_norm_group and batch_norm.training_layers(self._runner.layers.values())
+        loader.splitter.group = (self._options.batch_norm_group or 1) if has_groups else 1
         return loader.splitter
+
+    def set_mode(self, loader: LoaderState, mode: str, batch: Batch) -> None:
+        """Record how a training batch was run. An epoch's short last batch, which may run whole, changes nothing."""
+        plan = self.plan
+        if plan is None or loader.splitter is not self._planned_splitter:
+            return
+        if mode == "whole" and plan.accumulation_steps > 1:
+            if plan.mode:
+                return
+            plan = replace(plan, micro_batch=plan.notional, accumulation_steps=1)  # It was one row, or one group.
+        if mode == "layers" and loader.layer_splitter is not None and not batch.has_example_sizes:
+            max_rows = loader.layer_splitter.max_rows
+            if max_rows < plan.micro_batch:
+                plan = self._solve(batch, plan.notional, max_rows)
+        group = 1 if loader.splitter is None else loader.splitter.group
+        if group > 1 and mode != "whole" and not batch.has_example_sizes and plan.max_micro_batch >= group:
+            whole_groups = self._solve(batch, plan.notional, plan.max_micro_batch // group * group)
+            micro_batch = min(plan.notional, math.ceil(whole_groups.micro_batch / group) * group)
+            plan = replace(plan, micro_batch=micro_batch, accumulation_steps=whole_groups.accumulation_steps)
+        self.plan = replace(plan, mode=mode)
+
+    def limit_evaluation(self, splitter: BatchSplitter) -> None:
+        """Limit an evaluation step that has run out of memory to the micro-batch that training had to use."""
+        splitter.max_size = min(splitter.max_size, self._max_training_size)
 
     def replan_after_oom(self, splitter: BatchSplitter, batch: Batch) -> None:
         """Update the plan after an out-of-memory error has lowered the splitter's limit."""
@@ -112,17 +128,35 @@ class Planner:
 
     def _make_splitter(self, loader: LoaderState, step_input: StepInput) -> BatchSplitter:
         options = self._options
-        equal = options.equal_micro_batches and step_input.is_training
+        if options.split == "never":
+            return BatchSplitter()
+        if not step_input.is_training:
+            return BatchSplitter(options.max_micro_batch or math.inf)
+        equal = options.equal_micro_batches
         if not options.needs_probe:
             return BatchSplitter(options.max_micro_batch or math.inf, options.min_steps, equal)
-        result = self._probe(step_input)
+        result = self._probe_if_possible(step_input)
+        if result is None:
+            return BatchSplitter(equal=equal)
         loader.probe_result = result
         return BatchSplitter(result.predicted, equal=equal, probed_row_elements=result.row_elements)
 
+    def _probe_if_possible(self, step_input: StepInput) -> ProbeResult | None:
+        """Return None if the step cannot be run on made-up rows. It then starts whole, and shrinks until it fits."""
+        if step_input.batch.why_unsplittable or self._runner.take_snapshot().has_iterator:
+            return None
+        try:
+            return self._probe(step_input)
+        except DoesNotFitError:
+            raise
+        except Exception as error:  # If the module itself is at fault, it fails again on the real batch.
+            log.debug("The probe was skipped, because the step raised %r.", error)
+            return None
+
     def _probe(self, step_input: StepInput) -> ProbeResult:
-        """Measure what fits, on the module's `worst_case_batch` if it trains and has one, or else on this batch."""
+        """Measure what fits, on the module's `worst_case_batch` if it has one, or else on this batch."""
         batch = step_input.batch
-        worst_case_batch = getattr(self._runner.module, "worst_case_batch", None) if step_input.is_training else None
+        worst_case_batch = getattr(self._runner.module, "worst_case_batch", None)
         worst = batch if worst_case_batch is None else batch.with_data(worst_case_batch())
 
         # Nothing larger than this rank's whole share of a batch needs to be tried.
@@ -150,6 +184,7 @@ class Planner:
                 self._max_training_size = min(self._max_training_size, max_size)
         if self.plan is None or max_size < self.plan.max_micro_batch:
             self.probe_result = probe_result
+            self._planned_splitter = splitter
             self._require_equal_steps(batch, notional)
             self.plan = self._solve(batch, notional, max_size)
 
@@ -180,7 +215,7 @@ class Planner:
     def _solve(self, batch: Batch, notional: float, max_size: float) -> BatchPlan:
         """Return the plan with micro-batches of at most `max_size`, in at least as many steps as the user asked for."""
         notional = round(notional, 6)
-        min_steps = self._options.min_steps
+        min_steps = 1 if self._options.split == "never" else self._options.min_steps
         counts_rows = not batch.has_example_sizes
         if min_steps > 1 or max_size == math.inf:
             size_per_step = notional / self.world_size / min_steps
@@ -192,7 +227,7 @@ class Planner:
         plan = solve(notional, max_size, self.world_size, equal=self._options.equal_micro_batches and counts_rows)
         steps = max(plan.accumulation_steps, min(min_steps, len(batch)))
         unit = getattr(self._runner.module, "batch_unit", "")
-        return replace(plan, accumulation_steps=steps, unit=unit)
+        return replace(plan, accumulation_steps=steps, unit=unit, mode=self.plan.mode if self.plan else "")
 
 
 def _padded_size(batch: Batch) -> float:

@@ -12,7 +12,6 @@ from isobatch.errors import DoesNotFitError
 from isobatch.memory import is_out_of_memory, total_bytes
 from isobatch.plan import ROUNDING
 from isobatch.step.runner import StepInput, StepRunner
-from isobatch.step.snapshot import preserve_state
 
 _MAX_PASSES = 4
 """The most passes that a probe runs, not counting those that it took to turn on activation checkpointing."""
@@ -55,7 +54,7 @@ class Probe:
 
     def __init__(self, runner: StepRunner, step_input: StepInput, worst_batch: Batch) -> None:
         self._runner = runner
-        self._step_input = step_input
+        self._step_input = replace(step_input, watch=None, skips_backward=False)
         self._worst_batch = worst_batch
         self._widest_row = worst_batch.widest_row()
         self._row_size = worst_batch.sizes[self._widest_row] or 1
@@ -68,7 +67,7 @@ class Probe:
         Turns on activation checkpointing if one row needs it. Raises a `DoesNotFitError` if that is not enough.
         """
         max_rows = max(1, int(max_size / self._row_size * (1 + ROUNDING)))
-        with preserve_state(self._runner.module):
+        with self._runner.leaving_no_trace():
             self._breakdown = measure_fixed_memory(self._runner, self._step_input.is_training)
             too_many_rows = self._take_first_measurement(max_rows)
             rows_that_fit = self._search(max_rows, too_many_rows)
@@ -89,7 +88,7 @@ class Probe:
     def does_not_fit_error(self) -> DoesNotFitError:
         """Return an error that says what takes the memory, after measuring one row without the user's limit."""
         memory = self._runner.memory
-        with preserve_state(self._runner.module):
+        with self._runner.leaving_no_trace():
             self._breakdown = measure_fixed_memory(self._runner, self._step_input.is_training)
             limit = memory.limit
             memory.limit = None
@@ -177,7 +176,7 @@ class Probe:
         runner = self._runner
         batch = self._worst_batch.subset([self._widest_row] * row_count)
         step_input = self._step_input.with_batch(batch)
-        runner.metrics.start_batch(is_split=True)
+        runner.start_batch(is_split=True)
         # In real training, the gradients are already there during the second micro-batch's forward pass, and so is the
         # optimizer's state during the second update. Allocate as much now.
         with runner.memory.watch(runner.parameters, measure=True):

@@ -15,6 +15,7 @@ from isobatch import _compat
 from isobatch.batches.batch import LOSS, TargetCounts
 from isobatch.step.loss import loss_terms, weighted_mean
 from isobatch.step.metrics import BatchMetrics, MetricCall
+from isobatch.step.trace import outside_trace
 
 _OPTION_NAMES = list(inspect.signature(LightningModule.log).parameters)[3:]
 """The parameters of `LightningModule.log` that follow `self`, `name` and `value`."""
@@ -34,6 +35,8 @@ class LogCall:
     """Set if a torchmetric was logged, or the result of calling one."""
     logged_tensor: tuple[Tensor, int] | None = None
     """The tensor that was logged and its version at the time, by which to recognise it in the step's output."""
+    node: Any = None
+    """If the step was traced, the node of the value that was logged."""
     occurrence: int = 0
     """How many calls with this name came before it in the micro-batch."""
     row_count: int = 0
@@ -44,11 +47,6 @@ class LogCall:
     weighted_loss: Any = None
     """If the value is a loss of several terms, what this micro-batch adds to the whole batch's loss."""
 
-    @property
-    def is_averaged(self) -> bool:
-        """Return whether the value is a plain number that is merged as a mean."""
-        return self.metric_call is None and _reduction_name(self.options) == "mean"
-
     def convert_to_numbers(self) -> None:
         """Replace tensors with plain numbers, which are quick to merge and can be sent to another rank."""
         self.value = _to_number(self.value)
@@ -56,8 +54,13 @@ class LogCall:
 
 
 @contextmanager
-def capture(module: LightningModule, metrics: BatchMetrics) -> Iterator[list[LogCall]]:
-    """Collect the block's `module.log` calls in the list that is yielded, in place of logging them."""
+def capture(
+    module: LightningModule, metrics: BatchMetrics, node_of: Callable[[Any], Any] | None = None
+) -> Iterator[list[LogCall]]:
+    """Collect the block's `module.log` calls in the list that is yielded, in place of logging them.
+
+    If the block is traced, `node_of` gives the node of a logged value.
+    """
     calls: list[LogCall] = []
     instance_log = vars(module).get("log")  # The user may have replaced the method on this instance too.
     original_log = module.log
@@ -71,8 +74,10 @@ def capture(module: LightningModule, metrics: BatchMetrics) -> Iterator[list[Log
         options = dict(zip(_OPTION_NAMES, args, strict=False)) | kwargs
         options.pop("sync_dist_group", None)
         logged_tensor = (value, _compat.tensor_version(value)) if isinstance(value, Tensor) else None
-        number = _detached_copy(value) if is_number else None
-        calls.append(LogCall(name, number, options, metric_call, logged_tensor))
+        with outside_trace():
+            node = node_of(value) if node_of is not None and metric_call is None else None
+            number = _detached_copy(value) if is_number else None
+        calls.append(LogCall(name, number, options, metric_call, logged_tensor, node))
 
     vars(module)["log"] = log
     try:
@@ -102,14 +107,18 @@ def assign_weights(
         if term == LOSS and LOSS not in targets:
             call.weighted_loss = _weighted_sum_of_terms(terms, targets, total_targets)
         call.logged_tensor = None
+        call.node = None
         if call.options.get("batch_size") is not None:
             call.options["batch_size"] = float(call.options["batch_size"])
 
 
 def log_merged(
-    module: LightningModule, calls: list[LogCall], metrics: BatchMetrics, rank: int, world_size: int
+    module: LightningModule, calls: list[LogCall], metrics: BatchMetrics, rank: int, world_size: int, knows_rows: bool
 ) -> None:
-    """Log each value once for the whole batch. Every rank is given the calls of all ranks, and so logs the same."""
+    """Log each value once for the whole batch. Every rank is given the calls of all ranks, and so logs the same.
+
+    Unless the batch's rows are known, it is left to Lightning to find the batch's size.
+    """
     for group in _group_calls(calls):
         first = group[0]
         options: dict[str, Any] = first.options | {"sync_dist": False, "rank_zero_only": False}
@@ -131,17 +140,22 @@ def log_merged(
             if reduction == "sum" and rank != 0:
                 value = value * 0
         if weight:
-            options["batch_size"] = int(weight) if weight % 1 == 0 else weight
+            if knows_rows or options.get("batch_size") is not None:
+                options["batch_size"] = int(weight) if weight % 1 == 0 else weight
             module.log(first.name, value, **options)
 
 
-def merged_means(calls: list[LogCall]) -> dict[str, float]:
-    """Return what `log_merged` would log for the values that it averages, by name."""
-    means = {}
-    for group in _group_calls([call for call in calls if call.is_averaged]):
-        mean, _ = _mean_and_weight(group)
-        means[group[0].name] = float(mean)
-    return means
+def merged_values(calls: list[LogCall]) -> dict[str, float]:
+    """Return what `log_merged` would log for the values that come from no torchmetric, by name."""
+    values = {}
+    for group in _group_calls([call for call in calls if call.metric_call is None]):
+        reduction = _reduction_name(group[0].options)
+        if reduction == "mean":
+            value, _ = _mean_and_weight(group)
+        else:
+            value = _REDUCTIONS[reduction](call.value for call in group)
+        values[group[0].name] = float(value)
+    return values
 
 
 def _group_calls(calls: list[LogCall]) -> list[list[LogCall]]:

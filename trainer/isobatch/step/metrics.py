@@ -7,7 +7,7 @@ is no mean of F1 scores. So each call of a metric is repeated on a copy of it th
 import copy
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -82,6 +82,21 @@ class BatchMetrics:
                 if result is value:
                     return call
         return None
+
+    def copy_states(self) -> dict[str, Tensor]:
+        """Return a copy of the metrics' running totals, by the names of the metric and of the total."""
+        states = {}
+        for name, metric in self._metrics.items():
+            for key, state in metric.metric_state.items():
+                if isinstance(state, Tensor):
+                    states[f"{name}.{key}"] = state.detach().clone()
+        return states
+
+    def keep_only_results(self, restore_states: Callable[[], None]) -> None:
+        """Call a function that undoes the batch's calls of metrics, but keep what they returned, for logging."""
+        restore_states()
+        for (name, _), result in self._results.items():
+            _compat.set_forward_result(self._metrics[name], result)
 
     def calls_made(self) -> set[MetricCall]:
         """Return the calls that this rank has made in the current batch."""

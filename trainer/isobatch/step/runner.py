@@ -1,24 +1,44 @@
 """Runs one micro-batch forward and backward, and leaves nothing on the device but gradients and scalars."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.optim import Optimizer
 
-from isobatch import _compat, keyed
+from isobatch import _compat, batch_norm, keyed, rng
 from isobatch.activation_checkpointing import recomputing
 from isobatch.batches import containers
 from isobatch.batches.batch import Batch, TargetCounts
+from isobatch.batches.rows import copy_fields
 from isobatch.batches.splitter import Split
 from isobatch.memory import Memory
+from isobatch.options import SplitOptions
+from isobatch.randomness.draws import Part, RowAxes
 from isobatch.step import logs
+from isobatch.step.expression import Expression
+from isobatch.step.inferred_loss import InferredLoss, expression_of
 from isobatch.step.loss import check_terms_add_up, weighted_loss
 from isobatch.step.metrics import BatchMetrics
+from isobatch.step.observer import Observation, Observer
+from isobatch.step.snapshot import Snapshot, preserve_state
+from isobatch.step.trace import Trace, untraced
+
+
+@dataclass(frozen=True)
+class Watch:
+    """Says how to watch a step that runs on a part of the batch."""
+
+    snapshot: Snapshot
+    """Is told of each write in place, so that it can be undone."""
+    draw_axes: RowAxes
+    finds_expression: bool
+    inferred_loss: InferredLoss | None = None
+    """Weights the loss. Without it, the loss is weighted by its targets."""
+    is_check: bool = False
 
 
 @dataclass(frozen=True)
@@ -34,12 +54,16 @@ class StepInput:
     """Adds a loss's gradient to the parameters. None in evaluation."""
     total_targets: TargetCounts = field(default_factory=dict)
     """The targets of the whole update, on all ranks."""
+    total_rows: int = 0
     global_rows: Sequence[int] = ()
     """The index of each row of `batch` in the notional batch."""
-    rng_key: int | None = None
-    """What the step's random numbers are derived from. None leaves torch's generators alone, as Lightning does."""
-    rng_stream: int = 0
-    """Selects other draws from torch's generators for the same key. It does not change keyed dropout."""
+    rng_key: int = 0
+    """What the step's random numbers are derived from."""
+    skips_backward: bool = False
+    watch: Watch | None = None
+    """None if the step runs on the whole batch, or only to measure its memory."""
+    split_layers: Callable[[Observer, list[logs.LogCall]], AbstractContextManager[None]] | None = None
+    """If set, gives the context in which the module's layers run in parts."""
 
     @property
     def is_training(self) -> bool:
@@ -50,18 +74,15 @@ class StepInput:
         """Return the share of the update's targets that `targets` make up, over all the terms of the loss."""
         return sum(targets.values()) / (sum(self.total_targets.values()) or 1)
 
-    def forward_only(self) -> "StepInput":
-        """Return the same step without its backward pass."""
-        return replace(self, backward=None)
-
-    def with_batch(self, batch: Batch, global_rows: Sequence[int] | None = None) -> "StepInput":
+    def with_batch(self, batch: Batch) -> "StepInput":
         """Return the same step on another batch, which is taken to be a whole update."""
         return replace(
             self,
             batch=batch,
             rows=list(range(len(batch))),
             total_targets=batch.count_targets(batch.data, len(batch)),
-            global_rows=global_rows or range(len(batch)),
+            total_rows=len(batch),
+            global_rows=range(len(batch)),
         )
 
 
@@ -78,6 +99,9 @@ class MicroBatchResult:
     log_calls: list[logs.LogCall]
     bytes_after_forward: int
     """The memory in use between forward and backward, or 0 if it was not measured."""
+    observation: Observation | None = None
+    """What the pass did, if it was watched."""
+    expression: Expression | None = None
 
 
 class StepRunner:
@@ -86,17 +110,29 @@ class StepRunner:
     Attributes:
         layers: The module and all its submodules by name, as of the latest `refresh_layers`.
         activation_checkpointing: Whether layers are recomputed in backward. It is set when one row does not fit.
+        written_parameters: The parameters that the step is known to change, which a snapshot must therefore copy.
+        group_statistics: The statistics of BatchNorm's groups in the present batch.
     """
 
-    def __init__(self, module: LightningModule, optimizers: list[Optimizer], memory: Memory) -> None:
+    def __init__(
+        self, module: LightningModule, optimizers: list[Optimizer], memory: Memory, options: SplitOptions
+    ) -> None:
         self.module = module
         self.optimizers = optimizers
         self.memory = memory
+        self.options = options
         self.metrics = BatchMetrics()
         self.activation_checkpointing = False
-        self._has_keyed_dropout = keyed.seed_of(module) is not None
+        self.written_parameters: dict[str, Tensor] = {}
+        self.group_statistics: dict[batch_norm.Call, batch_norm.GroupStatistics] = {}
+        self.randomness = options.randomness if keyed.seed_of(module) is None else "exact"
         self._loss_terms_checked = False
         self.refresh_layers()
+
+    def start_batch(self, is_split: bool) -> None:
+        """Start a batch, or start it again. `is_split` says whether the step will run more than once on any rank."""
+        self.metrics.start_batch(is_split)
+        self.group_statistics.clear()
 
     def run(self, step_input: StepInput, rows: list[int], *, measure: bool = False) -> MicroBatchResult:
         """Run `rows` as one micro-batch, and add its share of the update's gradient to the parameters.
@@ -105,22 +141,55 @@ class StepRunner:
         """
         data = step_input.batch.take(rows)
         targets = step_input.batch.count_targets(data, len(rows))
-        needs_context = step_input.rng_key is not None or self.activation_checkpointing or self.metrics.has_metrics
-        context = self._micro_batch_context(step_input, rows, targets) if needs_context else nullcontext()
-        with context, logs.capture(self.module, self.metrics) as log_calls:
+        watch = step_input.watch
+        is_check = watch is not None and watch.is_check
+        group = self.options.batch_norm_group
+        observer = Observer(self.layers, self.module.device, self.randomness, group, self.group_statistics, is_check)
+        trace = None if watch is None else Trace(watch.snapshot.before_write, watch.finds_expression, is_check)
+        node_of = trace.node_of if trace is not None and trace.follows_scalars else None
+
+        with ExitStack() as stack:
+            log_calls = stack.enter_context(logs.capture(self.module, self.metrics, node_of))
+            self._enter_contexts(stack, step_input, rows, targets, observer)
+            if step_input.split_layers is not None:
+                stack.enter_context(step_input.split_layers(observer, log_calls))
             with self.memory.watch(self._resident_tensors, measure):
-                output = step_input.forward(self._copy_for_step(data))
+                output, observation = self._forward(step_input, rows, data, observer, trace)
                 bytes_after_forward = self.memory.used() if measure else 0
-                loss = self._backward(step_input, output, targets)
+                expression = None
+                if trace is not None and trace.follows_scalars:
+                    expression = expression_of(trace, output, log_calls, step_input.is_training)
+                    trace.forget_tensors()
+                loss = self._backward(step_input, output, targets, expression, len(rows))
             logs.assign_weights(log_calls, output, len(rows), targets, step_input.total_targets)
+        if expression is not None:
+            expression.release_graph()
         output = containers.map_tensors(output, _detach_output)
-        return MicroBatchResult(rows, targets, output, loss, log_calls, bytes_after_forward)
+        return MicroBatchResult(rows, targets, output, loss, log_calls, bytes_after_forward, observation, expression)
 
     def run_split(self, step_input: StepInput, split: Split) -> list[MicroBatchResult]:
         """Run every micro-batch of `split`, starting from no gradients. Nothing is logged, and nothing is retried."""
         self.clear_gradients()
-        self.metrics.start_batch(is_split=False)
+        self.start_batch(is_split=False)
         return [self.run(step_input, rows) for rows in split]
+
+    def take_snapshot(self, copies_parameters: bool = False) -> Snapshot:
+        """Save the state that a step may change. Of the parameters, only those that it is known to write are copied."""
+        copied = self.parameters() if copies_parameters else list(self.written_parameters.values())
+        schedulers = [config.scheduler for config in self.module.trainer.lr_scheduler_configs]
+        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        others = {f"param_groups.{index}": group for index, group in enumerate(groups)}
+        others |= {f"lr_schedulers.{index}": vars(scheduler) for index, scheduler in enumerate(schedulers)}
+        return Snapshot(self.layers, copied, others)
+
+    @contextmanager
+    def leaving_no_trace(self) -> Iterator[Snapshot]:
+        """Undo all that the block's passes do, and remember which parameters they wrote."""
+        with preserve_state(self.take_snapshot(copies_parameters=True), self.parameters()) as snapshot:
+            try:
+                yield snapshot
+            finally:
+                self.written_parameters |= snapshot.changed_parameters()
 
     def refresh_layers(self) -> None:
         """List the module's layers, parameters and metrics again.
@@ -150,10 +219,33 @@ class StepRunner:
         for parameter in self.parameters():
             parameter.grad = None
 
-    def _backward(self, step_input: StepInput, output: Any, targets: TargetCounts) -> Tensor | None:
+    def _forward(
+        self, step_input: StepInput, rows: list[int], data: Any, observer: Observer, trace: Trace | None
+    ) -> tuple[Any, Observation | None]:
+        """Run the step on a copy of `data`, since it may pop a key or work in place, and the batch may run again."""
+        micro_batch = copy_fields(data, copies_tensors=self.module.device.type == "cpu")  # Moving copies them too.
+        if step_input.watch is None or trace is None:
+            return step_input.forward(micro_batch), None
+        global_rows = [step_input.global_rows[row] for row in rows]
+        with observer.running(Part(global_rows, step_input.total_rows, step_input.watch.draw_axes)) as observation:
+            with trace:
+                output = step_input.forward(micro_batch)
+            observation.add_trace(trace)
+        observation.code_paths.add(tuple(layer.training for layer in self.layers.values()))
+        return output, observation
+
+    def _backward(
+        self, step_input: StepInput, output: Any, targets: TargetCounts, expression: Expression | None, row_count: int
+    ) -> Tensor | None:
         """Backpropagate the micro-batch's weighted loss, and return it. Return None if there is none."""
-        if step_input.backward is None:
+        if step_input.backward is None or step_input.skips_backward:
             return None
+        inferred = None if step_input.watch is None else step_input.watch.inferred_loss
+        if inferred is not None and expression is not None:
+            surrogate = inferred.weighted_loss(expression, row_count)
+            if surrogate is not None:
+                step_input.backward(surrogate)
+            return None  # The whole batch's loss comes from its expression.
         loss = weighted_loss(output, targets, step_input.total_targets)
         if loss is None:
             return None
@@ -165,31 +257,30 @@ class StepRunner:
             step_input.backward(loss)
         return loss.detach()
 
-    def _copy_for_step(self, data: Any) -> Any:
-        """Copy a micro-batch, since the step may pop a key or work in place, and the batch may have to run again."""
-        if self.module.device.type == "cpu":
-            return containers.map_tensors(data, Tensor.clone)
-        return containers.map_tensors(data, lambda tensor: tensor)  # Moving to the device copies the tensors.
-
     def _resident_tensors(self) -> list[Tensor]:
         """Return the tensors that stay on the device from one update to the next."""
         return [*self.parameters(), *self.module.buffers(), *self.optimizer_state()]
 
-    @contextmanager
-    def _micro_batch_context(self, step_input: StepInput, rows: list[int], targets: TargetCounts) -> Iterator[None]:
-        """Track torchmetrics, checkpoint activations and seed the random numbers, for one micro-batch."""
-        with ExitStack() as stack:
+    def _enter_contexts(
+        self, stack: ExitStack, step_input: StepInput, rows: list[int], targets: TargetCounts, observer: Observer
+    ) -> None:
+        """Track torchmetrics, checkpoint activations and key the random numbers, for one micro-batch."""
+        if self.metrics.has_metrics:
             stack.enter_context(self.metrics.track_micro_batch(step_input.target_share(targets)))
-            if self.activation_checkpointing and step_input.is_training:
-                stack.enter_context(recomputing(self.module))
-            if step_input.rng_key is not None:
-                global_rows = torch.tensor([step_input.global_rows[row] for row in rows])
-                row_keys = keyed.mix(step_input.rng_key, global_rows)
-                seed = keyed.mix(int(row_keys[0]), step_input.rng_stream)
-                stack.enter_context(_seeded_generators(self.module.device, seed))
-                if self._has_keyed_dropout:
-                    stack.enter_context(keyed.examples(row_keys.to(self.module.device)))
-            yield
+        if self.activation_checkpointing and step_input.is_training:
+            stack.enter_context(recomputing(self.module))
+        if step_input.watch is not None or step_input.split_layers is not None:
+            stack.enter_context(untraced(self.layers.values()))
+
+        # Draws that are not keyed must differ from one micro-batch to the next, and keyed ones need the same seed.
+        key = step_input.rng_key
+        part_key = keyed.mix(key, step_input.global_rows[rows[0]])
+        is_keyed = observer.is_check or self.randomness != "native"
+        if is_keyed or step_input.watch is not None or self.module.trainer.world_size > 1:
+            host_key = key if is_keyed else part_key
+            stack.enter_context(rng.seeded_torch(self.module.device, host_key, part_key))
+            stack.enter_context(rng.seeded_python_and_numpy(host_key))
+        stack.enter_context(observer.active())
 
 
 def _detach_output(tensor: Tensor) -> Tensor:
@@ -197,19 +288,3 @@ def _detach_output(tensor: Tensor) -> Tensor:
     if tensor.ndim:
         return tensor.detach().to("cpu", copy=True)
     return tensor.detach()
-
-
-@contextmanager
-def _seeded_generators(device: torch.device, seed: int) -> Iterator[None]:
-    """Seed torch's generators and then restore them, so that the loader's shuffling does not depend on the split."""
-    generators = [torch.default_generator]
-    if device.type == "cuda":
-        generators.append(torch.cuda.default_generators[device.index or 0])
-    states = [generator.get_state() for generator in generators]
-    for generator in generators:
-        generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)

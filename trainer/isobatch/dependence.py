@@ -1,0 +1,71 @@
+"""Names the reasons why a step may give another result when it is run on micro-batches, and what a user can do."""
+
+from dataclasses import dataclass
+
+_MORE_MEMORY = "use more memory or a smaller batch, so that the model's outputs for the whole batch fit."
+
+
+@dataclass(frozen=True)
+class Dependence:
+    """Says why running the step on micro-batches is not exact."""
+
+    cause: str
+    fix: str = _MORE_MEMORY
+    layer: str | None = None
+    logged: tuple[str, ...] = ()
+    """If only logged values differ and the gradient does not, their names."""
+
+    def __str__(self) -> str:
+        where = f" The layer is {self.layer}." if self.layer else ""
+        return f"Cause: {self.cause}.{where} Fix: {self.fix}"
+
+
+class ModeRejected(Exception):
+    """The present way of cutting the batch cannot be used. `dependence` is None if it only does not fit."""
+
+    def __init__(self, dependence: Dependence | None = None) -> None:
+        super().__init__(dependence)
+        self.dependence = dependence
+
+
+ADVANCES_ITERATOR = Dependence("the module holds an iterator, which the step may advance for each micro-batch")
+COMPARES_ROWS = Dependence("the step compares, sorts or permutes rows, as in-batch negatives and mixup do")
+GRADIENT_DIFFERS = Dependence("a layer or the loss mixes rows, or reads their positions or their padding")
+KEEPS_CHANGING = Dependence("the step runs other code from one micro-batch or update to the next")
+NOT_A_MEAN = Dependence("the loss is not made of sums and means over the rows")
+OUTPUT_DIFFERS = Dependence("the step returns a value that cannot be joined from micro-batches")
+UNKEYED_DRAW = Dependence(
+    "the step draws from Python's generator, NumPy's, or a torch.Generator of its own",
+    f"draw with torch's own generator or in the loader, or {_MORE_MEMORY}",
+)
+NATIVE_RANDOMNESS = Dependence(
+    'randomness="native" draws for each micro-batch, so the result is the same only in distribution',
+    "leave `randomness` out.",
+)
+GROUP_DOES_NOT_FIT = Dependence("one BatchNorm group is larger than a micro-batch", "lower batch_norm_group.")
+
+
+def batch_norm(layer: str) -> Dependence:
+    """Return the dependence of a BatchNorm layer that takes its statistics over all the rows that it is given."""
+    fix = (
+        "set batch_norm_group=N, which normalises fixed groups of N rows as training on several GPUs does, and needs "
+        "the memory of only one group. Or keep the layer in eval mode."
+    )
+    return Dependence("BatchNorm, which normalises over the micro-batch", fix, layer)
+
+
+def changes_state(path: str) -> Dependence:
+    """Return the dependence of a step that changes a parameter, a buffer or an attribute."""
+    fix = f"move that change to a hook such as on_train_batch_end, or {_MORE_MEMORY}"
+    return Dependence(f"the step changes {path}, which would happen once for each micro-batch", fix)
+
+
+def fails_on_part(error: Exception) -> Dependence:
+    """Return the dependence of a step that raises an error when it is given a micro-batch."""
+    return Dependence(f"on a micro-batch the step raises {type(error).__name__}: {error}")
+
+
+def logs_differ(names: tuple[str, ...]) -> Dependence:
+    """Return the dependence of a step whose gradient is exact, but whose logged values are not."""
+    fix = f"log it as a torchmetric, or {_MORE_MEMORY}"
+    return Dependence(f"what is logged as {', '.join(names)} cannot be merged from micro-batches", fix, logged=names)

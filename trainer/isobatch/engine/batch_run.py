@@ -1,0 +1,86 @@
+"""Defines what the engine gives each way of running a batch, and what it gets back."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from isobatch import batch_norm
+from isobatch.batches.splitter import BatchSplitter
+from isobatch.distributed import Ranks, Shard, gradient_kinds
+from isobatch.engine.noise_scale import NoiseMeter
+from isobatch.engine.planner import LoaderState
+from isobatch.step.logs import LogCall
+from isobatch.step.metrics import MetricCall
+from isobatch.step.runner import MicroBatchResult, StepInput, StepRunner
+from isobatch.step.snapshot import Snapshot
+
+
+@dataclass
+class BatchRun:
+    """Holds one notional batch while it is being run."""
+
+    step_input: StepInput
+    """This rank's rows."""
+    shard: Shard
+    loader: LoaderState
+    notional: float
+    splitter: BatchSplitter | None
+    """None on a rank that has no rows."""
+    max_rows: int
+    """The most rows that every rank may run together."""
+    has_lone_row: bool
+    """Whether some rank has just one row."""
+    is_splittable: bool
+    snapshot: Snapshot
+    """The module's state before the batch."""
+    noise_meter: NoiseMeter | None = None
+
+    @property
+    def needs_measuring(self) -> bool:
+        """Return whether memory must be counted even with no limit, since nothing has yet shown what fits."""
+        return self.loader.batches_seen == 1 and self.loader.probe_result is None and self.is_unlimited
+
+    @property
+    def is_unlimited(self) -> bool:
+        """Return whether neither the user nor the probe has set the size of a micro-batch."""
+        return self.splitter is not None and self.splitter.max_size == float("inf") and self.splitter.min_steps == 1
+
+
+@dataclass
+class RankReport:
+    """Holds what one rank sends to the others after running its micro-batches."""
+
+    loss: float | None = None
+    """What the rank adds to the update's loss, or None if it adds nothing."""
+    log_calls: list[LogCall] = field(default_factory=list)
+    metric_calls: set[MetricCall] = field(default_factory=set)
+    gradient_kinds: list[str] = field(default_factory=list)
+    group_statistics: dict[batch_norm.Call, batch_norm.GroupStatistics] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, results: list[MicroBatchResult], runner: StepRunner, ranks: Ranks) -> "RankReport":
+        """Sum up a rank's results in plain numbers. This is where the step waits for the device."""
+        report = cls(metric_calls=runner.metrics.calls_made(), group_statistics=dict(runner.group_statistics))
+        for result in results:
+            report.log_calls += result.log_calls
+        for call in report.log_calls:
+            call.convert_to_numbers()
+        losses = [result.loss.item() for result in results if result.loss is not None]
+        if losses:
+            report.loss = sum(losses)
+        if ranks.size > 1:
+            report.gradient_kinds = gradient_kinds(runner.parameters())
+            report.group_statistics = {call: each.on_host() for call, each in report.group_statistics.items()}
+        return report
+
+
+@dataclass
+class BatchResult:
+    """Holds what running a whole notional batch gave, apart from this rank's share of the gradient."""
+
+    mode: str
+    micro_batches: int
+    output: Any
+    loss: float | None
+    log_calls: list[LogCall]
+    """The calls of all micro-batches and ranks, which are still to be merged."""
+    reports: list[RankReport]

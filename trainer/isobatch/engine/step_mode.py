@@ -1,0 +1,298 @@
+"""Runs the module's step on each micro-batch, and guards against anything that would make that inexact.
+
+For an update with n targets, of which a micro-batch has n_i:
+
+    gradient = sum over ranks and micro-batches of the gradient of (the micro-batch's mean loss * n_i / n)
+
+The counts come from the module's `count_targets`, or else from the loss's expression, which covers sums, several terms
+and functions of means too.
+"""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from isobatch import dependence
+from isobatch.dependence import Dependence, ModeRejected
+from isobatch.distributed import Ranks
+from isobatch.engine.batch_run import BatchResult, BatchRun, RankReport
+from isobatch.engine.gradients import NonFiniteGuard
+from isobatch.engine.oom_retry import OomRetry, start_again, unless_out_of_memory
+from isobatch.engine.step_check import StepCheck
+from isobatch.errors import DoesNotFitError, UsageError
+from isobatch.memory import is_out_of_memory
+from isobatch.step.expression import LOSS_OUTPUT, Evaluation, Sample, merge
+from isobatch.step.inferred_loss import InferredLoss, Rules, whole_batch_logs, whole_batch_output
+from isobatch.step.outputs import merge_outputs
+from isobatch.step.runner import MicroBatchResult, StepInput, StepRunner, Watch
+
+_MAX_CHECKS = 200
+"""A step that has needed this many checks keeps changing, and cannot be trusted."""
+
+
+@dataclass
+class _Samples:
+    """Holds one rank's share of the loss's expression."""
+
+    expressions: set[tuple[Hashable, Rules | None] | None] = field(default_factory=set)
+    """The signature and the rules of each micro-batch's expression, or None for one that was weighted by its rows."""
+    by_micro_batch: list[list[Sample]] = field(default_factory=list)
+    inferred_loss: InferredLoss | None = None
+
+
+class StepMode:
+    """Runs one batch. Raises `ModeRejected` on every rank if that would not be exact, unless `is_forced`."""
+
+    def __init__(
+        self, runner: StepRunner, ranks: Ranks, guard: NonFiniteGuard, run: BatchRun, retry: OomRetry, is_forced: bool
+    ) -> None:
+        self._runner = runner
+        self._ranks = ranks
+        self._guard = guard
+        self._run = run
+        self._retry = retry
+        self._is_forced = is_forced
+        self._profile = run.loader.step_profile
+        self._checked_parts: list[list[int]] = []
+
+    def run(self) -> BatchResult:
+        """Leave this rank's share of the gradient on the parameters, and return the rest."""
+        step_input = self._run.step_input
+        coefficients = None
+        while True:
+            skips_backward = self._profile.needs_totals_first and coefficients is None
+            with self._ranks.failing_together():
+                results, samples = self._run_own_rows(coefficients, skips_backward)
+                exchanged = self._ranks.exchange((RankReport.of(results, self._runner, self._ranks), samples))
+            reports = [report for report, _ in exchanged]
+            all_samples = [each for _, each in exchanged]
+            expressions = set().union(*(each.expressions for each in all_samples))
+            if expressions <= {None}:
+                return self._result_by_targets(results, reports)
+
+            if len(expressions) > 1:
+                self._reject_unless_forced(dependence.KEEPS_CHANGING)
+                self._profile.weights_by_rows = True
+                self._profile.needs_totals_first = False
+            else:
+                evaluation = self._evaluate(results, all_samples)
+                if not step_input.is_training or coefficients is not None:
+                    return self._result_of(evaluation, results, reports)
+                if not skips_backward and self._correct_gradient(evaluation, all_samples):
+                    return self._result_of(evaluation, results, reports)
+                self._profile.needs_totals_first = True
+                coefficients = evaluation.coefficients
+            start_again(self._runner, self._run)
+
+    def check_first_part(self) -> None:
+        """Check the step on this rank's first micro-batch."""
+        assert self._run.splitter is not None
+        self._check(self._run.splitter.split(self._run.step_input.batch)[0])
+
+    def _run_own_rows(
+        self, coefficients: list[float] | None, skips_backward: bool
+    ) -> tuple[list[MicroBatchResult], _Samples]:
+        """Run this rank's micro-batches until they fit and the guard has seen nothing new in them."""
+        run = self._run
+        if run.splitter is None:
+            self._runner.start_batch(is_split=True)
+            return [], _Samples()
+        if run.splitter.group > run.splitter.max_rows(run.step_input.batch):
+            self._reject_unless_forced(dependence.GROUP_DOES_NOT_FIT)
+        is_due = run.loader.is_due_for_check and not self._is_forced
+        if (is_due or not self._profile.check_count) and not self._checked_parts:
+            self.check_first_part()
+
+        while True:
+            infers = self._profile.is_checked and not self._profile.weights_by_rows
+            infers = infers and not run.step_input.batch.counts_targets
+            inferred = InferredLoss(self._profile.rules, run.step_input.total_rows, coefficients) if infers else None
+            watch = Watch(run.snapshot, self._profile.draw_axes, infers, inferred)
+            samples = _Samples(inferred_loss=inferred)
+            results = self._run_parts(replace(run.step_input, watch=watch, skips_backward=skips_backward), samples)
+            if results is not None:
+                if inferred is not None:
+                    samples.inferred_loss = replace(inferred, rules_by_signature={})  # The rules need not be sent.
+                return results, samples
+
+    def _run_parts(self, step_input: StepInput, samples: _Samples) -> list[MicroBatchResult] | None:
+        """Return the result of each micro-batch. If they must run again, undo them and return None."""
+        run = self._run
+        assert run.splitter is not None
+        split = run.splitter.split(step_input.batch)
+        self._runner.start_batch(is_split=self._ranks.size > 1 or len(split) > 1)
+        results: list[MicroBatchResult] = []
+        for rows in split:
+            result = self._run_part(step_input, rows)
+            if result is None:
+                results.clear()  # Free their tensors before the memory is released.
+                self._retry.make_room(rows)
+                return None
+            if not self._is_familiar(result, samples):
+                self._check(rows)
+                return None
+            results.append(result)
+            if run.noise_meter is not None and len(results) == 1 and not step_input.skips_backward:
+                share = step_input.target_share(result.targets)
+                run.noise_meter.record_first_micro_batch(share, self._runner.parameters())
+
+        changed = run.snapshot.changes().keys() - self._profile.harmless_changes
+        if changed and not self._is_forced:
+            if split[0] in self._checked_parts:
+                raise ModeRejected(dependence.changes_state(min(changed)))
+            self._check(split[0])
+            return None
+        return results
+
+    def _run_part(self, step_input: StepInput, rows: list[int]) -> MicroBatchResult | None:
+        """Run one micro-batch, and return None if it runs out of memory."""
+        try:
+            return self._runner.run(step_input, rows, measure=self._run.needs_measuring)
+        except (UsageError, DoesNotFitError):
+            raise
+        except Exception as error:
+            if is_out_of_memory(error):
+                return None
+            if self._is_forced:
+                raise
+            raise ModeRejected(dependence.fails_on_part(error)) from None
+
+    def _is_familiar(self, result: MicroBatchResult, samples: _Samples) -> bool:
+        """Return whether a micro-batch did only what the checks have seen, and add its values to `samples`."""
+        profile = self._profile
+        observation = result.observation
+        assert observation is not None
+        if found := observation.find_dependence():
+            self._reject_unless_forced(found)
+
+        has_new_code = not observation.code_paths <= profile.code_paths
+        has_no_rules = False
+        if (expression := result.expression) is None:
+            samples.expressions.add(None)
+        else:
+            values = expression.samples(len(result.rows))
+            rules = profile.rules.get(expression.signature)
+            samples.expressions.add((expression.signature, rules))
+            samples.by_micro_batch.append(values)
+            has_no_rules = rules is None
+            nonzero = {index for index, sample in enumerate(values) if sample.value}
+            has_new_code = has_new_code or not nonzero <= profile.nonzero_leaves.get(expression.signature, set())
+
+        cannot_be_merged = has_no_rules or observation.part.has_unknown_draw
+        if result.rows not in self._checked_parts and profile.is_checked and profile.check_count < _MAX_CHECKS:
+            return not cannot_be_merged and (self._is_forced or not has_new_code)
+        if profile.is_checked and (cannot_be_merged or (has_new_code and profile.check_count >= _MAX_CHECKS)):
+            self._reject_unless_forced(dependence.KEEPS_CHANGING)
+        if has_no_rules:
+            profile.weights_by_rows = True
+            return False
+        profile.code_paths |= observation.code_paths
+        return True
+
+    def _check(self, rows: list[int]) -> None:
+        """Undo what has been done of the batch, and check the step on the rows of one micro-batch."""
+        run = self._run
+        start_again(self._runner, run)
+        is_repeat = rows in self._checked_parts
+        self._checked_parts.append(rows)
+        self._profile.check_count += 1
+        row_count = len(run.step_input.batch)
+        if is_repeat or row_count < 2:
+            return None
+        if run.snapshot.has_iterator:
+            self._reject_unless_forced(dependence.ADVANCES_ITERATOR)
+            return None
+
+        sample = rows if len(rows) > 1 else [rows[0], (rows[0] + 1) % row_count]
+        compares_gradients = not self._is_forced
+        while True:
+            check = StepCheck(self._runner, self._guard, self._profile, compares_gradients)
+            outcome = unless_out_of_memory(lambda: [check.run(run.step_input, sample)])  # noqa: B023
+            run.snapshot.restore()
+            if outcome is not None:
+                break
+            self._runner.memory.release()
+            if len(sample) > 2:
+                sample = sample[: math.ceil(len(sample) / 2)]
+            elif run.step_input.is_training:
+                return self._check_without_gradients(sample)
+            else:
+                return None
+        if outcome[0] is not None:
+            self._reject_unless_forced(outcome[0])
+        return None
+
+    def _check_without_gradients(self, rows: list[int]) -> None:
+        """Check two rows that fit together only if they keep nothing for backward."""
+        check = StepCheck(self._runner, self._guard, self._profile, compares_gradients=False)
+        with torch.no_grad():
+            outcome = unless_out_of_memory(lambda: [check.run(self._run.step_input, rows)])
+        self._run.snapshot.restore()
+        if outcome is not None and outcome[0] is not None:
+            self._reject_unless_forced(outcome[0])
+
+    def _reject_unless_forced(self, found: Dependence) -> None:
+        if not self._is_forced:
+            raise ModeRejected(found)
+
+    def _evaluate(self, results: list[MicroBatchResult], all_samples: list[_Samples]) -> Evaluation:
+        """Return what the expression gives for the whole batch. Rank 0 always has rows, and works it out for all."""
+        verdict: tuple[Evaluation, Dependence | None] | None = None
+        if self._ranks.rank == 0:
+            expression = results[0].expression
+            assert expression is not None
+            by_micro_batch = [values for samples in all_samples for values in samples.by_micro_batch]
+            rules = self._profile.rules[expression.signature]
+            merged = [merge(rule, samples) for rule, *samples in zip(rules, *by_micro_batch, strict=True)]
+            keys = expression.outputs_using([index for index, whole in enumerate(merged) if not whole.is_valid])
+            found = None
+            if any(key[0] in ("loss", "output") for key in keys):
+                found = dependence.NOT_A_MEAN
+            elif keys:
+                found = dependence.logs_differ(tuple(dict.fromkeys(key[1] for key in keys)))
+            verdict = (expression.evaluate(merged, with_coefficients=self._run.step_input.is_training), found)
+        verdict = self._ranks.broadcast(verdict)
+        assert verdict is not None
+        evaluation, found = verdict
+        if found is not None:
+            self._reject_unless_forced(found)
+        return evaluation
+
+    def _correct_gradient(self, evaluation: Evaluation, all_samples: list[_Samples]) -> bool:
+        """Multiply the gradient by the factor by which its predicted weights were off. Return False if there is none."""
+        factors = [
+            1.0 if samples.inferred_loss is None else samples.inferred_loss.correction(evaluation.coefficients)
+            for samples in all_samples
+        ]
+        own_factor = factors[self._ranks.rank]
+        if own_factor is None or None in factors:
+            return False
+        if not math.isclose(own_factor, 1, rel_tol=1e-14):
+            for parameter in self._runner.parameters():
+                if parameter.grad is not None:
+                    parameter.grad.mul_(own_factor)
+            if self._run.noise_meter is not None:
+                self._run.noise_meter.scale_first_micro_batch(own_factor)
+        return True
+
+    def _result_by_targets(self, results: list[MicroBatchResult], reports: list[RankReport]) -> BatchResult:
+        losses = [report.loss for report in reports if report.loss is not None]
+        log_calls = [call for report in reports for call in report.log_calls]
+        return BatchResult(
+            "step", len(results), merge_outputs(results), sum(losses) if losses else None, log_calls, reports
+        )
+
+    def _result_of(
+        self, evaluation: Evaluation, results: list[MicroBatchResult], reports: list[RankReport]
+    ) -> BatchResult:
+        step_input = self._run.step_input
+        all_calls = [call for report in reports for call in report.log_calls]
+        log_calls = whole_batch_logs(all_calls, evaluation.outputs, step_input.total_rows)
+        output = None
+        if results:
+            output = whole_batch_output(
+                merge_outputs(results), results[0].output, evaluation.outputs, step_input.is_training
+            )
+        return BatchResult("step", len(results), output, evaluation.outputs.get(LOSS_OUTPUT), log_calls, reports)

@@ -1,0 +1,1 @@
+"""Runs the step once on the whole batch, and only the layers that treat rows independently in parts."""

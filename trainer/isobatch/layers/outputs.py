@@ -1,0 +1,99 @@
+"""Finds the rows in what a layer returns, and joins the outputs of its parts."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from isobatch.batches import containers
+from isobatch.batches import rows as field_rows
+from isobatch.distributed import Ranks
+from isobatch.step.snapshot import is_plain_object_class
+
+OutputAxes = tuple[int | None, ...]
+"""The row axis of each of an output's leaves, or None for one that is the same for all rows."""
+
+_MAX_DEPTH = 6
+
+
+def leaves_of(output: Any) -> list[Any]:
+    """Return all that is inside the output's containers and plain objects, such as a key-value cache."""
+    leaves: list[Any] = []
+    _map_leaves(output, leaves.append, rebuilds=False)
+    return leaves
+
+
+def with_leaves(output: Any, leaves: Sequence[Any]) -> Any:
+    """Return a copy of the output that holds these leaves."""
+    remaining = iter(leaves)
+    return _map_leaves(output, lambda _: next(remaining), rebuilds=True)
+
+
+def find_output_axes(whole: Sequence[Any], part: Sequence[Any]) -> OutputAxes:
+    """Return the axis along which each leaf is longer for all the rows than for some of them."""
+    axes = []
+    for whole_leaf, part_leaf in zip(whole, part, strict=True):
+        longer = []
+        if field_rows.has_rows(whole_leaf):
+            lengths = zip(field_rows.lengths_of(whole_leaf), field_rows.lengths_of(part_leaf), strict=True)
+            longer = [axis for axis, (whole_length, part_length) in enumerate(lengths) if whole_length != part_length]
+        axes.append(longer[0] if longer else None)
+    return tuple(axes)
+
+
+def join_leaves(parts: Sequence[Sequence[Any]], axes: OutputAxes) -> list[Any]:
+    """Return each leaf joined over the parts. Raises an error of some kind if their shapes do not allow it."""
+    joined = []
+    for axis, *pieces in zip(axes, *parts, strict=True):
+        joined.append(pieces[0] if axis is None or len(pieces) == 1 else field_rows.join(pieces, axis))
+    return joined
+
+
+def shapes_of(leaves: Sequence[Any], axes: OutputAxes) -> list[tuple[int, ...]]:
+    """Return the shapes of the leaves that have rows."""
+    return [tuple(leaf.shape) for leaf, axis in zip(leaves, axes, strict=True) if axis is not None]
+
+
+def can_gather(shapes_by_rank: Sequence[Sequence[tuple[int, ...]]], axes: OutputAxes) -> bool:
+    """Return whether the ranks' leaves differ only in their numbers of rows."""
+    row_axes = [axis for axis in axes if axis is not None]
+    for axis, *shapes in zip(row_axes, *shapes_by_rank, strict=True):
+        if len({shape[:axis] + shape[axis + 1 :] for shape in shapes}) > 1:
+            return False
+    return True
+
+
+def gather_leaves(
+    leaves: Sequence[Any], axes: OutputAxes, shapes_by_rank: Sequence[Sequence[tuple[int, ...]]], ranks: Ranks
+) -> list[Any]:
+    """Return each leaf joined over the ranks, with its gradient. Each rank pads its own rows with zeros, and all add."""
+    shapes_by_leaf = iter(zip(*shapes_by_rank, strict=True))
+    gathered = []
+    for leaf, axis in zip(leaves, axes, strict=True):
+        if axis is None:
+            gathered.append(leaf)
+            continue
+        shapes = next(shapes_by_leaf)
+        pieces = [leaf if rank == ranks.rank else leaf.new_zeros(shape) for rank, shape in enumerate(shapes)]
+        gathered.append(ranks.sum_with_gradient(field_rows.join(pieces, axis)))
+    return gathered
+
+
+def _map_leaves(node: Any, function: Callable[[Any], Any], rebuilds: bool, depth: int = 0) -> Any:
+    if isinstance(node, Tensor) or field_rows.has_rows(node) or depth > _MAX_DEPTH:
+        return function(node)
+    items = containers.children(node)
+    is_object = items is None and is_plain_object_class(type(node)) and hasattr(node, "__dict__")
+    if is_object:
+        items = vars(node)
+    if items is None:
+        return function(node)
+    values = [_map_leaves(item, function, rebuilds, depth + 1) for item in items.values()]
+    if not rebuilds or not items:
+        return node
+    if not is_object:
+        return containers.rebuild(node, values)
+    clone = copy.copy(node)
+    vars(clone).update(zip(list(items), values, strict=True))
+    return clone
