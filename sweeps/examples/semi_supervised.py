@@ -65,7 +65,7 @@ class Classifier(lightning.LightningModule):
         super().__init__()
         self.lr, self.consistency, self.predictions = lr, consistency, []
         self.network = nn.Sequential(
-            nn.GroupNorm(1, 32),  # not BatchNorm, whose statistics would be the micro-batch's
+            nn.GroupNorm(1, 32),
             nn.Dropout(0.1),
             nn.Conv1d(32, 64, 5, stride=2),
             nn.GELU(),
@@ -77,19 +77,14 @@ class Classifier(lightning.LightningModule):
             nn.Linear(64, CLASSES),
         )
 
-    def count_targets(self, batch):
-        _, labels, _ = batch
-        return {"supervised": (labels != UNLABELLED).sum(), "consistency": (labels == UNLABELLED).sum()}
-
     def training_step(self, batch, batch_idx):
         features, labels, _ = batch
         logits, second_view = self.network(features), self.network(features)  # two dropout masks
-        unlabelled = labels == UNLABELLED  # by label, not by position: rows move when the batch is cut
+        unlabelled = labels == UNLABELLED
         supervised = functional.cross_entropy(logits, labels)
         gap = functional.mse_loss(logits[unlabelled].softmax(-1), second_view[unlabelled].softmax(-1))
-        terms = {"supervised": supervised, "consistency": self.consistency * gap}
-        self.log_dict(terms)
-        return {"loss": sum(terms.values()), **terms}
+        self.log_dict({"supervised": supervised, "consistency": self.consistency * gap})
+        return supervised + self.consistency * gap
 
     def validation_step(self, batch, batch_idx):
         features, labels, names = batch
@@ -117,5 +112,5 @@ def build(config):
     per_batch = max(1, round(config["notional_batch"] * config["labelled_share"]))
     sizes = (len(labelled), len(unlabelled))
     sampler = FixedProportions(sizes, per_batch, config["notional_batch"] - per_batch, config["seed"])
-    module = isobatch.keyed_dropout(Classifier(config["lr"], config["consistency"]))
+    module = Classifier(config["lr"], config["consistency"])
     return module, (DataLoader(labelled + unlabelled, batch_sampler=sampler), DataLoader(validation, 64))

@@ -1,6 +1,6 @@
 """A character-level sequence-to-sequence model that learns to write words backwards.
 
-The loss is a mean over tokens, so the module says how many tokens a batch has. That is all it adds to Lightning.
+The loss is a mean over tokens, and the model has dropout. It is plain Lightning all the same.
 """
 
 import random
@@ -11,8 +11,6 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
-
-import isobatch
 
 PAD, START, END = 0, 1, 2
 VOCABULARY = 3 + len(string.ascii_lowercase)
@@ -52,9 +50,6 @@ class Reverser(lightning.LightningModule):
         logits = self.output(torch.cat([states, context], dim=-1))
         return nn.functional.cross_entropy(logits.transpose(1, 2), target[:, 1:], ignore_index=PAD)
 
-    def count_targets(self, batch):
-        return (batch["target"][:, 1:] != PAD).sum()
-
     def training_step(self, batch, batch_idx):
         loss = self.loss(batch)
         self.log("train_loss", loss)
@@ -70,6 +65,6 @@ class Reverser(lightning.LightningModule):
 
 
 def build(config):
-    module = isobatch.keyed_dropout(Reverser(config["width"], config["lr"]))
+    module = Reverser(config["width"], config["lr"])
     train = DataLoader(words(4096, seed=0), config["notional_batch"], shuffle=True, drop_last=True, collate_fn=collate)
     return module, (train, DataLoader(words(256, seed=1), 128, collate_fn=collate))

@@ -15,14 +15,10 @@ import torchaudio
 import transformers
 from torch.utils.data import DataLoader
 
-import isobatch
-
 RATE = 16_000
 IGNORED = -100
 MAX_TOKENS = 48
 DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
-# Both draw from a global generator once per forward pass, which would tie the result to the micro-batch.
-NO_BATCH_RANDOMNESS = {"layerdrop": 0.0, "apply_spec_augment": False}
 
 
 def utterances(manifest):
@@ -52,8 +48,7 @@ def read(path):
 
 
 def pretrained(encoder, decoder):
-    options = {f"encoder_{name}": value for name, value in NO_BATCH_RANDOMNESS.items()}
-    model = transformers.SpeechEncoderDecoderModel.from_encoder_decoder_pretrained(encoder, decoder, **options)
+    model = transformers.SpeechEncoderDecoderModel.from_encoder_decoder_pretrained(encoder, decoder)
     return model, transformers.AutoTokenizer.from_pretrained(decoder)
 
 
@@ -63,7 +58,7 @@ def tiny():
     size = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
     convolutions = {"conv_dim": (16,) * 7, "num_conv_pos_embeddings": 16, "num_conv_pos_embedding_groups": 2}
     config = transformers.SpeechEncoderDecoderConfig.from_encoder_decoder_configs(
-        transformers.Wav2Vec2Config(**size, **convolutions, **NO_BATCH_RANDOMNESS),
+        transformers.Wav2Vec2Config(**size, **convolutions),
         transformers.BertConfig(**size, vocab_size=len(words)),
     )
     tokenizer = transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)})
@@ -74,9 +69,6 @@ class Transcriber(lightning.LightningModule):
     def __init__(self, model, config):
         super().__init__()
         self.model, self.config = model.train(), config  # from_pretrained leaves it in eval mode
-
-    def count_targets(self, batch):
-        return (batch["labels"] != IGNORED).sum()
 
     def worst_case_batch(self):
         samples = torch.zeros(1, int(self.config["max_seconds"] * RATE))
@@ -108,4 +100,4 @@ def build(config):
     examples = utterances(config["manifest"])
     loader = partial(DataLoader, collate_fn=partial(collate, tokenizer=tokenizer, max_seconds=config["max_seconds"]))
     train = loader([e for n, e in enumerate(examples) if n % 10], config["notional_batch"], shuffle=True)
-    return isobatch.keyed_dropout(Transcriber(model, config)), (train, loader(examples[::10], 16))
+    return Transcriber(model, config), (train, loader(examples[::10], 16))

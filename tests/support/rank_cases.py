@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader
 
 import isobatch
+from support import unchanged
 from support.modules import Gan, Logging, Poisoned
 from support.training import Classifier, CountingTagger, FailInBackward, fitted, ours, plain, sentences, table
 
@@ -51,6 +52,14 @@ class ShortOfMemory(Classifier):
         if self.global_rank == 1 and self.global_step >= 3 and len(batch[0]) > 4:
             return self.net[2](FailInBackward.apply(self.net[0](batch[0]))).sum()
         return super().training_step(batch, batch_idx)
+
+
+class MixingWithLittleMemory(Classifier):
+    def __init__(self):
+        super().__init__(width=256)
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) + self.net(batch[0]).std(0).mean()
 
 
 class Mixing:
@@ -125,6 +134,13 @@ def cases(rank):
     for seed in range(4):
         limit = {"memory_limit": [10**6, 9_000][rank]} if seed % 2 else {"max_micro_batch": [100, 4][rank]}
         yield f"unequal-{seed}", run(Logging, *loaders(seed), seed=seed, gradient_clip_val=0.3, **limit)
+    for name, kind in unchanged.KINDS.items():
+        weights, logs, trainer = unchanged.train(name, ours, devices=2, max_micro_batch=5 + rank, **kind.options)
+        yield name, {"weights": weights, "metrics": logs, "plan": trainer.batch_plan}
+    yield (
+        "layers-short-of-memory",
+        run(MixingWithLittleMemory, DataLoader(table(400), 200), memory_limit=[10**7, 10**5][rank]),
+    )
     yield "lightning", run(Classifier, loader, make=plain)
     yield "nan", run(Poisoned, loader, max_micro_batch=7)
     yield "backward", run(ShortOfMemory, loader, max_micro_batch=16)

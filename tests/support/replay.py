@@ -20,10 +20,10 @@ class Replay:
     def start(self, agent=AGENT):
         """Start the trial that the scheduler chooses, and return its number, or None if there is none."""
         samples = {}
-        action = self.scheduler.next_trial(agent, {}, samples, self.now).action
+        action = self.scheduler.next_trial(agent, {}, samples, [agent], self.now).action
         if isinstance(action, RunSampler):
             samples[action.sweep] = action.run()
-            action = self.scheduler.next_trial(agent, {}, samples, self.now).action
+            action = self.scheduler.next_trial(agent, {}, samples, [agent], self.now).action
         if action is None:
             return None
         trial = self._add(action.suggestion) if isinstance(action, StartNewTrial) else action.trial

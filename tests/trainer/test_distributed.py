@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from isobatch.distributed import wait_for_gloo_before_forks
-from support import rank_cases
+from support import rank_cases, unchanged
 from support.modules import Gan, Logging, Skipping
 from support.paths import REPOSITORY
 from support.training import Classifier, CountingTagger, fitted, gap, ours, plain, sentences, table
@@ -54,6 +54,20 @@ def test_unequal_limits_give_one_processs_weights_and_logs(results, seed):
         torch.testing.assert_close(rank["metrics"], reference.callback_metrics)
         torch.testing.assert_close(rank["history"], expected.history)
         assert rank["lr"] == reference.optimizers[0].param_groups[0]["lr"]
+
+
+@pytest.mark.parametrize("name", unchanged.KINDS)
+def test_an_unchanged_module_gets_one_processs_weights_and_logs(results, name):
+    weights, logs, _ = unchanged.train(name, ours, max_micro_batch=100, **unchanged.KINDS[name].options)
+    for rank in results[name]:
+        assert gap(rank["weights"], weights) < 2e-5
+        torch.testing.assert_close(rank["metrics"], logs, rtol=1e-4, atol=1e-5)
+
+
+def test_layers_shrink_on_both_ranks_when_one_is_short_of_memory(results):
+    ranks = results["layers-short-of-memory"]
+    assert_weights(ranks, fitted(plain(), rank_cases.MixingWithLittleMemory, DataLoader(table(400), 200)))
+    assert [(rank["plan"].mode, rank["plan"].micro_batch < 100) for rank in ranks] == [("layers", True)] * 2
 
 
 def test_control_lightnings_ddp_does_not(results):

@@ -101,6 +101,7 @@ class Attempt:
             tracking=assignment.tracking.model_copy(update={"commit": host.git_commit()}),
             agent=context.info.name,
             checkpoints=self._folder,
+            require_exact=assignment.require_exact,
         )
         if checkpoint is None:
             return job

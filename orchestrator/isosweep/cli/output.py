@@ -126,7 +126,11 @@ def describe_trial(trial: "TrialRecord", metric: str | None, title: str) -> str:
     if trial.micro_batch is not None:
         ending += f", micro-batch {format_value(trial.micro_batch)}"
         ending += f", accumulation steps {format_value(trial.accumulation_steps)}"
+    if trial.mode:
+        ending += f", mode {trial.mode}"
     lines.append(ending)
+    if trial.split_invariant is False:
+        lines.append(f"  Its value depends on how the batch was split. `sweep logs {trial.number}` says why.")
 
     other_metrics = [f"{name} {format_value(value)}" for name, value in trial.metrics.items() if name != metric]
     if other_metrics:

@@ -38,6 +38,7 @@ class AgentFailures:
         """The trial as it was when it failed, by trial number and agent id."""
         self._out_of_memory: dict[tuple[int, str], _MemoryFailures] = {}
         self._stranded_since: dict[int, float] = {}
+        self._inexact_in: dict[int, int] = {}
 
     def bench(self, agent_id: str, reason: str, now: float) -> None:
         """Give the agent no trial of this sweep for ten minutes."""
@@ -103,6 +104,14 @@ class AgentFailures:
         else:
             failures.with_free_memory = 0
         return agent.memory if failures.with_free_memory >= _MAX_TRIES_WITH_FREE_MEMORY else None
+
+    def record_inexact_fit(self, trial: StoredTrial, memory: int) -> None:
+        """Record that the trial fits in that much memory only if its batch is cut in a way that changes its result."""
+        self._inexact_in[trial.number] = max(memory, self._inexact_in.get(trial.number, 0))
+
+    def memory_too_small_to_be_exact(self, trial: StoredTrial) -> int | None:
+        """Return the most memory that `record_inexact_fit` was given for the trial, or None."""
+        return self._inexact_in.get(trial.number)
 
     def may_take(self, agent: AgentInfo, trial: StoredTrial, now: float) -> bool:
         """Return whether the trial's failures so far allow this agent to take it now."""

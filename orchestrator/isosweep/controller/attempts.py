@@ -89,8 +89,11 @@ def confirm_lease(controller: Controller, token: str) -> Renewal:
 def record_progress(controller: Controller, token: str, progress: Progress) -> None:
     """Store a trial's batch plan and applied rate, and pass its notes on to whoever follows the sweep."""
     with controller.locked():
-        lease, sweep, _ = controller.renew_lease(token)
-        if changes := progress.fields:
+        lease, sweep, trial = controller.renew_lease(token)
+        changes = progress.fields
+        if trial.split_invariant is False:  # Exact updates on a larger agent do not undo the inexact ones before.
+            changes.pop("split_invariant", None)
+        if changes:
             controller.update_trial(lease, changes)
         if progress.plan:
             controller.services.writer.set_plan(token, progress.plan)
@@ -199,7 +202,9 @@ def _try_lease(
             return LeaseReply(assignment=_make_assignment(controller, request))
 
         devices_held = controller.leases.devices_by_sweep()
-        decision = controller.scheduler.next_trial(agent, devices_held, samples, Timestamp.now())
+        decision = controller.scheduler.next_trial(
+            agent, devices_held, samples, controller.agents.live(), Timestamp.now()
+        )
         for name, reason in decision.skipped.items():
             controller.sweeps[name].events.add(f"{agent.name} takes no trial: {reason}", once=True)
 
@@ -246,6 +251,9 @@ def _make_assignment(controller: Controller, request: LeaseRequest) -> Assignmen
         seconds=trial.seconds,
         lease_seconds=controller.leases.seconds,
         most_reports=MAX_REPORTS,
+        require_exact=controller.scheduler.has_larger_agent(
+            sweep, request.agent.memory, controller.agents.live(), Timestamp.now()
+        ),
     )
 
 

@@ -53,7 +53,7 @@ class Metrics(Collector):
             counts = controller.services.reader.census()
         except Unavailable:
             return
-        trial_counts = {**dict.fromkeys(TRIAL_STATES, 0), **counts["trials"]}
+        trial_counts: dict[str, int] = {state: counts["trials"].get(state, 0) for state in TRIAL_STATES}
         yield _make_family(GaugeMetricFamily, "sweeps", "state", counts["sweeps"])
         yield _make_family(GaugeMetricFamily, "trials", "state", trial_counts)
         yield _make_family(CounterMetricFamily, "attempts", "ending", {"expired": 0, **counts["attempts"]})

@@ -21,6 +21,8 @@ from isosweep.storage.tables import StoredTrial
 
 _MAX_FIRST_FAILURES = 3
 """If this many trials fail before any gives a result, the rest would fail too."""
+_LARGER_MEMORY = 1.05
+"""An agent counts as larger if it has more than this many times the memory."""
 _MAX_STRIKES = 5
 _STRIKES_BY_CAUSE = {"killed": 1, "crashed": 3}
 """A trial that makes no progress is given up after five kills or lost agents, or after two crashes or hangs."""
@@ -46,6 +48,7 @@ class Scheduler:
         agent: AgentInfo,
         devices_held: Mapping[str, int],
         samples: Mapping[str, Suggestion | None],
+        live_agents: Sequence[AgentInfo],
         now: Timestamp,
     ) -> NextTrial:
         """Decide what to do for an agent that asks for a trial.
@@ -66,9 +69,19 @@ class Scheduler:
                 continue
             if reason := sweep.why_ineligible(agent, now):
                 skipped[sweep.name] = reason
-            elif action := self._next_in_sweep(sweep, agent, samples, now):
+            elif action := self._next_in_sweep(sweep, agent, samples, live_agents, now):
                 return NextTrial(action, skipped)
         return NextTrial(None, skipped)
+
+    def has_larger_agent(
+        self, sweep: ScheduledSweep, memory: int, live_agents: Sequence[AgentInfo], now: Timestamp
+    ) -> bool:
+        """Return whether an agent with clearly more memory could take the sweep's trials.
+
+        While there is one, a trial that fits in `memory` only if it is cut inexactly waits for that agent.
+        """
+        larger = [agent for agent in live_agents if agent.memory > memory * _LARGER_MEMORY]
+        return bool(_eligible_agents(sweep, larger, now))
 
     def on_report(self, sweep: ScheduledSweep, trial: StoredTrial, report: Report) -> ReportDecision:
         """Decide whether a running trial goes on after this report.
@@ -130,6 +143,9 @@ class Scheduler:
             return _requeue(trial)
 
         failure: Changes = {"error": outcome.error, "cause": outcome.cause}
+        if outcome.fits_inexactly:
+            sweep.failures.record_inexact_fit(trial, agent.memory if agent else 0)
+            return _requeue(trial) | {"error": f"It is offered to an agent with more memory. {outcome.error}"}
         if outcome.cause == "too_big":
             too_small = sweep.failures.record_out_of_memory(
                 trial, agent, outcome.had_free_memory, self._grace_seconds, now.monotonic
@@ -220,11 +236,20 @@ class Scheduler:
         return {"state": "finished", "ended_by": sweep.limit_reached(now)}
 
     def _next_in_sweep(
-        self, sweep: ScheduledSweep, agent: AgentInfo, samples: Mapping[str, Suggestion | None], now: Timestamp
+        self,
+        sweep: ScheduledSweep,
+        agent: AgentInfo,
+        samples: Mapping[str, Suggestion | None],
+        live_agents: Sequence[AgentInfo],
+        now: Timestamp,
     ) -> StartQueuedTrial | StartNewTrial | RunSampler | None:
         """Choose the oldest queued trial that the agent may take, or else a new one."""
         queued = sweep.index.queued
         for number in sorted(queued):
+            too_small = sweep.failures.memory_too_small_to_be_exact(queued[number])
+            is_too_small = too_small is not None and agent.memory <= too_small * _LARGER_MEMORY
+            if is_too_small and self.has_larger_agent(sweep, too_small or 0, live_agents, now):
+                continue
             if sweep.failures.may_take(agent, queued[number], now.monotonic):
                 return StartQueuedTrial(sweep.name, queued[number])
 

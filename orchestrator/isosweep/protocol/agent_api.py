@@ -109,6 +109,8 @@ class Assignment(Message):
     lease_seconds: float
     most_reports: PositiveInt32 = 1
     """How many reports one request may hold. An older controller takes them one at a time."""
+    require_exact: bool = False
+    """Whether to give the trial back if its batch fits only when it is cut inexactly, since a larger agent is attached."""
 
 
 class LeaseReply(Message):
@@ -146,6 +148,7 @@ class Progress(Message):
     """How the batch is split, in words."""
     micro_batch: NonNegativeInt64 | float | None = None
     accumulation_steps: PositiveInt32 | None = None
+    mode: Annotated[str, Field(max_length=16)] | None = None
     split_invariant: bool | None = None
     applied_lr: float | None = None
 
@@ -156,6 +159,7 @@ class Progress(Message):
             plan=plan,
             micro_batch=described["micro_batch"],
             accumulation_steps=described["accumulation_steps"],
+            mode=described["mode"],
             split_invariant=described["split_invariant"],
         )
 
@@ -250,6 +254,8 @@ class Outcome(Message):
     cause: Cause = "error"
     had_free_memory: bool = False
     """Whether the agent saw that no other process held the trial's share of memory as the attempt began."""
+    fits_inexactly: bool = False
+    """Whether a trial that was `too_big` would fit if its batch were cut in a way that changes its result."""
 
     @model_validator(mode="after")
     def _require_value_if_pruned(self) -> Self:

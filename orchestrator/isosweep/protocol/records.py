@@ -53,12 +53,14 @@ class TrialRecord(Message):
     retry_of: int | None = None
     """The number of the trial that `sweep retry` copied to make this one."""
     split_invariant: bool | None = None
-    """Whether its updates were found to be the same however a batch is split. None if that was not checked."""
+    """Whether its value is the same however a batch is split. None if that was not checked."""
     applied_lr: float | None = None
     """A recipe's `lr` after scaling."""
     noise_scale: float | None = None
     metrics: dict[str, float] = Field(default_factory=dict)
     """Everything that the module had logged at the latest validation."""
+    mode: str | None = None
+    """How its batches were run on its latest agent: whole, step or layers."""
 
     @property
     def has_ended(self) -> bool:

@@ -25,7 +25,7 @@ _fit_indices = itertools.count()
 
 def patch(module: Any) -> None:
     """Patch the module that the program has just imported, which comes from the program's own environment."""
-    if "ExactResume" in isobatch.__all__:
+    if "InexactSplitError" in isobatch.__all__:
         _patch_init(module.Trainer)
         _patch_fit(module.Trainer)
     else:
@@ -33,13 +33,13 @@ def patch(module: Any) -> None:
 
 
 def _patch_init(trainer_class: Any) -> None:
-    """Make the smaller of the program's limit and the agent's win."""
+    """Make the smaller of the program's limit and the agent's win, and the sweep file's way of splitting."""
     original = trainer_class.__init__
 
     @functools.wraps(original)
     def init(trainer: Any, *args: Any, **kwargs: Any) -> None:
-        original(trainer, *args, **kwargs)
         info = connection.trial_info()
+        original(trainer, *args, **{**kwargs, **info.get("split_options", {})})
         trainer.tighten_limits(
             memory_limit=info.get("memory_limit"),
             max_micro_batch=info.get("max_micro_batch"),

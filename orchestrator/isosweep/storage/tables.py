@@ -106,6 +106,7 @@ trials = Table(
     Column("memo", JSON(none_as_null=True)),
     Column("applied_lr", Double),
     Column("noise_scale", Double),
+    Column("mode", String(16)),
     Index("isosweep_trials_number", "sweep_id", "number", unique=True),
     Index("isosweep_trials_state", "sweep_id", "state"),
 )

@@ -122,6 +122,15 @@ class Training(Section):
     devices: Count = Field(1, description="How many devices each trial uses.")
     max_micro_batch: Positive | None = Field(None, description="The largest micro-batch. Setting it skips the probe.")
     equal_micro_batches: StrictBool = Field(False, description="Use the largest divisor of the batch that fits.")
+    split: Literal["auto", "step", "layers", "never"] = Field(
+        "auto", description="How to cut a batch that does not fit."
+    )
+    randomness: Literal["keyed", "exact", "native"] = Field(
+        "keyed", description="How a step's random numbers are drawn."
+    )
+    batch_norm_group: Count | None = Field(
+        None, description="The rows that BatchNorm normalises together. Default: all."
+    )
     lr_scaling: LrScaling = LrScaling()
     checkpoint_every: Duration = Field(600.0, description="The time between checkpoints, such as 10m.")
     checkpoint_url: Annotated[str, Field(min_length=1)] | None = Field(

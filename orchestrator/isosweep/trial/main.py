@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from isobatch import DivergedError, DoesNotFitError, SplitWarning, UsageError
+from isobatch import DivergedError, DoesNotFitError, InexactSplitError, SplitWarning, UsageError
 from isosweep.errors import InputError, SweepError
 from isosweep.protocol.agent_api import Cause, Outcome, Progress
 from isosweep.trial import supervisor
@@ -83,8 +83,9 @@ def outcome_of_error(error: BaseException) -> TrialEnded:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         message = f"{type(error).__name__}: {message} (at {frame.filename}:{frame.lineno})"
     causes: dict[type, Cause] = {DivergedError: "diverged", DoesNotFitError: "too_big", AgentUnusableError: "agent"}
-    cause = causes.get(type(error), "error")
-    outcome = Outcome(state="failed", error=_valid_unicode(message), cause=cause)
+    fits_inexactly = isinstance(error, InexactSplitError)
+    cause = "too_big" if fits_inexactly else causes.get(type(error), "error")
+    outcome = Outcome(state="failed", error=_valid_unicode(message), cause=cause, fits_inexactly=fits_inexactly)
     blames_machine = isinstance(error, OSError) or any(words in message for words in _MACHINE_ERRORS)
     return TrialEnded(outcome, bad_input=isinstance(error, InputError | UsageError), blames_machine=blames_machine)
 

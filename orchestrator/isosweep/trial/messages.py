@@ -63,6 +63,16 @@ class Job:
     """The `updates` in the record of the checkpoint at `resume_from`."""
     downloads: tuple[str, ...] = ()
     """The values of `--download`, for the recipe's `prepare` hook."""
+    require_exact: bool = False
+    """Whether to give up if the batch fits only when it is cut inexactly, so that a larger agent can try."""
+
+    @property
+    def split_options(self) -> dict[str, Any]:
+        """The arguments of `isobatch.Trainer` that say how a batch may be cut, without those at their defaults."""
+        options = self.sweep.training.model_dump(
+            include={"split", "randomness", "batch_norm_group"}, exclude_defaults=True
+        )
+        return options | {"require_exact": True} if self.require_exact else options
 
     @property
     def max_micro_batch(self) -> float | None:

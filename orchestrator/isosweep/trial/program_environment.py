@@ -89,6 +89,7 @@ def _trial_info(job: Job, work_dir: Path, checkpoint_dir: CheckpointDir) -> dict
         "loader_workers": job.resources.loader_workers,
         "max_micro_batch": job.max_micro_batch,
         "equal_micro_batches": job.sweep.training.equal_micro_batches,
+        "split_options": job.split_options,
     }
 
 

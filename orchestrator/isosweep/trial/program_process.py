@@ -132,6 +132,8 @@ class ProgramProcess:
         error = f"The program exited with status {status}. {last_error}".strip()
         if "DivergedError" in last_error:
             return Outcome(state="failed", error=error, cause="diverged")
+        if "InexactSplitError" in last_error:
+            return Outcome(state="failed", error=error, cause="too_big", fits_inexactly=True)
         if _OUT_OF_MEMORY.search(last_error):
             return Outcome(state="failed", error=error, cause="too_big")
         if has_logged and not _MACHINE_ERROR.search(last_error):

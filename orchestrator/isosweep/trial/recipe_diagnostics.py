@@ -20,10 +20,12 @@ def probe(job: Job) -> TaskResult:
         "max_micro_batch": plan.max_micro_batch,
         "micro_batch": plan.micro_batch,
         "accumulation_steps": plan.accumulation_steps,
+        "mode": plan.mode,
     }
     if measured is None:
         fields.update(passes=0, activation_checkpointing=False, memory=None)
-        return TaskResult(fields, f"{plan}\nNothing was measured, because max_micro_batch is set.")
+        reason = "max_micro_batch is set" if job.max_micro_batch else "this step is tried on the whole batch first"
+        return TaskResult(fields, f"{plan}\nNothing was measured, because {reason}.")
     memory = asdict(measured.memory)
     fields.update(passes=measured.passes, activation_checkpointing=bool(measured.recomputes), memory=memory)
     largest = f"{plan.max_micro_batch:g} {plan.unit}".strip()

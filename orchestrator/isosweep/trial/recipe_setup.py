@@ -50,7 +50,8 @@ def build(job: Job) -> BuiltRecipe:
             return BuiltRecipe(recipe, config, module, train, validation)
     raise InputError(
         f"The recipe {job.sweep.recipe} must return (module, data): a LightningModule of the `lightning` package, and "
-        "a LightningDataModule or a (train, validation) pair of loaders."
+        "a LightningDataModule or a (train, validation) pair of loaders. In place of `pytorch_lightning`, import "
+        "`lightning.pytorch`."
     )
 
 
@@ -73,7 +74,7 @@ def make_trainer(job: Job, built: BuiltRecipe, **arguments: Any) -> isobatch.Tra
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-        **(defaults | arguments),
+        **(defaults | job.split_options | arguments),
     )
 
 

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 from transformers import BertTokenizer
 
 from isobatch import UsageError
-from isobatch.batches.batch import Layout
+from isobatch.batches.layout import Layout
 from support.training import Classifier, fitted, gap, ours, plain, table
 
 

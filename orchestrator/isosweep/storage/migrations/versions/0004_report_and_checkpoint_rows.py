@@ -1,4 +1,4 @@
-"""Moves each trial's reports and checkpoints from JSON columns to tables of their own."""
+"""Moves each trial's reports and checkpoints from JSON columns to tables of their own, and adds its mode."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -37,6 +37,7 @@ def upgrade() -> None:
     _copy_lists(reports, checkpoints)
     op.drop_column("isosweep_trials", "curve")
     op.drop_column("isosweep_trials", "checkpoints")
+    op.add_column("isosweep_trials", sa.Column("mode", sa.String(16)))
 
 
 def _copy_lists(reports: sa.Table, checkpoints: sa.Table) -> None:

@@ -1,0 +1,80 @@
+"""Tests that keyed draws have torch's own distributions, and look independent."""
+
+from collections import Counter
+
+import pytest
+import torch
+from scipy import stats
+from torch import distributions
+from torch.nn import functional
+
+from isobatch.randomness.draws import Draws
+
+SHAPE = (200, 100)
+WEIGHTS = torch.tensor([1.0, 0, 3, 6])
+DRAWS = {
+    "rand": lambda: torch.rand(SHAPE),
+    "uniform_": lambda: torch.empty(SHAPE, dtype=torch.float64).uniform_(-2, 5),
+    "randn": lambda: torch.randn(SHAPE),
+    "normal": lambda: torch.normal(torch.ones(SHAPE), 3.0),
+    "randint": lambda: torch.randint(-3, 9, SHAPE),
+    "large randint": lambda: torch.randint(2**60, SHAPE),
+    "bernoulli": lambda: torch.bernoulli(torch.full(SHAPE, 0.2)),
+    "dropout": lambda: functional.dropout(torch.ones(SHAPE), 0.3),
+    "fused dropout": lambda: torch.native_dropout(torch.ones(SHAPE), 0.3, True)[0],
+    "exponential": lambda: torch.empty(SHAPE).exponential_(2),
+    "log-normal": lambda: torch.empty(SHAPE).log_normal_(0, 0.5),
+    "cauchy": lambda: torch.empty(SHAPE).cauchy_(1, 2),
+    "gamma": lambda: distributions.Gamma(0.5, 2).sample(SHAPE),
+    "beta": lambda: distributions.Beta(2.0, 5.0).sample(SHAPE),
+    "poisson": lambda: torch.poisson(torch.full(SHAPE, 4.0)),
+    "categorical": lambda: torch.multinomial(WEIGHTS, 20_000, replacement=True),
+    "second without replacement": lambda: torch.multinomial(WEIGHTS.expand(20_000, 4), 2)[:, 1],
+    "place in a permutation": lambda: torch.stack([torch.randperm(5)[0] for _ in range(500)]),
+}
+
+
+def keyed(draw, seed=0):
+    torch.manual_seed(seed)
+    with Draws(lambda: "layer", Counter()).active():
+        return draw()
+
+
+def p_value(first, second):
+    return stats.ks_2samp(first.flatten().double(), second.flatten().double()).pvalue
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_keyed_draw_has_the_distribution_of_torchs_own_and_follows_from_the_seed(name):
+    draw = DRAWS[name]
+    ours = keyed(draw)
+    torch.manual_seed(0)
+    torchs = draw()
+    assert (ours.dtype, ours.shape) == (torchs.dtype, torchs.shape) and not torch.equal(ours, torchs)
+    assert p_value(ours, torchs) > 1e-3
+    assert torch.equal(ours, keyed(draw)) and not torch.equal(ours, keyed(draw, seed=1))
+
+
+def test_control_a_slightly_wrong_distribution_is_noticed():
+    assert p_value(keyed(DRAWS["randn"]), 1.15 * torch.randn(SHAPE)) < 1e-3
+
+
+@pytest.mark.parametrize("draw", [lambda x: functional.dropout(x, 0.3), torch.randn_like])
+def test_the_elements_look_independent_along_every_axis(draw):
+    values = keyed(lambda: draw(torch.ones(64, 128, 256)))
+    for axis in range(3):
+        lines = values.movedim(axis, 0).flatten(1)
+        correlations = torch.corrcoef(lines).fill_diagonal_(0) * lines.size(1) ** 0.5  # These are in standard errors.
+        assert float(correlations.std()) == pytest.approx(1, abs=0.1)
+        assert float(correlations.abs().max()) < 6
+
+
+def test_a_gpus_fused_dropout_has_the_cpus_mask():
+    assert torch.equal(keyed(DRAWS["dropout"]) > 0, keyed(DRAWS["fused dropout"]) > 0)
+
+
+def test_a_generator_of_the_users_own_is_left_alone():
+    def draw():
+        return torch.rand(5, generator=torch.Generator().manual_seed(3))
+
+    assert torch.equal(keyed(draw), draw())
