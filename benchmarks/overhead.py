@@ -1,10 +1,13 @@
-"""Measures isobatch.Trainer's time per update, as a ratio to a hand-written accumulation loop at the same split.
+"""Measures isobatch.Trainer's time per update in each mode, as a ratio to a peer.
 
-The two take turns, update by update, so that both see the same machine. The trainer's time runs from the end of one
-of the loop's updates to the start of the next, and so includes all of Lightning and the loader.
+`step` and `layers` are compared with a hand-written accumulation loop at the same split, and `whole` with plain
+Lightning. The model has dropout, which we key and the peer leaves to torch. The two take turns, update by update, so
+that both see the same machine. A trainer's time includes all of Lightning and the loader.
 """
 
+import argparse
 import statistics
+import threading
 import time
 
 import lightning
@@ -16,28 +19,36 @@ from torch.utils.data import DataLoader, TensorDataset
 import isobatch
 from common import DEVICE, QUIET, begin
 
-UPDATES = 210
-WARM_UP = 10
+WARM_UP = 12
 BATCH = 32
 STEPS = 4
 WIDTH = 1024 if DEVICE == "cuda" else 128
 LENGTH = 256 if DEVICE == "cuda" else 64
 
 
-def make_network():
-    """Return a four-layer transformer over 256 tokens, on the device."""
-    layer = nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, dropout=0.0, batch_first=True)
-    return nn.Sequential(nn.Embedding(256, WIDTH), nn.TransformerEncoder(layer, 4), nn.Linear(WIDTH, 256)).to(DEVICE)
+class Transformer(lightning.LightningModule):
+    """Predicts one of 256 tokens at each position, with four layers."""
+
+    def __init__(self, dropout):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, dropout=dropout, batch_first=True)
+        self.net = nn.Sequential(nn.Embedding(256, WIDTH), nn.TransformerEncoder(layer, 4), nn.Linear(WIDTH, 256))
+
+    def loss(self, x, y):
+        return cross_entropy(self.net(x).flatten(0, 1), y.flatten())
+
+    def training_step(self, batch):
+        loss = self.loss(*batch)
+        self.log("loss", loss)
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), 1e-4)
 
 
-def compute_loss(net, x, y):
-    """Return the mean cross-entropy over all the tokens."""
-    return cross_entropy(net(x).flatten(0, 1), y.flatten())
-
-
-def make_loader():
+def make_loader(updates):
     """Return a loader of random inputs and labels, with one batch for each update."""
-    return DataLoader(TensorDataset(*torch.randint(256, (2, UPDATES * BATCH, LENGTH))), BATCH)
+    return DataLoader(TensorDataset(*torch.randint(256, (2, updates * BATCH, LENGTH))), BATCH)
 
 
 def now():
@@ -47,56 +58,85 @@ def now():
     return time.perf_counter()
 
 
-class Transformer(lightning.LightningModule):
-    """The module that the trainer runs."""
+class HandWrittenLoop:
+    """Makes one update in four micro-batches at each call, and returns its time."""
 
-    def __init__(self):
-        super().__init__()
-        self.net = make_network()
+    def __init__(self, module, loader):
+        self.module = module.to(DEVICE)
+        self.batches = iter(loader)
+        self.optimizer = module.configure_optimizers()
 
-    def training_step(self, batch):
-        loss = compute_loss(self.net, *batch)
-        self.log("loss", loss)
-        return loss
-
-    def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters(), 1e-4)
-
-
-class HandWrittenLoop(lightning.Callback):
-    """Makes one update of its own network after each of the trainer's, and times both."""
-
-    def __init__(self):
-        self.net = make_network()
-        self.batches = iter(make_loader())
-        self.optimizer = torch.optim.AdamW(self.net.parameters(), 1e-4)
-        self.loop_seconds = []
-        self.trainer_seconds = []
-        self.ended_at = now()
-
-    def on_train_batch_end(self, *arguments):
+    def __call__(self):
         started_at = now()
         x, y = next(self.batches)
         self.optimizer.zero_grad()
         for part_x, part_y in zip(x.chunk(STEPS), y.chunk(STEPS), strict=True):
-            (compute_loss(self.net, part_x.to(DEVICE), part_y.to(DEVICE)) / STEPS).backward()
+            (self.module.loss(part_x.to(DEVICE), part_y.to(DEVICE)) / STEPS).backward()
         self.optimizer.step()
-        self.trainer_seconds.append(started_at - self.ended_at)
-        self.ended_at = now()
-        self.loop_seconds.append(self.ended_at - started_at)
+        return now() - started_at
+
+
+class PlainLightning(lightning.Callback):
+    """Lets a `lightning.Trainer`, which waits in a thread, make one update at each call, and returns its time."""
+
+    def __init__(self, module, loader):
+        self.may_start, self.has_ended = threading.Semaphore(0), threading.Semaphore(0)
+        trainer = lightning.Trainer(max_epochs=1, callbacks=[self], **QUIET)
+        threading.Thread(target=trainer.fit, args=(module, loader), daemon=True).start()
+        self.started_at = now()
+        self.has_ended.acquire()
+
+    def on_train_batch_end(self, *arguments):
+        self.seconds = now() - self.started_at
+        self.has_ended.release()
+        self.may_start.acquire()
+        self.started_at = now()
+
+    def __call__(self):
+        self.may_start.release()
+        self.has_ended.acquire()
+        return self.seconds
+
+
+class TakingTurns(lightning.Callback):
+    """Has the peer make an update after each of the trainer's, and keeps both times."""
+
+    def __init__(self, peer):
+        self.peer = peer
+        self.pairs = []
+        self.started_at = now()
+
+    def on_train_batch_end(self, *arguments):
+        self.pairs.append((now() - self.started_at, self.peer()))
+        self.started_at = now()
+
+
+def measure(mode, dropout, updates):
+    """Print the ratio of our time to the peer's in one mode."""
+    peer_class = PlainLightning if mode == "whole" else HandWrittenLoop
+    turns = TakingTurns(peer_class(Transformer(dropout), make_loader(updates + 2)))
+    options = {
+        "whole": {},
+        "step": {"accumulation_steps": STEPS},
+        "layers": {"accumulation_steps": STEPS, "split": mode},
+    }
+    trainer = isobatch.Trainer(max_epochs=1, callbacks=[turns], **options[mode], **QUIET)
+    trainer.fit(Transformer(dropout), make_loader(updates))
+    assert trainer.batch_plan.mode == mode
+    pairs = turns.pairs[WARM_UP:]
+    low, median, high = statistics.quantiles(ours / peer for ours, peer in pairs)
+    milliseconds = 1000 * statistics.median(peer for _, peer in pairs)
+    print(f"{mode}, dropout {dropout}: {median:.3f} of {milliseconds:.0f} ms; quartiles {low:.3f} to {high:.3f}")
 
 
 def main():
-    """Run the benchmark, and print its figures."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pairs", type=int, default=60)
+    options = parser.parse_args()
     begin()
-    loop = HandWrittenLoop()
-    trainer = isobatch.Trainer(accumulation_steps=STEPS, max_epochs=1, callbacks=[loop], **QUIET)
-    trainer.fit(Transformer(), make_loader())
-    pairs = zip(loop.trainer_seconds[WARM_UP:], loop.loop_seconds[WARM_UP:], strict=True)
-    ratios = [trainer_seconds / loop_seconds for trainer_seconds, loop_seconds in pairs]
-    low, median, high = statistics.quantiles(ratios)
-    print(f"hand-written update: {1000 * statistics.median(loop.loop_seconds):.0f} ms")
-    print(f"isobatch / hand-written: median {median:.3f}, quartiles {low:.3f} to {high:.3f}, {len(ratios)} pairs")
+    for mode in ("whole", "step", "layers"):
+        for dropout in (0.1, 0.0):
+            measure(mode, dropout, options.pairs + WARM_UP)
 
 
 if __name__ == "__main__":

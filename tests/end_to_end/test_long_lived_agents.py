@@ -33,7 +33,7 @@ def test_it_runs_the_trainer_and_the_isosweep_that_are_on_disk_now(shell):
 
     edit = "_fit = Trainer.fit\nTrainer.fit = lambda *given: print('the new trainer') or _fit(*given)"
     assert "the new trainer" in output_after_editing("isobatch/trainer.py", edit)
-    edit = "_add = Logbook.add\nLogbook.add = lambda self, line: _add(self, f'the new agent: {line}')"
+    edit = "_add = LogBuffer.add\nLogBuffer.add = lambda self, line: _add(self, f'the new agent: {line}')"
     assert "the new agent" in output_after_editing("isosweep/agent/log_buffer.py", edit)
     shell.run("launch", "toy.yaml", "--run-cap=1")
     assert agent.wait().count("is ready") == 2  # and its count ran on
@@ -63,7 +63,16 @@ def test_a_launch_that_is_hung_up_on_hands_its_trial_back_with_a_checkpoint(shel
     shell.env |= {"WANDB_MODE": "disabled", "TERM": "xterm", "TOY_SECONDS_PER_UPDATE": "0.5"}
     (shell.folder / "hold").touch()
     ours, theirs = pty.openpty()
-    command = ["setsid", "--ctty", *shell.command, "launch", shell.toy_sweep(training={"validations": 1}), "--agents=1"]
+    command = [
+        "env",
+        "--default-signal=HUP",
+        "setsid",
+        "--ctty",
+        *shell.command,
+        "launch",
+        shell.toy_sweep(training={"validations": 1}),
+        "--agents=1",
+    ]
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
     with subprocess.Popen([*command, "--port=0"], cwd=shell.folder, env=shell.env, **streams) as launch:
         os.close(theirs)

@@ -146,8 +146,9 @@ def logs_a_median(module, batch):
 
 def feeds_a_mean_metric(module, batch):
     loss = cross_entropy(module, batch, weight=torch.tensor([1, 2, 9.0]))
-    module.mean(loss)
-    module.log("mean", module.mean, on_epoch=True)
+    if module.training:
+        module.mean(loss)
+        module.log("mean", module.mean, on_epoch=True)
     return loss
 
 
@@ -309,7 +310,7 @@ KINDS = {
     "a sum": Kind("step", lambda module, batch: cross_entropy(module, batch, reduction="sum") / 6),
     "a sum over len": Kind("step", lambda module, batch: cross_entropy(module, batch, reduction="sum") / len(batch[0])),
     "a clamped masked mean": Kind("step", clamped_masked_mean, loader=sequences),
-    "a count in Python": Kind("step", python_count, loader=sequences),
+    "a count that Python clamps": Kind("layers", python_count, loader=sequences),
     "terms with their own counts": Kind("step", terms_with_their_own_counts),
     "a root of a mean": Kind("step", lambda module, batch: cross_entropy(module, batch).sqrt()),
     "a learnt weight": Kind("step", lambda m, batch: cross_entropy(m, batch) / m.scale.exp() + m.scale),
@@ -351,7 +352,7 @@ KINDS = {
     "time first": Kind("step", cross_entropy, partial(Recurrent, 0.3), partial(sequences, time_first), is_random=True),
     "packed sequences": Kind("step", cross_entropy, Recurrent, partial(sequences, packed)),
     "graphs": Kind("step", lambda m, graph: functional.cross_entropy(m.net(graph), graph.y), MessagePassing, graphs),
-    "two equal loaders": Kind("layers", two_loaders_loss, loader=partial(two_loaders, 18)),
+    "two equal loaders": Kind("step", two_loaders_loss, loader=partial(two_loaders, 18)),
     "two unequal loaders": Kind("layers", two_loaders_loss, loader=partial(two_loaders, 29)),
 }
 

@@ -60,6 +60,7 @@ class WandbServer(ThreadingHTTPServer):
         """Called when a sweep has been made and the reply is still to be sent. It may return a status for that."""
         self.sweeps, self.runs, self.uploads = {}, {}, set()
         self._streams = defaultdict(dict)
+        self._rows_lost = set()
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.env = {
             "WANDB_BASE_URL": self.url,
@@ -114,6 +115,9 @@ class WandbServer(ThreadingHTTPServer):
     def _to_resume(self, run):
         if run not in self.runs:
             return None
+        if "summary ahead" in self.runs[run].get("config", "") and run not in self._rows_lost:
+            self._rows_lost.add(run)  # The run's last row never arrived, although the summary that includes it did.
+            self._streams[run, "wandb-history.jsonl"].popitem()
         rows = self.history(run)
         return {
             **{key: self.runs[run].get(key) for key in ("name", "displayName", "config", "tags")},

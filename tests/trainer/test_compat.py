@@ -14,8 +14,6 @@ import torchmetrics
 import transformers
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities import CombinedLoader
-from torch import nn
-from torch.nn import functional
 from torch.utils.data import DataLoader, DistributedSampler
 
 from isobatch import _compat
@@ -24,7 +22,7 @@ from support.training import Classifier, fitted, gap, plain, table
 
 def test_every_name_has_a_case():
     own = [name for name, value in vars(_compat).items() if getattr(value, "__module__", "") == _compat.__name__]
-    source = Path(__file__).read_text()
+    source = "".join(file.read_text() for file in Path(__file__).parent.glob("test_compat*.py"))
     assert [name for name in own if not name.startswith("_") and f"_compat.{name}(" not in source] == []
 
 
@@ -32,141 +30,6 @@ def test_importing_it_loads_no_library_but_torch():
     libraries = {"lightning", "torchaudio", "torchmetrics", "transformers"}
     code = f"import sys, isobatch._compat; sys.exit(bool({libraries} & sys.modules.keys()))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
-
-
-# torch
-
-
-def test_torch_dispatch_mode():
-    seen = []
-
-    class Recording(_compat.TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            seen.append(func)
-            return func(*args, **(kwargs or {}))
-
-    with Recording():
-        torch.ones(3)
-    assert seen[0] is torch.ops.aten.ones.default
-
-
-def test_buffer_dict():
-    layer = nn.BatchNorm1d(2)
-    _compat.buffer_dict(layer)["running_mean"] = torch.ones(2)
-    assert layer.running_mean.tolist() == [1, 1]
-
-
-def test_own_parameters():
-    layer = nn.Linear(2, 2, bias=False)
-    (found,) = _compat.own_parameters([nn.Sequential(layer), layer])
-    assert found is layer.weight
-
-
-def test_is_batch_norm():
-    layers = (nn.BatchNorm1d(2), nn.SyncBatchNorm(2), nn.InstanceNorm1d(2))
-    assert [_compat.is_batch_norm(layer) for layer in layers] == [True, True, False]
-
-
-def test_is_dropout():
-    assert [_compat.is_dropout(layer) for layer in (nn.Dropout(), nn.Dropout2d(), nn.ReLU())] == [True, True, False]
-
-
-def test_tensor_version():
-    tensor = torch.zeros(1)
-    before = _compat.tensor_version(tensor)
-    assert _compat.tensor_version(tensor.add_(1)) > before
-    with torch.inference_mode():
-        assert _compat.tensor_version(torch.zeros(1)) == 0
-
-
-def test_sparse_values():
-    uncoalesced = torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], (3,), check_invariants=True)
-    assert _compat.sparse_values(uncoalesced).tolist() == [1, 2]
-
-
-def test_tensor_norms():
-    assert [float(norm) for norm in _compat.tensor_norms([torch.tensor([3.0, 4.0]), torch.ones(1)])] == [5, 1]
-
-
-def test_set_loss_scale():
-    scaler, parameter = torch.amp.GradScaler("cpu", growth_interval=2), nn.Parameter(torch.ones(()))
-
-    def update():
-        scaler.scale(parameter * 1).backward()
-        scaler.step(torch.optim.SGD([parameter]))
-        scaler.update()
-        return scaler.get_scale()
-
-    update()
-    _compat.set_loss_scale(scaler, 8.0)
-    assert [update(), update()] == [8, 16]
-
-
-def test_copy_optimizer_without_hooks():
-    optimizer, hook_calls = torch.optim.SGD([nn.Parameter(torch.ones(1))], 0.5), []
-    optimizer.register_step_pre_hook(lambda *args: hook_calls.append(args))
-    parameter = nn.Parameter(torch.ones(1))
-    parameter.grad = torch.ones(1)
-    duplicate = _compat.copy_optimizer_without_hooks(optimizer)
-    duplicate.param_groups = [{**optimizer.param_groups[0], "params": [parameter]}]
-    duplicate.step()
-    assert (parameter.item(), hook_calls) == (0.5, [])
-
-
-def test_schedule_functions():
-    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], 1.0)
-    assert _compat.schedule_functions(torch.optim.lr_scheduler.StepLR(optimizer, 1)) == []
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1.0)
-    _compat.schedule_functions(scheduler)[0] = lambda step: 0.25
-    optimizer.step()
-    scheduler.step()
-    assert scheduler.get_last_lr() == [0.25]
-    assert len(scheduler.state_dict()["lr_lambdas"]) == 1
-
-
-def test_replace_dropout_functions():
-    originals, calls = (functional.dropout, functional.scaled_dot_product_attention), []
-    x = torch.ones(1, 2, 4)
-    _compat.replace_dropout_functions(
-        lambda input, *args: calls.append("dropout") or input, lambda query, *args: calls.append("attention") or query
-    )
-    try:
-        nn.Dropout()(x)
-        nn.MultiheadAttention(4, 1, batch_first=True)(x, x, x, need_weights=False)
-    finally:
-        _compat.replace_dropout_functions(*originals)
-    assert calls == ["dropout", "attention"]
-
-
-def test_pin_batch():
-    class Pinnable:
-        def pin_memory(self):
-            return "pinned"
-
-    assert _compat.pin_batch({"x": [Pinnable()]}) == {"x": ["pinned"]}
-
-
-def test_new_shared_storage():
-    storage = _compat.new_shared_storage(12)
-    assert (storage.nbytes(), storage.is_shared()) == (12, True)
-
-
-def test_softmax_backward():
-    x, gradient = torch.randn(2, 3, requires_grad=True), torch.randn(2, 3)
-    output = x.softmax(-1)
-    output.backward(gradient)
-    torch.testing.assert_close(_compat.softmax_backward(gradient, output.detach()), x.grad)
-
-
-def test_threshold_backward():
-    assert _compat.threshold_backward(torch.ones(3), torch.tensor([1.0, 2.0, 3.0]), 2.0).tolist() == [0, 0, 1]
-
-
-def test_gelu_backward():
-    x, gradient = torch.randn(5, requires_grad=True), torch.randn(5)
-    functional.gelu(x).backward(gradient)
-    assert _compat.gelu_backward_(gradient, x.detach()) is gradient
-    torch.testing.assert_close(gradient, x.grad)
 
 
 # Lightning

@@ -1,13 +1,15 @@
 """Tests the CUDA back end, with real out-of-memory errors."""
 
+from collections import Counter
+
 import lightning
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 import isobatch
-from isobatch import keyed
 from isobatch.memory import CudaMemory
+from isobatch.randomness.draws import Draws
 from support.memory import Deep
 from support.training import Classifier, fitted, gap, ours, plain, table
 
@@ -58,8 +60,12 @@ def test_mixed_precision(precision):
 
 
 def test_keyed_masks_are_the_cpus():
-    keys, shape = keyed.mix(1, torch.arange(8)), torch.Size([8, 3, 50, 70])
-    assert torch.equal(keyed.keep_mask(keys.cuda(), shape, 0.1).cpu(), keyed.keep_mask(keys, shape, 0.1))
+    def mask(device):
+        torch.manual_seed(0)
+        with Draws(lambda: "", Counter()).active():
+            return torch.nn.functional.dropout(torch.ones(8, 3, 50, 70, device=device), 0.1).cpu() > 0
+
+    assert torch.equal(mask("cuda"), mask("cpu"))
 
 
 def test_a_gpu_and_a_cpu_learn_the_same():

@@ -64,3 +64,9 @@ def test_keyed_dropout_keeps_the_mean_and_changes_with_each_call_and_update():
     masks = fitted(ours(), lambda: isobatch.keyed_dropout(Recording()), DataLoader(table(), 97)).masks
     assert [float(mask.mean()) for mask in masks] == pytest.approx([1] * 4, abs=0.02)
     assert len({tuple(mask[0].tolist()) for mask in masks}) == 4
+
+
+def test_counting_memory_changes_no_draw():
+    make = partial(Classifier, middle=nn.Dropout)
+    loader = DataLoader(table(), 97)
+    assert gap(fitted(ours(memory_limit=16_000), make, loader), fitted(ours(), make, loader)) < 1e-5

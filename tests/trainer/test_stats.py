@@ -56,14 +56,16 @@ def test_stats_describe_the_latest_fit_also_after_a_validation():
     assert trainer.stats.gradient_norm > 0
 
 
-@pytest.mark.parametrize(("name", "is_flagged"), [("val_perplexity", True), ("val_loss", False), (None, False)])
-def test_a_checked_value_is_named_if_it_depends_on_the_split(name, is_flagged):
-    trainer = ours(max_micro_batch=7, max_epochs=1)
-    if name:
-        trainer.check_logged_value(name)
-    fitted(trainer, Validating, DataLoader(table(), 40), DataLoader(table(), 40))
-    assert (name in trainer.stats.split_dependent_logs) == is_flagged
-    assert bool(trainer.stats.split_dependent_logs) == bool(name)  # A check names every value that differs.
+@pytest.mark.parametrize(("limit", "flagged"), [(None, set()), (40_000, {"val_median"})])
+def test_a_logged_value_is_named_if_no_exact_way_to_run_its_step_fits(limit, flagged):
+    class LogsAMedian(Validating):
+        def validation_step(self, batch, batch_idx):
+            super().validation_step(batch, batch_idx)
+            self.log("val_median", self.net(batch[0]).repeat(1, 100).median())
+
+    trainer = ours(memory_limit=limit)
+    trainer.validate(LogsAMedian(), DataLoader(table(), 97), verbose=False)
+    assert trainer.stats.split_dependent_logs == flagged
 
 
 def test_the_monitor_reports_the_plan_once_and_stats_at_the_trainers_interval():
@@ -71,7 +73,7 @@ def test_the_monitor_reports_the_plan_once_and_stats_at_the_trainers_interval():
     monitor = isobatch.StatsMonitor(on_stats=rows.append, on_plan=lambda text, fields: plans.append((text, fields)))
     fitted(ours(callbacks=[monitor], log_every_n_steps=2), Classifier, DataLoader(table(80), 40))
     ((text, fields),) = plans
-    assert text == "notional 40 = micro-batch 40 x 1 step x 1 device"
+    assert text == "notional 40 = micro-batch 40 x 1 step x 1 device, whole"
     assert fields["probe.passes"] > 0
     assert [(row["trainer/global_step"], row["trainer/data_seen"]) for row in rows] == [(1, 40), (2, 80), (4, 160)]
 

@@ -89,10 +89,14 @@ def test_token_means_are_weighted_by_count_targets(module, most):
     assert gap(fitted(ours(max_micro_batch=most), module, sentences(23)), fitted(plain(), module, sentences(23))) < 1e-5
 
 
-def test_control_without_count_targets_differs_and_says_so():
-    with pytest.warns(isobatch.SplitWarning, match="count_targets"):
-        split = fitted(ours(max_micro_batch=5), Tagger, sentences(23))
-    assert gap(split, fitted(plain(), Tagger, sentences(23))) > 1e-3
+def test_control_a_wrong_count_targets_wins_over_what_is_inferred_in_the_step_mode():
+    class CountingRows(Tagger):
+        def count_targets(self, batch):
+            return len(batch)
+
+    expected = fitted(plain(), Tagger, sentences(23))
+    assert gap(fitted(ours(max_micro_batch=5, split="step"), CountingRows, sentences(23)), expected) > 1e-3
+    assert gap(fitted(ours(max_micro_batch=5), CountingRows, sentences(23)), expected) < 1e-5
 
 
 class TwoTerms(Classifier):
@@ -186,7 +190,7 @@ def test_only_a_micro_batch_at_a_time_goes_to_the_device(arguments, rows):
             self.moved.append(len(batch[0]))
             return batch
 
-    trainer = ours(max_epochs=1, **arguments)
+    trainer = ours(max_epochs=1, split="step", **arguments)  # Under `auto`, its list would call for `layers`.
     assert fitted(trainer, Watching, DataLoader(table(sum(rows)), 200)).moved == rows
     assert (trainer.batch_plan.micro_batch, trainer.batch_plan.accumulation_steps) == (rows[0], len(rows))
 

@@ -94,9 +94,12 @@ def without_top_function_mode() -> AbstractContextManager[Any]:
     return torch.overrides._pop_mode_temporarily()
 
 
-_RANDOM_KEY_NAME = "CustomRNGKeyId"
-"""The dispatch key that torch sets aside for other random number generators."""
-_RANDOM_KEY = torch._C._parse_dispatch_key(_RANDOM_KEY_NAME)
+_RANDOM_KEY_NAME = "Fake"
+"""A dispatch key that has no kernels, lies below autograd, and is no backend's.
+
+A backend's key, such as CustomRNGKeyId, would make other operators run their generic kernels in place of the device's.
+"""
+_RANDOM_KEY: Any = torch._C._parse_dispatch_key(_RANDOM_KEY_NAME)
 _RANDOM_KEY_SET = torch._C.DispatchKeySet(_RANDOM_KEY)
 _libraries: list[torch.library.Library] = []
 """A library's kernels last only as long as it does."""

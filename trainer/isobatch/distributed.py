@@ -48,7 +48,7 @@ class Ranks:
         return items
 
     def exchange(self, item: T) -> list[T]:
-        """Do as `gather` does, inside `failing_together`. If another rank has failed in place of calling this, raise."""
+        """Do as `gather` does, inside `failing_together`. Raises if another rank has failed instead."""
         items = self.gather(item)
         if failures := [each for each in items if isinstance(each, _Failure)]:
             raise _OtherRankFailed(max(failures, key=lambda failure: failure.severity))

@@ -292,8 +292,8 @@ class DDPMicroBatchStrategy(MicroBatchStrategy, DDPStrategy):
         if self._in_micro_batch:
             raise UsageError(
                 f"The step calls {call}, but ranks run different numbers of micro-batches and would never meet there. "
-                "Leave it out of a loss, which sees all ranks' rows already. For outputs, collect them in the step, and "
-                "call self.trainer.gather_outputs in a hook after it."
+                "Leave it out of a loss, which sees all ranks' rows already. For outputs, collect them in the step, "
+                "and call self.trainer.gather_outputs in a hook after it."
             )
 
 

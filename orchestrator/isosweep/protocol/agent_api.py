@@ -110,7 +110,7 @@ class Assignment(Message):
     most_reports: PositiveInt32 = 1
     """How many reports one request may hold. An older controller takes them one at a time."""
     require_exact: bool = False
-    """Whether to give the trial back if its batch fits only when it is cut inexactly, since a larger agent is attached."""
+    """Whether to give the trial back for a larger agent if its batch fits only when it is cut inexactly."""
 
 
 class LeaseReply(Message):

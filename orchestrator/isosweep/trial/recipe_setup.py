@@ -61,7 +61,7 @@ def make_trainer(job: Job, built: BuiltRecipe, **arguments: Any) -> isobatch.Tra
     resources = job.resources
     # Under manual optimisation Lightning counts each optimizer's steps, so `ValidationSchedule` ends the run instead.
     max_steps = built.config["max_updates"] if built.module.automatic_optimization else -1
-    defaults = {"logger": False, "max_steps": max_steps, "max_epochs": -1}
+    defaults: dict[str, Any] = {"logger": False, "max_steps": max_steps, "max_epochs": -1}
     return isobatch.Trainer(
         max_micro_batch=job.max_micro_batch,
         memory_limit=resources.memory_limit,

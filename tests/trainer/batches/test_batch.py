@@ -50,7 +50,7 @@ def test_an_earlier_batch_resolves_an_ambiguous_short_one():
     ("batch", "field"),
     [
         ({"x": torch.ones(8, 2), "class_weights": torch.ones(3)}, r"batch\['class_weights'\] has 3"),
-        ({"x": torch.ones(8, 2), "names": ["a", "b"]}, r"batch\['names'\] has 2"),
+        ({"x": torch.ones(8, 2), "names": ["a", "b", "c"]}, r"batch\['names'\] has 3"),
         ({"x": torch.ones(8, 2), "graph": object()}, r"batch\['graph'\], which is a object"),
         ({"a": [torch.ones(8, 2)] * 2, "b": [torch.ones(4, 2)] * 2}, r"batch\['a'\] could be"),
     ],

@@ -213,7 +213,8 @@ class Engine:
         if output is None and self.ranks.size == 1:  # Of several ranks, each must step, since another may have a loss.
             return None
         own_loss = output.get(LOSS) if isinstance(output, Mapping) else output
-        is_real = isinstance(own_loss, Tensor) and own_loss.is_floating_point()
-        dtype = own_loss.dtype if is_real else torch.float32
+        dtype = torch.float32
+        if isinstance(own_loss, Tensor) and own_loss.is_floating_point():
+            dtype = own_loss.dtype
         loss_tensor = torch.tensor(loss, dtype=dtype, device=self.runner.module.device)
         return {**output, LOSS: loss_tensor} if isinstance(output, Mapping) else loss_tensor

@@ -261,7 +261,7 @@ class StepMode:
         return evaluation
 
     def _correct_gradient(self, evaluation: Evaluation, all_samples: list[_Samples]) -> bool:
-        """Multiply the gradient by the factor by which its predicted weights were off. Return False if there is none."""
+        """Multiply the gradient by the factor that its predicted weights were off by. Return False if none will do."""
         factors = [
             1.0 if samples.inferred_loss is None else samples.inferred_loss.correction(evaluation.coefficients)
             for samples in all_samples

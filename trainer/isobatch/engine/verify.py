@@ -51,7 +51,8 @@ class SplitCheckResult:
             f"(relative; rounding is under {self.tolerance:g})."
         )
         if self.logged:
-            return f"The weights do not depend on the split, but what is logged as {', '.join(self.logged)} does. {summary}"
+            names = ", ".join(self.logged)
+            return f"The weights do not depend on the split, but what is logged as {names} does. {summary}"
         if self.split_invariant:
             return f"The result does not depend on the split. {summary}"
         reason = Dependence(self.cause or "", self.fix or "", self.layer)

@@ -9,7 +9,7 @@ from torch import Tensor
 from isobatch.batches import containers
 from isobatch.batches import rows as field_rows
 from isobatch.distributed import Ranks
-from isobatch.step.snapshot import is_plain_object_class
+from isobatch.step.snapshot import is_plain_object
 
 OutputAxes = tuple[int | None, ...]
 """The row axis of each of an output's leaves, or None for one that is the same for all rows."""
@@ -67,7 +67,7 @@ def can_gather(shapes_by_rank: Sequence[Sequence[tuple[int, ...]]], axes: Output
 def gather_leaves(
     leaves: Sequence[Any], axes: OutputAxes, shapes_by_rank: Sequence[Sequence[tuple[int, ...]]], ranks: Ranks
 ) -> list[Any]:
-    """Return each leaf joined over the ranks, with its gradient. Each rank pads its own rows with zeros, and all add."""
+    """Return each leaf joined over the ranks, with its gradient. Each pads its own rows with zeros, and all add."""
     shapes_by_leaf = iter(zip(*shapes_by_rank, strict=True))
     gathered = []
     for leaf, axis in zip(leaves, axes, strict=True):
@@ -84,7 +84,7 @@ def _map_leaves(node: Any, function: Callable[[Any], Any], rebuilds: bool, depth
     if isinstance(node, Tensor) or field_rows.has_rows(node) or depth > _MAX_DEPTH:
         return function(node)
     items = containers.children(node)
-    is_object = items is None and is_plain_object_class(type(node)) and hasattr(node, "__dict__")
+    is_object = items is None and is_plain_object(node)
     if is_object:
         items = vars(node)
     if items is None:

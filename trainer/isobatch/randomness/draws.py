@@ -126,6 +126,8 @@ class Draws:
             return operator(*args, **kwargs)
 
         tensor = next(containers.tensors((args, kwargs)))
+        if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_meta:  # A compiler is tracing, say.
+            return operator(*args, **kwargs)
         is_joint = "randperm" in str(operator)
         hashed = HASHED_OPERATORS.get(str(operator))
         if hashed is not None and not tensor.is_complex():

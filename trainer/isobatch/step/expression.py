@@ -27,7 +27,7 @@ class Rule(Enum):
 
     SUM = auto()
     MEAN = auto()
-    """A mean over whatever the reduction itself counted: elements, or the weights of the targets that are not ignored."""
+    """A mean over what the reduction itself counted: its elements, or the weights of its targets."""
     ROW_MEAN = auto()
     CONSTANT = auto()
     MAX = auto()
@@ -58,7 +58,7 @@ class Merged(NamedTuple):
 
 @dataclass(eq=False)
 class Leaf:
-    """Holds a scalar that was not computed from other scalars. `rules` are those that it may have, the likeliest first."""
+    """Holds a scalar that was not computed from other scalars. It may have any of `rules`, the likeliest first."""
 
     name: str
     value: Tensor | float
@@ -239,7 +239,7 @@ def _map_nodes(arguments: Any, function: Callable[[Node], Any]) -> Any:
 
 
 def _in_dependency_order(outputs: list[Node]) -> list[Node]:
-    """Return the outputs and all that they depend on, each after its operands. A long sum would overflow a recursion."""
+    """Return the outputs and all that they depend on, each after its operands. A long sum is too deep to recurse."""
     ordered: dict[Node, None] = {}
     stack = outputs[::-1]
     while stack:

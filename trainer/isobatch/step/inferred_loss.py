@@ -104,7 +104,7 @@ def expression_of(trace: Trace, output: Any, log_calls: Sequence[LogCall], is_tr
 
 def whole_batch_output(merged: Any, own: Any, values: Mapping[Hashable, float], is_training: bool) -> Any:
     """Return the micro-batches' `merged` output with the whole batch's scalars. `own` is one micro-batch's output."""
-    scalars = {}
+    scalars: dict[str, Any] = {}
     for name, original in _returned_scalars(own).items():
         value = values[_output_key(name, is_training)]
         if isinstance(original, Tensor):

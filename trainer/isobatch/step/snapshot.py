@@ -26,7 +26,7 @@ _BUILT_IN_ATTRIBUTES = frozenset(vars(nn.Module()))
 """The attributes that every `nn.Module` has, such as its dicts of hooks."""
 _PLAIN_VALUES = frozenset({bool, int, float, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
 _INFRASTRUCTURE = frozenset({"isobatch", "isosweep", "lightning", "tensorboard", "torch", "tqdm", "wandb"})
-"""The packages whose objects are no part of a model's state, and must not be set back. Nor are the standard library's."""
+"""Objects of these packages, and of the standard library, are no part of a model's state and are never set back."""
 _MAX_DEPTH = 4
 _MAX_ITEMS_ENTERED = 200
 _MAX_ITEMS_COPIED = 5000
@@ -209,7 +209,7 @@ class Snapshot:
             self._others.append((path, read, write, read()))
         elif isinstance(value, Iterator) and not hasattr(value, "write"):
             self.has_iterator = True
-        elif is_plain_object_class(type(value)) and hasattr(value, "__dict__"):
+        elif is_plain_object(value):
             self._save_dict(path, vars(value), depth)
 
     def _save_dict(self, path: str, items: dict[Any, Any], depth: int) -> None:
@@ -255,7 +255,7 @@ def copy_changes(changes: Mapping[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def preserve_state(snapshot: Snapshot, parameters: Iterable[Tensor]) -> Iterator[Snapshot]:
-    """Restore the snapshot, the gradients and the random number generators after a block that starts with no gradients."""
+    """Restore the snapshot, the gradients and the random generators after a block, which starts with no gradients."""
     gradients = [(parameter, parameter.grad) for parameter in parameters]
     for parameter, _ in gradients:
         parameter.grad = None
@@ -298,9 +298,14 @@ def _state_accessors(value: Any) -> tuple[Callable[[], Any], Callable[[Any], obj
     return None
 
 
+def is_plain_object(value: Any) -> bool:
+    """Return whether the value may hold a model's state in its attributes."""
+    object_class: Any = type(value)
+    return _is_plain_class(object_class) and hasattr(value, "__dict__")
+
+
 @cache
-def is_plain_object_class(object_class: type) -> bool:
-    """Return whether such an object may hold a model's state in its attributes."""
+def _is_plain_class(object_class: type) -> bool:
     if object_class in (types.SimpleNamespace, argparse.Namespace):
         return True
     if issubclass(object_class, Dataset | Sampler | type):
@@ -321,7 +326,7 @@ def _is_same_item(first: Any, second: Any) -> bool:
     if isinstance(first, dict):
         return first.keys() == second.keys() and all(_is_same_item(item, second[key]) for key, item in first.items())
     if isinstance(first, np.ndarray):
-        return first.shape == second.shape and first.tobytes() == second.tobytes()
+        return bool(first.shape == second.shape and first.tobytes() == second.tobytes())
     return type(first) in _PLAIN_VALUES and bool(first == second)
 
 

@@ -46,7 +46,7 @@ class Trace(TorchFunctionMode):
         records_shapes: Whether to fill `shapes` and `sorted_lengths`, which only a check needs.
 
     Attributes:
-        code_paths: Each function with the place of its call, and whether its last argument was a 0 that switched it off.
+        code_paths: Each function with the place of its call, and whether it multiplied by a plain 0.
         shapes: The shape of each code path's first result.
         sorted_lengths: How many elements each code path that sorts has compared.
     """
@@ -147,7 +147,7 @@ class Trace(TorchFunctionMode):
             place = 2 if name in ("topk", "kthvalue", "quantile") else 1
             default_axis = None if name in ("median", "quantile", "unique") else -1
             axis = kwargs.get("dim", args[place] if len(args) > place else default_axis)
-            # Sorting whole numbers is how rows are ordered by length, or tokens sent to experts, and that mixes nothing.
+            # Sorting whole numbers orders rows by length, or tokens by expert, and that mixes nothing.
             if args[0].is_floating_point():
                 self.sorted_lengths.setdefault(code_path, args[0].shape[axis] if type(axis) is int else args[0].numel())
 

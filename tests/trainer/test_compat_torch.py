@@ -1,0 +1,189 @@
+"""Checks each private name of torch that isobatch uses, so that a failure says which one broke."""
+
+import subprocess
+import sys
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from isobatch import _compat
+
+
+def test_torch_dispatch_mode():
+    seen = []
+
+    class Recording(_compat.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    with Recording():
+        torch.ones(3)
+    assert seen[0] is torch.ops.aten.ones.default
+
+
+def test_buffer_dict():
+    layer = nn.BatchNorm1d(2)
+    _compat.buffer_dict(layer)["running_mean"] = torch.ones(2)
+    assert layer.running_mean.tolist() == [1, 1]
+
+
+def test_own_parameters():
+    layer = nn.Linear(2, 2, bias=False)
+    (found,) = _compat.own_parameters([nn.Sequential(layer), layer])
+    assert found is layer.weight
+
+
+def test_is_batch_norm():
+    layers = (nn.BatchNorm1d(2), nn.SyncBatchNorm(2), nn.InstanceNorm1d(2))
+    assert [_compat.is_batch_norm(layer) for layer in layers] == [True, True, False]
+
+
+def test_tensor_version():
+    tensor = torch.zeros(1)
+    before = _compat.tensor_version(tensor)
+    assert _compat.tensor_version(tensor.add_(1)) > before
+    with torch.inference_mode():
+        assert _compat.tensor_version(torch.zeros(1)) == 0
+
+
+def test_sparse_values():
+    uncoalesced = torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], (3,), check_invariants=True)
+    assert _compat.sparse_values(uncoalesced).tolist() == [1, 2]
+
+
+def test_tensor_norms():
+    assert [float(norm) for norm in _compat.tensor_norms([torch.tensor([3.0, 4.0]), torch.ones(1)])] == [5, 1]
+
+
+def test_set_loss_scale():
+    scaler, parameter = torch.amp.GradScaler("cpu", growth_interval=2), nn.Parameter(torch.ones(()))
+
+    def update():
+        scaler.scale(parameter * 1).backward()
+        scaler.step(torch.optim.SGD([parameter]))
+        scaler.update()
+        return scaler.get_scale()
+
+    update()
+    _compat.set_loss_scale(scaler, 8.0)
+    assert [update(), update()] == [8, 16]
+
+
+def test_copy_optimizer_without_hooks():
+    optimizer, hook_calls = torch.optim.SGD([nn.Parameter(torch.ones(1))], 0.5), []
+    optimizer.register_step_pre_hook(lambda *args: hook_calls.append(args))
+    parameter = nn.Parameter(torch.ones(1))
+    parameter.grad = torch.ones(1)
+    duplicate = _compat.copy_optimizer_without_hooks(optimizer)
+    duplicate.param_groups = [{**optimizer.param_groups[0], "params": [parameter]}]
+    duplicate.step()
+    assert (parameter.item(), hook_calls) == (0.5, [])
+
+
+def test_schedule_functions():
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], 1.0)
+    assert _compat.schedule_functions(torch.optim.lr_scheduler.StepLR(optimizer, 1)) == []
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1.0)
+    _compat.schedule_functions(scheduler)[0] = lambda step: 0.25
+    optimizer.step()
+    scheduler.step()
+    assert scheduler.get_last_lr() == [0.25]
+    assert len(scheduler.state_dict()["lr_lambdas"]) == 1
+
+
+def test_pin_batch():
+    class Pinnable:
+        def pin_memory(self):
+            return "pinned"
+
+    assert _compat.pin_batch({"x": [Pinnable()]}) == {"x": ["pinned"]}
+
+
+def test_new_shared_storage():
+    storage = _compat.new_shared_storage(12)
+    assert (storage.nbytes(), storage.is_shared()) == (12, True)
+
+
+def test_softmax_backward():
+    x, gradient = torch.randn(2, 3, requires_grad=True), torch.randn(2, 3)
+    output = x.softmax(-1)
+    output.backward(gradient)
+    torch.testing.assert_close(_compat.softmax_backward(gradient, output.detach()), x.grad)
+
+
+def test_threshold_backward():
+    assert _compat.threshold_backward(torch.ones(3), torch.tensor([1.0, 2.0, 3.0]), 2.0).tolist() == [0, 0, 1]
+
+
+def test_gelu_backward():
+    x, gradient = torch.randn(5, requires_grad=True), torch.randn(5)
+    functional.gelu(x).backward(gradient)
+    assert _compat.gelu_backward_(gradient, x.detach()) is gradient
+    torch.testing.assert_close(gradient, x.grad)
+
+
+def test_parameter_dict():
+    layer = nn.Linear(2, 2)
+    assert _compat.parameter_dict(layer)["weight"] is layer.weight
+
+
+def test_forward_hooks():
+    layer = nn.Identity()
+    layer.register_forward_hook(print)
+    layer.register_forward_pre_hook(repr)
+    assert _compat.forward_hooks(layer) == [repr, print]
+
+
+def test_intercept_calls():
+    layer, seen = nn.Identity(), []
+    layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    with _compat.intercept_calls([layer], lambda _, call, x: call(x + 1)):
+        assert layer(1) == 2
+    assert (layer(1), seen) == (1, [2, 1])
+
+
+def test_calling_layer_and_caller_frame():
+    class Asking(nn.Module):
+        def forward(self):
+            return _compat.calling_layer({id(self): "inner"}), _compat.caller_frame(0).f_code.co_name
+
+    assert (Asking()(), _compat.calling_layer({})) == (("inner", "forward"), "")
+
+
+def test_is_in_backward():
+    x, seen = torch.ones((), requires_grad=True), []
+    x.register_hook(lambda _: seen.append(_compat.is_in_backward()))
+    (2 * x).backward()
+    assert (seen, _compat.is_in_backward()) == ([True], False)
+
+
+def test_function_modes():
+    with torch.overrides.BaseTorchFunctionMode() as mode:
+        assert _compat.top_function_mode() is mode
+        with _compat.without_top_function_mode():
+            assert _compat.top_function_mode() is None
+
+
+def test_random_operators_can_be_intercepted():
+    """This needs a process of its own, since kernels can be registered only once."""
+    code = """
+import torch
+from isobatch import _compat
+assert torch.ops.aten.bernoulli_.float in _compat.random_operators()
+_compat.register_random_operators([torch.ops.aten.uniform_.default], lambda operator, args, kwargs: args[0].fill_(7))
+with _compat.intercepting_random_operators():
+    assert torch.rand(2).add(1).tolist() == [8, 8]
+    x = torch.ones(2, 3, dtype=torch.bfloat16)
+    # Other operators keep the CPU's own kernels. The generic one would give this mean in bf16.
+    assert torch.native_layer_norm(x, [3], torch.ones(3), None, 1e-5)[1].dtype == torch.float32
+assert torch.rand(()) < 1
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_replacing_functional():
+    with _compat.replacing_functional("batch_norm", lambda *arguments: "replaced"):
+        assert nn.BatchNorm1d(2)(torch.ones(3, 2)) == "replaced"
+    assert nn.BatchNorm1d(2)(torch.ones(3, 2)).shape == (3, 2)
