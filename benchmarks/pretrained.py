@@ -28,7 +28,7 @@ def mask_of(rows, length):
     return (torch.arange(length) < torch.randint(length // 2, length + 1, (rows, 1))).long()
 
 
-def text(rows=16, length=64):
+def text(rows=16, length=128):
     ids, mask = torch.randint(1000, 20_000, (rows, length)), mask_of(rows, length)
     return {"input_ids": ids * mask, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
 
@@ -38,7 +38,7 @@ def labelled_text():
 
 
 def images():
-    return {"x": torch.randn(32, 3, 128, 128), "y": torch.randint(1000, (32,))}
+    return {"x": torch.randn(32, 3, 224, 224), "y": torch.randint(1000, (32,))}
 
 
 def spectrograms():
@@ -69,7 +69,7 @@ class Case:
 
 CASES = {
     "distilgpt2": Case(loading("AutoModelForCausalLM", "distilbert/distilgpt2"), text, 0.4),
-    "bert": Case(loading("AutoModelForSequenceClassification", "google-bert/bert-base-uncased"), labelled_text, 0.3),
+    "bert": Case(loading("AutoModelForSequenceClassification", "google-bert/bert-base-uncased"), labelled_text, 0.32),
     "resnet-groups": Case(resnet, images, 0.3, {"batch_norm_group": 4}),
     "resnet": Case(resnet, images, 0.8),
     "whisper": Case(loading("WhisperForConditionalGeneration", "openai/whisper-tiny"), spectrograms, 0.4),

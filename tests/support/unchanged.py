@@ -301,6 +301,10 @@ def two_loaders_loss(module, batch):
     return cross_entropy(module, batch["labelled"]) + module.net(batch["unlabelled"][0]).square().mean()
 
 
+def checkpoints_around_negatives(module, batch):
+    return checkpoint(contrastive, module, batch, use_reentrant=False)
+
+
 def with_batch_norm():
     return mlp(partial(nn.BatchNorm1d, 16))
 
@@ -345,6 +349,7 @@ KINDS = {
     "layer drop with checkpointing": Kind("step", cross_entropy, LayerDrop, is_random=True),
     "attention dropout": Kind("step", cross_entropy, Attention, sequences, is_random=True),
     "dropout and negatives": Kind("layers", contrastive, LayerDrop, is_random=True),
+    "a checkpoint around it all": Kind("layers", checkpoints_around_negatives, LayerDrop, is_random=True),
     "a mode switched before backward": Kind(
         "layers", switches_mode_before_backward, partial(mlp, nn.Dropout), is_random=True
     ),

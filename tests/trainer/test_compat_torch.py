@@ -159,6 +159,13 @@ def test_is_in_backward():
     assert (seen, _compat.is_in_backward()) == ([True], False)
 
 
+def test_is_inside_checkpoint():
+    inside = torch.utils.checkpoint.checkpoint(
+        lambda _: _compat.is_inside_checkpoint(), torch.ones(1), use_reentrant=False
+    )
+    assert (inside, _compat.is_inside_checkpoint()) == (True, False)
+
+
 def test_function_modes():
     with torch.overrides.BaseTorchFunctionMode() as mode:
         assert _compat.top_function_mode() is mode

@@ -84,6 +84,11 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def is_inside_checkpoint() -> bool:
+    """Return whether something, such as an activation checkpoint, is watching the tensors that autograd saves."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def top_function_mode() -> object:
     """Return the innermost `TorchFunctionMode` that is active, or None."""
     return torch.overrides._get_current_function_mode()

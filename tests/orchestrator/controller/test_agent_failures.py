@@ -145,16 +145,19 @@ def test_a_failing_program_gets_one_second_opinion_and_only_progress_benches_an_
 def test_a_trial_that_fits_only_inexactly_waits_for_a_larger_agent_for_as_long_as_there_is_one(service):
     service.submit(run_cap=1)
     service.agent.lease(request("large", memory=200, sweep="another"))
-    assert not (held := service.lease("small", memory=100)).require_exact
+    held = service.lease("small", memory=100)
+    assert not held.require_exact
     assert service.lease("large", memory=200) is None
     service.agent.finish(held.token, Outcome(state="released"))
 
-    assert (held := service.lease("small", memory=100)).require_exact
+    held = service.lease("small", memory=100)
+    assert held.require_exact
     outcome = Outcome(state="failed", cause="too_big", error="BatchNorm", fits_inexactly=True)
     assert service.agent.finish(held.token, outcome).trial.state == "queued"
     assert service.lease("small", memory=100) is None
     service.agent.leave("large")
-    assert not (held := service.lease("small", memory=100)).require_exact
+    held = service.lease("small", memory=100)
+    assert not held.require_exact
 
     service.agent.progress(held.token, Progress(mode="step", split_invariant=False))
     service.agent.progress(held.token, Progress(mode="whole", split_invariant=True))

@@ -5,6 +5,7 @@ ranks' gradients add up to the whole.
 """
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,7 +19,7 @@ from isobatch.dependence import ModeRejected
 from isobatch.distributed import Ranks
 from isobatch.engine.batch_run import BatchResult, BatchRun, RankReport
 from isobatch.engine.oom_retry import start_again, turn_on_activation_checkpointing, unless_out_of_memory
-from isobatch.layers.splitter import LayerSplitter
+from isobatch.layers.splitter import LayerSplitter, RunStepAgain
 from isobatch.step.runner import StepInput, StepRunner
 from isobatch.step.snapshot import Snapshot
 from isobatch.step.values import Tolerance
@@ -49,13 +50,19 @@ class LayersMode:
         runner.activation_checkpointing = any(self._ranks.gather(was_checkpointing))
 
         step_input = self._whole_step_input()
-        while (result := unless_out_of_memory(partial(self._run_once, step_input))) is None:
+        while (result := unless_out_of_memory(partial(self._run_until_settled, step_input))) is None:
             start_again(runner, self._run)
             runner.memory.release()
             if not self._make_room(step_input):
                 runner.activation_checkpointing = was_checkpointing
                 raise ModeRejected
         return result
+
+    def _run_until_settled(self, step_input: StepInput) -> BatchResult:
+        while True:
+            with suppress(RunStepAgain):
+                return self._run_once(step_input)
+            start_again(self._runner, self._run)
 
     def _run_once(self, step_input: StepInput) -> BatchResult:
         runner = self._runner

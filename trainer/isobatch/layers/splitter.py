@@ -35,6 +35,13 @@ _MAX_VIEWS = 4
 _FAILED = object()
 
 
+class RunStepAgain(BaseException):
+    """A layer's parts were thrown away inside an activation checkpoint, which could not repeat that in backward.
+
+    It is no `Exception`, so that the module's own handlers let it pass. All ranks raise it together.
+    """
+
+
 class LayerSplitter:
     """Holds how one loader's steps are split by layers. It is in the same state on every rank.
 
@@ -69,6 +76,7 @@ class LayerSplitter:
         self._batch_rows = batch_rows
         self._observer = observer
         self._log_calls = log_calls
+        self._cuts_made: dict[Hashable, LayerCut] = {}
         self._names = {id(layer): name for name, layer in observer.layers.items()}
         candidates = [layer for layer in observer.layers.values() if self._is_worth_splitting(layer)]
         with _compat.intercept_calls(candidates, self._call):
@@ -95,6 +103,10 @@ class LayerSplitter:
 
         modes = tuple(each.training for each in call.layers.values())
         key = (name, modes, call.arguments.pattern(row_counts), tuple(map(row_counts.index, limits)))
+        if _compat.is_in_backward():  # An activation checkpoint is repeating the call, and must see the same again.
+            made = self._cuts_made.get((key, *row_counts))
+            return function(*args, **kwargs) if made is None else self._repeat(layer, call, made, row_counts)
+
         was_checked_now = False
         while not was_checked_now:
             if key not in self._cuts:
@@ -105,12 +117,21 @@ class LayerSplitter:
                 break
             output = self._run_in_parts(layer, call, cut, row_counts[cut.row_count_index], was_checked_now)
             if output is not _FAILED:
+                self._cuts_made[key, *row_counts] = cut
                 return output
             if was_checked_now:
                 self._cuts[key] = None
             else:
                 del self._cuts[key]
+            if _compat.is_inside_checkpoint():
+                raise RunStepAgain
         return function(*args, **kwargs)
+
+    def _repeat(self, layer: nn.Module, call: LayerCall, cut: LayerCut, row_counts: list[int]) -> Any:
+        try:
+            return self._run_in_parts(layer, call, cut, row_counts[cut.row_count_index], is_trusted=True)
+        finally:  # The checkpoint raises an exception to stop as soon as it has what it needs.
+            self.is_in_part = False
 
     def _needs_cut(self, row_count: int, part_rows: int) -> bool:
         return row_count > part_rows or (row_count >= self._ranks.size > 1)
@@ -152,7 +173,7 @@ class LayerSplitter:
         try:
             first_output, leaves = self._run_parts(layer, call, cut, row_count, parts, snapshot, is_trusted)
         except Exception as error:  # If the layer itself is at fault, it fails again when it runs whole.
-            if is_out_of_memory(error):
+            if is_out_of_memory(error) or _compat.is_in_backward():
                 raise
             leaves = None
         self.is_in_part = False
@@ -202,10 +223,12 @@ class LayerSplitter:
 
             has_new_code = not is_trusted and not trace.code_paths <= cut.code_paths
             cut.code_paths |= trace.code_paths
-            if has_new_code or observation.part.has_unknown_draw or observation.find_dependence():
+            is_new = has_new_code or observation.part.has_unknown_draw or observation.find_dependence()
+            if is_new and not _compat.is_in_backward():
                 return None, None
         _refill(observer.call_counts, counts_after)
-        if not snapshot.changes(with_metrics=True).keys() <= cut.harmless_changes:
+        changed = snapshot.changes(with_metrics=True).keys() - cut.harmless_changes
+        if changed and not _compat.is_in_backward():
             return None, None
         return part_outputs[0], outputs.join_leaves([outputs.leaves_of(each) for each in part_outputs], cut.output_axes)
 
