@@ -50,8 +50,9 @@ def test_probe_reports_its_measurements(shell):
 @pytest.mark.slow
 def test_verify_names_the_layer(shell):
     assert shell.json("verify", shell.toy_sweep())["gradient_difference"] < 1e-5
-    found = shell.json("verify", "toy.yaml", "--set=batch_norm=true", status=1)
-    assert (found["split_invariant"], found["layer"]) == (False, "net.1 (BatchNorm1d)")
+    assert shell.json("verify", "toy.yaml", "--set=batch_norm=true")["mode"] == "layers"
+    found = shell.json("verify", "toy.yaml", "--set=batch_norm=true", "--set=training.split=step", status=1)
+    assert (found["split_invariant"], found["layer"]) == (False, "net.1")
 
 
 @pytest.mark.parametrize(
@@ -100,10 +101,12 @@ def test_a_terminal_gets_a_live_table_and_names_stay_text(shell):
     assert b"\x1b[" in screen and b"Waiting for an agent" in screen and b"Sweep [bold]a/../b finished" in screen
 
 
-def test_an_objective_that_depends_on_the_split_is_named_and_recorded(shell):
-    done = shell.run("train", shell.toy_sweep({"root": {"value": True}}), "--set=lrr=1", "--json")
-    assert done.stderr.count("logged as val_loss depends on how the batch is split") == 1
-    assert json.loads(done.stdout)["split_invariant"] is False
+def test_an_objective_that_is_no_mean_is_the_same_at_any_split(shell):
+    file = shell.toy_sweep({"root": {"value": True}})
+    done = shell.run("train", file, "--set=lrr=1", "--max-micro-batch=5", "--json")
+    split = json.loads(done.stdout)
+    assert (split["split_invariant"], split["mode"]) == (True, "step") and "split by step" in done.stderr
+    assert split["value"] == pytest.approx(shell.json("train", file)["value"], rel=1e-5)
     assert "Did you mean 'lr'?" in done.stderr
 
 

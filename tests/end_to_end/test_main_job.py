@@ -59,8 +59,8 @@ def test_a_sweep_on_real_speech_across_unequal_agents(shell, wandb_server):
 
 
 def test_the_result_does_not_depend_on_memory_but_a_mean_of_means_does(shell):
-    def trained(file, limit):
-        return shell.json("train", file, *TWENTY_UPDATES, *ALL_DROPOUT, "--memory-limit", limit)
+    def trained(file, limit, *settings):
+        return shell.json("train", file, *TWENTY_UPDATES, *ALL_DROPOUT, *settings, "--memory-limit", limit)
 
     whole, split = trained(HUBERT, "2GiB"), trained(HUBERT, "16MiB")
     assert (whole["accumulation_steps"], whole["updates"], whole["split_invariant"]) == (1, 20, True)
@@ -69,9 +69,9 @@ def test_the_result_does_not_depend_on_memory_but_a_mean_of_means_does(shell):
 
     (shell.folder / "control.py").write_text(MEAN_OF_MEANS)
     (shell.folder / "control.yaml").write_text(HUBERT.read_text().replace("recipe: hubert", "recipe: control:build"))
-    control = trained("control.yaml", "16MiB")
+    control = trained("control.yaml", "16MiB", "--set=training.split=step")
     assert control["value"] != pytest.approx(whole["value"], rel=1e-4)
-    assert control["split_invariant"] is False
+    assert (split["mode"], split["split_invariant"], control["split_invariant"]) == ("step", True, None)
 
 
 @pytest.mark.slow
