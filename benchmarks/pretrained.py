@@ -2,7 +2,8 @@
 
 The limit leaves room for the weights and their gradients, and for a share of what else the whole batch takes. Where
 the gradients differ by more than 1e-4, the whole batch also runs in float64, to show the model's own rounding. The
-inputs are random, and padded to different lengths. The models are downloaded from Hugging Face.
+inputs are random, and padded to different lengths. The models are downloaded from Hugging Face, and the ResNet
+needs `pip install timm`. On a CPU, the times are CPU time.
 """
 
 import argparse
@@ -19,9 +20,10 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 
 import isobatch
-from common import QUIET, begin
+from common import DEVICE, QUIET, begin
 
 UNLIMITED = 2**50
+clock = time.process_time if DEVICE == "cpu" else time.perf_counter
 
 
 def mask_of(rows, length):
@@ -42,7 +44,7 @@ def images():
 
 
 def spectrograms():
-    return {"input_features": torch.randn(4, 80, 3000), "labels": text(4, 16)["labels"]}
+    return {"input_features": torch.randn(8, 80, 3000), "labels": text(8, 16)["labels"]}
 
 
 def waveforms():
@@ -78,7 +80,7 @@ CASES = {
 
 
 class FineTuning(lightning.LightningModule):
-    """Keeps the first update's gradient, and the time of the second, which needs no probe."""
+    """Keeps the first update's gradient, on the host."""
 
     def __init__(self, model):
         super().__init__()
@@ -104,10 +106,10 @@ class Measuring(lightning.Callback):
         self.memory = trainer.strategy.engine.runner.memory
 
     def on_train_batch_start(self, *arguments):
-        self.started_at = time.perf_counter()
+        self.started_at = clock()
 
     def on_train_batch_end(self, *arguments):
-        self.seconds = time.perf_counter() - self.started_at
+        self.seconds = clock() - self.started_at
         self.peak = self.memory.peak()
 
 

@@ -137,6 +137,7 @@ def cases(rank):
     for name, kind in unchanged.KINDS.items():
         weights, logs, trainer = unchanged.train(name, ours, devices=2, max_micro_batch=5 + rank, **kind.options)
         yield name, {"weights": weights, "metrics": logs, "plan": trainer.batch_plan}
+    del os.environ["PL_GLOBAL_SEED"]  # Lightning would seed the later cases with it.
     yield (
         "layers-short-of-memory",
         run(MixingWithLittleMemory, DataLoader(table(400), 200), memory_limit=[10**7, 10**5][rank]),

@@ -81,6 +81,7 @@ class Unchanged(lightning.LightningModule):
         self.loss = kind.loss
         self.teacher = copy.deepcopy(self.net).requires_grad_(False)
         self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
+        self.binary = torchmetrics.Accuracy("binary")
         self.mean = torchmetrics.MeanMetric()
         self.scale = nn.Parameter(torch.tensor(0.1))
         self.register_buffer("queue", torch.ones(5, 3))
@@ -150,6 +151,21 @@ def feeds_a_mean_metric(module, batch):
         module.mean(loss)
         module.log("mean", module.mean, on_epoch=True)
     return loss
+
+
+def logs_a_metric_of_logits(module, batch):
+    """On its fifth update, the first five logits all lie between 0 and 0.5."""
+    x, y = batch
+    if module.training:
+        is_early = (x[:, None] == table(46)[18:23][0]).all(2).any(1)
+        logits = torch.where(is_early & (module.global_step == 4), 0.3, 9 + x[:, 0].abs())
+        module.binary(logits, torch.ones_like(y))
+        module.log("binary", module.binary, on_epoch=True)
+    return cross_entropy(module, batch)
+
+
+def rare_ids(module, batch):
+    return functional.cross_entropy(module.net((batch[0][:, 0].abs() * 12).long()), batch[1])
 
 
 def contrastive(module, batch):
@@ -322,6 +338,8 @@ KINDS = {
     "logged functions of means": Kind("step", logs_functions_of_means),
     "a logged median": Kind("layers", logs_a_median),
     "a mean metric of a weighted loss": Kind("layers", feeds_a_mean_metric),
+    "a metric that is given logits": Kind("layers", logs_a_metric_of_logits),
+    "gradients scaled by frequency": Kind("layers", rare_ids, partial(nn.Embedding, 60, 3, scale_grad_by_freq=True)),
     "in-batch negatives": Kind("layers", contrastive),
     "hard examples": Kind(
         "layers", lambda m, b: cross_entropy(m, b, reduction="none").topk(min(8, len(b[1])))[0].mean()

@@ -56,7 +56,7 @@ def batch_norm(layer: str) -> Dependence:
 
 def changes_state(path: str) -> Dependence:
     """Return the dependence of a step that changes a parameter, a buffer or an attribute."""
-    fix = f"move that change to a hook such as on_train_batch_end, or {_MORE_MEMORY}"
+    fix = f"if that is your own code, move it to a hook such as on_train_batch_end. Otherwise {_MORE_MEMORY}"
     return Dependence(f"the step changes {path}, which would happen once for each micro-batch", fix)
 
 
@@ -69,3 +69,9 @@ def logs_differ(names: tuple[str, ...]) -> Dependence:
     """Return the dependence of a step whose gradient is exact, but whose logged values are not."""
     fix = f"log it as a torchmetric, or {_MORE_MEMORY}"
     return Dependence(f"what is logged as {', '.join(names)} cannot be merged from micro-batches", fix, logged=names)
+
+
+def metrics_guess(names: tuple[str, ...]) -> Dependence:
+    """Return the dependence of torchmetrics that decide anew for each call whether they were given logits."""
+    cause = f"the metric {', '.join(names)} takes a micro-batch's logits for probabilities if all lie between 0 and 1"
+    return Dependence(cause, "apply sigmoid or softmax before calling it.", logged=names)

@@ -208,3 +208,15 @@ def test_a_module_of_pytorch_lightning_is_told_what_to_import():
 def test_a_bad_option_is_named(options):
     with pytest.raises(isobatch.UsageError, match=f"{next(iter(options))} must be"):
         ours(**options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mixes", [False, True])
+def test_a_compiled_network_with_dropout_gets_one_result(mixes):
+    def make():
+        module = Deep(nn.Dropout, mixes)
+        module.net = torch.compile(nn.Sequential(nn.Linear(6, 16), nn.Dropout(), nn.Linear(16, 6)), backend="aot_eager")
+        return module
+
+    loader = DataLoader(table(40), 20)
+    assert gap(fitted(ours(max_micro_batch=7), make, loader), fitted(ours(), make, loader)) < 1e-5

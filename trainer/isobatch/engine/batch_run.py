@@ -53,6 +53,7 @@ class RankReport:
     """What the rank adds to the update's loss, or None if it adds nothing."""
     log_calls: list[LogCall] = field(default_factory=list)
     metric_calls: set[MetricCall] = field(default_factory=set)
+    prediction_kinds: set[tuple[str, bool]] = field(default_factory=set)
     gradient_kinds: list[str] = field(default_factory=list)
     group_statistics: dict[batch_norm.Call, batch_norm.GroupStatistics] = field(default_factory=dict)
 
@@ -60,6 +61,7 @@ class RankReport:
     def of(cls, results: list[MicroBatchResult], runner: StepRunner, ranks: Ranks) -> "RankReport":
         """Sum up a rank's results in plain numbers. This is where the step waits for the device."""
         report = cls(metric_calls=runner.metrics.calls_made(), group_statistics=dict(runner.group_statistics))
+        report.prediction_kinds = runner.metrics.prediction_kinds()
         for result in results:
             report.log_calls += result.log_calls
         for call in report.log_calls:

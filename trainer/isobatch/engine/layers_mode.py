@@ -32,7 +32,6 @@ class LayersMode:
         self._runner = runner
         self._ranks = ranks
         self._run = run
-        self._has_begun_backward = False
         if run.loader.layer_splitter is None:
             splits_simple_layers = ranks.size > 1 or runner.options.max_micro_batch is not None
             tolerance = Tolerance.of(runner.module)
@@ -67,7 +66,7 @@ class LayersMode:
     def _run_once(self, step_input: StepInput) -> BatchResult:
         runner = self._runner
         ranks = self._ranks
-        self._has_begun_backward = False
+        self._splitter.has_begun_backward = False
         metrics = {name: layer for name, layer in runner.layers.items() if isinstance(layer, Metric)}
         metric_states = Snapshot(metrics if ranks.rank else {})
         runner.start_batch(is_split=False)
@@ -84,7 +83,7 @@ class LayersMode:
     def _make_room(self, step_input: StepInput) -> bool:
         """Take the next step that saves memory, and return False if there is none left."""
         splitter = self._splitter
-        may_be_a_part = any(self._ranks.gather(splitter.is_in_part or self._has_begun_backward))
+        may_be_a_part = any(self._ranks.gather(splitter.is_in_part or self._splitter.has_begun_backward))
         part_rows = min(splitter.max_rows, math.ceil(step_input.total_rows / self._ranks.size))
         if step_input.split_layers is not None:
             if splitter.keeps_last_part and step_input.is_training:
@@ -107,7 +106,7 @@ class LayersMode:
         return replace(step_input, backward=backward, split_layers=split_layers)
 
     def _backward(self, backward: Any, loss: Tensor) -> None:
-        self._has_begun_backward = True
+        self._splitter.has_begun_backward = True
         backward(loss / self._ranks.size if self._ranks.size > 1 else loss)
 
     def _whole_batch(self) -> Batch:

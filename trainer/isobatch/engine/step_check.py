@@ -24,7 +24,7 @@ from isobatch.step.observer import Observation, find_mixing
 from isobatch.step.outputs import merge_outputs
 from isobatch.step.runner import MicroBatchResult, StepInput, StepRunner, Watch
 from isobatch.step.snapshot import Snapshot, copy_changes
-from isobatch.step.values import Tolerance
+from isobatch.step.values import EXACT, Tolerance
 
 _SPARE_SCALE_HALVINGS = 3
 """How much further to lower an fp16 loss scale that works for one split, so that other splits do not overflow."""
@@ -101,8 +101,8 @@ class StepCheck:
         self._snapshot = snapshot
         halves = split_in_two(self._sample.rows)
         together = self._run_together()
-        written = snapshot.changed_parameters()
-        self._runner.written_parameters |= written
+        written = snapshot.written_tensors()
+        self._runner.written_parameters |= snapshot.changed_parameters()
         apart = self._run(halves, {}, skips_backward=True)
         mixing = find_mixing(together.observations[0], apart.observations, self._sample.batch.has_split_batch)
         if written:
@@ -130,7 +130,9 @@ class StepCheck:
         same = self._tolerance.same
         inferred, unmergeable = self._learn_rules(together, apart) if self._infers else (None, [])
         changed = together.changes.keys() | apart.changes.keys()
-        differing = sorted(path for path in changed if not same(together.changes.get(path), apart.changes.get(path)))
+        differing = sorted(
+            path for path in changed if not EXACT.same(together.changes.get(path), apart.changes.get(path))
+        )
         if differing:
             return dependence.changes_state(differing[0])
         self._profile.harmless_changes |= changed

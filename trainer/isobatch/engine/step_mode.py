@@ -67,6 +67,7 @@ class StepMode:
                 results, samples = self._run_own_rows(coefficients, skips_backward)
                 exchanged = self._ranks.exchange((RankReport.of(results, self._runner, self._ranks), samples))
             reports = [report for report, _ in exchanged]
+            self._check_metrics(reports)
             all_samples = [each for _, each in exchanged]
             expressions = set().union(*(each.expressions for each in all_samples))
             if expressions <= {None}:
@@ -232,6 +233,13 @@ class StepMode:
         self._run.snapshot.restore()
         if outcome is not None and outcome[0] is not None:
             self._reject_unless_forced(outcome[0])
+
+    def _check_metrics(self, reports: list[RankReport]) -> None:
+        """Reject the mode if a torchmetric has taken some micro-batches for logits and others for probabilities."""
+        kinds = set().union(*(report.prediction_kinds for report in reports))
+        names = sorted(name for name, is_probability in kinds if is_probability and (name, False) in kinds)
+        if names:
+            self._reject_unless_forced(dependence.metrics_guess(tuple(names)))
 
     def _reject_unless_forced(self, found: Dependence) -> None:
         if not self._is_forced:

@@ -20,7 +20,7 @@ from isobatch.randomness.draws import Part, RowAxes, find_row_axes, has_merged_a
 from isobatch.step.observer import Observation, Observer, find_mixing
 from isobatch.step.snapshot import Snapshot, copy_changes, isolated_rng
 from isobatch.step.trace import Trace
-from isobatch.step.values import Tolerance
+from isobatch.step.values import EXACT, Tolerance
 
 _MAX_SAMPLE_ROWS = 16
 
@@ -67,7 +67,7 @@ class _Pass:
 
 
 class _HasSideEffect(Exception):
-    """The layer changes its arguments or parameters, or its hooks keep tensors, however its rows are cut."""
+    """The layer changes its arguments or its own tensors, or its hooks keep tensors, however its rows are cut."""
 
 
 class IndependenceCheck:
@@ -135,7 +135,7 @@ class IndependenceCheck:
     def _compare(self, together: _Pass, apart: _Pass) -> outputs.OutputAxes | None:
         """Return the output's row axes if the parts give what the rows gave together, and otherwise None."""
         (whole,) = together.leaves
-        if not self._tolerance.same(together.changes, apart.changes):
+        if not EXACT.same(together.changes, apart.changes):
             return None
         try:
             axes = outputs.find_output_axes(whole, apart.leaves[0])
@@ -170,7 +170,7 @@ class IndependenceCheck:
                 result.leaves.append(outputs.leaves_of(output))
                 result.observations.append(observation)
             hooks_keep_tensors = any(True for _ in containers.tensors(list(kept_by_hooks.changes().values())))
-            if given.changes() or hooks_keep_tensors or snapshot.changed_parameters():
+            if given.changes() or hooks_keep_tensors or snapshot.written_tensors():
                 raise _HasSideEffect
             result.changes = copy_changes(snapshot.changes(by_value=True, with_metrics=True))
             return result

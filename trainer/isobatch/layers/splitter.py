@@ -36,7 +36,7 @@ _FAILED = object()
 
 
 class RunStepAgain(BaseException):
-    """A layer's parts were thrown away inside an activation checkpoint, which could not repeat that in backward.
+    """The splitter has changed its mind about something that the step has already done.
 
     It is no `Exception`, so that the module's own handlers let it pass. All ranks raise it together.
     """
@@ -51,6 +51,7 @@ class LayerSplitter:
         keeps_last_part: Whether a layer's last part keeps its activations, which saves time and takes more memory.
         splits_simple_layers: Whether to split a layer such as `nn.Linear` by itself, which saves no memory.
         is_in_part: Whether a part or its check is running, or was when an error was raised.
+        has_begun_backward: Whether the loss is being backpropagated. The caller must set it.
         has_drawn: Whether any layer that is split draws random numbers for each row.
     """
 
@@ -61,6 +62,8 @@ class LayerSplitter:
         self.splits_simple_layers = splits_simple_layers
         self.is_in_part = False
         self.has_drawn = False
+        self.has_begun_backward = False
+        self._shares_rows = ranks.size > 1
         self._ranks = ranks
         self._tolerance = tolerance
         self._cuts: dict[Hashable, LayerCut | None] = {}
@@ -90,7 +93,7 @@ class LayerSplitter:
         return True
 
     def _call(self, layer: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.is_in_part:
+        if self.is_in_part or torch.compiler.is_compiling():
             return function(*args, **kwargs)
         name = self._names[id(layer)]
         call = LayerCall(dict(layer.named_modules(prefix=name)), function, Arguments(args, kwargs), self._log_calls)
@@ -123,7 +126,7 @@ class LayerSplitter:
                 self._cuts[key] = None
             else:
                 del self._cuts[key]
-            if _compat.is_inside_checkpoint():
+            if _compat.is_inside_checkpoint():  # In backward it could not repeat the parts that were thrown away.
                 raise RunStepAgain
         return function(*args, **kwargs)
 
@@ -134,7 +137,7 @@ class LayerSplitter:
             self.is_in_part = False
 
     def _needs_cut(self, row_count: int, part_rows: int) -> bool:
-        return row_count > part_rows or (row_count >= self._ranks.size > 1)
+        return row_count > part_rows or (self._shares_rows and row_count >= self._ranks.size)
 
     def _part_rows(self, row_count: int) -> int:
         """Return the most rows in a part, for an input that has `row_count`."""
@@ -161,7 +164,7 @@ class LayerSplitter:
         """Return the layer's output, or undo the call and return `_FAILED` if it did what the check had not seen."""
         group = self._group_rows(call)
         shares = split_evenly(row_count, self._ranks.size, group)
-        is_shared = len(shares) > 1 and all(shares) and cut.has_only_tensor_rows
+        is_shared = self._shares_rows and all(shares) and cut.has_only_tensor_rows
         own_rows = shares[self._ranks.rank] if is_shared else list(range(row_count))
         part_count = math.ceil(math.ceil(len(own_rows) / group) / (self._part_rows(row_count) // group))
         parts = [[own_rows[index] for index in part] for part in split_evenly(len(own_rows), part_count, group)]
@@ -188,7 +191,16 @@ class LayerSplitter:
             return _FAILED
         if is_shared:
             leaves = outputs.gather_leaves(leaves, cut.output_axes, all_shapes, self._ranks)
+            for leaf in leaves:
+                if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
+                    leaf.register_hook(self._stop_sharing_unless_final)
         return outputs.with_leaves(first_output, leaves)
+
+    def _stop_sharing_unless_final(self, gradient: torch.Tensor) -> None:
+        """Have every rank run all the rows if the step takes a gradient itself, which would be only this rank's."""
+        if not self.has_begun_backward:
+            self._shares_rows = False
+            raise RunStepAgain
 
     def _run_parts(
         self,

@@ -8,7 +8,7 @@ import copy
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -38,6 +38,7 @@ class BatchMetrics:
         self._call_counts: Counter[str] = Counter()
         self._is_split = False
         self._target_share = 1.0
+        self._probability_flags: list[tuple[str, Tensor]] = []
 
     def find_metrics(self, layers: Mapping[str, nn.Module]) -> None:
         """Track the torchmetrics among `layers`, which are a module's submodules by name."""
@@ -52,6 +53,7 @@ class BatchMetrics:
         """Start a batch, or start it again. Unless it is split over micro-batches or ranks, no call is repeated."""
         self._is_split = is_split
         self._results = {}
+        self._probability_flags = []
         if is_split:
             for name, metric in self._metrics.items():
                 if name not in self._empty_copies:
@@ -69,6 +71,8 @@ class BatchMetrics:
                 stack.enter_context(metric.register_forward_hook(partial(self._record_call, name), with_kwargs=True))
                 if isinstance(metric, MeanMetric) and target_share != 1:
                     stack.enter_context(self._weight_updates(metric))
+                elif self._is_split and _guesses_whether_logits(metric):
+                    stack.enter_context(self._watch_predictions(name, metric))
             yield
 
     def find_call(self, value: Any) -> MetricCall | None:
@@ -97,6 +101,13 @@ class BatchMetrics:
         restore_states()
         for (name, _), result in self._results.items():
             _compat.set_forward_result(self._metrics[name], result)
+
+    def prediction_kinds(self) -> set[tuple[str, bool]]:
+        """Return each classification metric's name, with whether it took a micro-batch's predictions for probabilities.
+
+        Such a metric treats them as logits unless all lie between 0 and 1. If it did both, it erred on some part.
+        """
+        return {(name, bool(is_probability)) for name, is_probability in self._probability_flags}
 
     def calls_made(self) -> set[MetricCall]:
         """Return the calls that this rank has made in the current batch."""
@@ -133,19 +144,20 @@ class BatchMetrics:
             self._batch_copies[call] = self._empty_copies[name].clone()
         self._batch_copies[call].update(*args, **self._with_weight(metric, args, kwargs))
 
-    @contextmanager
-    def _weight_updates(self, metric: Metric) -> Iterator[None]:
-        """Pass the arguments of the metric's own `update` through `_with_weight` during the block."""
-        original_update = metric.update
+    def _weight_updates(self, metric: Metric) -> AbstractContextManager[None]:
+        """Pass the arguments of the metric's own `update` through `_with_weight` during a block."""
+        return _before_updates(metric, partial(self._with_weight, metric))
 
-        def update(*args: Any, **kwargs: Any) -> Any:
-            return original_update(*args, **self._with_weight(metric, args, kwargs))
+    def _watch_predictions(self, name: str, metric: Metric) -> AbstractContextManager[None]:
+        """Record, during a block, whether the predictions that the metric is given could be probabilities."""
 
-        vars(metric)["update"] = update
-        try:
-            yield
-        finally:
-            vars(metric)["update"] = original_update
+        def record(args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+            predictions = args[0] if args else kwargs.get("preds")
+            if isinstance(predictions, Tensor) and predictions.is_floating_point() and predictions.numel():
+                self._probability_flags.append((name, ((predictions >= 0) & (predictions <= 1)).all()))
+            return kwargs
+
+        return _before_updates(metric, record)
 
     def _with_weight(self, metric: nn.Module, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         """Return `kwargs`, with the micro-batch's share as the weight if a `MeanMetric` is given just one scalar.
@@ -156,6 +168,25 @@ class BatchMetrics:
         if isinstance(metric, MeanMetric) and len(values) == 1 and torch.as_tensor(values[0]).ndim == 0:
             return kwargs | {"weight": self._target_share}
         return kwargs
+
+
+@contextmanager
+def _before_updates(metric: Metric, new_kwargs: Callable[[Any, dict[str, Any]], dict[str, Any]]) -> Iterator[None]:
+    """Give the metric's `update` the keyword arguments that `new_kwargs(args, kwargs)` returns, during the block."""
+    original_update = metric.update
+
+    def update(*args: Any, **kwargs: Any) -> Any:
+        return original_update(*args, **new_kwargs(args, kwargs))
+
+    vars(metric)["update"] = update
+    try:
+        yield
+    finally:
+        vars(metric)["update"] = original_update
+
+
+def _guesses_whether_logits(metric: Metric) -> bool:
+    return any(base.__module__.startswith("torchmetrics.classification") for base in type(metric).__mro__)
 
 
 def _empty_copy(metric: Metric) -> Metric:

@@ -139,6 +139,11 @@ class Snapshot:
             return changes
         return {path: value for path, value in changes.items() if not path.startswith(self._metric_paths)}
 
+    def written_tensors(self) -> list[str]:
+        """Return the paths of the tensors that have been written in place. Torchmetrics are left out."""
+        paths = (saved.path for saved in self._tensors.values() if saved.has_changed(by_value=True))
+        return [path for path in paths if not path.startswith(self._metric_paths)]
+
     def changed_parameters(self) -> dict[str, Tensor]:
         """Return the parameters that have been changed, by their paths."""
         parameters = (saved for saved in self._tensors.values() if isinstance(saved.tensor, nn.Parameter))

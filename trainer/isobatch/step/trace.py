@@ -48,7 +48,7 @@ class Trace(TorchFunctionMode):
     Attributes:
         code_paths: Each function with the place of its call, and whether it multiplied by a plain 0.
         shapes: The shape of each code path's first result.
-        sorted_lengths: How many elements each code path that sorts has compared.
+        sorted_lengths: How many elements each code path that sorts or counts them has compared.
     """
 
     def __init__(self, before_write: Callable[[Tensor], None], follows_scalars: bool, records_shapes: bool) -> None:
@@ -143,6 +143,8 @@ class Trace(TorchFunctionMode):
     def _record_shapes(self, code_path: Hashable, name: str, args: Any, kwargs: Any, result: Any) -> None:
         if isinstance(result, Tensor) and not result.is_nested:
             self.shapes.setdefault(code_path, tuple(result.shape))
+        if kwargs.get("scale_grad_by_freq"):  # An embedding then compares all the ids, but only in backward.
+            self.sorted_lengths.setdefault(code_path, args[0].numel())
         if name in _SORTS and args and isinstance(args[0], Tensor) and args[0].ndim:
             place = 2 if name in ("topk", "kthvalue", "quantile") else 1
             default_axis = None if name in ("median", "quantile", "unique") else -1

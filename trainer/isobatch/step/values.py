@@ -82,3 +82,7 @@ class Tolerance:
             return False
         difference = torch.where(is_ordinary, first - second, 0).float().norm()
         return bool(difference <= self.forward * torch.where(is_ordinary, first, 0).float().norm())
+
+
+EXACT = Tolerance(0)
+"""Compares a module's state, where a slow moving average would hide within any tolerance."""
