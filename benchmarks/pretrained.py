@@ -49,7 +49,7 @@ def spectrograms():
 
 def waveforms():
     labels = torch.randint(4, 30, (8, 12)).masked_fill(mask_of(8, 12) == 0, -100)
-    return {"input_values": torch.randn(8, 32_000), "labels": labels}
+    return {"input_values": torch.randn(8, 64_000), "labels": labels}
 
 
 def resnet():
