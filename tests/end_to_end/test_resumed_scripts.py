@@ -53,7 +53,7 @@ for epoch in range(0 if is_first else int(saved.read_text()), 8):
     if epoch == 2:
         saved.write_text("3")
     if epoch == 5 and is_first:
-        if wandb.config.ending != "unsent":
+        if wandb.config.ending == "flushed":
             run.finish()
         else:  # with W&B's own process, as when the machine is lost
             import psutil
@@ -63,8 +63,9 @@ for epoch in range(0 if is_first else int(saved.read_text()), 8):
 """
 
 
-@pytest.mark.parametrize("ending", ["flushed", "unsent", "summary ahead"])
+@pytest.mark.parametrize("ending", ["flushed", "unsent"])
 def test_a_resumed_run_takes_a_changed_config_and_has_every_row_of_both_attempts(shell, ending):
+    shell.wandb.loses_rows = ending == "unsent"
     (trial,) = shell.ended(shell.program_sweep("own", shell.script("stepping.py", STEPPING), {"ending": [ending]}))
     assert (trial["state"], trial["attempts"], trial["value"]) == ("complete", 2, 3)
     (run,) = shell.wandb.runs_of(shell.json("status")["name"])
@@ -75,8 +76,7 @@ def test_a_resumed_run_takes_a_changed_config_and_has_every_row_of_both_attempts
         *((epoch, False) for epoch in range(3, 8)),
     ]
     assert all(row["loss"] == 10 - row["epoch"] and row["sweep/step"] == 3 * row["epoch"] for row in rows)
-    assert rows[-1]["_step"] == 21  # It is back at its own steps as soon as there is room.
-    assert rows[-2]["_step"] == 19 + (ending == "summary ahead")
+    assert [row["_step"] for row in rows[-2:]] == [19, 21]  # it is back at its own steps as soon as there is room
     shell.run("sync")
     assert shell.wandb.history(run) == rows
 

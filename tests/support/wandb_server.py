@@ -54,13 +54,13 @@ class WandbServer(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.lock, self.closing = threading.Lock(), threading.Event()
+        self.loses_rows = False  # If set, nothing that a run streams arrives, until a run is resumed.
         self.fault, self.seconds_per_upload, self.requests = None, 0, 0
         self.reason = "not now"
         self.after_creating = None
         """Called when a sweep has been made and the reply is still to be sent. It may return a status for that."""
         self.sweeps, self.runs, self.uploads = {}, {}, set()
         self._streams = defaultdict(dict)
-        self._rows_lost = set()
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.env = {
             "WANDB_BASE_URL": self.url,
@@ -106,7 +106,7 @@ class WandbServer(ThreadingHTTPServer):
             return {"data": self._graphql(re.search(r"(?:query|mutation) (\w+)|$", request["query"])[1], request)}
         if path.endswith("/file_stream"):
             run, request = path.split("/")[-2], json.loads(body)
-            for file, chunk in request.get("files", {}).items():
+            for file, chunk in ({} if self.loses_rows else request.get("files", {})).items():
                 self._streams[run, file].update(enumerate(chunk["content"], chunk["offset"]))
             if "exitcode" in request and run in self.runs:
                 self.runs[run]["exitcode"] = request["exitcode"]
@@ -115,9 +115,7 @@ class WandbServer(ThreadingHTTPServer):
     def _to_resume(self, run):
         if run not in self.runs:
             return None
-        if "summary ahead" in self.runs[run].get("config", "") and run not in self._rows_lost:
-            self._rows_lost.add(run)  # The run's last row never arrived, although the summary that includes it did.
-            self._streams[run, "wandb-history.jsonl"].popitem()
+        self.loses_rows = False
         rows = self.history(run)
         return {
             **{key: self.runs[run].get(key) for key in ("name", "displayName", "config", "tags")},

@@ -149,7 +149,7 @@ def _after_open(run: Any, tags: list[str]) -> None:
 
 def _catch_up(run: Any) -> None:
     """Log the rows that the previous attempt had no time to send, and say what the run holds from before."""
-    if missing := connection.call_trial("missing_rows", summary=_summary(run), starting_step=run.starting_step):
+    if missing := connection.call_trial("missing_rows", summary=_summary(run)):
         original_log = functools.partial(type(run).log.__wrapped__, run)
         add_missing_rows(run, original_log, **missing)
     connection.call_trial("inherited", summary=_summary(run))

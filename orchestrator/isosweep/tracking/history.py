@@ -19,7 +19,6 @@ from typing import Any
 from isosweep import _compat
 from isosweep.errors import SweepError
 from isosweep.protocol.records import MAX_LOG_BYTES
-from isosweep.script.connection import leaves_row_open
 from isosweep.script.wandb_steps import STEP_KEY
 
 VERSION = 1
@@ -62,12 +61,11 @@ class History:
             keys[STEP_KEY] = step
         return keys
 
-    def take_missing_rows(self, summary: Mapping[str, Any], starting_step: int) -> dict[str, Any]:
-        """Return the arguments of `add_missing_rows` for the previous attempt.
+    def take_missing_rows(self, summary: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the arguments of `add_missing_rows` for the previous attempt, given the resumed run's summary.
 
-        `summary` and `starting_step` are the resumed run's. The arguments are returned only once. They are empty if no
-        row is missing, and also where only `sweep sync` can mend the run: that attempt was offline, or more rows are
-        missing than the agent has fetched.
+        They are returned only once. They are empty if no row is missing, and also where only `sweep sync` can mend the
+        run: that attempt was offline, or more rows are missing than the agent has fetched.
         """
         if self._folder is None:
             return {}
@@ -78,29 +76,11 @@ class History:
         file.unlink()
         counter_key = row_counter_key(self._attempt - 1)
         rows_present = int(summary.get(counter_key) or 0)
-        # W&B's client sends a row and its summary apart, so the summary may have arrived alone.
-        if starting_step <= summary.get(_compat.WANDB_STEP_KEY, -1):
-            rows_present = _number_before_row(entries, counter_key, rows_present)
         row_numbers = [entry["log"].get(counter_key, 0) for entry in entries if "log" in entry]
         was_offline = any(offline_folder(entry) for entry in entries)
         if was_offline or rows_present + 1 not in row_numbers:
             return {}
         return {"entries": entries, "counter_key": counter_key, "rows_present": rows_present}
-
-
-def _number_before_row(entries: Iterable[Entry], counter_key: str, number: int) -> int:
-    """Return the number of the last call to `log` before the W&B row that the call with this number went into."""
-    before_row = 0
-    previous: Entry | None = None
-    for entry in entries:
-        own_number = entry.get("log", {}).get(counter_key)
-        if own_number is None or own_number > number:
-            continue
-        is_open = previous is not None and leaves_row_open(previous.get("step"), previous.get("commit"))
-        if previous is None or not is_open or entry.get("step") not in (None, previous.get("step")):
-            before_row = own_number - 1
-        previous = entry
-    return before_row
 
 
 def row_counter_key(attempt: int) -> str:

@@ -102,11 +102,11 @@ class WandbExporter:
 
         return add_missing_rows(self.run, apply_row, entries, counter_key, rows_present)
 
-    def catch_up(self, take_missing_rows: Callable[[dict[str, Any], int], dict[str, Any]]) -> None:
+    def catch_up(self, take_missing_rows: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
         """If the run was resumed, apply the rows that the previous attempt had no time to send."""
         with self._handling_errors():
             if self.run is not None and self.run.resumed:
-                missing = take_missing_rows(dict(self.run.summary), self.run.starting_step)
+                missing = take_missing_rows(dict(self.run.summary))
                 if missing:
                     self.apply_missing_rows(**missing)
 

@@ -54,9 +54,9 @@ class ProgramWandbRun:
         self._history.append({"open": {**about, "commit": commit}})
         self._history.append({"config": config})
 
-    def on_missing_rows(self, summary: dict[str, Any], starting_step: int) -> dict[str, Any]:
+    def on_missing_rows(self, summary: dict[str, Any]) -> dict[str, Any]:
         """Return the previous attempt's rows that the resumed run lacks."""
-        return self._history.take_missing_rows(summary, starting_step)
+        return self._history.take_missing_rows(summary)
 
     def on_inherited(self, summary: dict[str, Any]) -> None:
         """Remember the summary that the resumed run starts with."""
