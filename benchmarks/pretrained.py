@@ -93,7 +93,9 @@ class FineTuning(lightning.LightningModule):
 
     def on_before_optimizer_step(self, optimizer):
         if self.global_step == 0:
-            self.gradient = [each.grad.float().cpu() for each in self.parameters() if each.grad is not None]
+            self.gradient = [
+                each.grad.to("cpu", torch.float32, copy=True) for each in self.parameters() if each.grad is not None
+            ]
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0)
