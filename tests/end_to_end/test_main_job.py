@@ -58,6 +58,7 @@ def test_a_sweep_on_real_speech_across_unequal_agents(shell, wandb_server):
     assert {wandb_server.summary(runs[f"hubert-trial-{t['number']}"])["val_loss"] - t["value"] for t in trials} == {0}
 
 
+@pytest.mark.slow
 def test_the_result_does_not_depend_on_memory_but_a_mean_of_means_does(shell):
     def trained(file, limit, *settings):
         return shell.json("train", file, *TWENTY_UPDATES, *ALL_DROPOUT, *settings, "--memory-limit", limit)

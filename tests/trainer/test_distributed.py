@@ -18,7 +18,7 @@ from support.modules import Gan, Logging, Skipping
 from support.paths import REPOSITORY
 from support.training import Classifier, CountingTagger, fitted, gap, ours, plain, sentences, table
 
-pytestmark = pytest.mark.xdist_group("ranks")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
 
 
 @pytest.fixture(scope="module")

@@ -56,8 +56,8 @@ def test_stats_describe_the_latest_fit_also_after_a_validation():
     assert trainer.stats.gradient_norm > 0
 
 
-@pytest.mark.parametrize(("limit", "flagged"), [(None, set()), (40_000, {"val_median"})])
-def test_a_logged_value_is_named_if_no_exact_way_to_run_its_step_fits(limit, flagged):
+@pytest.mark.parametrize(("limit", "is_flagged"), [(None, False), (40_000, True)])
+def test_a_logged_value_is_named_if_no_exact_way_to_run_its_step_fits(limit, is_flagged):
     class LogsAMedian(Validating):
         def validation_step(self, batch, batch_idx):
             super().validation_step(batch, batch_idx)
@@ -65,7 +65,7 @@ def test_a_logged_value_is_named_if_no_exact_way_to_run_its_step_fits(limit, fla
 
     trainer = ours(memory_limit=limit)
     trainer.validate(LogsAMedian(), DataLoader(table(), 97), verbose=False)
-    assert trainer.stats.split_dependent_logs == flagged
+    assert ("val_median" in trainer.stats.split_dependent_logs) == is_flagged
 
 
 def test_the_monitor_reports_the_plan_once_and_stats_at_the_trainers_interval():

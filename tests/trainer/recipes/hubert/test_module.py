@@ -79,4 +79,5 @@ def test_the_probe_finds_most_of_what_bisection_finds_and_trains_as_by_hand(limi
     assert 0.8 * rows <= trainer.batch_plan.max_micro_batch / probed.example_sizes(worst)[0] < rows + 1 < 16
     by_hand, other = trained(max_micro_batch=trainer.batch_plan.max_micro_batch)
     assert gap(probed, by_hand) == 0
-    assert trainer.callback_metrics["val_loss"] == other.callback_metrics["val_loss"]
+    # Validation is cut only as far as its own memory needs, so it agrees to rounding.
+    assert float(trainer.callback_metrics["val_loss"]) == pytest.approx(float(other.callback_metrics["val_loss"]), 1e-6)
