@@ -182,6 +182,8 @@ assert torch.ops.aten.bernoulli_.float in _compat.random_operators()
 _compat.register_random_operators([torch.ops.aten.uniform_.default], lambda operator, args, kwargs: args[0].fill_(7))
 with _compat.intercepting_random_operators():
     assert torch.rand(2).add(1).tolist() == [8, 8]
+    with _compat.reaching_random_kernels():
+        assert torch.rand(()) == 7
     x = torch.ones(2, 3, dtype=torch.bfloat16)
     # Other operators keep the CPU's own kernels. The generic one would give this mean in bf16.
     assert torch.native_layer_norm(x, [3], torch.ones(3), None, 1e-5)[1].dtype == torch.float32

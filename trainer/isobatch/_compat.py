@@ -5,9 +5,10 @@ imported at the top, so that importing this module loads no other library.
 """
 
 import sys
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -106,6 +107,7 @@ A backend's key, such as CustomRNGKeyId, would make other operators run their ge
 """
 _RANDOM_KEY: Any = torch._C._parse_dispatch_key(_RANDOM_KEY_NAME)
 _RANDOM_KEY_SET = torch._C.DispatchKeySet(_RANDOM_KEY)
+_thread_state = threading.local()
 _libraries: list[torch.library.Library] = []
 """A library's kernels last only as long as it does."""
 
@@ -130,8 +132,12 @@ def register_random_operators(operators: Iterable[Any], run: Callable[..., Any])
     """
 
     def kernel(operator: Any, *args: Any, **kwargs: Any) -> Any:
-        with torch._C._ExcludeDispatchKeyGuard(_RANDOM_KEY_SET), torch._C.DisableTorchFunction():
-            return run(operator, args, kwargs)
+        _thread_state.is_in_kernel = True
+        try:
+            with torch._C._ExcludeDispatchKeyGuard(_RANDOM_KEY_SET), torch._C.DisableTorchFunction():
+                return run(operator, args, kwargs)
+        finally:
+            _thread_state.is_in_kernel = False
 
     fallback = torch.library.Library("_", "IMPL")
     fallback.fallback(torch.library.fallthrough_kernel, _RANDOM_KEY_NAME)
@@ -144,6 +150,17 @@ def register_random_operators(operators: Iterable[Any], run: Callable[..., Any])
 def intercepting_random_operators() -> AbstractContextManager[Any]:
     """Send a block's random operators, and those of its backward passes, to `register_random_operators`' function."""
     guard: AbstractContextManager[Any] = torch._C._IncludeDispatchKeyGuard(_RANDOM_KEY)
+    return guard
+
+
+def reaching_random_kernels() -> AbstractContextManager[Any]:
+    """Keep intercepting the operators that a dispatch mode's call, such as `rand`, makes in turn.
+
+    In torch 2.11 the key lies above the modes, and so is switched off inside them.
+    """
+    if getattr(_thread_state, "is_in_kernel", False):
+        return nullcontext()
+    guard: AbstractContextManager[Any] = torch._C._SetExcludeDispatchKeyGuard(_RANDOM_KEY, False)
     return guard
 
 

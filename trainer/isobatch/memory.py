@@ -147,7 +147,11 @@ class _AllocationCounter(_compat.TorchDispatchMode):
         self._storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            with _compat.reaching_random_kernels():
+                result = func(*args, **(kwargs or {}))
+        else:
+            result = func(*args, **(kwargs or {}))
         outputs = result if isinstance(result, list | tuple) else (result,)
         for output in outputs:
             if _is_dense(output) and not self.is_tracked(output):

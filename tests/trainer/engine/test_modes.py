@@ -51,6 +51,11 @@ def test_one_row_at_a_time_is_exact(name):
     assert gap(train(name, ours, max_micro_batch=1)[0], train(name, ours)[0]) < 2e-5
 
 
+def test_counting_memory_changes_no_kind_of_draw():
+    weights, _, trainer = train("every kind of draw", ours, max_micro_batch=5, memory_limit="1GiB")
+    assert trainer.batch_plan.mode == "step" and gap(weights, train("every kind of draw", ours)[0]) < 2e-5
+
+
 class Deep(Classifier):
     """Has activations that are much larger than its weights, and records the most rows that one layer saw."""
 
