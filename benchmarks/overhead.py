@@ -55,7 +55,8 @@ def now():
     """Wait for the device, and return the time in seconds."""
     if DEVICE == "cuda":
         torch.cuda.synchronize()
-    return time.perf_counter()
+        return time.perf_counter()
+    return time.process_time()  # Other work on the machine then counts for neither.
 
 
 class HandWrittenLoop:
