@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 LOWEST := $(CURDIR)/.venv/lowest
+SIMULATED_GPU := SIMULATED_GPUS='[{}]' PYTHONPATH=$(CURDIR)/tests/support/simulated_gpu/site:$(CURDIR)/tests
+HAS_GPU := $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'
 
-.PHONY: install demo test test-slow test-lowest test-services check format
+.PHONY: install demo test test-slow test-gpu test-lowest test-services bench-gpu check format
 
 install: $(INSTALLED)
 
@@ -17,10 +19,19 @@ demo: $(INSTALLED)
 	$(BIN)/sweep launch sweeps/hubert.yaml --agents 2
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not service and not slow and not lowest'
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not service and not slow and not lowest and not gpu and not simulated_gpu'
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m slow
+
+# On a simulated device, which needs g++, and then on the real one if there is any.
+test-gpu: $(INSTALLED)
+	$(SIMULATED_GPU) $(BIN)/pytest --numprocesses 2 -m 'gpu or simulated_gpu'
+	if $(HAS_GPU); then $(BIN)/pytest -m gpu; fi
+
+# Measures on a GPU. Without one, it estimates on the simulated device.
+bench-gpu: $(INSTALLED)
+	if $(HAS_GPU); then $(BIN)/python benchmarks/gpu.py; else $(SIMULATED_GPU) $(BIN)/python benchmarks/gpu.py; fi
 
 # A second environment, with the lowest version of each dependency that pyproject.toml allows.
 test-lowest: $(INSTALLED)

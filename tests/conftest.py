@@ -11,6 +11,8 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("simulated_gpu") and "SIMULATED_GPUS" not in os.environ:
+        pytest.skip("needs the simulated GPU: run `make test-gpu`")
     if item.get_closest_marker("gpu"):
         import torch
 

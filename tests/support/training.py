@@ -17,6 +17,7 @@ QUIET = {
     "enable_model_summary": False,
     "max_epochs": 2,
 }
+CUDA = {"accelerator": "cuda", "devices": 1}
 
 
 def plain(**arguments):

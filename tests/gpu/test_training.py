@@ -1,4 +1,4 @@
-"""Tests the CUDA back end, with real out-of-memory errors."""
+"""Training on a GPU gives what it does on a CPU, through out-of-memory errors and in every precision."""
 
 from collections import Counter
 
@@ -11,17 +11,10 @@ import isobatch
 from isobatch.memory import CudaMemory
 from isobatch.randomness.draws import Draws
 from support.memory import Deep
-from support.training import Classifier, fitted, gap, ours, plain, table
+from support.training import CUDA, Classifier, fitted, gap, ours, plain, table
 
 pytestmark = pytest.mark.gpu
-CUDA = {"accelerator": "cuda", "devices": 1}
 MIB = 2**20
-
-
-@pytest.fixture(autouse=True)
-def exact_arithmetic(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    torch.cuda.empty_cache()
 
 
 def test_the_limit_is_enforced_and_then_lifted():
