@@ -58,9 +58,9 @@ def parsed(package):
 @pytest.mark.parametrize("package", PACKAGES)
 def test_only_compat_uses_another_librarys_private_names(package):
     trees = parsed(package)
-    compat = trees.pop("_compat.py")
+    compat = {file: trees.pop(file) for file in list(trees) if file.startswith("_compat")}
     assert foreign_private_names(trees) == set()
-    assert foreign_private_names({"_compat.py": compat})
+    assert foreign_private_names(compat)
 
 
 def test_isosweep_imports_only_the_trainers_public_names():

@@ -21,7 +21,9 @@ from support.training import Classifier, fitted, gap, plain, table
 
 
 def test_every_name_has_a_case():
-    own = [name for name, value in vars(_compat).items() if getattr(value, "__module__", "") == _compat.__name__]
+    own = [
+        name for name, value in vars(_compat).items() if getattr(value, "__module__", "").startswith(_compat.__name__)
+    ]
     source = "".join(file.read_text() for file in Path(__file__).parent.glob("test_compat*.py"))
     assert [name for name in own if not name.startswith("_") and f"_compat.{name}(" not in source] == []
 

@@ -196,3 +196,11 @@ def test_replacing_functional():
     with _compat.replacing_functional("batch_norm", lambda *arguments: "replaced"):
         assert nn.BatchNorm1d(2)(torch.ones(3, 2)) == "replaced"
     assert nn.BatchNorm1d(2)(torch.ones(3, 2)).shape == (3, 2)
+
+
+def test_compiling_without_fused_draws():
+    from torch._inductor import config
+
+    with _compat.compiling_without_fused_draws():
+        assert config.fallback_random
+    assert not config.fallback_random

@@ -1,0 +1,184 @@
+"""Uses the private names of Lightning."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
+
+# Modules and loaders
+
+
+def attached_trainer(module: "LightningModule") -> "Trainer | None":
+    """Return the module's trainer, or None where `module.trainer` would raise an error."""
+    return module._trainer
+
+
+def clear_current_hook(module: "LightningModule") -> None:
+    """Make the module forget which hook is running, which Lightning does not do when a hook raises."""
+    module._current_fx_name = None
+
+
+def run_before_batch_transfer(module: "LightningModule", batch: Any) -> Any:
+    """Pass the batch through the `on_before_batch_transfer` of the data module or module, and return the result."""
+    return module._on_before_batch_transfer(batch)
+
+
+def is_overridden(hook: str, holder: object) -> bool:
+    """Return whether a module or data module has its own version of the named hook."""
+    from lightning.pytorch.utilities import model_helpers
+
+    return model_helpers.is_overridden(hook, holder)
+
+
+def takes_batch_idx(step: Callable[..., Any]) -> bool:
+    """Return whether Lightning would pass `batch_idx` to this `training_step`."""
+    from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+
+    return is_param_in_hook_signature(step, "batch_idx", min_args=2)
+
+
+def takes_dataloader_iter(step: Callable[..., Any]) -> bool:
+    """Return whether Lightning would pass this step the loader's iterator instead of a batch."""
+    from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+
+    return is_param_in_hook_signature(step, "dataloader_iter", explicit=True)
+
+
+def set_sampler_epoch(loader: object, epoch: int) -> None:
+    """Call `set_epoch` on the samplers on which Lightning calls it when an epoch starts."""
+    from lightning.fabric.utilities.data import _set_sampler_epoch
+
+    _set_sampler_epoch(loader, epoch)
+
+
+def cycles_shorter_loaders(trainer: Any) -> bool:
+    """Return whether a training loader that ends before the others starts again within the epoch."""
+    return bool(trainer.fit_loop._combined_loader._mode == "max_size_cycle")
+
+
+# The trainer
+
+
+def change_strategy_class(strategy: object, subclass: type) -> None:
+    """Make a strategy an instance of a subclass in place, so that the trainer and its launcher go on using it."""
+    strategy.__class__ = subclass
+
+
+def disable_distributed_sampler(trainer: "Trainer") -> None:
+    """Stop a trainer that already exists from giving loaders a `DistributedSampler`."""
+    trainer._accelerator_connector.use_distributed_sampler = False
+
+
+def disable_signal_handlers(trainer: Any) -> None:
+    """Stop this trainer from installing its handlers for SIGTERM and for Slurm's requeue signal."""
+    trainer._signal_connector.register_signal_handlers = lambda: None
+
+
+def batches_processed(trainer: Any) -> int:
+    """Return the training batches of all epochs so far. In `on_train_batch_end`, the present one is counted."""
+    return int(trainer.fit_loop.epoch_loop.batch_progress.total.processed)
+
+
+def batches_completed(trainer: "Trainer") -> int:
+    """Return the training batches of all epochs whose `on_train_batch_end` has run."""
+    return trainer.fit_loop.epoch_loop.batch_progress.total.completed
+
+
+def batches_completed_in_epoch(trainer: "Trainer") -> int:
+    """Return the training batches of this epoch whose `on_train_batch_end` has run."""
+    return trainer.fit_loop.epoch_loop.batch_progress.current.completed
+
+
+# Checkpoints
+
+
+def dump_checkpoint(trainer: "Trainer") -> dict[str, Any]:
+    """Return the dict that `trainer.save_checkpoint` would write."""
+    return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+
+
+def restore_module_and_callbacks(trainer: "Trainer", checkpoint: dict[str, Any]) -> None:
+    """Load the state of the data module, the module, the callbacks and the precision plugin, in that order."""
+    with _checkpoint_connector(trainer, checkpoint) as connector:
+        connector.restore_datamodule()
+        connector.restore_model()
+        connector.restore_callbacks()
+        connector.restore_precision_plugin_state()
+
+
+def restore_optimizers_and_schedulers(trainer: "Trainer", checkpoint: dict[str, Any]) -> None:
+    """Load the state of the optimizers and of their schedulers."""
+    with _checkpoint_connector(trainer, checkpoint) as connector:
+        connector.restore_optimizers_and_schedulers()
+
+
+@contextmanager
+def _checkpoint_connector(trainer: "Trainer", checkpoint: dict[str, Any]) -> Iterator[Any]:
+    """Yield the object that restores a trainer, with the checkpoint in place as if it had read it from a file."""
+    connector = trainer._checkpoint_connector
+    connector._loaded_checkpoint = checkpoint
+    try:
+        yield connector
+    finally:
+        connector._loaded_checkpoint = {}
+
+
+def restore_callback_metrics(trainer: "Trainer", metrics: dict[str, Tensor]) -> None:
+    """Add the values to `trainer.callback_metrics`."""
+    trainer._logger_connector._callback_metrics.update(metrics)
+
+
+def restore_fit_loop(trainer: Any, checkpoint: dict[str, Any], batch: int) -> None:
+    """Make `fit` start the checkpoint's epoch as a new one, with `batch` as the index of its first batch.
+
+    Lightning's own way to restart in mid-epoch would skip the hooks that start an epoch.
+    """
+    loop = trainer.fit_loop
+    loop.load_state_dict(checkpoint["loops"]["fit_loop"])
+    loop.restarting = False
+    batches = loop.epoch_loop.batch_progress
+    for tracker in (loop.epoch_progress.total, loop.epoch_progress.current, batches.total):
+        _set_progress(tracker, tracker.completed)
+
+    def reset_once() -> None:
+        del loop.epoch_loop.reset
+        loop.epoch_loop.reset()
+        _set_progress(batches.current, batch)
+
+    loop.epoch_loop.reset = reset_once
+
+
+def _set_progress(tracker: Any, count: int) -> None:
+    tracker.ready = tracker.started = tracker.processed = tracker.completed = count
+
+
+def epoch_totals(trainer: Any) -> dict[str, tuple[Tensor, Tensor | None]]:
+    """Return the running total of each `self.log(..., on_epoch=True)` in training, and its weight if it is a mean."""
+    totals = {}
+    for key, result in trainer.fit_loop.epoch_loop._results.items():
+        if result.is_tensor and result.meta.on_epoch and not result.has_reset:
+            totals[key] = (result.value, getattr(result, "cumulated_batch_size", None))
+    return totals
+
+
+def add_epoch_totals(trainer: Any, saved: dict[str, Any]) -> None:
+    """Add what `epoch_totals` returned to the running totals, and remove from `saved` the entries that were added.
+
+    Lightning makes a running total when its name is first logged, so the other entries must wait for a later call.
+    """
+    results = trainer.fit_loop.epoch_loop._results
+    for key in saved.keys() & results.keys():
+        result = results[key]
+        value, weight = saved.pop(key)
+        value = value.to(result.value.device)
+        if result.meta.is_mean_reduction:
+            result.value = result.value + value
+            result.cumulated_batch_size = result.cumulated_batch_size + weight.to(value.device)
+        elif not result.meta.is_sum_reduction:
+            result.value = result.meta.reduce_fx(result.value, value)
+        elif trainer.is_global_zero:
+            result.value = result.value + value

@@ -1,0 +1,66 @@
+"""Uses the private names of torchmetrics, torchaudio and transformers."""
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from torchmetrics import Metric
+
+# torchmetrics
+
+
+def set_forward_result(metric: "Metric", result: Any) -> None:
+    """Replace the result of the metric's latest call, which is what Lightning logs for the step."""
+    metric._forward_cache = result
+
+
+def set_metric_state(metric: "Metric", state: dict[str, Any], update_count: int) -> None:
+    """Give the metric a saved `metric_state` and `update_count`."""
+    vars(metric).update(state, _update_count=update_count)
+
+
+def merge_metric_state(metric: "Metric", state: dict[str, Any]) -> None:
+    """Merge another `metric_state` into the metric's own. The public `merge_state` refuses many metrics."""
+    metric._reduce_states(state)
+
+
+# torchaudio
+
+
+def wav2vec2_encoder_layer() -> Any:
+    """Return the class of a transformer layer in torchaudio's wav2vec 2.0 and HuBERT models."""
+    from torchaudio.models.wav2vec2.components import EncoderLayer
+
+    return EncoderLayer
+
+
+def scale_gradient(x: Tensor, factor: float) -> Tensor:
+    """Return a tensor equal to `x`, whose gradient is multiplied by `factor` on its way back to `x`."""
+    from torchaudio.models.wav2vec2.components import GradMultiply
+
+    result: Tensor = GradMultiply.apply(x, factor)
+    return result
+
+
+# transformers
+
+
+def copy_encodings(source: object, target: Any, rows: Iterable[int]) -> None:
+    """If `source` is a tokenizer's output, give `target` what `word_ids()` and its kin read for those rows."""
+    encodings = getattr(source, "_encodings", None)
+    if encodings:
+        target._encodings = [encodings[row] for row in rows]
+
+
+def enable_layer_checkpointing(layer: Any, run: Callable[..., Any]) -> None:
+    """Make a layer of a Hugging Face model call `run(forward, *args)` instead of `forward(*args)` in training."""
+    layer.gradient_checkpointing = True
+    layer._gradient_checkpointing_func = run
+
+
+def disable_layer_checkpointing(layer: Any) -> None:
+    """Undo `enable_layer_checkpointing`."""
+    layer.gradient_checkpointing = False
+    del layer._gradient_checkpointing_func

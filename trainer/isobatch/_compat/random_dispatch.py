@@ -1,0 +1,82 @@
+"""Uses torch's dispatcher and compiler to catch the random operators."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+if TYPE_CHECKING:
+    pass
+
+_RANDOM_KEY_NAME = "Fake"
+"""A dispatch key that has no kernels, lies below autograd, and is no backend's.
+
+A backend's key, such as CustomRNGKeyId, would make other operators run their generic kernels in place of the device's.
+"""
+_RANDOM_KEY: Any = torch._C._parse_dispatch_key(_RANDOM_KEY_NAME)
+_RANDOM_KEY_SET = torch._C.DispatchKeySet(_RANDOM_KEY)
+_thread_state = threading.local()
+_libraries: list[torch.library.Library] = []
+"""A library's kernels last only as long as it does."""
+
+
+def random_operators() -> list[Any]:
+    """Return the operators that torch tags as random, and that have a kernel of their own for the CPU or for CUDA."""
+    operators = []
+    for full_name in torch._C._dispatch_get_all_op_names():
+        has_kernel = any(torch._C._dispatch_has_kernel_for_dispatch_key(full_name, key) for key in ("CPU", "CUDA"))
+        if full_name.startswith("aten::") and has_kernel:
+            name, _, overload = full_name.removeprefix("aten::").partition(".")
+            operator = getattr(getattr(torch.ops.aten, name), overload or "default")
+            if torch.Tag.nondeterministic_seeded in operator.tags:
+                operators.append(operator)
+    return operators
+
+
+def register_random_operators(operators: Iterable[Any], run: Callable[..., Any]) -> None:
+    """Make the operators call `run(operator, args, kwargs)` inside `intercepting_random_operators`. Call it once.
+
+    Unlike a dispatch mode, this costs the other operators nothing, since they fall through the key.
+    """
+
+    def kernel(operator: Any, *args: Any, **kwargs: Any) -> Any:
+        _thread_state.is_in_kernel = True
+        try:
+            with torch._C._ExcludeDispatchKeyGuard(_RANDOM_KEY_SET), torch._C.DisableTorchFunction():
+                return run(operator, args, kwargs)
+        finally:
+            _thread_state.is_in_kernel = False
+
+    fallback = torch.library.Library("_", "IMPL")
+    fallback.fallback(torch.library.fallthrough_kernel, _RANDOM_KEY_NAME)
+    kernels = torch.library.Library("aten", "IMPL")
+    for operator in operators:
+        kernels.impl(operator, partial(kernel, operator), _RANDOM_KEY_NAME)
+    _libraries.extend([fallback, kernels])
+
+
+def intercepting_random_operators() -> AbstractContextManager[Any]:
+    """Send a block's random operators, and those of its backward passes, to `register_random_operators`' function."""
+    guard: AbstractContextManager[Any] = torch._C._IncludeDispatchKeyGuard(_RANDOM_KEY)
+    return guard
+
+
+def reaching_random_kernels() -> AbstractContextManager[Any]:
+    """Keep intercepting the operators that a dispatch mode's call, such as `rand`, makes in turn.
+
+    In torch 2.11 the key lies above the modes, and so is switched off inside them.
+    """
+    if getattr(_thread_state, "is_in_kernel", False):
+        return nullcontext()
+    guard: AbstractContextManager[Any] = torch._C._SetExcludeDispatchKeyGuard(_RANDOM_KEY, False)
+    return guard
+
+
+def compiling_without_fused_draws() -> AbstractContextManager[Any]:
+    """Make code that is compiled in the block call torch's random operators, and not the compiler's generator."""
+    config = sys.modules.get("torch._inductor.config")
+    return nullcontext() if config is None else config.patch(fallback_random=True)

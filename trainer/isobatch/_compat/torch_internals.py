@@ -1,0 +1,165 @@
+"""Uses the private names of torch's modules, tensors, optimizers and autograd."""
+
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+if TYPE_CHECKING:
+    pass
+
+buffer_dict: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
+"""Return the dict in which a layer keeps its own buffers. Changing the dict changes the layer."""
+
+
+def own_parameters(layers: Iterable[nn.Module]) -> list[Tensor]:
+    """Return each layer's own parameters, a shared one once per layer. This is much faster than `parameters()`."""
+    return [parameter for layer in layers for parameter in layer._parameters.values() if parameter is not None]
+
+
+def is_batch_norm(layer: object) -> bool:
+    """Return whether the layer is any kind of BatchNorm."""
+    return isinstance(layer, nn.modules.batchnorm._BatchNorm)
+
+
+parameter_dict: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+"""Return the dict in which a layer keeps its own parameters."""
+
+
+def forward_hooks(layer: nn.Module) -> list[Callable[..., Any]]:
+    """Return the hooks that run before and after the layer's `forward`."""
+    return [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
+
+
+@contextmanager
+def intercept_calls(layers: Iterable[nn.Module], wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Make `layer(*args)` run `wrapper(layer, call, *args)` in the block. `call` runs the layer with its hooks."""
+    replaced = []
+    for layer in layers:
+        name = "_call_impl" if layer._compiled_call_impl is None else "_compiled_call_impl"
+        replaced.append((vars(layer), name, vars(layer).get(name)))
+        vars(layer)[name] = partial(wrapper, layer, getattr(layer, name))
+    try:
+        yield
+    finally:
+        for attributes, name, previous in replaced:
+            attributes.pop(name, None)
+            if previous is not None:
+                attributes[name] = previous
+
+
+def calling_layer(names_by_id: Mapping[int, str]) -> str:
+    """Return the name of the innermost of these layers that is being called, or "" if there is none."""
+    frame: Any = sys._getframe()
+    while frame is not None:
+        if frame.f_code is nn.Module._call_impl.__code__:
+            name = names_by_id.get(id(frame.f_locals["self"]))
+            if name is not None:
+                return name
+        frame = frame.f_back
+    return ""
+
+
+caller_frame: Callable[[int], Any] = sys._getframe
+"""Return the frame that many calls above the present one."""
+
+
+def is_in_backward() -> bool:
+    """Return whether autograd is running, as it is when activation checkpointing repeats a forward pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_inside_checkpoint() -> bool:
+    """Return whether something, such as an activation checkpoint, is watching the tensors that autograd saves."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def top_function_mode() -> object:
+    """Return the innermost `TorchFunctionMode` that is active, or None."""
+    return torch.overrides._get_current_function_mode()
+
+
+def without_top_function_mode() -> AbstractContextManager[Any]:
+    """Switch the innermost `TorchFunctionMode` off for a block."""
+    return torch.overrides._pop_mode_temporarily()
+
+
+@contextmanager
+def replacing_functional(name: str, function: Callable[..., Any]) -> Iterator[None]:
+    """Replace a function of `torch.nn.functional` for a block. Torch's layers look it up there at each call."""
+    previous = getattr(nn.functional, name)
+    setattr(nn.functional, name, function)
+    try:
+        yield
+    finally:
+        setattr(nn.functional, name, previous)
+
+
+def tensor_version(tensor: Tensor) -> int:
+    """Return a number that grows with each change in place. It is always 0 for an inference tensor."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """Return the values that a sparse tensor stores. Unlike `values()`, this does not need it to be coalesced."""
+    return tensor._values()
+
+
+def tensor_norms(tensors: list[Tensor]) -> Sequence[Tensor]:
+    """Return each tensor's 2-norm, from one fused operation. The list must not be empty."""
+    return torch._foreach_norm(tensors)
+
+
+def set_loss_scale(scaler: Any, scale: float) -> None:
+    """Set a `GradScaler`'s scale, and restart its count of the updates until the scale grows."""
+    scaler.load_state_dict({**scaler.state_dict(), "scale": scale, "_growth_tracker": 0})
+
+
+def copy_optimizer_without_hooks(optimizer: Optimizer) -> Optimizer:
+    """Return a shallow copy, which shares `state` and `param_groups` until the caller replaces them."""
+    copy = object.__new__(type(optimizer))
+    for name, value in vars(optimizer).items():
+        vars(copy)[name] = OrderedDict() if "hooks" in name else value
+    return copy
+
+
+def schedule_functions(scheduler: object) -> list[Any]:
+    """Return the list in which a `LambdaLR` keeps each group's function, or an empty list for another scheduler."""
+    return getattr(scheduler, "lr_lambdas", None) or []
+
+
+def pin_batch(batch: Any) -> Any:
+    """Return the batch with its tensors in pinned memory, as a DataLoader would."""
+    return torch.utils.data._utils.pin_memory.pin_memory(batch)
+
+
+def new_shared_storage(size: int) -> torch.UntypedStorage:
+    """Allocate `size` bytes directly in shared memory. `share_memory_()` would allocate them twice and copy."""
+    storage: torch.UntypedStorage = torch.UntypedStorage._new_shared(size)
+    return storage
+
+
+def softmax_backward(gradient: Tensor, output: Tensor) -> Tensor:
+    """Return the input's gradient for a softmax over the last dimension, from its output and the output's gradient."""
+    result: Tensor = torch.ops.aten._softmax_backward_data(gradient, output, -1, output.dtype)
+    return result
+
+
+def threshold_backward(values: Tensor, compared: Tensor, threshold: float) -> Tensor:
+    """Return `values` with 0 wherever `compared` is at or below the threshold, in one operation and with no mask."""
+    result: Tensor = torch.ops.aten.threshold_backward(values, compared, threshold)
+    return result
+
+
+def gelu_backward_(gradient: Tensor, x: Tensor) -> Tensor:
+    """Turn the gradient of `gelu(x)` into that of `x` in place, and return it."""
+    result: Tensor = torch.ops.aten.gelu_backward.grad_input(gradient, x, grad_input=gradient)
+    return result
