@@ -5,8 +5,8 @@ import torch
 
 
 @pytest.fixture(autouse=True)
-def exact_arithmetic(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def exact_arithmetic():
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     gc.collect()
     torch.cuda.empty_cache()
 

@@ -1,5 +1,6 @@
 """The plan follows what other processes leave of a GPU, and counts all that this one needs."""
 
+import gc
 import threading
 
 import lightning
@@ -10,6 +11,7 @@ from torch.utils.data import DataLoader
 
 import isobatch
 from isobatch import memory
+from support.shell import eventually
 from support.training import CUDA, Classifier, fitted, gap, ours, plain, table
 
 pytestmark = pytest.mark.simulated_gpu
@@ -92,23 +94,29 @@ def test_a_neighbour_that_arrives_during_the_probe_counts_as_one_that_was_there(
     assert arriving.max_micro_batch == pytest.approx(ours(**CUDA).probe(Wide(), loader).max_micro_batch, rel=0.05)
 
 
-def test_training_waits_for_a_neighbour_that_has_left_no_room(card):
+def test_training_waits_for_a_neighbour_that_has_left_no_room(card, caplog):
     class Brief(Neighbour):
         def on_train_batch_end(self, trainer, *rest):
+            trainer.lightning_module.zero_grad()
+            gc.collect()
             super().on_train_batch_end(trainer)
             if trainer.global_step == 1:
-                threading.Timer(3, card.set_neighbour, [0]).start()
+                threading.Thread(target=leave_once_waited_for, daemon=True).start()
+
+    def leave_once_waited_for():
+        eventually(lambda: "Waiting up to 60 s" in caplog.text)
+        card.set_neighbour(0)
 
     loader = DataLoader(table(64), 64)
     card.set_room(12 * MIB)
     neighbour = Brief(card, {1: 12 * MIB})
     waited = fitted(ours(max_epochs=3, callbacks=[neighbour], **CUDA), Wide, loader)
     assert gap(waited, fitted(plain(max_epochs=3), Wide, loader)) < 1e-5
-    assert neighbour.micro_batches[-1] == 1
+    assert neighbour.micro_batches == [1, 1, 1] and "Waiting up to 60 s" in caplog.text
 
 
 def test_a_neighbour_that_stays_is_named_as_the_cause(card, monkeypatch):
-    monkeypatch.setattr(memory, "_MAX_WAIT_SECONDS", 0.1, raising=False)
+    monkeypatch.setattr(memory, "_MAX_WAIT_SECONDS", 0.1)
     card.set_room(12 * MIB)
     trainer = ours(callbacks=[Neighbour(card, {1: 12 * MIB})], **CUDA)
     with pytest.raises(isobatch.DoesNotFitError, match="Another process has taken"):
@@ -128,9 +136,9 @@ def test_adamw_steps_where_its_temporaries_do_not_all_fit(card):
 
 
 def test_the_probe_refuses_an_optimizer_whose_step_cannot_fit(card):
-    card.set_room(int(5.5 * parameter_bytes(1)))
+    card.set_room(int(4.75 * parameter_bytes(2)))
     with pytest.raises(isobatch.DoesNotFitError, match="optimizer step"):
-        ours(**CUDA).probe(Wide(1), DataLoader(table(8), 8))
+        ours(**CUDA).probe(Wide(2), DataLoader(table(8), 8))
 
 
 def test_a_neighbour_that_arrives_just_before_the_optimizers_step_changes_nothing(card):
@@ -151,7 +159,7 @@ def test_a_neighbour_that_arrives_just_before_the_optimizers_step_changes_nothin
     assert gap(disturbed, fitted(plain(), lambda: Wide(16), loader)) < 1e-5
 
 
-def test_an_optimizer_that_fails_halfway_is_not_trained_on_or_saved(card, tmp_path):
+def test_an_optimizer_that_fails_halfway_is_not_trained_on(card):
     class Greedy(torch.optim.SGD):
         def step(self, closure=None):
             super().step(closure)
@@ -194,9 +202,10 @@ from support.simulated_gpu import device
 
 all_reduce = torch.distributed.all_reduce
 
-def all_reduce_with_buffers(*args, **kwargs):  # NCCL makes its buffers at first use, outside torch's allocator.
-    device.state.other_bytes = 2**22
-    return all_reduce(*args, **kwargs)
+def all_reduce_with_buffers(tensor, *args, **kwargs):  # NCCL makes its buffers at first use, outside torch's allocator.
+    if tensor.numel() > 1:
+        device.state.other_bytes = 2**22
+    return all_reduce(tensor, *args, **kwargs)
 
 torch.distributed.all_reduce = all_reduce_with_buffers
 options = {"accelerator": "cuda", "devices": 2, "strategy": DDPStrategy(process_group_backend="gloo"), "max_epochs": 1}

@@ -23,11 +23,11 @@ class SlightlyDependent(Classifier):
 
 
 @pytest.mark.parametrize("uses_new_flags", [False, True])
-def test_tf32_hides_no_dependence_and_stays_on(monkeypatch, uses_new_flags):
+def test_tf32_hides_no_dependence_and_stays_on(uses_new_flags):
     if uses_new_flags:
-        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
     else:
-        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+        torch.backends.cudnn.allow_tf32 = True
     trainer = ours(max_micro_batch=8, **CUDA)
     fitted(trainer, SlightlyDependent, DataLoader(table(32), 32))
     assert trainer.batch_plan.mode == "layers"

@@ -11,7 +11,9 @@ import isobatch
 from isobatch.memory import CudaMemory
 from isobatch.randomness.draws import Draws
 from support.memory import Deep
+from support.modules import Gan
 from support.training import CUDA, Classifier, fitted, gap, ours, plain, table
+from support.unchanged import KINDS, train
 
 pytestmark = pytest.mark.gpu
 MIB = 2**20
@@ -31,14 +33,14 @@ def test_the_probe_fits_and_a_real_shortage_in_mid_run_changes_nothing():
             steps.append(trainer.batch_plan.accumulation_steps)
             if trainer.global_step == 1:
                 torch.cuda.empty_cache()
-                self.allocation = torch.empty(256 * MIB, dtype=torch.uint8, device="cuda")
+                self.allocation = torch.empty(128 * MIB, dtype=torch.uint8, device="cuda")
 
-    steps, loader = [], DataLoader(table(8000), 4000)
-    trainer = ours(memory_limit=512 * MIB, callbacks=[Neighbour()], **CUDA)
+    steps, loader = [], DataLoader(table(500), 500)
+    trainer = ours(memory_limit=256 * MIB, precision="64-true", callbacks=[Neighbour()], **CUDA)
     squeezed = fitted(trainer, Deep, loader)
     assert trainer.probe_result.passes <= 4
     assert 1 < steps[0] < steps[-1]
-    assert gap(squeezed, fitted(plain(**CUDA), Deep, loader)) < 1e-5
+    assert gap(squeezed, fitted(plain(precision="64-true", **CUDA), Deep, loader)) < 1e-10
 
 
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
@@ -67,3 +69,24 @@ def test_a_gpu_and_a_cpu_learn_the_same():
 
     loader = DataLoader(table(), 40, shuffle=True)
     assert gap(fitted(ours(max_micro_batch=7, **CUDA), module, loader), fitted(ours(), module, loader)) < 1e-5
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_every_kind_of_module_gets_the_whole_batchs_result(name):
+    options = KINDS[name].options | CUDA | {"randomness": "exact"}
+    whole_weights, whole_logs, _ = train(name, ours, **options)
+    weights, logs, trainer = train(name, ours, max_micro_batch=5, **options)
+    assert (trainer.batch_plan.mode, trainer.split_invariant) == (KINDS[name].mode, True)
+    assert gap(weights, whole_weights) < 2e-5
+    torch.testing.assert_close(logs, whole_logs, rtol=1e-4, atol=1e-5)
+
+
+def test_manual_optimisation_accumulates_on_the_device_and_is_told_to_if_it_does_not():
+    class Unadapted(Gan):
+        def backpropagate(self, loss_fn, batch):
+            self.manual_backward(loss_fn(batch))
+
+    loader = DataLoader(table(), 40)
+    assert gap(fitted(ours(max_micro_batch=7, **CUDA), Gan, loader), fitted(plain(), Gan, loader)) < 1e-5
+    with pytest.raises(isobatch.UsageError, match=r"trainer\.accumulate"):
+        fitted(ours(**CUDA), Unadapted, loader)

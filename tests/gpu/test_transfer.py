@@ -16,7 +16,11 @@ from support.training import CUDA, Classifier, CountingTagger, Tagger, fitted, g
 class WithOutputs(Classifier):
     def training_step(self, batch, batch_idx):
         logits = self.net(batch[0])
-        return {"loss": functional.cross_entropy(logits, batch[1]), "logits": logits, "on_host": torch.ones(len(logits))}
+        return {
+            "loss": functional.cross_entropy(logits, batch[1]),
+            "logits": logits,
+            "on_host": torch.ones(len(logits)),
+        }
 
 
 class WithHooks(WithOutputs):

@@ -105,7 +105,7 @@ def cross_entropy(module, batch, **options):
 
 def token_errors(module, batch):
     x, lengths, _ = batch
-    mask = torch.arange(7) < lengths[:, None]
+    mask = torch.arange(7, device=x.device) < lengths[:, None]
     return (module.net(x) - x[..., :3]).square().sum(-1) * mask, mask
 
 
@@ -133,7 +133,7 @@ def dice(module, batch):
 
 def logs_functions_of_means(module, batch):
     logits, y = module.net(batch[0]), batch[1]
-    loss = functional.cross_entropy(logits, y, weight=torch.tensor([1, 2, 9.0]))
+    loss = functional.cross_entropy(logits, y, weight=logits.new_tensor([1, 2, 9]))
     module.log_dict({"perplexity": loss.exp(), "as number": loss.item(), "rows": float(len(y)), "top": logits.max()})
     module.log("accuracy", (logits.argmax(1) == y).sum() / len(y))
     module.log("metric", module.accuracy(logits, y))
@@ -146,7 +146,7 @@ def logs_a_median(module, batch):
 
 
 def feeds_a_mean_metric(module, batch):
-    loss = cross_entropy(module, batch, weight=torch.tensor([1, 2, 9.0]))
+    loss = cross_entropy(module, batch, weight=module.queue.new_tensor([1, 2, 9]))
     if module.training:
         module.mean(loss)
         module.log("mean", module.mean, on_epoch=True)
@@ -157,7 +157,7 @@ def logs_a_metric_of_logits(module, batch):
     """On its fifth update, the first five logits all lie between 0 and 0.5."""
     x, y = batch
     if module.training:
-        is_early = (x[:, None] == table(46)[18:23][0]).all(2).any(1)
+        is_early = (x[:, None] == table(46)[18:23][0].to(x.device)).all(2).any(1)
         logits = torch.where(is_early & (module.global_step == 4), 0.3, 9 + x[:, 0].abs())
         module.binary(logits, torch.ones_like(y))
         module.log("binary", module.binary, on_epoch=True)
@@ -171,7 +171,7 @@ def rare_ids(module, batch):
 def contrastive(module, batch):
     z = functional.normalize(module.net(torch.cat([batch[0], batch[0].roll(1, 1)])), dim=1)
     left, right = z.chunk(2)
-    return functional.cross_entropy(left @ right.T * module.scale.exp(), torch.arange(len(left)))
+    return functional.cross_entropy(left @ right.T * module.scale.exp(), torch.arange(len(left), device=left.device))
 
 
 def term_that_starts_later(module, batch):
@@ -230,8 +230,11 @@ def gradient_penalty(module, batch):
 
 def every_kind_of_draw(module, batch):
     x, y = batch
-    keep_row = torch.empty(len(x), 1).bernoulli_(0.8)
-    noise = torch.randn_like(x) * torch.randint(3, (len(x), 1)) + torch.distributions.Gamma(x.abs() + 1, 1).sample()
+    keep_row = x.new_empty(len(x), 1).bernoulli_(0.8)
+    noise = (
+        torch.randn_like(x) * torch.randint(3, (len(x), 1)).to(x.device)
+        + torch.distributions.Gamma(x.abs() + 1, 1).sample()
+    )
     z = module.net(x + 0.1 * noise + torch.rand(())) * keep_row
     sampled = torch.distributions.Categorical(logits=z.detach()).sample()
     return functional.cross_entropy(functional.gumbel_softmax(z), y) + functional.cross_entropy(z, sampled)
@@ -246,7 +249,7 @@ def mixes_on_some_updates(module, batch):
 
 def numpy_masks(module, batch):
     mask = torch.from_numpy(np.random.rand(*batch[0].shape) < 0.5 + random.random() / 2)
-    return cross_entropy(module, (batch[0] * mask, batch[1]))
+    return cross_entropy(module, (batch[0] * mask.to(module.device), batch[1]))
 
 
 class LayerDrop(nn.Module):
@@ -326,7 +329,9 @@ def with_batch_norm():
 
 
 KINDS = {
-    "class weights": Kind("step", partial(cross_entropy, weight=torch.tensor([0.1, 1, 9]), label_smoothing=0.1)),
+    "class weights": Kind(
+        "step", lambda m, batch: cross_entropy(m, batch, weight=m.queue.new_tensor([0.1, 1, 9]), label_smoothing=0.1)
+    ),
     "a sum": Kind("step", lambda module, batch: cross_entropy(module, batch, reduction="sum") / 6),
     "a sum over len": Kind("step", lambda module, batch: cross_entropy(module, batch, reduction="sum") / len(batch[0])),
     "a clamped masked mean": Kind("step", clamped_masked_mean, loader=sequences),

@@ -19,7 +19,7 @@ from isobatch.batches.batch import Batch
 from isobatch.batches.splitter import split_evenly
 from isobatch.dependence import ModeRejected
 from isobatch.errors import DoesNotFitError, UsageError
-from isobatch.memory import is_out_of_memory
+from isobatch.memory import is_out_of_memory, total_bytes
 
 T = TypeVar("T")
 
@@ -93,6 +93,12 @@ class Ranks:
             return
         for flat in _flat_buckets(tensors):
             distributed.broadcast(flat, src=0)
+
+    def allocate_buffers(self, parameters: Sequence[Tensor], device: torch.device) -> None:
+        """Make NCCL allocate now what it needs to sum gradients. It does so outside torch, at first use."""
+        if self.size > 1 and device.type == "cuda":
+            size = min(_BUCKET_BYTES, total_bytes(parameters))
+            distributed.all_reduce(torch.zeros(size // 4 + 1, dtype=torch.float32, device=device))
 
     def sum_gradients(self, parameters: Sequence[Tensor], kinds: Sequence[Sequence[str]]) -> None:
         """Replace each parameter's gradient with the sum over all ranks. `kinds` holds each rank's `gradient_kinds`.

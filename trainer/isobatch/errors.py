@@ -8,6 +8,9 @@ class UsageError(ValueError):
 class DoesNotFitError(RuntimeError):
     """One example does not fit in memory. The message holds a table of what takes the room, and the remedies."""
 
+    memory_was_taken = False
+    """Whether another process held much of the GPU, so that the same run may fit there later."""
+
 
 class DivergedError(RuntimeError):
     """The loss or gradient was not finite for many updates in a row."""

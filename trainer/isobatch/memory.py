@@ -1,30 +1,53 @@
 """Measures and limits the memory that this process's tensors take, on a GPU or on the CPU."""
 
 import gc
+import logging
+import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 import torch
 from torch import Tensor
 
 from isobatch import _compat
-from isobatch.errors import UsageError
+from isobatch.errors import DoesNotFitError, UsageError
 from isobatch.units import format_bytes, memory_limits
 
 ResidentTensors = Callable[[], Iterable[Tensor]]
 """A function that lists the tensors which count as on the device though they were made outside any watched block."""
 
+T = TypeVar("T")
+
+log = logging.getLogger("isobatch")
+
 _OUT_OF_MEMORY_TEXTS = (
     "out of memory",
     "_ALLOC_FAILED",
     "_ALLOCATION_FAILED",
-    "CUFFT_INTERNAL_ERROR",
     "can't allocate",
+    "bad_alloc",
+    # Many kernels refuse a tensor of more than 2**31 elements.
+    "canUse32BitIndexMath",
+    "32-bit index",
+    "less than INT_MAX elements",
 )
+_AMBIGUOUS_TEXTS = (
+    "unable to find an engine",
+    "Unable to find a valid cuDNN algorithm",
+    "CUDNN_STATUS_NOT_INITIALIZED",
+    "CUBLAS_STATUS_NOT_INITIALIZED",
+    "CUFFT_INTERNAL_ERROR",
+)
+"""A library says these when it has no room for its workspace, and for other reasons too."""
+_MAX_WAIT_SECONDS = 60
+"""How long to wait for another process to give back the memory without which nothing fits."""
+_MIN_TAKEN_SHARE = 0.1
+"""Less of a GPU than this is not put down to another process, since libraries allocate outside torch too."""
+_MAX_CONTEXT_BYTES = 2**30
 _USABLE_FRACTION = 0.5
 """How much of the CPU's available memory tensors may take.
 
@@ -66,6 +89,36 @@ class Memory(ABC):
     def close(self) -> None:
         """Stop limiting the process."""
 
+    def taken_bytes(self) -> int:
+        """Return by how much other processes have lowered the capacity, or 0 if that is little or not known."""
+        return 0
+
+    def wait_for_other_processes(self) -> bool:
+        """If other processes have taken memory, wait a while, and return whether they have given it back."""
+        taken = self.taken_bytes()
+        if not taken:
+            return False
+        log.info("Another process has taken %s of the GPU. Waiting up to %g s.", format_bytes(taken), _MAX_WAIT_SECONDS)
+        deadline = time.monotonic() + _MAX_WAIT_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(0.1)
+            if not self.taken_bytes():
+                return True
+        return False
+
+    def does_not_fit(self, message: str) -> DoesNotFitError:
+        """Return an error with that message, which also says if other processes have taken memory."""
+        taken = self.taken_bytes()
+        if not taken:
+            return DoesNotFitError(message)
+        error = DoesNotFitError(f"Another process has taken {format_bytes(taken)} of the GPU. {message}")
+        error.memory_was_taken = True
+        return error
+
+    def reserve(self, size: int) -> bool:
+        """Make sure that no other process can take the next `size` bytes, and return whether they are there."""
+        return True
+
 
 def memory_of(device: torch.device, limit: int | None) -> Memory:
     """Return the device's `Memory`, with a limit in bytes or none. Raises `UsageError` for another kind of device."""
@@ -78,11 +131,29 @@ def memory_of(device: torch.device, limit: int | None) -> Memory:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Return whether the error is a failed allocation, which libraries under torch report as a plain RuntimeError."""
-    if isinstance(error, torch.OutOfMemoryError):
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
     if type(error) not in (RuntimeError, torch.AcceleratorError):
         return False
-    return any(text in str(error) for text in _OUT_OF_MEMORY_TEXTS)
+    return any(text in str(error) for text in _OUT_OF_MEMORY_TEXTS) or may_have_other_cause(error)
+
+
+def may_have_other_cause(error: BaseException) -> bool:
+    """Return whether an error that `is_out_of_memory` accepts is also raised where memory is not short."""
+    return any(text in str(error) for text in _AMBIGUOUS_TEXTS)
+
+
+def unless_out_of_memory(function: Callable[[], T]) -> T | None:
+    """Return the function's result, or None if it runs out of memory.
+
+    The error is not passed on, because its traceback keeps the failed pass's tensors alive.
+    """
+    try:
+        return function()
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+    return None
 
 
 def total_bytes(tensors: Iterable[Tensor]) -> int:
@@ -214,8 +285,20 @@ class CudaMemory(Memory):
 
     def capacity(self) -> int:
         free, _ = torch.cuda.mem_get_info(self._index)
-        allowed = self.limit or int(self._original_fraction * self._total)
-        return min(allowed, free + torch.cuda.memory_reserved(self._index))
+        return min(self._allowed_bytes(), free + torch.cuda.memory_reserved(self._index))
+
+    def taken_bytes(self) -> int:
+        context_bytes = min(_MAX_CONTEXT_BYTES, self._total // 8)  # CUDA itself takes about this for each process.
+        expected = min(self._allowed_bytes(), self._total - context_bytes)
+        missing = expected - self.capacity()
+        return missing if missing > _MIN_TAKEN_SHARE * expected else 0
+
+    def reserve(self, size: int) -> bool:
+        cached = torch.cuda.memory_reserved(self._index) - self.used()
+        if cached * (1 - self.headroom) >= size:
+            return True
+        device = torch.device("cuda", self._index)  # What is freed stays in the allocator's cache.
+        return unless_out_of_memory(lambda: torch.empty(size, dtype=torch.uint8, device=device)) is not None
 
     @contextmanager
     def watch(self, resident: ResidentTensors, measure: bool) -> Iterator[None]:
@@ -236,6 +319,9 @@ class CudaMemory(Memory):
 
     def close(self) -> None:
         self._enforce(None)
+
+    def _allowed_bytes(self) -> int:
+        return self.limit or int(self._original_fraction * self._total)
 
     def _enforce(self, limit: int | None) -> None:
         if limit != self._enforced_limit:

@@ -1,6 +1,8 @@
 """Defines the Lightning strategies that hand each step to the engine, on one device and under DDP."""
 
+import re
 from collections.abc import Callable, Hashable
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -11,15 +13,17 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Stra
 from torch import Tensor
 from torch.optim import Optimizer
 
-from isobatch import _compat, loaders
+from isobatch import _compat, loaders, transfer
 from isobatch.batches.batch import Batch
 from isobatch.data_order import ResumePosition
 from isobatch.distributed import Ranks, Shard, shard_of, wait_for_gloo_before_forks
 from isobatch.engine.engine import Engine, StepRequest
 from isobatch.engine.gradients import NonFiniteGuard
+from isobatch.engine.optimizer_step import OptimizerStepMemory
 from isobatch.engine.planner import Planner
 from isobatch.errors import UsageError
-from isobatch.memory import memory_of
+from isobatch.hook_batch import HookBatch
+from isobatch.memory import is_out_of_memory, memory_of
 from isobatch.options import SplitOptions
 from isobatch.step.runner import StepRunner
 
@@ -29,6 +33,11 @@ _USE_ACCUMULATE = (
     "This module optimises manually, so its own backward pass would see the whole notional batch on the host. "
     "Replace `loss = loss_fn(batch); self.manual_backward(loss)` with "
     "`loss = self.trainer.accumulate(loss_fn, batch)`, which runs loss_fn and backward on each micro-batch."
+)
+_MIXED_DEVICES = re.compile("on the same device|Input type .* should be the same")
+_STEP_FAILED = (
+    "The optimizer ran out of memory in the middle of its step, so some weights may have moved and others not. "
+    "Resume from the last checkpoint, with more memory."
 )
 
 
@@ -51,6 +60,8 @@ class MicroBatchStrategy(Strategy):
     _checked_log_name: str | None = None
     _shard = Shard(None)
     """This rank's rows of the batch that Lightning fetched last."""
+    _hook_batch: HookBatch | None = None
+    _step_memory: OptimizerStepMemory | None = None
     _loader_index = 0
     _accumulate_calls = 0
     """How many times the present step has called `accumulate`."""
@@ -88,7 +99,9 @@ class MicroBatchStrategy(Strategy):
         ranks = Ranks(trainer.global_rank, trainer.world_size)
         if ranks.size > 1:
             wait_for_gloo_before_forks()
+        ranks.allocate_buffers(runner.parameters(), self.root_device)
         loaders.synchronize_rng(ranks)
+        self._step_memory = OptimizerStepMemory(runner.memory) if self.root_device.type == "cuda" else None
         guard = NonFiniteGuard(getattr(self.precision_plugin, "scaler", None))
         self.engine = Engine(runner, ranks, guard, Planner(runner, self.options, ranks.size))
         self.engine.modes.objective_name = self._checked_log_name
@@ -99,6 +112,8 @@ class MicroBatchStrategy(Strategy):
         if self.engine is not None:
             self.engine.runner.memory.close()
         self._shard = Shard(None)
+        self._hook_batch = None
+        self._step_memory = None
         self._saved_gradients = ()
         super().teardown()
 
@@ -111,27 +126,34 @@ class MicroBatchStrategy(Strategy):
         return loaders.wrap_loader(dataloader, self.lightning_module.trainer, self.resume_position)
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
-        """Return this rank's rows of the batch, still on the host. Each micro-batch is moved when it runs."""
+        """Return this rank's rows of the batch, for the hooks. Each micro-batch is moved from the host when it runs."""
         if self.engine is None or self.module.trainer.predicting or batch is None:
             return super().batch_to_device(batch, device, dataloader_idx)
         self._loader_index = dataloader_idx
         layout = self.engine.planner.loader_state(self._loader_key()).layout
+        if not isinstance(batch, Shard):
+            layout.expected_rows = self._loader_batch_size()
         if isinstance(batch, Shard):
             self._shard = batch
-            return batch.data
-        layout.expected_rows = self._loader_batch_size()
-        if self.engine.ranks.size > 1:
+        elif self.engine.ranks.size > 1:
             whole = Batch(batch, self.module, layout)
             self._shard = shard_of(whole, self.engine.ranks, self.options.batch_norm_group or 1)
         else:
             self._shard = Shard(batch)
-        return self._shard.data
+        self._hook_batch = None  # Free the previous one first.
+        self._hook_batch = HookBatch(self._shard.data, self.module.trainer, self.engine.runner.memory)
+        return self._hook_batch.for_hooks
 
     def training_step(self, batch: Any, *step_args: Any) -> Any:
         """Compute the whole batch's gradient, and set it aside until `backward`."""
         self._accumulate_calls = 0
         if not self.module.automatic_optimization:
-            return super().training_step(batch, *step_args)
+            try:
+                return super().training_step(self._on_host(batch), *step_args)
+            except RuntimeError as error:
+                if not self._accumulate_calls and _MIXED_DEVICES.search(str(error)):
+                    raise UsageError(_USE_ACCUMULATE) from error
+                raise
         engine = self.require_engine()
         output = engine.train(self.make_training_step(batch, *step_args))
         if output is not None:
@@ -176,15 +198,30 @@ class MicroBatchStrategy(Strategy):
         return output
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        """Step the optimizer, but refuse a module that optimises manually and has not called `accumulate`."""
+        """Step the optimizer, in memory that is reserved once the gradient is known.
+
+        Refuses a module that optimises manually and has not called `accumulate`.
+        """
+        is_stepping = False
 
         def checked_closure() -> Any:
+            nonlocal is_stepping
+            is_stepping = False
             result = closure()
             if not self.module.automatic_optimization and not self._accumulate_calls:
                 raise UsageError(_USE_ACCUMULATE)
+            if self._step_memory is not None:
+                stack.enter_context(self._step_memory.reserved(optimizer))
+            is_stepping = True
             return result
 
-        return super().optimizer_step(optimizer, checked_closure, model, **kwargs)
+        with ExitStack() as stack:
+            try:
+                return super().optimizer_step(optimizer, checked_closure, model, **kwargs)
+            except Exception as error:
+                if is_stepping and is_out_of_memory(error):
+                    raise self.require_engine().runner.memory.does_not_fit(_STEP_FAILED) from error
+                raise
 
     def validation_step(self, batch: Any, *step_args: Any) -> Any:
         return self._evaluate(super().validation_step, batch, step_args)
@@ -214,7 +251,10 @@ class MicroBatchStrategy(Strategy):
 
     def _as_shard(self, batch: Any) -> Shard:
         """Return `batch`, which a hook may have replaced, with the place in the notional batch of the fetched rows."""
-        return replace(self._shard, data=batch)
+        return replace(self._shard, data=self._on_host(batch))
+
+    def _on_host(self, batch: Any) -> Any:
+        return batch if self._hook_batch is None else self._hook_batch.for_step(batch)
 
     def _loader_batch_size(self) -> int | None:
         """Return the batch size of the present loader, if it is a single one that has any."""
@@ -238,9 +278,19 @@ class MicroBatchStrategy(Strategy):
     def _run_on_device(self, step_fn: Callable[..., Any], step_args: tuple[Any, ...], micro_batch: Any) -> Any:
         self._in_micro_batch = True
         try:
-            return step_fn(super().batch_to_device(micro_batch, dataloader_idx=self._loader_index), *step_args)
+            return step_fn(self._move_micro_batch(micro_batch), *step_args)
         finally:
             self._in_micro_batch = False
+
+    def _move_micro_batch(self, micro_batch: Any) -> Any:
+        """Move a micro-batch through Lightning's hooks. Unless the user has written the move, it is made beforehand."""
+        if self.root_device.type == "cuda":
+            holders = (self.module, getattr(self.module.trainer, "datamodule", None))
+            if any(_compat.is_overridden("transfer_batch_to_device", holder) for holder in holders):
+                micro_batch = transfer.pin_tensors(micro_batch)
+            else:
+                micro_batch = transfer.move_tensors(micro_batch, self.root_device)
+        return super().batch_to_device(micro_batch, dataloader_idx=self._loader_index)
 
     def _call_loss_fn(self, micro_batch: Any, loss_fn: Callable[[Any], Any]) -> Any:
         with self.precision_plugin.train_step_context():

@@ -97,6 +97,11 @@ class Trainer(lightning.Trainer):
             batch_norm_group=batch_norm_group,
             require_exact=require_exact,
         )
+        if kwargs.get("accelerator", "auto") == "auto" and torch.cuda.device_count() and not torch.cuda.is_available():
+            raise UsageError(
+                "This machine has an NVIDIA GPU that torch cannot use. Update the driver, or install a torch that was "
+                'built for it. To train on the CPU, pass accelerator="cpu".'
+            )
         super().__init__(**kwargs)
         self._refuse_lightning_accumulation()
         self._lightning_arguments = kwargs
@@ -147,6 +152,11 @@ class Trainer(lightning.Trainer):
     def batch_norm_group(self) -> int | None:
         """Return the rows that BatchNorm normalises together, or None for the whole notional batch."""
         return self._micro_batching.options.batch_norm_group
+
+    @property
+    def randomness(self) -> Randomness:
+        """Return how the step's random numbers are drawn."""
+        return self._micro_batching.options.randomness
 
     @property
     def noise_scale(self) -> float | None:

@@ -1,7 +1,7 @@
 // Replaces torch's CUDA back end with one whose memory is the host's and whose kernels are the CPU's.
 //
 // Everything above the back end is torch's own: the tensors are plain ones, and autocast, autograd's device thread and
-// every branch on `is_cuda` behave as they do on a GPU. __init__.py builds this file and supplies `torch.cuda`.
+// every branch on `is_cuda` behave as they do on a GPU. device.py builds this file and supplies `torch.cuda`.
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -16,7 +16,7 @@
 using namespace c10;
 using at::Tensor;
 
-// Python reads and writes this. Keep it in step with `State` in __init__.py.
+// Python reads and writes this. Keep it in step with `State` in device.py.
 struct State {
   int64_t device_count, total_bytes, allowed_bytes, other_bytes, used_bytes, reserved_bytes, peak_bytes;
   void (*on_event)(const char* kind, const char* detail);
@@ -112,6 +112,7 @@ struct Guard : impl::NoOpDeviceGuardImpl<kCUDA> {
 struct Hooks : at::CUDAHooksInterface {
   void init() const override {}
   bool isBuilt() const override { return true; }
+  std::string showConfig() const override { return ""; }
   bool hasCUDA() const override { return true; }
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(DeviceIndex) const override { return true; }
@@ -216,6 +217,7 @@ static void run_on_cpu(const OperatorHandle& op, torch::jit::Stack* stack) {
   const std::string& name = op.schema().name();
   auto arguments = stack->end() - op.schema().arguments().size();
   bool is_copy = name == "aten::copy_";
+  bool copies_to_host = is_copy && !arguments[0].toTensor().is_cuda();
   bool is_indexing = name == "aten::index" || name.find("index_put") != std::string::npos;
   if (is_copy) report_copy(arguments[0].toTensor(), arguments[1].toTensor(), arguments[2].toBool());
   if (name == "aten::_softmax" || name == "aten::_log_softmax") {
@@ -233,6 +235,7 @@ static void run_on_cpu(const OperatorHandle& op, torch::jit::Stack* stack) {
   TORCH_CHECK(may_mix || named_device || !call.has_host_tensor,
               "Expected all tensors to be on the same device, but found cuda and cpu in ", name);
   if (named_device) call.device = named_device;
+  if (copies_to_host) call.device = Device(kCPU);
   if (!call.device || (call.device->is_cuda() && !call.device->has_index())) call.device = Device(kCUDA, current_device);
 
   bool reads_values = op.hasTag(at::Tag::dynamic_output_shape) || op.hasTag(at::Tag::data_dependent_output);

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 from filelock import FileLock
 
-from support.simulated_gpu import attention, cards
+from support.simulated_gpu import attention, cards, rnn
 
 _Listener = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p)
 _BYTE_COUNTS = ("total_bytes", "allowed_bytes", "other_bytes", "used_bytes", "reserved_bytes", "peak_bytes")
@@ -128,7 +128,7 @@ def _register_python_kernels():
             address = ctypes.cast(state.on_event, ctypes.c_void_p).value
             state.on_event = _Listener()
             try:
-                with torch.autocast("cuda", enabled=False), torch._C.DisableTorchFunction():
+                with torch.autocast("cuda", enabled=False), torch._C.DisableTorchFunction(), _hidden_draws():
                     return kernel(*args, **kwargs)
             finally:
                 state.on_event = _Listener(address or 0)
@@ -139,9 +139,16 @@ def _register_python_kernels():
     _libraries.append(library)
     for key in ("AutogradCUDA", "CUDA"):
         library.impl("scaled_dot_product_attention", attention.scaled_dot_product_attention, key)
+        library.impl("_thnn_fused_gru_cell", rnn.gru_cell, key)
+        library.impl("_thnn_fused_lstm_cell", rnn.lstm_cell, key)
     library.impl("_scaled_dot_product_efficient_attention", unrecorded(attention.forward), "CUDA")
     library.impl("_scaled_dot_product_efficient_attention_backward", unrecorded(attention.backward), "CUDA")
     library.impl("record_stream", lambda tensor, stream: None, "CUDA")
+
+
+def _hidden_draws():
+    """Hide a block's random operators from whatever intercepts them, as a real kernel's draws are hidden."""
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C._parse_dispatch_key("Fake")))
 
 
 def _start():
@@ -224,6 +231,7 @@ def _replace_torch_cuda(generator):
         get_rng_state_all=lambda: [generator.get_state()],
         set_rng_state_all=lambda saved: generator.set_state(saved[0]),
     )
+    torch.backends.cudnn.enabled = False
     torch._C._cuda_clearCublasWorkspaces = do_nothing
     torch.optim.Optimizer._accelerator_graph_capture_health_check = do_nothing
     torch.UntypedStorage.clone = _copy_storage

@@ -1,5 +1,7 @@
 """Tests that running out of memory in the middle of a run changes nothing but the split."""
 
+import copy
+
 import lightning
 import pytest
 import torch
@@ -7,7 +9,18 @@ from torch.utils.data import DataLoader
 
 from support.memory import largest_that_fits
 from support.modules import Logging
-from support.training import CountingTagger, FailInBackward, TrimmingTagger, fitted, gap, ours, plain, sentences, table
+from support.training import (
+    Classifier,
+    CountingTagger,
+    FailInBackward,
+    TrimmingTagger,
+    fitted,
+    gap,
+    ours,
+    plain,
+    sentences,
+    table,
+)
 
 
 @pytest.mark.parametrize("where", ["forward", "backward", "validation"])
@@ -106,3 +119,39 @@ def test_log_normal_lengths_finish_in_nearly_the_fewest_micro_batches(seed):
     trained = fitted(ours(memory_limit=limit, max_epochs=1, callbacks=[counter]), module, loader)
     assert len(loader) < counter.used <= 1.3 * sum(map(fewest, loader))
     assert gap(trained, fitted(plain(max_epochs=1), module, loader)) < 1e-5
+
+
+NO_ENGINE = RuntimeError("FIND was unable to find an engine to execute this computation")
+
+
+def failing_above(rows, error):
+    class Failing(Classifier):
+        def training_step(self, batch, batch_idx):
+            if len(batch[0]) > rows:
+                raise copy.copy(error)
+            return super().training_step(batch, batch_idx)
+
+    return Failing
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        NO_ENGINE,
+        RuntimeError("Unable to find a valid cuDNN algorithm to run convolution"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        RuntimeError("Expected canUse32BitIndexMath(input) && canUse32BitIndexMath(output) to be true, but got false."),
+        RuntimeError("input tensor must fit into 32-bit index math"),
+        RuntimeError("std::bad_alloc"),
+        MemoryError(),
+    ],
+)
+def test_every_kind_of_failed_allocation_counts_as_not_fitting(error):
+    loader = DataLoader(table(40), 40)
+    assert gap(fitted(ours(), failing_above(12, error), loader), fitted(plain(), Classifier, loader)) < 1e-6
+
+
+def test_an_error_with_other_causes_is_shown_as_it_is_if_one_row_has_it_too():
+    with pytest.raises(RuntimeError, match="unable to find an engine") as raised:
+        fitted(ours(), failing_above(0, NO_ENGINE), DataLoader(table(8), 8))
+    assert type(raised.value) is RuntimeError

@@ -5,10 +5,12 @@ from collections import Counter
 import pytest
 import torch
 from scipy import stats
-from torch import distributions
+from torch import distributions, nn
 from torch.nn import functional
+from torch.utils.data import DataLoader
 
 from isobatch.randomness.draws import Draws
+from support.training import Classifier, fitted, gap, ours, table
 
 SHAPE = (200, 100)
 WEIGHTS = torch.tensor([1.0, 0, 3, 6])
@@ -78,3 +80,18 @@ def test_a_generator_of_the_users_own_is_left_alone():
         return torch.rand(5, generator=torch.Generator().manual_seed(3))
 
     assert torch.equal(keyed(draw), draw())
+
+
+@pytest.mark.slow
+def test_compiled_dropout_is_keyed_without_breaking_the_graph():
+    def compiled(dropout=0.3):
+        module = Classifier(middle=lambda: nn.Dropout(dropout))
+        module.net.compile(fullgraph=True, dynamic=True)
+        return module
+
+    loader = DataLoader(table(32), 32)
+    trainer = ours(max_micro_batch=8)
+    split = fitted(trainer, compiled, loader)
+    assert trainer.batch_plan.mode == "step" and trainer.split_invariant
+    assert gap(split, fitted(ours(), compiled, loader)) < 1e-6
+    assert gap(split, fitted(ours(randomness="native"), compiled, loader)) > 1e-3

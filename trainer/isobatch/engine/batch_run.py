@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from isobatch import batch_norm
+from isobatch import batch_norm, transfer
 from isobatch.batches.splitter import BatchSplitter
 from isobatch.distributed import Ranks, Shard, gradient_kinds
+from isobatch.engine.gradients import GradientMeter
+from isobatch.engine.loader_state import LoaderState
 from isobatch.engine.noise_scale import NoiseMeter
-from isobatch.engine.planner import LoaderState
 from isobatch.step.logs import LogCall
 from isobatch.step.metrics import MetricCall
 from isobatch.step.runner import MicroBatchResult, StepInput, StepRunner
@@ -33,6 +34,19 @@ class BatchRun:
     snapshot: Snapshot
     """The module's state before the batch."""
     noise_meter: NoiseMeter | None = None
+    gradient_meter: GradientMeter | None = None
+    """Set if this rank's gradient is the whole update's, so that it can be measured as soon as the step has run."""
+
+    def read_results(self, results: list[MicroBatchResult], runner: StepRunner) -> None:
+        """Bring every number that the host needs of the batch to it. This is where the step waits for the device."""
+        with transfer.copying_to_host(runner.module.device) as to_host:
+            for result in results:
+                result.move_numbers(to_host)
+            runner.metrics.move_flags(to_host)
+            if self.noise_meter is not None:
+                self.noise_meter.move_to_host(to_host)
+            if self.gradient_meter is not None:
+                self.gradient_meter.measure(to_host)
 
     @property
     def needs_measuring(self) -> bool:
@@ -59,7 +73,7 @@ class RankReport:
 
     @classmethod
     def of(cls, results: list[MicroBatchResult], runner: StepRunner, ranks: Ranks) -> "RankReport":
-        """Sum up a rank's results in plain numbers. This is where the step waits for the device."""
+        """Sum up a rank's results in plain numbers, after `BatchRun.read_results`."""
         report = cls(metric_calls=runner.metrics.calls_made(), group_statistics=dict(runner.group_statistics))
         report.prediction_kinds = runner.metrics.prediction_kinds()
         for result in results:

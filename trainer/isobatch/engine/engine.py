@@ -11,19 +11,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isobatch import batch_norm, keyed, rng
+from isobatch import batch_norm, keyed, rng, transfer
 from isobatch.batches.batch import LOSS, Batch, TargetCounts
 from isobatch.distributed import Ranks, Shard
 from isobatch.engine.batch_run import BatchResult, BatchRun
-from isobatch.engine.gradients import NonFiniteGuard, check_gradients
+from isobatch.engine.gradients import GradientMeter, NonFiniteGuard
+from isobatch.engine.loader_state import LoaderState
 from isobatch.engine.modes import Modes
 from isobatch.engine.noise_scale import NoiseMeter
+from isobatch.engine.oom_retry import start_again
 from isobatch.engine.planner import Planner
-from isobatch.errors import UsageError
+from isobatch.errors import DoesNotFitError, InexactSplitError, UsageError
+from isobatch.memory import is_out_of_memory
 from isobatch.step import logs
 from isobatch.step.runner import StepInput, StepRunner
 
 log = logging.getLogger("isobatch")
+
+_MIN_FULL_BATCH_SHARE = 0.9
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,11 @@ class StepRequest:
 
     In training, that is the number of the update and how many `accumulate` calls came before in the same step.
     """
+
+    @property
+    def is_first_loss(self) -> bool:
+        """Return False for the later losses that one batch may give under manual optimisation."""
+        return self.position[-1] == 0
 
 
 class Engine:
@@ -86,32 +96,21 @@ class Engine:
 
         An update whose loss or gradient is not finite is skipped. Raises a `DivergedError` after many in a row.
         """
-        run = self.prepare(request)
+        run, result = self._run_when_it_fits(request, self._compute_gradient)
         parameters = self.runner.parameters()
-        is_first_loss = request.position[-1] == 0  # Under manual optimisation, one batch may give several losses.
-        run.noise_meter = self._noise_meter if is_first_loss else None
-
-        while True:
-            self.runner.clear_gradients()
-            result = self.modes.run(run)
-            self.ranks.sum_gradients(parameters, [report.gradient_kinds for report in result.reports])
-            loss = result.loss or 0.0
-            scaled_norm, gradients_are_finite = check_gradients(parameters)
-            self.gradient_norm = scaled_norm / self.guard.loss_scale
-            overflowed = math.isfinite(loss) and not gradients_are_finite
-            if not overflowed or not self.guard.lower_scale():
-                break
-            run.snapshot.restore()  # Run the same batch again, at the lower fp16 loss scale.
+        meter = self._gradient_meter
+        loss = result.loss or 0.0
+        self.gradient_norm = meter.norm
 
         self._finish(run, result)
         self._announce_plan(run, result.mode)
-        if not math.isfinite(loss) or not gradients_are_finite:
+        if not math.isfinite(loss) or not meter.is_finite():
             run.snapshot.restore_buffers()
             self._noise_meter.discard_update()
             self.guard.skip_update(request.loader_key, parameters, update=request.position[0])
         elif result.loss is not None:
             self.guard.accept_update(request.loader_key)
-            self._noise_meter.record_update(self.gradient_norm, run.notional, self.guard.loss_scale)
+            self._noise_meter.record_update(self.gradient_norm, run.notional, meter.loss_scale)
         else:  # The batch has no targets, or the step returned None.
             self.guard.discard_gradients(parameters)
         if self.ranks.size > 1:
@@ -119,14 +118,13 @@ class Engine:
 
         self.has_run_training = True
         self.micro_batches = result.micro_batches
-        if is_first_loss:
+        if request.is_first_loss:
             self.units_seen += run.notional
         return self._training_output(result.output, loss)
 
     def evaluate(self, request: StepRequest) -> Any:
         """Run a validation or test step, log the whole batch's values, and return the step's output."""
-        run = self.prepare(request)
-        result = self.modes.run(run)
+        run, result = self._run_when_it_fits(request, self.modes.run)
         self._finish(run, result)
         return result.output
 
@@ -141,6 +139,7 @@ class Engine:
         batch = Batch(shard.data, self.runner.module, loader.layout)
         rows = [] if shard.is_empty else list(range(len(batch)))
         total_targets, row_counts, notional = self._count_on_all_ranks(shard, batch, rows)
+        self._grow_if_memory_has_returned(loader, notional, is_training=request.backward is not None)
         step_input = StepInput(
             batch,
             rows,
@@ -167,7 +166,58 @@ class Engine:
             has_lone_row=1 in row_counts,
             is_splittable=all(is_splittable for _, is_splittable in by_rank),
             snapshot=self.runner.take_snapshot(),
+            noise_meter=self._noise_meter if step_input.is_training and request.is_first_loss else None,
         )
+
+    def _run_when_it_fits(
+        self, request: StepRequest, run_batch: Callable[[BatchRun], BatchResult]
+    ) -> tuple[BatchRun, BatchResult]:
+        """Plan a batch and run it. If it cannot fit because of another process, wait a while, and try again."""
+        memory = self.runner.memory
+        while True:
+            run = None
+            try:
+                run = self.prepare(request)
+                return run, run_batch(run)
+            except Exception as error:
+                # All ranks raise a `DoesNotFitError` together, which is not so of a small allocation between passes.
+                is_short = isinstance(error, DoesNotFitError) or (self.ranks.size == 1 and is_out_of_memory(error))
+                if not is_short or isinstance(error, InexactSplitError):
+                    raise
+                if not any(self.ranks.gather(memory.wait_for_other_processes())):
+                    if memory.taken_bytes():
+                        raise memory.does_not_fit(str(error)) from None
+                    raise
+            if run is not None:
+                start_again(self.runner, run)
+            self.planner.plan_again(self.planner.loader_state(request.loader_key), request.backward is not None)
+
+    def _compute_gradient(self, run: BatchRun) -> BatchResult:
+        """Leave the whole batch's gradient on the parameters, and measure it."""
+        parameters = self.runner.parameters()
+        device = self.runner.module.device
+        meter = self._gradient_meter = GradientMeter(parameters, self.guard, device)
+        if self.ranks.size == 1:
+            run.gradient_meter = meter
+        while True:
+            self.runner.clear_gradients()
+            result = self.modes.run(run)
+            if self.ranks.size > 1:
+                self.ranks.sum_gradients(parameters, [report.gradient_kinds for report in result.reports])
+                with transfer.copying_to_host(device) as to_host:
+                    meter.measure(to_host)
+            overflowed = math.isfinite(result.loss or 0.0) and not meter.is_finite()
+            if not overflowed or not self.guard.lower_scale():
+                return result
+            run.snapshot.restore()  # Run the same batch again, at the lower fp16 loss scale.
+
+    def _grow_if_memory_has_returned(self, loader: LoaderState, notional: float, is_training: bool) -> None:
+        """Plan the loader again if any rank's GPU has more room than it had. A short last batch will not do."""
+        loader.largest_notional = max(loader.largest_notional, notional)
+        if self.runner.module.device.type != "cuda" or notional < _MIN_FULL_BATCH_SHARE * loader.largest_notional:
+            return
+        if any(self.ranks.gather(self.planner.may_grow(loader))):
+            self.planner.plan_again(loader, is_training)
 
     def _count_on_all_ranks(self, shard: Shard, batch: Batch, rows: list[int]) -> tuple[TargetCounts, list[int], float]:
         """Return the notional batch's targets, each rank's rows, and its size. Raises if the ranks' batches differ."""
@@ -216,5 +266,5 @@ class Engine:
         dtype = torch.float32
         if isinstance(own_loss, Tensor) and own_loss.is_floating_point():
             dtype = own_loss.dtype
-        loss_tensor = torch.tensor(loss, dtype=dtype, device=self.runner.module.device)
+        loss_tensor = transfer.to_device(torch.tensor(loss, dtype=dtype), self.runner.module.device)
         return {**output, LOSS: loss_tensor} if isinstance(output, Mapping) else loss_tensor

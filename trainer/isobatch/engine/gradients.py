@@ -11,6 +11,7 @@ from torch.amp.grad_scaler import GradScaler
 
 from isobatch import _compat
 from isobatch.errors import DivergedError
+from isobatch.transfer import ToHost
 
 log = logging.getLogger("isobatch")
 
@@ -128,13 +129,44 @@ def _norm(tensors: Iterable[Tensor]) -> float:
     return math.hypot(*(float(torch.linalg.vector_norm(tensor, dtype=torch.float64)) for tensor in tensors))
 
 
-def check_gradients(parameters: Sequence[Tensor]) -> tuple[float, bool]:
-    """Return the norm of all the parameters' gradients together, and whether every gradient is finite."""
-    norm = math.hypot(*gradient_norms(parameters).tolist())
-    if math.isfinite(norm):
-        return norm, True
-    # A norm can overflow although every element is finite.
-    return norm, all(bool(gradient.isfinite().all()) for gradient in _gradient_values(parameters))
+class GradientMeter:
+    """Measures an update's gradient. The numbers go to the host with the step's others, so that it waits only once."""
+
+    def __init__(self, parameters: Sequence[Tensor], guard: NonFiniteGuard, device: torch.device) -> None:
+        self._parameters = parameters
+        self._guard = guard
+        self._device = device
+        self._norms = torch.zeros(1)
+        self._loss_scale = torch.ones(())
+
+    def measure(self, to_host: ToHost) -> None:
+        """Measure the gradients as they are now. The results can be read once the copies have arrived."""
+        self._norms = to_host(gradient_norms(self._parameters))
+        self._loss_scale = to_host(self._guard.scale_loss(torch.ones((), dtype=torch.float32, device=self._device)))
+
+    def multiply(self, factor: float) -> None:
+        """Record that the gradients have been multiplied by `factor` since they were measured."""
+        self._norms = self._norms.double() * factor
+
+    @property
+    def loss_scale(self) -> float:
+        """Return the factor by which the gradients are scaled."""
+        return float(self._loss_scale)
+
+    @property
+    def norm(self) -> float:
+        """Return the unscaled norm of all the gradients together."""
+        return math.hypot(*self._norms.tolist()) / self.loss_scale
+
+    def is_finite(self) -> bool:
+        """Return whether every gradient is finite. They may be although their norm has overflowed."""
+        return math.isfinite(self.norm) or are_gradients_finite(self._parameters)
+
+
+def are_gradients_finite(parameters: Sequence[Tensor]) -> bool:
+    """Return whether every element of every gradient is finite. This waits for the device."""
+    flags = [gradient.isfinite().all() for gradient in _gradient_values(parameters)]
+    return not flags or bool(torch.stack(flags).all())
 
 
 def gradient_norms(parameters: Sequence[Tensor]) -> Tensor:

@@ -18,8 +18,9 @@ from isobatch.batches.rows import copy_fields
 from isobatch.dependence import ModeRejected
 from isobatch.distributed import Ranks
 from isobatch.engine.batch_run import BatchResult, BatchRun, RankReport
-from isobatch.engine.oom_retry import start_again, turn_on_activation_checkpointing, unless_out_of_memory
+from isobatch.engine.oom_retry import start_again, turn_on_activation_checkpointing
 from isobatch.layers.splitter import LayerSplitter, RunStepAgain
+from isobatch.memory import unless_out_of_memory
 from isobatch.step.runner import StepInput, StepRunner
 from isobatch.step.snapshot import Snapshot
 from isobatch.step.values import Tolerance
@@ -52,6 +53,7 @@ class LayersMode:
         while (result := unless_out_of_memory(partial(self._run_until_settled, step_input))) is None:
             start_again(runner, self._run)
             runner.memory.release()
+            self._run.loader.record_shortage(runner.memory.capacity(), may_have_passed=True)
             if not self._make_room(step_input):
                 runner.activation_checkpointing = was_checkpointing
                 raise ModeRejected
@@ -72,6 +74,7 @@ class LayersMode:
         runner.start_batch(is_split=False)
         with ranks.failing_together():
             result = runner.run(step_input, step_input.rows, measure=self._run.needs_measuring)
+            self._run.read_results([result], runner)
             reports = ranks.exchange(RankReport.of([result], runner, ranks))
         # Torchmetrics adds up the ranks' totals, so only rank 0 keeps the rows that all of them have seen.
         runner.metrics.keep_only_results(metric_states.restore)

@@ -1,6 +1,5 @@
 """Says what takes a device's memory in training, and what to change when one example does not fit."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from isobatch import _compat
 from isobatch.batches import containers
+from isobatch.engine.optimizer_step import OptimizerStepMemory, copy_for_dummies
 from isobatch.memory import total_bytes
 from isobatch.step.runner import StepRunner
 from isobatch.units import format_bytes
@@ -30,6 +29,8 @@ class MemoryBreakdown:
     """The optimizers' state, once every parameter has been stepped."""
     activations: int = 0
     """All that a micro-batch adds at its peak, including its input."""
+    optimizer_step: int = 0
+    """The least that an optimizer's step adds on a GPU, once the activations have been freed."""
 
     @property
     def fixed(self) -> int:
@@ -41,7 +42,11 @@ def measure_fixed_memory(runner: StepRunner, is_training: bool) -> MemoryBreakdo
     """Return the breakdown without activations, including gradients and optimizer state that do not exist yet."""
     parameters = runner.parameters()
     trained = [parameter for parameter in parameters if parameter.requires_grad]
+    step_bytes = 0
+    if is_training and runner.module.device.type == "cuda":
+        step_bytes = max(map(OptimizerStepMemory(runner.memory).least_bytes, runner.optimizers), default=0)
     return MemoryBreakdown(
+        optimizer_step=step_bytes,
         limit=runner.memory.capacity(),
         parameters=total_bytes([*parameters, *runner.module.buffers()]),
         gradients=total_bytes(trained) if is_training else 0,
@@ -58,6 +63,8 @@ def explain_memory(
     """
     if not breakdown.gradients:
         heading = "One example does not fit in memory, even without gradients."
+    elif breakdown.activations < breakdown.optimizer_step:
+        heading = "The optimizer step does not fit in memory."
     elif activation_checkpointing:
         heading = "One example does not fit in memory, even with activation checkpointing."
     else:
@@ -68,9 +75,11 @@ def explain_memory(
         "gradients": format_bytes(breakdown.gradients),
         "optimizer state": format_bytes(breakdown.optimizer),
         "activations": over + format_bytes(breakdown.activations),
-        "total": over + format_bytes(breakdown.fixed + breakdown.activations),
-        "limit": format_bytes(breakdown.limit),
     }
+    if breakdown.optimizer_step:
+        table["optimizer step"] = format_bytes(breakdown.optimizer_step)
+    table["total"] = over + format_bytes(breakdown.fixed + max(breakdown.activations, breakdown.optimizer_step))
+    table["limit"] = format_bytes(breakdown.limit)
 
     lines = [heading]
     for name, size in table.items():
@@ -102,19 +111,14 @@ def _state_bytes_after_one_step(optimizer: Optimizer, group: dict[str, Any], par
 
     That works for any class of optimizer. If the copy cannot be stepped, the answer is that of Adam's two moments.
     """
-    adam_bytes = 2 * parameter.nbytes
-    clone = _compat.copy_optimizer_without_hooks(optimizer)
-    if any(isinstance(value, Optimizer) for value in vars(clone).values()):
-        return adam_bytes  # It is a wrapper, and would step the real optimizer inside it.
     try:
         with torch.inference_mode(False):
             dummy = nn.Parameter(torch.zeros_like(parameter))
             dummy.grad = torch.ones_like(parameter)
-            clone.state = defaultdict(dict)
-            clone.param_groups = [{**group, "params": [dummy]}]
-            type(clone).step(clone)  # A scheduler sets `step` on the instance, and that one steps the real optimizer.
-    except Exception:  # It needs a closure, sparse gradients or more memory.
-        return adam_bytes
+            clone = copy_for_dummies(optimizer, group, [dummy])
+            type(clone).step(clone)
+    except Exception:  # It wraps another, or needs a closure, sparse gradients or more memory.
+        return 2 * parameter.nbytes
     return total_bytes(containers.tensors(list(clone.state.values())))
 
 

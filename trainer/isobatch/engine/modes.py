@@ -4,16 +4,17 @@ import logging
 import warnings
 from functools import partial
 
-from isobatch import dependence
+from isobatch import dependence, precision
 from isobatch.dependence import Dependence, ModeRejected
 from isobatch.distributed import Ranks
 from isobatch.engine.batch_run import BatchResult, BatchRun, RankReport
 from isobatch.engine.gradients import NonFiniteGuard
 from isobatch.engine.layers_mode import LayersMode
-from isobatch.engine.oom_retry import OomRetry, start_again, unless_out_of_memory
+from isobatch.engine.oom_retry import OomRetry, start_again
 from isobatch.engine.planner import Planner
 from isobatch.engine.step_mode import StepMode
 from isobatch.errors import DoesNotFitError, InexactSplitError, SplitWarning, UsageError
+from isobatch.memory import unless_out_of_memory
 from isobatch.step.runner import StepRunner
 
 log = logging.getLogger("isobatch")
@@ -53,12 +54,13 @@ class Modes:
                 self._reject(mode, run, rejection.dependence)
             if result is None:
                 start_again(self._runner, run)
-                run.snapshot = (
-                    self._runner.take_snapshot()
-                )  # It must copy any parameter that the step was seen to write.
+                # The new snapshot also copies any parameter that the step was seen to write.
+                run.snapshot = self._runner.take_snapshot()
         if retry.has_retried and run.step_input.is_training:
             log.info("Ran out of memory, and ran the same batch again in %d micro-batches.", result.micro_batches)
         self._record_exactness(run, result)
+        if run.step_input.is_training and precision.could_be_faster(self._runner.module):
+            self._say_once(precision.FASTER_PRECISIONS)
         return result
 
     def choose_without_running(self, run: BatchRun, world_size: int) -> str:
@@ -119,6 +121,7 @@ class Modes:
         if result is None:
             retry.make_room(rows)
             return None
+        run.read_results([result], self._runner)
         report = RankReport.of([result], self._runner, self._ranks)
         return BatchResult("whole", 1, result.output, report.loss, report.log_calls, [report])
 
@@ -132,6 +135,8 @@ class Modes:
         elif self._options.split != "auto" or not run.is_splittable:
             reason = run.step_input.batch.why_unsplittable or f'Leave out split="{self._options.split}".'
             raise DoesNotFitError(f"The step does not fit in memory when it runs on the whole batch. {reason}")
+        elif loader.dependence is not None and any(self._ranks.gather(self._runner.memory.wait_for_other_processes())):
+            loader.layer_splitter = None
         else:
             loader.layers_fit = False
         if loader.dependence is not None and not loader.layers_fit:

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from isobatch.engine.gradients import gradient_norms
+from isobatch.transfer import ToHost
 
 _MAX_TIME_SHARE = 0.005
 """Updates are passed over so that measuring takes no more than this share of the time."""
@@ -61,6 +62,12 @@ class NoiseMeter:
             self._first_micro_batch = (target_share, gradient_norms(parameters))
             seconds_taken = time.perf_counter() - started_at
             self._next_measurement_at = started_at + seconds_taken / _MAX_TIME_SHARE
+
+    def move_to_host(self, to_host: ToHost) -> None:
+        """Fetch what was recorded of the first micro-batch."""
+        if self._first_micro_batch is not None:
+            share, norms = self._first_micro_batch
+            self._first_micro_batch = (share, to_host(norms))
 
     def scale_first_micro_batch(self, factor: float) -> None:
         """Record that the gradients, with the first micro-batch's in them, have been multiplied by `factor`."""

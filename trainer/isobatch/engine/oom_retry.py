@@ -1,37 +1,19 @@
 """Makes room for a batch that has run out of memory, so that it can be run again."""
 
 import logging
-from collections.abc import Callable
-from typing import TypeVar
 
 from isobatch.activation_checkpointing import can_recompute
 from isobatch.engine.batch_run import BatchRun
 from isobatch.engine.planner import Planner
 from isobatch.engine.probe import Probe
 from isobatch.errors import DoesNotFitError
-from isobatch.memory import is_out_of_memory
 from isobatch.step.runner import StepRunner
 
 log = logging.getLogger("isobatch")
 
-T = TypeVar("T")
-
 _FIRST_SHRINK_FACTORS = (0.85, 0.7)
 """The share of a failed micro-batch's rows to try next. Most failures are near misses, so these are close to 1."""
 _LATER_SHRINK_FACTOR = 0.5
-
-
-def unless_out_of_memory(function: Callable[[], T]) -> T | None:
-    """Return the function's result, or None if it runs out of memory.
-
-    The error is not passed on, because its traceback keeps the failed pass's tensors alive.
-    """
-    try:
-        return function()
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-    return None
 
 
 def start_again(runner: StepRunner, run: BatchRun) -> None:
@@ -73,6 +55,7 @@ class OomRetry:
         assert splitter is not None
         start_again(runner, self._run)
         runner.memory.release()
+        self._run.loader.record_shortage(runner.memory.capacity(), may_have_passed=True)
         self.has_retried = True
 
         is_never_split = runner.options.split == "never"

@@ -6,17 +6,14 @@ Sizes are in the notional batch's unit.
 import logging
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from isobatch import batch_norm
 from isobatch.batches.batch import Batch
-from isobatch.batches.layout import Layout
 from isobatch.batches.splitter import BatchSplitter
-from isobatch.dependence import Dependence
+from isobatch.engine.loader_state import LoaderState
 from isobatch.engine.probe import Probe, ProbeResult
-from isobatch.engine.step_check import StepProfile
 from isobatch.errors import DoesNotFitError, UsageError
-from isobatch.layers.splitter import LayerSplitter
 from isobatch.options import SplitOptions
 from isobatch.plan import BatchPlan, solve
 from isobatch.step.runner import StepInput, StepRunner
@@ -25,32 +22,6 @@ log = logging.getLogger("isobatch")
 
 _MAX_FULL_BATCH_RATIO = 1.5
 """By how much two full batches may differ in size when their examples differ in size."""
-
-
-@dataclass
-class LoaderState:
-    """Holds what is known about one kind of step, such as training or validation, on one loader."""
-
-    layout: Layout = field(default_factory=Layout)
-    splitter: BatchSplitter | None = None
-    """None until the loader's first batch."""
-    probe_result: ProbeResult | None = None
-    """None if the probe has not run. It runs on a training step's first batch, unless the user chose the size."""
-    batches_seen: int = 0
-    step_profile: StepProfile = field(default_factory=StepProfile)
-    dependence: Dependence | None = None
-    """Why running the step on micro-batches is not exact, once that is known."""
-    layer_splitter: LayerSplitter | None = None
-    layers_fit: bool = True
-    """False once splitting by layers has run out of memory for good."""
-
-    @property
-    def is_due_for_check(self) -> bool:
-        """Return whether the latest batch comes after none, or 1, 10, 100 and so on.
-
-        Checks are repeated because weights that start at 0, or equal to each other, can hide a dependence.
-        """
-        return str(self.batches_seen - 1).rstrip("0") in ("", "1")
 
 
 class Planner:
@@ -91,6 +62,20 @@ class Planner:
         has_groups = self._options.batch_norm_group and batch_norm.training_layers(self._runner.layers.values())
         loader.splitter.group = (self._options.batch_norm_group or 1) if has_groups else 1
         return loader.splitter
+
+    def may_grow(self, loader: LoaderState) -> bool:
+        """Return whether memory that a GPU lacked when the loader was planned may have returned."""
+        is_on_gpu = self._runner.module.device.type == "cuda"
+        return is_on_gpu and loader.shortage is not None and loader.may_grow(self._runner.memory.capacity())
+
+    def plan_again(self, loader: LoaderState, is_training: bool) -> None:
+        """Have the loader's next batch planned as its first was. All ranks must do so together."""
+        if is_training:
+            self._runner.activation_checkpointing = False
+            self._max_training_size = math.inf
+            if loader.splitter is self._planned_splitter:
+                self.plan = None
+        loader.forget_memory()
 
     def set_mode(self, loader: LoaderState, mode: str, batch: Batch) -> None:
         """Record how a training batch was run. An epoch's short last batch, which may run whole, changes nothing."""
@@ -139,6 +124,8 @@ class Planner:
         if result is None:
             return BatchSplitter(equal=equal)
         loader.probe_result = result
+        if result.predicted == result.max_micro_batch or result.recomputes:
+            loader.record_shortage(result.memory.limit, may_have_passed=False)
         return BatchSplitter(result.predicted, equal=equal, probed_row_elements=result.row_elements)
 
     def _probe_if_possible(self, step_input: StepInput) -> ProbeResult | None:

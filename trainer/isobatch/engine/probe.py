@@ -9,7 +9,7 @@ from isobatch.activation_checkpointing import can_recompute
 from isobatch.batches.batch import Batch
 from isobatch.engine.memory_breakdown import MemoryBreakdown, explain_memory, measure_fixed_memory
 from isobatch.errors import DoesNotFitError
-from isobatch.memory import is_out_of_memory, total_bytes
+from isobatch.memory import is_out_of_memory, may_have_other_cause, total_bytes
 from isobatch.plan import ROUNDING
 from isobatch.step.runner import StepInput, StepRunner
 
@@ -30,7 +30,7 @@ class ProbeResult:
     row_elements: float
     """The tensor elements per row of the batch that was probed, with which a later batch's width is compared."""
     passes: int
-    """How many micro-batches the probe ran, including those that ran out of memory."""
+    """How many sizes the probe ran, including those that ran out of memory. A GPU runs each twice."""
     recomputes: bool
     """Whether activation checkpointing is on."""
     memory: MemoryBreakdown
@@ -60,6 +60,7 @@ class Probe:
         self._row_size = worst_batch.sizes[self._widest_row] or 1
         self._measurements: list[_Measurement] = []
         self._passes = 0
+        self._is_on_gpu = runner.module.device.type == "cuda"
 
     def run(self, max_size: float) -> ProbeResult:
         """Find what fits, without running a micro-batch larger than `max_size`.
@@ -69,6 +70,9 @@ class Probe:
         max_rows = max(1, int(max_size / self._row_size * (1 + ROUNDING)))
         with self._runner.leaving_no_trace():
             self._breakdown = measure_fixed_memory(self._runner, self._step_input.is_training)
+            step_peak = self._breakdown.fixed + self._breakdown.optimizer_step
+            if self._breakdown.optimizer_step and step_peak > self._breakdown.limit:
+                raise self.does_not_fit_error()
             too_many_rows = self._take_first_measurement(max_rows)
             rows_that_fit = self._search(max_rows, too_many_rows)
         if self._worst_batch.has_example_sizes:
@@ -86,14 +90,17 @@ class Probe:
         )
 
     def does_not_fit_error(self) -> DoesNotFitError:
-        """Return an error that says what takes the memory, after measuring one row without the user's limit."""
+        """Return an error that says what takes the memory, after measuring one row without the user's limit.
+
+        Raises the step's own error if that row fails in a way that need not be for lack of memory.
+        """
         memory = self._runner.memory
         with self._runner.leaving_no_trace():
             self._breakdown = measure_fixed_memory(self._runner, self._step_input.is_training)
             limit = memory.limit
             memory.limit = None
             try:
-                is_measured = self._try_rows(1)
+                is_measured = self._try_rows(1, is_last_try=True)
             finally:
                 memory.limit = limit
         peak_bytes = self._measurements[-1].peak_bytes if is_measured else self._breakdown.limit
@@ -124,6 +131,8 @@ class Probe:
             last_pass += self._passes - 1
         while True:
             confirmed_rows = self._measurements[-1].row_count
+            if self._is_on_gpu:  # Another process may have come or gone.
+                self._breakdown = replace(self._breakdown, limit=self._runner.memory.capacity())
             estimate = self._predict_rows()
             if estimate >= too_many_rows:  # The prediction is wrong: memory grows faster than it seemed to.
                 fewer_rows = min(too_many_rows - 1, _BACKOFF * too_many_rows)
@@ -157,13 +166,16 @@ class Probe:
         min_whole_rows = math.ceil(_BACKOFF * math.floor(rows_at_limit))
         return max(rows_with_headroom, min_whole_rows)
 
-    def _try_rows(self, row_count: int) -> bool:
+    def _try_rows(self, row_count: int, is_last_try: bool = False) -> bool:
         """Run a micro-batch of that many rows, and return whether it fitted. If it did, keep its measurement."""
         self._passes += 1
         try:
+            if self._is_on_gpu:  # At each new shape, `cudnn.benchmark` tries algorithms in all the memory there is.
+                self._measure(row_count)
+                self._runner.clear_gradients()
             self._measurements.append(self._measure(row_count))
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
+        except Exception as error:
+            if not is_out_of_memory(error) or (is_last_try and may_have_other_cause(error)):
                 raise
         else:
             return True

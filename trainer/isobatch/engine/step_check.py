@@ -3,6 +3,7 @@
 The check leaves no trace in the module or in the random number generators.
 """
 
+import copy
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from isobatch import dependence
+from isobatch import dependence, precision
 from isobatch.batches.splitter import Split, split_in_two
 from isobatch.dependence import Dependence
 from isobatch.engine.gradients import NonFiniteGuard, copy_gradients, relative_distance
@@ -49,6 +50,8 @@ class StepProfile:
     """Whether the loss is simply taken to be a mean over the rows, because it has no one expression."""
     needs_totals_first: bool = False
     """Whether the loss's terms can be weighted only after a forward pass over the whole batch."""
+    reads_weights: bool = False
+    """Whether a mean over nothing has been seen to have a gradient of NaN, and so must be left out."""
 
 
 @dataclass
@@ -86,7 +89,7 @@ class StepCheck:
         self._sample = step_input.with_batch(step_input.batch.subset(rows))
         self._compares_gradients = self._compares_gradients and step_input.is_training
         self._infers = not step_input.batch.counts_targets
-        with self._guard.preserve_loss_scale(), self._runner.leaving_no_trace() as snapshot:
+        with self._guard.preserve_loss_scale(), precision.without_tf32(), self._runner.leaving_no_trace() as snapshot:
             try:
                 return self._check(snapshot)
             except UsageError:
@@ -141,7 +144,8 @@ class StepCheck:
 
         if self._compares_gradients and all(values.isfinite().all() for values in together.gradient.values()):
             gradient = self._run(halves, axes, inferred=inferred).gradient
-            if not relative_distance(together.gradient, gradient) <= self._tolerance.gradient:
+            agrees = relative_distance(together.gradient, gradient) <= self._tolerance.gradient
+            if not agrees and not self._agrees_in_float64(halves, axes, inferred):
                 return dependence.GRADIENT_DIFFERS
 
         names = [key[1] for key in unmergeable if key[0] != "output"]
@@ -155,6 +159,22 @@ class StepCheck:
         if self._infers and (unmergeable or not same(together.results[0].output, self._merged_output(apart, inferred))):
             return dependence.OUTPUT_DIFFERS
         return None
+
+    def _agrees_in_float64(self, halves: Split, axes: RowAxes, inferred: InferredLoss | None) -> bool:
+        """Compare the gradients again in float64, where rounding no longer flips a ReLU or a maximum at one split."""
+        self._snapshot.restore()
+        check = copy.copy(self)
+        try:
+            with precision.in_float64(self._runner.module):
+                check._sample = self._sample.in_float64()
+                check._snapshot = self._runner.take_snapshot()
+                together = check._run([self._sample.rows], {})
+                apart = check._run(halves, axes, inferred=inferred)
+        except Exception as error:
+            if is_out_of_memory(error) and len(self._sample.rows) > 2:
+                raise  # The whole check is then repeated on fewer rows.
+            return False  # The step may cast to 32 bits itself.
+        return relative_distance(together.gradient, apart.gradient) <= self._tolerance.gradient
 
     def _learn_rules(self, together: _Pass, apart: _Pass) -> tuple[InferredLoss | None, list[Any]]:
         """Choose each leaf's rule. Return the weights for the halves, and the keys of the outputs that have no rule."""

@@ -10,19 +10,22 @@ and functions of means too.
 
 import math
 from collections.abc import Hashable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
 import torch
 
-from isobatch import dependence
+from isobatch import dependence, transfer
+from isobatch.batches.splitter import Split
 from isobatch.dependence import Dependence, ModeRejected
 from isobatch.distributed import Ranks
 from isobatch.engine.batch_run import BatchResult, BatchRun, RankReport
-from isobatch.engine.gradients import NonFiniteGuard
-from isobatch.engine.oom_retry import OomRetry, start_again, unless_out_of_memory
+from isobatch.engine.gradients import NonFiniteGuard, are_gradients_finite
+from isobatch.engine.held_outputs import HeldOutputs
+from isobatch.engine.oom_retry import OomRetry, start_again
 from isobatch.engine.step_check import StepCheck
 from isobatch.errors import DoesNotFitError, UsageError
-from isobatch.memory import is_out_of_memory
+from isobatch.memory import is_out_of_memory, unless_out_of_memory
 from isobatch.step.expression import LOSS_OUTPUT, Evaluation, Sample, merge
 from isobatch.step.inferred_loss import InferredLoss, Rules, whole_batch_logs, whole_batch_output
 from isobatch.step.outputs import merge_outputs
@@ -40,6 +43,15 @@ class _Samples:
     """The signature and the rules of each micro-batch's expression, or None for one that was weighted by its rows."""
     by_micro_batch: list[list[Sample]] = field(default_factory=list)
     inferred_loss: InferredLoss | None = None
+
+    def add(self, result: MicroBatchResult, rules: dict[Hashable, Rules]) -> None:
+        """Add a micro-batch's expression and its values."""
+        expression = result.expression
+        if expression is None:
+            self.expressions.add(None)
+        else:
+            self.expressions.add((expression.signature, rules.get(expression.signature)))
+            self.by_micro_batch.append(expression.samples(len(result.rows)))
 
 
 class StepMode:
@@ -99,6 +111,7 @@ class StepMode:
         run = self._run
         if run.splitter is None:
             self._runner.start_batch(is_split=True)
+            run.read_results([], self._runner)
             return [], _Samples()
         if run.splitter.group > run.splitter.max_rows(run.step_input.batch):
             self._reject_unless_forced(dependence.GROUP_DOES_NOT_FIT)
@@ -109,7 +122,10 @@ class StepMode:
         while True:
             infers = self._profile.is_checked and not self._profile.weights_by_rows
             infers = infers and not run.step_input.batch.counts_targets
-            inferred = InferredLoss(self._profile.rules, run.step_input.total_rows, coefficients) if infers else None
+            inferred = None
+            if infers:
+                total_rows = run.step_input.total_rows
+                inferred = InferredLoss(self._profile.rules, total_rows, coefficients, self._profile.reads_weights)
             watch = Watch(run.snapshot, self._profile.draw_axes, infers, inferred)
             samples = _Samples(inferred_loss=inferred)
             results = self._run_parts(replace(run.step_input, watch=watch, skips_backward=skips_backward), samples)
@@ -124,20 +140,18 @@ class StepMode:
         assert run.splitter is not None
         split = run.splitter.split(step_input.batch)
         self._runner.start_batch(is_split=self._ranks.size > 1 or len(split) > 1)
-        results: list[MicroBatchResult] = []
-        for rows in split:
-            result = self._run_part(step_input, rows)
-            if result is None:
-                results.clear()  # Free their tensors before the memory is released.
-                self._retry.make_room(rows)
+        results = self._run_and_read(step_input, split, samples.inferred_loss)
+        if results is None:
+            return None
+        for result in results:
+            if not self._is_familiar(result):
+                self._check(result.rows)
                 return None
-            if not self._is_familiar(result, samples):
-                self._check(rows)
-                return None
-            results.append(result)
-            if run.noise_meter is not None and len(results) == 1 and not step_input.skips_backward:
-                share = step_input.target_share(result.targets)
-                run.noise_meter.record_first_micro_batch(share, self._runner.parameters())
+            samples.add(result, self._profile.rules)
+        if self._has_empty_mean_spoilt_gradient(samples):
+            self._profile.reads_weights = True
+            start_again(self._runner, run)
+            return None
 
         changed = run.snapshot.changes().keys() - self._profile.harmless_changes
         if changed and not self._is_forced:
@@ -146,6 +160,38 @@ class StepMode:
             self._check(split[0])
             return None
         return results
+
+    def _run_and_read(
+        self, step_input: StepInput, split: Split, inferred: InferredLoss | None
+    ) -> list[MicroBatchResult] | None:
+        """Run every micro-batch, and only then wait for the device. If memory runs out, make room and return None."""
+        run = self._run
+        runner = self._runner
+        results: list[MicroBatchResult] = []
+        outputs = HeldOutputs(runner.memory, runner.module.device)
+        for rows in split:
+            result = self._run_part(step_input, rows)
+            if result is None:
+                del results, outputs  # Free their tensors before the memory is released.
+                self._retry.make_room(rows)
+                return None
+            results.append(result)
+            outputs.add(result)
+            if run.noise_meter is not None and len(results) == 1 and not step_input.skips_backward:
+                run.noise_meter.record_first_micro_batch(step_input.target_share(result.targets), runner.parameters())
+        if inferred is not None:
+            inferred.move_coefficients(transfer.start_copy_to_host)
+        run.read_results(results, runner)
+        outputs.return_to_device()
+        return results
+
+    def _has_empty_mean_spoilt_gradient(self, samples: _Samples) -> bool:
+        """Return whether a mean over nothing was backpropagated with a weight of 0, and the gradient is not finite."""
+        inferred = samples.inferred_loss
+        if inferred is None or inferred.reads_weights or len(samples.expressions) > 1:
+            return False
+        has_empty_mean = inferred.find_empty_leaves(samples.by_micro_batch)
+        return has_empty_mean and not are_gradients_finite(self._runner.parameters())
 
     def _run_part(self, step_input: StepInput, rows: list[int]) -> MicroBatchResult | None:
         """Run one micro-batch, and return None if it runs out of memory."""
@@ -160,8 +206,8 @@ class StepMode:
                 raise
             raise ModeRejected(dependence.fails_on_part(error)) from None
 
-    def _is_familiar(self, result: MicroBatchResult, samples: _Samples) -> bool:
-        """Return whether a micro-batch did only what the checks have seen, and add its values to `samples`."""
+    def _is_familiar(self, result: MicroBatchResult) -> bool:
+        """Return whether a micro-batch did only what the checks have seen."""
         profile = self._profile
         observation = result.observation
         assert observation is not None
@@ -170,14 +216,9 @@ class StepMode:
 
         has_new_code = not observation.code_paths <= profile.code_paths
         has_no_rules = False
-        if (expression := result.expression) is None:
-            samples.expressions.add(None)
-        else:
+        if (expression := result.expression) is not None:
+            has_no_rules = expression.signature not in profile.rules
             values = expression.samples(len(result.rows))
-            rules = profile.rules.get(expression.signature)
-            samples.expressions.add((expression.signature, rules))
-            samples.by_micro_batch.append(values)
-            has_no_rules = rules is None
             nonzero = {index for index, sample in enumerate(values) if sample.value}
             has_new_code = has_new_code or not nonzero <= profile.nonzero_leaves.get(expression.signature, set())
 
@@ -201,38 +242,31 @@ class StepMode:
         self._profile.check_count += 1
         row_count = len(run.step_input.batch)
         if is_repeat or row_count < 2:
-            return None
+            return
         if run.snapshot.has_iterator:
             self._reject_unless_forced(dependence.ADVANCES_ITERATOR)
-            return None
+            return
 
         sample = rows if len(rows) > 1 else [rows[0], (rows[0] + 1) % row_count]
-        compares_gradients = not self._is_forced
-        while True:
-            check = StepCheck(self._runner, self._guard, self._profile, compares_gradients)
-            outcome = unless_out_of_memory(lambda: [check.run(run.step_input, sample)])  # noqa: B023
-            run.snapshot.restore()
-            if outcome is not None:
-                break
-            self._runner.memory.release()
-            if len(sample) > 2:
-                sample = sample[: math.ceil(len(sample) / 2)]
-            elif run.step_input.is_training:
-                return self._check_without_gradients(sample)
-            else:
-                return None
-        if outcome[0] is not None:
-            self._reject_unless_forced(outcome[0])
-        return None
+        while not self._try_check(sample, keeps_activations=True):
+            if len(sample) <= 2:
+                if run.step_input.is_training:  # Two rows may fit together if they keep nothing for backward.
+                    self._try_check(sample, keeps_activations=False)
+                return
+            sample = sample[: math.ceil(len(sample) / 2)]
 
-    def _check_without_gradients(self, rows: list[int]) -> None:
-        """Check two rows that fit together only if they keep nothing for backward."""
-        check = StepCheck(self._runner, self._guard, self._profile, compares_gradients=False)
-        with torch.no_grad():
+    def _try_check(self, rows: list[int], keeps_activations: bool) -> bool:
+        """Check the step on these rows, and return False if they do not fit in memory."""
+        check = StepCheck(self._runner, self._guard, self._profile, keeps_activations and not self._is_forced)
+        with nullcontext() if keeps_activations else torch.no_grad():
             outcome = unless_out_of_memory(lambda: [check.run(self._run.step_input, rows)])
         self._run.snapshot.restore()
-        if outcome is not None and outcome[0] is not None:
+        if outcome is None:
+            self._runner.memory.release()
+            return False
+        if outcome[0] is not None:
             self._reject_unless_forced(outcome[0])
+        return True
 
     def _check_metrics(self, reports: list[RankReport]) -> None:
         """Reject the mode if a torchmetric has taken some micro-batches for logits and others for probabilities."""
@@ -281,6 +315,8 @@ class StepMode:
             for parameter in self._runner.parameters():
                 if parameter.grad is not None:
                     parameter.grad.mul_(own_factor)
+            if self._run.gradient_meter is not None:
+                self._run.gradient_meter.multiply(own_factor)
             if self._run.noise_meter is not None:
                 self._run.noise_meter.scale_first_micro_batch(own_factor)
         return True

@@ -2,10 +2,12 @@
 
 import math
 import warnings
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from isobatch import precision
 from isobatch.batches.splitter import BatchSplitter
 from isobatch.dependence import GRADIENT_DIFFERS, Dependence, ModeRejected
 from isobatch.engine.batch_run import BatchResult, BatchRun
@@ -75,21 +77,29 @@ def verify(engine: Engine, run: BatchRun) -> SplitCheckResult | None:
     splits = ([len(rows) for rows in coarse_split], [len(rows) for rows in fine_splitter.split(batch)])
     tolerance = Tolerance.of(engine.runner.module)
 
-    with warnings.catch_warnings(), engine.guard.preserve_loss_scale(), engine.runner.leaving_no_trace():
+    with (
+        warnings.catch_warnings(),
+        precision.without_tf32(),
+        engine.guard.preserve_loss_scale(),
+        engine.runner.leaving_no_trace(),
+    ):
         warnings.simplefilter("ignore", SplitWarning)
         coarse_gradient, coarse = _run_batch(engine, run)
         while not all(values.isfinite().all() for values in coarse_gradient.values()):
             if not engine.guard.lower_scale():
                 return None
             coarse_gradient, coarse = _run_batch(engine, run)
-        run.splitter = fine_splitter
-        fine_gradient, fine = _run_batch(engine, run)
+        fine_run = replace(run, splitter=fine_splitter)
+        fine_gradient, fine = _run_batch(engine, fine_run)
         difference = relative_distance(coarse_gradient, fine_gradient)
+        if difference > tolerance.gradient and not engine.modes.training_dependence:
+            with suppress(Exception):  # The step may cast to 32 bits itself, or not fit.
+                difference = _difference_in_float64(engine, run, fine_run)
         if math.isfinite(difference) and difference <= tolerance.gradient and not engine.modes.training_dependence:
             coarse_logs, fine_logs = (logs.merged_values(result.log_calls) for result in (coarse, fine))
             names = [name for name, value in coarse_logs.items() if not tolerance.same(value, fine_logs.get(name))]
             return SplitCheckResult(True, difference, tolerance.gradient, splits, logged=tuple(names), mode=fine.mode)
-        found = engine.modes.training_dependence or _find_dependence(engine, run)
+        found = engine.modes.training_dependence or _find_dependence(engine, fine_run)
     return SplitCheckResult(
         False, difference, tolerance.gradient, splits, found.layer, found.cause, found.fix, mode=fine.mode
     )
@@ -100,6 +110,17 @@ def _run_batch(engine: Engine, run: BatchRun) -> tuple[dict[int, Tensor], BatchR
     engine.runner.clear_gradients()
     result = engine.modes.run(run)
     return copy_gradients(engine.runner.parameters()), result
+
+
+def _difference_in_float64(engine: Engine, coarse: BatchRun, fine: BatchRun) -> float:
+    """Compare the two splits again where rounding no longer flips a ReLU or a maximum in one of them."""
+    coarse.snapshot.restore()
+    with precision.in_float64(engine.runner.module):
+        step_input = coarse.step_input.in_float64()
+        snapshot = engine.runner.take_snapshot()
+        coarse_gradient, _ = _run_batch(engine, replace(coarse, step_input=step_input, snapshot=snapshot))
+        fine_gradient, _ = _run_batch(engine, replace(fine, step_input=step_input, snapshot=snapshot))
+    return relative_distance(coarse_gradient, fine_gradient)
 
 
 def _find_dependence(engine: Engine, run: BatchRun) -> Dependence:

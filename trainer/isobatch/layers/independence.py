@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from isobatch import _compat
+from isobatch import _compat, precision
 from isobatch.batches import containers
 from isobatch.batches.splitter import Split, split_in_two
 from isobatch.layers import outputs
@@ -83,7 +83,7 @@ class IndependenceCheck:
 
         It tries each number of rows in `max_rows_by_count`, and runs no more rows together than that gives, or else 2.
         """
-        with torch.no_grad(), isolated_rng():
+        with torch.no_grad(), isolated_rng(), precision.without_tf32():
             try:
                 for row_count, max_rows in max_rows_by_count.items():
                     sample_rows = min(row_count, max(2, max_rows), _MAX_SAMPLE_ROWS)

@@ -113,7 +113,7 @@ class Draws:
         _register_operators()
         _active.append(self)
         try:
-            with _compat.intercepting_random_operators():
+            with _compat.intercepting_random_operators(), _compat.compiling_without_fused_draws():
                 yield
         finally:
             _active.pop()

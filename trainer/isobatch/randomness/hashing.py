@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from isobatch.keyed import mix
+from isobatch.transfer import to_device
 
 _MULTIPLIERS = (0x21F0AAAD, 0x735A2D97)
 
@@ -67,11 +68,11 @@ class HashedDraw:
 def _position_hashes(axis: int, positions: Positions, device: torch.device) -> Tensor:
     """Return an odd int32 for each position along an axis."""
     if isinstance(positions, range):
-        numbers = torch.arange(positions.start, positions.stop, device=device)
+        numbers = torch.arange(positions.start, positions.stop, device="cpu")
     else:
-        numbers = torch.tensor(positions, dtype=torch.int64, device=device)
+        numbers = torch.tensor(positions, dtype=torch.int64, device="cpu")
     hashes: Tensor = mix(mix(0, axis), numbers) | 1
-    return hashes.to(torch.int32)
+    return to_device(hashes.to(torch.int32), device)
 
 
 def _scramble(numbers: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from isobatch.batches import containers
+from isobatch.transfer import ToHost
 
 LOSS_OUTPUT = ("loss",)
 """The key of the loss among an expression's outputs."""
@@ -122,8 +123,14 @@ class Expression:
         return {index for index, leaf in enumerate(self.leaves) if leaf in nodes}
 
     def samples(self, row_count: int) -> list[Sample]:
-        """Return each leaf's sample. This waits for the device."""
+        """Return each leaf's sample. This waits for the device, unless `move_leaves` has been called."""
         return [Sample(_number(leaf.value), _number(leaf.weight), row_count) for leaf in self.leaves]
+
+    def move_leaves(self, to_host: ToHost) -> None:
+        """Fetch the leaves' values and weights."""
+        for leaf in self.leaves:
+            leaf.value = to_host(leaf.value)
+            leaf.weight = to_host(leaf.weight)
 
     def release_graph(self) -> None:
         """Let go of the autograd graph behind the leaves."""
@@ -141,26 +148,32 @@ class Expression:
 
     def evaluate(self, merged: Sequence[Merged], with_coefficients: bool) -> Evaluation:
         """Do the arithmetic again on the whole batch's leaves, on the host and in float64."""
-        values: dict[Node, Any] = {}
-        with torch.set_grad_enabled(with_coefficients), torch.autocast("cpu", enabled=False):
-            for leaf, whole in zip(self.leaves, merged, strict=True):
-                values[leaf] = _like(leaf.value, whole.value, with_coefficients)
+        leaf_values = [like(leaf.value, whole.value) for leaf, whole in zip(self.leaves, merged, strict=True)]
+        values, derivatives = self.compute(leaf_values, with_coefficients, on_host=True)
+        outputs = {key: torch.as_tensor(value, dtype=torch.float64).item() for key, value in values.items()}
+        coefficients = []
+        for derivative, whole in zip(derivatives, merged, strict=True):
+            has_gradient = derivative is not None and whole.total_weight
+            coefficients.append(float(derivative) / whole.total_weight if has_gradient else 0.0)
+        return Evaluation(outputs, coefficients)
+
+    def compute(
+        self, leaf_values: Sequence[Any], with_derivatives: bool, on_host: bool
+    ) -> tuple[dict[Hashable, Any], list[Any]]:
+        """Return the outputs at these values of the leaves, and the loss's derivative by each leaf, or else None."""
+        values: dict[Node, Any] = dict(zip(self.leaves, leaf_values, strict=True))
+        with torch.set_grad_enabled(with_derivatives), torch.autocast("cpu", enabled=False):
+            for value in leaf_values:
+                if isinstance(value, Tensor) and value.is_floating_point():
+                    value.requires_grad_(with_derivatives)
             for node in self.nodes:
                 if isinstance(node, Operation):
-                    values[node] = _repeat(node, values)
-        outputs = {key: torch.as_tensor(values[node], dtype=torch.float64).item() for key, node in self.outputs.items()}
-        if not with_coefficients or LOSS_OUTPUT not in outputs:
-            return Evaluation(outputs, [0.0] * len(merged))
-
-        loss = values[self.outputs[LOSS_OUTPUT]]
+                    values[node] = _repeat(node, values, on_host)
+        outputs = {key: values[node] for key, node in self.outputs.items()}
+        loss = outputs.get(LOSS_OUTPUT)
         if isinstance(loss, Tensor) and loss.requires_grad:
             loss.backward()
-        coefficients = []
-        for leaf, whole in zip(self.leaves, merged, strict=True):
-            derivative = getattr(values[leaf], "grad", None)
-            has_gradient = derivative is not None and whole.total_weight
-            coefficients.append(float(derivative) / whole.total_weight if has_gradient else 0.0)  # type: ignore[arg-type]
-        return Evaluation(outputs, coefficients)
+        return outputs, [getattr(value, "grad", None) for value in leaf_values]
 
 
 def gradient_weight(rule: Rule, leaf: Leaf, row_count: int) -> Tensor | float:
@@ -205,17 +218,17 @@ def _are_plain_counts(counts: Sequence[float], samples: Sequence[Sample]) -> boo
     return all(count > 1 for count in counts) or all(math.isclose(ratio, per_row[0]) for ratio in per_row)
 
 
-def _like(original: Tensor | float, value: float, requires_grad: bool) -> Any:
+def like(original: Tensor | float, value: float) -> Any:
     """Return `value` as the same kind of thing as `original`: a tensor or a number, and whole or real."""
     if not isinstance(original, Tensor):
         is_whole = isinstance(original, int) and math.isfinite(value) and math.isclose(value, round(value))
         return round(value) if is_whole else value
     if original.is_floating_point() or not float(value).is_integer():
-        return torch.full(original.shape, value, dtype=torch.float64, device="cpu", requires_grad=requires_grad)
+        return torch.full(original.shape, value, dtype=torch.float64, device="cpu")
     return torch.full(original.shape, int(value), dtype=original.dtype, device="cpu")
 
 
-def _repeat(operation: Operation, values: Mapping[Node, Any]) -> Tensor:
+def _repeat(operation: Operation, values: Mapping[Node, Any], on_host: bool) -> Tensor:
     """Call the operation on its operands' values. They are copied, since it may work in place."""
 
     def value_of(node: Node) -> Any:
@@ -223,7 +236,9 @@ def _repeat(operation: Operation, values: Mapping[Node, Any]) -> Tensor:
         return value.clone() if isinstance(value, Tensor) else value
 
     args, kwargs = _map_nodes(operation.arguments, value_of)
-    result: Tensor = operation.function(*args, **kwargs).cpu()
+    result: Tensor = operation.function(*args, **kwargs)
+    if on_host:
+        result = result.cpu()
     if result.is_floating_point():
         result = result.double()
     return result.detach() if operation.stops_gradient else result

@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 
 from isobatch.batches.batch import LOSS
-from isobatch.step.expression import LOSS_OUTPUT, Expression, Node, Rule, Sample, gradient_weight, merge
+from isobatch.step.expression import LOSS_OUTPUT, Expression, Leaf, Node, Rule, Sample, gradient_weight, like, merge
 from isobatch.step.logs import LogCall
 from isobatch.step.loss import loss_terms
 from isobatch.step.trace import Trace
+from isobatch.transfer import ToHost
 
 Rules = tuple[Rule, ...]
 """The rule of each of an expression's leaves."""
@@ -31,13 +32,17 @@ class InferredLoss:
     """Turns each micro-batch's expression into the loss to backpropagate.
 
     Attributes:
-        coefficients: The factor of each leaf. If none are given, they are predicted from the first micro-batch.
+        coefficients: The factor of each leaf. If none are given, they are predicted from the first micro-batch,
+            as tensors on the device.
+        reads_weights: Whether to wait for a GPU to say what each mean counted, and leave out a mean over nothing.
+            Otherwise it gets a weight of 0, which is enough unless its gradient is NaN.
         used_leaves: The leaves whose gradient has been added to the parameters.
     """
 
     rules_by_signature: Mapping[Hashable, Rules]
     total_rows: int
-    coefficients: list[float] | None = None
+    coefficients: list[Any] | None = None
+    reads_weights: bool = True
     used_leaves: set[int] = field(default_factory=set)
 
     def weighted_loss(self, expression: Expression, row_count: int) -> Tensor | None:
@@ -54,19 +59,31 @@ class InferredLoss:
         in_loss = expression.leaves_of_loss
         for index, (leaf, rule) in enumerate(zip(expression.leaves, rules, strict=True)):
             if index in in_loss and isinstance(leaf.value, Tensor) and leaf.value.requires_grad:
-                weight = float(gradient_weight(rule, leaf, row_count))
-                if weight:  # A mean over nothing is NaN.
+                weight = gradient_weight(rule, leaf, row_count)
+                is_unknown = isinstance(weight, Tensor) and not weight.is_cpu and not self.reads_weights
+                if is_unknown or weight:  # A mean over nothing is NaN.
                     self.used_leaves.add(index)
                     value = leaf.value.reshape(()).to(torch.promote_types(leaf.value.dtype, torch.float32))
                     term = value * (weight * self.coefficients[index])
                     loss = term if loss is None else loss + term
         return loss
 
+    def move_coefficients(self, to_host: ToHost) -> None:
+        """Fetch the coefficients that were predicted."""
+        if self.coefficients is not None:
+            self.coefficients = [to_host(coefficient) for coefficient in self.coefficients]
+
+    def find_empty_leaves(self, by_micro_batch: Sequence[Sequence[Sample]]) -> bool:
+        """Return whether a used leaf counted nothing in some micro-batch. One that did so in all is no longer used."""
+        weights = {index: [samples[index].weight for samples in by_micro_batch] for index in self.used_leaves}
+        self.used_leaves = {index for index in self.used_leaves if any(weights[index])}
+        return not all(all(each) for each in weights.values())
+
     def correction(self, true_coefficients: Sequence[float]) -> float | None:
         """Return the factor that makes the gradient right, or None if no single one does."""
         if self.coefficients is None or not self.used_leaves:
             return 1.0
-        pairs = [(self.coefficients[index], true_coefficients[index]) for index in self.used_leaves]
+        pairs = [(float(self.coefficients[index]), true_coefficients[index]) for index in self.used_leaves]
         if not all(math.isfinite(true) for _, true in pairs):
             return math.nan
         largest, true_of_largest = max(pairs, key=lambda pair: abs(pair[0]))
@@ -74,16 +91,42 @@ class InferredLoss:
         is_common = all(math.isclose(used * factor, true, rel_tol=1e-6) for used, true in pairs)
         return factor if is_common else None
 
-    def _predict(self, expression: Expression, rules: Rules, row_count: int) -> list[float]:
-        """Return the coefficients of a batch whose rows are all like this micro-batch's."""
-        merged = []
-        for rule, sample in zip(rules, expression.samples(row_count), strict=True):
-            # Without targets a micro-batch says nothing of the others, and any finite guess will do.
-            is_empty = not sample.weight or (rule is Rule.SUM and not sample.value)
-            usable = Sample(1, 1, row_count) if is_empty else sample
-            merged.append(merge(rule, [usable], scale=self.total_rows / row_count))
-        coefficients = expression.evaluate(merged, with_coefficients=True).coefficients
-        return [value if math.isfinite(value) else 1 / self.total_rows for value in coefficients]
+    def _predict(self, expression: Expression, rules: Rules, row_count: int) -> list[Any]:
+        """Return the coefficients of a batch whose rows are all like this micro-batch's, without waiting for a GPU."""
+        leaves = zip(expression.leaves, rules, strict=True)
+        values, total_weights = zip(*(self._extrapolate(leaf, rule, row_count) for leaf, rule in leaves), strict=True)
+        _, derivatives = expression.compute(values, with_derivatives=True, on_host=False)
+        guess = 1 / self.total_rows
+        coefficients: list[Any] = []
+        for derivative, total_weight in zip(derivatives, total_weights, strict=True):
+            if derivative is None:
+                coefficients.append(0.0)
+            else:
+                coefficients.append((derivative.reshape(()) / total_weight).nan_to_num(guess, guess, guess))
+        return coefficients
+
+    def _extrapolate(self, leaf: Leaf, rule: Rule, row_count: int) -> tuple[Any, Any]:
+        """Return a leaf's value and total weight in a batch whose rows are all like this micro-batch's.
+
+        Without targets a micro-batch says nothing of the others, so it is taken to have one, of value 1.
+        """
+        scale = self.total_rows / row_count
+        if not isinstance(leaf.value, Tensor):
+            number = (leaf.value or 1) if rule is Rule.SUM else leaf.value
+            merged = merge(rule, [Sample(number, 1, row_count)], scale)
+            return like(leaf.value, merged.value), merged.total_weight
+
+        value = leaf.value.detach()
+        if value.is_floating_point() or rule in (Rule.SUM, Rule.COUNT, Rule.INVERSE_COUNT):
+            value = value.double()
+        if rule is Rule.SUM:
+            return scale * torch.where(value == 0, 1, value), 1
+        if rule is Rule.MEAN:
+            weight = torch.as_tensor(leaf.weight, dtype=torch.float64)
+            return value.where(weight != 0, 1), scale * weight.where(weight != 0, 1)
+        if rule in (Rule.COUNT, Rule.INVERSE_COUNT):
+            value = value * scale if rule is Rule.COUNT else value / scale
+        return value, self.total_rows
 
 
 def expression_of(trace: Trace, output: Any, log_calls: Sequence[LogCall], is_training: bool) -> Expression:

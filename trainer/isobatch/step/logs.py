@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
@@ -16,6 +17,7 @@ from isobatch.batches.batch import LOSS, TargetCounts
 from isobatch.step.loss import loss_terms, weighted_mean
 from isobatch.step.metrics import BatchMetrics, MetricCall
 from isobatch.step.trace import outside_trace
+from isobatch.transfer import ToHost, to_device
 
 _OPTION_NAMES = list(inspect.signature(LightningModule.log).parameters)[3:]
 """The parameters of `LightningModule.log` that follow `self`, `name` and `value`."""
@@ -47,10 +49,19 @@ class LogCall:
     weighted_loss: Any = None
     """If the value is a loss of several terms, what this micro-batch adds to the whole batch's loss."""
 
+    def move_numbers(self, to_host: ToHost) -> None:
+        """Fetch the tensors that `convert_to_numbers` reads."""
+        self.value = to_host(self.value)
+        self.weighted_loss = to_host(self.weighted_loss)
+        if "batch_size" in self.options:
+            self.options["batch_size"] = to_host(self.options["batch_size"])
+
     def convert_to_numbers(self) -> None:
         """Replace tensors with plain numbers, which are quick to merge and can be sent to another rank."""
         self.value = _to_number(self.value)
         self.weighted_loss = _to_number(self.weighted_loss)
+        if self.options.get("batch_size") is not None:
+            self.options["batch_size"] = float(self.options["batch_size"])
 
 
 @contextmanager
@@ -109,7 +120,7 @@ def assign_weights(
         call.logged_tensor = None
         call.node = None
         if call.options.get("batch_size") is not None:
-            call.options["batch_size"] = float(call.options["batch_size"])
+            call.options["batch_size"] = _detached_copy(call.options["batch_size"])
 
 
 def log_merged(
@@ -142,11 +153,15 @@ def log_merged(
         if weight:
             if knows_rows or options.get("batch_size") is not None:
                 options["batch_size"] = int(weight) if weight % 1 == 0 else weight
+            if isinstance(value, numbers.Real) and module.device.type == "cuda":  # Lightning's own copy would wait.
+                value = to_device(torch.tensor(float(value)), module.device)
             module.log(first.name, value, **options)
 
 
 def merged_values(calls: list[LogCall]) -> dict[str, float]:
     """Return what `log_merged` would log for the values that come from no torchmetric, by name."""
+    for call in calls:
+        call.convert_to_numbers()
     values = {}
     for group in _group_calls([call for call in calls if call.metric_call is None]):
         reduction = _reduction_name(group[0].options)

@@ -18,6 +18,7 @@ from torchmetrics import MeanMetric, Metric
 
 from isobatch import _compat
 from isobatch.batches import containers
+from isobatch.transfer import ToHost
 
 MetricCall = tuple[str, int]
 """A metric's name in the module, and how many times the step had called that metric before."""
@@ -101,6 +102,10 @@ class BatchMetrics:
         restore_states()
         for (name, _), result in self._results.items():
             _compat.set_forward_result(self._metrics[name], result)
+
+    def move_flags(self, to_host: ToHost) -> None:
+        """Fetch what `prediction_kinds` reads."""
+        self._probability_flags = [(name, to_host(flag)) for name, flag in self._probability_flags]
 
     def prediction_kinds(self) -> set[tuple[str, bool]]:
         """Return each classification metric's name, with whether it took a micro-batch's predictions for probabilities.

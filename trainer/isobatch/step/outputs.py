@@ -11,6 +11,7 @@ from isobatch.batches.batch import LOSS
 from isobatch.batches.splitter import Split
 from isobatch.step.loss import weighted_mean
 from isobatch.step.runner import MicroBatchResult
+from isobatch.transfer import to_device
 
 
 def merge_outputs(results: list[MicroBatchResult]) -> Any:
@@ -73,7 +74,8 @@ def _join_rows(values: Sequence[Any], split: Split) -> Any:
     rows_as_run = [row for rows in split for row in rows]
     order = torch.tensor(rows_as_run).argsort()
     if isinstance(values[0], Tensor):
-        return torch.cat(list(values))[order]
+        joined = torch.cat(list(values))
+        return joined if rows_as_run == sorted(rows_as_run) else joined[to_device(order, joined.device)]
     items = [item for value in values for item in value]
     sequence_type = type(values[0])
     return sequence_type(items[index] for index in order.tolist())

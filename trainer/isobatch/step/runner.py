@@ -1,4 +1,4 @@
-"""Runs one micro-batch forward and backward, and leaves nothing on the device but gradients and scalars."""
+"""Runs one micro-batch forward and backward, and leaves nothing on the device but gradients and outputs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.optim import Optimizer
 
-from isobatch import _compat, batch_norm, keyed, rng
+from isobatch import _compat, batch_norm, keyed, precision, rng
 from isobatch.activation_checkpointing import recomputing
 from isobatch.batches import containers
 from isobatch.batches.batch import Batch, TargetCounts
@@ -26,6 +26,7 @@ from isobatch.step.metrics import BatchMetrics
 from isobatch.step.observer import Observation, Observer
 from isobatch.step.snapshot import Snapshot, preserve_state
 from isobatch.step.trace import Trace, untraced
+from isobatch.transfer import ToHost
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,10 @@ class StepInput:
         """Return the share of the update's targets that `targets` make up, over all the terms of the loss."""
         return sum(targets.values()) / (sum(self.total_targets.values()) or 1)
 
+    def in_float64(self) -> "StepInput":
+        """Return the same step on the same batch in float64."""
+        return replace(self, batch=self.batch.with_data(precision.to_float64(self.batch.data)))
+
     def with_batch(self, batch: Batch) -> "StepInput":
         """Return the same step on another batch, which is taken to be a whole update."""
         return replace(
@@ -93,7 +98,7 @@ class MicroBatchResult:
     rows: list[int]
     targets: TargetCounts
     output: Any
-    """What the step returned, without its graph. Every tensor but a scalar is on the host."""
+    """What the step returned, without its graph."""
     loss: Tensor | None
     """What the micro-batch adds to the update's loss. None in evaluation, or if it adds nothing."""
     log_calls: list[logs.LogCall]
@@ -102,6 +107,14 @@ class MicroBatchResult:
     observation: Observation | None = None
     """What the pass did, if it was watched."""
     expression: Expression | None = None
+
+    def move_numbers(self, to_host: ToHost) -> None:
+        """Fetch the loss, the logged values and the expression's leaves."""
+        self.loss = to_host(self.loss)
+        for call in self.log_calls:
+            call.move_numbers(to_host)
+        if self.expression is not None:
+            self.expression.move_leaves(to_host)
 
 
 class StepRunner:
@@ -164,7 +177,7 @@ class StepRunner:
             logs.assign_weights(log_calls, output, len(rows), targets, step_input.total_targets)
         if expression is not None:
             expression.release_graph()
-        output = containers.map_tensors(output, _detach_output)
+        output = containers.map_tensors(output, Tensor.detach if watch is None else _detached_copy)
         return MicroBatchResult(rows, targets, output, loss, log_calls, bytes_after_forward, observation, expression)
 
     def run_split(self, step_input: StepInput, split: Split) -> list[MicroBatchResult]:
@@ -223,7 +236,8 @@ class StepRunner:
         self, step_input: StepInput, rows: list[int], data: Any, observer: Observer, trace: Trace | None
     ) -> tuple[Any, Observation | None]:
         """Run the step on a copy of `data`, since it may pop a key or work in place, and the batch may run again."""
-        micro_batch = copy_fields(data, copies_tensors=self.module.device.type == "cpu")  # Moving copies them too.
+        is_on_device = any(tensor.device.type == self.module.device.type for tensor in containers.tensors(data))
+        micro_batch = copy_fields(data, copies_tensors=is_on_device)  # Otherwise, moving them copies them.
         if step_input.watch is None or trace is None:
             return step_input.forward(micro_batch), None
         global_rows = [step_input.global_rows[row] for row in rows]
@@ -283,8 +297,6 @@ class StepRunner:
         stack.enter_context(observer.active())
 
 
-def _detach_output(tensor: Tensor) -> Tensor:
-    """Drop a tensor's graph. Unless it is a scalar, move it off the device, where outputs would pile up."""
-    if tensor.ndim:
-        return tensor.detach().to("cpu", copy=True)
-    return tensor.detach()
+def _detached_copy(tensor: Tensor) -> Tensor:
+    """Drop the graph of a micro-batch's output, and any larger tensor of which it is a view."""
+    return tensor.detach().clone() if tensor.ndim else tensor.detach()

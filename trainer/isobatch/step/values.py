@@ -21,15 +21,11 @@ class Tolerance:
 
     @classmethod
     def of(cls, module: LightningModule) -> "Tolerance":
-        """Return the tolerance for the precision at which the module is being run."""
+        """Return the tolerance for the precision at which the module is being run. Checks turn TF32 off."""
         precision = str(module.trainer.precision)
         if "16" in precision:
             return cls(5e-2)
-        if "64" in precision:
-            return cls(1e-6)
-        backends = (torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn)  # type: ignore[attr-defined]
-        uses_tf32 = module.device.type == "cuda" and any(backend.fp32_precision == "tf32" for backend in backends)
-        return cls(1e-2 if uses_tf32 else 2e-4)
+        return cls(1e-6 if "64" in precision else 2e-4)
 
     @property
     def forward(self) -> float:

@@ -10,12 +10,13 @@ from torch.nn.functional import cross_entropy
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
-from isobatch import _compat
+from isobatch import _compat, keyed
 from isobatch.recipes.hubert.batch import SpeechBatch
 from isobatch.recipes.hubert.config import SIZES, HubertConfig
 from isobatch.recipes.hubert.corpus.audio import FRAME_RATE
 from isobatch.recipes.hubert.network import weights
-from isobatch.recipes.hubert.network.encoder import convert_layers, encode, logits, to_device
+from isobatch.recipes.hubert.network.encoder import convert_layers, encode, logits
+from isobatch.transfer import to_device
 
 
 class Hubert(LightningModule):
@@ -36,6 +37,12 @@ class Hubert(LightningModule):
         self.model = convert_layers(weights.initial_model(config.model, clusters), config.model.compile)
         self.train_use = CodebookUse(clusters)
         self.val_use = CodebookUse(clusters)
+
+    def setup(self, stage: str) -> None:
+        """Keep off the fused attention kernels if the trainer is to key every draw."""
+        is_exact = getattr(self.trainer, "randomness", None) == "exact" or keyed.seed_of(self) is not None
+        for layer in self.model.wav2vec2.encoder.transformer.layers:
+            layer.keys_all_dropout = is_exact
 
     def count_targets(self, batch: SpeechBatch) -> int:
         """Return the number of masked frames, which the loss is a mean over."""

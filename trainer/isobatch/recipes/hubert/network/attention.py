@@ -19,17 +19,27 @@ _SCORES_PER_GPU = 2**25
 """The attention scores that are enough to keep a GPU busy."""
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keys: Tensor | None, site: int, p: float) -> Tensor:
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    keys: Tensor | None,
+    site: int,
+    p: float,
+    is_fused: bool = False,
+) -> Tensor:
     """Return attention's output. It, `q`, `k` and `v` are all rows x frames x heads x width.
 
     `bias` is rows x frames, and -inf on padding. `keys` are the frames' dropout keys, or None for no dropout. Two
-    dropout sites are used: `site` for the heads, and the next for the frames that are attended to.
+    dropout sites are used: `site` for the heads, and the next for the frames that are attended to. With
+    `is_fused`, torch's kernel draws the dropout instead.
     """
     rows, frames, heads, _ = q.shape
     q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
-    if keys is None or not p:
+    if keys is None or not p or is_fused:
         mask = None if bias is None else bias[:, None, None].to(q.dtype)
-        return functional.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2)
+        return functional.scaled_dot_product_attention(q, k, v, mask, 0 if keys is None else p).transpose(1, 2)
     head_keys = dropout.column_keys(site, heads, q.device)
     row_keys = (keys[:, None] * head_keys[:, None]).flatten(0, 1)
     column_keys = dropout.column_keys(site + 1, frames, q.device)

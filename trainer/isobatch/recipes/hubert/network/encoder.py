@@ -20,6 +20,7 @@ from isobatch.recipes.hubert.network import dropout
 from isobatch.recipes.hubert.network.attention import attend
 from isobatch.recipes.hubert.network.dropout import DropoutMask
 from isobatch.recipes.hubert.network.extractor import extract_features, is_autocast
+from isobatch.transfer import to_device
 
 EncoderLayer: Any = _compat.wav2vec2_encoder_layer()
 
@@ -92,13 +93,6 @@ def convert_layers(model: Any, is_compiled: bool) -> Any:
     return model
 
 
-def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy a tensor from the host without waiting. It is pinned here, since the whole batch is never copied."""
-    if device.type == "cuda":
-        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
-
-
 class Layer(EncoderLayer):  # type: ignore[misc]
     """Runs one transformer layer with keyed dropout.
 
@@ -107,6 +101,8 @@ class Layer(EncoderLayer):  # type: ignore[misc]
 
     first_site: int
     is_compiled: bool
+    keys_all_dropout = False
+    """Whether attention's dropout is keyed even in 16 bits on a GPU, where the fused kernels are much faster."""
 
     def forward(self, x: Tensor, bias: Tensor | None, keys: Tensor | None, wanted: Tensor | None) -> Tensor:
         """Return the layer's output. With `wanted`, only those frames go through what follows attention."""
@@ -114,7 +110,8 @@ class Layer(EncoderLayer):  # type: ignore[misc]
         attention_input = self.layer_norm(x) if self.layer_norm_first else x
         projections = (attention.q_proj, attention.k_proj, attention.v_proj)
         q, k, v = (projection(attention_input).unflatten(-1, (attention.num_heads, -1)) for projection in projections)
-        attended = attend(q, k, v, bias, keys, self.first_site, attention.dropout).reshape(-1, x.size(-1))
+        is_fused = q.is_cuda and q.dtype.itemsize == 2 and not self.keys_all_dropout
+        attended = attend(q, k, v, bias, keys, self.first_site, attention.dropout, is_fused).reshape(-1, x.size(-1))
         frames = x.flatten(0, 1)
         if keys is not None:
             keys = keys.flatten()

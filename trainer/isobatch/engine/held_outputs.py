@@ -1,0 +1,51 @@
+"""Keeps the outputs of a batch's micro-batches on the GPU, or on the host while they would crowd it."""
+
+import torch
+from torch import Tensor
+
+from isobatch import transfer
+from isobatch.batches import containers
+from isobatch.memory import Memory, total_bytes
+from isobatch.step.runner import MicroBatchResult
+
+_MAX_SHARE_OF_CAPACITY = 0.04
+"""Outputs stay on the GPU up to this share of it, which is less than a plan leaves free."""
+
+
+class HeldOutputs:
+    """Moves results' outputs to the host once they are large, and back after the last micro-batch if they fit."""
+
+    def __init__(self, memory: Memory, device: torch.device) -> None:
+        self._memory = memory
+        self._device = device
+        self._results: list[MicroBatchResult] = []
+        self._output_bytes = 0
+        self._host_copies: set[int] = set()
+        """The ids of the tensors that were moved. Others that are on the host were returned so by the step."""
+
+    def add(self, result: MicroBatchResult) -> None:
+        """Take a micro-batch's result. Its output must not be read before the host has next waited for the device."""
+        size = total_bytes(tensor for tensor in containers.tensors(result.output) if tensor.ndim and tensor.is_cuda)
+        if not size:
+            return
+        self._results.append(result)
+        self._output_bytes += size
+        if self._host_copies or self._output_bytes > _MAX_SHARE_OF_CAPACITY * self._memory.capacity():
+            for each in self._results:
+                each.output = containers.map_tensors(each.output, self._to_host)
+
+    def return_to_device(self) -> None:
+        """Move the outputs back, if there is room for them and for the tensors that they are joined into."""
+        if self._host_copies and self._memory.reserve(2 * self._output_bytes):
+            for result in self._results:
+                result.output = containers.map_tensors(result.output, self._to_device)
+
+    def _to_host(self, tensor: Tensor) -> Tensor:
+        if not tensor.ndim or not tensor.is_cuda:
+            return tensor
+        copy: Tensor = transfer.start_copy_to_host(tensor)
+        self._host_copies.add(id(copy))
+        return copy
+
+    def _to_device(self, tensor: Tensor) -> Tensor:
+        return transfer.to_device(tensor, self._device) if id(tensor) in self._host_copies else tensor

@@ -1,0 +1,69 @@
+"""Puts a copy of the whole batch on the GPU for the user's hooks, where Lightning would give it to them."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import move_data_to_device
+from torch import Tensor
+
+from isobatch import _compat, transfer
+from isobatch.batches import containers
+from isobatch.batches.rows import copy_fields
+from isobatch.memory import Memory, total_bytes, unless_out_of_memory
+
+_MAX_SHARE_OF_ROOM = 0.25
+"""A batch that would take more than this share of the free memory stays on the host."""
+_PACKAGES_THAT_IGNORE_BATCHES = ("lightning", "isobatch", "isosweep")
+
+
+class HookBatch:
+    """Holds one batch on the host for the step, and on the GPU for the hooks if any wants it and it fits.
+
+    Attributes:
+        for_hooks: The batch that Lightning is given.
+    """
+
+    def __init__(self, on_host: Any, trainer: Trainer, memory: Memory) -> None:
+        self._on_host = on_host
+        self._device = trainer.strategy.root_device
+        self.for_hooks = on_host
+        tensors = list(containers.tensors(on_host)) if self._device.type == "cuda" else None
+        if tensors is None or any(tensor.is_cuda for tensor in tensors) or not _has_batch_hook(trainer):
+            return
+        if total_bytes(tensors) <= _MAX_SHARE_OF_ROOM * (memory.capacity() - memory.used()):
+            moved = unless_out_of_memory(self._copy_to_device)
+            if moved is not None:
+                self.for_hooks = moved
+                self._leaves = list(containers.leaves(moved))
+                self._versions = _versions(self._leaves)
+
+    def for_step(self, batch: Any) -> Any:
+        """Return the batch that Lightning passes to the step, on the host and with whatever a hook has changed."""
+        if batch is not self.for_hooks or batch is self._on_host:
+            return batch
+        leaves = list(containers.leaves(batch))
+        has_same_leaves = list(map(id, leaves)) == list(map(id, self._leaves))
+        if has_same_leaves and _versions(leaves) == self._versions and not any(map(transfer.moves_itself, leaves)):
+            return self._on_host
+        return move_data_to_device(copy_fields(batch, copies_tensors=False), torch.device("cpu"))
+
+    def _copy_to_device(self) -> Any:
+        with torch.inference_mode(False):  # A tensor from that mode does not count its changes.
+            copy = copy_fields(self._on_host, copies_tensors=False)
+            return move_data_to_device(transfer.move_tensors(copy, self._device), self._device)
+
+
+def _has_batch_hook(trainer: Any) -> bool:
+    """Return whether the module or a callback has a hook of the user's that gets the present stage's batches."""
+    stage = "train" if trainer.training else "test" if trainer.testing else "validation"
+    for holder in (trainer.lightning_module, *trainer.callbacks):
+        for moment in ("start", "end"):
+            hook = getattr(holder, f"on_{stage}_batch_{moment}")
+            if hook.__module__.partition(".")[0] not in _PACKAGES_THAT_IGNORE_BATCHES:
+                return True
+    return False
+
+
+def _versions(leaves: list[Any]) -> list[int]:
+    return [_compat.tensor_version(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
