@@ -89,6 +89,20 @@ def gpu_cards() -> list[tuple[str, list[str]]]:
     return cards
 
 
+def has_nvidia_gpu() -> bool:
+    """Return whether the driver lists a GPU, or is so broken that it cannot say, as after an update with no reboot."""
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        return isinstance(error, pynvml.NVMLError_LibRmVersionMismatch)
+    return bool(gpu_cards())
+
+
+def driver_version() -> str:
+    """Return the version of NVIDIA's driver, or "unknown"."""
+    return str(pynvml.nvmlSystemGetDriverVersion()) if _has_driver() else "unknown"
+
+
 def gpu_usage(uuid: str) -> tuple[int | None, int | None]:
     """Return the bytes that all processes use on a GPU, and the percentage of time that it spends in kernels.
 

@@ -24,6 +24,8 @@ _CHANGED_CODE_ADVICE = (
     "there, or start the agent with --ignore-code-mismatch."
 )
 _LONG_POLL_SECONDS = 25
+_SHORT_POLL_SECONDS = 2
+"""For while a GPU is busy that could take trials which the free ones cannot."""
 _USAGE_SECONDS = 2
 
 Leaving = Literal["done", "limit_reached", "stopped", "outdated"]
@@ -164,11 +166,13 @@ class Agent:
         """Tell the controller which sweeps' code this machine has, and wait a while for a trial."""
         context = self._context
         context.info.code = {version.key: self._code_mismatch(version) for version in self._code_versions}
+        context.info.cards = self._pool.cards()
+        has_busy_card = not all(card.is_free for card in context.info.cards)
         request = LeaseRequest(
             agent=context.info,
             token=secrets.token_hex(16),
             exit_when_done=self._options.exit_when_done,
-            wait=_LONG_POLL_SECONDS,
+            wait=_SHORT_POLL_SECONDS if has_busy_card else _LONG_POLL_SECONDS,
         )
         reply = context.retry_until_reachable(partial(context.client.lease, request))
         if reply.sources:
@@ -211,7 +215,8 @@ class Agent:
 
         def acquire_devices() -> Resources | None:
             nonlocal resources
-            resources = self._pool.take(assignment.sweep.training.devices, CHECK_SECONDS)
+            training = assignment.sweep.training
+            resources = self._pool.take(training.devices, CHECK_SECONDS, training.precision)
             if resources is not None:
                 has_devices.set()
             return resources

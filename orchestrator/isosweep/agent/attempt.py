@@ -138,8 +138,12 @@ class Attempt:
             return self._finish(outcome)
         if not ended.is_asking:
             ranks.kill()
-        outcome = ended.outcome.model_copy(update={"had_free_memory": job.resources.has_free_memory})
-        receipt = self._finish(outcome)
+        memory_fields = {
+            "had_free_memory": job.resources.has_free_memory,
+            "memory_was_taken": job.resources.has_taken_memory or ended.outcome.memory_was_taken,
+            "memory": job.resources.memory if self._context.info.cards else None,
+        }
+        receipt = self._finish(ended.outcome.model_copy(update=memory_fields))
         _shut_down(ranks, ended, receipt.trial if receipt.trial.has_ended else None)
         return receipt
 

@@ -1,26 +1,28 @@
-"""Finds this machine's devices, and shares them among an agent's trials."""
+"""Shares this machine's devices among an agent's trials."""
 
 import os
 import secrets
 import threading
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import get_args
 
 import psutil
 
 from isobatch.units import format_bytes
 from isosweep import host
-from isosweep.agent import processes
+from isosweep.agent.device_discovery import gpu_problems
 from isosweep.errors import InputError, SweepError
-from isosweep.protocol.agent_api import AgentInfo, Usage
+from isosweep.protocol.agent_api import AgentInfo, Card, Usage
 from isosweep.sweepfile import features
 from isosweep.sweepfile.schema import Sweep
 from isosweep.sweepfile.sections import Precision
-from isosweep.trial.messages import DeviceInventory, Gpu, Resources, TrialEnded
+from isosweep.trial.messages import DeviceInventory, Gpu, Resources
 
 CUDA_CONTEXT_BYTES = 768 * 2**20
 """The room left in each share of a GPU for its process's CUDA context, which the limit on tensors does not count."""
+_MIN_FREE_SHARE = 0.9
+"""If less of a trial's share of a GPU is free, running out of memory may be another process's doing."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,9 @@ class DevicePool:
         self._limits = limits
         self._changed = threading.Condition()
         self.gpus = _select_gpus(inventory.gpus, limits)
+        if not self.gpus and (limits.devices or "").lower() != "cpu" and (problems := gpu_problems(inventory)):
+            how = "To train on the CPU, set CUDA_VISIBLE_DEVICES to nothing, or give an agent --devices cpu."
+            raise SweepError(" ".join([*problems, how]))
         devices: list[Gpu | None] = list(self.gpus) if self.gpus else [None]  # None stands for the CPU.
         self._free_slots = Counter(dict.fromkeys(devices, limits.trials_per_device))
         self.slots = self._free_slots.total()
@@ -70,15 +75,25 @@ class DevicePool:
     @property
     def precisions(self) -> list[str]:
         """The precisions that every device supports."""
-        has_bf16 = all(gpu.bf16 for gpu in self.gpus)
-        return [name for name in get_args(Precision) if has_bf16 or "bf16" not in name]
+        return _precisions_of(self.gpus)
 
     @property
     def memory(self) -> int:
         """The bytes that a trial may use on the smallest device."""
-        smallest = min((gpu.total_bytes for gpu in self.gpus), default=host.memory_bytes())
-        limit = self._memory_limit(self.gpus)
-        return smallest if limit is None else min(smallest, limit)
+        return self._memory_of(self.gpus)
+
+    def supports(self, precision: str) -> bool:
+        """Return whether any device can run that precision."""
+        return bool(self._capable_devices(precision))
+
+    def cards(self) -> list[Card]:
+        """Describe each GPU as it is now, or none if they are all alike."""
+        if len({(gpu.total_bytes, gpu.bf16) for gpu in self.gpus}) < 2:
+            return []
+        return [
+            Card(memory=self._memory_of([gpu]), precisions=_precisions_of([gpu]), is_free=self._free_slots[gpu] > 0)
+            for gpu in self.gpus
+        ]
 
     def describe(self, name: str, sweep: str | None) -> AgentInfo:
         """Return what the controller is told about an agent with these devices. Each call makes a new agent id."""
@@ -91,6 +106,7 @@ class DevicePool:
             devices_per_trial=self._limits.devices_per_trial,
             memory=self.memory,
             precisions=self.precisions,
+            cards=self.cards(),
             usage=self.usage(),
             features=sorted(features.known(Sweep)),
         )
@@ -108,18 +124,19 @@ class DevicePool:
         with self._changed:
             self._changed.wait_for(lambda: self._find_slots(1))
 
-    def take(self, devices: int, timeout: float | None = None) -> Resources | None:
+    def take(self, devices: int, timeout: float | None = None, precision: str = "32-true") -> Resources | None:
         """Reserve slots for a trial that asks for `devices`, or return None if they are not free within the timeout.
 
-        If the agent has fewer GPUs, the trial gets them all, which gives the same result.
+        If the agent has fewer GPUs of that precision, the trial gets them all, which gives the same result.
         """
         with self._changed:
-            slots = self._changed.wait_for(lambda: self._find_slots(devices), timeout)
+            slots = self._changed.wait_for(lambda: self._find_slots(devices, precision), timeout)
             if not slots:
                 return None
             self._free_slots.subtract(slots)
         gpus = [gpu for gpu in slots if gpu is not None]
         cores = self._cores_for(len(slots))
+        free_shares = self._free_shares(gpus)
         user_threads = os.environ.get("OMP_NUM_THREADS", "")
         return Resources(
             gpus=tuple(gpu.visible_as for gpu in gpus),
@@ -128,7 +145,9 @@ class DevicePool:
             cores=cores,
             memory_limit=self._memory_limit(gpus),
             max_micro_batch=self._limits.max_micro_batch,
-            has_free_memory=self._is_memory_free(gpus),
+            has_free_memory=all(share is not None and share >= 1 for share in free_shares),
+            has_taken_memory=bool(gpus) and any(share is not None and share < _MIN_FREE_SHARE for share in free_shares),
+            memory=self._memory_of(gpus),
         )
 
     def release(self, resources: Resources) -> None:
@@ -153,12 +172,18 @@ class DevicePool:
                 f"{format_bytes(CUDA_CONTEXT_BYTES)} for CUDA itself. Lower it."
             )
 
-    def _find_slots(self, devices: int) -> list[Gpu | None]:
-        """Return the least busy devices for a trial, or an empty list if too few have a free slot."""
-        count = min(self._limits.devices_per_trial or devices, self._max_slots_per_trial)
-        candidates = [device for device, free in self._free_slots.most_common() if free]
-        if count > 1:
-            candidates = [device for device in candidates if device is None or not device.is_mig]
+    def _capable_devices(self, precision: str) -> list[Gpu | None]:
+        return [device for device in self._free_slots if device is None or precision in _precisions_of([device])]
+
+    def _find_slots(self, devices: int, precision: str = "32-true") -> list[Gpu | None]:
+        """Return the largest and then the least busy devices for a trial, or an empty list if too few are free."""
+        capable = self._capable_devices(precision)
+        whole = [device for device in capable if device is None or not device.is_mig]
+        count = min(self._limits.devices_per_trial or devices, max(1, len(whole)))
+        candidates = [device for device in (whole if count > 1 else capable) if self._free_slots[device]]
+        candidates.sort(
+            key=lambda device: (device.total_bytes if device else 0, self._free_slots[device]), reverse=True
+        )
         return candidates[:count] if len(candidates) >= count else []
 
     def _cores_for(self, slots: int) -> int:
@@ -167,17 +192,23 @@ class DevicePool:
         _, agents = self._limits.share
         return max(1, cores * slots // (self.slots * agents))
 
-    def _is_memory_free(self, gpus: list[Gpu]) -> bool:
-        """Return whether a trial's share of each device is known not to be held by another process."""
+    def _free_shares(self, gpus: list[Gpu]) -> list[float | None]:
+        """Return each device's free memory over what a trial may use of it, or None where that is not known."""
         limit = self._memory_limit(gpus)
         if not gpus:
-            return limit is not None and psutil.virtual_memory().available >= limit
+            return [None if limit is None else psutil.virtual_memory().available / limit]
+        shares: list[float | None] = []
         for gpu in gpus:
             used, _ = host.gpu_usage(gpu.uuid)
-            share = min(limit or gpu.total_bytes, gpu.total_bytes - CUDA_CONTEXT_BYTES)
-            if used is None or gpu.total_bytes - used < share:
-                return False
-        return True
+            allowed = max(1, min(limit or gpu.total_bytes, gpu.total_bytes - CUDA_CONTEXT_BYTES))
+            shares.append(None if used is None else (gpu.total_bytes - used) / allowed)
+        return shares
+
+    def _memory_of(self, gpus: list[Gpu]) -> int:
+        """Return the bytes that a trial may use on the smallest of these GPUs, or on the CPU."""
+        smallest = min((gpu.total_bytes for gpu in gpus), default=host.memory_bytes())
+        limit = self._memory_limit(gpus)
+        return smallest if limit is None else min(smallest, limit)
 
     def _memory_limit(self, gpus: list[Gpu]) -> int | None:
         """Return the bytes that one trial may use on each of these GPUs, or on the CPU. None means no limit."""
@@ -194,52 +225,10 @@ class DevicePool:
         return available // trials
 
 
-def list_devices(with_free_memory: bool = False) -> DeviceInventory:
-    """Return the devices as a trial would find them. It asks a new process, since the agent never imports torch."""
-    names = names_with_mig(os.environ.get("CUDA_VISIBLE_DEVICES"), host.gpu_cards())
-    if not names:
-        return _take_inventory(with_free_memory)
-    # CUDA shows a process one MIG instance at most, and then nothing else, so each device needs a process of its own.
-    inventories = [_take_inventory(with_free_memory, CUDA_VISIBLE_DEVICES=name) for name in names]
-    gpus = [gpu for inventory in inventories for gpu in inventory.gpus]
-    return replace(inventories[0], gpus=gpus)
-
-
-def names_with_mig(visible_devices: str | None, cards: list[tuple[str, list[str]]]) -> list[str]:
-    """Return the names of the visible devices, with each card that MIG has divided replaced by its instances.
-
-    `visible_devices` is the value of CUDA_VISIBLE_DEVICES, and `cards` has each card's UUID and those of its instances.
-    The result is empty if no visible device is a MIG instance.
-    """
-    instances_of: dict[str, list[str]] = {}
-    for index, (uuid, instances) in enumerate(cards):
-        instances_of[str(index)] = instances
-        instances_of[uuid] = instances
-    if visible_devices is None:
-        entries = [uuid for uuid, _ in cards]
-    else:
-        entries = [entry.strip() for entry in visible_devices.split(",")]
-    names: list[str] = []
-    for entry in entries:
-        if entry:
-            names += instances_of.get(entry) or [entry]
-    has_mig = any(name.startswith("MIG-") for name in names)
-    return names if has_mig else []
-
-
-def _take_inventory(with_free_memory: bool, **variables: str) -> DeviceInventory:
-    """Return the devices that a new process sees with these extra environment variables."""
-    result = processes.call("isosweep.trial.inventory:run", with_free_memory, **variables)
-    if isinstance(result, TrialEnded):
-        raise SweepError(f"Cannot look at this machine's devices. {result.outcome.error}")
-    assert isinstance(result, DeviceInventory)
-    return result
-
-
 def _select_gpus(gpus: list[Gpu], limits: DeviceLimits) -> list[Gpu]:
     """Return the GPUs that `--devices` names, or else this agent's share of them."""
     if limits.devices is None:
-        return _share_of(gpus, *limits.share)
+        return _share_of([gpu for gpu in gpus if gpu.problem is None], *limits.share)
     if limits.devices.lower() == "cpu":
         return []
     named = [_find_gpu(gpus, name.strip()) for name in limits.devices.split(",")]
@@ -263,7 +252,15 @@ def _find_gpu(gpus: list[Gpu], name: str) -> Gpu:
     if len(matches) != 1:
         visible = f"the visible GPUs are 0 to {len(gpus) - 1}" if gpus else "no GPU is visible"
         raise InputError(f"--devices names {name!r}, but {visible}. List indices such as 0,1, or UUIDs, or write cpu.")
+    if matches[0].problem is not None:
+        raise InputError(f"--devices names {matches[0]}, which torch cannot use: {matches[0].problem}")
     return matches[0]
+
+
+def _precisions_of(gpus: list[Gpu]) -> list[str]:
+    """Return the precisions that all these GPUs support. With none, they are the CPU's."""
+    has_bf16 = all(gpu.bf16 for gpu in gpus)
+    return [name for name in get_args(Precision) if has_bf16 or "bf16" not in name]
 
 
 def _gpu_usage(gpu: Gpu) -> Usage:

@@ -128,7 +128,7 @@ def call(target: str, argument: Any, **variables: str) -> DeviceInventory | Task
 
     If the function fails, the result is a `TrialEnded`.
     """
-    process = TrialProcesses([main.Launch(target, argument, os.environ | variables, None)])
+    process = TrialProcesses([main.Launch(target, argument, os.environ | _device_order() | variables, None)])
     try:
         while True:
             message = process.receive(timeout=None)
@@ -224,6 +224,7 @@ def _rank_environments(job: Job) -> list[dict[str, str]]:
     with _environment_lock:
         _unset_rank_variables()
         environment = {name: value for name, value in os.environ.items() if name not in _HIDDEN_VARIABLES}
+    environment |= _device_order()
     environment["CUDA_VISIBLE_DEVICES"] = ",".join(job.resources.gpus)
     is_program = job.sweep.recipe is None
     if is_program or job.action in ("probe", "verify", "prepare") or job.resources.ranks == 1:
@@ -232,6 +233,11 @@ def _rank_environments(job: Job) -> list[dict[str, str]]:
     environment["MASTER_PORT"] = str(_free_port())
     environment.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     return [environment | {"LOCAL_RANK": str(rank)} for rank in range(job.resources.ranks)]
+
+
+def _device_order() -> dict[str, str]:
+    """Return the variable that makes CUDA number GPUs as nvidia-smi does, unless the user has listed some already."""
+    return {} if "CUDA_VISIBLE_DEVICES" in os.environ else {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
 def _unset_rank_variables() -> None:

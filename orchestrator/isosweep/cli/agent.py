@@ -131,7 +131,8 @@ def posted() -> None:
 def open_device_pool(limits: "DeviceLimits") -> "DevicePool":
     """Return the devices of this machine that `limits` allows, and print what is wrong with its set-up."""
     from isosweep import host
-    from isosweep.agent.devices import DevicePool, list_devices
+    from isosweep.agent.device_discovery import gpu_problems, list_devices
+    from isosweep.agent.devices import DevicePool
 
     misspelt = host.misspelt_variables()
     for problem in misspelt:
@@ -141,7 +142,8 @@ def open_device_pool(limits: "DeviceLimits") -> "DevicePool":
     if misspelt and len(inventory.gpus) > 1 and not has_chosen_gpus:
         raise InputError("Not starting on every GPU, since that was probably not meant. Mend the variable's name.")
     pool = DevicePool(inventory, limits)
-    for problem in inventory.problems:
+    skipped_gpus = gpu_problems(inventory) if limits.devices is None else []
+    for problem in (*skipped_gpus, *inventory.problems):
         output.print_warning(problem)
     return pool
 

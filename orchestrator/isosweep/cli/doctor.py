@@ -1,6 +1,8 @@
 """Holds `sweep doctor` and `health`, which check this machine."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
 
 from isobatch.units import format_bytes
 from isosweep.cli import output
@@ -14,14 +16,22 @@ if TYPE_CHECKING:
 _PROCESSES_LISTED = 3
 
 
-def doctor(as_json: AsJson = False) -> None:
+def doctor(
+    gpu_check: Annotated[
+        bool, Option("--gpu-check", help="Instead, train on each kind of GPU for a minute or two, and print a table.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
     """Check this machine: devices, memory, versions, W&B login and the controller."""
     from isosweep import host
-    from isosweep.agent.devices import list_devices
+    from isosweep.agent.device_discovery import gpu_problems, list_devices
     from isosweep.tracking.wandb_client import why_offline
 
     inventory = list_devices(with_free_memory=True)
-    problems = [*host.misspelt_variables(), *inventory.problems]
+    if gpu_check:
+        _check_gpus(inventory, as_json)
+        return
+    problems = [*host.misspelt_variables(), *gpu_problems(inventory), *inventory.problems]
     offline_reason = why_offline()
     sections = {
         "versions": _describe_versions(),
@@ -54,6 +64,39 @@ def health() -> None:
     # A controller whose database is down counts as healthy, since it recovers without a restart.
     if not (has_live_agent(settings) or OperatorClient(settings).local_address()):
         raise SweepError(f"No controller or agent is alive with the state folder {settings.home}.")
+
+
+def _check_gpus(inventory: "DeviceInventory", as_json: bool) -> None:
+    """Run the checks on one GPU of each kind, and print them as Markdown. Exit with an error if any fails."""
+    from isosweep import host
+    from isosweep.agent import processes
+    from isosweep.agent.device_discovery import gpu_problems
+    from isosweep.trial.messages import TaskResult, TrialEnded
+
+    problems = gpu_problems(inventory)
+    gpus = {gpu.name: gpu for gpu in reversed(inventory.gpus) if gpu.problem is None}
+    if not gpus:
+        raise SweepError(" ".join(problems or inventory.problems) or "--gpu-check needs a GPU, and none is visible.")
+    versions = [*_describe_versions(), f"driver {host.driver_version()}"]
+    tables = []
+    results = []
+    for gpu in reversed(gpus.values()):
+        output.print_stderr(f"Checking {gpu}.")
+        ending = processes.call("isosweep.trial.gpu_check:run", None, CUDA_VISIBLE_DEVICES=gpu.uuid)
+        if isinstance(ending, TrialEnded):
+            problems.append(f"The check of {gpu} did not finish. {ending.outcome.error}")
+        elif isinstance(ending, TaskResult):
+            tables.append(ending.text)
+            results.append(ending.fields)
+            if not ending.passed:
+                problems.append(f"A check failed on {gpu}.")
+
+    if as_json:
+        output.print_json({"versions": versions, "gpus": results, "problems": problems})
+    else:
+        output.print_line("\n\n".join([", ".join(versions), *tables, *problems]))
+    if problems:
+        raise SystemExit(SweepError.exit_status)
 
 
 def _describe_versions() -> list[str]:

@@ -56,12 +56,12 @@ def _make_job(action: _Action, sweep: Sweep, limits: DeviceLimits, downloads: Se
     if action != "train" and sweep.recipe is None:
         raise InputError(f"`sweep {action}` needs a recipe, and this sweep runs a program.")
     pool = open_device_pool(limits)
-    precision = sweep.training.precision
-    if action != "prepare" and precision not in pool.precisions:
+    precision = "32-true" if action == "prepare" else sweep.training.precision
+    if not pool.supports(precision):
         raise InputError(f"training.precision is {precision}, which {pool} cannot run. Use 16-mixed.")
 
     # Preparing data takes every slot for a single process, so that it has every core.
-    resources = pool.take(pool.slots if action == "prepare" else sweep.training.devices)
+    resources = pool.take(pool.slots if action == "prepare" else sweep.training.devices, precision=precision)
     assert resources is not None
     if action == "prepare":
         resources = replace(resources, ranks=1)

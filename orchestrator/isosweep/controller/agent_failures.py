@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from isosweep.protocol.agent_api import AgentInfo
+from isosweep.protocol.agent_api import AgentInfo, Outcome
 from isosweep.storage.tables import StoredTrial
 
 _BENCH_SECONDS = 600
 """How long an agent that was at fault takes no trial of the sweep."""
 _MAX_BACKOFF_SECONDS = 600
 _MAX_TRIES_WITH_FREE_MEMORY = 3
+_MAX_TRIES_WITH_TAKEN_MEMORY = 12
+"""How often a trial that has not trained yet is tried beside another process. That takes over an hour."""
 
 
 @dataclass
@@ -77,20 +79,20 @@ class AgentFailures:
         return had_any
 
     def record_out_of_memory(
-        self, trial: StoredTrial, agent: AgentInfo | None, had_free_memory: bool, first_backoff: float, now: float
+        self, trial: StoredTrial, agent: AgentInfo | None, outcome: Outcome, first_backoff: float, now: float
     ) -> int | None:
         """Record that the trial ran out of memory, and return the agent's memory if that is too small for it.
 
         A trial that has trained may only have met another process on its device. The agent then gets it again after
         `first_backoff` seconds, which double each time, until it has failed there several times with the device to
-        itself.
+        itself. So does one that has not trained, for a limited time, if it saw such a process.
         """
-        if not trial.can_resume:
+        if not trial.can_resume and not outcome.memory_was_taken:
             return agent.memory if agent else 0
         if agent is None:
             return None
 
-        updates = max(checkpoint.reached for checkpoint in trial.checkpoints)
+        updates = max(checkpoint.reached for checkpoint in trial.checkpoints) if trial.can_resume else 0
         failures = self._out_of_memory.get((trial.number, agent.id))
         if failures is None or failures.updates < updates:
             failures = _MemoryFailures(updates)
@@ -99,7 +101,9 @@ class AgentFailures:
         doublings = min(failures.count, 20)
         failures.retry_at = now + min(first_backoff * 2**doublings, _MAX_BACKOFF_SECONDS)
         failures.count += 1
-        if had_free_memory:
+        if not trial.can_resume:
+            return agent.memory if failures.count >= _MAX_TRIES_WITH_TAKEN_MEMORY else None
+        if outcome.had_free_memory and not outcome.memory_was_taken:
             failures.with_free_memory += 1
         else:
             failures.with_free_memory = 0

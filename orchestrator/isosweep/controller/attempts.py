@@ -252,7 +252,7 @@ def _make_assignment(controller: Controller, request: LeaseRequest) -> Assignmen
         lease_seconds=controller.leases.seconds,
         most_reports=MAX_REPORTS,
         require_exact=controller.scheduler.has_larger_agent(
-            sweep, request.agent.memory, controller.agents.live(), Timestamp.now()
+            sweep, request.agent.for_sweep(sweep.spec, only_free=True).memory, controller.agents.live(), Timestamp.now()
         ),
     )
 

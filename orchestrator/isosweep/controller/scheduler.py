@@ -67,9 +67,12 @@ class Scheduler:
         for sweep in sweeps:
             if sweep.stored.state == "paused" or sweep.is_waiting_for_wandb:
                 continue
-            if reason := sweep.why_ineligible(agent, now):
+            free_part = agent.for_sweep(sweep.spec, only_free=True)
+            if reason := sweep.why_ineligible(agent.for_sweep(sweep.spec), now):
                 skipped[sweep.name] = reason
-            elif action := self._next_in_sweep(sweep, agent, samples, live_agents, now):
+            elif sweep.why_ineligible(free_part, now):
+                continue  # Its GPUs that have the sweep's precision are busy.
+            elif action := self._next_in_sweep(sweep, free_part, samples, live_agents, now):
                 return NextTrial(action, skipped)
         return NextTrial(None, skipped)
 
@@ -80,8 +83,7 @@ class Scheduler:
 
         While there is one, a trial that fits in `memory` only if it is cut inexactly waits for that agent.
         """
-        larger = [agent for agent in live_agents if agent.memory > memory * _LARGER_MEMORY]
-        return bool(_eligible_agents(sweep, larger, now))
+        return any(agent.memory > memory * _LARGER_MEMORY for agent in _eligible_agents(sweep, live_agents, now))
 
     def on_report(self, sweep: ScheduledSweep, trial: StoredTrial, report: Report) -> ReportDecision:
         """Decide whether a running trial goes on after this report.
@@ -109,7 +111,7 @@ class Scheduler:
         """Return what a new checkpoint changes in a running trial. Progress clears the trial's strikes."""
         if checkpoint in trial.checkpoints:  # It was sent again after a lost reply.
             return {}
-        memory = agent.memory if agent else 0
+        memory = agent.for_sweep(sweep.spec).memory if agent else 0
         changes: Changes = {
             "checkpoints": checkpoints_to_keep([*trial.checkpoints, checkpoint], trial.state),
             "trained_in": max(trial.trained_in or 0, memory),
@@ -143,13 +145,13 @@ class Scheduler:
             return _requeue(trial)
 
         failure: Changes = {"error": outcome.error, "cause": outcome.cause}
+        if agent is not None and outcome.memory is not None:
+            agent = agent.model_copy(update={"memory": outcome.memory})
         if outcome.fits_inexactly:
             sweep.failures.record_inexact_fit(trial, agent.memory if agent else 0)
             return _requeue(trial) | {"error": f"It is offered to an agent with more memory. {outcome.error}"}
         if outcome.cause == "too_big":
-            too_small = sweep.failures.record_out_of_memory(
-                trial, agent, outcome.had_free_memory, self._grace_seconds, now.monotonic
-            )
+            too_small = sweep.failures.record_out_of_memory(trial, agent, outcome, self._grace_seconds, now.monotonic)
             if too_small is not None:
                 failure["outgrew"] = max(trial.outgrew or 0, too_small)
             return _requeue(trial) | failure
@@ -295,7 +297,9 @@ def _end(trial: StoredTrial, state: TrialState) -> Changes:
 
 
 def _eligible_agents(sweep: ScheduledSweep, agents: Sequence[AgentInfo], now: Timestamp) -> list[AgentInfo]:
-    return [agent for agent in agents if sweep.matches_name(agent.sweep) and not sweep.why_ineligible(agent, now)]
+    """Return the agents that may take the sweep's trials, each with the best of its GPUs for them."""
+    at_best = [agent.for_sweep(sweep.spec) for agent in agents if sweep.matches_name(agent.sweep)]
+    return [agent for agent in at_best if not sweep.why_ineligible(agent, now)]
 
 
 def _needs_another_agent(sweep: ScheduledSweep, trial: StoredTrial) -> bool:

@@ -28,6 +28,16 @@ class Usage(Message):
     """In percent."""
 
 
+class Card(Message):
+    """Describes one GPU of an agent whose GPUs differ."""
+
+    memory: NonNegativeInt64
+    """The bytes that a trial may use on it."""
+    precisions: list[ShortText]
+    is_free: bool = True
+    """Whether it had a free slot when the agent last asked for a trial."""
+
+
 class AgentInfo(Message):
     """Describes an agent, which sends this with every request for a trial and every heartbeat."""
 
@@ -45,6 +55,8 @@ class AgentInfo(Message):
     memory: NonNegativeInt64 = 0
     """The bytes that a trial may use on its smallest device."""
     precisions: list[str] = Field(default_factory=lambda: ["32-true"])
+    cards: list[Card] = Field(default_factory=list)
+    """Empty unless its GPUs differ. `memory` and `precisions` are then what all of them have."""
     usage: list[Usage] = Field(default_factory=list)
     code: dict[str, Text | None] = Field(default_factory=dict)
     """How its copy of some code differs, or None if it will run that code, by `CodeVersion.key`."""
@@ -55,6 +67,21 @@ class AgentInfo(Message):
         """Return how many devices the agent gives to a trial of this sweep."""
         wanted = self.devices_per_trial or sweep.training.devices
         return wanted if self.slots is None else min(wanted, self.slots)
+
+    def for_sweep(self, sweep: Sweep, only_free: bool = False) -> Self:
+        """Return the agent as if it had only the GPUs that it would choose for a trial of this sweep.
+
+        With `only_free`, those are the ones that it would choose now. A trial of several GPUs waits for busy ones.
+        """
+        capable = [card for card in self.cards if sweep.training.precision in card.precisions]
+        count = min(self.devices_for(sweep), len(capable))
+        free = [card for card in capable if card.is_free]
+        if only_free and (count == 1 or len(free) >= count):
+            capable = free
+        if not capable:
+            return self
+        smallest_chosen = sorted(capable, key=lambda card: card.memory, reverse=True)[count - 1]
+        return self.model_copy(update={"memory": smallest_chosen.memory, "precisions": smallest_chosen.precisions})
 
 
 class CodeVersion(Message):
@@ -254,6 +281,10 @@ class Outcome(Message):
     cause: Cause = "error"
     had_free_memory: bool = False
     """Whether the agent saw that no other process held the trial's share of memory as the attempt began."""
+    memory_was_taken: bool = False
+    """Whether a trial that was `too_big` saw that another process held much of its GPU."""
+    memory: NonNegativeInt64 | None = None
+    """The bytes that the attempt had on each device, if the agent's GPUs differ."""
     fits_inexactly: bool = False
     """Whether a trial that was `too_big` would fit if its batch were cut in a way that changes its result."""
 

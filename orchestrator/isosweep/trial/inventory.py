@@ -1,6 +1,7 @@
 """Lists the GPUs and checks the install. This starts CUDA, so it runs in a process that is then thrown away."""
 
 import os
+import re
 import sys
 from importlib import import_module
 
@@ -20,7 +21,7 @@ def run(with_free_memory: bool, channel: Channel) -> None:
     problems = []
     for name in recipes.BUILT_IN_RECIPES:
         problems += recipes.load_recipe(name).install_problems()
-    channel.send(DeviceInventory(gpus, problems))
+    channel.send(DeviceInventory(gpus, problems, cuda_error=None if gpus else _cuda_error()))
 
 
 def loaded_files(_: None, channel: Channel) -> None:
@@ -45,9 +46,41 @@ def _list_gpus(with_free_memory: bool) -> list[Gpu]:
     gpus = []
     for index in range(torch.cuda.device_count()):
         properties = torch.cuda.get_device_properties(index)
-        free_bytes = torch.cuda.mem_get_info(index)[0] if with_free_memory else None
+        problem = _missing_kernels(properties.major, properties.minor)
+        free_bytes = torch.cuda.mem_get_info(index)[0] if with_free_memory and problem is None else None
         visible_as = visible[index] if visible else str(index)
         uuid = visible_as if visible_as.startswith("MIG-") else f"GPU-{properties.uuid}"
         supports_bf16 = properties.major >= 8
-        gpus.append(Gpu(visible_as, properties.name, uuid, properties.total_memory, free_bytes, supports_bf16))
+        gpus.append(Gpu(visible_as, properties.name, uuid, properties.total_memory, free_bytes, supports_bf16, problem))
     return gpus
+
+
+def _missing_kernels(major: int, minor: int) -> str | None:
+    """Return why this torch cannot run on a GPU of that compute capability, or None if it can."""
+    import torch
+
+    architectures = torch.cuda.get_arch_list()
+    builds = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(architectures))
+    for kind, built_major, built_minor in builds:
+        # Machine code runs only within its major version. PTX, which is `compute`, is compiled for any later GPU.
+        if (int(built_major), int(built_minor)) <= (major, minor) and (kind == "compute" or int(built_major) == major):
+            return None
+    if not builds:  # It is not a build for NVIDIA's GPUs.
+        return None
+    return (
+        f"its compute capability is {major}.{minor}, and torch {torch.__version__} was built for "
+        f"{', '.join(architectures)}. Install a torch that supports it."
+    )
+
+
+def _cuda_error() -> str:
+    """Return why torch sees no GPU, with the fix."""
+    import torch
+
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} was built without CUDA. Install one that was built with it."
+    reason = f"torch {torch.__version__} needs a driver for CUDA {torch.version.cuda}, and cannot start CUDA here."
+    fix = "Update the driver and restart the machine, or install a torch that was built for an older CUDA."
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        fix += f" Check too that CUDA_VISIBLE_DEVICES={os.environ['CUDA_VISIBLE_DEVICES']} names a GPU."
+    return f"{reason} {fix}"

@@ -86,6 +86,7 @@ def outcome_of_error(error: BaseException) -> TrialEnded:
     fits_inexactly = isinstance(error, InexactSplitError)
     cause = "too_big" if fits_inexactly else causes.get(type(error), "error")
     outcome = Outcome(state="failed", error=_valid_unicode(message), cause=cause, fits_inexactly=fits_inexactly)
+    outcome.memory_was_taken = isinstance(error, DoesNotFitError) and error.memory_was_taken
     blames_machine = isinstance(error, OSError) or any(words in message for words in _MACHINE_ERRORS)
     return TrialEnded(outcome, bad_input=isinstance(error, InputError | UsageError), blames_machine=blames_machine)
 

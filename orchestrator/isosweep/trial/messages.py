@@ -34,6 +34,10 @@ class Resources:
     max_micro_batch: float | None = None
     has_free_memory: bool = field(default=False, compare=False)
     """Whether the trial's share of memory was seen to be free when it got its devices."""
+    has_taken_memory: bool = field(default=False, compare=False)
+    """Whether another process was seen to hold much of that share then."""
+    memory: int = field(default=0, compare=False)
+    """The bytes that it may use on its smallest device."""
 
     @property
     def loader_workers(self) -> int:
@@ -101,6 +105,8 @@ class Gpu:
     total_bytes: int
     free_bytes: int | None
     bf16: bool
+    problem: str | None = None
+    """Why torch cannot use it, if it cannot."""
 
     def __str__(self) -> str:
         return f"GPU {self.visible_as} ({self.name})"
@@ -118,6 +124,8 @@ class DeviceInventory:
     gpus: list[Gpu] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     torch_works: bool = True
+    cuda_error: str | None = None
+    """Why torch sees no GPU at all, if it sees none."""
 
 
 class StopRequest(StrEnum):

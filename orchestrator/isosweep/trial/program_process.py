@@ -135,7 +135,8 @@ class ProgramProcess:
         if "InexactSplitError" in last_error:
             return Outcome(state="failed", error=error, cause="too_big", fits_inexactly=True)
         if _OUT_OF_MEMORY.search(last_error):
-            return Outcome(state="failed", error=error, cause="too_big")
+            memory_was_taken = "Another process has taken" in last_error  # So says isobatch's error.
+            return Outcome(state="failed", error=error, cause="too_big", memory_was_taken=memory_was_taken)
         if has_logged and not _MACHINE_ERROR.search(last_error):
             return Outcome(state="failed", error=error, cause="error")
         return Outcome(state="failed", error=error, cause="unproven")

@@ -3,7 +3,8 @@
 import pytest
 
 from isosweep import host
-from isosweep.agent.devices import CUDA_CONTEXT_BYTES, DeviceLimits, DevicePool, list_devices, names_with_mig
+from isosweep.agent.device_discovery import list_devices, names_with_mig
+from isosweep.agent.devices import CUDA_CONTEXT_BYTES, DeviceLimits, DevicePool
 from isosweep.errors import InputError
 from isosweep.trial.messages import DeviceInventory, Gpu
 
@@ -30,6 +31,18 @@ def test_choosing_devices():
         DevicePool(THREE_GPUS, DeviceLimits(devices="3"))
 
 
+def test_a_trial_gets_the_largest_free_gpu_that_has_its_precision():
+    sizes = {"0": (16, True), "1": (32, False), "2": (24, True)}
+    gpus = [Gpu(name, "card", f"GPU-{name}", size * 2**30, None, bf16) for name, (size, bf16) in sizes.items()]
+    pool = DevicePool(DeviceInventory(gpus), DeviceLimits())
+    wide = pool.take(3, precision="bf16-mixed")
+    assert (wide.gpus, wide.memory) == (("2", "0"), 16 * 2**30)
+    assert [card.is_free for card in pool.cards()] == [False, True, False]
+    assert pool.take(1, timeout=0, precision="bf16-mixed") is None
+    pool.release(wide)
+    assert [pool.take(1).gpus for _ in gpus] == [("1",), ("2",), ("0",)]
+
+
 def test_with_more_agents_than_gpus_some_agents_share_one():
     pools = [DevicePool(THREE_GPUS, DeviceLimits(share=(index, 5))) for index in range(5)]
     assert [pool.take(1).gpus for pool in pools] == [("4",), ("5",), ("6",), ("4",), ("5",)]
@@ -54,7 +67,7 @@ def test_packed_trials_spread_over_the_gpus_and_divide_memory_and_cores(monkeypa
     [
         (None, ["GPU-a", "MIG-x", "MIG-y"]),
         ("1", ["MIG-x", "MIG-y"]),
-        ("MIG-y, 0", ["MIG-y", "0"]),
+        ("MIG-y, 0", ["MIG-y", "GPU-a"]),
         ("GPU-a", []),
         ("", []),
     ],

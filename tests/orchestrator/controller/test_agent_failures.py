@@ -63,6 +63,15 @@ def test_a_trained_trial_keeps_its_checkpoint_while_a_neighbour_has_the_memory(s
     assert b"".join(service.agent.checkpoint(twin.token, twin.holdings.checkpoints[-1].name)) == b"weights"
 
 
+def test_a_new_trial_that_met_a_neighbour_is_tried_again_on_the_same_agent(service):
+    service.restart(lease_seconds=1).submit(run_cap=1)
+    outcome = Outcome(state="failed", cause="too_big", error="it does not fit", memory_was_taken=True)
+    service.agent.finish(service.lease(memory=8).token, outcome)
+    assert service.lease(memory=8) is None
+    held = eventually(lambda: service.lease(memory=8), 20)
+    assert service.complete(held).trial.state == "complete"
+
+
 def test_one_that_does_not_fit_with_the_device_to_itself_is_given_up_in_the_end(service):
     service.restart(lease_seconds=1).submit(run_cap=1)
     service.upload(held := service.lease(memory=8), 1, b"weights")
