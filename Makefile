@@ -31,7 +31,7 @@ test-gpu: $(INSTALLED)
 
 # Measures on a GPU. Without one, it estimates on the simulated device.
 bench-gpu: $(INSTALLED)
-	if $(HAS_GPU); then $(BIN)/python benchmarks/gpu.py; else $(SIMULATED_GPU) $(BIN)/python benchmarks/gpu.py; fi
+	if $(HAS_GPU); then $(BIN)/python benchmarks/gpu.py; else $(SIMULATED_GPU) SIMULATED_GPUS='[{"total_bytes": 85899345920}]' $(BIN)/python benchmarks/gpu.py; fi
 
 # A second environment, with the lowest version of each dependency that pyproject.toml allows.
 test-lowest: $(INSTALLED)
