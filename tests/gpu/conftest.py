@@ -6,7 +6,8 @@ import torch
 
 @pytest.fixture(autouse=True)
 def exact_arithmetic():
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
     gc.collect()
     torch.cuda.empty_cache()
 

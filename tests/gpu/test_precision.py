@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from isobatch.precision import without_tf32
 from isobatch.recipes import hubert
 from support.training import CUDA, Classifier, fitted, gap, ours, plain, table
 
@@ -22,16 +23,28 @@ class SlightlyDependent(Classifier):
         return torch.nn.functional.cross_entropy(logits, batch[1])
 
 
-@pytest.mark.parametrize("uses_new_flags", [False, True])
-def test_tf32_hides_no_dependence_and_stays_on(uses_new_flags):
-    if uses_new_flags:
-        torch.backends.cuda.matmul.fp32_precision = "tf32"
-    else:
-        torch.backends.cudnn.allow_tf32 = True
+FLAGS = {
+    "allow_tf32": (torch.backends.cudnn, True),
+    "fp32_precision": (torch.backends.cuda.matmul, "tf32"),
+}
+
+
+@pytest.mark.parametrize("flag", FLAGS)
+def test_tf32_hides_no_dependence_and_stays_on(flag):
+    backend, value = FLAGS[flag]
+    setattr(backend, flag, value)
     trainer = ours(max_micro_batch=8, **CUDA)
     fitted(trainer, SlightlyDependent, DataLoader(table(32), 32))
     assert trainer.batch_plan.mode == "layers"
-    assert torch.backends.cuda.matmul.fp32_precision == "tf32" if uses_new_flags else torch.backends.cudnn.allow_tf32
+    assert getattr(backend, flag) == value
+
+
+@pytest.mark.parametrize("level", ["high", "medium"])
+def test_the_matmul_precision_can_be_read_during_a_check_and_after_it(level):
+    torch.set_float32_matmul_precision(level)
+    with without_tf32():
+        assert torch.get_float32_matmul_precision() == "highest"
+    assert torch.get_float32_matmul_precision() == level
 
 
 @pytest.mark.parametrize(("precision", "times"), [("32-true", 1), ("bf16-mixed", 0)])

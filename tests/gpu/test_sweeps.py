@@ -22,8 +22,8 @@ def test_a_gpu_with_too_old_a_driver_is_not_taken_for_a_cpu(shell):
         done = shell.run(command, status=1)
         assert "NVIDIA GPU, with driver 470.0" in done.stdout + done.stderr
     assert "ready on the CPU" in shell.run("agent", "--devices=cpu", "--max-idle=1s").stdout
-    script = shell.start_command("python", "-c", "import isobatch; isobatch.Trainer()")
-    assert "NVIDIA GPU that torch cannot use" in script.wait(status=1)
+    code = "import isobatch; from support.training import *; isobatch.Trainer().fit(Classifier(), DataLoader(table()))"
+    assert "driver on your system is too old" in shell.start_command("python", "-c", code).wait(status=1)
 
 
 def test_a_card_that_torch_has_no_kernels_for_is_named_and_left_out(shell):

@@ -90,3 +90,10 @@ def test_manual_optimisation_accumulates_on_the_device_and_is_told_to_if_it_does
     assert gap(fitted(ours(max_micro_batch=7, **CUDA), Gan, loader), fitted(plain(), Gan, loader)) < 1e-5
     with pytest.raises(isobatch.UsageError, match=r"trainer\.accumulate"):
         fitted(ours(**CUDA), Unadapted, loader)
+
+
+def test_keyed_dropout_keeps_its_inputs_strides_as_compiled_code_expects():
+    x = torch.randn(5, 4, 6, device="cuda").transpose(0, 1)
+    with Draws(lambda: "", Counter()).active():
+        dropped, mask = torch.native_dropout(x, 0.5, True)
+    assert dropped.stride() == mask.stride() == x.stride() and torch.equal(dropped, 2 * x * mask)

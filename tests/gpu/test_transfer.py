@@ -67,7 +67,7 @@ def test_a_batch_and_outputs_stay_on_the_host_only_if_they_do_not_fit(card, rows
             devices.add((batch[0].device.type, outputs["image"].device.type))
 
     devices = set()
-    card.set_room(6 * 2**20)
+    card.set_room(7 * 2**20)
     data = TensorDataset(torch.randn(rows, 256), torch.randint(3, (rows,)))
     fitted(ours(max_micro_batch=200, **CUDA), Images, DataLoader(data, rows))
     assert devices == {(device, device)}
@@ -116,6 +116,11 @@ class WithMetric(WithOutputs):
         return output
 
 
+class Regressor(Classifier):
+    def training_step(self, batch, batch_idx):
+        return functional.mse_loss(self.net(batch[0]), batch[0][:, :3])
+
+
 def encodings():
     return DataLoader(list(sentences(24, rows=240)), None, collate_fn=lambda tokens: BatchEncoding({"tokens": tokens}))
 
@@ -141,6 +146,7 @@ CASES = {
     "inferred counts": (Logging, lambda: sentences(24, rows=240), {"accumulation_steps": 8}),
     "given counts": (CountingTagger, lambda: sentences(24, rows=240), {"accumulation_steps": 8}),
     "outputs": (WithMetric, lambda: DataLoader(table(240), 24), {"accumulation_steps": 8}),
+    "a plain mean": (Regressor, lambda: DataLoader(table(240), 24), {"accumulation_steps": 8, "precision": "16-mixed"}),
     "layers": (Logging, lambda: sentences(24, rows=240), {"accumulation_steps": 8, "split": "layers"}),
     "encodings": (Logging, encodings, {"accumulation_steps": 8}),
     "fp16": (Logging, lambda: sentences(24, rows=240), {"accumulation_steps": 8, "precision": "16-mixed"}),
@@ -157,7 +163,7 @@ def test_an_update_waits_for_the_device_at_most_twice_and_copies_from_pinned_mem
     assert 1 <= len(update.of_kind("wait")) <= 2, update.of_kind("wait")
     copies = [event.detail for event in update.of_kind("copy")]
     assert not any("pageable" in copy for copy in copies if "to device" in copy)
-    tensors_per_part = 2 if case == "outputs" else 1
+    tensors_per_part = 2 if case in ("outputs", "a plain mean") else 1
     parts = 1 if case == "layers" else trainer.stats.micro_batches
     assert copies.count("to device, pinned, own stream") == tensors_per_part * parts
 

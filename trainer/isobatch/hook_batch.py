@@ -3,14 +3,14 @@
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
 from isobatch import _compat, transfer
 from isobatch.batches import containers
 from isobatch.batches.rows import copy_fields
-from isobatch.memory import Memory, total_bytes, unless_out_of_memory
+from isobatch.memory import total_bytes, unless_out_of_memory
+from isobatch.step.runner import StepRunner
 
 _MAX_SHARE_OF_ROOM = 0.25
 """A batch that would take more than this share of the free memory stays on the host."""
@@ -24,14 +24,15 @@ class HookBatch:
         for_hooks: The batch that Lightning is given.
     """
 
-    def __init__(self, on_host: Any, trainer: Trainer, memory: Memory) -> None:
+    def __init__(self, on_host: Any, runner: StepRunner) -> None:
+        trainer = runner.module.trainer
         self._on_host = on_host
         self._device = trainer.strategy.root_device
         self.for_hooks = on_host
         tensors = list(containers.tensors(on_host)) if self._device.type == "cuda" else None
         if tensors is None or any(tensor.is_cuda for tensor in tensors) or not _has_batch_hook(trainer):
             return
-        if total_bytes(tensors) <= _MAX_SHARE_OF_ROOM * (memory.capacity() - memory.used()):
+        if total_bytes(tensors) <= _MAX_SHARE_OF_ROOM * runner.spare_bytes():
             moved = unless_out_of_memory(self._copy_to_device)
             if moved is not None:
                 self.for_hooks = moved

@@ -5,7 +5,7 @@ import logging
 import time
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
@@ -115,8 +115,8 @@ class Memory(ABC):
         error.memory_was_taken = True
         return error
 
-    def reserve(self, size: int) -> bool:
-        """Make sure that no other process can take the next `size` bytes, and return whether they are there."""
+    def reserve(self, sizes: Sequence[int]) -> bool:
+        """Make sure that no other process can take the room for tensors of these sizes. Return whether it is there."""
         return True
 
 
@@ -293,12 +293,15 @@ class CudaMemory(Memory):
         missing = expected - self.capacity()
         return missing if missing > _MIN_TAKEN_SHARE * expected else 0
 
-    def reserve(self, size: int) -> bool:
+    def reserve(self, sizes: Sequence[int]) -> bool:
         cached = torch.cuda.memory_reserved(self._index) - self.used()
-        if cached * (1 - self.headroom) >= size:
+        if cached * (1 - self.headroom) >= sum(sizes):
             return True
         device = torch.device("cuda", self._index)  # What is freed stays in the allocator's cache.
-        return unless_out_of_memory(lambda: torch.empty(size, dtype=torch.uint8, device=device)) is not None
+        return (
+            unless_out_of_memory(lambda: [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes])
+            is not None
+        )
 
     @contextmanager
     def watch(self, resident: ResidentTensors, measure: bool) -> Iterator[None]:

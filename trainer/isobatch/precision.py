@@ -30,9 +30,14 @@ def without_tf32() -> Iterator[None]:
     matmul = torch.backends.cuda.matmul
     cudnn: Any = torch.backends.cudnn
     with ExitStack() as stack:
-        for backend, operations in ((matmul, [matmul]), (cudnn, [cudnn.conv, cudnn.rnn])):
-            if any(operation.fp32_precision == "tf32" for operation in operations):
-                _turn_off_tf32(stack, backend, operations)
+        if matmul.fp32_precision == "tf32":
+            try:
+                stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+                torch.set_float32_matmul_precision("highest")
+            except RuntimeError:
+                _turn_off_tf32(stack, matmul, [matmul])
+        if "tf32" in (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision):
+            _turn_off_tf32(stack, cudnn, [cudnn.conv, cudnn.rnn])
         yield
 
 
@@ -65,7 +70,7 @@ def to_float64(batch: Any) -> Any:
 
 
 def _turn_off_tf32(stack: ExitStack, backend: Any, operations: list[Any]) -> None:
-    """Use whichever of torch's two kinds of flag the program does. Torch raises an error where they are mixed."""
+    """Use whichever kind of torch's flags the program does. Torch raises an error where they are mixed."""
     try:
         stack.callback(setattr, backend, "allow_tf32", backend.allow_tf32)
         backend.allow_tf32 = False

@@ -141,7 +141,7 @@ class MicroBatchStrategy(Strategy):
         else:
             self._shard = Shard(batch)
         self._hook_batch = None  # Free the previous one first.
-        self._hook_batch = HookBatch(self._shard.data, self.module.trainer, self.engine.runner.memory)
+        self._hook_batch = HookBatch(self._shard.data, self.engine.runner)
         return self._hook_batch.for_hooks
 
     def training_step(self, batch: Any, *step_args: Any) -> Any:

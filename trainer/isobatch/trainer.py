@@ -97,11 +97,6 @@ class Trainer(lightning.Trainer):
             batch_norm_group=batch_norm_group,
             require_exact=require_exact,
         )
-        if kwargs.get("accelerator", "auto") == "auto" and torch.cuda.device_count() and not torch.cuda.is_available():
-            raise UsageError(
-                "This machine has an NVIDIA GPU that torch cannot use. Update the driver, or install a torch that was "
-                'built for it. To train on the CPU, pass accelerator="cpu".'
-            )
         super().__init__(**kwargs)
         self._refuse_lightning_accumulation()
         self._lightning_arguments = kwargs

@@ -5,6 +5,7 @@ whatever is slow inside their functions, so that `--help` is quick and each comm
 """
 
 import errno
+import io
 import os
 import signal
 import stat
@@ -19,6 +20,8 @@ def main() -> None:
     """Run the command in `sys.argv`. It exits with 0 when done, 1 if the work failed, and 2 for bad input."""
     from isosweep.cli.commands import app
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # As standard error does, for a locale that is not UTF-8.
     # SIGTERM raises KeyboardInterrupt as Ctrl-C does, so that both go through the same clean-up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup it is ignored, and stays so.

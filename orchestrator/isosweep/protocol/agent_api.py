@@ -71,13 +71,16 @@ class AgentInfo(Message):
     def for_sweep(self, sweep: Sweep, only_free: bool = False) -> Self:
         """Return the agent as if it had only the GPUs that it would choose for a trial of this sweep.
 
-        With `only_free`, those are the ones that it would choose now. A trial of several GPUs waits for busy ones.
+        With `only_free`, those are the ones that it would choose now. If too few are free, a trial of several GPUs
+        takes whichever come free first, so it can count only on the smallest.
         """
         capable = [card for card in self.cards if sweep.training.precision in card.precisions]
         count = min(self.devices_for(sweep), len(capable))
         free = [card for card in capable if card.is_free]
         if only_free and (count == 1 or len(free) >= count):
             capable = free
+        elif only_free:
+            count = len(capable)
         if not capable:
             return self
         smallest_chosen = sorted(capable, key=lambda card: card.memory, reverse=True)[count - 1]

@@ -39,7 +39,9 @@ def _list_gpus(with_free_memory: bool) -> list[Gpu]:
     """Return the visible GPUs. Reading a GPU's free memory creates a CUDA context on it, so that is optional."""
     import torch
 
-    if not torch.cuda.is_available():
+    try:
+        torch.cuda.init()  # Under Lightning, `is_available` asks only NVML, which any driver satisfies.
+    except (RuntimeError, AssertionError):
         return []
     entries = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     visible = [entry.strip() for entry in entries if entry.strip()]

@@ -1,4 +1,4 @@
-"""Checks that each command imports only what it needs."""
+"""Checks that each command imports only what it needs, and can print in any locale."""
 
 import subprocess
 import sys
@@ -29,3 +29,8 @@ def test_no_command_imports_torch():
     )
     modules = modules_after(code)
     assert "isosweep.controller.server" in modules and "torch" not in modules
+
+
+def test_a_name_that_the_locale_cannot_show_is_escaped(shell):
+    file = shell.script("accents.yaml", (shell.folder / shell.toy_sweep()).read_text().replace('"toy"', '"café"'))
+    assert r"caf\xe9" in shell.run("check", file, env={"PYTHONIOENCODING": "ascii"}).stdout

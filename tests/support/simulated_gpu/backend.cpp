@@ -225,6 +225,8 @@ static void run_on_cpu(const OperatorHandle& op, torch::jit::Stack* stack) {
     arguments[2] = false;
   }
 
+  if (name == "aten::where" && !arguments[0].toTensor().is_cuda()) report("wait", "copy of a condition");
+
   Call call;
   std::optional<Device> named_device;
   for (auto value = arguments; value != stack->end(); ++value) {

@@ -154,14 +154,17 @@ def _hidden_draws():
 def _start():
     """Read the card's size at first use, since a forked process may since have been given another card."""
     if not state.total_bytes:
+        if not any(card.has_working_driver for card in cards.visible()):
+            raise RuntimeError("The NVIDIA driver on your system is too old, or no card is visible.")
         state.total_bytes = state.allowed_bytes = min(card.total_bytes for card in cards.visible())
 
 
 def _properties(device=None):
+    _start()
     index = torch.cuda._get_device_index(device, optional=True)
     card = cards.visible()[index]
     major, minor = card.capability
-    total = state.total_bytes or card.total_bytes
+    total = state.total_bytes if len(cards.visible()) == 1 else card.total_bytes
     return SimpleNamespace(name=card.name, uuid=card.uuid[4:], major=major, minor=minor, total_memory=total)
 
 
@@ -181,7 +184,8 @@ def _set_memory_fraction(fraction, device=None):
 
 
 def _is_available():
-    return any(card.has_working_driver for card in cards.visible())
+    asks_only_nvml = os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK") == "1"
+    return any(asks_only_nvml or card.has_working_driver for card in cards.visible())
 
 
 def _copy_storage(storage):

@@ -1,23 +1,25 @@
 """Keeps the outputs of a batch's micro-batches on the GPU, or on the host while they would crowd it."""
 
-import torch
 from torch import Tensor
 
 from isobatch import transfer
 from isobatch.batches import containers
-from isobatch.memory import Memory, total_bytes
-from isobatch.step.runner import MicroBatchResult
+from isobatch.memory import total_bytes
+from isobatch.step.runner import MicroBatchResult, StepRunner
 
 _MAX_SHARE_OF_CAPACITY = 0.04
 """Outputs stay on the GPU up to this share of it, which is less than a plan leaves free."""
+_MAX_SHARE_OF_ROOM = 1 / 6
+"""Outputs return up to this share of the free memory. Joining and sorting them takes three copies, and it has gaps."""
+_MAX_PINNED_BYTES = 2**30
+"""Past this, the host waits for each copy, because torch never gives pinned memory back."""
 
 
 class HeldOutputs:
     """Moves results' outputs to the host once they are large, and back after the last micro-batch if they fit."""
 
-    def __init__(self, memory: Memory, device: torch.device) -> None:
-        self._memory = memory
-        self._device = device
+    def __init__(self, runner: StepRunner) -> None:
+        self._runner = runner
         self._results: list[MicroBatchResult] = []
         self._output_bytes = 0
         self._host_copies: set[int] = set()
@@ -30,22 +32,22 @@ class HeldOutputs:
             return
         self._results.append(result)
         self._output_bytes += size
-        if self._host_copies or self._output_bytes > _MAX_SHARE_OF_CAPACITY * self._memory.capacity():
+        if self._host_copies or self._output_bytes > _MAX_SHARE_OF_CAPACITY * self._runner.memory.capacity():
             for each in self._results:
                 each.output = containers.map_tensors(each.output, self._to_host)
 
     def return_to_device(self) -> None:
-        """Move the outputs back, if there is room for them and for the tensors that they are joined into."""
-        if self._host_copies and self._memory.reserve(2 * self._output_bytes):
+        """Move the outputs back if there is ample room."""
+        if self._host_copies and self._output_bytes <= _MAX_SHARE_OF_ROOM * self._runner.spare_bytes():
             for result in self._results:
                 result.output = containers.map_tensors(result.output, self._to_device)
 
     def _to_host(self, tensor: Tensor) -> Tensor:
         if not tensor.ndim or not tensor.is_cuda:
             return tensor
-        copy: Tensor = transfer.start_copy_to_host(tensor)
+        copy: Tensor = tensor.cpu() if self._output_bytes > _MAX_PINNED_BYTES else transfer.start_copy_to_host(tensor)
         self._host_copies.add(id(copy))
         return copy
 
     def _to_device(self, tensor: Tensor) -> Tensor:
-        return transfer.to_device(tensor, self._device) if id(tensor) in self._host_copies else tensor
+        return transfer.to_device(tensor, self._runner.module.device) if id(tensor) in self._host_copies else tensor

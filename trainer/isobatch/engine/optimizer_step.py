@@ -7,6 +7,7 @@ them one at a time gives the same result to rounding, and is slower.
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import torch
@@ -53,16 +54,27 @@ class OptimizerStepMemory:
         """
         new_state = self._new_state_bytes(optimizer)
         with ExitStack() as stack:
-            if not self._memory.reserve(new_state + self._temporary_bytes(optimizer, one_at_a_time=False)):
-                self._require(new_state + self.least_bytes(optimizer))
+            if not self._reserve(optimizer, new_state + self._temporary_bytes(optimizer, one_at_a_time=False)):
+                self._require(optimizer, new_state + self.least_bytes(optimizer))
                 for group in filter(_can_step_all_at_once, optimizer.param_groups):
                     stack.callback(group.update, foreach=group["foreach"])
                     group["foreach"] = False
             yield
 
-    def _require(self, size: int) -> None:
+    def _reserve(self, optimizer: Optimizer, size: int) -> bool:
+        """Reserve the bytes in pieces like the parameters, as the step will ask for them. Free memory has gaps."""
+        parameter_sizes = [each for group in optimizer.param_groups for each in _trained_sizes(group) if each]
+        pieces = []
+        for piece in cycle(sorted(parameter_sizes, reverse=True)):
+            if size <= 0:
+                break
+            pieces.append(min(piece, size))
+            size -= piece
+        return self._memory.reserve(pieces)
+
+    def _require(self, optimizer: Optimizer, size: int) -> None:
         memory = self._memory
-        if memory.reserve(size) or (memory.wait_for_other_processes() and memory.reserve(size)):
+        if self._reserve(optimizer, size) or (memory.wait_for_other_processes() and self._reserve(optimizer, size)):
             return
         message = f"The optimizer step needs {format_bytes(size)} more than the weights and gradients, and has no room."
         raise memory.does_not_fit(f"{message} Use a device with more memory, or an optimizer with less state.")
@@ -79,7 +91,7 @@ class OptimizerStepMemory:
         """Return the temporaries of the dearest group, since groups are stepped in turn."""
         most = 0.0
         for index, group in enumerate(optimizer.param_groups):
-            sizes = [total_bytes([parameter]) for parameter in group["params"] if parameter.requires_grad]
+            sizes = _trained_sizes(group)
             cost = self._cost(optimizer, index, one_at_a_time)
             most = max(most, cost.temporaries_of_all * sum(sizes) + cost.temporaries_of_largest * max(sizes, default=0))
         return int(most)
@@ -106,6 +118,14 @@ def copy_for_dummies(optimizer: Optimizer, options: dict[str, Any], dummies: lis
     copy.state = defaultdict(dict)
     copy.param_groups = [{**options, "params": dummies}]
     return copy
+
+
+def _trained_sizes(group: dict[str, Any]) -> list[int]:
+    return [
+        parameter.nbytes
+        for parameter in group["params"]
+        if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
+    ]
 
 
 def _can_step_all_at_once(group: dict[str, Any]) -> bool:

@@ -168,7 +168,7 @@ class StepMode:
         run = self._run
         runner = self._runner
         results: list[MicroBatchResult] = []
-        outputs = HeldOutputs(runner.memory, runner.module.device)
+        outputs = HeldOutputs(runner)
         for rows in split:
             result = self._run_part(step_input, rows)
             if result is None:

@@ -128,6 +128,8 @@ class Draws:
         tensor = next(containers.tensors((args, kwargs)))
         if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_meta:  # A compiler is tracing, say.
             return operator(*args, **kwargs)
+        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():  # A CUDA graph would replay one key for ever.
+            return operator(*args, **kwargs)
         is_joint = "randperm" in str(operator)
         hashed = HASHED_OPERATORS.get(str(operator))
         if hashed is not None and not tensor.is_complex():

@@ -30,8 +30,10 @@ def _dropout(draw: Draw, tensor: Tensor, p: float, train: bool | None) -> Any:
     if train is False or not 0 < p < 1:
         return NotImplemented
     mask = draw(tensor.shape).mask(1 - p, out=torch.empty_like(tensor, dtype=torch.bool))
-    # Dropout's backward pass is `tensor * mask * scale` too, in one kernel.
-    return torch.ops.aten.native_dropout_backward(tensor, mask, 1 / (1 - p)), mask
+    # Each of these is one kernel. The first is the quicker, but on CUDA only the second keeps a transposed layout.
+    if tensor.is_contiguous():
+        return torch.ops.aten.native_dropout_backward(tensor, mask, 1 / (1 - p)), mask
+    return torch.addcmul(tensor.new_zeros(()), tensor, mask, value=1 / (1 - p)), mask
 
 
 def _uniform(draw: Draw, tensor: Tensor, low: float = 0, high: float = 1) -> Any:

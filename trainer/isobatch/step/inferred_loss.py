@@ -121,9 +121,11 @@ class InferredLoss:
             value = value.double()
         if rule is Rule.SUM:
             return scale * torch.where(value == 0, 1, value), 1
+        if rule is Rule.MEAN and isinstance(leaf.weight, Tensor):
+            has_targets = leaf.weight != 0
+            return value.where(has_targets, 1), scale * leaf.weight.double().where(has_targets, 1)
         if rule is Rule.MEAN:
-            weight = torch.as_tensor(leaf.weight, dtype=torch.float64)
-            return value.where(weight != 0, 1), scale * weight.where(weight != 0, 1)
+            return (value, scale * leaf.weight) if leaf.weight else (torch.ones_like(value), scale)
         if rule in (Rule.COUNT, Rule.INVERSE_COUNT):
             value = value * scale if rule is Rule.COUNT else value / scale
         return value, self.total_rows

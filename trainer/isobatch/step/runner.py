@@ -15,7 +15,7 @@ from isobatch.batches import containers
 from isobatch.batches.batch import Batch, TargetCounts
 from isobatch.batches.rows import copy_fields
 from isobatch.batches.splitter import Split
-from isobatch.memory import Memory
+from isobatch.memory import Memory, total_bytes
 from isobatch.options import SplitOptions
 from isobatch.randomness.draws import Part, RowAxes
 from isobatch.step import logs
@@ -226,6 +226,14 @@ class StepRunner:
         """Yield every tensor in the optimizers' state."""
         for optimizer in self.optimizers:
             yield from containers.tensors(list(optimizer.state.values()))
+
+    def spare_bytes(self) -> int:
+        """Return the free memory, less what the gradients and Adam's moments would take if they do not exist yet."""
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad and self.optimizers]
+        missing_gradients = total_bytes(parameter for parameter in trained if parameter.grad is None)
+        has_state = all(optimizer.state for optimizer in self.optimizers)
+        missing_state = 0 if has_state else 2 * total_bytes(trained)
+        return self.memory.capacity() - self.memory.used() - missing_gradients - missing_state
 
     def clear_gradients(self) -> None:
         """Set every parameter's gradient to None."""
