@@ -106,6 +106,7 @@ def compare_hubert(clusters):
 
 def main():
     begin()
+    torch.manual_seed(0)
     for length in (512, 128):
         compare_dropout(32, length)
     for clusters in (100, 500):

@@ -4,6 +4,7 @@ import logging
 
 import pytest
 import torch
+from torch import nn
 from torch.utils.data import DataLoader
 
 from isobatch.precision import without_tf32
@@ -80,3 +81,18 @@ def test_hubert_learns_in_fp32_what_it_does_on_a_cpu():
     on_cpu, _ = trained_hubert(ours(max_steps=2, limit_val_batches=0))
     untrained, _ = trained_hubert(plain(max_steps=0, limit_val_batches=0))
     assert gap(on_gpu, on_cpu) < 0.05 * gap(untrained, on_cpu)
+
+
+class Attending(nn.TransformerEncoderLayer):
+    def __init__(self):
+        super().__init__(32, 2, 32, batch_first=True)
+
+    def forward(self, x):
+        return super().forward(torch.stack([x, x.square()], 1)).mean(1)
+
+
+@pytest.mark.parametrize(("middle", "is_fused"), [(Attending, True), (nn.Dropout, False)])
+def test_only_a_module_with_fused_dropout_is_told_that_it_is_not_keyed(caplog, middle, is_fused):
+    trainer = ours(max_micro_batch=5, **CUDA)
+    fitted(trainer, lambda: Classifier(middle=middle), DataLoader(table(20), 20))
+    assert ("Fused attention" in caplog.text, trainer.split_invariant) == (is_fused, None if is_fused else True)

@@ -55,15 +55,15 @@ def test_hooks_get_batches_and_outputs_on_the_device_as_in_lightning(max_micro_b
 
 
 @pytest.mark.simulated_gpu
-@pytest.mark.parametrize(("rows", "device"), [(800, "cuda"), (8000, "cpu")])
-def test_a_batch_and_outputs_stay_on_the_host_only_if_they_do_not_fit(card, rows, device):
+@pytest.mark.parametrize(("rows", "columns", "device"), [(800, 256, "cuda"), (8000, 256, "cpu"), (8000, 1, "cpu")])
+def test_a_batch_and_outputs_stay_on_the_host_only_if_they_do_not_fit(card, rows, columns, device):
     class Images(Classifier):
         def training_step(self, batch, batch_idx):
             loss = super().training_step((batch[0][:, :6], batch[1]), batch_idx)
-            return {"loss": loss, "image": batch[0] + 1}
+            return {"loss": loss, "image": batch[0][:, :columns] + 1}
 
         def on_train_batch_end(self, outputs, batch, batch_idx):
-            assert torch.equal(outputs["image"], batch[0] + 1)
+            assert torch.equal(outputs["image"], batch[0][:, :columns] + 1)
             devices.add((batch[0].device.type, outputs["image"].device.type))
 
     devices = set()

@@ -51,7 +51,7 @@ def batch_norm(layer: str) -> Dependence:
         "set batch_norm_group=N, which normalises fixed groups of N rows as training on several GPUs does, and needs "
         "the memory of only one group. Or keep the layer in eval mode."
     )
-    return Dependence("BatchNorm, which normalises over the micro-batch", fix, layer)
+    return Dependence("BatchNorm normalises over the micro-batch", fix, layer)
 
 
 def changes_state(path: str) -> Dependence:

@@ -1,5 +1,7 @@
 """Puts a copy of the whole batch on the GPU for the user's hooks, where Lightning would give it to them."""
 
+import logging
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,6 +13,8 @@ from isobatch.batches import containers
 from isobatch.batches.rows import copy_fields
 from isobatch.memory import total_bytes, unless_out_of_memory
 from isobatch.step.runner import StepRunner
+
+log = logging.getLogger("isobatch")
 
 _MAX_SHARE_OF_ROOM = 0.25
 """A batch that would take more than this share of the free memory stays on the host."""
@@ -29,9 +33,11 @@ class HookBatch:
         self._on_host = on_host
         self._device = trainer.strategy.root_device
         self.for_hooks = on_host
+        self._is_wanted = False
         tensors = list(containers.tensors(on_host)) if self._device.type == "cuda" else None
         if tensors is None or any(tensor.is_cuda for tensor in tensors) or not _has_batch_hook(trainer):
             return
+        self._is_wanted = True
         if total_bytes(tensors) <= _MAX_SHARE_OF_ROOM * runner.spare_bytes():
             moved = unless_out_of_memory(self._copy_to_device)
             if moved is not None:
@@ -49,10 +55,25 @@ class HookBatch:
             return self._on_host
         return move_data_to_device(copy_fields(batch, copies_tensors=False), torch.device("cpu"))
 
+    def output_for_hooks(self, output: Any) -> Any:
+        """Return the step's output. If the batch had to stay on the host, all but its scalars join it there."""
+        if not self._is_wanted or self.for_hooks is not self._on_host:
+            return output
+        _say_that_hooks_get_host_tensors()
+        with transfer.copying_to_host(self._device) as to_host:
+            return containers.map_tensors(output, lambda tensor: to_host(tensor) if tensor.ndim else tensor)
+
     def _copy_to_device(self) -> Any:
         with torch.inference_mode(False):  # A tensor from that mode does not count its changes.
             copy = copy_fields(self._on_host, copies_tensors=False)
             return move_data_to_device(transfer.move_tensors(copy, self._device), self._device)
+
+
+@cache
+def _say_that_hooks_get_host_tensors() -> None:
+    log.info(
+        "The GPU has no room for the whole batch, so hooks get it on the host. Call .to(self.device) on its parts."
+    )
 
 
 def _has_batch_hook(trainer: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Defines the Lightning strategies that hand each step to the engine, on one device and under DDP."""
+"""Defines the Lightning strategy that hands each step to the engine."""
 
 import re
 from collections.abc import Callable, Hashable
@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
+from lightning.pytorch.strategies import Strategy
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -159,7 +159,7 @@ class MicroBatchStrategy(Strategy):
         if output is not None:
             self._saved_gradients = tuple((parameter, parameter.grad) for parameter in engine.runner.parameters())
         engine.runner.clear_gradients()
-        return output
+        return self._for_hooks(output)
 
     def make_training_step(self, batch: Any, *step_args: Any) -> StepRequest:
         """Describe to the engine a call of the module's `training_step` on this batch."""
@@ -234,7 +234,7 @@ class MicroBatchStrategy(Strategy):
         position = (-1 - self._loader_index, *step_args[:1])
         forward = partial(self._run_on_device, step_fn, step_args)
         step = StepRequest(self._loader_key(), self._as_shard(batch), forward, None, position)
-        return self.require_engine().evaluate(step)
+        return self._for_hooks(self.require_engine().evaluate(step))
 
     def _step_with_backward(self, batch: Any, forward: Callable[[Any], Any]) -> StepRequest:
         def backward(loss: Tensor) -> None:
@@ -252,6 +252,9 @@ class MicroBatchStrategy(Strategy):
     def _as_shard(self, batch: Any) -> Shard:
         """Return `batch`, which a hook may have replaced, with the place in the notional batch of the fetched rows."""
         return replace(self._shard, data=self._on_host(batch))
+
+    def _for_hooks(self, output: Any) -> Any:
+        return output if self._hook_batch is None else self._hook_batch.output_for_hooks(output)
 
     def _on_host(self, batch: Any) -> Any:
         return batch if self._hook_batch is None else self._hook_batch.for_step(batch)
@@ -303,67 +306,6 @@ class MicroBatchStrategy(Strategy):
             parameter.grad = gradient
         self._saved_gradients = ()
         return self.precision_plugin.post_backward(loss, self.module)
-
-
-class SingleDeviceMicroBatchStrategy(MicroBatchStrategy, SingleDeviceStrategy):
-    """Runs micro-batches on one device."""
-
-
-class DDPMicroBatchStrategy(MicroBatchStrategy, DDPStrategy):
-    """Runs each rank's rows in micro-batches, and refuses a collective inside a step, where it would hang."""
-
-    def configure_ddp(self) -> None:
-        """Give every rank the first one's weights. The engine sums gradients itself, so the module is not wrapped."""
-        if self.model is not None:
-            ranks = Ranks(self.global_rank, self.world_size)
-            ranks.copy_from_first([*self.model.parameters(), *self.model.buffers()])
-
-    def all_gather(self, *args: Any, **kwargs: Any) -> Tensor:
-        self._refuse_in_step("all_gather")
-        return super().all_gather(*args, **kwargs)
-
-    def all_gather_object(self, item: T) -> list[T]:
-        self._refuse_in_step("all_gather_object")
-        return super().all_gather_object(item)
-
-    def reduce(self, *args: Any, **kwargs: Any) -> Tensor:
-        self._refuse_in_step("reduce")
-        return super().reduce(*args, **kwargs)
-
-    def broadcast(self, *args: Any, **kwargs: Any) -> Any:
-        self._refuse_in_step("broadcast")
-        return super().broadcast(*args, **kwargs)
-
-    def barrier(self, *args: Any, **kwargs: Any) -> None:
-        self._refuse_in_step("barrier")
-        super().barrier(*args, **kwargs)
-
-    def _refuse_in_step(self, call: str) -> None:
-        if self._in_micro_batch:
-            raise UsageError(
-                f"The step calls {call}, but ranks run different numbers of micro-batches and would never meet there. "
-                "Leave it out of a loss, which sees all ranks' rows already. For outputs, collect them in the step, "
-                "and call self.trainer.gather_outputs in a hook after it."
-            )
-
-
-_REPLACEMENTS: dict[type, type] = {
-    SingleDeviceStrategy: SingleDeviceMicroBatchStrategy,
-    DDPStrategy: DDPMicroBatchStrategy,
-}
-
-
-def convert_strategy(strategy: Strategy, options: SplitOptions) -> MicroBatchStrategy:
-    """Turn the strategy that Lightning chose into ours in place, which keeps its launcher and every option given."""
-    new_class = _REPLACEMENTS.get(type(strategy), type(strategy))
-    if new_class not in _REPLACEMENTS.values():
-        raise UsageError(
-            f"isobatch.Trainer works on one device or with DDP, not with {new_class.__name__}. Leave `strategy` out."
-        )
-    _compat.change_strategy_class(strategy, new_class)
-    assert isinstance(strategy, MicroBatchStrategy)
-    strategy.options = options
-    return strategy
 
 
 def strategy_of(trainer: Trainer) -> MicroBatchStrategy:

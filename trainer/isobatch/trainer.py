@@ -17,6 +17,7 @@ from lightning.pytorch.plugins import MixedPrecision
 
 from isobatch import _compat
 from isobatch.batches import containers
+from isobatch.device_strategies import convert_strategy
 from isobatch.dry_run import Action, DryRun
 from isobatch.engine.engine import Engine, StepRequest
 from isobatch.engine.planner import Planner
@@ -27,7 +28,6 @@ from isobatch.loaders import BatchSamplerEpochSetter
 from isobatch.options import Randomness, SplitMode, SplitOptions
 from isobatch.plan import BatchPlan, require_positive
 from isobatch.stats import TrainerStats
-from isobatch.strategy import convert_strategy
 from isobatch.units import parse_bytes
 
 T = TypeVar("T")

@@ -123,7 +123,7 @@ def _describe_gpus(inventory: "DeviceInventory") -> list[str]:
         free = format_bytes(gpu.free_bytes or 0)
         lines.append(f"GPU {index}, {gpu.name}: {free} free of {format_bytes(gpu.total_bytes)}")
         lines += [_describe_process(process) for process in host.gpu_processes(gpu.uuid)]
-    return lines or ["no GPU is visible"]
+    return lines or ["no GPU is visible to torch"]
 
 
 def _describe_cpu() -> list[str]:

@@ -77,3 +77,18 @@ def test_split_batch_handles_what_the_default_cannot():
     assert gap(fitted(ours(max_micro_batch=7), Counted, loader), fitted(plain(), Counted, loader)) < 1e-5
     with pytest.raises(UsageError, match="add example_sizes"):
         fitted(ours(max_micro_batch=2), TimeFirst, loader)
+
+
+def test_an_object_that_cannot_be_cut_counts_its_rows_and_is_split_by_layers():
+    class Pair:
+        def __init__(self, rows):
+            self.fields = torch.utils.data.default_collate(rows)
+
+    class OfPairs(Classifier):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch.fields, batch_idx)
+
+    loader = DataLoader(table(32), 32, collate_fn=Pair)
+    trainer = ours(max_micro_batch=8)
+    assert gap(fitted(trainer, OfPairs, loader), fitted(plain(), OfPairs, loader)) < 1e-6
+    assert str(trainer.batch_plan) == "notional 32 = micro-batch 8 x 4 steps x 1 device, split by layers"

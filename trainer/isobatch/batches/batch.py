@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+from torch import Tensor
+
 from isobatch.batches import containers
 from isobatch.batches import rows as field_rows
 from isobatch.batches.layout import Layout
@@ -114,7 +116,7 @@ class Batch:
         if self.has_example_sizes:
             return self._call_example_sizes(row_count)
         if self.why_unsplittable:
-            row_count = max((len(tensor) for tensor in containers.tensors(self.data) if tensor.ndim), default=1)
+            row_count = _longest_field(self.data)
         elif row_count is None:
             row_count = self._layout.first_field_length(self.data)
         if row_count is None:
@@ -131,6 +133,12 @@ class Batch:
                 f"example_sizes must return one size, 0 or more, for each example; it returned {returned!r}."
             )
         return sizes
+
+
+def _longest_field(data: Any) -> int:
+    """Return the most rows of any tensor in the batch, including the attributes of objects that cannot be cut."""
+    fields = [leaf if isinstance(leaf, Tensor) else getattr(leaf, "__dict__", None) for leaf in containers.leaves(data)]
+    return max((len(tensor) for tensor in containers.tensors(fields) if tensor.ndim), default=1)
 
 
 def _count_elements(data: Any) -> int:

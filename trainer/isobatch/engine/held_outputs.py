@@ -1,11 +1,16 @@
 """Keeps the outputs of a batch's micro-batches on the GPU, or on the host while they would crowd it."""
 
+import logging
+from functools import cache
+
 from torch import Tensor
 
 from isobatch import transfer
 from isobatch.batches import containers
 from isobatch.memory import total_bytes
 from isobatch.step.runner import MicroBatchResult, StepRunner
+
+log = logging.getLogger("isobatch")
 
 _MAX_SHARE_OF_CAPACITY = 0.04
 """Outputs stay on the GPU up to this share of it, which is less than a plan leaves free."""
@@ -38,9 +43,13 @@ class HeldOutputs:
 
     def return_to_device(self) -> None:
         """Move the outputs back if there is ample room."""
-        if self._host_copies and self._output_bytes <= _MAX_SHARE_OF_ROOM * self._runner.spare_bytes():
-            for result in self._results:
-                result.output = containers.map_tensors(result.output, self._to_device)
+        if not self._host_copies:
+            return
+        if self._output_bytes > _MAX_SHARE_OF_ROOM * self._runner.spare_bytes():
+            _say_that_outputs_stay_on_host()
+            return
+        for result in self._results:
+            result.output = containers.map_tensors(result.output, self._to_device)
 
     def _to_host(self, tensor: Tensor) -> Tensor:
         if not tensor.ndim or not tensor.is_cuda:
@@ -51,3 +60,8 @@ class HeldOutputs:
 
     def _to_device(self, tensor: Tensor) -> Tensor:
         return transfer.to_device(tensor, self._runner.module.device) if id(tensor) in self._host_copies else tensor
+
+
+@cache
+def _say_that_outputs_stay_on_host() -> None:
+    log.info("The GPU has no room for the step's outputs for the whole batch, so hooks get them on the host.")

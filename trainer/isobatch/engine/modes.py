@@ -57,7 +57,7 @@ class Modes:
                 # The new snapshot also copies any parameter that the step was seen to write.
                 run.snapshot = self._runner.take_snapshot()
         if retry.has_retried and run.step_input.is_training:
-            log.info("Ran out of memory, and ran the same batch again in %d micro-batches.", result.micro_batches)
+            log.info("Ran out of memory, and ran the same batch again in %d micro-batch(es).", result.micro_batches)
         self._record_exactness(run, result)
         if run.step_input.is_training and precision.could_be_faster(self._runner.module):
             self._say_once(precision.FASTER_PRECISIONS)
@@ -181,7 +181,8 @@ class Modes:
         if has_drawn and self._runner.randomness == "native" and self.training_dependence is None:
             self.training_dependence = dependence.NATIVE_RANDOMNESS
             self._say_once(f"The result depends on how the batch is split. {dependence.NATIVE_RANDOMNESS}")
-        if has_drawn and self._runner.randomness == "keyed" and self._runner.module.device.type == "cuda":
+        if self._runner.has_fused_draws and self._runner.randomness == "keyed":
+            self.is_training_checked = False
             self._say_once(
                 "Fused attention and cuDNN's RNNs draw their own dropout, which at another split is the same only in "
                 'distribution. randomness="exact" keys those too, and is slower.'

@@ -56,6 +56,8 @@ class Observer:
     batch_norm_group: int | None
     statistics: dict[batch_norm.Call, batch_norm.GroupStatistics]
     """Receives the statistics of BatchNorm's groups."""
+    on_fused_draw: Callable[[], None]
+    """Is called when a check keeps off a GPU kernel that would have drawn its own dropout."""
     is_check: bool = False
     call_counts: Counter[Hashable] = field(default_factory=Counter)
     """How often each layer has drawn or normalised. Each part of a layer's rows must start from the same counts."""
@@ -76,9 +78,11 @@ class Observer:
             if self.is_check or self.randomness != "native":
                 stack.enter_context(self._draws.active())
             if self.device.type == "cuda" and (self.is_check or self.randomness == "exact"):
-                stack.enter_context(_compat.replacing_functional("scaled_dot_product_attention", _unfused_attention))
+                stack.enter_context(
+                    _compat.replacing_functional("scaled_dot_product_attention", self._unfused_attention)
+                )
                 recurrent = [layer for layer in self.layers.values() if isinstance(layer, nn.RNNBase) and layer.dropout]
-                stack.enter_context(_compat.intercept_calls(recurrent, _call_without_cudnn))
+                stack.enter_context(_compat.intercept_calls(recurrent, self._call_without_cudnn))
             if self.batch_norm_group is not None:
                 stack.enter_context(batch_norm.without_batch_counts(batch_norm.training_layers(self.layers.values())))
             if self.is_check or self.batch_norm_group is not None:
@@ -104,6 +108,29 @@ class Observer:
         if self._names_by_id is None:
             self._names_by_id = {id(layer): name for name, layer in self.layers.items()}
         return _compat.calling_layer(self._names_by_id)
+
+    def _unfused_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Any = None,
+        dropout_p: float = 0,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Tensor:
+        """Stand in for `F.scaled_dot_product_attention`. With dropout, keep off kernels that draw their own mask."""
+        if not dropout_p:
+            return _plain_attention(query, key, value, attn_mask, dropout_p, *args, **kwargs)
+        self.on_fused_draw()
+        with sdpa_kernel(SDPBackend.MATH):
+            return _plain_attention(query, key, value, attn_mask, dropout_p, *args, **kwargs)
+
+    def _call_without_cudnn(self, layer: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if layer.training:
+            self.on_fused_draw()
+        with torch.backends.cudnn.flags(enabled=False):
+            return call(*args, **kwargs)
 
     def _batch_norm(
         self,
@@ -165,18 +192,3 @@ def find_mixing(together: Observation, apart: Sequence[Observation], has_own_pad
         if len(row_axes) > 1:
             return dependence.COMPARES_ROWS
     return None
-
-
-def _unfused_attention(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, dropout_p: float = 0, *args: Any, **kwargs: Any
-) -> Tensor:
-    """Do as `F.scaled_dot_product_attention` does, but with dropout keep off the kernels that draw their own mask."""
-    if not dropout_p:
-        return _plain_attention(query, key, value, attn_mask, dropout_p, *args, **kwargs)
-    with sdpa_kernel(SDPBackend.MATH):
-        return _plain_attention(query, key, value, attn_mask, dropout_p, *args, **kwargs)
-
-
-def _call_without_cudnn(layer: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with torch.backends.cudnn.flags(enabled=False):
-        return call(*args, **kwargs)

@@ -125,6 +125,7 @@ class StepRunner:
         activation_checkpointing: Whether layers are recomputed in backward. It is set when one row does not fit.
         written_parameters: The parameters that the step is known to change, which a snapshot must therefore copy.
         group_statistics: The statistics of BatchNorm's groups in the present batch.
+        has_fused_draws: Whether a check has met a GPU kernel that draws its own dropout.
     """
 
     def __init__(
@@ -139,6 +140,7 @@ class StepRunner:
         self.written_parameters: dict[str, Tensor] = {}
         self.group_statistics: dict[batch_norm.Call, batch_norm.GroupStatistics] = {}
         self.randomness = options.randomness if keyed.seed_of(module) is None else "exact"
+        self.has_fused_draws = False
         self._loss_terms_checked = False
         self.refresh_layers()
 
@@ -157,7 +159,15 @@ class StepRunner:
         watch = step_input.watch
         is_check = watch is not None and watch.is_check
         group = self.options.batch_norm_group
-        observer = Observer(self.layers, self.module.device, self.randomness, group, self.group_statistics, is_check)
+        observer = Observer(
+            self.layers,
+            self.module.device,
+            self.randomness,
+            group,
+            self.group_statistics,
+            self._note_fused_draw,
+            is_check,
+        )
         trace = None if watch is None else Trace(watch.snapshot.before_write, watch.finds_expression, is_check)
         node_of = trace.node_of if trace is not None and trace.follows_scalars else None
 
@@ -278,6 +288,9 @@ class StepRunner:
         if loss.requires_grad or len(targets) == 1:
             step_input.backward(loss)
         return loss.detach()
+
+    def _note_fused_draw(self) -> None:
+        self.has_fused_draws = True
 
     def _resident_tensors(self) -> list[Tensor]:
         """Return the tensors that stay on the device from one update to the next."""
