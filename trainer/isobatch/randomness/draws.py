@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import torch
@@ -110,7 +109,6 @@ class Draws:
     @contextmanager
     def active(self) -> Iterator[None]:
         """Key every draw in the block. Other operators are not slowed down."""
-        _register_operators()
         _active.append(self)
         try:
             with _compat.intercepting_random_operators(), _compat.compiling_without_fused_draws():
@@ -190,7 +188,6 @@ def _as_merged_axis(row_axis: RowAxis, shape: Sequence[int], row_count: int) -> 
     return RowAxis(row_axis.axis, shape[row_axis.axis] // row_count, row_axis.rows_vary_fastest)
 
 
-@cache
 def _register_operators() -> None:
     def run(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return _active[-1].run_operator(operator, args, kwargs)
@@ -198,3 +195,7 @@ def _register_operators() -> None:
     operators = _compat.random_operators()
     unfused = [operator for operator in operators if not any(word in str(operator) for word in _FUSED_OPERATORS)]
     _compat.register_random_operators(unfused, run)
+
+
+# This takes a tenth of a second, so it is done on import, once for all the processes that are forked afterwards.
+_register_operators()
