@@ -3,6 +3,7 @@
 import os
 import site
 import threading
+import time
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from isosweep.trial.messages import TaskResult
 
 _FileVersions = dict[str, tuple[int, int] | None]
 """Each file's modification time and size, by its path. A file that does not exist has None."""
+_INSTALLED_FILES_SECONDS = 10
+"""How often the thousands of files in site-packages are looked at. An install shows at once, in the folder's time."""
 
 
 class PreloadedCode:
@@ -25,12 +28,17 @@ class PreloadedCode:
         self._lock = threading.Lock()
         self._agent_files = _read_versions(_source_files(isosweep.__file__))
         self._library_files = _versions_before_import()
+        self._installed_files: _FileVersions = {}
+        self._installed_files_checked_at = time.monotonic()
 
     def note_libraries(self) -> None:
         """Ask the fork server which files it has imported, and watch those as well."""
         result = processes.call("isosweep.trial.inventory:loaded_files", None)
         if isinstance(result, TaskResult):
-            self._library_files = _read_versions(result.fields["files"]) | self._library_files
+            files = set(result.fields["files"]) - self._library_files.keys()
+            installed = {file for file in files if file.startswith(tuple(site.getsitepackages()))}
+            self._installed_files = _read_versions(installed)
+            self._library_files |= _read_versions(files - installed)
 
     def is_agent_outdated(self) -> bool:
         """Return whether isosweep itself has changed, which only a new agent process can load."""
@@ -39,12 +47,18 @@ class PreloadedCode:
     def refresh_libraries(self) -> bool:
         """Replace the fork server if anything that it has imported has changed, and return whether it had."""
         with self._lock:
-            if not _has_changed(self._library_files):
+            if not _has_changed(self._library_files) and not self._has_installed_file_changed():
                 return False
             self._library_files = _versions_before_import()
             processes.retire_fork_server()
             self.note_libraries()
             return True
+
+    def _has_installed_file_changed(self) -> bool:
+        if time.monotonic() - self._installed_files_checked_at < _INSTALLED_FILES_SECONDS:
+            return False
+        self._installed_files_checked_at = time.monotonic()
+        return _has_changed(self._installed_files)
 
 
 def _versions_before_import() -> _FileVersions:
