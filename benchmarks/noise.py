@@ -46,7 +46,7 @@ def main():
     NoiseMeter.record_first_micro_batch = clock.timed(NoiseMeter.record_first_micro_batch)
     NoiseMeter.record_update = clock.timed(NoiseMeter.record_update)
     cases = {
-        "transformer": (overhead.Transformer(), overhead.make_loader()),
+        "transformer": (overhead.Transformer(dropout=0), overhead.make_loader(updates=300)),
         "5 weights": (Line(0.01), DataLoader(TensorDataset(torch.randn(8 * 3000, 4)), 8)),
     }
     for name, (module, loader) in cases.items():

@@ -16,7 +16,7 @@ import sklearn.cluster  # noqa: F401, as its import would count towards the smal
 from common import begin
 from isobatch.recipes.hubert.config import DataConfig
 from isobatch.recipes.hubert.corpus.cache import load_corpus
-from isobatch.recipes.hubert.corpus.datasets import write_corpus
+from isobatch.recipes.hubert.corpus.datasets import write_synthetic_corpus
 from isobatch.recipes.hubert.corpus.manifests import AudioSource
 
 
@@ -44,7 +44,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         if root is None:
             (root := Path(name, "synthetic")).mkdir()
-            write_corpus(root)
+            write_synthetic_corpus(root)
         for copies in (1, 10, 100):
             hours, seconds, memory = measured(root.resolve(), copies, Path(name, str(copies)))
             ratios = (

@@ -36,7 +36,6 @@ class LanguageModel(lightning.LightningModule):
         lengths = (TYPICAL_LENGTH * (0.6 * torch.randn(EXAMPLES)).exp()).long() + 2
         self.texts = [torch.randint(1, 50, (int(length),)) for length in lengths]
         self.batch_size = BATCH
-        self.passes = 0
         self.embedding = nn.Embedding(50, WIDTH)
         self.output = nn.Linear(WIDTH, 50)
         self.layer = nn.TransformerEncoderLayer(WIDTH, 2, 4 * WIDTH, dropout=0.0, batch_first=True)
@@ -48,7 +47,6 @@ class LanguageModel(lightning.LightningModule):
         return (batch[:, 1:] != 0).sum()
 
     def training_step(self, batch):
-        self.passes += 1
         x = self.layer(self.embedding(batch[:, :-1]), src_key_padding_mask=batch[:, 1:] == 0)
         return cross_entropy(self.output(x).flatten(0, 1), batch[:, 1:].flatten(), ignore_index=0)
 
@@ -70,8 +68,10 @@ class Limited(LanguageModel):
     """Keeps to the limit under plain Lightning, and raises the error that its finder looks for."""
 
     memory = memory_of(torch.device(DEVICE), LIMIT)
+    passes = 0
 
     def training_step(self, batch):
+        self.passes += 1
         return self.call_within_limit(super().training_step, batch)
 
     def backward(self, loss):
