@@ -217,6 +217,11 @@ class _AllocationCounter(_compat.TorchDispatchMode):
         self.limit = 0
         self._storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Let compiled code run as it does uncounted, with the same draws. Its own buffers are then not counted."""
+        return True
+
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if torch.Tag.nondeterministic_seeded in func.tags:
             with _compat.reaching_random_kernels():

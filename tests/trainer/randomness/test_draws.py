@@ -94,4 +94,5 @@ def test_compiled_dropout_is_keyed_without_breaking_the_graph():
     split = fitted(trainer, compiled, loader)
     assert trainer.batch_plan.mode == "step" and trainer.split_invariant
     assert gap(split, fitted(ours(), compiled, loader)) < 1e-6
+    assert gap(split, fitted(ours(memory_limit="1GiB"), compiled, loader)) < 1e-6
     assert gap(split, fitted(ours(randomness="native"), compiled, loader)) > 1e-3
