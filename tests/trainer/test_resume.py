@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torchmetrics
-from lightning.pytorch.callbacks import BackboneFinetuning
+from lightning.pytorch.callbacks import BackboneFinetuning, LambdaCallback
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, IterableDataset
@@ -130,6 +130,31 @@ def test_any_update_resumes_exactly_with_other_workers_and_another_split(tmp_pat
         assert gap(resumed, whole) < 1e-5
         assert resumed.epochs == [pytest.approx(epoch, abs=1e-5) for epoch in whole.epochs]
     assert gap(run(Stateful, LOADERS[kind](0), seed=1), whole) > 1e-3
+
+
+@pytest.mark.parametrize("update", range(1, 9))
+def test_a_run_of_max_steps_resumes_exactly_also_between_a_validation_and_an_epochs_last_batch(tmp_path, update):
+    class Validated(Classifier):
+        def validation_step(self, batch):
+            self.log("val_loss", self.training_step(batch, 0))
+
+    def train(resume):
+        def save(trainer, *_):
+            if trainer.global_step == update:
+                resume.save(trainer, tmp_path / "saved.ckpt")
+
+        validated = []
+        hooks = LambdaCallback(
+            on_train_batch_start=save, on_validation_end=lambda trainer, _: validated.append(trainer.global_step)
+        )
+        schedule = {"val_check_interval": 3, "check_val_every_n_epoch": None, "num_sanity_val_steps": 0}
+        trainer = ours(max_steps=10, max_epochs=None, callbacks=[resume, hooks], **schedule)
+        return fitted(trainer, Validated, LOADERS["shuffled"](0), DataLoader(table(), 40)), validated
+
+    undisturbed, all_validations = train(ExactResume(0))
+    resumed, validations = train(ExactResume(checkpoint=tmp_path / "saved.ckpt"))
+    assert gap(resumed, undisturbed) < 1e-6
+    assert validations == [step for step in all_validations if step > update]
 
 
 def test_control_lightnings_own_resume_does_not(tmp_path):

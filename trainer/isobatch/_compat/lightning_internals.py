@@ -137,9 +137,12 @@ def restore_fit_loop(trainer: Any, checkpoint: dict[str, Any], batch: int) -> No
 
     Lightning's own way to restart in mid-epoch would skip the hooks that start an epoch.
     """
+    from lightning.pytorch.loops.loop import _Loop
+
     loop = trainer.fit_loop
     loop.load_state_dict(checkpoint["loops"]["fit_loop"])
-    loop.restarting = False
+    # The fit loop's own setter would keep it true under `max_steps`, and then an epoch's last batch could be skipped.
+    _Loop.restarting.fset(loop, False)  # type: ignore[attr-defined]
     batches = loop.epoch_loop.batch_progress
     for tracker in (loop.epoch_progress.total, loop.epoch_progress.current, batches.total):
         _set_progress(tracker, tracker.completed)
