@@ -1,170 +1,91 @@
-"""Measures how much data a search needs to come within 1% of a table's best, by replaying real learning curves.
+"""Measures how much data a search needs to complete a trial that is good enough, by replaying real results.
 
-Each method samples the continuous ranges, one trial at a time, and gets the curve of the nearest cell. Data is counted
-in whole trials, up to the first complete trial that is good enough. Ratios are medians over the seeds.
-Our defaults are the search of the shipped sweep files. A search that has not got there after 400 trials is cut off.
+Each method samples continuous ranges, and a trial gets the curve of the table's nearest row. Every validation of every
+trial is charged, also where another trial has had that row. Data is counted in whole trials.
 """
 
 import argparse
-import csv
+import heapq
 import math
-import statistics
-import sys
 from collections import Counter
-from itertools import islice
 from pathlib import Path
 
-import optuna
-from ruamel.yaml import YAML
+import numpy as np
+from joblib import Memory, Parallel, delayed
+from threadpoolctl import threadpool_limits
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from search_methods import METHODS
+from search_tables import tasks
 
-from isosweep.sweepfile.schema import Sweep
-from support.replay import Replay
-
-SEEDS = 50
-MAX_TRIALS = 400
-PARAMETER_NAMES = ("notional_batch", "lr")
-SHIPPED_SWEEP = YAML(typ="safe").load(Path(__file__).parents[1] / "sweeps" / "hubert.yaml")
-DEFAULT_SEARCH = {key: SHIPPED_SWEEP[key] for key in ("method", "early_terminate")}
+MAX_DATA = 100
+"""Every search is cut off after this many whole trials' data."""
+START_SECONDS = 0.02
+"""What starting or continuing a trial takes, where training a whole one takes 1."""
 
 
-class Table:
-    """Holds a learning curve for each cell of a grid of batches and learning rates, from tables/NAME.csv."""
+def replay(problem, method, workers):
+    """Return the data that the method needs, or infinity if it is cut off."""
+    validations_done = Counter()
+    next_reports = []
+    now = 0.0
+    while validations_done.total() < MAX_DATA * problem.validations:
+        while len(next_reports) < workers and (started := method.start()):
+            number, params = started
+            due = now + START_SECONDS + 1 / problem.validations
+            heapq.heappush(next_reports, (due, number, problem.curve_of(params)))
 
-    def __init__(self, name):
-        with (Path(__file__).with_name("tables") / f"{name}.csv").open() as file:
-            _heading, *rows = csv.reader(file)
-        self.curves = {}
-        for row in rows:
-            batch, lr, *curve = map(float, row)
-            self.curves[batch, lr] = curve
-        self.batches = sorted({batch for batch, _ in self.curves})
-        self.rates = sorted({lr for _, lr in self.curves})
-        self.validations = len(rows[0]) - 2
-        self.good_enough = 1.01 * min(curve[-1] for curve in self.curves.values())
-        self.ranges = dict(zip(PARAMETER_NAMES, (search_range(self.batches), search_range(self.rates)), strict=True))
-
-    def nearest_cell(self, params):
-        """Return the batch and the rate that are nearest to a trial's, on a logarithmic scale."""
-        batch = min(self.batches, key=lambda value: abs(math.log(value / params["notional_batch"])))
-        lr = min(self.rates, key=lambda value: abs(math.log(value / params["lr"])))
-        return batch, lr
-
-
-def search_range(values):
-    """Return the range that reaches half a step beyond both ends, so that every cell is as likely as any other."""
-    half_step = (values[-1] / values[0]) ** (0.5 / (len(values) - 1))
-    return values[0] / half_step, values[-1] * half_step
+        now, number, curve = heapq.heappop(next_reports)
+        method.set_time(now)
+        step = validations_done[number]
+        validations_done[number] += 1
+        if not math.isfinite(curve[step]):
+            method.diverged(number)
+            continue
+        goes_on = method.report(number, step, curve[step])
+        is_complete = step + 1 == problem.validations
+        if is_complete and curve[step] <= problem.good_enough:
+            return validations_done.total() / problem.validations
+        if goes_on and not is_complete:
+            heapq.heappush(next_reports, (now + 1 / problem.validations, number, curve))
+    return math.inf
 
 
-def run_isosweep(table, seed, search_keys):
-    """Yield each trial's cell and its number of validations, under the search that these sweep-file keys describe."""
-    parameters = {
-        name: {"distribution": "log_uniform_values", "min": low, "max": high}
-        for name, (low, high) in table.ranges.items()
-    }
-    training = {"budget": {"updates": table.validations}, "validations": table.validations}
-    sweep = Sweep(
-        name="s", recipe="m:f", metric={"name": "v"}, parameters=parameters, seed=seed, training=training, **search_keys
-    )
-    trials = Replay(sweep).run(lambda params: table.curves[table.nearest_cell(params)])
-    for trial in islice(trials, MAX_TRIALS):
-        yield table.nearest_cell(trial.params), len(trial.curve)
+def data_needed(half, tables, task, method, workers, seed):
+    """Replay one search. The seed crops the same window for every method."""
+    problem = tasks(half, tables)[task](np.random.default_rng([seed, 1]))
+    with threadpool_limits(1):
+        return replay(problem, METHODS[method](problem, seed), workers)
 
 
-def run_optuna(table, seed, sampler_class, pruner=None):
-    """Yield each trial's cell and its number of validations, under plain Optuna."""
-    study = optuna.create_study(sampler=sampler_class(seed=seed), pruner=pruner)
-    for _ in range(MAX_TRIALS):
-        trial = study.ask()
-        params = {name: trial.suggest_float(name, low, high, log=True) for name, (low, high) in table.ranges.items()}
-        cell = table.nearest_cell(params)
-        for validations, value in enumerate(table.curves[cell], 1):
-            trial.report(value, validations - 1)
-            if validations < table.validations and trial.should_prune():
-                study.tell(trial, state=optuna.trial.TrialState.PRUNED)
-                break
-        else:
-            study.tell(trial, value)
-        yield cell, validations
-
-
-def data_needed(table, trials):
-    """Return the data spent, in whole trials, until one that is good enough has completed."""
-    spent = 0
-    for cell, validations in trials:
-        spent += validations / table.validations
-        if validations == table.validations and table.curves[cell][-1] <= table.good_enough:
-            break
-    return spent
-
-
-def data_needed_by_seed(table, run_search, *arguments):
-    return [data_needed(table, run_search(table, seed, *arguments)) for seed in range(SEEDS)]
-
-
-def describe_wrong_prunings(table, search_keys):
-    """Say, for each third of the batches, how many of the trials that would have been the best so far were pruned."""
-    would_lead = Counter()
-    pruned = Counter()
-    for seed in range(SEEDS):
-        best = math.inf
-        for (batch, lr), validations in islice(run_isosweep(table, seed, search_keys), 30):
-            final_value = table.curves[batch, lr][-1]
-            if final_value < best:
-                third = 3 * table.batches.index(batch) // len(table.batches)
-                would_lead[third] += 1
-                if validations < table.validations:
-                    pruned[third] += 1
-                else:
-                    best = final_value
-    sizes = ("small", "middling", "large")
-    return ", ".join(f"{size} {pruned[third]} of {would_lead[third]}" for third, size in enumerate(sizes))
-
-
-def compare_pruning_rules(table):
-    """Print the data that TPE needs with no pruning, and with each of four Hyperband rules."""
-    rules = [{"min_iter": min_iter, "eta": eta} for min_iter in (1, 2) for eta in (2, 3)]
-    for rule in (None, *rules):
-        early_terminate = {"type": "hyperband", **rule} if rule else None
-        needed = data_needed_by_seed(table, run_isosweep, {"method": "bayes", "early_terminate": early_terminate})
-        print(f"{rule or 'no pruning'}: {statistics.median(needed):.1f}")
-
-
-def compare_with_optuna(name):
-    """Print the data that our default search needs on a table, beside a random search and Optuna's defaults."""
-    table = Table(name)
-    good_cells = sum(curve[-1] <= table.good_enough for curve in table.curves.values())
-    needed = data_needed_by_seed(table, run_isosweep, DEFAULT_SEARCH)
-    median = statistics.median(needed)
-    print(f"{name}: {good_cells} of {len(table.curves)} cells will do. Ours needs {median:.1f} trials' data")
-
-    baselines = {
-        "random": (optuna.samplers.RandomSampler, optuna.pruners.NopPruner()),
-        "Optuna's defaults": (optuna.samplers.TPESampler, None),
-    }
-    for baseline, (sampler_class, pruner) in baselines.items():
-        baseline_needed = data_needed_by_seed(table, run_optuna, sampler_class, pruner)
-        ratio = statistics.median(ours / other for ours, other in zip(needed, baseline_needed, strict=True))
-        print(f"  {baseline}: {statistics.median(baseline_needed):.1f}; ours is {ratio:.2f} of that")
-
-    print(f"  pruned although it would have led, by batch: {describe_wrong_prunings(table, DEFAULT_SEARCH)}")
-    under_random = describe_wrong_prunings(table, DEFAULT_SEARCH | {"method": "random"})
-    print(f"  the same under random sampling, which tries more large batches: {under_random}")
+def describe(needed):
+    """Return the median, the 90th percentile and the number of searches that were cut off."""
+    median, worst_tenth = np.quantile(needed, [0.5, 0.9], method="inverted_cdf")
+    figures = [f">{MAX_DATA}" if math.isinf(figure) else f"{figure:.1f}" for figure in (median, worst_tenth)]
+    return f"median {figures[0]:>5}  90th percentile {figures[1]:>5}  cut off {needed.count(math.inf)} of {len(needed)}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="*", default=["seq2seq", "hubert"])
-    parser.add_argument("--choose", action="store_true", help="Compare pruning rules on the first table instead.")
+    parser.add_argument("--tables", type=Path, help="The folder of the public tables. Default: only our own.")
+    parser.add_argument("--half", choices=["tune", "report"], default="report")
+    parser.add_argument("--tasks", nargs="+", help="Default: all of that half.")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--workers", nargs="+", type=int, default=[1, 4])
+    parser.add_argument("--seeds", type=int, default=30)
+    parser.add_argument("--syne-tune-seeds", type=int, default=5, help="It takes about a second for each trial.")
+    parser.add_argument("--jobs", type=int, default=-1, help="How many searches to replay at once.")
+    parser.add_argument("--cache", type=Path, help="Keep the peers' results in this folder, and use them again.")
     options = parser.parse_args()
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    if options.choose:
-        compare_pruning_rules(Table(options.tables[0]))
-    else:
-        for name in options.tables:
-            compare_with_optuna(name)
+
+    cached_data_needed = Memory(options.cache, verbose=0).cache(data_needed)
+    for task in options.tasks or tasks(options.half, options.tables):
+        for workers in options.workers:
+            print(f"{task}, {workers} worker(s)")
+            for method in options.methods:
+                run = delayed(data_needed if method == "freeze_thaw" else cached_data_needed)
+                seeds = range(options.syne_tune_seeds if method == "syne_tune" else options.seeds)
+                searches = (run(options.half, options.tables, task, method, workers, seed) for seed in seeds)
+                print(f"  {method:<12}{describe(Parallel(options.jobs)(searches))}", flush=True)
 
 
 if __name__ == "__main__":

@@ -38,6 +38,15 @@ class Replay:
         self._store(trial.with_report(value, decision.verdict), decision.changes)
         return decision.verdict
 
+    def train(self, number, value, is_last):
+        """Report a trial's next value, end its attempt if that is due, and return whether it trains on."""
+        verdict = self.report(number, value)
+        if verdict == "prune":
+            self.finish(number, Outcome(state="pruned", value=value))
+        elif is_last:
+            self.finish(number, Outcome(state="complete", value=value))
+        return verdict == "continue" and not is_last
+
     def finish(self, number, outcome, agent=AGENT):
         """End a trial's attempt, and return the trial."""
         trial = self.sweep.trials[number]
