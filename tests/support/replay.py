@@ -4,6 +4,7 @@ from isosweep.controller.decisions import RunSampler, StartNewTrial
 from isosweep.controller.scheduled_sweep import ScheduledSweep, Timestamp
 from isosweep.controller.scheduler import Scheduler
 from isosweep.protocol.agent_api import AgentInfo, Outcome, Report
+from isosweep.protocol.records import Checkpoint
 from isosweep.storage.tables import StoredSweep, StoredTrial
 
 AGENT = AgentInfo(id="a", name="a")
@@ -40,12 +41,34 @@ class Replay:
 
     def train(self, number, value, is_last):
         """Report a trial's next value, end its attempt if that is due, and return whether it trains on."""
-        verdict = self.report(number, value)
-        if verdict == "prune":
+        if self.report(number, value) == "prune":
             self.finish(number, Outcome(state="pruned", value=value))
         elif is_last:
             self.finish(number, Outcome(state="complete", value=value))
-        return verdict == "continue" and not is_last
+        elif self.is_told_to_pause(number):
+            self.pause(number)
+        return self.sweep.trials[number].state == "running"
+
+    def is_told_to_pause(self, number):
+        """Review a running trial after its latest report."""
+        trial = self.sweep.trials[number]
+        rank = self.scheduler.prepare_review(self.sweep, trial, self.now)
+        return rank is not None and self.scheduler.review(self.sweep, trial, rank(), self.now)
+
+    def pause(self, number):
+        """Save a trial's checkpoint, and end its attempt."""
+        trial = self.sweep.trials[number]
+        saved = Checkpoint(
+            attempt=trial.attempts, updates=trial.updates, size=1, sha256="0" * 64, resumable=True, is_result=False
+        )
+        self._store(trial, self.scheduler.on_checkpoint(self.sweep, trial, saved, AGENT))
+        self.finish(number, Outcome(state="paused"))
+        self.prune_paused()
+
+    def prune_paused(self):
+        """End the paused trials that will never go on."""
+        for trial, changes in self.scheduler.prune_paused(self.sweep, self.now):
+            self._store(trial, changes)
 
     def finish(self, number, outcome, agent=AGENT):
         """End a trial's attempt, and return the trial."""

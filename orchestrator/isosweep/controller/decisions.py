@@ -5,16 +5,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from isosweep.protocol.agent_api import CodeVersion
+from isosweep.search.freeze_thaw import Ranking
 from isosweep.search.samplers import Suggestion
 from isosweep.storage.tables import StoredTrial, Verdict
 
 Changes = dict[str, Any]
 """New values for some fields of a stored trial or sweep, by field name."""
+Sample = Suggestion | Ranking | None
+"""The result of a `RunSampler` decision: a ranking under `freeze_thaw`, and else a suggestion unless that failed."""
 
 
 @dataclass(frozen=True)
 class StartQueuedTrial:
-    """Give the agent a trial that is waiting."""
+    """Give the agent a trial that is queued or paused."""
 
     sweep: str
     trial: StoredTrial
@@ -33,7 +36,7 @@ class RunSampler:
     """Call `run`, which may take seconds and needs no lock, and then ask again with its result."""
 
     sweep: str
-    run: Callable[[], Suggestion | None]
+    run: Callable[[], Sample]
 
 
 @dataclass(frozen=True)

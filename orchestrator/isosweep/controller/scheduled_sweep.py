@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from isosweep.controller.agent_failures import AgentFailures
+from isosweep.controller.pausing import Pausing
 from isosweep.protocol.agent_api import AgentInfo, CodeVersion
 from isosweep.protocol.records import OPEN_STATES
+from isosweep.search.data_shares import DataShares
 from isosweep.search.samplers import Search
 from isosweep.search.study import Space
 from isosweep.storage.tables import StoredSweep, StoredTrial
@@ -52,9 +54,19 @@ class ScheduledSweep:
         self.space = Space(self.spec)
         self.index = TrialIndex(self.spec.objective.sign)
         self.search = Search(self.spec, self.space)
+        self.shares = DataShares(self.spec)
+        self.pausing = Pausing(self) if self.spec.method == "freeze_thaw" else None
         for trial in trials:
-            self.index.put(trial)
-            self.search.observe(trial)
+            self.put(trial)
+
+    def put(self, trial: StoredTrial, now: Timestamp | None = None) -> None:
+        """Add the next trial, or replace a trial with its latest state. `now` is given if that has just changed."""
+        previous = self.trials[trial.number] if trial.number < len(self.trials) else None
+        self.index.put(trial)
+        self.search.observe(trial)
+        self.shares.observe(trial)
+        if self.pausing is not None:
+            self.pausing.observe(previous, trial, now)
 
     def set_stored(self, stored: StoredSweep) -> None:
         """Replace the sweep's row."""
@@ -88,17 +100,40 @@ class ScheduledSweep:
         """Return the sweep-file key that forbids sampling another trial, if any. `spec` gives other limits to try."""
         spec = spec or self.spec
         metric = spec.objective
-        limits = spec.limits
         best = self.index.best_value
         if metric.target is not None and best is not None and (best - metric.target) * metric.sign <= 0:
             return "metric.target"
         if spec.trial_limit is not None and self.index.sampled >= spec.trial_limit:
             return "run_cap"
+        if self.data_left(spec) < 1 - 1e-9:
+            return "full_trials"
+        return self.time_limit_reached(now, spec)
+
+    def time_limit_reached(self, now: Timestamp, spec: Sweep | None = None) -> str | None:
+        """Return `wall_time` or `device_hours`, if that limit has been reached."""
+        limits = (spec or self.spec).limits
         if limits.wall_time is not None and now.wall - self.stored.created_at >= limits.wall_time:
             return "wall_time"
         if limits.device_hours is not None and self.index.device_seconds >= limits.device_hours * 3600:
             return "device_hours"
         return None
+
+    def data_left(self, spec: Sweep | None = None) -> float:
+        """Return how many whole trials' data `limits.full_trials` leaves, beyond what is seen or has been granted.
+
+        A trial in training is granted its data to the end, or under `freeze_thaw` until its next review.
+        """
+        limit = (spec or self.spec).limits.full_trials
+        if limit is None:
+            return math.inf
+        used = sum(max(0, self.shares.seen_by(trial) - trial.inherited_share) for trial in self.trials)
+        for number in self.index.in_training():
+            reports = len(self.trials[number].curve)
+            if self.pausing is not None and self.shares.is_length_known:
+                used += self.shares.until_review(reports)
+            else:
+                used += 1 - self.shares.after(reports)
+        return limit - used
 
     def why_ineligible(self, agent: AgentInfo, now: Timestamp) -> str | None:
         """Return why the agent takes none of the sweep's trials, or None if it may take them."""
@@ -134,6 +169,8 @@ class TrialIndex:
         self._sign = sign
         self.trials: list[StoredTrial] = []
         self.queued: dict[int, StoredTrial] = {}
+        self.running: dict[int, StoredTrial] = {}
+        self.paused: dict[int, StoredTrial] = {}
         self.counts: Counter[str] = Counter()
         """How many trials are in each state."""
         self.sampled = 0
@@ -161,6 +198,8 @@ class TrialIndex:
 
         is_complete = trial.state == "complete"
         _set_membership(self.queued, trial, trial.state == "queued")
+        _set_membership(self.running, trial, trial.state == "running")
+        _set_membership(self.paused, trial, trial.state == "paused")
         _set_membership(self._with_weights, trial, is_complete and bool(trial.checkpoints))
 
         if is_complete and self._loss(trial.value) < self._loss(self.best_value):
@@ -170,6 +209,10 @@ class TrialIndex:
         knows_one_that_validated = self.known_good is not None and bool(self.known_good.curve)
         if is_complete or (has_trained and not knows_one_that_validated):
             self.known_good = trial
+
+    def in_training(self) -> set[int]:
+        """Return the numbers of the trials that are running, or queued to run."""
+        return self.running.keys() | self.queued.keys()
 
     def ranked_with_weights(self) -> list[StoredTrial]:
         """Return the complete trials that still have a checkpoint, the best first."""

@@ -1,6 +1,6 @@
 """Decides what an agent runs next, whether a trial goes on, what follows an attempt, and when a sweep is over."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from isosweep.controller.checkpoint_retention import checkpoints_to_keep
 from isosweep.controller.decisions import (
@@ -9,6 +9,7 @@ from isosweep.controller.decisions import (
     NextTrial,
     ReportDecision,
     RunSampler,
+    Sample,
     StartNewTrial,
     StartQueuedTrial,
 )
@@ -16,7 +17,7 @@ from isosweep.controller.scheduled_sweep import ScheduledSweep, Timestamp
 from isosweep.errors import InputError
 from isosweep.protocol.agent_api import AgentInfo, Outcome, Report
 from isosweep.protocol.records import LOG_TAIL, Checkpoint, TrialState
-from isosweep.search.samplers import Suggestion
+from isosweep.search.freeze_thaw import Ranking
 from isosweep.storage.tables import StoredTrial
 
 _MAX_FIRST_FAILURES = 3
@@ -32,8 +33,8 @@ class Scheduler:
     """Makes the decisions about trials and sweeps, and carries none of them out.
 
     The caller asks `next_trial`, `on_report`, `on_checkpoint` or `on_attempt_end`, stores the decision, and passes the
-    changed trial to `observe`. The scheduler touches no database, lock, file or clock, so a table of results can be
-    replayed through it. Only one thread may call it at a time.
+    changed trial to `observe`. After a report it also asks `prepare_review`. The scheduler touches no database, lock,
+    file or clock, so a table of results can be replayed through it. Only one thread may call it at a time.
 
     `sweeps` is by name, and its owner may add and remove sweeps. `grace_seconds` is how long a trial that no attached
     agent can run waits for another to attach, and how long one that was short of memory waits before its first retry.
@@ -47,7 +48,7 @@ class Scheduler:
         self,
         agent: AgentInfo,
         devices_held: Mapping[str, int],
-        samples: Mapping[str, Suggestion | None],
+        samples: Mapping[str, Sample],
         live_agents: Sequence[AgentInfo],
         now: Timestamp,
     ) -> NextTrial:
@@ -105,6 +106,25 @@ class Scheduler:
             changes["memo"] = (trial.memo or {}) | pruner_memo
         return ReportDecision("prune" if should_prune else "continue", changes)
 
+    def prepare_review(self, sweep: ScheduledSweep, trial: StoredTrial, now: Timestamp) -> Callable[[], Ranking] | None:
+        """Return None if a running trial keeps its slot after its latest report, whatever the other trials are like.
+
+        Otherwise return a function, which is slow and needs no lock, and whose result `review` takes.
+        """
+        if sweep.pausing is None or not sweep.pausing.is_review_due(trial, now):
+            return None
+        return sweep.pausing.prepare_ranking(reviewed=trial)
+
+    def review(self, sweep: ScheduledSweep, trial: StoredTrial, ranking: Ranking, now: Timestamp) -> bool:
+        """Return whether a running trial is to pause, so that its slot goes to a better use."""
+        pausing = sweep.pausing
+        if pausing is None or not pausing.is_review_due(trial, now):
+            return False
+        should_pause = pausing.should_pause(trial, ranking, self.wants_more_trials(sweep, now), now)
+        if should_pause:
+            pausing.switch_cost.on_pause(trial.number, now.monotonic)
+        return should_pause
+
     def on_checkpoint(
         self, sweep: ScheduledSweep, trial: StoredTrial, checkpoint: Checkpoint, agent: AgentInfo | None
     ) -> Changes:
@@ -132,7 +152,7 @@ class Scheduler:
         live_agents: Sequence[AgentInfo],
         now: Timestamp,
     ) -> Changes:
-        """Decide whether the trial has ended or is queued again, and return its changes.
+        """Decide whether the trial has ended, is paused or is queued again, and return its changes.
 
         `agent` ran the attempt, and is None if it has not been heard from since the controller started.
         """
@@ -143,6 +163,10 @@ class Scheduler:
             return _end(trial, outcome.state) | {"value": value, "updates": outcome.updates}
         if outcome.state == "released":
             return _requeue(trial)
+        if outcome.state == "paused" and trial.can_resume:
+            return _requeue(trial) | {"state": "paused", "checkpoints": checkpoints_to_keep(trial.checkpoints, "paused")}
+        if outcome.state == "paused":
+            return _end(trial, "pruned") | {"value": trial.value, "updates": outcome.updates}
 
         failure: Changes = {"error": outcome.error, "cause": outcome.cause}
         if agent is not None and outcome.memory is not None:
@@ -170,7 +194,7 @@ class Scheduler:
         return _end(trial, "failed") | failure | {"updates": outcome.updates or trial.updates}
 
     def on_cancel(self, trial: StoredTrial) -> Changes:
-        """Return the changes that cancel a queued or running trial."""
+        """Return the changes that cancel a trial which has not ended."""
         return _end(trial, "cancelled")
 
     def observe(
@@ -181,14 +205,13 @@ class Scheduler:
         If the change is the end of an attempt, `ended_on` is that attempt's agent. Returns whether some queued trials
         have become open to agents that could not take them before.
         """
-        if trial.state == "running" and trial.number in sweep.index.queued:
+        if trial.state == "running" and trial.number not in sweep.index.running:
             sweep.last_started_at = now.monotonic
         if ended_on is not None and trial.cause == "unproven":
             sweep.failures.record_suspect_failure(trial, ended_on)
         if ended_on is not None and trial.cause == "agent":
             sweep.failures.bench(ended_on.id, trial.reason, now.monotonic)
-        sweep.index.put(trial)
-        sweep.search.observe(trial)
+        sweep.put(trial, now)
 
         if sweep.spec.recipe is None:
             sweep.failures.bench_suspects_if_passed(trial, now.monotonic)
@@ -204,6 +227,22 @@ class Scheduler:
             if kept != trial.checkpoints:
                 beaten.append((trial, {"checkpoints": kept}))
         return beaten
+
+    def prune_paused(self, sweep: ScheduledSweep, now: Timestamp) -> list[tuple[StoredTrial, Changes]]:
+        """Return the paused trials that will never go on, with the changes that end them as pruned.
+
+        Those above `limits.paused_trials` lose their checkpoints. Those that are left when the sweep is over keep
+        theirs, for `sweep launch --from`.
+        """
+        if sweep.pausing is None:
+            return []
+        if excess := sweep.pausing.over_the_limit():
+            return [(trial, {"state": "pruned", "checkpoints": []}) for trial in excess]
+        if sweep.index.in_training() or self.wants_more_trials(sweep, now):
+            return []
+        if sweep.stored.state == "paused" or sweep.pausing.may_continue_any(now):
+            return []
+        return [(trial, {"state": "pruned"}) for trial in sweep.index.paused.values()]
 
     def fail_stranded(
         self, sweep: ScheduledSweep, live_agents: Sequence[AgentInfo], now: Timestamp
@@ -228,7 +267,9 @@ class Scheduler:
     def end_sweep(self, sweep: ScheduledSweep, now: Timestamp) -> Changes | None:
         """Return the changes that end the sweep, or None if it is not over or has ended already."""
         counts = sweep.index.counts
-        if sweep.has_ended or counts["queued"] or counts["running"] or self.wants_more_trials(sweep, now):
+        if sweep.has_ended or counts["queued"] or counts["running"] or counts["paused"]:
+            return None
+        if self.wants_more_trials(sweep, now):
             return None
         if sweep.stored.state == "stopping":
             return {"state": "stopped"}
@@ -241,29 +282,42 @@ class Scheduler:
         self,
         sweep: ScheduledSweep,
         agent: AgentInfo,
-        samples: Mapping[str, Suggestion | None],
+        samples: Mapping[str, Sample],
         live_agents: Sequence[AgentInfo],
         now: Timestamp,
     ) -> StartQueuedTrial | StartNewTrial | RunSampler | None:
-        """Choose the oldest queued trial that the agent may take, or else a new one."""
-        queued = sweep.index.queued
-        for number in sorted(queued):
-            too_small = sweep.failures.memory_too_small_to_be_exact(queued[number])
+        """Choose the oldest queued trial that the agent may take, or else a paused or a new one."""
+
+        def may_take(trial: StoredTrial) -> bool:
+            too_small = sweep.failures.memory_too_small_to_be_exact(trial)
             is_too_small = too_small is not None and agent.memory <= too_small * _LARGER_MEMORY
             if is_too_small and self.has_larger_agent(sweep, too_small or 0, live_agents, now):
-                continue
-            if sweep.failures.may_take(agent, queued[number], now.monotonic):
+                return False
+            return sweep.failures.may_take(agent, trial, now.monotonic)
+
+        queued = sweep.index.queued
+        for number in sorted(queued):
+            if may_take(queued[number]):
                 return StartQueuedTrial(sweep.name, queued[number])
 
         # An agent on which everything fails may leave only a few trials behind for others.
-        if len(queued) >= _MAX_FIRST_FAILURES or not self.wants_more_trials(sweep, now):
+        if len(queued) >= _MAX_FIRST_FAILURES:
             return None
-        if sweep.name not in samples:
-            run_sampler = sweep.search.prepare_sampler()
-            if run_sampler is not None:
-                return RunSampler(sweep.name, run_sampler)
-        suggestion = sweep.search.complete(samples.get(sweep.name), sweep.index.sampled)
-        return StartNewTrial(sweep.name, suggestion)
+        may_sample = self.wants_more_trials(sweep, now)
+        sample = samples.get(sweep.name)
+        if sweep.pausing is not None and (may_sample or sweep.index.paused):
+            ranking = sample if isinstance(sample, Ranking) else sweep.pausing.current_ranking()
+            if ranking is None:
+                return RunSampler(sweep.name, sweep.pausing.prepare_ranking())
+            paused, may_sample = sweep.pausing.choose(ranking, may_sample, may_take, now)
+            if paused is not None:
+                return StartQueuedTrial(sweep.name, paused)
+            sample = ranking.new
+        elif may_sample and sweep.name not in samples and (run_sampler := sweep.search.prepare_sampler()):
+            return RunSampler(sweep.name, run_sampler)
+        if not may_sample or isinstance(sample, Ranking):
+            return None
+        return StartNewTrial(sweep.name, sweep.search.complete(sample, sweep.index.sampled))
 
     def _may_retry_elsewhere(
         self,
@@ -318,7 +372,7 @@ def _needs_another_agent(sweep: ScheduledSweep, trial: StoredTrial) -> bool:
 def _only_fails(sweep: ScheduledSweep) -> bool:
     """Return whether several trials have failed, other than by diverging, and none has given a result."""
     counts = sweep.index.counts
-    if counts["complete"] or counts["pruned"] or counts["failed"] < _MAX_FIRST_FAILURES:
+    if counts["complete"] or counts["pruned"] or counts["paused"] or counts["failed"] < _MAX_FIRST_FAILURES:
         return False
     recent = sweep.trials[sweep.stored.forgiven :]
     failures = [trial for trial in recent if trial.state == "failed" and trial.cause != "diverged"]

@@ -227,6 +227,8 @@ class PruneDecision(Message):
     """Answers a `Report`."""
 
     prune: bool = False
+    pause: bool = False
+    """Whether the trial is to save a checkpoint and give up its slot."""
 
 
 class PruneDecisions(Message):
@@ -234,6 +236,8 @@ class PruneDecisions(Message):
 
     pruned_at: int | None = None
     """The step of the report at which the trial is pruned. Later ones were not stored."""
+    pause: bool = False
+    """Whether the trial is to save a checkpoint and give up its slot."""
 
 
 class DataFingerprint(Message):
@@ -273,8 +277,8 @@ class SelfTestParams(Message):
 class Outcome(Message):
     """Says how an attempt ended."""
 
-    state: Literal["complete", "pruned", "failed", "released"]
-    """`released` gives the trial back, and counts nothing against it."""
+    state: Literal["complete", "pruned", "failed", "released", "paused"]
+    """`released` gives the trial back, and counts nothing against it. So does `paused`, after the controller has asked."""
     value: float | None = None
     """It is None also for a program that completed and never logged the metric."""
     updates: NonNegativeInt64 = 0

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from isosweep.sweepfile.schema import Params
 
-TrialState = Literal["queued", "running", "complete", "pruned", "failed", "cancelled"]
+TrialState = Literal["queued", "running", "complete", "pruned", "failed", "cancelled", "paused"]
 SweepState = Literal["running", "paused", "stopping", "finished", "stopped", "cancelled", "failed"]
 TRIAL_STATES: tuple[TrialState, ...] = get_args(TrialState)
 OPEN_STATES: tuple[SweepState, ...] = ("running", "paused", "stopping")
@@ -15,6 +15,8 @@ OPEN_STATES: tuple[SweepState, ...] = ("running", "paused", "stopping")
 
 CONTROLLER_HEADER = "isosweep-controller"
 """A header on each of a controller's answers, which tells them from a proxy's. Version 0.1.0 does not send it."""
+PAUSING_HEADER = "isosweep-knows-paused"
+"""A header on each request of a client that knows the trial state `paused`. Version 0.1.0 does not."""
 MAX_BODY_BYTES = 2 * 2**20
 LogKind = Literal["log", "history"]
 """An attempt's output, or what it gave to W&B."""
@@ -49,7 +51,7 @@ class TrialRecord(Message):
     """The name of the agent of its latest attempt."""
     error: str | None = None
     sampler: str | None = None
-    """What chose the parameters: random, tpe, gp, cmaes, qmc, grid, enqueue or retry."""
+    """What chose the parameters: random, tpe, gp, cmaes, qmc, grid, freeze_thaw, enqueue, retry or inherited."""
     retry_of: int | None = None
     """The number of the trial that `sweep retry` copied to make this one."""
     split_invariant: bool | None = None
@@ -65,7 +67,7 @@ class TrialRecord(Message):
     @property
     def has_ended(self) -> bool:
         """Return whether the trial is complete, pruned, failed or cancelled."""
-        return self.state not in ("queued", "running")
+        return self.state not in ("queued", "running", "paused")
 
     @property
     def settings(self) -> str:

@@ -1,8 +1,8 @@
 """Suggests each trial's parameters, from a copy of the sweep's trials that is kept in memory.
 
-The guided methods use Optuna's samplers, which `Search._make_sampler` builds. Grid, random and quasi-random points come
-from `isosweep.sweepfile.sampling`. `Search` also shows its trials to the sweep's pruner, but pruners are defined and
-added in `isosweep.search.pruners`.
+`bayes`, `gp` and `cmaes` use Optuna's samplers, which `Search._make_sampler` builds. `freeze_thaw` has a module of its
+own. Grid, random and quasi-random points come from `isosweep.sweepfile.sampling`. `Search` also shows its trials to the
+sweep's pruner, but pruners are defined and added in `isosweep.search.pruners`.
 """
 
 import copy
@@ -24,7 +24,7 @@ from isosweep.search.pruners import make_pruner
 from isosweep.search.study import Space
 from isosweep.storage.tables import StoredTrial
 from isosweep.sweepfile.sampling import sample_random
-from isosweep.sweepfile.schema import GUIDED_METHODS, Params, Sweep
+from isosweep.sweepfile.schema import Params, Sweep
 
 log = logging.getLogger("isosweep")
 
@@ -40,7 +40,7 @@ class Suggestion:
 
     params: Params
     sampler: str
-    """The name that is stored with the trial: grid, random, qmc, tpe, gp, cmaes or enqueue."""
+    """The name that is stored with the trial: grid, random, qmc, tpe, gp, cmaes, freeze_thaw or enqueue."""
     memo: dict[str, Any] = field(default_factory=dict)
     """The system attributes that Optuna's sampler set on the trial, which must be stored with it."""
 
@@ -94,11 +94,11 @@ class Search:
         return self.complete(sampled, draw, given)
 
     def prepare_sampler(self) -> Callable[[], Suggestion | None] | None:
-        """Return a function that runs Optuna's sampler, or None if the search is unguided or has too few results.
+        """Return a function that runs Optuna's sampler, or None if the method has none or there are too few results.
 
         That function is the slow part of a suggestion. It has its own copy of the history, so it needs no lock.
         """
-        if self._sweep.method not in GUIDED_METHODS:
+        if self._sweep.method not in _HISTORY_LIMITS:
             return None
         finished = [trial for trial in self._history if trial.state in (TrialState.COMPLETE, TrialState.PRUNED)]
         losses = {trial.number: self._sign * trial.value for trial in finished if trial.value is not None}

@@ -34,7 +34,9 @@ from isosweep.protocol.records import (
 )
 from isosweep.sweepfile.schema import Sweep
 
-EXTRA_SAMPLERS = ("enqueue", "retry")
+INHERITED_SHARE = "inherited_share"
+"""A key of a trial's `memo`."""
+EXTRA_SAMPLERS = ("enqueue", "retry", "inherited")
 """The values of `sampler` that mark a trial which a user asked for."""
 
 Verdict = Literal["continue", "prune"]
@@ -199,7 +201,7 @@ class TrialRow(TrialRecord):
     cause: Cause | None = None
     """Why its latest attempt failed."""
     memo: dict[str, Any] | None = None
-    """Optuna's system attributes: CMA-ES's state, and the rungs reached in successive halving."""
+    """Optuna's system attributes: CMA-ES's state, the rungs reached in successive halving, and a copy's origin."""
 
     @field_validator("micro_batch")
     @classmethod
@@ -213,6 +215,11 @@ class TrialRow(TrialRecord):
     def is_extra(self) -> bool:
         """Return whether a user asked for the trial, in which case it does not count against the run cap."""
         return self.sampler in EXTRA_SAMPLERS
+
+    @property
+    def inherited_share(self) -> float:
+        """Return the share of its data that the trial had seen in the sweep from which `--from` has copied it."""
+        return float((self.memo or {}).get(INHERITED_SHARE, 0))
 
     @property
     def record(self) -> TrialRecord:

@@ -104,7 +104,7 @@ class Writer:
         return trial
 
     def start_attempt(self, trial: StoredTrial, token: str, agent: str, devices: int) -> StoredTrial:
-        """Move a queued trial to running, and store the attempt that now holds it."""
+        """Move a queued or paused trial to running, and store the attempt that now holds it."""
         changes = {"state": "running", "agent": agent, "attempts": trials.c.attempts + 1, "error": None, "cause": None}
         new_attempt = insert(attempts).values(
             token=token,
@@ -115,7 +115,7 @@ class Writer:
             from_update=trial.updates,
         )
         with self._engine.begin() as connection:
-            trial = _change_trial(connection, trial, trials.c.state == "queued", changes)
+            trial = _change_trial(connection, trial, trials.c.state.in_(("queued", "paused")), changes)
             connection.execute(new_attempt)
         return trial
 

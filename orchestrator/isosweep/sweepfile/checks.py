@@ -129,10 +129,13 @@ def _is_top_level_key_under_parameters(location: Location, given: object) -> boo
 
 def sweep_warnings(sweep: Sweep) -> Iterator[Problem]:
     """Yield warnings about a valid sweep that probably does not do what its author meant."""
-    if sweep.trial_limit is None and not (sweep.limits.wall_time or sweep.limits.device_hours):
+    limits = sweep.limits
+    if sweep.trial_limit is None and not (limits.wall_time or limits.device_hours or limits.full_trials):
         until = "stopped" if sweep.objective.target is None else "stopped or reaches metric.target"
         yield ("run_cap",), f"with no run_cap, the sweep runs until it is {until}."
     yield from _early_terminate_warnings(sweep)
+    if sweep.method != "freeze_thaw" and "paused_trials" in limits.model_fields_set:
+        yield ("limits", "paused_trials"), "only method: freeze_thaw pauses trials."
     if not sweep.recipe:
         for key in _RECIPE_ONLY_KEYS:
             if key in sweep.training.model_fields_set:

@@ -22,7 +22,7 @@ from isosweep.sweepfile.sampling import Conditions, Grid, sample_random, sample_
 from isosweep.sweepfile.sampling import Params as Params
 from isosweep.sweepfile.sections import FUNCTION, EarlyTerminate, Limits, Metric, Pruner, Training
 
-GUIDED_METHODS = ("bayes", "gp", "cmaes")
+GUIDED_METHODS = ("bayes", "gp", "cmaes", "freeze_thaw")
 """The search methods that learn from earlier trials' results."""
 MAX_PARAMETERS = 1000
 MAX_NAME = 200
@@ -45,7 +45,7 @@ class Sweep(Section):
     recipe: str | None = Field(None, description="hubert, or package.module:function. Instead of program.")
     program: Annotated[str, Field(min_length=1)] | None = Field(None, description="The script that a trial runs.")
     command: list[Value] | None = Field(None, description=f"Default: {', '.join(command.DEFAULT)}.")
-    method: Literal["bayes", "random", "grid", "gp", "cmaes", "qmc"]
+    method: Literal["bayes", "random", "grid", "gp", "cmaes", "qmc", "freeze_thaw"]
     metric: Metric | None = None
     run_cap: Count | None = Field(None, description="How many trials to sample.")
     seed: Annotated[int, Field(ge=0, lt=2**32, strict=True, description="Seeds the search and a recipe's trials.")] = 0
@@ -189,6 +189,9 @@ class Sweep(Section):
         self._check_parameters()
         if self.early_terminate and self.pruner:
             raise validation_error("early_terminate prunes too. Keep one of the two.", "pruner")
+        if self.method == "freeze_thaw" and (self.early_terminate or self.pruner):
+            key = "pruner" if self.pruner else "early_terminate"
+            raise validation_error("freeze_thaw pauses poor trials itself. Remove this, or use method: bayes.", key)
         if self.metric is None:
             self._check_no_metric_is_needed()
         if self.recipe is not None:

@@ -63,10 +63,14 @@ class Metric(Section):
 
 
 class Limits(Section):
-    """Limits the time that the sweep and its trials take. A duration is in seconds, or written as 10m, 2h or 3d."""
+    """Limits what the sweep and its trials use. A duration is in seconds, or written as 10m, 2h or 3d."""
 
     wall_time: Duration | None = Field(None, description="No trial is sampled this long after the first launch.")
     device_hours: Positive | None = Field(None, description="No trial is sampled once this many have been used.")
+    full_trials: Annotated[Number, Field(ge=1)] | None = Field(
+        None, description="All trials together see at most the data of this many whole trials."
+    )
+    paused_trials: Count = Field(20, description="How many paused trials keep a checkpoint. Others are pruned.")
     trial_time: Duration | None = Field(None, description="A trial that runs for longer fails.")
     stall_time: Duration = Field(1800.0, description="A trial that makes no progress for this long has hung.")
 

@@ -1,0 +1,273 @@
+"""Ranks a sweep's unfinished trials against a new one, by what training each to its end may gain.
+
+The model in `curve_model` draws many possible sets of last losses. In each draw, a loss has a utility that is 1 for the
+lowest and falls off quickly above it. A trial's gain is the mean utility that it adds to that of the trials which are
+complete or running. `isosweep.controller.pausing` acts on the ranking.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
+
+import numpy as np
+
+from isosweep.search.curve_model import CurveModel, Kernel, Points, fit_kernel
+from isosweep.search.data_shares import DataShares
+from isosweep.search.samplers import Suggestion
+from isosweep.search.unit_cube import Array, UnitCube
+from isosweep.storage.tables import StoredTrial
+from isosweep.sweepfile.sampling import sample_sobol
+from isosweep.sweepfile.schema import Params, Sweep
+
+log = logging.getLogger("isosweep")
+
+_MAX_OPENING_TRIALS = 10
+_MIN_CANDIDATES = 512
+_CANDIDATES_PER_TRIAL = 4
+_SHORTLIST = 96
+"""How many of the candidates for a new trial are drawn jointly."""
+_MAX_POINTS = 240
+"""How many losses the model sees. Its time grows as the cube of this."""
+_REFIT_GROWTH = 1.25
+"""The kernel is fitted again once the number of reports has grown by this factor."""
+_DRAWS = 256
+_TOLERANCE = 0.1
+"""How far above the lowest loss, in standard deviations of all losses, the utility has fallen to 1/e."""
+_COST_EXPONENT = 0.5
+"""A score is the gain over the data still needed, to this power. It is below 1 since a poor trial is not finished."""
+
+
+@dataclass(frozen=True)
+class Prospect:
+    """Holds what is expected of an unfinished trial."""
+
+    score: float = 0
+    """The higher it is, the more the trial deserves a slot."""
+    loss: float = math.inf
+    """Its predicted last loss, on the model's own scale."""
+    chance: float = 1
+    """The probability that it would end as the best of the trials so far."""
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """Compares the unfinished trials, by number, with the best new one."""
+
+    basis: Hashable
+    """It is equal for two rankings that were made from the same curves and the same running trials."""
+    prospects: dict[int, Prospect] = field(default_factory=dict)
+    best_complete_loss: float = math.inf
+    """The loss of the best complete trial, on the same scale as the prospects' losses."""
+    new: Suggestion | None = None
+    """None if there is no candidate, and the parameters are to be drawn at random."""
+    new_score: float = math.inf
+
+    def prospect(self, trial: StoredTrial) -> Prospect:
+        """Return what is expected of a trial, which may be later than the ranking."""
+        return self.prospects.get(trial.number, Prospect())
+
+
+@dataclass(frozen=True)
+class _Curve:
+    """Holds what the model is shown of one trial."""
+
+    number: int
+    position: Array
+    state: str
+    is_running: bool
+    shares: list[float]
+    losses: list[float]
+    """The loss at each of the `shares`. It is infinite where the trial's parameters made it fail."""
+
+
+class FreezeThaw:
+    """Makes the rankings for one sweep. Only one of the functions that `prepare` returns may run at a time."""
+
+    def __init__(self, sweep: Sweep, shares: DataShares) -> None:
+        self._sweep = sweep
+        self._shares = shares
+        self._cube = UnitCube(sweep)
+        self._candidates = _Candidates(sweep, self._cube)
+        self._trials: list[StoredTrial] = []
+        self._positions: list[Array] = []
+        self._changes = 0
+        self._kernel: Kernel | None = None
+        self._reports_at_fit = 0
+
+    def observe(self, trial: StoredTrial) -> None:
+        """Record a trial's latest state. New trials must come in the order of their numbers."""
+        if trial.number == len(self._trials):
+            self._trials.append(trial)
+            self._positions.append(self._cube.position(trial.params))
+            self._changes += 1
+            return
+        previous = self._trials[trial.number]
+        self._trials[trial.number] = trial
+        if len(trial.curve) != len(previous.curve) or trial.has_ended != previous.has_ended:
+            self._changes += 1
+
+    def basis(self, running: Collection[int]) -> Hashable:
+        """Return the `basis` that a ranking would have now."""
+        return self._changes, frozenset(running)
+
+    def prepare(self, running: Collection[int]) -> Callable[[], Ranking]:
+        """Return a function that ranks the trials as they are now. It is the slow part, and needs no lock.
+
+        `running` are the numbers of the trials that are expected to train on, and so need no other trial like them.
+        """
+        curves = [self._curve(trial, trial.number in running) for trial in self._trials]
+        report_count = sum(len(trial.curve) for trial in self._trials)
+        return partial(self._rank_or_give_up, curves, report_count, self.basis(running))
+
+    def _curve(self, trial: StoredTrial, is_running: bool) -> _Curve:
+        """Return a trial's first value, its latest, and one between them."""
+        metric = self._sweep.objective
+        count = len(trial.curve)
+        loss_by_share = {}
+        for reports in sorted({1, round(math.sqrt(count)), count} if count else ()):
+            values = trial.curve[:reports] if metric.summary == "best" else trial.curve[reports - 1 : reports]
+            loss_by_share[self._shares.after(reports)] = min(value * metric.sign for value in values)
+        if trial.state == "complete":
+            loss_by_share[1] = math.inf if trial.value is None else trial.value * metric.sign
+        elif trial.state == "failed" and trial.cause in ("diverged", "too_big"):
+            loss_by_share[self._shares.seen_by(trial)] = loss_by_share[1] = math.inf
+        state = trial.state if trial.has_ended else "unfinished"
+        position = self._positions[trial.number]
+        return _Curve(trial.number, position, state, is_running, list(loss_by_share), list(loss_by_share.values()))
+
+    def _rank_or_give_up(self, curves: list[_Curve], report_count: int, basis: Hashable) -> Ranking:
+        try:
+            return self._rank(curves, report_count, basis)
+        except Exception:  # A numerical failure would come again at every request, and stop all of the sweeps.
+            log.exception("The model of the learning curves failed, so the next trial is drawn at random.")
+            return Ranking(basis, new_score=0)
+
+    def _rank(self, curves: list[_Curve], report_count: int, basis: Hashable) -> Ranking:
+        params, positions = self._candidates.untried([curve.position for curve in curves])
+        first_untried = Suggestion(params[0], "qmc") if params else None
+        shown = _select_curves(curves)
+        if not any(math.isfinite(loss) for curve in shown for loss in curve.losses):
+            return Ranking(basis, new=first_untried)
+
+        model, scale = self._fit(shown, report_count)
+        mean, deviation = model.predict(positions)
+        shortlist = np.argsort(mean - 2 * deviation, kind="stable")[:_SHORTLIST]
+        unfinished = [curve for curve in shown if curve.state == "unfinished"]
+        drawn_positions = np.vstack([*(curve.position for curve in unfinished), positions[shortlist]])
+        rng = np.random.default_rng([self._sweep.seed, len(curves), report_count])
+        draws = model.sample(drawn_positions, _DRAWS, rng) if len(drawn_positions) else np.empty((_DRAWS, 0))
+
+        complete_losses = [curve.losses[-1] for curve in curves if curve.state == "complete"]
+        best_complete = float(scale(np.array([min(complete_losses)]))[0]) if complete_losses else math.inf
+        gains = _gains(draws, best_complete, [curve.is_running for curve in unfinished])
+        prospects = _prospects(unfinished, draws, gains, best_complete)
+
+        is_opening = len(curves) < min(self._cube.parameter_count + 2, _MAX_OPENING_TRIALS)
+        if first_untried is None or is_opening:
+            return Ranking(basis, prospects, best_complete, first_untried, math.inf if first_untried else 0)
+        new_gains = gains[len(unfinished) :]
+        new = Suggestion(params[shortlist[new_gains.argmax()]], "freeze_thaw")
+        return Ranking(basis, prospects, best_complete, new, float(new_gains.max()))
+
+    def _fit(self, curves: list[_Curve], report_count: int) -> tuple[CurveModel, "_LossScale"]:
+        positions = np.array([curve.position for curve in curves for _ in curve.shares])
+        seen = Points(positions, np.log([share for curve in curves for share in curve.shares]))
+        losses = np.array([loss for curve in curves for loss in curve.losses])
+        scale = _LossScale(losses)
+        if self._kernel is None or report_count >= _REFIT_GROWTH * self._reports_at_fit:
+            self._kernel = fit_kernel(seen, scale(losses))
+            self._reports_at_fit = report_count
+        return CurveModel(self._kernel, seen, scale(losses)), scale
+
+
+class _LossScale:
+    """Standardises losses so that the model spends its effort on the low ones.
+
+    A loss counts by how far it is above the lowest, in units of the median's distance. That is squashed below 1, so a
+    trial that has blown up, or failed, is merely bad. No metric's unit, offset or sign matters.
+    """
+
+    def __init__(self, losses: Array) -> None:
+        finite = losses[np.isfinite(losses)]
+        self._lowest = finite.min()
+        above = finite[finite > self._lowest] - self._lowest
+        self._unit = np.median(above) if len(above) else 1
+        squashed = self._squash(losses)
+        self._mean = squashed.mean()
+        self._deviation = squashed.std() or 1
+
+    def __call__(self, losses: Array) -> Array:
+        standardised: Array = (self._squash(losses) - self._mean) / self._deviation
+        return standardised
+
+    def _squash(self, losses: Array) -> Array:
+        squashed: Array = 1 - 1 / (1 + np.maximum(losses - self._lowest, 0) / self._unit)
+        return squashed
+
+
+class _Candidates:
+    """Holds the parameters that a new trial may get: the centre of the ranges, and then Sobol points."""
+
+    def __init__(self, sweep: Sweep, cube: UnitCube) -> None:
+        self._sweep = sweep
+        self._cube = cube
+        self._drawn = 0
+        self._by_position: dict[bytes, tuple[Params, Array]] = {}
+        self._add({name: parameter.value_at(0.5) for name, parameter in sweep.parameters.items()})
+
+    def untried(self, tried_positions: Sequence[Array]) -> tuple[list[Params], Array]:
+        """Return the candidates that no trial has had, in order, and their positions."""
+        while self._drawn < max(_MIN_CANDIDATES, _CANDIDATES_PER_TRIAL * len(tried_positions)):
+            self._add(sample_sobol(self._sweep.parameters, self._sweep.seed, self._drawn))
+            self._drawn += 1
+        tried = {position.tobytes() for position in tried_positions}
+        untried = [candidate for key, candidate in self._by_position.items() if key not in tried]
+        if not untried:
+            return [], np.empty((0, len(tried_positions[0])))
+        return [params for params, _ in untried], np.array([position for _, position in untried])
+
+    def _add(self, drawn: Params) -> None:
+        params = self._sweep.conditions.active(drawn)
+        position = self._cube.position(params)
+        self._by_position.setdefault(position.tobytes(), (params, position))
+
+
+def _select_curves(curves: list[_Curve]) -> list[_Curve]:
+    """Return the curves that fit in the model: the unfinished ones, and then the best and the latest in turn."""
+    unfinished = [curve for curve in reversed(curves) if curve.state == "unfinished"]
+    unfinished.sort(key=lambda curve: curve.is_running)  # A trial that waits must be ranked. A running one need not.
+    ended = [curve for curve in reversed(curves) if curve.state != "unfinished" and curve.losses]
+    best = sorted(ended, key=lambda curve: curve.losses[-1])
+    selected = {}
+    point_count = 0
+    for curve in chain(unfinished, *zip(best, ended, strict=True)):
+        if curve.number not in selected and point_count < _MAX_POINTS:
+            selected[curve.number] = curve
+            point_count += max(1, len(curve.losses))
+    return list(selected.values())
+
+
+def _gains(draws: Array, best_complete: float, is_running: list[bool]) -> Array:
+    """Return the gain of each column of the draws. `is_running` is about their first columns."""
+    lowest = draws.min(axis=1, initial=best_complete, keepdims=True)
+    secured = draws[:, np.flatnonzero(is_running)].min(axis=1, initial=best_complete, keepdims=True)
+    added_utility = np.exp((lowest - draws) / _TOLERANCE) - np.exp((lowest - secured) / _TOLERANCE)
+    gains: Array = np.maximum(added_utility, 0).mean(axis=0)
+    return gains
+
+
+def _prospects(unfinished: list[_Curve], draws: Array, gains: Array, best_complete: float) -> dict[int, Prospect]:
+    """Return the prospect of each unfinished trial. The first columns of `draws` and `gains` are theirs."""
+    best_started = draws[:, : len(unfinished)].min(axis=1, initial=best_complete)
+    prospects = {}
+    for column, curve in enumerate(unfinished):
+        remaining = max(1 - max(curve.shares, default=0), 0.01)
+        prospects[curve.number] = Prospect(
+            score=float(gains[column] / remaining**_COST_EXPONENT),
+            loss=float(draws[:, column].mean()),
+            chance=float((draws[:, column] <= best_started).mean()),
+        )
+    return prospects
