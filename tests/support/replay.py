@@ -52,8 +52,10 @@ class Replay:
     def is_told_to_pause(self, number):
         """Review a running trial after its latest report."""
         trial = self.sweep.trials[number]
-        rank = self.scheduler.prepare_review(self.sweep, trial, self.now)
-        return rank is not None and self.scheduler.review(self.sweep, trial, rank(), self.now)
+        if not self.scheduler.is_review_due(self.sweep, trial, self.now):
+            return False
+        rank = self.scheduler.prepare_review(self.sweep, trial)
+        return self.scheduler.review(self.sweep, trial, rank(), self.now)
 
     def pause(self, number):
         """Save a trial's checkpoint, and end its attempt."""

@@ -180,6 +180,8 @@ class Attempt:
             return StopRequest.PRUNE
         if self._seconds_stopping():
             return StopRequest.PREEMPT
+        if self._uploader.should_pause:
+            return StopRequest.PAUSE
         return None
 
     def _handle_message(self, message: Any, ranks: processes.TrialProcesses) -> None:
@@ -204,15 +206,15 @@ class Attempt:
             ranks.reply(self._report(message))
 
     def _report(self, report: Report) -> PruneDecision:
-        """Queue a report for the controller, and return whether the trial is known to be pruned."""
+        """Queue a report for the controller, and return whether the trial is known to be pruned or is to pause."""
         uploader = self._uploader
         sweep = self._assignment.sweep
         if sweep.recipe is not None:
             self._log.add(f"update {report.updates}: {sweep.objective.name} {report.value:.6g}")
         uploader.updates = report.updates
         deadline = time.monotonic()
-        # A program may log at every step, so it waits for the decision only if it can be pruned.
-        if sweep.recipe or sweep.early_terminate or sweep.pruner:
+        # A program may log at every step, so it waits for the decision only if it can be stopped.
+        if sweep.recipe or sweep.early_terminate or sweep.pruner or sweep.method == "freeze_thaw":
             deadline += _PRUNE_DECISION_SECONDS
 
         def give_up() -> bool:
@@ -220,7 +222,7 @@ class Attempt:
 
         uploader.queue_message(report)
         uploader.wait_for_reports(give_up)
-        return PruneDecision(prune=uploader.pruned_at is not None)
+        return PruneDecision(prune=uploader.pruned_at is not None, pause=uploader.should_pause)
 
     def _finish(self, outcome: Outcome) -> Receipt:
         """Deliver all that is still queued and then the outcome, and return the controller's receipt."""

@@ -126,6 +126,8 @@ class Uploader:
         self.is_controller_unreachable = False
         self.pruned_at: Report | None = None
         """The report at which the controller has pruned the trial. No later report or checkpoint is sent."""
+        self.should_pause = False
+        """Whether the controller has asked for the trial's slot."""
 
     def __enter__(self) -> Self:
         for work in (self._send_heartbeats, self._send_messages, self._send_uploads, self._send_logs, self._trim_log):
@@ -238,6 +240,7 @@ class Uploader:
                 reports = [reports[0].model_copy(update={"metrics": {}})]
                 decisions = client.reports(token, reports)
             self.pruned_at = next((report for report in reports if report.step == decisions.pruned_at), None)
+            self.should_pause |= decisions.pause
         return len(reports)
 
     def _send_uploads(self) -> None:

@@ -62,10 +62,14 @@ def extend(
         float | None, Option(parser=parse_duration, metavar="TIME", help="The new total: 36h, say.")
     ] = None,
     device_hours: Annotated[float | None, Option(callback=require_positive, help="The new total.")] = None,
+    full_trials: Annotated[
+        float | None, Option(min=1, callback=require_positive, help="The new total of data, in whole trials.")
+    ] = None,
     database: DatabaseUrl = None,
 ) -> None:
     """Raise a sweep's limits, and go on from its history."""
-    _run_action("extend", database, sweep=sweep, run_cap=run_cap, wall_time=wall_time, device_hours=device_hours)
+    limits = {"run_cap": run_cap, "wall_time": wall_time, "device_hours": device_hours, "full_trials": full_trials}
+    _run_action("extend", database, sweep=sweep, **limits)
 
 
 def enqueue(

@@ -76,7 +76,7 @@ class AgentClient(Connection):
         """
         if len(reports) == 1:
             decision = self.report(token, reports[0])
-            return agent_api.PruneDecisions(pruned_at=reports[0].step if decision.prune else None)
+            return agent_api.PruneDecisions(pruned_at=reports[0].step if decision.prune else None, pause=decision.pause)
         answer = self._call("POST", "attempt/reports", agent_api.Reports(reports=reports), attempt_token=token)
         return _parse(agent_api.PruneDecisions, answer)
 

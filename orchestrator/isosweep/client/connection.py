@@ -137,7 +137,7 @@ class Connection:
         are left out, and `options` go to httpx.
         """
         http, url, token = self._endpoint()
-        headers = {b"Authorization": f"Bearer {token.strip()}".encode()}
+        headers = {b"Authorization": f"Bearer {token.strip()}".encode(), PAUSING_HEADER.encode(): b"1"}
         if attempt_token:
             headers[b"Attempt-Token"] = attempt_token.encode()
         query = {name: value for name, value in (params or {}).items() if value is not None}

@@ -168,9 +168,10 @@ def _cancel_trials(controller: Controller, sweep: RunningSweep, numbers: set[int
     for lease in controller.leases:
         if lease.sweep == sweep.name and lease.number in numbers:
             controller.cancel_attempt(lease)
-    for number in numbers & sweep.index.queued.keys():
+    for number in numbers:
         trial = sweep.trials[number]
-        sweep.end_queued_trial(trial, controller.scheduler.on_cancel(trial))
+        if not trial.has_ended:
+            sweep.end_queued_trial(trial, controller.scheduler.on_cancel(trial))
 
 
 def _retry(controller: Controller, sweep: RunningSweep, request: ActionRequest) -> list[str]:
@@ -208,9 +209,9 @@ def _enqueue(
 
 def _extend(controller: Controller, sweep: RunningSweep, request: ActionRequest) -> list[str]:
     """Raise the sweep's limits, if that lets it sample again."""
-    given = request.model_dump(include={"run_cap", "wall_time", "device_hours"}, exclude_none=True)
+    given = request.model_dump(include={"run_cap", "wall_time", "device_hours", "full_trials"}, exclude_none=True)
     if not given:
-        raise InputError("Give the new limit: --run-cap, --wall-time or --device-hours.")
+        raise InputError("Give the new limit: --run-cap, --full-trials, --wall-time or --device-hours.")
     for key, value in given.items():
         previous = sweep.spec.run_cap if key == "run_cap" else getattr(sweep.spec.limits, key)
         if previous is not None and value <= previous:

@@ -88,16 +88,14 @@ def attempt_routes(controller: Controller) -> APIRouter:
 
     @router.post("/report")
     def report(token: Token, body: agent_api.Report) -> agent_api.PruneDecision:
-        """Store one value of the metric, and say whether the trial is pruned."""
-        return attempts.add_report(controller, token, body)
+        """Store one value of the metric, and say whether the trial is pruned or is to pause."""
+        decisions = attempts.add_reports(controller, token, [body])
+        return agent_api.PruneDecision(prune=decisions.pruned_at is not None, pause=decisions.pause)
 
     @router.post("/reports")
     def reports(token: Token, body: agent_api.Reports) -> agent_api.PruneDecisions:
         """Store several values of the metric, as far as the one at which the trial is pruned."""
-        for queued_report in body.reports:
-            if attempts.add_report(controller, token, queued_report).prune:
-                return agent_api.PruneDecisions(pruned_at=queued_report.step)
-        return agent_api.PruneDecisions()
+        return attempts.add_reports(controller, token, body.reports)
 
     @router.post("/labels")
     def check_data_fingerprint(token: Token, body: agent_api.DataFingerprint) -> agent_api.FingerprintCheck:

@@ -6,11 +6,12 @@ that attempt's lease has ended.
 
 import hashlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 from isosweep.checkpoint_store import PartialUpload
 from isosweep.controller.controller import Controller
-from isosweep.controller.decisions import CompareCode, RunSampler, StartNewTrial
+from isosweep.controller.decisions import CompareCode, RunSampler, Sample, StartNewTrial
 from isosweep.controller.leases import Lease, LeaseEndedError
 from isosweep.controller.running_sweep import RunningSweep
 from isosweep.controller.scheduled_sweep import Timestamp
@@ -26,7 +27,7 @@ from isosweep.protocol.agent_api import (
     LeaseRequest,
     Outcome,
     Progress,
-    PruneDecision,
+    PruneDecisions,
     Receipt,
     Renewal,
     Report,
@@ -34,10 +35,12 @@ from isosweep.protocol.agent_api import (
     WandbRunInfo,
 )
 from isosweep.protocol.records import Checkpoint, LogKind
-from isosweep.search.samplers import Suggestion
 from isosweep.storage import trial_logs
 from isosweep.storage.results import find_checkpoint_file
 from isosweep.storage.tables import StoredTrial
+
+_MAX_REVIEW_WAIT_SECONDS = 2
+"""How long a report waits for its turn to rank the trials. After that, only the sweep's limits can pause its trial."""
 
 
 def lease_trial(controller: Controller, request: LeaseRequest) -> LeaseReply:
@@ -47,7 +50,7 @@ def lease_trial(controller: Controller, request: LeaseRequest) -> LeaseReply:
     """
     if request.exit_when_done:
         controller.agents.waiting_to_exit.add(request.agent.id)
-    samples: dict[str, Suggestion | None] = {}
+    samples: dict[str, Sample] = {}
     result = _try_lease(controller, request, samples)
     if isinstance(result, LeaseReply):
         return result
@@ -102,15 +105,25 @@ def record_progress(controller: Controller, token: str, progress: Progress) -> N
             sweep.events.add(progress.note, once=True)
 
 
-def add_report(controller: Controller, token: str, report: Report) -> PruneDecision:
-    """Store a report with the scheduler's verdict, and return that verdict."""
-    with controller.locked():
-        _, sweep, trial = controller.renew_lease(token)
-        decision = controller.scheduler.on_report(sweep, trial, report)
-        if decision.changes is not None:
-            trial = controller.services.writer.add_report(trial, token, report, decision.verdict, **decision.changes)
-            sweep.observe(trial)
-        return PruneDecision(prune=decision.verdict == "prune")
+def add_reports(controller: Controller, token: str, reports: Sequence[Report]) -> PruneDecisions:
+    """Store reports with the scheduler's verdicts, as far as one that is pruned, and say what the trial is to do."""
+    is_review_due = False
+    for report in reports:
+        with controller.locked():
+            lease, sweep, trial = controller.renew_lease(token)
+            decision = controller.scheduler.on_report(sweep, trial, report)
+            if decision.changes is not None:
+                writer = controller.services.writer
+                trial = writer.add_report(trial, token, report, decision.verdict, **decision.changes)
+                sweep.observe(trial)
+            if decision.verdict == "prune":
+                return PruneDecisions(pruned_at=report.step)
+            # A resumed trial may repeat earlier reports. It is not paused before it has caught up.
+            if report.step == len(trial.curve) - 1:
+                is_review_due |= controller.scheduler.is_review_due(sweep, trial, Timestamp.now())
+    if is_review_due and not lease.is_pausing:
+        _review(controller, token)
+    return PruneDecisions(pause=lease.is_pausing)
 
 
 def check_data_fingerprint(controller: Controller, token: str, data: DataFingerprint) -> FingerprintCheck:
@@ -192,9 +205,25 @@ def finish_attempt(controller: Controller, token: str, outcome: Outcome) -> Rece
         return Receipt(trial=trial.record, untidy=sweep.take_pending_cleanups(), done=done)
 
 
-def _try_lease(
-    controller: Controller, request: LeaseRequest, samples: dict[str, Suggestion | None]
-) -> LeaseReply | RunSampler:
+def _review(controller: Controller, token: str) -> None:
+    """Decide whether a running trial is to pause, and mark its lease if so. The ranking is made outside the lock."""
+    ranking = None
+    if controller.sampler_lock.acquire(timeout=_MAX_REVIEW_WAIT_SECONDS):
+        try:
+            with controller.locked():
+                _, sweep, trial = controller.renew_lease(token)
+                rank = controller.scheduler.prepare_review(sweep, trial)
+            ranking = rank()
+        finally:
+            controller.sampler_lock.release()
+    with controller.locked():
+        lease, sweep, trial = controller.renew_lease(token)
+        lease.is_pausing |= controller.scheduler.review(sweep, trial, ranking, Timestamp.now())
+        if sweep.index.paused or sweep.spec.limits.full_trials:
+            controller.services.work_changed.notify()  # With another leader, an idle agent may now have work.
+
+
+def _try_lease(controller: Controller, request: LeaseRequest, samples: dict[str, Sample]) -> LeaseReply | RunSampler:
     """Carry out the scheduler's decision, unless a sampler must run first. `samples` has the results so far."""
     agent = request.agent
     with controller.locked():
@@ -211,6 +240,9 @@ def _try_lease(
         action = decision.action
         if isinstance(action, CompareCode):
             return LeaseReply(sources=action.versions)
+        if action is None:
+            for name in samples:  # A new ranking may show that no paused trial is worth going on with.
+                controller.sweeps[name].end_if_over()
         # If the token has been used, its lease ran out before our reply got through, and the agent will ask afresh.
         if action is None or controller.services.reader.attempt(request.token) is not None:
             return LeaseReply(done=_dismiss_if_done(controller, request))

@@ -32,6 +32,8 @@ class Lease:
     """The request that the lease answered. None after a restart."""
     unstored_heartbeat: Heartbeat | None = None
     """The latest heartbeat, until its updates and seconds are stored."""
+    is_pausing: bool = False
+    """Whether the trial has been told to pause, so that a repeated report gets the same answer."""
 
 
 class Leases:

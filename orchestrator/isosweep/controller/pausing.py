@@ -14,7 +14,10 @@ if TYPE_CHECKING:
     from isosweep.controller.scheduled_sweep import ScheduledSweep, Timestamp
 
 _MIN_CHANCE = 0.1
-"""Once `run_cap` allows no new trial, a paused one goes on only with this chance of ending as the best."""
+"""With a lower chance of ending as the best, a trial may be given up.
+
+That happens once no new trial is allowed, or if it is a program that has saved nothing to resume from.
+"""
 _ROUNDING = 1e-9
 
 
@@ -79,11 +82,25 @@ class Pausing:
             return False
         return sweep.shares.is_review(len(trial.curve))
 
-    def should_pause(self, trial: StoredTrial, ranking: Ranking, may_sample: bool, now: Timestamp) -> bool:
-        """Return whether a trial that is under review gives up its slot."""
+    def review(self, trial: StoredTrial, ranking: Ranking | None, may_sample: bool, now: Timestamp) -> bool:
+        """Return whether a running trial gives up its slot. With no ranking, only the limits can make it."""
+        if not self.is_review_due(trial, now):
+            return False
+        if ranking is None:
+            should_pause = trial.number not in self._allowed(self._latest, may_sample, now, reviewed=trial)[0]
+        else:
+            should_pause = self._should_pause(trial, ranking, may_sample, now)
+        if should_pause:
+            self.switch_cost.on_pause(trial.number, now.monotonic)
+        return should_pause
+
+    def _should_pause(self, trial: StoredTrial, ranking: Ranking, may_sample: bool, now: Timestamp) -> bool:
         allowed, is_new_allowed = self._allowed(ranking, may_sample, now, reviewed=trial)
         if trial.number not in allowed:
             return True
+        may_be_lost = self._sweep.spec.recipe is None and not trial.can_resume
+        if may_be_lost and ranking.prospect(trial).chance >= _MIN_CHANCE:
+            return False
         cost = self.switch_cost.share
         if cost is None or self._remaining(trial) <= cost:
             return False

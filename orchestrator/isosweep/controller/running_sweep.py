@@ -79,7 +79,12 @@ class RunningSweep(ScheduledSweep):
             self._services.wandb.set_state(wandb_sweep, self.stored.state)
 
     def end_if_over(self) -> None:
-        """End the sweep if the scheduler finds that it is over."""
+        """Prune the paused trials that will never go on, and end the sweep if the scheduler finds that it is over."""
+        while ended := self._scheduler.prune_paused(self, Timestamp.now()):
+            for paused, pruning in ended:
+                trial = self._services.writer.update_trial(paused, **pruning)
+                self.observe(trial)
+                self.events.add(trial.summary(self.spec.objective.name))
         changes = self._scheduler.end_sweep(self, Timestamp.now())
         if changes is not None:
             self.update(**changes)
@@ -93,7 +98,7 @@ class RunningSweep(ScheduledSweep):
         return trial
 
     def end_queued_trial(self, trial: StoredTrial, changes: Changes) -> None:
-        """Store the changes that cancel or fail a queued trial."""
+        """Store the changes that cancel or fail a trial that is queued or paused."""
         self.observe_ending(self._services.writer.update_trial(trial, **changes))
 
     def observe(self, trial: StoredTrial, ended_on: AgentInfo | None = None) -> None:
@@ -112,13 +117,13 @@ class RunningSweep(ScheduledSweep):
         self.events.mark_changed()
 
     def observe_ending(self, trial: StoredTrial, ended_on: AgentInfo | None = None) -> None:
-        """Do as `observe` does for a trial that has ended or is queued again, and then whatever follows from that."""
+        """Do as `observe` does for a trial that has given up its slot, and then whatever follows from that."""
         self.observe(trial, ended_on)
         for beaten, changes in self._scheduler.drop_beaten_weights(self):
             self.observe(self._services.writer.update_trial(beaten, **changes))
         self.events.add(trial.summary(self.spec.objective.name))
         self.end_if_over()
-        if self.index.queued or self._scheduler.wants_more_trials(self, Timestamp.now()):
+        if self.index.queued or self.index.paused or self._scheduler.wants_more_trials(self, Timestamp.now()):
             self._services.work_changed.notify()
 
     def take_pending_cleanups(self, running_trial: int | None = None) -> list[TrialCheckpoints]:

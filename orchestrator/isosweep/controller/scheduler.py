@@ -33,7 +33,7 @@ class Scheduler:
     """Makes the decisions about trials and sweeps, and carries none of them out.
 
     The caller asks `next_trial`, `on_report`, `on_checkpoint` or `on_attempt_end`, stores the decision, and passes the
-    changed trial to `observe`. After a report it also asks `prepare_review`. The scheduler touches no database, lock,
+    changed trial to `observe`. After a report it also asks `is_review_due`. The scheduler touches no database, lock,
     file or clock, so a table of results can be replayed through it. Only one thread may call it at a time.
 
     `sweeps` is by name, and its owner may add and remove sweeps. `grace_seconds` is how long a trial that no attached
@@ -106,24 +106,19 @@ class Scheduler:
             changes["memo"] = (trial.memo or {}) | pruner_memo
         return ReportDecision("prune" if should_prune else "continue", changes)
 
-    def prepare_review(self, sweep: ScheduledSweep, trial: StoredTrial, now: Timestamp) -> Callable[[], Ranking] | None:
-        """Return None if a running trial keeps its slot after its latest report, whatever the other trials are like.
+    def is_review_due(self, sweep: ScheduledSweep, trial: StoredTrial, now: Timestamp) -> bool:
+        """Return whether a running trial may lose its slot after its latest report."""
+        return sweep.pausing is not None and sweep.pausing.is_review_due(trial, now)
 
-        Otherwise return a function, which is slow and needs no lock, and whose result `review` takes.
-        """
-        if sweep.pausing is None or not sweep.pausing.is_review_due(trial, now):
-            return None
+    def prepare_review(self, sweep: ScheduledSweep, trial: StoredTrial) -> Callable[[], Ranking]:
+        """Return the function whose result `review` takes. It is slow, and needs no lock."""
+        assert sweep.pausing is not None, "no review is due without it"
         return sweep.pausing.prepare_ranking(reviewed=trial)
 
-    def review(self, sweep: ScheduledSweep, trial: StoredTrial, ranking: Ranking, now: Timestamp) -> bool:
-        """Return whether a running trial is to pause, so that its slot goes to a better use."""
-        pausing = sweep.pausing
-        if pausing is None or not pausing.is_review_due(trial, now):
-            return False
-        should_pause = pausing.should_pause(trial, ranking, self.wants_more_trials(sweep, now), now)
-        if should_pause:
-            pausing.switch_cost.on_pause(trial.number, now.monotonic)
-        return should_pause
+    def review(self, sweep: ScheduledSweep, trial: StoredTrial, ranking: Ranking | None, now: Timestamp) -> bool:
+        """Return whether a running trial is to pause. With no ranking, it does so only if a limit requires that."""
+        may_sample = self.wants_more_trials(sweep, now)
+        return sweep.pausing is not None and sweep.pausing.review(trial, ranking, may_sample, now)
 
     def on_checkpoint(
         self, sweep: ScheduledSweep, trial: StoredTrial, checkpoint: Checkpoint, agent: AgentInfo | None
@@ -164,7 +159,8 @@ class Scheduler:
         if outcome.state == "released":
             return _requeue(trial)
         if outcome.state == "paused" and trial.can_resume:
-            return _requeue(trial) | {"state": "paused", "checkpoints": checkpoints_to_keep(trial.checkpoints, "paused")}
+            kept = checkpoints_to_keep(trial.checkpoints, "paused")
+            return _requeue(trial) | {"state": "paused", "checkpoints": kept}
         if outcome.state == "paused":
             return _end(trial, "pruned") | {"value": trial.value, "updates": outcome.updates}
 

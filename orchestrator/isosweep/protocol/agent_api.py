@@ -278,7 +278,7 @@ class Outcome(Message):
     """Says how an attempt ended."""
 
     state: Literal["complete", "pruned", "failed", "released", "paused"]
-    """`released` gives the trial back, and counts nothing against it. So does `paused`, after the controller has asked."""
+    """`released` gives the trial back, and counts nothing against it. So does `paused`, which was asked for."""
     value: float | None = None
     """It is None also for a program that completed and never logged the metric."""
     updates: NonNegativeInt64 = 0

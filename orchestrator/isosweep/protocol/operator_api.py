@@ -1,6 +1,6 @@
 """Defines the messages between a command and the controller."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -51,7 +51,7 @@ class Feed(Message):
     """The value to send as `after` in the next request."""
     status: SweepStatus
     active: list[TrialRecord]
-    """The trials that are queued or running."""
+    """The trials that are queued, running or paused."""
 
 
 class ActionRequest(Message):
@@ -64,6 +64,7 @@ class ActionRequest(Message):
     wall_time: Positive | None = None
     """In seconds."""
     device_hours: Positive | None = None
+    full_trials: Annotated[float, Field(ge=1)] | None = None
     wandb: WandbSweep | None = None
 
 

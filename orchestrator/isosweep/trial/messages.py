@@ -136,6 +136,7 @@ class StopRequest(StrEnum):
 
     PREEMPT = "preempt"
     PRUNE = "prune"
+    PAUSE = "pause"
 
 
 @dataclass(frozen=True)
@@ -219,6 +220,10 @@ class Channel:
             if not isinstance(reply, StopRequest):
                 return reply
             self._stop_request = reply
+
+    def remember_pause(self) -> None:
+        """Act as if `PAUSE` had been requested. A report's reply says so a moment before that request arrives."""
+        self._stop_request = self._stop_request or StopRequest.PAUSE
 
     def stop_request(self) -> StopRequest | None:
         """Return the latest stop request, if there has been one, without waiting."""

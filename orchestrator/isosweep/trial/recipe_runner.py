@@ -9,12 +9,12 @@ import os
 
 from isobatch import ExactResume, StatsMonitor
 from isosweep.errors import InputError
-from isosweep.protocol.agent_api import DataFingerprint, Outcome
+from isosweep.protocol.agent_api import DataFingerprint
 from isosweep.script.lightning_callback import TrialCallback, TrialStopped
 from isosweep.tracking.run_layout import UPDATES_KEY
 from isosweep.trial import program_runner, recipe_diagnostics
 from isosweep.trial.main import AgentUnusableError, outcome_of_error
-from isosweep.trial.messages import Channel, Job, TrialEnded
+from isosweep.trial.messages import Channel, Job, StopRequest, TrialEnded
 from isosweep.trial.recipe_callbacks import NEVER, SessionLogger, ValidationSchedule
 from isosweep.trial.recipe_setup import BuiltRecipe, build, make_trainer
 from isosweep.trial.session import TrialSession
@@ -24,7 +24,6 @@ _STATE_KEY = "Reporter"
 _LOGGED_ROWS = 200
 """A short run logs about this many rows to W&B."""
 _MAX_LOG_INTERVAL = 50
-_RELEASED = TrialEnded(Outcome(state="released"))
 
 
 def run(job: Job, channel: Channel) -> None:
@@ -50,10 +49,11 @@ def train(job: Job, channel: Channel) -> None:
         ending = TrialEnded(session.outcome())
     except TrialStopped as stopped:
         session.is_pruned = stopped.is_pruned
-        ending = TrialEnded(session.outcome()) if session.is_pruned else _RELEASED
+        ending = TrialEnded(session.outcome() if session.is_pruned else session.unfinished_outcome())
     except (Exception, SystemExit) as error:
         # Loader workers die of the signal that pre-empts a whole job, and that is no failure of the trial.
-        ending = _RELEASED if session.is_asked_to_release() else outcome_of_error(error)
+        is_preempted = session.stop_request() is StopRequest.PREEMPT
+        ending = TrialEnded(session.unfinished_outcome()) if is_preempted else outcome_of_error(error)
     session.finish(ending)
 
 

@@ -81,7 +81,10 @@ class TrialSession:
                 metrics=dict(metrics),
                 noise_scale=noise_scale,
             )
-            self.is_pruned = self._channel.ask(report).prune
+            decision = self._channel.ask(report)
+            self.is_pruned = decision.prune
+            if decision.pause:
+                self._channel.remember_pause()
         return self.is_pruned
 
     def report_plan(self, plan: str, fields: dict[str, Any], applied_lr: float | None = None) -> None:
@@ -204,7 +207,7 @@ class TrialSession:
             self._exporter.apply(entry)
 
     def _close_run(self, trial: TrialRecord | None = None, cause: Cause | None = None) -> None:
-        """Close the run. `trial` is the controller's record, or None if the trial has not ended."""
+        """Close the run. `trial` is its record, or None if the attempt was cut short."""
         exporter = self._exporter
         if exporter is None:
             return
@@ -224,6 +227,10 @@ class TrialSession:
         """Return whether the agent wants the trial to end so that a later attempt can resume it."""
         return self.stop_request() not in (None, StopRequest.PRUNE)
 
+    def unfinished_outcome(self) -> Outcome:
+        """Return the outcome of an attempt that has stopped so that a later one can resume the trial."""
+        return Outcome(state="paused" if self.stop_request() is StopRequest.PAUSE else "released")
+
     def outcome(self) -> Outcome:
         """Return the outcome of an attempt that has neither failed nor been released."""
         if self.is_pruned:
@@ -236,8 +243,11 @@ class TrialSession:
         A trial that has ended gets a run even if it logged nothing. `has_diverged` tags it so whatever the outcome.
         """
         outcome = ending.outcome.model_copy(update={"updates": self.progress})
+        # The run of an unfinished trial is closed first, since the next attempt will open the same one.
         if outcome.state == "released":
-            self._close_run()  # This comes first, since the next attempt will open the same run.
+            self._close_run()
+        elif outcome.state == "paused":
+            self._close_run(TrialRecord(number=self.job.number, state="paused", params={}, value=self.value))
         if not self.is_rank_zero and outcome.state != "failed":
             return
         trial = self._channel.ask(replace(ending, outcome=outcome))
