@@ -4,6 +4,7 @@ The controller must never import this module, because it opens nothing that a sw
 """
 
 import secrets
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -49,6 +50,16 @@ def delete_unlisted_at_urls(trials: Iterable[TrialCheckpoints]) -> None:
     for trial in trials:
         if trial.url is not None:
             FsspecStore(trial.url).delete_unlisted(trial.folder, trial.checkpoints, last_attempt=trial.attempts)
+
+
+def copy_checkpoints(source: TrialCheckpoints, target: TrialCheckpoints) -> None:
+    """Copy a trial's checkpoints from its folder at one URL to another trial's, by way of this machine's disk."""
+    assert source.url is not None and target.url is not None, "the controller copies its own files"
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "checkpoint")
+        for checkpoint in target.checkpoints:
+            FsspecStore(source.url).download(source.folder, checkpoint, file)
+            FsspecStore(target.url).put(target.folder, checkpoint, file)
 
 
 def check_url(url: str) -> None:

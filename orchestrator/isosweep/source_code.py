@@ -73,6 +73,11 @@ def code_warnings(sweep: Sweep) -> Iterator[str]:
         yield f"there is no file {sweep.program} in {Path.cwd()}. {_UNCHECKED}"
     elif sweep.recipe is None and not source_files.of_program(sweep):
         yield f"the command names no script or module in {Path.cwd()}, so the agents' code is not checked."
+    elif sweep.recipe is None and sweep.method == "freeze_thaw" and not _may_resume(sweep):
+        yield (
+            "the program uses neither isobatch.Trainer nor SWEEP_CHECKPOINT_DIR, so it cannot resume. Its poor trials "
+            "are stopped for good, and not paused."
+        )
     for path in sweep.functions:
         module, _, function = path.partition(":")
         file = module_file(module)
@@ -98,6 +103,14 @@ def _lacks_program(sweep: Sweep) -> bool:
     if program in source_files.modules_run(source_files.command_words(sweep)):
         return False
     return not (os.path.lexists(program) or shutil.which(program))
+
+
+def _may_resume(sweep: Sweep) -> bool:
+    """Return whether the program's command or source mentions either of the ways to resume."""
+    texts = [repr(sweep.command).encode(), repr(sweep.parameters).encode()]
+    with suppress(OSError):
+        texts += [file.read_bytes() for file in source_files.of_program(sweep).values()]
+    return any(b"isobatch" in text or b"SWEEP_CHECKPOINT_DIR" in text for text in texts)
 
 
 def _may_define(file: Path, function: str) -> bool:

@@ -12,7 +12,7 @@ from isosweep.client.operator_client import OperatorClient
 from isosweep.controller import actions
 from isosweep.controller.server import Listen, Server
 from isosweep.errors import InputError, SweepError
-from isosweep.protocol.operator_api import Accepted, Submission
+from isosweep.protocol.operator_api import Accepted, ActionRequest, Submission
 from isosweep.settings import Address, Settings
 from isosweep.storage.database import Database, DatabaseInUse
 from isosweep.sweepfile.schema import Sweep
@@ -38,6 +38,8 @@ class LaunchOptions:
     """Whether a new controller gets a process of its own, which outlives this one."""
     has_local_agents: bool = False
     """Whether the caller will start agents here, which need the state folder and the sweep's `checkpoint_url`."""
+    from_sweep: str | None = None
+    """The name of an earlier sweep, whose curves and checkpoints a new one starts with."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ def launch_sweep(
     A new controller that is not detached runs in this process until the block ends. No agent is started: see
     `isosweep.api.background` for that. Raises `InputError` if the options contradict a running controller.
     """
-    submission = Submission(sweep=sweep, new=options.new, code=source_code.digests(sweep))
+    submission = Submission(sweep=sweep, new=options.new, code=source_code.digests(sweep), from_sweep=options.from_sweep)
     client = OperatorClient(settings)
     for warning in source_code.code_warnings(sweep):
         on_warning(warning)
@@ -79,7 +81,22 @@ def launch_sweep(
             accepted = actions.submit(server.controller, submission)
             stack.enter_context(server.serving())
             address = server.address
+        if accepted.from_sweep != options.from_sweep:
+            on_warning("the controller is too old for --from, so the sweep starts with no trials. Upgrade it.")
+        if accepted.copies_to_make:
+            _copy_checkpoints(accepted, client)
         yield LaunchedSweep(accepted, client, server, address)
+
+
+def _copy_checkpoints(accepted: Accepted, client: OperatorClient) -> None:
+    """Copy the earlier sweep's checkpoints at its URL, and then let the new sweep start."""
+    try:
+        for copy in accepted.copies_to_make:
+            remote_checkpoints.copy_checkpoints(copy.source, copy.target)
+    except SweepError as error:
+        client.apply_action("cancel", ActionRequest(sweep=accepted.name))
+        raise SweepError(f"The earlier sweep's checkpoints were not copied, so this one was cancelled. {error}") from None
+    client.apply_action("resume", ActionRequest(sweep=accepted.name))
 
 
 def _check_checkpoint_url(sweep: Sweep, has_local_agents: bool, on_warning: Callable[[str], None]) -> None:

@@ -33,6 +33,9 @@ def launch(
     project: Annotated[str | None, Option(help="In W&B, instead of WANDB_PROJECT and the file's.")] = None,
     entity: Annotated[str | None, Option(help="In W&B, instead of WANDB_ENTITY and the file's.")] = None,
     new: Annotated[bool, Option("--new", help="Start afresh, even if an interrupted sweep could go on.")] = False,
+    from_sweep: Annotated[
+        str | None, Option("--from", metavar="NAME", help="Start with that earlier sweep's curves and checkpoints.")
+    ] = None,
     run_cap: Annotated[int | None, Option(help="Instead of the file's run_cap.")] = None,
     agents: Annotated[int, Option(min=0, max=256, help="Also start this many agents here.")] = 0,
     host: _Host = None,
@@ -66,7 +69,7 @@ def launch(
     )
     settings = Settings.load()
     listen = Listen(host, port, certificate, key)
-    options = LaunchOptions(listen, database, new=new, detach=detach, has_local_agents=agents > 0)
+    options = LaunchOptions(listen, database, new=new, detach=detach, has_local_agents=agents > 0, from_sweep=from_sweep)
 
     with launch_sweep(settings, sweep, options, on_warning=output.print_warning) as launched:
         _print_launched(settings, launched, agents)

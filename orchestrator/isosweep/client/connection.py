@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import httpx
 
 from isosweep.errors import InputError, SweepError
-from isosweep.protocol.records import CONTROLLER_HEADER, Message
+from isosweep.protocol.records import CONTROLLER_HEADER, PAUSING_HEADER, Message
 from isosweep.settings import Address, Role, Settings, is_loopback
 
 _RESPONSE_SECONDS = 20

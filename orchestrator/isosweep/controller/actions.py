@@ -5,10 +5,11 @@ from collections.abc import Callable
 from functools import partial
 
 from isosweep.controller.controller import Controller
+from isosweep.controller.inheritance import inherit
 from isosweep.controller.running_sweep import RunningSweep
 from isosweep.controller.scheduled_sweep import Timestamp
 from isosweep.errors import InputError
-from isosweep.protocol.operator_api import Accepted, Action, ActionRequest, ActionResult, Submission
+from isosweep.protocol.operator_api import Accepted, Action, ActionRequest, ActionResult, CheckpointCopy, Submission
 from isosweep.protocol.records import OPEN_STATES, Code, SweepState
 from isosweep.search.samplers import Suggestion
 from isosweep.search.study import study_names
@@ -30,11 +31,14 @@ def submit(controller: Controller, submission: Submission) -> Accepted:
     with controller.submit_lock:
         with controller.locked():
             earlier_names = controller.services.reader.sweep_names()
-            stored, start_note = _find_or_add_sweep(controller, submission)
+            stored, start_notes, copies = _find_or_add_sweep(controller, submission)
             sweep = controller.load_sweep(stored.spec.name)
             launch_notes = _record_launch(sweep, submission.code)
-            creator = controller.create_wandb_sweep(sweep, is_new=sweep.name not in earlier_names)
-            sweep.is_waiting_for_wandb = creator is not None and not sweep.trials
+            if sweep.stored.state == "paused" and not copies:
+                launch_notes.append("It is paused. `sweep resume` lets it go on.")
+            is_new = sweep.name not in earlier_names
+            creator = controller.create_wandb_sweep(sweep, is_new)
+            sweep.is_waiting_for_wandb = creator is not None and (is_new or not sweep.trials)
             cursor = sweep.events.cursor
         try:
             if creator is not None:
@@ -46,7 +50,8 @@ def submit(controller: Controller, submission: Submission) -> Accepted:
         # The note is also an event, and whoever follows the sweep should read it only once.
         cursor = max(cursor, sweep.events.position_of(wandb_note))
     controller.services.work_changed.notify()
-    return Accepted(name=sweep.name, notes=[start_note, *launch_notes, wandb_note], cursor=cursor)
+    notes = [*start_notes, *launch_notes, wandb_note]
+    return Accepted(name=sweep.name, notes=notes, cursor=cursor, copies_to_make=copies, from_sweep=submission.from_sweep)
 
 
 def apply_action(controller: Controller, action: Action, request: ActionRequest) -> ActionResult:
@@ -60,15 +65,18 @@ def apply_action(controller: Controller, action: Action, request: ActionRequest)
         return _run_handler(controller, partial(_enqueue, sampled), request)
 
 
-def _find_or_add_sweep(controller: Controller, submission: Submission) -> tuple[StoredSweep, str]:
-    """Return the sweep to run, and a line that tells the user why it has its name."""
+def _find_or_add_sweep(controller: Controller, submission: Submission) -> tuple[StoredSweep, list[str], list[CheckpointCopy]]:
+    """Return the sweep to run, lines that tell the user how it starts, and the copies that the launcher must make."""
     services = controller.services
     wanted = submission.sweep
     namesakes = services.reader.sweeps_launched_as(wanted.name)
     identical = [sweep for sweep in namesakes if sweep.fingerprint == wanted.fingerprint]
     unfinished = [sweep for sweep in identical if sweep.state in OPEN_STATES]
     if unfinished and not submission.new:
-        return unfinished[0], f"Continuing sweep {unfinished[0].spec.name}, which had not ended."
+        note = f"Continuing sweep {unfinished[0].spec.name}, which had not ended."
+        if submission.from_sweep is not None:
+            note += " --from counts only when a sweep starts, as it does with --new."
+        return unfinished[0], [note], []
 
     taken = {*services.reader.sweep_names(), *study_names(services.studies)}
     name = wanted.name
@@ -87,7 +95,16 @@ def _find_or_add_sweep(controller: Controller, submission: Submission) -> tuple[
         reason = f", because the file or --set values differ from those of {namesakes[0].spec.name}"
     else:
         reason = f", because the database already has a study named {wanted.name}"
-    return services.writer.add_sweep(wanted, name, submission.code), f"Starting sweep {name}{reason}."
+    note = f"Starting sweep {name}{reason}."
+    if submission.from_sweep is None:
+        return services.writer.add_sweep(wanted, name, submission.code), [note], []
+
+    inherited = inherit(controller, submission)
+    state = "paused" if inherited.copies_to_make else "running"
+    stored = services.writer.add_sweep(
+        wanted, name, submission.code, inherited.trials, state=state, labels=inherited.earlier.labels
+    )
+    return stored, [note, *inherited.notes], inherited.copies_to_make
 
 
 def _record_launch(sweep: RunningSweep, code: Code | None) -> list[str]:
@@ -104,8 +121,6 @@ def _record_launch(sweep: RunningSweep, code: Code | None) -> list[str]:
             f"Warning: the code has changed ({', '.join(changed[:5])}), and trials use the new from now on. "
             "If that changes results, start afresh with --new."
         )
-    if sweep.stored.state == "paused":
-        notes.append("It is paused. `sweep resume` lets it go on.")
     return notes
 
 

@@ -13,6 +13,7 @@ from fastapi.responses import FileResponse, StreamingResponse
 from isosweep.controller import actions, live_status
 from isosweep.controller.controller import Controller
 from isosweep.controller.events import long_poll
+from isosweep.controller.released_clients import Client
 from isosweep.protocol import operator_api, records
 from isosweep.storage.results import Results
 
@@ -29,12 +30,16 @@ def action_routes(controller: Controller, closing: threading.Event) -> APIRouter
         return actions.submit(controller, body)
 
     @router.post("/actions/{action}")
-    def apply_action(action: operator_api.Action, body: operator_api.ActionRequest) -> operator_api.ActionResult:
+    def apply_action(
+        action: operator_api.Action, body: operator_api.ActionRequest, client: Client
+    ) -> operator_api.ActionResult:
         """Apply an action, such as pause or retry, to a sweep."""
-        return actions.apply_action(controller, action, body)
+        return client.fit(actions.apply_action(controller, action, body))
 
     @router.get("/feed")
-    async def feed(sweep: str, after: int, wait: Annotated[float, Query(ge=0, le=60)] = 0) -> operator_api.Feed:
+    async def feed(
+        client: Client, sweep: str, after: int, wait: Annotated[float, Query(ge=0, le=60)] = 0
+    ) -> operator_api.Feed:
         """Return the sweep's events after a cursor, waiting up to `wait` seconds for a change."""
 
         async def read_feed() -> operator_api.Feed:
@@ -43,7 +48,7 @@ def action_routes(controller: Controller, closing: threading.Event) -> APIRouter
         def is_answer(found: operator_api.Feed) -> bool:
             return found.cursor != after or found.status.state not in records.OPEN_STATES or closing.is_set()
 
-        return await long_poll(live_status.feed_notifier(controller, sweep), read_feed, is_answer, wait)
+        return client.fit(await long_poll(live_status.feed_notifier(controller, sweep), read_feed, is_answer, wait))
 
     return router
 
@@ -58,14 +63,14 @@ def status_routes(controller: Controller) -> APIRouter:
         """Answer if the token is good."""
 
     @router.get("/status")
-    def status(sweep: str | None = None) -> records.SweepStatus:
+    def status(client: Client, sweep: str | None = None) -> records.SweepStatus:
         """Return the sweep's state, its counts of trials and its best trial."""
-        return results.status(sweep)
+        return client.fit(results.status(sweep))
 
     @router.get("/trials")
-    def trials(sweep: str | None = None) -> list[records.TrialRecord]:
+    def trials(client: Client, sweep: str | None = None) -> list[records.TrialRecord]:
         """Return the sweep's trials in order."""
-        return results.trials(sweep)
+        return client.fit(results.trials(sweep))
 
     @router.get("/agents")
     def agents() -> list[operator_api.AgentRecord]:
@@ -86,14 +91,14 @@ def result_routes(controller: Controller) -> APIRouter:
         return results.log(sweep, trial, attempt, offset)
 
     @router.get("/ledger")
-    def sync_manifest(sweep: str | None = None) -> operator_api.SyncManifest:
+    def sync_manifest(client: Client, sweep: str | None = None) -> operator_api.SyncManifest:
         """Return what W&B should have of the sweep."""
-        return results.sync_manifest(sweep)
+        return client.fit(results.sync_manifest(sweep))
 
     @router.get("/chronicle")
-    def sweep_history(sweep: str | None = None) -> operator_api.SweepHistory:
+    def sweep_history(client: Client, sweep: str | None = None) -> operator_api.SweepHistory:
         """Return the sweep, its trials with their curves, and their attempts."""
-        return results.sweep_history(sweep)
+        return client.fit(results.sweep_history(sweep))
 
     @router.get("/history", response_class=StreamingResponse)
     def wandb_history(sweep: str, trial: Index, attempt: Index) -> StreamingResponse:

@@ -31,6 +31,15 @@ class Submission(Message):
     """Whether to start a new sweep even if the same one has not ended."""
     code: Code | None = None
     """None if the launcher has no copy of the recipe."""
+    from_sweep: str | None = None
+    """The name of an earlier sweep, whose trials a new sweep starts with."""
+
+
+class CheckpointCopy(Message):
+    """Asks the launcher to copy an earlier trial's checkpoints from one `checkpoint_url` folder to another."""
+
+    source: TrialCheckpoints
+    target: TrialCheckpoints
 
 
 class Accepted(Message):
@@ -41,6 +50,10 @@ class Accepted(Message):
     """Lines that say why the sweep has this name, and where W&B will show it."""
     cursor: int
     """The place in the sweep's feed from which to follow it."""
+    copies_to_make: list[CheckpointCopy] = Field(default_factory=list)
+    """If there are any, the sweep is paused, and the launcher resumes it once it has made them."""
+    from_sweep: str | None = None
+    """That of the submission. A controller that is too old to know of it sends none."""
 
 
 class Feed(Message):

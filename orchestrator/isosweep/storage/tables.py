@@ -1,6 +1,7 @@
 """Defines the current tables, and their rows as objects. `migrations/` leads here from each earlier version."""
 
 import hashlib
+import secrets
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -41,6 +42,11 @@ EXTRA_SAMPLERS = ("enqueue", "retry", "inherited")
 
 Verdict = Literal["continue", "prune"]
 """What a trial is told to do after a report."""
+
+
+def new_run_id() -> str:
+    """Return an id for a trial's W&B run. It is random because W&B never lets a deleted run's id be used again."""
+    return secrets.token_hex(8)
 
 
 class AnyText(TypeDecorator[str]):
@@ -135,7 +141,7 @@ reports = Table(
     Column("trial_id", ForeignKey("isosweep_trials.id"), primary_key=True),
     Column("step", Integer, primary_key=True),
     Column("value", Double, nullable=False),
-    # These two are null in a report that was migrated from version 0003 or earlier.
+    # These two are null in a report that was migrated from version 0003 or earlier, or copied by `--from`.
     Column("updates", BigInteger),
     Column("verdict", String(16)),
 )

@@ -1,6 +1,5 @@
 """Makes every change to the tables. Each is one transaction, guarded by the state that it starts from."""
 
-import secrets
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,7 +10,7 @@ from sqlalchemy import ColumnElement, Connection, Engine, Insert, Update, delete
 from isosweep.protocol.agent_api import Report
 from isosweep.protocol.records import LOG_TAIL, Checkpoint, Code
 from isosweep.storage.database import VERSION_TABLE
-from isosweep.storage.tables import StoredSweep, StoredTrial, Verdict, attempts, checkpoints, reports, sweeps, trials
+from isosweep.storage.tables import (StoredSweep, StoredTrial, Verdict, attempts, checkpoints, new_run_id, reports, sweeps, trials,)
 from isosweep.sweepfile.schema import Params, Sweep
 
 _IS_OPEN = attempts.c.ending.is_(None)
@@ -42,8 +41,13 @@ class Writer:
             connection.execute(text(f"UPDATE {VERSION_TABLE} SET version_num = 'ping'"))
             connection.rollback()
 
-    def add_sweep(self, submitted: Sweep, name: str, code: Code | None) -> StoredSweep:
-        """Store a new running sweep under `name`, which may differ from the name that was submitted."""
+    def add_sweep(
+        self, submitted: Sweep, name: str, code: Code | None, first_trials: Sequence[StoredTrial] = (), **columns: Any
+    ) -> StoredSweep:
+        """Store a new sweep under `name`, which may differ from the name that was submitted.
+
+        It starts with copies of `first_trials`, and is running unless `columns` has another state.
+        """
         statement = insert(sweeps).values(
             name=name,
             spec=submitted.model_dump(mode="json") | {"name": name},
@@ -55,11 +59,17 @@ class Writer:
             created_at=time.time(),
             launched_at=time.time(),
         )
-        return self._write_sweep(statement)
+        with self._engine.begin() as connection:
+            sweep = _write_sweep(connection, statement.values(**columns))
+            for trial in first_trials:
+                _insert_copy(connection, sweep.id, trial)
+        return sweep
 
     def update_sweep(self, sweep_id: int, **changes: Any) -> StoredSweep:
         """Change some of a sweep's columns."""
-        return self._write_sweep(update(sweeps).where(sweeps.c.id == sweep_id).values(to_jsonable_python(changes)))
+        statement = update(sweeps).where(sweeps.c.id == sweep_id).values(to_jsonable_python(changes))
+        with self._engine.begin() as connection:
+            return _write_sweep(connection, statement)
 
     def add_trial(
         self,
@@ -79,7 +89,7 @@ class Writer:
             sampler=sampler,
             retry_of=retry_of,
             memo=memo,
-            run_id=secrets.token_hex(8),  # It is random because W&B never lets a deleted run's id be used again.
+            run_id=new_run_id(),
             metrics={},
             updates=0,
             attempts=0,
@@ -148,10 +158,19 @@ class Writer:
             connection.execute(close.values(ending=ending, ended_at=time.time(), fault=reason))
         return trial
 
-    def _write_sweep(self, statement: Insert | Update) -> StoredSweep:
-        with self._engine.begin() as connection:
-            row = connection.execute(statement.returning(sweeps)).one()
-            return StoredSweep.model_validate(row._asdict())
+
+def _write_sweep(connection: Connection, statement: Insert | Update) -> StoredSweep:
+    row = connection.execute(statement.returning(sweeps)).one()
+    return StoredSweep.model_validate(row._asdict())
+
+
+def _insert_copy(connection: Connection, sweep_id: int, trial: StoredTrial) -> None:
+    row = trial.model_dump(include=set(trials.c.keys()) - {"id"}) | {"sweep_id": sweep_id}
+    trial_id = connection.execute(insert(trials).values(row).returning(trials.c.id)).scalar_one()
+    if trial.curve:
+        rows = [{"trial_id": trial_id, "step": step, "value": value} for step, value in enumerate(trial.curve)]
+        connection.execute(insert(reports), rows)
+    _replace_checkpoints(connection, trial_id, trial.checkpoints)
 
 
 def _held_by(token: str) -> ColumnElement[bool]:

@@ -4,9 +4,11 @@ A feature is a key, as in `Training.tf32`, or one of a key's listed values, as i
 """
 
 from collections.abc import Iterator
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel
+
+SectionT = TypeVar("SectionT", bound=BaseModel)
 
 _FIRST_RELEASE = {
     "Budget": "units updates",
@@ -53,6 +55,17 @@ def unset_new_keys(section: BaseModel) -> set[str]:
         if f"{kind.__name__}.{key}" not in RELEASED
         and getattr(section, key) == field.get_default(call_default_factory=True)
     }
+
+
+def without_new_keys(section: SectionT) -> SectionT:
+    """Return a copy of the section in which its own newer keys are at their defaults."""
+    kind = type(section)
+    defaults = {
+        key: field.get_default(call_default_factory=True)
+        for key, field in kind.model_fields.items()
+        if f"{kind.__name__}.{key}" not in RELEASED
+    }
+    return section.model_copy(update=defaults)
 
 
 def needed_by(value: Any) -> set[str]:

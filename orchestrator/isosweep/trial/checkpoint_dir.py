@@ -77,15 +77,28 @@ class CheckpointDir:
         self._scanned = listing
         self._next_scan_at = _next_due(started_at)
 
+    def pair_with(self, score: dict[str, Any]) -> None:
+        """Replace the score that goes with the folder as it now is, so that it is packed again."""
+        self._score = score
+        self._packed = {}
+
+    @property
+    def changed_at(self) -> float:
+        """When the newest file of the latest scan was written, in seconds since 1970, or 0 if there was none."""
+        return max((modified_at for _, modified_at in self._scanned.values()), default=0) / 1e9
+
+    def is_being_written(self, files_being_written: Callable[[], list[str]]) -> bool:
+        """Return whether any of those files is in the folder."""
+        folder = self.path.resolve()
+        return any(Path(file).is_relative_to(folder) for file in files_being_written())
+
     def pack_if_due(self, files_being_written: Callable[[], list[str]]) -> Path | None:
         """Return a new zip file if the folder has changed, a packing is due, and none of its files is half written."""
         started_at = time.monotonic()
         if self._scanned == self._packed or started_at < self._next_pack_at:
             return None
         try:
-            folder = self.path.resolve()
-            is_being_written = any(Path(file).is_relative_to(folder) for file in files_being_written())
-            return None if is_being_written else self.pack()
+            return None if self.is_being_written(files_being_written) else self.pack()
         finally:
             self._next_pack_at = _next_due(started_at)
 

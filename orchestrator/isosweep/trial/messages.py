@@ -201,7 +201,8 @@ class Channel:
         """Treat SIGTERM as pre-emption. A cluster may signal every process of a job, and not only the agent."""
 
         def on_sigterm(*_: object) -> None:
-            self._stop_request = self._stop_request or StopRequest.PREEMPT
+            if self._stop_request is not StopRequest.PRUNE:
+                self._stop_request = StopRequest.PREEMPT
 
         signal.signal(signal.SIGTERM, on_sigterm)
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))

@@ -1,6 +1,7 @@
 """Runs one attempt at a program: starts it, passes its calls to a `TrialSession`, and decides its outcome."""
 
 import logging
+import math
 import signal
 import tempfile
 import time
@@ -20,6 +21,7 @@ from isosweep.trial.program_metrics import ProgramMetrics
 from isosweep.trial.program_process import ProgramProcess
 from isosweep.trial.program_server import Handler, ProgramServer
 from isosweep.trial.program_wandb import ProgramWandbRun
+from isosweep.trial.save_timing import SaveTiming
 from isosweep.trial.session import TrialSession
 
 log = logging.getLogger("isosweep")
@@ -64,6 +66,9 @@ class ProgramRunner:
         self._checkpoint_dir = CheckpointDir(location.path, work_dir)
         self._is_releasing = False
         """Whether the program is being stopped so that a later attempt can resume it."""
+        self._has_paused_in_log = False
+        """Whether the program was made to leave a call to log, as a pruned one is, in order to pause."""
+        self._save_timing = SaveTiming()
         self._is_replaced = False
         """Whether a later attempt has started on this machine already."""
         self._is_training = False
@@ -140,11 +145,13 @@ class ProgramRunner:
     ) -> dict[str, Any]:
         """Take in a row, which `is_tracked` if the program is logging it to its own W&B run."""
         session = self._session
-        if session.is_pruned:
+        logged_numbers = dict(numbers(values))
+        if math.isfinite(logged_numbers.get(self._job.sweep.objective.name, math.nan)):
+            self._pause_before_iteration()
+        if session.is_pruned or self._has_paused_in_log:
             return {"prune": True}
         self._has_logged = True
         self._python_status = None
-        logged_numbers = dict(numbers(values))
         if self._job.sweep.objective.name in logged_numbers:
             self._metric_pid = pid
             self._metric_process_has_raised = False
@@ -161,7 +168,10 @@ class ProgramRunner:
             self._save_checkpoint_dir()
             if session.report(curve_step, self._metrics.finite):
                 self._prune()
-        return {"mark": added_keys, "prune": session.is_pruned}
+        if is_iteration:
+            self._pause_after_iteration()
+            self._save_timing.record_iteration()
+        return {"mark": added_keys, "prune": session.is_pruned or self._has_paused_in_log}
 
     def _warn_once(self, line: str) -> None:
         if line not in self._warned:
@@ -196,7 +206,8 @@ class ProgramRunner:
         request = None
         if self._session.is_pruned:
             request = StopRequest.PRUNE
-        elif self._is_releasing:
+        elif self._is_releasing or self._session.stop_request() is StopRequest.PAUSE:
+            self._release()
             request = StopRequest.PREEMPT
         return {"stop": request, "score": self._session.state_dict()}
 
@@ -205,6 +216,38 @@ class ProgramRunner:
 
     def _on_closing(self, summary: dict[str, Any], config: dict[str, Any], tags: list[str]) -> dict[str, Any]:
         return self._own_run.close(summary, config, tags, is_final=not self._is_releasing)
+
+    # Pausing a script that saves for itself. Our trainer instead saves and stops before its next update.
+
+    def _is_script_to_pause(self) -> bool:
+        is_stopping = self._is_releasing or self._session.is_pruned
+        return self._session.stop_request() is StopRequest.PAUSE and not is_stopping and not self._is_training
+
+    def _pause_before_iteration(self) -> None:
+        """Stop a script that has saved the iteration before this one, or that has still saved nothing at all."""
+        if self._is_script_to_pause():
+            self._checkpoint_dir.scan(self._session.state_dict(), now=True)
+            saved_at = self._checkpoint_dir.changed_at
+            if not saved_at or self._save_timing.belongs_to_previous(saved_at):
+                self._pause_in_log()
+
+    def _pause_after_iteration(self) -> None:
+        """Stop a script that had saved this iteration before it logged it."""
+        if self._is_script_to_pause() and self._save_timing.belongs_to_current(self._checkpoint_dir.changed_at):
+            self._checkpoint_dir.pair_with(self._session.state_dict())
+            self._pause_in_log()
+
+    def _pause_in_log(self) -> None:
+        self._is_releasing = self._has_paused_in_log = True
+        self._process.stop(_CLOSE_RUN_SECONDS, _KILL_SECONDS)
+
+    def _has_saved_for_pause(self) -> bool:
+        """Return whether a script that is to pause has saved the iteration that it logged last."""
+        return (
+            self._is_script_to_pause()
+            and self._save_timing.has_settled_after_latest(self._checkpoint_dir.changed_at)
+            and not self._checkpoint_dir.is_being_written(self._process.writers)
+        )
 
     # Between calls
 
@@ -217,12 +260,16 @@ class ProgramRunner:
             return
         self._checkpoint_dir.scan(self._session.state_dict())
         self._save_checkpoint_dir()
-        if request not in (None, StopRequest.PRUNE):
+        if request is StopRequest.PREEMPT or self._has_saved_for_pause():
+            self._release()
+        elif time.monotonic() - self._heartbeat_at > _HEARTBEAT_SECONDS:
+            self._heartbeat()
+
+    def _release(self) -> None:
+        if not self._is_releasing:
             self._is_releasing = True
             self._session.announce_checkpoint()  # The agent then waits for as long as we do.
             self._process.stop(_UPDATE_SECONDS if self._is_training else 0, _KILL_SECONDS)
-        elif time.monotonic() - self._heartbeat_at > _HEARTBEAT_SECONDS:
-            self._heartbeat()
 
     def _heartbeat(self) -> None:
         # Our trainer calls before each update, so while it trains, only a call shows that it has not hung.
@@ -268,8 +315,8 @@ class ProgramRunner:
             self._process.status = self._status_under_wrapper()
         if self._metric_process_has_raised and not self._process.status:
             self._process.status = 1  # The wrapper has hidden Python's status, as `python train.py | tee log` does.
-        if self._is_releasing or self._session.is_asked_to_release():  # It may exit with 0 and its work undone.
-            return Outcome(state="released")
+        if self._is_releasing or self._session.stop_request() is StopRequest.PREEMPT:
+            return self._session.unfinished_outcome()  # It may have exited with 0, and its work undone.
         if self._process.status:
             return self._process.failure(self._has_logged)
         if self._own_run.failure_code:

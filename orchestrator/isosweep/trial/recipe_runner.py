@@ -14,7 +14,7 @@ from isosweep.script.lightning_callback import TrialCallback, TrialStopped
 from isosweep.tracking.run_layout import UPDATES_KEY
 from isosweep.trial import program_runner, recipe_diagnostics
 from isosweep.trial.main import AgentUnusableError, outcome_of_error
-from isosweep.trial.messages import Channel, Job, StopRequest, TrialEnded
+from isosweep.trial.messages import Channel, Job, TrialEnded
 from isosweep.trial.recipe_callbacks import NEVER, SessionLogger, ValidationSchedule
 from isosweep.trial.recipe_setup import BuiltRecipe, build, make_trainer
 from isosweep.trial.session import TrialSession
@@ -52,8 +52,7 @@ def train(job: Job, channel: Channel) -> None:
         ending = TrialEnded(session.outcome() if session.is_pruned else session.unfinished_outcome())
     except (Exception, SystemExit) as error:
         # Loader workers die of the signal that pre-empts a whole job, and that is no failure of the trial.
-        is_preempted = session.stop_request() is StopRequest.PREEMPT
-        ending = TrialEnded(session.unfinished_outcome()) if is_preempted else outcome_of_error(error)
+        ending = TrialEnded(session.unfinished_outcome()) if session.is_asked_to_release() else outcome_of_error(error)
     session.finish(ending)
 
 

@@ -1,0 +1,38 @@
+"""Tells which iteration a script's latest save belongs to, so that a pause neither repeats one nor skips one.
+
+Some scripts log the metric and then save, and others save and then log. A save is taken to belong to the nearer of the
+two logs around it.
+"""
+
+import time
+
+_MIN_QUIET_SECONDS = 1
+_QUIET_SHARE = 0.1
+"""A save of several files is taken to be whole once this share of an iteration's time has passed with no change."""
+
+
+class SaveTiming:
+    """Compares the time of a folder's last change with the times of the iterations, in seconds since 1970."""
+
+    def __init__(self) -> None:
+        self._iteration_at = time.time()
+        self._iteration_seconds = 0.0
+
+    def record_iteration(self) -> None:
+        """Take note that the metric has just been logged."""
+        now = time.time()
+        self._iteration_seconds = now - self._iteration_at
+        self._iteration_at = now
+
+    def belongs_to_previous(self, saved_at: float) -> bool:
+        """Return whether a save belongs to the iteration before the one that is being logged now."""
+        return self._iteration_at <= saved_at and not self.belongs_to_current(saved_at)
+
+    def belongs_to_current(self, saved_at: float) -> bool:
+        """Return whether a save belongs to the iteration that is being logged now."""
+        return saved_at > (self._iteration_at + time.time()) / 2
+
+    def has_settled_after_latest(self, saved_at: float) -> bool:
+        """Return whether a save closely followed the latest iteration, and seems to be whole."""
+        is_close = 0 <= saved_at - self._iteration_at < self._iteration_seconds / 2
+        return is_close and time.time() - saved_at > max(_MIN_QUIET_SECONDS, _QUIET_SHARE * self._iteration_seconds)
