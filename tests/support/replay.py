@@ -6,8 +6,10 @@ from isosweep.controller.scheduler import Scheduler
 from isosweep.protocol.agent_api import AgentInfo, Outcome, Report
 from isosweep.protocol.records import Checkpoint
 from isosweep.storage.tables import StoredSweep, StoredTrial
+from isosweep.sweepfile import features
+from isosweep.sweepfile.schema import Sweep
 
-AGENT = AgentInfo(id="a", name="a")
+AGENT = AgentInfo(id="a", name="a", features=sorted(features.known(Sweep)))
 
 
 class Replay:

@@ -35,6 +35,7 @@ _MARKERS_BY_STATE = {
     "pruned": {"symbol": "circle-open", "color": "#5d6775", "size": 8, "line": {"width": 1.5}},
     "failed": {"symbol": "x-thin-open", "color": RED, "size": 9, "line": {"width": 2}},
     "running": {"symbol": "diamond-open", "color": GREY, "size": 8},
+    "paused": {"symbol": "square-open", "color": GREY, "size": 8},
 }
 _BEST_MARKER = {"symbol": "star", "size": 20, "color": RED, "line": {"color": "white", "width": 1.5}}
 

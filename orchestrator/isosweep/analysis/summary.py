@@ -1,7 +1,9 @@
 """Says which trial is best, how sure that is, which parameters matter, and what the sweep cost."""
 
 import math
+import shlex
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
@@ -16,7 +18,7 @@ from isosweep.protocol.operator_api import SweepHistory
 from isosweep.protocol.records import TrialRecord, TrialWithCurve
 from isosweep.search.study import Space
 from isosweep.sweepfile.parameters import Parameter
-from isosweep.sweepfile.schema import Sweep
+from isosweep.sweepfile.schema import GUIDED_METHODS, Sweep
 
 MIN_TRIALS_FOR_IMPORTANCE = 6
 _TOP_QUANTILE = 0.25
@@ -54,7 +56,10 @@ def edge_warnings(sweep: Sweep, best: TrialRecord, trials: Sequence[TrialRecord]
             advice = "upwards: add larger values" if parameter.values else "upwards: raise its max"
         else:
             advice = "downwards: add smaller values" if parameter.values else "downwards: lower its min"
-        yield f"The best {name}, {format_number(value)}, is at the {edge} edge of its range. Widen it {advice}."
+        warning = f"The best {name}, {format_number(value)}, is at the {edge} edge of its range. Widen it {advice}."
+        if sweep.method in GUIDED_METHODS:
+            warning += f" To go on from these trials, then run: sweep launch FILE --from {shlex.quote(sweep.name)}"
+        yield warning
 
 
 def describe_scaling(params: BatchAndLrParams, trials: Sequence[TrialRecord]) -> tuple[LrPowerLaw | None, str | None]:
@@ -122,7 +127,11 @@ def describe_costs(history: SweepHistory) -> Iterator[str]:
         validations_planned = history.sweep.training.validations * len(scored)
         yield f"Pruning saved {1 - validations_run / validations_planned:.0%} of the training data."
 
-    resumed = [trial for trial in history.trials if trial.attempts > 1]
+    pauses = Counter(attempt.trial for attempt in history.attempts if attempt.ending == "paused")
+    if pauses:
+        yield f"The search paused {format_count(len(pauses), 'trial')}, {format_count(pauses.total(), 'time')} in all."
+    attempts = Counter(attempt.trial for attempt in history.attempts)
+    resumed = [trial for trial in history.trials if attempts[trial.number] > 1 + pauses[trial.number]]
     if resumed:
         succeeded = sum(trial.state in ("complete", "pruned") for trial in resumed)
         yield f"{format_count(len(resumed), 'trial')} had to be taken up again, and {succeeded} of those gave a result."

@@ -14,6 +14,7 @@ MAX_ATTEMPTS = 2000
 _BAR_COLOURS = {
     "complete": BLUE,
     "pruned": "#b9c0ca",
+    "paused": "#c9b8e8",
     "cut short or failed": "#e3a19c",
     "running or cancelled": "#d9e6f5",
     "start-up and probe": AMBER,
@@ -121,7 +122,7 @@ def _make_spans(
 def _bar_label(attempt: AttemptRecord) -> str:
     if attempt.ending in _CUT_SHORT:
         return "cut short or failed"
-    if attempt.ending in ("complete", "pruned"):
+    if attempt.ending in ("complete", "pruned", "paused"):
         return attempt.ending
     return "running or cancelled"
 

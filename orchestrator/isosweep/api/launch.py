@@ -63,7 +63,9 @@ def launch_sweep(
     A new controller that is not detached runs in this process until the block ends. No agent is started: see
     `isosweep.api.background` for that. Raises `InputError` if the options contradict a running controller.
     """
-    submission = Submission(sweep=sweep, new=options.new, code=source_code.digests(sweep), from_sweep=options.from_sweep)
+    submission = Submission(
+        sweep=sweep, new=options.new, code=source_code.digests(sweep), from_sweep=options.from_sweep
+    )
     client = OperatorClient(settings)
     for warning in source_code.code_warnings(sweep):
         on_warning(warning)
@@ -95,7 +97,9 @@ def _copy_checkpoints(accepted: Accepted, client: OperatorClient) -> None:
             remote_checkpoints.copy_checkpoints(copy.source, copy.target)
     except SweepError as error:
         client.apply_action("cancel", ActionRequest(sweep=accepted.name))
-        raise SweepError(f"The earlier sweep's checkpoints were not copied, so this one was cancelled. {error}") from None
+        raise SweepError(
+            f"The earlier sweep's checkpoints were not copied, so this one was cancelled. {error}"
+        ) from None
     client.apply_action("resume", ActionRequest(sweep=accepted.name))
 
 

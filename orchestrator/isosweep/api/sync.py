@@ -81,7 +81,7 @@ def _create_native_sweep(manifest: SyncManifest, source: OperatorClient | Result
     """
     name = manifest.sweep.name
     key = manifest.key or secrets.token_hex(8)
-    run_ids = [entry.run_id for entry in manifest.entries if entry.trial.attempts]
+    run_ids = [entry.run_id for entry in manifest.entries if entry.trial.has_own_run]
     with wandb_sweep.creation_lock(Settings.load().home, key):
         existing = source.sync_manifest(name).wandb
         if existing is not None:

@@ -69,7 +69,9 @@ def launch(
     )
     settings = Settings.load()
     listen = Listen(host, port, certificate, key)
-    options = LaunchOptions(listen, database, new=new, detach=detach, has_local_agents=agents > 0, from_sweep=from_sweep)
+    options = LaunchOptions(
+        listen, database, new=new, detach=detach, has_local_agents=agents > 0, from_sweep=from_sweep
+    )
 
     with launch_sweep(settings, sweep, options, on_warning=output.print_warning) as launched:
         _print_launched(settings, launched, agents)

@@ -78,11 +78,11 @@ class _EstimatePrinter:
 
 
 def _progress_table(feed: Feed, sweep: Sweep) -> Group:
-    """Return a row for each running or queued trial, above a line about the whole sweep."""
+    """Return a row for each trial that has not ended, above a line about the whole sweep."""
     status = feed.status
     rows = []
     for trial in feed.active:
-        agent = trial.agent if trial.state == "running" else "queued"
+        agent = trial.agent if trial.state == "running" else trial.state
         rows.append([trial.number, agent, _progress_bar(trial, sweep), trial.value])
     body: RenderableType = Text("Waiting for an agent.")
     if rows:

@@ -51,7 +51,9 @@ def submit(controller: Controller, submission: Submission) -> Accepted:
         cursor = max(cursor, sweep.events.position_of(wandb_note))
     controller.services.work_changed.notify()
     notes = [*start_notes, *launch_notes, wandb_note]
-    return Accepted(name=sweep.name, notes=notes, cursor=cursor, copies_to_make=copies, from_sweep=submission.from_sweep)
+    return Accepted(
+        name=sweep.name, notes=notes, cursor=cursor, copies_to_make=copies, from_sweep=submission.from_sweep
+    )
 
 
 def apply_action(controller: Controller, action: Action, request: ActionRequest) -> ActionResult:
@@ -65,7 +67,9 @@ def apply_action(controller: Controller, action: Action, request: ActionRequest)
         return _run_handler(controller, partial(_enqueue, sampled), request)
 
 
-def _find_or_add_sweep(controller: Controller, submission: Submission) -> tuple[StoredSweep, list[str], list[CheckpointCopy]]:
+def _find_or_add_sweep(
+    controller: Controller, submission: Submission
+) -> tuple[StoredSweep, list[str], list[CheckpointCopy]]:
     """Return the sweep to run, lines that tell the user how it starts, and the copies that the launcher must make."""
     services = controller.services
     wanted = submission.sweep

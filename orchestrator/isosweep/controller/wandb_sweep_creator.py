@@ -101,7 +101,7 @@ class WandbSweepCreator:
         return created
 
     def _started_run_ids(self) -> list[str]:
-        return [trial.run_id for trial in list(self._sweep.trials) if trial.attempts]
+        return [trial.run_id for trial in list(self._sweep.trials) if trial.has_own_run]
 
     def _set_note(self, note: str) -> None:
         self._note = note

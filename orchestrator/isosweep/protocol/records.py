@@ -70,6 +70,11 @@ class TrialRecord(Message):
         return self.state not in ("queued", "running", "paused")
 
     @property
+    def has_own_run(self) -> bool:
+        """Return whether an attempt is known to have opened its W&B run. A copy's attempts may be its original's."""
+        return self.attempts > 0 and self.sampler != "inherited"
+
+    @property
     def settings(self) -> str:
         """Return the parameters as one line, such as "lr=0.001 optimizer=adam"."""
         pairs = []

@@ -170,7 +170,9 @@ def negative_log_likelihood(kernel: Kernel, seen: Points, losses: Array) -> tupl
     by_squared_offset = by_parameter_terms * kernel.smooth * 5 / 3 * (1 + terms.scaled_distances) * terms.decay
     scaled = seen.positions / kernel.lengths
     # For each coordinate x, this is the sum over all pairs of by_squared_offset[i, j] * (x[i] - x[j]) ** 2.
-    by_lengths = 2 * (by_squared_offset.sum(axis=1) @ np.square(scaled) - (scaled * (by_squared_offset @ scaled)).sum(0))
+    by_lengths = 2 * (
+        by_squared_offset.sum(axis=1) @ np.square(scaled) - (scaled * (by_squared_offset @ scaled)).sum(0)
+    )
     return value, np.concatenate([gradient, by_lengths])
 
 

@@ -10,7 +10,17 @@ from sqlalchemy import ColumnElement, Connection, Engine, Insert, Update, delete
 from isosweep.protocol.agent_api import Report
 from isosweep.protocol.records import LOG_TAIL, Checkpoint, Code
 from isosweep.storage.database import VERSION_TABLE
-from isosweep.storage.tables import (StoredSweep, StoredTrial, Verdict, attempts, checkpoints, new_run_id, reports, sweeps, trials,)
+from isosweep.storage.tables import (
+    StoredSweep,
+    StoredTrial,
+    Verdict,
+    attempts,
+    checkpoints,
+    new_run_id,
+    reports,
+    sweeps,
+    trials,
+)
 from isosweep.sweepfile.schema import Params, Sweep
 
 _IS_OPEN = attempts.c.ending.is_(None)
