@@ -5,12 +5,12 @@
 #   sweep launch sweeps/hubert-base.yaml --agents 1
 #
 # The paper's run is 250,000 updates of 2,800 s, and took about 760 GPU-hours. Each trial here sees 1% of that audio,
-# so the eight of them cost at most 8% of one run. docs/hubert.md shows how to train the winner in full.
+# so eight whole trials' data costs 8% of one run. docs/hubert.md shows how to train the winner in full.
 name: hubert-base
 recipe: hubert
-method: bayes
+method: freeze_thaw
 metric: {name: val_loss, goal: minimize}
-run_cap: 8
+limits: {full_trials: 8}
 seed: 0
 
 parameters:
@@ -21,8 +21,6 @@ parameters:
   data.validation_fraction: {value: 0.01}
   data.min_seconds: {value: 2}
   data.workers: {value: 2}
-
-early_terminate: {type: hyperband, min_iter: 3}
 
 training:
   budget: {units: 7e6}  # seconds of audio per trial, whatever its batch

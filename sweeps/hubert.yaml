@@ -14,9 +14,10 @@
 # Nothing here names a GPU or a micro-batch: each agent measures what fits, and accumulates the rest.
 name: hubert
 recipe: hubert
-method: bayes
+method: freeze_thaw  # pauses the trials that fall behind, and takes them up again if they may still win
 metric: {name: val_loss, goal: minimize}
 run_cap: 10
+limits: {full_trials: 6}  # all trials together see the data of six whole ones at most
 seed: 0
 
 parameters:
@@ -32,8 +33,6 @@ parameters:
   loss.unmasked_weight: {value: 1}  # also train on unmasked frames; val_loss is still over masked ones
   model.attention_dropout: {value: 0}
   model.layer_drop: {value: 0}
-
-early_terminate: {type: hyperband, min_iter: 1, eta: 2}
 
 training:
   budget: {units: 3200}  # seconds of audio that each trial trains on

@@ -3,9 +3,9 @@
 #
 #   sweep launch sweeps/examples/semi_supervised.yaml --agents 2 --set data.root=/path/to/digits
 recipe: sweeps.examples.semi_supervised:build
-method: bayes
+method: freeze_thaw
 metric: {name: val_f1, goal: maximize}
-run_cap: 8
+limits: {full_trials: 6}
 parameters:
   notional_batch: {values: [24, 48, 96]}
   lr: {distribution: log_uniform_values, min: 1e-3, max: 1e-2}

@@ -4,14 +4,13 @@
 #   sweep launch sweeps/examples/seq2seq.yaml
 #   sweep agent --memory-limit 24MiB
 recipe: sweeps.examples.seq2seq:build
-method: bayes
+method: freeze_thaw
 metric: {name: val_loss, goal: minimize}
-run_cap: 12
+limits: {full_trials: 8}
 parameters:
   notional_batch: {distribution: q_log_uniform_values, min: 32, max: 256, q: 8}
   lr: {distribution: log_uniform_values, min: 1e-3, max: 2e-2}  # at the reference batch
   width: {values: [32, 64, 128]}
-early_terminate: {type: hyperband, min_iter: 1, eta: 2}
 training:
   budget: {units: 8192}
   validations: 4

@@ -4,9 +4,9 @@
 #   sweep probe sweeps/examples/speech_to_text.yaml --memory-limit 8GiB
 #   sweep train sweeps/examples/speech_to_text.yaml --set tiny=true --set lr=3e-3
 recipe: sweeps.examples.speech_to_text:build
-method: bayes
+method: freeze_thaw
 metric: {name: val_loss, goal: minimize}
-run_cap: 8
+limits: {full_trials: 6}
 parameters:
   notional_batch: {values: [16, 32, 64]}
   lr: {distribution: log_uniform_values, min: 1e-5, max: 3e-4}

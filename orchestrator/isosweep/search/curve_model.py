@@ -32,6 +32,8 @@ _LENGTH_PRIOR = (0.5, 0.7)
 _MAX_PRIOR_DEVIATIONS = 4
 _MAX_FIT_ITERATIONS = 25
 _JITTER = 1e-6
+_SPREAD_EXPONENT = 0
+_SHARED = 2
 
 
 @dataclass(frozen=True)
@@ -74,10 +76,7 @@ class Kernel:
         """Return the variance of the last loss at each position, without noise."""
         centred = _centred(positions)
         bowl: Array = np.square(1 + np.square(centred).sum(axis=1))
-        return self.smooth + self.bowl * bowl + self.own + _SHARED_VARIANCE_AT_END
-
-
-_SHARED_VARIANCE_AT_END = 2
+        return self.smooth + self.bowl * bowl + self.own + 1 + _SHARED
 
 
 class _Terms:
@@ -95,9 +94,10 @@ class _Terms:
 
         gaps = np.abs(np.subtract.outer(first.times, second.times))
         self.scaled_gaps = math.sqrt(3) * gaps / kernel.memory
-        self.over_time = (1 + self.scaled_gaps) * np.exp(-self.scaled_gaps)  # This is Matérn 3/2.
+        self.time_decay = np.exp(-self.scaled_gaps) * np.outer(_spread(first.times), _spread(second.times))
+        self.over_time = (1 + self.scaled_gaps) * self.time_decay  # This is Matérn 3/2.
 
-        shared_curve = 1 + np.outer(first.times, second.times) + np.exp(-np.square(gaps) / 2)
+        shared_curve = 1 + np.outer(first.times, second.times) + _SHARED * np.exp(-gaps)
         self.total: Array = self.over_parameters * self.over_time + shared_curve
 
 
@@ -164,7 +164,7 @@ def negative_log_likelihood(kernel: Kernel, seen: Points, losses: Array) -> tupl
     by_parameter_terms = by_covariance * terms.over_time
     gradient = [(by_parameter_terms * term).sum() for term in (terms.smooth, terms.bowl, terms.own)]
     gradient.append(kernel.noise * np.trace(by_covariance))
-    time_slope = np.square(terms.scaled_gaps) * np.exp(-terms.scaled_gaps)
+    time_slope = np.square(terms.scaled_gaps) * terms.time_decay
     gradient.append((by_covariance * terms.over_parameters * time_slope).sum())
 
     by_squared_offset = by_parameter_terms * kernel.smooth * 5 / 3 * (1 + terms.scaled_distances) * terms.decay
@@ -174,6 +174,10 @@ def negative_log_likelihood(kernel: Kernel, seen: Points, losses: Array) -> tupl
         by_squared_offset.sum(axis=1) @ np.square(scaled) - (scaled * (by_squared_offset @ scaled)).sum(0)
     )
     return value, np.concatenate([gradient, by_lengths])
+
+
+def _spread(times: Array) -> Array:
+    return np.exp(_SPREAD_EXPONENT * times)
 
 
 def _centred(positions: Array) -> Array:

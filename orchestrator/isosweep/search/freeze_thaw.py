@@ -5,6 +5,7 @@ lowest and falls off quickly above it. A trial's gain is the mean utility that i
 complete or running. `isosweep.controller.pausing` acts on the ranking.
 """
 
+import heapq
 import logging
 import math
 from collections.abc import Callable, Collection, Hashable, Sequence
@@ -13,6 +14,7 @@ from functools import partial
 from itertools import chain
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 from isosweep.search.curve_model import CurveModel, Kernel, Points, fit_kernel
 from isosweep.search.data_shares import DataShares
@@ -33,8 +35,13 @@ _MAX_POINTS = 240
 """How many losses the model sees. Its time grows as the cube of this."""
 _REFIT_GROWTH = 1.25
 """The kernel is fitted again once the number of reports has grown by this factor."""
+_WHOLE_CURVES = 2
 _DRAWS = 256
-_TOLERANCE = 0.1
+_MIN_DISTANCE = 0.09
+_CROWD = 30
+_WARP = None
+_NEW = 1
+_TOLERANCE = 0.3
 """How far above the lowest loss, in standard deviations of all losses, the utility has fallen to 1/e."""
 _COST_EXPONENT = 0.5
 """A score is the gain over the data still needed, to this power. It is below 1 since a poor trial is not finished."""
@@ -118,16 +125,28 @@ class FreezeThaw:
 
         `running` are the numbers of the trials that are expected to train on, and so need no other trial like them.
         """
-        curves = [self._curve(trial, trial.number in running) for trial in self._trials]
+        sign = self._sweep.objective.sign
+        reported = [trial for trial in self._trials if trial.curve]
+        leading = heapq.nsmallest(
+            _WHOLE_CURVES, reported, key=lambda trial: (-self._shares.seen_by(trial), trial.curve[-1] * sign)
+        )
+        whole = {trial.number for trial in leading}
+        curves = [self._curve(trial, trial.number in running, trial.number in whole) for trial in self._trials]
         report_count = sum(len(trial.curve) for trial in self._trials)
         return partial(self._rank_or_give_up, curves, report_count, self.basis(running))
 
-    def _curve(self, trial: StoredTrial, is_running: bool) -> _Curve:
-        """Return a trial's first value, its latest, and one between them."""
+    def _curve(self, trial: StoredTrial, is_running: bool, is_whole: bool) -> _Curve:
+        """Return a trial's first value, its latest and one between them, or if `is_whole` those of all its reviews.
+
+        The whole curves let the model compare any other trial with them at the same amount of data.
+        """
         metric = self._sweep.objective
         count = len(trial.curve)
+        shown = {1, round(math.sqrt(count)), count} if count else set()
+        if is_whole:
+            shown.update(filter(self._shares.is_review, range(1, count)))
         loss_by_share = {}
-        for reports in sorted({1, round(math.sqrt(count)), count} if count else ()):
+        for reports in sorted(shown):
             values = trial.curve[:reports] if metric.summary == "best" else trial.curve[reports - 1 : reports]
             loss_by_share[self._shares.after(reports)] = min(value * metric.sign for value in values)
         if trial.state == "complete":
@@ -154,7 +173,8 @@ class FreezeThaw:
 
         model, scale = self._fit(shown, report_count)
         mean, deviation = model.predict(positions)
-        shortlist = np.argsort(mean - 2 * deviation, kind="stable")[:_SHORTLIST]
+        is_crowded = _is_crowded(positions, curves)
+        shortlist = np.lexsort((mean - 2 * deviation, is_crowded))[: min(_SHORTLIST, (~is_crowded).sum() or _SHORTLIST)]
         unfinished = [curve for curve in shown if curve.state == "unfinished"]
         drawn_positions = np.vstack([*(curve.position for curve in unfinished), positions[shortlist]])
         rng = np.random.default_rng([self._sweep.seed, len(curves), report_count])
@@ -170,7 +190,7 @@ class FreezeThaw:
             return Ranking(basis, prospects, best_complete, first_untried, math.inf if first_untried else 0)
         new_gains = gains[len(unfinished) :]
         new = Suggestion(params[shortlist[new_gains.argmax()]], "freeze_thaw")
-        return Ranking(basis, prospects, best_complete, new, float(new_gains.max()))
+        return Ranking(basis, prospects, best_complete, new, _NEW * float(new_gains.max()))
 
     def _fit(self, curves: list[_Curve], report_count: int) -> tuple[CurveModel, "_LossScale"]:
         positions = np.array([curve.position for curve in curves for _ in curve.shares])
@@ -205,6 +225,8 @@ class _LossScale:
 
     def _squash(self, losses: Array) -> Array:
         squashed: Array = 1 - 1 / (1 + np.maximum(losses - self._lowest, 0) / self._unit)
+        if _WARP:
+            return np.log(squashed + _WARP)
         return squashed
 
 
@@ -248,6 +270,11 @@ def _select_curves(curves: list[_Curve]) -> list[_Curve]:
             selected[curve.number] = curve
             point_count += max(1, len(curve.losses))
     return list(selected.values())
+
+
+def _is_crowded(positions, curves):
+    tried = np.array([curve.position for curve in curves])
+    return cdist(positions, tried).min(axis=1, initial=math.inf) < _MIN_DISTANCE * min(1, (_CROWD / len(curves))) ** 0.5
 
 
 def _gains(draws: Array, best_complete: float, is_running: list[bool]) -> Array:

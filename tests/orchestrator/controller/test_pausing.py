@@ -1,0 +1,90 @@
+import pytest
+
+from isosweep.controller import attempts
+from isosweep.controller.switch_cost import SwitchCost
+from isosweep.errors import InputError
+from support.pausing import KEYS, LIMITED, VALIDATIONS, lease, report, run_to_the_end, train
+
+
+@pytest.fixture
+def paused(service):
+    service.submit(**LIMITED)
+    trial = train(service, lease(service))
+    assert (trial.state, trial.updates) == ("paused", 1)
+    return trial
+
+
+def test_a_paused_trial_outlives_a_restart_and_stays_one_optuna_trial(service, paused):
+    assert (service.status().counts["paused"], service.study()[0].state.name) == (1, "RUNNING")
+    service.restart()
+    run_to_the_end(service)
+    trials = service.trials()
+    assert (service.status().state, service.status().limit) == ("finished", "full_trials")
+    assert {trial.state for trial in trials} == {"complete", "pruned"}
+    assert any(trial.attempts > 1 for trial in trials)
+    assert sum(trial.updates for trial in trials) <= 4 * VALIDATIONS
+    assert [(stored.state.name.lower(), stored.value) for stored in service.study()] == [
+        (trial.state, trial.value) for trial in trials
+    ]
+
+
+def test_a_repeated_report_is_told_to_pause_again(service):
+    service.submit(**LIMITED)
+    held = lease(service)
+    assert [service.agent.report(held.token, report(held, 0)).pause for _ in range(2)] == [True, True]
+
+
+def test_a_report_is_answered_while_a_ranking_takes_long(service, monkeypatch):
+    monkeypatch.setattr(attempts, "_MAX_REVIEW_WAIT_SECONDS", 0.01)
+    service.submit(**LIMITED)
+    held = lease(service)
+    with service.server.controller.sampler_lock:
+        assert not service.agent.report(held.token, report(held, 0)).pause
+
+
+def test_a_trial_that_is_paused_with_no_checkpoint_ends_as_pruned(service):
+    service.submit(**LIMITED)
+    held = lease(service)
+    trial = train(service, held, saves=False)
+    assert (trial.state, trial.value) == ("pruned", report(held, 0).value)
+
+
+@pytest.mark.parametrize(
+    ("action", "fields", "trial_state", "sweep_state"),
+    [
+        ("stop", {}, "pruned", "stopped"),
+        ("cancel", {}, "cancelled", "cancelled"),
+        ("cancel", {"trials": [0]}, "cancelled", "running"),
+        ("pause", {}, "paused", "paused"),
+    ],
+)
+def test_what_a_users_action_does_to_a_paused_trial(service, paused, action, fields, trial_state, sweep_state):
+    service.apply_action(action, **fields)
+    assert (service.states(), service.status().state) == ([trial_state], sweep_state)
+
+
+def test_more_data_lets_an_ended_sweep_go_on(service):
+    service.submit(**LIMITED)
+    run_to_the_end(service)
+    with pytest.raises(InputError, match="full_trials is already 4"):
+        service.apply_action("extend", full_trials=4)
+    service.apply_action("extend", full_trials=6)
+    run_to_the_end(service)
+    assert 5 * VALIDATIONS < sum(trial.updates for trial in service.trials()) <= 6 * VALIDATIONS
+
+
+def test_an_agent_that_cannot_pause_takes_no_trial(service):
+    service.submit(**KEYS)
+    with pytest.raises(Exception, match="too old for method=freeze_thaw"):
+        service.lease()
+
+
+def test_the_cost_of_a_switch_is_the_start_and_the_stop_as_a_share_of_training():
+    cost = SwitchCost()
+    cost.on_start(0, share=0.2, now=100)
+    cost.on_report(0, share=0.3, now=117)
+    assert cost.share is None
+    cost.on_report(0, share=0.4, now=127)
+    cost.on_pause(0, now=127)
+    cost.on_end(0, now=130)
+    assert cost.share == pytest.approx((7 + 3) / 100)
