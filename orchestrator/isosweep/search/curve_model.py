@@ -24,7 +24,7 @@ _PRIORS = {
     "bowl": (0.3, 1.0),
     "own": (0.05, 1.0),
     "noise": (0.005, 1.0),
-    "memory": (3.0, 0.5),
+    "memory": (1.5, 0.5),
 }
 """The median of each scalar's log-normal prior, and the standard deviation of its logarithm."""
 _LENGTH_PRIOR = (0.5, 0.7)
@@ -32,8 +32,8 @@ _LENGTH_PRIOR = (0.5, 0.7)
 _MAX_PRIOR_DEVIATIONS = 4
 _MAX_FIT_ITERATIONS = 25
 _JITTER = 1e-6
-_SPREAD_EXPONENT = 0
-_SHARED = 2
+_SHARED_VARIANCE = 2
+"""How far the curve that all trials share is expected to stray from a straight line."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Kernel:
         """Return the variance of the last loss at each position, without noise."""
         centred = _centred(positions)
         bowl: Array = np.square(1 + np.square(centred).sum(axis=1))
-        return self.smooth + self.bowl * bowl + self.own + 1 + _SHARED
+        return self.smooth + self.bowl * bowl + self.own + 1 + _SHARED_VARIANCE
 
 
 class _Terms:
@@ -94,10 +94,10 @@ class _Terms:
 
         gaps = np.abs(np.subtract.outer(first.times, second.times))
         self.scaled_gaps = math.sqrt(3) * gaps / kernel.memory
-        self.time_decay = np.exp(-self.scaled_gaps) * np.outer(_spread(first.times), _spread(second.times))
+        self.time_decay = np.exp(-self.scaled_gaps)
         self.over_time = (1 + self.scaled_gaps) * self.time_decay  # This is Matérn 3/2.
 
-        shared_curve = 1 + np.outer(first.times, second.times) + _SHARED * np.exp(-gaps)
+        shared_curve = 1 + np.outer(first.times, second.times) + _SHARED_VARIANCE * np.exp(-gaps)
         self.total: Array = self.over_parameters * self.over_time + shared_curve
 
 
@@ -174,10 +174,6 @@ def negative_log_likelihood(kernel: Kernel, seen: Points, losses: Array) -> tupl
         by_squared_offset.sum(axis=1) @ np.square(scaled) - (scaled * (by_squared_offset @ scaled)).sum(0)
     )
     return value, np.concatenate([gradient, by_lengths])
-
-
-def _spread(times: Array) -> Array:
-    return np.exp(_SPREAD_EXPONENT * times)
 
 
 def _centred(positions: Array) -> Array:

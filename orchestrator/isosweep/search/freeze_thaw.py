@@ -36,11 +36,12 @@ _MAX_POINTS = 240
 _REFIT_GROWTH = 1.25
 """The kernel is fitted again once the number of reports has grown by this factor."""
 _WHOLE_CURVES = 2
+"""How many of the longest curves the model sees in full."""
 _DRAWS = 256
 _MIN_DISTANCE = 0.09
-_CROWD = 30
-_WARP = None
-_NEW = 1
+"""How far a new trial keeps from the others in the unit cube. Nearer than that, it would mostly repeat one."""
+_TRIALS_AT_MIN_DISTANCE = 30
+"""Past this many trials, that distance shrinks."""
 _TOLERANCE = 0.3
 """How far above the lowest loss, in standard deviations of all losses, the utility has fallen to 1/e."""
 _COST_EXPONENT = 0.5
@@ -172,9 +173,7 @@ class FreezeThaw:
             return Ranking(basis, new=first_untried)
 
         model, scale = self._fit(shown, report_count)
-        mean, deviation = model.predict(positions)
-        is_crowded = _is_crowded(positions, curves)
-        shortlist = np.lexsort((mean - 2 * deviation, is_crowded))[: min(_SHORTLIST, (~is_crowded).sum() or _SHORTLIST)]
+        shortlist = _shortlist(model, positions, curves)
         unfinished = [curve for curve in shown if curve.state == "unfinished"]
         drawn_positions = np.vstack([*(curve.position for curve in unfinished), positions[shortlist]])
         rng = np.random.default_rng([self._sweep.seed, len(curves), report_count])
@@ -190,7 +189,7 @@ class FreezeThaw:
             return Ranking(basis, prospects, best_complete, first_untried, math.inf if first_untried else 0)
         new_gains = gains[len(unfinished) :]
         new = Suggestion(params[shortlist[new_gains.argmax()]], "freeze_thaw")
-        return Ranking(basis, prospects, best_complete, new, _NEW * float(new_gains.max()))
+        return Ranking(basis, prospects, best_complete, new, float(new_gains.max()))
 
     def _fit(self, curves: list[_Curve], report_count: int) -> tuple[CurveModel, "_LossScale"]:
         positions = np.array([curve.position for curve in curves for _ in curve.shares])
@@ -225,8 +224,6 @@ class _LossScale:
 
     def _squash(self, losses: Array) -> Array:
         squashed: Array = 1 - 1 / (1 + np.maximum(losses - self._lowest, 0) / self._unit)
-        if _WARP:
-            return np.log(squashed + _WARP)
         return squashed
 
 
@@ -272,9 +269,14 @@ def _select_curves(curves: list[_Curve]) -> list[_Curve]:
     return list(selected.values())
 
 
-def _is_crowded(positions, curves):
-    tried = np.array([curve.position for curve in curves])
-    return cdist(positions, tried).min(axis=1, initial=math.inf) < _MIN_DISTANCE * min(1, (_CROWD / len(curves))) ** 0.5
+def _shortlist(model: CurveModel, positions: Array, curves: list[_Curve]) -> list[int]:
+    """Return the indices of the positions that may end lowest. Those next to a trial count only if all are."""
+    distances = cdist(positions, [curve.position for curve in curves]).min(axis=1)
+    min_distance = _MIN_DISTANCE * math.sqrt(min(1, _TRIALS_AT_MIN_DISTANCE / len(curves)))
+    mean, deviation = model.predict(positions)
+    ranked: list[int] = np.argsort(mean - 2 * deviation, kind="stable").tolist()
+    distant = [index for index in ranked if distances[index] >= min_distance]
+    return (distant or ranked)[:_SHORTLIST]
 
 
 def _gains(draws: Array, best_complete: float, is_running: list[bool]) -> Array:
