@@ -10,6 +10,7 @@ from pathlib import Path
 from isosweep.controller.controller import opened
 from isosweep.storage.database import Database
 from isosweep.sweepfile.loader import load
+from isosweep.sweepfile.sections import Limits
 from launching import ROOT, environment
 
 TRIALS, ROUNDS = 10_000, 11
@@ -17,6 +18,7 @@ TRIALS, ROUNDS = 10_000, 11
 
 def fill(folder):
     sweep = load(ROOT / "sweeps" / "hubert.yaml", run_cap=2 * TRIALS).sweep
+    sweep = sweep.model_copy(update={"method": "bayes", "limits": Limits()})
     with opened(Database(f"{folder}/sweeps.db"), Path(folder), 30) as controller:
         writer = controller.services.writer
         stored = writer.add_sweep(sweep, sweep.name, None)

@@ -43,20 +43,20 @@ class Isosweep(Method):
         self._validations = problem.validations
         keys["training"] = {"budget": {"updates": problem.validations}, "validations": problem.validations}
         sweep = Sweep(name="s", recipe="m:f", metric={"name": "v"}, parameters=parameters, seed=seed, **keys)
-        self._replay = Replay(sweep)
+        self.replay = Replay(sweep)
 
     def set_time(self, seconds):
-        self._replay.now = Timestamp(seconds, seconds)
+        self.replay.now = Timestamp(seconds, seconds)
 
     def start(self):
-        number = self._replay.start()
-        return None if number is None else (number, self._replay.sweep.trials[number].params)
+        number = self.replay.start()
+        return None if number is None else (number, self.replay.sweep.trials[number].params)
 
     def report(self, number, step, value):
-        return self._replay.train(number, value, is_last=step + 1 == self._validations)
+        return self.replay.train(number, value, is_last=step + 1 == self._validations)
 
     def diverged(self, number):
-        self._replay.finish(number, Outcome(state="failed", cause="diverged"))
+        self.replay.finish(number, Outcome(state="failed", cause="diverged"))
 
 
 class RandomSearch(Method):

@@ -19,7 +19,8 @@ GRIDS = {
 def train(name):
     file, batches, rates, pinned = GRIDS[name]
     sweep = YAML(typ="safe").load(ROOT / file)
-    del sweep["early_terminate"], sweep["run_cap"]
+    sweep.pop("run_cap", None)
+    del sweep["limits"]
     sweep["parameters"] |= pinned | {
         "notional_batch": {"values": [round(batch) for batch in np.geomspace(*batches, 9)]},
         "lr": {"values": [float(f"{rate:.3g}") for rate in np.geomspace(*rates, 12)]},

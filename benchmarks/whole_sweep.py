@@ -27,8 +27,9 @@ def ours(limits, pruning, pinned=None):
     """Seconds, trials lost, and the values of those that completed."""
     sweep = YAML(typ="safe").load(FILE) | {"method": "random", "run_cap": 1 if pinned else TRIALS}
     sweep["parameters"] |= {name: {"value": value} for name, value in (pinned or {}).items()}
-    if not pruning:
-        del sweep["early_terminate"]
+    del sweep["limits"]
+    if pruning:
+        sweep["early_terminate"] = {"type": "hyperband", "min_iter": 1, "eta": 2}
     began, ended, found = launched(sweep, [["--devices=cpu", f"--memory-limit={limit}"] for limit in limits])
     assert pinned or [trial.params for trial in found.trials] == samples()
     return ended - began, found.status.counts["failed"], [t.value for t in found.trials if t.state == "complete"]

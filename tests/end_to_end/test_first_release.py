@@ -1,10 +1,12 @@
 """What the first release stored opens and resumes, and its agents work with today's controller."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import optuna
 import pytest
@@ -14,7 +16,6 @@ from isosweep.storage.database import Database
 from isosweep.sweepfile import features
 from isosweep.sweepfile.schema import Sweep
 from support import release
-from support.paths import HUBERT
 from support.service import Service, request, sweep
 from support.shell import eventually
 
@@ -89,7 +90,8 @@ def test_todays_agent_works_with_its_controller(shell, released):
 def test_its_hubert_sweep_continues_after_an_upgrade_to_the_value_that_it_would_have_had(shell, released):
     shell.env["WANDB_MODE"] = "disabled"
     pins = ["notional_batch=16", "lr=2e-3", "training.budget.updates=32", "training.validations=8"]
-    arguments = [HUBERT, *(f"--set={pin}" for pin in pins)]
+    released_file = Path(released["PYTHONPATH"].split(os.pathsep)[0]).with_name("sweeps") / "hubert.yaml"
+    arguments = [released_file, *(f"--set={pin}" for pin in pins)]
     old_cache = {"ISOBATCH_CACHE": str(shell.folder / "old-cache")}
     launch = shell.start("launch", *arguments, "--run-cap=1", "--agents=1", "--port=0", env=released | old_cache)
     eventually(lambda: list(shell.home.glob("checkpoints/*/*.ckpt")), 240)

@@ -26,7 +26,7 @@ def test_the_hubert_sweep_with_wandb_and_s3_and_the_commands_that_read_it(shell,
     small = ["--run-cap=5", "--set=training.budget.units=200", "--set=training.checkpoint_url=s3://bucket/sweeps"]
     shell.run("launch", HUBERT, *small, "--agents=1", "--port=0")
     trials = shell.json("trials")
-    assert {trial["state"] for trial in trials} <= {"complete", "pruned"} and trials[-1]["sampler"] == "tpe"
+    assert {trial["state"] for trial in trials} <= {"complete", "pruned"} and trials[-1]["sampler"] == "freeze_thaw"
     assert len(wandb_server.members("sweep0")) == 5
     for command in ("--help", "doctor", "report", "trials --csv", "best --yaml", "best --checkpoint=b.ckpt", "sync"):
         shell.run(*command.split())
@@ -50,8 +50,9 @@ def test_a_program_that_is_stopped_resumes_to_the_same_value(shell):
     assert (disturbed["attempts"], disturbed["value"]) == (2, undisturbed["value"])
 
 
-@pytest.mark.parametrize("method", ["gp", "cmaes", "qmc"])
+@pytest.mark.parametrize("method", ["bayes", "gp", "cmaes", "qmc"])
 def test_each_sampler(shell, method):
     file = shell.toy_sweep({"lr": {"min": 0.001, "max": 0.01}, "unused": {"min": 0.0, "max": 1.0}}, method=method)
     trials = shell.ended(file, "--run-cap=5", "--agents=1", "--port=0")
-    assert [trial["state"] for trial in trials] == ["complete"] * 5 and trials[-1]["sampler"] == method
+    assert [trial["state"] for trial in trials] == ["complete"] * 5
+    assert trials[-1]["sampler"] == ("tpe" if method == "bayes" else method)

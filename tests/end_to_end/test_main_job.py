@@ -43,8 +43,8 @@ def test_a_sweep_on_real_speech_across_unequal_agents(shell, wandb_server):
 
     trials, best, status = shell.json("trials"), shell.json("best"), shell.json("status")
     assert {trial["state"] for trial in trials} == {"complete", "pruned"}
-    assert (len(trials), status["state"], status["best"]) == (10, "finished", best)
-    assert any(trial["sampler"] == "tpe" for trial in trials)
+    assert (status["state"], status["best"]) == ("finished", best) and 6 <= len(trials) <= 10
+    assert any(trial["sampler"] == "freeze_thaw" for trial in trials)
     assert best["value"] <= 0.9 * best["metrics"]["val_baseline_loss"]
     assert f"Best trial {best['number']}" in output
     steps = {name: {trial["accumulation_steps"] for trial in trials if trial["agent"] == name} for name in limits}

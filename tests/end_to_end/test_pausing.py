@@ -8,6 +8,7 @@ import pytest
 
 from isosweep.protocol.operator_api import Submission
 from isosweep.storage.database import Database
+from isosweep.storage.reader import Reader
 from support import pausing, release
 from support.paths import HUBERT
 from support.service import Service, sweep
@@ -64,6 +65,7 @@ def test_a_paused_recipe_is_one_run_and_a_wider_sweep_takes_it_up_from_s3(shell,
     shell.start("agent")
     first = shell.ended(file)
     assert paused_trials(shell, "toy") and "pruned" in {trial["state"] for trial in first}
+    shell.run("sync")  # No agent is left to tell W&B that a paused trial has ended.
     runs = {run["displayName"]: name for name, run in wandb_server.runs.items()}
     assert len(runs) == 3
     for trial in first:
@@ -99,8 +101,6 @@ for epoch in range(int(saved.read_text()) if saved.exists() else 0, 6):
 
 
 def curves(shell, name):
-    from isosweep.storage.reader import Reader
-
     with closing(Reader(Database(str(shell.home / "sweeps.db")))) as reader:
         return [(trial.params["x"], trial.curve) for trial in reader.trials(reader.sweep(name).id)]
 
@@ -109,23 +109,31 @@ def test_a_script_is_paused_without_losing_an_iteration_or_else_stopped(shell):
     shell.env["WANDB_MODE"] = "disabled"
     shell.serve()
     shell.start("agent", "--trials-per-device=3")
-    launches = {}
+    sweeps, launches = {}, {}
     for order in ("save first", "log first", "never"):
         text = SAVING.replace("SWEEP_CHECKPOINT_DIR", "HOME") if order == "never" else SAVING
         name = order.replace(" ", "_")
         keys = {"name": name, "program": shell.script(f"{name}.py", text), "method": "freeze_thaw", "run_cap": 5}
         parameters = {"x": {"min": 0.0, "max": 1.0}, "order": {"value": order}}
-        file = shell.write(keys | {"metric": {"name": "loss"}, "parameters": parameters})
-        launches[name] = shell.run("launch", file)
+        sweeps[name] = keys | {"metric": {"name": "loss"}, "parameters": parameters}
+        launches[name] = shell.run("launch", shell.write(sweeps[name]))
 
     for name, launch in launches.items():
         trials = shell.json("trials", name)
         assert ("stopped for good" in launch.stderr) == (name == "never")
         assert {trial["state"] for trial in trials} == {"complete", "pruned"}
-        assert any(trial["attempts"] > 1 for trial in trials) == (name != "never")
+        assert bool(paused_trials(shell, name)) == (name != "never")
         for trial, (x, curve) in zip(trials, curves(shell, name), strict=True):
             assert curve == pytest.approx([6 - epoch + (x - 0.7) ** 2 for epoch in range(len(curve))])
             assert (len(curve) == 6) == (trial["state"] == "complete")
+        if name != "never":
+            # This range holds one trial that was left paused, and there is data only for it to finish.
+            x = next(trial["params"]["x"] for trial in trials if trial["state"] == "pruned")
+            narrow = sweeps[name] | {"name": f"{name}_again", "run_cap": 1, "limits": {"full_trials": 1}}
+            narrow["parameters"]["x"] = {"min": x - 1e-6, "max": x + 1e-6}
+            shell.run("launch", shell.write(narrow), f"--from={name}")
+            whole_curve = pytest.approx([6 - epoch + (x - 0.7) ** 2 for epoch in range(6)])
+            assert curves(shell, f"{name}_again")[0] == (x, whole_curve)
 
 
 def test_a_script_with_our_trainer_is_paused_and_ends_as_it_would_have(shell):
@@ -142,6 +150,7 @@ def test_a_script_with_our_trainer_is_paused_and_ends_as_it_would_have(shell):
 
 def test_the_first_releases_commands_read_a_sweep_that_has_a_paused_trial(shell, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
+    shell.home.mkdir()
     with Service(shell.home, Database(str(shell.folder / "sweeps.db"))) as service:
         service.operator.submit(Submission(sweep=sweep(**pausing.LIMITED)))
         assert pausing.train(service, pausing.lease(service)).state == "paused"

@@ -5,6 +5,7 @@ from isosweep.controller.scheduled_sweep import ScheduledSweep, Timestamp
 from isosweep.controller.scheduler import Scheduler
 from isosweep.protocol.agent_api import AgentInfo, Outcome, Report
 from isosweep.protocol.records import Checkpoint
+from isosweep.search.samplers import Suggestion
 from isosweep.storage.tables import StoredSweep, StoredTrial
 from isosweep.sweepfile import features
 from isosweep.sweepfile.schema import Sweep
@@ -89,6 +90,11 @@ class Replay:
                     state = "pruned"
                     break
             yield self.finish(number, Outcome(state=state, value=value))
+
+    def add_complete(self, params, curve):
+        """Add a trial that has been trained already."""
+        trial = self._add(Suggestion(params, "random"))
+        self._store(trial, {"state": "complete", "attempts": 1, "curve": curve, "value": curve[-1]})
 
     def _add(self, suggestion):
         number = len(self.sweep.trials)

@@ -19,12 +19,17 @@ class ActiveTrial(NamedTuple):
 
 
 def estimate_hours_left(
-    sweep: Sweep, active: Sequence[ActiveTrial], mean_seconds: float | None, unstarted: int | None, hours_spent: float
+    sweep: Sweep,
+    active: Sequence[ActiveTrial],
+    mean_seconds: float | None,
+    unstarted: int | None,
+    hours_spent: float,
+    whole_seconds: float | None = None,
 ) -> float | None:
     """Return the device-hours that the sweep has left, or None if it has no end or nothing shows its pace yet.
 
     `mean_seconds` is the mean device time of the trials that gave a result, and so allows for pruning. `unstarted` is
-    how many more trials will be sampled, or None if there is no cap.
+    how many more trials will be sampled, or None if there is no cap. `whole_seconds` is the mean of the complete ones.
     """
     projections = [_project_seconds(sweep, trial) for trial in active]
     if mean_seconds is None:
@@ -44,6 +49,8 @@ def estimate_hours_left(
         bounds.append((active_seconds + unstarted * mean_seconds) / 3600)
     if sweep.limits.device_hours is not None:
         bounds.append(sweep.limits.device_hours - hours_spent)
+    if sweep.limits.full_trials is not None:
+        bounds.append(sweep.limits.full_trials * (whole_seconds or mean_seconds) / 3600 - hours_spent)
     if not bounds:
         return None
     return max(active_seconds / 3600, min(bounds))  # A limit does not stop the trials that have started.

@@ -103,20 +103,18 @@ class Reader:
         sweep = self.sweep(name)
         query = select(trials.c.state, func.count(), func.sum(trials.c.device_seconds))
         counts = dict.fromkeys(TRIAL_STATES, 0)
-        seconds: dict[str, float] = {}
+        hours_spent = 0.0
         for state, count, total in self._fetch(query.where(trials.c.sweep_id == sweep.id).group_by(trials.c.state)):
             counts[state] = count
-            seconds[state] = total
-        hours_spent = sum(seconds.values()) / 3600
+            hours_spent += total / 3600
 
         hours_left = None
         if sweep.state in OPEN_STATES:
-            result_count = counts["complete"] + counts["pruned"]
-            result_seconds = seconds.get("complete", 0) + seconds.get("pruned", 0)
-            mean_seconds = result_seconds / result_count if result_count else None
+            mean_seconds = self._mean_seconds(sweep, "complete", "pruned")
+            whole_seconds = self._mean_seconds(sweep, "complete")
             active = self._active_trials(sweep)
             unstarted = self._count_unstarted(sweep)
-            hours_left = estimate_hours_left(sweep.spec, active, mean_seconds, unstarted, hours_spent)
+            hours_left = estimate_hours_left(sweep.spec, active, mean_seconds, unstarted, hours_spent, whole_seconds)
 
         return SweepStatus(
             name=sweep.spec.name,
@@ -171,6 +169,14 @@ class Reader:
         )
         rows = self._fetch(query.order_by(trials.c.value * sweep.spec.objective.sign, trials.c.number).limit(1))
         return TrialRow.model_validate(rows[0]._asdict()).record if rows else None
+
+    def _mean_seconds(self, sweep: StoredSweep, *states: str) -> float | None:
+        """Return the mean device time of the sweep's own trials in these states, or None if there are none."""
+        query = select(func.avg(trials.c.device_seconds)).where(
+            trials.c.sweep_id == sweep.id, trials.c.state.in_(states), trials.c.sampler != "inherited"
+        )
+        mean: float | None = self._fetch(query)[0][0]
+        return mean
 
     def _active_trials(self, sweep: StoredSweep) -> list[ActiveTrial]:
         query = select(trials.c.params, trials.c.updates, trials.c.device_seconds)
