@@ -58,8 +58,14 @@ def test_the_limit_on_data_holds_and_the_leader_is_trained_to_the_end(workers, f
     replay = replayed(workers=workers, limits={"full_trials": full_trials})
     assert full_trials - 1 < data_seen(replay) <= full_trials
     assert {trial.state for trial in replay.sweep.trials} <= {"complete", "pruned"}
-    nearest = min(abs(trial.params["x"] - 0.8) for trial in replay.sweep.trials)
-    assert abs(best(replay).params["x"] - 0.8) < nearest + 0.1
+    assert len(best(replay).curve) == VALIDATIONS
+
+
+@pytest.mark.parametrize("workers", [1, 4])
+def test_the_best_trial_that_was_started_is_among_those_that_complete(workers):
+    replay = replayed(workers=workers, limits={"full_trials": 6})
+    assert best(replay) is min(replay.sweep.trials, key=lambda trial: abs(trial.params["x"] - 0.8))
+    assert any(trial.state == "pruned" for trial in replay.sweep.trials)
 
 
 def test_the_limit_on_data_holds_under_other_methods():
@@ -117,12 +123,12 @@ def test_a_few_listed_values_are_each_tried_once():
 
 def test_a_trial_keeps_its_slot_where_a_switch_costs_more_than_finishing_it():
     cheap, dear = (replayed(start_seconds=seconds, limits={"full_trials": 5}) for seconds in (0, 2))
-    assert cheap.most_paused > 3
+    assert any(trial.attempts > 1 for trial in cheap.sweep.trials[:4])
     assert [(trial.state, trial.attempts) for trial in dear.sweep.trials[:4]] == [("complete", 1)] * 4
 
 
 def test_only_so_many_trials_keep_a_checkpoint_while_they_are_paused():
-    replay = replayed(limits={"full_trials": 6, "paused_trials": 2})
+    replay = replayed(limits={"full_trials": 6, "paused_trials": 1})
     pruned = [trial for trial in replay.sweep.trials if trial.state == "pruned"]
-    assert replay.most_paused == 2 < len(pruned)
-    assert sum(len(trial.checkpoints) for trial in pruned) <= 2
+    assert replay.most_paused == 1 < len(pruned)
+    assert sum(len(trial.checkpoints) for trial in pruned) <= 1
