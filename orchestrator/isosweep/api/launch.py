@@ -100,6 +100,9 @@ def _copy_checkpoints(accepted: Accepted, client: OperatorClient) -> None:
         raise SweepError(
             f"The earlier sweep's checkpoints were not copied, so this one was cancelled. {error}"
         ) from None
+    except KeyboardInterrupt:  # Launching again then starts a new sweep, and copies them all.
+        client.apply_action("cancel", ActionRequest(sweep=accepted.name))
+        raise
     client.apply_action("resume", ActionRequest(sweep=accepted.name))
 
 

@@ -175,6 +175,7 @@ def _cancel(controller: Controller, sweep: RunningSweep, request: ActionRequest)
     if chosen:
         numbers = {trial.number for trial in chosen}
         _cancel_trials(controller, sweep, numbers)
+        controller.services.work_changed.notify()  # A cancelled leader leaves its data to others.
         return [f"Cancelled trial {', '.join(map(str, sorted(numbers)))} of {sweep.name}."]
     sweep.update(state="stopping")
     numbers = {trial.number for trial in sweep.trials if not trial.has_ended}
@@ -184,6 +185,9 @@ def _cancel(controller: Controller, sweep: RunningSweep, request: ActionRequest)
 
 
 def _cancel_trials(controller: Controller, sweep: RunningSweep, numbers: set[int]) -> None:
+    # Paused trials go first, since they would be pruned once no other trial is left.
+    for number in sorted(numbers & sweep.index.paused.keys()):
+        sweep.end_paused_trial(sweep.trials[number], controller.scheduler.on_cancel(sweep.trials[number]))
     for lease in controller.leases:
         if lease.sweep == sweep.name and lease.number in numbers:
             controller.cancel_attempt(lease)

@@ -241,8 +241,9 @@ def _try_lease(controller: Controller, request: LeaseRequest, samples: dict[str,
         if isinstance(action, CompareCode):
             return LeaseReply(sources=action.versions)
         if action is None:
-            for name in samples:  # A new ranking may show that no paused trial is worth going on with.
-                controller.sweeps[name].end_if_over()
+            for sweep in controller.open_sweeps(agent.sweep):
+                if sweep.index.paused:  # A new ranking may show that none of them is worth going on with.
+                    sweep.end_if_over()
         # If the token has been used, its lease ran out before our reply got through, and the agent will ask afresh.
         if action is None or controller.services.reader.attempt(request.token) is not None:
             return LeaseReply(done=_dismiss_if_done(controller, request))

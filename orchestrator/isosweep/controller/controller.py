@@ -142,7 +142,21 @@ class Controller:
                 sweep.end_if_over()
                 if sweep.has_ended and time.monotonic() - sweep.changed_at > _KEEP_ENDED_SECONDS:
                     del self.sweeps[sweep.name]
+        self._rank_last_trials()
         self.services.wandb.send_due()
+
+    def _rank_last_trials(self) -> None:
+        """Rank the trials of each sweep that has only paused ones left, so that the next tick may end it."""
+        if not self.sampler_lock.acquire(blocking=False):
+            return
+        try:
+            for sweep in self.open_sweeps():
+                with self.locked():
+                    rank = self.scheduler.prepare_last_ranking(sweep, Timestamp.now())
+                if rank is not None:
+                    rank()
+        finally:
+            self.sampler_lock.release()
 
     def wake_long_polls(self) -> None:
         """Make every request that waits for a change look at the state again."""

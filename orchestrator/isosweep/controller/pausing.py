@@ -32,6 +32,10 @@ class Pausing:
         self._sweep = sweep
         self._search = FreezeThaw(sweep.spec, sweep.shares)
         self._latest = Ranking(basis=None)
+        self._reserved_for: int | None = None
+        """The latest leader's number. It may finish even if other trials have overrun and used its data."""
+        self._has_lost_a_trial = False
+        """Whether a trial has paused with nothing to resume from."""
         self.switch_cost = SwitchCost()
 
     def observe(self, previous: StoredTrial | None, trial: StoredTrial, now: Timestamp | None) -> None:
@@ -41,6 +45,8 @@ class Pausing:
             return
         shares = self._sweep.shares
         reports = len(trial.curve)
+        if previous.state == "running" and trial.state == "pruned":
+            self._has_lost_a_trial = True
         if trial.state != "running":
             self.switch_cost.on_end(trial.number, now.monotonic)
         elif previous.state != "running":
@@ -78,7 +84,7 @@ class Pausing:
         sweep = self._sweep
         if sweep.stored.state != "running" or sweep.limit_reached(now) == "metric.target":
             return False
-        if not sweep.shares.is_length_known or self._remaining(trial) <= 0:
+        if trial.was_queued_by_user or not sweep.shares.is_length_known or self._remaining(trial) <= 0:
             return False
         return sweep.shares.is_review(len(trial.curve))
 
@@ -98,7 +104,8 @@ class Pausing:
         allowed, is_new_allowed = self._allowed(ranking, may_sample, now, reviewed=trial)
         if trial.number not in allowed:
             return True
-        may_be_lost = self._sweep.spec.recipe is None and not trial.can_resume
+        saves_on_pausing = self._sweep.spec.recipe is not None and not self._has_lost_a_trial
+        may_be_lost = not saves_on_pausing and not trial.can_resume
         if may_be_lost and ranking.prospect(trial).chance >= _MIN_CHANCE:
             return False
         cost = self.switch_cost.share
@@ -106,7 +113,7 @@ class Pausing:
             return False
         del allowed[trial.number]
         rival_scores = [ranking.prospect(rival).score for rival in allowed.values()]
-        if is_new_allowed:
+        if is_new_allowed and ranking.new is not None:
             rival_scores.append(ranking.new_score)
         if not rival_scores:
             return False
@@ -129,7 +136,7 @@ class Pausing:
     def may_continue_any(self, now: Timestamp) -> bool:
         """Return whether some paused trial may yet go on, in a sweep that samples no more.
 
-        Without a current ranking that cannot be ruled out. The next agent that asks for a trial brings one about.
+        Without a current ranking that cannot be ruled out.
         """
         sweep = self._sweep
         if not sweep.index.paused or sweep.stored.state == "stopping" or sweep.limit_reached(now) == "metric.target":
@@ -160,6 +167,7 @@ class Pausing:
         waiting = [*sweep.index.paused.values(), *([reviewed] if reviewed else [])]
         training = [sweep.trials[number] for number in sweep.index.in_training()]
         training = [trial for trial in training if reviewed is None or trial.number != reviewed.number]
+        training = [trial for trial in training if not trial.was_queued_by_user]
 
         data_left = sweep.data_left()
         if reviewed is not None:
@@ -167,8 +175,12 @@ class Pausing:
         # A trial in training has been granted its data until its next review.
         needs = {trial.number: self._remaining(trial) - self._until_review(trial) for trial in training}
         needs |= {trial.number: self._remaining(trial) for trial in waiting}
-        finishable = [trial for trial in waiting + training if needs[trial.number] <= data_left + _ROUNDING]
+        affordable = {number for number, need in needs.items() if need <= data_left + _ROUNDING}
+        finishable = [trial for trial in waiting + training if trial.number in {*affordable, self._reserved_for}]
+        if not finishable and not sweep.index.counts["complete"]:  # A restart has forgotten the leader.
+            finishable = waiting + training
         leader = self._leader(finishable, ranking)
+        self._reserved_for = leader.number if leader else None
         spare_data = data_left - (needs[leader.number] if leader else 0) + _ROUNDING
 
         min_chance = 0 if limit is None else _MIN_CHANCE
@@ -176,7 +188,7 @@ class Pausing:
             min_chance = math.inf
         allowed = {}
         for trial in waiting:
-            is_affordable = needs[trial.number] <= data_left + _ROUNDING and self._until_review(trial) <= spare_data
+            is_affordable = trial.number in affordable and self._until_review(trial) <= spare_data
             if trial is leader or (is_affordable and ranking.prospect(trial).chance >= min_chance):
                 allowed[trial.number] = trial
         return allowed, may_sample and data_left + _ROUNDING >= 1 and sweep.shares.until_review(0) <= spare_data

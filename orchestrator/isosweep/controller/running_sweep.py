@@ -82,9 +82,7 @@ class RunningSweep(ScheduledSweep):
         """Prune the paused trials that will never go on, and end the sweep if the scheduler finds that it is over."""
         while ended := self._scheduler.prune_paused(self, Timestamp.now()):
             for paused, pruning in ended:
-                trial = self._services.writer.update_trial(paused, **pruning)
-                self.observe(trial)
-                self.events.add(trial.summary(self.spec.objective.name))
+                self.end_paused_trial(paused, pruning)
         changes = self._scheduler.end_sweep(self, Timestamp.now())
         if changes is not None:
             self.update(**changes)
@@ -98,8 +96,14 @@ class RunningSweep(ScheduledSweep):
         return trial
 
     def end_queued_trial(self, trial: StoredTrial, changes: Changes) -> None:
-        """Store the changes that cancel or fail a trial that is queued or paused."""
+        """Store the changes that cancel or fail a trial that is queued."""
         self.observe_ending(self._services.writer.update_trial(trial, **changes))
+
+    def end_paused_trial(self, trial: StoredTrial, changes: Changes) -> None:
+        """Store the changes that prune or cancel a paused trial. The caller must then call `end_if_over`."""
+        ended = self._services.writer.update_trial(trial, **changes)
+        self.observe(ended)
+        self.events.add(ended.summary(self.spec.objective.name))
 
     def observe(self, trial: StoredTrial, ended_on: AgentInfo | None = None) -> None:
         """Pass a stored change to a trial on to the scheduler, the study and the checkpoint files.
@@ -129,13 +133,13 @@ class RunningSweep(ScheduledSweep):
     def take_pending_cleanups(self, running_trial: int | None = None) -> list[TrialCheckpoints]:
         """Return the folders at the sweep's `checkpoint_url` that hold files to delete, and forget them.
 
-        Those are the folders of trials that have ended, and that of the trial numbered `running_trial`. The controller
-        opens no URL from a sweep file, so the agent or command that receives them must delete the files.
+        Those are the folders of trials that have ended or paused, and that of the trial numbered `running_trial`. The
+        controller opens no URL from a sweep file, so the agent or command that receives them must delete the files.
         """
         cleanups = []
         for number in sorted(self._pending_cleanups):
             trial = self.trials[number]
-            if trial.has_ended or number == running_trial:
+            if trial.has_ended or trial.state == "paused" or number == running_trial:
                 self._pending_cleanups.remove(number)
                 cleanups.append(trial.locate_checkpoints(self.spec))
         return cleanups

@@ -126,9 +126,10 @@ class ScheduledSweep:
         limit = (spec or self.spec).limits.full_trials
         if limit is None:
             return math.inf
-        used = sum(max(0, self.shares.seen_by(trial) - trial.inherited_share) for trial in self.trials)
-        for number in self.index.in_training():
-            reports = len(self.trials[number].curve)
+        counted = {trial.number: trial for trial in self.trials if not trial.was_queued_by_user}
+        used = sum(max(0, self.shares.seen_by(trial) - trial.inherited_share) for trial in counted.values())
+        for number in self.index.in_training() & counted.keys():
+            reports = len(counted[number].curve)
             if self.pausing is not None and self.shares.is_length_known:
                 used += self.shares.until_review(reports)
             else:
@@ -173,6 +174,8 @@ class TrialIndex:
         self.paused: dict[int, StoredTrial] = {}
         self.counts: Counter[str] = Counter()
         """How many trials are in each state."""
+        self.own_counts: Counter[str] = Counter()
+        """The same, without the trials that have only run in an earlier sweep."""
         self.sampled = 0
         """How many trials count against the run cap."""
         self.device_seconds = 0.0
@@ -187,6 +190,7 @@ class TrialIndex:
         if trial.number < len(self.trials):
             previous = self.trials[trial.number]
             self.counts[previous.state] -= 1
+            self.own_counts[previous.state] -= not previous.has_only_run_elsewhere
             self.device_seconds -= previous.device_seconds
             self.trials[trial.number] = trial
         else:
@@ -194,6 +198,7 @@ class TrialIndex:
                 self.sampled += 1
             self.trials.append(trial)
         self.counts[trial.state] += 1
+        self.own_counts[trial.state] += not trial.has_only_run_elsewhere
         self.device_seconds += trial.device_seconds
 
         is_complete = trial.state == "complete"

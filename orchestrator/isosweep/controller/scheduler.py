@@ -240,6 +240,17 @@ class Scheduler:
             return []
         return [(trial, {"state": "pruned"}) for trial in sweep.index.paused.values()]
 
+    def prepare_last_ranking(self, sweep: ScheduledSweep, now: Timestamp) -> Callable[[], Ranking] | None:
+        """Return the slow function that ranks the trials, if only paused ones keep the sweep from ending.
+
+        An agent's request would bring that ranking about too, but the last agent may have left.
+        """
+        if sweep.pausing is None or not sweep.index.paused or sweep.index.in_training():
+            return None
+        if self.wants_more_trials(sweep, now) or sweep.pausing.current_ranking() is not None:
+            return None
+        return sweep.pausing.prepare_ranking()
+
     def fail_stranded(
         self, sweep: ScheduledSweep, live_agents: Sequence[AgentInfo], now: Timestamp
     ) -> list[tuple[StoredTrial, Changes]]:
@@ -269,8 +280,10 @@ class Scheduler:
             return None
         if sweep.stored.state == "stopping":
             return {"state": "stopped"}
-        if counts["failed"] and not counts["complete"] and not counts["pruned"]:
-            first = next(trial for trial in sweep.trials if trial.state == "failed")
+        own_counts = sweep.index.own_counts
+        if own_counts["failed"] and not own_counts["complete"] and not own_counts["pruned"]:
+            own_trials = [trial for trial in sweep.trials if not trial.has_only_run_elsewhere]
+            first = next(trial for trial in own_trials if trial.state == "failed")
             return {"state": "failed", "error": f"No trial completed. Trial {first.number} failed first: {first.error}"}
         return {"state": "finished", "ended_by": sweep.limit_reached(now)}
 
@@ -367,7 +380,7 @@ def _needs_another_agent(sweep: ScheduledSweep, trial: StoredTrial) -> bool:
 
 def _only_fails(sweep: ScheduledSweep) -> bool:
     """Return whether several trials have failed, other than by diverging, and none has given a result."""
-    counts = sweep.index.counts
+    counts = sweep.index.own_counts
     if counts["complete"] or counts["pruned"] or counts["paused"] or counts["failed"] < _MAX_FIRST_FAILURES:
         return False
     recent = sweep.trials[sweep.stored.forgiven :]

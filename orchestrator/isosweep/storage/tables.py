@@ -223,6 +223,16 @@ class TrialRow(TrialRecord):
         return self.sampler in EXTRA_SAMPLERS
 
     @property
+    def was_queued_by_user(self) -> bool:
+        """Return whether it came from `sweep enqueue` or `sweep retry`, and so trains outside the limit on data."""
+        return self.sampler in ("enqueue", "retry")
+
+    @property
+    def has_only_run_elsewhere(self) -> bool:
+        """Return whether `--from` has copied the trial, and it has had no device in this sweep."""
+        return self.sampler == "inherited" and not self.device_seconds
+
+    @property
     def inherited_share(self) -> float:
         """Return the share of its data that the trial had seen in the sweep from which `--from` has copied it."""
         return float((self.memo or {}).get(INHERITED_SHARE, 0))

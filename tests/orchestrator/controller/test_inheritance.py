@@ -77,3 +77,10 @@ def test_a_sweep_that_has_not_ended_is_refused(service):
     train(service, lease(service))
     with pytest.raises(InputError, match="sweep stop s"):
         launch_from(service)
+
+
+def test_earlier_results_do_not_keep_a_sweep_going_whose_own_trials_all_fail(service, earlier):
+    launch_from(service, method="bayes", limits={}, run_cap=20)
+    while held := lease(service):
+        service.fail(held)
+    assert (service.status().state, service.states().count("failed")) == ("failed", 3)

@@ -3,7 +3,10 @@ import pytest
 from isosweep.controller import attempts
 from isosweep.controller.switch_cost import SwitchCost
 from isosweep.errors import InputError
+from isosweep.protocol.agent_api import Outcome
 from support.pausing import KEYS, LIMITED, VALIDATIONS, lease, report, run_to_the_end, train
+from support.service import checkpoint
+from support.shell import eventually
 
 
 @pytest.fixture
@@ -88,3 +91,46 @@ def test_the_cost_of_a_switch_is_the_start_and_the_stop_as_a_share_of_training()
     cost.on_pause(0, now=127)
     cost.on_end(0, now=130)
     assert cost.share == pytest.approx((7 + 3) / 100)
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_the_leader_finishes_although_other_trials_have_overrun_the_limit_on_data(service, restarts):
+    service.submit(**KEYS, run_cap=None, limits={"full_trials": 1.5})
+    for held in [lease(service), lease(service)]:
+        for step in range(VALIDATIONS - 1):  # Like a script that saves seldom, it trains on when it is told to pause.
+            service.agent.report(held.token, report(held, step))
+        service.upload(held, VALIDATIONS - 1, b"state")
+        service.agent.finish(held.token, Outcome(state="paused"))
+    if restarts:
+        service.restart()
+    train(service, lease(service))
+    eventually(lambda: service.status().state == "finished")  # No agent has to ask again for that.
+    assert sorted(service.states()) == ["complete", "pruned"]
+
+
+def test_an_enqueued_trial_is_trained_to_the_end_after_the_data_is_spent(service):
+    service.submit(**LIMITED)
+    run_to_the_end(service)
+    service.apply_action("enqueue", params={"x": 0.0})
+    assert train(service, lease(service)).state == "complete"
+
+
+def test_once_a_pause_has_lost_a_trial_the_promising_ones_keep_their_slots(service):
+    service.submit(**LIMITED)
+    assert [train(service, lease(service), saves=False).state for _ in range(2)] == ["pruned", "complete"]
+
+
+def test_cancelling_a_sweep_cancels_all_of_its_paused_trials(service, paused):
+    assert train(service, lease(service)).state == "paused"
+    lease(service)
+    service.apply_action("cancel")
+    assert service.states() == ["cancelled"] * 3
+
+
+def test_the_agent_that_pauses_a_trial_is_told_to_delete_its_older_checkpoint_at_the_url(service):
+    service.submit(**LIMITED | {"training": KEYS["training"] | {"checkpoint_url": "s3://bucket"}})
+    held = lease(service)
+    for updates in (1, 2):
+        service.agent.register(held.token, checkpoint(held, updates, b"state"))
+    (cleanup,) = service.agent.finish(held.token, Outcome(state="paused")).untidy
+    assert [kept.updates for kept in cleanup.checkpoints] == [2]
