@@ -15,6 +15,7 @@ from itertools import chain
 
 import numpy as np
 from scipy.spatial.distance import cdist
+from threadpoolctl import ThreadpoolController
 
 from isosweep.search.curve_model import CurveModel, Kernel, Points, fit_kernel
 from isosweep.search.data_shares import DataShares
@@ -104,6 +105,7 @@ class FreezeThaw:
         self._changes = 0
         self._kernel: Kernel | None = None
         self._reports_at_fit = 0
+        self._thread_pools = ThreadpoolController()
 
     def observe(self, trial: StoredTrial) -> None:
         """Record a trial's latest state. New trials must come in the order of their numbers."""
@@ -160,7 +162,9 @@ class FreezeThaw:
 
     def _rank_or_give_up(self, curves: list[_Curve], report_count: int, basis: Hashable) -> Ranking:
         try:
-            return self._rank(curves, report_count, basis)
+            # The matrices are small, and more threads only wait for each other while trials keep the cores busy.
+            with self._thread_pools.limit(limits=1, user_api="blas"):
+                return self._rank(curves, report_count, basis)
         except Exception:  # A numerical failure would come again at every request, and stop all of the sweeps.
             log.exception("The model of the learning curves failed, so the next trial is drawn at random.")
             return Ranking(basis, new_score=0)
