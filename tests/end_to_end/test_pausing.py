@@ -77,7 +77,7 @@ def test_a_paused_recipe_is_one_run_and_a_wider_sweep_takes_it_up_from_s3(shell,
 
     # This range holds one trial that was left paused, and there is data only for it to finish.
     left = next(trial for trial in first if trial["state"] == "pruned")
-    rates = {"lr": {"min": left["params"]["lr"] * 0.999, "max": left["params"]["lr"] * 1.001}}
+    rates = {"lr": {"values": [left["params"]["lr"]]}}
     file = shell.toy_sweep(rates, training, method="freeze_thaw", run_cap=1, limits={"full_trials": 1})
     taken_up = shell.ended(file, "--from=toy")[0]
     assert (taken_up["state"], taken_up["sampler"]) == ("complete", "inherited")
@@ -122,7 +122,8 @@ def test_a_script_is_paused_without_losing_an_iteration_or_else_stopped(shell):
         trials = shell.json("trials", name)
         assert ("stopped for good" in launch.stderr) == (name == "never")
         assert {trial["state"] for trial in trials} == {"complete", "pruned"}
-        assert bool(paused_trials(shell, name)) == (name != "never")
+        assert paused_trials(shell, name)
+        assert name != "never" or {trial["attempts"] for trial in trials} == {1}
         for trial, (x, curve) in zip(trials, curves(shell, name), strict=True):
             assert curve == pytest.approx([6 - epoch + (x - 0.7) ** 2 for epoch in range(len(curve))])
             assert (len(curve) == 6) == (trial["state"] == "complete")
@@ -130,7 +131,7 @@ def test_a_script_is_paused_without_losing_an_iteration_or_else_stopped(shell):
             # This range holds one trial that was left paused, and there is data only for it to finish.
             x = next(trial["params"]["x"] for trial in trials if trial["state"] == "pruned")
             narrow = sweeps[name] | {"name": f"{name}_again", "run_cap": 1, "limits": {"full_trials": 1}}
-            narrow["parameters"]["x"] = {"min": x - 1e-6, "max": x + 1e-6}
+            narrow["parameters"]["x"] = {"values": [x]}
             shell.run("launch", shell.write(narrow), f"--from={name}")
             whole_curve = pytest.approx([6 - epoch + (x - 0.7) ** 2 for epoch in range(6)])
             assert curves(shell, f"{name}_again")[0] == (x, whole_curve)

@@ -89,6 +89,7 @@ def test_compiled_dropout_is_keyed_without_breaking_the_graph():
         module.net.compile(fullgraph=True, dynamic=True)
         return module
 
+    torch.compiler.reset()  # Other tests' models would count against its limit on recompilations.
     loader = DataLoader(table(32), 32)
     trainer = ours(max_micro_batch=8)
     split = fitted(trainer, compiled, loader)
