@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from isosweep.controller.switch_cost import SwitchCost
-from isosweep.search.freeze_thaw import FreezeThaw, Ranking
+from isosweep.search.freeze_thaw import FreezeThaw, Prospect, Ranking
 from isosweep.storage.tables import StoredTrial
 
 if TYPE_CHECKING:
     from isosweep.controller.scheduled_sweep import ScheduledSweep, Timestamp
 
 _MIN_CHANCE = 0.1
-"""With a lower chance of ending as the best, a trial may be given up.
+"""With a lower chance of ending as the best, a trial may be given up unless it is ahead.
 
 That happens once no new trial is allowed, or if it is a program that has saved nothing to resume from.
 """
@@ -106,7 +105,7 @@ class Pausing:
             return True
         saves_on_pausing = self._sweep.spec.recipe is not None and not self._has_lost_a_trial
         may_be_lost = not saves_on_pausing and not trial.can_resume
-        if may_be_lost and ranking.prospect(trial).chance >= _MIN_CHANCE:
+        if may_be_lost and _may_win(ranking.prospect(trial)):
             return False
         cost = self.switch_cost.share
         if cost is None or self._remaining(trial) <= cost:
@@ -183,13 +182,12 @@ class Pausing:
         self._reserved_for = leader.number if leader else None
         spare_data = data_left - (needs[leader.number] if leader else 0) + _ROUNDING
 
-        min_chance = 0 if limit is None else _MIN_CHANCE
-        if sweep.time_limit_reached(now):
-            min_chance = math.inf
+        has_time = not sweep.time_limit_reached(now)
         allowed = {}
         for trial in waiting:
             is_affordable = trial.number in affordable and self._until_review(trial) <= spare_data
-            if trial is leader or (is_affordable and ranking.prospect(trial).chance >= min_chance):
+            is_wanted = limit is None or _may_win(ranking.prospect(trial))
+            if trial is leader or (has_time and is_affordable and is_wanted):
                 allowed[trial.number] = trial
         return allowed, may_sample and data_left + _ROUNDING >= 1 and sweep.shares.until_review(0) <= spare_data
 
@@ -205,3 +203,7 @@ class Pausing:
 
     def _until_review(self, trial: StoredTrial) -> float:
         return self._sweep.shares.until_review(len(trial.curve))
+
+
+def _may_win(prospect: Prospect) -> bool:
+    return prospect.is_ahead or prospect.chance >= _MIN_CHANCE

@@ -47,6 +47,11 @@ _TOLERANCE = 0.3
 """How far above the lowest loss, in standard deviations of all losses, the utility has fallen to 1/e."""
 _COST_EXPONENT = 0.5
 """A score is the gain over the data still needed, to this power. It is below 1 since a poor trial is not finished."""
+_AHEAD_SHARE = 0.25
+"""A trial is ahead if it is among this share of the best, of those that have seen as much data."""
+_MIN_TRIALS_TO_BE_AHEAD = 3
+_AHEAD_FACTOR = 4
+"""The score of a trial that is ahead counts this many times, since the model underrates a small lead that will grow."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,8 @@ class Prospect:
     """Its predicted last loss, on the model's own scale."""
     chance: float = 1
     """The probability that it would end as the best of the trials so far."""
+    is_ahead: bool = False
+    """Whether successive halving would let it go on, whatever the model predicts."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +94,7 @@ class _Curve:
     position: Array
     state: str
     is_running: bool
+    is_ahead: bool
     shares: list[float]
     losses: list[float]
     """The loss at each of the `shares`. It is infinite where the trial's parameters made it fail."""
@@ -134,11 +142,15 @@ class FreezeThaw:
             _WHOLE_CURVES, reported, key=lambda trial: (-self._shares.seen_by(trial), trial.curve[-1] * sign)
         )
         whole = {trial.number for trial in leading}
-        curves = [self._curve(trial, trial.number in running, trial.number in whole) for trial in self._trials]
+        ahead = _trials_ahead(reported, sign)
+        curves = [
+            self._curve(trial, trial.number in running, trial.number in ahead, trial.number in whole)
+            for trial in self._trials
+        ]
         report_count = sum(len(trial.curve) for trial in self._trials)
         return partial(self._rank_or_give_up, curves, report_count, self.basis(running))
 
-    def _curve(self, trial: StoredTrial, is_running: bool, is_whole: bool) -> _Curve:
+    def _curve(self, trial: StoredTrial, is_running: bool, is_ahead: bool, is_whole: bool) -> _Curve:
         """Return a trial's first value, its latest and one between them, or if `is_whole` those of all its reviews.
 
         The whole curves let the model compare any other trial with them at the same amount of data.
@@ -158,7 +170,8 @@ class FreezeThaw:
             loss_by_share[self._shares.seen_by(trial)] = loss_by_share[1] = math.inf
         state = trial.state if trial.has_ended else "unfinished"
         position = self._positions[trial.number]
-        return _Curve(trial.number, position, state, is_running, list(loss_by_share), list(loss_by_share.values()))
+        shares, losses = list(loss_by_share), list(loss_by_share.values())
+        return _Curve(trial.number, position, state, is_running, is_ahead, shares, losses)
 
     def _rank_or_give_up(self, curves: list[_Curve], report_count: int, basis: Hashable) -> Ranking:
         try:
@@ -258,6 +271,21 @@ class _Candidates:
         self._by_position.setdefault(position.tobytes(), (params, position))
 
 
+def _trials_ahead(trials: list[StoredTrial], sign: int) -> set[int]:
+    """Return the numbers of the unfinished trials whose latest value is among the best at that report."""
+    unfinished = [trial for trial in trials if not trial.has_ended]
+    losses_by_length = {
+        length: sorted(trial.curve[length - 1] * sign for trial in trials if len(trial.curve) >= length)
+        for length in {len(trial.curve) for trial in unfinished}
+    }
+    ahead = set()
+    for trial in unfinished:
+        losses = losses_by_length[len(trial.curve)]
+        if len(losses) >= _MIN_TRIALS_TO_BE_AHEAD and trial.curve[-1] * sign <= losses[int(_AHEAD_SHARE * len(losses))]:
+            ahead.add(trial.number)
+    return ahead
+
+
 def _select_curves(curves: list[_Curve]) -> list[_Curve]:
     """Return the curves that fit in the model: the unfinished ones, and then the best and the latest in turn."""
     unfinished = [curve for curve in reversed(curves) if curve.state == "unfinished"]
@@ -298,9 +326,11 @@ def _prospects(unfinished: list[_Curve], draws: Array, gains: Array, best_comple
     prospects = {}
     for column, curve in enumerate(unfinished):
         remaining = max(1 - max(curve.shares, default=0), 0.01)
+        factor = _AHEAD_FACTOR if curve.is_ahead else 1
         prospects[curve.number] = Prospect(
-            score=float(gains[column] / remaining**_COST_EXPONENT),
+            score=float(factor * gains[column] / remaining**_COST_EXPONENT),
             loss=float(draws[:, column].mean()),
             chance=float((draws[:, column] <= best_started).mean()),
+            is_ahead=curve.is_ahead,
         )
     return prospects

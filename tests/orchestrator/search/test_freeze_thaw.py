@@ -1,11 +1,15 @@
-"""Replays made-up learning curves through the scheduler."""
+"""Replays learning curves through the scheduler."""
 
 import math
+from pathlib import Path
 
+import numpy as np
 import pytest
+from scipy.interpolate import RegularGridInterpolator
 
 from isosweep.controller.scheduled_sweep import Timestamp
 from isosweep.protocol.agent_api import Outcome
+from isosweep.search import freeze_thaw
 from support.replay import Replay
 from support.service import sweep
 
@@ -93,6 +97,31 @@ def test_a_setting_that_starts_behind_and_wins_is_found_where_halving_misses_it(
     ours = [best(replayed(crossing, limits=limits, seed=seed)).params["x"] for seed in range(5)]
     control = [best(replayed(crossing, limits=limits, seed=seed, **halving)).params["x"] for seed in range(5)]
     assert min(ours) > 0.85 > min(control)
+
+
+def test_a_small_early_lead_that_grows_is_followed_on_little_data(monkeypatch):
+    """The table is a grid of `sweeps/hubert.yaml`, trained on 12.8 minutes of LibriSpeech. Its best value is 3.1."""
+    table = np.loadtxt(Path(__file__).with_name("librispeech_curves.csv"), delimiter=",", skiprows=1)
+    batches, rates = np.unique(table[:, 0]), np.unique(table[:, 1])
+    curves = table[:, 2:].reshape(len(batches), len(rates), VALIDATIONS)
+    curve_at = RegularGridInterpolator((np.log(batches), np.log(rates)), curves, bounds_error=False, fill_value=None)
+    parameters = {
+        "batch": {"distribution": "log_uniform_values", "min": 8, "max": 64},
+        "lr": {"distribution": "log_uniform_values", "min": 5e-4, "max": 8e-3},
+    }
+
+    def loss(params, share):
+        (curve,) = curve_at(np.log([params["batch"], params["lr"]]))
+        return float(curve[round(share * VALIDATIONS) - 1])
+
+    def mean_best_value():
+        keys = {"parameters": parameters, "run_cap": 10, "limits": {"full_trials": 6}}
+        replays = [replayed(loss, workers=2, start_seconds=0.1, seed=seed, **keys) for seed in range(8)]
+        return np.mean([best(replay).value for replay in replays])
+
+    ours = mean_best_value()
+    monkeypatch.setattr(freeze_thaw, "_trials_ahead", lambda trials, sign: set())
+    assert ours < 3.25 < mean_best_value()
 
 
 def test_mixed_parameters_with_a_region_that_diverges_and_a_metric_that_is_maximized():
