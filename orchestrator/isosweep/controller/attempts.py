@@ -41,6 +41,10 @@ from isosweep.storage.tables import StoredTrial
 
 _MAX_REVIEW_WAIT_SECONDS = 2
 """How long a report waits for its turn to rank the trials. After that, only the sweep's limits can pause its trial."""
+_START_OVER_WARNING = (
+    "Warning: a program that was given its saved files logged its very first value again. If it does not load them "
+    "from SWEEP_CHECKPOINT_DIR, it trains from the start each time, and its iterations are counted twice."
+)
 
 
 def lease_trial(controller: Controller, request: LeaseRequest) -> LeaseReply:
@@ -111,6 +115,8 @@ def add_reports(controller: Controller, token: str, reports: Sequence[Report]) -
     for report in reports:
         with controller.locked():
             lease, sweep, trial = controller.renew_lease(token)
+            if not sweep.spec.recipe and _seems_to_start_over(trial, report):
+                sweep.events.add(_START_OVER_WARNING, once=True)
             decision = controller.scheduler.on_report(sweep, trial, report)
             if decision.changes is not None:
                 writer = controller.services.writer
@@ -205,6 +211,15 @@ def finish_attempt(controller: Controller, token: str, outcome: Outcome) -> Rece
         return Receipt(trial=trial.record, untidy=sweep.take_pending_cleanups(), done=done)
 
 
+def _seems_to_start_over(trial: StoredTrial, report: Report) -> bool:
+    """Return whether a resumed trial's next report repeats its first value, from which it had moved on."""
+    has_only_earlier_saves = all(checkpoint.attempt < trial.attempts for checkpoint in trial.checkpoints)
+    if not trial.can_resume or not has_only_earlier_saves or not trial.curve:
+        return False
+    is_new = report.step == len(trial.curve)
+    return is_new and report.value == trial.curve[0] and report.value != trial.curve[-1]
+
+
 def _review(controller: Controller, token: str) -> None:
     """Decide whether a running trial is to pause, and mark its lease if so. The ranking is made outside the lock."""
     ranking = None
@@ -262,7 +277,12 @@ def _start_attempt(controller: Controller, sweep: RunningSweep, trial: StoredTri
     trial = controller.services.writer.start_attempt(trial, request.token, agent.name, devices)
     sweep.observe(trial)
     controller.leases.add(Lease(request.token, sweep.name, trial.number, devices))
-    origin = trial.sampler if trial.attempts == 1 else f"attempt {trial.attempts}, from update {trial.updates}"
+    if trial.attempts == 1:
+        origin = trial.sampler
+    elif sweep.spec.recipe:
+        origin = f"attempt {trial.attempts}, from update {trial.updates}"
+    else:
+        origin = f"attempt {trial.attempts}"
     sweep.events.add(f"trial {trial.number} started on {agent.name} ({origin}): {trial.settings}")
 
 

@@ -3,7 +3,7 @@ import pytest
 from isosweep.controller import attempts
 from isosweep.controller.switch_cost import SwitchCost
 from isosweep.errors import InputError
-from isosweep.protocol.agent_api import Outcome
+from isosweep.protocol.agent_api import Outcome, Report
 from support.pausing import KEYS, LIMITED, VALIDATIONS, lease, report, run_to_the_end, train
 from support.service import checkpoint
 from support.shell import eventually
@@ -134,3 +134,16 @@ def test_the_agent_that_pauses_a_trial_is_told_to_delete_its_older_checkpoint_at
         service.agent.register(held.token, checkpoint(held, updates, b"state"))
     (cleanup,) = service.agent.finish(held.token, Outcome(state="paused")).untidy
     assert [kept.updates for kept in cleanup.checkpoints] == [2]
+
+
+@pytest.mark.parametrize(("next_value", "is_warned"), [(3.0, True), (1.0, False), (2.0, False)])
+def test_a_resumed_program_that_repeats_its_first_value_gets_a_warning(service, next_value, is_warned):
+    service.submit(recipe=None, program="train.py", training={})
+    held = service.lease()
+    service.agent.report(held.token, Report(step=0, value=3.0, updates=1))
+    service.agent.report(held.token, Report(step=1, value=2.0, updates=2))
+    service.upload(held, 2, b"state")
+    service.agent.finish(held.token, Outcome(state="released"))
+    service.agent.report(service.lease().token, Report(step=2, value=next_value, updates=3))
+    lines = service.operator.feed("s", after=0, wait=0).lines
+    assert any("logged its very first value again" in line for line in lines) == is_warned
