@@ -119,7 +119,7 @@ def fit_power_law(params: BatchAndLrParams, trials: Sequence[TrialRecord]) -> Lr
     _require_results(params, trials)
     usable, batches_and_lrs = _usable_trials(params, trials)
     pruned = sum(trial.state == "pruned" for trial in trials)
-    run_more = "Run more trials, or a sweep with no pruning" if pruned else "Run more trials"
+    run_more = "Run more trials, or a sweep with `method: qmc` and no pruning" if pruned else "Run more trials"
     if len(usable) < MIN_POINTS:
         left_out = f", and the {pruned} that were pruned do not compare with them" if pruned else ""
         raise InconclusiveFitError(

@@ -43,6 +43,17 @@ def rank_trials(sweep: Sweep, trials: Sequence[TrialWithCurve]) -> list[TrialWit
 
 
 def edge_warnings(sweep: Sweep, best: TrialRecord, trials: Sequence[TrialRecord]) -> Iterator[str]:
+    """Say which ranges to widen, and how a sweep with wider ones can start from this one's trials."""
+    advice = list(_ranges_to_widen(sweep, best, trials))
+    yield from advice
+    if advice and sweep.method in GUIDED_METHODS:
+        yield (
+            "Once this sweep has ended, you can go on from its trials. With FILE as the edited sweep file, run: "
+            f"sweep launch FILE --from {shlex.quote(sweep.name)}"
+        )
+
+
+def _ranges_to_widen(sweep: Sweep, best: TrialRecord, trials: Sequence[TrialRecord]) -> Iterator[str]:
     """Say which way to widen each parameter whose best value beat other values, and is at an end of its range."""
     compared = varied_params([trial for trial in trials if trial.value is not None])
     for name, value in best.params.items():
@@ -56,10 +67,7 @@ def edge_warnings(sweep: Sweep, best: TrialRecord, trials: Sequence[TrialRecord]
             advice = "upwards: add larger values" if parameter.values else "upwards: raise its max"
         else:
             advice = "downwards: add smaller values" if parameter.values else "downwards: lower its min"
-        warning = f"The best {name}, {format_number(value)}, is at the {edge} edge of its range. Widen it {advice}."
-        if sweep.method in GUIDED_METHODS:
-            warning += f" To go on from these trials, then run: sweep launch FILE --from {shlex.quote(sweep.name)}"
-        yield warning
+        yield f"The best {name}, {format_number(value)}, is at the {edge} edge of its range. Widen it {advice}."
 
 
 def describe_scaling(params: BatchAndLrParams, trials: Sequence[TrialRecord]) -> tuple[LrPowerLaw | None, str | None]:

@@ -79,7 +79,7 @@ def _find_or_add_sweep(
     if unfinished and not submission.new:
         note = f"Continuing sweep {unfinished[0].spec.name}, which had not ended."
         if submission.from_sweep is not None:
-            note += " --from counts only when a sweep starts, as it does with --new."
+            note += " It keeps the trials that it has, and --from adds none. To start again from those, add --new."
         return unfinished[0], [note], []
 
     taken = {*services.reader.sweep_names(), *study_names(services.studies)}

@@ -12,6 +12,8 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import to_jsonable_python
+
 from isosweep.checkpoint_store import writing_in
 from isosweep.controller.controller import Controller
 from isosweep.errors import InputError
@@ -79,8 +81,9 @@ def _require_comparable(earlier: StoredSweep, sweep: Sweep) -> None:
     before = _keys_that_decide_results(earlier.spec)
     after = _keys_that_decide_results(sweep)
     if changed := sorted(key for key in before.keys() | after.keys() if before.get(key) != after.get(key)):
+        differences = "; ".join(f"{key} was {before.get(key)!r} and is now {after.get(key)!r}" for key in changed)
         raise InputError(
-            f"The trials of {name} cannot be compared with this sweep's, which has another {', '.join(changed)}. "
+            f"The trials of {name} cannot be compared with this sweep's: {differences}. "
             "Make them the same, or launch without --from."
         )
 
@@ -91,7 +94,7 @@ def _keys_that_decide_results(sweep: Sweep) -> dict[str, Any]:
         keys["seed"] = sweep.seed
     keys |= {f"metric.{key}": value for key, value in sweep.objective if key != "target"}
     keys |= {f"training.{key}": value for key, value in sweep.training if key not in _TRAINING_KEYS_WITH_NO_EFFECT}
-    return keys
+    return dict(to_jsonable_python(keys, exclude_none=True))
 
 
 def _select_trials(earlier: Sweep, sweep: Sweep, trials: Sequence[StoredTrial]) -> list[StoredTrial]:

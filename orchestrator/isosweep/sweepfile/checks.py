@@ -16,7 +16,7 @@ from isosweep.sweepfile.fields import CUSTOM_ERROR_TYPE
 from isosweep.sweepfile.parameters import TAIL_QUANTILE, Parameter
 from isosweep.sweepfile.sampling import matches_condition
 from isosweep.sweepfile.schema import Sweep
-from isosweep.sweepfile.sections import EarlyTerminate, Metric
+from isosweep.sweepfile.sections import EarlyTerminate, Limits, Metric, Training
 from isosweep.sweepfile.yaml_reader import Location
 
 Problem = tuple[Location, str]
@@ -76,8 +76,16 @@ def _drop_unknown_keys(
             continue
         del section[key]
         if key not in silent:
-            warnings.append(((*location, key), f"unknown key, which is ignored. {suggest(key, known)}"))
+            warnings.append(((*location, key), f"unknown key, which is ignored. {_fix_for_key(key, known)}"))
     return warnings
+
+
+def _fix_for_key(key: str, known: list[str]) -> str:
+    """Name the section in which an unknown key belongs, or else a known key that is spelt like it."""
+    for name, section in (("limits", Limits), ("training", Training)):
+        if key in section.model_fields:
+            return f"Put it under `{name}`."
+    return suggest(key, known)
 
 
 def _drop_unknown_goal(metric: dict[str, Any]) -> list[Problem]:
@@ -132,7 +140,7 @@ def sweep_warnings(sweep: Sweep) -> Iterator[Problem]:
     limits = sweep.limits
     if sweep.trial_limit is None and not (limits.wall_time or limits.device_hours or limits.full_trials):
         until = "stopped" if sweep.objective.target is None else "stopped or reaches metric.target"
-        yield ("run_cap",), f"with no run_cap, the sweep runs until it is {until}."
+        yield ("run_cap",), f"with no run_cap or limits.full_trials, the sweep runs until it is {until}."
     yield from _early_terminate_warnings(sweep)
     if sweep.method != "freeze_thaw" and "paused_trials" in limits.model_fields_set:
         yield ("limits", "paused_trials"), "only method: freeze_thaw pauses trials."

@@ -29,6 +29,14 @@ def test_a_best_point_at_an_edge_says_which_way_to_widen(parameter, value, advic
     assert [advice in line for line in found] == ([] if advice is None else [True])
 
 
+def test_the_command_that_goes_on_from_a_sweep_is_given_once_for_all_edges():
+    spec = sweep(method="bayes", name="my sweep", parameters={"x": {"min": 1, "max": 9}, "y": {"min": 1, "max": 9}})
+    best = TrialRecord(number=0, state="complete", params={"x": 9, "y": 1}, value=1)
+    beaten = best.model_copy(update={"params": {"x": 5, "y": 5}})
+    found = summary.edge_warnings(spec, best, [best, beaten])
+    assert [line.endswith("sweep launch FILE --from 'my sweep'") for line in found] == [False, False, True]
+
+
 @pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 def test_a_conditional_parameter_has_an_importance_too(service):
     momentum = {"min": 0.0, "max": 1.0, "when": {"optimizer": "sgd"}}

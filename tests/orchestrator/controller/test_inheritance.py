@@ -60,8 +60,8 @@ def test_launching_again_continues_and_copies_nothing_twice(service, earlier):
     [
         ({"name": "nowhere"}, "no sweep named"),
         ({"method": "random"}, "learns nothing from earlier trials"),
-        ({"training": {"budget": {"updates": 99}, "validations": VALIDATIONS}}, "another training.budget"),
-        ({"metric": {"name": "w"}, "seed": 1}, "another metric.name, seed"),
+        ({"training": {"budget": {"updates": 99}, "validations": VALIDATIONS}}, "was {'updates': 4} and is now"),
+        ({"metric": {"name": "w"}, "seed": 1}, "metric.name was 'v' and is now 'w'; seed was 0 and is now 1"),
         ({"parameters": {"x": {"min": 2.0, "max": 3.0}}}, "In trial 0, x is 0.25"),
         ({"parameters": NARROW | {"width": {"value": 8}}}, "there is no width"),
     ],

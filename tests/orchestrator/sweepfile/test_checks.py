@@ -44,6 +44,8 @@ def test_an_error_gives_file_line_key_and_fix(read_sweep, old, new, message):
             ":6: early_termination: unknown key, which is ignored. Did you mean 'ear",
         ),
         (f"{PROGRAM_HEAD}{ONE_PARAMETER}run_cap: 4", ":6: run_cap: this key is on line 3 too"),
+        (f"{PROGRAM_HEAD}{ONE_PARAMETER}full_trials: 4", "which is ignored. Put it under `limits`."),
+        (f"{PROGRAM_HEAD}{ONE_PARAMETER}devices: 2", "which is ignored. Put it under `training`."),
         (f"{PROGRAM_HEAD}{ONE_PARAMETER}job: a", ":6: job: this is for W&B's own schedulers"),
         (
             PROGRAM_HEAD.replace("loss", "loss, gaol: maximize") + ONE_PARAMETER,
