@@ -55,5 +55,6 @@ if __name__ == "__main__":
     with threadpool_limits(1):
         times = {name: decision_seconds(name) for name in ("freeze_thaw", "bayes")}
     for name, seconds in times.items():
-        print(f"{name}: median {median(seconds):.3f} s, slowest {max(seconds):.3f} s")
+        first, *later = seconds
+        print(f"{name}: first {first:.3f} s; after it, median {median(later):.3f} s, slowest {max(later):.3f} s")
     print(f"our slowest over its slowest: {max(times['freeze_thaw']) / max(times['bayes']):.1f}")
