@@ -189,7 +189,7 @@ def test_a_script_moves_with_its_folder_and_a_broken_agent_loses_no_trial(shell)
     eventually((shell.folder / "held").exists)
     broken.wait_for("will run again")
     last = shell.start("agent", "moving", "--name=last", env={"SWEEP_HOME": str(shell.home)})
-    last.wait_for("is ready")
+    last.wait_for("of moving started")  # Until it is attached, the broken agent would be the only one left.
     first.process.terminate()
     first.wait()
     (shell.folder / "hold").unlink()
