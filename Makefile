@@ -5,7 +5,7 @@ LOWEST := $(CURDIR)/.venv/lowest
 SIMULATED_GPU := SIMULATED_GPUS='[{}]' PYTHONPATH=$(CURDIR)/tests/support/simulated_gpu/site:$(CURDIR)/tests
 HAS_GPU := $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'
 
-.PHONY: install demo test test-slow test-gpu test-lowest test-services bench-gpu check format
+.PHONY: install demo test test-slow test-long test-gpu test-lowest test-services bench-gpu check format
 
 install: $(INSTALLED)
 
@@ -19,10 +19,14 @@ demo: $(INSTALLED)
 	$(BIN)/sweep launch sweeps/hubert.yaml --agents 2
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not service and not slow and not lowest and not gpu and not simulated_gpu'
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not service and not slow and not long and not lowest and not gpu and not simulated_gpu'
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m slow
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'slow and not long'
+
+# CI has no time for these. A few are service tests, which are skipped without root.
+test-long: $(INSTALLED)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m long
 
 # On a simulated device, which needs g++, and then on the real one if there is any.
 test-gpu: $(INSTALLED)
@@ -40,7 +44,7 @@ test-lowest: $(INSTALLED)
 	$(BIN)/pytest -m lowest --lowest=$(LOWEST)/bin/sweep
 
 test-services: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m service $(if $(CI),--require-services)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'service and not long' $(if $(CI),--require-services)
 
 check: $(INSTALLED)
 	$(BIN)/ruff check .

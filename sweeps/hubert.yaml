@@ -1,4 +1,4 @@
-# A small HuBERT that finishes anywhere: ten trials in under two minutes on two CPU cores.
+# A small HuBERT that finishes anywhere: up to ten trials in a few minutes on two CPU cores.
 #
 #   sweep launch sweeps/hubert.yaml --agents 2
 #   sweep launch sweeps/hubert.yaml --agents 2 --set data.root=/path/to/wav-or-flac-files

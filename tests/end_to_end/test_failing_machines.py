@@ -88,6 +88,7 @@ def test_with_the_controller_killed_a_trial_trains_on_and_ends_as_it_would_have(
     assert updates_made(shell, 1) == [1, 2, 3, 4, 5, 6] and agent.process.poll() is None
 
 
+@pytest.mark.long
 def test_a_broken_agent_is_benched_and_a_small_one_passes_on_what_it_cannot_fit(shell):
     shell.env["WANDB_MODE"] = "disabled"
     file = shell.toy_sweep({"lr": {"value": 0.01}, "width": {"values": [8, 9, 20_000]}})

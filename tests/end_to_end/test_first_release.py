@@ -86,7 +86,7 @@ def test_todays_agent_works_with_its_controller(shell, released):
     assert [trial["value"] for trial in shell.json("trials")] == pytest.approx([STORED["program"][0]["value"]] * 2)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_its_hubert_sweep_continues_after_an_upgrade_to_the_value_that_it_would_have_had(shell, released):
     shell.env["WANDB_MODE"] = "disabled"
     pins = ["notional_batch=16", "lr=2e-3", "training.budget.updates=32", "training.validations=8"]

@@ -10,7 +10,7 @@ from support.paths import HUBERT, REPOSITORY, public_data
 
 BASE = REPOSITORY / "sweeps" / "hubert-base.yaml"
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 
 def test_both_iterations_on_real_speech(shell):

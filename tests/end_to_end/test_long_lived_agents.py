@@ -17,6 +17,7 @@ from support.shell import eventually
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.long
 def test_it_runs_the_trainer_and_the_isosweep_that_are_on_disk_now(shell):
     for package in (isosweep, isobatch):
         shutil.copytree(Path(package.__file__).parent, shell.folder / "installed" / package.__name__)

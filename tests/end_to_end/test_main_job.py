@@ -29,7 +29,7 @@ def build(config):
 """
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_sweep_on_real_speech_across_unequal_agents(shell, wandb_server):
     shell.env |= wandb_server.env
     limits = {"small": "24MiB", "large": "2GiB"}
@@ -75,7 +75,7 @@ def test_the_result_does_not_depend_on_memory_but_a_mean_of_means_does(shell):
     assert (split["mode"], split["split_invariant"], control["split_invariant"]) == ("step", True, None)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_two_ranks_give_one_ranks_result(shell):
     short = [*TWENTY_UPDATES, *ALL_DROPOUT, "--set=training.budget.updates=4", "--max-micro-batch=12"]
     one, two = (shell.json("train", HUBERT, *short, f"--set=training.devices={count}") for count in (1, 2))
@@ -83,7 +83,7 @@ def test_two_ranks_give_one_ranks_result(shell):
     assert two["metrics"] == pytest.approx(one["metrics"], rel=1e-4)
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 @pytest.mark.slow
 def test_installed_elsewhere_beside_a_users_trainer_py(shell, source):
     def run(*command):

@@ -14,7 +14,7 @@ DOCS = REPOSITORY / "docs"
 PAGES = [REPOSITORY / "README.md", *sorted(DOCS.glob("*.md"))]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_tutorial_runs_as_it_is_written(shell):
     text, printed = (DOCS / "tutorial.md").read_text(), {}
     for name, content in re.findall(r"(?s)Save this as `(.*?)`.*?```\w+\n(.*?)```", text):

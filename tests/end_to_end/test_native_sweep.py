@@ -26,7 +26,7 @@ def assert_one_sweep_with_both_runs(shell, wandb_server, launch):
     assert len(wandb_server.members(sweep_id)) == 2 and set(wandb_server.runs) <= wandb_server.members(sweep_id)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_login_for_the_hosted_service_is_recognised(shell):
     assert "no login" in shell.json("doctor")["wandb"][0]
     log_in = "import wandb; wandb.login(key='k' * 40, verify=False)"  # with these, it only writes the netrc file
@@ -54,7 +54,7 @@ def test_a_refusal_gives_its_reason_and_the_sweep_is_made_once_that_is_mended(sh
     assert_one_sweep_with_both_runs(shell, wandb_server, launch)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_slow_reply_makes_one_sweep_which_adopts_the_run_that_began_meanwhile(shell, wandb_server):
     may_reply = threading.Event()
     wandb_server.after_creating = lambda: may_reply.wait(100) and None

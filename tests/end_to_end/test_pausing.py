@@ -35,6 +35,7 @@ def pins(trial, *names):
     return [f"--set={name}={trial['params'][name]!r}" for name in names]
 
 
+@pytest.mark.long
 def test_a_hubert_sweep_with_pauses_a_killed_agent_and_a_restarted_controller(shell):
     shell.env |= {"WANDB_MODE": "disabled", "SWEEP_LEASE_SECONDS": "8"}
     launch = shell.start("launch", HUBERT, "--port=0")

@@ -24,7 +24,9 @@ def assert_whole(shell, wandb, name, metric):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", ["down", "hang", 429, 401])
+@pytest.mark.parametrize(
+    "fault", ["down", *(pytest.param(fault, marks=pytest.mark.long) for fault in ("hang", 429, 401))]
+)
 def test_an_outage_in_the_middle_of_a_sweep_fails_no_trial_and_sync_mends_it(shell, wandb_server, fault):
     shell.env |= wandb_server.env
     for rate in (3, 1):
@@ -43,7 +45,7 @@ def test_an_outage_in_the_middle_of_a_sweep_fails_no_trial_and_sync_mends_it(she
     assert f"{runs[2]}/model.txt" in wandb_server.uploads
 
 
-@pytest.mark.parametrize("folders", ["gone", "kept"])
+@pytest.mark.parametrize("folders", ["gone", pytest.param("kept", marks=pytest.mark.long)])
 @pytest.mark.slow
 def test_a_wholly_offline_sweep_becomes_a_native_one(shell, wandb_server, folders):
     file = shell.toy_sweep(early_terminate={"type": "hyperband", "min_iter": 1})

@@ -83,6 +83,7 @@ def test_ray_moves_an_agent_whose_node_is_killed_in_mid_trial(shell, ray):
     assert logs and not any(token.encode() in file.read_bytes() for file in logs)
 
 
+@pytest.mark.long
 def test_ctrl_c_on_rays_driver_hands_the_trials_back_and_agents_with_no_room_hold_nothing_up(shell, ray):
     launch, _ = launched(shell)
     assert "ray start --head" in shell.run("agent", "--on=ray", status=2).stderr
@@ -100,6 +101,7 @@ def test_ctrl_c_on_rays_driver_hands_the_trials_back_and_agents_with_no_room_hol
     assert_nothing_lost(shell, [1, 1, 2])
 
 
+@pytest.mark.long
 def test_agents_are_posted_from_inside_a_submitted_ray_job(shell, ray):
     launch, token = launched(shell)
     (shell.folder / "hold").unlink()

@@ -13,6 +13,7 @@ from support.shell import eventually
 pytestmark = pytest.mark.service
 
 
+@pytest.mark.long
 def test_a_hubert_trial_killed_halfway_ends_the_same_on_another_machine(shell, network):
     pins = ["notional_batch=24", "lr=2e-3", "training.budget.updates=40", "training.validations=8"]
     arguments = [HUBERT, *(f"--set={pin}" for pin in pins)]

@@ -101,7 +101,7 @@ def test_a_step_reads_nothing_back_from_the_device():
     assert module.model.logit_generator.label_embeddings.grad.is_meta
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_compiling_changes_no_gradient():
     plain, data = build_hubert()
     compiled, _ = build_hubert(model={"compile": True})
