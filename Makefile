@@ -41,7 +41,7 @@ bench-gpu: $(INSTALLED)
 test-lowest: $(INSTALLED)
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
 	$(BIN)/uv pip install --quiet --python $(LOWEST)/bin/python --resolution lowest-direct --editable '.[postgres,s3,slurm,dashboard]'
-	$(BIN)/pytest -m lowest --lowest=$(LOWEST)/bin/sweep
+	$(BIN)/pytest --numprocesses 2 -m lowest --lowest=$(LOWEST)/bin/sweep
 
 test-services: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'service and not long' $(if $(CI),--require-services)

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -8,6 +9,8 @@ for name in [name for name in os.environ if name.startswith(("WANDB_", "SWEEP_")
     del os.environ[name]
 os.environ.update(WANDB_ERROR_REPORTING="false", HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+SITE = str(Path(__file__).parent / "support" / "site")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), SITE]))
 
 
 def pytest_runtest_setup(item):
