@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 from unittest import mock
@@ -11,6 +12,12 @@ os.environ.update(WANDB_ERROR_REPORTING="false", HF_HUB_OFFLINE="1", OMP_NUM_THR
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 SITE = str(Path(__file__).parent / "support" / "site")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), SITE]))
+
+
+def pytest_collection_finish():
+    """The trainer collects garbage when memory runs out. Each collection would scan all the imported modules."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

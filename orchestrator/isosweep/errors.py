@@ -1,6 +1,6 @@
 """Defines the errors that end a command with a message and no traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 
 _MIN_PREFIX_LENGTH = 3
@@ -35,3 +35,9 @@ def _closest_name(word: str, names: list[str]) -> str | None:
             return min(completions, key=len)
     similar = get_close_matches(word, names, n=1) or get_close_matches(word.lower(), names, n=1)
     return similar[0] if similar else None
+
+
+def describe_changes(before: Mapping[str, object], after: Mapping[str, object]) -> str:
+    """Return the keys whose values differ, with both values, or an empty text if none does."""
+    changed = sorted(key for key in before.keys() | after.keys() if before.get(key) != after.get(key))
+    return "; ".join(f"{key} was {before.get(key)!r} and is now {after.get(key)!r}" for key in changed)

@@ -3,6 +3,7 @@
 import csv
 import re
 import subprocess
+import sys
 
 import pytest
 import typer
@@ -25,13 +26,14 @@ def test_the_tutorial_runs_as_it_is_written(shell):
         printed[" ".join(line.split()[1:3])] = done.stdout + done.stderr
     best = shell.json("best")
     assert re.search(r"notional 256 = micro-batch \d+ x \d+ steps", printed["train sweep.yaml"])
-    assert f"Complete: val_loss {best['value']:.6g}" in printed["train best.yaml"]
-    assert "For notional_batch 384, use lr" in printed["recommend --batch"]
+    assert "For a budget of 200,000 units, use notional_batch" in printed["recommend --budget"]
     assert f"Use notional_batch {best['params']['notional_batch']} and lr" in (shell.folder / "report.html").read_text()
     with (shell.folder / "trials.csv").open() as file:
         rows = list(csv.DictReader(file))
-    assert len(rows) == 32 and min(float(row["value"]) for row in rows) == best["value"]
-    assert best["applied_lr"] == best["params"]["lr"] and (shell.folder / "best.ckpt").stat().st_size
+    assert len(rows) == 28 + 2 * 3 and float(rows[best["number"]]["value"]) == best["value"]
+    assert shell.json("train", "long.yaml", "--output=long")["value"] < best["mean"]
+    load = re.search(r"`(Regression.load_from_checkpoint.*?)`", text)[1]
+    shell.start_command(sys.executable, "-c", f"from my_project import Regression; {load}").wait()
 
 
 def anchors(page):

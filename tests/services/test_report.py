@@ -1,5 +1,7 @@
 """The report, in a browser."""
 
+import math
+
 import pytest
 
 from isosweep.protocol.agent_api import Outcome, Progress, Report
@@ -86,3 +88,19 @@ def test_a_sweep_with_no_result_yet_has_a_report(service, shown):
     service.agent.finish(train(service, "a", lambda _: 1.0).token, Outcome(state="pruned", value=1))
     service.lease()
     assert "1 running, 1 pruned" in shown()
+
+
+def test_a_ladder_states_its_budget_draws_its_trend_and_ranks_its_leaders(service, shown, driver):
+    training = {"budget": {"units": [1000, 4000, 16000]}, "validations": 2}
+    service.submit(parameters=planted.RANGES, run_cap=21, training=training, repeat={"top": 2, "seeds": 3})
+    while held := service.lease():
+        loss = planted.loss_at_budget(
+            held.params["notional_batch"], held.params["lr"], held.sweep.training.budget.units
+        )
+        service.complete(held, loss + 0.1 * math.sin(held.number**2) * (held.sweep.seed > 0))
+    text = shown()
+    assert text.splitlines()[2].endswith(", for a budget of 16,000 units") and "It cannot be told apart" in text
+    assert "For a budget of 64,000 units, the trend gives" in text and "The leaders over new seeds" in text
+    traces = driver.execute_script("return document.getElementById('trend').data")
+    low, high, fitted, trials, _ = traces[:5]
+    assert len(traces) == 10 and len(trials["x"]) == 21 and low["y"][-1] < fitted["y"][-1] < high["y"][-1]

@@ -44,3 +44,16 @@ def trials(seed, exponent, shape="parabola", count=40, noise=0.03, rates=(5e-5, 
         )
         for number, (batch, lr) in enumerate(zip(drawn_batches, drawn_lrs, strict=True))
     ]
+
+
+def best_for_budget(budget, batch_exponent=0.3, lr_exponent=-0.3):
+    """Return the planted best batch and rate, which are 40 and `best_lr(40)` at a budget of 1000."""
+    batch = 40 * (budget / 1000) ** batch_exponent
+    return batch, best_lr(batch, 0.5) * (budget / 1000) ** lr_exponent
+
+
+def loss_at_budget(batch, lr, budget, shape="parabola", **exponents):
+    """Return the loss with no noise. Any setting at a longer budget beats most at a shorter one."""
+    best_batch, lr_at_best = best_for_budget(budget, **exponents)
+    distance = np.log(lr / (lr_at_best * (batch / best_batch) ** 0.5))
+    return float(3 - 0.4 * np.log(budget / 1000) + SHAPES[shape](distance) + 0.08 * np.log(batch / best_batch) ** 2)

@@ -4,12 +4,10 @@ As a program, this has that release write `tests/released/state`: two sweeps, ea
 twin that was handed back in mid-run. That folder is never written again. A later release gets one of its own.
 """
 
-import io
 import json
 import os
 import shutil
 import subprocess
-import tarfile
 import tempfile
 from pathlib import Path
 
@@ -27,8 +25,7 @@ def unpack(folder):
     archive = subprocess.run(["git", "-C", REPOSITORY, "archive", COMMIT], capture_output=True)
     if archive.returncode:
         pytest.skip(f"needs the repository's history, as far back as {COMMIT}")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder, filter="data")
+    subprocess.run(["tar", "--extract", "--directory", folder], input=archive.stdout, check=True)
     return {"PYTHONPATH": os.pathsep.join(str(folder / name) for name in ("orchestrator", "trainer"))}
 
 

@@ -98,7 +98,7 @@ class Replay:
 
     def _add(self, suggestion):
         number = len(self.sweep.trials)
-        fields = {"params": suggestion.params, "sampler": suggestion.sampler, "memo": suggestion.memo or None}
+        fields = vars(suggestion) | {"memo": suggestion.memo or None}
         return self._store(StoredTrial(id=number, number=number, run_id=str(number), state="queued", **fields), {})
 
     def _store(self, trial, changes, ended_on=None):

@@ -5,7 +5,6 @@ They are forked from a server that has already imported torch, Lightning and wan
 
 import multiprocessing
 import os
-import re
 import signal
 import socket
 import sys
@@ -23,16 +22,11 @@ from isosweep import _compat
 from isosweep.settings import SECRETS
 from isosweep.trial import main
 from isosweep.trial.messages import DeviceInventory, Job, StopRequest, TaskResult, TrialEnded, death
+from isosweep.trial.placement import RANK_VARIABLE
 
 _EXIT_SECONDS = 40
 """How long a finished trial gets to close its W&B run."""
 _HIDDEN_VARIABLES = (*SECRETS, "RAY_AUTH_TOKEN")
-_RANK_VARIABLE = re.compile(
-    r"(LOCAL_|NODE_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)"
-    r"|SLURM_(PROCID|LOCALID|NODEID|GTIDS|NPROCS|NTASKS.*|TASKS_PER_NODE|NNODES|JOB_NUM_NODES|STEP_NUM_.*)"
-    r"|(TORCHELASTIC|OMPI_COMM_WORLD|MV2_COMM_WORLD|PMI|PMIX|JSM_NAMESPACE)_.*"
-)
-"""Matches the variables by which torchrun, Slurm, MPI or LSF tell a process that it is one rank of their job."""
 _FORK_SERVER_DEFAULTS = {
     "PYTHONSAFEPATH": "1",  # A user's file must not shadow a library.
     "GOMP_SPINCOUNT": "2000",  # Threads that spin while they are idle starve other agents.
@@ -226,6 +220,10 @@ def _rank_environments(job: Job) -> list[dict[str, str]]:
         environment = {name: value for name, value in os.environ.items() if name not in _HIDDEN_VARIABLES}
     environment |= _device_order()
     environment["CUDA_VISIBLE_DEVICES"] = ",".join(job.resources.gpus)
+    if job.placement is not None:
+        # Only rank 0 has a W&B run, whatever a script opens.
+        tracking = {"WANDB_MODE": "disabled"} if job.placement.rank > 0 else {}
+        return [environment | job.placement.variables | tracking]
     is_program = job.sweep.recipe is None
     if is_program or job.action in ("probe", "verify", "prepare") or job.resources.ranks == 1:
         return [environment]
@@ -245,7 +243,7 @@ def _unset_rank_variables() -> None:
 
     They must leave the agent's own environment, because Lightning reads them as the fork server imports it.
     """
-    names = [name for name in os.environ if _RANK_VARIABLE.fullmatch(name)]
+    names = [name for name in os.environ if RANK_VARIABLE.fullmatch(name)]
     if "WORLD_SIZE" in names:
         names += ["MASTER_ADDR", "MASTER_PORT"]
     for name in names:

@@ -9,10 +9,15 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
+from isosweep.analysis.params import BatchAndLrParams
 from isosweep.protocol.records import TrialRecord
-from isosweep.sweepfile.schema import MAX_NAME, Sweep
+from isosweep.sweepfile.schema import MAX_NAME, Params, Sweep
+from isosweep.sweepfile.sections import LrScaling
 
 _FIRST_FIELDS = ("number", "state", "value")
+_PREFIXED_FIELDS = ("budget", "seed")
+"""Parameters often have these names, and keep them as their headings."""
+_FIELD_HEADINGS = [name for name in TrialRecord.model_fields if name not in _PREFIXED_FIELDS]
 _FORMULA_PREFIXES = tuple("=+-@\t\r\n\uff1d\uff0b\uff0d\uff20")
 """A spreadsheet may run a cell that starts with one of these. The last four are full-width forms of the first four."""
 _KEYS_OF_A_TRIAL = {"entity", "project", "recipe", "program", "command", "metric", "seed", "training", "limits"}
@@ -26,13 +31,14 @@ def as_csv(trials: Sequence[TrialRecord]) -> bytes:
 
     If it is not all ASCII, it starts with a byte-order mark, since Excel reads UTF-8 only then.
     """
-    other_fields = [name for name in TrialRecord.model_fields if name not in (*_FIRST_FIELDS, "params", "metrics")]
+    other_fields = [name for name in _FIELD_HEADINGS if name not in (*_FIRST_FIELDS, "params", "metrics")]
     param_names = list(dict.fromkeys(name for trial in trials for name in trial.params))
     metric_names = list(dict.fromkeys(name for trial in trials for name in trial.metrics))
     headings = [
         *_FIRST_FIELDS,
         *(_param_heading(name) for name in param_names),
         *other_fields,
+        *(f"trial.{name}" for name in _PREFIXED_FIELDS),
         *(f"metrics.{name}" for name in metric_names),
     ]
 
@@ -44,7 +50,7 @@ def as_csv(trials: Sequence[TrialRecord]) -> bytes:
         row = [
             *(fields[name] for name in _FIRST_FIELDS),
             *(trial.params.get(name) for name in param_names),
-            *(fields[name] for name in other_fields),
+            *(fields[name] for name in (*other_fields, *_PREFIXED_FIELDS)),
             *(trial.metrics.get(name) for name in metric_names),
         ]
         writer.writerow(_safe_cell(value) for value in row)
@@ -53,7 +59,31 @@ def as_csv(trials: Sequence[TrialRecord]) -> bytes:
 
 
 def as_sweep_file(sweep: Sweep, trial: TrialRecord) -> str:
-    """Return a sweep file that repeats one trial: a grid of one cell, with nothing that could cut it short."""
+    """Return a sweep file that repeats one trial."""
+    description = f"Trial {trial.number} of {sweep.name}, which gave {sweep.objective.name} {trial.value}."
+    return _one_run_file(sweep.for_trial(trial.budget), trial.params, description)
+
+
+def as_sweep_file_for_budget(
+    names: BatchAndLrParams, trial: TrialRecord, budget: float, batch: float | None, lr: float | None
+) -> str:
+    """Return a sweep file for a trial's settings at another budget, with that batch and applied rate if given."""
+    sweep = names.sweep.for_trial(budget)
+    params = dict(trial.params)
+    if names.budget_name is not None:
+        params[names.budget_name] = int(budget) if budget % 1 == 0 else budget
+    description = f"Trial {trial.number} of {sweep.name}, for {names.describe_budget(budget)}"
+    if batch is None or lr is None:
+        return _one_run_file(sweep, params, f"{description}. Its batch and rate were chosen at another budget.")
+
+    params |= {str(names.batch_name): batch, str(names.lr_name): lr}
+    if names.is_lr_scaled:
+        sweep = sweep.model_copy(update={"training": sweep.training.model_copy(update={"lr_scaling": LrScaling()})})
+    return _one_run_file(sweep, params, f"{description}, with the batch and rate that were fitted for that.")
+
+
+def _one_run_file(sweep: Sweep, params: Params, description: str) -> str:
+    """Return a sweep file for a grid of one cell, with nothing that could cut it short."""
     kept = sweep.model_dump(mode="json", include=_KEYS_OF_A_TRIAL, exclude_defaults=True)
     limits = kept.pop("limits", {})
     if limits.get("stall_time"):
@@ -62,11 +92,11 @@ def as_sweep_file(sweep: Sweep, trial: TrialRecord) -> str:
         kept["metric"].pop("target", None)
 
     suffix = "-best"
-    constants = {name: {"value": value} for name, value in trial.params.items()}
+    constants = {name: {"value": value} for name, value in params.items()}
     document = {
         "name": sweep.name[: MAX_NAME - len(suffix)] + suffix,
         "method": "grid",
-        "description": f"Trial {trial.number} of {sweep.name}, which gave {sweep.objective.name} {trial.value}.",
+        "description": description,
         **kept,
         "seed": sweep.seed,
         "parameters": sweep.grouped(constants, under=["parameters"]),
@@ -80,7 +110,9 @@ def as_sweep_file(sweep: Sweep, trial: TrialRecord) -> str:
 
 def _param_heading(name: str) -> str:
     """Return a parameter's heading, which gets a prefix if its name could be taken for another column's."""
-    if name in TrialRecord.model_fields or name.startswith(("params.", "metrics.")):
+    if name in _FIELD_HEADINGS or name.startswith(
+        ("params.", "metrics.", *(f"trial.{field}" for field in _PREFIXED_FIELDS))
+    ):
         return f"params.{name}"
     return name
 

@@ -1,6 +1,6 @@
-"""Finds which of a sweep's parameters vary, and which are its batch and its learning rate."""
+"""Finds which of a sweep's parameters vary, and which are its batch, its learning rate and its budget."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeGuard
 
@@ -20,6 +20,8 @@ _BATCH_NAMES = (
     "bs",
 )
 _LR_NAMES = ("lr", "learning_rate", "learningrate", "base_lr", "max_lr", "peak_lr", "init_lr")
+_BUDGET_NAMES = ("budget", "max_steps", "train_steps", "max_epochs", "num_train_epochs", "num_epochs", "epochs")
+_MAX_NAMES_LISTED = 20
 
 
 class BatchAndLr(NamedTuple):
@@ -36,14 +38,18 @@ class BatchAndLrParams:
     sweep: Sweep
     batch_name: str | None
     lr_name: str | None
+    budget_name: str | None = None
+    """The parameter that says how long a trial trains. A recipe has `training.budget` instead."""
 
     @classmethod
-    def find(cls, sweep: Sweep, batch_name: str | None = None, lr_name: str | None = None) -> "BatchAndLrParams":
+    def find(
+        cls, sweep: Sweep, batch_name: str | None = None, lr_name: str | None = None, budget_name: str | None = None
+    ) -> "BatchAndLrParams":
         """Take the names that are given, and look for the others among the usual names.
 
-        Raises `InputError` if a given name is no parameter of the sweep, or if both names are the same.
+        Raises `InputError` if a given name is no parameter of the sweep, or if two names are the same.
         """
-        for name in (batch_name, lr_name):
+        for name in (batch_name, lr_name, budget_name):
             if name is not None and name not in sweep.parameters:
                 raise InputError(f"Sweep {sweep.name} has no parameter {name!r}. {suggest(name, sweep.parameters)}")
         batch_name = batch_name or _find_by_name(sweep, _BATCH_NAMES)
@@ -52,7 +58,51 @@ class BatchAndLrParams:
             raise InputError(
                 f"{batch_name} cannot be both the batch and the rate. Give --batch-name and --lr-name two names."
             )
-        return cls(sweep, batch_name, lr_name)
+        if budget_name is not None and budget_name in (batch_name, lr_name):
+            raise InputError(f"{budget_name} is the batch or the rate. Give --budget-name another parameter.")
+        if budget_name is not None and sweep.recipe:
+            raise InputError("A recipe's budget is training.budget, and no parameter. Leave --budget-name out.")
+        if budget_name is None and not sweep.recipe:
+            budget_name = _find_by_name(sweep, _BUDGET_NAMES)
+        return cls(sweep, batch_name, lr_name, budget_name)
+
+    def require_names(self, with_budget: bool) -> None:
+        """Raise `InputError` unless it is known which parameters are the batch, the rate and, if wanted, the budget."""
+        needed = [(self.batch_name, "batch", "--batch-name"), (self.lr_name, "learning rate", "--lr-name")]
+        if with_budget and not self.sweep.recipe:
+            needed.append((self.budget_name, "budget", "--budget-name"))
+        choices = ", ".join(list(self.sweep.parameters)[:_MAX_NAMES_LISTED])
+        for name, meaning, flag in needed:
+            if name is None:
+                raise InputError(
+                    f"No parameter of {self.sweep.name} looks like a {meaning}. Give {flag} one of: {choices}."
+                )
+
+    @property
+    def budget_unit(self) -> str | None:
+        """What a budget is counted in: `units` or `updates` for a recipe, and else the name of its parameter."""
+        budget = self.sweep.training.budget
+        return budget.key if self.sweep.recipe and budget else self.budget_name
+
+    def describe_budget(self, budget: float) -> str:
+        """Return a budget in words, as in "a budget of 4,000 units" or "epochs 10"."""
+        amount = f"{budget:,.10g}"
+        return f"a budget of {amount} {self.budget_unit}" if self.sweep.recipe else f"{self.budget_name} {amount}"
+
+    def budget_of(self, trial: TrialRecord) -> float | None:
+        """Return the trial's budget, or None unless that is known and is a number above 0."""
+        if self.sweep.recipe and self.sweep.training.budget:
+            return trial.budget or self.sweep.training.budget.rungs[-1]
+        budget = trial.params.get(self.budget_name or "")
+        return budget if is_number(budget) and budget > 0 else None
+
+    def rounded_batch(self, batch: float, tried: Iterable[float]) -> int | float:
+        """Return a batch that a trial can use: a multiple of the parameter's `q`, or whole if the tried ones were."""
+        step = self.sweep.parameters[self.batch_name or ""].q
+        if step is None and any(size % 1 for size in tried):
+            return float(f"{batch:.3g}")
+        rounded = max(1, round(batch / (step or 1))) * (step or 1)
+        return int(rounded) if rounded % 1 == 0 else rounded
 
     @property
     def is_lr_scaled(self) -> bool:

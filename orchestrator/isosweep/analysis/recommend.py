@@ -116,7 +116,7 @@ def recommend_lr(params: BatchAndLrParams, trials: Sequence[TrialRecord], batch:
 
 def fit_power_law(params: BatchAndLrParams, trials: Sequence[TrialRecord]) -> LrPowerLaw:
     """Fit the best learning rate as a power of the batch. Raises `InconclusiveFitError` if the trials cannot tell."""
-    _require_results(params, trials)
+    require_results(params, trials)
     usable, batches_and_lrs = _usable_trials(params, trials)
     pruned = sum(trial.state == "pruned" for trial in trials)
     run_more = "Run more trials, or a sweep with `method: qmc` and no pruning" if pruned else "Run more trials"
@@ -132,7 +132,7 @@ def fit_power_law(params: BatchAndLrParams, trials: Sequence[TrialRecord]) -> Lr
         )
 
     loss = np.array([trial.value for trial in usable]) * params.sweep.objective.sign
-    surface = fit_surface(Points(log_batch - log_batch.mean(), log_lr, loss, _other_terms(params, usable)))
+    surface = fit_surface(Points(log_batch - log_batch.mean(), log_lr, loss, other_terms(params, usable)))
     if surface is None or not _has_minimum_within(surface, log_lr):
         advice = _lr_range_advice(log_lr, loss) or run_more
         raise InconclusiveFitError(f"The results are not seen to worsen on both sides of a best rate. {advice}.")
@@ -144,7 +144,7 @@ def fit_power_law(params: BatchAndLrParams, trials: Sequence[TrialRecord]) -> Lr
     return LrPowerLaw(surface, math.exp(log_batch.mean()))
 
 
-def _require_results(params: BatchAndLrParams, trials: Sequence[TrialRecord]) -> None:
+def require_results(params: BatchAndLrParams, trials: Sequence[TrialRecord]) -> None:
     """Raise `InconclusiveFitError` for the faults that running more trials would not mend."""
     if params.sweep.metric is None:
         raise InconclusiveFitError("The sweep has no metric, so no trial has a value. Add one to its file.")
@@ -166,7 +166,7 @@ def _usable_trials(
     usable = []
     batches_and_lrs = []
     for trial in trials:
-        if trial.state != "complete" or trial.value is None:
+        if trial.state != "complete" or trial.value is None or trial.repeat_of is not None:
             continue
         if batch_and_lr := params.values_of(trial):
             usable.append(trial)
@@ -174,15 +174,15 @@ def _usable_trials(
     return usable, batches_and_lrs
 
 
-def _other_terms(params: BatchAndLrParams, trials: Sequence[TrialRecord]) -> Array:
+def other_terms(params: BatchAndLrParams, trials: Sequence[TrialRecord], left_out: Sequence[str | None] = ()) -> Array:
     """Return regression columns for the other parameters that vary: all first-order terms, and then the squares.
 
-    The seed gets none, since its effect is part of the scatter.
+    The seed gets none, since its effect is part of the scatter. Nor do the names in `left_out`.
     """
     first_order: list[Any] = []
     squares: list[Any] = []
     for name in varied_params(trials):
-        if name in (params.batch_name, params.lr_name, "seed"):
+        if name in (params.batch_name, params.lr_name, *left_out, "seed"):
             continue
         values: list[Any] = [trial.params.get(name) for trial in trials]
         if all(is_number(value) for value in values):

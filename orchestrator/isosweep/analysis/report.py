@@ -16,6 +16,7 @@ from isosweep.analysis.formatting import format_number
 from isosweep.analysis.params import BatchAndLrParams, varied_params
 from isosweep.analysis.plots import MAX_CURVES, draw_curves, draw_importances
 from isosweep.analysis.timeline_plot import MAX_ATTEMPTS, draw_timeline
+from isosweep.analysis.trend_plot import draw_trend
 from isosweep.protocol.operator_api import SweepHistory
 from isosweep.protocol.records import TrialRecord
 
@@ -28,15 +29,18 @@ def render_report(history: SweepHistory, params: BatchAndLrParams) -> str:
     sweep = history.sweep
     trials = history.trials
     best = history.status.best
-    law, scaling_sentence = summary.describe_scaling(params, trials)
-    importances = summary.param_importances(history)
-    param_names = _params_to_show(history, params, importances)
-    certainty = list(summary.describe_certainty(history, law))
-    if scaling_sentence:
-        certainty.append(scaling_sentence)
+    best_rung = summary.on_rung(history, best.budget if best else min(sweep.ladder, default=None))
+    lowest_rung = summary.on_rung(history, min(sweep.ladder, default=None))
+    law, scaling_sentence = (None, None) if sweep.ladder else summary.describe_scaling(params, best_rung.trials)
+    trend, trend_sentence = summary.describe_trend(history, params)
+    importances = summary.param_importances(lowest_rung)
+    param_names = _params_to_show(lowest_rung, params, importances)
+    certainty = list(summary.describe_certainty(best_rung, law))
+    certainty += filter(None, [scaling_sentence, trend_sentence])
     figures = {  # The keys are the ids of the page's elements.
-        "landscape": draw_contours(history, params, law, list(importances)),
-        "curves": draw_curves(history),
+        "trend": trend and draw_trend(trend),
+        "landscape": draw_contours(best_rung, params, law, list(importances)),
+        "curves": draw_curves(best_rung),
         "importance": draw_importances(importances),
         "timeline": draw_timeline(history),
     }
@@ -44,16 +48,18 @@ def render_report(history: SweepHistory, params: BatchAndLrParams) -> str:
         sweep=sweep,
         status=history.status,
         best=best,
+        budget=best and summary.describe_budget(history, params),
+        is_below_top_rung=bool(best and sweep.ladder and best.budget != sweep.ladder[-1]),
         param_names=param_names,
         columns=param_names[:_MAX_PARAM_COLUMNS],
         applied_lr=_applied_lr(best, params),
         edge_warnings=list(summary.edge_warnings(sweep, best, trials)) if best else [],
         certainty=certainty,
         costs=list(summary.describe_costs(history)),
-        best_trials=summary.rank_trials(sweep, trials)[:_MAX_TABLE_ROWS],
+        best_trials=summary.rank_trials(sweep, best_rung.trials)[:_MAX_TABLE_ROWS],
         failed_trials=[trial for trial in trials if trial.state == "failed"][:_MAX_TABLE_ROWS],
         figures={name: figure for name, figure in figures.items() if figure},
-        curve_limit=MAX_CURVES if len(trials) > MAX_CURVES else None,
+        curve_limit=MAX_CURVES if len(best_rung.trials) > MAX_CURVES else None,
         attempt_limit=MAX_ATTEMPTS if len(history.attempts) > MAX_ATTEMPTS else None,
         min_trials_for_importance=summary.MIN_TRIALS_FOR_IMPORTANCE,
         quoted_name=shlex.quote(sweep.name),
@@ -67,6 +73,7 @@ def _params_to_show(history: SweepHistory, params: BatchAndLrParams, importances
     """Return the batch and the rate, and then the other parameters that vary, with the most important first."""
     batch_and_lr = [name for name in (params.batch_name, params.lr_name) if name is not None]
     names = list(dict.fromkeys([*batch_and_lr, *importances, *varied_params(history.trials)]))
+    names = [name for name in names if name != params.budget_name]  # The headline states that apart.
     return names or list(history.sweep.parameters)[:_MAX_PARAM_COLUMNS]
 
 

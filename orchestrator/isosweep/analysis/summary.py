@@ -10,9 +10,11 @@ from typing import Any, Literal
 import optuna
 from optuna.importance import PedAnovaImportanceEvaluator
 
+from isosweep.analysis.budget_trend import BudgetTrend, fit_trend
 from isosweep.analysis.formatting import format_count, format_duration, format_number
 from isosweep.analysis.params import BatchAndLrParams, is_number, varied_params
 from isosweep.analysis.recommend import RULE_EXPONENTS, InconclusiveFitError, LrPowerLaw, fit_power_law
+from isosweep.analysis.repeats import describe_repeats
 from isosweep.analysis.response_surface import CONFIDENCE
 from isosweep.protocol.operator_api import SweepHistory
 from isosweep.protocol.records import TrialRecord, TrialWithCurve
@@ -23,6 +25,8 @@ from isosweep.sweepfile.schema import GUIDED_METHODS, Sweep
 MIN_TRIALS_FOR_IMPORTANCE = 6
 _TOP_QUANTILE = 0.25
 """A parameter's importance is how much it sets this share of the trials, the best ones, apart from the rest."""
+_LONGER_RUN = 4
+"""The report gives the advice for this many times the longest budget."""
 _EDGE_SHARE = 0.1
 """The share of a range, at each end, that counts as its edge."""
 
@@ -30,7 +34,8 @@ _EDGE_SHARE = 0.1
 def rank_trials(sweep: Sweep, trials: Sequence[TrialWithCurve]) -> list[TrialWithCurve]:
     """Return the trials that have a result, with the best first.
 
-    Complete ones are ordered by value. Pruned ones follow, ordered by how far they got and then by value.
+    Complete ones are ordered by value. Pruned ones follow, ordered by how far they got and then by value. The trials
+    must be of one rung.
     """
     sign = sweep.objective.sign
 
@@ -40,6 +45,39 @@ def rank_trials(sweep: Sweep, trials: Sequence[TrialWithCurve]) -> list[TrialWit
 
     scored = [trial for trial in trials if trial.state in ("complete", "pruned") and trial.value is not None]
     return sorted(scored, key=sort_key)
+
+
+def on_rung(history: SweepHistory, rung: float | None) -> SweepHistory:
+    """Return the history with only the search's trials of that rung, which is None without a ladder."""
+    trials = [trial for trial in history.trials if trial.budget == rung and trial.repeat_of is None]
+    return history.model_copy(update={"trials": trials})
+
+
+def describe_budget(history: SweepHistory, params: BatchAndLrParams) -> str:
+    """Return the budget for which the best trial is the best, in words."""
+    best = history.status.best
+    assert best is not None
+    if budget := params.budget_of(best):
+        return params.describe_budget(budget)
+    return f"runs of {best.extent.removeprefix(' after ')}" if best.extent else "runs as long as these"
+
+
+def describe_trend(history: SweepHistory, params: BatchAndLrParams) -> tuple[BudgetTrend | None, str | None]:
+    """Fit how the best batch and rate move with the budget, and return the trend with a sentence about it."""
+    if params.batch_name is None or params.lr_name is None:
+        return None, None
+    if len({params.budget_of(trial) for trial in history.trials}) < 2 and not history.sweep.ladder:
+        return None, "A longer run may want another batch and rate. Only a sweep over several budgets can show that."
+    try:
+        trend = fit_trend(params, history.trials, wanted_budget=None)
+    except InconclusiveFitError as error:
+        return None, f"The trials cannot tell how the best batch and rate move with the budget. {error}"
+    answer = trend.recommend(_LONGER_RUN * float(trend.budgets.max()))
+    settings = f"{params.batch_name} {answer.batch:g} and {params.lr_name} {answer.lr:.3g}"
+    return trend, (
+        f"For {params.describe_budget(answer.budget)}, the trend gives {settings}. "
+        "`sweep recommend --budget U` gives them for any other."
+    )
 
 
 def edge_warnings(sweep: Sweep, best: TrialRecord, trials: Sequence[TrialRecord]) -> Iterator[str]:
@@ -104,12 +142,18 @@ def describe_certainty(history: SweepHistory, law: LrPowerLaw | None) -> Iterato
     if not complete:
         return
     best, *others = complete
-    if others:
+    leaders = history.status.leaders
+    if leaders:
+        yield from describe_repeats(leaders, history.sweep.objective.name)
+        if leaders[0].trial != best.number:
+            yield f"On their first seed, trial {best.number} had looked best."
+        best = next((trial for trial in complete if trial.number == leaders[0].trial), best)
+    elif others:
         yield from _describe_lead(best, others, law)
     else:
         yield "It is the only trial that completed."
-    if "seed" not in best.params and history.sweep.recipe:
-        yield "Every trial had the same seed."
+    if "seed" not in best.params and history.sweep.recipe and not leaders:
+        yield "Every trial had the same seed. `sweep repeat` shows how much of a lead is luck."
     if best.noise_scale is not None:
         noise_scale = float(f"{best.noise_scale:.2g}")
         yield f"Its gradient noise scale, about the largest useful batch, was {noise_scale:g}."
@@ -130,10 +174,10 @@ def describe_costs(history: SweepHistory) -> Iterator[str]:
         yield f"{device_time} of device time on {agents}, over {wall_time}."
 
     if history.sweep.recipe and status.counts["pruned"]:
-        scored = rank_trials(history.sweep, history.trials)
-        validations_run = sum(len(trial.curve) for trial in scored)
-        validations_planned = history.sweep.training.validations * len(scored)
-        yield f"Pruning saved {1 - validations_run / validations_planned:.0%} of the training data."
+        scored = [trial for trial in history.trials if trial.state in ("complete", "pruned")]
+        data_seen = sum(len(trial.curve) * (trial.budget or 1) for trial in scored)
+        data_planned = history.sweep.training.validations * sum(trial.budget or 1 for trial in scored)
+        yield f"Pruning saved {1 - data_seen / data_planned:.0%} of the training data."
 
     pauses = Counter(attempt.trial for attempt in history.attempts if attempt.ending == "paused")
     if pauses:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from isosweep.errors import InputError, SweepError
-from isosweep.protocol.records import Checkpoint
+from isosweep.protocol.records import Checkpoint, SweepStatus
 from isosweep.settings import Settings
 from isosweep.storage.database import Database
 from isosweep.storage.reader import Reader
@@ -56,6 +56,16 @@ def find_controller(settings: Settings, database: str | None) -> "OperatorClient
         return None
     client = _make_client(settings.model_copy(update={"url": None}))
     return client if client.has_local_controller() else None
+
+
+def find_trial_with_weights(source: ResultSource, status: SweepStatus) -> int:
+    """Return the number of the best trial, or of a repeat of it if only that has kept its weights."""
+    assert status.best is not None
+    numbers = [status.best.number]
+    if status.leaders:
+        numbers += [trial.number for trial in source.trials(status.name) if trial.repeat_of == status.best.number]
+    with_weights = (number for number in numbers if source.trial_checkpoints(status.name, number).checkpoints)
+    return next(with_weights, status.best.number)
 
 
 def download_checkpoint(source: ResultSource, sweep: str, trial: int, target: Path) -> Checkpoint:

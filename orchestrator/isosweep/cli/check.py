@@ -38,13 +38,14 @@ def check(
 ) -> None:
     """Validate a sweep file, and show what it would try."""
     from isosweep import source_code
+    from isosweep.sweepfile.budget import share_trials
     from isosweep.sweepfile.loader import load
 
     loaded = load(file, overrides or [], program=program, recipe=recipe)
     sweep = loaded.sweep
     warnings = [*loaded.warnings, *source_code.code_warnings(sweep)]
-    if sweep.method == "grid" and sweep.trial_limit:
-        samples = min(samples, sweep.trial_limit)
+    if sweep.method == "grid" and sweep.grid is not None:
+        samples = min(samples, sweep.grid.count, sweep.run_cap or samples)
     sampled_params = [sweep.sample(number) for number in range(samples)]
     if as_json:
         output.print_json({"warnings": warnings, "samples": sampled_params})
@@ -54,6 +55,10 @@ def check(
         output.print_warning(warning)
     goal = f"{sweep.metric.goal} {sweep.metric.name}" if sweep.metric else "run, with no metric,"
     output.print_line(f"{file} is valid: sweep {sweep.name} will {goal} by {sweep.method} search.")
+    if sweep.ladder and sweep.trial_limit:
+        quotas = share_trials(sweep.ladder, sweep.trial_limit)
+        rungs = ", ".join(f"{quota} at {rung:g}" for quota, rung in zip(quotas, sweep.ladder, strict=True))
+        output.print_line(f"Its trials by budget: {rungs}.")
     if sampled_params:
         names = list(sweep.parameters)
         rows = [[params.get(name) for name in names] for params in sampled_params]

@@ -6,7 +6,7 @@ docstring. So a change to any of those changes the command line.
 
 import typer
 
-from isosweep.cli import agent, check, control, doctor, launch, report, status, sync, train
+from isosweep.cli import agent, best, check, control, doctor, launch, report, status, sync, train
 
 app = typer.Typer(
     help="Hyperparameter sweeps for PyTorch Lightning whose results do not depend on the machine.",
@@ -34,7 +34,7 @@ app.command()(doctor.doctor)
 # Show what a sweep has found.
 app.command()(status.status)
 app.command()(status.trials)
-app.command()(status.best)
+app.command()(best.best)
 app.command()(report.report)
 app.command()(report.recommend)
 app.command()(report.dashboard)
@@ -47,6 +47,7 @@ app.command()(control.resume)
 app.command()(control.stop)
 app.command()(control.cancel)
 app.command()(control.retry)
+app.command()(control.repeat)
 app.command()(control.extend)
 app.command()(control.enqueue)
 

@@ -1,4 +1,4 @@
-"""Holds `sweep pause`, `resume`, `stop`, `cancel`, `retry`, `extend` and `enqueue`, which change a sweep."""
+"""Holds `sweep pause`, `resume`, `stop`, `cancel`, `retry`, `repeat`, `extend` and `enqueue`, which change a sweep."""
 
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -53,6 +53,16 @@ def retry(
 ) -> None:
     """Run a failed or cancelled trial's parameters again, as a new trial linked to it."""
     _run_action("retry", database, sweep=sweep, trials=trials or [])
+
+
+def repeat(
+    sweep: SweepName = None,
+    top: Annotated[int, Option(min=1, max=100, help="How many of the best trials to repeat.")] = 3,
+    seeds: Annotated[int, Option(min=2, max=100, help="How many new seeds each gets.")] = 5,
+    database: DatabaseUrl = None,
+) -> None:
+    """Run the best trials again over new seeds, so that they are ranked by the mean."""
+    _run_action("repeat", database, sweep=sweep, repeat={"top": top, "seeds": seeds})
 
 
 def extend(

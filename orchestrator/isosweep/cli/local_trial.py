@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 from isosweep import host
 from isosweep.agent import processes
@@ -19,6 +19,7 @@ from isosweep.sweepfile.schema import Sweep
 from isosweep.trial.messages import Job, TaskResult, TrialEnded
 
 _Action = Literal["train", "probe", "verify", "prepare"]
+_POLL_SECONDS = 0.5
 
 
 def run_job(action: _Action, sweep: Sweep, limits: DeviceLimits, as_json: bool, downloads: Sequence[str] = ()) -> None:
@@ -26,20 +27,29 @@ def run_job(action: _Action, sweep: Sweep, limits: DeviceLimits, as_json: bool, 
 
     Raises `SweepError` if the trial fails, and exits with the same status if a check that it makes does not pass.
     """
-    job = _make_job(action, sweep, limits, downloads)
-    ending, record = _run_process(job)
+    follower = Follower(make_job(action, sweep, limits, downloads))
+    ending = follower.run()
     if isinstance(ending, TaskResult):
         _print_result(ending.fields, ending.text, as_json)
         if not ending.passed:
             raise SystemExit(SweepError.exit_status)
-        return
+    elif follower.record.state == "failed":
+        fail(follower.record, ending, sweep, as_json and action == "train")
+    elif action == "train":
+        print_record(follower.record, sweep, as_json)
 
-    has_failed = record.state == "failed"
-    if action == "train" and (as_json or not has_failed):
-        text = output.describe_trial(record, sweep.objective.name, "Complete")
-        _print_result(record.model_dump(mode="json"), text, as_json)
-    if has_failed:
-        raise _error_class(ending)(record.error)
+
+def print_record(record: TrialRecord, sweep: Sweep, as_json: bool) -> None:
+    """Print the record of a trial that has ended."""
+    text = output.describe_trial(record, sweep.objective.name, "Complete")
+    _print_result(record.model_dump(mode="json"), text, as_json)
+
+
+def fail(record: TrialRecord, ending: TrialEnded | TaskResult, sweep: Sweep, as_json: bool) -> NoReturn:
+    """Raise the error of a trial that has failed, after printing its record if that is wanted as JSON."""
+    if as_json:
+        print_record(record, sweep, as_json)
+    raise _error_class(ending)(record.error)
 
 
 def export_weights(checkpoint: Path, target: Path, recipe: str) -> None:
@@ -51,7 +61,7 @@ def export_weights(checkpoint: Path, target: Path, recipe: str) -> None:
     output.print_line(ending.text)
 
 
-def _make_job(action: _Action, sweep: Sweep, limits: DeviceLimits, downloads: Sequence[str]) -> Job:
+def make_job(action: _Action, sweep: Sweep, limits: DeviceLimits, downloads: Sequence[str] = ()) -> Job:
     """Return the job for trial 0, with its devices. Raises `InputError` if the sweep or this machine cannot run it."""
     if action != "train" and sweep.recipe is None:
         raise InputError(f"`sweep {action}` needs a recipe, and this sweep runs a program.")
@@ -66,48 +76,55 @@ def _make_job(action: _Action, sweep: Sweep, limits: DeviceLimits, downloads: Se
     if action == "prepare":
         resources = replace(resources, ranks=1)
     wandb_run = WandbRunInfo(run_id=secrets.token_hex(8), commit=host.git_commit())
-    return Job(
-        action, sweep, 0, sweep.sample(0), resources, Settings.load().home, wandb_run, downloads=tuple(downloads)
-    )
+    home = Settings.load().home
+    return Job(action, sweep.for_trial(), 0, sweep.sample(0), resources, home, wandb_run, downloads=tuple(downloads))
 
 
-def _run_process(job: Job) -> tuple[TrialEnded | TaskResult, TrialRecord]:
-    """Run the job, and return its last message with the record that a controller would have of it."""
-    record = TrialRecord(number=0, state="running", params=job.params, attempts=1)
-    if job.action != "prepare":
-        output.print_stderr(record.settings)
-    with processes.started(job, log=None) as trial:
-        message = trial.receive(None)
-        while not isinstance(message, TrialEnded | TaskResult):
-            if isinstance(message, Report):
-                record = _on_report(record, message, job.sweep)
-                trial.reply(PruneDecision())  # With nothing to compare it with, the trial always goes on.
-            elif isinstance(message, DataFingerprint):
-                trial.reply(FingerprintCheck())
-            elif isinstance(message, Progress):
-                record = _on_progress(record, message)
-            message = trial.receive(None)
-        if isinstance(message, TrialEnded):
-            record = _on_ended(record, message)
-        trial.reply(record)
-        trial.let_finish()
-    return message, record
+class Follower:
+    """Runs a job, prints its progress unless it `is_quiet`, and keeps the record that a controller would have of it."""
 
+    def __init__(self, job: Job, is_quiet: bool = False) -> None:
+        self.job = job
+        attempts = job.tracking.attempt if job.tracking else 1
+        self.record = TrialRecord(number=0, state="running", params=job.params, attempts=attempts)
+        self._is_quiet = is_quiet
 
-def _on_report(record: TrialRecord, report: Report, sweep: Sweep) -> TrialRecord:
-    """Print a validation's result, and return the record with its metrics."""
-    if sweep.recipe is not None:  # A program prints for itself.
-        position = f"{report.step + 1}/{sweep.training.validations} after {report.updates} updates"
-        output.print_stderr(f"validation {position}: {sweep.objective.name} {report.value:.6g}")
-    return record.model_copy(update={"metrics": report.metrics, "noise_scale": report.noise_scale})
+    def run(self) -> TrialEnded | TaskResult:
+        """Run the job to its end, and return its last message."""
+        if self.job.action != "prepare":
+            self.show(self.record.settings)
+        with processes.started(self.job, log=None) as trial:
+            while not isinstance(message := trial.receive(_POLL_SECONDS), TrialEnded | TaskResult):
+                self.on_message(message, trial)
+            if isinstance(message, TrialEnded):
+                self.record = _on_ended(self.record, message)
+            trial.reply(self.record)
+            trial.let_finish()
+        return message
 
+    def on_message(self, message: object, trial: processes.TrialProcesses) -> None:
+        """Answer a message of the trial's. It is None if there has been none for a moment."""
+        if isinstance(message, Report):
+            self._on_report(message)
+            trial.reply(PruneDecision())  # With nothing to compare it with, the trial always goes on.
+        elif isinstance(message, DataFingerprint):
+            trial.reply(FingerprintCheck())
+        elif isinstance(message, Progress):
+            if line := message.note or message.plan:
+                self.show(line)
+            self.record = self.record.model_copy(update=message.fields)
 
-def _on_progress(record: TrialRecord, progress: Progress) -> TrialRecord:
-    """Print the message's note or batch plan, and return the record with its fields."""
-    line = progress.note or progress.plan
-    if line:
-        output.print_stderr(line)
-    return record.model_copy(update=progress.fields)
+    def show(self, line: str) -> None:
+        """Print a line of progress."""
+        if not self._is_quiet:
+            output.print_stderr(line)
+
+    def _on_report(self, report: Report) -> None:
+        sweep = self.job.sweep
+        if sweep.recipe is not None:  # A program prints for itself.
+            position = f"{report.step + 1}/{sweep.training.validations} after {report.updates} updates"
+            self.show(f"validation {position}: {sweep.objective.name} {report.value:.6g}")
+        self.record = self.record.model_copy(update={"metrics": report.metrics, "noise_scale": report.noise_scale})
 
 
 def _on_ended(record: TrialRecord, ending: TrialEnded) -> TrialRecord:
@@ -120,8 +137,8 @@ def _on_ended(record: TrialRecord, ending: TrialEnded) -> TrialRecord:
     return record.model_copy(update=fields)
 
 
-def _error_class(ending: TrialEnded) -> type[SweepError]:
-    return InputError if ending.bad_input else SweepError
+def _error_class(ending: TrialEnded | TaskResult) -> type[SweepError]:
+    return InputError if isinstance(ending, TrialEnded) and ending.bad_input else SweepError
 
 
 def _print_result(fields: dict[str, Any], text: str, as_json: bool) -> None:

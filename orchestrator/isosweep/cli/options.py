@@ -77,6 +77,16 @@ DatabaseUrl = Annotated[
     Option("--db", metavar="URL", help="A SQLite file or postgresql://... Default: SWEEP_DB, or SWEEP_HOME/sweeps.db."),
 ]
 
+# What advice is asked for, and which parameters it is about.
+Batch = Annotated[float | None, Option(callback=require_positive, metavar="B", help="Fix the notional batch.")]
+Budget = Annotated[
+    float | None,
+    Option(callback=require_positive, metavar="U", help="The run's length, in the unit of the sweep's budget."),
+]
+BatchName = Annotated[str | None, Option(metavar="NAME", help="The batch's parameter, if its name is unusual.")]
+LrName = Annotated[str | None, Option(metavar="NAME", help="The learning rate's parameter, if its name is unusual.")]
+BudgetName = Annotated[str | None, Option(metavar="NAME", help="The parameter that says how long a script trains.")]
+
 # What a trial may use of this machine.
 MemoryLimit = Annotated[int | None, Option(parser=_parse_size, metavar="SIZE", help="Per device, such as 2GiB.")]
 MaxMicroBatch = Annotated[

@@ -66,8 +66,20 @@ def print_status(status: "SweepStatus") -> None:
         print_line(f"W&B: {status.wandb_url}")
     if status.best:
         print_line(describe_trial(status.best, status.metric, f"Best trial {status.best.number}"))
+        print_leaders(status)
     elif status.metric and status.counts["complete"]:
         print_line(f"No complete trial has a value, so there is no best one. Log {status.metric!r} as a number.")
+
+
+def print_leaders(status: "SweepStatus") -> None:
+    """Print what repeating the best trials has shown, if that has been done."""
+    if not status.leaders:
+        return
+    from isosweep.analysis.repeats import describe_repeats
+
+    rows = [[leader.trial, leader.mean, leader.std, len(leader.values)] for leader in status.leaders]
+    print_table(["leader", f"mean {status.metric}", "standard deviation", "seeds"], rows)
+    print_line(" ".join(describe_repeats(status.leaders, status.metric or "value")))
 
 
 def make_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> "Table":
@@ -121,6 +133,8 @@ def describe_trial(trial: "TrialRecord", metric: str | None, title: str) -> str:
         lines.append(f"  {name} = {value if isinstance(value, str) else _to_json(value)}")
 
     ending = f"  ended{trial.extent}"
+    if trial.budget is not None:
+        ending += f" (a budget of {trial.budget:,.10g})"
     if trial.agent:
         ending += f" on {trial.agent}"
     if trial.micro_batch is not None:

@@ -7,26 +7,24 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from isosweep.cli import output
-from isosweep.cli.options import AsJson, DatabaseUrl, SweepName, require_positive
+from isosweep.cli.options import AsJson, Batch, BatchName, Budget, BudgetName, DatabaseUrl, LrName, SweepName
 from isosweep.errors import InputError
 
 if TYPE_CHECKING:
+    from isosweep.analysis.budget_trend import BudgetRecommendation
     from isosweep.analysis.params import BatchAndLrParams
     from isosweep.analysis.recommend import Recommendation
 
-_BatchName = Annotated[str | None, Option(metavar="NAME", help="The batch's parameter, if its name is unusual.")]
-_LrName = Annotated[str | None, Option(metavar="NAME", help="The learning rate's parameter, if its name is unusual.")]
-
 _RULE_NAMES = {"linear": "linear rule", "sqrt": "square-root rule"}
 _AGREEMENT = {True: "agrees with the trials", False: "outside the interval", None: "assumed, from the best trial"}
-_MAX_NAMES_LISTED = 20
 
 
 def report(
     sweep: SweepName = None,
     target: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The page.")] = Path("report.html"),
-    batch_name: _BatchName = None,
-    lr_name: _LrName = None,
+    batch_name: BatchName = None,
+    lr_name: LrName = None,
+    budget_name: BudgetName = None,
     database: DatabaseUrl = None,
 ) -> None:
     """Write one HTML page: the answer, how sure it is, and what it cost."""
@@ -41,7 +39,7 @@ def report(
             f"{target} already exists and is no HTML page, so it was left. Give a name such as report.html."
         )
     history = open_results(database).sweep_history(sweep)
-    page = render_report(history, BatchAndLrParams.find(history.sweep, batch_name, lr_name))
+    page = render_report(history, BatchAndLrParams.find(history.sweep, batch_name, lr_name, budget_name))
     try:
         target.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:
@@ -53,28 +51,40 @@ def report(
 
 
 def recommend(
-    batch: Annotated[
-        float, Option(callback=require_positive, metavar="B", help="The notional batch.", show_default=False)
-    ],
     sweep: SweepName = None,
-    batch_name: _BatchName = None,
-    lr_name: _LrName = None,
+    budget: Budget = None,
+    batch: Batch = None,
+    batch_name: BatchName = None,
+    lr_name: LrName = None,
+    budget_name: BudgetName = None,
     as_json: AsJson = False,
     database: DatabaseUrl = None,
 ) -> None:
-    """Give a learning rate for a batch, from how the best rate moves with the batch."""
+    """Give a batch and a learning rate for a budget, or a learning rate for a batch."""
+    from isosweep.analysis.budget_trend import BudgetRecommendation, recommend_for_budget
     from isosweep.analysis.params import BatchAndLrParams
     from isosweep.analysis.recommend import recommend_lr
     from isosweep.api.results import open_results
 
+    if budget is None and batch is None:
+        raise InputError("Say what to recommend for: --budget U, --batch B, or both.")
     history = open_results(database).sweep_history(sweep)
-    params = BatchAndLrParams.find(history.sweep, batch_name, lr_name)
-    _require_both_names(params)
-    recommendation = recommend_lr(params, history.trials, batch)
-    if as_json:
-        output.print_json(recommendation.model_dump(mode="json"))
+    params = BatchAndLrParams.find(history.sweep, batch_name, lr_name, budget_name)
+    budget = budget or max(history.sweep.ladder, default=None)
+    params.require_names(with_budget=budget is not None)
+    answer: Recommendation | BudgetRecommendation
+    if budget is not None:
+        answer = recommend_for_budget(params, history.trials, budget, batch)
     else:
-        _print_recommendation(recommendation, params)
+        assert batch is not None
+        answer = recommend_lr(params, history.trials, batch)
+
+    if as_json:
+        output.print_json(answer.model_dump(mode="json"))
+    elif isinstance(answer, BudgetRecommendation):
+        _print_budget_recommendation(answer, params)
+    else:
+        _print_recommendation(answer, params)
 
 
 def dashboard(
@@ -101,16 +111,6 @@ def dashboard(
         server.serve_forever()
 
 
-def _require_both_names(params: "BatchAndLrParams") -> None:
-    """Raise `InputError` unless it is known which parameter is the batch, and which is the learning rate."""
-    sweep = params.sweep
-    choices = ", ".join(list(sweep.parameters)[:_MAX_NAMES_LISTED])
-    if params.batch_name is None:
-        raise InputError(f"No parameter of {sweep.name} looks like a batch. Give --batch-name one of: {choices}.")
-    if params.lr_name is None:
-        raise InputError(f"No parameter of {sweep.name} looks like a learning rate. Give --lr-name one of: {choices}.")
-
-
 def _print_recommendation(answer: "Recommendation", params: "BatchAndLrParams") -> None:
     """Print the recommended rate, a table that sets the fit beside the usual scaling rules, and any warnings."""
     rows = []
@@ -132,5 +132,26 @@ def _print_recommendation(answer: "Recommendation", params: "BatchAndLrParams") 
         output.print_table(["", "exponent", params.lr_name or "", ""], rows)
         if params.is_lr_scaled:
             output.print_line("These are rates as applied, so use them with --set training.lr_scaling=none.")
+    for warning in answer.warnings:
+        output.print_line(f"Warning: {warning}")
+
+
+def _print_budget_recommendation(answer: "BudgetRecommendation", params: "BatchAndLrParams") -> None:
+    """Print the batch and the rate for a budget, a table with their intervals and trends, and any warnings."""
+    if answer.cannot_tell:
+        output.print_line(f"The trials cannot tell. {answer.cannot_tell}")
+        return
+    settings = f"{params.batch_name} {answer.batch:g} and {params.lr_name} {answer.lr:.3g}"
+    output.print_line(f"For {params.describe_budget(answer.budget)}, use {settings} (from {answer.trials} trials).")
+    rows = []
+    for name, interval, exponent in (
+        (params.batch_name, answer.batch_interval, answer.batch_exponent),
+        (params.lr_name, answer.lr_interval, answer.lr_exponent),
+    ):
+        if interval is not None:
+            rows.append([name, f"{interval[0]:.4g} to {interval[1]:.4g}", f"{exponent:.2f}"])
+    output.print_table(["", f"{answer.confidence:.0%} interval", "goes as the budget to the power"], rows)
+    if params.is_lr_scaled:
+        output.print_line("This is the rate as applied, so use it with --set training.lr_scaling=none.")
     for warning in answer.warnings:
         output.print_line(f"Warning: {warning}")

@@ -1,10 +1,9 @@
-"""Holds `sweep status`, `trials`, `best`, `logs` and `agents`, which show a sweep and change nothing."""
+"""Holds `sweep status`, `trials`, `logs` and `agents`, which show a sweep and change nothing."""
 
 import re
 import sys
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -64,39 +63,6 @@ def trials(
         output.print_json([trial.model_dump(mode="json") for trial in records])
     else:
         _print_trials(records, sweep_status.metric)
-
-
-def best(
-    sweep: SweepName = None,
-    checkpoint: Annotated[Path | None, Option(metavar="PATH", help="Also fetch its weights, to this file.")] = None,
-    as_yaml: Annotated[bool, Option("--yaml", help="Print a sweep file with which `train` repeats it.")] = False,
-    as_json: AsJson = False,
-    database: DatabaseUrl = None,
-) -> None:
-    """Show a sweep's best complete trial."""
-    from isosweep.api.results import download_checkpoint, open_results
-
-    if as_json and as_yaml:
-        raise InputError("--json and --yaml each take standard output. Keep one.")
-    source = open_results(database)
-    sweep_status = source.status(sweep)
-    trial = sweep_status.best
-    if trial is None:
-        raise SweepError(f"No trial has completed with a value. {output.describe_sweep(sweep_status)}")
-    if checkpoint is not None:
-        record = download_checkpoint(source, sweep_status.name, trial.number, checkpoint)
-        output.print_stderr(f"Wrote trial {trial.number}'s checkpoint, of update {record.reached}, to {checkpoint}.")
-
-    if as_yaml:
-        from isosweep.analysis import exports
-
-        history = source.sweep_history(sweep_status.name)
-        sys.stdout.buffer.write(exports.as_sweep_file(history.sweep, trial).encode())
-    elif as_json:
-        output.print_json(trial.model_dump(mode="json"))
-    else:
-        title = f"Best trial {trial.number} of {sweep_status.name}"
-        output.print_line(output.describe_trial(trial, sweep_status.metric, title))
 
 
 def logs(
@@ -176,12 +142,14 @@ def _print_trials(records: "list[TrialRecord]", metric: str | None) -> None:
     names = varied_params(records)
     if records and not names:
         names = list(records[0].params)
+    fields = [name for name in ("budget", "repeat_of") if any(getattr(trial, name) is not None for trial in records)]
     rows = []
     for trial in records:
-        params = [trial.params.get(name) for name in names]
+        params = [trial.params.get(name) for name in names] + [getattr(trial, name) for name in fields]
         how_it_ran = [trial.sampler, trial.accumulation_steps, trial.updates, trial.agent]
         rows.append([trial.number, trial.state, trial.value, *params, *how_it_ran])
-    output.print_table(["trial", "state", metric or "value", *names, "sampler", "steps (N)", "updates", "agent"], rows)
+    headings = ["trial", "state", metric or "value", *names, *fields, "sampler", "steps (N)", "updates", "agent"]
+    output.print_table(headings, rows)
     for trial in records:
         if trial.error:
             output.print_line(trial.summary(metric))

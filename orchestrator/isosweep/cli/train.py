@@ -3,6 +3,7 @@
 Their flags are here. The work is done in a trial's process, which `local_trial.py` starts.
 """
 
+import os
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -27,10 +28,26 @@ def train(
     recipe: Recipe = None,
     memory_limit: MemoryLimit = None,
     max_micro_batch: MaxMicroBatch = None,
+    output_dir: Annotated[
+        Path | None,
+        Option(
+            "--output", "-o", metavar="DIR", help="Keep checkpoints and the final weights here, and go on from them."
+        ),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Run one trial with no controller: the seed's first sample, but for --set."""
-    _run_first_sample("train", file, overrides, program, recipe, memory_limit, max_micro_batch, as_json)
+    from isosweep.agent.devices import DeviceLimits
+    from isosweep.cli import local_trial, long_run, output
+
+    sweep = read_sweep(file, overrides, is_search=False, program=program, recipe=recipe)
+    limits = DeviceLimits(memory_limit=memory_limit, max_micro_batch=max_micro_batch)
+    if output_dir is not None:
+        long_run.run(sweep, limits, output_dir, as_json)
+        return
+    if any(os.environ.get(name, "1") != "1" for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")):
+        output.print_warning("each rank trains a trial of its own. For them to train one together, add --output DIR.")
+    local_trial.run_job("train", sweep, limits, as_json)
 
 
 def probe(
@@ -93,7 +110,7 @@ def export(
 
 
 def _run_first_sample(
-    action: Literal["train", "probe", "verify"],
+    action: Literal["probe", "verify"],
     file: Path,
     overrides: list[str] | None,
     program: str | None,
@@ -102,7 +119,7 @@ def _run_first_sample(
     max_micro_batch: float | None,
     as_json: bool,
 ) -> None:
-    """Read the flags that `train`, `probe` and `verify` share, and run the action."""
+    """Read the flags that `probe` and `verify` share, and run the action."""
     from isosweep.agent.devices import DeviceLimits
     from isosweep.cli import local_trial
 

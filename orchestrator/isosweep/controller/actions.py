@@ -1,4 +1,4 @@
-"""Carries out what a user asks for: submitting a sweep, and pausing, stopping, retrying or extending it."""
+"""Carries out what a user asks for: submitting a sweep, and pausing, stopping, retrying, repeating or extending it."""
 
 import time
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from functools import partial
 
 from isosweep.controller.controller import Controller
 from isosweep.controller.inheritance import inherit
+from isosweep.controller.repeats import choose_leaders, missing_repeats
 from isosweep.controller.running_sweep import RunningSweep
 from isosweep.controller.scheduled_sweep import Timestamp
 from isosweep.errors import InputError
@@ -14,6 +15,7 @@ from isosweep.protocol.records import OPEN_STATES, Code, SweepState
 from isosweep.search.samplers import Suggestion
 from isosweep.search.study import study_names
 from isosweep.storage.tables import StoredSweep, StoredTrial
+from isosweep.sweepfile.sections import Repeat
 
 _WANDB_WAIT_SECONDS = 10
 """How long a sweep's first trials wait for its native W&B sweep, so that their runs can join it as they open."""
@@ -210,7 +212,10 @@ def _retry(controller: Controller, sweep: RunningSweep, request: ActionRequest) 
         if trial.state not in ("failed", "cancelled"):
             raise InputError(f"Trial {trial.number} is {trial.state}. Only a failed or cancelled one can be retried.")
     _reopen_for_extra_trials(sweep)
-    added = [sweep.add_trial(Suggestion(trial.params, "retry"), retry_of=trial.number) for trial in chosen]
+    added = []
+    for trial in chosen:
+        copy = Suggestion(trial.params, "retry", budget=trial.budget, repeat_of=trial.repeat_of, seed=trial.seed)
+        added.append(sweep.add_trial(copy, retry_of=trial.number))
     return [f"Queued trial {trial.number} of {sweep.name}, a retry of trial {trial.retry_of}." for trial in added]
 
 
@@ -230,6 +235,32 @@ def _enqueue(
     return [f"Queued trial {trial.number} of {sweep.name}: {trial.settings}"]
 
 
+def _repeat(controller: Controller, sweep: RunningSweep, request: ActionRequest) -> list[str]:
+    """Store the request's `repeat` with the sweep, and queue the repeats at once if the search has ended."""
+    if sweep.spec.metric is None:
+        raise InputError(f"Sweep {sweep.name} has no metric, so it has no best trials to repeat.")
+    if sweep.stored.state == "stopping":
+        raise InputError(f"Sweep {sweep.name} is stopping. Run this again once it has stopped.")
+    repeat = request.repeat or Repeat()
+    spec = sweep.spec.model_copy(update={"repeat": repeat})
+    if not sweep.has_ended:
+        sweep.update(spec=spec.model_dump(mode="json"))
+        return [f"When its search ends, {sweep.name} repeats its best {repeat.top} with {repeat.seeds} new seeds each."]
+
+    leaders = choose_leaders(spec, sweep.trials, repeat.top)
+    if not leaders:
+        raise InputError(f"No trial of {sweep.name} has completed with a value, so there is nothing to repeat.")
+    repeats = missing_repeats(spec, sweep.trials)
+    if not repeats:
+        return [f"{sweep.name} has these repeats already. Raise --top or --seeds, or `sweep retry` any that failed."]
+    sweep.update(spec=spec.model_dump(mode="json"))
+    _reopen_for_extra_trials(sweep)
+    lines = [sweep.add_repeats(repeats)]
+    if len(leaders) < repeat.top:
+        lines.append(f"Only {len(leaders)} setting(s) ran to the end of the budget, so no more are repeated.")
+    return lines
+
+
 def _extend(controller: Controller, sweep: RunningSweep, request: ActionRequest) -> list[str]:
     """Raise the sweep's limits, if that lets it sample again."""
     given = request.model_dump(include={"run_cap", "wall_time", "device_hours", "full_trials"}, exclude_none=True)
@@ -245,7 +276,7 @@ def _extend(controller: Controller, sweep: RunningSweep, request: ActionRequest)
     limits = sweep.spec.limits.model_copy(update=new_limits)
     spec = sweep.spec.model_copy(update={"run_cap": run_cap, "limits": limits})
     if limit := sweep.limit_reached(Timestamp.now(), spec):
-        is_grid_exhausted = limit == "run_cap" and spec.trial_limit != spec.run_cap
+        is_grid_exhausted = limit == "run_cap" and spec.trial_limit == spec.trial_limits.get("grid")
         reason = "tried every cell of its grid" if is_grid_exhausted else f"reached its {limit}"
         raise InputError(f"Sweep {sweep.name} would still have {reason}, so nothing was changed.")
 
@@ -292,5 +323,6 @@ _HANDLERS: dict[Action, _Handler] = {
     "cancel": _cancel,
     "retry": _retry,
     "extend": _extend,
+    "repeat": _repeat,
     "mirror": _set_wandb_sweep,
 }

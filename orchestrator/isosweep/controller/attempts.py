@@ -137,6 +137,8 @@ def check_data_fingerprint(controller: Controller, token: str, data: DataFingerp
     with controller.locked():
         _, sweep, trial = controller.renew_lease(token)
         data_params = data.select_params(trial.params)
+        if trial.seed is not None:  # A recipe may make its data from the seed.
+            data_params = {**data_params, "seed": trial.seed}
         key = hashlib.sha256(json.dumps(data_params, sort_keys=True).encode()).hexdigest()
         known = sweep.stored.labels or {}
         if key not in known:
@@ -294,7 +296,7 @@ def _make_assignment(controller: Controller, request: LeaseRequest) -> Assignmen
     wandb_location = sweep.stored.wandb.model_dump(exclude={"url"}) if sweep.stored.wandb else {}
     return Assignment(
         token=lease.token,
-        sweep=sweep.spec,
+        sweep=sweep.spec.for_trial(trial.budget, trial.seed),
         number=trial.number,
         attempt=trial.attempts,
         params=trial.params,

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from isosweep.protocol.records import Checkpoint, TrialState
+from isosweep.storage.leaders import TrialT
 
 _RESUMABLE_KEPT = {"queued": 2, "running": 2, "paused": 1}
 """How many checkpoints to resume from an unfinished trial keeps."""
@@ -10,12 +11,27 @@ _BEST_TRIALS_KEPT = 3
 """How many of a sweep's best trials keep their weights."""
 
 
-def checkpoints_to_keep(checkpoints: Sequence[Checkpoint], state: TrialState, rank: int = 0) -> list[Checkpoint]:
+def beaten_trials(ranked: Sequence[TrialT]) -> list[TrialT]:
+    """Return those of the complete trials, given with the best first, that no longer keep their weights.
+
+    The three best keep them. So does the best repeat of each leader, since any leader may turn out to be the best.
+    """
+    originals = [trial for trial in ranked if trial.repeat_of is None]
+    beaten = originals[_BEST_TRIALS_KEPT:]
+    leaders_seen = set()
+    for trial in ranked:
+        if trial.repeat_of in leaders_seen:
+            beaten.append(trial)
+        elif trial.repeat_of is not None:
+            leaders_seen.add(trial.repeat_of)
+    return beaten
+
+
+def checkpoints_to_keep(checkpoints: Sequence[Checkpoint], state: TrialState) -> list[Checkpoint]:
     """Return the checkpoints that a trial in this state keeps, of those given in the order in which they were saved.
 
     A queued or running trial keeps the last two to resume from, a paused one the last, and both keep the weights behind
-    their value. A complete trial keeps those weights while it is one of the three best; `rank` is its place among them,
-    from 0. Others keep nothing.
+    their value. A complete trial keeps those weights until it is beaten. Others keep nothing.
     """
     if not checkpoints:
         return []
@@ -30,6 +46,6 @@ def checkpoints_to_keep(checkpoints: Sequence[Checkpoint], state: TrialState, ra
     if state in _RESUMABLE_KEPT:
         wanted = resumable[-_RESUMABLE_KEPT[state] :] + results[-1:]
         return [checkpoint for checkpoint in candidates if checkpoint in wanted]
-    if state == "complete" and rank < _BEST_TRIALS_KEPT:
+    if state == "complete":
         return results[-1:]
     return []

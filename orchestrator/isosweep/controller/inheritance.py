@@ -10,13 +10,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
-
-from pydantic_core import to_jsonable_python
 
 from isosweep.checkpoint_store import writing_in
 from isosweep.controller.controller import Controller
-from isosweep.errors import InputError
+from isosweep.errors import InputError, describe_changes
 from isosweep.protocol.operator_api import CheckpointCopy, Submission
 from isosweep.protocol.records import MAX_LOG_BYTES, OPEN_STATES
 from isosweep.search.data_shares import DataShares
@@ -24,8 +21,6 @@ from isosweep.search.study import Space
 from isosweep.storage.tables import INHERITED_SHARE, StoredSweep, StoredTrial, new_run_id
 from isosweep.storage.trial_logs import log_path
 from isosweep.sweepfile.schema import GUIDED_METHODS, Params, Sweep
-
-_TRAINING_KEYS_WITH_NO_EFFECT = {"devices", "max_micro_batch", "checkpoint_every", "checkpoint_url"}
 
 
 @dataclass(frozen=True)
@@ -78,29 +73,18 @@ def _require_comparable(earlier: StoredSweep, sweep: Sweep) -> None:
         raise InputError(f"method: {sweep.method} learns nothing from earlier trials. With --from, use freeze_thaw.")
     if earlier.state in OPEN_STATES:
         raise InputError(f"Sweep {name} has not ended. Wait for it, or end it with `sweep stop {name}`.")
-    before = _keys_that_decide_results(earlier.spec)
-    after = _keys_that_decide_results(sweep)
-    if changed := sorted(key for key in before.keys() | after.keys() if before.get(key) != after.get(key)):
-        differences = "; ".join(f"{key} was {before.get(key)!r} and is now {after.get(key)!r}" for key in changed)
+    if differences := describe_changes(earlier.spec.keys_that_decide_results, sweep.keys_that_decide_results):
         raise InputError(
             f"The trials of {name} cannot be compared with this sweep's: {differences}. "
             "Make them the same, or launch without --from."
         )
 
 
-def _keys_that_decide_results(sweep: Sweep) -> dict[str, Any]:
-    keys = sweep.model_dump(include={"recipe", "program", "command"})
-    if sweep.recipe:
-        keys["seed"] = sweep.seed
-    keys |= {f"metric.{key}": value for key, value in sweep.objective if key != "target"}
-    keys |= {f"training.{key}": value for key, value in sweep.training if key not in _TRAINING_KEYS_WITH_NO_EFFECT}
-    return dict(to_jsonable_python(keys, exclude_none=True))
-
-
 def _select_trials(earlier: Sweep, sweep: Sweep, trials: Sequence[StoredTrial]) -> list[StoredTrial]:
     """Return the trials that say something about their parameters, where the new sweep could have drawn those."""
     space = Space(sweep)
-    informative = [trial for trial in trials if trial.state in ("complete", "pruned") or trial.cause == "diverged"]
+    originals = [trial for trial in trials if trial.repeat_of is None]
+    informative = [trial for trial in originals if trial.state in ("complete", "pruned") or trial.cause == "diverged"]
     if not informative:
         raise InputError(f"No trial of {earlier.name} gave a result. Launch without --from.")
     selected = [trial for trial in informative if not any(_misfits(trial.params, sweep, space))]
@@ -130,7 +114,7 @@ def _copy_trial(original: StoredTrial, number: int, earlier: Sweep, sweep: Sweep
     value_by_step = dict(zip(earlier.steps, original.curve, strict=False))
     curve = [value_by_step[step] for step in takewhile(value_by_step.__contains__, sweep.steps)]
     is_same_kind_of_store = (earlier.training.checkpoint_url is None) == (sweep.training.checkpoint_url is None)
-    can_go_on = original.state == "pruned" and original.can_resume and sweep.method == "freeze_thaw"
+    can_go_on = original.state == "pruned" and original.can_resume and sweep.pauses_trials
     keeps_checkpoints = is_same_kind_of_store and (can_go_on or original.state == "complete")
     changes = {
         "number": number,

@@ -35,6 +35,7 @@ def _reworded(value: Any) -> Any:
     if isinstance(value, TrialRecord):
         return value.model_copy(update={"state": "queued"}) if value.state == "paused" else value
     if isinstance(value, Sweep):
+        value = value.for_trial()
         method = "bayes" if value.method == "freeze_thaw" else value.method
         released = {key: features.without_new_keys(getattr(value, key)) for key in ("limits", "training")}
         return features.without_new_keys(value).model_copy(update={"method": method, **released})

@@ -1,6 +1,7 @@
 """Stores the changes to one sweep, and keeps memory, the Optuna study and the checkpoint files in step with them."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,10 +80,12 @@ class RunningSweep(ScheduledSweep):
             self._services.wandb.set_state(wandb_sweep, self.stored.state)
 
     def end_if_over(self) -> None:
-        """Prune the paused trials that will never go on, and end the sweep if the scheduler finds that it is over."""
+        """Prune the paused trials that will never go on. If the search is over, queue its repeats or end the sweep."""
         while ended := self._scheduler.prune_paused(self, Timestamp.now()):
             for paused, pruning in ended:
                 self.end_paused_trial(paused, pruning)
+        if repeats := self._scheduler.repeats_to_add(self, Timestamp.now()):
+            self.events.add(self.add_repeats(repeats))
         changes = self._scheduler.end_sweep(self, Timestamp.now())
         if changes is not None:
             self.update(**changes)
@@ -90,10 +93,26 @@ class RunningSweep(ScheduledSweep):
     def add_trial(self, suggestion: Suggestion, retry_of: int | None = None) -> StoredTrial:
         """Store a new queued trial with these parameters."""
         trial = self._services.writer.add_trial(
-            self.stored.id, len(self.trials), suggestion.params, suggestion.sampler, retry_of, suggestion.memo or None
+            self.stored.id,
+            len(self.trials),
+            suggestion.params,
+            suggestion.sampler,
+            retry_of,
+            suggestion.memo or None,
+            budget=suggestion.budget,
+            repeat_of=suggestion.repeat_of,
+            seed=suggestion.seed,
         )
         self.observe(trial)
         return trial
+
+    def add_repeats(self, repeats: Sequence[Suggestion]) -> str:
+        """Queue the repeats, and return a line that says so."""
+        for repeat in repeats:
+            self.add_trial(repeat)
+        self._services.work_changed.notify()
+        leaders = ", ".join(dict.fromkeys(str(repeat.repeat_of) for repeat in repeats))
+        return f"Queued {len(repeats)} trial(s) of {self.name}, which repeat trial {leaders} with new seeds."
 
     def end_queued_trial(self, trial: StoredTrial, changes: Changes) -> None:
         """Store the changes that cancel or fail a trial that is queued."""

@@ -50,12 +50,12 @@ class ScheduledSweep:
     def reset(self, stored: StoredSweep, trials: Sequence[StoredTrial]) -> None:
         """Replace the sweep's row and all of its trials. What is known of agents' failures is kept."""
         self.set_stored(stored)
-        self._needed_features = features.needed_by(self.spec)
+        self._needed_features = features.needed_by(self.spec.for_trial())
         self.space = Space(self.spec)
-        self.index = TrialIndex(self.spec.objective.sign)
+        self.index = TrialIndex(self.spec.objective.sign, max(self.spec.ladder, default=None))
         self.search = Search(self.spec, self.space)
         self.shares = DataShares(self.spec)
-        self.pausing = Pausing(self) if self.spec.method == "freeze_thaw" else None
+        self.pausing = Pausing(self) if self.spec.pauses_trials else None
         for trial in trials:
             self.put(trial)
 
@@ -103,8 +103,9 @@ class ScheduledSweep:
         best = self.index.best_value
         if metric.target is not None and best is not None and (best - metric.target) * metric.sign <= 0:
             return "metric.target"
-        if spec.trial_limit is not None and self.index.sampled >= spec.trial_limit:
-            return "run_cap"
+        for key, limit in spec.trial_limits.items():
+            if self.index.sampled >= limit:
+                return "run_cap" if key == "grid" else key
         if self.data_left(spec) < 1 - 1e-9:
             return "full_trials"
         return self.time_limit_reached(now, spec)
@@ -121,10 +122,11 @@ class ScheduledSweep:
     def data_left(self, spec: Sweep | None = None) -> float:
         """Return how many whole trials' data `limits.full_trials` leaves, beyond what is seen or has been granted.
 
-        A trial in training is granted its data to the end, or under `freeze_thaw` until its next review.
+        A trial in training is granted its data to the end, or under `freeze_thaw` until its next review. A ladder keeps
+        to the limit by its number of trials instead.
         """
         limit = (spec or self.spec).limits.full_trials
-        if limit is None:
+        if limit is None or self.spec.ladder:
             return math.inf
         counted = {trial.number: trial for trial in self.trials if not trial.was_queued_by_user}
         used = sum(max(0, self.shares.seen_by(trial) - trial.inherited_share) for trial in counted.values())
@@ -163,11 +165,12 @@ class ScheduledSweep:
 class TrialIndex:
     """Holds a sweep's trials with running totals, so that a decision need not go through them all.
 
-    `sign` is 1 if the metric is minimized, and -1 if it is maximized.
+    `sign` is 1 if the metric is minimized, and -1 if it is maximized. `top_rung` is None without a ladder.
     """
 
-    def __init__(self, sign: int) -> None:
+    def __init__(self, sign: int, top_rung: float | None) -> None:
         self._sign = sign
+        self._top_rung = top_rung
         self.trials: list[StoredTrial] = []
         self.queued: dict[int, StoredTrial] = {}
         self.running: dict[int, StoredTrial] = {}
@@ -180,7 +183,7 @@ class TrialIndex:
         """How many trials count against the run cap."""
         self.device_seconds = 0.0
         self.best_value: float | None = None
-        """The best value of a complete trial. Any other trial may yet fail."""
+        """The best value of a complete trial on the top rung, other than a repeat. Any other trial may yet fail."""
         self.known_good: StoredTrial | None = None
         """A trial that is known to train, and if possible to validate and to complete."""
         self._with_weights: dict[int, StoredTrial] = {}
@@ -207,7 +210,8 @@ class TrialIndex:
         _set_membership(self.paused, trial, trial.state == "paused")
         _set_membership(self._with_weights, trial, is_complete and bool(trial.checkpoints))
 
-        if is_complete and self._loss(trial.value) < self._loss(self.best_value):
+        may_be_best = is_complete and trial.budget == self._top_rung and trial.repeat_of is None
+        if may_be_best and self._loss(trial.value) < self._loss(self.best_value):
             self.best_value = trial.value
 
         has_trained = trial.micro_batch is not None
@@ -220,8 +224,9 @@ class TrialIndex:
         return self.running.keys() | self.queued.keys()
 
     def ranked_with_weights(self) -> list[StoredTrial]:
-        """Return the complete trials that still have a checkpoint, the best first."""
-        return sorted(self._with_weights.values(), key=lambda trial: (self._loss(trial.value), trial.number))
+        """Return the complete trials that still have a checkpoint: by rung from the top, and then the best first."""
+        trials = self._with_weights.values()
+        return sorted(trials, key=lambda trial: (-(trial.budget or 0), self._loss(trial.value), trial.number))
 
     def _loss(self, value: float | None) -> float:
         """Return a number that is lower for a better value, and highest for none."""

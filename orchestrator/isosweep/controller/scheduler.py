@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from isosweep.controller.checkpoint_retention import checkpoints_to_keep
+from isosweep.controller.checkpoint_retention import beaten_trials, checkpoints_to_keep
 from isosweep.controller.decisions import (
     Changes,
     CompareCode,
@@ -13,11 +13,14 @@ from isosweep.controller.decisions import (
     StartNewTrial,
     StartQueuedTrial,
 )
+from isosweep.controller.new_trials import choose_paused_or_new
+from isosweep.controller.repeats import missing_repeats
 from isosweep.controller.scheduled_sweep import ScheduledSweep, Timestamp
 from isosweep.errors import InputError
 from isosweep.protocol.agent_api import AgentInfo, Outcome, Report
 from isosweep.protocol.records import LOG_TAIL, Checkpoint, TrialState
 from isosweep.search.freeze_thaw import Ranking
+from isosweep.search.samplers import Suggestion
 from isosweep.storage.tables import StoredTrial
 
 _MAX_FIRST_FAILURES = 3
@@ -217,12 +220,7 @@ class Scheduler:
 
     def drop_beaten_weights(self, sweep: ScheduledSweep) -> list[tuple[StoredTrial, Changes]]:
         """Return the complete trials that are no longer good enough to keep their weights, with their changes."""
-        beaten = []
-        for rank, trial in enumerate(sweep.index.ranked_with_weights()):
-            kept = checkpoints_to_keep(trial.checkpoints, trial.state, rank)
-            if kept != trial.checkpoints:
-                beaten.append((trial, {"checkpoints": kept}))
-        return beaten
+        return [(trial, {"checkpoints": []}) for trial in beaten_trials(sweep.index.ranked_with_weights())]
 
     def prune_paused(self, sweep: ScheduledSweep, now: Timestamp) -> list[tuple[StoredTrial, Changes]]:
         """Return the paused trials that will never go on, with the changes that end them as pruned.
@@ -271,12 +269,15 @@ class Scheduler:
             return False
         return not sweep.limit_reached(now) and not _only_fails(sweep)
 
+    def repeats_to_add(self, sweep: ScheduledSweep, now: Timestamp) -> list[Suggestion]:
+        """Return the repeats that are due, once the search is over. A sweep that is being stopped gets none."""
+        if sweep.stored.state == "stopping" or not self._is_over(sweep, now):
+            return []
+        return missing_repeats(sweep.spec, sweep.trials)
+
     def end_sweep(self, sweep: ScheduledSweep, now: Timestamp) -> Changes | None:
         """Return the changes that end the sweep, or None if it is not over or has ended already."""
-        counts = sweep.index.counts
-        if sweep.has_ended or counts["queued"] or counts["running"] or counts["paused"]:
-            return None
-        if self.wants_more_trials(sweep, now):
+        if not self._is_over(sweep, now):
             return None
         if sweep.stored.state == "stopping":
             return {"state": "stopped"}
@@ -286,6 +287,13 @@ class Scheduler:
             first = next(trial for trial in own_trials if trial.state == "failed")
             return {"state": "failed", "error": f"No trial completed. Trial {first.number} failed first: {first.error}"}
         return {"state": "finished", "ended_by": sweep.limit_reached(now)}
+
+    def _is_over(self, sweep: ScheduledSweep, now: Timestamp) -> bool:
+        """Return whether a sweep that has not ended has no trial left to run or to sample."""
+        counts = sweep.index.counts
+        if sweep.has_ended or counts["queued"] or counts["running"] or counts["paused"]:
+            return False
+        return not self.wants_more_trials(sweep, now)
 
     def _next_in_sweep(
         self,
@@ -312,21 +320,7 @@ class Scheduler:
         # An agent on which everything fails may leave only a few trials behind for others.
         if len(queued) >= _MAX_FIRST_FAILURES:
             return None
-        may_sample = self.wants_more_trials(sweep, now)
-        sample = samples.get(sweep.name)
-        if sweep.pausing is not None and (may_sample or sweep.index.paused):
-            ranking = sample if isinstance(sample, Ranking) else sweep.pausing.current_ranking()
-            if ranking is None:
-                return RunSampler(sweep.name, sweep.pausing.prepare_ranking())
-            paused, may_sample = sweep.pausing.choose(ranking, may_sample, may_take, now)
-            if paused is not None:
-                return StartQueuedTrial(sweep.name, paused)
-            sample = ranking.new
-        elif may_sample and sweep.name not in samples and (run_sampler := sweep.search.prepare_sampler()):
-            return RunSampler(sweep.name, run_sampler)
-        if not may_sample or isinstance(sample, Ranking):
-            return None
-        return StartNewTrial(sweep.name, sweep.search.complete(sample, sweep.index.sampled))
+        return choose_paused_or_new(sweep, samples, self.wants_more_trials(sweep, now), may_take, now)
 
     def _may_retry_elsewhere(
         self,

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from isosweep.protocol.records import Cause as Cause
 from isosweep.protocol.records import Code, Message, NonNegativeInt64, ShortText, TrialCheckpoints, TrialRecord
 from isosweep.sweepfile.schema import Params, Sweep
 
@@ -12,9 +13,6 @@ Seconds = Annotated[float, Field(ge=0, le=1e12)]
 Text = Annotated[str, Field(max_length=20_000)]
 MAX_REPORTS = 64
 """How many reports one request may hold."""
-
-Cause = Literal["error", "diverged", "too_big", "crashed", "killed", "unproven", "agent"]
-"""Why an attempt failed. `unproven` may be the trial's fault or the agent's, and `agent` is known to be the agent's."""
 
 
 class Usage(Message):

@@ -18,8 +18,9 @@ from isosweep.protocol.records import (
 )
 from isosweep.sweepfile.fields import Count, Positive
 from isosweep.sweepfile.schema import Params, Sweep
+from isosweep.sweepfile.sections import Repeat
 
-Action = Literal["pause", "resume", "stop", "cancel", "retry", "extend", "enqueue", "mirror"]
+Action = Literal["pause", "resume", "stop", "cancel", "retry", "extend", "enqueue", "repeat", "mirror"]
 """Each is the command of that name, except `mirror`, which stores the W&B sweep that `sweep sync` has made."""
 
 
@@ -78,6 +79,7 @@ class ActionRequest(Message):
     """In seconds."""
     device_hours: Positive | None = None
     full_trials: Annotated[float, Field(ge=1)] | None = None
+    repeat: Repeat | None = None
     wandb: WandbSweep | None = None
 
 

@@ -9,6 +9,8 @@ from isosweep.sweepfile.schema import Params
 
 TrialState = Literal["queued", "running", "complete", "pruned", "failed", "cancelled", "paused"]
 SweepState = Literal["running", "paused", "stopping", "finished", "stopped", "cancelled", "failed"]
+Cause = Literal["error", "diverged", "too_big", "crashed", "killed", "unproven", "agent"]
+"""Why an attempt failed. `unproven` may be the trial's fault or the agent's, and `agent` is known to be the agent's."""
 TRIAL_STATES: tuple[TrialState, ...] = get_args(TrialState)
 OPEN_STATES: tuple[SweepState, ...] = ("running", "paused", "stopping")
 """The states of a sweep that has not ended."""
@@ -51,7 +53,7 @@ class TrialRecord(Message):
     """The name of the agent of its latest attempt."""
     error: str | None = None
     sampler: str | None = None
-    """What chose the parameters: random, tpe, gp, cmaes, qmc, grid, freeze_thaw, enqueue, retry or inherited."""
+    """What chose the parameters: random, tpe, gp, cmaes, qmc, grid, freeze_thaw, ladder, or one of `EXTRA_SAMPLERS`."""
     retry_of: int | None = None
     """The number of the trial that `sweep retry` copied to make this one."""
     split_invariant: bool | None = None
@@ -63,6 +65,12 @@ class TrialRecord(Message):
     """Everything that the module had logged at the latest validation."""
     mode: str | None = None
     """How its batches were run on its latest agent: whole, step or layers."""
+    budget: int | float | None = None
+    """Its rung, if the sweep has a ladder of budgets."""
+    repeat_of: int | None = None
+    """The number of the leader that it runs again."""
+    seed: int | None = None
+    """The seed of a repeat."""
 
     @property
     def has_ended(self) -> bool:
@@ -83,6 +91,10 @@ class TrialRecord(Message):
                 pairs.append(f"{name}={value:.4g}")
             elif value is not None:
                 pairs.append(f"{name}={value}")
+        if self.budget is not None:
+            pairs.append(f"budget={self.budget:g}")
+        if self.seed is not None and "seed" not in self.params:
+            pairs.append(f"seed={self.seed}")
         return " ".join(pairs)
 
     @property
@@ -117,6 +129,8 @@ class TrialWithCurve(TrialRecord):
 
     curve: list[float]
     """The metric at each of the sweep's `steps`."""
+    cause: Cause | None = None
+    """Why its latest attempt failed."""
 
 
 class WandbSweep(Message):
@@ -126,6 +140,20 @@ class WandbSweep(Message):
     entity: ShortText | None
     project: ShortText
     url: Annotated[str, Field(max_length=2000)]
+
+
+class Leader(Message):
+    """Holds what one of the best trials gave when it was run again over new seeds."""
+
+    trial: int
+    mean: float | None
+    """None if it diverged on every seed."""
+    std: float | None
+    """The sample standard deviation. None with fewer than two values."""
+    values: dict[int, float]
+    """By seed."""
+    diverged: int
+    """On how many seeds it diverged."""
 
 
 class SweepStatus(Message):
@@ -144,6 +172,8 @@ class SweepStatus(Message):
     limit: str | None = None
     """The limit that has ended the sweep, such as run_cap."""
     error: str | None = None
+    leaders: list[Leader] = Field(default_factory=list)
+    """The trials that were repeated, in order, once all repeats have ended. The first is then `best`."""
 
 
 class Checkpoint(Message):

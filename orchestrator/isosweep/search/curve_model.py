@@ -130,6 +130,31 @@ class CurveModel:
         return whitened
 
 
+class LossScale:
+    """Standardises losses so that the model spends its effort on the low ones.
+
+    A loss counts by how far it is above the lowest, in units of the median's distance. That is squashed below 1, so a
+    trial that has blown up, or failed, is merely bad. No metric's unit, offset or sign matters.
+    """
+
+    def __init__(self, losses: Array) -> None:
+        finite = losses[np.isfinite(losses)]
+        self._lowest = finite.min()
+        above = finite[finite > self._lowest] - self._lowest
+        self._unit = np.median(above) if len(above) else 1
+        squashed = self._squash(losses)
+        self._mean = squashed.mean()
+        self._deviation = squashed.std() or 1
+
+    def __call__(self, losses: Array) -> Array:
+        standardised: Array = (self._squash(losses) - self._mean) / self._deviation
+        return standardised
+
+    def _squash(self, losses: Array) -> Array:
+        squashed: Array = 1 - 1 / (1 + np.maximum(losses - self._lowest, 0) / self._unit)
+        return squashed
+
+
 def fit_kernel(seen: Points, losses: Array) -> Kernel:
     """Return the most probable kernel, given the losses and the priors."""
     dimensions = seen.positions.shape[1]

@@ -17,7 +17,7 @@ import numpy as np
 from scipy.spatial.distance import cdist
 from threadpoolctl import ThreadpoolController
 
-from isosweep.search.curve_model import CurveModel, Kernel, Points, fit_kernel
+from isosweep.search.curve_model import CurveModel, Kernel, LossScale, Points, fit_kernel
 from isosweep.search.data_shares import DataShares
 from isosweep.search.samplers import Suggestion
 from isosweep.search.unit_cube import Array, UnitCube
@@ -208,40 +208,15 @@ class FreezeThaw:
         new = Suggestion(params[shortlist[new_gains.argmax()]], "freeze_thaw")
         return Ranking(basis, prospects, best_complete, new, float(new_gains.max()))
 
-    def _fit(self, curves: list[_Curve], report_count: int) -> tuple[CurveModel, "_LossScale"]:
+    def _fit(self, curves: list[_Curve], report_count: int) -> tuple[CurveModel, LossScale]:
         positions = np.array([curve.position for curve in curves for _ in curve.shares])
         seen = Points(positions, np.log([share for curve in curves for share in curve.shares]))
         losses = np.array([loss for curve in curves for loss in curve.losses])
-        scale = _LossScale(losses)
+        scale = LossScale(losses)
         if self._kernel is None or report_count >= _REFIT_GROWTH * self._reports_at_fit:
             self._kernel = fit_kernel(seen, scale(losses))
             self._reports_at_fit = report_count
         return CurveModel(self._kernel, seen, scale(losses)), scale
-
-
-class _LossScale:
-    """Standardises losses so that the model spends its effort on the low ones.
-
-    A loss counts by how far it is above the lowest, in units of the median's distance. That is squashed below 1, so a
-    trial that has blown up, or failed, is merely bad. No metric's unit, offset or sign matters.
-    """
-
-    def __init__(self, losses: Array) -> None:
-        finite = losses[np.isfinite(losses)]
-        self._lowest = finite.min()
-        above = finite[finite > self._lowest] - self._lowest
-        self._unit = np.median(above) if len(above) else 1
-        squashed = self._squash(losses)
-        self._mean = squashed.mean()
-        self._deviation = squashed.std() or 1
-
-    def __call__(self, losses: Array) -> Array:
-        standardised: Array = (self._squash(losses) - self._mean) / self._deviation
-        return standardised
-
-    def _squash(self, losses: Array) -> Array:
-        squashed: Array = 1 - 1 / (1 + np.maximum(losses - self._lowest, 0) / self._unit)
-        return squashed
 
 
 class _Candidates:

@@ -8,7 +8,8 @@ sweep's pruner, but pruners are defined and added in `isosweep.search.pruners`.
 import copy
 import logging
 import math
-from collections.abc import Callable, Container, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from heapq import nsmallest
@@ -40,9 +41,12 @@ class Suggestion:
 
     params: Params
     sampler: str
-    """The name that is stored with the trial: grid, random, qmc, tpe, gp, cmaes, freeze_thaw or enqueue."""
+    """The name that is stored with the trial, as `TrialRecord.sampler`."""
     memo: dict[str, Any] = field(default_factory=dict)
     """The system attributes that Optuna's sampler set on the trial, which must be stored with it."""
+    budget: float | None = None
+    repeat_of: int | None = None
+    seed: int | None = None
 
 
 class Search:
@@ -50,20 +54,30 @@ class Search:
 
     A suggestion depends only on the seed, the trial's number and the trials so far. So a controller that restarts, and
     passes the stored trials to `observe`, goes on with the same sequence and repeats none of it.
+
+    On a ladder of budgets, it searches the lowest rung, and compares a trial only with those of its own rung.
     """
 
     def __init__(self, sweep: Sweep, space: Space) -> None:
         self._sweep = sweep
         self._space = space
         self._sign = sweep.objective.sign
-        self._history: list[FrozenTrial] = []
+        self._trial_count = 0
+        self._rung_by_number: dict[int, float | None] = {}
+        """The budget of each trial but the repeats. It is None without a ladder."""
+        self._by_rung: dict[float | None, dict[int, FrozenTrial]] = defaultdict(dict)
+        self._lowest_rung = min(sweep.ladder, default=None)
         self._duplicates = DuplicateFilter(sweep)
         self._pruner = make_pruner(sweep)
-        self._pruner_storage = _HistoryStorage(self._history)
+        self._pruner_storage = _HistoryStorage([])
         self._pruner_study = self._make_study(self._pruner_storage, RandomSampler())
 
     def observe(self, trial: StoredTrial) -> None:
         """Record a trial's latest state. New trials must come in the order of their numbers."""
+        self._trial_count = max(self._trial_count, trial.number + 1)
+        if trial.repeat_of is not None:
+            return
+        history = self._by_rung[trial.budget]
         frozen = self._space.frozen(trial)
         failed_by_its_params = trial.state == "failed" and trial.cause in ("diverged", "too_big")
         has_no_finite_value = frozen.value is not None and math.isinf(frozen.value)
@@ -72,20 +86,17 @@ class Search:
             frozen.state = TrialState.PRUNED
             frozen.values = None
 
-        is_new = trial.number == len(self._history)
-        if is_new:
-            self._duplicates.add(trial.params)
-            frozen.params = self._space.point(self._fill_inactive_params(trial))
+        if trial.number in history:
+            frozen.params = history[trial.number].params
         else:
-            frozen.params = self._history[trial.number].params
+            frozen.params = self._space.point(self._fill_inactive_params(trial))
+            self._rung_by_number[trial.number] = trial.budget
+            if trial.budget == self._lowest_rung:
+                self._duplicates.add(trial.params)
         frozen.distributions = {name: self._space.searched[name] for name in frozen.params}
         frozen.system_attrs = dict(trial.memo or {})
         frozen.number = trial.number + 1  # In the sampler's study, number 0 is the trial that is being asked for.
-
-        if is_new:
-            self._history.append(frozen)
-        else:
-            self._history[trial.number] = frozen
+        history[trial.number] = frozen
 
     def suggest(self, draw: int, given: Params | None = None) -> Suggestion:
         """Return the next trial's parameters. This is `prepare_sampler` and `complete` in one call."""
@@ -100,13 +111,15 @@ class Search:
         """
         if self._sweep.method not in _HISTORY_LIMITS:
             return None
-        finished = [trial for trial in self._history if trial.state in (TrialState.COMPLETE, TrialState.PRUNED)]
+        searched = list(self._by_rung[self._lowest_rung].values())
+        finished = [trial for trial in searched if trial.state in (TrialState.COMPLETE, TrialState.PRUNED)]
         losses = {trial.number: self._sign * trial.value for trial in finished if trial.value is not None}
         if len(finished) < _STARTUP_TRIALS or not losses:
             return None
         worst_value = self._sign * max(losses.values())
-        history = [self._adapt_for_sampler(trial, worst_value) for trial in self._select_history(finished, losses)]
-        return partial(self._run_sampler, _HistoryStorage(history), len(self._history))
+        selected = self._select_history(searched, finished, losses)
+        history = [self._adapt_for_sampler(trial, worst_value) for trial in selected]
+        return partial(self._run_sampler, _HistoryStorage(history), self._trial_count)
 
     def complete(self, sampled: Suggestion | None, draw: int, given: Params | None = None) -> Suggestion:
         """Return the next trial's parameters, with conditions applied, from what Optuna's sampler has returned.
@@ -120,21 +133,27 @@ class Search:
             params = sample_random(sweep.parameters, sweep.seed, draw) | sweep.sample(draw)
             if sampled is not None:
                 params |= sampled.params
-            return Suggestion(sweep.conditions.active(params | given), "enqueue")
+            return Suggestion(
+                sweep.conditions.active(params | given), "enqueue", budget=max(sweep.ladder, default=None)
+            )
         if sweep.method == "grid":
-            return Suggestion(sweep.sample(draw), "grid")
+            return Suggestion(sweep.sample(draw), "grid", budget=self._lowest_rung)
         if sampled is None:
             sampled = Suggestion(sweep.sample(draw), "qmc" if sweep.method == "qmc" else "random")
         params = sweep.conditions.active(sampled.params)
         params = self._duplicates.replace_if_tried(params, draw)
-        return Suggestion(params, sampled.sampler, sampled.memo)
+        return Suggestion(params, sampled.sampler, sampled.memo, budget=self._lowest_rung)
 
     def ask_pruner(self, number: int) -> tuple[bool, dict[str, Any]]:
         """Return whether to prune a trial at its latest value, and the system attributes to add to its `memo`.
 
-        A trial that has spent its budget is complete, and is never pruned.
+        A trial that has spent its budget is complete, and is never pruned. Nor is a repeat.
         """
-        trial = self._history[number]
+        if number not in self._rung_by_number:
+            return False, {}
+        rivals = self._by_rung[self._rung_by_number[number]]
+        trial = rivals[number]
+        self._pruner_storage.history = rivals.values()
         self._pruner_storage.system_attrs = {}
         has_spent_budget = len(trial.intermediate_values) >= len(self._sweep.steps)
         if self._pruner is None or has_spent_budget:
@@ -142,14 +161,16 @@ class Search:
         prune = self._pruner.prune(self._pruner_study, trial)
         return bool(prune), self._pruner_storage.system_attrs
 
-    def _select_history(self, finished: list[FrozenTrial], losses: dict[int, float]) -> list[FrozenTrial]:
+    def _select_history(
+        self, trials: list[FrozenTrial], finished: list[FrozenTrial], losses: dict[int, float]
+    ) -> list[FrozenTrial]:
         """Return the trials that the sampler sees, in order: the best, the latest, and enough results to start."""
         max_best, max_latest = _HISTORY_LIMITS[self._sweep.method]
 
         def rank(trial: FrozenTrial) -> tuple[bool, float]:
             return trial.state != TrialState.COMPLETE, losses.get(trial.number, math.inf)
 
-        selected = nsmallest(max_best, finished, key=rank) + finished[-_STARTUP_TRIALS:] + self._history[-max_latest:]
+        selected = nsmallest(max_best, finished, key=rank) + finished[-_STARTUP_TRIALS:] + trials[-max_latest:]
         by_number = {trial.number: trial for trial in selected}
         return [by_number[number] for number in sorted(by_number)]
 
@@ -207,15 +228,15 @@ class Search:
 class _HistoryStorage(InMemoryStorage):
     """Shows Optuna a list of trials as its study, and collects the system attributes that a sampler or pruner sets."""
 
-    def __init__(self, history: Sequence[FrozenTrial]) -> None:
+    def __init__(self, history: Iterable[FrozenTrial]) -> None:
         super().__init__()
-        self._history = history
+        self.history = history
         self.system_attrs: dict[str, Any] = {}
 
     def get_all_trials(
         self, study_id: int, deepcopy: bool = True, states: Container[TrialState] | None = None
     ) -> list[FrozenTrial]:
-        return [trial for trial in self._history if states is None or trial.state in states]
+        return [trial for trial in self.history if states is None or trial.state in states]
 
     def get_best_trial(self, study_id: int) -> FrozenTrial:
         return BaseStorage.get_best_trial(self, study_id)  # This one goes through `get_all_trials`.

@@ -63,14 +63,17 @@ class Space:
         value = None
         if trial.state in _STATES_WITH_A_VALUE:
             value = self._sweep.objective.sign * math.inf if trial.value is None else trial.value
-        user_attrs = {"sampler": trial.sampler, "retry_of": trial.retry_of}
+        user_attrs = {name: getattr(trial, name) for name in ("sampler", "retry_of", "budget", "repeat_of", "seed")}
+        params = dict(trial.params)
+        if trial.repeat_of is not None:
+            params.pop("seed", None)  # It may lie outside the parameter's distribution, which Optuna refuses.
         if state == TrialState.FAIL:
             user_attrs["failure"] = trial.reason or trial.state
         return create_trial(
             state=state,
             value=value,
-            params={name: self._dimensions[name].to_stored(given) for name, given in trial.params.items()},
-            distributions={name: self._dimensions[name].stored_distribution for name in trial.params},
+            params={name: self._dimensions[name].to_stored(given) for name, given in params.items()},
+            distributions={name: self._dimensions[name].stored_distribution for name in params},
             intermediate_values=dict(zip(self._sweep.steps, trial.curve, strict=False)),
             user_attrs={key: attribute for key, attribute in user_attrs.items() if attribute is not None},
         )

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
+from isosweep.storage.tables import TrialRow
+from isosweep.sweepfile.budget import share_trials
 from isosweep.sweepfile.schema import Params, Sweep
 
 _MIN_UPDATES_FOR_PACE = 50
@@ -54,6 +56,22 @@ def estimate_hours_left(
     if not bounds:
         return None
     return max(active_seconds / 3600, min(bounds))  # A limit does not stop the trials that have started.
+
+
+def estimate_ladder_hours_left(sweep: Sweep, trials: Sequence[TrialRow], is_stopping: bool) -> float | None:
+    """Return the same for a ladder, on which a trial's time is taken to be proportional to its budget."""
+    scored = [trial for trial in trials if trial.state in ("complete", "pruned") and not trial.has_only_run_elsewhere]
+    limit = sweep.trial_limit
+    if not scored or limit is None:
+        return None
+    seconds_per_unit = sum(trial.device_seconds for trial in scored) / sum(trial.budget or 0 for trial in scored)
+    active = [trial for trial in trials if not trial.has_ended]
+    seconds = sum(max(0, seconds_per_unit * (trial.budget or 0) - trial.device_seconds) for trial in active)
+    if not is_stopping:
+        for rung, quota in zip(sweep.ladder, share_trials(sweep.ladder, limit), strict=True):
+            sampled = sum(trial.budget == rung and not trial.is_extra for trial in trials)
+            seconds += max(0, quota - sampled) * rung * seconds_per_unit
+    return seconds / 3600
 
 
 def _project_seconds(sweep: Sweep, trial: ActiveTrial) -> float | None:

@@ -9,9 +9,10 @@ from sqlalchemy import JSON, ColumnElement, Connection, Select, Table, column, f
 
 from isosweep.errors import InputError, suggest
 from isosweep.protocol.operator_api import AttemptRecord
-from isosweep.protocol.records import OPEN_STATES, TRIAL_STATES, SweepStatus, TrialRecord
+from isosweep.protocol.records import OPEN_STATES, TRIAL_STATES, Leader, SweepStatus, TrialRecord
 from isosweep.storage.database import VERSION, Database, stored_version
-from isosweep.storage.forecast import ActiveTrial, estimate_hours_left
+from isosweep.storage.forecast import ActiveTrial, estimate_hours_left, estimate_ladder_hours_left
+from isosweep.storage.leaders import rank_leaders
 from isosweep.storage.tables import (
     EXTRA_SAMPLERS,
     StoredAttempt,
@@ -88,8 +89,7 @@ class Reader:
 
     def trial_rows(self, sweep_id: int) -> list[TrialRow]:
         """Return a sweep's trials in order, without their reports and checkpoints, which is quicker."""
-        query = select(*self._trial_columns).where(trials.c.sweep_id == sweep_id).order_by(trials.c.number)
-        return [TrialRow.model_validate(row._asdict()) for row in self._fetch(query)]
+        return self._fetch_rows(trials.c.sweep_id == sweep_id)
 
     def trial(self, sweep: StoredSweep, number: int) -> StoredTrial:
         """Return one trial, with its reports and checkpoints. Raises `InputError` if there is no such trial."""
@@ -109,18 +109,21 @@ class Reader:
             hours_spent += total / 3600
 
         hours_left = None
-        if sweep.state in OPEN_STATES:
+        if sweep.state in OPEN_STATES and sweep.spec.ladder:
+            hours_left = estimate_ladder_hours_left(sweep.spec, self.trial_rows(sweep.id), sweep.state == "stopping")
+        elif sweep.state in OPEN_STATES:
             mean_seconds = self._mean_seconds(sweep, "complete", "pruned")
             whole_seconds = self._mean_seconds(sweep, "complete")
             active = self._active_trials(sweep)
             unstarted = self._count_unstarted(sweep)
             hours_left = estimate_hours_left(sweep.spec, active, mean_seconds, unstarted, hours_spent, whole_seconds)
 
+        leaders = self._leaders(sweep)
         return SweepStatus(
             name=sweep.spec.name,
             state=sweep.state,
             counts=counts,
-            best=self._best_trial(sweep),
+            best=self._best_trial(sweep, leaders),
             wandb_url=sweep.wandb.url if sweep.wandb else None,
             metric=sweep.spec.objective.name or None,
             run_cap=sweep.spec.trial_limit,
@@ -128,6 +131,7 @@ class Reader:
             device_hours_left=hours_left,
             limit=sweep.ended_by,
             error=sweep.error,
+            leaders=leaders,
         )
 
     def last_attempt_end(self, sweep_id: int) -> float:
@@ -162,11 +166,24 @@ class Reader:
             counts[name] = {value: count for value, count in rows if value}
         return counts
 
-    def _best_trial(self, sweep: StoredSweep) -> TrialRecord | None:
-        """Return the complete trial with the best value, and of several such trials the first."""
+    def _leaders(self, sweep: StoredSweep) -> list[Leader]:
+        if sweep.spec.repeat is None:
+            return []
+        repeats = self._fetch_rows(trials.c.sweep_id == sweep.id, trials.c.repeat_of.is_not(None))
+        return rank_leaders(repeats, sweep.spec.objective.sign)
+
+    def _best_trial(self, sweep: StoredSweep, leaders: Sequence[Leader]) -> TrialRecord | None:
+        """Return the first leader, or with none the first trial in the order of `leaders.rank_complete`."""
         query = select(*self._trial_columns).where(
             trials.c.sweep_id == sweep.id, trials.c.state == "complete", trials.c.value.is_not(None)
         )
+        # An older database lacks these columns, and has no sweep that uses them.
+        if leaders:
+            query = query.where(trials.c.number == leaders[0].trial)
+        if sweep.spec.repeat is not None:
+            query = query.where(trials.c.repeat_of.is_(None))
+        if sweep.spec.ladder:
+            query = query.order_by(trials.c.budget.desc())
         rows = self._fetch(query.order_by(trials.c.value * sweep.spec.objective.sign, trials.c.number).limit(1))
         return TrialRow.model_validate(rows[0]._asdict()).record if rows else None
 
@@ -195,6 +212,10 @@ class Reader:
 
     def _fetch_sweeps(self, query: Select[Any]) -> list[StoredSweep]:
         return [StoredSweep.model_validate(row._asdict()) for row in self._fetch(query)]
+
+    def _fetch_rows(self, *conditions: ColumnElement[bool]) -> list[TrialRow]:
+        query = select(*self._trial_columns).where(*conditions).order_by(trials.c.number)
+        return [TrialRow.model_validate(row._asdict()) for row in self._fetch(query)]
 
     def _fetch_trials(self, *conditions: ColumnElement[bool]) -> list[StoredTrial]:
         """Return whole trials, with one query for each table however many trials there are."""

@@ -37,7 +37,7 @@ from isosweep.sweepfile.schema import Sweep
 
 INHERITED_SHARE = "inherited_share"
 """A key of a trial's `memo`."""
-EXTRA_SAMPLERS = ("enqueue", "retry", "inherited")
+EXTRA_SAMPLERS = ("enqueue", "retry", "repeat", "inherited")
 """The values of `sampler` that mark a trial which a user asked for."""
 
 Verdict = Literal["continue", "prune"]
@@ -115,6 +115,9 @@ trials = Table(
     Column("applied_lr", Double),
     Column("noise_scale", Double),
     Column("mode", String(16)),
+    Column("budget", Double),
+    Column("repeat_of", Integer),
+    Column("seed", BigInteger),
     Index("isosweep_trials_number", "sweep_id", "number", unique=True),
     Index("isosweep_trials_state", "sweep_id", "state"),
 )
@@ -209,7 +212,7 @@ class TrialRow(TrialRecord):
     memo: dict[str, Any] | None = None
     """Optuna's system attributes: CMA-ES's state, the rungs reached in successive halving, and a copy's origin."""
 
-    @field_validator("micro_batch")
+    @field_validator("micro_batch", "budget")
     @classmethod
     def _restore_integer(cls, size: float | None) -> float | None:
         """Return a whole number as an int, since the column holds floats."""
@@ -224,8 +227,8 @@ class TrialRow(TrialRecord):
 
     @property
     def was_queued_by_user(self) -> bool:
-        """Return whether it came from `sweep enqueue` or `sweep retry`, and so trains outside the limit on data."""
-        return self.sampler in ("enqueue", "retry")
+        """Return whether it came from `enqueue`, `retry` or `repeat`, and so trains outside the limit on data."""
+        return self.sampler in ("enqueue", "retry", "repeat")
 
     @property
     def has_only_run_elsewhere(self) -> bool:

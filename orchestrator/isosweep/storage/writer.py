@@ -89,6 +89,10 @@ class Writer:
         sampler: str,
         retry_of: int | None = None,
         memo: dict[str, Any] | None = None,
+        *,
+        budget: float | None = None,
+        repeat_of: int | None = None,
+        seed: int | None = None,
     ) -> StoredTrial:
         """Store a new queued trial."""
         statement = insert(trials).values(
@@ -99,6 +103,9 @@ class Writer:
             sampler=sampler,
             retry_of=retry_of,
             memo=memo,
+            budget=budget,
+            repeat_of=repeat_of,
+            seed=seed,
             run_id=new_run_id(),
             metrics={},
             updates=0,

@@ -142,8 +142,8 @@ def sweep_warnings(sweep: Sweep) -> Iterator[Problem]:
         until = "stopped" if sweep.objective.target is None else "stopped or reaches metric.target"
         yield ("run_cap",), f"with no run_cap or limits.full_trials, the sweep runs until it is {until}."
     yield from _early_terminate_warnings(sweep)
-    if sweep.method != "freeze_thaw" and "paused_trials" in limits.model_fields_set:
-        yield ("limits", "paused_trials"), "only method: freeze_thaw pauses trials."
+    if not sweep.pauses_trials and "paused_trials" in limits.model_fields_set:
+        yield ("limits", "paused_trials"), "only method: freeze_thaw pauses trials, and not on a ladder of budgets."
     if not sweep.recipe:
         for key in _RECIPE_ONLY_KEYS:
             if key in sweep.training.model_fields_set:

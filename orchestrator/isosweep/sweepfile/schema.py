@@ -12,15 +12,17 @@ from functools import cached_property, lru_cache
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
+from pydantic_core import to_jsonable_python
 
 from isosweep.errors import suggest
 from isosweep.recipes import BUILT_IN_RECIPES, function_path
 from isosweep.sweepfile import command
+from isosweep.sweepfile.budget import trials_for_data, trials_for_lowest
 from isosweep.sweepfile.fields import Count, Section, Value, is_number, validation_error
 from isosweep.sweepfile.parameters import Parameter
 from isosweep.sweepfile.sampling import Conditions, Grid, sample_random, sample_sobol
 from isosweep.sweepfile.sampling import Params as Params
-from isosweep.sweepfile.sections import FUNCTION, EarlyTerminate, Limits, Metric, Pruner, Training
+from isosweep.sweepfile.sections import FUNCTION, EarlyTerminate, Limits, Metric, Pruner, Repeat, Training
 
 GUIDED_METHODS = ("bayes", "gp", "cmaes", "freeze_thaw")
 """The search methods that learn from earlier trials' results."""
@@ -28,6 +30,7 @@ MAX_PARAMETERS = 1000
 MAX_NAME = 200
 """The length, in characters, that the name of a sweep or a parameter may have."""
 
+_TRAINING_KEYS_WITH_NO_EFFECT = {"devices", "max_micro_batch", "checkpoint_every", "checkpoint_url"}
 _REPORT_ALL_UP_TO = 256
 _REPORTS_PER_DOUBLING = 16
 _MAX_ITERATIONS = 2**31
@@ -36,7 +39,7 @@ _Text = Annotated[str, Field(coerce_numbers_to_str=True)]
 
 
 class Sweep(Section):
-    """Describes a sweep with W&B's keys, plus `recipe`, `seed`, `pruner`, `limits` and `training`."""
+    """Describes a sweep with W&B's keys, plus `recipe`, `seed`, `pruner`, `repeat`, `limits` and `training`."""
 
     name: Annotated[_Text, Field(min_length=1, description="Names the sweep. Default: FOLDER-FILE.")]
     description: _Text | None = None
@@ -54,6 +57,7 @@ class Sweep(Section):
     """For each parameter that the file has inside a group, the keys that lead to it. The loader fills this in."""
     early_terminate: EarlyTerminate | None = None
     pruner: Pruner | None = None
+    repeat: Repeat | None = None
     limits: Limits = Limits()
     training: Training = Training()
 
@@ -91,11 +95,54 @@ class Sweep(Section):
     @property
     def trial_limit(self) -> int | None:
         """How many trials the sweep will start, or None if it runs until it is stopped."""
-        if self.method != "grid" or self.grid is None:
-            return self.run_cap
-        if self.run_cap is None:
-            return self.grid.count
-        return min(self.grid.count, self.run_cap)
+        return min(self.trial_limits.values(), default=None)
+
+    @property
+    def trial_limits(self) -> dict[str, int]:
+        """The most trials that each of `run_cap`, the `grid` and a ladder's `full_trials` allows, where it applies."""
+        limits = {}
+        if self.run_cap is not None:
+            limits["run_cap"] = self.run_cap
+        if self.method == "grid" and self.grid is not None:
+            limits["grid"] = trials_for_lowest(self.ladder, self.grid.count) if self.ladder else self.grid.count
+        if self.ladder and self.limits.full_trials is not None:
+            limits["full_trials"] = trials_for_data(self.ladder, self.limits.full_trials)
+        return limits
+
+    @property
+    def ladder(self) -> list[float]:
+        """The budgets of a recipe's ladder in ascending order, or none if all trials have the same."""
+        rungs = self.training.budget.rungs if self.recipe and self.training.budget else []
+        return rungs if len(rungs) > 1 else []
+
+    @property
+    def pauses_trials(self) -> bool:
+        """Whether the search pauses trials. On a ladder, the cheap rungs take the place of that."""
+        return self.method == "freeze_thaw" and not self.ladder
+
+    def for_trial(self, rung: float | None = None, seed: int | None = None) -> "Sweep":
+        """Return the sweep as one trial sees it: with a single budget, by default the top rung, and with that seed.
+
+        Agents are sent this, so they need to know nothing of ladders and repeats.
+        """
+        training = self.training
+        if training.budget is not None:
+            budget = training.budget.single(rung or training.budget.rungs[-1])
+            training = training.model_copy(update={"budget": budget})
+        changes: dict[str, Any] = {"training": training, "repeat": None, "seed": self.seed if seed is None else seed}
+        if self.ladder and self.method == "freeze_thaw":
+            changes["method"] = "bayes"  # Without its ladder, freeze_thaw would refuse the sweep's pruner.
+        return self.model_copy(update=changes)
+
+    @property
+    def keys_that_decide_results(self) -> dict[str, Any]:
+        """The values of the keys, other than the parameters, on which a trial's result depends, by dotted name."""
+        keys = self.model_dump(include={"recipe", "program", "command"})
+        if self.recipe:
+            keys["seed"] = self.seed
+        keys |= {f"metric.{key}": value for key, value in self.objective if key != "target"}
+        keys |= {f"training.{key}": value for key, value in self.training if key not in _TRAINING_KEYS_WITH_NO_EFFECT}
+        return dict(to_jsonable_python(keys, exclude_none=True))
 
     @property
     def is_runnable(self) -> bool:
@@ -189,14 +236,25 @@ class Sweep(Section):
         self._check_parameters()
         if self.early_terminate and self.pruner:
             raise validation_error("early_terminate prunes too. Keep one of the two.", "pruner")
-        if self.method == "freeze_thaw" and (self.early_terminate or self.pruner):
+        if self.pauses_trials and (self.early_terminate or self.pruner):
             key = "pruner" if self.pruner else "early_terminate"
             raise validation_error("freeze_thaw pauses poor trials itself. Remove this, or use method: bayes.", key)
         if self.metric is None:
             self._check_no_metric_is_needed()
         if self.recipe is not None:
             self._check_recipe_can_run()
+        if self.ladder:
+            self._check_every_rung_gets_a_trial()
         return self
+
+    def _check_every_rung_gets_a_trial(self) -> None:
+        rungs = self.ladder
+        if self.run_cap is not None and self.run_cap < len(rungs):
+            raise validation_error(f"each of the {len(rungs)} budgets needs a trial. Raise this.", "run_cap")
+        if self.trial_limits.get("full_trials") == 0:
+            needed = math.ceil(sum(rungs) / rungs[-1])
+            message = f"this is too little for one trial at each budget. Raise it to at least {needed}."
+            raise validation_error(message, "limits", "full_trials")
 
     def _check_parameters(self) -> None:
         for name, parameter in self.parameters.items():
@@ -212,7 +270,7 @@ class Sweep(Section):
         message = "this needs a metric. Add one, as in `metric: {name: val_loss, goal: minimize}`."
         if self.method in GUIDED_METHODS:
             raise validation_error(message, "method")
-        for key in ("early_terminate", "pruner", "recipe"):
+        for key in ("early_terminate", "pruner", "repeat", "recipe"):
             if getattr(self, key):
                 raise validation_error(message, key)
 

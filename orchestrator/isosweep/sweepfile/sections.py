@@ -1,4 +1,4 @@
-"""Defines the `metric`, `limits`, `training`, `early_terminate` and `pruner` sections of a sweep file.
+"""Defines the `metric`, `limits`, `repeat`, `training`, `early_terminate` and `pruner` sections of a sweep file.
 
 The last two only validate what the file says. The pruners themselves, and the steps for adding one, are in
 `isosweep.search.pruners`.
@@ -11,11 +11,14 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, StrictBool, field_validator, model_validator
 
 from isosweep.errors import suggest
+from isosweep.sweepfile.budget import Budget
 from isosweep.sweepfile.fields import Count, Duration, Number, Positive, Section, validation_error
 
 FUNCTION = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
 """Matches `package.module:function`."""
 Precision = Literal["32-true", "64-true", "16-mixed", "bf16-mixed", "bf16-true"]
+MAX_REPEATED = 100
+"""The most trials that `repeat` takes, and the most seeds."""
 
 _PRECISION_ALIASES = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 _LR_SCALING_RULES = ("none", "linear", "sqrt")
@@ -75,19 +78,11 @@ class Limits(Section):
     stall_time: Duration = Field(1800.0, description="A trial that makes no progress for this long has hung.")
 
 
-class Budget(Section):
-    """Says how long each of a recipe's trials trains. Give either `units` or `updates`."""
+class Repeat(Section):
+    """Runs the best trials again over new seeds once the search has ended, and ranks them by the mean."""
 
-    units: Positive | None = Field(None, description="Data seen, in the notional batch's unit.")
-    updates: Count | None = Field(None, description="Optimizer steps.")
-
-    @model_validator(mode="after")
-    def _check_exactly_one(self) -> Self:
-        if (self.units is None) == (self.updates is None):
-            raise validation_error(
-                "give either units (data seen, in the notional batch's unit) or updates, as in {units: 4000}."
-            )
-        return self
+    top: Annotated[Count, Field(le=MAX_REPEATED)] = Field(3, description="How many of the best trials to repeat.")
+    seeds: Annotated[Count, Field(ge=2, le=MAX_REPEATED)] = Field(5, description="How many new seeds each gets.")
 
 
 class LrScaling(Section):
@@ -148,12 +143,16 @@ class Training(Section):
             raise validation_error("a password here would be stored and shown. Write ${envvar:NAME} in its place.")
         return url
 
-    def max_updates(self, notional_batch: Any) -> int:
-        """Return how many updates the budget gives a trial. `notional_batch` is needed only for a budget in units."""
+    def max_updates(self, notional_batch: Any, rung: float | None = None) -> int:
+        """Return how many updates the budget gives a trial. `notional_batch` is needed only for a budget in units.
+
+        `rung` is the trial's budget on a ladder. The default is the top one.
+        """
         assert self.budget is not None, "a sweep with a recipe has a budget"
-        if self.budget.updates:
-            return self.budget.updates
-        batches = (self.budget.units or 0) / notional_batch
+        amount = rung or self.budget.rungs[-1]
+        if self.budget.key == "updates":
+            return round(amount)
+        batches = amount / notional_batch
         return max(1, math.ceil(batches - 1e-9))  # A rounding error in the division must not add an update.
 
     def validation_updates(self, max_updates: int) -> list[int]:

@@ -20,7 +20,7 @@ from isosweep.trial.messages import Job
 log = logging.getLogger("isosweep")
 
 VERSION = 1
-_MANIFEST = ".isosweep.json"
+MANIFEST = ".isosweep.json"
 _TRAINER_FOLDER = ".isobatch"
 _IDLE_FACTOR = 20
 """A scan or a packing is followed by this many times as long without one, so each costs a twentieth at most."""
@@ -55,7 +55,7 @@ class CheckpointDir:
         The score is empty if the folder has our trainer's checkpoint, which restores its own when `fit` reaches it.
         """
         with zipfile.ZipFile(zip_path) as zip_file:
-            manifest = json.loads(zip_file.read(_MANIFEST))
+            manifest = json.loads(zip_file.read(MANIFEST))
             if manifest["version"] > VERSION:
                 raise SweepError("The trial's folder was saved by a newer isosweep. Upgrade this one.")
             for name, modified in manifest["modified"].items():
@@ -138,7 +138,7 @@ class CheckpointDir:
         with zipfile.ZipFile(zip_path, "w", strict_timestamps=False) as zip_file:
             for name in self._scanned:
                 zip_file.write(self.path / name, name)
-            zip_file.writestr(_MANIFEST, json.dumps(manifest))
+            zip_file.writestr(MANIFEST, json.dumps(manifest))
             return _contents(zip_file, self._score)
 
     def _list_files(self) -> Listing:
@@ -147,7 +147,7 @@ class CheckpointDir:
             for name in names:
                 path = Path(folder, name)
                 with suppress(OSError):
-                    if path.is_file() and name.isprintable() and name != _MANIFEST:
+                    if path.is_file() and name.isprintable() and name != MANIFEST:
                         status = path.stat()
                         listing[str(path.relative_to(self.path))] = (status.st_size, status.st_mtime_ns)
         return listing
@@ -197,7 +197,7 @@ class CheckpointDirLocation:
 
 def _contents(zip_file: zipfile.ZipFile, score: dict[str, Any]) -> object:
     """Return a value that is equal for two zip files with the same files and score, whenever they were written."""
-    entries = [entry for entry in zip_file.infolist() if entry.filename != _MANIFEST]
+    entries = [entry for entry in zip_file.infolist() if entry.filename != MANIFEST]
     checksums = {entry.filename: (entry.file_size, entry.CRC) for entry in entries}
     return checksums, score
 

@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 from isosweep.protocol.agent_api import Outcome, WandbRunInfo
 from isosweep.sweepfile.schema import Params, Sweep
+from isosweep.trial.placement import Placement
 
 _EXTERNAL_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
@@ -69,6 +70,10 @@ class Job:
     """The values of `--download`, for the recipe's `prepare` hook."""
     require_exact: bool = False
     """Whether to give up if the batch fits only when it is cut inexactly, so that a larger agent can try."""
+    keeps_last_weights: bool = False
+    """Whether a recipe saves its last weights even if earlier ones gave its value."""
+    placement: Placement | None = None
+    """Its place, if it is one of the ranks that torchrun or srun has started."""
 
     @property
     def split_options(self) -> dict[str, Any]:

@@ -46,6 +46,7 @@ def prepare_environment(job: Job, work_dir: Path, checkpoint_dir: CheckpointDir)
         "ISOSWEEP_BOOT": boot_folder,
         "PATH": _search_path(),
         "SWEEP_CHECKPOINT_DIR": str(checkpoint_dir.path),
+        "SWEEP_SEED": str(sweep.seed),
         "WANDB_SWEEP_PARAM_PATH": str(yaml_file),
         connection.TRIAL_VARIABLE: json.dumps(_trial_info(job, work_dir, checkpoint_dir)),
     }

@@ -12,7 +12,7 @@ from isosweep.errors import InputError
 from isosweep.protocol.agent_api import DataFingerprint
 from isosweep.script.lightning_callback import TrialCallback, TrialStopped
 from isosweep.tracking.run_layout import UPDATES_KEY
-from isosweep.trial import program_runner, recipe_diagnostics
+from isosweep.trial import placed_ranks, program_runner, recipe_diagnostics
 from isosweep.trial.main import AgentUnusableError, outcome_of_error
 from isosweep.trial.messages import Channel, Job, TrialEnded
 from isosweep.trial.recipe_callbacks import NEVER, SessionLogger, ValidationSchedule
@@ -28,6 +28,8 @@ _MAX_LOG_INTERVAL = 50
 
 def run(job: Job, channel: Channel) -> None:
     """Do what the job asks, and give the agent the result."""
+    if job.placement is not None:
+        placed_ranks.tell_lightning_the_rank(job.placement)
     if job.sweep.recipe is None:
         program_runner.run(job, channel)
     elif job.action == "train":
@@ -42,7 +44,11 @@ def run(job: Job, channel: Channel) -> None:
 
 def train(job: Job, channel: Channel) -> None:
     """Train one rank of a recipe until it completes, fails or is asked to stop, and finish its session."""
-    session = TrialSession(job, channel, job.checkpoints, is_rank_zero=os.environ.get("LOCAL_RANK", "0") == "0")
+    rank = int(os.environ.get("LOCAL_RANK", 0))
+    if job.placement is not None:
+        rank = job.placement.rank
+        job = placed_ranks.join(job)
+    session = TrialSession(job, channel, job.checkpoints, is_rank_zero=rank == 0)
     session.open_run()
     try:
         _fit(job, session, channel)
@@ -54,6 +60,8 @@ def train(job: Job, channel: Channel) -> None:
         # Loader workers die of the signal that pre-empts a whole job, and that is no failure of the trial.
         ending = TrialEnded(session.unfinished_outcome()) if session.is_asked_to_release() else outcome_of_error(error)
     session.finish(ending)
+    if job.placement is not None and rank > 0 and ending.outcome.state != "failed":
+        channel.ask(ending)  # This rank has a command of its own, which waits for its outcome.
 
 
 def _fit(job: Job, session: TrialSession, channel: Channel) -> None:
@@ -62,7 +70,10 @@ def _fit(job: Job, session: TrialSession, channel: Channel) -> None:
     lr = built.config.get("lr")
     if session.is_rank_zero:
         _check_data_fingerprint(built, session, channel)
-    session.describe_run({"agent": job.agent, "max_updates": max_updates, "applied_lr": lr})
+    assert job.sweep.training.budget is not None
+    about = {"budget": job.sweep.training.budget.rungs[-1], "seed": built.config["seed"]}
+    unless_parameters = {name: value for name, value in about.items() if name not in job.params}
+    session.describe_run({"agent": job.agent, "max_updates": max_updates, "applied_lr": lr, **unless_parameters})
 
     def log_stats(stats: dict[str, float]) -> None:
         session.log(stats, int(stats[UPDATES_KEY]))

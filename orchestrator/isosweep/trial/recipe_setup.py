@@ -16,6 +16,7 @@ import isobatch
 from isosweep import recipes
 from isosweep.errors import InputError
 from isosweep.sweepfile.command import expanded
+from isosweep.trial import placed_ranks
 from isosweep.trial.messages import Job
 
 log = logging.getLogger("isosweep")
@@ -62,13 +63,16 @@ def make_trainer(job: Job, built: BuiltRecipe, **arguments: Any) -> isobatch.Tra
     # Under manual optimisation Lightning counts each optimizer's steps, so `ValidationSchedule` ends the run instead.
     max_steps = built.config["max_updates"] if built.module.automatic_optimization else -1
     defaults: dict[str, Any] = {"logger": False, "max_steps": max_steps, "max_epochs": -1}
+    if job.placement is None:
+        # The ranks are already running, whatever Slurm's variables suggest.
+        defaults |= {"devices": resources.ranks, "plugins": [LightningEnvironment()]}
+    else:
+        defaults |= placed_ranks.trainer_arguments(job)
     return isobatch.Trainer(
         max_micro_batch=job.max_micro_batch,
         memory_limit=resources.memory_limit,
         equal_micro_batches=training.equal_micro_batches,
         accelerator="cuda" if resources.gpus else "cpu",
-        devices=resources.ranks,
-        plugins=[LightningEnvironment()],  # The ranks are already running, whatever Slurm's variables suggest.
         precision=training.precision,
         default_root_dir=job.folder,
         enable_checkpointing=False,

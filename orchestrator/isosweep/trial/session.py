@@ -138,8 +138,8 @@ class TrialSession:
             self.send_checkpoint(file, resumable, is_result=self._weights_gave_value(is_last=not resumable))
 
     def end_training(self, write: Callable[[Path], None]) -> None:
-        """Have `write` save the last weights, if they gave the trial's value."""
-        if self._weights_gave_value(is_last=True):
+        """Have `write` save the last weights, if they gave the trial's value or are wanted anyway."""
+        if self.job.keeps_last_weights or self._weights_gave_value(is_last=True):
             self.save_checkpoint(write, resumable=False)
 
     def announce_checkpoint(self) -> None:

@@ -1,0 +1,52 @@
+"""Says what repeating the leaders over seeds has shown, and which of them cannot be told apart."""
+
+import math
+from collections.abc import Iterator, Sequence
+from statistics import fmean, stdev
+
+from scipy import special
+
+from isosweep.analysis.formatting import format_count, format_number
+from isosweep.protocol.records import Leader
+
+_SIGNIFICANCE = 0.05
+
+
+def tied_with_best(leaders: Sequence[Leader]) -> list[int]:
+    """Return the numbers of the other leaders that cannot be told apart from the first."""
+    return [other.trial for other in leaders[1:] if not _are_different(leaders[0], other)]
+
+
+def describe_repeats(leaders: Sequence[Leader], metric: str) -> Iterator[str]:
+    """Give sentences on the first leader's mean and spread, and on whether its lead is real."""
+    best, *others = leaders
+    if best.mean is None:
+        yield "Every leader diverged on every new seed."
+        return
+    spread = "" if best.std is None else f", with a standard deviation of {best.std:.2g}"
+    seeds = format_count(len(best.values), "new seed")
+    yield f"Over {seeds}, trial {best.trial} has a mean {metric} of {format_number(best.mean)}{spread}."
+    if all(leader.std == 0 for leader in leaders):
+        yield (
+            "The seed changed nothing, so this shows nothing of chance. If the code fixes its own seed, have it use a "
+            "parameter named seed."
+        )
+    elif tied := tied_with_best(leaders):
+        yield f"It cannot be told apart from trial {', '.join(map(str, tied))}. More seeds may show which is better."
+    elif others:
+        yield "Its lead over the other leaders is clear."
+    for leader in leaders:
+        if leader.diverged:
+            yield f"Trial {leader.trial} diverged on {format_count(leader.diverged, 'seed')}, which counts against it."
+
+
+def _are_different(first: Leader, second: Leader) -> bool:
+    """Return whether one diverged more often, or a paired t-test over their common seeds tells the two apart."""
+    if first.diverged != second.diverged:
+        return True
+    differences = [first.values[seed] - second.values[seed] for seed in first.values.keys() & second.values.keys()]
+    if len(differences) < 2:
+        return False
+    standard_error = stdev(differences) / math.sqrt(len(differences))
+    critical_t = float(special.stdtrit(len(differences) - 1, 1 - _SIGNIFICANCE / 2))
+    return abs(fmean(differences)) > critical_t * standard_error

@@ -1,0 +1,147 @@
+"""Runs `sweep train --output`: one trial that keeps its checkpoints in a folder, alone or as one rank of several."""
+
+import os
+import signal
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from isosweep.agent import processes
+from isosweep.agent.devices import DeviceLimits
+from isosweep.agent.output_dir import OutputDir
+from isosweep.analysis.formatting import format_duration
+from isosweep.cli import local_trial, output
+from isosweep.sweepfile.schema import Sweep
+from isosweep.trial.messages import Job, Saved, StillRunning, StopRequest
+from isosweep.trial.placement import Placement, find_placement
+
+_PROGRESS_SECONDS = 10
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def run(sweep: Sweep, limits: DeviceLimits, path: Path, as_json: bool) -> None:
+    """Start the run in that folder, or go on with it. Only rank 0 writes there, and only it prints results."""
+    placement = find_placement(os.environ)
+    folder = OutputDir(path, sweep.for_trial(), sweep.sample(0))
+    if placement is not None and placement.rank > 0:
+        if not folder.is_complete:
+            _run_other_rank(_make_job(sweep, limits, placement), folder)
+        return
+    if folder.is_complete:
+        output.print_stderr(f"The run in {path} is already complete.")
+    else:
+        _run_rank_zero(_make_job(sweep, limits, placement), folder, as_json)
+    assert folder.run.result is not None
+    local_trial.print_record(folder.run.result, sweep, as_json)
+    if folder.final.exists():
+        output.print_stderr(f"The final weights are in {path / folder.final.name}.")
+    else:
+        output.print_warning("no weights were kept. A program must leave them in SWEEP_CHECKPOINT_DIR.")
+
+
+def _make_job(sweep: Sweep, limits: DeviceLimits, placement: Placement | None) -> Job:
+    if placement is not None and sweep.recipe is not None:
+        limits = replace(limits, share=(placement.local_rank, placement.local_size), devices_per_trial=1)
+    elif placement is not None:  # A script picks its own GPU by its local rank, so it must see them all.
+        sweep = sweep.model_copy(
+            update={"training": sweep.training.model_copy(update={"devices": placement.local_size})}
+        )
+    return replace(local_trial.make_job("train", sweep, limits), placement=placement, keeps_last_weights=True)
+
+
+def _run_rank_zero(job: Job, folder: OutputDir, as_json: bool) -> None:
+    assert job.tracking is not None
+    with folder.claimed() as work_dir:
+        tracking = job.tracking.model_copy(update={"run_id": folder.run.run_id, "attempt": folder.run.attempts})
+        job = _resuming(replace(job, tracking=tracking), folder, work_dir)
+        if job.resume_from is not None:
+            position = f"update {job.resumed_number}" if job.sweep.recipe else "its saved folder"
+            output.print_stderr(f"Going on from {position}.")
+        follower = _LongRunFollower(job, folder)
+        try:
+            with follower.stopping_on_signals():
+                ending = follower.run()
+        except KeyboardInterrupt:
+            output.print_stderr("Stopped. Run the same command to go on from the latest checkpoint.")
+            raise
+        if follower.record.state == "failed":
+            local_trial.fail(follower.record, ending, job.sweep, as_json)
+        folder.finish(follower.record)
+
+
+def _run_other_rank(job: Job, folder: OutputDir) -> None:
+    with tempfile.TemporaryDirectory() as work_dir:
+        follower = _LongRunFollower(_resuming(job, folder, Path(work_dir)), folder=None)
+        with follower.stopping_on_signals():
+            ending = follower.run()
+    if follower.record.state == "failed":
+        local_trial.fail(follower.record, ending, job.sweep, as_json=False)
+
+
+def _resuming(job: Job, folder: OutputDir, work_dir: Path) -> Job:
+    """Return the job with its own folder, and with the latest checkpoint that this machine can see."""
+    job = replace(job, checkpoints=work_dir)
+    latest = folder.latest_checkpoint(work_dir / "start.ckpt", output.print_warning)
+    if latest is None:
+        return job
+    file, number = latest
+    return replace(job, resume_from=file, resumed_number=number)
+
+
+class _LongRunFollower(local_trial.Follower):
+    """Also keeps the trial's checkpoints and shows its progress. On a rank other than 0, `folder` is None."""
+
+    def __init__(self, job: Job, folder: OutputDir | None) -> None:
+        super().__init__(job, is_quiet=folder is None)
+        self._folder = folder
+        self._is_stopping = False
+        self._has_asked_to_stop = False
+        self._first_seen: tuple[float, int] | None = None
+        """The time and the number of updates when this attempt first said how far it had got."""
+        self._printed_at = time.monotonic()
+
+    @contextmanager
+    def stopping_on_signals(self) -> Iterator[None]:
+        """Have the first Ctrl-C or SIGTERM save a checkpoint and stop. A second Ctrl-C stops at once."""
+
+        def on_signal(number: int, frame: object) -> None:
+            if self._is_stopping and number == signal.SIGINT:
+                raise KeyboardInterrupt
+            self._is_stopping = True
+
+        previous = {number: signal.signal(number, on_signal) for number in _STOP_SIGNALS}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def on_message(self, message: object, trial: processes.TrialProcesses) -> None:
+        super().on_message(message, trial)
+        if isinstance(message, Saved) and self._folder is not None:
+            self._folder.keep(message)
+        elif isinstance(message, Saved):
+            message.file.unlink()
+        elif isinstance(message, StillRunning):
+            self._show_progress(message.updates)
+        if self._is_stopping and self._first_seen is None:
+            raise KeyboardInterrupt  # There is nothing new to save, and it may be waiting for ranks that never come.
+        if self._is_stopping and not self._has_asked_to_stop:
+            self._has_asked_to_stop = True
+            self.show("Saving a checkpoint before stopping. Ctrl-C again stops at once.")
+            trial.request_stop(StopRequest.PREEMPT)
+
+    def _show_progress(self, updates: int) -> None:
+        now = time.monotonic()
+        self._first_seen = self._first_seen or (now, updates)
+        started_at, first_updates = self._first_seen
+        sweep = self.job.sweep
+        if sweep.recipe is None or updates == first_updates or now - self._printed_at < _PROGRESS_SECONDS:
+            return
+        self._printed_at = now
+        total = sweep.training.max_updates(self.job.params.get("notional_batch"))
+        seconds_left = (total - updates) * (now - started_at) / (updates - first_updates)
+        self.show(f"update {updates}/{total} ({updates / total:.0%}), about {format_duration(seconds_left)} left")

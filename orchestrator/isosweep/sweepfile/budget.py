@@ -1,0 +1,103 @@
+"""Defines `training.budget`, which may be a ladder of budgets, and says how many trials each rung gets."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
+
+from isosweep.sweepfile.fields import Count, Positive, Section, validation_error
+
+_MAX_RUNGS = 10
+
+
+def _one_or_ladder(number_type: Any) -> BeforeValidator:
+    """Return a validator that takes one number, or sorts a list of them. A union would report each error twice."""
+    one: TypeAdapter[Any] = TypeAdapter(number_type)
+    several: TypeAdapter[Any] = TypeAdapter(list[number_type])
+
+    def validate(value: Any) -> Any:
+        if not isinstance(value, list):
+            return value if value is None else one.validate_python(value)
+        if not 1 <= len(value) <= _MAX_RUNGS:
+            raise validation_error(f"a ladder has 1 to {_MAX_RUNGS} budgets, as in [1000, 4000, 16000].")
+        rungs = sorted(several.validate_python(value))
+        if len(set(rungs)) < len(rungs):
+            raise validation_error("a budget is listed twice. Remove one, and write numbers without commas in them.")
+        return rungs if len(rungs) > 1 else rungs[0]
+
+    return BeforeValidator(validate)
+
+
+class Budget(Section):
+    """Says how long each of a recipe's trials trains. Give either `units` or `updates`. A list is a ladder."""
+
+    units: Annotated[Positive | list[Positive] | None, _one_or_ladder(Positive)] = Field(
+        None, description="Data seen, in the notional batch's unit."
+    )
+    updates: Annotated[Count | list[Count] | None, _one_or_ladder(Count)] = Field(None, description="Optimizer steps.")
+
+    @model_validator(mode="after")
+    def _check_exactly_one(self) -> Self:
+        if (self.units is None) == (self.updates is None):
+            raise validation_error(
+                "give either units (data seen, in the notional batch's unit) or updates, as in {units: 4000}."
+            )
+        return self
+
+    @property
+    def key(self) -> Literal["units", "updates"]:
+        """The key that is given."""
+        return "updates" if self.units is None else "units"
+
+    @property
+    def rungs(self) -> list[float]:
+        """The budgets in ascending order. Without a ladder there is one."""
+        given = getattr(self, self.key)
+        return given if isinstance(given, list) else [given]
+
+    def single(self, amount: float) -> "Budget":
+        """Return a budget of that amount in the same unit, with no ladder."""
+        if self.key == "updates":
+            return Budget(updates=max(1, round(amount)))
+        return Budget(units=amount)
+
+
+def share_trials(rungs: Sequence[float], total: int) -> list[int]:
+    """Return how many of `total` trials each rung gets. There must be at least as many trials as rungs."""
+    counts = []
+    trials_above = 0
+    for index in range(len(rungs) - 1, 0, -1):
+        count = max(1, math.floor(total * _share_of_trials(rungs, index) + 0.5))
+        count = min(count, total - trials_above - index)  # Each rung below needs one.
+        counts.append(count)
+        trials_above += count
+    return [total - trials_above, *reversed(counts)]
+
+
+def trials_for_lowest(rungs: Sequence[float], lowest_count: int) -> int:
+    """Return the smallest total of trials that gives the lowest rung that many."""
+    estimate = int((lowest_count - len(rungs)) / _share_of_trials(rungs, 0))
+    total = max(len(rungs), estimate)
+    while share_trials(rungs, total)[0] < lowest_count:
+        total += 1
+    return total
+
+
+def trials_for_data(rungs: Sequence[float], full_trials: float) -> int:
+    """Return the largest total of trials that see no more than that many times the top rung's data, or 0."""
+    mean_budget = sum(rung * _share_of_trials(rungs, index) for index, rung in enumerate(rungs))
+    data = min(full_trials, 1e9) * rungs[-1] * (1 + 1e-9)
+    upper_bound = int((data + 2 * sum(rungs)) / mean_budget) + len(rungs)
+    for total in range(upper_bound, len(rungs) - 1, -1):
+        if sum(count * rung for count, rung in zip(share_trials(rungs, total), rungs, strict=True)) <= data:
+            return total
+    return 0
+
+
+def _share_of_trials(rungs: Sequence[float], index: int) -> float:
+    """Return a rung's share, which goes as one over the square root of its budget.
+
+    Giving each rung the same amount of data would leave the top one too few trials to show where its best lies.
+    """
+    return (1 / math.sqrt(rungs[index])) / sum(1 / math.sqrt(rung) for rung in rungs)
