@@ -116,3 +116,17 @@ def s3(tmp_path):
 
     with S3(tmp_path) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def wheel_bin(tmp_path_factory):
+    from support import wheel
+
+    return wheel.install(tmp_path_factory.mktemp("wheel"))
+
+
+@pytest.fixture
+def installed_shell(shell, wheel_bin):
+    """A shell whose `sweep` and `python` are those of a wheel that is installed outside the checkout."""
+    shell.use_environment(wheel_bin)
+    return shell

@@ -117,6 +117,12 @@ def set_validation_interval(trainer: Any, batches: int) -> None:
     trainer.val_check_batch = batches
 
 
+def load_training_data(trainer: Any) -> None:
+    """Have the trainer ask for its training loader now, if it has not yet, so that `num_training_batches` is known."""
+    if trainer.train_dataloader is None:
+        trainer.fit_loop.setup_data()
+
+
 def dummy_experiment() -> Any:
     """Return an object on which any method can be called to no effect, to stand in for a logger's client."""
     from lightning.pytorch.loggers.logger import DummyLogger

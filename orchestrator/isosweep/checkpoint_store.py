@@ -137,6 +137,10 @@ class FolderStore(CheckpointStore):
         """Return where the checkpoint's file belongs, whether or not it exists."""
         return self._root / run_id / checkpoint.name
 
+    def folder(self, run_id: str) -> Path:
+        """Return the folder of a trial's checkpoints, whether or not it exists."""
+        return self._root / run_id
+
     def run_ids(self) -> set[str]:
         """Return the run ids that have a folder here."""
         return {path.name for path in self._root.glob("*") if not path.name.startswith("incoming-")}

@@ -16,6 +16,8 @@ from isosweep.sweepfile.schema import Sweep
 
 _UNCHECKED = "If it is only on the agents, their copies are not checked."
 _MAX_NAMES_SHOWN = 5
+_IMPORTS_LIGHTNING = re.compile(rb"(?m)^[^#\n]*\b(import|from)\b[^#\n]*\b(pytorch_)?lightning\b")
+_MAKES_TRAINER = re.compile(rb"Trainer\b|LightningCLI\b")
 _EQUIVALENT_RELEASES = {"ce65fa7ba1b15c52eca931d826bc6c84d231f8ff2cead4bc5ac800d5d9cd2c78"}
 """Earlier releases of the built-in recipes that train as today's do, so that their sweeps continue after an upgrade.
 
@@ -44,12 +46,12 @@ def digests(sweep: Sweep) -> dict[str, str] | None:
     return {name: _digest(file) for name, file in sorted(files.items())} or None
 
 
-def difference(launchers_digests: Mapping[str, str]) -> Difference | None:
-    """Return how this machine's code differs from the launcher's, or None if it does not."""
+def difference(launchers_digests: Mapping[str, str], folder: Path | None = None) -> Difference | None:
+    """Return how the code in that folder, by default the working one, differs from the launcher's, if it does."""
     missing = []
     changed = []
     for name, digest in _without_equivalent_release(launchers_digests).items():
-        file = Path(name) if "/" in name else module_file(name)
+        file = _relative(folder) / name if "/" in name else module_file(name, folder)
         if file is None or not file.is_file():
             missing.append(name)
         elif _digest(file) != digest:
@@ -57,7 +59,7 @@ def difference(launchers_digests: Mapping[str, str]) -> Difference | None:
     if missing:
         kind = "file" if "/" in missing[0] else "module"
         names = ", ".join(missing[:_MAX_NAMES_SHOWN])
-        return Difference(f"there is no {kind} {names} in {Path.cwd()}", is_missing=True)
+        return Difference(f"there is no {kind} {names} in {folder or Path.cwd()}", is_missing=True)
     if changed:
         verb = "differs" if len(changed) == 1 else "differ"
         names = ", ".join(changed[:_MAX_NAMES_SHOWN])
@@ -67,6 +69,8 @@ def difference(launchers_digests: Mapping[str, str]) -> Difference | None:
 
 def code_warnings(sweep: Sweep) -> Iterator[str]:
     """Yield a warning for each thing that the sweep names and this machine lacks. An agent elsewhere may have it."""
+    if sweep.runs_pickled_function:
+        return
     if not sweep.is_runnable:
         yield "it names nothing to run. Launch it with --program train.py, or --recipe module:function."
     elif _lacks_program(sweep):
@@ -78,6 +82,8 @@ def code_warnings(sweep: Sweep) -> Iterator[str]:
             "the program uses neither isobatch.Trainer nor SWEEP_CHECKPOINT_DIR, so it cannot resume. Its poor trials "
             "are stopped for good, and not paused."
         )
+    if sweep.recipe is None:
+        yield from _trainer_warnings(sweep)
     for path in sweep.functions:
         module, _, function = path.partition(":")
         file = module_file(module)
@@ -85,6 +91,11 @@ def code_warnings(sweep: Sweep) -> Iterator[str]:
             yield f"there is no module {module} in {Path.cwd()}. {_UNCHECKED}"
         elif not _may_define(file, function):
             yield f"{file} has no function {function}. Check the name after the colon."
+
+
+def _relative(folder: Path | None) -> Path:
+    """Return the folder, as `.` if it is the working one, which keeps messages short."""
+    return Path() if folder in (None, Path.cwd()) else Path(str(folder))
 
 
 def _without_equivalent_release(digests: Mapping[str, str]) -> Mapping[str, str]:
@@ -106,11 +117,29 @@ def _lacks_program(sweep: Sweep) -> bool:
 
 
 def _may_resume(sweep: Sweep) -> bool:
-    """Return whether the program's command or source mentions either of the ways to resume."""
+    """Return whether the program has our trainer, or mentions the folder for its own checkpoints."""
+    text = _program_text(sweep)
+    return sweep.training.replace_trainer or b"isobatch" in text or b"SWEEP_CHECKPOINT_DIR" in text
+
+
+def _trainer_warnings(sweep: Sweep) -> Iterator[str]:
+    """Suggest `replace_trainer` for a Lightning script, unless the file has decided either way."""
+    if "replace_trainer" in sweep.training.model_fields_set:
+        return
+    text = _program_text(sweep)
+    if _IMPORTS_LIGHTNING.search(text) and _MAKES_TRAINER.search(text) and b"isobatch" not in text:
+        yield (
+            "the program trains with Lightning's Trainer. With `training: {replace_trainer: true}` in the sweep file, "
+            "its batches are cut to fit each machine and it resumes exactly, unedited. Write false to hide this."
+        )
+
+
+def _program_text(sweep: Sweep) -> bytes:
+    """Return the program's command, parameters and source, to search in."""
     texts = [repr(sweep.command).encode(), repr(sweep.parameters).encode()]
     with suppress(OSError):
         texts += [file.read_bytes() for file in source_files.of_program(sweep).values()]
-    return any(b"isobatch" in text or b"SWEEP_CHECKPOINT_DIR" in text for text in texts)
+    return b"\n".join(texts)
 
 
 def _may_define(file: Path, function: str) -> bool:

@@ -59,7 +59,7 @@ def module_file(name: str, folder: Path | None = None, installed: bool = True) -
         return None
     roots = [(folder or Path.cwd()) / top]
     if installed:
-        roots += _installed_roots(top)
+        roots += installed_roots(top)
     for root in roots:
         path = root.joinpath(*rest)
         for file in (path / "__init__.py", path.with_suffix(".py")):
@@ -82,7 +82,7 @@ def modules_run(words: list[str]) -> list[str]:
     return separate + attached
 
 
-def _installed_roots(top_level_name: str) -> list[Path]:
+def installed_roots(top_level_name: str) -> list[Path]:
     """Return an installed package's folders, or a module's path without `.py`. This runs none of its code."""
     try:
         spec = find_spec(top_level_name)
@@ -98,7 +98,7 @@ def _installed_roots(top_level_name: str) -> list[Path]:
 
 def _follow_imports(names: Sequence[str], folder: Path, packages: set[str]) -> dict[str, Path]:
     """Return the files of those modules and all that they import, as far as they are in `folder` or `packages`."""
-    pending = [parent for name in names for parent in _with_parents(name)]
+    pending = [parent for name in names for parent in with_parents(name)]
     seen: set[str] = set()
     files = {}
     while pending:
@@ -113,11 +113,11 @@ def _follow_imports(names: Sequence[str], folder: Path, packages: set[str]) -> d
         if file is not None:
             files[name] = file
             for imported in _imported_names(name, file):
-                pending += _with_parents(imported)
+                pending += with_parents(imported)
     return files
 
 
-def _with_parents(name: str) -> list[str]:
+def with_parents(name: str) -> list[str]:
     """Return `a`, `a.b` and `a.b.c` for `a.b.c`."""
     parts = name.split(".")
     return [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
@@ -128,11 +128,16 @@ def _imported_names(module: str, file: Path) -> Iterator[str]:
     package = module if file.name == "__init__.py" else module.rpartition(".")[0]
     with suppress(SyntaxError, ValueError, ImportError, OSError):  # The trial will say what is wrong with the file.
         for node in ast.walk(ast.parse(file.read_bytes())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                base = resolve_name("." * node.level + (node.module or ""), package)
-                yield from (f"{base}.{alias.name}" for alias in node.names)
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                yield from names_in_import(node, package)
+
+
+def names_in_import(node: ast.Import | ast.ImportFrom, package: str) -> list[str]:
+    """Return the dotted names that a statement in that package imports."""
+    if isinstance(node, ast.Import):
+        return [alias.name for alias in node.names]
+    base = resolve_name("." * node.level + (node.module or ""), package)
+    return [f"{base}.{alias.name}" for alias in node.names]
 
 
 def _add_script(script: Path, files: dict[str, Path]) -> None:
@@ -181,7 +186,7 @@ def _add_modules(words: list[str], files: dict[str, Path]) -> None:
             files.update({_key(file): file for file in local_files})
             continue
         file = module_file(name)
-        if file is not None and not _is_library(file):  # It is an editable install.
+        if file is not None and not is_library(file):  # It is an editable install.
             files.update(of_modules(names))
 
 
@@ -192,7 +197,13 @@ def _is_in_project(path: Path) -> bool:
     return not any(os.access(folder / "pyvenv.cfg", os.F_OK) for folder in path.parents[:-1])
 
 
-def _is_library(file: Path) -> bool:
+def is_in_working_folder(path: Path) -> bool:
+    """Return whether a module's path is under the working folder, and not in an environment there."""
+    return path.absolute().is_relative_to(Path.cwd()) and not is_library(path)
+
+
+def is_library(file: Path) -> bool:
+    """Return whether the file belongs to Python, or to a package that is installed and not editable."""
     is_standard_library = file.is_relative_to(Path(os.__file__).parent)
     return is_standard_library or "site-packages" in file.parts or "dist-packages" in file.parts
 

@@ -1,15 +1,12 @@
 """The HuBERT sweep, as a user runs it."""
 
 import json
-import shutil
-import subprocess
-import sys
-import sysconfig
 
 import optuna
 import pytest
 
-from support.paths import HUBERT, REPOSITORY, public_data
+from support import wheel
+from support.paths import HUBERT, public_data
 
 TWENTY_UPDATES = [
     "--set=notional_batch=48",
@@ -85,37 +82,10 @@ def test_two_ranks_give_one_ranks_result(shell):
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 @pytest.mark.slow
-def test_installed_elsewhere_beside_a_users_trainer_py(shell, source):
-    def run(*command):
-        return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-
-    # The new environment borrows this one's dependencies, which are gigabytes, but not its link to the checkout.
-    copy, environment = shell.folder / "copy", shell.folder / "environment"
-    for name in ("pyproject.toml", "README.md", "LICENSE", "orchestrator", "trainer", "sweeps"):
-        copy.mkdir(exist_ok=True)
-        if (REPOSITORY / name).is_dir():
-            shutil.copytree(REPOSITORY / name, copy / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
-        else:
-            shutil.copy(REPOSITORY / name, copy)
-    run(sys.executable, "-m", "venv", "--without-pip", environment)
-    python = environment / "bin" / "python"
-    (next(environment.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    if source == "wheel":
-        run(sys.executable, "-m", "build", "--no-isolation", copy)  # by way of a source distribution
-        package = next(copy.glob("dist/*.whl"))
-    else:
-        for step in (["init"], ["add", "."], ["commit", "-m", "All"]):
-            run("git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@localhost", *step)
-        package = f"git+{copy.as_uri()}"
-    run(
-        python, "-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "--ignore-installed", package
-    )
-    shutil.rmtree(copy)
-    assert str(environment) in run(python, "-c", "import isobatch; print(isobatch.__file__)")
-
+def test_installed_elsewhere_beside_a_users_trainer_py(shell, source, wheel_bin):
+    shell.use_environment(wheel_bin if source == "wheel" else wheel.install(shell.folder, source))
     for name in ("trainer.py", "orchestrator.py"):
         (shell.folder / name).write_text("raise SystemExit('the wrong module was imported')")
-    shell.command = [str(environment / "bin" / "sweep")]
     shell.run("init")
     output = shell.run(
         "launch", "sweep.yaml", "--agents=2", "--port=0", "--run-cap=2", "--set=training.budget.units=100"

@@ -92,12 +92,16 @@ class Shell:
     def json(self, *arguments, **options):
         return json.loads(self.run(*arguments, "--json", **options).stdout)
 
-    def start(self, *arguments, env=None, prefix=()):
-        return self.start_command(*prefix, *self.command, *arguments, env=env)
+    def use_environment(self, bin_folder):
+        self.command = [str(bin_folder / "sweep")]
+        self.env["PATH"] = f"{bin_folder}{os.pathsep}{self.env['PATH']}"
 
-    def start_command(self, *words, env=None):
+    def start(self, *arguments, env=None, prefix=(), cwd=None):
+        return self.start_command(*prefix, *self.command, *arguments, env=env, cwd=cwd)
+
+    def start_command(self, *words, env=None, cwd=None):
         log = self.folder / f"output-{next(self._numbers)}.txt"
-        started = Background(list(map(str, words)), log, cwd=self.folder, env=self.env | (env or {}))
+        started = Background(list(map(str, words)), log, cwd=cwd or self.folder, env=self.env | (env or {}))
         self._started.append(started)
         return started
 

@@ -45,6 +45,11 @@ def wrap_loader(loader: Any, trainer: Trainer, position: ResumePosition | None) 
     return ShardedLoader(loader, trainer, order) if _draws_indices(loader) else SeededLoader(loader, order)
 
 
+def unwrap_loader(loader: Any) -> Any:
+    """Return the user's loader, given what `wrap_loader` returned for it."""
+    return loader._loader if isinstance(loader, SeededLoader) else loader
+
+
 def first_batch(loader: Any) -> Any:
     """Return the first batch of a loader, or of a dict or list of them. A sampler is copied, to keep its order."""
     if isinstance(loader, dict):

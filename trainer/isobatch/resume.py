@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from isobatch import _compat, checkpoint_io, resume_state, rng
+from isobatch import _compat, checkpoint_io, loaders, resume_state, rng
 from isobatch.data_order import ResumePosition
 from isobatch.errors import UsageError
 from isobatch.strategy import MicroBatchStrategy, strategy_of
@@ -115,6 +115,8 @@ class ExactResume(Callback):
         strategy.require_engine().use_seed(self._seed)
         position = ResumePosition(self._seed, self._max_loader_workers)
         strategy.resume_position = position
+        # `estimated_stepping_batches` may have opened the loader already, when it had neither seed nor position.
+        _compat.forget_training_loader(trainer, loaders.unwrap_loader)
         if self._saved is not None:
             position.batch = self._saved[checkpoint_io.SECTION]["batch"]
             _load_checkpoint(trainer, self._saved)

@@ -9,20 +9,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from isosweep import source_code
 from isosweep.agent.attempt import Attempt
 from isosweep.agent.context import CHECK_SECONDS, Context, Stopped, delete_abandoned_folders, touch_work_folder
 from isosweep.agent.devices import DevicePool
+from isosweep.agent.readiness import Readiness
 from isosweep.client.connection import LeaseLost
 from isosweep.errors import SweepError
 from isosweep.protocol.agent_api import Assignment, CodeVersion, LeaseReply, LeaseRequest
 from isosweep.trial.messages import Resources
 
-_MISSING_CODE_ADVICE = "Start the agent in the folder that has the code, or copy the launcher's code here."
-_CHANGED_CODE_ADVICE = (
-    "If you have mended the code, run the sweep's `sweep launch` command again. Otherwise, copy the launcher's code "
-    "there, or start the agent with --ignore-code-mismatch."
-)
 _LONG_POLL_SECONDS = 25
 _SHORT_POLL_SECONDS = 2
 """For while a GPU is busy that could take trials which the free ones cannot."""
@@ -62,6 +57,7 @@ class Agent:
         self._context = context
         self._pool = pool
         self._options = options
+        self._readiness = Readiness(context, options.ignore_code)
         self._code_versions: list[CodeVersion] = []
         self._leasing_ended = threading.Event()
         self._exit_reason: Leaving | None = None
@@ -163,9 +159,9 @@ class Agent:
             context.echo(f"{message} This agent waits for one of that name.")
 
     def _request_lease(self) -> LeaseReply:
-        """Tell the controller which sweeps' code this machine has, and wait a while for a trial."""
+        """Tell the controller for which sweeps this machine is ready, and wait a while for a trial."""
         context = self._context
-        context.info.code = {version.key: self._code_mismatch(version) for version in self._code_versions}
+        context.info.code = {version.key: self._readiness.why_not_ready(version) for version in self._code_versions}
         context.info.cards = self._pool.cards()
         has_busy_card = not all(card.is_free for card in context.info.cards)
         request = LeaseRequest(
@@ -180,23 +176,10 @@ class Agent:
         return reply
 
     def _can_still_run(self, assignment: Assignment) -> bool:
-        """Return False if the code has changed, or the agent was told to stop, while it waited for this lease."""
-        if assignment.source is not None and self._code_mismatch(assignment.source):
+        """Return False if code or data has changed, or the agent was told to stop, while it waited for the lease."""
+        if assignment.source is not None and self._readiness.why_not_ready(assignment.source):
             return False
         return not self._context.stopping.is_set() and not self._context.preloaded.is_agent_outdated()
-
-    def _code_mismatch(self, version: CodeVersion) -> str | None:
-        """Return why this agent refuses to run that version of a sweep's code, or None if it will run it."""
-        difference = source_code.difference(version.code)
-        if difference is None:
-            return None
-        if self._options.ignore_code:
-            self._context.echo_once(f"warning: running {version.sweep} although {difference.text}.")
-            return None
-        advice = _MISSING_CODE_ADVICE if difference.is_missing else _CHANGED_CODE_ADVICE
-        reason = f"{difference.text}. {advice}"
-        self._context.echo_once(f"Taking no trial of {version.sweep}: {reason}")
-        return reason
 
     def _start_attempt(self, assignment: Assignment) -> None:
         """Run the trial in a new thread, and return once it has its devices."""
@@ -210,7 +193,7 @@ class Agent:
 
     def _run_attempt(self, assignment: Assignment, has_devices: threading.Event) -> None:
         """Run one attempt, and free its devices. `has_devices` is set once it has them, or no longer needs them."""
-        attempt = Attempt(self._context, assignment)
+        attempt = Attempt(self._context, assignment, self._readiness.copy_of(assignment.source))
         resources: Resources | None = None
 
         def acquire_devices() -> Resources | None:

@@ -29,6 +29,7 @@ from isosweep.remote_checkpoints import (
     open_store,
 )
 from isosweep.settings import redacted
+from isosweep.shipping.code_copy import CodeCopy
 from isosweep.tracking import history
 from isosweep.trial.messages import Job, Resources, Saved, StillRunning, StopRequest, TrialEnded
 
@@ -44,8 +45,9 @@ _RELEASED = Outcome(state="released")
 class Attempt:
     """Runs a leased trial in processes of its own, and relays what passes between them and the controller."""
 
-    def __init__(self, context: Context, assignment: Assignment) -> None:
+    def __init__(self, context: Context, assignment: Assignment, code: CodeCopy | None = None) -> None:
         self._context = context
+        self._code = code
         self._assignment = assignment
         self._folder = context.work_dir / f"{assignment.holdings.folder}-{assignment.attempt}"
         self._uploader = Uploader(context, assignment, self._folder / "output.log")
@@ -91,6 +93,7 @@ class Attempt:
         if context.preloaded.refresh_libraries():
             context.echo("A library has changed on disk, and was loaded again.")
         self._announce_start(checkpoint)
+        commit = self._code.manifest.commit if self._code else host.git_commit()
         job = Job(
             action="train",
             sweep=assignment.sweep,
@@ -98,10 +101,11 @@ class Attempt:
             params=assignment.params,
             resources=resources,
             folder=context.settings.home,
-            tracking=assignment.tracking.model_copy(update={"commit": host.git_commit()}),
+            tracking=assignment.tracking.model_copy(update={"commit": commit}),
             agent=context.info.name,
             checkpoints=self._folder,
             require_exact=assignment.require_exact,
+            code=self._code,
         )
         if checkpoint is None:
             return job

@@ -26,11 +26,8 @@ _YAML_BOOLEANS = ("y", "n", "yes", "no", "on", "off")
 """YAML 1.1 reads these as booleans, but ruamel.yaml writes YAML 1.2 and would not quote them."""
 
 
-def as_csv(trials: Sequence[TrialRecord]) -> bytes:
-    """Return a table with a row for each trial, and a column for each field, parameter and metric.
-
-    If it is not all ASCII, it starts with a byte-order mark, since Excel reads UTF-8 only then.
-    """
+def as_table(trials: Sequence[TrialRecord]) -> tuple[list[str], list[list[Any]]]:
+    """Return headings and a row for each trial, with a column for each field, parameter and metric."""
     other_fields = [name for name in _FIELD_HEADINGS if name not in (*_FIRST_FIELDS, "params", "metrics")]
     param_names = list(dict.fromkeys(name for trial in trials for name in trial.params))
     metric_names = list(dict.fromkeys(name for trial in trials for name in trial.metrics))
@@ -41,10 +38,7 @@ def as_csv(trials: Sequence[TrialRecord]) -> bytes:
         *(f"trial.{name}" for name in _PREFIXED_FIELDS),
         *(f"metrics.{name}" for name in metric_names),
     ]
-
-    stream = io.StringIO()
-    writer = csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(_safe_cell(heading) for heading in headings)
+    rows = []
     for trial in trials:
         fields = dict(trial) | {"error": trial.reason}
         row = [
@@ -53,6 +47,16 @@ def as_csv(trials: Sequence[TrialRecord]) -> bytes:
             *(fields[name] for name in (*other_fields, *_PREFIXED_FIELDS)),
             *(trial.metrics.get(name) for name in metric_names),
         ]
+        rows.append(row)
+    return headings, rows
+
+
+def as_csv(trials: Sequence[TrialRecord]) -> bytes:
+    """Return the table as CSV. Unless it is ASCII, it starts with the byte-order mark that Excel needs for UTF-8."""
+    headings, rows = as_table(trials)
+    stream = io.StringIO()
+    writer = csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC)
+    for row in (headings, *rows):
         writer.writerow(_safe_cell(value) for value in row)
     text = stream.getvalue()
     return text.encode("ascii" if text.isascii() else "utf-8-sig", "replace")

@@ -203,7 +203,10 @@ def _curve_positions(sweep: Sweep, trial: TrialWithCurve, by_data_seen: bool) ->
     if sweep.recipe is None:
         return [step + 1 for step in sweep.steps[:count]]
     batch: Any = trial.params.get("notional_batch")
-    updates = sweep.training.validation_updates(sweep.training.max_updates(batch, trial.budget))[:count]
+    length = sweep.updates_of(trial.params, trial.budget)
+    if length is None:  # The budget is in epochs, and the last value came at the trial's last update.
+        length = max(1, trial.updates) * sweep.training.validations // max(1, count)
+    updates = sweep.training.validation_updates(length)[:count]
     units_per_update = batch if by_data_seen else 1
     return [update * units_per_update for update in updates]
 

@@ -1,5 +1,6 @@
 """Starts the processes that a launch runs beside itself: local agents, and a detached controller."""
 
+import itertools
 import os
 import signal
 import socket
@@ -19,6 +20,8 @@ _EXIT_SECONDS = 45
 """How long an agent may take to exit by itself once the sweep has ended."""
 _KEEP_LOG_SECONDS = 7 * 24 * 3600
 """How long the log of a detached or failed agent is kept after its last line."""
+
+_log_numbers = itertools.count()
 
 
 class BackgroundCommand:
@@ -54,19 +57,39 @@ def start_agents(settings: Settings, sweep: str, count: int, *, detach: bool) ->
         flags = ["--exit-when-done", "--name", f"{socket.gethostname()}-{index}", "--share", str(index), str(count)]
         if not detach:
             flags += ["--parent", str(os.getpid())]
-        log = log_dir / f"agent-{os.getpid()}-{index}.log"
+        log = log_dir / f"agent-{os.getpid()}-{next(_log_numbers)}.log"
         agents.append(BackgroundCommand(["agent", *flags, "--", sweep], log))
     return agents
 
 
-@contextmanager
-def local_agents(settings: Settings, sweep: str, count: int) -> Iterator[None]:
-    """Run `count` agents for the length of the block.
+def raise_if_all_failed(agents: Sequence[BackgroundCommand]) -> None:
+    """Raise `SweepError` if there are agents, and each has exited with an error."""
+    if agents and all(agent.process.poll() not in (None, 0) for agent in agents):
+        raise SweepError(f"The local agents failed. {agents[0].last_line()} (from {agents[0].log})") from None
 
-    If all of them fail, the block raises `SweepError` instead of waiting for ever. It is interrupted with SIGTERM, so
-    it must run in the main thread, with a handler for that signal that raises.
-    """
+
+@contextmanager
+def local_agents(settings: Settings, sweep: str, count: int) -> Iterator[list[BackgroundCommand]]:
+    """Run `count` agents for the length of the block. If that raises, they hand their trials back."""
     agents = start_agents(settings, sweep, count, detach=False)
+    timeout = _EXIT_SECONDS
+    try:
+        yield agents
+    except BaseException:
+        timeout = HAND_BACK_SECONDS
+        for agent in agents:
+            agent.process.terminate()
+        raise
+    finally:
+        _wait_or_kill(agents, timeout)
+
+
+@contextmanager
+def interrupted_if_all_fail(agents: Sequence[BackgroundCommand]) -> Iterator[None]:
+    """Make the block raise `SweepError` if all the agents fail, instead of waiting for ever.
+
+    It is interrupted with SIGTERM, so it must run in the main thread, with a handler for that signal that raises.
+    """
     block_ended = threading.Event()
     all_failed = threading.Event()
 
@@ -75,21 +98,15 @@ def local_agents(settings: Settings, sweep: str, count: int) -> Iterator[None]:
             all_failed.set()
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
-    timeout = _EXIT_SECONDS
     threading.Thread(target=interrupt_if_all_fail, daemon=True).start()
     try:
         yield
     except BaseException:
-        block_ended.set()
-        timeout = HAND_BACK_SECONDS
-        for agent in agents:
-            agent.process.terminate()
         if all_failed.is_set():
-            raise SweepError(f"The local agents failed. {agents[0].last_line()} (from {agents[0].log})") from None
+            raise_if_all_failed(agents)
         raise
     finally:
         block_ended.set()
-        _wait_or_kill(agents, timeout)
 
 
 def _wait_or_kill(agents: Sequence[BackgroundCommand], timeout: float) -> None:

@@ -1,12 +1,18 @@
-"""Pauses, resumes, stops or otherwise changes a sweep, whether or not its controller is running."""
+"""Pauses, resumes, stops, deletes or otherwise changes a sweep, whether or not its controller is running."""
 
 import os
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from isosweep.api.results import find_controller, find_database
 from isosweep.protocol.operator_api import Action, ActionRequest, ActionResult
+from isosweep.protocol.records import SweepSummary
 from isosweep.remote_checkpoints import delete_unlisted_at_urls
 from isosweep.settings import Settings
+
+if TYPE_CHECKING:
+    from isosweep.controller.controller import Controller
 
 
 @dataclass(frozen=True)
@@ -27,7 +33,11 @@ def apply_action(action: Action, request: ActionRequest, database: str | None) -
     client = find_controller(settings, database)
     if client is not None:
         return AppliedAction(client.apply_action(action, request), has_controller=True)
-    return AppliedAction(_apply_to_database(settings, database, action, request), has_controller=False)
+
+    from isosweep.controller import actions  # Slow to import, and needless if a controller is running.
+
+    with _open_controller(settings, database) as controller:
+        return AppliedAction(actions.apply_action(controller, action, request), has_controller=False)
 
 
 def delete_unused_checkpoints(applied: AppliedAction) -> None:
@@ -40,18 +50,30 @@ def delete_unused_checkpoints(applied: AppliedAction) -> None:
     delete_unlisted_at_urls(applied.result.untidy)
 
 
-def _apply_to_database(
-    settings: Settings, database: str | None, action: Action, request: ActionRequest
-) -> ActionResult:
-    """Open a controller that listens on no port, for the length of one action."""
-    from isosweep.controller import actions  # Slow to import, and needless if a controller is running.
+def delete_sweep(name: str, database: str | None) -> SweepSummary:
+    """Delete a sweep that has ended, through its controller if that is running, and return what it was."""
+    settings = Settings.load()
+    client = find_controller(settings, database)
+    if client is not None:
+        deleted = client.delete(name)
+    else:
+        from isosweep.controller import deletion
+
+        with _open_controller(settings, database) as controller:
+            deleted = deletion.delete_sweep(controller, name)
+    if client is not None or not _is_copy_of_existing_folder(settings):
+        delete_unlisted_at_urls(deleted.untidy)
+    return deleted.sweep
+
+
+def _open_controller(settings: Settings, database: str | None) -> AbstractContextManager["Controller"]:
+    """Open a controller that listens on no port, for the length of one change."""
     from isosweep.controller.controller import opened
 
     found = find_database(settings, database)
     settings.require_writable()
     owns_wandb_sweeps = not _is_copy_of_existing_folder(settings)
-    with opened(found, settings.home, settings.lease_seconds, tells_wandb=owns_wandb_sweeps) as controller:
-        return actions.apply_action(controller, action, request)
+    return opened(found, settings.home, settings.lease_seconds, tells_wandb=owns_wandb_sweeps)
 
 
 def _is_copy_of_existing_folder(settings: Settings) -> bool:

@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from isosweep import remote_checkpoints, source_code
 from isosweep.api.background import BackgroundCommand
@@ -13,7 +15,12 @@ from isosweep.controller import actions
 from isosweep.controller.server import Listen, Server
 from isosweep.errors import InputError, SweepError
 from isosweep.protocol.operator_api import Accepted, ActionRequest, Submission
+from isosweep.protocol.records import DataDigests
+from isosweep.same_data import LocalData, MissingDataError
 from isosweep.settings import Address, Settings
+from isosweep.shipping.requirements import check_packages
+from isosweep.shipping.shipment import Shipment, make_shipment
+from isosweep.storage.code_store import CodeStore
 from isosweep.storage.database import Database, DatabaseInUse
 from isosweep.sweepfile.schema import Sweep
 
@@ -40,6 +47,8 @@ class LaunchOptions:
     """Whether the caller will start agents here, which need the state folder and the sweep's `checkpoint_url`."""
     from_sweep: str | None = None
     """The name of an earlier sweep, whose curves and checkpoints a new one starts with."""
+    function: Callable[..., Any] | None = None
+    """The function that trials run, if the sweep is launched from Python with one."""
 
 
 @dataclass(frozen=True)
@@ -56,16 +65,17 @@ class LaunchedSweep:
 
 @contextmanager
 def launch_sweep(
-    settings: Settings, sweep: Sweep, options: LaunchOptions, on_warning: Callable[[str], None]
+    settings: Settings,
+    sweep: Sweep,
+    options: LaunchOptions,
+    on_warning: Callable[[str], None],
+    on_note: Callable[[str], None] = lambda line: None,
 ) -> Iterator[LaunchedSweep]:
     """Submit a sweep to the controller that SWEEP_URL names, to the one on this machine, or else to a new one.
 
     A new controller that is not detached runs in this process until the block ends. No agent is started: see
     `isosweep.api.background` for that. Raises `InputError` if the options contradict a running controller.
     """
-    submission = Submission(
-        sweep=sweep, new=options.new, code=source_code.digests(sweep), from_sweep=options.from_sweep
-    )
     client = OperatorClient(settings)
     for warning in source_code.code_warnings(sweep):
         on_warning(warning)
@@ -73,12 +83,27 @@ def launch_sweep(
         settings.require_writable()
     _check_checkpoint_url(sweep, options.has_local_agents, on_warning)
 
+    shipment = _pack_code(settings, sweep, options, on_note)
+    code = source_code.digests(sweep)
+    submission = Submission(
+        sweep=sweep,
+        new=options.new,
+        code=shipment.unshipped(code) if shipment else code,
+        from_sweep=options.from_sweep,
+        archive=shipment.digest if shipment else None,
+        data=_read_data(settings, sweep, options, on_note),
+    )
+
     with ExitStack() as stack:
         server = _ensure_controller(settings, client, options, stack)
         if server is None:
+            if shipment is not None:
+                client.upload_code(shipment.digest, shipment.content)
             accepted = client.submit(submission)
             address = None if client.is_named else client.local_address()
         else:
+            if shipment is not None:
+                CodeStore(settings.home).put(shipment.digest, shipment.content)
             # The controller gets the sweep before it answers anyone, so that no agent finds it without work and exits.
             accepted = actions.submit(server.controller, submission)
             stack.enter_context(server.serving())
@@ -88,6 +113,38 @@ def launch_sweep(
         if accepted.copies_to_make:
             _copy_checkpoints(accepted, client)
         yield LaunchedSweep(accepted, client, server, address)
+
+
+def _pack_code(
+    settings: Settings, sweep: Sweep, options: LaunchOptions, on_note: Callable[[str], None]
+) -> Shipment | None:
+    """Pack what the sweep ships, and list it. Raises `InputError` if local agents would lack a package for it."""
+    shipment = make_shipment(sweep, options.function, settings.home)
+    if shipment is None:
+        return None
+    if sweep.ship_code:
+        for line in shipment.project.describe():
+            on_note(line)
+    if options.has_local_agents:
+        problem, _ = check_packages(shipment.manifest, [], Path.cwd())
+        if problem is not None:
+            raise InputError(f"The local agents would take no trial: {problem}")
+    return shipment
+
+
+def _read_data(
+    settings: Settings, sweep: Sweep, options: LaunchOptions, on_note: Callable[[str], None]
+) -> DataDigests | None:
+    """Return the digests of the sweep's `same_data`. With no agent here, this machine need not have that."""
+    if not sweep.same_data:
+        return None
+    try:
+        return LocalData(sweep.same_data, Path.cwd(), settings.home, on_note).summary("the launcher")
+    except MissingDataError as error:
+        if options.has_local_agents:
+            raise InputError(f"{error} Check the path, or start the agents where the data is.") from None
+        on_note(f"{error} The other agents' data will be compared with the first one's.")
+        return None
 
 
 def _copy_checkpoints(accepted: Accepted, client: OperatorClient) -> None:

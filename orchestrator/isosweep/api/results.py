@@ -11,7 +11,7 @@ from isosweep.errors import InputError, SweepError
 from isosweep.protocol.records import Checkpoint, SweepStatus
 from isosweep.settings import Settings
 from isosweep.storage.database import Database
-from isosweep.storage.reader import Reader
+from isosweep.storage.reader import NoSweepsError, Reader
 from isosweep.storage.results import Results
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def find_database(settings: Settings, database: str | None) -> Database:
     location = database or settings.db
     found = Database(location) if location else _latest_database(settings)
     if found.file is not None and not found.file.exists():
-        raise InputError(f"There are no sweeps yet ({found} does not exist). Start one with `sweep launch FILE`.")
+        raise NoSweepsError(f"There are no sweeps yet ({found} does not exist). Start one with `sweep launch FILE`.")
     return found
 
 

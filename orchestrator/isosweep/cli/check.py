@@ -47,14 +47,23 @@ def check(
     if sweep.method == "grid" and sweep.grid is not None:
         samples = min(samples, sweep.grid.count, sweep.run_cap or samples)
     sampled_params = [sweep.sample(number) for number in range(samples)]
+    shipment = None
+    if sweep.ship_code:
+        from isosweep.settings import Settings
+        from isosweep.shipping.shipment import make_shipment
+
+        shipment = make_shipment(sweep, None, Settings.load().home)
     if as_json:
-        output.print_json({"warnings": warnings, "samples": sampled_params})
+        shipped = {"shipped": sorted(shipment.project.files), "left_out": shipment.project.left_out} if shipment else {}
+        output.print_json({"warnings": warnings, "samples": sampled_params, **shipped})
         return
 
     for warning in warnings:
         output.print_warning(warning)
     goal = f"{sweep.metric.goal} {sweep.metric.name}" if sweep.metric else "run, with no metric,"
     output.print_line(f"{file} is valid: sweep {sweep.name} will {goal} by {sweep.method} search.")
+    for line in shipment.project.describe() if shipment else ():
+        output.print_line(line)
     if sweep.ladder and sweep.trial_limit:
         quotas = share_trials(sweep.ladder, sweep.trial_limit)
         rungs = ", ".join(f"{quota} at {rung:g}" for quota, rung in zip(quotas, sweep.ladder, strict=True))

@@ -6,7 +6,7 @@ docstring. So a change to any of those changes the command line.
 
 import typer
 
-from isosweep.cli import agent, best, check, control, doctor, launch, report, status, sync, train
+from isosweep.cli import agent, best, check, control, doctor, housekeeping, launch, report, status, sync, train
 
 app = typer.Typer(
     help="Hyperparameter sweeps for PyTorch Lightning whose results do not depend on the machine.",
@@ -50,6 +50,11 @@ app.command()(control.retry)
 app.command()(control.repeat)
 app.command()(control.extend)
 app.command()(control.enqueue)
+
+# Look after the state folder.
+app.command("list")(housekeeping.list_sweeps)
+app.command()(housekeeping.delete)
+app.command()(housekeeping.backup)
 
 # Work with no controller.
 app.command()(train.train)

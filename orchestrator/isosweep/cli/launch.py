@@ -3,6 +3,7 @@
 import os
 import shlex
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from isosweep.protocol.records import SweepStatus
     from isosweep.settings import Address, Settings
     from isosweep.sweepfile.schema import Sweep
+
+MAX_AGENTS = 256
 
 _Host = Annotated[str | None, Option(help="Where to listen. 0.0.0.0 lets other machines attach. Default: loopback.")]
 _Port = Annotated[int | None, Option(min=0, max=65535, help="0 picks a free port. Default: 7711 if it is free.")]
@@ -37,13 +40,16 @@ def launch(
         str | None, Option("--from", metavar="NAME", help="Start with that earlier sweep's curves and checkpoints.")
     ] = None,
     run_cap: Annotated[int | None, Option(help="Instead of the file's run_cap.")] = None,
-    agents: Annotated[int, Option(min=0, max=256, help="Also start this many agents here.")] = 0,
+    agents: Annotated[int, Option(min=0, max=MAX_AGENTS, help="Also start this many agents here.")] = 0,
     host: _Host = None,
     port: _Port = None,
     certificate: _Certificate = None,
     key: _Key = None,
     database: DatabaseUrl = None,
     detach: Annotated[bool, Option("--detach", help="Return at once, and leave the sweep running.")] = False,
+    ship_code: Annotated[
+        bool, Option("--ship-code", help="Store this project, and have agents run that copy.")
+    ] = False,
 ) -> None:
     """Start a sweep, or continue an interrupted one, and follow it to its best trial."""
     from isosweep.api.background import start_agents
@@ -66,6 +72,7 @@ def launch(
         run_cap=run_cap,
         project=project or None,
         entity=entity or None,
+        ship_code=ship_code or None,
     )
     settings = Settings.load()
     listen = Listen(host, port, certificate, key)
@@ -73,8 +80,8 @@ def launch(
         listen, database, new=new, detach=detach, has_local_agents=agents > 0, from_sweep=from_sweep
     )
 
-    with launch_sweep(settings, sweep, options, on_warning=output.print_warning) as launched:
-        _print_launched(settings, launched, agents)
+    with launch_sweep(settings, sweep, options, output.print_warning, output.print_line) as launched:
+        print_launched(settings, launched, agents, output.print_line)
         if detach:
             sweep_name = launched.accepted.name
             start_agents(settings, sweep_name, agents, detach=True)
@@ -108,7 +115,7 @@ def serve(
             if until_done:  # Its output is a log file, which is no place for a token.
                 server.wait_until_done()
                 return
-            _print_how_to_attach(server.address, _printable_agent_token(settings))
+            _print_how_to_attach(server.address, _printable_agent_token(settings), output.print_line)
             try:
                 threading.Event().wait()
             except KeyboardInterrupt:
@@ -120,12 +127,12 @@ def _run_to_the_end(settings: "Settings", launched: "LaunchedSweep", sweep: "Swe
 
     A controller in this process is kept up until its other sweeps have ended too.
     """
-    from isosweep.api.background import local_agents
+    from isosweep.api.background import interrupted_if_all_fail, local_agents
     from isosweep.cli.progress import follow_sweep
 
     server = launched.server
     try:
-        with local_agents(settings, launched.accepted.name, agents):
+        with local_agents(settings, launched.accepted.name, agents) as started, interrupted_if_all_fail(started):
             status = follow_sweep(launched.client, launched.accepted, sweep)
     except KeyboardInterrupt:
         if server:
@@ -141,29 +148,31 @@ def _run_to_the_end(settings: "Settings", launched: "LaunchedSweep", sweep: "Swe
     return status
 
 
-def _print_launched(settings: "Settings", launched: "LaunchedSweep", agents: int) -> None:
+def print_launched(
+    settings: "Settings", launched: "LaunchedSweep", agents: int, print_line: Callable[[str], None]
+) -> None:
     """Print what the controller said of the sweep, and how to attach agents to it."""
     for line in launched.accepted.notes:
-        output.print_line(line)
+        print_line(line)
     if launched.address is None:
         command = f"SWEEP_TOKEN=... sweep agent --url {settings.url}"
-        output.print_line(f"Attach a machine with the controller's agent token:\n  {command}")
+        print_line(f"Attach a machine with the controller's agent token:\n  {command}")
     else:
-        _print_how_to_attach(launched.address, settings.stored_token("agent"))
-    output.print_line(f"Starting {agents} agent(s) here." if agents else "Trials start once an agent is attached.")
+        _print_how_to_attach(launched.address, settings.stored_token("agent"), print_line)
+    print_line(f"Starting {agents} agent(s) here." if agents else "Trials start once an agent is attached.")
 
 
-def _print_how_to_attach(address: "Address", token: str) -> None:
+def _print_how_to_attach(address: "Address", token: str, print_line: Callable[[str], None]) -> None:
     if address.public_url is None:
-        output.print_line(f"Attach an agent from another terminal:\n  sweep agent --url {address.url}")
-        output.print_line("For other machines to attach, start with --host 0.0.0.0.")
+        print_line(f"Attach an agent from another terminal:\n  sweep agent --url {address.url}")
+        print_line("For other machines to attach, start with --host 0.0.0.0.")
         return
     command = f"SWEEP_TOKEN={token} sweep agent --url {shlex.quote(address.public_url)}"
-    output.print_line(f"Attach another machine:\n  {command}")
+    print_line(f"Attach another machine:\n  {command}")
     if address.certificate is None:
         output.print_warning("this port is not encrypted. Unless you trust the network, use --tls-cert.")
     else:
-        output.print_line("If that machine does not trust the certificate, copy it there and name it in SWEEP_CA.")
+        print_line("If that machine does not trust the certificate, copy it there and name it in SWEEP_CA.")
 
 
 def _printable_agent_token(settings: "Settings") -> str:

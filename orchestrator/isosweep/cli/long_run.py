@@ -142,6 +142,9 @@ class _LongRunFollower(local_trial.Follower):
         if sweep.recipe is None or updates == first_updates or now - self._printed_at < _PROGRESS_SECONDS:
             return
         self._printed_at = now
-        total = sweep.training.max_updates(self.job.params.get("notional_batch"))
+        total = sweep.updates_of(self.job.params)
+        if total is None:
+            self.show(f"update {updates}")
+            return
         seconds_left = (total - updates) * (now - started_at) / (updates - first_updates)
         self.show(f"update {updates}/{total} ({updates / total:.0%}), about {format_duration(seconds_left)} left")

@@ -95,9 +95,9 @@ def _progress_table(feed: Feed, sweep: Sweep) -> Group:
 
 
 def _progress_bar(trial: TrialRecord, sweep: Sweep) -> str:
-    if sweep.recipe is None:  # Only the program knows how long it is.
+    total = sweep.updates_of(trial.params, trial.budget)
+    if total is None:
         return str(trial.updates)
-    total = sweep.training.max_updates(trial.params.get("notional_batch"), trial.budget)
     filled = _BAR_WIDTH * min(trial.updates, total) // total
     bar = ("#" * filled).ljust(_BAR_WIDTH, ".")
     return f"{bar} {trial.updates}/{total}"

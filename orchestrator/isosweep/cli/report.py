@@ -61,23 +61,16 @@ def recommend(
     database: DatabaseUrl = None,
 ) -> None:
     """Give a batch and a learning rate for a budget, or a learning rate for a batch."""
-    from isosweep.analysis.budget_trend import BudgetRecommendation, recommend_for_budget
+    from isosweep.analysis import advice
+    from isosweep.analysis.budget_trend import BudgetRecommendation
     from isosweep.analysis.params import BatchAndLrParams
-    from isosweep.analysis.recommend import recommend_lr
     from isosweep.api.results import open_results
 
     if budget is None and batch is None:
         raise InputError("Say what to recommend for: --budget U, --batch B, or both.")
     history = open_results(database).sweep_history(sweep)
     params = BatchAndLrParams.find(history.sweep, batch_name, lr_name, budget_name)
-    budget = budget or max(history.sweep.ladder, default=None)
-    params.require_names(with_budget=budget is not None)
-    answer: Recommendation | BudgetRecommendation
-    if budget is not None:
-        answer = recommend_for_budget(params, history.trials, budget, batch)
-    else:
-        assert batch is not None
-        answer = recommend_lr(params, history.trials, batch)
+    answer = advice.recommend(params, history.trials, budget, batch)
 
     if as_json:
         output.print_json(answer.model_dump(mode="json"))

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from isosweep.client.connection import Connection, WrongServer
 from isosweep.errors import InputError
 from isosweep.protocol import agent_api
-from isosweep.protocol.records import Checkpoint, LogKind, Message
+from isosweep.protocol.records import Checkpoint, DataDigests, LogKind, Message
 
 M = TypeVar("M", bound=Message)
 
@@ -51,6 +51,14 @@ class AgentClient(Connection):
     def lease(self, request: agent_api.LeaseRequest) -> agent_api.LeaseReply:
         """Ask for a trial, and wait up to `request.wait` seconds for one."""
         return _parse(agent_api.LeaseReply, self._call("POST", "leases", request, wait=request.wait))
+
+    def code_archive(self, digest: str) -> Iterator[bytes]:
+        """Download shipped code. Iterating raises `FileNotFoundError` if it is not there."""
+        return self._download(f"code/{digest}")
+
+    def offer_data(self, offer: agent_api.DataOffer) -> DataDigests:
+        """Return the digests of a sweep's data, which are the offered ones if it had none."""
+        return _parse(DataDigests, self._call("POST", "data", offer))
 
     def leave(self, agent_id: str) -> None:
         """Tell the controller that the agent is exiting."""

@@ -9,13 +9,14 @@ from isosweep.protocol.operator_api import (
     ActionRequest,
     ActionResult,
     AgentRecord,
+    Deletion,
     Feed,
     LogPiece,
     Submission,
     SweepHistory,
     SyncManifest,
 )
-from isosweep.protocol.records import SweepStatus, TrialCheckpoints, TrialRecord
+from isosweep.protocol.records import SweepStatus, SweepSummary, TrialCheckpoints, TrialRecord
 
 _SLOW_CALL_SECONDS = 60
 """The extra time for a call that changes a sweep, or that reads all of one."""
@@ -32,6 +33,18 @@ class OperatorClient(Connection):
     def submit(self, submission: Submission) -> Accepted:
         """Start a sweep, or continue one that was launched before."""
         return Accepted.model_validate(self._call("POST", "sweeps", submission, wait=_SLOW_CALL_SECONDS))
+
+    def upload_code(self, digest: str, content: bytes) -> None:
+        """Send the archive of a sweep that is about to be submitted."""
+        self._call("PUT", f"code/{digest}", wait=_SLOW_CALL_SECONDS, content=content)
+
+    def delete(self, sweep: str) -> Deletion:
+        """Delete a sweep that has ended."""
+        return Deletion.model_validate(self._call("DELETE", "sweeps", wait=_SLOW_CALL_SECONDS, params={"sweep": sweep}))
+
+    def sweeps(self) -> list[SweepSummary]:
+        """Return every sweep with its size on disk, the oldest first."""
+        return [SweepSummary.model_validate(row) for row in self._call("GET", "sweeps", wait=_SLOW_CALL_SECONDS)]
 
     def apply_action(self, action: Action, request: ActionRequest) -> ActionResult:
         """Apply an action such as `pause` or `retry` to a sweep."""

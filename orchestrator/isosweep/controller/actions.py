@@ -11,9 +11,10 @@ from isosweep.controller.running_sweep import RunningSweep
 from isosweep.controller.scheduled_sweep import Timestamp
 from isosweep.errors import InputError
 from isosweep.protocol.operator_api import Accepted, Action, ActionRequest, ActionResult, CheckpointCopy, Submission
-from isosweep.protocol.records import OPEN_STATES, Code, SweepState
+from isosweep.protocol.records import OPEN_STATES, SweepState
 from isosweep.search.samplers import Suggestion
 from isosweep.search.study import study_names
+from isosweep.storage.code_store import CodeStore
 from isosweep.storage.tables import StoredSweep, StoredTrial
 from isosweep.sweepfile.sections import Repeat
 
@@ -31,11 +32,12 @@ def submit(controller: Controller, submission: Submission) -> Accepted:
     if not submission.sweep.is_runnable:
         raise InputError("The sweep names nothing to run. Give it a program or a recipe.")
     with controller.submit_lock:
+        _require_archive(controller, submission)
         with controller.locked():
             earlier_names = controller.services.reader.sweep_names()
             stored, start_notes, copies = _find_or_add_sweep(controller, submission)
             sweep = controller.load_sweep(stored.spec.name)
-            launch_notes = _record_launch(sweep, submission.code)
+            launch_notes = _record_launch(sweep, submission)
             if sweep.stored.state == "paused" and not copies:
                 launch_notes.append("It is paused. `sweep resume` lets it go on.")
             is_new = sweep.name not in earlier_names
@@ -102,27 +104,54 @@ def _find_or_add_sweep(
     else:
         reason = f", because the database already has a study named {wanted.name}"
     note = f"Starting sweep {name}{reason}."
+    archives = [submission.archive] if submission.archive else None
     if submission.from_sweep is None:
-        return services.writer.add_sweep(wanted, name, submission.code), [note], []
+        return services.writer.add_sweep(wanted, name, submission.code, archives=archives), [note], []
 
     inherited = inherit(controller, submission)
     state = "paused" if inherited.copies_to_make else "running"
     stored = services.writer.add_sweep(
-        wanted, name, submission.code, inherited.trials, state=state, labels=inherited.earlier.labels
+        wanted, name, submission.code, inherited.trials, state=state, labels=inherited.earlier.labels, archives=archives
     )
     return stored, [note, *inherited.notes], inherited.copies_to_make
 
 
-def _record_launch(sweep: RunningSweep, code: Code | None) -> list[str]:
-    """Store the launch's time and code, and return any warnings.
+def _require_archive(controller: Controller, submission: Submission) -> None:
+    if submission.archive is None:
+        is_missing = submission.sweep.ship_code or submission.sweep.runs_pickled_function
+    else:
+        is_missing = not CodeStore(controller.state_dir).path(submission.archive).exists()
+    if is_missing:
+        raise InputError("The sweep's code has not been uploaded. Launch it again, with its function if it has one.")
 
-    Agents must match the code of the latest launch, so that a bug can be mended in mid-sweep.
+
+def _record_launch(sweep: RunningSweep, submission: Submission) -> list[str]:
+    """Store the launch's time, code and data, and return any warnings.
+
+    Agents must match the code of the latest launch, so that a bug can be mended in mid-sweep. The data may be replaced
+    only until a trial has started.
     """
-    previous = sweep.stored.code
-    sweep.update(launched_at=time.time(), code=code or previous)
+    before = sweep.stored
+    code = submission.code
+    changed = []
+    if code and before.code:
+        changed = sorted(name for name in code.keys() | before.code.keys() if code.get(name) != before.code.get(name))
+    archives = before.archives or []
+    if submission.archive is not None:
+        if archives[-1:] not in ([], [submission.archive]):
+            changed.append("what is shipped")
+        archives = [*(digest for digest in archives if digest != submission.archive), submission.archive]
+    data = (before.data or submission.data) if sweep.trials else (submission.data or before.data)
+    code = before.code if code is None else code
+    sweep.update(launched_at=time.time(), code=code, archives=archives or None, data=data)
+
     notes = []
-    if code and previous and code != previous:
-        changed = sorted(name for name in code.keys() | previous.keys() if code.get(name) != previous.get(name))
+    if data and submission.data and data.entries != submission.data.entries:
+        notes.append(
+            "Warning: same_data here is not what this sweep began with, and an agent that has it takes no trial. "
+            "If it was meant to change, start afresh with --new."
+        )
+    if changed:
         notes.append(
             f"Warning: the code has changed ({', '.join(changed[:5])}), and trials use the new from now on. "
             "If that changes results, start afresh with --new."

@@ -7,7 +7,7 @@ import asyncio
 import threading
 from typing import Annotated
 
-from fastapi import APIRouter, Header, HTTPException, Query, Request, Response
+from fastapi import APIRouter, Header, HTTPException, Path, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse
 
@@ -15,9 +15,11 @@ from isosweep.controller import attempts
 from isosweep.controller.controller import Controller
 from isosweep.controller.events import long_poll
 from isosweep.protocol import agent_api
-from isosweep.protocol.records import Checkpoint, LogKind
+from isosweep.protocol.records import SHA256_PATTERN, Checkpoint, DataDigests, LogKind
+from isosweep.storage.code_store import CodeStore
 
 CHECKPOINT_PATH = "/attempt/checkpoint"
+CODE_PATH = "/code/"
 _MAX_LEASE_THREADS = 2
 """Many agents that want trials at once must not take the threads that reports need."""
 _MAX_QUEUE_SECONDS = 5
@@ -25,6 +27,7 @@ _MAX_QUEUE_SECONDS = 5
 _WRITE_BYTES = 2**20
 
 Token = Annotated[str, Header(alias="Attempt-Token", max_length=64)]
+Digest = Annotated[str, Path(pattern=SHA256_PATTERN)]
 
 
 def lease_routes(controller: Controller, closing: threading.Event) -> APIRouter:
@@ -67,6 +70,26 @@ def lease_routes(controller: Controller, closing: threading.Event) -> APIRouter:
     async def leave(agent_id: str) -> None:
         """Forget an agent that is exiting."""
         controller.agents.remove(agent_id)
+
+    return router
+
+
+def readiness_routes(controller: Controller) -> APIRouter:
+    """Return the routes by which an agent gets ready for a sweep, before it has one of its trials."""
+    router = APIRouter()
+
+    @router.get(CODE_PATH + "{digest}", response_class=FileResponse)
+    def download_code(digest: Digest) -> FileResponse:
+        """Return an archive of shipped code."""
+        path = CodeStore(controller.state_dir).path(digest)
+        if not path.is_file():
+            raise HTTPException(404, "The controller has no such file.")
+        return FileResponse(path)
+
+    @router.post("/data")
+    def offer_data(body: agent_api.DataOffer) -> DataDigests:
+        """Return the digests of a sweep's data. If it has none yet, the agent's become its own."""
+        return attempts.offer_data(controller, body)
 
     return router
 

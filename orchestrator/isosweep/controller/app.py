@@ -38,7 +38,8 @@ def create_app(controller: Controller, tokens: Mapping[Role, str], instance: str
     """
     app = FastAPI(title="isosweep controller", version="1", docs_url=None, redoc_url=None)
     metrics = Metrics(controller)
-    app.add_middleware(BodyLimitMiddleware, upload_path=f"/v1{agent_routes.CHECKPOINT_PATH}")
+    upload_paths = (f"/v1{agent_routes.CHECKPOINT_PATH}", f"/v1{agent_routes.CODE_PATH}")
+    app.add_middleware(BodyLimitMiddleware, upload_paths=upload_paths)
     app.add_middleware(metrics.timing_middleware)
     for error_type in (*_STATUS_BY_ERROR, RequestValidationError):
         app.add_exception_handler(error_type, _make_error_response)
@@ -66,6 +67,7 @@ def create_app(controller: Controller, tokens: Mapping[Role, str], instance: str
     app.include_router(operator_routes.result_routes(controller), prefix="/v1", dependencies=operator_only)
     app.include_router(operator_routes.status_routes(controller), prefix="/v1", dependencies=any_token)
     app.include_router(agent_routes.lease_routes(controller, closing), prefix="/v1", dependencies=any_token)
+    app.include_router(agent_routes.readiness_routes(controller), prefix="/v1", dependencies=any_token)
     app.include_router(agent_routes.attempt_routes(controller), prefix="/v1", dependencies=any_token)
     app.include_router(agent_routes.file_routes(controller), prefix="/v1", dependencies=any_token)
     return app
@@ -74,15 +76,15 @@ def create_app(controller: Controller, tokens: Mapping[Role, str], instance: str
 class BodyLimitMiddleware:
     """Refuses a body that is too large or too deeply nested, before anything is built from it.
 
-    A PUT to `upload_path` is exempt, because it streams a checkpoint that states its own size.
+    A PUT under one of `upload_paths` is exempt, because its route streams the file and limits it itself.
     """
 
-    def __init__(self, app: ASGIApp, upload_path: str) -> None:
+    def __init__(self, app: ASGIApp, upload_paths: tuple[str, ...]) -> None:
         self._app = app
-        self._upload_path = upload_path
+        self._upload_paths = upload_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or (scope["method"] == "PUT" and scope["path"] == self._upload_path):
+        if scope["type"] != "http" or (scope["method"] == "PUT" and scope["path"].startswith(self._upload_paths)):
             await self._app(scope, receive, send)
             return
 

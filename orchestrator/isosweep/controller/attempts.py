@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from isosweep.checkpoint_store import PartialUpload
-from isosweep.controller.controller import Controller
+from isosweep.controller.controller import Controller, describe_not_running
 from isosweep.controller.decisions import CompareCode, RunSampler, Sample, StartNewTrial
 from isosweep.controller.leases import Lease, LeaseEndedError
 from isosweep.controller.running_sweep import RunningSweep
@@ -21,6 +21,7 @@ from isosweep.protocol.agent_api import (
     AgentInfo,
     Assignment,
     DataFingerprint,
+    DataOffer,
     FingerprintCheck,
     Heartbeat,
     LeaseReply,
@@ -34,7 +35,7 @@ from isosweep.protocol.agent_api import (
     SelfTestParams,
     WandbRunInfo,
 )
-from isosweep.protocol.records import Checkpoint, LogKind
+from isosweep.protocol.records import Checkpoint, DataDigests, LogKind
 from isosweep.storage import trial_logs
 from isosweep.storage.results import find_checkpoint_file
 from isosweep.storage.tables import StoredTrial
@@ -149,6 +150,17 @@ def check_data_fingerprint(controller: Controller, token: str, data: DataFingerp
         return FingerprintCheck()
     reason = f"Its labels have the fingerprint {data.fingerprint}, but this sweep's, from {agent}, have {expected}."
     return FingerprintCheck(reason=reason)
+
+
+def offer_data(controller: Controller, offer: DataOffer) -> DataDigests:
+    """Return the digests of the sweep's `same_data`, after taking the agent's for them if it has none."""
+    with controller.locked():
+        sweep = controller.sweeps.get(offer.sweep)
+        if sweep is None:
+            raise InputError(describe_not_running(offer.sweep))
+        if sweep.stored.data is None:
+            sweep.update(data=offer.digests)
+        return sweep.stored.data or offer.digests
 
 
 def find_self_test_params(controller: Controller, token: str) -> SelfTestParams:

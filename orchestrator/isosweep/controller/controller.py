@@ -180,6 +180,12 @@ class Controller:
             self._load_leases(self.sweeps[name])
         return self.sweeps[name]
 
+    def forget_sweep(self, name: str) -> None:
+        """Drop all that is in memory of a sweep that has been deleted."""
+        self.sweeps.pop(name, None)
+        if creator := self._wandb_creators.pop(name, None):
+            creator.cancel()
+
     def create_wandb_sweep(self, sweep: RunningSweep, is_new: bool = False) -> WandbSweepCreator | None:
         """Start creating the sweep's native W&B sweep in the background. Returns None if it already has one."""
         if sweep.stored.wandb is not None:

@@ -62,7 +62,11 @@ def inherit(controller: Controller, submission: Submission) -> Inheritance:
     name = earlier.spec.name
     paused_count = sum(trial.state == "paused" for trial in trials)
     notes = [f"It starts with {len(trials)} of the {len(all_trials)} trial(s) of {name}. {paused_count} can go on."]
-    if submission.code and earlier.code and submission.code != earlier.code:
+    has_other_code = submission.code and earlier.code and submission.code != earlier.code
+    has_other_archive = submission.archive and earlier.archives and submission.archive != earlier.archives[-1]
+    if submission.data and earlier.data and submission.data.entries != earlier.data.entries:
+        notes.append(f"Warning: same_data has changed since {name}. If that changes results, launch without --from.")
+    if has_other_code or has_other_archive:
         notes.append(f"Warning: the code has changed since {name}. If that changes results, launch without --from.")
     return Inheritance(earlier, trials, copies_to_make, notes)
 

@@ -6,15 +6,17 @@ The name of each route's function is its operation id in /openapi.json.
 import threading
 from typing import Annotated
 
-from fastapi import APIRouter, HTTPException, Query
+from fastapi import APIRouter, HTTPException, Query, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse, StreamingResponse
 
-from isosweep.controller import actions, live_status
+from isosweep.controller import actions, deletion, live_status
+from isosweep.controller.agent_routes import CODE_PATH, Digest
 from isosweep.controller.controller import Controller
 from isosweep.controller.events import long_poll
 from isosweep.controller.released_clients import Client
 from isosweep.protocol import operator_api, records
+from isosweep.storage.code_store import CodeStore
 from isosweep.storage.results import Results
 
 Index = Annotated[int, Query(ge=0, lt=2**31)]
@@ -28,6 +30,21 @@ def action_routes(controller: Controller, closing: threading.Event) -> APIRouter
     def submit(body: operator_api.Submission) -> operator_api.Accepted:
         """Start a sweep, or continue one that has not ended."""
         return actions.submit(controller, body)
+
+    @router.put(CODE_PATH + "{digest}", status_code=204)
+    async def upload_code(digest: Digest, request: Request) -> None:
+        """Store an archive of shipped code, for a sweep that is about to be submitted. The body is the file."""
+        content = bytearray()
+        async for chunk in request.stream():
+            content += chunk
+            if len(content) > records.MAX_ARCHIVE_BYTES:
+                raise HTTPException(413, f"Shipped code may be at most {records.MAX_CODE_BYTES // 2**20} MiB.")
+        await run_in_threadpool(CodeStore(controller.state_dir).put, digest, bytes(content))
+
+    @router.delete("/sweeps")
+    def delete(sweep: str) -> operator_api.Deletion:
+        """Delete a sweep that has ended, with its files. W&B is left alone."""
+        return deletion.delete_sweep(controller, sweep)
 
     @router.post("/actions/{action}")
     def apply_action(
@@ -84,6 +101,11 @@ def result_routes(controller: Controller) -> APIRouter:
     """Return the routes for logs, histories and weights, which need the operator's token."""
     router = APIRouter()
     results = Results(controller.services.reader, controller.state_dir)
+
+    @router.get("/sweeps")
+    def sweeps() -> list[records.SweepSummary]:
+        """Return every sweep with its size on disk, the oldest first."""
+        return results.sweeps()
 
     @router.get("/log")
     def log(sweep: str, trial: Index, attempt: Index = 1, offset: Index = 0) -> operator_api.LogPiece:

@@ -51,6 +51,8 @@ class ScheduledSweep:
         """Replace the sweep's row and all of its trials. What is known of agents' failures is kept."""
         self.set_stored(stored)
         self._needed_features = features.needed_by(self.spec.for_trial())
+        if self.spec.runs_pickled_function:
+            self._needed_features.add("Sweep.ship_code")
         self.space = Space(self.spec)
         self.index = TrialIndex(self.spec.objective.sign, max(self.spec.ladder, default=None))
         self.search = Search(self.spec, self.space)
@@ -71,9 +73,17 @@ class ScheduledSweep:
     def set_stored(self, stored: StoredSweep) -> None:
         """Replace the sweep's row."""
         code_version = None
-        if stored.code:
-            digest = hashlib.sha256(json.dumps([stored.spec.name, stored.code]).encode()).hexdigest()
-            code_version = CodeVersion(key=digest[:16], sweep=stored.spec.name, code=stored.code)
+        archive = stored.archives[-1] if stored.archives else None
+        data = stored.data.entries if stored.data else None
+        if stored.code or archive or stored.spec.same_data:
+            digest = hashlib.sha256(json.dumps([stored.key, stored.code, archive, data]).encode()).hexdigest()
+            code_version = CodeVersion(
+                key=digest[:16],
+                sweep=stored.spec.name,
+                code=stored.code or {},
+                archive=archive,
+                data_paths=stored.spec.same_data,
+            )
         self.stored = stored
         self.code_version = code_version
 

@@ -59,6 +59,11 @@ class WandbSweepCreator:
             self._cancelled.set()
             self._thread.join(1)
 
+    def cancel(self) -> None:
+        """End the present try and start no other, without waiting."""
+        self._closing.set()
+        self._cancelled.set()
+
     def _run(self) -> None:
         backoff = _FIRST_BACKOFF_SECONDS
         while True:

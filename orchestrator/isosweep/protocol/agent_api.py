@@ -5,7 +5,16 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from isosweep.protocol.records import Cause as Cause
-from isosweep.protocol.records import Code, Message, NonNegativeInt64, ShortText, TrialCheckpoints, TrialRecord
+from isosweep.protocol.records import (
+    Code,
+    DataDigests,
+    Message,
+    NonNegativeInt64,
+    Sha256,
+    ShortText,
+    TrialCheckpoints,
+    TrialRecord,
+)
 from isosweep.sweepfile.schema import Params, Sweep
 
 PositiveInt32 = Annotated[int, Field(ge=1, lt=2**31)]
@@ -86,12 +95,24 @@ class AgentInfo(Message):
 
 
 class CodeVersion(Message):
-    """Holds the digests of a sweep's source files as they were launched, for an agent to compare with its own."""
+    """Says which code and data a sweep was launched with, for an agent to fetch or to compare with its own."""
 
     key: str
     """It changes whenever the code does."""
     sweep: str
     code: Code
+    """The digests of the source files that are not shipped."""
+    archive: Sha256 | None = None
+    """The digest of the shipped code."""
+    data_paths: list[str] = Field(default_factory=list)
+    """The sweep's `same_data`."""
+
+
+class DataOffer(Message):
+    """Gives the digests of an agent's data, which become the sweep's if that has none yet."""
+
+    sweep: str
+    digests: DataDigests
 
 
 class WandbRunInfo(Message):

@@ -7,10 +7,13 @@ from pydantic import Field
 from isosweep.protocol.agent_api import Cause, Usage
 from isosweep.protocol.records import (
     Code,
+    DataDigests,
     Message,
     NonNegativeInt64,
+    Sha256,
     SweepState,
     SweepStatus,
+    SweepSummary,
     TrialCheckpoints,
     TrialRecord,
     TrialWithCurve,
@@ -34,6 +37,10 @@ class Submission(Message):
     """None if the launcher has no copy of the recipe."""
     from_sweep: str | None = None
     """The name of an earlier sweep, whose trials a new sweep starts with."""
+    archive: Sha256 | None = None
+    """The digest of the shipped code, which has been uploaded."""
+    data: DataDigests | None = None
+    """None unless the launcher has the sweep's `same_data`."""
 
 
 class CheckpointCopy(Message):
@@ -91,6 +98,14 @@ class ActionResult(Message):
     status: SweepStatus
     untidy: list[TrialCheckpoints] = Field(default_factory=list)
     """Folders at the sweep's `checkpoint_url` in which the command should delete the files that are not listed."""
+
+
+class Deletion(Message):
+    """Describes a sweep that has been deleted."""
+
+    sweep: SweepSummary
+    untidy: list[TrialCheckpoints]
+    """The folders at the sweep's `checkpoint_url`, which the command should delete."""
 
 
 class AgentRecord(Message):

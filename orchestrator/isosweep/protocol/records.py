@@ -20,6 +20,11 @@ CONTROLLER_HEADER = "isosweep-controller"
 PAUSING_HEADER = "isosweep-knows-paused"
 """A header on each request of a client that knows the trial state `paused`. Version 0.1.0 does not."""
 MAX_BODY_BYTES = 2 * 2**20
+MAX_CODE_BYTES = 100 * 2**20
+"""The limit on a shipped project's files, and on a pickled function."""
+MAX_ARCHIVE_BYTES = MAX_CODE_BYTES + 28 * 2**20
+"""The limit on the archive that holds them, packed or unpacked."""
+MAX_DATA_ENTRIES = 2000
 LogKind = Literal["log", "history"]
 """An attempt's output, or what it gave to W&B."""
 MAX_LOG_BYTES: dict[LogKind, int] = {"log": 16 * 2**20, "history": 256 * 2**20}
@@ -28,6 +33,8 @@ LOG_TAIL = "\nIts output ended:\n"
 
 NonNegativeInt64 = Annotated[int, Field(ge=0, lt=2**63)]
 ShortText = Annotated[str, Field(min_length=1, max_length=256)]
+SHA256_PATTERN = "^[0-9a-f]{64}$"
+Sha256 = Annotated[str, Field(pattern=SHA256_PATTERN)]
 Code = dict[str, str]
 """The SHA-256 of each of a recipe's source files, by module name; or of a program's, by path."""
 
@@ -133,6 +140,17 @@ class TrialWithCurve(TrialRecord):
     """Why its latest attempt failed."""
 
 
+class DataDigests(Message):
+    """Describes the files under a sweep's `same_data` on one machine."""
+
+    source: ShortText
+    """The launcher or the agent that has read them."""
+    depth: Annotated[int, Field(ge=1)]
+    """How many parts of a file's path make an entry's name. The path that the sweep file gives is one part."""
+    entries: Annotated[dict[str, ShortText], Field(max_length=MAX_DATA_ENTRIES)]
+    """The digest of each file, or of each folder that lies at that depth."""
+
+
 class WandbSweep(Message):
     """Identifies a sweep's native W&B sweep."""
 
@@ -176,6 +194,15 @@ class SweepStatus(Message):
     """The trials that were repeated, in order, once all repeats have ended. The first is then `best`."""
 
 
+class SweepSummary(SweepStatus):
+    """Describes a sweep, as `sweep list` shows it."""
+
+    created_at: float
+    """In seconds since 1970."""
+    bytes: int
+    """What its checkpoints, logs and shipped code take in the controller's state folder."""
+
+
 class Checkpoint(Message):
     """Describes one checkpoint file of a trial."""
 
@@ -186,7 +213,7 @@ class Checkpoint(Message):
     """A program's own count of updates or iterations, where that is less than `updates`."""
     size: NonNegativeInt64
     """In bytes."""
-    sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+    sha256: Sha256
     resumable: bool
     """False for the one that is saved when training has ended."""
     is_result: bool

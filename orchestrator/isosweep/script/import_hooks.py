@@ -19,18 +19,32 @@ _PATCHES = {
     "pytorch_lightning.callbacks.model_checkpoint": "isosweep.script.model_checkpoint_patch",
 }
 """The module whose `patch` function is called with each of these, once it is imported."""
+_REPLACING_PATCHES = {
+    "lightning.pytorch.trainer.trainer": "isosweep.script.trainer_replacement",
+    "lightning.pytorch.cli": "isosweep.script.lightning_cli_patch",
+    "numpy.random": "isosweep.script.defaults_patch",
+    "random": "isosweep.script.defaults_patch",
+    "torch": "isosweep.script.defaults_patch",
+}
+"""The further patches under `training.replace_trainer`."""
+REPLACE_TRAINER = "ISOSWEEP_REPLACE_TRAINER"
+"""The environment variable that is set under `training.replace_trainer`."""
 UNDER_WRAPPER = "ISOSWEEP_UNDER_WRAPPER"
 """The environment variable that is set if the trial's command is not Python itself."""
 
 
 def install() -> None:
     """Patch the libraries that are already imported, and the others when they are. Outside a trial, do nothing."""
-    if "ISOSWEEP_TRIAL" in os.environ:
-        sys.meta_path.insert(0, _PatchingFinder())
-        for name in _PATCHES.keys() & sys.modules.keys():
-            _patch(sys.modules[name])
-        if UNDER_WRAPPER in os.environ:
-            _report_exit_status()
+    if "ISOSWEEP_TRIAL" not in os.environ:
+        return
+    sys.meta_path.insert(0, _PatchingFinder())
+    if REPLACE_TRAINER in os.environ:
+        import_module("isosweep.script.lightning_alias").install()
+        _PATCHES.update(_REPLACING_PATCHES)
+    for name in _PATCHES.keys() & sys.modules.keys():
+        _patch(sys.modules[name])
+    if UNDER_WRAPPER in os.environ:
+        _report_exit_status()
 
 
 def _report_exit_status() -> None:

@@ -16,6 +16,7 @@ from lightning.pytorch.loggers import WandbLogger
 import isobatch
 from isosweep.script import connection, model_checkpoint_patch, wandb_patch
 from isosweep.script.lightning_callback import TrialCallback
+from isosweep.script.metric_reporter import FitMetricReporter
 
 _STATE_KEY = "_Keeper"
 """The key of the session's state in a program's checkpoints. Lightning would silently skip a state under another."""
@@ -96,6 +97,7 @@ def _make_callbacks(trainer: Any, session: RemoteSession) -> list[Callback]:
     )
     has_wandb_logger = any(isinstance(logger, WandbLogger) for logger in trainer.loggers)
     return [
+        *([FitMetricReporter()] if info.get("replace_trainer") else []),
         _BestFileRestorer(session, resume),
         resume,
         TrialCallback(session, resume, info["checkpoint_every"], _STATE_KEY),

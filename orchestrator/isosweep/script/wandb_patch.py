@@ -39,6 +39,11 @@ class _State:
         self.resumed_steps: StepMapper | None = None
         """Where rows go. This and `resumed_config` are set only while a resumed run is open."""
         self.pruned = threading.Event()
+        self.has_logged_metric = False
+        """Whether the program has logged the sweep's metric itself."""
+        self.has_chosen_steps = False
+        """Whether it has logged with `step=`. W&B would drop such a row if one of ours had taken its step."""
+        self.is_logging_on_behalf = False
 
     @property
     def owns_run(self) -> bool:
@@ -64,6 +69,17 @@ def log(values: dict[str, Any], commit: bool | None = None) -> None:
         _state.run.log(values, commit=commit)
     else:
         _exit_if_pruned(_send_row(values, is_tracked=False))
+
+
+def log_on_behalf(values: dict[str, Any]) -> None:
+    """Log values that the program has given only to Lightning, unless it logs the sweep's metric itself."""
+    if _state.has_logged_metric:
+        return
+    _state.is_logging_on_behalf = True
+    try:
+        log(values, commit=not _state.has_chosen_steps)
+    finally:
+        _state.is_logging_on_behalf = False
 
 
 # Opening the run
@@ -213,6 +229,7 @@ def _log(run: Any, original: Callable[..., None], data: Any, *args: Any, **kwarg
     options = plain({**dict(zip(("step", "commit"), args)), **kwargs})
     step = options.get("step")
     commit = options.get("commit")
+    _state.has_chosen_steps |= step is not None
     reply = _send_row(data, is_tracked=True, step=step, commit=commit)
     with _surviving_wandb_crash():
         steps = _state.resumed_steps
@@ -227,9 +244,12 @@ def _log(run: Any, original: Callable[..., None], data: Any, *args: Any, **kwarg
 def _send_row(values: Mapping[str, Any], **fields: Any) -> dict[str, Any]:
     """Send the trial a row. Its reply says whether to `prune`, and has the keys that `mark` the row in the history."""
     metric = connection.trial_info()["metric"]
-    return connection.call_trial(
-        "log", values=plain(values), wrong_type=wrong_type(values, metric), pid=os.getpid(), **fields
-    )
+    row = plain(values)
+    if _state.is_logging_on_behalf:
+        fields["is_on_behalf"] = True
+    elif metric in dict(connection.numbers(row)):
+        _state.has_logged_metric = True
+    return connection.call_trial("log", values=row, wrong_type=wrong_type(values, metric), pid=os.getpid(), **fields)
 
 
 def _define_metric(run: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -17,6 +17,7 @@ from optuna.trial import FrozenTrial, TrialState, create_trial
 from pydantic import JsonValue
 
 from isosweep.errors import InputError, suggest
+from isosweep.protocol.records import TrialWithCurve
 from isosweep.storage.database import Database
 from isosweep.storage.tables import StoredTrial
 from isosweep.sweepfile.parameters import TAIL_QUANTILE, Parameter, value_key
@@ -55,7 +56,7 @@ class Space:
                 raise InputError(f"The sweep has no parameter {name!r}. {suggest(name, self._dimensions)}")
         return {name: self._dimensions[name].validate(name, value) for name, value in params.items()}
 
-    def frozen(self, trial: StoredTrial) -> FrozenTrial:
+    def frozen(self, trial: TrialWithCurve) -> FrozenTrial:
         """Return the trial as the stored study has it. A result without a value gets the worst value, infinity."""
         state = TrialState.RUNNING
         if trial.has_ended:
@@ -215,6 +216,17 @@ class Study:
             return self._storage.get_trial_id_from_study_id_trial_number(self._study_id, number)
         except KeyError:
             return None
+
+
+def study_in_memory(sweep: Sweep, trials: Sequence[TrialWithCurve]) -> optuna.Study:
+    """Return a study with the same trials as the stored one, which needs no access to the database."""
+    storage = optuna.storages.InMemoryStorage()
+    direction = optuna.study.StudyDirection[sweep.objective.goal.upper()]
+    study_id = storage.create_new_study([direction], sweep.name)
+    space = Space(sweep)
+    for trial in trials:
+        storage.create_new_trial(study_id, space.frozen(trial))
+    return optuna.load_study(study_name=sweep.name, storage=storage)
 
 
 def open_storage(database: Database) -> RDBStorage:

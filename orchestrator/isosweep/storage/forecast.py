@@ -75,10 +75,10 @@ def estimate_ladder_hours_left(sweep: Sweep, trials: Sequence[TrialRow], is_stop
 
 
 def _project_seconds(sweep: Sweep, trial: ActiveTrial) -> float | None:
-    """Return the device time that the whole trial takes at its pace so far. Only a recipe's length is known."""
-    if sweep.recipe is None or not trial.device_seconds:
+    """Return the device time that the whole trial takes at its pace so far. It is None unless its length is known."""
+    length = sweep.updates_of(trial.params)
+    if length is None or not trial.device_seconds:
         return None
-    length = sweep.training.max_updates(trial.params.get("notional_batch"))
     if trial.updates < min(_MIN_UPDATES_FOR_PACE, length / 4):
         return None
     return trial.device_seconds * length / trial.updates

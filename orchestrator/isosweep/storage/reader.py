@@ -32,6 +32,10 @@ _VERSIONS_WITH_JSON_LISTS = ("0001", "0002", "0003")
 """In these, a trial's reports and checkpoints are the JSON columns `curve` and `checkpoints` of its row."""
 
 
+class NoSweepsError(InputError):
+    """Nothing has been launched on this database."""
+
+
 class Reader:
     """Reads a database of the current version or of any earlier one.
 
@@ -49,7 +53,7 @@ class Reader:
         with self._connect() as connection:
             self._version = stored_version(database, connection)
             if self._version is None:
-                raise InputError(_NO_SWEEPS)
+                raise NoSweepsError(_NO_SWEEPS)
             self._sweep_columns = self._readable_columns(connection, sweeps)
             self._trial_columns = self._readable_columns(connection, trials)
             self._attempt_columns = self._readable_columns(connection, attempts)
@@ -71,12 +75,16 @@ class Reader:
             return found[0]
         if names := self.sweep_names():
             raise InputError(f"There is no sweep named {name!r}. {suggest(name, names)}")
-        raise InputError(_NO_SWEEPS)
+        raise NoSweepsError(_NO_SWEEPS)
 
     def sweeps_launched_as(self, name: str) -> list[StoredSweep]:
         """Return the sweeps that have this name or whose file asked for it, the latest first."""
         query = select(*self._sweep_columns).where((sweeps.c.family == name) | (sweeps.c.name == name))
         return self._fetch_sweeps(query.order_by(sweeps.c.id.desc()))
+
+    def all_sweeps(self) -> list[StoredSweep]:
+        """Return every sweep, the oldest first."""
+        return self._fetch_sweeps(select(*self._sweep_columns).order_by(sweeps.c.id))
 
     def open_sweeps(self) -> list[StoredSweep]:
         """Return the sweeps that have not ended, the oldest first."""

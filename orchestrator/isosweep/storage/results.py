@@ -6,9 +6,10 @@ from pathlib import Path
 
 from isosweep.checkpoint_store import FolderStore, read_chunks
 from isosweep.protocol.operator_api import LogPiece, SweepHistory, SyncEntry, SyncManifest
-from isosweep.protocol.records import SweepStatus, TrialCheckpoints, TrialRecord
+from isosweep.protocol.records import SweepStatus, SweepSummary, TrialCheckpoints, TrialRecord
 from isosweep.storage.reader import Reader
-from isosweep.storage.tables import StoredTrial
+from isosweep.storage.sweep_files import code_paths, size_on_disk, trial_paths
+from isosweep.storage.tables import StoredSweep, StoredTrial
 from isosweep.storage.trial_logs import log_path, read_log
 
 
@@ -25,6 +26,17 @@ class Results:
     def status(self, sweep: str | None) -> SweepStatus:
         """Return the sweep's state, its counts of trials and its best trial."""
         return self._reader.status(sweep)
+
+    def sweeps(self) -> list[SweepSummary]:
+        """Return every sweep with its size on disk, the oldest first."""
+        return [self.summary(stored) for stored in self._reader.all_sweeps()]
+
+    def summary(self, stored: StoredSweep) -> SweepSummary:
+        """Return a sweep's status with its size on disk."""
+        paths = trial_paths(self._state_dir, self._reader.trial_rows(stored.id))
+        paths += code_paths(self._state_dir, stored.archives or ())
+        status = self._reader.status(stored.spec.name)
+        return SweepSummary(**dict(status), created_at=stored.created_at, bytes=size_on_disk(paths))
 
     def trials(self, sweep: str | None) -> list[TrialRecord]:
         """Return the sweep's trials in order."""

@@ -26,6 +26,7 @@ from isosweep.protocol.agent_api import Cause
 from isosweep.protocol.records import (
     Checkpoint,
     Code,
+    DataDigests,
     Message,
     SweepState,
     TrialCheckpoints,
@@ -83,6 +84,8 @@ sweeps = Table(
     Column("created_at", Double, nullable=False),
     Column("launched_at", Double, nullable=False),
     Column("labels", JSON(none_as_null=True)),
+    Column("archives", JSON(none_as_null=True)),
+    Column("data", JSON(none_as_null=True)),
 )
 
 trials = Table(
@@ -184,6 +187,10 @@ class StoredSweep(Message):
     wandb: WandbSweep | None = None
     labels: dict[str, tuple[str, str]] | None = None
     """The data's fingerprint and the agent that first sent it, by a digest of the parameters that decide the data."""
+    archives: list[str] | None = None
+    """The digest of each version of its code that has been shipped. Trials run the last."""
+    data: DataDigests | None = None
+    """Its `same_data`, as the launcher or else the first agent had it."""
 
     @property
     def key(self) -> str:

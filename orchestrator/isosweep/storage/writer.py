@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic_core import to_jsonable_python
-from sqlalchemy import ColumnElement, Connection, Engine, Insert, Update, delete, exists, insert, text, update
+from sqlalchemy import ColumnElement, Connection, Engine, Insert, Update, delete, exists, insert, select, text, update
 
 from isosweep.protocol.agent_api import Report
-from isosweep.protocol.records import LOG_TAIL, Checkpoint, Code
+from isosweep.protocol.records import LOG_TAIL, OPEN_STATES, Checkpoint, Code
 from isosweep.storage.database import VERSION_TABLE
 from isosweep.storage.tables import (
     StoredSweep,
@@ -80,6 +80,17 @@ class Writer:
         statement = update(sweeps).where(sweeps.c.id == sweep_id).values(to_jsonable_python(changes))
         with self._engine.begin() as connection:
             return _write_sweep(connection, statement)
+
+    def delete_sweep(self, sweep_id: int) -> None:
+        """Delete a sweep that has ended, with its trials and all that they have."""
+        trial_ids = select(trials.c.id).where(trials.c.sweep_id == sweep_id)
+        with self._engine.begin() as connection:
+            for table in (attempts, reports, checkpoints):
+                connection.execute(delete(table).where(table.c.trial_id.in_(trial_ids)))
+            connection.execute(delete(trials).where(trials.c.sweep_id == sweep_id))
+            statement = delete(sweeps).where(sweeps.c.id == sweep_id, sweeps.c.state.not_in(OPEN_STATES))
+            if connection.execute(statement).rowcount != 1:
+                raise StateConflictError
 
     def add_trial(
         self,

@@ -30,24 +30,29 @@ def _one_or_ladder(number_type: Any) -> BeforeValidator:
 
 
 class Budget(Section):
-    """Says how long each of a recipe's trials trains. Give either `units` or `updates`. A list is a ladder."""
+    """Says how long each of a recipe's trials trains. Give `units`, `updates` or `epochs`. A list is a ladder."""
 
     units: Annotated[Positive | list[Positive] | None, _one_or_ladder(Positive)] = Field(
         None, description="Data seen, in the notional batch's unit."
     )
     updates: Annotated[Count | list[Count] | None, _one_or_ladder(Count)] = Field(None, description="Optimizer steps.")
+    epochs: Annotated[Count | list[Count] | None, _one_or_ladder(Count)] = Field(
+        None, description="Passes over the training loader."
+    )
 
     @model_validator(mode="after")
     def _check_exactly_one(self) -> Self:
-        if (self.units is None) == (self.updates is None):
+        if [self.units, self.updates, self.epochs].count(None) != 2:
             raise validation_error(
-                "give either units (data seen, in the notional batch's unit) or updates, as in {units: 4000}."
+                "give either units (data seen, in the notional batch's unit), updates or epochs, as in {units: 4000}."
             )
         return self
 
     @property
-    def key(self) -> Literal["units", "updates"]:
+    def key(self) -> Literal["units", "updates", "epochs"]:
         """The key that is given."""
+        if self.epochs is not None:
+            return "epochs"
         return "updates" if self.units is None else "units"
 
     @property
@@ -58,9 +63,9 @@ class Budget(Section):
 
     def single(self, amount: float) -> "Budget":
         """Return a budget of that amount in the same unit, with no ladder."""
-        if self.key == "updates":
-            return Budget(updates=max(1, round(amount)))
-        return Budget(units=amount)
+        if self.key == "units":
+            return Budget(units=amount)
+        return Budget.model_validate({self.key: max(1, round(amount))})
 
 
 def share_trials(rungs: Sequence[float], total: int) -> list[int]:

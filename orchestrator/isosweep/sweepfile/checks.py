@@ -30,7 +30,7 @@ IGNORED_METRIC_KEYS = ("impute", "impute_while_running")
 WANDB_LAUNCH_KEYS = ("job", "image_uri", "scheduler")
 """The top-level keys of W&B Launch, which are ignored with a warning."""
 
-_RECIPE_ONLY_KEYS = ("budget", "validations", "precision", "tf32", "lr_scaling")
+_RECIPE_ONLY_KEYS = ("budget", "validations", "precision", "tf32", "lr_scaling", "trainer")
 _EMBEDDED_MACRO = re.compile(rf"\$\{{({'|'.join(command.MACROS)})\}}")
 _EXAMPLE_BY_MISSING_KEY = {
     "method": "method: bayes",
@@ -144,16 +144,25 @@ def sweep_warnings(sweep: Sweep) -> Iterator[Problem]:
     yield from _early_terminate_warnings(sweep)
     if not sweep.pauses_trials and "paused_trials" in limits.model_fields_set:
         yield ("limits", "paused_trials"), "only method: freeze_thaw pauses trials, and not on a ladder of budgets."
-    if not sweep.recipe:
-        for key in _RECIPE_ONLY_KEYS:
-            if key in sweep.training.model_fields_set:
-                yield ("training", key), "only a recipe uses this. A program sets up its own training."
+    yield from _unused_training_warnings(sweep)
     yield from _command_warnings(sweep)
     for name, parameter in sweep.parameters.items():
         if parameter.choices is None and sweep.method != "grid":
             for message in _range_warnings(parameter):
                 yield ("parameters", name), message
         yield from _condition_warnings(sweep, name)
+
+
+def _unused_training_warnings(sweep: Sweep) -> Iterator[Problem]:
+    training = sweep.training
+    if sweep.recipe:
+        if training.replace_trainer:
+            yield ("training", "replace_trainer"), "only a program uses this. A recipe always has our trainer."
+        return
+    for key in _RECIPE_ONLY_KEYS:
+        is_applied = key == "tf32" and training.replace_trainer
+        if key in training.model_fields_set and not is_applied:
+            yield ("training", key), "only a recipe uses this. A program sets up its own training."
 
 
 def _early_terminate_warnings(sweep: Sweep) -> Iterator[Problem]:

@@ -16,6 +16,9 @@ DEFAULT = ("${env}", "${interpreter}", "${program}", "${args}")
 ENV = "/usr/bin/env"
 """What `${env}` expands to."""
 
+FUNCTION_MODULE = "isosweep_function"
+"""The shipped module through which a trial runs the function that `isosweep.launch` was given."""
+
 _ENVVAR = re.compile(r"\$\{envvar:(\w+)\}")
 _MACRO = re.compile(r"(?s)\$\{(?!envvar:)(.*)\}")
 

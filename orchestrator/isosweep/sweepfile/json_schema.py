@@ -27,6 +27,7 @@ def make_schema() -> dict[str, Any]:
     _allow_ignored_keys(schema, (*IGNORED_TOP_LEVEL_KEYS, *WANDB_LAUNCH_KEYS))
     _allow_ignored_keys(sections["Metric"], IGNORED_METRIC_KEYS)
     _allow_shorthands(sections)
+    schema["properties"]["same_data"]["type"] = ["array", "string"]
     sections["Parameter"] |= _distribution_rules()
     sections["Parameter"]["properties"]["parameters"] = {"$ref": "#/properties/parameters"}  # This makes it a group.
 
@@ -53,7 +54,7 @@ def _allow_ignored_keys(section: dict[str, Any], keys: tuple[str, ...]) -> None:
 
 
 def _allow_shorthands(sections: dict[str, Any]) -> None:
-    """Allow `precision: 16`, a pruner's `type` in place of its `name`, and a bare pruner name or scaling rule."""
+    """Allow `precision: 16`, a pruner's `type` in place of its `name`, and a bare pruner, scaling rule or callback."""
     precision = sections["Training"]["properties"]["precision"]
     precision["enum"] += [16, 32, 64, "16", "32", "64", "bf16"]
     del precision["type"]
@@ -62,7 +63,7 @@ def _allow_shorthands(sections: dict[str, Any]) -> None:
     pruner["properties"]["type"] = pruner["properties"]["name"]
     del pruner["required"]
 
-    for section_name, key in (("Pruner", "name"), ("LrScaling", "rule")):
+    for section_name, key in (("Pruner", "name"), ("LrScaling", "rule"), ("ClassSpec", "class_path")):
         long_form = sections[section_name]
         sections[section_name] = {"anyOf": [long_form["properties"][key], long_form]}
 

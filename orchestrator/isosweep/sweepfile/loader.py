@@ -35,14 +35,25 @@ def load(path: Path, assignments: Sequence[str] = (), **overrides: str | int | N
     `assignments` are the `NAME=VALUE` texts of `--set` flags. `overrides` replace top-level keys, unless they are None,
     and come from the flags of the same names, such as `--run-cap`.
     """
-    document = read_document(path)
+    return load_document(read_document(path), default_name(path), assignments, **overrides)
+
+
+def default_name(path: Path) -> str:
+    """Return the name of a sweep whose file gives none."""
+    return f"{path.absolute().parent.name}-{path.stem}".lstrip("-")
+
+
+def load_document(
+    document: Document, unnamed: str, assignments: Sequence[str] = (), **overrides: str | int | None
+) -> Loaded:
+    """Validate a document that has been read, as `load` does. `unnamed` is the sweep's name if it has none."""
     values = document.values
     if not isinstance(values, dict):
         raise _input_error(document, (), "a sweep file holds keys such as `method:`. `sweep init` writes one.")
 
     key_warnings = _duplicate_key_warnings(document) + drop_ignored_keys(values, document.anchor_keys)
     if values.get("name") is None:
-        values["name"] = f"{path.absolute().parent.name}-{path.stem}".lstrip("-")
+        values["name"] = unnamed
     if isinstance(values.get("parameters"), dict):
         values["nesting"] = {}
         values["parameters"] = _flatten_groups(document, values["parameters"], (), ("parameters",))

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, StrictBool, field_validator, model_validator
 from pydantic_core import to_jsonable_python
 
 from isosweep.errors import suggest
@@ -34,12 +34,14 @@ _TRAINING_KEYS_WITH_NO_EFFECT = {"devices", "max_micro_batch", "checkpoint_every
 _REPORT_ALL_UP_TO = 256
 _REPORTS_PER_DOUBLING = 16
 _MAX_ITERATIONS = 2**31
+_MAX_DATA_PATHS = 100
 
 _Text = Annotated[str, Field(coerce_numbers_to_str=True)]
+_Path = Annotated[_Text, Field(min_length=1, max_length=1000, pattern=r"^[^\x00]+$")]
 
 
 class Sweep(Section):
-    """Describes a sweep with W&B's keys, plus `recipe`, `seed`, `pruner`, `repeat`, `limits` and `training`."""
+    """Describes a sweep with W&B's keys, plus those for recipes, pruning, repeats, limits, code and data."""
 
     name: Annotated[_Text, Field(min_length=1, description="Names the sweep. Default: FOLDER-FILE.")]
     description: _Text | None = None
@@ -60,6 +62,10 @@ class Sweep(Section):
     repeat: Repeat | None = None
     limits: Limits = Limits()
     training: Training = Training()
+    ship_code: StrictBool = Field(False, description="Stores the project at the launch. Agents run that copy.")
+    same_data: Annotated[list[_Path], Field(max_length=_MAX_DATA_PATHS)] = Field(
+        default_factory=list, description="Files and folders that must be the same on every agent."
+    )
 
     @cached_property
     def objective(self) -> Metric:
@@ -151,17 +157,25 @@ class Sweep(Section):
         return bool(self.recipe or self.program or has_complete_command)
 
     @property
+    def runs_pickled_function(self) -> bool:
+        """Whether trials run a function that `isosweep.launch` was given."""
+        return command.FUNCTION_MODULE in (self.recipe or self.program or "")
+
+    @property
     def functions(self) -> list[str]:
-        """The functions that a trial imports, as `module:function`: the recipe's, then any `lr_scaling` rule's."""
+        """The functions in files that a trial imports, as `module:function`: the recipe and any `lr_scaling` rule."""
         if not self.recipe:
             return []
         paths = (function_path(self.recipe), self.training.lr_scaling.rule)
-        return [path for path in paths if ":" in path]
+        return [path for path in paths if ":" in path and not path.startswith(f"{command.FUNCTION_MODULE}:")]
 
     @property
     def modules(self) -> list[str]:
-        """The modules that hold `functions`."""
-        return [path.partition(":")[0] for path in self.functions]
+        """The modules that hold `functions`, and a recipe's callbacks other than Lightning's own."""
+        modules = [path.partition(":")[0] for path in self.functions]
+        if self.recipe and self.training.trainer is not None:
+            modules += self.training.trainer.modules
+        return modules
 
     @property
     def fingerprint(self) -> str:
@@ -180,16 +194,19 @@ class Sweep(Section):
         draw = sample_sobol if self.method == "qmc" else sample_random
         return self.conditions.active(draw(self.parameters, self.seed, number))
 
+    def updates_of(self, params: Params, rung: float | None = None) -> int | None:
+        """Return how many updates a whole trial makes, or None if only the trial knows: in a program, or by epochs."""
+        return self.training.max_updates(params.get("notional_batch"), rung) if self.recipe else None
+
     def recipe_config(self, params: Params) -> dict[str, Any]:
         """Return a recipe's `config`: the parameters with dotted names nested, plus `seed` and `max_updates`.
 
-        The trial has still to expand `${envvar:NAME}` and to scale `lr`.
+        The trial has still to expand `${envvar:NAME}`, to scale `lr`, and to count the updates of a budget in epochs.
         """
         nested: dict[str, Any] = {}
         for name, value in params.items():
             _set_nested(nested, name.split("."), value)
-        max_updates = self.training.max_updates(params.get("notional_batch"))
-        return {"seed": self.seed, **nested, "max_updates": max_updates}
+        return {"seed": self.seed, **nested, "max_updates": self.updates_of(params)}
 
     def program_config(self, params: Params) -> dict[str, Any]:
         """Return a program's config as W&B's server gives it: sorted, groups nested, dotted names flat, 2.0 as 2."""
@@ -222,6 +239,11 @@ class Sweep(Section):
             message = f"a sweep may have at most {MAX_PARAMETERS} parameters, and this has {len(parameters)}."
             raise validation_error(message)
         return parameters
+
+    @field_validator("same_data", mode="before")
+    @classmethod
+    def _allow_one_path(cls, paths: Any) -> Any:
+        return [paths] if isinstance(paths, str) else paths
 
     @field_validator("recipe")
     @classmethod
@@ -288,6 +310,9 @@ class Sweep(Section):
         if self.training.budget is None:
             fix = "Add `training: {budget: {updates: 1000}}`, or pass --set training.budget.updates=1000."
             raise validation_error(f"a recipe needs this, to know how long to train. {fix}", "training", "budget")
+        if self.training.budget.epochs is not None and self.recipe in BUILT_IN_RECIPES:
+            message = f"the {self.recipe} recipe draws its batches without epochs. Give units or updates."
+            raise validation_error(message, "training", "budget")
         if self.training.budget.units is not None:
             self._check_always_positive("notional_batch", needed_by="a budget in units")
         if self.training.lr_scaling.rule != "none":

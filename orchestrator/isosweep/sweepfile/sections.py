@@ -13,6 +13,7 @@ from pydantic import BeforeValidator, Field, StrictBool, field_validator, model_
 from isosweep.errors import suggest
 from isosweep.sweepfile.budget import Budget
 from isosweep.sweepfile.fields import Count, Duration, Number, Positive, Section, validation_error
+from isosweep.sweepfile.trainer_arguments import TrainerArguments
 
 FUNCTION = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*")
 """Matches `package.module:function`."""
@@ -131,6 +132,8 @@ class Training(Section):
         None, description="The rows that BatchNorm normalises together. Default: all."
     )
     lr_scaling: LrScaling = LrScaling()
+    trainer: TrainerArguments | None = Field(None, description="Lightning's own arguments, for a recipe's trainer.")
+    replace_trainer: StrictBool = Field(False, description="Makes a program's Lightning Trainer an isobatch.Trainer.")
     checkpoint_every: Duration = Field(600.0, description="The time between checkpoints, such as 10m.")
     checkpoint_url: Annotated[str, Field(min_length=1)] | None = Field(
         None, description="An fsspec URL at which to keep checkpoints. Default: the controller keeps them."
@@ -143,13 +146,16 @@ class Training(Section):
             raise validation_error("a password here would be stored and shown. Write ${envvar:NAME} in its place.")
         return url
 
-    def max_updates(self, notional_batch: Any, rung: float | None = None) -> int:
+    def max_updates(self, notional_batch: Any, rung: float | None = None) -> int | None:
         """Return how many updates the budget gives a trial. `notional_batch` is needed only for a budget in units.
 
-        `rung` is the trial's budget on a ladder. The default is the top one.
+        `rung` is the trial's budget on a ladder. The default is the top one. A budget in epochs gives None, since
+        only the trial knows how long its loader is.
         """
         assert self.budget is not None, "a sweep with a recipe has a budget"
         amount = rung or self.budget.rungs[-1]
+        if self.budget.key == "epochs":
+            return None
         if self.budget.key == "updates":
             return round(amount)
         batches = amount / notional_batch

@@ -57,6 +57,8 @@ class Document:
     """For a key that is written twice, the line of the one that is ignored."""
     anchor_keys: set[str] = field(default_factory=set)
     """The top-level keys under which a YAML anchor is defined."""
+    has_lines: bool = True
+    """False for values that were given in Python."""
 
     def format_message(self, location: Location, message: str) -> str:
         """Return `message` with the key before it, and the flag or the file and line that set the key.
@@ -73,7 +75,7 @@ class Document:
         for enclosing in innermost_first:
             if enclosing in self.lines:
                 return f"{self.source}:{self.lines[enclosing]}: {message}"
-        return f"{self.source}:1: {message}"
+        return f"{self.source}:1: {message}" if self.has_lines else f"{self.source}: {message}"
 
 
 def read_document(path: Path) -> Document:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from isosweep.protocol.agent_api import Outcome, WandbRunInfo
+from isosweep.shipping.code_copy import CodeCopy
 from isosweep.sweepfile.schema import Params, Sweep
 from isosweep.trial.placement import Placement
 
@@ -74,6 +75,8 @@ class Job:
     """Whether a recipe saves its last weights even if earlier ones gave its value."""
     placement: Placement | None = None
     """Its place, if it is one of the ranks that torchrun or srun has started."""
+    code: CodeCopy | None = None
+    """The shipped code to run, if the sweep has any."""
 
     @property
     def split_options(self) -> dict[str, Any]:

@@ -3,13 +3,13 @@
 import json
 import logging
 import os
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 
 from ruamel.yaml import YAML
 
 import isosweep.script
+from isosweep import host
 from isosweep.script import connection, import_hooks
 from isosweep.sweepfile import command
 from isosweep.sweepfile.command import expanded, unset_in
@@ -44,12 +44,14 @@ def prepare_environment(job: Job, work_dir: Path, checkpoint_dir: CheckpointDir)
     overrides = {
         "PYTHONPATH": os.pathsep.join(python_path),
         "ISOSWEEP_BOOT": boot_folder,
-        "PATH": _search_path(),
+        "PATH": host.program_search_path(),
         "SWEEP_CHECKPOINT_DIR": str(checkpoint_dir.path),
         "SWEEP_SEED": str(sweep.seed),
         "WANDB_SWEEP_PARAM_PATH": str(yaml_file),
         connection.TRIAL_VARIABLE: json.dumps(_trial_info(job, work_dir, checkpoint_dir)),
     }
+    if sweep.training.replace_trainer:
+        overrides[import_hooks.REPLACE_TRAINER] = "1"
     if not _is_python(command_line):
         overrides[import_hooks.UNDER_WRAPPER] = "1"
     return command_line, {**defaults, **os.environ, **_wandb_variables(job), **overrides}
@@ -69,15 +71,6 @@ def _is_python(command_line: list[str]) -> bool:
     return Path(executable).name.startswith("python")
 
 
-def _search_path() -> str:
-    """Return the program's PATH. If no environment is activated, `python` on it is the agent's own."""
-    path = os.environ.get("PATH", os.defpath)
-    is_activated = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
-    if is_activated or sys.prefix == sys.base_prefix:
-        return path
-    return f"{Path(sys.executable).parent}{os.pathsep}{path}"
-
-
 def _trial_info(job: Job, work_dir: Path, checkpoint_dir: CheckpointDir) -> dict[str, object]:
     """Return what `script.connection.trial_info` gives inside the program."""
     return {
@@ -91,6 +84,9 @@ def _trial_info(job: Job, work_dir: Path, checkpoint_dir: CheckpointDir) -> dict
         "max_micro_batch": job.max_micro_batch,
         "equal_micro_batches": job.sweep.training.equal_micro_batches,
         "split_options": job.split_options,
+        "replace_trainer": job.sweep.training.replace_trainer,
+        "seed": job.sweep.seed,
+        "tf32": job.sweep.training.tf32,
     }
 
 

@@ -31,6 +31,7 @@ class ProgramMetrics:
         """Whether the metric has been logged since a W&B run was last closed."""
         self._earlier_run_had_value = False
         self._has_several_runs = False
+        self._was_logged_on_behalf = False
 
     @property
     def finite(self) -> dict[str, float]:
@@ -49,16 +50,20 @@ class ProgramMetrics:
             return None
         return self._session.value
 
-    def add_row(self, numbers: Mapping[str, float], wrong_type: str | None = None) -> bool:
+    def add_row(self, numbers: Mapping[str, float], wrong_type: str | None = None, is_on_behalf: bool = False) -> bool:
         """Take in one logged row, and return whether it was an iteration.
 
-        `wrong_type` describes the metric's value, if the row had one that is not a number.
+        `wrong_type` describes the metric's value, if the row had one that is not a number. Values that were
+        logged on the program's behalf stop counting once it logs the metric itself.
         """
         self._remember(numbers)
         self._wrong_type = self._wrong_type or wrong_type
         value = numbers.get(self._metric.name, math.nan)
         if not math.isfinite(value):
             return False
+        if self._was_logged_on_behalf and not is_on_behalf:
+            self._session.value = None
+        self._was_logged_on_behalf = is_on_behalf
         self._add_value(value, is_iteration=True)
         return True
 
@@ -131,6 +136,8 @@ class ProgramMetrics:
             return None
         if self._latest:
             return suggest(name, get_close_matches(name, self._latest, n=20, cutoff=0))
+        if self._session.job.sweep.training.replace_trainer:
+            return "Log it with self.log in the LightningModule, or pass it to wandb.log or isosweep.report."
         return "Pass it to wandb.log or isosweep.report. If it does, let its Python keep the agent's PYTHONPATH."
 
 

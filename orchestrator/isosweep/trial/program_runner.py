@@ -142,8 +142,12 @@ class ProgramRunner:
         pid: int | None = None,
         step: int | None = None,
         commit: bool | None = None,
+        is_on_behalf: bool = False,
     ) -> dict[str, Any]:
-        """Take in a row, which `is_tracked` if the program is logging it to its own W&B run."""
+        """Take in a row, which `is_tracked` if the program is logging it to its own W&B run.
+
+        It `is_on_behalf` of the program if a replaced trainer has taken it from what the module logged.
+        """
         session = self._session
         logged_numbers = dict(numbers(values))
         if math.isfinite(logged_numbers.get(self._job.sweep.objective.name, math.nan)):
@@ -156,7 +160,7 @@ class ProgramRunner:
             self._metric_pid = pid
             self._metric_process_has_raised = False
         state_before = session.state_dict()
-        is_iteration = self._metrics.add_row(logged_numbers, wrong_type)
+        is_iteration = self._metrics.add_row(logged_numbers, wrong_type, is_on_behalf)
         added_keys = {}
         if is_tracked or self._own_run.was_opened:
             added_keys = self._own_run.record_row(values, step, commit)

@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.loggers import Logger
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from isobatch import DivergedError
 from isosweep import _compat
@@ -24,6 +25,9 @@ class ValidationSchedule(Callback):
 
     It ends the run once that is pruned or has made `max_updates`. `after_report` is called after each validation's
     reports, also where there is no validation loader and the metric comes from training.
+
+    A `ReduceLROnPlateau` that steps by epoch needs a new value then, so it gets further validations that are not
+    reported. This callback must come after any that may stop the run, whose last validation is then reported.
     """
 
     def __init__(self, session: TrialSession, max_updates: int, after_report: Callable[[], None]) -> None:
@@ -36,11 +40,21 @@ class ValidationSchedule(Callback):
         """The name that the module passes to `self.log`. Lightning adds the rest if there are several loaders."""
         self._still_running_at = 0.0
 
+    def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
+        budget = self._session.job.sweep.training.budget
+        if budget and budget.key == "epochs" and budget.rungs[-1] * trainer.num_training_batches != self._max_updates:
+            raise InputError(
+                "The budget is in epochs, but the training loader's length changes from one build of the recipe to "
+                "the next. If it follows from max_updates, give the budget in updates or units."
+            )
+
     def on_train_batch_end(self, trainer: Any, pl_module: LightningModule, *step: Any) -> None:
         self._session.updates = self._session.progress + 1
         self._report_still_running()
         is_due = self._session.updates in self._validation_updates
-        _compat.set_validation_interval(trainer, 1 if is_due else NEVER)
+        is_due |= trainer.should_stop
+        is_due_for_scheduler = trainer.is_last_batch and _has_plateau_scheduler(trainer)
+        _compat.set_validation_interval(trainer, 1 if is_due or is_due_for_scheduler else NEVER)
         if is_due and not _has_validation_batches(trainer):
             self._report(trainer)
 
@@ -55,7 +69,8 @@ class ValidationSchedule(Callback):
         self._report_still_running(is_validating=True)
 
     def on_validation_end(self, trainer: Any, pl_module: LightningModule) -> None:
-        if not trainer.sanity_checking:
+        is_due = self._session.progress in self._validation_updates or trainer.should_stop
+        if is_due and not trainer.sanity_checking:
             self._report(trainer)
 
     def _report_still_running(self, is_validating: bool = False) -> None:
@@ -126,6 +141,14 @@ class SessionLogger(Logger):
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         if self._session is not None:
             self._session.log({**metrics, DATA_SEEN_KEY: self.trainer.stats.units_seen}, self._session.progress)
+
+
+def _has_plateau_scheduler(trainer: Any) -> bool:
+    """Return whether a scheduler reads a metric at each epoch's end, stepped by Lightning or by the module itself."""
+    return any(
+        config.interval == "epoch" and (config.reduce_on_plateau or isinstance(config.scheduler, ReduceLROnPlateau))
+        for config in trainer.lr_scheduler_configs
+    )
 
 
 def _has_validation_batches(trainer: Any) -> bool:

@@ -16,7 +16,8 @@ from isosweep.trial import placed_ranks, program_runner, recipe_diagnostics
 from isosweep.trial.main import AgentUnusableError, outcome_of_error
 from isosweep.trial.messages import Channel, Job, TrialEnded
 from isosweep.trial.recipe_callbacks import NEVER, SessionLogger, ValidationSchedule
-from isosweep.trial.recipe_setup import BuiltRecipe, build, make_trainer
+from isosweep.trial.recipe_setup import BuiltRecipe, build_for_training, make_trainer
+from isosweep.trial.recipe_trainer import build_callbacks
 from isosweep.trial.session import TrialSession
 
 _STATE_KEY = "Reporter"
@@ -28,6 +29,8 @@ _MAX_LOG_INTERVAL = 50
 
 def run(job: Job, channel: Channel) -> None:
     """Do what the job asks, and give the agent the result."""
+    if job.code is not None:
+        job.code.enter()
     if job.placement is not None:
         placed_ranks.tell_lightning_the_rank(job.placement)
     if job.sweep.recipe is None:
@@ -65,7 +68,7 @@ def train(job: Job, channel: Channel) -> None:
 
 
 def _fit(job: Job, session: TrialSession, channel: Channel) -> None:
-    built = build(job)
+    built = build_for_training(job)
     max_updates = built.config["max_updates"]
     lr = built.config.get("lr")
     if session.is_rank_zero:
@@ -87,7 +90,7 @@ def _fit(job: Job, session: TrialSession, channel: Channel) -> None:
     trainer = make_trainer(
         job,
         built,
-        callbacks=[resume, trial_callback, stats_monitor, schedule],
+        callbacks=[resume, trial_callback, stats_monitor, *build_callbacks(job.sweep.training.trainer), schedule],
         logger=logger,
         log_every_n_steps=min(_MAX_LOG_INTERVAL, max_updates // _LOGGED_ROWS + 1),
         num_sanity_val_steps=0,

@@ -32,6 +32,7 @@ def prepare(job: Job, channel: Channel) -> None:
     data_sets: list[PreparedData] = []
     for params in _data_combinations(job.sweep, recipe.data_params(job.sweep.parameters)):
         config = expanded(job.sweep.recipe_config(params))
+        config["max_updates"] = config["max_updates"] or recipe_setup.PROVISIONAL_UPDATES
         recipe.check_config(config)
         prepared = recipe.hooks.prepare(config, job.downloads)
         if prepared not in data_sets:

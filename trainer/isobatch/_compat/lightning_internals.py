@@ -132,6 +132,21 @@ def restore_callback_metrics(trainer: "Trainer", metrics: dict[str, Tensor]) -> 
     trainer._logger_connector._callback_metrics.update(metrics)
 
 
+def forget_training_loader(trainer: Any, unwrap: Callable[[Any], Any]) -> None:
+    """Make `fit` ask for its training loader again, if it has done so already.
+
+    Lightning has put the strategy's loaders into a user's `CombinedLoader`, so `unwrap` gives back each original.
+    """
+    loop = trainer.fit_loop
+    combined = loop._combined_loader
+    if combined is None:
+        return
+    if loop._data_fetcher is not None:
+        loop._data_fetcher.teardown()
+    combined.flattened = [unwrap(loader) for loader in combined.flattened]
+    loop._combined_loader = loop._data_fetcher = None
+
+
 def restore_fit_loop(trainer: Any, checkpoint: dict[str, Any], batch: int) -> None:
     """Make `fit` start the checkpoint's epoch as a new one, with `batch` as the index of its first batch.
 

@@ -1,0 +1,109 @@
+"""Decides whether this machine has a sweep's code, packages and data, before it takes one of its trials."""
+
+import time
+from functools import partial
+from pathlib import Path
+
+from isosweep import source_code
+from isosweep.agent.context import Context
+from isosweep.errors import SweepError
+from isosweep.protocol.agent_api import CodeVersion, DataOffer
+from isosweep.protocol.records import DataDigests
+from isosweep.same_data import LocalData, MissingDataError
+from isosweep.shipping.code_copy import CodeCopy, fetch_copy
+from isosweep.shipping.requirements import check_packages
+
+_MISSING_CODE_ADVICE = (
+    "Start the agent in the folder that has the code, copy the launcher's code here, or launch with --ship-code."
+)
+_CHANGED_CODE_ADVICE = (
+    "If you have mended the code, run the sweep's `sweep launch` command again. Otherwise, copy the launcher's code "
+    "there, or start the agent with --ignore-code-mismatch."
+)
+_DATA_ADVICE = "Copy the data here. If it was meant to change, launch with --new."
+_DATA_CHECK_SHARE = 0.05
+"""The largest share of the time that goes to looking for changes in data that has matched."""
+_MAX_REASON_LENGTH = 5000
+
+
+class Readiness:
+    """Checks each sweep before each lease. With `ignore_code`, other code or a missing package only gives a warning."""
+
+    def __init__(self, context: Context, ignore_code: bool) -> None:
+        self._context = context
+        self._ignore_code = ignore_code
+        self._usable_copies: dict[str, CodeCopy] = {}
+        """This and the next two are by `CodeVersion.key`."""
+        self._reference_data: dict[str, DataDigests] = {}
+        self._data_matches_until: dict[str, float] = {}
+
+    def why_not_ready(self, version: CodeVersion) -> str | None:
+        """Return why this agent takes no trial of that sweep, and say so once. Returns None if it is ready."""
+        try:
+            reason = self._check_copy(version) or self._check_code(version) or self._check_data(version)
+        except OSError as error:
+            reason = f"its shipped code cannot be fetched or unpacked ({error}). Free some space, or launch it again."
+        except SweepError as error:
+            reason = str(error)
+        if reason is None:
+            return None
+        self._context.echo_once(f"Taking no trial of {version.sweep}: {reason}")
+        return reason[:_MAX_REASON_LENGTH].encode(errors="replace").decode()
+
+    def copy_of(self, version: CodeVersion | None) -> CodeCopy | None:
+        """Return the shipped code of a sweep for which this agent is ready, or None if it ships none."""
+        return self._usable_copies.get(version.key) if version else None
+
+    def _working_dir(self, version: CodeVersion) -> Path:
+        copy = self.copy_of(version)
+        return copy.working_dir if copy else Path.cwd()
+
+    def _check_copy(self, version: CodeVersion) -> str | None:
+        """Fetch the shipped code, unless that has been done, and return which package it lacks here."""
+        context = self._context
+        known = self.copy_of(version)
+        if version.archive is None or (known is not None and known.folder.exists()):
+            return None
+        download = partial(context.client.code_archive, version.archive)
+        copy = context.retry_until_reachable(partial(fetch_copy, context.settings.home, version.archive, download))
+        copy.link_local_files(version.data_paths)
+        problem, warning = check_packages(copy.manifest, copy.import_dirs, copy.working_dir)
+        if problem and not self._ignore_code:
+            return problem
+        if problem or warning:
+            context.echo_once(f"warning: running {version.sweep} although {problem or warning}")
+        if copy.manifest.is_project:
+            context.echo_once(f"Trials of {version.sweep} run in {copy.folder}, a copy of the launcher's project.")
+        self._usable_copies[version.key] = copy
+        return None
+
+    def _check_code(self, version: CodeVersion) -> str | None:
+        difference = source_code.difference(version.code, self._working_dir(version))
+        if difference is None:
+            return None
+        if self._ignore_code:
+            self._context.echo_once(f"warning: running {version.sweep} although {difference.text}.")
+            return None
+        advice = _MISSING_CODE_ADVICE if difference.is_missing else _CHANGED_CODE_ADVICE
+        return f"{difference.text}. {advice}"
+
+    def _check_data(self, version: CodeVersion) -> str | None:
+        """Compare the data with the sweep's. If the sweep has no digests yet, this machine's become its own."""
+        context = self._context
+        started_at = time.monotonic()
+        if not version.data_paths or started_at < self._data_matches_until.get(version.key, 0):
+            return None
+        if copy := self.copy_of(version):
+            copy.link_local_files(version.data_paths)
+        try:
+            data = LocalData(version.data_paths, self._working_dir(version), context.settings.home, context.echo_once)
+        except MissingDataError as error:
+            return f"{error} Copy the data to this machine, and start the agent in the folder that has it."
+        if version.key not in self._reference_data:
+            offer = DataOffer(sweep=version.sweep, digests=data.summary(context.info.name))
+            self._reference_data[version.key] = context.retry_until_reachable(partial(context.client.offer_data, offer))
+        if difference := data.difference(self._reference_data[version.key]):
+            return f"{difference} {_DATA_ADVICE}"
+        seconds = time.monotonic() - started_at
+        self._data_matches_until[version.key] = started_at + seconds / _DATA_CHECK_SHARE
+        return None

@@ -1,0 +1,55 @@
+"""Reports what a module logs with `self.log`, under `replace_trainer`, if the program reports nothing itself."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.loggers import WandbLogger
+
+from isosweep.script import connection, wandb_patch
+
+
+class FitMetricReporter(Callback):
+    """Reports after each validation of `fit`, or after each epoch if there are no validations.
+
+    It waits for the next batch, since the program may log the metric itself in any hook until then. It must come
+    before the callback that saves a checkpoint there.
+    """
+
+    def __init__(self) -> None:
+        self._is_due = False
+
+    def on_validation_end(self, trainer: Any, pl_module: LightningModule) -> None:
+        self._is_due |= not trainer.sanity_checking
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: LightningModule) -> None:
+        self._is_due |= not (trainer.enable_validation and sum(trainer.num_val_batches))
+
+    def on_train_batch_start(self, trainer: Any, pl_module: LightningModule, *batch: Any) -> None:
+        self._report_if_due(trainer)
+
+    def on_train_end(self, trainer: Any, pl_module: LightningModule) -> None:
+        self._report_if_due(trainer)
+
+    def _report_if_due(self, trainer: Any) -> None:
+        if self._is_due:
+            self._is_due = False
+            _report(trainer)
+
+
+class EvaluationMetricReporter(Callback):
+    """Reports after `validate` and `test`."""
+
+    def on_validation_end(self, trainer: Any, pl_module: LightningModule) -> None:
+        if trainer.state.fn != "fit":
+            _report(trainer)
+
+    def on_test_end(self, trainer: Any, pl_module: LightningModule) -> None:
+        _report(trainer)
+
+
+def _report(trainer: Any) -> None:
+    has_wandb_logger = any(isinstance(logger, WandbLogger) for logger in trainer.loggers)
+    if connection.is_rank_zero() and trainer.callback_metrics and not has_wandb_logger:
+        wandb_patch.log_on_behalf(connection.plain(trainer.callback_metrics))

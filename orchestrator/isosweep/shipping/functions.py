@@ -1,0 +1,125 @@
+"""Pickles the function that `isosweep.launch` is given, and writes the module through which a trial runs it."""
+
+import inspect
+import io
+import pickle
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+
+from isosweep import source_files
+from isosweep.errors import InputError
+from isosweep.protocol.records import MAX_CODE_BYTES
+from isosweep.sweepfile.command import FUNCTION_MODULE
+
+_OUR_PACKAGES = ("isosweep", "isobatch")
+
+
+@dataclass(frozen=True)
+class PickledFunction:
+    """Holds the files that stand for a function in an archive."""
+
+    files: dict[str, bytes]
+    modules: list[str]
+    """The modules that unpickling imports."""
+
+
+def sweep_keys(function: Callable[..., Any], has_budget: bool) -> dict[str, Any]:
+    """Return the keys of a sweep file that run the function. It is a recipe if it takes a config and has a budget."""
+    if not callable(function):
+        raise InputError(f"function must be the function itself, and this is a {type(function).__name__}.")
+    signature = inspect.signature(function)
+    if has_budget and _can_call(signature, {}):
+        return {"recipe": f"{FUNCTION_MODULE}:function"}
+    if not _can_call(signature) and not _can_call(signature, {}):
+        raise InputError(f"function must take a trial's config or nothing, and this one takes {signature}.")
+    return {
+        "program": f"${{envvar:SWEEP_CODE_DIR}}/{FUNCTION_MODULE}.py",
+        "command": ["${env}", "${interpreter}", "${program}", "${args_json_file}"],
+    }
+
+
+def pickle_function(function: Callable[..., Any], is_project_shipped: bool) -> PickledFunction:
+    """Pickle the function with all that it refers to in the user's own modules, unless those are shipped as files."""
+    by_value = _own_modules(function, is_project_shipped)
+    stream = io.BytesIO()
+    pickler = _Pickler(stream)
+    for module in by_value:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        pickler.dump(function)
+    except (pickle.PicklingError, TypeError, ValueError, RuntimeError, AttributeError) as error:
+        raise InputError(
+            f"The function cannot be sent to the agents, since something that it uses cannot be pickled: {error}. "
+            "Create open files, connections and W&B runs inside the function."
+        ) from None
+    finally:
+        for module in by_value:
+            cloudpickle.unregister_pickle_by_value(module)
+    if stream.tell() > MAX_CODE_BYTES:
+        raise InputError(
+            f"The function refers to more than {MAX_CODE_BYTES // 2**20} MiB of variables. Load large data and models "
+            "inside it."
+        )
+    modules = sorted(pickler.modules - {"__main__", *(module.__name__ for module in by_value)})
+    files = {f"{FUNCTION_MODULE}.pkl": stream.getvalue(), f"{FUNCTION_MODULE}.py": _module_source(modules).encode()}
+    return PickledFunction(files, modules)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles as cloudpickle does, and notes the modules of the classes and functions that it meets."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.modules: set[str] = set()
+
+    def reducer_override(self, value: Any) -> Any:
+        name = value.__name__ if isinstance(value, ModuleType) else None
+        if inspect.isclass(value) or inspect.isfunction(value):
+            name = value.__module__
+        if name in sys.modules and getattr(sys.modules[name.partition(".")[0]], "__spec__", None):
+            self.modules.add(name)
+        return super().reducer_override(value)
+
+
+def _can_call(signature: inspect.Signature, *arguments: Any) -> bool:
+    try:
+        signature.bind(*arguments)
+    except TypeError:
+        return False
+    return True
+
+
+def _own_modules(function: Callable[..., Any], is_project_shipped: bool) -> list[ModuleType]:
+    """Return the imported modules that an agent will not have: the function's own, and those of the working folder."""
+    modules = []
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if not isinstance(file, str) or not file.endswith(".py") or module.__name__ != name:
+            continue
+        if name.partition(".")[0] in _OUR_PACKAGES or source_files.is_library(Path(file)):
+            continue
+        if source_files.is_in_working_folder(Path(file)):
+            if not is_project_shipped:
+                modules.append(module)
+        elif name == getattr(function, "__module__", None) or Path(file).parent == Path(sys.path[0]):
+            modules.append(module)
+    return modules
+
+
+def _module_source(modules: list[str]) -> str:
+    """Return the module's text. It names the function's libraries, so that it can get a warm start."""
+    libraries = sorted({name.partition(".")[0] for name in modules} & {"lightning", "torch", "wandb"})
+    lines = [
+        *(f"import {name}" for name in libraries),
+        "from isosweep.script import pickled_function",
+        "function = pickled_function.load(__file__)",
+        'if __name__ == "__main__":',
+        "    pickled_function.run(function)",
+    ]
+    return "\n".join(lines) + "\n"

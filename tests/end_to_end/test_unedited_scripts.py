@@ -1,0 +1,85 @@
+"""Lightning scripts as people have them, shipped to agents in empty folders, from an installed wheel."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import support
+from support.shell import eventually
+
+pytestmark = pytest.mark.slow
+
+PROJECTS = {
+    "cli": {
+        "program": "main.py",
+        "command": ["${env}", "${interpreter}", "${program}", "fit", "--config", "config.yaml", "${args}"],
+        "parameters": {"model.lr": {"value": 0.02}},
+    },
+    "older": {"program": "train.py", "parameters": {"lr": {"value": 0.0005}}},
+}
+
+
+def write_project(shell, name, **keys):
+    project = shutil.copytree(Path(support.__file__).with_name("projects") / name, shell.folder / name)
+    sweep = {"method": "random", "run_cap": 2, "metric": {"name": "val_loss", "summary": "last"}, **PROJECTS[name]}
+    (project / "sweep.yaml").write_text(json.dumps(sweep | {"training": {"replace_trainer": True}} | keys))
+    return project
+
+
+def start_agent(shell, name, *flags, **variables):
+    (shell.folder / name).mkdir()
+    return shell.start("agent", f"--name={name}", *flags, cwd=shell.folder / name, env=variables)
+
+
+@pytest.mark.parametrize("name", PROJECTS)
+def test_unequal_agents_give_one_value_also_when_one_is_killed(installed_shell, name):
+    shell = installed_shell
+    shell.env |= {"SWEEP_LEASE_SECONDS": "4", "WANDB_MODE": "offline"}
+    project = write_project(shell, name)
+    shell.serve()
+    launched = shell.run("launch", "sweep.yaml", "--ship-code", "--detach", cwd=project)
+    assert PROJECTS[name]["program"] in launched.stdout and "warning" not in launched.stderr
+    shutil.rmtree(project)
+
+    hold = shell.folder / "hold"
+    hold.touch()
+    small = start_agent(shell, "small", "--memory-limit=3MiB", HOLD=str(hold))
+    large = start_agent(shell, "large", "--exit-when-done", HOLD=str(hold))
+    eventually(lambda: [t["updates"] >= 3 for t in shell.json("trials")] == [True, True] or "failed" in small.output)
+    assert sorted(trial["accumulation_steps"] > 1 for trial in shell.json("trials")) == [False, True], small.output
+    eventually(lambda: len(list(shell.home.glob("checkpoints/*/attempt1-*"))) >= 2)
+    for process in [*small.family(), small.process]:
+        process.kill()
+    hold.unlink()
+    large.wait()
+
+    undisturbed, resumed = sorted(shell.json("trials"), key=lambda trial: trial["attempts"])
+    assert (undisturbed["attempts"], resumed["attempts"], resumed["updates"]) == (1, 2, 12)
+    assert resumed["value"] == pytest.approx(undisturbed["value"], rel=1e-5) and resumed["split_invariant"]
+    assert "started again from its saved folder" in large.output
+    assert not [*(shell.folder / "small").iterdir(), *(shell.folder / "large").iterdir()]
+
+
+def test_without_randomness_in_training_the_value_is_that_of_plain_lightning(shell):
+    project = write_project(shell, "cli")
+    parts = project / "regression" / "parts.py"
+    printing = '    def on_fit_end(self):\n        print("value", float(self.trainer.callback_metrics["val_loss"]))\n\n'
+    source = parts.read_text().replace("shuffle=True", "shuffle=False")
+    parts.write_text(source.replace("    def configure_optimizers", printing + "    def configure_optimizers"))
+    flags = ["--config=config.yaml", "--model.lr=0.02", "--model.dropout=0", "--trainer.default_root_dir=plain"]
+    plain = subprocess.run(["python", "main.py", "fit", *flags], cwd=project, env=shell.env, capture_output=True)
+    expected = float(plain.stdout.split()[-1])
+
+    config = (project / "config.yaml").read_text()
+    ours = shell.json("train", "sweep.yaml", "--set=model.dropout=0", "--max-micro-batch=50", cwd=project)
+    assert ours["accumulation_steps"] == 6 and ours["value"] == pytest.approx(expected, rel=1e-5)
+    assert (project / "config.yaml").read_text() == config
+
+
+def test_accumulate_grad_batches_is_refused_with_what_to_write(shell):
+    project = write_project(shell, "older")
+    failed = shell.run("train", "sweep.yaml", "--set=accumulate=4", cwd=project, status=1)
+    assert "Write accumulate_grad_batches=1 or leave it out, and multiply the loader's batch_size by 4" in failed.stderr
