@@ -1,6 +1,8 @@
 """Lightning scripts as people have them, shipped to agents in empty folders, from an installed wheel."""
 
+import inspect
 import json
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -8,6 +10,9 @@ from pathlib import Path
 import pytest
 
 import support
+from support import epoch_recipe
+from support.folders import write
+from support.paths import REPOSITORY
 from support.shell import eventually
 
 pytestmark = pytest.mark.slow
@@ -20,6 +25,17 @@ PROJECTS = {
     },
     "older": {"program": "train.py", "parameters": {"lr": {"value": 0.0005}}},
 }
+PLAIN_SCRIPT = """
+import argparse
+import lightning as L
+from model import Data, Regression
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--lr", type=float)
+parser.add_argument("--batch_size", type=int)
+args = parser.parse_args()
+L.Trainer(max_epochs=5).fit(Regression({"lr": args.lr, "schedule": "cosine"}), Data(args.batch_size))
+"""
 
 
 def write_project(shell, name, **keys):
@@ -77,6 +93,17 @@ def test_without_randomness_in_training_the_value_is_that_of_plain_lightning(she
     ours = shell.json("train", "sweep.yaml", "--set=model.dropout=0", "--max-micro-batch=50", cwd=project)
     assert ours["accumulation_steps"] == 6 and ours["value"] == pytest.approx(expected, rel=1e-5)
     assert (project / "config.yaml").read_text() == config
+
+
+def test_the_readmes_example_runs_as_it_is_written(installed_shell):
+    shell, readme = installed_shell, (REPOSITORY / "README.md").read_text()
+    project = write(shell.folder / "mine", {"sweep.yaml": re.search(r"(?s)```yaml\n(.*?)```", readme)[1]})
+    write(project, {"train.py": PLAIN_SCRIPT, "model.py": inspect.getsource(epoch_recipe)})
+    for line in re.search(r"(?s)```sh\n(.*?)```", readme)[1].splitlines():
+        shell.run(*line.split()[1:], cwd=project)
+    states = {trial["state"] for trial in shell.json("trials")}
+    assert "complete" in states and states <= {"complete", "pruned"}
+    assert f"Use batch_size {shell.json('best')['params']['batch_size']}" in (project / "report.html").read_text()
 
 
 def test_accumulate_grad_batches_is_refused_with_what_to_write(shell):

@@ -189,3 +189,21 @@ _compat.restore_showwarning()
 warnings.warn("shown")
 """
     assert "UserWarning: shown" in python(code, tmp_path)
+
+
+def test_lightning_opens_the_training_loader_on_request():
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.callbacks import LambdaCallback
+    from lightning.pytorch.demos.boring_classes import BoringModel
+
+    lengths = []
+
+    def measure(trainer, *arguments):
+        lengths.append(trainer.num_training_batches)
+        _compat.load_training_data(trainer)
+        lengths.append(trainer.num_training_batches)
+
+    Trainer(barebones=True, max_steps=1, accelerator="cpu", callbacks=[LambdaCallback(setup=measure)]).fit(
+        BoringModel()
+    )
+    assert lengths == [0, 64]

@@ -85,3 +85,20 @@ def test_a_module_or_a_wrapper_is_followed_to_the_users_own_code(tmp_path, monke
 def test_a_command_whose_code_cannot_be_found_gets_a_warning():
     (warning,) = source_code.code_warnings(sweep(recipe=None, command=["make", "train"]))
     assert "the agents' code is not checked" in warning
+
+
+@pytest.mark.parametrize(
+    "source, training, is_suggested",
+    [
+        ("import pytorch_lightning as pl\npl.Trainer()", {}, True),
+        ("from lightning.pytorch.cli import LightningCLI", {}, True),
+        ("import lightning\nlightning.Trainer()", {"replace_trainer": False}, False),
+        ("import isobatch, lightning\nisobatch.Trainer()", {}, False),
+        ("from transformers import Trainer", {}, False),
+    ],
+)
+def test_replace_trainer_is_suggested_for_a_lightning_script(tmp_path, monkeypatch, source, training, is_suggested):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").write_text(source)
+    warnings = source_code.code_warnings(sweep(recipe=None, program="train.py", training=training))
+    assert any("replace_trainer: true" in warning for warning in warnings) == is_suggested

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from support.clusters import Ray, Slurm, kill_all
+from support.folders import write
 from support.shell import eventually
 
 pytestmark = pytest.mark.service
@@ -173,3 +174,18 @@ def test_a_cancelled_slurm_job_stays_cancelled_and_none_outlasts_the_work(shell,
     eventually(lambda: not slurm.jobs(), 30)
     assert slurm.jobs("--states=all") == {f"{job}_0": "CANCELLED", f"{job}_1": "COMPLETED", f"{job}_2": "CANCELLED"}
     assert_nothing_lost(shell, [1, 1, 2])
+
+
+@pytest.mark.parametrize("kind", [pytest.param("ray", marks=pytest.mark.long), "slurm"])
+def test_a_clusters_agents_run_shipped_code_from_an_empty_folder(shell, kind, request):
+    cluster = request.getfixturevalue(kind)
+    project = write(shell.folder / "project", {"toy.py": (shell.folder / "toy.py").read_text()})
+    launch = shell.start("launch", shell.folder / shell.toy_sweep(), "--ship-code", cwd=project)
+    launch.wait_for("Trials start")
+    (project / "toy.py").unlink()
+    if kind == "ray":
+        cluster.node("--num-cpus=1")
+        shell.env["RAY_ADDRESS"] = cluster.ADDRESS
+    shell.run("agent", f"--on={kind}", cwd=project)
+    launch.wait()
+    assert [trial["state"] for trial in shell.json("trials")] == ["complete"] * 2

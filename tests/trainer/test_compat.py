@@ -197,6 +197,24 @@ def test_restore_callback_metrics():
     assert trainer.callback_metrics == {"loss": 2}
 
 
+def test_forget_training_loader():
+    unwrapped = []
+
+    class Asking(Classifier):
+        requests = 0
+
+        def train_dataloader(self):
+            self.requests += 1
+            return DataLoader(table(8), 4)
+
+        def on_fit_start(self):
+            assert self.trainer.estimated_stepping_batches == 2
+            _compat.forget_training_loader(self.trainer, lambda loader: unwrapped.append(loader) or loader)
+
+    plain(max_epochs=1).fit(module := Asking())
+    assert (module.requests, len(unwrapped)) == (2, 1)
+
+
 def test_restore_fit_loop(checkpoint):
     events = []
 

@@ -157,6 +157,17 @@ def test_a_run_of_max_steps_resumes_exactly_also_between_a_validation_and_an_epo
     assert validations == [step for step in all_validations if step > update]
 
 
+def test_a_module_that_asks_for_the_runs_length_gets_the_same_batches_and_resumes_exactly(tmp_path):
+    class Asking(Classifier):
+        def configure_optimizers(self):
+            assert self.trainer.estimated_stepping_batches == 12  # Lightning opens the loader to tell.
+            return super().configure_optimizers()
+
+    whole = run(Asking, LOADERS["shuffled"](0), tmp_path)
+    assert gap(whole, run(Classifier, LOADERS["shuffled"](0))) == 0
+    assert gap(run(Asking, LOADERS["shuffled"](2), start=tmp_path / "6.ckpt"), whole) == 0
+
+
 def test_control_lightnings_own_resume_does_not(tmp_path):
     saving = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=6, save_top_k=-1)
     whole = fitted(plain(callbacks=[saving], enable_checkpointing=True), Classifier, LOADERS["shuffled"](0))
