@@ -6,6 +6,7 @@ Every byte counts. A file's digest is cached with its size and times, so each ma
 import hashlib
 import json
 import os
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -19,6 +20,8 @@ from isosweep.sweepfile.command import expanded
 
 _IGNORED_NAMES = {".git", "__pycache__", ".ipynb_checkpoints", ".DS_Store", "Thumbs.db"}
 _SLOW_BYTES = 2**30
+_SAVE_SECONDS = 30
+"""How much of a long read a machine loses if it is pre-empted."""
 _MAX_NAMES_SHOWN = 5
 
 _Name = tuple[str, ...]
@@ -87,18 +90,29 @@ def _read_digests(root: Path, cache_dir: Path, on_note: Callable[[str], None]) -
 
     files = dict(_list_files(root))
     keys = {
-        file: f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {file}" for file, status in files.items()
+        file: f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {file.relative_to(root)}"
+        for file, status in files.items()
     }
-    unread_bytes = sum(status.st_size for file, status in files.items() if keys[file] not in cached)
+    digests = {key: cached[key] for key in keys.values() if key in cached}
+    unread = [file for file, key in keys.items() if key not in digests]
+    unread_bytes = sum(files[file].st_size for file in unread)
     if unread_bytes > _SLOW_BYTES:
         on_note(f"Reading {format_bytes(unread_bytes)} of {root}, once, to compare it with the other machines'.")
-    digests = {key: cached.get(key) or _file_digest(file) for file, key in keys.items()}
-    if digests != cached:
-        with suppress(OSError):
-            cache_dir.mkdir(exist_ok=True)
-            with atomic_write(cache_file) as stream:
-                stream.write(json.dumps(digests).encode())
+
+    saved_at = time.monotonic()
+    for file in unread:
+        digests[keys[file]] = _file_digest(file)
+        if file is unread[-1] or time.monotonic() - saved_at > _SAVE_SECONDS:
+            _save_cache(cache_file, digests)
+            saved_at = time.monotonic()
     return {file.relative_to(root).parts: digests[key] for file, key in keys.items()}
+
+
+def _save_cache(cache_file: Path, digests: dict[str, str]) -> None:
+    with suppress(OSError):
+        cache_file.parent.mkdir(exist_ok=True)
+        with atomic_write(cache_file) as stream:
+            stream.write(json.dumps(digests).encode())
 
 
 def _list_files(path: Path, ancestors: tuple[int, ...] = ()) -> Iterator[tuple[Path, os.stat_result]]:

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import optuna
 import pytest
 
 import support
@@ -45,6 +46,10 @@ def write_project(shell, name, **keys):
     return project
 
 
+def study(shell):
+    return optuna.load_study(study_name=None, storage=f"sqlite:///{shell.home / 'sweeps.db'}")
+
+
 def start_agent(shell, name, *flags, **variables):
     (shell.folder / name).mkdir()
     return shell.start("agent", f"--name={name}", *flags, cwd=shell.folder / name, env=variables)
@@ -75,6 +80,7 @@ def test_unequal_agents_give_one_value_also_when_one_is_killed(installed_shell, 
     undisturbed, resumed = sorted(shell.json("trials"), key=lambda trial: trial["attempts"])
     assert (undisturbed["attempts"], resumed["attempts"], resumed["updates"]) == (1, 2, 12)
     assert resumed["value"] == pytest.approx(undisturbed["value"], rel=1e-5) and resumed["split_invariant"]
+    assert len({len(trial.intermediate_values) for trial in study(shell).trials}) == 1
     assert "started again from its saved folder" in large.output
     assert not [*(shell.folder / "small").iterdir(), *(shell.folder / "large").iterdir()]
 
@@ -104,6 +110,16 @@ def test_the_readmes_example_runs_as_it_is_written(installed_shell):
     states = {trial["state"] for trial in shell.json("trials")}
     assert "complete" in states and states <= {"complete", "pruned"}
     assert f"Use batch_size {shell.json('best')['params']['batch_size']}" in (project / "report.html").read_text()
+
+
+def test_a_script_with_no_seed_draws_alike_after_a_warm_and_a_cold_start(shell):
+    draws = "random.random() + numpy.random.rand() + torch.rand(1).item()"
+    shell.script("draw.py", f"import random, numpy, torch, lightning, wandb, isosweep\nisosweep.report({draws})")
+    values = []
+    for option, seed in (([], 0), (["-u"], 0), ([], 1)):
+        keys = {"command": ["python", *option, "draw.py"], "seed": seed, "training": {"replace_trainer": True}}
+        values.append(shell.json("train", shell.program_sweep("draw", None, {"x": [1]}, **keys))["value"])
+    assert values[0] == values[1] != values[2]
 
 
 def test_accumulate_grad_batches_is_refused_with_what_to_write(shell):

@@ -198,7 +198,7 @@ def test_lightning_opens_the_training_loader_on_request():
 
     lengths = []
 
-    def measure(trainer, *arguments):
+    def measure(trainer, module, stage):
         lengths.append(trainer.num_training_batches)
         _compat.load_training_data(trainer)
         lengths.append(trainer.num_training_batches)
@@ -206,4 +206,4 @@ def test_lightning_opens_the_training_loader_on_request():
     Trainer(barebones=True, max_steps=1, accelerator="cpu", callbacks=[LambdaCallback(setup=measure)]).fit(
         BoringModel()
     )
-    assert lengths == [0, 64]
+    assert lengths == [float("inf"), 64]

@@ -92,8 +92,10 @@ class Agent:
         """Wait until the agent will lease no more trials. Stop it if it has been idle for longer than `max_idle`."""
         max_idle = self._options.max_idle
         last_busy_at = time.monotonic()
+        is_checking = False
         while not self._leasing_ended.wait(CHECK_SECONDS) and not self._context.stopping.is_set():
-            if self._is_busy():
+            was_checking, is_checking = is_checking, self._readiness.is_checking
+            if self._is_busy() or (was_checking and is_checking):  # A brief check comes before every request.
                 last_busy_at = time.monotonic()
             elif max_idle is not None and time.monotonic() - last_busy_at > max_idle:
                 self._context.echo(f"Leaving, after {max_idle:g} s with no trial.")

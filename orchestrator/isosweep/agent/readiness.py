@@ -32,6 +32,8 @@ class Readiness:
     def __init__(self, context: Context, ignore_code: bool) -> None:
         self._context = context
         self._ignore_code = ignore_code
+        self.is_checking = False
+        """Whether a check is under way. The first of a large data set takes long, and is no idle time."""
         self._usable_copies: dict[str, CodeCopy] = {}
         """This and the next two are by `CodeVersion.key`."""
         self._reference_data: dict[str, DataDigests] = {}
@@ -39,12 +41,15 @@ class Readiness:
 
     def why_not_ready(self, version: CodeVersion) -> str | None:
         """Return why this agent takes no trial of that sweep, and say so once. Returns None if it is ready."""
+        self.is_checking = True
         try:
             reason = self._check_copy(version) or self._check_code(version) or self._check_data(version)
         except OSError as error:
             reason = f"its shipped code cannot be fetched or unpacked ({error}). Free some space, or launch it again."
         except SweepError as error:
             reason = str(error)
+        finally:
+            self.is_checking = False
         if reason is None:
             return None
         self._context.echo_once(f"Taking no trial of {version.sweep}: {reason}")

@@ -18,6 +18,8 @@ from isosweep import _compat
 
 TRIAL_VARIABLE = "ISOSWEEP_TRIAL"
 """The environment variable that holds `trial_info`, as JSON."""
+OWN_SOURCE = "program"
+"""The source of a row that the program logs itself. A replaced trainer may log others on its behalf."""
 STOPPED = 143
 """The exit status of a program that is pruned or pre-empted, as if by SIGTERM."""
 

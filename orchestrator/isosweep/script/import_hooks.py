@@ -40,6 +40,8 @@ def install() -> None:
     sys.meta_path.insert(0, _PatchingFinder())
     if REPLACE_TRAINER in os.environ:
         import_module("isosweep.script.lightning_alias").install()
+        if find_spec("rich") is not None:
+            import_module("rich.style")  # It draws from `random` as it is imported, which a warm start has behind it.
         _PATCHES.update(_REPLACING_PATCHES)
     for name in _PATCHES.keys() & sys.modules.keys():
         _patch(sys.modules[name])

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.loggers import WandbLogger
 
 from isosweep.script import connection, wandb_patch
+
+_names = (f"trainer {index}" for index in itertools.count())
+_sources: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+"""The name of each trainer, which is the same in every attempt."""
 
 
 class FitMetricReporter(Callback):
@@ -24,7 +30,7 @@ class FitMetricReporter(Callback):
         self._is_due |= not trainer.sanity_checking
 
     def on_train_epoch_end(self, trainer: Any, pl_module: LightningModule) -> None:
-        self._is_due |= not (trainer.enable_validation and sum(trainer.num_val_batches))
+        self._is_due |= not trainer.enable_validation
 
     def on_train_batch_start(self, trainer: Any, pl_module: LightningModule, *batch: Any) -> None:
         self._report_if_due(trainer)
@@ -49,7 +55,13 @@ class EvaluationMetricReporter(Callback):
         _report(trainer)
 
 
+def attach(trainer: Any) -> None:
+    """Give a new trainer its name, and have it report its evaluations. `trainer_patch` does the same for each `fit`."""
+    _sources[trainer] = next(_names)
+    trainer.callbacks.append(EvaluationMetricReporter())
+
+
 def _report(trainer: Any) -> None:
     has_wandb_logger = any(isinstance(logger, WandbLogger) for logger in trainer.loggers)
     if connection.is_rank_zero() and trainer.callback_metrics and not has_wandb_logger:
-        wandb_patch.log_on_behalf(connection.plain(trainer.callback_metrics))
+        wandb_patch.log_on_behalf(connection.plain(trainer.callback_metrics), _sources.get(trainer, "trainer"))

@@ -164,6 +164,7 @@ class RemoteSession:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         connection.call_trial("resumed", score=state)
+        wandb_patch.resume_source(state.get("source"))
 
     def best_file_stores(self) -> list[tuple[ModelCheckpoint, Path]]:
         """Return each `ModelCheckpoint`, with the folder that carries its best files to the next attempt."""

@@ -61,9 +61,9 @@ def _refuse_accumulation(steps: Any) -> None:
 
 def _finish(trainer: Any) -> None:
     """Have the new trainer report its evaluations, and say what several devices now mean."""
-    from isosweep.script.metric_reporter import EvaluationMetricReporter
+    from isosweep.script import metric_reporter
 
-    trainer.callbacks.append(EvaluationMetricReporter())
+    metric_reporter.attach(trainer)
     if trainer.world_size > 1:
         note = "Under replace_trainer, the loader's batch_size is that of all devices together, and not that of each."
         connection.call_trial("note", line=note)

@@ -43,7 +43,8 @@ class _State:
         """Whether the program has logged the sweep's metric itself."""
         self.has_chosen_steps = False
         """Whether it has logged with `step=`. W&B would drop such a row if one of ours had taken its step."""
-        self.is_logging_on_behalf = False
+        self.source = connection.OWN_SOURCE
+        """Who is logging at this moment."""
 
     @property
     def owns_run(self) -> bool:
@@ -71,15 +72,20 @@ def log(values: dict[str, Any], commit: bool | None = None) -> None:
         _exit_if_pruned(_send_row(values, is_tracked=False))
 
 
-def log_on_behalf(values: dict[str, Any]) -> None:
-    """Log values that the program has given only to Lightning, unless it logs the sweep's metric itself."""
+def log_on_behalf(values: dict[str, Any], source: str) -> None:
+    """Log values that the program has given only to that trainer, unless it logs the sweep's metric itself."""
     if _state.has_logged_metric:
         return
-    _state.is_logging_on_behalf = True
+    _state.source = source
     try:
         log(values, commit=not _state.has_chosen_steps)
     finally:
-        _state.is_logging_on_behalf = False
+        _state.source = connection.OWN_SOURCE
+
+
+def resume_source(source: str | None) -> None:
+    """Remember whether the program had logged the metric itself by the checkpoint from which it resumes."""
+    _state.has_logged_metric |= source == connection.OWN_SOURCE
 
 
 # Opening the run
@@ -245,11 +251,10 @@ def _send_row(values: Mapping[str, Any], **fields: Any) -> dict[str, Any]:
     """Send the trial a row. Its reply says whether to `prune`, and has the keys that `mark` the row in the history."""
     metric = connection.trial_info()["metric"]
     row = plain(values)
-    if _state.is_logging_on_behalf:
-        fields["is_on_behalf"] = True
-    elif metric in dict(connection.numbers(row)):
-        _state.has_logged_metric = True
-    return connection.call_trial("log", values=row, wrong_type=wrong_type(values, metric), pid=os.getpid(), **fields)
+    if _state.source == connection.OWN_SOURCE and not _state.has_logged_metric:
+        _state.has_logged_metric = metric in dict(connection.numbers(row))
+    fields.update(pid=os.getpid(), source=_state.source)
+    return connection.call_trial("log", values=row, wrong_type=wrong_type(values, metric), **fields)
 
 
 def _define_metric(run: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -46,10 +46,23 @@ class CodeCopy:
         os.chdir(self.working_dir)
 
     def link_local_files(self, data_paths: Sequence[str]) -> None:
-        """Let trials see the agent's own data and secrets, by linking what its folder has of what was not shipped."""
-        if self.manifest.is_project:
-            for name in (*self.manifest.not_shipped, *filter(archive.is_inside, data_paths)):
-                self._link(Path(name))
+        """Let trials see the agent's own data and secrets, by linking them into the copy.
+
+        Those are the paths that the launcher left out, `data_paths`, and the folders of data that the copy lacks.
+        """
+        if not self.manifest.is_project:
+            return
+        for name in (*self.manifest.not_shipped, *filter(archive.is_inside, data_paths)):
+            self._link(Path(name))
+        for path in Path().iterdir():
+            if self._may_hold_data(path) and not os.path.lexists(self.folder / path):
+                self._link(path)
+
+    def _may_hold_data(self, path: Path) -> bool:
+        """Return whether something in the agent's folder is a visible folder, with no code and not the copy itself."""
+        if path.name.startswith((".", "__")) or not os.access(path, os.R_OK | os.X_OK) or not path.is_dir():
+            return False
+        return not (path / "__init__.py").exists() and not self.folder.resolve().is_relative_to(path.resolve())
 
     def _link(self, path: Path) -> None:
         source = path.absolute()

@@ -1,13 +1,14 @@
 """Pickles the function that `isosweep.launch` is given, and writes the module through which a trial runs it."""
 
+import dis
 import inspect
 import io
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -15,6 +16,7 @@ import cloudpickle
 from isosweep import source_files
 from isosweep.errors import InputError
 from isosweep.protocol.records import MAX_CODE_BYTES
+from isosweep.shipping.requirements import find_missing
 from isosweep.sweepfile.command import FUNCTION_MODULE
 
 _OUR_PACKAGES = ("isosweep", "isobatch")
@@ -27,6 +29,8 @@ class PickledFunction:
     files: dict[str, bytes]
     modules: list[str]
     """The modules that unpickling imports."""
+    inner_imports: list[str]
+    """The modules that the pickled functions import as they run."""
 
 
 def sweep_keys(function: Callable[..., Any], has_budget: bool) -> dict[str, Any]:
@@ -46,7 +50,7 @@ def sweep_keys(function: Callable[..., Any], has_budget: bool) -> dict[str, Any]
 
 def pickle_function(function: Callable[..., Any], is_project_shipped: bool) -> PickledFunction:
     """Pickle the function with all that it refers to in the user's own modules, unless those are shipped as files."""
-    by_value = _own_modules(function, is_project_shipped)
+    by_value = _own_modules(is_project_shipped)
     stream = io.BytesIO()
     pickler = _Pickler(stream)
     for module in by_value:
@@ -68,7 +72,7 @@ def pickle_function(function: Callable[..., Any], is_project_shipped: bool) -> P
         )
     modules = sorted(pickler.modules - {"__main__", *(module.__name__ for module in by_value)})
     files = {f"{FUNCTION_MODULE}.pkl": stream.getvalue(), f"{FUNCTION_MODULE}.py": _module_source(modules).encode()}
-    return PickledFunction(files, modules)
+    return PickledFunction(files, modules, sorted(pickler.inner_imports))
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -77,12 +81,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.modules: set[str] = set()
+        self.inner_imports: set[str] = set()
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):  # Only a function that is pickled by value has its code pickled.
+            self.inner_imports.update(_imports_in(value))
         name = value.__name__ if isinstance(value, ModuleType) else None
         if inspect.isclass(value) or inspect.isfunction(value):
             name = value.__module__
-        if name in sys.modules and getattr(sys.modules[name.partition(".")[0]], "__spec__", None):
+        if name in sys.modules and getattr(sys.modules.get(_top_level(name)), "__spec__", None):
             self.modules.add(name)
         return super().reducer_override(value)
 
@@ -95,26 +102,40 @@ def _can_call(signature: inspect.Signature, *arguments: Any) -> bool:
     return True
 
 
-def _own_modules(function: Callable[..., Any], is_project_shipped: bool) -> list[ModuleType]:
-    """Return the imported modules that an agent will not have: the function's own, and those of the working folder."""
-    modules = []
+def _own_modules(is_project_shipped: bool) -> list[ModuleType]:
+    """Return the imported modules that an agent will not have.
+
+    They are those of the working folder, unless that is shipped, and any that only this process's `sys.path` leads to.
+    """
+    inside: list[ModuleType] = []
+    outside: list[ModuleType] = []
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
-        if not isinstance(file, str) or not file.endswith(".py") or module.__name__ != name:
+        if not isinstance(file, str) or not file.endswith(".py") or module.__name__ != name or name == "__main__":
             continue
-        if name.partition(".")[0] in _OUR_PACKAGES or source_files.is_library(Path(file)):
+        if _top_level(name) in _OUR_PACKAGES or source_files.is_library(Path(file)):
             continue
-        if source_files.is_in_working_folder(Path(file)):
-            if not is_project_shipped:
-                modules.append(module)
-        elif name == getattr(function, "__module__", None) or Path(file).parent == Path(sys.path[0]):
-            modules.append(module)
-    return modules
+        (inside if source_files.is_in_working_folder(Path(file)) else outside).append(module)
+    _, not_installed = find_missing(sys.executable, sorted({_top_level(module.__name__) for module in outside}))
+    own = [module for module in outside if _top_level(module.__name__) in not_installed]
+    return own if is_project_shipped else [*own, *inside]
+
+
+def _top_level(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def _imports_in(code: CodeType) -> Iterator[str]:
+    """Yield the modules that the code, or a function inside it, imports as it runs."""
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME")
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _imports_in(constant)
 
 
 def _module_source(modules: list[str]) -> str:
     """Return the module's text. It names the function's libraries, so that it can get a warm start."""
-    libraries = sorted({name.partition(".")[0] for name in modules} & {"lightning", "torch", "wandb"})
+    libraries = sorted({_top_level(name) for name in modules} & {"lightning", "torch", "wandb"})
     lines = [
         *(f"import {name}" for name in libraries),
         "from isosweep.script import pickled_function",

@@ -3,7 +3,7 @@
 import os
 import subprocess
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,6 +16,10 @@ MAX_FILES = 20_000
 _CACHES = {".git", "__pycache__", ".ipynb_checkpoints", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".DS_Store"}
 _OUTPUTS = {"wandb", "lightning_logs", "node_modules"}
 _MAX_NAMES_LISTED = 30
+
+
+class TooLargeError(InputError):
+    """The project is past the limit on its size or on its number of files."""
 
 
 @dataclass
@@ -39,12 +43,12 @@ class ProjectFiles:
         return lines + [f"Left out {name}: {reason}." for name, reason in sorted(self.left_out.items())]
 
 
-def choose_files(state_dir: Path) -> ProjectFiles:
+def choose_files(state_dir: Path, data_paths: Sequence[Path] = ()) -> ProjectFiles:
     """Return the files that git tracks or does not ignore, or with no git the folder's, apart from secrets.
 
-    Raises `InputError` as soon as they are too many or too large.
+    Nothing under `data_paths` is taken. Raises `TooLargeError` as soon as the files are too many or too large.
     """
-    chooser = _Chooser(state_dir.resolve())
+    chooser = _Chooser(state_dir.resolve(), data_paths)
     try:
         chooser.add_folder(Path())
         chooser.add_links()
@@ -58,8 +62,12 @@ def choose_files(state_dir: Path) -> ProjectFiles:
 class _Chooser:
     """Fills a `ProjectFiles`. Every path is relative to the working folder."""
 
-    def __init__(self, state_dir: Path) -> None:
+    def __init__(self, state_dir: Path, data_paths: Sequence[Path]) -> None:
         self.project = ProjectFiles()
+        self._data_paths = data_paths
+        for path in data_paths:
+            if not path.is_absolute() and path.exists():
+                self.project.left_out[str(path)] = "it is under same_data, and too large. Each agent needs its own"
         self._state_dir = state_dir
         self._root = Path.cwd()
         self._links: list[Path] = []
@@ -109,7 +117,7 @@ class _Chooser:
 
     def _skip(self, path: Path) -> bool:
         """Return whether something that git does not track is no part of the project. If so, note it as ignored."""
-        if path.name in _CACHES or self._root / path == self._state_dir:
+        if path.name in _CACHES or path in self._data_paths or self._root / path == self._state_dir:
             return True
         if not path.is_dir():
             return False
@@ -121,6 +129,8 @@ class _Chooser:
 
     def _add(self, path: Path) -> None:
         name = str(path)
+        if any(path.is_relative_to(data_path) for data_path in self._data_paths):
+            return
         if not name.isprintable():
             self.project.left_out[ascii(name)] = "its name is not printable text"
         elif path.is_symlink():
@@ -142,10 +152,10 @@ class _Chooser:
         self._sizes[_top_level(name)] += size
         if project.size > MAX_CODE_BYTES or len(project.files) > MAX_FILES:
             largest = ", ".join(f"{top} ({format_bytes(total)})" for top, total in self._sizes.most_common(3))
-            raise InputError(
+            raise TooLargeError(
                 f"ship_code takes at most {MAX_CODE_BYTES // 2**20} MiB in {MAX_FILES:,} files, and {self._root} has "
-                f"more. The largest so far: {largest}. List data and weights in .gitignore, after `git init` if this "
-                "is no repository, and untrack them with `git rm --cached`."
+                f"more. The largest so far: {largest}. List data under same_data. Or have git ignore data and "
+                "weights, after `git init` if this is no repository."
             )
 
 

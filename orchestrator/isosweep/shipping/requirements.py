@@ -34,7 +34,9 @@ class Requirements:
     """The project's folders that must be on the import path, besides the script's own."""
 
 
-def find_requirements(sweep: Sweep, modules: Sequence[str], shipped: Collection[str]) -> Requirements:
+def find_requirements(
+    sweep: Sweep, modules: Sequence[str], optional_modules: Sequence[str], shipped: Collection[str]
+) -> Requirements:
     """Follow the imports of the sweep's program and of those modules. `shipped` are the names of the shipped files."""
     words = source_files.command_words(sweep) if sweep.recipe is None else []
     sources = source_files.of_program(sweep).values() if sweep.recipe is None else ()
@@ -48,26 +50,57 @@ def find_requirements(sweep: Sweep, modules: Sequence[str], shipped: Collection[
         finder.add_module(name, is_sure=True)
     for file in scripts or python_files:
         finder.add_file(file, module="__main__", is_sure=bool(scripts))
-    return finder.found
+    for name in optional_modules:
+        finder.add_module(name, is_sure=False)
+
+    found = finder.found
+    found.import_dirs += [folder for folder in _package_dirs(shipped) if folder not in found.import_dirs]
+    if finder.changes_path:  # What the launcher cannot find may lie in a folder that the code adds.
+        found.packages = {
+            name: sure and bool(source_files.installed_roots(name)) for name, sure in found.packages.items()
+        }
+    return found
+
+
+def _package_dirs(shipped: Collection[str]) -> list[Path]:
+    """Return the folders from which the project's own packages are installed. A config may be all that names those."""
+    is_installable = any(name in shipped for name in ("pyproject.toml", "setup.cfg", "setup.py"))
+    folders = []
+    for package in (Path(name).parent for name in shipped if name.endswith("/__init__.py")):
+        if f"{package.parent}/__init__.py" in shipped:
+            continue
+        is_in_src = is_installable and package.parent == Path("src")
+        if is_in_src or package.absolute() in source_files.installed_roots(package.name):
+            folders.append(package.parent.absolute())
+    return list(dict.fromkeys(folders))
+
+
+def find_missing(
+    python: str, names: Sequence[str], import_dirs: Sequence[Path] = (), working_dir: Path | None = None
+) -> tuple[str, list[str]]:
+    """Start that Python, and return its version with those of the top-level names that it cannot import."""
+    python_path = os.pathsep.join(filter(None, [*map(str, import_dirs), os.environ.get("PYTHONPATH")]))
+    result = subprocess.run(
+        [python, "-c", _PRINT_MISSING, *names],
+        env=os.environ | {"PATH": host.program_search_path(), "PYTHONPATH": python_path, "PYTHONSAFEPATH": "1"},
+        cwd=working_dir,
+        capture_output=True,
+        text=True,
+        timeout=_CHECK_SECONDS,
+        check=True,
+    )
+    version, *missing = result.stdout.splitlines()[-1].split()
+    return version, missing
 
 
 def check_packages(manifest: Manifest, import_dirs: Sequence[Path], working_dir: Path) -> tuple[str | None, str | None]:
     """Return what stops this machine from running the code, and a warning about what may. Either may be None."""
     python = manifest.python or sys.executable
-    python_path = os.pathsep.join(filter(None, [*map(str, import_dirs), os.environ.get("PYTHONPATH")]))
+    names = [*manifest.packages, *manifest.optional_packages]
     try:
-        result = subprocess.run(
-            [python, "-c", _PRINT_MISSING, *manifest.packages, *manifest.optional_packages],
-            env=os.environ | {"PATH": host.program_search_path(), "PYTHONPATH": python_path, "PYTHONSAFEPATH": "1"},
-            cwd=working_dir,
-            capture_output=True,
-            text=True,
-            timeout=_CHECK_SECONDS,
-            check=True,
-        )
+        version, missing = find_missing(python, names, import_dirs, working_dir)
     except (OSError, subprocess.SubprocessError):
         return f"the command's {python} does not start on this machine. Install it, or change `command`.", None
-    version, *missing = result.stdout.splitlines()[-1].split()
     if manifest.python_version not in (None, version):
         needed = manifest.python_version
         return f"the sweep's function was pickled by Python {needed}, and this is {version}. Use {needed}.", None
@@ -84,6 +117,7 @@ class _Finder:
 
     def __init__(self, script_dirs: Sequence[Path], shipped: Collection[str]) -> None:
         self.found = Requirements()
+        self.changes_path = False
         self._script_dirs = script_dirs
         # A script may add any folder to `sys.path`, so a name that the project has somewhere is no missing package.
         self._own_names = {
@@ -111,7 +145,9 @@ class _Finder:
         self.found.files[file] = is_sure
         package = module if file.name == "__init__.py" else module.rpartition(".")[0]
         with suppress(SyntaxError, ValueError, ImportError, OSError):  # The trial will say what is wrong with the file.
-            tree = ast.parse(file.read_bytes())
+            source = file.read_bytes()
+            self.changes_path |= b"sys.path" in source
+            tree = ast.parse(source)
             for node, is_unconditional in _imports(tree, is_main=module.endswith("__main__")):
                 for name in source_files.names_in_import(node, package):
                     self.add_module(name, is_sure and is_unconditional)

@@ -12,7 +12,7 @@ from isosweep.errors import InputError
 from isosweep.protocol.records import MAX_ARCHIVE_BYTES, Code
 from isosweep.shipping import archive
 from isosweep.shipping.functions import pickle_function
-from isosweep.shipping.project_files import ProjectFiles, choose_files
+from isosweep.shipping.project_files import ProjectFiles, TooLargeError, choose_files
 from isosweep.shipping.requirements import Requirements, find_requirements
 from isosweep.sweepfile import command
 from isosweep.sweepfile.schema import Sweep
@@ -49,14 +49,16 @@ def make_shipment(sweep: Sweep, function: Callable[..., Any] | None, state_dir: 
     """
     if not sweep.ship_code and function is None:
         return None
-    project = choose_files(state_dir) if sweep.ship_code else ProjectFiles()
+    project = _choose_files(sweep, state_dir) if sweep.ship_code else ProjectFiles()
     files: dict[str, Path | bytes] = dict(project.files)
     modules = sweep.modules
+    optional_modules: list[str] = []
     if function is not None:
         pickled = pickle_function(function, sweep.ship_code)
         files |= pickled.files
         modules = [*modules, *pickled.modules]
-    requirements = find_requirements(sweep, modules, project.files)
+        optional_modules = pickled.inner_imports
+    requirements = find_requirements(sweep, modules, optional_modules, project.files)
     if sweep.ship_code:
         _require_shipped(sweep, requirements, project)
 
@@ -80,6 +82,22 @@ def make_shipment(sweep: Sweep, function: Callable[..., Any] | None, state_dir: 
     if len(content) > MAX_ARCHIVE_BYTES:
         raise InputError("The project and the function are too large together. Load data inside the function.")
     return Shipment(content, manifest, project)
+
+
+def _choose_files(sweep: Sweep, state_dir: Path) -> ProjectFiles:
+    """Return the project's files. If they are too large, try again without those under `same_data`."""
+    for path in sweep.same_data:
+        if ".." in Path(path).parts and not Path(path).is_absolute():
+            raise InputError(
+                f"same_data: trials run in a copy of this folder, from which {path} leads nowhere. Use an absolute "
+                "path or ${envvar:NAME}, in the code too, or make a link to the data inside this folder."
+            )
+    try:
+        return choose_files(state_dir)
+    except TooLargeError:
+        if not sweep.same_data:
+            raise
+        return choose_files(state_dir, data_paths=[Path(path) for path in sweep.same_data])
 
 
 def _python_of(sweep: Sweep) -> str | None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 
 from isosweep.errors import suggest
+from isosweep.script.connection import OWN_SOURCE
 from isosweep.script.wandb_steps import STEP_KEY
 from isosweep.trial.session import TrialSession
 
@@ -31,7 +32,7 @@ class ProgramMetrics:
         """Whether the metric has been logged since a W&B run was last closed."""
         self._earlier_run_had_value = False
         self._has_several_runs = False
-        self._was_logged_on_behalf = False
+        self._has_several_trainers = False
 
     @property
     def finite(self) -> dict[str, float]:
@@ -50,20 +51,19 @@ class ProgramMetrics:
             return None
         return self._session.value
 
-    def add_row(self, numbers: Mapping[str, float], wrong_type: str | None = None, is_on_behalf: bool = False) -> bool:
+    def add_row(self, numbers: Mapping[str, float], wrong_type: str | None = None, source: str = OWN_SOURCE) -> bool:
         """Take in one logged row, and return whether it was an iteration.
 
-        `wrong_type` describes the metric's value, if the row had one that is not a number. Values that were
-        logged on the program's behalf stop counting once it logs the metric itself.
+        `wrong_type` describes the metric's value, if the row had one that is not a number. `source` says
+        who logged it.
         """
         self._remember(numbers)
         self._wrong_type = self._wrong_type or wrong_type
         value = numbers.get(self._metric.name, math.nan)
         if not math.isfinite(value):
             return False
-        if self._was_logged_on_behalf and not is_on_behalf:
-            self._session.value = None
-        self._was_logged_on_behalf = is_on_behalf
+        if self._session.job.sweep.training.replace_trainer:
+            self._change_source(source)
         self._add_value(value, is_iteration=True)
         return True
 
@@ -98,6 +98,11 @@ class ProgramMetrics:
                 f"The program logs {name!r} in several W&B runs, and only the last of them gives the trial's value. "
                 "With k folds, that should be the run that logs their mean."
             )
+        if self._has_several_trainers and self._session.value_source != OWN_SOURCE and is_final:
+            yield (
+                f"The program logs {name!r} under several trainers, and only the last of them gives the trial's value. "
+                "With k folds, pass their mean to isosweep.report or wandb.log."
+            )
         if self._dropped_names and is_final:
             yield (
                 f"Warning: a trial's record keeps {_MAX_NAMES} metrics, with names of up to {_MAX_NAME_LENGTH} "
@@ -105,6 +110,13 @@ class ProgramMetrics:
             )
         if fix := self._fix_for_missing_metric(is_final):
             yield f"Warning: the sweep's metric is {name!r}, but the program has not logged it. {fix}"
+
+    def _change_source(self, source: str) -> None:
+        """Drop the value that a trainer has logged on the program's behalf, once another source logs."""
+        if self._session.value_source not in (None, source):
+            self._session.value = None
+            self._has_several_trainers |= source != OWN_SOURCE
+        self._session.value_source = source
 
     def _add_value(self, value: float, is_iteration: bool) -> None:
         if self._earlier_run_had_value and not self._this_run_has_value:

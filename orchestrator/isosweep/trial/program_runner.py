@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from isosweep.protocol.agent_api import Cause, Outcome
-from isosweep.script.connection import numbers
+from isosweep.script.connection import OWN_SOURCE, numbers
 from isosweep.tracking.run_layout import UPDATES_KEY
 from isosweep.trial.checkpoint_dir import CheckpointDir, CheckpointDirLocation
 from isosweep.trial.messages import Channel, Job, StopRequest, TrialEnded
@@ -142,11 +142,11 @@ class ProgramRunner:
         pid: int | None = None,
         step: int | None = None,
         commit: bool | None = None,
-        is_on_behalf: bool = False,
+        source: str = OWN_SOURCE,
     ) -> dict[str, Any]:
         """Take in a row, which `is_tracked` if the program is logging it to its own W&B run.
 
-        It `is_on_behalf` of the program if a replaced trainer has taken it from what the module logged.
+        `source` names the replaced trainer that has taken it from what the module logged, if one has.
         """
         session = self._session
         logged_numbers = dict(numbers(values))
@@ -160,7 +160,7 @@ class ProgramRunner:
             self._metric_pid = pid
             self._metric_process_has_raised = False
         state_before = session.state_dict()
-        is_iteration = self._metrics.add_row(logged_numbers, wrong_type, is_on_behalf)
+        is_iteration = self._metrics.add_row(logged_numbers, wrong_type, source)
         added_keys = {}
         if is_tracked or self._own_run.was_opened:
             added_keys = self._own_run.record_row(values, step, commit)

@@ -36,6 +36,8 @@ class TrialSession:
         self.history = History(history_dir if is_rank_zero else None, job.tracking.attempt)
         self.value: float | None = None
         """What the trial's value would be if it ended now."""
+        self.value_source: str | None = None
+        """Under `replace_trainer`: the trainer on whose module's behalf the value was logged, or `OWN_SOURCE`."""
         self.iterations = 0
         """How many values of the metric there have been, over all attempts."""
         self.updates: int | None = 0 if job.sweep.recipe else None
@@ -105,13 +107,15 @@ class TrialSession:
         """Return what a later attempt needs to go on counting. Checkpoints store it, so its keys must not change."""
         if self.job.sweep.recipe:
             return {"updates": self.updates, "values": list(self._recipe_values)}
-        return {"iterations": self.iterations, "value": self.value}
+        source = {"source": self.value_source} if self.value_source else {}
+        return {"iterations": self.iterations, "value": self.value, **source}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from what `state_dict` returned. For a program, an empty state starts the count again."""
         if not self.job.sweep.recipe:
             self.iterations = state.get("iterations", 0)
             self.value = state.get("value")
+            self.value_source = state.get("source")
             return
         self.updates = state["updates"]
         self._recipe_values = list(state["values"])

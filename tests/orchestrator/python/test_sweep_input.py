@@ -18,7 +18,7 @@ def test_importing_the_package_loads_no_library():
 
 
 def test_python_values_keep_their_meaning_and_the_dict_is_left_alone():
-    values = [1e-5, "1e-5", "no", None, np.float32(0.5), "𝛼\n"]
+    values = [1e-5, "1e-5", "no", None, np.float32(0.5), "🙂\n"]
     search = SEARCH | {"parameters": {"x": {"values": values}, "n": {"values": range(2)}}}
     sweep = read_sweep(search, lambda: None, {"y": "010"}, NO_FLAGS).sweep
     assert [parameter.choices for parameter in sweep.parameters.values()] == [values, [0, 1], ["010"]]

@@ -2,8 +2,10 @@ import hashlib
 import io
 import json
 import os
+import sys
 import threading
 import zipfile
+from importlib import import_module
 
 import pytest
 
@@ -65,9 +67,14 @@ def test_the_copy_has_the_files_and_their_modes_and_links_the_agents_own_data(pr
     os.utime(project / "train.py", (0, 0))
     assert ship(state).digest == shipment.digest
 
-    monkeypatch.chdir(write(tmp_path / "agent", {"data/a": "agent", "train.py": "other", "new.py": "", "more/b": ""}))
+    monkeypatch.chdir(
+        write(
+            tmp_path / "agent",
+            {"data/a": "agent", "train.py": "other", "new.py": "", "more/b": "", "numpy/__init__.py": ""},
+        )
+    )
     copy = fetch(state, shipment.content)
-    copy.link_local_files(["more", "../project", "/etc"])
+    copy.link_local_files(["../project", "/etc"])
     assert {path.name for path in copy.folder.iterdir()} == {*shipment.project.files, MANIFEST_FILE, "data", "more"}
     assert [(copy.folder / name).read_text() for name in ("data/a", "train.py")] == ["agent", ""]
     assert [os.access(copy.folder / name, os.X_OK) for name in ("run.sh", "train.py")] == [True, False]
@@ -115,3 +122,25 @@ def test_a_function_names_its_packages_and_what_cannot_be_pickled(project, state
     lock = threading.Lock()
     with pytest.raises(InputError, match=r"cannot be pickled.*lock"):
         ship(state, lambda: lock, ship_code=False)
+
+
+def test_a_package_that_only_a_config_names_is_imported_from_the_copy(project, state):
+    write(project, {"train.py": "", "pyproject.toml": "", "src/mine/__init__.py": "", "src/mine/sub/__init__.py": ""})
+    assert ship(state).manifest.import_dirs == ["src"]
+
+
+def test_data_is_left_out_only_if_it_is_too_large_and_must_lie_inside(project, state):
+    write(project, {"train.py": "", "data/a": ""})
+    assert "data/a" in ship(state, same_data=["data"]).project.files
+    os.truncate(project / "data/a", 2**30)
+    assert ship(state, same_data=["data"]).manifest.not_shipped == ["data"]
+    with pytest.raises(InputError, match="leads nowhere"):
+        ship(state, same_data=["../data"])
+
+
+def test_a_function_brings_the_modules_that_only_this_process_can_import(project, state, monkeypatch):
+    source = "def train():\n    import inside_the_body\n"
+    monkeypatch.syspath_prepend(write(project.parent / "above", {"only_here.py": source}))
+    shipment = ship(state, import_module("only_here").train, ship_code=False)
+    assert (shipment.manifest.packages, shipment.manifest.optional_packages) == ([], ["inside_the_body"])
+    del sys.modules["only_here"]

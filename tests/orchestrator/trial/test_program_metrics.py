@@ -38,3 +38,20 @@ def test_the_step_that_we_add_to_rows_is_not_one_of_the_programs_metrics(tmp_pat
     _, metrics = start(tmp_path)
     metrics.close_run({"loss": 1, "fold": 2, "sweep/step": 1})
     assert metrics.finite == {"loss": 1, "fold": 2}
+
+
+def test_what_a_trainer_logged_on_the_programs_behalf_gives_way_to_a_later_source_also_after_a_resume(tmp_path):
+    def start_replaced():
+        job = make_job(tmp_path, PROGRAM, training={"replace_trainer": True})
+        session = TrialSession(job, FakeChannel(), tmp_path)
+        return session, ProgramMetrics(session)
+
+    earlier, metrics = start_replaced()
+    metrics.add_row({"loss": 0.1}, source="trainer 0")
+    session, metrics = start_replaced()
+    session.load_state_dict(earlier.state_dict())
+    for loss in (0.5, 0.6):
+        metrics.add_row({"loss": loss}, source="trainer 1")
+    assert session.value == 0.5 and "several trainers" in next(metrics.warnings(is_final=True))
+    metrics.add_row({"loss": 0.7})
+    assert session.value == 0.7 and list(metrics.warnings(is_final=True)) == []

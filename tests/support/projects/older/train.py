@@ -52,5 +52,7 @@ args = parser.parse_args()
 wandb.init()
 x = torch.from_numpy(np.random.randn(700, 4)).float()
 rows = TensorDataset(x, x.sum(1))
-trainer = QuietTrainer(max_epochs=4, callbacks=[LogToWandb()], accumulate_grad_batches=args.accumulate)
+trainer = QuietTrainer(
+    max_epochs=4, val_check_interval=1, callbacks=[LogToWandb()], accumulate_grad_batches=args.accumulate
+)
 trainer.fit(Model(args), DataLoader(rows, 256, shuffle=True), DataLoader(rows, 256))
