@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import subprocess
+import zipfile
 from pathlib import Path
 
 import optuna
@@ -110,6 +111,8 @@ def test_the_readmes_example_runs_as_it_is_written(installed_shell):
     states = {trial["state"] for trial in shell.json("trials")}
     assert "complete" in states and states <= {"complete", "pruned"}
     assert f"Use batch_size {shell.json('best')['params']['batch_size']}" in (project / "report.html").read_text()
+    shell.run("best", "--checkpoint=best.zip")
+    assert "best.ckpt" in zipfile.ZipFile(shell.folder / "best.zip").namelist()
 
 
 def test_a_script_with_no_seed_draws_alike_after_a_warm_and_a_cold_start(shell):

@@ -103,7 +103,8 @@ class Readiness:
         try:
             data = LocalData(version.data_paths, self._working_dir(version), context.settings.home, context.echo_once)
         except MissingDataError as error:
-            return f"{error} Copy the data to this machine, and start the agent in the folder that has it."
+            problem = str(error).replace(str(self._working_dir(version)), str(Path.cwd()))  # The copy only links to it.
+            return f"{problem} Copy the data to this machine, and start the agent in the folder that has it."
         if version.key not in self._reference_data:
             offer = DataOffer(sweep=version.sweep, digests=data.summary(context.info.name))
             self._reference_data[version.key] = context.retry_until_reachable(partial(context.client.offer_data, offer))

@@ -57,7 +57,7 @@ def delete(
     if as_json:
         output.print_json(deleted.model_dump(mode="json"))
     else:
-        output.print_line(f"Deleted {sweep}, which had {_describe_contents(deleted)}. W&B was left alone.")
+        output.print_line(f"Deleted {sweep}, which frees {format_bytes(deleted.bytes)}. W&B was left alone.")
 
 
 def backup(
@@ -84,13 +84,12 @@ def _row(sweep: "SweepSummary") -> list[object]:
     return [sweep.name, sweep.state, sum(sweep.counts.values()), best, started, format_bytes(sweep.bytes)]
 
 
-def _describe_contents(sweep: "SweepSummary") -> str:
-    return f"{sum(sweep.counts.values())} trial(s) and {format_bytes(sweep.bytes)} of checkpoints, logs and code"
-
-
 def _confirm(sweep: "SweepSummary") -> None:
     """Ask on standard error, which is free even under `--json`, and raise unless the answer is yes."""
-    question = f"Delete {sweep.name}, with its {_describe_contents(sweep)}? This cannot be undone. [y/N] "
+    question = (
+        f"Delete {sweep.name}, with its {sum(sweep.counts.values())} trial(s) and {format_bytes(sweep.bytes)} of "
+        "checkpoints, logs, shipped code and what trials wrote beside that code? This cannot be undone. [y/N] "
+    )
     print(output.sanitize(question), end="", file=sys.stderr, flush=True)
     answer = sys.stdin.readline()
     if not answer:

@@ -113,7 +113,7 @@ def describe_sweep(status: "SweepStatus") -> str:
     if status.limit not in (None, "run_cap"):
         state += f" at its {status.limit}"
     counts = ", ".join(f"{count} {name}" for name, count in status.counts.items() if count) or "no trials yet"
-    if status.run_cap:
+    if status.run_cap and sum(status.counts.values()) <= status.run_cap:  # Repeats and retries come on top of it.
         counts += f" (of at most {status.run_cap})"
     return f"Sweep {status.name} {state}: {counts}. {describe_time_left(status)}".rstrip()
 

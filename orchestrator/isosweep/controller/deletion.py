@@ -10,7 +10,7 @@ from isosweep.protocol.operator_api import Deletion
 from isosweep.protocol.records import OPEN_STATES, TrialCheckpoints
 from isosweep.search.study import study_names
 from isosweep.storage.results import Results
-from isosweep.storage.sweep_files import code_paths, trial_paths
+from isosweep.storage.sweep_files import code_paths, size_on_disk, trial_paths
 
 
 def delete_sweep(controller: Controller, name: str) -> Deletion:
@@ -34,7 +34,9 @@ def delete_sweep(controller: Controller, name: str) -> Deletion:
             in_use = {digest for other in services.reader.all_sweeps() for digest in other.archives or ()}
 
         unused = set(stored.archives or ()) - in_use
-        for path in (*trial_paths(controller.state_dir, trials), *code_paths(controller.state_dir, unused)):
+        paths = [*trial_paths(controller.state_dir, trials), *code_paths(controller.state_dir, unused)]
+        summary.bytes = size_on_disk(paths)
+        for path in paths:
             if path.is_dir():
                 shutil.rmtree(path, ignore_errors=True)
             else:

@@ -104,6 +104,7 @@ class Deletion(Message):
     """Describes a sweep that has been deleted."""
 
     sweep: SweepSummary
+    """Its `bytes` leave out shipped code that another sweep still has."""
     untidy: list[TrialCheckpoints]
     """The folders at the sweep's `checkpoint_url`, which the command should delete."""
 

@@ -1,8 +1,6 @@
 """Defines `isosweep.launch`, which does what `sweep launch` does."""
 
-import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +9,7 @@ from isosweep.api.launch import LaunchedSweep, LaunchOptions, launch_sweep
 from isosweep.cli import output
 from isosweep.cli.launch import MAX_AGENTS, print_launched
 from isosweep.controller.server import Listen
+from isosweep.environment import variables_set
 from isosweep.errors import InputError
 from isosweep.python import display
 from isosweep.python.sweep import Sweep
@@ -75,7 +74,7 @@ def launch(
         function=function,
     )
     with (
-        _environment(WANDB_PROJECT=project, WANDB_ENTITY=entity),  # These come before the file's keys.
+        variables_set(WANDB_PROJECT=project, WANDB_ENTITY=entity),  # These come before the file's keys.
         launch_sweep(settings, loaded.sweep, options, output.print_warning, display.print_line) as launched,
     ):
         print_launched(settings, launched, agents, display.print_line)
@@ -99,17 +98,3 @@ def _require_in_range(name: str, value: object, highest: int) -> None:
     if not isinstance(value, int) or not 0 <= value <= highest:
         hint = " Pass a function as function=..." if callable(value) else ""
         raise InputError(f"{name} must be a whole number from 0 to {highest}, not {value!r}.{hint}")
-
-
-@contextmanager
-def _environment(**variables: str | None) -> Iterator[None]:
-    """Set those of the environment variables that have a value, for the length of the block."""
-    given = {name: value for name, value in variables.items() if value}
-    before = {name: os.environ[name] for name in given if name in os.environ}
-    os.environ.update(given)
-    try:
-        yield
-    finally:
-        for name in given:
-            os.environ.pop(name, None)
-        os.environ.update(before)

@@ -50,6 +50,15 @@ def keep_best_files(callback: Any, store: Path) -> None:
         stale.unlink()
 
 
+def keep_result_file(callback: Any) -> None:
+    """Copy the callback's best file to `best.ckpt` in SWEEP_CHECKPOINT_DIR, unless it is in that folder already."""
+    if callback is None or not _is_local(callback.dirpath) or not callback.best_model_path:
+        return
+    best_file = Path(callback.best_model_path)
+    if not best_file.resolve().is_relative_to(_checkpoint_dir()):
+        shutil.copyfile(best_file, _checkpoint_dir() / "best.ckpt")
+
+
 def restore_best_files(callback: Any, store: Path, state: dict[str, Any]) -> dict[str, Any]:
     """Put the files in `store` into the callback's present folder, and return its saved state with their new paths."""
     if not store.is_dir() or not _is_local(callback.dirpath):

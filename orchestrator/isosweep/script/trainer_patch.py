@@ -55,10 +55,11 @@ def _patch_fit(trainer_class: Any) -> None:
     original = trainer_class.fit
 
     @functools.wraps(original)
-    def fit(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    def fit(trainer: Any, *args: Any, **kwargs: Any) -> None:
         is_tuning = any(isinstance(callback, (LearningRateFinder, BatchSizeFinder)) for callback in trainer.callbacks)
         if trainer.is_dry_run or is_tuning:
-            return original(trainer, *args, **kwargs)
+            original(trainer, *args, **kwargs)
+            return
         session = RemoteSession(trainer, next(_fit_indices))
         if session.resume_from is not None:  # The trial's checkpoint is later than any that the program passes.
             args = args[:4]
@@ -66,12 +67,23 @@ def _patch_fit(trainer_class: Any) -> None:
         added = _make_callbacks(trainer, session)
         trainer.callbacks[:0] = added
         try:
-            return original(trainer, *args, **kwargs)
+            original(trainer, *args, **kwargs)
+            if connection.trial_info().get("replace_trainer") and trainer.is_global_zero:
+                _keep_weights(trainer)
         finally:
             trainer.callbacks[:] = [callback for callback in trainer.callbacks if callback not in added]
             connection.call_trial("trained")
 
     trainer_class.fit = fit
+
+
+def _keep_weights(trainer: Any) -> None:
+    """Make the best file of an unedited script's `ModelCheckpoint` a part of the trial's result."""
+    callbacks = [callback for callback in trainer.callbacks if isinstance(callback, ModelCheckpoint)]
+    try:
+        model_checkpoint_patch.keep_result_file(next(iter(callbacks), None))
+    except OSError as error:
+        connection.call_trial("note", line=f"Warning: ModelCheckpoint's best file is not kept with the trial. {error}")
 
 
 def _refuse_old_trainer(trainer_class: Any) -> None:

@@ -15,6 +15,8 @@ from isosweep.shipping.secret_files import why_secret
 MAX_FILES = 20_000
 _CACHES = {".git", "__pycache__", ".ipynb_checkpoints", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".DS_Store"}
 _OUTPUTS = {"wandb", "lightning_logs", "node_modules"}
+_REPORT = Path("report.html")
+"""What `sweep report` writes by default."""
 _MAX_NAMES_LISTED = 30
 
 
@@ -120,9 +122,11 @@ class _Chooser:
         if path.name in _CACHES or path in self._data_paths or self._root / path == self._state_dir:
             return True
         if not path.is_dir():
-            return False
+            return path == _REPORT
         is_environment = (path / "pyvenv.cfg").exists() or (path / "conda-meta").exists()
-        is_output = path.name in _OUTPUTS and not (path / "__init__.py").exists()
+        is_output = (path.name in _OUTPUTS or path.name.startswith("isosweep-backup-")) and not (
+            path / "__init__.py"
+        ).exists()
         if is_environment or is_output:
             self.project.ignored.append(str(path))
         return is_environment or is_output

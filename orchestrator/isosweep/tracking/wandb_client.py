@@ -7,14 +7,14 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import httpx
 import psutil
 
 from isosweep import _compat
+from isosweep.environment import variables_set
 from isosweep.protocol.agent_api import WandbRunInfo
 from isosweep.script.wandb_init import reason_of
 from isosweep.settings import redacted
@@ -90,18 +90,9 @@ def _wandb_settings() -> Any:
     return settings
 
 
-@contextmanager
-def _silenced() -> Iterator[None]:
+def _silenced() -> AbstractContextManager[None]:
     """Keep a login from calling out. Unless it is silent, it asks the server whose it is, and it may report errors."""
-    overrides = {"WANDB_SILENT": "true", "WANDB_ERROR_REPORTING": "false"}
-    previous = {name: os.environ[name] for name in overrides if name in os.environ}
-    os.environ.update(overrides)
-    try:
-        yield
-    finally:
-        for name in overrides:
-            del os.environ[name]
-        os.environ.update(previous)
+    return variables_set(WANDB_SILENT="true", WANDB_ERROR_REPORTING="false")
 
 
 class FinishTimeout:

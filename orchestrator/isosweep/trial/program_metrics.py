@@ -127,9 +127,12 @@ class ProgramMetrics:
         self._this_run_has_value = True
 
     def _remember(self, numbers: Mapping[str, float]) -> None:
+        is_replaced = self._session.job.sweep.training.replace_trainer
         for name, value in numbers.items():
             if name == STEP_KEY:  # We add this key to the run's rows, and it comes back in the summary.
                 continue
+            if is_replaced and name.startswith("trainer/") and name != self._metric.name:
+                continue  # Our trainer's statistics come at other updates than the script's values. W&B has them.
             has_room = len(self._latest) < _MAX_NAMES and len(name) <= _MAX_NAME_LENGTH and name.isprintable()
             if has_room or name in self._latest or name == self._metric.name:
                 self._latest[name] = value

@@ -77,8 +77,9 @@ def build(job: Job, max_updates: int = PROVISIONAL_UPDATES) -> BuiltRecipe:
             return BuiltRecipe(recipe, config, module, data, None)
         case (LightningModule() as module, (train, validation)):
             return BuiltRecipe(recipe, config, module, train, validation)
+    name = getattr(recipe.build, "__name__", "function") if job.sweep.runs_pickled_function else recipe.name
     raise InputError(
-        f"The recipe {job.sweep.recipe} must return (module, data): a LightningModule of the `lightning` package, and "
+        f"The recipe {name} must return (module, data): a LightningModule of the `lightning` package, and "
         "a LightningDataModule or a (train, validation) pair of loaders. In place of `pytorch_lightning`, import "
         "`lightning.pytorch`."
     )

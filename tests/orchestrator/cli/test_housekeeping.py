@@ -58,7 +58,7 @@ def test_a_deleted_sweep_leaves_nothing_and_takes_nothing_of_anothers(service, r
     with pytest.raises(InputError, match="has not ended"):
         service.operator.delete("open")
 
-    assert run("delete", "a", input="y\n")["bytes"] == sizes.pop("a")
+    assert run("delete", "a", input="y\n")["bytes"] == sizes.pop("a") - len(CODE)
     assert {row.name: row.bytes for row in service.operator.sweeps()} == sizes
     storage = open_storage(service.database)
     assert sorted(optuna.get_all_study_names(storage)) == ["b", "open"]

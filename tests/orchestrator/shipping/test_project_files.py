@@ -4,7 +4,7 @@ from isosweep.errors import InputError
 from isosweep.shipping.project_files import choose_files
 from support.folders import git, write
 
-CLUTTER = ["env/pyvenv.cfg", "env/lib/a.py", "wandb/run/x", "pkg/__pycache__/a.pyc", "state/agent.token"]
+CLUTTER = ["env/pyvenv.cfg", "env/lib/a.py", "wandb/run/x", "pkg/__pycache__/a.pyc", "state/agent.token", "report.html"]
 
 
 def chosen(project):

@@ -142,5 +142,5 @@ def test_a_function_brings_the_modules_that_only_this_process_can_import(project
     source = "def train():\n    import inside_the_body\n"
     monkeypatch.syspath_prepend(write(project.parent / "above", {"only_here.py": source}))
     shipment = ship(state, import_module("only_here").train, ship_code=False)
-    assert (shipment.manifest.packages, shipment.manifest.optional_packages) == ([], ["inside_the_body"])
+    assert (shipment.manifest.packages, shipment.manifest.optional_packages) == (["cloudpickle"], ["inside_the_body"])
     del sys.modules["only_here"]
