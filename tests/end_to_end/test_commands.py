@@ -73,7 +73,7 @@ def test_the_rate_is_scaled_once_before_the_schedule_and_never_by_world_size(she
     assert (f"lr 0.01 at batch 6 becomes {0.01 * factor:.4g} at batch 24" in done.stderr) is (rule != "none")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_doctor_and_agent_catch_a_misspelt_variable_and_a_broken_torchaudio(shell):
     healthy = shell.json("doctor")
     assert healthy["problems"] == [] and "free of" in healthy["devices"][1] and "no login" in healthy["wandb"][0]

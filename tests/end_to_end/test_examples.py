@@ -21,7 +21,7 @@ def built(name, *settings, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "settings"),
-    [("seq2seq", []), ("semi_supervised", []), pytest.param("speech_to_text", ["tiny=true"], marks=pytest.mark.slow)],
+    [("seq2seq", []), ("semi_supervised", []), pytest.param("speech_to_text", ["tiny=true"], marks=pytest.mark.long)],
 )
 def test_the_result_is_the_same_at_two_splits(shell, name, settings):
     arguments = ["train", EXAMPLES / f"{name}.yaml", *(f"--set={setting}" for setting in SHORT + settings)]
@@ -64,7 +64,7 @@ def test_each_remedy_saves_what_it_should(remedy, saves, monkeypatch):
     assert footprint(remedy) < 0.95 * footprint()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_checkpointing_a_hugging_face_model_keeps_the_arithmetic(shell):
     arguments = [
         EXAMPLES / "speech_to_text.yaml",

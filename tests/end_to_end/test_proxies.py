@@ -63,7 +63,7 @@ def test_an_upload_that_a_proxy_refuses_for_a_while_arrives(shell):
     assert "of update 6" in shell.run("best", "--checkpoint=best.ckpt").stderr
 
 
-@pytest.mark.parametrize("key", ["loss", "another key"])
+@pytest.mark.parametrize("key", ["loss", pytest.param("another key", marks=pytest.mark.long)])
 def test_a_script_that_logs_faster_than_the_link_gets_its_checkpoints_through(shell, key):
     shell.env["WANDB_MODE"] = "disabled"
     arrived = set()

@@ -116,7 +116,10 @@ isosweep.report(torch.load(best.best_model_path)["state_dict"]["weight"])
 """
 
 
-@pytest.mark.parametrize(("trainer", "folder"), [("ours", "ours"), ("ours", "local"), ("lightning's", "ours")])
+@pytest.mark.parametrize(
+    ("trainer", "folder"),
+    [pytest.param("ours", "ours", marks=pytest.mark.long), ("ours", "local"), ("lightning's", "ours")],
+)
 def test_the_best_checkpoint_is_found_on_a_machine_with_another_state_folder(shell, trainer, folder):
     parameters = {"trainer": [trainer], "folder": [folder], "moves": [True, False]}
     file = shell.program_sweep("moving", shell.script("overfitting.py", OVERFITTING), parameters)

@@ -40,7 +40,7 @@ def test_a_launch_refuses_a_url_that_cannot_be_used(shell, s3):
     assert not (shell.home / "sweeps.db").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_an_agent_that_cannot_use_the_url_trains_nothing(shell):
     file = shell.toy_sweep(training={"checkpoint_url": "${envvar:STORE}/checkpoints"})
     launch = shell.start("launch", file, "--port=0", "--run-cap=1")

@@ -61,6 +61,7 @@ def assert_nothing_lost(shell, attempts):
     return next(trial for trial in trials if trial["attempts"] > 1)
 
 
+@pytest.mark.long
 def test_ray_moves_an_agent_whose_node_is_killed_in_mid_trial(shell, ray):
     launch, token = launched(shell)
     ray.node("--num-cpus=1", "--num-gpus=1")
@@ -145,6 +146,7 @@ def test_a_signalled_slurm_job_checkpoints_hands_back_and_requeues(shell, slurm,
     assert "attempt 2 resumed from update 4" in shell.run("logs", 0).stdout
 
 
+@pytest.mark.long
 def test_a_slurm_job_whose_agent_is_stuck_requeues_before_its_time_limit(shell, slurm):
     launch, _ = launched(shell)
     job = re.search(r"job (\d+)", shell.run("agent", "--on=slurm", "--time=2m").stdout)[1]
@@ -176,7 +178,7 @@ def test_a_cancelled_slurm_job_stays_cancelled_and_none_outlasts_the_work(shell,
     assert_nothing_lost(shell, [1, 1, 2])
 
 
-@pytest.mark.parametrize("kind", [pytest.param("ray", marks=pytest.mark.long), "slurm"])
+@pytest.mark.parametrize("kind", ["ray", "slurm"])
 def test_a_clusters_agents_run_shipped_code_from_an_empty_folder(shell, kind, request):
     cluster = request.getfixturevalue(kind)
     project = write(shell.folder / "project", {"toy.py": (shell.folder / "toy.py").read_text()})

@@ -61,7 +61,7 @@ def from_kubernetes(folder, password, tokens):
     return [(each["args"], environment(each), each["livenessProbe"]["exec"]["command"]) for each in chosen]
 
 
-@pytest.mark.parametrize("read", [from_compose, from_kubernetes])
+@pytest.mark.parametrize("read", [from_compose, pytest.param(from_kubernetes, marks=pytest.mark.long)])
 def test_the_containers_commands_run_a_sweep_on_postgresql_and_survive_a_stop(read, shell, postgres):
     """Only the addresses are changed, to loopback, and the state folders."""
     tokens, database = [secrets.token_hex(16) for _ in range(2)], postgres.new_database().partition("@")[2]

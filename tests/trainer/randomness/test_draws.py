@@ -82,7 +82,7 @@ def test_a_generator_of_the_users_own_is_left_alone():
     assert torch.equal(keyed(draw), draw())
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_compiled_dropout_is_keyed_without_breaking_the_graph():
     def compiled(dropout=0.3):
         module = Classifier(middle=lambda: nn.Dropout(dropout))
