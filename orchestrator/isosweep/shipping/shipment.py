@@ -37,7 +37,8 @@ class Shipment:
         kept = {}
         for name, digest in (digests or {}).items():
             file = Path(name) if "/" in name else source_files.module_file(name)
-            if file is None or file.resolve() not in shipped:
+            is_preloaded = name.partition(".")[0] == "isobatch"  # A trial has the agent's copy, whatever is shipped.
+            if is_preloaded or file is None or file.resolve() not in shipped:
                 kept[name] = digest
         return kept
 
