@@ -38,6 +38,7 @@ def test_every_route_needs_a_token_and_an_agents_reaches_only_its_own(service):
         for name in [
             "sweeps",
             "actions/cancel",
+            "code/{digest}",
             "feed",
             "log",
             "history",
