@@ -41,6 +41,7 @@ class Readiness:
 
     def why_not_ready(self, version: CodeVersion) -> str | None:
         """Return why this agent takes no trial of that sweep, and say so once. Returns None if it is ready."""
+        Path.cwd()  # This raises if the agent's folder has been deleted, which must end the agent.
         self.is_checking = True
         try:
             reason = self._check_copy(version) or self._check_code(version) or self._check_data(version)
