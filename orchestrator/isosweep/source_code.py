@@ -48,10 +48,11 @@ def digests(sweep: Sweep) -> dict[str, str] | None:
 
 def difference(launchers_digests: Mapping[str, str], folder: Path | None = None) -> Difference | None:
     """Return how the code in that folder, by default the working one, differs from the launcher's, if it does."""
+    base = Path() if folder is None or folder == Path.cwd() else folder  # A relative path keeps messages short.
     missing = []
     changed = []
     for name, digest in _without_equivalent_release(launchers_digests).items():
-        file = _relative(folder) / name if "/" in name else module_file(name, folder)
+        file = base / name if "/" in name else module_file(name, folder)
         if file is None or not file.is_file():
             missing.append(name)
         elif _digest(file) != digest:
@@ -91,11 +92,6 @@ def code_warnings(sweep: Sweep) -> Iterator[str]:
             yield f"there is no module {module} in {Path.cwd()}. {_UNCHECKED}"
         elif not _may_define(file, function):
             yield f"{file} has no function {function}. Check the name after the colon."
-
-
-def _relative(folder: Path | None) -> Path:
-    """Return the folder, as `.` if it is the working one, which keeps messages short."""
-    return Path() if folder in (None, Path.cwd()) else Path(str(folder))
 
 
 def _without_equivalent_release(digests: Mapping[str, str]) -> Mapping[str, str]:

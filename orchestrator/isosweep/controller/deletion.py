@@ -7,9 +7,8 @@ import optuna
 from isosweep.controller.controller import Controller
 from isosweep.errors import InputError
 from isosweep.protocol.operator_api import Deletion
-from isosweep.protocol.records import OPEN_STATES, TrialCheckpoints
+from isosweep.protocol.records import OPEN_STATES, SweepSummary, TrialCheckpoints
 from isosweep.search.study import study_names
-from isosweep.storage.results import Results
 from isosweep.storage.sweep_files import code_paths, size_on_disk, trial_paths
 
 
@@ -25,7 +24,7 @@ def delete_sweep(controller: Controller, name: str) -> Deletion:
             stored = services.reader.sweep(name)
             if stored.state in OPEN_STATES:
                 raise InputError(f"Sweep {name} has not ended. End it first, with `sweep stop` or `sweep cancel`.")
-            summary = Results(services.reader, controller.state_dir).summary(stored)
+            status = services.reader.status(name)
             trials = services.reader.trial_rows(stored.id)
             if name in study_names(services.studies):
                 optuna.delete_study(study_name=name, storage=services.studies)
@@ -35,7 +34,7 @@ def delete_sweep(controller: Controller, name: str) -> Deletion:
 
         unused = set(stored.archives or ()) - in_use
         paths = [*trial_paths(controller.state_dir, trials), *code_paths(controller.state_dir, unused)]
-        summary.bytes = size_on_disk(paths)
+        summary = SweepSummary(**dict(status), created_at=stored.created_at, bytes=size_on_disk(paths))
         for path in paths:
             if path.is_dir():
                 shutil.rmtree(path, ignore_errors=True)

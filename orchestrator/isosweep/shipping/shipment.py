@@ -4,6 +4,7 @@ import hashlib
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ class Shipment:
     manifest: archive.Manifest
     project: ProjectFiles
 
-    @property
+    @cached_property
     def digest(self) -> str:
         """The SHA-256 by which the archive is stored and fetched."""
         return hashlib.sha256(self.content).hexdigest()

@@ -29,9 +29,9 @@ class Results:
 
     def sweeps(self) -> list[SweepSummary]:
         """Return every sweep with its size on disk, the oldest first."""
-        return [self.summary(stored) for stored in self._reader.all_sweeps()]
+        return [self._summary(stored) for stored in self._reader.all_sweeps()]
 
-    def summary(self, stored: StoredSweep) -> SweepSummary:
+    def _summary(self, stored: StoredSweep) -> SweepSummary:
         """Return a sweep's status with its size on disk."""
         paths = trial_paths(self._state_dir, self._reader.trial_rows(stored.id))
         paths += code_paths(self._state_dir, stored.archives or ())
