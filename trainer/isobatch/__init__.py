@@ -6,7 +6,7 @@ The names in `__all__` are the public interface. Those that need torch load on f
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from isobatch.errors import DivergedError, DoesNotFitError, InexactSplitError, SplitWarning, UsageError
+from isobatch.errors import DivergedError, DoesNotFitError, InexactSplitError, LateAuditError, SplitWarning, UsageError
 from isobatch.plan import BatchPlan, solve
 from isobatch.scaling import scale_lr
 
@@ -22,6 +22,7 @@ __all__ = [
     "DoesNotFitError",
     "ExactResume",
     "InexactSplitError",
+    "LateAuditError",
     "SplitWarning",
     "StatsMonitor",
     "Trainer",

@@ -63,12 +63,18 @@ def add_statistics(totals: dict[Any, GroupStatistics], call: Hashable, statistic
     totals[call] = totals[call] + statistics if call in totals else statistics
 
 
-def update_running_statistics(layers: Mapping[str, Any], by_rank: Iterable[Mapping[Call, GroupStatistics]]) -> None:
-    """Move each layer's running statistics as one call on the whole batch would, for each call that it had."""
+def total_statistics(by_rank: Iterable[Mapping[Call, GroupStatistics]]) -> dict[Call, GroupStatistics]:
+    """Return each call's statistics over all ranks."""
     totals: dict[Call, GroupStatistics] = {}
     for rank_statistics in by_rank:
         for call, statistics in rank_statistics.items():
             add_statistics(totals, call, statistics)
+    return totals
+
+
+def update_running_statistics(layers: Mapping[str, Any], by_rank: Iterable[Mapping[Call, GroupStatistics]]) -> None:
+    """Move each layer's running statistics as one call on the whole batch would, for each call that it had."""
+    totals = total_statistics(by_rank)
     for name, number in sorted(totals):
         layer = layers[name]
         statistics = totals[name, number]

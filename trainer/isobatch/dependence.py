@@ -14,6 +14,8 @@ class Dependence:
     layer: str | None = None
     logged: tuple[str, ...] = ()
     """If only logged values differ and the gradient does not, their names."""
+    is_error: bool = False
+    """Whether the step raised an error."""
 
     def __str__(self) -> str:
         where = f" The layer is {self.layer}." if self.layer else ""
@@ -21,15 +23,22 @@ class Dependence:
 
 
 class ModeRejected(Exception):
-    """The present way of cutting the batch cannot be used. `dependence` is None if it only does not fit."""
+    """The present way of running the batch cannot be used.
 
-    def __init__(self, dependence: Dependence | None = None) -> None:
-        super().__init__(dependence)
+    `dependence` is None if it only does not fit, and `shortage` may then say what takes the memory.
+    """
+
+    def __init__(self, dependence: Dependence | None = None, shortage: str = "") -> None:
+        super().__init__(dependence, shortage)
         self.dependence = dependence
+        self.shortage = shortage
 
 
-ADVANCES_ITERATOR = Dependence("the module holds an iterator, which the step may advance for each micro-batch")
-COMPARES_ROWS = Dependence("the step compares, sorts or permutes rows, as in-batch negatives and mixup do")
+class AuditFailed(ModeRejected):
+    """Computing the update a second way gave another result."""
+
+
+COMPARES_ROWS = Dependence("the step mixes rows, as in-batch negatives, mixup and a batch's statistics do")
 GRADIENT_DIFFERS = Dependence("a layer or the loss mixes rows, or reads their positions or their padding")
 KEEPS_CHANGING = Dependence("the step runs other code from one micro-batch or update to the next")
 NOT_A_MEAN = Dependence("the loss is not made of sums and means over the rows")
@@ -42,7 +51,14 @@ NATIVE_RANDOMNESS = Dependence(
     'randomness="native" draws for each micro-batch, so the result is the same only in distribution',
     "leave `randomness` out.",
 )
+CANNOT_BE_CHECKED = Dependence("no two rows fit together, so nothing shows that the step treats each by itself")
+FAILED_EARLIER = Dependence("an audit of this mode failed in an earlier attempt")
 GROUP_DOES_NOT_FIT = Dependence("one BatchNorm group is larger than a micro-batch", "lower batch_norm_group.")
+
+
+def audit_differs(name: str, error: float) -> Dependence:
+    """Return the dependence that an audit has found in the tensor of that name, with that relative error."""
+    return Dependence(f"computed a second way, {name} differs by {error:.1e}, so {GRADIENT_DIFFERS.cause}")
 
 
 def batch_norm(layer: str) -> Dependence:
@@ -61,8 +77,8 @@ def changes_state(path: str) -> Dependence:
 
 
 def fails_on_part(error: Exception) -> Dependence:
-    """Return the dependence of a step that raises an error when it is given a micro-batch."""
-    return Dependence(f"on a micro-batch the step raises {type(error).__name__}: {error}")
+    """Return the dependence of a step that raises an error when it, or one of its layers, is given a micro-batch."""
+    return Dependence(f"on a micro-batch the step raises {type(error).__name__}: {error}", is_error=True)
 
 
 def logs_differ(names: tuple[str, ...]) -> Dependence:

@@ -2,10 +2,11 @@
 
 from typing import Any, TypeVar
 
+import torch
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 from torch import Tensor
 
-from isobatch import _compat
+from isobatch import _compat, one_device
 from isobatch.distributed import Ranks
 from isobatch.errors import UsageError
 from isobatch.options import SplitOptions
@@ -19,7 +20,19 @@ class SingleDeviceMicroBatchStrategy(MicroBatchStrategy, SingleDeviceStrategy):
 
 
 class DDPMicroBatchStrategy(MicroBatchStrategy, DDPStrategy):
-    """Runs each rank's rows in micro-batches, and refuses a collective inside a step, where it would hang."""
+    """Runs each rank's rows in micro-batches. To a step, the ranks look like one device."""
+
+    @property
+    def world_size(self) -> int:
+        return 1 if one_device.is_active() else super().world_size
+
+    @property
+    def global_rank(self) -> int:
+        return 0 if one_device.has_whole_batch() else super().global_rank
+
+    @property
+    def is_global_zero(self) -> bool:
+        return super().global_rank == 0
 
     def configure_ddp(self) -> None:
         """Give every rank the first one's weights. The engine sums gradients itself, so the module is not wrapped."""
@@ -27,33 +40,16 @@ class DDPMicroBatchStrategy(MicroBatchStrategy, DDPStrategy):
             ranks = Ranks(self.global_rank, self.world_size)
             ranks.copy_from_first([*self.model.parameters(), *self.model.buffers()])
 
-    def all_gather(self, *args: Any, **kwargs: Any) -> Tensor:
-        self._refuse_in_step("all_gather")
-        return super().all_gather(*args, **kwargs)
+    def all_gather(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Gather as DDP does. What every rank has collected from steps on the whole batch comes back only once."""
+        gathered = super().all_gather(tensor, *args, **kwargs)
+        if self.engine is None or not self.engine.has_replicated_steps(self.module.trainer.training):
+            return gathered
+        is_replicated = torch.allclose(gathered, gathered[:1], atol=0, equal_nan=True)
+        return gathered[:1] if is_replicated else gathered
 
     def all_gather_object(self, item: T) -> list[T]:
-        self._refuse_in_step("all_gather_object")
-        return super().all_gather_object(item)
-
-    def reduce(self, *args: Any, **kwargs: Any) -> Tensor:
-        self._refuse_in_step("reduce")
-        return super().reduce(*args, **kwargs)
-
-    def broadcast(self, *args: Any, **kwargs: Any) -> Any:
-        self._refuse_in_step("broadcast")
-        return super().broadcast(*args, **kwargs)
-
-    def barrier(self, *args: Any, **kwargs: Any) -> None:
-        self._refuse_in_step("barrier")
-        super().barrier(*args, **kwargs)
-
-    def _refuse_in_step(self, call: str) -> None:
-        if self._in_micro_batch:
-            raise UsageError(
-                f"The step calls {call}, but ranks run different numbers of micro-batches and would never meet there. "
-                "Leave it out of a loss, which sees all ranks' rows already. For outputs, collect them in the step, "
-                "and call self.trainer.gather_outputs in a hook after it."
-            )
+        return [item] if one_device.is_active() else super().all_gather_object(item)
 
 
 _REPLACEMENTS: dict[type, type] = {

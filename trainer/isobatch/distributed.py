@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
+from isobatch import one_device
 from isobatch.batches import containers
 from isobatch.batches.batch import Batch
 from isobatch.batches.splitter import split_evenly
@@ -43,7 +44,8 @@ class Ranks:
         if self.size == 1:
             return [item]
         items: list[Any] = [None] * self.size
-        with torch.inference_mode(False):  # gloo writes the result from another thread, which is not in that mode.
+        # gloo writes the result from another thread, which is not in inference mode.
+        with torch.inference_mode(False), one_device.suspended():
             distributed.all_gather_object(items, item)
         return items
 
@@ -131,7 +133,7 @@ class _Failure:
         if is_out_of_memory(error):
             return cls(0, torch.OutOfMemoryError(f"Rank {rank} is out of memory."))
         if isinstance(error, ModeRejected):
-            return cls(1, ModeRejected(error.dependence))
+            return cls(1, ModeRejected(error.dependence, error.shortage))
         error_class = type(error) if isinstance(error, UsageError | DoesNotFitError) else RuntimeError
         return cls(_FATAL, error_class(f"Rank {rank} failed: {error}"))
 
@@ -150,7 +152,7 @@ class _SumOverRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ranks: Ranks, tensor: Tensor) -> Tensor:
         ctx.ranks = ranks
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), one_device.suspended():
             wire_type = torch.uint8 if tensor.dtype == torch.bool else tensor.dtype
             total = tensor.to(wire_type, copy=True, memory_format=torch.contiguous_format)
             ranks.exchange(None)

@@ -2,18 +2,17 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import copy_context
 from typing import Any, Generic, TypeVar
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 
-from isobatch import _compat
+from isobatch import _compat, rng
 from isobatch.batches.batch import Batch
-from isobatch.batches.layout import Layout
 from isobatch.distributed import Ranks, shard_of
 from isobatch.engine.engine import Engine, StepRequest
 from isobatch.errors import UsageError
 from isobatch.loaders import first_batch
-from isobatch.step.snapshot import isolated_rng
 from isobatch.strategy import strategy_of
 
 T = TypeVar("T")
@@ -47,7 +46,7 @@ class DryRun(Callback, Generic[T]):
             )
         previous_trainer = _compat.attached_trainer(module)
         try:
-            with suppress(_Finished), isolated_rng():
+            with suppress(_Finished), rng.isolated():
                 trainer.fit(module, self._data)
         finally:
             module.trainer = previous_trainer
@@ -57,20 +56,23 @@ class DryRun(Callback, Generic[T]):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         strategy = strategy_of(trainer)
         pl_module.on_fit_start()  # Lightning would call it after this callback.
-        batch = Batch(self._first_batch(trainer, pl_module), pl_module, Layout())
+        loader, data = self._first_batch(trainer, pl_module)
+        batch = Batch(data, pl_module, strategy.observe_layout(data, loader))
         shard = shard_of(batch, Ranks(0, self._world_size), strategy.options.batch_norm_group or 1)
         step_args = (0,) if _compat.takes_batch_idx(pl_module.training_step) else ()
         step = strategy.make_training_step(shard.data, *step_args)
-        self._result = self._action(strategy.require_engine(), step, sum(batch.sizes))
+        self._result = copy_context().run(self._action, strategy.require_engine(), step, sum(batch.sizes))
+        for replay in strategy.require_engine().runner.take_snapshot().replays:
+            replay.finish_batch()
         raise _Finished
 
-    def _first_batch(self, trainer: Trainer, module: LightningModule) -> Any:
-        """Return the first training batch as Lightning would hand it to the strategy."""
+    def _first_batch(self, trainer: Trainer, module: LightningModule) -> tuple[Any, Any]:
+        """Return the training loader, and its first batch as Lightning would hand it to the strategy."""
         source = module if self._data is None else self._data
         loader = source.train_dataloader() if isinstance(source, LightningModule | LightningDataModule) else source
         try:
             batch = trainer.precision_plugin.convert_input(first_batch(loader))
-            return _compat.run_before_batch_transfer(module, batch)
+            return loader, _compat.run_before_batch_transfer(module, batch)
         except StopIteration:
             raise UsageError("The training loader is empty, so there is no batch to run.") from None
 

@@ -6,7 +6,7 @@ class UsageError(ValueError):
 
 
 class DoesNotFitError(RuntimeError):
-    """One example does not fit in memory. The message holds a table of what takes the room, and the remedies."""
+    """The batch does not fit in memory in any mode. The message says why, and names the remedies."""
 
     memory_was_taken = False
     """Whether another process held much of the GPU, so that the same run may fit there later."""
@@ -22,3 +22,20 @@ class SplitWarning(UserWarning):
 
 class InexactSplitError(DoesNotFitError):
     """The batch fits only if it is cut in a way that changes the result, and `require_exact` forbids that."""
+
+
+class LateAuditError(RuntimeError):
+    """An audit has failed after updates that were not audited, in a trainer on which `enable_rollback` was called.
+
+    Attributes:
+        audited_updates: How many updates are known to be exact. The run must go back to this one, or an earlier one.
+        failed_modes: The modes that it must not use from there on.
+    """
+
+    def __init__(self, message: str, audited_updates: int, failed_modes: tuple[str, ...]) -> None:
+        super().__init__(message)
+        self.audited_updates = audited_updates
+        self.failed_modes = failed_modes
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), (str(self), self.audited_updates, self.failed_modes)

@@ -64,6 +64,28 @@ def first_batch(loader: Any) -> Any:
     return next(iter(loader))
 
 
+def batch_sizes(loader: Any) -> list[int]:
+    """Return the size of a loader's full batches and of its short last one, as far as they are known.
+
+    Of several loaders that are read together, the one with the largest batches counts.
+    """
+    if isinstance(loader, dict | list | tuple):
+        return max(map(batch_sizes, _flatten_loaders(loader)), default=[])
+    size = getattr(loader, "batch_size", None) or getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
+    if not isinstance(size, int):
+        return []
+    try:
+        remainder = 0 if loader.drop_last else len(loader.sampler) % size
+    except (AttributeError, TypeError):
+        remainder = 0
+    return [size, remainder] if remainder else [size]
+
+
+def is_batch_first(loader: Any) -> bool:
+    """Return whether the loader is known to stack its examples along the first axis."""
+    return getattr(loader, "collate_fn", None) is default_collate and loader.batch_sampler is not None
+
+
 def synchronize_rng(ranks: Ranks) -> None:
     """Give every rank the first one's random state, so that loaders which each rank reads in full agree."""
     if ranks.size > 1:

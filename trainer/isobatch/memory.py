@@ -2,11 +2,13 @@
 
 import gc
 import logging
+import resource
+import sys
 import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import psutil
@@ -48,6 +50,8 @@ _MAX_WAIT_SECONDS = 60
 _MIN_TAKEN_SHARE = 0.1
 """Less of a GPU than this is not put down to another process, since libraries allocate outside torch too."""
 _MAX_CONTEXT_BYTES = 2**30
+_MIN_ALLOWED_BYTES = 2**30
+"""A process needs some room for threads and libraries, which it reserves and hardly uses."""
 _USABLE_FRACTION = 0.5
 """How much of the CPU's available memory tensors may take.
 
@@ -173,6 +177,9 @@ class CpuMemory(Memory):
     def __init__(self, limit: int | None) -> None:
         super().__init__(limit)
         self._counter = _AllocationCounter()
+        with torch.inference_mode(False), torch.enable_grad():
+            self._old_leaf = torch.zeros((), device="cpu", requires_grad=True)
+            self._old_operation = self._old_leaf * 2
 
     def capacity(self) -> int:
         available = int((available_bytes() + self.used()) * _USABLE_FRACTION)
@@ -188,7 +195,7 @@ class CpuMemory(Memory):
         counter.limit = self.capacity() if measure or self.limit is None else self.limit
         counter.peak = 0
         counter.add(0)  # The tensors that exist already may be over the limit.
-        with counter:
+        with counter, _refusing_huge_allocations() if measure else nullcontext():
             yield
 
     def used(self) -> int:
@@ -198,10 +205,37 @@ class CpuMemory(Memory):
         return self._counter.peak
 
     def release(self) -> None:
+        self._drain_backward_queue()
         gc.collect()
+
+    def _drain_backward_queue(self) -> None:
+        """Free what a failed backward pass had queued on this thread, and with that the rest of its graph.
+
+        Autograd takes the newest operations first. So it drops all of those on its way to one that is older.
+        """
+        with torch.inference_mode(False):
+            torch.autograd.grad(self._old_operation, self._old_leaf, retain_graph=True)
 
     def close(self) -> None:
         """Do nothing, since the limit holds only inside `watch`."""
+
+
+@contextmanager
+def _refusing_huge_allocations() -> Iterator[None]:
+    """Make an allocation fail if the machine cannot give it, since the counter sees a tensor only once it is filled.
+
+    The kernel would otherwise grant it, and then kill the process.
+    """
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    limit = getattr(psutil.Process().memory_info(), "data", 0) + max(available_bytes(), _MIN_ALLOWED_BYTES)
+    if sys.platform != "linux" or (soft != resource.RLIM_INFINITY and soft <= limit):
+        yield
+        return
+    resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
 
 
 class _AllocationCounter(_compat.TorchDispatchMode):

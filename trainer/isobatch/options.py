@@ -6,13 +6,13 @@ from typing import Literal, get_args
 from isobatch.errors import UsageError
 from isobatch.plan import require_positive
 
-SplitMode = Literal["auto", "step", "layers", "never"]
+SplitMode = Literal["auto", "step", "layers", "offload", "never"]
 Randomness = Literal["keyed", "exact", "native"]
 
 
 @dataclass
 class SplitOptions:
-    """Says how batches may be split. The docstring of `isobatch.Trainer` describes the fields."""
+    """Says how batches may be split. The docstring of `isobatch.Trainer` describes its arguments."""
 
     max_micro_batch: float | None = None
     accumulation_steps: int | None = None
@@ -21,7 +21,11 @@ class SplitOptions:
     split: SplitMode = "auto"
     randomness: Randomness = "keyed"
     batch_norm_group: int | None = None
-    require_exact: bool = False
+    require_exact: bool = True
+    objective_name: str | None = None
+    """The logged value that must be exact, if the others need not be. It may be logged after the step."""
+    failed_modes: tuple[str, ...] | None = None
+    """The modes that an earlier run's audit has ruled out. None unless the caller can take the run back."""
 
     def __post_init__(self) -> None:
         if self.max_micro_batch is not None:
@@ -38,6 +42,11 @@ class SplitOptions:
     def needs_probe(self) -> bool:
         """Return whether the user has left it to the probe to choose the size of a micro-batch."""
         return self.max_micro_batch is None and self.accumulation_steps is None
+
+    @property
+    def limits_rows(self) -> bool:
+        """Return whether a pass must stay small even where memory would allow more."""
+        return self.max_micro_batch is not None
 
     @property
     def min_steps(self) -> int:

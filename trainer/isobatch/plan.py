@@ -21,11 +21,11 @@ class BatchPlan:
     unit: str = ""
     """The name of the sizes' unit, or "" for examples."""
     mode: str = field(default="", compare=False)
-    """How a trainer runs the batch: `whole`, `step` or `layers`. It is "" in a plan that no trainer has made."""
+    """How a trainer runs the batch: `whole`, `step`, `layers` or `offload`. It is "" if no trainer made the plan."""
 
     def __str__(self) -> str:
         unit = f" {self.unit}" if self.unit else ""
-        mode = {"": "", "whole": ", whole"}.get(self.mode, f", split by {self.mode}")
+        mode = {"": "", "whole": ", whole", "offload": ", with offload"}.get(self.mode, f", split by {self.mode}")
         return (
             f"notional {round(self.notional, 2):.10g}{unit} = micro-batch {round(self.micro_batch, 2):.10g}{unit}"
             f" x {_plural(self.accumulation_steps, 'step')} x {_plural(self.world_size, 'device')}{mode}"

@@ -1,7 +1,7 @@
-"""Raises the precision of arithmetic for a check, so that rounding neither hides a difference nor passes for one."""
+"""Raises the precision of arithmetic for a check or an audit, so that rounding neither hides nor fakes a difference."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from isobatch.batches import containers
 
+_DTYPES = {32: torch.float32, 64: torch.float64}
 FASTER_PRECISIONS = (
     'This GPU has faster arithmetic, which rounds more. To use it, set precision="bf16-mixed", or for TF32 '
     "torch.backends.cuda.matmul.allow_tf32. In a sweep file, those are `precision` and `tf32` under `training`."
@@ -41,32 +42,55 @@ def without_tf32() -> Iterator[None]:
         yield
 
 
+def bits_of(module: LightningModule) -> int:
+    """Return 16, 32 or 64 for the precision of the module's trainer."""
+    name = str(module.trainer.precision)
+    return 64 if "64" in name else 32 if "32" in name else 16
+
+
+def uses_tf32(device: torch.device) -> bool:
+    """Return whether 32-bit arithmetic on that device may round as 16 bits do."""
+    cudnn: Any = torch.backends.cudnn
+    flags = (torch.backends.cuda.matmul.fp32_precision, cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision)
+    return device.type == "cuda" and "tf32" in flags
+
+
 @contextmanager
-def in_float64(module: nn.Module) -> Iterator[None]:
-    """Make the module's parameters and buffers, and new tensors, float64 in the block. Gradients are discarded."""
-    tensors = [tensor for tensor in (*module.parameters(), *module.buffers()) if tensor.is_floating_point()]
-    originals = [tensor.data for tensor in tensors]
-    default_dtype = torch.get_default_dtype()
-    try:
+def raised(module: LightningModule, bits: int) -> Iterator[None]:
+    """Run the module's steps in 32 or 64 bits in the block, with no autocast. Gradients are discarded.
+
+    Its parameters and buffers are converted, and meanwhile their originals wait on the host.
+    """
+    dtype = _DTYPES[bits]
+    tensors = [tensor for tensor in (*module.parameters(), *module.buffers()) if _is_narrower(tensor, dtype)]
+    with ExitStack() as stack:
         module.zero_grad()
-        torch.set_default_dtype(torch.float64)
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(dtype)
+        plugin = module.trainer.precision_plugin
+        vars(plugin)["forward_context"] = nullcontext
+        stack.callback(vars(plugin).pop, "forward_context")
         for tensor in tensors:
-            tensor.data = tensor.data.double()
+            stack.callback(_put_back, tensor, tensor.data.cpu())
+            tensor.data = tensor.data.to(dtype)
+        stack.callback(module.zero_grad)
         yield
-    finally:
-        module.zero_grad()
-        torch.set_default_dtype(default_dtype)
-        for tensor, original in zip(tensors, originals, strict=True):
-            tensor.data = original
 
 
-def to_float64(batch: Any) -> Any:
-    """Return the batch with its real tensors in float64."""
+def widen(batch: Any, bits: int) -> Any:
+    """Return the batch with its real tensors in at least that many bits."""
+    dtype = _DTYPES[bits]
+    return containers.map_tensors(batch, lambda tensor: tensor.to(dtype) if _is_narrower(tensor, dtype) else tensor)
 
-    def widen(tensor: Tensor) -> Tensor:
-        return tensor.double() if tensor.is_floating_point() else tensor
 
-    return containers.map_tensors(batch, widen)
+def _is_narrower(tensor: Tensor, dtype: torch.dtype) -> bool:
+    return tensor.is_floating_point() and tensor.dtype.itemsize < dtype.itemsize and not nn.parameter.is_lazy(tensor)
+
+
+def _put_back(tensor: Tensor, original: Tensor) -> None:
+    device = tensor.device
+    tensor.data = tensor.data.new_empty(0)  # The wider copy is freed first.
+    tensor.data = original.to(device)
 
 
 def _turn_off_tf32(stack: ExitStack, backend: Any, operations: list[Any]) -> None:

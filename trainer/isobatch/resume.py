@@ -87,6 +87,7 @@ class ExactResume(Callback):
             "batch": _compat.batches_completed_in_epoch(trainer),
             "units_seen": engine.units_seen,
             "skipped": (engine.guard.skipped, engine.guard.skipped_in_a_row),
+            "unaudited": engine.planner.unaudited_updates(),
             "logged": dict(trainer.callback_metrics),
             "epoch_totals": _compat.epoch_totals(trainer),
             "module": resume_state.module_state(module, engine.ranks),
@@ -191,6 +192,7 @@ def _load_checkpoint(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     resume_state.restore_module_state(module, engine.ranks, extras["module"])
     engine.units_seen = extras["units_seen"]
     engine.guard.skipped, engine.guard.skipped_in_a_row = extras["skipped"]
+    engine.planner.restore_unaudited_updates(extras.get("unaudited", {}))
     _compat.restore_callback_metrics(trainer, extras["logged"])
 
 

@@ -51,6 +51,18 @@ def preserve_rng() -> Iterator[None]:
 
 
 @contextmanager
+def isolated() -> Iterator[None]:
+    """Do as `preserve_rng` does, and put back the GPUs' generators too if CUDA is in use."""
+    gpu_states = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
+    try:
+        with preserve_rng():
+            yield
+    finally:
+        if gpu_states is not None:
+            torch.cuda.set_rng_state_all(gpu_states)
+
+
+@contextmanager
 def seeded_torch(device: torch.device, host_key: int | None, gpu_key: int) -> Iterator[None]:
     """Seed torch's generator on `device` for the block, and the host's unless its key is None. Then put them back."""
     seeds = {} if host_key is None else {torch.default_generator: host_key}

@@ -29,6 +29,8 @@ class TrainerStats:
     """The norm of the latest update's gradient, before clipping."""
     noise_scale: float | None = None
     """The gradient noise scale, in the notional batch's unit, once there is an estimate."""
+    audited_updates: int = 0
+    """How many updates from the start were either run whole or followed by an audit that passed."""
     split_dependent_logs: frozenset[str] = frozenset()
     """The names of the logged values that may depend on the split, because no exact way to run their step fits."""
 

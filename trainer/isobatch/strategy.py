@@ -13,8 +13,9 @@ from lightning.pytorch.strategies import Strategy
 from torch import Tensor
 from torch.optim import Optimizer
 
-from isobatch import _compat, loaders, transfer
+from isobatch import _compat, loaders, one_device, transfer
 from isobatch.batches.batch import Batch
+from isobatch.batches.layout import Layout
 from isobatch.data_order import ResumePosition
 from isobatch.distributed import Ranks, Shard, shard_of, wait_for_gloo_before_forks
 from isobatch.engine.engine import Engine, StepRequest
@@ -57,7 +58,6 @@ class MicroBatchStrategy(Strategy):
     """The engine of the latest `fit`, which a later `validate` or `test` does not replace."""
     resume_position: ResumePosition | None = None
     """Where the data begins, during a `fit` with `ExactResume`."""
-    _checked_log_name: str | None = None
     _shard = Shard(None)
     """This rank's rows of the batch that Lightning fetched last."""
     _hook_batch: HookBatch | None = None
@@ -67,7 +67,6 @@ class MicroBatchStrategy(Strategy):
     """How many times the present step has called `accumulate`."""
     _saved_gradients: tuple[tuple[Tensor, Tensor | None], ...] = ()
     """Each parameter with its gradient, between the step and `backward`."""
-    _in_micro_batch = False
 
     @property
     def module(self) -> LightningModule:
@@ -80,11 +79,13 @@ class MicroBatchStrategy(Strategy):
             raise UsageError("This call works only while the trainer is running, from a hook or step of the module.")
         return self.engine
 
-    def check_logged_value(self, name: str) -> None:
-        """Tell the present engine, and each later one, which logged value is the objective."""
-        self._checked_log_name = name
-        if self.engine is not None:
-            self.engine.modes.objective_name = name
+    def observe_layout(self, batch: Any, loader: Any) -> Layout:
+        """Return the layout of the present loader's batches, after it has learnt from this whole one."""
+        layout = self.require_engine().planner.loader_state(self._loader_key()).layout
+        holders = (self.module, getattr(self.module.trainer, "datamodule", None))
+        has_hook = any(_compat.is_overridden("on_before_batch_transfer", holder) for holder in holders)
+        layout.observe(batch, loaders.batch_sizes(loader), loaders.is_batch_first(loader) and not has_hook)
+        return layout
 
     def all_gather_object(self, item: T) -> list[T]:
         """Return every rank's item, in rank order."""
@@ -99,12 +100,12 @@ class MicroBatchStrategy(Strategy):
         ranks = Ranks(trainer.global_rank, trainer.world_size)
         if ranks.size > 1:
             wait_for_gloo_before_forks()
+            one_device.prepare()
         ranks.allocate_buffers(runner.parameters(), self.root_device)
         loaders.synchronize_rng(ranks)
         self._step_memory = OptimizerStepMemory(runner.memory) if self.root_device.type == "cuda" else None
         guard = NonFiniteGuard(getattr(self.precision_plugin, "scaler", None))
         self.engine = Engine(runner, ranks, guard, Planner(runner, self.options, ranks.size))
-        self.engine.modes.objective_name = self._checked_log_name
         if trainer.training:
             self.fit_engine = self.engine
 
@@ -130,16 +131,14 @@ class MicroBatchStrategy(Strategy):
         if self.engine is None or self.module.trainer.predicting or batch is None:
             return super().batch_to_device(batch, device, dataloader_idx)
         self._loader_index = dataloader_idx
-        layout = self.engine.planner.loader_state(self._loader_key()).layout
-        if not isinstance(batch, Shard):
-            layout.expected_rows = self._loader_batch_size()
         if isinstance(batch, Shard):
             self._shard = batch
-        elif self.engine.ranks.size > 1:
-            whole = Batch(batch, self.module, layout)
-            self._shard = shard_of(whole, self.engine.ranks, self.options.batch_norm_group or 1)
         else:
+            layout = self.observe_layout(batch, self._present_loader())
             self._shard = Shard(batch)
+            if self.engine.ranks.size > 1:
+                whole = Batch(batch, self.module, layout)
+                self._shard = shard_of(whole, self.engine.ranks, self.options.batch_norm_group or 1)
         self._hook_batch = None  # Free the previous one first.
         self._hook_batch = HookBatch(self._shard.data, self.engine.runner)
         return self._hook_batch.for_hooks
@@ -247,7 +246,7 @@ class MicroBatchStrategy(Strategy):
         position: tuple[int, ...] = (trainer.global_step, self._accumulate_calls)
         if not self.module.automatic_optimization:  # Such a module may take several batches to one optimizer step.
             position = (trainer.global_step, _compat.batches_completed_in_epoch(trainer), self._accumulate_calls)
-        return StepRequest(key, self._as_shard(batch), forward, backward, position)
+        return StepRequest(key, self._as_shard(batch), forward, backward, position, _is_last_batch(trainer))
 
     def _as_shard(self, batch: Any) -> Shard:
         """Return `batch`, which a hook may have replaced, with the place in the notional batch of the fetched rows."""
@@ -259,16 +258,16 @@ class MicroBatchStrategy(Strategy):
     def _on_host(self, batch: Any) -> Any:
         return batch if self._hook_batch is None else self._hook_batch.for_step(batch)
 
-    def _loader_batch_size(self) -> int | None:
-        """Return the batch size of the present loader, if it is a single one that has any."""
+    def _present_loader(self) -> Any:
+        """Return the loader of the present batch. In training, that may be a dict or a list of loaders."""
         trainer = self.module.trainer
-        loader = trainer.train_dataloader
-        if not trainer.training:
-            loader = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
-            if isinstance(loader, list | tuple):
-                loader = loader[self._loader_index]
-        size = getattr(loader, "batch_size", None)
-        return size if isinstance(size, int) else None
+        if trainer.training:
+            return trainer.train_dataloader
+        loader: Any = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+        if isinstance(loader, dict):
+            loader = list(loader.values())
+        is_list_of_loaders = isinstance(loader, list | tuple) and self._loader_index < len(loader)
+        return loader[self._loader_index] if is_list_of_loaders else loader
 
     def _loader_key(self) -> Hashable:
         """Return the key under which the engine keeps what it knows of the present loader. Checkpoints hold "train"."""
@@ -279,11 +278,7 @@ class MicroBatchStrategy(Strategy):
         return stage, self._loader_index
 
     def _run_on_device(self, step_fn: Callable[..., Any], step_args: tuple[Any, ...], micro_batch: Any) -> Any:
-        self._in_micro_batch = True
-        try:
-            return step_fn(self._move_micro_batch(micro_batch), *step_args)
-        finally:
-            self._in_micro_batch = False
+        return step_fn(self._move_micro_batch(micro_batch), *step_args)
 
     def _move_micro_batch(self, micro_batch: Any) -> Any:
         """Move a micro-batch through Lightning's hooks. Unless the user has written the move, it is made beforehand."""
@@ -313,6 +308,12 @@ def strategy_of(trainer: Trainer) -> MicroBatchStrategy:
     if not isinstance(trainer.strategy, MicroBatchStrategy):
         raise UsageError("isobatch's callbacks need an isobatch.Trainer. Use it in place of lightning.Trainer.")
     return trainer.strategy
+
+
+def _is_last_batch(trainer: Trainer) -> bool:
+    """Return whether the present batch is the last that `max_steps` or `max_epochs` allows."""
+    is_last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
+    return trainer.global_step + 1 == trainer.max_steps or (is_last_epoch and trainer.is_last_batch)
 
 
 def _add_gradients(earlier: Tensor | None, later: Tensor | None) -> Tensor | None:

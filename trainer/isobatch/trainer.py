@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import wraps
 from operator import itemgetter
@@ -66,11 +66,12 @@ class Trainer(lightning.Trainer):
         accumulation_steps: Micro-batches per device per update. Skips the probe.
         equal_micro_batches: Use the largest divisor of the batch that fits.
         split: How to cut a batch that does not fit. `step` runs the step on each micro-batch. `layers` runs it once,
-            with the layers that treat rows independently in parts. `auto` checks which is exact, and `never` cuts none.
+            with the layers that treat rows independently in parts. `offload` runs it once, and keeps what it saves for
+            backward on the host. `auto` takes the first of those that is exact and fits, and `never` takes none.
         randomness: `keyed` makes the step's random draws follow from the seed, the update and the row. `exact` also
             keys the dropout in a GPU's fused kernels, and `native` leaves all draws to torch.
         batch_norm_group: Make BatchNorm normalise fixed groups of this many rows, and not the whole notional batch.
-        require_exact: If no exact way to cut the batch fits, raise `InexactSplitError` in place of a warning.
+        require_exact: If no exact way to run the batch fits, raise `InexactSplitError`. Otherwise warn, and go on.
     """
 
     callbacks: list[lightning.Callback]
@@ -85,7 +86,7 @@ class Trainer(lightning.Trainer):
         split: SplitMode = "auto",
         randomness: Randomness = "keyed",
         batch_norm_group: int | None = None,
-        require_exact: bool = False,
+        require_exact: bool = True,
         **kwargs: Any,
     ) -> None:
         options = SplitOptions(
@@ -139,9 +140,9 @@ class Trainer(lightning.Trainer):
         engine = self._micro_batching.fit_engine
         if engine is None or not engine.has_run_training:
             return None
-        if engine.modes.training_dependence is not None:
+        if engine.modes.exactness.training_dependence is not None:
             return False
-        return True if engine.modes.is_training_checked else None
+        return True if engine.modes.exactness.is_training_checked else None
 
     @property
     def batch_norm_group(self) -> int | None:
@@ -163,7 +164,7 @@ class Trainer(lightning.Trainer):
     def stats(self) -> TrainerStats:
         """Return this rank's statistics of the running or latest `fit`, as they are now."""
         latest = self._micro_batching.engine
-        split_dependent_logs = frozenset(() if latest is None else latest.modes.split_dependent_logs)
+        split_dependent_logs = frozenset(() if latest is None else latest.modes.exactness.split_dependent_logs)
         engine = self._micro_batching.fit_engine
         if engine is None:
             return TrainerStats(split_dependent_logs=split_dependent_logs)
@@ -172,7 +173,8 @@ class Trainer(lightning.Trainer):
             micro_batches=engine.micro_batches,
             gradient_norm=engine.gradient_norm,
             noise_scale=engine.noise_scale,
-            split_dependent_logs=split_dependent_logs | engine.modes.split_dependent_logs,
+            audited_updates=min(engine.planner.unaudited_updates().values(), default=self.global_step),
+            split_dependent_logs=split_dependent_logs | engine.modes.exactness.split_dependent_logs,
         )
 
     @property
@@ -211,15 +213,24 @@ class Trainer(lightning.Trainer):
         If a step can only be cut in a way that may change it, `stats.split_dependent_logs` names it, even if it is
         logged after the step. Other logged values do not count towards `require_exact`.
         """
-        self._micro_batching.check_logged_value(name)
+        self._micro_batching.options.objective_name = name
+
+    def enable_rollback(self, failed_modes: Sequence[str] = ()) -> None:
+        """Have a failed audit raise `LateAuditError` if unaudited updates came before it. Call it before `fit`.
+
+        The caller then resumes from a checkpoint that is no later than the error's `audited_updates`, and passes its
+        `failed_modes` here, so that they are not used again.
+        """
+        self._micro_batching.options.failed_modes = tuple(failed_modes)
 
     def probe(self, model: LightningModule, data: Any = None) -> BatchPlan:
         """Return the plan that `fit(model, data)` would start with. Nothing is trained, logged or changed."""
 
         def make_plan(engine: Engine, step: StepRequest, notional: float) -> Planner:
             engine.planner.world_size = self.world_size
+            engine.planner.probes_first = True
             run = engine.prepare(step, notional)
-            mode = engine.modes.choose_without_running(run, self.world_size)
+            mode = engine.modes.choose_without_training(run, self.world_size)
             engine.planner.set_mode(run.loader, mode, run.step_input.batch)
             return engine.planner
 
@@ -235,6 +246,7 @@ class Trainer(lightning.Trainer):
         """
 
         def check(engine: Engine, step: StepRequest, notional: float) -> SplitCheckResult | None:
+            engine.planner.probes_first = True
             return verify(engine, engine.prepare(step))
 
         return self._dry_run(check, model, data, world_size=1)
@@ -248,7 +260,7 @@ class Trainer(lightning.Trainer):
         return self._micro_batching.accumulate(loss_fn, batch)
 
     def all_gather_object(self, item: T) -> list[T]:
-        """Return every rank's item, in rank order. All ranks must call it, from a hook and not from a step."""
+        """Return every rank's item, in rank order. All ranks must call it. Inside a step there is only one."""
         return self._micro_batching.all_gather_object(item)
 
     def gather_outputs(self, named: Mapping[Any, T] | Iterable[tuple[Any, T]]) -> dict[Any, T]:
@@ -260,9 +272,10 @@ class Trainer(lightning.Trainer):
         engine = self._micro_batching.require_engine()
         on_host = [(name, containers.map_tensors(output, _copy_to_host)) for name, output in own_pairs]
         pairs: list[tuple[Any, T]] = []
+        is_replicated = engine.has_replicated_steps(True) or engine.has_replicated_steps(False)
         for rank_pairs in engine.ranks.gather(on_host):
             # A step that ran on the whole batch has given every rank the same outputs.
-            known = {name for name, _ in pairs} if engine.has_replicated_steps else set()
+            known = {name for name, _ in pairs} if is_replicated else set()
             pairs += [(name, output) for name, output in rank_pairs if name not in known]
         outputs = dict(sorted(pairs, key=itemgetter(0)))
         if len(outputs) < len(pairs):

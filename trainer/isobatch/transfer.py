@@ -1,7 +1,8 @@
 """Copies tensors between the host and a GPU, so that the host seldom waits and the GPU seldom idles."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import is_dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -47,18 +48,18 @@ def move_tensors(batch: Any, device: torch.device) -> Any:
     The copies run on a stream of their own. The host is ahead of the GPU, so they overlap the work that it has queued.
     """
     compute_stream = torch.accelerator.current_stream(device)
-    copy_stream = _copy_stream(device)
+    stream = copy_stream(device)
 
     def move(tensor: Tensor) -> Tensor:
         if not _can_be_pinned(tensor):
             return tensor
-        with copy_stream:
+        with stream:
             moved = to_device(tensor, device)
         moved.record_stream(compute_stream)  # Its memory must not be reused while that stream still reads it.
         return moved
 
     moved_batch = _map_movable(batch, move)
-    compute_stream.wait_stream(copy_stream)
+    compute_stream.wait_stream(stream)
     return moved_batch
 
 
@@ -69,14 +70,16 @@ def moves_itself(node: Any) -> bool:
 
 
 @cache
-def _copy_stream(device: torch.device) -> torch.Stream:
+def copy_stream(device: torch.device) -> torch.Stream:
+    """Return the stream on which copies overlap the GPU's other work."""
     return torch.Stream(device)
 
 
 def _map_movable(node: Any, function: Callable[[Tensor], Tensor]) -> Any:
     if isinstance(node, Tensor):
         return function(node)
-    items = None if moves_itself(node) else containers.children(node)
+    is_moved_by_lightning = isinstance(node, Mapping | list | tuple) or is_dataclass(node)
+    items = containers.children(node) if is_moved_by_lightning and not moves_itself(node) else None
     if not items:
         return node
     return containers.rebuild(node, list(map(partial(_map_movable, function=function), items.values())))

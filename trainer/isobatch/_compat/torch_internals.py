@@ -4,7 +4,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from functools import partial, partialmethod
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +32,26 @@ def is_batch_norm(layer: object) -> bool:
 
 parameter_dict: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 """Return the dict in which a layer keeps its own parameters."""
+
+
+submodule_dict: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
+"""Return the dict in which a layer keeps its submodules."""
+
+hook_dicts: Callable[[nn.Module], tuple[dict[int, Any], ...]] = attrgetter(
+    "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+)
+"""Return the dicts in which a layer keeps the hooks of its forward and backward passes."""
+
+
+def global_hook_dicts() -> tuple[dict[int, Any], ...]:
+    """Return the dicts of the hooks that run for every layer."""
+    source = nn.modules.module
+    forward = (source._global_forward_pre_hooks, source._global_forward_hooks)
+    return *forward, source._global_backward_pre_hooks, source._global_backward_hooks
+
+
+gradient_hooks: Callable[[Tensor], dict[int, Any] | None] = attrgetter("_backward_hooks")
+"""Return the dict of what `register_hook` has added to a tensor, or None if it was never called."""
 
 
 def forward_hooks(layer: nn.Module) -> list[Callable[..., Any]]:
@@ -92,6 +112,36 @@ def without_top_function_mode() -> AbstractContextManager[Any]:
     return torch.overrides._pop_mode_temporarily()
 
 
+def without_torch_functions() -> AbstractContextManager[Any]:
+    """Hide a block from every `TorchFunctionMode`."""
+    guard: AbstractContextManager[Any] = torch._C.DisableTorchFunction()
+    return guard
+
+
+_GROUP_METHODS = ("size", "rank", "barrier", "broadcast", "all", "gather", "reduce", "scatter")
+"""The beginnings of the names of a process group's collectives, which differ between torch's versions."""
+
+
+@contextmanager
+def intercept_process_groups(wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Make each collective of any process group, and its size and rank, run `wrapper(method, group, *args)`."""
+    group_class = torch.distributed.ProcessGroup
+    originals = {
+        name: value for name, value in vars(group_class).items() if name.lstrip("_").startswith(_GROUP_METHODS)
+    }
+    for name in originals:
+        setattr(group_class, name, partialmethod(_call_wrapper, wrapper, getattr(group_class, name)))
+    try:
+        yield
+    finally:
+        for name, original in originals.items():
+            setattr(group_class, name, original)
+
+
+def _call_wrapper(group: Any, wrapper: Callable[..., Any], method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return wrapper(method, group, *args, **kwargs)
+
+
 @contextmanager
 def replacing_functional(name: str, function: Callable[..., Any]) -> Iterator[None]:
     """Replace a function of `torch.nn.functional` for a block. Torch's layers look it up there at each call."""
@@ -106,6 +156,24 @@ def replacing_functional(name: str, function: Callable[..., Any]) -> Iterator[No
 def tensor_version(tensor: Tensor) -> int:
     """Return a number that grows with each change in place. It is always 0 for an inference tensor."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+has_storage: Callable[[Tensor], bool] = torch._C._has_storage
+"""Return False for a tensor that only wraps another, as those inside `torch.func`'s transforms do."""
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """Return how many tensors share the storage."""
+    count: int = torch._C._storage_Use_Count(storage._cdata)
+    return count - 1  # The Python object is counted too.
+
+
+def argument_named(operator: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Return the value that a call of one of the dispatcher's operators gives an argument, or None if it has none."""
+    for place, argument in enumerate(operator._schema.arguments):
+        if argument.name == name:
+            return args[place] if place < len(args) else kwargs.get(name, argument.default_value)
+    return None
 
 
 def sparse_values(tensor: Tensor) -> Tensor:

@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from torch import Tensor
-
 from isobatch.batches import containers
 from isobatch.batches import rows as field_rows
 from isobatch.batches.layout import Layout
@@ -27,7 +25,9 @@ class Batch:
     Attributes:
         data: The batch as the loader made it.
         sizes: Each row's size in the notional batch's unit, which is 1 unless the module has `example_sizes`.
-        why_unsplittable: Why the batch cannot be cut into rows, if it cannot. Its longest field then gives its size.
+        why_unsplittable: Why the batch cannot be cut into rows, if it cannot.
+        longest_shared_field: If that is only because some fields have lengths of their own that never change, the
+            longest of those. `take` gives them to every part, which is right for a table of class weights, say.
     """
 
     def __init__(self, data: Any, module: Any, layout: Layout) -> None:
@@ -37,6 +37,7 @@ class Batch:
         self.has_example_sizes = hasattr(module, "example_sizes")
         self.has_split_batch = hasattr(module, "split_batch")
         self.why_unsplittable: str | None = None
+        self.longest_shared_field: int | None = None
         self.sizes = self._read_sizes()
 
     def __len__(self) -> int:
@@ -113,10 +114,11 @@ class Batch:
                 row_count = self._layout.count_rows(self.data)
             except UsageError as error:
                 self.why_unsplittable = str(error)
+                self.longest_shared_field = self._layout.longest_shared_field(self.data)
         if self.has_example_sizes:
             return self._call_example_sizes(row_count)
         if self.why_unsplittable:
-            row_count = _longest_field(self.data)
+            row_count = self._layout.estimate_rows(self.data)
         elif row_count is None:
             row_count = self._layout.first_field_length(self.data)
         if row_count is None:
@@ -133,12 +135,6 @@ class Batch:
                 f"example_sizes must return one size, 0 or more, for each example; it returned {returned!r}."
             )
         return sizes
-
-
-def _longest_field(data: Any) -> int:
-    """Return the most rows of any tensor in the batch, including the attributes of objects that cannot be cut."""
-    fields = [leaf if isinstance(leaf, Tensor) else getattr(leaf, "__dict__", None) for leaf in containers.leaves(data)]
-    return max((len(tensor) for tensor in containers.tensors(fields) if tensor.ndim), default=1)
 
 
 def _count_elements(data: Any) -> int:

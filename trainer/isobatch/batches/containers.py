@@ -1,6 +1,7 @@
 """Walks and rebuilds the nested containers that batches and step outputs are made of.
 
-A container is a list, a tuple, a named tuple, a mapping or a dataclass. A node is a container or anything inside one.
+A container is a list, a tuple, a named tuple, a mapping, a dataclass, or any other object that holds tensors. A node is
+a container or anything inside one.
 """
 
 import copy
@@ -10,6 +11,8 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
+
+from isobatch.batches import objects
 
 
 def tensors(node: Any) -> Iterator[Tensor]:
@@ -58,11 +61,11 @@ def children(node: Any) -> dict[Any, Any] | None:
     if isinstance(node, Mapping):
         return dict(node)
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
-        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+        return objects.attributes(node)
     if isinstance(node, list | tuple):  # A named tuple, or another subclass.
         keys = getattr(node, "_fields", range(len(node)))
         return dict(zip(keys, node, strict=True))
-    return None
+    return objects.attributes(node) if objects.holds_data(node) else None
 
 
 def rebuild(node: Any, values: Sequence[Any]) -> Any:
@@ -71,14 +74,13 @@ def rebuild(node: Any, values: Sequence[Any]) -> Any:
         is_named_tuple = hasattr(node, "_fields")
         return type(node)(*values) if is_named_tuple else type(node)(values)
     items = dict(zip(children(node) or {}, values, strict=True))
-    if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
+    if not isinstance(node, Mapping):
+        return objects.with_attributes(node, items)
+    if not isinstance(node, MutableMapping):
         return type(node)(items)  # type: ignore[call-arg]
     clone = copy.copy(node)
     for key, value in items.items():
-        if isinstance(clone, MutableMapping):
-            clone[key] = value
-        else:
-            object.__setattr__(clone, key, value)  # Unlike setattr, this works on a frozen dataclass.
+        clone[key] = value
     return clone
 
 

@@ -5,7 +5,8 @@ micro-batch's size is its number of rows times the width of its widest row.
 """
 
 import math
-from dataclasses import dataclass, field
+import random
+from dataclasses import dataclass
 from itertools import pairwise
 
 from isobatch.batches.batch import Batch
@@ -35,11 +36,22 @@ class BatchSplitter:
     """The rows of a BatchNorm group, which no cut may divide."""
     counts_rows: bool = False
     """Whether `max_size` is a number of rows, even if the examples have sizes."""
-    _oom_limits: list[tuple[float, float]] = field(default_factory=list)
+    shuffle_key: int | None = None
+    """If set, the rows are shuffled by this key, and cut otherwise than they would be without it."""
+    oom_limits: tuple[tuple[float, float], ...] = ()
     """For each out-of-memory error, the width that failed and the largest size that is allowed since."""
 
     def split(self, batch: Batch) -> Split:
         """Return the rows of each micro-batch. A row that is larger than the limit gets a micro-batch to itself."""
+        split = self._split_in_order(batch)
+        if self.shuffle_key is None or not split:
+            return split
+        widths = self.widths(batch)
+        if min(widths) != max(widths) and self.group == 1:
+            return self._fill_in_random_order(widths, max(map(len, split)) if len(split) > 1 else len(widths) - 1)
+        return split_otherwise(len(widths), len(split), self.group, self.shuffle_key, may_pair=not self.oom_limits)
+
+    def _split_in_order(self, batch: Batch) -> Split:
         widths = self.widths(batch)
         if not widths:
             return []
@@ -69,7 +81,7 @@ class BatchSplitter:
         widths = self.widths(batch)
         width = max(widths[row] for row in failed_rows)
         max_rows = max(1, math.floor(len(failed_rows) * factor))
-        self._oom_limits.append((width, width * max_rows))
+        self.oom_limits += ((width, width * max_rows),)
 
     def max_size_at(self, width: float) -> float:
         """Return the largest size that is allowed for a micro-batch whose widest row has this width.
@@ -77,7 +89,7 @@ class BatchSplitter:
         Memory grows faster than width, so an out-of-memory error does not limit rows that are much narrower.
         """
         max_size = self.max_size
-        for failed_width, limit in self._oom_limits:
+        for failed_width, limit in self.oom_limits:
             if width >= failed_width * _SIMILAR_WIDTH:
                 max_size = min(max_size, limit)
         return max_size
@@ -106,6 +118,19 @@ class BatchSplitter:
             del remaining[:row_count]
         return split
 
+    def _fill_in_random_order(self, widths: list[float], max_rows: int) -> Split:
+        """Fill each micro-batch with rows of any widths, as far as the limit allows."""
+        order = random.Random(self.shuffle_key).sample(range(len(widths)), len(widths))
+        split: Split = [[]]
+        widest = 0.0
+        for row in order:
+            widest = max(widest, widths[row])
+            if split[-1] and len(split[-1]) >= min(max_rows, self._rows_that_fit(widest)):
+                split.append([])
+                widest = widths[row]
+            split[-1].append(row)
+        return [sorted(rows) for rows in split]
+
     def _rows_that_fit(self, width: float) -> int:
         rows = self.max_size_at(width) / width * (1 + ROUNDING)
         return max(1, int(min(rows, _MAX_ROWS)))
@@ -119,6 +144,23 @@ def split_evenly(row_count: int, part_count: int, group: int = 1) -> Split:
     groups_per_part, remainder = divmod(math.ceil(row_count / group), part_count)
     edges = [group * (part * groups_per_part + min(part, remainder)) for part in range(part_count + 1)]
     return [list(range(start, min(stop, row_count))) for start, stop in pairwise(edges)]
+
+
+def split_otherwise(row_count: int, part_count: int, group: int, key: int | None, may_pair: bool) -> Split:
+    """Return a split that differs from `split_evenly`'s, and has no larger part. With a `key`, the rows are shuffled.
+
+    It has one more part, unless that would leave a row alone, which some code refuses. Groups stay whole, and each part
+    keeps its rows in order. Parts of one row can differ only from pairs, which `may_pair` allows.
+    """
+    groups = [list(range(start, min(start + group, row_count))) for start in range(0, row_count, group)]
+    if key is not None:
+        random.Random(key).shuffle(groups)
+    if part_count == row_count and may_pair:
+        part_count = math.ceil(row_count / 2)
+    elif len(groups) > part_count and (part_count == 1 or row_count >= 2 * (part_count + 1)):
+        part_count += 1
+    parts = split_evenly(len(groups), min(part_count, len(groups)))
+    return [sorted(row for index in part for row in groups[index]) for part in parts]
 
 
 def split_in_two(rows: list[int]) -> Split:

@@ -1,18 +1,21 @@
 """Defines what the engine gives each way of running a batch, and what it gets back."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from isobatch import batch_norm, transfer
 from isobatch.batches.splitter import BatchSplitter
 from isobatch.distributed import Ranks, Shard, gradient_kinds
 from isobatch.engine.gradients import GradientMeter
-from isobatch.engine.loader_state import LoaderState
+from isobatch.engine.loader_state import LoaderState, WholeStepFit
 from isobatch.engine.noise_scale import NoiseMeter
 from isobatch.step.logs import LogCall
 from isobatch.step.metrics import MetricCall
 from isobatch.step.runner import MicroBatchResult, StepInput, StepRunner
 from isobatch.step.snapshot import Snapshot
+
+_MAX_UNMEASURED_GROWTH = 1.25
+"""A batch that is up to this many times as large as one that fitted is run without counting its memory."""
 
 
 @dataclass
@@ -33,9 +36,58 @@ class BatchRun:
     is_splittable: bool
     snapshot: Snapshot
     """The module's state before the batch."""
+    update: int
+    """How many updates came before it."""
+    has_row_limit: bool
+    """Whether the user has limited the size of a pass, on any rank."""
+    is_last: bool = False
+    """Whether it is known to be the last batch of training."""
     noise_meter: NoiseMeter | None = None
     gradient_meter: GradientMeter | None = None
     """Set if this rank's gradient is the whole update's, so that it can be measured as soon as the step has run."""
+    is_audit: bool = False
+    """Whether it is an audit's copy, whose lack of memory changes no plan."""
+    shuffle_key: int | None = None
+    """If set, the batch is cut otherwise than planned, with its rows shuffled by this key."""
+    repeats_calls: bool = False
+    """See `PartLimits`."""
+    has_run_out_of_memory: bool = False
+
+    @property
+    def part_input(self) -> StepInput:
+        """Return the step as it is run whole, or on micro-batches."""
+        return replace(self.step_input, recomputes=True) if self.loader.recomputes else self.step_input
+
+    @property
+    def elements(self) -> float:
+        """Return the number of tensor elements in this rank's rows."""
+        return self.step_input.batch.row_elements * len(self.step_input.batch)
+
+    def for_audit(self, shuffle_key: int | None) -> "BatchRun":
+        """Return a copy that shares what is known of the step, and learns for itself what fits."""
+        splitter = None if self.splitter is None else replace(self.splitter, shuffle_key=shuffle_key)
+        fits = {key: replace(fit) for key, fit in self.loader.fits.items()}
+        if (True, True) not in fits and (True, False) in fits:  # Offloading keeps to the parts that fit without it.
+            fits[True, True] = WholeStepFit(fits[True, False].parts)
+        loader = replace(self.loader, splitter=splitter, fits=fits)
+        return replace(
+            self,
+            loader=loader,
+            splitter=splitter,
+            shuffle_key=shuffle_key,
+            is_audit=True,
+            noise_meter=None,
+            gradient_meter=None,
+        )
+
+    def with_repeated_calls(self) -> "BatchRun":
+        """Return the same run with each layer that is split audited by itself."""
+        return replace(self, repeats_calls=True)
+
+    def record_shortage(self, runner: StepRunner) -> None:
+        """Record that memory has run out."""
+        self.has_run_out_of_memory = True
+        self.loader.record_shortage(runner.memory.capacity(), may_have_passed=True)
 
     def read_results(self, results: list[MicroBatchResult], runner: StepRunner) -> None:
         """Bring every number that the host needs of the batch to it. This is where the step waits for the device."""
@@ -51,12 +103,13 @@ class BatchRun:
     @property
     def needs_measuring(self) -> bool:
         """Return whether memory must be counted even with no limit, since nothing has yet shown what fits."""
-        return self.loader.batches_seen == 1 and self.loader.probe_result is None and self.is_unlimited
+        return self.is_unlimited and self.elements > _MAX_UNMEASURED_GROWTH * self.loader.measured_elements
 
     @property
     def is_unlimited(self) -> bool:
         """Return whether neither the user nor the probe has set the size of a micro-batch."""
-        return self.splitter is not None and self.splitter.max_size == float("inf") and self.splitter.min_steps == 1
+        splitter = self.splitter
+        return splitter is not None and splitter.max_size == float("inf") and splitter.min_steps == 1
 
 
 @dataclass
@@ -100,3 +153,5 @@ class BatchResult:
     log_calls: list[LogCall]
     """The calls of all micro-batches and ranks, which are still to be merged."""
     reports: list[RankReport]
+    max_part_rows: int | None = None
+    """The most rows in one part of a layer, if layers were split."""

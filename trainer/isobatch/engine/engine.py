@@ -22,6 +22,7 @@ from isobatch.engine.noise_scale import NoiseMeter
 from isobatch.engine.oom_retry import start_again
 from isobatch.engine.planner import Planner
 from isobatch.errors import DoesNotFitError, InexactSplitError, UsageError
+from isobatch.layers.splitter import LayerSplitter
 from isobatch.memory import is_out_of_memory
 from isobatch.step import logs
 from isobatch.step.runner import StepInput, StepRunner
@@ -48,6 +49,8 @@ class StepRequest:
 
     In training, that is the number of the update and how many `accumulate` calls came before in the same step.
     """
+    is_last: bool = False
+    """Whether it is known to be the last batch of training."""
 
     @property
     def is_first_loss(self) -> bool:
@@ -72,8 +75,7 @@ class Engine:
         self.gradient_norm = 0.0
         """The norm of the latest update's gradient, before clipping."""
         self.has_run_training = False
-        self.has_replicated_steps = False
-        """Whether every rank has run some step on a whole batch, so that all have collected the same outputs."""
+        self._replicated_stages: set[bool] = set()
         self._noise_meter = NoiseMeter()
         self._announced_plan = ""
 
@@ -85,6 +87,13 @@ class Engine:
     def noise_scale(self) -> float | None:
         """Return the estimate of the gradient noise scale, or None if there is none yet."""
         return self._noise_meter.noise_scale
+
+    def has_replicated_steps(self, in_training: bool) -> bool:
+        """Return whether every rank has run a training or else an evaluation step on a whole batch.
+
+        All have then collected the same outputs.
+        """
+        return in_training in self._replicated_stages
 
     def use_seed(self, seed: int) -> None:
         """Derive the steps' random numbers from this seed, unless `keyed_dropout` has given the module its own."""
@@ -103,7 +112,7 @@ class Engine:
         self.gradient_norm = meter.norm
 
         self._finish(run, result)
-        self._announce_plan(run, result.mode)
+        self._announce_plan(run, result)
         if not math.isfinite(loss) or not meter.is_finite():
             run.snapshot.restore_buffers()
             self._noise_meter.discard_update()
@@ -152,20 +161,29 @@ class Engine:
         )
 
         loader.batches_seen += 1
+        loader.is_training = step_input.is_training
+        options = self.runner.options
+        if loader.layer_splitter is None:
+            splits_simple_layers = self.ranks.size > 1 or options.limits_rows
+            loader.layer_splitter = LayerSplitter(self.ranks, splits_simple_layers)
         with self.ranks.failing_together():
             splitter = self.planner.splitter_for(loader, step_input, planned_notional or notional) if rows else None
             max_rows = sys.maxsize if splitter is None else splitter.max_rows(batch)
-            by_rank = self.ranks.exchange((max_rows, batch.why_unsplittable is None))
+            by_rank = self.ranks.exchange((max_rows, batch.why_unsplittable is None, options.limits_rows))
         return BatchRun(
             step_input,
             shard,
             loader,
             notional,
             splitter,
-            max_rows=min(limit for limit, _ in by_rank),
+            max_rows=min(limit for limit, _, _ in by_rank),
             has_lone_row=1 in row_counts,
-            is_splittable=all(is_splittable for _, is_splittable in by_rank),
-            snapshot=self.runner.take_snapshot(),
+            is_splittable=all(is_splittable for _, is_splittable, _ in by_rank),
+            # The first batch shows which parameters the step writes, so that later ones need copy only those.
+            snapshot=self.runner.take_snapshot(copies_parameters=loader.batches_seen == 1),
+            update=self.runner.module.trainer.global_step,
+            has_row_limit=any(has_limit for _, _, has_limit in by_rank),
+            is_last=request.is_last,
             noise_meter=self._noise_meter if step_input.is_training and request.is_first_loss else None,
         )
 
@@ -203,13 +221,12 @@ class Engine:
             self.runner.clear_gradients()
             result = self.modes.run(run)
             if self.ranks.size > 1:
-                self.ranks.sum_gradients(parameters, [report.gradient_kinds for report in result.reports])
                 with transfer.copying_to_host(device) as to_host:
                     meter.measure(to_host)
             overflowed = math.isfinite(result.loss or 0.0) and not meter.is_finite()
             if not overflowed or not self.guard.lower_scale():
                 return result
-            run.snapshot.restore()  # Run the same batch again, at the lower fp16 loss scale.
+            start_again(self.runner, run)  # Run the same batch again, at the lower fp16 loss scale.
 
     def _grow_if_memory_has_returned(self, loader: LoaderState, notional: float, is_training: bool) -> None:
         """Plan the loader again if any rank's GPU has more room than it had. A short last batch will not do."""
@@ -245,14 +262,17 @@ class Engine:
             runner.module, result.log_calls, runner.metrics, self.ranks.rank, self.ranks.size, run.is_splittable
         )
         batch_norm.update_running_statistics(runner.layers, [report.group_statistics for report in result.reports])
-        if result.mode == "layers" and self.ranks.size > 1:
-            self.has_replicated_steps = True
+        for replay in run.snapshot.replays:
+            replay.finish_batch()
+        runner.written_parameters |= run.snapshot.changed_parameters()
+        if result.mode != "step" and self.ranks.size > 1:
+            self._replicated_stages.add(run.step_input.is_training)
 
-    def _announce_plan(self, run: BatchRun, mode: str) -> None:
+    def _announce_plan(self, run: BatchRun, result: BatchResult) -> None:
         """Put the mode in the plan, and print the plan if it has changed."""
         named = self.runner.options.split
-        shown_mode = {"auto": mode, "never": "whole"}.get(named, named)
-        self.planner.set_mode(run.loader, shown_mode, run.step_input.batch)
+        shown_mode = {"auto": result.mode, "never": "whole"}.get(named, named)
+        self.planner.set_mode(run.loader, shown_mode, run.step_input.batch, result.max_part_rows)
         plan = self.planner.plan
         if plan is not None and str(plan) != self._announced_plan and self.ranks.rank == 0:
             self._announced_plan = str(plan)

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -104,29 +104,6 @@ class NonFiniteGuard:
         for parameter in parameters:
             needs_nan = self._scaler is not None and parameter.requires_grad
             parameter.grad = torch.full_like(parameter, math.nan) if needs_nan else None
-
-
-def copy_gradients(parameters: Sequence[Tensor]) -> dict[int, Tensor]:
-    """Return a copy of each gradient in float32 on the host, by its parameter's index. Some may have none."""
-    copies = {}
-    for index, parameter in enumerate(parameters):
-        if parameter.grad is not None:
-            dense = parameter.grad.to_dense()
-            copies[index] = (torch.view_as_real(dense) if dense.is_complex() else dense).to(
-                "cpu", torch.float32, copy=True
-            )
-    return copies
-
-
-def relative_distance(reference: dict[int, Tensor], other: dict[int, Tensor]) -> float:
-    """Return |reference - other| / |reference|, or divide by |other| if that is 0. No gradient counts as zeros."""
-    zero = torch.zeros(())
-    differences = (reference.get(index, zero) - other.get(index, zero) for index in reference.keys() | other.keys())
-    return _norm(differences) / (_norm(reference.values()) or _norm(other.values()) or 1.0)
-
-
-def _norm(tensors: Iterable[Tensor]) -> float:
-    return math.hypot(*(float(torch.linalg.vector_norm(tensor, dtype=torch.float64)) for tensor in tensors))
 
 
 class GradientMeter:

@@ -1,4 +1,4 @@
-"""Runs the module's step once on the whole batch, with its layers in parts, and makes room until that fits.
+"""Runs the module's step once on the whole batch, with its layers in parts, with offloading, or with both.
 
 On several ranks, each runs the step on the whole batch. So each backpropagates an equal share of the loss, and the
 ranks' gradients add up to the whole.
@@ -13,100 +13,143 @@ from typing import Any
 from torch import Tensor
 from torchmetrics import Metric
 
+from isobatch import precision
 from isobatch.batches.batch import Batch
 from isobatch.batches.rows import copy_fields
 from isobatch.dependence import ModeRejected
 from isobatch.distributed import Ranks
 from isobatch.engine.batch_run import BatchResult, BatchRun, RankReport
-from isobatch.engine.oom_retry import start_again, turn_on_activation_checkpointing
+from isobatch.engine.loader_state import WholeStepFit
+from isobatch.engine.oom_retry import rejecting_errors, start_again
 from isobatch.layers.splitter import LayerSplitter, RunStepAgain
 from isobatch.memory import unless_out_of_memory
+from isobatch.offload.offloader import Offloader
+from isobatch.step.activation_checkpointing import can_recompute
 from isobatch.step.runner import StepInput, StepRunner
 from isobatch.step.snapshot import Snapshot
 from isobatch.step.values import Tolerance
 
+_ROOM_GROWTH = 2.5
+_MAX_WORKING_ROOM = 20
+"""If more room than this many tensors' is needed, all that can be is offloaded."""
+
 
 class LayersMode:
-    """Runs one batch. Raises `ModeRejected` on every rank if it does not fit however finely the layers are split."""
+    """Runs one batch, and makes room until it fits. Raises `ModeRejected` on every rank if nothing makes enough."""
 
-    def __init__(self, runner: StepRunner, ranks: Ranks, run: BatchRun) -> None:
+    def __init__(self, runner: StepRunner, ranks: Ranks, run: BatchRun, splits_layers: bool, offloads: bool) -> None:
         self._runner = runner
         self._ranks = ranks
         self._run = run
-        if run.loader.layer_splitter is None:
-            splits_simple_layers = ranks.size > 1 or runner.options.max_micro_batch is not None
-            tolerance = Tolerance.of(runner.module)
-            run.loader.layer_splitter = LayerSplitter(ranks, tolerance, run.max_rows, splits_simple_layers)
-        self._splitter = run.loader.layer_splitter
+        self._splits_layers = splits_layers and runner.options.split != "never"
+        self._offloads = offloads
+        self._fit = run.loader.fits.setdefault((splits_layers, offloads), WholeStepFit())
+        assert run.loader.layer_splitter is not None
+        self._splitter: LayerSplitter = run.loader.layer_splitter
 
     def run(self) -> BatchResult:
         """Leave this rank's share of the gradient on the parameters, and return the rest."""
         runner = self._runner
-        splitter = self._splitter
-        splitter.max_rows = min(splitter.max_row_limit, self._run.max_rows)
-        if self._run.loader.is_due_for_check:
-            splitter.forget_checks()
-        was_checkpointing = runner.activation_checkpointing
-        runner.activation_checkpointing = any(self._ranks.gather(was_checkpointing))
-
-        step_input = self._whole_step_input()
+        step_input = self._run.step_input
+        if self._ranks.size > 1:
+            step_input = step_input.with_batch(self._whole_batch())
         while (result := unless_out_of_memory(partial(self._run_until_settled, step_input))) is None:
             start_again(runner, self._run)
             runner.memory.release()
-            self._run.loader.record_shortage(runner.memory.capacity(), may_have_passed=True)
+            self._run.record_shortage(runner)
             if not self._make_room(step_input):
-                runner.activation_checkpointing = was_checkpointing
                 raise ModeRejected
         return result
 
+    @property
+    def _max_rows(self) -> int:
+        return min(self._fit.parts.max_rows, self._run.max_rows)
+
     def _run_until_settled(self, step_input: StepInput) -> BatchResult:
+        splitter = self._splitter
         while True:
-            with suppress(RunStepAgain):
-                return self._run_once(step_input)
+            try:
+                with suppress(RunStepAgain):
+                    return self._run_once(step_input)
+            except ModeRejected as rejection:
+                if rejection.dependence is None:
+                    raise
+                if self._splits_layers and not splitter.copies_inputs:  # The step may change a layer's input later on.
+                    splitter.copies_inputs = True
+                elif self._fit.recomputes:
+                    raise ModeRejected from None  # Without activation checkpointing it does not fit.
+                else:
+                    raise
             start_again(self._runner, self._run)
 
     def _run_once(self, step_input: StepInput) -> BatchResult:
         runner = self._runner
         ranks = self._ranks
-        self._splitter.has_begun_backward = False
+        splitter = self._splitter
+        splitter.has_begun_backward = splitter.has_new_cut = False
         metrics = {name: layer for name, layer in runner.layers.items() if isinstance(layer, Metric)}
-        metric_states = Snapshot(metrics if ranks.rank else {})
+        metric_states = Snapshot(metrics) if ranks.rank else None
         runner.start_batch(is_split=False)
         with ranks.failing_together():
-            result = runner.run(step_input, step_input.rows, measure=self._run.needs_measuring)
+            with rejecting_errors(self._splits_layers or self._fit.recomputes or self._run.is_audit):
+                result = runner.run(self._configure(step_input), step_input.rows, measure=self._run.needs_measuring)
             self._run.read_results([result], runner)
             reports = ranks.exchange(RankReport.of([result], runner, ranks))
-        # Torchmetrics adds up the ranks' totals, so only rank 0 keeps the rows that all of them have seen.
-        runner.metrics.keep_only_results(metric_states.restore)
+        if metric_states is not None:
+            # Torchmetrics adds up the ranks' totals, so only rank 0 keeps the rows that all of them have seen.
+            runner.metrics.keep_only_results(metric_states.restore)
 
-        rows_per_rank = math.ceil(step_input.total_rows / ranks.size)
-        micro_batches = math.ceil(rows_per_rank / self._splitter.max_rows)
-        return BatchResult("layers", micro_batches, result.output, reports[0].loss, reports[0].log_calls, reports)
+        micro_batches = 1
+        if self._splits_layers:
+            micro_batches = math.ceil(math.ceil(step_input.total_rows / ranks.size) / self._max_rows)
+            schedule = self._run.loader.audits
+            schedule.has_news = schedule.has_news or splitter.has_new_cut
+            schedule.note_variations(splitter.variations)
+        mode = "offload" if self._offloads else "layers"
+        max_rows = self._max_rows if self._splits_layers else None
+        return BatchResult(mode, micro_batches, result.output, reports[0].loss, reports[0].log_calls, reports, max_rows)
+
+    def _configure(self, step_input: StepInput) -> StepInput:
+        """Return the step with what saves memory in it."""
+        runner = self._runner
+        run = self._run
+        split_layers = offloader = None
+        if self._splits_layers:
+            limits = replace(
+                self._fit.parts, max_rows=self._max_rows, shuffle_key=run.shuffle_key, repeats_calls=run.repeats_calls
+            )
+            split_layers = partial(self._splitter.active, step_input.total_rows, limits, Tolerance.of(runner.bits))
+        if self._offloads and step_input.is_training:
+            offloader = Offloader(runner.memory, runner.module.device, runner.parameters(), self._fit.working_room)
+        backward = None if step_input.backward is None else partial(self._backward, step_input.backward)
+        recomputes = self._fit.recomputes
+        return replace(
+            step_input, backward=backward, split_layers=split_layers, offloader=offloader, recomputes=recomputes
+        )
 
     def _make_room(self, step_input: StepInput) -> bool:
         """Take the next step that saves memory, and return False if there is none left."""
+        fit = self._fit
         splitter = self._splitter
-        may_be_a_part = any(self._ranks.gather(splitter.is_in_part or self._splitter.has_begun_backward))
-        part_rows = min(splitter.max_rows, math.ceil(step_input.total_rows / self._ranks.size))
-        if step_input.split_layers is not None:
-            if splitter.keeps_last_part and step_input.is_training:
-                splitter.keeps_last_part = False
+        is_training = step_input.is_training
+        if self._offloads and is_training and fit.working_room < math.inf:
+            room = fit.working_room * _ROOM_GROWTH
+            fit.working_room = room if room < _MAX_WORKING_ROOM else math.inf
+            return True
+        if self._splits_layers:
+            may_be_a_part = any(self._ranks.gather(splitter.is_in_part or splitter.has_begun_backward))
+            part_rows = min(self._max_rows, math.ceil(step_input.total_rows / self._ranks.size))
+            if fit.parts.keeps_last_part and is_training:
+                fit.parts = replace(fit.parts, keeps_last_part=False)
                 return True
             is_cut = part_rows * self._ranks.size < step_input.total_rows
             if (may_be_a_part or not is_cut) and part_rows > 1:
-                splitter.max_row_limit = splitter.max_rows = math.ceil(part_rows / 2)
+                fit.parts = replace(fit.parts, max_rows=math.ceil(part_rows / 2))
                 return True
-        return turn_on_activation_checkpointing(self._runner, self._run)
-
-    def _whole_step_input(self) -> StepInput:
-        step_input = self._run.step_input
-        if self._ranks.size > 1:
-            step_input = step_input.with_batch(self._whole_batch())
-        split_layers = None
-        if self._runner.options.split != "never":
-            split_layers = partial(self._splitter.active, step_input.total_rows)
-        backward = None if step_input.backward is None else partial(self._backward, step_input.backward)
-        return replace(step_input, backward=backward, split_layers=split_layers)
+        if self._offloads or fit.recomputes or not is_training or not can_recompute(self._runner.module):
+            return False
+        fit.recomputes = True
+        return True
 
     def _backward(self, backward: Any, loss: Tensor) -> None:
         self._splitter.has_begun_backward = True
@@ -123,5 +166,9 @@ class LayersMode:
         whole = None
         if self._ranks.rank == 0:
             whole = batch.data if shard.load_whole is None else shard.load_whole()
-            whole = self._runner.module.trainer.precision_plugin.convert_input(whole)
+            module = self._runner.module
+            if self._runner.bits == precision.bits_of(module):
+                whole = module.trainer.precision_plugin.convert_input(whole)
+            else:
+                whole = precision.widen(whole, self._runner.bits)
         return batch.with_data(self._ranks.broadcast(whole))

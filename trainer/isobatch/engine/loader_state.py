@@ -4,11 +4,13 @@ import math
 from dataclasses import dataclass, field
 
 from isobatch.batches.layout import Layout
+from isobatch.batches.padding import TargetGuess
 from isobatch.batches.splitter import BatchSplitter
-from isobatch.dependence import Dependence
+from isobatch.dependence import Dependence, ModeRejected
+from isobatch.engine.audit_schedule import AuditSchedule
 from isobatch.engine.probe import ProbeResult
 from isobatch.engine.step_check import StepProfile
-from isobatch.layers.splitter import LayerSplitter
+from isobatch.layers.splitter import LayerSplitter, PartLimits
 
 _MIN_GROWTH = 1.05
 """A new plan is worth making once there is this many times the memory that the last one had."""
@@ -28,33 +30,63 @@ class Shortage:
 
 
 @dataclass
+class WholeStepFit:
+    """Holds what it has taken to fit a step that runs once on the whole batch."""
+
+    parts: PartLimits = field(default_factory=PartLimits)
+    recomputes: bool = False
+    working_room: float = 3
+    """See `Offloader`."""
+
+
+@dataclass
 class LoaderState:
     """Holds what is known about one kind of step, such as training or validation, on one loader."""
 
     layout: Layout = field(default_factory=Layout)
     splitter: BatchSplitter | None = None
     """None until the loader's first batch."""
-    probe_result: ProbeResult | None = None
-    """None if the probe has not run. It runs on a training step's first batch, unless the user chose the size."""
+    is_training: bool = False
     batches_seen: int = 0
     step_profile: StepProfile = field(default_factory=StepProfile)
-    dependence: Dependence | None = None
-    """Why running the step on micro-batches is not exact, once that is known."""
+    target_guesses: list[TargetGuess] | None = None
+    """Those that are still to be tried, once one is needed."""
     layer_splitter: LayerSplitter | None = None
-    layers_fit: bool = True
-    """False once splitting by layers has run out of memory, however fine the parts."""
+    audits: AuditSchedule = field(default_factory=AuditSchedule)
+    rejections: dict[str, ModeRejected] = field(default_factory=dict)
+    """Why each way that cannot be used cannot be, by its value."""
+    is_inexact: bool = False
+    """Whether batches are run by `step` although that is known to change the result."""
+    inexact_logs: set[str] = field(default_factory=set)
+    """The logged values that `step` may get wrong, because no exact way fits."""
+
+    probe_result: ProbeResult | None = None
+    may_probe: bool = False
+    """Whether the probe is to run when memory first runs out."""
+    has_unfit_row: bool = False
+    """Whether the probe found that one row does not fit."""
+    measured_elements: float = 0
+    """The tensor elements of the largest batch that has run whole with its memory measured."""
+    too_many_elements: float = math.inf
+    """The tensor elements of a batch that cannot be run whole, and has no smaller cut by steps either."""
+    recomputes: bool = False
+    """Whether activation checkpointing is on under `whole` and `step`."""
+    fits: dict[tuple[bool, bool], WholeStepFit] = field(default_factory=dict)
+    """By whether layers are split, and whether activations are offloaded."""
+    unfit_references: set[int] = field(default_factory=set)
+    """The precisions, in bits, at which an audit cannot have the whole batch."""
+    unusable_bits: set[int] = field(default_factory=set)
+    """The precisions at which an audit cannot run the step at all."""
     shortage: Shortage | None = None
     """None unless memory limits the split."""
     replan_count: int = 0
     largest_notional: float = 0
 
     @property
-    def is_due_for_check(self) -> bool:
-        """Return whether the latest batch comes after none, or 1, 10, 100 and so on.
-
-        Checks are repeated because weights that start at 0, or equal to each other, can hide a dependence.
-        """
-        return str(self.batches_seen - 1).rstrip("0") in ("", "1")
+    def dependence(self) -> Dependence | None:
+        """Return why running the step on micro-batches is not exact, once that is known."""
+        rejection = self.rejections.get("step")
+        return None if rejection is None else rejection.dependence
 
     def record_shortage(self, capacity: int, may_have_passed: bool) -> None:
         """Record that memory limits the split. After an error, the process that caused it may have gone already."""
@@ -72,11 +104,20 @@ class LoaderState:
             return False
         return capacity > shortage.capacity * _MIN_GROWTH or self.batches_seen >= shortage.expires_at
 
+    def forget_shortages(self) -> None:
+        """Let the ways that did not fit be tried again."""
+        self.rejections = {way: each for way, each in self.rejections.items() if each.dependence is not None}
+        self.fits = {}
+        self.too_many_elements = math.inf
+        self.unfit_references = set()
+        self.unusable_bits = set()
+
     def forget_memory(self) -> None:
         """Forget all that followed from how much memory there was."""
+        self.forget_shortages()
         self.splitter = None
         self.probe_result = None
-        self.layer_splitter = None
-        self.layers_fit = True
+        self.has_unfit_row = self.recomputes = False
+        self.measured_elements = 0
         self.shortage = None
         self.replan_count += 1

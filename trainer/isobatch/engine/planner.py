@@ -5,15 +5,18 @@ Sizes are in the notional batch's unit.
 
 import logging
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
+from contextvars import copy_context
 from dataclasses import replace
 
-from isobatch import batch_norm
+from isobatch import batch_norm, rng
 from isobatch.batches.batch import Batch
 from isobatch.batches.splitter import BatchSplitter
 from isobatch.engine.loader_state import LoaderState
+from isobatch.engine.memory_breakdown import measure_fixed_memory
 from isobatch.engine.probe import Probe, ProbeResult
 from isobatch.errors import DoesNotFitError, UsageError
+from isobatch.memory import total_bytes
 from isobatch.options import SplitOptions
 from isobatch.plan import BatchPlan, solve
 from isobatch.step.runner import StepInput, StepRunner
@@ -33,10 +36,12 @@ class Planner:
     Attributes:
         plan: How a training batch is split on this rank. None before the first one.
         probe_result: The measurements behind `plan`. None if the user chose the split.
+        probes_first: Whether the probe runs before a first batch. Otherwise that is tried whole, and may spare it.
     """
 
     def __init__(self, runner: StepRunner, options: SplitOptions, world_size: int) -> None:
         self.world_size = world_size
+        self.probes_first = world_size > 1
         self.plan: BatchPlan | None = None
         self.probe_result: ProbeResult | None = None
         self._runner = runner
@@ -50,6 +55,19 @@ class Planner:
         if loader_key not in self._loaders:
             self._loaders[loader_key] = LoaderState()
         return self._loaders[loader_key]
+
+    def unaudited_updates(self) -> dict[Hashable, int]:
+        """Return the first update that no audit covers, by the key of each training step's loader that has one."""
+        training = {key: loader for key, loader in self._loaders.items() if loader.is_training}
+        since = {key: loader.audits.unaudited_since for key, loader in training.items()}
+        return {key: update for key, update in since.items() if update is not None}
+
+    def restore_unaudited_updates(self, saved: Mapping[Hashable, int]) -> None:
+        """Take up what `unaudited_updates` returned in an earlier run."""
+        for key, update in saved.items():
+            loader = self.loader_state(key)
+            loader.is_training = True
+            loader.audits.unaudited_since = update
 
     def splitter_for(self, loader: LoaderState, step_input: StepInput, notional: float) -> BatchSplitter:
         """Return the splitter for a loader's next batch. On its first batch this makes one, and may run the probe."""
@@ -71,27 +89,54 @@ class Planner:
     def plan_again(self, loader: LoaderState, is_training: bool) -> None:
         """Have the loader's next batch planned as its first was. All ranks must do so together."""
         if is_training:
-            self._runner.activation_checkpointing = False
             self._max_training_size = math.inf
             if loader.splitter is self._planned_splitter:
                 self.plan = None
         loader.forget_memory()
 
-    def set_mode(self, loader: LoaderState, mode: str, batch: Batch) -> None:
+    def probe_once(self, loader: LoaderState, step_input: StepInput) -> bool:
+        """Run the probe if it is still to run, now that a batch has not fitted. Return whether it has set a limit."""
+        if not loader.may_probe:
+            return False
+        assert loader.splitter is not None
+        self._limit_by_probe(loader, loader.splitter, step_input)
+        if loader.splitter.max_size == math.inf or self.plan is None:
+            return False
+        if loader.splitter is self._planned_splitter:
+            self._planned_splitter = None
+        notional = max(self.plan.notional, sum(step_input.batch.sizes))
+        self._plan_first_batch(loader.splitter, loader.probe_result, step_input.batch, notional)
+        return True
+
+    def record_whole_step(self, loader: LoaderState, step_input: StepInput, bytes_after_forward: int) -> None:
+        """Take a step that has run whole, with its memory measured, as the probe's one pass."""
+        batch = step_input.batch
+        loader.measured_elements = batch.row_elements * len(batch)
+        if not loader.may_probe or loader.probe_result is not None:
+            return
+        held_bytes = total_bytes(self._runner.optimizer_state())
+        with rng.isolated():
+            fixed = measure_fixed_memory(self._runner, is_training=True)
+        memory = replace(fixed, activations=max(0, bytes_after_forward - fixed.parameters - held_bytes))
+        size = round(_padded_size(batch), 6)
+        loader.probe_result = ProbeResult(size, size, batch.row_elements, passes=1, recomputes=False, memory=memory)
+        if loader.splitter is self._planned_splitter:
+            self.probe_result = loader.probe_result
+
+    def set_mode(self, loader: LoaderState, mode: str, batch: Batch, max_part_rows: int | None = None) -> None:
         """Record how a training batch was run. An epoch's short last batch, which may run whole, changes nothing."""
         plan = self.plan
         if plan is None or loader.splitter is not self._planned_splitter:
             return
-        if mode == "whole" and plan.accumulation_steps > 1:
-            if plan.mode:
-                return
-            plan = replace(plan, micro_batch=plan.notional, accumulation_steps=1)  # It was one row, or one group.
-        if mode == "layers" and loader.layer_splitter is not None and not batch.has_example_sizes:
-            max_rows = loader.layer_splitter.max_rows
-            if max_rows < plan.micro_batch:
-                plan = self._solve(batch, plan.notional, max_rows)
+        if mode == "whole" and plan.accumulation_steps > 1 and plan.mode:
+            return
+        if mode == "whole" or (mode == "offload" and max_part_rows is None):
+            self.plan = replace(plan, micro_batch=plan.notional, accumulation_steps=1, mode=mode)
+            return
+        if max_part_rows is not None and max_part_rows < plan.micro_batch and not batch.has_example_sizes:
+            plan = self._solve(batch, plan.notional, max_part_rows)
         group = 1 if loader.splitter is None else loader.splitter.group
-        if group > 1 and mode != "whole" and not batch.has_example_sizes and plan.max_micro_batch >= group:
+        if group > 1 and not batch.has_example_sizes and plan.max_micro_batch >= group:
             whole_groups = self._solve(batch, plan.notional, plan.max_micro_batch // group * group)
             micro_batch = min(plan.notional, math.ceil(whole_groups.micro_batch / group) * group)
             plan = replace(plan, micro_batch=micro_batch, accumulation_steps=whole_groups.accumulation_steps)
@@ -120,27 +165,39 @@ class Planner:
         equal = options.equal_micro_batches
         if not options.needs_probe:
             return BatchSplitter(options.max_micro_batch or math.inf, options.min_steps, equal)
-        result = self._probe_if_possible(step_input)
-        if result is None:
-            return BatchSplitter(equal=equal)
-        loader.probe_result = result
-        if result.predicted == result.max_micro_batch or result.recomputes:
-            loader.record_shortage(result.memory.limit, may_have_passed=False)
-        return BatchSplitter(result.predicted, equal=equal, probed_row_elements=result.row_elements)
+        splitter = BatchSplitter(equal=equal)
+        loader.may_probe = True
+        if self.probes_first:
+            self._limit_by_probe(loader, splitter, step_input)
+        return splitter
 
-    def _probe_if_possible(self, step_input: StepInput) -> ProbeResult | None:
-        """Return None if the step cannot be run on made-up rows. It then starts whole, and shrinks until it fits."""
-        if step_input.batch.why_unsplittable or self._runner.take_snapshot().has_iterator:
-            return None
+    def _limit_by_probe(self, loader: LoaderState, splitter: BatchSplitter, step_input: StepInput) -> None:
+        """Limit the splitter to what fits, unless the step cannot be run on made-up rows. It then shrinks by trial."""
+        loader.may_probe = False
+        batch = step_input.batch
+        if batch.why_unsplittable and batch.longest_shared_field is None:
+            return
         try:
-            return self._probe(step_input)
+            result = copy_context().run(self._probe, step_input)
         except DoesNotFitError:
             raise
         except Exception as error:  # If the module itself is at fault, it fails again on the real batch.
             log.debug("The probe was skipped, because the step raised %r.", error)
-            return None
+            return
+        loader.probe_result = result
+        if result is None:
+            loader.has_unfit_row = True
+            splitter.max_size = min(splitter.widths(batch))
+            return
+        if result.recomputes:
+            log.info("One example does not fit, so activation checkpointing is on. It costs time, not accuracy.")
+        if result.predicted == result.max_micro_batch or result.recomputes:
+            loader.record_shortage(result.memory.limit, may_have_passed=False)
+        loader.recomputes = result.recomputes
+        splitter.max_size = result.predicted
+        splitter.probed_row_elements = result.row_elements
 
-    def _probe(self, step_input: StepInput) -> ProbeResult:
+    def _probe(self, step_input: StepInput) -> ProbeResult | None:
         """Measure what fits, on the module's `worst_case_batch` if it has one, or else on this batch."""
         batch = step_input.batch
         worst_case_batch = getattr(self._runner.module, "worst_case_batch", None)
@@ -152,11 +209,7 @@ class Planner:
             worst_rows_per_rank = math.ceil(len(worst) / self.world_size)
             max_size = max(max_size, worst_rows_per_rank * max(worst.sizes))
 
-        was_checkpointing = self._runner.activation_checkpointing
-        result = Probe(self._runner, step_input, worst).run(max_size or len(batch))
-        if self._runner.activation_checkpointing and not was_checkpointing:
-            log.info("One example does not fit, so activation checkpointing is on. It costs time, not accuracy.")
-        return result
+        return Probe(self._runner, step_input, worst).run(max_size or len(batch))
 
     def _plan_first_batch(
         self, splitter: BatchSplitter, probe_result: ProbeResult | None, batch: Batch, notional: float
@@ -169,7 +222,7 @@ class Planner:
             is_limited_by_memory = probe_result.predicted == max_size
             if is_limited_by_memory:
                 self._max_training_size = min(self._max_training_size, max_size)
-        if self.plan is None or max_size < self.plan.max_micro_batch:
+        if self.plan is None or self._planned_splitter is None or max_size < self.plan.max_micro_batch:
             self.probe_result = probe_result
             self._planned_splitter = splitter
             self._require_equal_steps(batch, notional)

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from isobatch.activation_checkpointing import can_recompute
 from isobatch.batches.batch import Batch
 from isobatch.engine.memory_breakdown import MemoryBreakdown, explain_memory, measure_fixed_memory
 from isobatch.errors import DoesNotFitError
 from isobatch.memory import is_out_of_memory, may_have_other_cause, total_bytes
 from isobatch.plan import ROUNDING
+from isobatch.step.activation_checkpointing import can_recompute
 from isobatch.step.runner import StepInput, StepRunner
 
 _MAX_PASSES = 4
@@ -24,7 +24,7 @@ class ProbeResult:
     """Holds what the probe found. Sizes are in the notional batch's unit."""
 
     predicted: float
-    """The largest micro-batch that fits, which may be more than any batch holds."""
+    """The largest micro-batch that fits, which may be more than any batch holds. Or a first batch that fitted."""
     max_micro_batch: float
     """The same, but no more than the batch that was probed."""
     row_elements: float
@@ -62,18 +62,21 @@ class Probe:
         self._passes = 0
         self._is_on_gpu = runner.module.device.type == "cuda"
 
-    def run(self, max_size: float) -> ProbeResult:
+    def run(self, max_size: float) -> ProbeResult | None:
         """Find what fits, without running a micro-batch larger than `max_size`.
 
-        Turns on activation checkpointing if one row needs it. Raises a `DoesNotFitError` if that is not enough.
+        It uses activation checkpointing if one row needs it, and returns None if that is not enough. Raises a
+        `DoesNotFitError` if there is no room even for the weights and the optimizer.
         """
         max_rows = max(1, int(max_size / self._row_size * (1 + ROUNDING)))
         with self._runner.leaving_no_trace():
             self._breakdown = measure_fixed_memory(self._runner, self._step_input.is_training)
             step_peak = self._breakdown.fixed + self._breakdown.optimizer_step
-            if self._breakdown.optimizer_step and step_peak > self._breakdown.limit:
-                raise self.does_not_fit_error()
+            if step_peak > self._breakdown.limit:
+                raise DoesNotFitError(self.explain_shortage())
             too_many_rows = self._take_first_measurement(max_rows)
+            if not self._measurements:
+                return None
             rows_that_fit = self._search(max_rows, too_many_rows)
         if self._worst_batch.has_example_sizes:
             rounded_down = math.floor(rows_that_fit * self._row_size * 100) / 100
@@ -85,12 +88,12 @@ class Probe:
             max_micro_batch=min(predicted, round(max_size, 6)),
             row_elements=self._worst_batch.row_elements,
             passes=self._passes,
-            recomputes=self._runner.activation_checkpointing,
+            recomputes=self._step_input.recomputes,
             memory=self._breakdown_at_peak(self._measurements[-1].peak_bytes),
         )
 
-    def does_not_fit_error(self) -> DoesNotFitError:
-        """Return an error that says what takes the memory, after measuring one row without the user's limit.
+    def explain_shortage(self) -> str:
+        """Return a message that says what takes the memory, after measuring one row without the user's limit.
 
         Raises the step's own error if that row fails in a way that need not be for lack of memory.
         """
@@ -101,12 +104,15 @@ class Probe:
             memory.limit = None
             try:
                 is_measured = self._try_rows(1, is_last_try=True)
+            except Exception as error:  # BatchNorm, say, refuses one row.
+                if may_have_other_cause(error):
+                    raise
+                is_measured = False
             finally:
                 memory.limit = limit
         peak_bytes = self._measurements[-1].peak_bytes if is_measured else self._breakdown.limit
         breakdown = self._breakdown_at_peak(peak_bytes)
-        message = explain_memory(breakdown, self._runner.module, is_measured, self._runner.activation_checkpointing)
-        return DoesNotFitError(message)
+        return explain_memory(breakdown, self._runner.module, is_measured, self._step_input.recomputes)
 
     def _take_first_measurement(self, max_rows: int) -> float:
         """Measure the smallest micro-batch. Return the fewest rows that are known not to fit, or infinity."""
@@ -115,11 +121,11 @@ class Probe:
             return math.inf
         if max_rows > 1 and self._try_rows(1):
             return 2
-        if self._step_input.is_training and not runner.activation_checkpointing and can_recompute(runner.module):
-            runner.activation_checkpointing = True
+        if self._step_input.is_training and not self._step_input.recomputes and can_recompute(runner.module):
+            self._step_input = replace(self._step_input, recomputes=True)
             if self._try_rows(1):
                 return math.inf
-        raise self.does_not_fit_error()
+        return 1
 
     def _search(self, max_rows: int, too_many_rows: float) -> float:
         """Predict how many rows fit, and try that many, until the prediction is no more than what has been run.
@@ -127,7 +133,7 @@ class Probe:
         The result may have a fraction, which rows that are narrower than the widest can use.
         """
         last_pass = _MAX_PASSES
-        if self._runner.activation_checkpointing:
+        if self._step_input.recomputes:
             last_pass += self._passes - 1
         while True:
             confirmed_rows = self._measurements[-1].row_count

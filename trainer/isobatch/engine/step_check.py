@@ -1,34 +1,33 @@
-"""Learns how to run a step on micro-batches, and checks that this is exact, by running some rows together and apart.
+"""Learns how to run a step on micro-batches, by running some rows together and apart, without a backward pass.
 
-The check leaves no trace in the module or in the random number generators.
+It rules out the steps that are plainly not exact, and guesses for the rest. The audit has the last word.
 """
 
-import copy
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
 
 from isobatch import dependence, precision
+from isobatch.batches.padding import TargetGuess
 from isobatch.batches.splitter import Split, split_in_two
 from isobatch.dependence import Dependence
-from isobatch.engine.gradients import NonFiniteGuard, copy_gradients, relative_distance
 from isobatch.errors import UsageError
 from isobatch.memory import is_out_of_memory
 from isobatch.randomness.draws import RowAxes, find_row_axes, has_merged_axis
 from isobatch.step import logs
-from isobatch.step.expression import Expression, Rule, Sample, merge
-from isobatch.step.inferred_loss import InferredLoss, Rules, whole_batch_output
+from isobatch.step.expression import LOSS_OUTPUT, Expression, Rule, Sample, merge
+from isobatch.step.inferred_loss import Rules, whole_batch_output
 from isobatch.step.observer import Observation, find_mixing
 from isobatch.step.outputs import merge_outputs
+from isobatch.step.row_flow import Mixing, RowFlow, sample_rows
 from isobatch.step.runner import MicroBatchResult, StepInput, StepRunner, Watch
-from isobatch.step.snapshot import Snapshot, copy_changes
+from isobatch.step.snapshot import Snapshot, copy_changes, preserve_state
+from isobatch.step.trace import CodePath
 from isobatch.step.values import EXACT, Tolerance
-
-_SPARE_SCALE_HALVINGS = 3
-"""How much further to lower an fp16 loss scale that works for one split, so that other splits do not overflow."""
 
 
 @dataclass
@@ -39,7 +38,7 @@ class StepProfile:
     is_checked: bool = False
     """Whether any check has been able to run."""
     draw_axes: RowAxes = field(default_factory=dict)
-    code_paths: set[Hashable] = field(default_factory=set)
+    code_paths: set[CodePath] = field(default_factory=set)
     rules: dict[Hashable, Rules] = field(default_factory=dict)
     """The rules of each expression, by its signature."""
     nonzero_leaves: dict[Hashable, set[int]] = field(default_factory=dict)
@@ -50,6 +49,11 @@ class StepProfile:
     """Whether the loss is simply taken to be a mean over the rows, because it has no one expression."""
     needs_totals_first: bool = False
     """Whether the loss's terms can be weighted only after a forward pass over the whole batch."""
+    has_unfit_pair: bool = False
+    """Whether a check could not run, because not even two rows fit together."""
+    has_opaque_loss: bool = False
+    target_guess: TargetGuess | None = None
+    """What a loss whose making cannot be seen is taken to be a mean over, if not the rows."""
     reads_weights: bool = False
     """Whether a mean over nothing has been seen to have a gradient of NaN, and so must be left out."""
 
@@ -61,7 +65,6 @@ class _Pass:
     results: list[MicroBatchResult]
     changes: dict[str, Any]
     metric_states: dict[str, Tensor]
-    gradient: dict[int, Tensor]
 
     @property
     def observations(self) -> list[Observation]:
@@ -75,115 +78,110 @@ class _Pass:
 class StepCheck:
     """Checks a step on some of a batch's rows, and adds what it learns to `profile`. Use each `StepCheck` once."""
 
-    def __init__(
-        self, runner: StepRunner, guard: NonFiniteGuard, profile: StepProfile, compares_gradients: bool
-    ) -> None:
+    def __init__(self, runner: StepRunner, profile: StepProfile, snapshot: Snapshot) -> None:
         self._runner = runner
-        self._guard = guard
         self._profile = profile
-        self._compares_gradients = compares_gradients
-        self._tolerance = Tolerance.of(runner.module)
+        self._snapshot = snapshot
+        self._tolerance = Tolerance.of(runner.bits)
 
-    def run(self, step_input: StepInput, rows: list[int]) -> Dependence | None:
-        """Return why the step is not exact on these two or more rows, or None if it is. It may run out of memory."""
+    def run(self, step_input: StepInput, rows: list[int]) -> list[Dependence]:
+        """Return the reasons why the step is not exact on these two or more rows, and leave no trace.
+
+        Those that change the weights come first. It may run out of memory.
+        """
         self._sample = step_input.with_batch(step_input.batch.subset(rows))
-        self._compares_gradients = self._compares_gradients and step_input.is_training
         self._infers = not step_input.batch.counts_targets
-        with self._guard.preserve_loss_scale(), precision.without_tf32(), self._runner.leaving_no_trace() as snapshot:
+        with precision.without_tf32(), preserve_state(self._snapshot, self._runner.parameters()):
             try:
-                return self._check(snapshot)
+                return sorted(copy_context().run(self._check), key=lambda found: bool(found.logged))
             except UsageError:
                 raise
             except Exception as error:  # If the module itself is at fault, it fails again on the whole batch.
                 if is_out_of_memory(error):
                     raise
-                self._profile.weights_by_rows = True
-                return dependence.fails_on_part(error)
+                return [dependence.fails_on_part(error)]
 
-    def _check(self, snapshot: Snapshot) -> Dependence | None:
-        self._snapshot = snapshot
+    def _check(self) -> list[Dependence]:
         halves = split_in_two(self._sample.rows)
-        together = self._run_together()
-        written = snapshot.written_tensors()
-        self._runner.written_parameters |= snapshot.changed_parameters()
-        apart = self._run(halves, {}, skips_backward=True)
-        mixing = find_mixing(together.observations[0], apart.observations, self._sample.batch.has_split_batch)
+        together = self._run(self._sample, [self._sample.rows], {})
+        written = self._snapshot.written_tensors()
+        apart = self._run(self._sample, halves, {})
+        mixing = find_mixing(together.observations[0], apart.observations)
+        findings = [mixing] if mixing is not None else []
         if written:
-            mixing = mixing or dependence.changes_state(min(written))
-        if mixing is not None:
-            self._compares_gradients = False
+            findings.append(dependence.changes_state(min(written)))
 
         observations = together.observations + apart.observations
         verdicts = []
         for rows_vary_fastest in (False, True):
             axes = find_row_axes([observation.part for observation in observations], rows_vary_fastest)
             if any(axes.values()):
-                apart = self._run(halves, axes, skips_backward=True)
-            verdicts.append((self._compare(together, apart, halves, axes), axes))
-            if verdicts[-1][0] is None or not has_merged_axis(axes):
+                apart = self._run(self._sample, halves, axes)
+            verdicts.append((list(self._compare(together, apart)), axes))
+            if not verdicts[-1][0] or not has_merged_axis(axes):
                 break
-        found, axes = verdicts[-1] if verdicts[-1][0] is None else verdicts[0]
+        differences, axes = min(verdicts, key=lambda verdict: len(verdict[0]))
         self._profile.draw_axes.update(axes)
-        self._profile.code_paths.update(*(observation.code_paths for observation in observations))
+        self._profile.code_paths.update(*(observation.shapes for observation in observations))
         self._profile.is_checked = True
-        return mixing or found
+        findings += differences
+        if all(found.logged for found in findings):
+            findings += self._follow_rows()
+        return findings
 
-    def _compare(self, together: _Pass, apart: _Pass, halves: Split, axes: RowAxes) -> Dependence | None:
-        """Return the first thing that differs, starting with those that change the weights."""
+    def _compare(self, together: _Pass, apart: _Pass) -> Iterator[Dependence]:
+        """Yield what differs between the rows together and apart."""
         same = self._tolerance.same
-        inferred, unmergeable = self._learn_rules(together, apart) if self._infers else (None, [])
+        has_rules, unmergeable = self._learn_rules(together, apart) if self._infers else (False, [])
         changed = together.changes.keys() | apart.changes.keys()
-        differing = sorted(
-            path for path in changed if not EXACT.same(together.changes.get(path), apart.changes.get(path))
-        )
+        differing = {path for path in changed if not EXACT.same(together.changes.get(path), apart.changes.get(path))}
+        self._profile.harmless_changes |= changed - differing
         if differing:
-            return dependence.changes_state(differing[0])
-        self._profile.harmless_changes |= changed
-        if any(key[0] == "loss" for key in unmergeable):
-            return dependence.NOT_A_MEAN
+            yield dependence.changes_state(min(differing))
+        if LOSS_OUTPUT in unmergeable:
+            yield dependence.NOT_A_MEAN
 
-        if self._compares_gradients and all(values.isfinite().all() for values in together.gradient.values()):
-            gradient = self._run(halves, axes, inferred=inferred).gradient
-            agrees = relative_distance(together.gradient, gradient) <= self._tolerance.gradient
-            if not agrees and not self._agrees_in_float64(halves, axes, inferred):
-                return dependence.GRADIENT_DIFFERS
-
-        names = [key[1] for key in unmergeable if key[0] != "output"]
-        if inferred is None:
+        names = [key[1] for key in unmergeable if key[0] in ("log", "batch_size")]
+        if not has_rules:
             names += self._differing_logs(together, apart)
         names += [
             name for name, state in together.metric_states.items() if not same(state, apart.metric_states.get(name))
         ]
         if names:
-            return dependence.logs_differ(tuple(dict.fromkeys(names)))
-        if self._infers and (unmergeable or not same(together.results[0].output, self._merged_output(apart, inferred))):
-            return dependence.OUTPUT_DIFFERS
-        return None
+            yield dependence.logs_differ(tuple(dict.fromkeys(names)))
+        if self._infers:
+            has_unmergeable_output = any(key[0] == "output" for key in unmergeable)
+            if has_unmergeable_output or not same(together.results[0].output, self._merged_output(apart, has_rules)):
+                yield dependence.OUTPUT_DIFFERS
 
-    def _agrees_in_float64(self, halves: Split, axes: RowAxes, inferred: InferredLoss | None) -> bool:
-        """Compare the gradients again in float64, where rounding no longer flips a ReLU or a maximum at one split."""
-        self._snapshot.restore()
-        check = copy.copy(self)
-        try:
-            with precision.in_float64(self._runner.module):
-                check._sample = self._sample.in_float64()
-                check._snapshot = self._runner.take_snapshot()
-                together = check._run([self._sample.rows], {})
-                apart = check._run(halves, axes, inferred=inferred)
-        except Exception as error:
-            if is_out_of_memory(error) and len(self._sample.rows) > 2:
-                raise  # The whole check is then repeated on fewer rows.
-            return False  # The step may cast to 32 bits itself.
-        return relative_distance(together.gradient, apart.gradient) <= self._tolerance.gradient
+    def _follow_rows(self) -> Iterator[Dependence]:
+        """Yield what the data flow shows to mix rows, whatever weight that has for now."""
+        flows = []
+        for rows in sample_rows(len(self._sample.rows), max_rows=len(self._sample.rows)):
+            flows.append(RowFlow(len(rows)))
+            sample = self._sample.with_batch(self._sample.batch.subset(rows))
+            try:
+                self._run(sample, [sample.rows], {}, flows[-1])
+            except Exception as error:  # A step may refuse so few rows, or copies of them. The audit is left to tell.
+                if is_out_of_memory(error):
+                    raise
+                return
+        mixed = [key for key, level in flows[0].findings(flows[1]).marks.items() if level >= Mixing.MIXED]
+        names = tuple(key[1] for key in mixed if key[0] == "log")
+        if LOSS_OUTPUT in mixed or (self._infers and len(names) < len(mixed)):
+            yield dependence.COMPARES_ROWS
+        elif names:
+            yield dependence.logs_differ(names)
 
-    def _learn_rules(self, together: _Pass, apart: _Pass) -> tuple[InferredLoss | None, list[Any]]:
-        """Choose each leaf's rule. Return the weights for the halves, and the keys of the outputs that have no rule."""
+    def _learn_rules(self, together: _Pass, apart: _Pass) -> tuple[bool, list[Any]]:
+        """Choose each leaf's rule. Return whether there is one expression, and the keys of outputs with no rule."""
         profile = self._profile
         (expression,) = together.expressions
+        profile.has_opaque_loss = expression.has_opaque_loss
         if any(other.signature != expression.signature for other in apart.expressions):
             profile.weights_by_rows = True
             loops_over_rows = all(len(other.nodes) < len(expression.nodes) for other in apart.expressions)
-            return None, [] if loops_over_rows else [("loss",)]
+            return False, [] if loops_over_rows else [LOSS_OUTPUT]
 
         whole_samples = expression.samples(len(self._sample.rows))
         part_samples = [
@@ -205,9 +203,8 @@ class StepCheck:
             if whole.value:
                 profile.nonzero_leaves.setdefault(expression.signature, set()).add(index)
         profile.rules[expression.signature] = tuple(rules)
-        self._evaluation = expression.evaluate(merged, with_coefficients=self._sample.is_training)
-        inferred = InferredLoss(profile.rules, len(self._sample.rows), self._evaluation.coefficients)
-        return inferred, expression.outputs_using(failed)
+        self._evaluation = expression.evaluate(merged, with_coefficients=False)
+        return True, expression.outputs_using(failed)
 
     def _fits(self, rule: Rule, samples: Sequence[Sample], whole: Sample) -> bool:
         merged = merge(rule, samples)
@@ -215,9 +212,9 @@ class StepCheck:
             return merged.is_valid and math.isclose(merged.value, whole.value, rel_tol=1e-6)
         return self._tolerance.same_number(merged.value, whole.value)
 
-    def _merged_output(self, apart: _Pass, inferred: InferredLoss | None) -> Any:
+    def _merged_output(self, apart: _Pass, has_rules: bool) -> Any:
         merged = merge_outputs(apart.results)
-        if inferred is None:
+        if not has_rules:
             return merged
         return whole_batch_output(merged, apart.results[0].output, self._evaluation.outputs, self._sample.is_training)
 
@@ -228,24 +225,11 @@ class StepCheck:
             name for name, value in whole.items() if not self._tolerance.same_number(value, merged.get(name, value))
         ]
 
-    def _run_together(self) -> _Pass:
-        """Run all the sample's rows at once, at a loss scale that is well clear of overflow."""
-        while True:
-            together = self._run([self._sample.rows], {}, skips_backward=not self._compares_gradients)
-            if all(values.isfinite().all() for values in together.gradient.values()) or not self._guard.lower_scale():
-                break
-        if any([self._guard.lower_scale() for _ in range(_SPARE_SCALE_HALVINGS)]):  # noqa: C419
-            return self._run([self._sample.rows], {}, skips_backward=not self._compares_gradients)
-        return together
-
-    def _run(
-        self, split: Split, axes: RowAxes, skips_backward: bool = False, inferred: InferredLoss | None = None
-    ) -> _Pass:
+    def _run(self, sample: StepInput, split: Split, axes: RowAxes, flow: RowFlow | None = None) -> _Pass:
         self._snapshot.restore()
-        watch = Watch(self._snapshot, axes, self._infers, inferred, is_check=True)
-        results = self._runner.run_split(replace(self._sample, watch=watch, skips_backward=skips_backward), split)
-        changes = copy_changes(self._snapshot.changes(by_value=True))
-        return _Pass(results, changes, self._runner.metrics.copy_states(), copy_gradients(self._runner.parameters()))
+        watch = Watch(self._snapshot, axes, self._infers, None, self._profile.target_guess, is_check=True, flow=flow)
+        results = self._runner.run_split(replace(sample, watch=watch, skips_backward=True), split)
+        return _Pass(results, copy_changes(self._snapshot.changes()), self._runner.metrics.copy_states())
 
 
 def _log_calls(results: Sequence[MicroBatchResult]) -> list[logs.LogCall]:

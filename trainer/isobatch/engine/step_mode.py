@@ -12,24 +12,27 @@ import math
 from collections.abc import Hashable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 
 from isobatch import dependence, transfer
+from isobatch.batches.padding import unequal_padding
 from isobatch.batches.splitter import Split
 from isobatch.dependence import Dependence, ModeRejected
 from isobatch.distributed import Ranks
 from isobatch.engine.batch_run import BatchResult, BatchRun, RankReport
-from isobatch.engine.gradients import NonFiniteGuard, are_gradients_finite
+from isobatch.engine.gradients import are_gradients_finite
 from isobatch.engine.held_outputs import HeldOutputs
-from isobatch.engine.oom_retry import OomRetry, start_again
+from isobatch.engine.oom_retry import OomRetry, rejecting_errors, start_again
 from isobatch.engine.step_check import StepCheck
-from isobatch.errors import DoesNotFitError, UsageError
-from isobatch.memory import is_out_of_memory, unless_out_of_memory
+from isobatch.memory import unless_out_of_memory
 from isobatch.step.expression import LOSS_OUTPUT, Evaluation, Sample, merge
 from isobatch.step.inferred_loss import InferredLoss, Rules, whole_batch_logs, whole_batch_output
+from isobatch.step.observer import find_variations
 from isobatch.step.outputs import merge_outputs
 from isobatch.step.runner import MicroBatchResult, StepInput, StepRunner, Watch
+from isobatch.step.trace import Shapes
 
 _MAX_CHECKS = 200
 """A step that has needed this many checks keeps changing, and cannot be trusted."""
@@ -43,9 +46,13 @@ class _Samples:
     """The signature and the rules of each micro-batch's expression, or None for one that was weighted by its rows."""
     by_micro_batch: list[list[Sample]] = field(default_factory=list)
     inferred_loss: InferredLoss | None = None
+    passes: list[tuple[int, Shapes]] = field(default_factory=list)
+    """Each micro-batch's number of rows, and the shapes that its trace recorded."""
 
     def add(self, result: MicroBatchResult, rules: dict[Hashable, Rules]) -> None:
         """Add a micro-batch's expression and its values."""
+        assert result.observation is not None
+        self.passes.append((len(result.rows), result.observation.shapes))
         expression = result.expression
         if expression is None:
             self.expressions.add(None)
@@ -57,12 +64,9 @@ class _Samples:
 class StepMode:
     """Runs one batch. Raises `ModeRejected` on every rank if that would not be exact, unless `is_forced`."""
 
-    def __init__(
-        self, runner: StepRunner, ranks: Ranks, guard: NonFiniteGuard, run: BatchRun, retry: OomRetry, is_forced: bool
-    ) -> None:
+    def __init__(self, runner: StepRunner, ranks: Ranks, run: BatchRun, retry: OomRetry, is_forced: bool) -> None:
         self._runner = runner
         self._ranks = ranks
-        self._guard = guard
         self._run = run
         self._retry = retry
         self._is_forced = is_forced
@@ -81,6 +85,7 @@ class StepMode:
             reports = [report for report, _ in exchanged]
             self._check_metrics(reports)
             all_samples = [each for _, each in exchanged]
+            self._note_variations(results, all_samples)
             expressions = set().union(*(each.expressions for each in all_samples))
             if expressions <= {None}:
                 return self._result_by_targets(results, reports)
@@ -99,10 +104,15 @@ class StepMode:
                 coefficients = evaluation.coefficients
             start_again(self._runner, self._run)
 
-    def check_first_part(self) -> None:
-        """Check the step on this rank's first micro-batch."""
-        assert self._run.splitter is not None
-        self._check(self._run.splitter.split(self._run.step_input.batch)[0])
+    def check_unless_checked(self) -> None:
+        """Check the step on this rank's first micro-batch, unless some check has run."""
+        run = self._run
+        if run.splitter is None:
+            return
+        if run.splitter.group > run.splitter.max_rows(run.step_input.batch):
+            self._reject_unless_forced(dependence.GROUP_DOES_NOT_FIT)
+        if not self._profile.is_checked and not self._checked_parts:
+            self._check(run.splitter.split(run.step_input.batch)[0])
 
     def _run_own_rows(
         self, coefficients: list[float] | None, skips_backward: bool
@@ -113,11 +123,8 @@ class StepMode:
             self._runner.start_batch(is_split=True)
             run.read_results([], self._runner)
             return [], _Samples()
-        if run.splitter.group > run.splitter.max_rows(run.step_input.batch):
-            self._reject_unless_forced(dependence.GROUP_DOES_NOT_FIT)
-        is_due = run.loader.is_due_for_check and not self._is_forced
-        if (is_due or not self._profile.check_count) and not self._checked_parts:
-            self.check_first_part()
+        if not self._profile.check_count:
+            self.check_unless_checked()
 
         while True:
             infers = self._profile.is_checked and not self._profile.weights_by_rows
@@ -126,9 +133,9 @@ class StepMode:
             if infers:
                 total_rows = run.step_input.total_rows
                 inferred = InferredLoss(self._profile.rules, total_rows, coefficients, self._profile.reads_weights)
-            watch = Watch(run.snapshot, self._profile.draw_axes, infers, inferred)
+            watch = Watch(run.snapshot, self._profile.draw_axes, infers, inferred, self._profile.target_guess)
             samples = _Samples(inferred_loss=inferred)
-            results = self._run_parts(replace(run.step_input, watch=watch, skips_backward=skips_backward), samples)
+            results = self._run_parts(replace(run.part_input, watch=watch, skips_backward=skips_backward), samples)
             if results is not None:
                 if inferred is not None:
                     samples.inferred_loss = replace(inferred, rules_by_signature={})  # The rules need not be sent.
@@ -143,6 +150,8 @@ class StepMode:
         results = self._run_and_read(step_input, split, samples.inferred_loss)
         if results is None:
             return None
+        if self._profile.has_unfit_pair:
+            self._reject_unless_forced(dependence.CANNOT_BE_CHECKED)
         for result in results:
             if not self._is_familiar(result):
                 self._check(result.rows)
@@ -195,16 +204,8 @@ class StepMode:
 
     def _run_part(self, step_input: StepInput, rows: list[int]) -> MicroBatchResult | None:
         """Run one micro-batch, and return None if it runs out of memory."""
-        try:
-            return self._runner.run(step_input, rows, measure=self._run.needs_measuring)
-        except (UsageError, DoesNotFitError):
-            raise
-        except Exception as error:
-            if is_out_of_memory(error):
-                return None
-            if self._is_forced:
-                raise
-            raise ModeRejected(dependence.fails_on_part(error)) from None
+        with rejecting_errors(not self._is_forced or self._run.loader.is_inexact):
+            return unless_out_of_memory(partial(self._runner.run, step_input, rows, measure=self._run.needs_measuring))
 
     def _is_familiar(self, result: MicroBatchResult) -> bool:
         """Return whether a micro-batch did only what the checks have seen."""
@@ -214,7 +215,7 @@ class StepMode:
         if found := observation.find_dependence():
             self._reject_unless_forced(found)
 
-        has_new_code = not observation.code_paths <= profile.code_paths
+        has_new_code = not observation.shapes.keys() <= profile.code_paths
         has_no_rules = False
         if (expression := result.expression) is not None:
             has_no_rules = expression.signature not in profile.rules
@@ -230,43 +231,57 @@ class StepMode:
         if has_no_rules:
             profile.weights_by_rows = True
             return False
-        profile.code_paths |= observation.code_paths
+        profile.code_paths.update(observation.shapes)
         return True
 
     def _check(self, rows: list[int]) -> None:
         """Undo what has been done of the batch, and check the step on the rows of one micro-batch."""
         run = self._run
         start_again(self._runner, run)
+        run.loader.audits.has_news = True
         is_repeat = rows in self._checked_parts
         self._checked_parts.append(rows)
         self._profile.check_count += 1
         row_count = len(run.step_input.batch)
         if is_repeat or row_count < 2:
             return
-        if run.snapshot.has_iterator:
-            self._reject_unless_forced(dependence.ADVANCES_ITERATOR)
-            return
 
         sample = rows if len(rows) > 1 else [rows[0], (rows[0] + 1) % row_count]
         while not self._try_check(sample, keeps_activations=True):
             if len(sample) <= 2:
-                if run.step_input.is_training:  # Two rows may fit together if they keep nothing for backward.
-                    self._try_check(sample, keeps_activations=False)
+                # Two rows may fit together if they keep nothing for backward.
+                if not run.step_input.is_training or not self._try_check(sample, keeps_activations=False):
+                    self._profile.has_unfit_pair = True
                 return
             sample = sample[: math.ceil(len(sample) / 2)]
 
     def _try_check(self, rows: list[int], keeps_activations: bool) -> bool:
         """Check the step on these rows, and return False if they do not fit in memory."""
-        check = StepCheck(self._runner, self._guard, self._profile, keeps_activations and not self._is_forced)
+        check = StepCheck(self._runner, self._profile, self._run.snapshot)
         with nullcontext() if keeps_activations else torch.no_grad():
-            outcome = unless_out_of_memory(lambda: [check.run(self._run.step_input, rows)])
-        self._run.snapshot.restore()
-        if outcome is None:
+            findings = unless_out_of_memory(partial(check.run, self._run.part_input, rows))
+        if findings is None:
             self._runner.memory.release()
             return False
-        if outcome[0] is not None:
-            self._reject_unless_forced(outcome[0])
+        for found in findings:
+            self._reject_unless_forced(found)
+            self._profile.weights_by_rows = self._profile.weights_by_rows or found.is_error
         return True
+
+    def _note_variations(self, results: list[MicroBatchResult], all_samples: list[_Samples]) -> None:
+        """Tell the audit's schedule how the micro-batches differed, since any such difference may matter."""
+        passes = [each for samples in all_samples for each in samples.passes]
+        if self._is_forced or self._run.shuffle_key is not None:
+            return
+        schedule = self._run.loader.audits
+        variations = find_variations(passes)
+        schedule.note_variations(variations)
+        # Torchmetrics' functions guess from each call's values whether those are logits, and are often right by luck.
+        schedule.has_news = schedule.has_news or any("torchmetrics" in file for file, *_ in variations)
+        if any(result.expression is not None and result.expression.has_opaque_loss for result in results):
+            # Such a loss is taken for a mean over rows. If it leaves padding out, only unequal padding shows that.
+            batch = self._run.step_input.batch
+            schedule.note_variations(unequal_padding([batch.take(result.rows) for result in results]))
 
     def _check_metrics(self, reports: list[RankReport]) -> None:
         """Reject the mode if a torchmetric has taken some micro-batches for logits and others for probabilities."""
@@ -276,7 +291,8 @@ class StepMode:
             self._reject_unless_forced(dependence.metrics_guess(tuple(names)))
 
     def _reject_unless_forced(self, found: Dependence) -> None:
-        if not self._is_forced:
+        is_accepted = bool(found.logged) and self._run.loader.inexact_logs.issuperset(found.logged)
+        if not self._is_forced and not is_accepted:
             raise ModeRejected(found)
 
     def _evaluate(self, results: list[MicroBatchResult], all_samples: list[_Samples]) -> Evaluation:

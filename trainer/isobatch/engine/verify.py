@@ -1,20 +1,18 @@
 """Compares one update at two splits, for `Trainer.verify`."""
 
-import math
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from torch import Tensor
-
 from isobatch import precision
 from isobatch.batches.splitter import BatchSplitter
 from isobatch.dependence import GRADIENT_DIFFERS, Dependence, ModeRejected
-from isobatch.engine.batch_run import BatchResult, BatchRun
+from isobatch.engine.audit import widened
+from isobatch.engine.batch_run import BatchRun
+from isobatch.engine.comparison import Comparison, Outcome
 from isobatch.engine.engine import Engine
-from isobatch.engine.gradients import copy_gradients, relative_distance
-from isobatch.engine.oom_retry import OomRetry
-from isobatch.engine.step_mode import StepMode
+from isobatch.engine.oom_retry import start_again
+from isobatch.engine.ways import Ways
 from isobatch.errors import SplitWarning
 from isobatch.step import logs
 from isobatch.step.values import Tolerance
@@ -41,7 +39,7 @@ class SplitCheckResult:
     logged: tuple[str, ...] = ()
     """The names of the logged values that differ, although the gradients agree."""
     mode: str = ""
-    """How the batch was cut at the fine split: `step` or `layers`."""
+    """How the batch was cut at the fine split: `step`, `layers` or `offload`."""
 
     def __str__(self) -> str:
         coarse, fine = (" + ".join(map(str, row_counts)) for row_counts in self.splits)
@@ -75,59 +73,60 @@ def verify(engine: Engine, run: BatchRun) -> SplitCheckResult | None:
     # The halves are unequal where that is possible, since equal ones would hide a wrong weighting.
     fine_splitter = BatchSplitter(largest - max(1, largest * 3 // 8), group=run.splitter.group, counts_rows=True)
     splits = ([len(rows) for rows in coarse_split], [len(rows) for rows in fine_splitter.split(batch)])
-    tolerance = Tolerance.of(engine.runner.module)
+    fine_run = replace(run, splitter=fine_splitter)
+    tolerance = Tolerance.of(engine.runner.bits).gradient
+    exactness = engine.modes.exactness
+    engine.runner.options.require_exact = False  # What would be refused is to be measured and explained.
 
     with (
-        warnings.catch_warnings(),
+        warnings.catch_warnings(action="ignore", category=SplitWarning),
         precision.without_tf32(),
         engine.guard.preserve_loss_scale(),
         engine.runner.leaving_no_trace(),
     ):
-        warnings.simplefilter("ignore", SplitWarning)
-        coarse_gradient, coarse = _run_batch(engine, run)
-        while not all(values.isfinite().all() for values in coarse_gradient.values()):
+        coarse, _ = _run_batch(engine, run)
+        while not coarse.is_finite():
             if not engine.guard.lower_scale():
                 return None
-            coarse_gradient, coarse = _run_batch(engine, run)
-        fine_run = replace(run, splitter=fine_splitter)
-        fine_gradient, fine = _run_batch(engine, fine_run)
-        difference = relative_distance(coarse_gradient, fine_gradient)
-        if difference > tolerance.gradient and not engine.modes.training_dependence:
+            coarse, _ = _run_batch(engine, run)
+        fine, mode = _run_batch(engine, fine_run)
+        comparison = Comparison.of(coarse, fine)
+        if comparison.gradient_error > tolerance and not exactness.training_dependence:
             with suppress(Exception):  # The step may cast to 32 bits itself, or not fit.
-                difference = _difference_in_float64(engine, run, fine_run)
-        if math.isfinite(difference) and difference <= tolerance.gradient and not engine.modes.training_dependence:
-            coarse_logs, fine_logs = (logs.merged_values(result.log_calls) for result in (coarse, fine))
-            names = [name for name, value in coarse_logs.items() if not tolerance.same(value, fine_logs.get(name))]
-            return SplitCheckResult(True, difference, tolerance.gradient, splits, logged=tuple(names), mode=fine.mode)
-        found = engine.modes.training_dependence or _find_dependence(engine, fine_run)
-    return SplitCheckResult(
-        False, difference, tolerance.gradient, splits, found.layer, found.cause, found.fix, mode=fine.mode
-    )
+                comparison = _compare_in_64_bits(engine, run, fine_run)
+        difference = comparison.gradient_error
+        if difference <= tolerance and not exactness.training_dependence:
+            logged = tuple(name for kind, name in comparison.differing(tolerance) if kind == "log")
+            return SplitCheckResult(True, difference, tolerance, splits, logged=logged, mode=mode)
+        found = exactness.training_dependence or _find_dependence(engine, fine_run)
+    return SplitCheckResult(False, difference, tolerance, splits, found.layer, found.cause, found.fix, mode=mode)
 
 
-def _run_batch(engine: Engine, run: BatchRun) -> tuple[dict[int, Tensor], BatchResult]:
-    run.snapshot.restore()
-    engine.runner.clear_gradients()
+def _run_batch(engine: Engine, run: BatchRun) -> tuple[Outcome, str]:
+    """Return the gradients and the logged values of a run, and its mode."""
+    start_again(engine.runner, run)
     result = engine.modes.run(run)
-    return copy_gradients(engine.runner.parameters()), result
+    outcome = Outcome()
+    for index, parameter in enumerate(engine.runner.parameters()):
+        outcome.add("gradient", str(index), parameter.grad)
+    for name, value in logs.merged_values(result.log_calls).items():
+        outcome.add("log", name, value)
+    return outcome.on_host(), result.mode
 
 
-def _difference_in_float64(engine: Engine, coarse: BatchRun, fine: BatchRun) -> float:
+def _compare_in_64_bits(engine: Engine, *runs: BatchRun) -> Comparison:
     """Compare the two splits again where rounding no longer flips a ReLU or a maximum in one of them."""
-    coarse.snapshot.restore()
-    with precision.in_float64(engine.runner.module):
-        step_input = coarse.step_input.in_float64()
-        snapshot = engine.runner.take_snapshot()
-        coarse_gradient, _ = _run_batch(engine, replace(coarse, step_input=step_input, snapshot=snapshot))
-        fine_gradient, _ = _run_batch(engine, replace(fine, step_input=step_input, snapshot=snapshot))
-    return relative_distance(coarse_gradient, fine_gradient)
+    start_again(engine.runner, runs[0])
+    with widened(engine.runner, engine.ranks, runs[0], 64) as wide:
+        coarse, fine = (_run_batch(engine, replace(wide, splitter=run.splitter))[0] for run in runs)
+    return Comparison.of(coarse, fine)
 
 
 def _find_dependence(engine: Engine, run: BatchRun) -> Dependence:
-    """Run the check that naming a mode has skipped."""
-    retry = OomRetry(engine.runner, engine.planner, run)
+    """Run the check whose verdict naming a mode has set aside."""
+    run.loader.step_profile.is_checked = False
     try:
-        StepMode(engine.runner, engine.ranks, engine.guard, run, retry, is_forced=False).check_first_part()
+        Ways(engine.runner, engine.planner, engine.ranks).check_step(run)
     except ModeRejected as rejection:
         return rejection.dependence or GRADIENT_DIFFERS
     return GRADIENT_DIFFERS

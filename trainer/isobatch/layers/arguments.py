@@ -1,11 +1,11 @@
 """Finds the rows in a layer's arguments, and cuts them."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, product
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from isobatch.batches import containers
 from isobatch.batches import rows as field_rows
@@ -27,20 +27,31 @@ class InputCut:
 
 
 class Arguments:
-    """Holds the arguments of one call of a layer. A field is a tensor among them, or anything else that has rows."""
+    """Holds the arguments of one call of a layer, in a step whose batch has `batch_rows`.
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    A field is a tensor among them that is no parameter, a list with an item for each example, or anything else that has
+    rows.
+    """
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], batch_rows: int) -> None:
         self._arguments = (args, kwargs)
-        self.fields = list(_fields(self._arguments))
+        self._batch_rows = batch_rows
+        self.fields = [field for value in (*args, *kwargs.values()) for field in self._fields(value)]
         self._shapes = [field_rows.lengths_of(field) for field in self.fields]
 
-    def row_counts(self, batch_rows: int) -> list[int]:
-        """Return the numbers of rows that the arguments may have, the likeliest first."""
+    def row_counts(self) -> list[int]:
+        """Return the numbers of rows that the arguments may have, the likeliest first.
+
+        Those are the batch's rows, several views of them, or tokens that have been flattened into one axis.
+        """
         if not self._shapes:
             return []
-        counts = list(self._shapes[0][:2])
-        if any(batch_rows in shape[:2] for shape in self._shapes):
-            counts.insert(0, batch_rows)
+        first_shape = self._shapes[0][:2]
+        counts = [length for length in first_shape if length % self._batch_rows == 0]
+        if any(self._batch_rows in shape[:2] for shape in self._shapes):
+            counts.insert(0, self._batch_rows)
+        if self._batch_rows not in first_shape:
+            counts += first_shape
         return list(dict.fromkeys(counts))
 
     def pattern(self, row_counts: Sequence[int]) -> Hashable:
@@ -58,15 +69,64 @@ class Arguments:
             if any(axis is not None and axis.indices_per_row == 1 for axis in axes):
                 yield InputCut(row_count, axes, is_ambiguous)
 
-    def split(self, cut: InputCut, parts: Split, copies: bool = False) -> list[tuple[Any, Any]]:
-        """Return the positional and keyword arguments of each part. The parts are consecutive runs of rows."""
+    def split(self, cut: InputCut, parts: Split, copies: bool) -> list[tuple[Any, Any]]:
+        """Return the positional and keyword arguments of each part. With `copies`, its rows are no views."""
         pieces = [_split_field(field, axis, parts) for field, axis in zip(self.fields, cut.axes, strict=True)]
         calls = []
         for index in range(len(parts)):
-            own = iter([field_pieces[index] for field_pieces in pieces])
-            call = _map_fields(self._arguments, lambda _, own=own: next(own))  # type: ignore[misc]
-            calls.append(field_rows.copy_fields(call, copies_tensors=True) if copies else call)
+            own = [field_pieces[index] for field_pieces in pieces]
+            calls.append(self._with_fields(field_rows.copy_fields(own, copies_tensors=True) if copies else own))
         return calls
+
+    def copy_parts(self, cut: InputCut, parts: Split) -> tuple[list[tuple[Any, Any]], list[list[Tensor]]]:
+        """Return each part's arguments as copies outside the step's graph, and the leaves behind its rows."""
+        calls = []
+        leaves_by_part = []
+        for rows in parts:
+            own = []
+            leaves = []
+            for field, axis in zip(self.fields, cut.axes, strict=True):
+                (piece,) = _split_field(field, axis, [rows])
+                if isinstance(piece, Tensor) and piece.requires_grad:
+                    piece = piece.detach().requires_grad_()
+                    leaves += [] if axis is None else [piece]
+                own.append(piece)
+            calls.append(self._with_fields(field_rows.copy_fields(own, copies_tensors=True)))
+            leaves_by_part.append(leaves)
+        return calls, leaves_by_part
+
+    def _with_fields(self, fields: Sequence[Any]) -> tuple[Any, Any]:
+        remaining = iter(fields)
+        args, kwargs = self._arguments
+        new_args = tuple(self._replace_fields(value, remaining) for value in args)
+        return new_args, {name: self._replace_fields(value, remaining) for name, value in kwargs.items()}
+
+    def _is_field(self, node: Any) -> bool:
+        if isinstance(node, Tensor):
+            return node.ndim > 0 and not (node.is_nested or node.is_sparse or isinstance(node, nn.Parameter))
+        if type(node) not in (list, tuple) or not node:
+            return field_rows.has_rows(node)
+        if all(isinstance(item, str) for item in node):
+            return type(node) is list or len(node) == self._batch_rows
+        # A list of feature maps may happen to be as long as the batch, but then each of them has the rows.
+        holds_batches = all(isinstance(item, Tensor) and item.shape[:1] == (self._batch_rows,) for item in node)
+        holds_data = next(containers.tensors(node), None) is not None
+        return len(node) == self._batch_rows and holds_data and not holds_batches
+
+    def _fields(self, node: Any) -> Iterator[Any]:
+        if self._is_field(node):
+            yield node
+        else:
+            for item in (containers.children(node) or {}).values():
+                yield from self._fields(item)
+
+    def _replace_fields(self, node: Any, fields: Iterator[Any]) -> Any:
+        if self._is_field(node):
+            return next(fields)
+        items = containers.children(node)
+        if items is None:
+            return node
+        return containers.rebuild(node, [self._replace_fields(item, fields) for item in items.values()])
 
 
 def _possible_axes(shape: tuple[int, ...], row_count: int) -> list[RowAxis | None]:
@@ -80,37 +140,15 @@ def _split_field(field: Any, row_axis: RowAxis | None, parts: Split) -> Sequence
     if row_axis is None:
         return [field] * len(parts)
     per_row = row_axis.indices_per_row
-    if isinstance(field, Tensor):  # One split has a much cheaper backward pass than a slice for each part.
-        lengths = [len(rows) * per_row for rows in parts]
+    rows = [row for part in parts for row in part]
+    if isinstance(field, Tensor) and rows == list(range(rows[0], rows[-1] + 1)):
+        # One split has a much cheaper backward pass than a slice for each part.
+        lengths = [len(part) * per_row for part in parts]
         if sum(lengths) != field.shape[row_axis.axis]:
-            field = field.narrow(row_axis.axis, parts[0][0] * per_row, sum(lengths))
+            field = field.narrow(row_axis.axis, rows[0] * per_row, sum(lengths))
         pieces: Sequence[Any] = field.split(lengths, row_axis.axis)
         return pieces
-    indices = [range(rows[0] * per_row, (rows[-1] + 1) * per_row) for rows in parts]
+    indices = [[row * per_row + index for row in part for index in range(per_row)] for part in parts]
     if field_rows.has_rows(field):
         return [field_rows.take(field, each, row_axis.axis) for each in indices]
-    return [field[each.start : each.stop] for each in indices]
-
-
-def _is_field(node: Any) -> bool:
-    if isinstance(node, Tensor):
-        return node.ndim > 0 and not node.is_nested and not node.is_sparse
-    is_list_of_texts = type(node) is list and bool(node) and all(isinstance(item, str) for item in node)
-    return field_rows.has_rows(node) or is_list_of_texts
-
-
-def _fields(node: Any) -> Iterator[Any]:
-    if _is_field(node):
-        yield node
-    else:
-        for item in (containers.children(node) or {}).values():
-            yield from _fields(item)
-
-
-def _map_fields(node: Any, function: Callable[[Any], Any]) -> Any:
-    if _is_field(node):
-        return function(node)
-    items = containers.children(node)
-    if items is None:
-        return node
-    return containers.rebuild(node, [_map_fields(item, function) for item in items.values()])
+    return [type(field)(field[index] for index in each) for each in indices]

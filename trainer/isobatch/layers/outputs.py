@@ -4,12 +4,14 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from isobatch.batches import containers
 from isobatch.batches import rows as field_rows
+from isobatch.batches.objects import is_plain_object
+from isobatch.batches.splitter import Split
 from isobatch.distributed import Ranks
-from isobatch.step.snapshot import is_plain_object
 
 OutputAxes = tuple[int | None, ...]
 """The row axis of each of an output's leaves, or None for one that is the same for all rows."""
@@ -48,6 +50,34 @@ def join_leaves(parts: Sequence[Sequence[Any]], axes: OutputAxes) -> list[Any]:
     for axis, *pieces in zip(axes, *parts, strict=True):
         joined.append(pieces[0] if axis is None or len(pieces) == 1 else field_rows.join(pieces, axis))
     return joined
+
+
+def share_the_rest(parts: Sequence[Sequence[Any]], axes: OutputAxes, same: Callable[[Any, Any], bool]) -> bool:
+    """Return whether each leaf that has no rows is the same in all the parts."""
+    shared = [pieces for axis, *pieces in zip(axes, *parts, strict=True) if axis is None]
+    return all(same(pieces[0], piece) for pieces in shared for piece in pieces[1:])
+
+
+def in_batch_order(leaves: Sequence[Any], axes: OutputAxes, parts: Split) -> list[Any]:
+    """Return the joined leaves of those parts with their rows sorted. Each must be a tensor with one index a row."""
+    rows = [row for part in parts for row in part]
+    if rows == sorted(rows):
+        return list(leaves)
+    order = sorted(range(len(rows)), key=rows.__getitem__)
+    return [
+        leaf if axis is None else field_rows.take(leaf, order, axis) for leaf, axis in zip(leaves, axes, strict=True)
+    ]
+
+
+def row_norms(leaves: Sequence[Any], axes: OutputAxes) -> list[Any]:
+    """Return the leaves with each real tensor that has rows reduced to each row's norm, which takes little room."""
+    reduced = []
+    for leaf, axis in zip(leaves, axes, strict=True):
+        if axis is not None and isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.ndim > 1:
+            other_axes = [each for each in range(leaf.ndim) if each != axis]
+            leaf = torch.linalg.vector_norm(leaf, dim=other_axes, keepdim=True)
+        reduced.append(leaf)
+    return reduced
 
 
 def shapes_of(leaves: Sequence[Any], axes: OutputAxes) -> list[tuple[int, ...]]:

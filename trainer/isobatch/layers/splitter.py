@@ -8,27 +8,28 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 from torchmetrics import Metric
 
 from isobatch import _compat, batch_norm, keyed, rng
-from isobatch.batches.splitter import Split, split_evenly
+from isobatch.batches.splitter import Split, split_evenly, split_otherwise
 from isobatch.distributed import Ranks
 from isobatch.layers import outputs
 from isobatch.layers.arguments import Arguments, InputCut
 from isobatch.layers.independence import IndependenceCheck, LayerCall, LayerCut
 from isobatch.memory import is_out_of_memory
 from isobatch.randomness.draws import Part
-from isobatch.step.observer import Observer
+from isobatch.step.activation_checkpointing import call_checkpointed
+from isobatch.step.observer import Observer, find_variations
 from isobatch.step.snapshot import Snapshot
-from isobatch.step.trace import Trace
-from isobatch.step.values import Tolerance
+from isobatch.step.trace import CodePath, Trace
+from isobatch.step.values import EXACT, Tolerance
 
 _MAX_VIEWS = 4
 """An input with up to this many times the batch's rows is taken to hold views of them, and a longer one tokens."""
@@ -42,46 +43,76 @@ class RunStepAgain(BaseException):
     """
 
 
+@dataclass
+class PartLimits:
+    """Says how layers are run in parts. Running out of memory tightens it."""
+
+    max_rows: int = sys.maxsize
+    keeps_last_part: bool = True
+    """Whether a layer's last part keeps its activations, which saves time and takes more memory."""
+    shuffle_key: int | None = None
+    """If set, each layer's rows are shuffled by this key, and cut otherwise than they would be without it."""
+    repeats_calls: bool = False
+    """Whether each call that is split is also computed by another cut. That audits a step that has no backward pass."""
+
+
 class LayerSplitter:
     """Holds how one loader's steps are split by layers. It is in the same state on every rank.
 
     Attributes:
-        max_rows: The most rows in one part.
-        max_row_limit: What out-of-memory errors have lowered `max_rows` to.
-        keeps_last_part: Whether a layer's last part keeps its activations, which saves time and takes more memory.
         splits_simple_layers: Whether to split a layer such as `nn.Linear` by itself, which saves no memory.
+        copies_inputs: Whether parts get copies of their rows, because the step goes on to change those in place.
         is_in_part: Whether a part or its check is running, or was when an error was raised.
         has_begun_backward: Whether the loss is being backpropagated. The caller must set it.
         has_drawn: Whether any layer that is split draws random numbers for each row.
+        has_new_cut: Whether the latest step split a call that no earlier one did.
+        variations: The code paths in which the parts of a call differed in the latest step.
     """
 
-    def __init__(self, ranks: Ranks, tolerance: Tolerance, max_rows: int, splits_simple_layers: bool) -> None:
-        self.max_rows = max_rows
-        self.max_row_limit = sys.maxsize
-        self.keeps_last_part = True
+    def __init__(self, ranks: Ranks, splits_simple_layers: bool) -> None:
         self.splits_simple_layers = splits_simple_layers
+        self.copies_inputs = False
         self.is_in_part = False
         self.has_drawn = False
         self.has_begun_backward = False
+        self.has_new_cut = False
+        self.variations: set[CodePath] = set()
         self._shares_rows = ranks.size > 1
         self._ranks = ranks
-        self._tolerance = tolerance
         self._cuts: dict[Hashable, LayerCut | None] = {}
 
-    def forget_checks(self) -> None:
-        """Have every layer checked again at its next call."""
-        self._cuts.clear()
+    @contextmanager
+    def undoing_checks(self, always: bool) -> Iterator[None]:
+        """Forget what the block's checks find: always, or only if it raises an error."""
+        cuts = dict(self._cuts)
+        is_kept = False
+        try:
+            yield
+            is_kept = not always
+        finally:
+            if not is_kept:
+                self._cuts = cuts
 
     @contextmanager
-    def active(self, batch_rows: int, observer: Observer, log_calls: list[Any]) -> Iterator[None]:
+    def active(
+        self, batch_rows: int, limits: PartLimits, tolerance: Tolerance, observer: Observer, log_calls: list[Any]
+    ) -> Iterator[None]:
         """Split the layers that are called in the block, which runs one step forward and backward."""
         self.is_in_part = False
+        self.variations = set()
         self._batch_rows = batch_rows
+        self._limits = limits
+        self._tolerance = tolerance
         self._observer = observer
         self._log_calls = log_calls
         self._cuts_made: dict[Hashable, LayerCut] = {}
         self._names = {id(layer): name for name, layer in observer.layers.items()}
-        candidates = [layer for layer in observer.layers.values() if self._is_worth_splitting(layer)]
+        # What a parametrization is given is a weight, whatever its shape.
+        candidates = [
+            layer
+            for name, layer in observer.layers.items()
+            if "parametrizations" not in name.split(".") and self._is_worth_splitting(layer)
+        ]
         with _compat.intercept_calls(candidates, self._call):
             yield
 
@@ -96,8 +127,9 @@ class LayerSplitter:
         if self.is_in_part or torch.compiler.is_compiling():
             return function(*args, **kwargs)
         name = self._names[id(layer)]
-        call = LayerCall(dict(layer.named_modules(prefix=name)), function, Arguments(args, kwargs), self._log_calls)
-        row_counts = call.arguments.row_counts(self._batch_rows)
+        arguments = Arguments(args, kwargs, self._batch_rows)
+        call = LayerCall(dict(layer.named_modules(prefix=name)), function, arguments, self._log_calls)
+        row_counts = arguments.row_counts()
         group = self._group_rows(call)
         limits = {count: self._part_rows(count) for count in row_counts}
         limits = {count: rows for count, rows in limits.items() if group <= rows and self._needs_cut(count, rows)}
@@ -142,8 +174,8 @@ class LayerSplitter:
     def _part_rows(self, row_count: int) -> int:
         """Return the most rows in a part, for an input that has `row_count`."""
         if row_count <= _MAX_VIEWS * self._batch_rows:
-            return self.max_rows
-        return math.ceil(row_count * self.max_rows / self._batch_rows)
+            return self._limits.max_rows
+        return math.ceil(row_count * self._limits.max_rows / self._batch_rows)
 
     def _group_rows(self, call: LayerCall) -> int:
         """Return the rows of a BatchNorm group if the layer has any, and otherwise 1."""
@@ -157,6 +189,7 @@ class LayerSplitter:
         layouts = self._ranks.exchange(cut and (cut.row_count_index, cut.input_axes, cut.output_axes))
         if cut is None or len(set(layouts)) > 1:
             return None
+        self.has_new_cut = True
         self.has_drawn = self.has_drawn or any(cut.draw_axes.values())
         return cut
 
@@ -166,15 +199,30 @@ class LayerSplitter:
         shares = split_evenly(row_count, self._ranks.size, group)
         is_shared = self._shares_rows and all(shares) and cut.has_only_tensor_rows
         own_rows = shares[self._ranks.rank] if is_shared else list(range(row_count))
-        part_count = math.ceil(math.ceil(len(own_rows) / group) / (self._part_rows(row_count) // group))
-        parts = [[own_rows[index] for index in part] for part in split_evenly(len(own_rows), part_count, group)]
+        parts = self._parts_of(own_rows, row_count, group, cut, self._limits.shuffle_key)
 
         snapshot = call.take_snapshot()
         counts = self._observer.call_counts.copy()
         statistics = dict(self._observer.statistics)
+
+        def undo() -> None:
+            snapshot.restore()
+            _refill(self._observer.call_counts, counts)
+            _refill(self._observer.statistics, statistics)
+
         self.is_in_part = True
         try:
-            first_output, leaves = self._run_parts(layer, call, cut, row_count, parts, snapshot, is_trusted)
+            run_parts = partial(self._run_parts, layer, call, cut, row_count, snapshot, is_trusted)
+            expected = None
+            if self._limits.repeats_calls:
+                other_parts = self._parts_of(own_rows, row_count, group, cut, shuffle_key=row_count)
+                with rng.isolated():
+                    _, expected = run_parts(other_parts, only_norms=True)
+                undo()
+            first_output, leaves = run_parts(parts, only_norms=False)
+            if self._limits.repeats_calls and leaves is not None:
+                agrees = self._tolerance.same(expected, outputs.row_norms(leaves, cut.output_axes))
+                leaves = leaves if agrees else None
         except Exception as error:  # If the layer itself is at fault, it fails again when it runs whole.
             if is_out_of_memory(error) or _compat.is_in_backward():
                 raise
@@ -185,9 +233,7 @@ class LayerSplitter:
         by_rank = self._ranks.exchange(None if leaves is None else shapes)
         all_shapes = [each for each in by_rank if each is not None]
         if leaves is None or None in by_rank or (is_shared and not outputs.can_gather(all_shapes, cut.output_axes)):
-            snapshot.restore()
-            _refill(self._observer.call_counts, counts)
-            _refill(self._observer.statistics, statistics)
+            undo()
             return _FAILED
         if is_shared:
             leaves = outputs.gather_leaves(leaves, cut.output_axes, all_shapes, self._ranks)
@@ -195,6 +241,15 @@ class LayerSplitter:
                 if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
                     leaf.register_hook(self._stop_sharing_unless_final)
         return outputs.with_leaves(first_output, leaves)
+
+    def _parts_of(self, rows: list[int], row_count: int, group: int, cut: LayerCut, shuffle_key: int | None) -> Split:
+        """Return this rank's `rows` of a call that has `row_count` in parts. With a key, they are an audit's parts."""
+        part_count = math.ceil(math.ceil(len(rows) / group) / (self._part_rows(row_count) // group))
+        if shuffle_key is None:
+            parts = split_evenly(len(rows), part_count, group)
+        else:
+            parts = split_otherwise(len(rows), part_count, group, shuffle_key if cut.can_shuffle else None, True)
+        return [[rows[index] for index in part] for part in parts]
 
     def _stop_sharing_unless_final(self, gradient: torch.Tensor) -> None:
         """Have every rank run all the rows if the step takes a gradient itself, which would be only this rank's."""
@@ -208,66 +263,65 @@ class LayerSplitter:
         call: LayerCall,
         cut: LayerCut,
         row_count: int,
-        parts: Split,
         snapshot: Snapshot,
         is_trusted: bool,
+        parts: Split,
+        only_norms: bool,
     ) -> tuple[Any, list[Any] | None]:
         """Return the first part's output, and the leaves of all joined. Those are None if the guard objects."""
         observer = self._observer
         counts_before = observer.call_counts.copy()
         counts_after: Counter[Hashable] = Counter()
         base_key = int(torch.randint(2**32, (), generator=torch.default_generator, device="cpu"))
-        part_outputs = []
-        calls = call.arguments.split(InputCut(row_count, cut.input_axes, is_ambiguous=False), parts)
+        first_output = None
+        leaves_by_part = []
+        passes = []
+        calls = call.arguments.split(InputCut(row_count, cut.input_axes, False), parts, self.copies_inputs)
         for rows, (args, kwargs) in zip(parts, calls, strict=True):
             _refill(observer.call_counts, counts_before)
-            run = partial(self._run_part, call, snapshot, keyed.mix(base_key, rows[0]), args, kwargs)
-            is_kept = _is_simple(layer) or (self.keeps_last_part and rows is parts[-1])
-            if torch.is_grad_enabled() and not is_kept:
-                # `checkpoint` restores the random state only of the devices that it sees among its arguments.
-                device_marker = torch.empty(0, device=observer.device)
-                run = partial(checkpoint, lambda _, run=run: run(), device_marker, use_reentrant=False)
-            trace = Trace(snapshot.before_write, follows_scalars=False, records_shapes=False)
-            with observer.running(Part(rows, row_count, cut.draw_axes)) as observation:  # noqa: SIM117
-                with trace if rows is parts[0] else nullcontext():
-                    part_outputs.append(run())
+            is_kept = _is_simple(layer) or (self._limits.keeps_last_part and rows is parts[-1])
+            trace = Trace(snapshot.before_write, follows_scalars=False)
+            run = partial(self._run_part, call.function, keyed.mix(base_key, rows[0]), trace)
+            with observer.running(Part(rows, row_count, cut.draw_axes)) as observation:
+                if torch.is_grad_enabled() and not is_kept:
+                    output = call_checkpointed(run, args, kwargs, snapshot, observer.device)
+                else:
+                    output = run(*args, **kwargs)
+            first_output = output if rows is parts[0] else first_output
+            leaves = outputs.leaves_of(output)
+            leaves_by_part.append(outputs.row_norms(leaves, cut.output_axes) if only_norms else leaves)
             counts_after |= observer.call_counts
+            passes.append((len(rows), trace.shapes))
 
-            has_new_code = not is_trusted and not trace.code_paths <= cut.code_paths
-            cut.code_paths |= trace.code_paths
+            has_new_code = not is_trusted and not trace.shapes.keys() <= cut.code_paths
+            cut.code_paths.update(trace.shapes)
             is_new = has_new_code or observation.part.has_unknown_draw or observation.find_dependence()
             if is_new and not _compat.is_in_backward():
                 return None, None
         _refill(observer.call_counts, counts_after)
-        changed = snapshot.changes(with_metrics=True).keys() - cut.harmless_changes
-        if changed and not _compat.is_in_backward():
-            return None, None
-        return part_outputs[0], outputs.join_leaves([outputs.leaves_of(each) for each in part_outputs], cut.output_axes)
+        if not _compat.is_in_backward():
+            changed = snapshot.changes(with_metrics=True).keys() - cut.harmless_changes
+            if changed or not outputs.share_the_rest(leaves_by_part, cut.output_axes, _is_same_unless_tensor):
+                return None, None
+            self.variations |= find_variations(passes)
+        joined = outputs.join_leaves(leaves_by_part, cut.output_axes)
+        return first_output, outputs.in_batch_order(joined, cut.output_axes, parts)
 
-    def _run_part(self, call: LayerCall, snapshot: Snapshot, key: int, args: Any, kwargs: Any) -> Any:
+    def _run_part(self, function: Callable[..., Any], key: int, trace: Trace, /, *args: Any, **kwargs: Any) -> Any:
         """Run one part, forward or again in backward. `key` seeds only the draws that are not keyed."""
         was_in_part = self.is_in_part
         self.is_in_part = True
         host_key = key if self._observer.randomness == "native" else None
         try:
-            with rng.seeded_torch(self._observer.device, host_key, key), _as_in_forward(call, snapshot):
-                return call.function(*args, **kwargs)
+            with rng.seeded_torch(self._observer.device, host_key, key), trace:
+                return function(*args, **kwargs)
         finally:
             self.is_in_part = was_in_part
 
 
-@contextmanager
-def _as_in_forward(call: LayerCall, snapshot: Snapshot) -> Iterator[None]:
-    """In backward, undo for a block whatever the step has since done to the layer, such as switching its mode."""
-    if not _compat.is_in_backward() or not snapshot.is_outdated():
-        yield
-        return
-    present = call.take_snapshot()
-    snapshot.restore()
-    try:
-        yield
-    finally:
-        present.restore()
+def _is_same_unless_tensor(first: Any, second: Any) -> bool:
+    """Compare plain values. The check has shown that a tensor without rows follows from none of them."""
+    return not isinstance(first, int | float | str) or EXACT.same(first, second)
 
 
 def _is_simple(layer: nn.Module) -> bool:

@@ -21,6 +21,8 @@ from isobatch.transfer import ToHost
 
 LOSS_OUTPUT = ("loss",)
 """The key of the loss among an expression's outputs."""
+OPAQUE_LEAF = "tensor"
+"""The name of a leaf that no traced function returned."""
 
 
 class Rule(Enum):
@@ -121,6 +123,11 @@ class Expression:
         loss = self.outputs.get(LOSS_OUTPUT)
         nodes = set() if loss is None else set(_in_dependency_order([loss]))
         return {index for index, leaf in enumerate(self.leaves) if leaf in nodes}
+
+    @property
+    def has_opaque_loss(self) -> bool:
+        """Return whether the loss has a leaf whose making the trace could not see, such as a compiled model's."""
+        return any(self.leaves[index].name == OPAQUE_LEAF for index in self.leaves_of_loss)
 
     def samples(self, row_count: int) -> list[Sample]:
         """Return each leaf's sample. This waits for the device, unless `move_leaves` has been called."""

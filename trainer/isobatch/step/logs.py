@@ -39,6 +39,8 @@ class LogCall:
     """The tensor that was logged and its version at the time, by which to recognise it in the step's output."""
     node: Any = None
     """If the step was traced, the node of the value that was logged."""
+    is_tensor: bool = False
+    """Whether the value was a tensor. A plain number may be a time or a size of memory, which no two runs share."""
     occurrence: int = 0
     """How many calls with this name came before it in the micro-batch."""
     row_count: int = 0
@@ -88,7 +90,7 @@ def capture(
         with outside_trace():
             node = node_of(value) if node_of is not None and metric_call is None else None
             number = _detached_copy(value) if is_number else None
-        calls.append(LogCall(name, number, options, metric_call, logged_tensor, node))
+        calls.append(LogCall(name, number, options, metric_call, logged_tensor, node, isinstance(value, Tensor)))
 
     vars(module)["log"] = log
     try:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from isobatch import _compat, batch_norm, dependence, rng
 from isobatch.dependence import Dependence
 from isobatch.randomness.draws import Draws, Part
-from isobatch.step.trace import Trace
+from isobatch.step.trace import CodePath, Shapes
 
 _plain_attention = nn.functional.scaled_dot_product_attention
 
@@ -23,17 +24,10 @@ class Observation:
     """Holds what one pass over some of the rows did, apart from its results."""
 
     part: Part
-    code_paths: set[Hashable] = field(default_factory=set)
-    shapes: dict[Hashable, tuple[int, ...]] = field(default_factory=dict)
-    sorted_lengths: dict[Hashable, int] = field(default_factory=dict)
+    shapes: Shapes = field(default_factory=dict)
+    """What the pass's trace recorded."""
     mixing_batch_norm: str | None = None
     """A BatchNorm layer whose statistics would be other ones in the whole batch."""
-
-    def add_trace(self, trace: Trace) -> None:
-        """Keep what the trace saw, but none of its tensors."""
-        self.code_paths = trace.code_paths
-        self.shapes = trace.shapes
-        self.sorted_lengths = trace.sorted_lengths
 
     def find_dependence(self) -> Dependence | None:
         """Return what shows, in this pass alone, that its result depends on the split."""
@@ -164,31 +158,32 @@ class Observer:
         return output
 
 
-def find_mixing(together: Observation, apart: Sequence[Observation], has_own_padding: bool) -> Dependence | None:
-    """Return what shows that rows are mixed, from passes over the same rows together and in parts.
-
-    This goes by shapes, so it also finds a term that happens to be 0 on these rows. With `has_own_padding`, each part
-    is trimmed to its own length, so that more than the rows may change a shape.
-    """
+def find_mixing(together: Observation, apart: Sequence[Observation]) -> Dependence | None:
+    """Return what the BatchNorm layers and the draws show, in passes over the same rows together and in parts."""
     for observation in (together, *apart):
         if found := observation.find_dependence():
             return found
-    if has_own_padding:
-        return None
-    row_count = len(together.part.rows)
-    part = max(apart, key=lambda observation: len(observation.part.rows))
-    part_rows = len(part.part.rows)
-    for site in together.part.joint_sites & part.part.shapes.keys():
-        if together.part.shapes[site] != part.part.shapes[site]:
-            return dependence.COMPARES_ROWS
-    for code_path, length in together.sorted_lengths.items():
-        if part.sorted_lengths.get(code_path, length) != length:
-            return dependence.COMPARES_ROWS
-    for code_path, shape in together.shapes.items():
-        lengths = zip(shape, part.shapes.get(code_path, ()), strict=False)
-        row_axes = [
-            length for length, part_length in lengths if length and length * part_rows == part_length * row_count
-        ]
-        if len(row_axes) > 1:
+    part = max(apart, key=lambda observation: len(observation.part.rows)).part
+    for site in together.part.joint_sites & part.shapes.keys():
+        if together.part.shapes[site] != part.shapes[site]:
             return dependence.COMPARES_ROWS
     return None
+
+
+def find_variations(passes: Sequence[tuple[int, Shapes]]) -> set[CodePath]:
+    """Return the code paths in which the parts of one batch differ, given each part's number of rows and its shapes.
+
+    Such a part took another branch than the rest, or made a tensor whose size follows from its values, such as the
+    length of its longest row. Either may make the result depend on which rows came together.
+    """
+    first_rows, first = passes[0]
+    variations = set()
+    for row_count, shapes in passes[1:]:
+        if shapes == first:
+            continue
+        variations |= shapes.keys() ^ first.keys()
+        for code_path in shapes.keys() & first.keys():
+            lengths = zip_longest(first[code_path], shapes[code_path], fillvalue=-1)
+            if any(own != other and own * row_count != other * first_rows for own, other in lengths):
+                variations.add(code_path)
+    return variations

@@ -1,7 +1,7 @@
 """Runs one micro-batch forward and backward, and leaves nothing on the device but gradients and outputs."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,21 +9,25 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.optim import Optimizer
 
-from isobatch import _compat, batch_norm, keyed, precision, rng
-from isobatch.activation_checkpointing import recomputing
+from isobatch import _compat, batch_norm, keyed, one_device, precision, rng
 from isobatch.batches import containers
-from isobatch.batches.batch import Batch, TargetCounts
+from isobatch.batches.batch import LOSS, Batch, TargetCounts
+from isobatch.batches.padding import TargetGuess
 from isobatch.batches.rows import copy_fields
 from isobatch.batches.splitter import Split
 from isobatch.memory import Memory, total_bytes
+from isobatch.offload.offloader import Offloader
 from isobatch.options import SplitOptions
 from isobatch.randomness.draws import Part, RowAxes
 from isobatch.step import logs
-from isobatch.step.expression import Expression
+from isobatch.step.activation_checkpointing import recomputing
+from isobatch.step.expression import LOSS_OUTPUT, Expression
 from isobatch.step.inferred_loss import InferredLoss, expression_of
-from isobatch.step.loss import check_terms_add_up, weighted_loss
+from isobatch.step.loss import check_terms_add_up, loss_terms, weighted_loss
 from isobatch.step.metrics import BatchMetrics
 from isobatch.step.observer import Observation, Observer
+from isobatch.step.outside_numbers import OutsideNumbers
+from isobatch.step.row_flow import RowFlow
 from isobatch.step.snapshot import Snapshot, preserve_state
 from isobatch.step.trace import Trace, untraced
 from isobatch.transfer import ToHost
@@ -39,7 +43,10 @@ class Watch:
     finds_expression: bool
     inferred_loss: InferredLoss | None = None
     """Weights the loss. Without it, the loss is weighted by its targets."""
+    target_guess: TargetGuess | None = None
     is_check: bool = False
+    flow: RowFlow | None = None
+    """If set, records the pass, and gets the loss, the other outputs and the logged values as its marks."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,9 @@ class StepInput:
     """None if the step runs on the whole batch, or only to measure its memory."""
     split_layers: Callable[[Observer, list[logs.LogCall]], AbstractContextManager[None]] | None = None
     """If set, gives the context in which the module's layers run in parts."""
+    recomputes: bool = False
+    """Whether activation checkpointing is on."""
+    offloader: Offloader | None = None
 
     @property
     def is_training(self) -> bool:
@@ -74,10 +84,6 @@ class StepInput:
     def target_share(self, targets: TargetCounts) -> float:
         """Return the share of the update's targets that `targets` make up, over all the terms of the loss."""
         return sum(targets.values()) / (sum(self.total_targets.values()) or 1)
-
-    def in_float64(self) -> "StepInput":
-        """Return the same step on the same batch in float64."""
-        return replace(self, batch=self.batch.with_data(precision.to_float64(self.batch.data)))
 
     def with_batch(self, batch: Batch) -> "StepInput":
         """Return the same step on another batch, which is taken to be a whole update."""
@@ -122,7 +128,7 @@ class StepRunner:
 
     Attributes:
         layers: The module and all its submodules by name, as of the latest `refresh_layers`.
-        activation_checkpointing: Whether layers are recomputed in backward. It is set when one row does not fit.
+        bits: The precision at which steps are being run, which an audit may raise for a while.
         written_parameters: The parameters that the step is known to change, which a snapshot must therefore copy.
         group_statistics: The statistics of BatchNorm's groups in the present batch.
         has_fused_draws: Whether a check has met a GPU kernel that draws its own dropout.
@@ -136,13 +142,14 @@ class StepRunner:
         self.memory = memory
         self.options = options
         self.metrics = BatchMetrics()
-        self.activation_checkpointing = False
+        self.bits = precision.bits_of(module)
         self.written_parameters: dict[str, Tensor] = {}
         self.group_statistics: dict[batch_norm.Call, batch_norm.GroupStatistics] = {}
         self.randomness = options.randomness if keyed.seed_of(module) is None else "exact"
         self.has_fused_draws = False
         self._loss_terms_checked = False
         self.refresh_layers()
+        self.outside_numbers = OutsideNumbers(self.layers.values())
 
     def start_batch(self, is_split: bool) -> None:
         """Start a batch, or start it again. `is_split` says whether the step will run more than once on any rank."""
@@ -168,7 +175,10 @@ class StepRunner:
             self._note_fused_draw,
             is_check,
         )
-        trace = None if watch is None else Trace(watch.snapshot.before_write, watch.finds_expression, is_check)
+        trace = None
+        if watch is not None:
+            guessed_targets = None if watch.target_guess is None else watch.target_guess.count(data)
+            trace = Trace(watch.snapshot.before_write, watch.finds_expression, guessed_targets)
         node_of = trace.node_of if trace is not None and trace.follows_scalars else None
 
         with ExitStack() as stack:
@@ -176,8 +186,14 @@ class StepRunner:
             self._enter_contexts(stack, step_input, rows, targets, observer)
             if step_input.split_layers is not None:
                 stack.enter_context(step_input.split_layers(observer, log_calls))
-            with self.memory.watch(self._resident_tensors, measure):
+            offloader = step_input.offloader
+            with (
+                self.memory.watch(self._resident_tensors, measure or offloader is not None),
+                nullcontext() if offloader is None else offloader.active(),
+            ):
                 output, observation = self._forward(step_input, rows, data, observer, trace)
+                if watch is not None and watch.flow is not None:
+                    _mark_results(watch.flow, output, log_calls, step_input.is_training)
                 bytes_after_forward = self.memory.used() if measure else 0
                 expression = None
                 if trace is not None and trace.follows_scalars:
@@ -203,7 +219,9 @@ class StepRunner:
         groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
         others = {f"param_groups.{index}": group for index, group in enumerate(groups)}
         others |= {f"lr_schedulers.{index}": vars(scheduler) for index, scheduler in enumerate(schedulers)}
-        return Snapshot(self.layers, copied, others)
+        snapshot = Snapshot(self.layers, others, self.outside_numbers)
+        snapshot.copy_parameters(copied)
+        return snapshot
 
     @contextmanager
     def leaving_no_trace(self) -> Iterator[Snapshot]:
@@ -260,10 +278,10 @@ class StepRunner:
             return step_input.forward(micro_batch), None
         global_rows = [step_input.global_rows[row] for row in rows]
         with observer.running(Part(global_rows, step_input.total_rows, step_input.watch.draw_axes)) as observation:
-            with trace:
+            flow = step_input.watch.flow
+            with trace, nullcontext() if flow is None else flow.recording():
                 output = step_input.forward(micro_batch)
-            observation.add_trace(trace)
-        observation.code_paths.add(tuple(layer.training for layer in self.layers.values()))
+            observation.shapes = trace.shapes
         return output, observation
 
     def _backward(
@@ -302,7 +320,7 @@ class StepRunner:
         """Track torchmetrics, checkpoint activations and key the random numbers, for one micro-batch."""
         if self.metrics.has_metrics:
             stack.enter_context(self.metrics.track_micro_batch(step_input.target_share(targets)))
-        if self.activation_checkpointing and step_input.is_training:
+        if step_input.recomputes and step_input.is_training:
             stack.enter_context(recomputing(self.module))
         if step_input.watch is not None or step_input.split_layers is not None:
             stack.enter_context(untraced(self.layers.values()))
@@ -311,11 +329,23 @@ class StepRunner:
         key = step_input.rng_key
         part_key = keyed.mix(key, step_input.global_rows[rows[0]])
         is_keyed = observer.is_check or self.randomness != "native"
-        if is_keyed or step_input.watch is not None or self.module.trainer.world_size > 1:
+        has_other_ranks = self.module.trainer.world_size > 1
+        if is_keyed or step_input.watch is not None or has_other_ranks:
             host_key = key if is_keyed else part_key
             stack.enter_context(rng.seeded_torch(self.module.device, host_key, part_key))
             stack.enter_context(rng.seeded_python_and_numpy(host_key))
         stack.enter_context(observer.active())
+        if has_other_ranks:
+            stack.enter_context(one_device.active(has_whole_batch=step_input.watch is None))
+
+
+def _mark_results(flow: RowFlow, output: Any, log_calls: list[logs.LogCall], is_training: bool) -> None:
+    for name, value in loss_terms(output).items():
+        for tensor in containers.tensors(value):
+            flow.mark(LOSS_OUTPUT if name == LOSS and is_training else ("output", name), tensor)
+    for call in log_calls:
+        if call.logged_tensor is not None and call.metric_call is None:
+            flow.mark(("log", call.name), call.logged_tensor[0])
 
 
 def _detached_copy(tensor: Tensor) -> Tensor:

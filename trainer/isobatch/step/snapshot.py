@@ -1,197 +1,216 @@
 """Notices what forward passes did to a module, and undoes it, so that they can be run again or leave no trace."""
 
-import argparse
+import contextvars
 import copy
 import random
-import sys
-import types
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cache, partial
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
 from operator import is_
 from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
-from torch.utils.data import Dataset, Sampler
 from torchmetrics import Metric
 
-from isobatch import _compat
+from isobatch import _compat, rng
+from isobatch.batches.objects import MODULE_ATTRIBUTES, is_plain_object
+from isobatch.step.iterators import Replay, needs_replay
+from isobatch.step.outside_numbers import OutsideNumbers
+from isobatch.step.saved_tensor import SavedTensor, can_be_saved, with_other_values
 
-_BUILT_IN_ATTRIBUTES = frozenset(vars(nn.Module()))
-"""The attributes that every `nn.Module` has, such as its dicts of hooks."""
 _PLAIN_VALUES = frozenset({bool, int, float, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
-_INFRASTRUCTURE = frozenset({"isobatch", "isosweep", "lightning", "tensorboard", "torch", "tqdm", "wandb"})
-"""Objects of these packages, and of the standard library, are no part of a model's state and are never set back."""
+_CONTEXT_VALUES = (dict, list, set, tuple, int, float, str, Tensor, type(None))
+"""A context variable that holds anything else belongs to a library, such as a logger."""
 _MAX_DEPTH = 4
 _MAX_ITEMS_ENTERED = 200
 _MAX_ITEMS_COPIED = 5000
 _MAX_ELEMENTS_COPIED = 2**18
 
 
-@dataclass
-class _SavedTensor:
-    """Holds what is needed to tell whether a tensor has changed, and its contents if it has been copied."""
-
-    path: str
-    tensor: Tensor
-    alias: Tensor
-    """Shares the memory that the tensor had, in case its `data` is replaced."""
-    version: int
-    requires_grad: bool
-    contents: Tensor | None = None
-    is_written: bool = False
-
-    def has_changed(self, by_value: bool) -> bool:
-        tensor = self.tensor
-        if self.is_written or _compat.tensor_version(tensor) != self.version or not self._has_same_memory():
-            return True
-        return by_value and not self._has_same_contents()
-
-    def restore(self) -> None:
-        if not self._has_same_memory():
-            self.tensor.data = self.alias
-        # An expanded buffer, such as position ids, cannot be written to, so write only to a tensor that has changed.
-        if self.contents is not None and not self._has_same_contents():
-            with torch.inference_mode(self.tensor.is_inference()), torch.no_grad():
-                self.alias.copy_(self.contents)
-        if self.tensor.is_leaf and self.tensor.requires_grad != self.requires_grad:
-            self.tensor.requires_grad_(self.requires_grad)
-        self.version = _compat.tensor_version(self.tensor)
-        self.is_written = False
-
-    def _has_same_memory(self) -> bool:
-        return self.tensor.data_ptr() == self.alias.data_ptr()
-
-    def _has_same_contents(self) -> bool:
-        if self.contents is None:
-            return True
-        present = self.tensor.detach().to(self.contents.device)
-        if torch.equal(present, self.contents):
-            return True
-        return present.is_floating_point() and torch.allclose(present, self.contents, 0, 0, equal_nan=True)
-
-
 class Snapshot:
     """Saves the state that a step may change, says what it did change, and restores it any number of times.
 
-    That is the parameters, buffers and attributes of `layers`, and the containers, plain objects, arrays and generators
-    in those attributes and in `others`, four levels deep. Both mappings are by a name that messages can show.
+    That is the parameters, buffers, submodules, hooks and attributes of `layers`, the context variables, and the
+    containers, plain objects, arrays and generators in those and in `others`, four levels deep. Both mappings are by a
+    name that messages can show.
 
-    Copying every parameter would take too much memory, so only those in `copied` are, on the host. A change in place
-    to any other is noticed, but can be undone only if `before_write` was called.
+    Copying every parameter at every update would be slow. A change in place to one is noticed, but can be undone only
+    after `copy_parameters` or `before_write`.
     """
 
     def __init__(
-        self, layers: Mapping[str, nn.Module], copied: Sequence[Tensor] = (), others: Mapping[str, Any] | None = None
+        self,
+        layers: Mapping[str, nn.Module],
+        others: Mapping[str, Any] | None = None,
+        outside: OutsideNumbers | None = None,
     ) -> None:
-        self.has_iterator = False
-        """Whether the state holds an iterator, which cannot be set back once the step has advanced it."""
+        self.replays: list[Replay] = []
+        """What stands in for the state's iterators. Iterators are replaced only if `outside` is given."""
+        self._outside = outside
+        self._outside_values = [] if outside is None else outside.read()
+        self._sources = (layers, others, outside)
         self._dicts: list[tuple[str, dict[Any, Any], dict[Any, Any]]] = []
+        self._hooks: list[tuple[str, tuple[dict[int, Any], ...], list[dict[int, Any]] | None]] = []
         self._others: list[tuple[str, Callable[[], Any], Callable[[Any], object], Any]] = []
         """Each other thing's path, the functions that read and set its state, and the saved state."""
-        self._tensors: dict[int, _SavedTensor] = {}
-        self._buffers: list[_SavedTensor] = []
-        self._by_address: dict[int, _SavedTensor] | None = None
+        self._tensors: dict[int, SavedTensor] = {}
+        self._buffers: list[SavedTensor] = []
+        self._lazy_layers: list[Any] = []
+        self._by_address: dict[int, SavedTensor] | None = None
         self._seen = set(map(id, layers.values()))
         self._metric_paths = tuple(f"{name}." for name, layer in layers.items() if isinstance(layer, Metric))
         for name, layer in layers.items():
             self._save_layer(f"{name}." if name else "", layer, depth=0)
+        self._save_hooks("global ", _compat.global_hook_dicts())
+        self._context = contextvars.copy_context()
+        for variable, value in self._context.items():
+            if isinstance(value, _CONTEXT_VALUES):
+                self._save(variable.name, value, depth=0)
         for name, value in (others or {}).items():
             self._save(name, value, depth=0)
-        for tensor in copied:
-            if id(tensor) in self._tensors:
-                self._tensors[id(tensor)].contents = tensor.detach().to("cpu", copy=True)
+
+    def retake(self) -> "Snapshot":
+        """Return a snapshot of the same things as they are now."""
+        return Snapshot(*self._sources)
+
+    def copy_parameters(self, parameters: Iterable[Tensor]) -> None:
+        """Copy these parameters to the host. They must be as they were when the snapshot was taken."""
+        for parameter in parameters:
+            if id(parameter) in self._tensors:
+                self._tensors[id(parameter)].copy_to_host()
 
     def before_write(self, tensor: Tensor) -> None:
         """Call this before a tensor is written in place. If it is a view of a saved one, that is copied first."""
         if self._by_address is None:
             self._by_address = {_address(saved.alias): saved for saved in self._tensors.values() if saved.alias.numel()}
-        saved = self._by_address.get(_address(tensor)) if _is_plain(tensor) else None
+        saved = self._by_address.get(_address(tensor)) if can_be_saved(tensor) else None
         if saved is not None:
             saved.is_written = True
-            if saved.contents is None:
-                saved.contents = saved.alias.to("cpu", copy=True)
+            saved.copy_to_host()
 
-    def changes(self, by_value: bool = False, with_metrics: bool = False) -> dict[str, Any]:
-        """Return the present value of everything that has changed, by its path.
-
-        Only `by_value` finds a write through `tensor.data`, but it makes the host wait for the device.
-        """
-        changes = {}
-        for prefix, items, saved in self._dicts:
-            if len(items) != len(saved) or not all(map(is_, items.values(), saved.values())):
-                for key in items.keys() | saved.keys():
-                    if not _is_same_item(items.get(key), saved.get(key)):
-                        changes[f"{prefix}{key}"] = items.get(key)
-        for path, read, _, state in self._others:
-            present = read()
-            if not _is_same_item(present, state):
-                changes[path] = present
-        for saved_tensor in self._tensors.values():
-            if saved_tensor.has_changed(by_value):
-                changes[saved_tensor.path] = saved_tensor.tensor
+    def changes(self, with_metrics: bool = False) -> dict[str, Any]:
+        """Return the present value of everything that has changed, by its path. If there are buffers, this waits."""
+        changes = self._changes_apart_from_tensors()
+        changes |= {saved.path: saved.tensor for saved in self._changed_tensors()}
         if with_metrics:
             return changes
         return {path: value for path, value in changes.items() if not path.startswith(self._metric_paths)}
 
     def written_tensors(self) -> list[str]:
         """Return the paths of the tensors that have been written in place. Torchmetrics are left out."""
-        paths = (saved.path for saved in self._tensors.values() if saved.has_changed(by_value=True))
-        return [path for path in paths if not path.startswith(self._metric_paths)]
+        return [saved.path for saved in self._changed_tensors() if not saved.path.startswith(self._metric_paths)]
 
     def changed_parameters(self) -> dict[str, Tensor]:
         """Return the parameters that have been changed, by their paths."""
-        parameters = (saved for saved in self._tensors.values() if isinstance(saved.tensor, nn.Parameter))
-        return {saved.path: saved.tensor for saved in parameters if saved.has_changed(by_value=True)}
+        parameters = [saved for saved in self._tensors.values() if type(saved.tensor) is nn.Parameter]
+        return {saved.path: saved.tensor for saved in _changed(parameters)}
 
-    def is_outdated(self) -> bool:
-        """Return whether anything has changed, counting which tensors require a gradient."""
-        flags_differ = any(saved.tensor.requires_grad != saved.requires_grad for saved in self._tensors.values())
-        return flags_differ or bool(self.changes())
+    def lost_parameters(self) -> list[str]:
+        """Return the paths of the parameters whose change `restore` cannot undo."""
+        lost = (saved for saved in self._tensors.values() if saved.is_lost())
+        return [saved.path for saved in lost if isinstance(saved.tensor, nn.Parameter)]
+
+    def changed_outside_numbers(self) -> dict[str, Any]:
+        """Return the present value of each number outside the module that has changed, by its name."""
+        saved = dict(self._outside_values)
+        present = [] if self._outside is None else self._outside.read()
+        return {place.name: value for place, value in present if saved.get(place, value) is not value}
 
     def restore(self) -> None:
         """Restore everything that was saved."""
+        if self._outside is not None and self._outside.affect_step:
+            for place, value in self._outside_values:
+                place.write(value)
         for _, items, saved in self._dicts:
             for key in items.keys() - saved.keys():
                 del items[key]
             for key, value in saved.items():
                 if key not in items or items[key] is not value:
                     items[key] = value
+        for _, dicts, saved_dicts in self._hooks:
+            for index, hooks in enumerate(dicts):
+                hooks.clear()
+                hooks.update(saved_dicts[index] if saved_dicts else ())
         for _, read, write, state in self._others:
             if not _is_same_item(read(), state):
                 write(state)
         for saved_tensor in self._tensors.values():
             saved_tensor.restore()
+        for variable, value in self._earlier_context().items():
+            variable.set(value)
+        for layer in self._lazy_layers:
+            if _compat.is_batch_norm(layer):  # It has been set up since, by a pass that is now undone.
+                layer.reset_running_stats()
 
     def restore_buffers(self) -> None:
         """Restore only the buffers. After a skipped update, running statistics would otherwise stay NaN for good."""
         for saved in self._buffers:
             saved.restore()
 
+    def _changed_tensors(self) -> list[SavedTensor]:
+        return _changed(list(self._tensors.values()))
+
+    def _changes_apart_from_tensors(self) -> dict[str, Any]:
+        changes = {variable.name: variable.get() for variable in self._earlier_context()}
+        if self._outside is not None and self._outside.affect_step:
+            changes |= self.changed_outside_numbers()
+        for prefix, items, saved in self._dicts:
+            if len(items) != len(saved) or not all(map(is_, items.values(), saved.values())):
+                for key in items.keys() | saved.keys():
+                    if not _is_same_item(items.get(key), saved.get(key)):
+                        changes[f"{prefix}{key}"] = items.get(key)
+        for prefix, dicts, saved_dicts in self._hooks:
+            if any(dicts) if saved_dicts is None else list(map(len, dicts)) != list(map(len, saved_dicts)):
+                changes[f"{prefix}hooks"] = list(map(len, dicts))
+        for path, read, _, state in self._others:
+            present = read()
+            if not _is_same_item(present, state):
+                changes[path] = present
+        return changes
+
+    def _earlier_context(self) -> dict[contextvars.ContextVar[Any], Any]:
+        """Return the value that each context variable had, if it has another now and had one or a default then."""
+        earlier = {}
+        for variable, value in contextvars.copy_context().items():
+            with suppress(LookupError):
+                saved = self._context[variable] if variable in self._context else _default_of(variable)
+                is_only_set_up = saved is None and isinstance(value, dict | list | set) and not value
+                is_data = isinstance(saved, _CONTEXT_VALUES) and isinstance(value, _CONTEXT_VALUES)
+                if is_data and not is_only_set_up and not _is_same_item(value, saved):
+                    earlier[variable] = saved
+        return earlier
+
     def _save_layer(self, prefix: str, layer: nn.Module, depth: int) -> None:
+        if isinstance(layer, nn.modules.lazy.LazyModuleMixin) and layer.has_uninitialized_params():
+            self._lazy_layers.append(layer)  # Its first call sets it up, and that cannot be undone.
+            return
         parameters = _compat.parameter_dict(layer)
         buffers = _compat.buffer_dict(layer)
-        if isinstance(layer, nn.modules.lazy.LazyModuleMixin):
-            return  # Its first call sets it up, and that cannot be undone.
         for name, parameter in parameters.items():
             if parameter is not None:
                 self._save_tensor(prefix + name, parameter, is_copied=False)
-        if buffers:
-            self._dicts.append((prefix, buffers, dict(buffers)))
-            for name, buffer in buffers.items():
-                if buffer is not None and (saved := self._save_tensor(prefix + name, buffer, is_copied=True)):
-                    self._buffers.append(saved)
+        for name, buffer in buffers.items():
+            if buffer is not None and (saved := self._save_tensor(prefix + name, buffer, is_copied=True)):
+                self._buffers.append(saved)
         attributes = vars(layer)
-        self._dicts.append((prefix, attributes, dict(attributes)))
-        for name in attributes.keys() - _BUILT_IN_ATTRIBUTES:
-            value = attributes[name]
-            if type(value) not in _PLAIN_VALUES:
-                self._save(prefix + name, value, depth)
+        names = [name for name in attributes.keys() - MODULE_ATTRIBUTES if type(attributes[name]) not in _PLAIN_VALUES]
+        self._replace_iterators(attributes, names)
+        for items in (attributes, parameters, buffers, _compat.submodule_dict(layer)):
+            self._dicts.append((prefix, items, items.copy()))
+        self._save_hooks(prefix, _compat.hook_dicts(layer))
+        for name in names:
+            self._save(prefix + name, attributes[name], depth)
+
+    def _replace_iterators(self, holder: Any, keys: Iterable[Any]) -> None:
+        for key in keys if self._outside is not None else ():
+            if type(holder[key]) not in _PLAIN_VALUES and needs_replay(holder[key]):
+                Replay(holder, key)
+
+    def _save_hooks(self, prefix: str, dicts: tuple[dict[int, Any], ...]) -> None:
+        self._hooks.append((prefix, dicts, [dict(hooks) for hooks in dicts] if any(dicts) else None))
 
     def _save(self, path: str, value: Any, depth: int) -> None:
         """Save an attribute's contents, and those of whatever it holds."""
@@ -209,11 +228,14 @@ class Snapshot:
             self._save_dict(path, value, depth)
         elif isinstance(value, list | tuple | deque | set):
             self._save_sequence(path, value, depth)
+        elif isinstance(value, Replay):
+            self.replays.append(value)
+            self._others.append(
+                (path, partial(getattr, value, "position"), partial(setattr, value, "position"), value.position)
+            )
         elif accessors := _state_accessors(value):
             read, write = accessors
             self._others.append((path, read, write, read()))
-        elif isinstance(value, Iterator) and not hasattr(value, "write"):
-            self.has_iterator = True
         elif is_plain_object(value):
             self._save_dict(path, vars(value), depth)
 
@@ -221,6 +243,8 @@ class Snapshot:
         if len(items) > _MAX_ITEMS_COPIED:
             self._others.append((path, items.__len__, partial(_truncate_dict, items), len(items)))
             return
+        if len(items) <= _MAX_ITEMS_ENTERED:
+            self._replace_iterators(items, list(items))
         self._dicts.append((f"{path}.", items, dict(items)))
         if len(items) <= _MAX_ITEMS_ENTERED:
             for key, item in items.items():
@@ -228,6 +252,8 @@ class Snapshot:
                     self._save(f"{path}.{key}", item, depth + 1)
 
     def _save_sequence(self, path: str, items: Any, depth: int) -> None:
+        if isinstance(items, list) and len(items) <= _MAX_ITEMS_ENTERED:
+            self._replace_iterators(items, range(len(items)))
         if isinstance(items, list) and len(items) > _MAX_ITEMS_COPIED:
             self._others.append(
                 (path, items.__len__, lambda length: items.__delitem__(slice(length, None)), len(items))
@@ -242,20 +268,21 @@ class Snapshot:
                 elif type(item) not in _PLAIN_VALUES:
                     self._save(f"{path}.{index}", item, depth + 1)
 
-    def _save_tensor(self, path: str, tensor: Tensor, is_copied: bool) -> _SavedTensor | None:
-        if id(tensor) in self._tensors or not _is_plain(tensor):
+    def _save_tensor(self, path: str, tensor: Tensor, is_copied: bool) -> SavedTensor | None:
+        if id(tensor) in self._tensors or not can_be_saved(tensor):
             return None
-        alias = tensor.detach()
-        saved = _SavedTensor(path, tensor, alias, _compat.tensor_version(tensor), tensor.requires_grad)
+        saved = self._tensors[id(tensor)] = SavedTensor(path, tensor)
         if is_copied:
-            saved.contents = alias.clone()
-        self._tensors[id(tensor)] = saved
+            saved.contents = saved.alias.clone()
         return saved
 
 
 def copy_changes(changes: Mapping[str, Any]) -> dict[str, Any]:
     """Return what `Snapshot.changes` gave, in a form that restoring the snapshot leaves as it is."""
-    return {path: value.detach().clone() if isinstance(value, Tensor) else value for path, value in changes.items()}
+    return {
+        path: value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
+        for path, value in changes.items()
+    }
 
 
 @contextmanager
@@ -265,7 +292,7 @@ def preserve_state(snapshot: Snapshot, parameters: Iterable[Tensor]) -> Iterator
     for parameter, _ in gradients:
         parameter.grad = None
     try:
-        with isolated_rng():
+        with rng.isolated():
             yield snapshot
     finally:
         snapshot.restore()
@@ -273,18 +300,13 @@ def preserve_state(snapshot: Snapshot, parameters: Iterable[Tensor]) -> Iterator
             parameter.grad = gradient
 
 
-@contextmanager
-def isolated_rng() -> Iterator[None]:
-    """Restore the global random number generators after the block, including CUDA's if it is in use.
+def _changed(saved_tensors: list[SavedTensor]) -> list[SavedTensor]:
+    by_version = [saved for saved in saved_tensors if saved.has_changed()]
+    return list(dict.fromkeys(by_version + with_other_values(saved_tensors)))
 
-    Lightning's `isolate_rng` does the work, but by itself it restores nothing when the block raises.
-    """
-    isolation = isolate_rng(include_cuda=torch.cuda.is_initialized())
-    isolation.__enter__()
-    try:
-        yield
-    finally:
-        isolation.__exit__(None, None, None)
+
+def _default_of(variable: contextvars.ContextVar[Any]) -> Any:
+    return contextvars.Context().run(variable.get)
 
 
 def _state_accessors(value: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
@@ -301,23 +323,6 @@ def _state_accessors(value: Any) -> tuple[Callable[[], Any], Callable[[Any], obj
     if type(value) is random.Random:
         return value.getstate, value.setstate
     return None
-
-
-def is_plain_object(value: Any) -> bool:
-    """Return whether the value may hold a model's state in its attributes."""
-    object_class: Any = type(value)
-    return _is_plain_class(object_class) and hasattr(value, "__dict__")
-
-
-@cache
-def _is_plain_class(object_class: type) -> bool:
-    if object_class in (types.SimpleNamespace, argparse.Namespace):
-        return True
-    if issubclass(object_class, Dataset | Sampler | type):
-        return False
-    if object_class.__module__.partition(".")[0] in sys.stdlib_module_names:
-        return False
-    return not any(base.__module__.partition(".")[0] in _INFRASTRUCTURE for base in object_class.__mro__)
 
 
 def _is_same_item(first: Any, second: Any) -> bool:
@@ -346,11 +351,6 @@ def _refill(items: Any, saved: list[Any]) -> None:
 def _truncate_dict(items: dict[Any, Any], length: int) -> None:
     while len(items) > length:
         items.popitem()
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    """Return whether it is a dense tensor of one of torch's two classes, whose memory can be looked at."""
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
 
 
 def _address(tensor: Tensor) -> int:

@@ -1,7 +1,7 @@
 """Watches the torch functions that a forward pass calls: which code it runs, and what it does with scalars."""
 
 import numbers
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -12,20 +12,24 @@ from torchmetrics import Metric
 
 from isobatch import _compat
 from isobatch.batches import containers
-from isobatch.step.expression import Leaf, Node, Operation, Rule
+from isobatch.step.expression import OPAQUE_LEAF, Leaf, Node, Operation, Rule
 
 _SUMS = frozenset({"sum", "nansum", "count_nonzero", "dot"})
 _MAXIMA = frozenset({"max", "amax", "any"})
 _MINIMA = frozenset({"min", "amin", "all"})
-_SORTS = frozenset({"topk", "sort", "argsort", "kthvalue", "median", "quantile", "unique"})
 _RANDOM_WORDS = ("rand", "normal", "uniform", "bernoulli", "sample", "gamma", "poisson", "nomial", "dropout", "empty")
 _IN_PLACE_OPERATORS = frozenset({"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"})
-_UNTRACED_LAYERS = (Metric, nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)
-"""Metrics are merged in their own way, and the others would leave their fast path, which treats padding differently."""
+_FAST_PATH_LAYERS = (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)
+"""In eval mode, a trace would take these off their fast path, which treats padding differently."""
 
 _OPERAND_RULES = (Rule.CONSTANT, Rule.COUNT, Rule.INVERSE_COUNT)
 _UNKNOWN_RULES = (Rule.ROW_MEAN, Rule.SUM)
 _WHOLE_NUMBER_RULES = (Rule.SUM, Rule.ROW_MEAN)
+
+
+CodePath = tuple[str, int, int, str, bool]
+"""A call of a torch function: its file, function and instruction, its name, and whether it multiplied by a plain 0."""
+Shapes = dict[CodePath, tuple[int, ...]]
 
 
 class _Traced(NamedTuple):
@@ -43,22 +47,20 @@ class Trace(TorchFunctionMode):
     Args:
         before_write: Is called with each tensor that is about to be written in place.
         follows_scalars: Whether to build the nodes that `node_of` returns.
-        records_shapes: Whether to fill `shapes` and `sorted_lengths`, which only a check needs.
+        guessed_targets: What a scalar whose making cannot be seen may be a mean over.
 
     Attributes:
-        code_paths: Each function with the place of its call, and whether it multiplied by a plain 0.
-        shapes: The shape of each code path's first result.
-        sorted_lengths: How many elements each code path that sorts or counts them has compared.
+        shapes: The shape of the first result of each code path.
     """
 
-    def __init__(self, before_write: Callable[[Tensor], None], follows_scalars: bool, records_shapes: bool) -> None:
+    def __init__(
+        self, before_write: Callable[[Tensor], None], follows_scalars: bool, guessed_targets: int | None = None
+    ) -> None:
         super().__init__()
-        self.code_paths: set[Hashable] = set()
-        self.shapes: dict[Hashable, tuple[int, ...]] = {}
-        self.sorted_lengths: dict[Hashable, int] = {}
+        self.shapes: Shapes = {}
         self._before_write = before_write
         self.follows_scalars = follows_scalars
-        self._records_shapes = records_shapes
+        self._guessed_targets = guessed_targets
         self._traced: dict[int, _Traced] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -80,10 +82,11 @@ class Trace(TorchFunctionMode):
 
         caller = _compat.caller_frame(1)
         has_zero_factor = name in ("mul", "__mul__", "__rmul__") and type(args[-1]) in (int, float) and args[-1] == 0
-        code_path = (name, caller.f_code, caller.f_lasti, has_zero_factor)
-        self.code_paths.add(code_path)
-        if self._records_shapes:
-            self._record_shapes(code_path, name, args, kwargs, result)
+        code = caller.f_code
+        code_path = (code.co_filename, code.co_firstlineno, caller.f_lasti, name, has_zero_factor)
+        if code_path not in self.shapes:
+            first = result[0] if type(result) is tuple and result else result
+            self.shapes[code_path] = tuple(first.shape) if isinstance(first, Tensor) and not first.is_nested else ()
         if operation is not None:
             self._record_operation(operation, args, result)
         elif self.follows_scalars and isinstance(result, Tensor) and not result.is_nested and result.ndim == 0:
@@ -101,7 +104,9 @@ class Trace(TorchFunctionMode):
             return Leaf("number", number, rules or (_WHOLE_NUMBER_RULES if is_whole else _UNKNOWN_RULES))
         if traced is not None and traced.version == _compat.tensor_version(value) and traced.grad_fn is value.grad_fn:
             return traced.node
-        return Leaf("tensor", value.clone(), _UNKNOWN_RULES if value.is_floating_point() else _WHOLE_NUMBER_RULES)
+        if self._guessed_targets is not None and value.is_floating_point():
+            return Leaf(OPAQUE_LEAF, value.clone(), (Rule.MEAN, *_UNKNOWN_RULES), self._guessed_targets)
+        return Leaf(OPAQUE_LEAF, value.clone(), _UNKNOWN_RULES if value.is_floating_point() else _WHOLE_NUMBER_RULES)
 
     def forget_tensors(self) -> None:
         """Let go of the scalars that were traced, whose graphs may hold activations that the loss does not need."""
@@ -140,23 +145,15 @@ class Trace(TorchFunctionMode):
     def _remember(self, tensor: Tensor, node: Node) -> None:
         self._traced[id(tensor)] = _Traced(tensor, node, _compat.tensor_version(tensor), tensor.grad_fn)
 
-    def _record_shapes(self, code_path: Hashable, name: str, args: Any, kwargs: Any, result: Any) -> None:
-        if isinstance(result, Tensor) and not result.is_nested:
-            self.shapes.setdefault(code_path, tuple(result.shape))
-        if kwargs.get("scale_grad_by_freq"):  # An embedding then compares all the ids, but only in backward.
-            self.sorted_lengths.setdefault(code_path, args[0].numel())
-        if name in _SORTS and args and isinstance(args[0], Tensor) and args[0].ndim:
-            place = 2 if name in ("topk", "kthvalue", "quantile") else 1
-            default_axis = None if name in ("median", "quantile", "unique") else -1
-            axis = kwargs.get("dim", args[place] if len(args) > place else default_axis)
-            # Sorting whole numbers orders rows by length, or tokens by expert, and that mixes nothing.
-            if args[0].is_floating_point():
-                self.sorted_lengths.setdefault(code_path, args[0].shape[axis] if type(axis) is int else args[0].numel())
-
 
 def untraced(layers: Iterable[nn.Module]) -> AbstractContextManager[None]:
-    """Hide the insides of torchmetrics and of torch's attention layers from any trace in the block."""
-    return _compat.intercept_calls([layer for layer in layers if isinstance(layer, _UNTRACED_LAYERS)], _call_untraced)
+    """Hide the insides of torchmetrics, which are merged in their own way, and of attention layers in eval mode."""
+    hidden = [
+        layer
+        for layer in layers
+        if isinstance(layer, Metric) or (not layer.training and isinstance(layer, _FAST_PATH_LAYERS))
+    ]
+    return _compat.intercept_calls(hidden, _call_untraced)
 
 
 def outside_trace() -> AbstractContextManager[Any]:

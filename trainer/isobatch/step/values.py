@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from isobatch.batches import containers
@@ -20,12 +19,9 @@ class Tolerance:
     gradient: float
 
     @classmethod
-    def of(cls, module: LightningModule) -> "Tolerance":
-        """Return the tolerance for the precision at which the module is being run. Checks turn TF32 off."""
-        precision = str(module.trainer.precision)
-        if "16" in precision:
-            return cls(5e-2)
-        return cls(1e-6 if "64" in precision else 2e-4)
+    def of(cls, bits: int) -> "Tolerance":
+        """Return the tolerance for arithmetic in that many bits, without TF32."""
+        return cls({16: 5e-2, 32: 2e-4, 64: 1e-6}[bits])
 
     @property
     def forward(self) -> float:

@@ -1,7 +1,7 @@
 """Applies activation checkpointing to a module that was not written for it."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from isobatch import _compat
+from isobatch.step.snapshot import Snapshot
 
 
 @contextmanager
@@ -96,35 +97,56 @@ def _run_segments(segments: list[nn.Sequential], value: Any) -> Any:
     return value
 
 
-def _run_checkpointed(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Call `forward`, which runs `block`, without keeping its activations for backward."""
-    if not torch.is_grad_enabled():
+def _run_checkpointed(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled() or torch.compiler.is_compiling():
         return forward(*args, **kwargs)
-
-    def run(device_marker: torch.Tensor, *inputs: Any) -> Any:
-        return forward(*inputs, **kwargs)
-
-    def first_and_second_run_contexts() -> tuple[Any, Any]:
-        return nullcontext(), _temporary_buffers(block)
-
-    # `checkpoint` restores the random state only of the devices that it sees among its positional arguments.
-    device_marker = next(block.parameters(), torch.empty(0)).new_empty(0)
-    return checkpoint(run, device_marker, *args, use_reentrant=False, context_fn=first_and_second_run_contexts)
+    device = next(block.parameters(), torch.empty(0)).device
+    with _compat.without_torch_functions():
+        snapshot = Snapshot(dict(block.named_modules()))
+    return call_checkpointed(forward, args, kwargs, snapshot, device)
 
 
-@contextmanager
-def _temporary_buffers(block: nn.Module) -> Iterator[None]:
-    """Let the second run update copies of the buffers, so that running statistics move only once."""
-    originals = []
-    for layer in block.modules():
-        originals += [(layer, name, buffer) for name, buffer in layer.named_buffers(recurse=False)]
-    for layer, name, buffer in originals:
-        setattr(layer, name, buffer.clone())
-    try:
-        yield
-    finally:
-        for layer, name, buffer in originals:
-            setattr(layer, name, buffer)
+def call_checkpointed(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    snapshot: Snapshot,
+    device: torch.device,
+) -> Any:
+    """Call the function without keeping its activations, and again in backward.
+
+    The second call sees the state of `snapshot`, and leaves no trace. Arguments that are tensors are saved by autograd,
+    which thus notices a later change to them, and can offload them.
+    """
+    keywords = list(kwargs)
+    has_run = False
+
+    def run(device_marker: torch.Tensor, *values: Any) -> Any:
+        nonlocal has_run
+        with ExitStack() as stack:
+            if has_run:
+                stack.callback(snapshot.retake().restore)
+                snapshot.restore()
+            has_run = True
+            positional_count = len(values) - len(keywords)
+            return function(*values[:positional_count], **dict(zip(keywords, values[positional_count:], strict=True)))
+
+    own_hooks = torch.autograd.graph.saved_tensors_hooks(_save_without_graph, _load_unless_changed)
+    with nullcontext() if _compat.is_inside_checkpoint() else own_hooks:
+        # `checkpoint` restores the random state only of the devices that it sees among its positional arguments.
+        return checkpoint(run, torch.empty(0, device=device), *args, *kwargs.values(), use_reentrant=False)
+
+
+def _save_without_graph(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+    """Keep an argument. With its graph, `x += block(x)` would make a cycle that outlives a failed backward pass."""
+    return tensor.detach(), _compat.tensor_version(tensor)
+
+
+def _load_unless_changed(saved: tuple[torch.Tensor, int]) -> torch.Tensor:
+    tensor, version = saved
+    if _compat.tensor_version(tensor) != version:
+        raise RuntimeError("The input of a layer that is run again in backward has since been changed in place.")
+    return tensor
 
 
 def _has_parameters(module: nn.Module) -> bool:

@@ -1,0 +1,73 @@
+"""Says which of a loader's cut batches are audited."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+
+_GAP_GROWTH = 3
+_MAX_GAP = 100
+_AUDITS_OF_A_VARIATION = 2
+"""How many audits must pass on batches whose parts differed in some way, before that no longer calls for one."""
+
+
+@dataclass
+class AuditSchedule:
+    """Audits the first batch of a plan, then after 1, 3, 9, 27 and 81 more, and then every hundredth.
+
+    It also audits a batch in which the guard has seen something new.
+
+    Attributes:
+        unaudited_since: The first update that was cut after the last audit that passed, or None if there is none.
+        has_news: Whether the present batch has shown something that no earlier one did. An audit that fails on it
+            says nothing against the earlier ones.
+        rounding: The largest error that 32 bits have shown and 64 have not.
+    """
+
+    unaudited_since: int | None = None
+    has_news: bool = False
+    rounding: float = 0
+    _plan: Hashable = None
+    _gap: int = 1
+    _batches_to_skip: int = 0
+    _variations: set[Hashable] = field(default_factory=set)
+    """The ways in which the parts of the present batch differed."""
+    _passes_by_variation: Counter[Hashable] = field(default_factory=Counter)
+
+    def is_due(self, plan: Hashable, is_last: bool) -> bool:
+        """Return whether the present batch needs an audit. `plan` is equal for two batches that are cut alike."""
+        if plan != self._plan or self.has_news or not self._batches_to_skip:
+            return True
+        is_unproven = any(self._passes_by_variation[each] < _AUDITS_OF_A_VARIATION for each in self._variations)
+        return is_unproven or is_last
+
+    def note_variations(self, variations: Iterable[Hashable]) -> None:
+        """Record how the parts of the present batch differed from each other."""
+        self._variations.update(variations)
+        self.has_news = self.has_news or any(each not in self._passes_by_variation for each in self._variations)
+
+    def record_pass(self, plan: Hashable) -> None:
+        """Record that the present batch has passed its audit."""
+        if plan != self._plan:
+            self._plan = plan
+            self._gap = 1
+            self._batches_to_skip = 0
+        if self._batches_to_skip:
+            self._batches_to_skip -= 1
+        else:
+            self._batches_to_skip = self._gap - 1
+            self._gap = min(_MAX_GAP, self._gap * _GAP_GROWTH)
+        self._passes_by_variation.update(self._variations)
+        self.unaudited_since = None
+        self.start_batch()
+
+    def record_skip(self, update: int) -> None:
+        """Record that the present batch, which is of that update, was cut and has passed no audit."""
+        self._batches_to_skip = max(0, self._batches_to_skip - 1)
+        if self.unaudited_since is None:
+            self.unaudited_since = update
+        self.start_batch()
+
+    def start_batch(self) -> None:
+        """Forget what the guard has seen of the present batch."""
+        self.has_news = False
+        self._variations = set()

@@ -1,0 +1,115 @@
+"""Keeps the record of whether a run's results were the whole batch's, and refuses those that must be and are not."""
+
+import logging
+import warnings
+
+from isobatch import dependence
+from isobatch.dependence import Dependence
+from isobatch.distributed import Ranks
+from isobatch.engine.batch_run import BatchResult, BatchRun
+from isobatch.engine.ways import Way
+from isobatch.errors import InexactSplitError, LateAuditError, SplitWarning
+from isobatch.step.runner import StepRunner
+
+log = logging.getLogger("isobatch")
+
+_REMEDIES = (
+    "The remedies are a device with more memory, a smaller batch, batch_norm_group=N for a model with BatchNorm, or "
+    "require_exact=False, which accepts a result that depends on the machine."
+)
+
+
+class Exactness:
+    """Holds what is known of one `fit`, `validate` or `test`.
+
+    Attributes:
+        training_dependence: Why the weights depend on the split, if they do.
+        is_training_checked: Whether every training batch so far is known to have been exact or not.
+        split_dependent_logs: The logged names whose values may depend on the split.
+    """
+
+    def __init__(self, runner: StepRunner, ranks: Ranks) -> None:
+        self.training_dependence: Dependence | None = None
+        self.is_training_checked = True
+        self.split_dependent_logs: set[str] = set()
+        self._runner = runner
+        self._ranks = ranks
+        self._options = runner.options
+        self._said: set[str] = set()
+
+    def accept_or_refuse(self, run: BatchRun, found: Dependence) -> None:
+        """Raise `InexactSplitError` for a batch that fits only inexactly, or warn if the options allow that."""
+        changes_weights = run.step_input.is_training and not found.logged
+        objective = self._options.objective_name
+        spares_objective = bool(found.logged) and objective is not None and objective not in found.logged
+        what = "The result" if changes_weights else "What is logged"
+        if self._options.require_exact and not spares_objective:
+            raise InexactSplitError(
+                f"No exact way to run the batch fits in memory. {what} would depend on how the batch is split, and so "
+                f"on the machine. {found} {_REMEDIES}"
+            )
+        if changes_weights:
+            self.training_dependence = found
+        self.split_dependent_logs.update(found.logged)
+        self._warn(
+            f"{what} depends on how the batch is split, and so on the machine: no exact way fits in memory. {found}"
+        )
+
+    def record_late_failure(self, mode: str, run: BatchRun, found: Dependence) -> None:
+        """Act on a failed audit if batches before it were cut in the same way, and were not audited."""
+        since = run.loader.audits.unaudited_since
+        if since is None:
+            return
+        run.loader.audits.unaudited_since = None
+        objective = self._options.objective_name
+        is_training = run.step_input.is_training
+        if not is_training:
+            self.split_dependent_logs.update(found.logged or filter(None, [objective]))
+            self._warn(f"Values that earlier batches logged may depend on the split: {found.cause}.")
+            return
+        message = f"Update {run.update + 1} failed its audit, and those from {since + 1} on had none: {found.cause}."
+        failed_modes = self._options.failed_modes
+        if failed_modes is not None and (not found.logged or objective is None or objective in found.logged):
+            raise LateAuditError(message, since, (*failed_modes, mode))
+        self.split_dependent_logs.update(found.logged)
+        if not found.logged:
+            self.training_dependence = found
+        next_mode = "layers" if mode == "step" else "offload"
+        self._warn(f'{message} Later ones are exact. For an exact run, start again with split="{next_mode}".')
+
+    def record(self, way: Way, run: BatchRun, result: BatchResult) -> None:
+        """Record what a batch that has run says of the run's exactness."""
+        loader = run.loader
+        if way in (Way.WHOLE, Way.OFFLOAD) or not run.step_input.total_rows:
+            return
+        if not run.step_input.is_training:
+            if loader.is_inexact:
+                self.split_dependent_logs.update(call.name for call in result.log_calls)
+                self.split_dependent_logs.update(filter(None, [self._options.objective_name]))
+            return
+
+        if way.splits_layers:
+            has_drawn = loader.layer_splitter is not None and loader.layer_splitter.has_drawn
+        else:
+            has_drawn = any(loader.step_profile.draw_axes.values())
+        if self._options.split == "step":
+            self.is_training_checked = False
+        if has_drawn and self._runner.randomness == "native" and self.training_dependence is None:
+            self.training_dependence = dependence.NATIVE_RANDOMNESS
+            self.say_once(f"The result depends on how the batch is split. {dependence.NATIVE_RANDOMNESS}")
+        if self._runner.has_fused_draws and self._runner.randomness == "keyed":
+            self.is_training_checked = False
+            self.say_once(
+                "Fused attention and cuDNN's RNNs draw their own dropout, which at another split is the same only in "
+                'distribution. randomness="exact" keys those too, and is slower.'
+            )
+
+    def say_once(self, line: str) -> None:
+        """Log a line on rank 0, unless it has been logged before."""
+        if line not in self._said and self._ranks.rank == 0:
+            self._said.add(line)
+            log.info("%s", line)
+
+    def _warn(self, message: str) -> None:
+        if self._ranks.rank == 0:
+            warnings.warn(message, SplitWarning, stacklevel=1)

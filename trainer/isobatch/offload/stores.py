@@ -1,0 +1,119 @@
+"""Holds the bytes of offloaded tensors: in pinned memory for a GPU, and in a temporary file for the CPU."""
+
+import shutil
+import tempfile
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isobatch import transfer
+from isobatch.memory import available_bytes
+from isobatch.units import format_bytes
+
+_USABLE_FRACTION = 0.5
+"""How much of the host's free memory, or of the free disk space, one step may take."""
+
+
+class Store(ABC):
+    """Holds the offloaded bytes of one step.
+
+    Attributes:
+        stored_bytes: How many bytes have been put in.
+        fetches_ahead: Whether `get` returns before the bytes have arrived, so that it pays to call it early.
+    """
+
+    fetches_ahead = False
+
+    def __init__(self, room: int) -> None:
+        self.stored_bytes = 0
+        self._room = room
+
+    def put(self, data: Tensor) -> Any:
+        """Keep a flat tensor of bytes, and return its key. Raises `torch.OutOfMemoryError` if there is no room."""
+        if self.stored_bytes + data.nbytes > self._room:
+            raise torch.OutOfMemoryError(f"The host has only {format_bytes(self._room)} for offloaded tensors.")
+        key = self._write(data)
+        self.stored_bytes += data.nbytes
+        return key
+
+    @abstractmethod
+    def get(self, key: Any, size: int) -> Tensor:
+        """Return those bytes on the device. They may be used only after `wait`."""
+
+    def wait(self) -> None:  # noqa: B027
+        """Make the device's later work wait for the bytes that were asked for so far."""
+
+    def close(self) -> None:  # noqa: B027
+        """Give up the room."""
+
+    @abstractmethod
+    def _write(self, data: Tensor) -> Any: ...
+
+
+class FileStore(Store):
+    """Uses a file in the folder for temporary files. It has no name, so it goes with the process."""
+
+    def __init__(self) -> None:
+        super().__init__(int(shutil.disk_usage(tempfile.gettempdir()).free * _USABLE_FRACTION))
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+
+    def get(self, key: Any, size: int) -> Tensor:
+        data = torch.empty(size, dtype=torch.uint8, device="cpu")
+        self._file.seek(key)
+        self._file.readinto(data.numpy().data)
+        return data
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _write(self, data: Tensor) -> int:
+        try:
+            self._file.seek(self.stored_bytes)
+            self._file.write(data.numpy().data)
+            self._file.flush()
+        except OSError as error:
+            raise torch.OutOfMemoryError(f"Offloading to {tempfile.gettempdir()} failed: {error.strerror}.") from None
+        return self.stored_bytes
+
+
+class PinnedStore(Store):
+    """Copies on a stream of its own, so that the GPU computes meanwhile and the host never waits."""
+
+    fetches_ahead = True
+    _most_pinned_bytes = 0
+    """Torch keeps the pinned memory of earlier steps for later ones, so that much no longer shows as free."""
+
+    def __init__(self, device: torch.device) -> None:
+        room = (available_bytes() + PinnedStore._most_pinned_bytes) * _USABLE_FRACTION
+        super().__init__(int(room))
+        self._device = device
+        self._stream = transfer.copy_stream(device)
+
+    def get(self, key: Any, size: int) -> Tensor:
+        data = torch.empty(size, dtype=torch.uint8, device=self._device)
+        self._copy(key, data, on_device=data)
+        return data
+
+    def wait(self) -> None:
+        torch.accelerator.current_stream(self._device).wait_stream(self._stream)
+
+    def close(self) -> None:
+        PinnedStore._most_pinned_bytes = max(PinnedStore._most_pinned_bytes, self.stored_bytes)
+
+    def _write(self, data: Tensor) -> Tensor:
+        pinned = torch.empty(data.shape, dtype=torch.uint8, device="cpu", pin_memory=True)
+        self._copy(data, pinned, on_device=data)
+        return pinned
+
+    def _copy(self, source: Tensor, target: Tensor, on_device: Tensor) -> None:
+        self._stream.wait_stream(torch.accelerator.current_stream(self._device))
+        with self._stream:
+            target.copy_(source, non_blocking=True)
+        on_device.record_stream(self._stream)  # Its memory must not be reused before the copy has ended.
+
+
+def store_for(device: torch.device) -> Store:
+    """Return an empty store for a step on that device."""
+    return PinnedStore(device) if device.type == "cuda" else FileStore()

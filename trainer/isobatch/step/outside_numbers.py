@@ -1,0 +1,102 @@
+"""Finds the numbers that a module's code can reach outside the module, such as a counter in a global variable."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from operator import getitem, setitem
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from isobatch.batches.objects import is_plain_object
+
+_MAX_ITEMS = 50
+_MAX_CALL_DEPTH = 2
+
+
+class Place(NamedTuple):
+    """Holds the name of a variable or an item, and the functions that read and set it."""
+
+    name: str
+    read: Callable[[], Any]
+    write: Callable[[Any], object]
+
+
+class OutsideNumbers:
+    """Lists the global, enclosed and class variables of the user's own code that hold numbers, or hold some in turn.
+
+    Attributes:
+        affect_step: Whether a step's result has been seen to depend on them. Only then are they set back, since most
+            only count what the program does, and should go on counting every pass.
+    """
+
+    def __init__(self, layers: Iterable[nn.Module]) -> None:
+        self.affect_step = False
+        self._places: list[Place] = []
+        self._seen: set[int] = set()
+        for layer in layers:
+            for value in vars(layer).values():
+                self._search_function(value, depth=0)
+            for owner in type(layer).__mro__:
+                self._search_class(owner)
+
+    def read(self) -> list[tuple[Place, Any]]:
+        """Return each place that still exists, with its value."""
+        values = []
+        for place in self._places:
+            with suppress(LookupError, AttributeError, ValueError):
+                values.append((place, place.read()))
+        return values
+
+    def _search_class(self, owner: type) -> None:
+        functions = [value for value in vars(owner).values() if _is_users(value)]
+        if functions and id(owner) not in self._seen:
+            self._seen.add(id(owner))
+            for name in vars(owner):
+                read, write = partial(getattr, owner, name), partial(setattr, owner, name)
+                if not name.startswith("__"):
+                    self._add(Place(f"{owner.__name__}.{name}", read, write), depth=0)
+
+    def _search_function(self, value: Any, depth: int) -> None:
+        if not _is_users(value) or id(value) in self._seen or depth > _MAX_CALL_DEPTH:
+            return
+        self._seen.add(id(value))
+        function = inspect.unwrap(value)
+        for name in set(_global_names(function.__code__)) & function.__globals__.keys():
+            self._add(_item(name, function.__globals__, name), depth + 1)
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            read, write = partial(getattr, cell, "cell_contents"), partial(setattr, cell, "cell_contents")
+            with suppress(ValueError):  # The variable has no value yet.
+                self._add(Place(name, read, write), depth + 1)
+
+    def _add(self, place: Place, depth: int) -> None:
+        value = place.read()
+        if isinstance(value, int | float):
+            self._places.append(place)
+            return
+        self._search_function(value, depth)
+        holder = vars(value) if is_plain_object(value) else value
+        if isinstance(holder, dict | list) and len(holder) <= _MAX_ITEMS and id(holder) not in self._seen:
+            self._seen.add(id(holder))
+            items = holder.items() if isinstance(holder, dict) else enumerate(holder)
+            keys = [key for key, item in items if isinstance(item, int | float)]
+            self._places += [_item(f"{place.name}[{key!r}]", holder, key) for key in keys]
+
+
+def _item(name: str, holder: Any, key: Any) -> Place:
+    return Place(name, partial(getitem, holder, key), partial(setitem, holder, key))
+
+
+def _is_users(value: Any) -> bool:
+    """Return whether it is a function from outside the installed packages."""
+    function = inspect.unwrap(value) if isinstance(value, FunctionType) else None
+    return isinstance(function, FunctionType) and "-packages/" not in function.__code__.co_filename
+
+
+def _global_names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _global_names(constant)
