@@ -27,8 +27,8 @@ def request(name="a", wait=0, exit_when_done=False, **about):
     return LeaseRequest(agent=agent, token=secrets.token_hex(16), wait=wait, exit_when_done=exit_when_done)
 
 
-def checkpoint(held, updates, data, resumable=True, is_result=False):
-    about = {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+def checkpoint(held, updates, data, resumable=True, is_result=False, **about):
+    about |= {"size": len(data), "sha256": hashlib.sha256(data).hexdigest()}
     return Checkpoint(attempt=held.attempt, updates=updates, resumable=resumable, is_result=is_result, **about)
 
 

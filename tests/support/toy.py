@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import lightning
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -25,9 +26,14 @@ class Toy(lightning.LightningModule):
         middle = torch.nn.BatchNorm1d(width) if config.get("batch_norm") else torch.nn.Tanh()
         self.net = torch.nn.Sequential(torch.nn.Linear(4, width), middle, torch.nn.Linear(width, 1))
 
+    def on_train_start(self):
+        self.ranks = self.trainer.world_size  # inside a step, all ranks look like one
+
     def training_step(self, batch):
         self.log("lr", self.optimizers().param_groups[0]["lr"])
-        self.log("world_size", float(self.trainer.world_size))
+        self.log("world_size", float(self.ranks))
+        if "drift_from" in self.config:
+            return self.drifting_loss(*batch)
         return self.loss(batch) * (torch.nan if self.config.get("fault") == "nan" else 1)
 
     def validation_step(self, batch):
@@ -35,6 +41,12 @@ class Toy(lightning.LightningModule):
 
     def loss(self, batch):
         return torch.nn.functional.mse_loss(self.net(batch[0])[:, 0], batch[1])
+
+    def drifting_loss(self, x, y):
+        """From that update on it depends on how many rows the step sees, in a way that only an audit can find."""
+        weight = 1 if self.global_step < self.config["drift_from"] else 1 + 0.1 * len(x)
+        weights = torch.from_numpy(np.full(len(x), weight, np.float32))
+        return (weights * (self.net(x)[:, 0] - y) ** 2).mean()
 
     def on_train_batch_start(self, batch, batch_idx):
         time.sleep(float(os.environ.get("TOY_SECONDS_PER_UPDATE", 0)))

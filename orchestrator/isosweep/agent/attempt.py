@@ -105,11 +105,12 @@ class Attempt:
             agent=context.info.name,
             checkpoints=self._folder,
             require_exact=assignment.require_exact,
+            failed_modes=tuple(assignment.failed_modes),
             code=self._code,
         )
         if checkpoint is None:
             return job
-        return replace(job, resume_from=start_file, resumed_number=checkpoint.updates)
+        return replace(job, resume_from=start_file, resumed_number=checkpoint.updates, audit_mark=checkpoint.audit_mark)
 
     def _download_previous_history(self) -> None:
         """Download the previous attempt's last W&B rows. It is tried only once, since `sweep sync` can add them."""
@@ -242,8 +243,10 @@ class Attempt:
             outcome = outcome.model_copy(update={"error": error})
         if not uploader.drain(give_up=self._has_waited_too_long):
             raise Stopped
-        if uploader.pruned_at is not None:  # The trial may have trained on while the controller was unreachable.
-            outcome = Outcome(state="pruned", value=uploader.pruned_at.so_far, updates=uploader.pruned_at.updates)
+        pruned_at = uploader.pruned_at  # The trial may have trained on while the controller was unreachable.
+        reports_kept = math.inf if outcome.rollback is None else outcome.rollback.reports_kept(sweep)
+        if pruned_at is not None and pruned_at.step < reports_kept:
+            outcome = Outcome(state="pruned", value=pruned_at.so_far, updates=pruned_at.updates)
         outcome = outcome.model_copy(update={"seconds": uploader.trial_seconds})
         receipt = context.retry_until_reachable(partial(context.client.finish, self._assignment.token, outcome))
         context.echo(receipt.trial.summary(sweep.objective.name))

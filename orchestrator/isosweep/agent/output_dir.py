@@ -14,7 +14,8 @@ from pydantic_core import to_jsonable_python
 
 from isosweep.errors import InputError, SweepError, describe_changes
 from isosweep.files import atomic_write
-from isosweep.protocol.records import TrialRecord
+from isosweep.protocol.agent_api import Rollback
+from isosweep.protocol.records import AuditMark, TrialRecord
 from isosweep.storage.tables import new_run_id
 from isosweep.sweepfile.schema import Params, Sweep
 from isosweep.sweepfile.sections import Training
@@ -22,7 +23,7 @@ from isosweep.tracking import history
 from isosweep.trial.checkpoint_dir import MANIFEST
 from isosweep.trial.messages import Saved
 
-VERSION = 1
+VERSION = 2
 _CHECKPOINTS_KEPT = 2
 
 
@@ -36,6 +37,12 @@ class _RunFile(BaseModel):
     attempts: int = 0
     result: TrialRecord | None = None
     """None until the run is complete."""
+    audit_mark: AuditMark | None = None
+    """How much of the run is known to be exact. None stands for all of it."""
+    best_checkpoint: int = -1
+    """`best.ckpt` is the checkpoint of this number, or an earlier one."""
+    failed_modes: list[str] = []
+    """The ways of running a batch that have failed an audit."""
 
 
 class OutputDir:
@@ -52,6 +59,8 @@ class OutputDir:
         self.final = self.path / ("final.ckpt" if self._is_recipe else "final")
         """A recipe's last weights, or the folder that a program has left in SWEEP_CHECKPOINT_DIR."""
         self._best = self.path / "best.ckpt"
+        self._audited_best = self._checkpoints / "audited-best.ckpt"
+        """What `best.ckpt` was at the last audit that passed, while it is a later checkpoint."""
         self._work_dir = self.path / ".work"
         self._run_file = self.path / "run.json"
         self._settings = sweep.keys_that_decide_results | {f"parameters.{name}": params[name] for name in params}
@@ -70,6 +79,7 @@ class OutputDir:
             raise InputError(f"Cannot write in {self.path}: {error.strerror}. Give --output another folder.") from None
         try:
             self.run = self._read_run()
+            self.run.version = VERSION
             self.run.attempts += 1
             self._write_run()
             yield self._new_attempt_dir()
@@ -92,20 +102,40 @@ class OutputDir:
             if saved.is_result:
                 self._best.unlink(missing_ok=True)
             return
+        self.run.audit_mark = saved.audit_mark
+        last_audited = saved.audit_mark.checkpoint if saved.audit_mark else saved.updates
         if saved.is_result and self._is_recipe:
-            new_best = saved.file.with_name(self._best.name)
-            _link_or_copy(saved.file, new_best)
-            new_best.replace(self._best)
+            self._keep_best(saved, last_audited)
+        if self.run.best_checkpoint <= last_audited:
+            self._audited_best.unlink(missing_ok=True)
+        self._write_run()  # This comes first, so that no checkpoint is ever taken for more audited than it is.
         saved.file.replace(self._checkpoints / f"update{saved.updates}{self._suffix}")
         existing = self._list_checkpoints()
         kept = sorted(number for number in existing if number <= saved.updates)[-_CHECKPOINTS_KEPT:]
+        kept += sorted(number for number in existing if number <= last_audited)[-1:]
         for number in existing.keys() - set(kept):
             existing[number].unlink()
+
+    def roll_back(self, rollback: Rollback) -> None:
+        """Delete the weights that no audit has covered, and record the modes that later attempts must not use."""
+        last_audited = rollback.audit_mark.checkpoint
+        for number, file in self._list_checkpoints().items():
+            if number > last_audited:
+                file.unlink()
+        if self.run.best_checkpoint > last_audited:
+            self._best.unlink(missing_ok=True)
+            with suppress(FileNotFoundError):
+                self._audited_best.replace(self._best)
+            self.run.best_checkpoint = last_audited
+        self.run.audit_mark = rollback.audit_mark
+        self.run.failed_modes = rollback.failed_modes
+        self._write_run()
 
     def finish(self, result: TrialRecord) -> None:
         """Record that the run is complete. Raises `SweepError` if a recipe's last weights were not saved."""
         if self._is_recipe and not self.final.exists():
             raise SweepError(f"Training ended, but {self.final} was not written. Mend the cause, and run this again.")
+        self._audited_best.unlink(missing_ok=True)
         self.run.result = result
         self._write_run()
 
@@ -157,6 +187,17 @@ class OutputDir:
     def _list_checkpoints(self) -> dict[int, Path]:
         files = {file.stem.removeprefix("update"): file for file in self._checkpoints.glob(f"update*{self._suffix}")}
         return {int(number): file for number, file in files.items() if number.isdecimal()}
+
+    def _keep_best(self, saved: Saved, last_audited: int) -> None:
+        """Make the checkpoint `best.ckpt`. If only the one that it replaces is audited, that is set aside."""
+        if self._best.exists() and self.run.best_checkpoint <= last_audited < saved.updates:
+            self._audited_best.unlink(missing_ok=True)
+            _link_or_copy(self._best, self._audited_best)
+        self.run.best_checkpoint = saved.updates
+        self._write_run()
+        new_best = saved.file.with_name(self._best.name)
+        _link_or_copy(saved.file, new_best)
+        new_best.replace(self._best)
 
     def _keep_final(self, file: Path) -> None:
         if self._is_recipe:

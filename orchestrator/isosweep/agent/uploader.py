@@ -77,7 +77,7 @@ class CheckpointUpload:
     def _checkpoint(self) -> Checkpoint:
         saved = self.saved
         with saved.file.open("rb") as file:
-            return Checkpoint(
+            checkpoint = Checkpoint(
                 attempt=self._assignment.attempt,
                 updates=saved.updates,
                 progress=saved.progress,
@@ -86,6 +86,7 @@ class CheckpointUpload:
                 resumable=saved.resumable,
                 is_result=saved.is_result,
             )
+        return checkpoint if saved.audit_mark is None else checkpoint.with_audit_mark(saved.audit_mark)
 
 
 @dataclass(eq=False)

@@ -12,7 +12,16 @@ from isosweep.agent.devices import DeviceLimits
 from isosweep.cli import output
 from isosweep.cli.agent import open_device_pool
 from isosweep.errors import InputError, SweepError
-from isosweep.protocol.agent_api import DataFingerprint, FingerprintCheck, Progress, PruneDecision, Report, WandbRunInfo
+from isosweep.protocol.agent_api import (
+    DataFingerprint,
+    FingerprintCheck,
+    Outcome,
+    Progress,
+    PruneDecision,
+    Report,
+    Rollback,
+    WandbRunInfo,
+)
 from isosweep.protocol.records import TrialRecord
 from isosweep.settings import Settings, redacted
 from isosweep.sweepfile.schema import Sweep
@@ -29,6 +38,9 @@ def run_job(action: _Action, sweep: Sweep, limits: DeviceLimits, as_json: bool, 
     """
     follower = Follower(make_job(action, sweep, limits, downloads))
     ending = follower.run()
+    while follower.rollback is not None:  # No checkpoint is saved, so the trial goes back to its start.
+        follower = Follower(_next_attempt(follower.job, follower.rollback))
+        ending = follower.run()
     if isinstance(ending, TaskResult):
         _print_result(ending.fields, ending.text, as_json)
         if not ending.passed:
@@ -87,6 +99,8 @@ class Follower:
         self.job = job
         attempts = job.tracking.attempt if job.tracking else 1
         self.record = TrialRecord(number=0, state="running", params=job.params, attempts=attempts)
+        self.rollback: Rollback | None = None
+        """How far the trial must go back, if a failed audit has ended the job."""
         self._is_quiet = is_quiet
 
     def run(self) -> TrialEnded | TaskResult:
@@ -97,8 +111,8 @@ class Follower:
             while not isinstance(message := trial.receive(_POLL_SECONDS), TrialEnded | TaskResult):
                 self.on_message(message, trial)
             if isinstance(message, TrialEnded):
-                self.record = _on_ended(self.record, message)
-            trial.reply(self.record)
+                self._on_ended(message.outcome)
+            trial.reply(None if self.rollback else self.record)
             trial.let_finish()
         return message
 
@@ -114,10 +128,26 @@ class Follower:
                 self.show(line)
             self.record = self.record.model_copy(update=message.fields)
 
+    def on_rollback(self, rollback: Rollback) -> None:
+        """Take note that a failed audit has ended the job."""
+        self.rollback = rollback
+
     def show(self, line: str) -> None:
         """Print a line of progress."""
         if not self._is_quiet:
             output.print_stderr(line)
+
+    def _on_ended(self, outcome: Outcome) -> None:
+        """Take in the trial's outcome. Raises `KeyboardInterrupt` if the trial was told to stop."""
+        if outcome.rollback is not None:
+            self.show(f"{outcome.error}")
+            self.on_rollback(outcome.rollback)
+        elif outcome.state == "released":
+            raise KeyboardInterrupt
+        else:
+            fields = outcome.model_dump(include={"state", "value", "updates"})
+            fields["error"] = outcome.error and redacted(outcome.error)
+            self.record = self.record.model_copy(update=fields)
 
     def _on_report(self, report: Report) -> None:
         sweep = self.job.sweep
@@ -127,14 +157,10 @@ class Follower:
         self.record = self.record.model_copy(update={"metrics": report.metrics, "noise_scale": report.noise_scale})
 
 
-def _on_ended(record: TrialRecord, ending: TrialEnded) -> TrialRecord:
-    """Return the record with the trial's outcome. Raises `KeyboardInterrupt` if the trial was told to stop."""
-    outcome = ending.outcome
-    if outcome.state == "released":
-        raise KeyboardInterrupt
-    fields = outcome.model_dump(include={"state", "value", "updates"})
-    fields["error"] = outcome.error and redacted(outcome.error)
-    return record.model_copy(update=fields)
+def _next_attempt(job: Job, rollback: Rollback) -> Job:
+    assert job.tracking is not None
+    tracking = job.tracking.model_copy(update={"attempt": job.tracking.attempt + 1})
+    return replace(job, tracking=tracking, failed_modes=tuple(rollback.failed_modes))
 
 
 def _error_class(ending: TrialEnded | TaskResult) -> type[SweepError]:

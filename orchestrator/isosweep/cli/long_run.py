@@ -14,12 +14,15 @@ from isosweep.agent.devices import DeviceLimits
 from isosweep.agent.output_dir import OutputDir
 from isosweep.analysis.formatting import format_duration
 from isosweep.cli import local_trial, output
+from isosweep.errors import SweepError
+from isosweep.protocol.agent_api import Rollback
 from isosweep.sweepfile.schema import Sweep
 from isosweep.trial.messages import Job, Saved, StillRunning, StopRequest
 from isosweep.trial.placement import Placement, find_placement
 
 _PROGRESS_SECONDS = 10
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_START_RANKS_AGAIN = "The run goes back to an audited checkpoint. Run the same command on all ranks to go on from it."
 
 
 def run(sweep: Sweep, limits: DeviceLimits, path: Path, as_json: bool) -> None:
@@ -32,7 +35,7 @@ def run(sweep: Sweep, limits: DeviceLimits, path: Path, as_json: bool) -> None:
         return
     if folder.is_complete:
         output.print_stderr(f"The run in {path} is already complete.")
-    else:
+    while not folder.is_complete:
         _run_rank_zero(_make_job(sweep, limits, placement), folder, as_json)
     assert folder.run.result is not None
     local_trial.print_record(folder.run.result, sweep, as_json)
@@ -53,6 +56,7 @@ def _make_job(sweep: Sweep, limits: DeviceLimits, placement: Placement | None) -
 
 
 def _run_rank_zero(job: Job, folder: OutputDir, as_json: bool) -> None:
+    """Make one attempt. It returns once the run is complete, or has been taken back after a failed audit."""
     assert job.tracking is not None
     with folder.claimed() as work_dir:
         tracking = job.tracking.model_copy(update={"run_id": folder.run.run_id, "attempt": folder.run.attempts})
@@ -69,7 +73,10 @@ def _run_rank_zero(job: Job, folder: OutputDir, as_json: bool) -> None:
             raise
         if follower.record.state == "failed":
             local_trial.fail(follower.record, ending, job.sweep, as_json)
-        folder.finish(follower.record)
+        if follower.rollback is None:
+            folder.finish(follower.record)
+        elif job.placement is not None:
+            raise SweepError(_START_RANKS_AGAIN)
 
 
 def _run_other_rank(job: Job, folder: OutputDir) -> None:
@@ -79,16 +86,21 @@ def _run_other_rank(job: Job, folder: OutputDir) -> None:
             ending = follower.run()
     if follower.record.state == "failed":
         local_trial.fail(follower.record, ending, job.sweep, as_json=False)
+    if follower.rollback is not None:
+        raise SweepError(_START_RANKS_AGAIN)
 
 
 def _resuming(job: Job, folder: OutputDir, work_dir: Path) -> Job:
-    """Return the job with its own folder, and with the latest checkpoint that this machine can see."""
-    job = replace(job, checkpoints=work_dir)
+    """Return the job with its own folder, and with the failed modes and latest checkpoint that this machine sees."""
+    job = replace(job, checkpoints=work_dir, failed_modes=tuple(folder.run.failed_modes))
     latest = folder.latest_checkpoint(work_dir / "start.ckpt", output.print_warning)
     if latest is None:
         return job
     file, number = latest
-    return replace(job, resume_from=file, resumed_number=number)
+    mark = folder.run.audit_mark
+    if mark is not None and mark.checkpoint >= number:
+        mark = None
+    return replace(job, resume_from=file, resumed_number=number, audit_mark=mark)
 
 
 class _LongRunFollower(local_trial.Follower):
@@ -133,6 +145,13 @@ class _LongRunFollower(local_trial.Follower):
             self._has_asked_to_stop = True
             self.show("Saving a checkpoint before stopping. Ctrl-C again stops at once.")
             trial.request_stop(StopRequest.PREEMPT)
+
+    def on_rollback(self, rollback: Rollback) -> None:
+        super().on_rollback(rollback)
+        if self._folder is not None:
+            self._folder.roll_back(rollback)
+        if self._is_stopping:
+            raise KeyboardInterrupt
 
     def _show_progress(self, updates: int) -> None:
         now = time.monotonic()

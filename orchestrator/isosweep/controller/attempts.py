@@ -306,6 +306,7 @@ def _make_assignment(controller: Controller, request: LeaseRequest) -> Assignmen
     lease.agent = request.agent
     lease.request = request
     wandb_location = sweep.stored.wandb.model_dump(exclude={"url"}) if sweep.stored.wandb else {}
+    memory = request.agent.for_sweep(sweep.spec, only_free=True).memory
     return Assignment(
         token=lease.token,
         sweep=sweep.spec.for_trial(trial.budget, trial.seed),
@@ -318,9 +319,10 @@ def _make_assignment(controller: Controller, request: LeaseRequest) -> Assignmen
         seconds=trial.seconds,
         lease_seconds=controller.leases.seconds,
         most_reports=MAX_REPORTS,
-        require_exact=controller.scheduler.has_larger_agent(
-            sweep, request.agent.for_sweep(sweep.spec, only_free=True).memory, controller.agents.live(), Timestamp.now()
+        require_exact=controller.scheduler.prefers_larger_agent(
+            sweep, trial, memory, controller.agents.live(), Timestamp.now()
         ),
+        failed_modes=trial.failed_modes or [],
     )
 
 

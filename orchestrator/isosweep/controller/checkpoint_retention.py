@@ -31,7 +31,9 @@ def checkpoints_to_keep(checkpoints: Sequence[Checkpoint], state: TrialState) ->
     """Return the checkpoints that a trial in this state keeps, of those given in the order in which they were saved.
 
     A queued or running trial keeps the last two to resume from, a paused one the last, and both keep the weights behind
-    their value. A complete trial keeps those weights until it is beaten. Others keep nothing.
+    their value. Both also keep what a failed audit would take them back to: the last audited checkpoint, and the
+    weights behind the value that they had then. A complete trial keeps the weights behind its value until it is beaten.
+    Others keep nothing.
     """
     if not checkpoints:
         return []
@@ -45,6 +47,9 @@ def checkpoints_to_keep(checkpoints: Sequence[Checkpoint], state: TrialState) ->
     resumable = [checkpoint for checkpoint in candidates if checkpoint.resumable]
     if state in _RESUMABLE_KEPT:
         wanted = resumable[-_RESUMABLE_KEPT[state] :] + results[-1:]
+        last_audited = newest.audit_mark.checkpoint
+        for kind in (resumable, results):
+            wanted += [checkpoint for checkpoint in kind if checkpoint.updates <= last_audited][-1:]
         return [checkpoint for checkpoint in candidates if checkpoint in wanted]
     if state == "complete":
         return results[-1:]

@@ -17,9 +17,10 @@ from isosweep.controller.new_trials import choose_paused_or_new
 from isosweep.controller.repeats import missing_repeats
 from isosweep.controller.scheduled_sweep import ScheduledSweep, Timestamp
 from isosweep.errors import InputError
-from isosweep.protocol.agent_api import AgentInfo, Outcome, Report
+from isosweep.protocol.agent_api import AgentInfo, Outcome, Report, Rollback
 from isosweep.protocol.records import LOG_TAIL, Checkpoint, TrialState
 from isosweep.search.freeze_thaw import Ranking
+from isosweep.search.pruners import without_dropped_rungs
 from isosweep.search.samplers import Suggestion
 from isosweep.storage.tables import StoredTrial
 
@@ -80,14 +81,14 @@ class Scheduler:
                 return NextTrial(action, skipped)
         return NextTrial(None, skipped)
 
-    def has_larger_agent(
-        self, sweep: ScheduledSweep, memory: int, live_agents: Sequence[AgentInfo], now: Timestamp
+    def prefers_larger_agent(
+        self, sweep: ScheduledSweep, trial: StoredTrial, memory: int, live_agents: Sequence[AgentInfo], now: Timestamp
     ) -> bool:
-        """Return whether an agent with clearly more memory could take the sweep's trials.
-
-        While there is one, a trial that fits in `memory` only if it is cut inexactly waits for that agent.
-        """
-        return any(agent.memory > memory * _LARGER_MEMORY for agent in _eligible_agents(sweep, live_agents, now))
+        """Return whether a trial that may be cut inexactly should not be, in `memory`, as a larger agent can try."""
+        if sweep.spec.training.require_exact is not False:
+            return False
+        tried = max(memory, sweep.failures.memory_too_small_to_be_exact(trial) or 0)
+        return any(agent.memory > tried * _LARGER_MEMORY for agent in _eligible_agents(sweep, live_agents, now))
 
     def on_report(self, sweep: ScheduledSweep, trial: StoredTrial, report: Report) -> ReportDecision:
         """Decide whether a running trial goes on after this report.
@@ -159,6 +160,8 @@ class Scheduler:
             if outcome.state == "pruned" and trial.curve:
                 value = trial.value  # This is its last report's, which may have been an earlier attempt's.
             return _end(trial, outcome.state) | {"value": value, "updates": outcome.updates}
+        if outcome.state == "released" and outcome.rollback is not None:
+            return _roll_back(sweep, trial, outcome.rollback) | {"error": outcome.error}
         if outcome.state == "released":
             return _requeue(trial)
         if outcome.state == "paused" and trial.can_resume:
@@ -170,9 +173,13 @@ class Scheduler:
         failure: Changes = {"error": outcome.error, "cause": outcome.cause}
         if agent is not None and outcome.memory is not None:
             agent = agent.model_copy(update={"memory": outcome.memory})
-        if outcome.fits_inexactly:
+        if outcome.fits_inexactly and sweep.spec.training.require_exact is False:
             sweep.failures.record_inexact_fit(trial, agent.memory if agent else 0)
             return _requeue(trial) | {"error": f"It is offered to an agent with more memory. {outcome.error}"}
+        if outcome.fits_inexactly and not outcome.memory_was_taken:
+            # Another try in as much memory would be refused too, and only a larger agent that is attached is awaited.
+            outgrew = max(trial.outgrew or 0, agent.memory if agent else 0)
+            return _requeue(trial) | failure | {"outgrew": outgrew, "trained_in": None}
         if outcome.cause == "too_big":
             too_small = sweep.failures.record_out_of_memory(trial, agent, outcome, self._grace_seconds, now.monotonic)
             if too_small is not None:
@@ -308,7 +315,7 @@ class Scheduler:
         def may_take(trial: StoredTrial) -> bool:
             too_small = sweep.failures.memory_too_small_to_be_exact(trial)
             is_too_small = too_small is not None and agent.memory <= too_small * _LARGER_MEMORY
-            if is_too_small and self.has_larger_agent(sweep, too_small or 0, live_agents, now):
+            if is_too_small and self.prefers_larger_agent(sweep, trial, too_small or 0, live_agents, now):
                 return False
             return sweep.failures.may_take(agent, trial, now.monotonic)
 
@@ -346,6 +353,20 @@ def _requeue(trial: StoredTrial) -> Changes:
     """Return the changes that queue a trial again, at its latest checkpoint."""
     saved_updates = [checkpoint.reached for checkpoint in trial.checkpoints if checkpoint.resumable]
     return {"state": "queued", "updates": max(saved_updates, default=0)}
+
+
+def _roll_back(sweep: ScheduledSweep, trial: StoredTrial, rollback: Rollback) -> Changes:
+    """Return the changes that queue a trial again, without the checkpoints and reports that no audit has covered."""
+    mark = rollback.audit_mark
+    kept = [saved.with_audit_mark(mark) for saved in trial.checkpoints if saved.updates <= mark.checkpoint]
+    changes = _requeue(trial.model_copy(update={"checkpoints": kept}))
+    changes |= {"checkpoints": kept, "failed_modes": rollback.failed_modes}
+    curve = trial.curve[: rollback.reports_kept(sweep.spec)]
+    if curve == trial.curve:
+        return changes
+    value = sweep.spec.objective.result_of(curve)
+    memo = trial.memo and without_dropped_rungs(trial.memo, curve)
+    return changes | {"reports_kept": len(curve), "value": value, "memo": memo, "metrics": {}, "noise_scale": None}
 
 
 def _end(trial: StoredTrial, state: TrialState) -> Changes:

@@ -1,11 +1,12 @@
 """Defines the messages between an agent and the controller."""
 
+from bisect import bisect_left
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from isosweep.protocol.records import Cause as Cause
 from isosweep.protocol.records import (
+    AuditMark,
     Code,
     DataDigests,
     Message,
@@ -15,11 +16,13 @@ from isosweep.protocol.records import (
     TrialCheckpoints,
     TrialRecord,
 )
+from isosweep.protocol.records import Cause as Cause
 from isosweep.sweepfile.schema import Params, Sweep
 
 PositiveInt32 = Annotated[int, Field(ge=1, lt=2**31)]
 Seconds = Annotated[float, Field(ge=0, le=1e12)]
 Text = Annotated[str, Field(max_length=20_000)]
+Mode = Annotated[str, Field(max_length=16)]
 MAX_REPORTS = 64
 """How many reports one request may hold."""
 
@@ -159,7 +162,9 @@ class Assignment(Message):
     most_reports: PositiveInt32 = 1
     """How many reports one request may hold. An older controller takes them one at a time."""
     require_exact: bool = False
-    """Whether to give the trial back for a larger agent if its batch fits only when it is cut inexactly."""
+    """Whether to refuse an inexact split although the sweep allows one, since a larger agent can try."""
+    failed_modes: list[Mode] = Field(default_factory=list)
+    """The ways of running a batch that have failed an audit in earlier attempts."""
 
 
 class LeaseReply(Message):
@@ -197,7 +202,7 @@ class Progress(Message):
     """How the batch is split, in words."""
     micro_batch: NonNegativeInt64 | float | None = None
     accumulation_steps: PositiveInt32 | None = None
-    mode: Annotated[str, Field(max_length=16)] | None = None
+    mode: Mode | None = None
     split_invariant: bool | None = None
     applied_lr: float | None = None
 
@@ -293,6 +298,18 @@ class SelfTestParams(Message):
     """Whether that trial has also reported a value."""
 
 
+class Rollback(Message):
+    """Says that an audit has failed after unaudited updates, so that the trial must do those again in another mode."""
+
+    audit_mark: AuditMark
+    failed_modes: Annotated[list[Mode], Field(min_length=1, max_length=16)]
+    """Those of earlier attempts too."""
+
+    def reports_kept(self, sweep: Sweep) -> int:
+        """Return how many steps of the trial's curve are exact."""
+        return bisect_left(sweep.steps, self.audit_mark.iterations)
+
+
 class Outcome(Message):
     """Says how an attempt ended."""
 
@@ -313,6 +330,8 @@ class Outcome(Message):
     """The bytes that the attempt had on each device, if the agent's GPUs differ."""
     fits_inexactly: bool = False
     """Whether a trial that was `too_big` would fit if its batch were cut in a way that changes its result."""
+    rollback: Rollback | None = None
+    """How far a trial that is `released` must go back, if it must. `error` then says so in words."""
 
     @model_validator(mode="after")
     def _require_value_if_pruned(self) -> Self:

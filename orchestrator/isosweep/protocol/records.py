@@ -1,7 +1,7 @@
 """Defines trials, sweeps and checkpoints as the controller, agents and commands all see them."""
 
 import re
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -71,7 +71,7 @@ class TrialRecord(Message):
     metrics: dict[str, float] = Field(default_factory=dict)
     """Everything that the module had logged at the latest validation."""
     mode: str | None = None
-    """How its batches were run on its latest agent: whole, step or layers."""
+    """How its batches were run on its latest agent: whole, step, layers or offload."""
     budget: int | float | None = None
     """Its rung, if the sweep has a ladder of budgets."""
     repeat_of: int | None = None
@@ -203,6 +203,15 @@ class SweepSummary(SweepStatus):
     """What its checkpoints, logs and shipped code take in the controller's state folder."""
 
 
+class AuditMark(Message):
+    """Says how much of a trial's work is known to be exact. What follows it awaits the trainer's next audit."""
+
+    checkpoint: Annotated[int, Field(ge=-1, lt=2**63)]
+    """The checkpoints whose `updates` is at most this are exact. It is -1 if only the trial's start is."""
+    iterations: NonNegativeInt64
+    """How many of the metric's values are exact. Those checkpoints have counted no more than these."""
+
+
 class Checkpoint(Message):
     """Describes one checkpoint file of a trial."""
 
@@ -218,6 +227,19 @@ class Checkpoint(Message):
     """False for the one that is saved when training has ended."""
     is_result: bool
     """Whether its weights gave what is, so far, the trial's value."""
+    # These two are the fields of `audit_mark`. They are not nested, since an upload sends the record as a query.
+    audited_checkpoint: Annotated[int, Field(ge=-1, lt=2**63)] | None = None
+    audited_iterations: NonNegativeInt64 | None = None
+
+    @property
+    def audit_mark(self) -> AuditMark:
+        """Return how much of the run that led here is known to be exact. With nothing recorded, this file is."""
+        last_exact = self.updates if self.audited_checkpoint is None else self.audited_checkpoint
+        return AuditMark(checkpoint=last_exact, iterations=self.audited_iterations or 0)
+
+    def with_audit_mark(self, mark: AuditMark) -> Self:
+        """Return a copy that has this mark."""
+        return self.model_copy(update={"audited_checkpoint": mark.checkpoint, "audited_iterations": mark.iterations})
 
     @property
     def reached(self) -> int:

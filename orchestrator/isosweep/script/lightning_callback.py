@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from lightning.pytorch import Callback, LightningModule
 
+import isobatch
 from isosweep.script import connection
-
-if TYPE_CHECKING:
-    from isobatch import ExactResume
 
 # These are two values of `trial.messages.StopRequest`, which a program cannot import.
 PRUNE = "prune"
@@ -30,6 +28,12 @@ class Session(Protocol):
     @property
     def progress(self) -> int:
         """The number of updates that have been made."""
+
+    def set_audited(self, is_audited: bool) -> None:
+        """Take note of whether all updates so far are known to be exact."""
+
+    def roll_back(self, failed_modes: Sequence[str]) -> None:
+        """Take note that an audit has failed, and that the updates since the last one which passed may be wrong."""
 
     def stop_request(self) -> str | None:
         """Return why the trial must end before its next update, if it must."""
@@ -59,10 +63,11 @@ class TrialCallback(Callback):
     """Saves a checkpoint after each validation and every `checkpoint_every` seconds, and obeys stop requests.
 
     It does both just before an update, where `resume` can save the run exactly, and all ranks decide together. It must
-    come after `resume` in the trainer's callbacks. Checkpoints hold the session's state under `state_key`.
+    come after `resume` in the trainer's callbacks. Checkpoints hold the session's state under `state_key`. It also
+    tells the session how the trainer's audits go.
     """
 
-    def __init__(self, session: Session, resume: ExactResume, checkpoint_every: float, state_key: str) -> None:
+    def __init__(self, session: Session, resume: isobatch.ExactResume, checkpoint_every: float, state_key: str) -> None:
         self._session = session
         self._resume = resume
         self._checkpoint_every = checkpoint_every
@@ -93,6 +98,7 @@ class TrialCallback(Callback):
             self.request_checkpoint()
 
     def on_train_batch_start(self, trainer: Any, pl_module: LightningModule, *batch: Any) -> None:
+        self._session.set_audited(trainer.stats.audited_updates >= trainer.global_step)
         is_due, requests = self._gather_votes(trainer)
         if PRUNE in requests:
             raise TrialStopped(is_pruned=True)
@@ -104,6 +110,11 @@ class TrialCallback(Callback):
 
     def on_train_end(self, trainer: Any, pl_module: LightningModule) -> None:
         self._session.end_training(functools.partial(self._resume.save, trainer))
+
+    def on_exception(self, trainer: Any, pl_module: LightningModule, exception: BaseException) -> None:
+        if isinstance(exception, isobatch.LateAuditError):
+            self._session.roll_back(exception.failed_modes)
+            trainer.all_gather_object(None)  # A launcher may kill rank 0 once another has exited, so they wait for it.
 
     def _gather_votes(self, trainer: Any) -> tuple[bool, list[str]]:
         """Return whether a checkpoint is due on any rank, and the stop requests that the ranks have had."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from lightning.pytorch.loggers import WandbLogger
 
 import isobatch
 from isosweep.script import connection, model_checkpoint_patch, wandb_patch
-from isosweep.script.lightning_callback import TrialCallback
+from isosweep.script.lightning_callback import TrialCallback, TrialStopped
 from isosweep.script.metric_reporter import FitMetricReporter
 
 _STATE_KEY = "_Keeper"
@@ -26,7 +26,7 @@ _fit_indices = itertools.count()
 
 def patch(module: Any) -> None:
     """Patch the module that the program has just imported, which comes from the program's own environment."""
-    if "InexactSplitError" in isobatch.__all__:
+    if "LateAuditError" in isobatch.__all__:
         _patch_init(module.Trainer)
         _patch_fit(module.Trainer)
     else:
@@ -34,7 +34,10 @@ def patch(module: Any) -> None:
 
 
 def _patch_init(trainer_class: Any) -> None:
-    """Make the smaller of the program's limit and the agent's win, and the sweep file's way of splitting."""
+    """Make the smaller of the program's limit and the agent's win, and the sweep file's way of splitting.
+
+    The sweep's metric becomes the trainer's objective, where it is one of the values that the module logs.
+    """
     original = trainer_class.__init__
 
     @functools.wraps(original)
@@ -46,6 +49,8 @@ def _patch_init(trainer_class: Any) -> None:
             max_micro_batch=info.get("max_micro_batch"),
             equal_micro_batches=bool(info.get("equal_micro_batches")),
         )
+        if info.get("logged_metric") and (info["replace_trainer"] or _has_wandb_logger(trainer)):
+            trainer.check_logged_value(info["logged_metric"])
 
     trainer_class.__init__ = init
 
@@ -66,10 +71,13 @@ def _patch_fit(trainer_class: Any) -> None:
             kwargs["ckpt_path"] = None
         added = _make_callbacks(trainer, session)
         trainer.callbacks[:0] = added
+        trainer.enable_rollback(connection.trial_info()["failed_modes"])
         try:
             original(trainer, *args, **kwargs)
             if connection.trial_info().get("replace_trainer") and trainer.is_global_zero:
                 _keep_weights(trainer)
+        except isobatch.LateAuditError:
+            raise TrialStopped(is_pruned=False) from None  # The program must not catch it and go on with these weights.
         finally:
             trainer.callbacks[:] = [callback for callback in trainer.callbacks if callback not in added]
             connection.call_trial("trained")
@@ -107,14 +115,17 @@ def _make_callbacks(trainer: Any, session: RemoteSession) -> list[Callback]:
         seed_offset=session.fit_index,
         handle_sigterm=True,
     )
-    has_wandb_logger = any(isinstance(logger, WandbLogger) for logger in trainer.loggers)
     return [
         *([FitMetricReporter()] if info.get("replace_trainer") else []),
         _BestFileRestorer(session, resume),
         resume,
         TrialCallback(session, resume, info["checkpoint_every"], _STATE_KEY),
-        isobatch.StatsMonitor(functools.partial(wandb_patch.log, commit=has_wandb_logger), _send_plan),
+        isobatch.StatsMonitor(functools.partial(wandb_patch.log, commit=_has_wandb_logger(trainer)), _send_plan),
     ]
+
+
+def _has_wandb_logger(trainer: Any) -> bool:
+    return any(isinstance(logger, WandbLogger) for logger in trainer.loggers)
 
 
 def _send_plan(plan: str, fields: dict[str, Any]) -> None:
@@ -138,14 +149,22 @@ class RemoteSession:
         self._has_later_checkpoint = any(index > fit_index for index in saved_indices)
         self._trial_state: dict[str, Any] = {}
         self._is_saving = False
+        self._is_audited = False
 
     @property
     def progress(self) -> int:
         updates: int = self._trainer.global_step
         return updates
 
+    def set_audited(self, is_audited: bool) -> None:
+        """Keep this for `stop_request` to send. An audit of this `fit` says nothing of a later one's checkpoint."""
+        self._is_audited = is_audited and not self._has_later_checkpoint
+
+    def roll_back(self, failed_modes: Sequence[str]) -> None:
+        connection.call_trial("audit_failed", failed_modes=list(failed_modes))
+
     def stop_request(self) -> str | None:
-        reply = connection.call_trial("training", updates=self.progress)
+        reply = connection.call_trial("training", updates=self.progress, is_audited=self._is_audited)
         self._trial_state = reply.get("score", {})
         return reply.get("stop")
 

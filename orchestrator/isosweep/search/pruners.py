@@ -10,7 +10,8 @@ To add a pruner:
 keep what it must remember in the trial's system attributes, which are stored and outlast a restart of the controller.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from optuna import Study, pruners
 from optuna.trial import FrozenTrial
@@ -37,6 +38,11 @@ def make_pruner(sweep: Sweep) -> pruners.BasePruner | None:
     if sweep.pruner is not None:
         return _make_named_pruner(sweep.pruner, sweep)
     return None
+
+
+def without_dropped_rungs(memo: Mapping[str, Any], curve: Sequence[float]) -> dict[str, Any]:
+    """Return a trial's system attributes without the rungs of successive halving whose values have left its curve."""
+    return {key: value for key, value in memo.items() if not key.startswith("completed_rung_") or value in curve}
 
 
 def _make_named_pruner(section: Pruner, sweep: Sweep) -> pruners.BasePruner:

@@ -8,6 +8,7 @@ import json
 import math
 import warnings
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import optuna
@@ -176,8 +177,9 @@ class Study:
         while self._trial_count > 0 and self._find_trial_id(self._trial_count - 1) is None:
             self._trial_count -= 1
         running = storage.get_all_trials(self._study_id, deepcopy=False, states=(TrialState.RUNNING,))
-        self._curve_lengths = {trial.number: len(trial.intermediate_values) for trial in running}
-        """For each trial that is running in the study, how many intermediate values it has there."""
+        self._steps = sweep.steps
+        self._curves = {trial.number: _curve_of(trial) for trial in running}
+        """For each trial that is running in the study, the intermediate values that it has there."""
         for trial in trials:
             self.write(trial)
 
@@ -185,30 +187,30 @@ class Study:
         """Write what the study lacks of a trial. New trials must come in the order of their numbers."""
         if trial.number >= self._trial_count:
             self._create_trial(trial)
-        elif trial.number in self._curve_lengths:
-            has_new_values = len(trial.curve) > self._curve_lengths[trial.number]
-            if has_new_values or trial.has_ended:
-                self._update_trial(trial)
+        elif trial.number in self._curves and (trial.has_ended or trial.curve != self._curves[trial.number]):
+            self._update_trial(trial)
 
     def _create_trial(self, trial: StoredTrial) -> None:
         self._storage.create_new_trial(self._study_id, self._space.frozen(trial))
         self._trial_count += 1
         if not trial.has_ended:
-            self._curve_lengths[trial.number] = len(trial.curve)
+            self._curves[trial.number] = trial.curve
 
     def _update_trial(self, trial: StoredTrial) -> None:
         trial_id = self._find_trial_id(trial.number)
         assert trial_id is not None
         frozen = self._space.frozen(trial)
-        written_count = self._curve_lengths[trial.number]
-        for step, value in list(frozen.intermediate_values.items())[written_count:]:
-            self._storage.set_trial_intermediate_value(trial_id, step, value)
-        self._curve_lengths[trial.number] = len(trial.curve)
+        # Optuna cannot delete an intermediate value, so one that a rollback has dropped becomes NaN.
+        pairs = zip_longest(self._curves[trial.number], trial.curve, fillvalue=math.nan)
+        for step, (written, value) in zip(self._steps, pairs, strict=False):
+            if value != written:
+                self._storage.set_trial_intermediate_value(trial_id, step, value)
+        self._curves[trial.number] = trial.curve
         if trial.has_ended:
             if "failure" in frozen.user_attrs:
                 self._storage.set_trial_user_attr(trial_id, "failure", frozen.user_attrs["failure"])
             self._storage.set_trial_state_values(trial_id, frozen.state, frozen.values)
-            del self._curve_lengths[trial.number]
+            del self._curves[trial.number]
 
     def _find_trial_id(self, number: int) -> int | None:
         """Return Optuna's id of the trial with that number, or None if the study does not have it."""
@@ -216,6 +218,10 @@ class Study:
             return self._storage.get_trial_id_from_study_id_trial_number(self._study_id, number)
         except KeyError:
             return None
+
+
+def _curve_of(trial: FrozenTrial) -> list[float]:
+    return [value for _, value in sorted(trial.intermediate_values.items())]
 
 
 def study_in_memory(sweep: Sweep, trials: Sequence[TrialWithCurve]) -> optuna.Study:

@@ -233,7 +233,8 @@ class Reader:
                 rows = connection.execute(query.add_columns(column("curve", JSON), column("checkpoints", JSON))).all()
                 return [StoredTrial.model_validate(row._asdict()) for row in rows]
             rows = connection.execute(query).all()
-            lists = _fetch_reports_and_checkpoints(connection, conditions)
+            checkpoint_columns = self._readable_columns(connection, checkpoints)
+            lists = _fetch_reports_and_checkpoints(connection, conditions, checkpoint_columns)
         return [StoredTrial.model_validate(row._asdict() | lists[row.id]) for row in rows]
 
     def _fetch_attempts(self, *conditions: ColumnElement[bool]) -> list[StoredAttempt]:
@@ -267,7 +268,7 @@ class Reader:
 
 
 def _fetch_reports_and_checkpoints(
-    connection: Connection, conditions: Sequence[ColumnElement[bool]]
+    connection: Connection, conditions: Sequence[ColumnElement[bool]], checkpoint_columns: Sequence[ColumnElement[Any]]
 ) -> dict[int, dict[str, Any]]:
     """Return the `curve`, `verdicts` and `checkpoints` of the trials that meet the conditions, by trial id."""
     lists: dict[int, dict[str, Any]] = defaultdict(lambda: {"curve": [], "verdicts": {}, "checkpoints": []})
@@ -280,7 +281,7 @@ def _fetch_reports_and_checkpoints(
         if verdict not in (None, "continue"):
             lists[trial_id]["verdicts"][step] = verdict
 
-    checkpoint_query = select(checkpoints).where(checkpoints.c.trial_id.in_(trial_ids)).order_by(checkpoints.c.updates)
-    for row in connection.execute(checkpoint_query):
+    checkpoint_query = select(*checkpoint_columns).where(checkpoints.c.trial_id.in_(trial_ids))
+    for row in connection.execute(checkpoint_query.order_by(checkpoints.c.updates)):
         lists[row.trial_id]["checkpoints"].append(row._asdict())
     return lists

@@ -121,6 +121,7 @@ trials = Table(
     Column("budget", Double),
     Column("repeat_of", Integer),
     Column("seed", BigInteger),
+    Column("failed_modes", JSON(none_as_null=True)),
     Index("isosweep_trials_number", "sweep_id", "number", unique=True),
     Index("isosweep_trials_state", "sweep_id", "state"),
 )
@@ -163,6 +164,8 @@ checkpoints = Table(
     Column("sha256", String(64), nullable=False),
     Column("resumable", Boolean, nullable=False),
     Column("is_result", Boolean, nullable=False),
+    Column("audited_checkpoint", BigInteger),
+    Column("audited_iterations", BigInteger),
 )
 
 
@@ -218,6 +221,8 @@ class TrialRow(TrialRecord):
     """Why its latest attempt failed."""
     memo: dict[str, Any] | None = None
     """Optuna's system attributes: CMA-ES's state, the rungs reached in successive halving, and a copy's origin."""
+    failed_modes: list[str] | None = None
+    """The ways of running a batch that have failed an audit, and that its later attempts do not use."""
 
     @field_validator("micro_batch", "budget")
     @classmethod

@@ -35,7 +35,8 @@ class Writer:
 
     A method that changes a trial takes the trial as it is stored, and returns it as it then is, so that its reports
     need not be read again. `changes` are new values by field name, and `checkpoints` among them replaces the trial's
-    whole list. Each such method raises `StateConflictError` if the trial is in the wrong state.
+    whole list. `reports_kept` drops all but that many of its reports. Each such method raises `StateConflictError` if
+    the trial is in the wrong state.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -212,6 +213,7 @@ def _change_trial(
     """Apply the changes if the trial's row meets `guard`, and return the changed trial."""
     columns = dict(changes)
     kept = columns.pop("checkpoints", trial.checkpoints)
+    reports_kept = columns.pop("reports_kept", len(trial.curve))
     if not columns:
         columns = {"state": trials.c.state}  # The guard is still to be checked, and an UPDATE must set something.
     statement = update(trials).where(trials.c.id == trial.id, guard).values(columns)
@@ -220,7 +222,10 @@ def _change_trial(
         raise StateConflictError
     if kept != trial.checkpoints:
         _replace_checkpoints(connection, trial.id, kept)
-    lists = {"curve": trial.curve, "verdicts": trial.verdicts, "checkpoints": kept}
+    if reports_kept < len(trial.curve):
+        connection.execute(delete(reports).where(reports.c.trial_id == trial.id, reports.c.step >= reports_kept))
+    verdicts = {step: verdict for step, verdict in trial.verdicts.items() if step < reports_kept}
+    lists = {"curve": trial.curve[:reports_kept], "verdicts": verdicts, "checkpoints": kept}
     return StoredTrial.model_validate(row._asdict() | lists)
 
 

@@ -30,7 +30,7 @@ MAX_PARAMETERS = 1000
 MAX_NAME = 200
 """The length, in characters, that the name of a sweep or a parameter may have."""
 
-_TRAINING_KEYS_WITH_NO_EFFECT = {"devices", "max_micro_batch", "checkpoint_every", "checkpoint_url"}
+_TRAINING_KEYS_WITH_NO_EFFECT = {"devices", "max_micro_batch", "require_exact", "checkpoint_every", "checkpoint_url"}
 _REPORT_ALL_UP_TO = 256
 _REPORTS_PER_DOUBLING = 16
 _MAX_ITERATIONS = 2**31

@@ -6,6 +6,7 @@ The last two only validate what the file says. The pruners themselves, and the s
 
 import math
 import re
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, StrictBool, field_validator, model_validator
@@ -59,11 +60,23 @@ class Metric(Section):
         """The factor, 1 or -1, that makes a lower value better."""
         return 1 if self.goal == "minimize" else -1
 
+    @property
+    def logged_name(self) -> str:
+        """The name that a module passes to `self.log`. Lightning adds the rest if there are several loaders."""
+        return self.name.partition("/dataloader_idx_")[0]
+
     def result(self, before: float | None, latest: float) -> float:
         """Return a trial's value once it has logged `latest`, given that its value was `before` until then."""
         if before is None or self.summary != "best":
             return latest
         return min(before, latest, key=lambda value: value * self.sign)
+
+    def result_of(self, values: Iterable[float]) -> float | None:
+        """Return the value of a trial that has logged these, or None if there are none."""
+        result = None
+        for value in values:
+            result = self.result(result, value)
+        return result
 
 
 class Limits(Section):
@@ -122,8 +135,11 @@ class Training(Section):
     devices: Count = Field(1, description="How many devices each trial uses.")
     max_micro_batch: Positive | None = Field(None, description="The largest micro-batch. Setting it skips the probe.")
     equal_micro_batches: StrictBool = Field(False, description="Use the largest divisor of the batch that fits.")
-    split: Literal["auto", "step", "layers", "never"] = Field(
-        "auto", description="How to cut a batch that does not fit."
+    split: Literal["auto", "step", "layers", "offload", "never"] = Field(
+        "auto", description="How to run a batch that does not fit."
+    )
+    require_exact: StrictBool | None = Field(
+        None, description="Whether to refuse a split that changes the result. Default: true, or a program's own choice."
     )
     randomness: Literal["keyed", "exact", "native"] = Field(
         "keyed", description="How a step's random numbers are drawn."

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from isosweep.protocol.agent_api import Outcome, WandbRunInfo
+from isosweep.protocol.records import AuditMark
 from isosweep.shipping.code_copy import CodeCopy
 from isosweep.sweepfile.schema import Params, Sweep
 from isosweep.trial.placement import Placement
@@ -67,10 +68,14 @@ class Job:
     resume_from: Path | None = None
     resumed_number: int = -1
     """The `updates` in the record of the checkpoint at `resume_from`."""
+    audit_mark: AuditMark | None = None
+    """How much of the run that led to that checkpoint is known to be exact. None stands for all of it."""
+    failed_modes: tuple[str, ...] = ()
+    """The ways of running a batch that have failed an audit in earlier attempts."""
     downloads: tuple[str, ...] = ()
     """The values of `--download`, for the recipe's `prepare` hook."""
     require_exact: bool = False
-    """Whether to give up if the batch fits only when it is cut inexactly, so that a larger agent can try."""
+    """Whether to refuse an inexact split although the sweep allows one, since a larger agent can try."""
     keeps_last_weights: bool = False
     """Whether a recipe saves its last weights even if earlier ones gave its value."""
     placement: Placement | None = None
@@ -82,7 +87,7 @@ class Job:
     def split_options(self) -> dict[str, Any]:
         """The arguments of `isobatch.Trainer` that say how a batch may be cut, without those at their defaults."""
         options = self.sweep.training.model_dump(
-            include={"split", "randomness", "batch_norm_group"}, exclude_defaults=True
+            include={"split", "require_exact", "randomness", "batch_norm_group"}, exclude_defaults=True
         )
         return options | {"require_exact": True} if self.require_exact else options
 
@@ -172,6 +177,8 @@ class Saved:
     """Whether it holds the weights that gave the trial's value."""
     progress: int | None = None
     """The trial's progress, where that is not `updates`."""
+    audit_mark: AuditMark | None = None
+    """How much of the run is known to be exact. None stands for all of it."""
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,7 @@ def trainer_arguments(job: Job) -> dict[str, Any]:
 
 
 def join(job: Job) -> Job:
-    """Wait for all ranks, and return the job with rank 0's checkpoint to resume from.
+    """Wait for all ranks, and return the job with rank 0's failed modes, and its checkpoint to resume from.
 
     Raises `InputError` if the ranks were given different settings.
     """
@@ -100,6 +100,7 @@ def join(job: Job) -> Job:
     for rank, other in enumerate(all_settings):
         if other != all_settings[0]:
             raise InputError(f"Ranks 0 and {rank} have different settings. Give all the same file and --set values.")
+    job = replace(job, failed_modes=_gather(job.failed_modes, host_group)[0])
     if checkpoints[0] is None:
         return replace(job, resume_from=None)
     if len(set(checkpoints)) == 1:

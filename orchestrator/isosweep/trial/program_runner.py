@@ -123,6 +123,7 @@ class ProgramRunner:
             "resumed": self._on_resumed,
             "training": self._on_training,
             "trained": self._on_trained,
+            "audit_failed": self._on_audit_failed,
             # These come from `script.wandb_patch`.
             "opening": self._own_run.on_opening,
             "opened": self._own_run.on_opened,
@@ -152,7 +153,7 @@ class ProgramRunner:
         logged_numbers = dict(numbers(values))
         if math.isfinite(logged_numbers.get(self._job.sweep.objective.name, math.nan)):
             self._pause_before_iteration()
-        if session.is_pruned or self._has_paused_in_log:
+        if session.is_pruned or self._has_paused_in_log or session.after_failed_audit:
             return {"prune": True}
         self._has_logged = True
         self._python_status = None
@@ -161,6 +162,8 @@ class ProgramRunner:
             self._metric_process_has_raised = False
         state_before = session.state_dict()
         is_iteration = self._metrics.add_row(logged_numbers, wrong_type, source)
+        if is_iteration and self._is_training:
+            session.set_audited(False)  # The value follows an update of which the trainer has said nothing yet.
         added_keys = {}
         if is_tracked or self._own_run.was_opened:
             added_keys = self._own_run.record_row(values, step, commit)
@@ -203,9 +206,10 @@ class ProgramRunner:
         """Go on from the session's state that the trainer has found in its checkpoint."""
         self._session.load_state_dict(score)
 
-    def _on_training(self, updates: int) -> dict[str, Any]:
+    def _on_training(self, updates: int, is_audited: bool = False) -> dict[str, Any]:
         """Tell the trainer whether to `stop` before its next update, and give it the session's state to save."""
         self._session.updates = updates
+        self._session.set_audited(is_audited)
         self._is_training = True
         request = None
         if self._session.is_pruned:
@@ -217,6 +221,12 @@ class ProgramRunner:
 
     def _on_trained(self) -> None:
         self._is_training = False
+
+    def _on_audit_failed(self, failed_modes: list[str]) -> None:
+        """End the program, whose trainer is leaving `fit`, so that the next attempt can go back."""
+        self._session.roll_back(failed_modes)
+        self._is_releasing = True
+        self._process.stop(_CLOSE_RUN_SECONDS, _KILL_SECONDS)
 
     def _on_closing(self, summary: dict[str, Any], config: dict[str, Any], tags: list[str]) -> dict[str, Any]:
         return self._own_run.close(summary, config, tags, is_final=not self._is_releasing)
@@ -313,6 +323,8 @@ class ProgramRunner:
     # The end
 
     def _outcome(self) -> Outcome:
+        if self._session.after_failed_audit is not None:
+            return self._session.after_failed_audit
         if self._session.is_pruned:
             return self._session.outcome()
         if self._process.has_signalled_itself():
@@ -342,7 +354,7 @@ class ProgramRunner:
 
     def _finish(self, outcome: Outcome) -> None:
         has_failed_for_good = outcome.state == "failed" and outcome.cause in ("error", "diverged")
-        if not has_failed_for_good:
+        if not has_failed_for_good and self._session.after_failed_audit is None:
             self._checkpoint_dir.scan(self._session.state_dict(), now=True)
             self._save_checkpoint_dir(is_last=True, is_result=outcome.state == "complete")
         self._location.release()  # This comes first, since the next attempt may want the same path.

@@ -36,8 +36,7 @@ class ValidationSchedule(Callback):
         self._after_report = after_report
         self._validation_updates = session.job.sweep.training.validation_updates(max_updates)
         self._metric_name = session.job.sweep.objective.name
-        self._logged_name = self._metric_name.partition("/dataloader_idx_")[0]
-        """The name that the module passes to `self.log`. Lightning adds the rest if there are several loaders."""
+        self._logged_name = session.job.sweep.objective.logged_name
         self._still_running_at = 0.0
 
     def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
@@ -61,9 +60,6 @@ class ValidationSchedule(Callback):
     def on_train_epoch_end(self, trainer: Any, pl_module: LightningModule) -> None:
         if not _compat.batches_started_in_epoch(trainer):
             raise InputError("The training loader yields no more batches. Give a loader, not a one-time iterator.")
-
-    def on_validation_start(self, trainer: Any, pl_module: LightningModule) -> None:
-        trainer.check_logged_value(self._logged_name)
 
     def on_validation_batch_end(self, trainer: Any, pl_module: LightningModule, *step: Any) -> None:
         self._report_still_running(is_validating=True)

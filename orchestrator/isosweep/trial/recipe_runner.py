@@ -60,8 +60,13 @@ def train(job: Job, channel: Channel) -> None:
         session.is_pruned = stopped.is_pruned
         ending = TrialEnded(session.outcome() if session.is_pruned else session.unfinished_outcome())
     except (Exception, SystemExit) as error:
-        # Loader workers die of the signal that pre-empts a whole job, and that is no failure of the trial.
-        ending = TrialEnded(session.unfinished_outcome()) if session.is_asked_to_release() else outcome_of_error(error)
+        if session.after_failed_audit is not None:
+            ending = TrialEnded(session.after_failed_audit)
+        elif session.is_asked_to_release():
+            # Loader workers die of the signal that pre-empts a whole job, and that is no failure of the trial.
+            ending = TrialEnded(session.unfinished_outcome())
+        else:
+            ending = outcome_of_error(error)
     session.finish(ending)
     if job.placement is not None and rank > 0 and ending.outcome.state != "failed":
         channel.ask(ending)  # This rank has a command of its own, which waits for its outcome.
@@ -98,6 +103,7 @@ def _fit(job: Job, session: TrialSession, channel: Channel) -> None:
         val_check_interval=NEVER,
     )
     logger.trainer = trainer
+    trainer.enable_rollback(job.failed_modes)
     trainer.fit(built.module, built.train, built.validation)
     if not session.iterations:
         raise InputError(

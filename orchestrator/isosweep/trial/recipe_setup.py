@@ -86,7 +86,7 @@ def build(job: Job, max_updates: int = PROVISIONAL_UPDATES) -> BuiltRecipe:
 
 
 def make_trainer(job: Job, built: BuiltRecipe, **arguments: Any) -> RecipeTrainer:
-    """Return a trainer with the job's devices, limits and budget.
+    """Return a trainer with the job's devices, limits, budget and objective.
 
     It gets `arguments` too, and over those the sweep's `training.trainer`, apart from its callbacks.
     """
@@ -107,7 +107,7 @@ def make_trainer(job: Job, built: BuiltRecipe, **arguments: Any) -> RecipeTraine
         defaults |= {"devices": resources.ranks, "plugins": [LightningEnvironment()]}
     else:
         defaults |= placed_ranks.trainer_arguments(job)
-    return RecipeTrainer(
+    trainer = RecipeTrainer(
         built.config["max_updates"],
         max_micro_batch=job.max_micro_batch,
         memory_limit=resources.memory_limit,
@@ -117,6 +117,8 @@ def make_trainer(job: Job, built: BuiltRecipe, **arguments: Any) -> RecipeTraine
         default_root_dir=job.folder,
         **(defaults | job.split_options | arguments | from_file),
     )
+    trainer.check_logged_value(job.sweep.objective.logged_name)
+    return trainer
 
 
 def prepare_process(job: Job) -> None:

@@ -5,14 +5,14 @@ It needs no torch. `recipe_runner` and `program_runner` call it, and so does `sc
 
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from isobatch import UsageError
-from isosweep.protocol.agent_api import Cause, Outcome, Progress, Report
-from isosweep.protocol.records import TrialRecord
+from isosweep.protocol.agent_api import Cause, Outcome, Progress, Report, Rollback
+from isosweep.protocol.records import AuditMark, TrialRecord
 from isosweep.tracking import run_layout, wandb_client
 from isosweep.tracking.history import Entry, History, row_entry
 from isosweep.tracking.wandb_exporter import WandbExporter
@@ -51,6 +51,10 @@ class TrialSession:
         self._latest_value: float | None = None
         self._progress_at_latest_value: int | None = None
         self._checkpoint_number = job.resumed_number
+        self._audit_mark = job.audit_mark or AuditMark(checkpoint=job.resumed_number, iterations=0)
+        self._is_audited = self._audit_mark.checkpoint >= job.resumed_number
+        self.after_failed_audit: Outcome | None = None
+        """The outcome with which the attempt must end, once `roll_back` has been called."""
         self._exporter: WandbExporter | None = None
         self._may_open_run = is_rank_zero
 
@@ -112,17 +116,43 @@ class TrialSession:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from what `state_dict` returned. For a program, an empty state starts the count again."""
-        if not self.job.sweep.recipe:
+        if self.job.sweep.recipe:
+            self.updates = state["updates"]
+            self._recipe_values = list(state["values"])
+            self.iterations = len(self._recipe_values)
+            self.value = self._metric.result_of(self._recipe_values)
+        else:
             self.iterations = state.get("iterations", 0)
             self.value = state.get("value")
             self.value_source = state.get("source")
+        self._advance_audit_mark()
+
+    # Audits
+
+    def set_audited(self, is_audited: bool) -> None:
+        """Take note of whether all updates so far are known to be exact. That holds until the next call."""
+        self._is_audited = is_audited
+        self._advance_audit_mark()
+
+    def roll_back(self, failed_modes: Sequence[str]) -> None:
+        """Take note that an audit has failed, and that the updates since the last one which passed may be wrong."""
+        new_modes = [mode for mode in failed_modes if mode not in self.job.failed_modes]
+        if not new_modes:  # Going back would only lead here again.
+            error = "An audit failed, and there is no other way left to run the batch. It needs more memory."
+            self.after_failed_audit = Outcome(state="failed", cause="too_big", error=error)
             return
-        self.updates = state["updates"]
-        self._recipe_values = list(state["values"])
-        self.iterations = len(self._recipe_values)
-        self.value = None
-        for value in self._recipe_values:
-            self.value = self._metric.result(self.value, value)
+        error = (
+            f"An audit after {self.progress} updates found that `{'` or `'.join(new_modes)}` changes the result, so "
+            "the work since the last audit that passed is done again in another mode."
+        )
+        rollback = Rollback(audit_mark=self._audit_mark, failed_modes=list(failed_modes))
+        self.after_failed_audit = Outcome(state="released", error=error, rollback=rollback)
+
+    def _advance_audit_mark(self) -> None:
+        if self._is_audited:
+            # A program counts from 0 again while it repeats the calls to `fit` before the one that it resumes.
+            iterations = max(self.iterations, self._audit_mark.iterations)
+            self._audit_mark = AuditMark(checkpoint=self._checkpoint_number, iterations=iterations)
 
     # Checkpoints
 
@@ -154,7 +184,8 @@ class TrialSession:
         """Give the agent a finished checkpoint. Each gets a higher number, even if there has been no progress."""
         self._checkpoint_number = max(self.progress, self._checkpoint_number + 1)
         progress = None if self._checkpoint_number == self.progress else self.progress
-        self._send(Saved(file, self._checkpoint_number, resumable, is_result, progress))
+        self._advance_audit_mark()
+        self._send(Saved(file, self._checkpoint_number, resumable, is_result, progress, self._audit_mark))
 
     def _weights_gave_value(self, is_last: bool) -> bool:
         """Return whether the present weights gave what is, so far, the trial's value."""

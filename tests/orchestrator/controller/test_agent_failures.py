@@ -151,21 +151,44 @@ def test_a_failing_program_gets_one_second_opinion_and_only_progress_benches_an_
     assert benched == ["a"] * (second == "gets further")
 
 
-def test_a_trial_that_fits_only_inexactly_waits_for_a_larger_agent_for_as_long_as_there_is_one(service):
-    service.submit(run_cap=1)
-    service.agent.lease(request("large", memory=200, sweep="another"))
-    held = service.lease("small", memory=100)
-    assert not held.require_exact
-    assert service.lease("large", memory=200) is None
+@pytest.mark.parametrize("has_trained_there", [False, True])
+def test_a_trial_that_fits_only_inexactly_waits_for_a_larger_agent_and_fails_once_there_is_none(
+    service, has_trained_there
+):
+    service.restart(lease_seconds=1).submit(run_cap=1)
+    held = service.lease("large", memory=200)
+    if has_trained_there:
+        service.upload(held, 1, b"weights")
+    service.agent.finish(held.token, Outcome(state="released"))
+    outcome = Outcome(state="failed", cause="too_big", error="Set batch_norm_group.", fits_inexactly=True)
+    assert service.agent.finish(service.lease("small", memory=100).token, outcome).trial.state == "queued"
+    assert service.lease("small", memory=100) is None
+    held = service.lease("large", memory=200)
     service.agent.finish(held.token, Outcome(state="released"))
 
-    held = service.lease("small", memory=100)
+    service.agent.finish(service.lease("medium", memory=150).token, outcome)
+    service.agent.leave("large")
+    eventually(lambda: service.lease("medium", memory=150) or service.states() == ["failed"])
+    (trial,) = service.trials()
+    assert (trial.state, trial.attempts, trial.error) == ("failed", 4, "Set batch_norm_group.")
+
+
+def test_a_trial_that_may_be_inexact_prefers_a_larger_agent_for_as_long_as_there_is_one(service):
+    service.submit(run_cap=1, training={"budget": {"updates": 1}, "require_exact": False})
+    features = ["Training.require_exact"]
+    service.agent.lease(request("large", memory=200, features=features, sweep="another"))
+    held = service.lease("small", memory=100, features=features)
+    assert not held.require_exact
+    assert service.lease("large", memory=200, features=features) is None
+    service.agent.finish(held.token, Outcome(state="released"))
+
+    held = service.lease("small", memory=100, features=features)
     assert held.require_exact
     outcome = Outcome(state="failed", cause="too_big", error="BatchNorm", fits_inexactly=True)
     assert service.agent.finish(held.token, outcome).trial.state == "queued"
-    assert service.lease("small", memory=100) is None
+    assert service.lease("small", memory=100, features=features) is None
     service.agent.leave("large")
-    held = service.lease("small", memory=100)
+    held = service.lease("small", memory=100, features=features)
     assert not held.require_exact
 
     service.agent.progress(held.token, Progress(mode="step", split_invariant=False))

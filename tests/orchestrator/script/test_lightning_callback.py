@@ -14,6 +14,7 @@ def start(request=None, other_ranks_vote=(False, None), received_sigterm=False):
     session = mock.Mock(progress=0)
     session.stop_request.return_value = request
     trainer = mock.Mock(sanity_checking=False, all_gather_object=lambda vote: [vote, other_ranks_vote])
+    trainer.global_step = trainer.stats.audited_updates = 1
     callback = TrialCallback(session, mock.Mock(received_sigterm=received_sigterm), 3600, "key")
     callback.on_fit_start(trainer, None)
     session.progress = 1

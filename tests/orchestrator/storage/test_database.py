@@ -62,6 +62,19 @@ def test_an_older_database_is_read_as_it_is_and_migrated_only_by_its_owner(datab
     assert version_of(database) == VERSION
 
 
+def test_a_checkpoint_from_before_there_were_audits_counts_as_audited(database):
+    write_old_database(database, "0003", trial_count=2)
+    engine = database.engine()
+    with engine.begin() as connection:
+        upgrade(connection, "0006")
+    engine.dispose()
+    with closing(Reader(database)) as early_reader:
+        trials = early_reader.trials(1)
+        with own_database(database), closing(Reader(database)) as reader:
+            assert reader.trials(1) == early_reader.trials(1) == trials
+    assert (trials[1].failed_modes, trials[1].checkpoints[0].audit_mark.checkpoint) == (None, CHECKPOINT["updates"])
+
+
 def test_an_sqlite_that_is_too_old_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 34, 1))
     monkeypatch.setattr(sqlite3, "sqlite_version", "3.34.1")

@@ -2,11 +2,14 @@
 
 import subprocess
 import sys
+from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import pytest
 
-from isosweep.protocol.agent_api import Outcome, Report
+from isosweep.protocol.agent_api import Outcome, Report, Rollback
+from isosweep.protocol.records import AuditMark
 from isosweep.tracking import history, wandb_exporter
 from isosweep.trial.messages import Saved, Saving, StopRequest, TrialEnded
 from isosweep.trial.session import TrialSession
@@ -101,6 +104,25 @@ def test_checkpoint_numbers_rise_even_without_progress(tmp_path):
     session.updates = 9
     session.send_checkpoint(tmp_path / "second.zip", resumable=True, is_result=False)
     assert [(saved.updates, saved.progress) for saved in channel.sent(Saved)] == [(5, 0), (9, None)]
+
+
+def test_a_rollback_goes_to_the_last_checkpoint_before_the_last_audit_also_of_an_earlier_attempt(tmp_path):
+    session, channel = start(tmp_path)
+    for session.updates, is_audited, saves in [(1, False, True), (2, True, False), (3, False, True)]:
+        session.add_value(1.0)
+        session.set_audited(is_audited)
+        if saves:
+            session.save_checkpoint(Path.touch)
+    marks = [saved.audit_mark for saved in channel.sent(Saved)]
+    assert marks == [AuditMark(checkpoint=-1, iterations=0), AuditMark(checkpoint=1, iterations=2)]
+
+    job = replace(session.job, resumed_number=3, audit_mark=marks[-1], failed_modes=("step",))
+    resumed = TrialSession(job, channel, None)
+    resumed.load_state_dict(session.state_dict())
+    resumed.roll_back(["step", "layers"])
+    assert resumed.after_failed_audit.rollback == Rollback(audit_mark=marks[-1], failed_modes=["step", "layers"])
+    resumed.roll_back(["step"])
+    assert resumed.after_failed_audit.state == "failed"
 
 
 def test_every_stop_request_but_pruning_releases_the_trial(tmp_path):
