@@ -1,8 +1,8 @@
-"""Measures isobatch.Trainer's time per update in each mode, as a ratio to a peer.
+"""Measures isobatch.Trainer's time for a run of updates in each mode, as a ratio to a peer.
 
-`step` and `layers` are compared with a hand-written accumulation loop at the same split, and `whole` with plain
-Lightning. The model has dropout, which we key and the peer leaves to torch. The two take turns, update by update, so
-that both see the same machine. A trainer's time includes all of Lightning and the loader.
+`step` and `layers` are compared with a hand-written accumulation loop at the same split, and `whole` and
+`offload` with plain Lightning. The model has dropout, which we key and the peer leaves to torch. The two take turns, update by update, so
+that both see the same machine. A trainer's time includes all of Lightning, the loader, and every check and audit.
 """
 
 import argparse
@@ -18,8 +18,11 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import isobatch
 from common import DEVICE, QUIET, begin
+from isobatch.memory import memory_of
 
-WARM_UP = 12
+WARM_UP = 3
+MODES = ("whole", "step", "layers", "offload")
+OFFLOADED_SHARE = 0.5
 BATCH = 32
 STEPS = 4
 WIDTH = 1024 if DEVICE == "cuda" else 128
@@ -77,12 +80,23 @@ class HandWrittenLoop:
         return now() - started_at
 
 
+class Counting(lightning.Callback):
+    """Makes a plain trainer on the CPU count its steps' memory, as ours must under a limit. A GPU does that free."""
+
+    def on_train_batch_start(self, *arguments):
+        self.block = memory_of(torch.device(DEVICE), limit=None).watch(list, measure=True)
+        self.block.__enter__()
+
+    def on_after_backward(self, *arguments):
+        self.block.__exit__(None, None, None)
+
+
 class PlainLightning(lightning.Callback):
     """Lets a `lightning.Trainer`, which waits in a thread, make one update at each call, and returns its time."""
 
-    def __init__(self, module, loader):
+    def __init__(self, module, loader, *callbacks):
         self.may_start, self.has_ended = threading.Semaphore(0), threading.Semaphore(0)
-        trainer = lightning.Trainer(max_epochs=1, callbacks=[self], **QUIET)
+        trainer = lightning.Trainer(max_epochs=1, callbacks=[*callbacks, self], **QUIET)
         threading.Thread(target=trainer.fit, args=(module, loader), daemon=True).start()
         self.started_at = now()
         self.has_ended.acquire()
@@ -105,6 +119,8 @@ class TakingTurns(lightning.Callback):
     def __init__(self, peer):
         self.peer = peer
         self.pairs = []
+
+    def on_train_start(self, *arguments):
         self.started_at = now()
 
     def on_train_batch_end(self, *arguments):
@@ -112,32 +128,59 @@ class TakingTurns(lightning.Callback):
         self.started_at = now()
 
 
-def measure(mode, dropout, updates):
-    """Print the ratio of our time to the peer's in one mode."""
-    peer_class = PlainLightning if mode == "whole" else HandWrittenLoop
-    turns = TakingTurns(peer_class(Transformer(dropout), make_loader(updates + 2)))
-    options = {
-        "whole": {},
-        "step": {"accumulation_steps": STEPS},
-        "layers": {"accumulation_steps": STEPS, "split": mode},
-    }
-    trainer = isobatch.Trainer(max_epochs=1, callbacks=[turns], **options[mode], **QUIET)
+def limit_for_offloading(dropout):
+    """Return the bytes of the weights, their gradients and Adam's moments, and of a share of the activations."""
+    trainer = isobatch.Trainer(max_steps=1, **QUIET)
+    trainer.fit(Transformer(dropout), make_loader(1))
+    memory = trainer.probe_result.memory
+    return memory.fixed + int(OFFLOADED_SHARE * memory.activations)
+
+
+def options_for(mode, dropout):
+    if mode == "offload":
+        return {"split": mode, "memory_limit": limit_for_offloading(dropout)}
+    return {"whole": {}, "step": {"accumulation_steps": STEPS}, "layers": {"accumulation_steps": STEPS, "split": mode}}[
+        mode
+    ]
+
+
+def take_turns(mode, dropout, updates):
+    """Return our time and the peer's for each update."""
+    module, loader = Transformer(dropout), make_loader(updates + 2)
+    if mode in ("step", "layers"):
+        peer = HandWrittenLoop(module, loader)
+    else:
+        peer = PlainLightning(module, loader, *([Counting()] if mode == "offload" else []))
+    turns = TakingTurns(peer)
+    trainer = isobatch.Trainer(max_epochs=1, callbacks=[turns], **options_for(mode, dropout), **QUIET)
     trainer.fit(Transformer(dropout), make_loader(updates))
     assert trainer.batch_plan.mode == mode
-    pairs = turns.pairs[WARM_UP:]
-    low, median, high = statistics.quantiles(ours / peer for ours, peer in pairs)
-    milliseconds = 1000 * statistics.median(peer for _, peer in pairs)
-    print(f"{mode}, dropout {dropout}: {median:.3f} of {milliseconds:.0f} ms; quartiles {low:.3f} to {high:.3f}")
+    return turns.pairs
+
+
+def measure(mode, dropout, updates):
+    """Print the ratio of our time to the peer's in one mode, over the whole run and for the median update."""
+    take_turns(mode, dropout, WARM_UP)  # Torch imports some modules at first use, which is no cost of a run's length.
+    pairs = take_turns(mode, dropout, updates)
+    our_seconds, peer_seconds = map(sum, zip(*pairs, strict=True))
+    median = statistics.median(ours / peer for ours, peer in pairs)
+    print(
+        f"{mode}, dropout {dropout}: {our_seconds / peer_seconds:.3f} times {peer_seconds:.1f} s for {updates} updates; "
+        f"the median update {median:.3f}",
+        flush=True,
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=60)
+    parser.add_argument("--updates", type=int, default=300)
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
+    parser.add_argument("--dropouts", nargs="+", type=float, default=[0.1, 0.0])
     options = parser.parse_args()
     begin()
-    for mode in ("whole", "step", "layers"):
-        for dropout in (0.1, 0.0):
-            measure(mode, dropout, options.pairs + WARM_UP)
+    for mode in options.modes:
+        for dropout in options.dropouts:
+            measure(mode, dropout, options.updates)
 
 
 if __name__ == "__main__":

@@ -3,10 +3,11 @@
 import os
 import random
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import distributed, nn
 from torch.nn import functional
 from torch.utils.data import DataLoader
 
@@ -97,13 +98,48 @@ class Naming(Classifier):
 
 
 class Gathering(Classifier):
+    """Is a contrastive model that was written for DDP, and so gathers the other ranks' rows itself."""
+
+    def __init__(self, gather):
+        super().__init__()
+        self.gather = gather
+        self.collected = []
+
     def training_step(self, batch, batch_idx):
+        own = self.net(batch[0])
+        every = self.gather(self, own) if distributed.is_initialized() else own
+        assert len(every) == self.trainer.world_size * len(own)
+        return functional.cross_entropy(own @ every.T, torch.arange(len(own)) + self.global_rank * len(own))
+
+    def validation_step(self, batch, batch_idx):
+        self.collected.append(self.net(batch[0]))
+
+    def on_validation_epoch_end(self):
+        every = self.all_gather(torch.cat(self.collected)).reshape(-1, 3)
+        self.collected.clear()
+        self.log_dict({"rows": float(len(every)), "nearest": torch.cdist(every, every).fill_diagonal_(9).min()})
+
+
+def gather_as_open_clip_does(module, own):
+    group = distributed.group.WORLD
+    pieces = [torch.empty_like(own) for _ in range(distributed.get_world_size(group))]
+    distributed.all_gather(pieces, own.detach(), group=group)
+    pieces[distributed.get_rank()] = own
+    return torch.cat(pieces)
+
+
+GATHERS = {
+    "self.all_gather": lambda module, own: module.all_gather(own, sync_grads=True).flatten(0, 1),
+    "torch.distributed": gather_as_open_clip_does,
+}
+
+
+class Averaging(Classifier):
+    """Averages its loss over the ranks, which mixes no rows."""
+
+    def training_step(self, batch, batch_idx):
+        assert self.trainer.all_gather_object("item") == ["item"]
         return self.all_gather(super().training_step(batch, batch_idx), sync_grads=True).mean()
-
-
-class GatheringObjects(Classifier):
-    def training_step(self, batch, batch_idx):
-        self.trainer.all_gather_object(None)
 
 
 def run(module, *data, make=ours, seed=0, **arguments):
@@ -158,9 +194,11 @@ def cases(rank):
     fitted(trainer, Classifier, loader, seed=7 + rank)
     yield "default-seed", resume.seed
     yield "objects", trainer.all_gather_object(f"rank {rank}")
-    yield "objects-in-step", error_of(GatheringObjects, loader, max_micro_batch=7)
     yield "too-small", error_of(Classifier, loader, memory_limit=[10**6, 100][rank])
-    yield "collective", error_of(Gathering, loader, max_micro_batch=7 + 13 * rank)
+    yield "averaging", run(Averaging, loader, max_micro_batch=7 + 13 * rank)
+    for name, gather in GATHERS.items():
+        yield name, run(partial(Gathering, gather), loader, loader)
+    yield "offload", run(MixingWithLittleMemory, DataLoader(table(400), 200), split="offload", memory_limit=10**6)
     yield "disagree", error_of(Classifier, DataLoader(list(DataLoader(table(seed=rank), 40)), None))
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
@@ -324,6 +325,81 @@ def checkpoints_around_negatives(module, batch):
     return checkpoint(contrastive, module, batch, use_reentrant=False)
 
 
+class Attached(torch.autograd.Function):
+    """Passes its input on, and adds a loss to the graph in backward only."""
+
+    @staticmethod
+    def forward(ctx, x, loss):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, gradient.new_ones(())
+
+
+class Balanced(nn.Module):
+    def forward(self, x):
+        return Attached.apply(x.tanh(), 0.1 * x.softmax(1).mean(0).square().sum())
+
+
+class ScaledGradient(nn.Module):
+    """Scales its weight's gradient by the size of its input, as learnt quantisation steps do."""
+
+    def __init__(self):
+        super().__init__()
+        self.step = nn.Parameter(torch.ones(()))
+
+    def forward(self, x):
+        scaled = self.step * x.numel() ** -0.5
+        return x * (scaled + (self.step - scaled).detach())
+
+
+class OwnLoss(nn.Module):
+    """Its head starts at 0, so at first every part's loss is the same number."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = mlp()
+        nn.init.zeros_(self.body[2].weight), nn.init.zeros_(self.body[2].bias)
+
+    def forward(self, x, y):
+        logits = self.body(x)
+        return functional.cross_entropy(logits, y), logits
+
+
+def own_loss_and_spread(module, batch):
+    loss, logits = module.net(*batch)
+    return loss + (logits - logits.mean(0)).square().mean()
+
+
+def adapted_weights(module, batch):
+    weights = {name: 0.5 * weight for name, weight in module.net.named_parameters()}
+    logits = torch.func.functional_call(module.net, weights, batch[0])
+    return functional.cross_entropy(logits, batch[1]) + logits.std(0).mean()
+
+
+COLLECTED = ContextVar("collected", default=None)
+
+
+class Collecting(nn.Module):
+    """Installs a hook at its first call, which collects into a context variable, as transformers' models do."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(mlp(outputs=6), mlp())
+        self.is_hooked = False
+
+    def forward(self, x):
+        if not self.is_hooked:
+            self.body[0].register_forward_hook(lambda layer, inputs, output: COLLECTED.get().append(output))
+            self.is_hooked = True
+        token = COLLECTED.set([])
+        try:
+            return self.body(x) + sum(hidden[:, :3] - hidden.mean(0)[3:] for hidden in COLLECTED.get())
+        finally:
+            COLLECTED.reset(token)
+
+
 def with_batch_norm():
     return mlp(partial(nn.BatchNorm1d, 16))
 
@@ -335,7 +411,7 @@ KINDS = {
     "a sum": Kind("step", lambda module, batch: cross_entropy(module, batch, reduction="sum") / 6),
     "a sum over len": Kind("step", lambda module, batch: cross_entropy(module, batch, reduction="sum") / len(batch[0])),
     "a clamped masked mean": Kind("step", clamped_masked_mean, loader=sequences),
-    "a count that Python clamps": Kind("layers", python_count, loader=sequences),
+    "a count that Python clamps": Kind("step", python_count, loader=sequences),
     "terms with their own counts": Kind("step", terms_with_their_own_counts),
     "a root of a mean": Kind("step", lambda module, batch: cross_entropy(module, batch).sqrt()),
     "a learnt weight": Kind("step", lambda m, batch: cross_entropy(m, batch) / m.scale.exp() + m.scale),
@@ -358,6 +434,11 @@ KINDS = {
     "a queue": Kind("layers", queue_of_negatives),
     "a counter": Kind("layers", counts_its_steps),
     "features from a hook": Kind("layers", hooked_features, with_feature_hook),
+    "a hook that is installed late": Kind("layers", cross_entropy, Collecting),
+    "a loss that is attached in backward": Kind("layers", cross_entropy, partial(mlp, Balanced)),
+    "a gradient that is scaled by size": Kind("layers", cross_entropy, partial(mlp, ScaledGradient)),
+    "a layer that returns its loss": Kind("layers", own_loss_and_spread, OwnLoss),
+    "swapped weights": Kind("layers", adapted_weights),
     "a gradient penalty": Kind("layers", gradient_penalty),
     "BatchNorm": Kind("layers", cross_entropy, with_batch_norm),
     "spectral norm": Kind(

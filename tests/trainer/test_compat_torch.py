@@ -29,6 +29,64 @@ def test_buffer_dict():
     assert layer.running_mean.tolist() == [1, 1]
 
 
+def test_submodule_dict():
+    layer = nn.Identity()
+    assert _compat.submodule_dict(nn.Sequential(layer)) == {"0": layer}
+
+
+def test_hook_dicts():
+    layer = nn.Identity()
+    layer.register_forward_pre_hook(print), layer.register_forward_hook(print)
+    layer.register_full_backward_pre_hook(print), layer.register_full_backward_hook(print)
+    assert [list(hooks.values()) for hooks in _compat.hook_dicts(layer)] == [[print]] * 4
+
+
+def test_global_hook_dicts():
+    with nn.modules.module.register_module_forward_hook(print):
+        assert [list(hooks.values()) for hooks in _compat.global_hook_dicts()] == [[], [print], [], []]
+
+
+def test_gradient_hooks():
+    weight = torch.ones(1, requires_grad=True)
+    assert _compat.gradient_hooks(weight) is None
+    weight.register_hook(lambda gradient: 2 * gradient)
+    _compat.gradient_hooks(weight).clear()
+    weight.sum().backward()
+    assert weight.grad == 1
+
+
+def test_storage_users():
+    tensor = torch.ones(4)
+    storage, alias = tensor.untyped_storage(), tensor.detach()
+    assert _compat.storage_users(storage) == 2
+    del tensor, alias
+    assert _compat.storage_users(storage) == 0
+
+
+def test_has_storage():
+    seen = []
+    torch.func.vmap(lambda row: seen.append(_compat.has_storage(row)) or row)(torch.ones(2, 2))
+    assert (seen, _compat.has_storage(torch.ones(2))) == ([False], True)
+
+
+def test_argument_named():
+    sort = torch.ops.aten.sort.default
+    assert [_compat.argument_named(sort, "dim", args, {}) for args in ((None,), (None, 0))] == [-1, 0]
+    assert _compat.argument_named(sort, "dims", (None,), {}) is None
+
+
+def test_without_torch_functions():
+    with torch.device("meta"), _compat.without_torch_functions():
+        assert torch.ones(1).is_cpu
+
+
+def test_intercept_process_groups():
+    group = torch.distributed.ProcessGroup(torch.distributed.HashStore(), 1, 3)
+    with _compat.intercept_process_groups(lambda method, group, *args, **kwargs: "intercepted"):
+        assert {group.size(), group.rank(), group.allgather(), group.allreduce(), group.barrier()} == {"intercepted"}
+    assert (group.rank(), group.size()) == (1, 3)
+
+
 def test_own_parameters():
     layer = nn.Linear(2, 2, bias=False)
     (found,) = _compat.own_parameters([nn.Sequential(layer), layer])

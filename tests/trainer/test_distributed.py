@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -136,13 +137,26 @@ def test_devices_alone_starts_the_ranks(tmp_path):
     assert gap(torch.load(tmp_path / "1.pt"), fitted(plain(), Classifier, DataLoader(table(), 40))) < 1e-5
 
 
-def test_a_collective_inside_a_step_is_refused_on_both_ranks(results):
-    assert all("gather_outputs" in error for error in results["collective"])
+@pytest.mark.parametrize("name", rank_cases.GATHERS)
+def test_a_step_or_a_hook_that_gathers_gets_each_row_once(results, name):
+    reference = plain()
+    loader = DataLoader(table(), 40)
+    assert_weights(results[name], fitted(reference, partial(rank_cases.Gathering, None), loader, loader))
+    for rank in results[name]:
+        torch.testing.assert_close(rank["metrics"], reference.callback_metrics, rtol=1e-3, atol=1e-4)
 
 
-def test_all_gather_object_gives_every_rank_all_items_and_is_refused_inside_a_step(results):
+def test_a_step_that_only_averages_over_the_ranks_is_still_cut_by_step(results):
+    assert_weights(results["averaging"], fitted(plain(), Classifier, DataLoader(table(), 40)))
+    assert [rank["plan"].mode for rank in results["averaging"]] == ["step", "step"]
+
+
+def test_offloading_on_two_ranks(results):
+    assert_weights(results["offload"], fitted(plain(), rank_cases.MixingWithLittleMemory, DataLoader(table(400), 200)))
+
+
+def test_all_gather_object_gives_every_rank_all_items(results):
     assert results["objects"] == (["rank 0", "rank 1"], ["rank 0", "rank 1"])
-    assert all("calls all_gather_object" in error for error in results["objects-in-step"])
 
 
 def test_exact_resume_without_a_seed_takes_rank_0s(results):

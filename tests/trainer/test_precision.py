@@ -15,7 +15,7 @@ class OnTheEdge(Classifier):
 
     def training_step(self, batch, batch_idx):
         hidden = self.net[0](batch[0])
-        error = torch.finfo(hidden.dtype if self.is_rounding else torch.float32).eps * (1 if len(hidden) > 5 else -1)
+        error = torch.finfo(hidden.dtype if self.is_rounding else torch.float32).eps * (1 if len(hidden) > 7 else -1)
         edge = hidden[:, :1] - hidden[:, :1].detach() + (1e-10 + error)
         return functional.cross_entropy(self.net[2](torch.cat([edge, hidden[:, 1:]], 1).relu()), batch[1])
 

@@ -56,16 +56,26 @@ def test_stats_describe_the_latest_fit_also_after_a_validation():
     assert trainer.stats.gradient_norm > 0
 
 
-@pytest.mark.parametrize(("limit", "is_flagged"), [(None, False), (40_000, True)])
-def test_a_logged_value_is_named_if_no_exact_way_to_run_its_step_fits(limit, is_flagged):
+def test_a_logged_value_with_no_exact_way_is_refused_unless_another_is_the_objective():
     class LogsAMedian(Validating):
         def validation_step(self, batch, batch_idx):
             super().validation_step(batch, batch_idx)
             self.log("val_median", self.net(batch[0]).repeat(1, 100).median())
 
-    trainer = ours(memory_limit=limit)
-    trainer.validate(LogsAMedian(), DataLoader(table(), 97), verbose=False)
-    assert ("val_median" in trainer.stats.split_dependent_logs) == is_flagged
+    def validate(objective, **options):
+        trainer = ours(**options)
+        if objective is not None:
+            trainer.check_logged_value(objective)
+        trainer.validate(LogsAMedian(), DataLoader(table(), 97), verbose=False)
+        return trainer.stats.split_dependent_logs
+
+    assert validate(None) == set()
+    for objective in (None, "val_median"):
+        with pytest.raises(isobatch.InexactSplitError, match="val_median"):
+            validate(objective, memory_limit=40_000)
+    with pytest.warns(isobatch.SplitWarning, match="val_median"):
+        assert validate("val_loss", memory_limit=40_000) == {"val_median"}
+        assert validate(None, memory_limit=40_000, require_exact=False) == {"val_median"}
 
 
 def test_the_monitor_reports_the_plan_once_and_stats_at_the_trainers_interval():

@@ -168,12 +168,13 @@ class Trainer(lightning.Trainer):
         engine = self._micro_batching.fit_engine
         if engine is None:
             return TrainerStats(split_dependent_logs=split_dependent_logs)
+        unaudited = [update for update, _ in engine.planner.unaudited_updates().values()]
         return TrainerStats(
             units_seen=engine.units_seen,
             micro_batches=engine.micro_batches,
             gradient_norm=engine.gradient_norm,
             noise_scale=engine.noise_scale,
-            audited_updates=min(engine.planner.unaudited_updates().values(), default=self.global_step),
+            audited_updates=min(unaudited, default=self.global_step),
             split_dependent_logs=split_dependent_logs | engine.modes.exactness.split_dependent_logs,
         )
 

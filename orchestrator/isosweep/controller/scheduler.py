@@ -177,9 +177,9 @@ class Scheduler:
             sweep.failures.record_inexact_fit(trial, agent.memory if agent else 0)
             return _requeue(trial) | {"error": f"It is offered to an agent with more memory. {outcome.error}"}
         if outcome.fits_inexactly and not outcome.memory_was_taken:
-            # Another try in as much memory would be refused too, and only a larger agent that is attached is awaited.
+            # Another try in as much memory would be refused too.
             outgrew = max(trial.outgrew or 0, agent.memory if agent else 0)
-            return _requeue(trial) | failure | {"outgrew": outgrew, "trained_in": None}
+            return _requeue(trial) | failure | {"outgrew": outgrew}
         if outcome.cause == "too_big":
             too_small = sweep.failures.record_out_of_memory(trial, agent, outcome, self._grace_seconds, now.monotonic)
             if too_small is not None:

@@ -152,7 +152,7 @@ def test_a_failing_program_gets_one_second_opinion_and_only_progress_benches_an_
 
 
 @pytest.mark.parametrize("has_trained_there", [False, True])
-def test_a_trial_that_fits_only_inexactly_waits_for_a_larger_agent_and_fails_once_there_is_none(
+def test_a_trial_that_fits_only_inexactly_waits_for_a_larger_agent_and_with_none_fails_unless_it_has_trained(
     service, has_trained_there
 ):
     service.restart(lease_seconds=1).submit(run_cap=1)
@@ -168,6 +168,10 @@ def test_a_trial_that_fits_only_inexactly_waits_for_a_larger_agent_and_fails_onc
 
     service.agent.finish(service.lease("medium", memory=150).token, outcome)
     service.agent.leave("large")
+    if has_trained_there:
+        assert service.lease("medium", memory=150) is None
+        assert service.lease("another large", memory=200).holdings.checkpoints
+        return
     eventually(lambda: service.lease("medium", memory=150) or service.states() == ["failed"])
     (trial,) = service.trials()
     assert (trial.state, trial.attempts, trial.error) == ("failed", 4, "Set batch_norm_group.")

@@ -38,7 +38,7 @@ def test_control_naming_the_step_mode_skips_the_check_and_changes_these_results(
     assert gap(weights, train(name, ours)[0]) > 1e-3
 
 
-@pytest.mark.parametrize("split", ["step", "layers", "never"])
+@pytest.mark.parametrize("split", ["step", "layers", "offload", "never"])
 @pytest.mark.parametrize("name", ["a sum over len", "attention dropout"])
 def test_every_named_mode_is_exact_where_it_can_be(name, split):
     weights, _, trainer = train(name, ours, max_micro_batch=5, split=split)
@@ -92,14 +92,15 @@ def test_whole_batch_statistics_save_memory_by_recomputing_blocks():
     assert gap(module, fitted(plain(), WITH_BATCH_NORM, LARGE)) < 1e-4
 
 
-def test_when_no_exact_mode_fits_it_warns_once_and_offers_groups():
-    trainer = ours(memory_limit="250KiB")
+def test_when_no_exact_mode_fits_it_is_refused_unless_that_is_allowed_and_groups_are_a_remedy():
+    with pytest.raises(isobatch.DoesNotFitError, match=r"net\.0\.1.*batch_norm_group.*require_exact=False"):
+        fitted(ours(memory_limit="250KiB"), WITH_BATCH_NORM, LARGE)
+
+    trainer = ours(memory_limit="250KiB", require_exact=False)
     with pytest.warns(isobatch.SplitWarning, match=r"net\.0\.1.*batch_norm_group") as caught:
         fitted(trainer, WITH_BATCH_NORM, LARGE)
     assert [warning.category for warning in caught].count(isobatch.SplitWarning) == 1
     assert (trainer.batch_plan.mode, trainer.split_invariant) == ("step", False)
-    with pytest.raises(isobatch.InexactSplitError, match="BatchNorm"):
-        fitted(ours(memory_limit="250KiB", require_exact=True), WITH_BATCH_NORM, LARGE)
 
     grouped = ours(memory_limit="250KiB", batch_norm_group=20)
     module = fitted(grouped, WITH_BATCH_NORM, LARGE)
@@ -162,7 +163,7 @@ def test_evaluation_whose_outputs_do_not_fit_is_weighted_by_its_tokens():
 
 
 @pytest.mark.parametrize("options", [{}, {"max_micro_batch": 7}])
-def test_neither_probe_nor_check_advances_an_iterator_or_minds_a_step_that_refuses_small_batches(options):
+def test_no_check_or_audit_advances_an_iterator_or_minds_a_step_that_refuses_small_batches(options):
     class Particular(Classifier):
         def __init__(self, has_iterator):
             super().__init__()

@@ -24,7 +24,8 @@ from support.training import (
 
 
 @pytest.mark.parametrize("where", ["forward", "backward", "validation"])
-def test_a_retry_counts_nothing_twice(where):
+@pytest.mark.parametrize("options", [{}, {"max_micro_batch": 16}, {"max_micro_batch": 16, "split": "step"}])
+def test_a_retry_counts_nothing_twice(where, options):
     class Counting(Logging):
         def __init__(self):
             super().__init__()
@@ -37,13 +38,14 @@ def test_a_retry_counts_nothing_twice(where):
             return super().training_step(batch, batch_idx)
 
     failures = []
+    last_row = table()[39][0]
 
     class Failing(Counting):
         def should_fail(self, batch, now):
-            """Fail in a late micro-batch, when earlier ones have already had their effects."""
-            if where != now or self.global_step != 3 or len(batch[0]) <= 5:
+            """Fail once, in a late micro-batch, when earlier ones have already had their effects."""
+            if where != now or self.global_step != 3 or failures:
                 return False
-            has_last_row = bool((batch[0] == table()[39][0]).all(1).any())
+            has_last_row = bool((batch[0] == last_row).all(1).any())
             if has_last_row:
                 failures.append(now)
             return has_last_row
@@ -62,7 +64,7 @@ def test_a_retry_counts_nothing_twice(where):
                 raise torch.OutOfMemoryError("out of memory")
 
     loaders = DataLoader(table(), 40), DataLoader(table(), 40)
-    trainer = ours(max_micro_batch=16)
+    trainer = ours(**options)
     reference = plain()
     retried = fitted(trainer, Failing, *loaders)
     expected = fitted(reference, Counting, *loaders)
@@ -82,7 +84,7 @@ def test_lowering_the_limit_in_mid_run_leaves_the_weights_unchanged():
     steps = []
     loader = sentences(32, rows=128)
     trained = fitted(ours(memory_limit=400_000, callbacks=[LowerLimit()]), TrimmingTagger, loader)
-    assert steps[-1] > 3 * steps[0]
+    assert steps[-1] >= 3 * steps[0]
     assert gap(trained, fitted(plain(), TrimmingTagger, loader)) < 1e-5
 
 

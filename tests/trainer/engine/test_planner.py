@@ -10,18 +10,14 @@ from support.training import Classifier, CountingTagger, TrimmingTagger, fitted,
 
 @pytest.mark.parametrize("module", [CountingTagger, TrimmingTagger])
 def test_short_examples_get_more_rows(module, caplog):
-    class RecordsShapes(module):
-        def __init__(self):
-            super().__init__()
-            self.shapes = []
+    rows = {}
 
-        def training_step(self, batch, batch_idx):
-            self.shapes.append(tuple(batch.shape))
-            return super().training_step(batch, batch_idx)
+    class RecordsRows(module):
+        def on_train_batch_end(self, output, batch, batch_idx):
+            rows[batch.shape[1]] = len(batch) / self.trainer.stats.micro_batches
 
     batches = [torch.ones(48, width, dtype=torch.long) for width in (40, 10, 80)]
-    shapes = fitted(ours(memory_limit=120_000, max_epochs=1), RecordsShapes, DataLoader(batches, None)).shapes
-    rows = {width: max(rows for rows, other in shapes if other == width) for width in (10, 40, 80)}
+    fitted(ours(memory_limit=120_000, max_epochs=1), RecordsRows, DataLoader(batches, None))
     assert rows[10] > 2 * rows[40] > 3 * rows[80] > 3
     assert "out of memory" not in caplog.text
 

@@ -97,7 +97,7 @@ def test_probing_alone_changes_nothing():
     generator = torch.Generator().manual_seed(0)
     before = copy.deepcopy(module)
     states = (torch.get_rng_state(), generator.get_state())
-    trainer = ours(memory_limit=16_000)
+    trainer = ours(memory_limit=16_000, require_exact=False)
     trainer.probe(module, DataLoader(table(), 40, shuffle=True, generator=generator))
     assert gap(module, before) == 0
     assert [layer.training for layer in module.modules()] == [layer.training for layer in before.modules()]

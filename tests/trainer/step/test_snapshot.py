@@ -1,11 +1,16 @@
 """Tests that the passes which are not part of training leave nothing in the module."""
 
 from collections import defaultdict
+from contextvars import ContextVar, copy_context
 
+import pytest
+import torch
+from torch import nn
+from torch.ao import quantization
 from torch.utils.data import DataLoader
 
 from support.modules import Logging
-from support.training import fitted, ours, table
+from support.training import Classifier, fitted, gap, ours, plain, table
 
 
 def test_what_a_step_collects_in_a_dict_holds_each_row_once():
@@ -20,3 +25,81 @@ def test_what_a_step_collects_in_a_dict_holds_each_row_once():
     assert ours().probe(Collecting(), DataLoader(table(), 40)).micro_batch == 40
     module = fitted(ours(max_epochs=1), Collecting, DataLoader(table(), 40))
     assert module.seen["labels"] == table().tensors[1].tolist()
+
+
+FLAG = ContextVar("flag")
+SETTING = ContextVar("setting", default=0)
+
+
+class Meddling(Classifier):
+    """At its first call it installs hooks, adds a layer and resizes a buffer. It also sets context variables."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("ranges", torch.zeros(0))
+        self.items = iter(range(1, 1000))
+
+    def training_step(self, batch, batch_idx):
+        if not len(self.ranges):
+            self.ranges.resize_(3).fill_(1)
+            self.net[0].register_forward_hook(lambda layer, inputs, output: output / 2)
+            self.net[0].weight.register_hook(lambda gradient: gradient / 2)
+            self.net.append(nn.Softplus())
+        FLAG.set(True)
+        SETTING.set(SETTING.get() + 1)
+        return super().training_step(batch, batch_idx) * SETTING.get() / next(self.items)
+
+
+@pytest.mark.parametrize("options", [{"memory_limit": 14_000}, {"max_micro_batch": 7}])
+def test_hooks_buffers_iterators_and_context_variables_keep_no_trace_of_a_probe_a_check_or_an_audit(options):
+    loader = DataLoader(table(), 40)
+
+    def probe_and_fit():
+        torch.manual_seed(0)
+        module = Meddling()
+        ours(**options).probe(module, loader)
+        assert (module.ranges.shape, len(module.net), FLAG.get(None), SETTING.get()) == ((0,), 3, None, 0)
+        trainer = ours(**options)
+        trainer.fit(module, loader)
+        assert trainer.batch_plan.mode == "layers"
+        return module, SETTING.get()
+
+    module, setting = copy_context().run(probe_and_fit)
+    assert gap(module, copy_context().run(fitted, plain(), Meddling, loader)) < 1e-6
+    assert (setting, type(module.items), next(module.items)) == (6, type(iter(range(1))), 7)
+
+
+STEPS_TAKEN = 0
+
+
+class Annealing(Classifier):
+    def training_step(self, batch, batch_idx):
+        global STEPS_TAKEN
+        STEPS_TAKEN += 1
+        return super().training_step(batch, batch_idx) * (1 + STEPS_TAKEN / 5)
+
+
+@pytest.mark.parametrize("options", [{}, {"max_micro_batch": 7}, {"memory_limit": 9000}])
+def test_a_counter_in_a_global_that_the_loss_depends_on_counts_each_batch_once(monkeypatch, options):
+    trained = []
+    for trainer in (ours(**options), plain()):
+        monkeypatch.setitem(globals(), "STEPS_TAKEN", 0)
+        trained.append(fitted(trainer, Annealing, DataLoader(table(), 40)))
+        assert STEPS_TAKEN == 6
+    assert gap(*trained) < 1e-6
+
+
+def test_quantisation_that_is_switched_on_in_mid_run_observes_each_batch_once():
+    class Quantised(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.net.qconfig = quantization.get_default_qat_qconfig("x86")
+            quantization.prepare_qat(self.net, inplace=True)
+            self.net.apply(quantization.disable_observer).apply(quantization.disable_fake_quant)
+
+        def on_train_batch_start(self, batch, batch_idx):
+            if self.global_step == 3:
+                self.net.apply(quantization.enable_observer).apply(quantization.enable_fake_quant)
+
+    loader = DataLoader(table(), 40)
+    assert gap(fitted(ours(max_micro_batch=7), Quantised, loader), fitted(plain(), Quantised, loader)) < 1e-5

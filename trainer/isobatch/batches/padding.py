@@ -36,10 +36,11 @@ def guess_targets(data: Any) -> list[TargetGuess]:
     return sorted(guesses, key=lambda guess: guess.padding)[:_MAX_GUESSES]
 
 
-def unequal_padding(parts: Sequence[Any]) -> Iterator[tuple[int, float]]:
+def unequal_padding(parts: Sequence[Any]) -> Iterator[tuple[int, float | None]]:
     """Yield each tensor's index with its padding value, if the parts of a batch hold unequal shares of that.
 
-    A tensor's least value counts as its padding if it is 0, or a negative whole number.
+    A tensor's least value counts as its padding if it is 0, or a negative whole number. Whole numbers may also be
+    lengths, so their index comes with None if their means differ.
     """
     for index, all_pieces in enumerate(zip(*(containers.tensors(part) for part in parts), strict=False)):
         pieces = [piece.nan_to_num(0) for piece in all_pieces if _is_dense(piece)]
@@ -48,6 +49,8 @@ def unequal_padding(parts: Sequence[Any]) -> Iterator[tuple[int, float]]:
             shares = {int((piece == least).sum()) / piece.numel() for piece in pieces}
             if len(shares) > 1:
                 yield index, least
+        if len({int(piece.sum()) / piece.numel() for piece in pieces if not piece.is_floating_point()}) > 1:
+            yield index, None
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -18,12 +18,16 @@ class AuditSchedule:
 
     Attributes:
         unaudited_since: The first update that was cut after the last audit that passed, or None if there is none.
+        unaudited_mode: The mode of those updates.
+        is_resumed: Whether they were made before a checkpoint, from which this run has yet to make an update.
         has_news: Whether the present batch has shown something that no earlier one did. An audit that fails on it
             says nothing against the earlier ones.
         rounding: The largest error that 32 bits have shown and 64 have not.
     """
 
     unaudited_since: int | None = None
+    unaudited_mode: str = ""
+    is_resumed: bool = False
     has_news: bool = False
     rounding: float = 0
     _plan: Hashable = None
@@ -60,8 +64,9 @@ class AuditSchedule:
         self.unaudited_since = None
         self.start_batch()
 
-    def record_skip(self, update: int) -> None:
-        """Record that the present batch, which is of that update, was cut and has passed no audit."""
+    def record_skip(self, update: int, mode: str) -> None:
+        """Record that the present batch, which is of that update, was cut in that mode and has passed no audit."""
+        self.unaudited_mode = mode
         self._batches_to_skip = max(0, self._batches_to_skip - 1)
         if self.unaudited_since is None:
             self.unaudited_since = update

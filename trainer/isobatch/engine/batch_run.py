@@ -1,5 +1,6 @@
 """Defines what the engine gives each way of running a batch, and what it gets back."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -79,6 +80,11 @@ class BatchRun:
             noise_meter=None,
             gradient_meter=None,
         )
+
+    def cut_at_least_once(self) -> "BatchRun":
+        """Return the same run with at most half of this rank's rows in a part."""
+        splitter = None if self.splitter is None else replace(self.splitter, min_steps=max(2, self.splitter.min_steps))
+        return replace(self, splitter=splitter, max_rows=min(self.max_rows, math.ceil(self.step_input.total_rows / 2)))
 
     def with_repeated_calls(self) -> "BatchRun":
         """Return the same run with each layer that is split audited by itself."""

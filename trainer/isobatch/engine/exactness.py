@@ -40,10 +40,8 @@ class Exactness:
     def accept_or_refuse(self, run: BatchRun, found: Dependence) -> None:
         """Raise `InexactSplitError` for a batch that fits only inexactly, or warn if the options allow that."""
         changes_weights = run.step_input.is_training and not found.logged
-        objective = self._options.objective_name
-        spares_objective = bool(found.logged) and objective is not None and objective not in found.logged
         what = "The result" if changes_weights else "What is logged"
-        if self._options.require_exact and not spares_objective:
+        if self._options.require_exact and self._may_change_objective(found):
             raise InexactSplitError(
                 f"No exact way to run the batch fits in memory. {what} would depend on how the batch is split, and so "
                 f"on the machine. {found} {_REMEDIES}"
@@ -61,15 +59,13 @@ class Exactness:
         if since is None:
             return
         run.loader.audits.unaudited_since = None
-        objective = self._options.objective_name
-        is_training = run.step_input.is_training
-        if not is_training:
-            self.split_dependent_logs.update(found.logged or filter(None, [objective]))
+        if not run.step_input.is_training:
+            self.split_dependent_logs.update(found.logged or filter(None, [self._options.objective_name]))
             self._warn(f"Values that earlier batches logged may depend on the split: {found.cause}.")
             return
         message = f"Update {run.update + 1} failed its audit, and those from {since + 1} on had none: {found.cause}."
         failed_modes = self._options.failed_modes
-        if failed_modes is not None and (not found.logged or objective is None or objective in found.logged):
+        if failed_modes is not None and self._may_change_objective(found):
             raise LateAuditError(message, since, (*failed_modes, mode))
         self.split_dependent_logs.update(found.logged)
         if not found.logged:
@@ -109,6 +105,15 @@ class Exactness:
         if line not in self._said and self._ranks.rank == 0:
             self._said.add(line)
             log.info("%s", line)
+
+    def _may_change_objective(self, found: Dependence) -> bool:
+        objective = self._options.objective_name
+        if objective is None or not found.logged:
+            return True
+        # Lightning adds these endings, and a torchmetric's state does not say under which name it is logged.
+        names = {objective, objective.removesuffix("_epoch"), objective.removesuffix("_step")}
+        metrics = self._runner.metrics
+        return any(name in names or metrics.owns(name) for name in found.logged)
 
     def _warn(self, message: str) -> None:
         if self._ranks.rank == 0:

@@ -4,8 +4,9 @@ import logging
 import math
 import warnings
 from collections.abc import Hashable
+from contextvars import copy_context
 
-from isobatch import dependence, precision
+from isobatch import dependence, precision, rng
 from isobatch.batches.padding import guess_targets
 from isobatch.dependence import AuditFailed, Dependence, ModeRejected
 from isobatch.distributed import Ranks
@@ -38,6 +39,8 @@ class Modes:
 
     def run(self, run: BatchRun) -> BatchResult:
         """Run a batch on all ranks, and leave its gradient on the parameters."""
+        if run.loader.audits.is_resumed:
+            self._audit_earlier_updates(run)
         while True:
             way = self._choose(run)
             run.loader.audits.start_batch()
@@ -131,7 +134,7 @@ class Modes:
                 return None
             schedule.has_news = schedule.has_news or not math.isfinite(result.loss or 0)
             if not self._is_audit_due(way, run):
-                schedule.record_skip(run.update)
+                schedule.record_skip(run.update, _audited_name(way))
                 return result
             del result
             start_again(self._runner, run)
@@ -146,8 +149,31 @@ class Modes:
         if result is not None and has_passed:
             schedule.record_pass(self._plan_of(way, run))
         elif result is not None:
-            schedule.record_skip(run.update)
+            schedule.record_skip(run.update, _audited_name(way))
         return result
+
+    def _audit_earlier_updates(self, run: BatchRun) -> None:
+        """Audit the mode in which updates before the checkpoint were cut, whichever mode this machine will use."""
+        schedule = run.loader.audits
+        schedule.is_resumed = False
+        way = Way.STEP if schedule.unaudited_mode == "step" else Way.OFFLOAD_WITH_LAYERS
+        can_be_cut = way is not Way.STEP or run.is_splittable or self._may_share_fields(run)
+        while can_be_cut and schedule.unaudited_since is not None:
+            audit = Audit(
+                self._runner, self._ranks, self._guard, self._ways, way, run.for_audit(None).cut_at_least_once()
+            )
+            try:
+                with rng.isolated():
+                    copy_context().run(audit.run)
+                schedule.unaudited_since = None if audit.has_passed else schedule.unaudited_since
+                return
+            except ModeRejected as rejection:
+                if rejection.dependence is None:
+                    return
+                if not self._guess_again(way, run, rejection):
+                    self.exactness.record_late_failure(schedule.unaudited_mode, run, rejection.dependence)
+            finally:
+                start_again(self._runner, run)
 
     def _is_audit_due(self, way: Way, run: BatchRun) -> bool:
         return any(self._ranks.gather(run.loader.audits.is_due(self._plan_of(way, run), run.is_last)))
@@ -172,12 +198,11 @@ class Modes:
     def _reject(self, way: Way, run: BatchRun, rejection: ModeRejected) -> None:
         """Record that a way cannot be used for the loader."""
         found = rejection.dependence
-        has_other_numbers = isinstance(rejection, AuditFailed) or found == dependence.NOT_A_MEAN
         is_late = isinstance(rejection, AuditFailed) and not any(self._ranks.gather(run.loader.audits.has_news))
         if is_late:
             assert found is not None
             self.exactness.record_late_failure(_audited_name(way), run, found)
-        if has_other_numbers and self._guess_again(way, run):
+        if self._guess_again(way, run, rejection):
             return
         kept = ModeRejected(found, rejection.shortage)  # The original's traceback holds the pass's tensors.
         rejected = [way]
@@ -189,10 +214,13 @@ class Modes:
         for each in rejected:
             run.loader.rejections[each.value] = kept
         if found is not None:
+            run.loader.audits.unaudited_since = None  # What the guard has just seen was not in those updates.
             log.debug("%s is not used, because %s.", way.value, found.cause)
 
-    def _guess_again(self, way: Way, run: BatchRun) -> bool:
+    def _guess_again(self, way: Way, run: BatchRun, rejection: ModeRejected) -> bool:
         """Change a guess that may be why two passes gave other numbers. Return False if there is none left."""
+        if not isinstance(rejection, AuditFailed) and rejection.dependence != dependence.NOT_A_MEAN:
+            return False
         loader = run.loader
         profile = loader.step_profile
         outside = self._runner.outside_numbers

@@ -12,6 +12,7 @@ from dataclasses import replace
 from isobatch import batch_norm, rng
 from isobatch.batches.batch import Batch
 from isobatch.batches.splitter import BatchSplitter
+from isobatch.engine.audit_schedule import AuditSchedule
 from isobatch.engine.loader_state import LoaderState
 from isobatch.engine.memory_breakdown import measure_fixed_memory
 from isobatch.engine.probe import Probe, ProbeResult
@@ -56,18 +57,20 @@ class Planner:
             self._loaders[loader_key] = LoaderState()
         return self._loaders[loader_key]
 
-    def unaudited_updates(self) -> dict[Hashable, int]:
-        """Return the first update that no audit covers, by the key of each training step's loader that has one."""
-        training = {key: loader for key, loader in self._loaders.items() if loader.is_training}
-        since = {key: loader.audits.unaudited_since for key, loader in training.items()}
-        return {key: update for key, update in since.items() if update is not None}
+    def unaudited_updates(self) -> dict[Hashable, tuple[int, str]]:
+        """Return the first update that no audit covers, and its mode, for each training loader that has one."""
+        return {
+            key: (loader.audits.unaudited_since, loader.audits.unaudited_mode)
+            for key, loader in self._loaders.items()
+            if loader.is_training and loader.audits.unaudited_since is not None
+        }
 
-    def restore_unaudited_updates(self, saved: Mapping[Hashable, int]) -> None:
+    def restore_unaudited_updates(self, saved: Mapping[Hashable, tuple[int, str]]) -> None:
         """Take up what `unaudited_updates` returned in an earlier run."""
-        for key, update in saved.items():
+        for key, (update, mode) in saved.items():
             loader = self.loader_state(key)
             loader.is_training = True
-            loader.audits.unaudited_since = update
+            loader.audits = AuditSchedule(unaudited_since=update, unaudited_mode=mode, is_resumed=True)
 
     def splitter_for(self, loader: LoaderState, step_input: StepInput, notional: float) -> BatchSplitter:
         """Return the splitter for a loader's next batch. On its first batch this makes one, and may run the probe."""

@@ -46,10 +46,8 @@ class InferredLoss:
     used_leaves: set[int] = field(default_factory=set)
 
     def weighted_loss(self, expression: Expression, row_count: int) -> Tensor | None:
-        """Return a loss whose gradient is the micro-batch's share. Return None if there is none, or no rules for it."""
-        rules = self.rules_by_signature.get(expression.signature)
-        if rules is None:
-            return None
+        """Return a loss whose gradient is the micro-batch's share. Return None if there is none."""
+        rules = self.rules_by_signature[expression.signature]
         if self.coefficients is None:
             self.coefficients = self._predict(expression, rules, row_count)
         if len(self.coefficients) != len(rules):

@@ -50,6 +50,10 @@ class BatchMetrics:
         """Return whether the module has any torchmetric."""
         return bool(self._metrics)
 
+    def owns(self, name: str) -> bool:
+        """Return whether it is the name of a metric, or of one of a metric's running totals."""
+        return name in self._metrics or name.rpartition(".")[0] in self._metrics
+
     def start_batch(self, is_split: bool) -> None:
         """Start a batch, or start it again. Unless it is split over micro-batches or ranks, no call is repeated."""
         self._is_split = is_split

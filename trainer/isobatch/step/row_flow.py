@@ -105,6 +105,7 @@ class RowFlow(_compat.TorchDispatchMode):
         axes: Any = None
         if name in _SCANS or name in _REORDERINGS:
             axes = _compat.argument_named(func, "dims" if name in _REORDERINGS else "dim", args, kwargs)
+            axes = range(args[0].ndim) if axes == [] else axes  # `roll` then flattens its input.
         arguments = [*args, *kwargs.values()]
         inputs = self._describe(arguments)
         result = func(*args, **kwargs)

@@ -291,7 +291,8 @@ class StepRunner:
         if step_input.backward is None or step_input.skips_backward:
             return None
         inferred = None if step_input.watch is None else step_input.watch.inferred_loss
-        if inferred is not None and expression is not None:
+        # An expression without rules is checked and run again. Its backward pass still shows whether it fits.
+        if inferred is not None and expression is not None and expression.signature in inferred.rules_by_signature:
             surrogate = inferred.weighted_loss(expression, row_count)
             if surrogate is not None:
                 step_input.backward(surrogate)

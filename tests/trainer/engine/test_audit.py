@@ -1,0 +1,180 @@
+"""Tests when a cut batch is computed a second way, and what happens when the two differ."""
+
+from collections import Counter
+from functools import partial
+from itertools import pairwise
+
+import lightning
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import DataLoader
+
+import isobatch
+from isobatch.engine.comparison import Comparison, Outcome
+from support.composed import FusedLoss
+from support.training import Classifier, fitted, gap, ours, plain, table
+
+pytestmark = pytest.mark.filterwarnings("error::isobatch.SplitWarning")
+LOADER = DataLoader(table(48), 24)
+
+
+def recording(passes, base=Classifier):
+    """Return a module class that adds (update, rows) to `passes` for each call of its step."""
+
+    class Recording(base):
+        def training_step(self, batch, batch_idx):
+            passes.append((self.global_step, len(batch[0])))
+            return super().training_step(batch, batch_idx)
+
+    return Recording
+
+
+def audited_updates(passes):
+    rows = Counter()
+    for update, row_count in passes:
+        rows[update] += row_count
+    return [update for update, total in rows.items() if total > 24]
+
+
+@pytest.mark.parametrize("options", [{}, {"memory_limit": "1GiB"}, {"max_micro_batch": 24}])
+def test_a_batch_that_fits_runs_once(options):
+    passes = []
+    fitted(ours(**options), recording(passes), LOADER)
+    assert passes == [(update, 24) for update in range(4)]
+
+
+def test_audits_grow_rarer_down_to_one_in_a_hundred_and_keep_to_the_micro_batch():
+    passes = []
+    trainer = ours(max_micro_batch=12, max_epochs=-1, max_steps=330)
+    fitted(trainer, recording(passes), LOADER)
+    *scheduled, last = audited_updates(passes)
+    gaps = [later - earlier for earlier, later in pairwise(scheduled)]
+    assert (scheduled[0], gaps, last) == (0, [1, 3, 9, 27, 81, 100, 100], 329)
+    assert (max(rows for _, rows in passes), trainer.stats.audited_updates) == (12, 330)
+
+
+def test_a_new_plan_is_audited():
+    def lower_limit(trainer, *rest):
+        trainer.memory_limit = 6000 if trainer.global_step >= 7 else None
+
+    passes = []
+    callback = lightning.pytorch.callbacks.LambdaCallback(on_train_batch_end=lower_limit)
+    fitted(ours(max_micro_batch=12, max_epochs=6, callbacks=[callback]), recording(passes), LOADER)
+    assert audited_updates(passes) == [0, 1, 4, 7, 8, 11]
+
+
+class Branching(Classifier):
+    """Has a term that only the whole batch gets, which no comparison of two cuts can show."""
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) * (2 if len(batch[0]) > 20 else 1)
+
+
+@pytest.mark.parametrize("options", [{"accumulation_steps": 3}, {"memory_limit": 60_000}])
+def test_the_second_way_is_the_whole_batch_where_that_can_be_had(options):
+    def deep():
+        module = Branching(width=64)
+        module.net = nn.Sequential(module.net[0], *(nn.Tanh() for _ in range(12)), module.net[2])
+        return module
+
+    trainer = ours(**options)
+    assert gap(fitted(trainer, deep, LOADER), fitted(plain(), deep, LOADER)) < 1e-6
+    assert trainer.batch_plan.mode == "layers"
+    assert gap(fitted(ours(split="step", **options), deep, LOADER), fitted(plain(), deep, LOADER)) > 1e-3
+
+
+class OutOfSight(Classifier):
+    """From `start` on, it scales one weight's gradient by the size of the pass, in a way that no guard sees."""
+
+    def __init__(self, start=0, strength=0.1):
+        super().__init__()
+        self.start, self.strength = start, strength
+        self.gain = nn.Parameter(torch.ones(()))
+
+    def training_step(self, batch, batch_idx):
+        factor = 1 + self.strength * len(batch[0]) * (self.global_step >= self.start)
+        gain = self.gain.detach() + factor * (self.gain - self.gain.detach())
+        return functional.cross_entropy(self.net(batch[0]) * gain, batch[1])
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed", "bf16-true"])
+@pytest.mark.parametrize(("strength", "mode"), [(0, "step"), (0.002, "layers")])
+def test_16_bit_rounding_neither_hides_nor_fakes_a_difference_in_one_tensor(precision, strength, mode):
+    trainer = ours(max_micro_batch=12, precision=precision, max_steps=1)
+    module = fitted(trainer, partial(OutOfSight, strength=strength), LOADER)
+    assert (trainer.batch_plan.mode, trainer.split_invariant) == (mode, True)
+    assert module.gain.dtype == (torch.bfloat16 if precision == "bf16-true" else torch.float32)
+
+
+def test_an_update_that_fails_is_run_by_the_next_mode_and_the_unaudited_ones_before_it_are_marked():
+    trainer = ours(max_micro_batch=12, max_epochs=3)
+    with pytest.warns(isobatch.SplitWarning, match="Update 5 failed its audit, and those from 3 on had none.*gain"):
+        module = fitted(trainer, partial(OutOfSight, start=4), LOADER)
+    assert (trainer.batch_plan.mode, trainer.split_invariant) == ("layers", False)
+    assert gap(module, fitted(plain(max_epochs=3), partial(OutOfSight, start=4), LOADER)) < 1e-6
+
+
+def test_a_run_that_is_taken_back_after_a_late_failure_ends_as_the_whole_batchs(tmp_path):
+    def run(failed_modes=(), checkpoint=None, **options):
+        resume = isobatch.ExactResume(seed=0, checkpoint=checkpoint)
+
+        def save(trainer, *rest):
+            resume.save(trainer, tmp_path / f"{trainer.global_step}.ckpt")
+
+        saver = lightning.pytorch.callbacks.LambdaCallback(on_train_batch_start=save)
+        trainer = ours(max_epochs=8, callbacks=[resume, saver], **options)
+        trainer.enable_rollback(failed_modes)
+        return fitted(trainer, partial(OutOfSight, start=7), LOADER)
+
+    expected = run()
+    with pytest.raises(isobatch.LateAuditError) as first:
+        run(max_micro_batch=12)
+    with pytest.raises(isobatch.LateAuditError) as resumed:
+        run(checkpoint=tmp_path / "9.ckpt", max_micro_batch=12)
+    with pytest.raises(isobatch.LateAuditError) as resumed_whole:
+        run(checkpoint=tmp_path / "9.ckpt")
+    for failure in (first.value, resumed.value, resumed_whole.value):
+        assert (failure.audited_updates, failure.failed_modes) == (5, ("step",))
+    assert gap(run(checkpoint=tmp_path / "3.ckpt"), expected) < 1e-6
+    assert gap(run(("step",), tmp_path / "5.ckpt", max_micro_batch=12), expected) < 1e-6
+
+
+def test_layers_that_fail_their_audit_give_way_to_offload():
+    class Crowded(nn.Module):
+        def forward(self, x):
+            return x.tanh() * (2 if len(x) > 20 else 1)
+
+    make = partial(Classifier, middle=Crowded)
+    trainer = ours(accumulation_steps=3)
+    assert gap(fitted(trainer, make, LOADER), fitted(plain(), make, LOADER)) < 1e-6
+    assert (trainer.batch_plan.mode, trainer.split_invariant) == ("offload", True)
+    with pytest.raises(isobatch.InexactSplitError, match='Leave out split="layers"'):
+        fitted(ours(accumulation_steps=3, split="layers"), make, LOADER)
+
+
+def test_a_fused_mean_over_tokens_is_cut_by_step_also_if_padding_first_comes_between_audits():
+    class Fused(Classifier):
+        def training_step(self, batch, batch_idx):
+            return FusedLoss.apply(self.net(batch["x"]), batch["labels"] != -100)
+
+    generator = torch.Generator().manual_seed(0)
+    batches = []
+    for padding in (0, 0, 0, 0, 0, 0, 0.5, 0.5, 0):
+        labels = torch.where(torch.rand(12, 5, generator=generator) < padding, -100, 1)
+        batches.append({"x": torch.randn(12, 5, 6, generator=generator), "labels": labels})
+    loader = DataLoader(batches, None)
+    trainer = ours(max_micro_batch=4, max_epochs=1)
+    assert gap(fitted(trainer, Fused, loader), fitted(plain(max_epochs=1), Fused, loader)) < 1e-6
+    assert (trainer.batch_plan.mode, trainer.split_invariant) == ("step", True)
+
+
+def test_a_small_tensor_that_is_wrong_shows_although_the_norm_hides_it_and_one_that_is_truly_zero_does_not():
+    def outcome(small):
+        return Outcome({("gradient", "large"): torch.ones(100), ("gradient", "small"): torch.tensor([small])})
+
+    wrong = Comparison.of(outcome(1e-4), outcome(2e-4))
+    assert wrong.gradient_error < 2e-5 and wrong.differing(2e-4) == [("gradient", "small")]
+    assert Comparison.of(outcome(1e-7), outcome(-1e-7)).differing(2e-4) == []
+    assert Comparison.of(outcome(1), outcome(torch.nan)).differing(2e-4)[0] == ("gradient", "small")
