@@ -116,7 +116,7 @@ def main():
         gc.collect()
         torch.cuda.empty_cache()
         sys.stdout.flush()
-        subprocess.run([sys.executable, Path(__file__).with_name("overhead.py"), "--pairs=30"], check=True)
+        subprocess.run([sys.executable, Path(__file__).with_name("overhead.py"), "--updates=100"], check=True)
         subprocess.run([sys.executable, "-m", "isosweep", "doctor", "--gpu-check"], check=True)
 
 

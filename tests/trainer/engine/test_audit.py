@@ -51,7 +51,7 @@ def test_audits_grow_rarer_down_to_one_in_a_hundred_and_keep_to_the_micro_batch(
     fitted(trainer, recording(passes), LOADER)
     *scheduled, last = audited_updates(passes)
     gaps = [later - earlier for earlier, later in pairwise(scheduled)]
-    assert (scheduled[0], gaps, last) == (0, [1, 3, 9, 27, 81, 100, 100], 329)
+    assert (scheduled[0], gaps, last) == (0, [1, 10, 100, 100, 100], 329)
     assert (max(rows for _, rows in passes), trainer.stats.audited_updates) == (12, 330)
 
 
@@ -62,7 +62,7 @@ def test_a_new_plan_is_audited():
     passes = []
     callback = lightning.pytorch.callbacks.LambdaCallback(on_train_batch_end=lower_limit)
     fitted(ours(max_micro_batch=12, max_epochs=6, callbacks=[callback]), recording(passes), LOADER)
-    assert audited_updates(passes) == [0, 1, 4, 7, 8, 11]
+    assert audited_updates(passes) == [0, 1, 7, 8, 11]
 
 
 class Branching(Classifier):
@@ -109,11 +109,11 @@ def test_16_bit_rounding_neither_hides_nor_fakes_a_difference_in_one_tensor(prec
 
 
 def test_an_update_that_fails_is_run_by_the_next_mode_and_the_unaudited_ones_before_it_are_marked():
-    trainer = ours(max_micro_batch=12, max_epochs=3)
-    with pytest.warns(isobatch.SplitWarning, match="Update 5 failed its audit, and those from 3 on had none.*gain"):
-        module = fitted(trainer, partial(OutOfSight, start=4), LOADER)
+    trainer = ours(max_micro_batch=12, max_epochs=7)
+    with pytest.warns(isobatch.SplitWarning, match="Update 12 failed its audit, and those from 3 on had none.*gain"):
+        module = fitted(trainer, partial(OutOfSight, start=11), LOADER)
     assert (trainer.batch_plan.mode, trainer.split_invariant) == ("layers", False)
-    assert gap(module, fitted(plain(max_epochs=3), partial(OutOfSight, start=4), LOADER)) < 1e-6
+    assert gap(module, fitted(plain(max_epochs=7), partial(OutOfSight, start=11), LOADER)) < 1e-6
 
 
 def test_a_run_that_is_taken_back_after_a_late_failure_ends_as_the_whole_batchs(tmp_path):
@@ -136,9 +136,9 @@ def test_a_run_that_is_taken_back_after_a_late_failure_ends_as_the_whole_batchs(
     with pytest.raises(isobatch.LateAuditError) as resumed_whole:
         run(checkpoint=tmp_path / "9.ckpt")
     for failure in (first.value, resumed.value, resumed_whole.value):
-        assert (failure.audited_updates, failure.failed_modes) == (5, ("step",))
+        assert (failure.audited_updates, failure.failed_modes) == (2, ("step",))
     assert gap(run(checkpoint=tmp_path / "3.ckpt"), expected) < 1e-6
-    assert gap(run(("step",), tmp_path / "5.ckpt", max_micro_batch=12), expected) < 1e-6
+    assert gap(run(("step",), tmp_path / "2.ckpt", max_micro_batch=12), expected) < 1e-6
 
 
 def test_layers_that_fail_their_audit_give_way_to_offload():

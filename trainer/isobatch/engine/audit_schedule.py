@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
-_GAP_GROWTH = 3
+_GAP_GROWTH = 10
 _MAX_GAP = 100
 _AUDITS_OF_A_VARIATION = 2
 """How many audits must pass on batches whose parts differed in some way, before that no longer calls for one."""
@@ -12,7 +12,7 @@ _AUDITS_OF_A_VARIATION = 2
 
 @dataclass
 class AuditSchedule:
-    """Audits the first batch of a plan, then after 1, 3, 9, 27 and 81 more, and then every hundredth.
+    """Audits the first batch of a plan, the next, the tenth after that, and then every hundredth.
 
     It also audits a batch in which the guard has seen something new.
 

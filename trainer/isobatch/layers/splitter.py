@@ -8,7 +8,7 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -313,7 +313,10 @@ class LayerSplitter:
         self.is_in_part = True
         host_key = key if self._observer.randomness == "native" else None
         try:
-            with rng.seeded_torch(self._observer.device, host_key, key), trace:
+            with (
+                rng.seeded_torch(self._observer.device, host_key, key),
+                nullcontext() if _compat.is_in_backward() else trace,
+            ):
                 return function(*args, **kwargs)
         finally:
             self.is_in_part = was_in_part

@@ -124,7 +124,7 @@ def call_checkpointed(
     def run(device_marker: torch.Tensor, *values: Any) -> Any:
         nonlocal has_run
         with ExitStack() as stack:
-            if has_run:
+            if has_run and snapshot.may_be_outdated():
                 stack.callback(snapshot.retake().restore)
                 snapshot.restore()
             has_run = True

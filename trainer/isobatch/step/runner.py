@@ -29,7 +29,7 @@ from isobatch.step.observer import Observation, Observer
 from isobatch.step.outside_numbers import OutsideNumbers
 from isobatch.step.row_flow import RowFlow
 from isobatch.step.snapshot import Snapshot, preserve_state
-from isobatch.step.trace import Trace, untraced
+from isobatch.step.trace import Trace, layers_to_hide, untraced
 from isobatch.transfer import ToHost
 
 
@@ -245,6 +245,7 @@ class StepRunner:
         unique = {id(parameter): parameter for parameter in parameters}
         self._parameters = list(unique.values())
         self.metrics.find_metrics(self.layers)
+        self._hidden_layers = layers_to_hide(self.layers.values())
 
     def parameters(self) -> list[Tensor]:
         """Return the module's parameters, and any others that its optimizers hold."""
@@ -324,7 +325,7 @@ class StepRunner:
         if step_input.recomputes and step_input.is_training:
             stack.enter_context(recomputing(self.module))
         if step_input.watch is not None or step_input.split_layers is not None:
-            stack.enter_context(untraced(self.layers.values()))
+            stack.enter_context(untraced(self._hidden_layers))
 
         # Draws that are not keyed must differ from one micro-batch to the next, and keyed ones need the same seed.
         key = step_input.rng_key

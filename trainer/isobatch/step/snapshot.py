@@ -99,6 +99,13 @@ class Snapshot:
             return changes
         return {path: value for path, value in changes.items() if not path.startswith(self._metric_paths)}
 
+    def may_be_outdated(self) -> bool:
+        """Return False if nothing has changed, without waiting for a device to say what its buffers hold."""
+        tensors = self._tensors.values()
+        if any(saved.contents is not None or saved.requires_grad != saved.tensor.requires_grad for saved in tensors):
+            return True
+        return bool(self.changes(with_metrics=True))
+
     def written_tensors(self) -> list[str]:
         """Return the paths of the tensors that have been written in place. Torchmetrics are left out."""
         return [saved.path for saved in self._changed_tensors() if not saved.path.startswith(self._metric_paths)]
@@ -158,7 +165,7 @@ class Snapshot:
         if self._outside is not None and self._outside.affect_step:
             changes |= self.changed_outside_numbers()
         for prefix, items, saved in self._dicts:
-            if len(items) != len(saved) or not all(map(is_, items.values(), saved.values())):
+            if len(items) != len(saved) or (items and not all(map(is_, items.values(), saved.values()))):
                 for key in items.keys() | saved.keys():
                     if not _is_same_item(items.get(key), saved.get(key)):
                         changes[f"{prefix}{key}"] = items.get(key)

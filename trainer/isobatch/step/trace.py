@@ -19,8 +19,7 @@ _MAXIMA = frozenset({"max", "amax", "any"})
 _MINIMA = frozenset({"min", "amin", "all"})
 _RANDOM_WORDS = ("rand", "normal", "uniform", "bernoulli", "sample", "gamma", "poisson", "nomial", "dropout", "empty")
 _IN_PLACE_OPERATORS = frozenset({"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"})
-_FAST_PATH_LAYERS = (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)
-"""In eval mode, a trace would take these off their fast path, which treats padding differently."""
+_ATTENTION_LAYERS = (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)
 
 _OPERAND_RULES = (Rule.CONSTANT, Rule.COUNT, Rule.INVERSE_COUNT)
 _UNKNOWN_RULES = (Rule.ROW_MEAN, Rule.SUM)
@@ -146,14 +145,28 @@ class Trace(TorchFunctionMode):
         self._traced[id(tensor)] = _Traced(tensor, node, _compat.tensor_version(tensor), tensor.grad_fn)
 
 
+def layers_to_hide(layers: Iterable[nn.Module]) -> list[nn.Module]:
+    """Return the layers whose insides no trace is to see.
+
+    Torchmetrics are merged in their own way. Torch's attention layers would leave their fast path in eval mode, which
+    treats padding differently, and are slow to trace in training. Those are traced only if they run the user's code.
+    """
+    hidden = []
+    inside_hidden: set[nn.Module] = set()
+    for layer in layers:
+        if isinstance(layer, Metric):
+            hidden.append(layer)
+        elif isinstance(layer, _ATTENTION_LAYERS) and layer not in inside_hidden:
+            parts = list(layer.modules())
+            if not layer.training or all(map(_runs_only_torchs_code, parts)):
+                hidden.append(layer)
+                inside_hidden.update(parts)
+    return hidden
+
+
 def untraced(layers: Iterable[nn.Module]) -> AbstractContextManager[None]:
-    """Hide the insides of torchmetrics, which are merged in their own way, and of attention layers in eval mode."""
-    hidden = [
-        layer
-        for layer in layers
-        if isinstance(layer, Metric) or (not layer.training and isinstance(layer, _FAST_PATH_LAYERS))
-    ]
-    return _compat.intercept_calls(hidden, _call_untraced)
+    """Hide the insides of these layers from any trace in the block."""
+    return _compat.intercept_calls(layers, _call_untraced)
 
 
 def outside_trace() -> AbstractContextManager[Any]:
@@ -166,6 +179,10 @@ def outside_trace() -> AbstractContextManager[Any]:
 def _call_untraced(layer: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with outside_trace():
         return call(*args, **kwargs)
+
+
+def _runs_only_torchs_code(layer: nn.Module) -> bool:
+    return type(layer).__module__.startswith("torch.nn.modules") and not _compat.forward_hooks(layer)
 
 
 def _is_scalar(value: Any) -> bool:
