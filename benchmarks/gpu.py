@@ -1,4 +1,4 @@
-"""Gives the GPU's figures, in bf16: keyed dropout against torch's own, and HuBERT Base against torchaudio's.
+"""Gives the GPU's figures, in bf16: keyed dropout against torch's own, offloading, and HuBERT Base against torchaudio's.
 
 On a real GPU they are measured, and so are the trainer's cost and `sweep doctor --gpu-check`. On the simulated one,
 times are estimated by `roofline.py`, and memory is what its allocator counts. `make bench-gpu` chooses.
@@ -19,6 +19,8 @@ from torch import nn
 
 import hubert
 from common import begin
+from isobatch.memory import CudaMemory
+from isobatch.offload.offloader import Offloader
 from isobatch.randomness.draws import Draws
 from isobatch.recipes.hubert import build
 from isobatch.recipes.hubert.network.weights import stock_model
@@ -27,6 +29,8 @@ from roofline import Roofline
 IS_SIMULATED = "SIMULATED_GPUS" in os.environ
 WARM_UP = 3
 REPEATS = 15
+HOST_BYTES_A_SECOND = {"A100": 25e9, "H100": 50e9}
+"""What each card reaches over PCIe, in one direction."""
 
 
 class CountedDraws(Draws):
@@ -63,8 +67,8 @@ def in_bf16(function, *arguments):
         return function(*arguments)
 
 
-def compare_dropout(rows, length):
-    """Run twelve layers of BERT-base's size forward and backward."""
+def twelve_layers(rows, length):
+    """Return twelve layers of BERT-base's size, and a function that runs them forward and backward."""
     layer = nn.TransformerEncoderLayer(768, 12, 3072, activation="gelu", batch_first=True)
     layer.dropout = nn.Identity()  # BERT has none inside its feed-forward layers.
     model = nn.TransformerEncoder(layer, 12).cuda()
@@ -73,11 +77,40 @@ def compare_dropout(rows, length):
     def work():
         in_bf16(model, x).sum().backward()
 
+    return model, work
+
+
+def compare_dropout(rows, length):
+    _, work = twelve_layers(rows, length)
     native, _ = cost(work)
     keyed, _ = cost(work, is_keyed=True)
     for how in native:
         ratio = keyed[how] / native[how]
         print(f"keyed dropout, {rows} x {length}, {how}: {ratio:.2f} times torch's {1000 * native[how]:.1f} ms")
+
+
+def compare_offload(rows, length, share):
+    """Offload twelve layers' activations down to a share of their memory."""
+    model, work = twelve_layers(rows, length)
+    whole, whole_bytes = cost(work)
+    fixed_bytes = torch.cuda.memory_allocated()
+    memory = CudaMemory(torch.device("cuda", 0), limit=int(fixed_bytes + share * (whole_bytes - fixed_bytes)))
+    moved_bytes = []
+
+    def offloaded_work():
+        offloader = Offloader(memory, torch.device("cuda", 0), model.parameters(), working_room=3)
+        with memory.watch(list, measure=False), offloader.active():
+            work()
+        moved_bytes.append(offloader.stored_bytes)
+
+    offloaded, _ = cost(offloaded_work)
+    memory.close()
+    for how, seconds in whole.items():
+        if IS_SIMULATED:  # Copies overlap the forward third of the time on the way out, and the rest on the way back.
+            copy_seconds = moved_bytes[-1] / HOST_BYTES_A_SECOND[how.rpartition(" ")[2]]
+            offloaded[how] = max(seconds / 3, copy_seconds) + max(2 * seconds / 3, copy_seconds)
+        cost_text = f"{offloaded[how] / seconds:.2f} times {1000 * seconds:.1f} ms"
+        print(f"offload to {share} of the activations, {how}: {cost_text}, moving {moved_bytes[-1] / 2**20:.0f} MiB")
 
 
 def compare_hubert(clusters):
@@ -109,6 +142,9 @@ def main():
     torch.manual_seed(0)
     for length in (512, 128):
         compare_dropout(32, length)
+    for share in (0.75, 0.5, 0.25):
+        gc.collect()
+        compare_offload(16, 512, share)
     for clusters in (100, 500):
         gc.collect()
         compare_hubert(clusters)

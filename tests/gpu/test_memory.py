@@ -73,15 +73,15 @@ def test_the_plan_grows_when_a_neighbour_that_was_there_from_the_start_has_gone(
 
 
 def test_the_plan_grows_in_the_end_after_a_shortage_that_was_over_before_anyone_looked(card):
-    failures = iter([True])
+    failures = iter([True, True])  # The second is the probe's.
 
-    def fail_once(rows):
-        if trainer.global_step == 1 and next(failures, False):
+    def fail_twice(rows):
+        if trainer.global_step == 1 and rows == 8 and next(failures, False):
             raise torch.OutOfMemoryError
 
     neighbour = Neighbour(card, {})
     trainer = ours(max_epochs=105, callbacks=[neighbour], **CUDA)
-    fitted(trainer, lambda: Wide(1, fail_once), DataLoader(table(8), 8))
+    fitted(trainer, lambda: Wide(1, fail_twice), DataLoader(table(8), 8))
     assert neighbour.micro_batches[50] == 2 and neighbour.micro_batches[-1] == 1
 
 

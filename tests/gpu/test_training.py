@@ -1,6 +1,7 @@
 """Training on a GPU gives what it does on a CPU, through out-of-memory errors and in every precision."""
 
 from collections import Counter
+from functools import partial
 
 import lightning
 import pytest
@@ -41,6 +42,14 @@ def test_the_probe_fits_and_a_real_shortage_in_mid_run_changes_nothing():
     assert trainer.probe_result.passes <= 4
     assert 1 < steps[0] < steps[-1]
     assert gap(squeezed, fitted(plain(precision="64-true", **CUDA), Deep, loader)) < 1e-10
+
+
+def test_whole_batch_statistics_are_exact_with_offloading_in_a_limit_that_nothing_else_fits():
+    make = partial(Deep, norm=torch.nn.BatchNorm1d)
+    loader = DataLoader(table(500), 500)
+    trainer = ours(memory_limit=56 * MIB + torch.cuda.memory_reserved(), max_epochs=1, **CUDA)
+    assert gap(fitted(trainer, make, loader), fitted(plain(max_epochs=1, **CUDA), make, loader)) < 1e-5
+    assert (trainer.batch_plan.mode, trainer.split_invariant) == ("offload", True)
 
 
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])

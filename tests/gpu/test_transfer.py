@@ -1,5 +1,7 @@
 """Hooks see tensors on the device, and an update seldom makes the host wait for it."""
 
+from collections import Counter
+
 import lightning
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from transformers import BatchEncoding
 
 from isobatch.recipes import hubert
+from support.memory import Deep
 from support.training import CUDA, Classifier, CountingTagger, Tagger, fitted, gap, ours, plain, sentences, table
 
 
@@ -166,6 +169,16 @@ def test_an_update_waits_for_the_device_at_most_twice_and_copies_from_pinned_mem
     tensors_per_part = 2 if case in ("outputs", "a plain mean") else 1
     parts = 1 if case == "layers" else trainer.stats.micro_batches
     assert copies.count("to device, pinned, own stream") == tensors_per_part * parts
+
+
+@pytest.mark.simulated_gpu
+def test_offloading_copies_through_pinned_memory_on_its_own_stream_and_never_waits(card):
+    update = OneUpdate(card)
+    trainer = ours(max_steps=5, max_epochs=-1, callbacks=[update], split="offload", memory_limit=2**20, **CUDA)
+    fitted(trainer, Deep, DataLoader(table(8), 8))
+    copies = Counter(event.detail for event in update.of_kind("copy"))
+    assert copies["to host, pinned, own stream"] > 10 and copies["to device, pinned, own stream"] > 10
+    assert not any("pageable" in copy for copy in copies) and len(update.of_kind("wait")) <= 2
 
 
 @pytest.mark.simulated_gpu

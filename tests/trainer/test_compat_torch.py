@@ -80,6 +80,12 @@ def test_without_torch_functions():
         assert torch.ones(1).is_cpu
 
 
+def test_process_group_of_one():
+    gathered = torch.zeros(2)
+    _compat.process_group_of_one().allgather([[gathered]], [torch.ones(2)]).wait()
+    assert gathered.tolist() == [1, 1]
+
+
 def test_intercept_process_groups():
     group = torch.distributed.ProcessGroup(torch.distributed.HashStore(), 1, 3)
     with _compat.intercept_process_groups(lambda method, group, *args, **kwargs: "intercepted"):

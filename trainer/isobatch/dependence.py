@@ -38,7 +38,7 @@ class AuditFailed(ModeRejected):
     """Computing the update a second way gave another result."""
 
 
-COMPARES_ROWS = Dependence("the step mixes rows, as in-batch negatives, mixup and a batch's statistics do")
+PERMUTES_ROWS = Dependence("the step permutes or samples rows, as mixup does")
 GRADIENT_DIFFERS = Dependence("a layer or the loss mixes rows, or reads their positions or their padding")
 KEEPS_CHANGING = Dependence("the step runs other code from one micro-batch or update to the next")
 NOT_A_MEAN = Dependence("the loss is not made of sums and means over the rows")
@@ -85,6 +85,11 @@ def logs_differ(names: tuple[str, ...]) -> Dependence:
     """Return the dependence of a step whose gradient is exact, but whose logged values are not."""
     fix = f"log it as a torchmetric, or {_MORE_MEMORY}"
     return Dependence(f"what is logged as {', '.join(names)} cannot be merged from micro-batches", fix, logged=names)
+
+
+def mixes_rows_at(line: str) -> Dependence:
+    """Return the dependence of a step that makes one row's value depend on other rows, at that file and line."""
+    return Dependence(f"the step mixes rows at {line}")
 
 
 def metrics_guess(names: tuple[str, ...]) -> Dependence:

@@ -5,13 +5,12 @@ hang, or get each row several times. With a world of one, it gets the rows that 
 then mixes them, it is found to, like any other step, and is given the whole batch.
 """
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache
 from typing import Any
-
-from torch import distributed
 
 from isobatch import _compat
 
@@ -35,15 +34,10 @@ def has_whole_batch() -> bool:
     return _state.is_active and _state.has_whole_batch
 
 
-def prepare() -> None:
-    """Give each rank a process group of its own. All ranks must call it."""
-    _own_group(distributed.group.WORLD)
-
-
 @contextmanager
 def active(has_whole_batch: bool) -> Iterator[None]:
     """Send the block's collectives to this rank's own group, whichever group they name."""
-    own_group = _own_group(distributed.group.WORLD)
+    own_group = _own_group(os.getpid())
 
     def redirect(method: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
         return method(own_group if _state.is_active else group, *args, **kwargs)
@@ -68,7 +62,7 @@ def suspended() -> Iterator[None]:
         _state.is_active = was_active
 
 
-@lru_cache(maxsize=1)
-def _own_group(world: object) -> Any:
-    own_group, _ = distributed.new_subgroups(group_size=1)
-    return own_group
+@cache
+def _own_group(process_id: int) -> Any:
+    """Return this process's group of one. A forked child needs another, since a group has threads."""
+    return _compat.process_group_of_one()

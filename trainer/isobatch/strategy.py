@@ -13,7 +13,7 @@ from lightning.pytorch.strategies import Strategy
 from torch import Tensor
 from torch.optim import Optimizer
 
-from isobatch import _compat, loaders, one_device, transfer
+from isobatch import _compat, loaders, transfer
 from isobatch.batches.batch import Batch
 from isobatch.batches.layout import Layout
 from isobatch.data_order import ResumePosition
@@ -100,7 +100,6 @@ class MicroBatchStrategy(Strategy):
         ranks = Ranks(trainer.global_rank, trainer.world_size)
         if ranks.size > 1:
             wait_for_gloo_before_forks()
-            one_device.prepare()
         ranks.allocate_buffers(runner.parameters(), self.root_device)
         loaders.synchronize_rng(ranks)
         self._step_memory = OptimizerStepMemory(runner.memory) if self.root_device.type == "cuda" else None

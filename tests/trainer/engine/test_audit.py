@@ -62,7 +62,7 @@ def test_a_new_plan_is_audited():
     passes = []
     callback = lightning.pytorch.callbacks.LambdaCallback(on_train_batch_end=lower_limit)
     fitted(ours(max_micro_batch=12, max_epochs=6, callbacks=[callback]), recording(passes), LOADER)
-    assert audited_updates(passes) == [0, 1, 7, 8, 11]
+    assert audited_updates(passes) == [0, 1, 7, 8]
 
 
 class Branching(Classifier):

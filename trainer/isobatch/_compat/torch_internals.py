@@ -118,6 +118,21 @@ def without_torch_functions() -> AbstractContextManager[Any]:
     return guard
 
 
+def process_group_of_one() -> Any:
+    """Return a gloo group that holds only this process. No other rank takes part in making it."""
+    distributed: Any = torch.distributed
+    store = distributed.HashStore()
+    options = distributed.ProcessGroupGloo._Options()
+    options._devices = [distributed.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+    options._threads = 1
+    backend = distributed.ProcessGroupGloo(store, 0, 1, options)
+    group = distributed.ProcessGroup(store, 0, 1)
+    group._set_default_backend(group.BackendType.GLOO)
+    for device in ("cpu", "cuda"):
+        group._register_backend(torch.device(device), group.BackendType.GLOO, backend)
+    return group
+
+
 _GROUP_METHODS = ("size", "rank", "barrier", "broadcast", "all", "gather", "reduce", "scatter")
 """The beginnings of the names of a process group's collectives, which differ between torch's versions."""
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 _GAP_GROWTH = 10
 _MAX_GAP = 100
+_MIN_GAP_AT_END = 5
 _AUDITS_OF_A_VARIATION = 2
 """How many audits must pass on batches whose parts differed in some way, before that no longer calls for one."""
 
@@ -14,7 +15,7 @@ _AUDITS_OF_A_VARIATION = 2
 class AuditSchedule:
     """Audits the first batch of a plan, the next, the tenth after that, and then every hundredth.
 
-    It also audits a batch in which the guard has seen something new.
+    It also audits a batch in which the guard has seen something new, and the last unless one came just before.
 
     Attributes:
         unaudited_since: The first update that was cut after the last audit that passed, or None if there is none.
@@ -37,12 +38,13 @@ class AuditSchedule:
     """The ways in which the parts of the present batch differed."""
     _passes_by_variation: Counter[Hashable] = field(default_factory=Counter)
 
-    def is_due(self, plan: Hashable, is_last: bool) -> bool:
+    def is_due(self, plan: Hashable, update: int, is_last: bool) -> bool:
         """Return whether the present batch needs an audit. `plan` is equal for two batches that are cut alike."""
         if plan != self._plan or self.has_news or not self._batches_to_skip:
             return True
         is_unproven = any(self._passes_by_variation[each] < _AUDITS_OF_A_VARIATION for each in self._variations)
-        return is_unproven or is_last
+        unaudited_count = 0 if self.unaudited_since is None else update - self.unaudited_since
+        return is_unproven or (is_last and unaudited_count >= _MIN_GAP_AT_END)
 
     def note_variations(self, variations: Iterable[Hashable]) -> None:
         """Record how the parts of the present batch differed from each other."""

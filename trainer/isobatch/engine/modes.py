@@ -176,7 +176,7 @@ class Modes:
                 start_again(self._runner, run)
 
     def _is_audit_due(self, way: Way, run: BatchRun) -> bool:
-        return any(self._ranks.gather(run.loader.audits.is_due(self._plan_of(way, run), run.is_last)))
+        return any(self._ranks.gather(run.loader.audits.is_due(self._plan_of(way, run), run.update, run.is_last)))
 
     def _plan_of(self, way: Way, run: BatchRun) -> Hashable:
         """Return a value that changes whenever the loader's batches come to be cut in another way."""

@@ -195,7 +195,7 @@ class Planner:
         if result.recomputes:
             log.info("One example does not fit, so activation checkpointing is on. It costs time, not accuracy.")
         if result.predicted == result.max_micro_batch or result.recomputes:
-            loader.record_shortage(result.memory.limit, may_have_passed=False)
+            loader.record_shortage(result.memory.limit, may_have_passed=loader.batches_seen > 1)
         loader.recomputes = result.recomputes
         splitter.max_size = result.predicted
         splitter.probed_row_elements = result.row_elements

@@ -23,7 +23,7 @@ from isobatch.step.expression import LOSS_OUTPUT, Expression, Rule, Sample, merg
 from isobatch.step.inferred_loss import Rules, whole_batch_output
 from isobatch.step.observer import Observation, find_mixing
 from isobatch.step.outputs import merge_outputs
-from isobatch.step.row_flow import Mixing, RowFlow, sample_rows
+from isobatch.step.row_flow import RowFlow, sample_rows
 from isobatch.step.runner import MicroBatchResult, StepInput, StepRunner, Watch
 from isobatch.step.snapshot import Snapshot, copy_changes, preserve_state
 from isobatch.step.trace import CodePath
@@ -166,11 +166,11 @@ class StepCheck:
                 if is_out_of_memory(error):
                     raise
                 return
-        mixed = [key for key, level in flows[0].findings(flows[1]).marks.items() if level >= Mixing.MIXED]
-        names = tuple(key[1] for key in mixed if key[0] == "log")
-        if LOSS_OUTPUT in mixed or (self._infers and len(names) < len(mixed)):
-            yield dependence.COMPARES_ROWS
-        elif names:
+        lines = flows[0].findings(flows[1]).lines
+        for key, line in lines.items():
+            if key == LOSS_OUTPUT or (self._infers and key[0] == "output"):
+                yield dependence.mixes_rows_at(line)
+        if names := tuple(key[1] for key in lines if key[0] == "log"):
             yield dependence.logs_differ(names)
 
     def _learn_rules(self, together: _Pass, apart: _Pass) -> tuple[bool, list[Any]]:

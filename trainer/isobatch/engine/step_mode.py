@@ -190,6 +190,7 @@ class StepMode:
                 run.noise_meter.record_first_micro_batch(step_input.target_share(result.targets), runner.parameters())
         if inferred is not None:
             inferred.move_coefficients(transfer.start_copy_to_host)
+        run.snapshot.start_comparing(transfer.start_copy_to_host)
         run.read_results(results, runner)
         outputs.return_to_device()
         return results

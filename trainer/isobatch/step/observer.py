@@ -166,7 +166,7 @@ def find_mixing(together: Observation, apart: Sequence[Observation]) -> Dependen
     part = max(apart, key=lambda observation: len(observation.part.rows)).part
     for site in together.part.joint_sites & part.shapes.keys():
         if together.part.shapes[site] != part.shapes[site]:
-            return dependence.COMPARES_ROWS
+            return dependence.PERMUTES_ROWS
     return None
 
 

@@ -53,6 +53,8 @@ class _Call:
     """Holds one call of an operator."""
 
     operator: Any
+    line: str
+    """The file and line from which it was called."""
     site: Hashable
     inputs: list[_Value]
     outputs: list[_Value]
@@ -67,6 +69,8 @@ class Findings:
     """Holds how far each marked tensor depends on several rows."""
 
     marks: dict[Any, Mixing] = field(default_factory=dict)
+    lines: dict[Any, str] = field(default_factory=dict)
+    """Where the rows were first mixed, for each mark that is `MIXED` or more."""
     reduces_with_gradient: bool = False
     """Whether any value that needs a gradient was reduced over the rows, wherever the result went."""
 
@@ -109,10 +113,12 @@ class RowFlow(_compat.TorchDispatchMode):
         arguments = [*args, *kwargs.values()]
         inputs = self._describe(arguments)
         result = func(*args, **kwargs)
+        frame = _calling_frame()
         self._calls.append(
             _Call(
                 func,
-                (func, *_calling_line()),
+                f"{frame.f_code.co_filename}:{frame.f_lineno}",
+                (func, id(frame.f_code), frame.f_lasti),
                 inputs,
                 self._describe([result]),
                 axes=[axes] if isinstance(axes, int) else axes or (),
@@ -126,16 +132,22 @@ class RowFlow(_compat.TorchDispatchMode):
         """Follow the rows through this pass, given the pass that repeats them."""
         found = Findings()
         mixing: dict[int, Mixing] = defaultdict(lambda: Mixing.NONE)
-        growth = larger._row_count / self._row_count
+        lines: dict[int, str] = {}
+        row_counts = (self._row_count, larger._row_count)
         for call, twin in _pair_up(self._calls, larger._calls):
             has_rows = any(_row_axes(*pair) for pair in zip(call.inputs, twin.inputs, strict=False))
             for output, larger_output in zip(call.outputs, twin.outputs, strict=False):
-                level = _mixing_of(call, twin, output, larger_output, mixing, growth)
+                level = _mixing_of(call, twin, output, larger_output, mixing, row_counts)
+                if level >= Mixing.MIXED:
+                    earlier_lines = (lines[value.storage] for value in call.inputs if value.storage in lines)
+                    lines.setdefault(output.storage, next(earlier_lines, call.line))
                 mixing[output.storage] = max(mixing[output.storage], level)
                 if level and has_rows and call.has_gradient and output.is_real:
                     found.reduces_with_gradient = True
         for key, storage in self._marks:
             found.marks[key] = max(found.marks.get(key, Mixing.NONE), mixing[storage])
+            if storage in lines:
+                found.lines.setdefault(key, lines[storage])
         return found
 
     def _describe(self, values: Sequence[Any]) -> list[_Value]:
@@ -163,7 +175,12 @@ def _pair_up(calls: list[_Call], larger_calls: list[_Call]) -> Iterator[tuple[_C
 
 
 def _mixing_of(
-    call: _Call, twin: _Call, output: _Value, larger_output: _Value, mixing: dict[int, Mixing], growth: float
+    call: _Call,
+    twin: _Call,
+    output: _Value,
+    larger_output: _Value,
+    mixing: dict[int, Mixing],
+    row_counts: tuple[int, int],
 ) -> Mixing:
     """Return how far one of a call's outputs depends on several rows."""
     name = _name(call.operator)
@@ -171,11 +188,9 @@ def _mixing_of(
         return Mixing.NONE
     inherited = _inherited(call, mixing)
     row_axes = _row_axes(output, larger_output)
-    if call.operator.is_view:
-        drops_rows = name == "slice" and any(
-            output.shape[axis] * growth != larger_output.shape[axis] for axis in row_axes
-        )
-        return Mixing.MIXED if drops_rows and output.is_real else Mixing.NONE  # It has the storage of its base.
+    if call.operator.is_view:  # It has the storage of its base, and with that its base's level.
+        drops_rows = name == "slice" and output.is_real and _drops_rows(call, twin, row_counts)
+        return Mixing.MIXED if drops_rows else Mixing.NONE
 
     input_row_axes = [_row_axes(*pair) for pair in zip(call.inputs, twin.inputs, strict=False)]
     if call.axes and input_row_axes and call.inputs[0].shape:
@@ -199,6 +214,15 @@ def _mixing_of(
             return Mixing.MIXED
         return Mixing.SCALAR if is_scalar else level
     return level
+
+
+def _drops_rows(call: _Call, twin: _Call, row_counts: tuple[int, int]) -> bool:
+    """Return whether a slice takes all the rows but some, as `x[1:]` does. One of flattened tokens is let pass."""
+    shapes = (call.inputs[0].shape, twin.inputs[0].shape, call.outputs[0].shape, twin.outputs[0].shape)
+    for length, larger_length, kept, larger_kept in zip(*shapes, strict=False):
+        if (length, larger_length) == row_counts and length - kept == larger_length - larger_kept > 0:
+            return True
+    return False
 
 
 def _inherited(call: _Call, mixing: dict[int, Mixing]) -> list[Mixing]:
@@ -233,8 +257,8 @@ def _tensors(values: Sequence[Any]) -> Iterator[Tensor]:
             yield from _tensors(value)
 
 
-def _calling_line() -> tuple[str, int, int]:
+def _calling_frame() -> Any:
     frame = _compat.caller_frame(1)
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_HIDDEN_FILES):
         frame = frame.f_back
-    return frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti
+    return frame

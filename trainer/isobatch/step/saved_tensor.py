@@ -1,12 +1,14 @@
 """Remembers one tensor of a module, so that a change to it can be noticed and undone."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 import torch
 from torch import Tensor, nn
 
 from isobatch import _compat
+
+_MAX_JOINED_BYTES = 2**14
 
 
 class SavedTensor:
@@ -63,22 +65,37 @@ class SavedTensor:
         return self.tensor.data_ptr() != self.alias.data_ptr() or self.tensor.shape != self.alias.shape
 
 
-def with_other_values(saved_tensors: Iterable[SavedTensor]) -> list[SavedTensor]:
-    """Return those that no longer hold what was copied of them. This waits once for each device that has a copy."""
-    flags_by_device = defaultdict(list)
-    for saved in saved_tensors:
+def any_differs(saved_tensors: Iterable[SavedTensor]) -> list[Tensor]:
+    """Return a few flags, of which one is true if any tensor no longer holds what was copied of it.
+
+    Small tensors are compared together, since a model may have hundreds. This waits for a device only where a copy is
+    on the host.
+    """
+    groups: dict[Hashable, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    for index, saved in enumerate(saved_tensors):
         if saved.contents is not None:
-            present = saved.alias.to(saved.contents.device)
-            is_nan_in_both = present.isnan() & saved.contents.isnan()
-            flags_by_device[present.device].append((saved, ((present != saved.contents) & ~is_nan_in_both).any()))
-    changed = []
-    for pairs in flags_by_device.values():
-        flags = torch.stack([flag for _, flag in pairs]).tolist()
-        changed += [saved for (saved, _), differs in zip(pairs, flags, strict=True) if differs]
-    return changed
+            present, copied = _as_bytes(saved.alias.to(saved.contents.device)), _as_bytes(saved.contents)
+            groups[present.device if len(present) <= _MAX_JOINED_BYTES else index].append((present, copied))
+    flags = []
+    for pairs in groups.values():
+        present, copied = pairs[0] if len(pairs) == 1 else map(torch.cat, zip(*pairs, strict=True))
+        flags.append((present != copied).any())
+    return flags
+
+
+def with_other_values(saved_tensors: list[SavedTensor], flags: list[Tensor] | None = None) -> list[SavedTensor]:
+    """Return those that no longer hold what was copied of them. `flags` are those of `any_differs`, if known."""
+    if not any(any_differs(saved_tensors) if flags is None else flags):
+        return []
+    return [saved for saved in saved_tensors if any(any_differs([saved]))]
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    """Return the tensor's bytes, in which a NaN equals itself."""
+    return tensor.resolve_conj().contiguous().reshape(-1).view(torch.uint8)
 
 
 def can_be_saved(tensor: Tensor) -> bool:
     """Return whether it is a dense tensor of one of torch's two classes, whose memory can be looked at."""
     is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
-    return is_dense and _compat.has_storage(tensor)
+    return is_dense and not tensor.is_quantized and not tensor.is_meta and _compat.has_storage(tensor)

@@ -19,7 +19,8 @@ from isobatch import _compat, rng
 from isobatch.batches.objects import MODULE_ATTRIBUTES, is_plain_object
 from isobatch.step.iterators import Replay, needs_replay
 from isobatch.step.outside_numbers import OutsideNumbers
-from isobatch.step.saved_tensor import SavedTensor, can_be_saved, with_other_values
+from isobatch.step.saved_tensor import SavedTensor, any_differs, can_be_saved, with_other_values
+from isobatch.transfer import ToHost
 
 _PLAIN_VALUES = frozenset({bool, int, float, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
 _CONTEXT_VALUES = (dict, list, set, tuple, int, float, str, Tensor, type(None))
@@ -58,6 +59,7 @@ class Snapshot:
         """Each other thing's path, the functions that read and set its state, and the saved state."""
         self._tensors: dict[int, SavedTensor] = {}
         self._buffers: list[SavedTensor] = []
+        self._flags: list[Tensor] | None = None
         self._lazy_layers: list[Any] = []
         self._by_address: dict[int, SavedTensor] | None = None
         self._seen = set(map(id, layers.values()))
@@ -90,6 +92,10 @@ class Snapshot:
         if saved is not None:
             saved.is_written = True
             saved.copy_to_host()
+
+    def start_comparing(self, to_host: ToHost) -> None:
+        """Have the next call of `changes` wait for no device. The copies must have arrived by then."""
+        self._flags = [to_host(flag) for flag in any_differs(self._tensors.values())]
 
     def changes(self, with_metrics: bool = False) -> dict[str, Any]:
         """Return the present value of everything that has changed, by its path. If there are buffers, this waits."""
@@ -128,6 +134,7 @@ class Snapshot:
 
     def restore(self) -> None:
         """Restore everything that was saved."""
+        self._flags = None
         if self._outside is not None and self._outside.affect_step:
             for place, value in self._outside_values:
                 place.write(value)
@@ -158,7 +165,8 @@ class Snapshot:
             saved.restore()
 
     def _changed_tensors(self) -> list[SavedTensor]:
-        return _changed(list(self._tensors.values()))
+        flags, self._flags = self._flags, None
+        return _changed(list(self._tensors.values()), flags)
 
     def _changes_apart_from_tensors(self) -> dict[str, Any]:
         changes = {variable.name: variable.get() for variable in self._earlier_context()}
@@ -307,9 +315,9 @@ def preserve_state(snapshot: Snapshot, parameters: Iterable[Tensor]) -> Iterator
             parameter.grad = gradient
 
 
-def _changed(saved_tensors: list[SavedTensor]) -> list[SavedTensor]:
+def _changed(saved_tensors: list[SavedTensor], flags: list[Tensor] | None = None) -> list[SavedTensor]:
     by_version = [saved for saved in saved_tensors if saved.has_changed()]
-    return list(dict.fromkeys(by_version + with_other_values(saved_tensors)))
+    return list(dict.fromkeys(by_version + with_other_values(saved_tensors, flags)))
 
 
 def _default_of(variable: contextvars.ContextVar[Any]) -> Any:
