@@ -1,11 +1,12 @@
 """Measures isobatch.Trainer's time for a run of updates in each mode, as a ratio to a peer.
 
 `step` and `layers` are compared with a hand-written accumulation loop at the same split, and `whole` and
-`offload` with plain Lightning. The model has dropout, which we key and the peer leaves to torch. The two take turns, update by update, so
+`offload` with plain Lightning. `control` is plain Lightning against itself. The model has dropout, which we key and the peer leaves to torch. The two take turns, update by update, so
 that both see the same machine. A trainer's time includes all of Lightning, the loader, and every check and audit.
 """
 
 import argparse
+import ctypes
 import statistics
 import threading
 import time
@@ -21,7 +22,7 @@ from common import DEVICE, QUIET, begin
 from isobatch.memory import memory_of
 
 WARM_UP = 3
-MODES = ("whole", "step", "layers", "offload")
+MODES = ("control", "whole", "step", "layers", "offload")
 OFFLOADED_SHARE = 0.5
 BATCH = 32
 STEPS = 4
@@ -152,6 +153,9 @@ def take_turns(mode, dropout, updates):
     else:
         peer = PlainLightning(module, loader, *([Counting()] if mode == "offload" else []))
     turns = TakingTurns(peer)
+    if mode == "control":
+        lightning.Trainer(max_epochs=1, callbacks=[turns], **QUIET).fit(Transformer(dropout), make_loader(updates))
+        return turns.pairs
     trainer = isobatch.Trainer(max_epochs=1, callbacks=[turns], **options_for(mode, dropout), **QUIET)
     trainer.fit(Transformer(dropout), make_loader(updates))
     assert trainer.batch_plan.mode == mode
@@ -171,12 +175,23 @@ def measure(mode, dropout, updates):
     )
 
 
+def steady_the_allocator():
+    """Keep glibc from giving freed memory back, which it does in some threads and not in others.
+
+    The page faults that follow would otherwise be charged to one side, and move a ratio by several hundredths.
+    """
+    trim_threshold, mmap_max, arena_max = -1, -4, -8  # These are the numbers of `mallopt`'s parameters.
+    for parameter, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
+        ctypes.CDLL(None).mallopt(parameter, value)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--updates", type=int, default=300)
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--dropouts", nargs="+", type=float, default=[0.1, 0.0])
     options = parser.parse_args()
+    steady_the_allocator()
     begin()
     for mode in options.modes:
         for dropout in options.dropouts:

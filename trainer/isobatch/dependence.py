@@ -1,5 +1,6 @@
 """Names the reasons why a step may give another result when it is run on micro-batches, and what a user can do."""
 
+import traceback
 from dataclasses import dataclass
 
 _MORE_MEMORY = "use more memory or a smaller batch, so that the model's outputs for the whole batch fit."
@@ -78,7 +79,9 @@ def changes_state(path: str) -> Dependence:
 
 def fails_on_part(error: Exception) -> Dependence:
     """Return the dependence of a step that raises an error when it, or one of its layers, is given a micro-batch."""
-    return Dependence(f"on a micro-batch the step raises {type(error).__name__}: {error}", is_error=True)
+    frames = traceback.extract_tb(error.__traceback__)
+    place = f" (at {frames[-1].filename}:{frames[-1].lineno})" if frames else ""
+    return Dependence(f"on a micro-batch the step raises {type(error).__name__}: {error}{place}", is_error=True)
 
 
 def logs_differ(names: tuple[str, ...]) -> Dependence:

@@ -9,6 +9,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any, TypeVar
 
 import psutil
@@ -45,6 +46,7 @@ _AMBIGUOUS_TEXTS = (
     "CUFFT_INTERNAL_ERROR",
 )
 """A library says these when it has no room for its workspace, and for other reasons too."""
+_COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 _MAX_WAIT_SECONDS = 60
 """How long to wait for another process to give back the memory without which nothing fits."""
 _MIN_TAKEN_SHARE = 0.1
@@ -257,17 +259,18 @@ class _AllocationCounter(_compat.TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        if torch.Tag.nondeterministic_seeded in func.tags:
+        is_view, is_random = _kind_of(func)
+        if is_random:
             with _compat.reaching_random_kernels():
                 result = func(*args, **(kwargs or {}))
         else:
             result = func(*args, **(kwargs or {}))
-        outputs = result if isinstance(result, list | tuple) else (result,)
-        for output in outputs:
-            if _is_dense(output) and not self.is_tracked(output):
-                storage = output.untyped_storage()
-                is_view = any(_is_dense(arg) and arg.untyped_storage() is storage for arg in args)
-                if not is_view:
+        if is_view:
+            return result
+        for output in result if isinstance(result, list | tuple) else (result,):
+            if _is_dense(output) and id(storage := output.untyped_storage()) not in self._storages:
+                is_an_input = any(_is_dense(arg) and arg.untyped_storage() is storage for arg in args)
+                if not is_an_input:
                     self._track(storage)
         return result
 
@@ -297,8 +300,18 @@ class _AllocationCounter(_compat.TorchDispatchMode):
         self.add(size)
 
 
+@cache
+def _kind_of(operator: Any) -> tuple[bool, bool]:
+    """Return whether the operator never allocates, and whether it draws random numbers."""
+    # A view that is made of other operators, as `reshape` is, reaches a mode only in inference mode, and may copy.
+    is_view = getattr(operator, "is_view", False) and not operator.has_kernel_for_dispatch_key(_COMPOSITE)
+    return is_view, torch.Tag.nondeterministic_seeded in operator.tags
+
+
 def _is_dense(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.layout == torch.strided and not torch.nn.parameter.is_lazy(value)
+    if type(value) is not Tensor and (not isinstance(value, Tensor) or torch.nn.parameter.is_lazy(value)):
+        return False
+    return value.layout is torch.strided
 
 
 def available_bytes() -> int:

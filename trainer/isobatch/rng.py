@@ -1,5 +1,6 @@
 """Seeds, saves and isolates the host's global random number generators: Python's, NumPy's and torch's."""
 
+import ctypes
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,11 @@ import torch
 from isobatch.keyed import mix
 
 T = TypeVar("T")
+
+_MT19937_BYTES = 4 * 625
+"""The size of that generator's state: 624 words and its place among them."""
+_seedings: list[tuple[int, object]] = []
+"""The key of each block of `seeded_python_and_numpy` that is running, with the position at which it began."""
 
 
 def key_of(*coordinates: int) -> int:
@@ -80,23 +86,32 @@ def seeded_torch(device: torch.device, host_key: int | None, gpu_key: int) -> It
 
 @contextmanager
 def seeded_python_and_numpy(key: int) -> Iterator[None]:
-    """Seed Python's and NumPy's global generators for the block, and then put them back."""
+    """Seed Python's and NumPy's global generators for the block, and then put them back.
+
+    That is slow, so it is left out inside another such block with the same key, as long as nothing has been drawn.
+    """
+    if _seedings and _seedings[-1] == (key, python_and_numpy_position()):
+        yield
+        return
     python_state = random.getstate()
     numpy_state = np.random.get_state()
     random.seed(key)
     np.random.seed(key)
+    _seedings.append((key, python_and_numpy_position()))
     try:
         yield
     finally:
+        _seedings.pop()
         random.setstate(python_state)
         np.random.set_state(numpy_state)
 
 
 def python_and_numpy_position() -> object:
     """Return a value that changes whenever Python's or NumPy's global generator is drawn from."""
-    numpy_state: Any = np.random.get_state()
-    _, words, index, has_spare_normal, _ = numpy_state
-    return random.getstate(), int(words[0]), index, has_spare_normal
+    generator = np.random.get_bit_generator()
+    if not isinstance(generator, np.random.MT19937):
+        return random.getstate(), repr(generator.state)
+    return random.getstate(), ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)  # `state` is slower.
 
 
 def call_and_detect_draws(function: Callable[[], T]) -> tuple[T, bool]:

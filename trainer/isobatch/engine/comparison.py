@@ -18,6 +18,7 @@ _VALUE_FLOOR = 0.01
 """The same for any other tensor, as a norm."""
 _NORM_WEIGHT = 4
 """Rounding averages out over all the gradients together, so their error counts this many times."""
+_MASK_VALUE = 1e30
 _ELEMENTS_AT_ONCE = 2**18
 
 Key = tuple[str, str]
@@ -120,6 +121,11 @@ def _distance(
     for expected, actual in zip(_pieces(reference), _pieces(other), strict=True):
         expected = expected.to(actual.device).double() / scales[0]
         actual = actual.double() / scales[1]
+        distance, norm = torch.stack([(expected - actual).square().sum(), expected.square().sum()]).tolist()
+        if distance + norm < _MASK_VALUE:
+            squared_distance += distance
+            squared_norm += norm
+            continue
         is_ordinary = _is_ordinary(expected)
         mismatches = (is_ordinary != _is_ordinary(actual)).sum()
         squares = [torch.where(is_ordinary, values, 0).square().sum() for values in (expected - actual, expected)]
@@ -133,7 +139,7 @@ def _distance(
 
 def _is_ordinary(values: Tensor) -> Tensor:
     """Return where the values are finite, and not so large that they must be a mask's, which would swamp a norm."""
-    return values.abs() < 1e30
+    return values.abs() < _MASK_VALUE
 
 
 def _pieces(tensor: Tensor) -> tuple[Tensor, ...]:

@@ -16,7 +16,7 @@ from functools import partial
 
 import torch
 
-from isobatch import dependence, transfer
+from isobatch import dependence, rng, transfer
 from isobatch.batches.padding import unequal_padding
 from isobatch.batches.splitter import Split
 from isobatch.dependence import Dependence, ModeRejected
@@ -147,7 +147,8 @@ class StepMode:
         assert run.splitter is not None
         split = run.splitter.split(step_input.batch)
         self._runner.start_batch(is_split=self._ranks.size > 1 or len(split) > 1)
-        results = self._run_and_read(step_input, split, samples.inferred_loss)
+        with rng.seeded_python_and_numpy(step_input.rng_key):  # Each micro-batch then finds that done.
+            results = self._run_and_read(step_input, split, samples.inferred_loss)
         if results is None:
             return None
         if self._profile.has_unfit_pair:

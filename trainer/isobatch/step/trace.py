@@ -151,7 +151,7 @@ def layers_to_hide(layers: Iterable[nn.Module]) -> list[nn.Module]:
     Torchmetrics are merged in their own way. Torch's attention layers would leave their fast path in eval mode, which
     treats padding differently, and are slow to trace in training. Those are traced only if they run the user's code.
     """
-    hidden = []
+    hidden: list[nn.Module] = []
     inside_hidden: set[nn.Module] = set()
     for layer in layers:
         if isinstance(layer, Metric):
