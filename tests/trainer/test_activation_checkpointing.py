@@ -1,5 +1,8 @@
 """Tests that activation checkpointing comes on when it is needed, and changes no result."""
 
+import gc
+import weakref
+from contextvars import ContextVar
 from functools import partial
 
 import pytest
@@ -8,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import isobatch
 from support.memory import Deep
-from support.training import fitted, gap, ours, plain, table
+from support.training import Classifier, fitted, gap, ours, plain, table
 
 
 @pytest.mark.parametrize("stack", [nn.Sequential, nn.ModuleList])
@@ -30,3 +33,20 @@ def test_checkpointing_updates_running_statistics_once():
     trainer = ours(memory_limit=330_000)
     assert gap(fitted(trainer, module, loader), fitted(plain(), module, loader)) < 1e-5
     assert trainer.probe_result.recomputes
+
+
+def test_a_recomputed_layer_whose_output_is_only_collected_leaves_no_memory_behind():
+    collected = ContextVar("collected")
+    storages = []
+
+    class Collecting(Classifier):
+        def training_step(self, batch, batch_idx):
+            token = collected.set([])
+            collected.get().append(self.net(batch[0]))
+            storages.append(weakref.ref(collected.get()[0].untyped_storage()))
+            collected.reset(token)
+            return super().training_step(batch, batch_idx)
+
+    fitted(ours(max_micro_batch=4, split="layers"), Collecting, DataLoader(table(12), 12))
+    gc.collect()
+    assert storages and [storage() for storage in storages] == [None] * len(storages)

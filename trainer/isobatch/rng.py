@@ -108,7 +108,7 @@ def seeded_python_and_numpy(key: int) -> Iterator[None]:
 
 def python_and_numpy_position() -> object:
     """Return a value that changes whenever Python's or NumPy's global generator is drawn from."""
-    generator = np.random.get_bit_generator()
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if not isinstance(generator, np.random.MT19937):
         return random.getstate(), repr(generator.state)
     return random.getstate(), ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)  # `state` is slower.

@@ -47,7 +47,8 @@ class Arguments:
         if not self._shapes:
             return []
         first_shape = self._shapes[0][:2]
-        counts = [length for length in first_shape if length % self._batch_rows == 0]
+        is_batch_first = first_shape[0] == self._batch_rows  # Its second axis is then time, whatever its length.
+        counts = [length for length in first_shape if length % self._batch_rows == 0 and not is_batch_first]
         if any(self._batch_rows in shape[:2] for shape in self._shapes):
             counts.insert(0, self._batch_rows)
         if self._batch_rows not in first_shape:
@@ -65,6 +66,9 @@ class Arguments:
         """Yield the ways in which the arguments may hold that many rows, the likeliest first."""
         choices = [_possible_axes(shape, row_count) for shape in self._shapes]
         is_ambiguous = any(shape[:3].count(row_count) > 1 for shape in self._shapes)
+        # A guess that left the main input whole would run all of its rows.
+        with_rows = [index for index, shape in enumerate(self._shapes) if row_count in shape[:3]]
+        choices[with_rows[0]].remove(None)
         for axes in islice(product(*choices), _MAX_GUESSES):
             if any(axis is not None and axis.indices_per_row == 1 for axis in axes):
                 yield InputCut(row_count, axes, is_ambiguous)

@@ -6,6 +6,7 @@ submodules are then tried. On several ranks, each runs its share of a layer's ro
 
 import math
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -80,6 +81,8 @@ class LayerSplitter:
         self._shares_rows = ranks.size > 1
         self._ranks = ranks
         self._cuts: dict[Hashable, LayerCut | None] = {}
+        self._snapshots: list[Snapshot] = []
+        """Those of the present step's calls, which their parts need in backward."""
 
     @contextmanager
     def undoing_checks(self, always: bool) -> Iterator[None]:
@@ -113,8 +116,11 @@ class LayerSplitter:
             for name, layer in observer.layers.items()
             if "parametrizations" not in name.split(".") and self._is_worth_splitting(layer)
         ]
-        with _compat.intercept_calls(candidates, self._call):
-            yield
+        try:
+            with _compat.intercept_calls(candidates, self._call):
+                yield
+        finally:
+            self._snapshots.clear()
 
     def _is_worth_splitting(self, layer: nn.Module) -> bool:
         if isinstance(layer, Metric):
@@ -202,6 +208,7 @@ class LayerSplitter:
         parts = self._parts_of(own_rows, row_count, group, cut, self._limits.shuffle_key)
 
         snapshot = call.take_snapshot()
+        self._snapshots.append(snapshot)
         counts = self._observer.call_counts.copy()
         statistics = dict(self._observer.statistics)
 
@@ -281,7 +288,7 @@ class LayerSplitter:
             _refill(observer.call_counts, counts_before)
             is_kept = _is_simple(layer) or (self._limits.keeps_last_part and rows is parts[-1])
             trace = Trace(snapshot.before_write, follows_scalars=False)
-            run = partial(self._run_part, call.function, keyed.mix(base_key, rows[0]), trace)
+            run = partial(self._run_part, call.function, keyed.mix(base_key, rows[0]), weakref.ref(trace))
             with observer.running(Part(rows, row_count, cut.draw_axes)) as observation:
                 if torch.is_grad_enabled() and not is_kept:
                     output = call_checkpointed(run, args, kwargs, snapshot, observer.device)
@@ -307,16 +314,19 @@ class LayerSplitter:
         joined = outputs.join_leaves(leaves_by_part, cut.output_axes)
         return first_output, outputs.in_batch_order(joined, cut.output_axes, parts)
 
-    def _run_part(self, function: Callable[..., Any], key: int, trace: Trace, /, *args: Any, **kwargs: Any) -> Any:
-        """Run one part, forward or again in backward. `key` seeds only the draws that are not keyed."""
+    def _run_part(
+        self, function: Callable[..., Any], key: int, trace: "weakref.ref[Trace]", /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Run one part, forward or again in backward. `key` seeds only the draws that are not keyed.
+
+        The trace refers to the snapshot, and so the graph, which keeps this call, must not keep the trace.
+        """
         was_in_part = self.is_in_part
         self.is_in_part = True
         host_key = key if self._observer.randomness == "native" else None
+        tracing = None if _compat.is_in_backward() else trace()
         try:
-            with (
-                rng.seeded_torch(self._observer.device, host_key, key),
-                nullcontext() if _compat.is_in_backward() else trace,
-            ):
+            with rng.seeded_torch(self._observer.device, host_key, key), tracing or nullcontext():
                 return function(*args, **kwargs)
         finally:
             self.is_in_part = was_in_part

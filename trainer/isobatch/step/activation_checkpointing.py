@@ -1,6 +1,7 @@
 """Applies activation checkpointing to a module that was not written for it."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -17,12 +18,15 @@ from isobatch.step.snapshot import Snapshot
 @contextmanager
 def recomputing(root: nn.Module) -> Iterator[None]:
     """Make the module's stacks of layers keep only their inputs inside the block, and run again in backward."""
+    snapshots: list[Snapshot] = []
     with ExitStack() as stack:
+        stack.callback(snapshots.clear)
+        run = partial(_run_checkpointed, snapshots)
         for block in _blocks(root):
             if _is_hugging_face(block):
-                stack.enter_context(_checkpoint_hugging_face(block))
+                stack.enter_context(_checkpoint_hugging_face(block, run))
             else:
-                stack.enter_context(_checkpoint_forward(block))
+                stack.enter_context(_checkpoint_forward(block, run))
         yield
 
 
@@ -49,11 +53,11 @@ def _is_hugging_face(module: nn.Module) -> bool:
 
 
 @contextmanager
-def _checkpoint_hugging_face(model: nn.Module) -> Iterator[None]:
+def _checkpoint_hugging_face(model: nn.Module, run: Callable[..., Any]) -> Iterator[None]:
     """Turn on the model's own checkpointing, without which a second run would fill its key-value cache again."""
     layers = [layer for layer in model.modules() if getattr(layer, "gradient_checkpointing", None) is False]
     for layer in layers:
-        _compat.enable_layer_checkpointing(layer, partial(_run_checkpointed, layer))
+        _compat.enable_layer_checkpointing(layer, partial(run, layer))
     try:
         yield
     finally:
@@ -62,13 +66,13 @@ def _checkpoint_hugging_face(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def _checkpoint_forward(block: nn.Module) -> Iterator[None]:
+def _checkpoint_forward(block: nn.Module, run: Callable[..., Any]) -> Iterator[None]:
     """Replace the block's `forward` with a checkpointed one."""
     instance_forward = vars(block).get("forward")
     if type(block) is nn.Sequential:
-        vars(block)["forward"] = partial(_run_segments, _segments(block))
+        vars(block)["forward"] = partial(_run_segments, run, _segments(block))
     else:
-        vars(block)["forward"] = partial(_run_checkpointed, block, block.forward)
+        vars(block)["forward"] = partial(run, block, block.forward)
     try:
         yield
     finally:
@@ -91,19 +95,21 @@ def _segments(layers: nn.Sequential) -> list[nn.Sequential]:
     return segments
 
 
-def _run_segments(segments: list[nn.Sequential], value: Any) -> Any:
+def _run_segments(run: Callable[..., Any], segments: list[nn.Sequential], value: Any) -> Any:
     for segment in segments:
-        value = _run_checkpointed(segment, segment, value) if _has_parameters(segment[0]) else segment(value)
+        value = run(segment, segment, value) if _has_parameters(segment[0]) else segment(value)
     return value
 
 
-def _run_checkpointed(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _run_checkpointed(
+    snapshots: list[Snapshot], block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     if not torch.is_grad_enabled() or torch.compiler.is_compiling():
         return forward(*args, **kwargs)
     device = next(block.parameters(), torch.empty(0)).device
     with _compat.without_torch_functions():
-        snapshot = Snapshot(dict(block.named_modules()))
-    return call_checkpointed(forward, args, kwargs, snapshot, device)
+        snapshots.append(Snapshot(dict(block.named_modules())))
+    return call_checkpointed(forward, args, kwargs, snapshots[-1], device)
 
 
 def call_checkpointed(
@@ -117,16 +123,20 @@ def call_checkpointed(
 
     The second call sees the state of `snapshot`, and leaves no trace. Arguments that are tensors are saved by autograd,
     which thus notices a later change to them, and can offload them.
+
+    The caller must keep the snapshot until then. The graph cannot, since the snapshot may refer to a list that goes on
+    to collect outputs, and Python frees no cycle that passes through autograd.
     """
     keywords = list(kwargs)
+    earlier = weakref.proxy(snapshot)
     has_run = False
 
     def run(device_marker: torch.Tensor, *values: Any) -> Any:
         nonlocal has_run
         with ExitStack() as stack:
-            if has_run and snapshot.may_be_outdated():
-                stack.callback(snapshot.retake().restore)
-                snapshot.restore()
+            if has_run and earlier.may_be_outdated():
+                stack.callback(earlier.retake().restore)
+                earlier.restore()
             has_run = True
             positional_count = len(values) - len(keywords)
             return function(*values[:positional_count], **dict(zip(keywords, values[positional_count:], strict=True)))
