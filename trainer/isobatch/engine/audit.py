@@ -50,7 +50,7 @@ class Audit:
         self, runner: StepRunner, ranks: Ranks, guard: NonFiniteGuard, ways: Ways, way: Way, run: BatchRun
     ) -> None:
         self.has_passed = False
-        """False also if there was nothing to compare: no second way fitted, or neither way was finite."""
+        """False also if there was nothing to compare, because neither way was finite."""
         self._runner = runner
         self._ranks = ranks
         self._guard = guard
@@ -128,7 +128,7 @@ class Audit:
         with rng.isolated():
             second = copy_context().run(self._run_second_way, run)
         if second is None:
-            return None
+            raise ModeRejected  # A cut that leaves no room for its audit does not fit.
         second_way, reference = second
         is_raised = run is not self._run
         # Wider numbers take more room, and offloading finds it without changing the cut.

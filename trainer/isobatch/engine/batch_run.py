@@ -60,6 +60,13 @@ class BatchRun:
         return replace(self.step_input, recomputes=True) if self.loader.recomputes else self.step_input
 
     @property
+    def can_run_by_step(self) -> bool:
+        """Return whether the batch can be cut, if need be with the fields of other lengths whole in each part."""
+        longest = self.step_input.batch.longest_shared_field
+        may_share = longest is not None and not self.shard.is_whole
+        return self.is_splittable or (may_share and not (self.has_row_limit and (longest or 0) > self.max_rows))
+
+    @property
     def elements(self) -> float:
         """Return the number of tensor elements in this rank's rows."""
         return self.step_input.batch.row_elements * len(self.step_input.batch)

@@ -8,7 +8,7 @@ from isobatch.dependence import Dependence
 from isobatch.distributed import Ranks
 from isobatch.engine.batch_run import BatchResult, BatchRun
 from isobatch.engine.ways import Way
-from isobatch.errors import InexactSplitError, LateAuditError, SplitWarning
+from isobatch.errors import DoesNotFitError, InexactSplitError, LateAuditError, SplitWarning
 from isobatch.step.runner import StepRunner
 
 log = logging.getLogger("isobatch")
@@ -52,6 +52,26 @@ class Exactness:
         self._warn(
             f"{what} depends on how the batch is split, and so on the machine: no exact way fits in memory. {found}"
         )
+
+    def does_not_fit_error(self, run: BatchRun) -> DoesNotFitError:
+        """Return the error for a batch that cannot even be run inexactly."""
+        split = self._options.split
+        rejections = run.loader.rejections.values()
+        if split == "never":
+            return DoesNotFitError(
+                'The batch does not fit in memory, and split="never" keeps it whole. Leave that out.'
+            )
+        if shortage := next((each.shortage for each in rejections if each.shortage), None):
+            return DoesNotFitError(shortage)
+        found: Dependence | None = next((each.dependence for each in rejections if each.dependence), None)
+        remedy = "Use a device with more memory, or a smaller batch."
+        if split != "auto":
+            remedy = f'Leave out split="{split}".'
+        elif run.step_input.batch.why_unsplittable:
+            remedy = f"{remedy} {run.step_input.batch.why_unsplittable}"
+        if found is not None:
+            return InexactSplitError(f"No exact way to run the batch is left, because {found.cause}. {remedy}")
+        return DoesNotFitError(f"The step does not fit in memory when it runs on the whole batch. {remedy}")
 
     def record_late_failure(self, mode: str, run: BatchRun, found: Dependence) -> None:
         """Act on a failed audit if batches before it were cut in the same way, and were not audited."""

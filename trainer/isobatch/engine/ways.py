@@ -29,6 +29,11 @@ class Way(Enum):
         return self.value.partition(",")[0]
 
     @property
+    def audited_mode(self) -> str:
+        """Return the mode that a failed audit of this way rules out."""
+        return "layers" if self.splits_layers else self.mode
+
+    @property
     def splits_layers(self) -> bool:
         """Return whether the step runs once, with its layers in parts."""
         return self in (Way.LAYERS, Way.OFFLOAD_WITH_LAYERS)

@@ -1,0 +1,87 @@
+"""Counts the bytes of live tensors on the CPU, operation by operation."""
+
+import weakref
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isobatch import _compat
+from isobatch.units import format_bytes
+
+_COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
+
+
+class AllocationCounter(_compat.TorchDispatchMode):
+    """Tracks each storage that an operation makes until it is freed, which may be after the mode has been left."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.resident = 0
+        """The bytes of the tensors that were made outside the mode."""
+        self.live = 0
+        """The bytes of the tracked storages."""
+        self.peak = 0
+        self.limit = 0
+        self._storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Let compiled code run as it does uncounted, with the same draws. Its own buffers are then not counted."""
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        is_view, is_random = _kind_of(func)
+        if is_random:
+            with _compat.reaching_random_kernels():
+                result = func(*args, **(kwargs or {}))
+        else:
+            result = func(*args, **(kwargs or {}))
+        if is_view:
+            return result
+        for output in result if isinstance(result, list | tuple) else (result,):
+            if _is_dense(output) and id(storage := output.untyped_storage()) not in self._storages:
+                is_an_input = any(_is_dense(arg) and arg.untyped_storage() is storage for arg in args)
+                if not is_an_input:
+                    self._track(storage)
+        return result
+
+    def is_tracked(self, tensor: Tensor) -> bool:
+        """Return whether the tensor's storage is counted in `live`."""
+        return _is_dense(tensor) and id(tensor.untyped_storage()) in self._storages
+
+    def add(self, size: int) -> None:
+        """Count `size` more bytes, and raise `torch.OutOfMemoryError` if the total is then over the limit."""
+        self.live += size
+        used = self.resident + self.live
+        self.peak = max(self.peak, used)
+        if used > self.limit:
+            raise torch.OutOfMemoryError(
+                f"CPU out of memory: tensors need {format_bytes(used)}, and the limit is {format_bytes(self.limit)}."
+            )
+
+    def _track(self, storage: torch.UntypedStorage) -> None:
+        key = id(storage)
+        size = storage.nbytes()
+
+        def on_freed(_: object) -> None:
+            del self._storages[key]
+            self.live -= size
+
+        self._storages[key] = weakref.ref(storage, on_freed)
+        self.add(size)
+
+
+@cache
+def _kind_of(operator: Any) -> tuple[bool, bool]:
+    """Return whether the operator never allocates, and whether it draws random numbers."""
+    # A view that is made of other operators, as `reshape` is, reaches a mode only in inference mode, and may copy.
+    is_view = getattr(operator, "is_view", False) and not operator.has_kernel_for_dispatch_key(_COMPOSITE)
+    return is_view, torch.Tag.nondeterministic_seeded in operator.tags
+
+
+def _is_dense(value: Any) -> bool:
+    if type(value) is not Tensor and (not isinstance(value, Tensor) or torch.nn.parameter.is_lazy(value)):
+        return False
+    return value.layout is torch.strided
