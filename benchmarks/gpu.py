@@ -1,4 +1,4 @@
-"""Gives the GPU's figures, in bf16: keyed dropout against torch's own, offloading, and HuBERT Base against torchaudio's.
+"""Gives the GPU's figures, in bf16, for keyed dropout, for offloading and for HuBERT Base.
 
 On a real GPU they are measured, and so are the trainer's cost and `sweep doctor --gpu-check`. On the simulated one,
 times are estimated by `roofline.py`, and memory is what its allocator counts. `make bench-gpu` chooses.

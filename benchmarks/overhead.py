@@ -1,8 +1,9 @@
 """Measures isobatch.Trainer's time for a run of updates in each mode, as a ratio to a peer.
 
-`step` and `layers` are compared with a hand-written accumulation loop at the same split, and `whole` and
-`offload` with plain Lightning. `control` is plain Lightning against itself. The model has dropout, which we key and the peer leaves to torch. The two take turns, update by update, so
-that both see the same machine. A trainer's time includes all of Lightning, the loader, and every check and audit.
+`step` and `layers` are compared with a hand-written accumulation loop at the same split, and `whole` and `offload` with
+plain Lightning. `control` is plain Lightning against itself. The model may have dropout, which we key and the peer
+leaves to torch. The two take turns, update by update, so that both see the same machine. A trainer's time includes all
+of Lightning, the loader, and every check and audit.
 """
 
 import argparse
@@ -169,8 +170,8 @@ def measure(mode, dropout, updates):
     our_seconds, peer_seconds = map(sum, zip(*pairs, strict=True))
     median = statistics.median(ours / peer for ours, peer in pairs)
     print(
-        f"{mode}, dropout {dropout}: {our_seconds / peer_seconds:.3f} times {peer_seconds:.1f} s for {updates} updates; "
-        f"the median update {median:.3f}",
+        f"{mode}, dropout {dropout}: {our_seconds / peer_seconds:.3f} times {peer_seconds:.1f} s for {updates} updates;"
+        f" the median update {median:.3f}",
         flush=True,
     )
 

@@ -105,6 +105,9 @@ class Gathering(Classifier):
         self.gather = gather
         self.collected = []
 
+    def setup(self, stage):
+        self.rank, self.world_size = self.global_rank, self.trainer.world_size
+
     def training_step(self, batch, batch_idx):
         own = self.net(batch[0])
         every = self.gather(self, own) if distributed.is_initialized() else own
@@ -121,10 +124,10 @@ class Gathering(Classifier):
 
 
 def gather_as_open_clip_does(module, own):
-    group = distributed.group.WORLD
-    pieces = [torch.empty_like(own) for _ in range(distributed.get_world_size(group))]
-    distributed.all_gather(pieces, own.detach(), group=group)
-    pieces[distributed.get_rank()] = own
+    pieces = [torch.empty_like(own) for _ in range(module.world_size)]
+    distributed.all_gather(pieces, own.detach(), group=distributed.group.WORLD)
+    assert distributed.get_world_size() == len(pieces)
+    pieces[module.rank] = own
     return torch.cat(pieces)
 
 

@@ -6,13 +6,18 @@ then mixes them, it is found to, like any other step, and is given the whole bat
 """
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from torch import distributed, nn
+
 from isobatch import _compat
+
+_WORLD_SIZE = re.compile("world|^ws$|^n(um)?_?(gpus|devices|replicas|processes|procs)$")
 
 
 @dataclass
@@ -35,17 +40,22 @@ def has_whole_batch() -> bool:
 
 
 @contextmanager
-def active(has_whole_batch: bool) -> Iterator[None]:
+def active(layers: Iterable[nn.Module], has_whole_batch: bool) -> Iterator[None]:
     """Send the block's collectives to this rank's own group, whichever group they name."""
     own_group = _own_group(os.getpid())
 
     def redirect(method: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
         return method(own_group if _state.is_active else group, *args, **kwargs)
 
+    copies = list(_stored_copies(layers, has_whole_batch))
     _state.is_active = True
     _state.has_whole_batch = has_whole_batch
     try:
-        with _compat.intercept_process_groups(redirect):
+        with ExitStack() as stack:
+            stack.enter_context(_compat.intercept_process_groups(redirect))
+            for attributes, name, value in copies:
+                stack.callback(attributes.update, {name: attributes[name]})
+                attributes[name] = value
             yield
     finally:
         _state.is_active = False
@@ -60,6 +70,17 @@ def suspended() -> Iterator[None]:
         yield
     finally:
         _state.is_active = was_active
+
+
+def _stored_copies(layers: Iterable[nn.Module], has_whole_batch: bool) -> Iterator[tuple[dict[str, Any], str, int]]:
+    """Yield each attribute in which a layer has stored the world size, or the rank beside it, with its value on one."""
+    world_size = distributed.get_world_size()
+    for attributes in map(vars, layers):
+        numbers = {name: value for name, value in attributes.items() if type(value) is int}
+        sizes = [name for name, value in numbers.items() if value == world_size and _WORLD_SIZE.search(name)]
+        yield from ((attributes, name, 1) for name in sizes)
+        if sizes and has_whole_batch:
+            yield from ((attributes, name, 0) for name in numbers if name in ("rank", "global_rank"))
 
 
 @cache

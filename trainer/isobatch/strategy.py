@@ -35,6 +35,10 @@ _USE_ACCUMULATE = (
     "Replace `loss = loss_fn(batch); self.manual_backward(loss)` with "
     "`loss = self.trainer.accumulate(loss_fn, batch)`, which runs loss_fn and backward on each micro-batch."
 )
+_OUTER_GRAPH = (
+    "loss_fn uses a tensor that needs a gradient and was computed outside it, so it cannot be run more than once. "
+    "Compute that tensor inside loss_fn."
+)
 _MIXED_DEVICES = re.compile("on the same device|Input type .* should be the same")
 _STEP_FAILED = (
     "The optimizer ran out of memory in the middle of its step, so some weights may have moved and others not. "
@@ -153,10 +157,13 @@ class MicroBatchStrategy(Strategy):
                     raise UsageError(_USE_ACCUMULATE) from error
                 raise
         engine = self.require_engine()
+        surviving = self._gradients_that_may_survive()
         output = engine.train(self.make_training_step(batch, *step_args))
         if output is not None:
             self._saved_gradients = tuple((parameter, parameter.grad) for parameter in engine.runner.parameters())
         engine.runner.clear_gradients()
+        for parameter, gradient in surviving:
+            parameter.grad = gradient
         return self._for_hooks(output)
 
     def make_training_step(self, batch: Any, *step_args: Any) -> StepRequest:
@@ -181,8 +188,13 @@ class MicroBatchStrategy(Strategy):
 
         # Autocast must be off for backward. `_call_loss_fn` turns it on again for forward.
         forward = partial(self._run_on_device, self._call_loss_fn, (loss_fn,))
-        with torch.autocast(self.root_device.type, enabled=False):
-            output = engine.train(self._step_with_backward(batch, forward))
+        try:
+            with torch.autocast(self.root_device.type, enabled=False):
+                output = engine.train(self._step_with_backward(batch, forward))
+        except RuntimeError as error:
+            if "through the graph a second time" in str(error):
+                raise UsageError(_OUTER_GRAPH) from error
+            raise
         self._accumulate_calls += 1
 
         scale_change = engine.guard.loss_scale / earlier_scale  # An overflow in fp16 lowers the loss scale.
@@ -191,6 +203,7 @@ class MicroBatchStrategy(Strategy):
             if earlier is not None and scale_change != 1:
                 earlier.mul_(scale_change)
             sums.append((parameter, _add_gradients(earlier, parameter.grad)))
+            parameter.grad = None
         self._saved_gradients = tuple(sums)
         self._restore_gradients(_loss_of(output))
         return output
@@ -247,6 +260,16 @@ class MicroBatchStrategy(Strategy):
             position = (trainer.global_step, _compat.batches_completed_in_epoch(trainer), self._accumulate_calls)
         return StepRequest(key, self._as_shard(batch), forward, backward, position, _is_last_batch(trainer))
 
+    def _gradients_that_may_survive(self) -> list[tuple[Tensor, Tensor]]:
+        """Return the earlier gradients that Lightning may not zero, with their parameters. Only these are kept."""
+        zeroed: set[Tensor] = set()
+        if not _compat.is_overridden("optimizer_zero_grad", self.module):
+            zeroed = {
+                each for optimizer in self.optimizers for group in optimizer.param_groups for each in group["params"]
+            }
+        parameters = self.require_engine().runner.parameters()
+        return [(each, each.grad) for each in parameters if each not in zeroed and each.grad is not None]
+
     def _as_shard(self, batch: Any) -> Shard:
         """Return `batch`, which a hook may have replaced, with the place in the notional batch of the fetched rows."""
         return replace(self._shard, data=self._on_host(batch))
@@ -294,10 +317,10 @@ class MicroBatchStrategy(Strategy):
             return loss_fn(micro_batch)
 
     def _restore_gradients(self, loss: Tensor) -> Tensor:
-        """Put the saved gradients on the parameters, between the hooks that surround a backward pass."""
+        """Add the saved gradients to the parameters, between the hooks that surround a backward pass."""
         self.precision_plugin.pre_backward(loss, self.module)
         for parameter, gradient in self._saved_gradients:
-            parameter.grad = gradient
+            parameter.grad = _add_gradients(parameter.grad, gradient)
         self._saved_gradients = ()
         return self.precision_plugin.post_backward(loss, self.module)
 
@@ -310,9 +333,13 @@ def strategy_of(trainer: Trainer) -> MicroBatchStrategy:
 
 
 def _is_last_batch(trainer: Trainer) -> bool:
-    """Return whether the present batch is the last that `max_steps` or `max_epochs` allows."""
-    is_last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
-    return trainer.global_step + 1 == trainer.max_steps or (is_last_epoch and trainer.is_last_batch)
+    """Return whether the present batch is the last that the run allows, or the last full one before a short one."""
+    if trainer.global_step + 1 == trainer.max_steps:
+        return True
+    if trainer.current_epoch + 1 != trainer.max_epochs:
+        return False
+    batches_left = trainer.num_training_batches - _compat.batches_completed_in_epoch(trainer) - 1
+    return trainer.is_last_batch or (batches_left == 1 and len(loaders.batch_sizes(trainer.train_dataloader)) > 1)
 
 
 def _add_gradients(earlier: Tensor | None, later: Tensor | None) -> Tensor | None:

@@ -116,6 +116,26 @@ def test_an_update_that_fails_is_run_by_the_next_mode_and_the_unaudited_ones_bef
     assert gap(module, fitted(plain(max_epochs=7), partial(OutOfSight, start=11), LOADER)) < 1e-6
 
 
+@pytest.mark.parametrize("rows", [49, 54])
+def test_the_end_of_a_run_is_audited_also_if_its_last_batch_is_not_cut(rows):
+    trainer = ours(max_micro_batch=12, max_epochs=4)
+    with pytest.warns(isobatch.SplitWarning, match="failed its audit"):
+        fitted(trainer, partial(OutOfSight, start=5), DataLoader(table(rows), 24))
+
+
+def test_a_run_that_can_go_back_does_so_even_if_something_new_may_explain_the_failure():
+    class Logging(OutOfSight):
+        def training_step(self, batch, batch_idx):
+            if self.global_step >= 8:
+                self.log("norm", self.gain.norm())
+            return super().training_step(batch, batch_idx)
+
+    trainer = ours(max_micro_batch=12, max_epochs=9)
+    trainer.enable_rollback()
+    with pytest.raises(isobatch.LateAuditError, match="Update 9 failed"):
+        fitted(trainer, partial(Logging, start=5), LOADER)
+
+
 def test_a_run_that_is_taken_back_after_a_late_failure_ends_as_the_whole_batchs(tmp_path):
     def run(failed_modes=(), checkpoint=None, **options):
         resume = isobatch.ExactResume(seed=0, checkpoint=checkpoint)

@@ -54,3 +54,24 @@ def test_a_run_of_nan_ends_training_as_diverged():
     with pytest.raises(isobatch.DivergedError, match="10 updates in a row"):
         fitted(trainer, AlwaysInfinite, LOADER)
     assert all(parameter.isfinite().all() for parameter in trainer.lightning_module.parameters())
+
+
+class ZeroingSeldom(Classifier):
+    def optimizer_zero_grad(self, epoch, batch_idx, optimizer):
+        if batch_idx % 2 == 0:
+            optimizer.zero_grad()
+
+
+class Adversarial(Classifier):
+    """Runs a backward pass of its own, and leaves it to Lightning to zero what that adds."""
+
+    def training_step(self, batch, batch_idx):
+        x = batch[0].clone().requires_grad_()
+        super().training_step((x, batch[1]), batch_idx).backward()
+        return super().training_step((batch[0] + 0.1 * x.grad.sign(), batch[1]), batch_idx)
+
+
+@pytest.mark.parametrize("module", [ZeroingSeldom, Adversarial])
+@pytest.mark.parametrize("options", [{}, {"max_micro_batch": 7}])
+def test_gradients_are_kept_and_dropped_as_lightning_keeps_and_drops_them(module, options):
+    assert gap(fitted(ours(**options), module, LOADER), fitted(plain(), module, LOADER)) < 1e-5

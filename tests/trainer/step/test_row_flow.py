@@ -25,6 +25,8 @@ MIXES = {
     "covariance": lambda x, y: (x.T @ x).square().sum(),
     "flip": lambda x, y: x.flip(0),
     "reordered index": lambda x, y: x[torch.arange(len(x)).roll(1)],
+    "hardest rows": lambda x, y: x[x.sum(1).argsort()],
+    "nearest row": lambda x, y: x[torch.cdist(x, x).argmax(1)],
     "neighbours": lambda x, y: torch.cat([x[1:], x[:1]]),
     "softmax over rows": lambda x, y: x.softmax(0),
     "running sum": lambda x, y: x.cumsum(0),

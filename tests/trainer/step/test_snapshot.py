@@ -1,8 +1,12 @@
 """Tests that the passes which are not part of training leave nothing in the module."""
 
+import copy
 from collections import defaultdict
 from contextvars import ContextVar, copy_context
+from functools import partial
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -103,3 +107,48 @@ def test_quantisation_that_is_switched_on_in_mid_run_observes_each_batch_once():
 
     loader = DataLoader(table(), 40)
     assert gap(fitted(ours(max_micro_batch=7), Quantised, loader), fitted(plain(), Quantised, loader)) < 1e-5
+
+
+class Meter:
+    __slots__ = ("total",)
+
+    def __init__(self):
+        self.total = 0
+
+
+class Hoarding(Classifier):
+    """Changes state that is large, or is kept outside the module's parameters and buffers."""
+
+    def __init__(self):
+        super().__init__()
+        self.teacher = SimpleNamespace(net=copy.deepcopy(self.net))
+        self.shadows = [torch.zeros(3)]
+        self.bank = torch.zeros(2**18 + 1)
+        self.visits = np.zeros(2**18)
+        self.history = {index: [] for index in range(300)}
+        self.meter = Meter()
+        self.shift = torch.zeros(6, requires_grad=True)
+
+    def training_step(self, batch, batch_idx):
+        self.teacher.net[2].bias.data += 1
+        self.shadows[0] += 1
+        self.bank[0] += 1
+        self.visits[0] += 1
+        self.history[299].append(1)
+        self.meter.total += 1
+        return super().training_step((batch[0] + self.shift, batch[1]), batch_idx)
+
+    def summary(self):
+        counts = [self.shadows[0][0], self.bank[0], self.visits[0], len(self.history[299]), self.meter.total]
+        return torch.cat([torch.tensor(counts).float(), self.teacher.net[2].bias, self.shift.grad])
+
+
+@pytest.mark.parametrize("options", [{"max_micro_batch": 7}, {"memory_limit": 14_000}])
+def test_large_and_unregistered_state_changes_once_for_each_batch(options):
+    loader = DataLoader(table(), 40)
+    torch.testing.assert_close(*(fitted(each, Hoarding, loader).summary() for each in (ours(**options), plain())))
+
+
+def test_a_lazy_batch_norm_counts_each_batch_once():
+    module = fitted(ours(max_micro_batch=7), partial(Classifier, middle=nn.LazyBatchNorm1d), DataLoader(table(), 40))
+    assert module.net[1].num_batches_tracked == 6

@@ -63,9 +63,21 @@ def with_attributes(value: Any, items: Mapping[str, Any]) -> Any:
         for name, item in items.items():
             setattr(clone, name, item)
         return clone
-    for name, item in items.items():
-        object.__setattr__(clone, name, item)  # Unlike setattr, this works on a frozen dataclass.
+    set_attributes(clone, items)
     return clone
+
+
+def slot_values(value: Any) -> dict[str, Any]:
+    """Return what a plain object keeps in `__slots__`, by name."""
+    object_class: Any = type(value)
+    names = _slot_names(object_class) if _is_plain_class(object_class) else ()
+    return {name: getattr(value, name) for name in names if hasattr(value, name)}
+
+
+def set_attributes(value: Any, items: Mapping[str, Any]) -> None:
+    """Set the attributes, even those of a frozen dataclass."""
+    for name, item in items.items():
+        object.__setattr__(value, name, item)
 
 
 def _finds_array(node: Any, depth: int) -> bool:
@@ -108,5 +120,5 @@ def _is_plain_class(object_class: type) -> bool:
 
 @cache
 def _slot_names(object_class: type) -> list[str]:
-    members = (item for base in object_class.__mro__ for item in vars(base).items())
+    members = (item for base in object_class.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
     return [name for name, member in members if isinstance(member, types.MemberDescriptorType) and name[:2] != "__"]

@@ -64,7 +64,8 @@ class Audit:
     def run(self) -> BatchResult | None:
         """Do as `Ways.run` does. Raises `AuditFailed` if the second way gives another result."""
         run = self._run
-        run.snapshot.copy_parameters(self._runner.parameters())
+        if not run.snapshot.is_thorough:
+            run.snapshot = run.snapshot.retake(is_thorough=True)
         bits = max(32, self._training_bits)
         attempt = self._compare(bits)
         if attempt is None and self._training_bits == 16:
@@ -230,7 +231,7 @@ def widened(runner: StepRunner, ranks: Ranks, run: BatchRun, bits: int) -> Itera
         stack.enter_context(rng.isolated())
         with ranks.failing_together():
             stack.enter_context(precision.raised(runner.module, bits))
-            snapshot = runner.take_snapshot(copies_parameters=True)
+            snapshot = runner.take_snapshot(is_thorough=True)
             ranks.exchange(None)
         stack.callback(snapshot.restore)
         # Training in 16 bits goes by what checks find in 32. But a layer that refuses the wider type is not at fault.

@@ -43,8 +43,11 @@ class AuditSchedule:
         if plan != self._plan or self.has_news or not self._batches_to_skip:
             return True
         is_unproven = any(self._passes_by_variation[each] < _AUDITS_OF_A_VARIATION for each in self._variations)
-        unaudited_count = 0 if self.unaudited_since is None else update - self.unaudited_since
-        return is_unproven or (is_last and unaudited_count >= _MIN_GAP_AT_END)
+        return is_unproven or (is_last and self.is_overdue_at_end(update))
+
+    def is_overdue_at_end(self, update: int) -> bool:
+        """Return whether a run that ends with that update has made enough since its last audit to need another."""
+        return self.unaudited_since is not None and update - self.unaudited_since >= _MIN_GAP_AT_END
 
     def note_variations(self, variations: Iterable[Hashable]) -> None:
         """Record how the parts of the present batch differed from each other."""

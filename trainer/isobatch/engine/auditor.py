@@ -34,6 +34,8 @@ class Auditor:
         """Do as `Ways.run` does, and audit the batch if it is cut and that is due."""
         is_cut = way.splits_layers or way is Way.STEP or (way is Way.WHOLE and run.part_input.recomputes)
         if not is_cut:
+            if run.is_last and run.loader.audits.is_overdue_at_end(run.update):
+                self.audit_earlier_updates(run)
             return self._ways.run(way, run)
         schedule = run.loader.audits
         schedule.start_batch()
@@ -63,12 +65,13 @@ class Auditor:
         return result
 
     def audit_earlier_updates(self, run: BatchRun) -> None:
-        """Audit the mode in which updates before the checkpoint were cut, whichever mode this machine will use."""
+        """Audit the mode in which the unaudited updates were cut, whichever mode the present batch will use."""
         schedule = run.loader.audits
         schedule.is_resumed = False
         way = Way.STEP if schedule.unaudited_mode == "step" else Way.OFFLOAD_WITH_LAYERS
         can_be_cut = way is not Way.STEP or run.can_run_by_step
-        while can_be_cut and schedule.unaudited_since is not None:
+        run.snapshot = run.snapshot.retake(is_thorough=True)
+        while can_be_cut and run.step_input.total_rows > 1 and schedule.unaudited_since is not None:
             audit = Audit(
                 self._runner, self._ranks, self._guard, self._ways, way, run.for_audit(None).cut_at_least_once()
             )
@@ -104,8 +107,13 @@ class Auditor:
             self._exactness.record_late_failure(way.audited_mode, run, rejection.dependence)
         if self._guess_again(way, run, rejection):
             return True
-        if rejection.dependence is not None:
-            run.loader.audits.unaudited_since = None  # What the guard has just seen was not in those updates.
+        found = rejection.dependence
+        if found is not None and not found.is_error:
+            # What the guard has just seen was not in those updates, and most likely is the cause. A run that can go
+            # back need not rely on that.
+            self._exactness.go_back_if_possible(way.audited_mode, run, found)
+        if found is not None:
+            run.loader.audits.unaudited_since = None
         return False
 
     def _guess_again(self, way: Way, run: BatchRun, rejection: ModeRejected) -> bool:

@@ -179,8 +179,8 @@ class Engine:
             max_rows=min(limit for limit, _, _ in by_rank),
             has_lone_row=1 in row_counts,
             is_splittable=all(is_splittable for _, is_splittable, _ in by_rank),
-            # The first batch shows which parameters the step writes, so that later ones need copy only those.
-            snapshot=self.runner.take_snapshot(copies_parameters=loader.batches_seen == 1),
+            # The first batch shows what the step writes, so that later ones need copy only that.
+            snapshot=self.runner.take_snapshot(is_thorough=loader.batches_seen == 1),
             update=self.runner.module.trainer.global_step,
             has_row_limit=any(has_limit for _, _, has_limit in by_rank),
             is_last=request.is_last,
@@ -264,7 +264,7 @@ class Engine:
         batch_norm.update_running_statistics(runner.layers, [report.group_statistics for report in result.reports])
         for replay in run.snapshot.replays:
             replay.finish_batch()
-        runner.written_parameters |= run.snapshot.changed_parameters()
+        runner.written_paths |= run.snapshot.written_paths()
         if result.mode != "step" and self.ranks.size > 1:
             self._replicated_stages.add(run.step_input.is_training)
 

@@ -73,25 +73,34 @@ class Exactness:
             return InexactSplitError(f"No exact way to run the batch is left, because {found.cause}. {remedy}")
         return DoesNotFitError(f"The step does not fit in memory when it runs on the whole batch. {remedy}")
 
+    def go_back_if_possible(self, mode: str, run: BatchRun, found: Dependence) -> None:
+        """Raise `LateAuditError` if a mode has failed after unaudited updates, and the caller can take those back."""
+        since = run.loader.audits.unaudited_since
+        failed_modes = self._options.failed_modes
+        if (
+            since is not None
+            and failed_modes is not None
+            and run.step_input.is_training
+            and self._may_change_objective(found)
+        ):
+            raise LateAuditError(_late_failure_text(run, found), since, (*failed_modes, mode))
+
     def record_late_failure(self, mode: str, run: BatchRun, found: Dependence) -> None:
         """Act on a failed audit if batches before it were cut in the same way, and were not audited."""
-        since = run.loader.audits.unaudited_since
-        if since is None:
+        if run.loader.audits.unaudited_since is None:
             return
-        run.loader.audits.unaudited_since = None
-        if not run.step_input.is_training:
+        self.go_back_if_possible(mode, run, found)
+        if run.step_input.is_training:
+            self.split_dependent_logs.update(found.logged)
+            if not found.logged:
+                self.training_dependence = found
+            next_mode = "layers" if mode == "step" else "offload"
+            remedy = f'Later ones are exact. For an exact run, start again with split="{next_mode}".'
+            self._warn(f"{_late_failure_text(run, found)} {remedy}")
+        else:
             self.split_dependent_logs.update(found.logged or filter(None, [self._options.objective_name]))
             self._warn(f"Values that earlier batches logged may depend on the split: {found.cause}.")
-            return
-        message = f"Update {run.update + 1} failed its audit, and those from {since + 1} on had none: {found.cause}."
-        failed_modes = self._options.failed_modes
-        if failed_modes is not None and self._may_change_objective(found):
-            raise LateAuditError(message, since, (*failed_modes, mode))
-        self.split_dependent_logs.update(found.logged)
-        if not found.logged:
-            self.training_dependence = found
-        next_mode = "layers" if mode == "step" else "offload"
-        self._warn(f'{message} Later ones are exact. For an exact run, start again with split="{next_mode}".')
+        run.loader.audits.unaudited_since = None
 
     def record(self, way: Way, run: BatchRun, result: BatchResult) -> None:
         """Record what a batch that has run says of the run's exactness."""
@@ -138,3 +147,8 @@ class Exactness:
     def _warn(self, message: str) -> None:
         if self._ranks.rank == 0:
             warnings.warn(message, SplitWarning, stacklevel=1)
+
+
+def _late_failure_text(run: BatchRun, found: Dependence) -> str:
+    first = (run.loader.audits.unaudited_since or 0) + 1
+    return f"Update {run.update + 1} failed its audit, and those from {first} on had none: {found.cause}."

@@ -23,7 +23,7 @@ _LATER_SHRINK_FACTOR = 0.5
 
 def start_again(runner: StepRunner, run: BatchRun) -> None:
     """Undo what has been done of a batch. A backward pass that fails leaves the gradients half added."""
-    if lost := run.snapshot.lost_parameters():
+    if lost := run.snapshot.lost_tensors():
         raise UsageError(
             f"The step has begun to change {lost[0]} in place, in a batch that must be run again, and there is no copy "
             "to put back. Resume from the last checkpoint with more memory, or move the change to a hook such as "

@@ -144,7 +144,9 @@ def call_checkpointed(
     own_hooks = torch.autograd.graph.saved_tensors_hooks(_save_without_graph, _load_unless_changed)
     with nullcontext() if _compat.is_inside_checkpoint() else own_hooks:
         # `checkpoint` restores the random state only of the devices that it sees among its positional arguments.
-        return checkpoint(run, torch.empty(0, device=device), *args, *kwargs.values(), use_reentrant=False)
+        return checkpoint(
+            run, torch.empty(0, device=device), *args, *kwargs.values(), use_reentrant=False, determinism_check="none"
+        )
 
 
 def _save_without_graph(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:

@@ -24,6 +24,7 @@ _HIDDEN_FILES = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).pare
 _SELECTIONS = frozenset({"index", "index_select", "gather", "masked_select", "nonzero", "embedding", "cat", "stack"})
 _LINEAR = frozenset({"sum", "mean", "add", "sub", "neg", "clone", "mul", "div", "to_copy"})
 _REORDERINGS = frozenset({"flip", "roll"})
+_RANKINGS = frozenset({"sort", "topk", "argmax", "argmin", "max", "min", "multinomial"})
 _SCANS = frozenset({"cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "softmax", "log_softmax", "sort", "topk"})
 """Along the axis that they are given, these keep the shape and make each element depend on the others."""
 
@@ -39,7 +40,7 @@ class Mixing(IntEnum):
     MIXED = 3
     """It cannot be put together from parts."""
     REORDERED = 4
-    """It has the rows in another order, and so mixes them even if it is used only as an index."""
+    """It has the rows in another order, or picks among them, and so mixes them even if it is used only as an index."""
 
 
 class _Value(NamedTuple):
@@ -139,6 +140,8 @@ class RowFlow(_compat.TorchDispatchMode):
             for output, larger_output in zip(call.outputs, twin.outputs, strict=False):
                 level = _mixing_of(call, twin, output, larger_output, mixing, row_counts)
                 if level >= Mixing.MIXED:
+                    ranks_rows = _name(call.operator) in _RANKINGS and call.inputs[0].is_real
+                    level = Mixing.REORDERED if ranks_rows else level
                     earlier_lines = (lines[value.storage] for value in call.inputs if value.storage in lines)
                     lines.setdefault(output.storage, next(earlier_lines, call.line))
                 mixing[output.storage] = max(mixing[output.storage], level)

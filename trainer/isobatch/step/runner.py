@@ -129,7 +129,7 @@ class StepRunner:
     Attributes:
         layers: The module and all its submodules by name, as of the latest `refresh_layers`.
         bits: The precision at which steps are being run, which an audit may raise for a while.
-        written_parameters: The parameters that the step is known to change, which a snapshot must therefore copy.
+        written_paths: What the step is known to change, which every snapshot must therefore copy.
         group_statistics: The statistics of BatchNorm's groups in the present batch.
         has_fused_draws: Whether a check has met a GPU kernel that draws its own dropout.
     """
@@ -143,11 +143,12 @@ class StepRunner:
         self.options = options
         self.metrics = BatchMetrics()
         self.bits = precision.bits_of(module)
-        self.written_parameters: dict[str, Tensor] = {}
+        self.written_paths: set[str] = set()
         self.group_statistics: dict[batch_norm.Call, batch_norm.GroupStatistics] = {}
         self.randomness = options.randomness if keyed.seed_of(module) is None else "exact"
         self.has_fused_draws = False
         self._loss_terms_checked = False
+        self._runs_backward = False
         self.refresh_layers()
         self.outside_numbers = OutsideNumbers(self.layers.values())
 
@@ -191,7 +192,8 @@ class StepRunner:
                 self.memory.watch(self._resident_tensors, measure or offloader is not None),
                 nullcontext() if offloader is None else offloader.active(),
             ):
-                output, observation = self._forward(step_input, rows, data, observer, trace)
+                with self._discarding_inner_gradients(step_input):
+                    output, observation = self._forward(step_input, rows, data, observer, trace)
                 if watch is not None and watch.flow is not None:
                     _mark_results(watch.flow, output, log_calls, step_input.is_training)
                 bytes_after_forward = self.memory.used() if measure else 0
@@ -212,25 +214,22 @@ class StepRunner:
         self.start_batch(is_split=False)
         return [self.run(step_input, rows) for rows in split]
 
-    def take_snapshot(self, copies_parameters: bool = False) -> Snapshot:
-        """Save the state that a step may change. Of the parameters, only those that it is known to write are copied."""
-        copied = self.parameters() if copies_parameters else list(self.written_parameters.values())
+    def take_snapshot(self, is_thorough: bool = False) -> Snapshot:
+        """Save the state that a step may change. Unless it is thorough, only what is small or known to change."""
         schedulers = [config.scheduler for config in self.module.trainer.lr_scheduler_configs]
         groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
         others = {f"param_groups.{index}": group for index, group in enumerate(groups)}
         others |= {f"lr_schedulers.{index}": vars(scheduler) for index, scheduler in enumerate(schedulers)}
-        snapshot = Snapshot(self.layers, others, self.outside_numbers)
-        snapshot.copy_parameters(copied)
-        return snapshot
+        return Snapshot(self.layers, others, self.outside_numbers, self.written_paths, is_thorough)
 
     @contextmanager
     def leaving_no_trace(self) -> Iterator[Snapshot]:
-        """Undo all that the block's passes do, and remember which parameters they wrote."""
-        with preserve_state(self.take_snapshot(copies_parameters=True), self.parameters()) as snapshot:
+        """Undo all that the block's passes do, and remember what they wrote."""
+        with preserve_state(self.take_snapshot(is_thorough=True), self.parameters()) as snapshot:
             try:
                 yield snapshot
             finally:
-                self.written_parameters |= snapshot.changed_parameters()
+                self.written_paths |= snapshot.written_paths()
 
     def refresh_layers(self) -> None:
         """List the module's layers, parameters and metrics again.
@@ -285,6 +284,23 @@ class StepRunner:
             observation.shapes = trace.shapes
         return output, observation
 
+    @contextmanager
+    def _discarding_inner_gradients(self, step_input: StepInput) -> Iterator[None]:
+        """Undo what a step's own backward pass adds, as for an adversarial input, since Lightning then zeroes it."""
+        if not step_input.is_training or not self.module.automatic_optimization:
+            yield
+            return
+        gradients = [parameter.grad for parameter in self._parameters]
+        if self._runs_backward:
+            self.clear_gradients()
+        try:
+            yield
+        finally:
+            for parameter, gradient in zip(self._parameters, gradients, strict=True):
+                if parameter.grad is not gradient:
+                    self._runs_backward = True  # A batch's first micro-batch shows it, before it can do harm.
+                    parameter.grad = gradient
+
     def _backward(
         self, step_input: StepInput, output: Any, targets: TargetCounts, expression: Expression | None, row_count: int
     ) -> Tensor | None:
@@ -338,7 +354,7 @@ class StepRunner:
             stack.enter_context(rng.seeded_python_and_numpy(host_key))
         stack.enter_context(observer.active())
         if has_other_ranks:
-            stack.enter_context(one_device.active(has_whole_batch=step_input.watch is None))
+            stack.enter_context(one_device.active(self.layers.values(), has_whole_batch=step_input.watch is None))
 
 
 def _mark_results(flow: RowFlow, output: Any, log_calls: list[logs.LogCall], is_training: bool) -> None:

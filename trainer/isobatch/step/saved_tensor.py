@@ -19,7 +19,17 @@ class SavedTensor:
         is_written: Whether a write in place was announced.
     """
 
-    __slots__ = ("_hook_count", "_version", "alias", "contents", "is_written", "path", "requires_grad", "tensor")
+    __slots__ = (
+        "_gradient",
+        "_hook_count",
+        "_version",
+        "alias",
+        "contents",
+        "is_written",
+        "path",
+        "requires_grad",
+        "tensor",
+    )
 
     def __init__(self, path: str, tensor: Tensor) -> None:
         self.path = path
@@ -29,6 +39,10 @@ class SavedTensor:
         self.contents: Tensor | None = None
         self.is_written = False
         self._version = _compat.tensor_version(tensor)
+        # The engine sees to a parameter's gradient, but not to that of a tensor which the module updates by itself.
+        self._gradient = None
+        if self._has_own_gradient() and tensor.grad is not None:
+            self._gradient = tensor.grad.clone()
         self._hook_count = len(_compat.gradient_hooks(tensor) or ())
 
     def copy_to_host(self) -> None:
@@ -55,11 +69,16 @@ class SavedTensor:
                 self.alias.copy_(self.contents)
         if tensor.is_leaf and tensor.requires_grad != self.requires_grad:
             tensor.requires_grad_(self.requires_grad)
+        if self._has_own_gradient():
+            tensor.grad = None if self._gradient is None else self._gradient.clone()
         hooks = _compat.gradient_hooks(tensor) or {}
         while len(hooks) > self._hook_count:
             hooks.popitem()
         self._version = _compat.tensor_version(tensor)
         self.is_written = False
+
+    def _has_own_gradient(self) -> bool:
+        return self.requires_grad and type(self.tensor) is Tensor and self.tensor.is_leaf
 
     def _has_moved(self) -> bool:
         return self.tensor.data_ptr() != self.alias.data_ptr() or self.tensor.shape != self.alias.shape

@@ -4,7 +4,7 @@ import contextvars
 import copy
 import random
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
 from functools import partial
 from operator import is_
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from isobatch import _compat, rng
-from isobatch.batches.objects import MODULE_ATTRIBUTES, is_plain_object
+from isobatch.batches.objects import MODULE_ATTRIBUTES, attributes, is_plain_object, set_attributes, slot_values
 from isobatch.step.iterators import Replay, needs_replay
 from isobatch.step.outside_numbers import OutsideNumbers
 from isobatch.step.saved_tensor import SavedTensor, any_differs, can_be_saved, with_other_values
@@ -26,9 +26,10 @@ _PLAIN_VALUES = frozenset({bool, int, float, str, bytes, type(None), torch.dtype
 _CONTEXT_VALUES = (dict, list, set, tuple, int, float, str, Tensor, type(None))
 """A context variable that holds anything else belongs to a library, such as a logger."""
 _MAX_DEPTH = 4
-_MAX_ITEMS_ENTERED = 200
+_FEW_ITEMS = 200
 _MAX_ITEMS_COPIED = 5000
-_MAX_ELEMENTS_COPIED = 2**18
+_SMALL_BYTES = 2**20
+_MAX_BYTES_COPIED = 2**30
 
 
 class Snapshot:
@@ -38,8 +39,9 @@ class Snapshot:
     containers, plain objects, arrays and generators in those and in `others`, four levels deep. Both mappings are by a
     name that messages can show.
 
-    Copying every parameter at every update would be slow. A change in place to one is noticed, but can be undone only
-    after `copy_parameters` or `before_write`.
+    Copying every parameter, large tensor and large array at every update would be slow, and so would looking into every
+    item of a large container. Only an `is_thorough` snapshot does all that. Any other does it along the `written`
+    paths, and for a tensor of which `before_write` is told.
     """
 
     def __init__(
@@ -47,7 +49,11 @@ class Snapshot:
         layers: Mapping[str, nn.Module],
         others: Mapping[str, Any] | None = None,
         outside: OutsideNumbers | None = None,
+        written: Set[str] = frozenset(),
+        is_thorough: bool = False,
     ) -> None:
+        self.is_thorough = is_thorough
+        self._written = written
         self.replays: list[Replay] = []
         """What stands in for the state's iterators. Iterators are replaced only if `outside` is given."""
         self._outside = outside
@@ -74,15 +80,11 @@ class Snapshot:
         for name, value in (others or {}).items():
             self._save(name, value, depth=0)
 
-    def retake(self) -> "Snapshot":
-        """Return a snapshot of the same things as they are now."""
-        return Snapshot(*self._sources)
-
-    def copy_parameters(self, parameters: Iterable[Tensor]) -> None:
-        """Copy these parameters to the host. They must be as they were when the snapshot was taken."""
-        for parameter in parameters:
-            if id(parameter) in self._tensors:
-                self._tensors[id(parameter)].copy_to_host()
+    def retake(self, is_thorough: bool = False) -> "Snapshot":
+        """Return a snapshot of the same things as they are now. Numbers outside the module keep their saved values."""
+        snapshot = Snapshot(*self._sources, self._written, is_thorough)
+        snapshot._outside_values = self._outside_values
+        return snapshot
 
     def before_write(self, tensor: Tensor) -> None:
         """Call this before a tensor is written in place. If it is a view of a saved one, that is copied first."""
@@ -116,15 +118,15 @@ class Snapshot:
         """Return the paths of the tensors that have been written in place. Torchmetrics are left out."""
         return [saved.path for saved in self._changed_tensors() if not saved.path.startswith(self._metric_paths)]
 
-    def changed_parameters(self) -> dict[str, Tensor]:
-        """Return the parameters that have been changed, by their paths."""
-        parameters = [saved for saved in self._tensors.values() if type(saved.tensor) is nn.Parameter]
-        return {saved.path: saved.tensor for saved in _changed(parameters)}
+    def written_paths(self) -> set[str]:
+        """Return the paths along which later snapshots must be thorough, if they are to undo what has been done."""
+        changed = self.changes() if self.is_thorough else dict.fromkeys(self.lost_tensors(), torch.empty(0))
+        containers = {path[:end] for path in changed for end, mark in enumerate(path) if mark == "."}
+        return containers | {path for path, value in changed.items() if isinstance(value, Tensor | np.ndarray)}
 
-    def lost_parameters(self) -> list[str]:
-        """Return the paths of the parameters whose change `restore` cannot undo."""
-        lost = (saved for saved in self._tensors.values() if saved.is_lost())
-        return [saved.path for saved in lost if isinstance(saved.tensor, nn.Parameter)]
+    def lost_tensors(self) -> list[str]:
+        """Return the paths of the tensors whose change `restore` cannot undo."""
+        return [saved.path for saved in self._tensors.values() if saved.is_lost()]
 
     def changed_outside_numbers(self) -> dict[str, Any]:
         """Return the present value of each number outside the module that has changed, by its name."""
@@ -156,7 +158,7 @@ class Snapshot:
         for variable, value in self._earlier_context().items():
             variable.set(value)
         for layer in self._lazy_layers:
-            if _compat.is_batch_norm(layer):  # It has been set up since, by a pass that is now undone.
+            if _compat.is_batch_norm(layer) and not _is_lazy(layer):  # It was set up by a pass that is now undone.
                 layer.reset_running_stats()
 
     def restore_buffers(self) -> None:
@@ -199,7 +201,7 @@ class Snapshot:
         return earlier
 
     def _save_layer(self, prefix: str, layer: nn.Module, depth: int) -> None:
-        if isinstance(layer, nn.modules.lazy.LazyModuleMixin) and layer.has_uninitialized_params():
+        if _is_lazy(layer):
             self._lazy_layers.append(layer)  # Its first call sets it up, and that cannot be undone.
             return
         parameters = _compat.parameter_dict(layer)
@@ -210,14 +212,14 @@ class Snapshot:
         for name, buffer in buffers.items():
             if buffer is not None and (saved := self._save_tensor(prefix + name, buffer, is_copied=True)):
                 self._buffers.append(saved)
-        attributes = vars(layer)
-        names = [name for name in attributes.keys() - MODULE_ATTRIBUTES if type(attributes[name]) not in _PLAIN_VALUES]
-        self._replace_iterators(attributes, names)
-        for items in (attributes, parameters, buffers, _compat.submodule_dict(layer)):
+        own = vars(layer)
+        names = [name for name in own.keys() - MODULE_ATTRIBUTES if type(own[name]) not in _PLAIN_VALUES]
+        self._replace_iterators(own, names)
+        for items in (own, parameters, buffers, _compat.submodule_dict(layer)):
             self._dicts.append((prefix, items, items.copy()))
         self._save_hooks(prefix, _compat.hook_dicts(layer))
         for name in names:
-            self._save(prefix + name, attributes[name], depth)
+            self._save(prefix + name, own[name], depth)
 
     def _replace_iterators(self, holder: Any, keys: Iterable[Any]) -> None:
         for key in keys if self._outside is not None else ():
@@ -232,8 +234,8 @@ class Snapshot:
         if type(value) in _PLAIN_VALUES or id(value) in self._seen or depth > _MAX_DEPTH:
             return
         if isinstance(value, Tensor):
-            if not isinstance(value, nn.Parameter):
-                self._save_tensor(path, value, is_copied=value.numel() <= _MAX_ELEMENTS_COPIED)
+            if not isinstance(value, nn.Parameter) and can_be_saved(value):
+                self._save_tensor(path, value, is_copied=value.numel() * value.element_size() <= _SMALL_BYTES)
             return
         self._seen.add(id(value))
         if isinstance(value, nn.Module):  # It is not registered, as when it is kept in a list.
@@ -248,9 +250,13 @@ class Snapshot:
             self._others.append(
                 (path, partial(getattr, value, "position"), partial(setattr, value, "position"), value.position)
             )
-        elif accessors := _state_accessors(value):
+        elif accessors := _state_accessors(value, self._max_bytes(path)):
             read, write = accessors
             self._others.append((path, read, write, read()))
+        elif slots := slot_values(value):
+            self._others.append((path, partial(slot_values, value), partial(set_attributes, value), slots))
+            for name, item in attributes(value).items():
+                self._save(f"{path}.{name}", item, depth + 1)
         elif is_plain_object(value):
             self._save_dict(path, vars(value), depth)
 
@@ -258,16 +264,16 @@ class Snapshot:
         if len(items) > _MAX_ITEMS_COPIED:
             self._others.append((path, items.__len__, partial(_truncate_dict, items), len(items)))
             return
-        if len(items) <= _MAX_ITEMS_ENTERED:
+        if self._enters(path, items):
             self._replace_iterators(items, list(items))
         self._dicts.append((f"{path}.", items, dict(items)))
-        if len(items) <= _MAX_ITEMS_ENTERED:
+        if self._enters(path, items):
             for key, item in items.items():
                 if type(item) not in _PLAIN_VALUES:
                     self._save(f"{path}.{key}", item, depth + 1)
 
     def _save_sequence(self, path: str, items: Any, depth: int) -> None:
-        if isinstance(items, list) and len(items) <= _MAX_ITEMS_ENTERED:
+        if isinstance(items, list) and self._enters(path, items):
             self._replace_iterators(items, range(len(items)))
         if isinstance(items, list) and len(items) > _MAX_ITEMS_COPIED:
             self._others.append(
@@ -275,7 +281,7 @@ class Snapshot:
             )
         elif not isinstance(items, tuple):
             self._others.append((path, partial(list, items), partial(_refill, items), list(items)))
-        if len(items) <= _MAX_ITEMS_ENTERED:
+        if self._enters(path, items):
             for index, item in enumerate(items):
                 if isinstance(item, Tensor):  # These are often collected outputs, which would be dear to copy.
                     if not isinstance(item, nn.Parameter):
@@ -289,7 +295,19 @@ class Snapshot:
         saved = self._tensors[id(tensor)] = SavedTensor(path, tensor)
         if is_copied:
             saved.contents = saved.alias.clone()
+        elif self._looks_closely(path) and (isinstance(tensor, nn.Parameter) or tensor.nbytes <= _MAX_BYTES_COPIED):
+            saved.copy_to_host()
         return saved
+
+    def _looks_closely(self, path: str) -> bool:
+        return self.is_thorough or path in self._written
+
+    def _max_bytes(self, path: str) -> int:
+        return _MAX_BYTES_COPIED if self._looks_closely(path) else _SMALL_BYTES
+
+    def _enters(self, path: str, items: Any) -> bool:
+        """Return whether to look into each item of a container."""
+        return len(items) <= (_MAX_ITEMS_COPIED if self._looks_closely(path) else _FEW_ITEMS)
 
 
 def copy_changes(changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -320,13 +338,18 @@ def _changed(saved_tensors: list[SavedTensor], flags: list[Tensor] | None = None
     return list(dict.fromkeys(by_version + with_other_values(saved_tensors, flags)))
 
 
+def _is_lazy(layer: Any) -> bool:
+    """Return whether the layer is still to be set up by its first call."""
+    return hasattr(type(layer), "has_uninitialized_params") and layer.has_uninitialized_params()
+
+
 def _default_of(variable: contextvars.ContextVar[Any]) -> Any:
     return contextvars.Context().run(variable.get)
 
 
-def _state_accessors(value: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
+def _state_accessors(value: Any, max_bytes: int) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
     """Return the functions that read and set the state of a small array or of a generator."""
-    if isinstance(value, np.ndarray) and value.size <= _MAX_ELEMENTS_COPIED and value.flags.writeable:
+    if isinstance(value, np.ndarray) and value.nbytes <= max_bytes and value.flags.writeable:
         return value.copy, partial(np.copyto, value)
     if isinstance(value, torch.Generator):
         return lambda: value.get_state().numpy(), lambda state: value.set_state(torch.from_numpy(state))
