@@ -26,7 +26,7 @@ class Toy(lightning.LightningModule):
         middle = torch.nn.BatchNorm1d(width) if config.get("batch_norm") else torch.nn.Tanh()
         self.net = torch.nn.Sequential(torch.nn.Linear(4, width), middle, torch.nn.Linear(width, 1))
 
-    def on_train_start(self):
+    def setup(self, stage):
         self.ranks = self.trainer.world_size  # inside a step, all ranks look like one
 
     def training_step(self, batch):

@@ -153,6 +153,8 @@ def _print_trials(records: "list[TrialRecord]", metric: str | None) -> None:
     for trial in records:
         if trial.error:
             output.print_line(trial.summary(metric))
+    if inexact := [str(trial.number) for trial in records if trial.split_invariant is False]:
+        output.print_line(f"The values of these trials depend on how the batch was split: {', '.join(inexact)}.")
 
 
 def _agent_row(agent: "AgentRecord") -> list[Any]:

@@ -179,6 +179,7 @@ class Scheduler:
         if outcome.fits_inexactly and not outcome.memory_was_taken:
             # Another try in as much memory would be refused too.
             outgrew = max(trial.outgrew or 0, agent.memory if agent else 0)
+            failure["error"] = f"It needs an agent with more memory. {outcome.error}"
             return _requeue(trial) | failure | {"outgrew": outgrew}
         if outcome.cause == "too_big":
             too_small = sweep.failures.record_out_of_memory(trial, agent, outcome, self._grace_seconds, now.monotonic)

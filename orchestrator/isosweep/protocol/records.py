@@ -128,7 +128,8 @@ class TrialRecord(Message):
         if self.state == "failed":
             return f"trial {self.number} failed: {self.reason}"
         value = "" if self.value is None else f": {metric} {self.value:.6g}"
-        return f"trial {self.number} {self.state}{self.extent}{value}"
+        caveat = ", which depends on how the batch was split" if value and self.split_invariant is False else ""
+        return f"trial {self.number} {self.state}{self.extent}{value}{caveat}"
 
 
 class TrialWithCurve(TrialRecord):

@@ -174,7 +174,8 @@ def test_a_trial_that_fits_only_inexactly_waits_for_a_larger_agent_and_with_none
         return
     eventually(lambda: service.lease("medium", memory=150) or service.states() == ["failed"])
     (trial,) = service.trials()
-    assert (trial.state, trial.attempts, trial.error) == ("failed", 4, "Set batch_norm_group.")
+    assert (trial.state, trial.attempts) == ("failed", 4)
+    assert trial.error == "It needs an agent with more memory. Set batch_norm_group."
 
 
 def test_a_trial_that_may_be_inexact_prefers_a_larger_agent_for_as_long_as_there_is_one(service):

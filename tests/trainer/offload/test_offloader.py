@@ -53,8 +53,14 @@ def test_a_saved_tensor_that_is_changed_in_place_is_an_error_as_it_is_without_of
 
 def test_a_full_disk_counts_as_not_fitting(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=TENSOR_BYTES))
-    with pytest.raises(torch.OutOfMemoryError, match="for offloaded tensors"):
+    with pytest.raises(torch.OutOfMemoryError, match="Offloading needs more than"):
         run(chain, limit=None, working_room=math.inf)
+
+
+def test_the_refusal_names_a_full_disk(monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=0))
+    with pytest.raises(isobatch.DoesNotFitError, match="TMPDIR names another folder"):
+        fitted(ours(memory_limit=1_000_000, split="offload"), Deep, DataLoader(table(8), 8))
 
 
 def test_it_combines_with_layers_when_one_layer_is_too_wide_for_the_whole_batch():

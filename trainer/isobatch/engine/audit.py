@@ -129,6 +129,8 @@ class Audit:
         with rng.isolated():
             second = copy_context().run(self._run_second_way, run)
         if second is None:
+            if self._way is Way.STEP and run is self._run and not run.step_input.is_training:
+                self._ways.run(self._way, run)  # No probe has run. If one row does not fit, this says what is large.
             raise ModeRejected  # A cut that leaves no room for its audit does not fit.
         second_way, reference = second
         is_raised = run is not self._run

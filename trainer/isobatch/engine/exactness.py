@@ -7,15 +7,18 @@ from isobatch import dependence
 from isobatch.dependence import Dependence
 from isobatch.distributed import Ranks
 from isobatch.engine.batch_run import BatchResult, BatchRun
+from isobatch.engine.probe import Probe
 from isobatch.engine.ways import Way
 from isobatch.errors import DoesNotFitError, InexactSplitError, LateAuditError, SplitWarning
 from isobatch.step.runner import StepRunner
+from isobatch.units import format_bytes
 
 log = logging.getLogger("isobatch")
 
 _REMEDIES = (
     "The remedies are a device with more memory, a smaller batch, batch_norm_group=N for a model with BatchNorm, or "
-    "require_exact=False, which accepts a result that depends on the machine."
+    "require_exact=False, which accepts a result that depends on the machine. In a sweep file those are "
+    "training.batch_norm_group and training.require_exact."
 )
 
 
@@ -42,10 +45,14 @@ class Exactness:
         changes_weights = run.step_input.is_training and not found.logged
         what = "The result" if changes_weights else "What is logged"
         if self._options.require_exact and self._may_change_objective(found):
-            raise InexactSplitError(
-                f"No exact way to run the batch fits in memory. {what} would depend on how the batch is split, and so "
-                f"on the machine. {found} {_REMEDIES}"
-            )
+            sentences = [
+                f"No exact way to run the batch of {run.step_input.total_rows} rows fits in {self._capacity()}.",
+                run.loader.offload_failure,
+                f"{what} would depend on how the batch is split, and so on the machine.",
+                str(found),
+                _REMEDIES,
+            ]
+            raise InexactSplitError(" ".join(filter(None, sentences)))
         if changes_weights:
             self.training_dependence = found
         self.split_dependent_logs.update(found.logged)
@@ -64,14 +71,18 @@ class Exactness:
         if shortage := next((each.shortage for each in rejections if each.shortage), None):
             return DoesNotFitError(shortage)
         found: Dependence | None = next((each.dependence for each in rejections if each.dependence), None)
+        if found is None and run.loader.has_unfit_row:
+            return DoesNotFitError(Probe(self._runner, run.part_input, run.step_input.batch).explain_shortage())
         remedy = "Use a device with more memory, or a smaller batch."
         if split != "auto":
             remedy = f'Leave out split="{split}".'
         elif run.step_input.batch.why_unsplittable:
             remedy = f"{remedy} {run.step_input.batch.why_unsplittable}"
+        remedy = f"{run.loader.offload_failure} {remedy}".lstrip()
         if found is not None:
             return InexactSplitError(f"No exact way to run the batch is left, because {found.cause}. {remedy}")
-        return DoesNotFitError(f"The step does not fit in memory when it runs on the whole batch. {remedy}")
+        step = "training" if run.step_input.is_training else "evaluation"
+        return DoesNotFitError(f"The {step} step does not fit in memory ({self._capacity()}) in any mode. {remedy}")
 
     def go_back_if_possible(self, mode: str, run: BatchRun, found: Dependence) -> None:
         """Raise `LateAuditError` if a mode has failed after unaudited updates, and the caller can take those back."""
@@ -134,6 +145,9 @@ class Exactness:
         if line not in self._said and self._ranks.rank == 0:
             self._said.add(line)
             log.info("%s", line)
+
+    def _capacity(self) -> str:
+        return format_bytes(self._runner.memory.capacity())
 
     def _may_change_objective(self, found: Dependence) -> bool:
         objective = self._options.objective_name

@@ -24,6 +24,7 @@ from isobatch.engine.oom_retry import rejecting_errors, start_again
 from isobatch.layers.splitter import LayerSplitter, RunStepAgain
 from isobatch.memory import unless_out_of_memory
 from isobatch.offload.offloader import Offloader
+from isobatch.offload.stores import StoreFullError
 from isobatch.step.activation_checkpointing import can_recompute
 from isobatch.step.runner import StepInput, StepRunner
 from isobatch.step.snapshot import Snapshot
@@ -71,6 +72,9 @@ class LayersMode:
             try:
                 with suppress(RunStepAgain):
                     return self._run_once(step_input)
+            except StoreFullError as error:
+                self._run.loader.offload_failure = str(error)
+                raise
             except ModeRejected as rejection:
                 if rejection.dependence is None:
                     raise
@@ -99,14 +103,15 @@ class LayersMode:
             # Torchmetrics adds up the ranks' totals, so only rank 0 keeps the rows that all of them have seen.
             runner.metrics.keep_only_results(metric_states.restore)
 
-        micro_batches = 1
+        micro_batches, max_rows = 1, None
+        if self._splits_layers and splitter.has_cut_a_layer:
+            max_rows = self._max_rows
+            micro_batches = math.ceil(math.ceil(step_input.total_rows / ranks.size) / max_rows)
         if self._splits_layers:
-            micro_batches = math.ceil(math.ceil(step_input.total_rows / ranks.size) / self._max_rows)
             schedule = self._run.loader.audits
             schedule.has_news = schedule.has_news or splitter.has_new_cut
             schedule.note_variations(splitter.variations)
         mode = "offload" if self._offloads else "layers"
-        max_rows = self._max_rows if self._splits_layers else None
         return BatchResult(mode, micro_batches, result.output, reports[0].loss, reports[0].log_calls, reports, max_rows)
 
     def _configure(self, step_input: StepInput) -> StepInput:

@@ -63,6 +63,8 @@ class LoaderState:
     probe_result: ProbeResult | None = None
     may_probe: bool = False
     """Whether the probe is to run when memory first runs out."""
+    offload_failure: str = ""
+    """Why the host could not take what was offloaded, if that has happened."""
     has_unfit_row: bool = False
     """Whether the probe found that one row does not fit."""
     measured_elements: float = 0

@@ -151,11 +151,13 @@ class Modes:
     def _explain(self, run: BatchRun, result: BatchResult) -> None:
         """Say once why training is slower than it might be."""
         found = run.loader.dependence
-        if found is not None and result.mode in _RUNS_ONCE:
-            self.exactness.say_once(
-                f"The step runs on the whole batch, {_RUNS_ONCE[result.mode]}, because {found.cause}."
-            )
+        how = _RUNS_ONCE.get(result.mode)
+        if result.mode == "layers" and result.max_part_rows is None:
+            how = "with no layer that can be cut"
+        if found is not None and how is not None:
+            self.exactness.say_once(f"The step runs on the whole batch, {how}, because {found.cause}.")
         if run.has_run_out_of_memory:
-            log.info("Ran out of memory, and ran the same batch again in %d micro-batch(es).", result.micro_batches)
+            how = how or f"in {result.micro_batches} micro-batch(es)"
+            log.info("Ran out of memory, and ran the same batch again %s.", how)
         if precision.could_be_faster(self._runner.module):
             self.exactness.say_once(precision.FASTER_PRECISIONS)

@@ -131,9 +131,9 @@ class Planner:
         plan = self.plan
         if plan is None or loader.splitter is not self._planned_splitter:
             return
-        if mode == "whole" and plan.accumulation_steps > 1 and plan.mode:
-            return
-        if mode == "whole" or (mode == "offload" and max_part_rows is None):
+        if mode != "step" and max_part_rows is None:
+            if plan.accumulation_steps > 1 and plan.mode and mode in ("whole", plan.mode):
+                return
             self.plan = replace(plan, micro_batch=plan.notional, accumulation_steps=1, mode=mode)
             return
         if max_part_rows is not None and max_part_rows < plan.micro_batch and not batch.has_example_sizes:

@@ -83,6 +83,12 @@ class LayerSplitter:
         self._cuts: dict[Hashable, LayerCut | None] = {}
         self._snapshots: list[Snapshot] = []
         """Those of the present step's calls, which their parts need in backward."""
+        self._cuts_made: dict[Hashable, LayerCut] = {}
+
+    @property
+    def has_cut_a_layer(self) -> bool:
+        """Return whether the latest step ran any layer in parts."""
+        return bool(self._cuts_made)
 
     @contextmanager
     def undoing_checks(self, always: bool) -> Iterator[None]:
@@ -108,7 +114,7 @@ class LayerSplitter:
         self._tolerance = tolerance
         self._observer = observer
         self._log_calls = log_calls
-        self._cuts_made: dict[Hashable, LayerCut] = {}
+        self._cuts_made = {}
         self._names = {id(layer): name for name, layer in observer.layers.items()}
         # What a parametrization is given is a weight, whatever its shape.
         candidates = [

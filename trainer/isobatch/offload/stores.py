@@ -16,6 +16,10 @@ _USABLE_FRACTION = 0.5
 """How much of the host's free memory, or of the free disk space, one step may take."""
 
 
+class StoreFullError(torch.OutOfMemoryError):
+    """The host has no room for what a step offloads. The text is for the user."""
+
+
 class Store(ABC):
     """Holds the offloaded bytes of one step.
 
@@ -26,14 +30,15 @@ class Store(ABC):
 
     fetches_ahead = False
 
-    def __init__(self, room: int) -> None:
+    def __init__(self, room: int, room_source: str) -> None:
         self.stored_bytes = 0
         self._room = room
+        self._room_source = room_source
 
     def put(self, data: Tensor) -> Any:
-        """Keep a flat tensor of bytes, and return its key. Raises `torch.OutOfMemoryError` if there is no room."""
+        """Keep a flat tensor of bytes, and return its key. Raises `StoreFullError` if there is no room."""
         if self.stored_bytes + data.nbytes > self._room:
-            raise torch.OutOfMemoryError(f"The host has only {format_bytes(self._room)} for offloaded tensors.")
+            raise StoreFullError(f"Offloading needs more than {format_bytes(self._room)}, {self._room_source}.")
         key = self._write(data)
         self.stored_bytes += data.nbytes
         return key
@@ -56,7 +61,9 @@ class FileStore(Store):
     """Uses a file in the folder for temporary files. It has no name, so it goes with the process."""
 
     def __init__(self) -> None:
-        super().__init__(int(shutil.disk_usage(tempfile.gettempdir()).free * _USABLE_FRACTION))
+        folder = tempfile.gettempdir()
+        room = shutil.disk_usage(folder).free * _USABLE_FRACTION
+        super().__init__(int(room), f"which is its share of the free space in {folder}. TMPDIR names another folder")
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
 
     def get(self, key: Any, size: int) -> Tensor:
@@ -74,7 +81,8 @@ class FileStore(Store):
             self._file.write(data.numpy().data)
             self._file.flush()
         except OSError as error:
-            raise torch.OutOfMemoryError(f"Offloading to {tempfile.gettempdir()} failed: {error.strerror}.") from None
+            failure = f"Offloading to {tempfile.gettempdir()} failed: {error.strerror}."
+            raise StoreFullError(f"{failure} TMPDIR names another folder.") from None
         return self.stored_bytes
 
 
@@ -87,7 +95,7 @@ class PinnedStore(Store):
 
     def __init__(self, device: torch.device) -> None:
         room = (available_bytes() + PinnedStore._most_pinned_bytes) * _USABLE_FRACTION
-        super().__init__(int(room))
+        super().__init__(int(room), "which is its share of the host's free memory")
         self._device = device
         self._stream = transfer.copy_stream(device)
 
