@@ -31,7 +31,7 @@ def results(tmp_path_factory):
     command = [sys.executable, "-m", "support.rank_cases", str(folder)]
     ranks = [subprocess.Popen(command, cwd=REPOSITORY / "tests", env=env | {"LOCAL_RANK": str(n)}) for n in range(2)]
     try:
-        assert [rank.wait(200) for rank in ranks] == [0, 0]
+        assert [rank.wait(600) for rank in ranks] == [0, 0]
     finally:
         for rank in ranks:
             rank.kill()

@@ -1,7 +1,8 @@
 """Runs the module's step once on the whole batch, with its layers in parts, with offloading, or with both.
 
-On several ranks, each runs the step on the whole batch. So each backpropagates an equal share of the loss, and the
-ranks' gradients add up to the whole.
+On several ranks, each runs the step on the whole batch, and their gradients must add up to the whole. If they share the
+layers' rows, each backpropagates an equal share of the loss. That assumes a backward pass that is linear in the loss's
+gradient, so the audit's second way shares nothing. A rank then backpropagates all of the loss, and divides afterwards.
 """
 
 import math
@@ -66,6 +67,10 @@ class LayersMode:
     def _max_rows(self) -> int:
         return min(self._fit.parts.max_rows, self._run.max_rows)
 
+    @property
+    def _shares_rows(self) -> bool:
+        return self._splits_layers and self._splitter.shares_rows
+
     def _run_until_settled(self, step_input: StepInput) -> BatchResult:
         splitter = self._splitter
         while True:
@@ -97,6 +102,10 @@ class LayersMode:
         with ranks.failing_together():
             with rejecting_errors(self._splits_layers or self._fit.recomputes or self._run.is_audit):
                 result = runner.run(self._configure(step_input), step_input.rows, measure=self._run.needs_measuring)
+            if ranks.size > 1 and step_input.is_training and not self._shares_rows:
+                for parameter in runner.parameters():
+                    if parameter.grad is not None:
+                        parameter.grad.div_(ranks.size)
             self._run.read_results([result], runner)
             reports = ranks.exchange(RankReport.of([result], runner, ranks))
         if metric_states is not None:
@@ -158,7 +167,7 @@ class LayersMode:
 
     def _backward(self, backward: Any, loss: Tensor) -> None:
         self._splitter.has_begun_backward = True
-        backward(loss / self._ranks.size if self._ranks.size > 1 else loss)
+        backward(loss / self._ranks.size if self._shares_rows else loss)
 
     def _whole_batch(self) -> Batch:
         """Return the same whole batch on every rank. All of them must call this."""

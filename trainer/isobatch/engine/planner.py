@@ -132,7 +132,8 @@ class Planner:
         if plan is None or loader.splitter is not self._planned_splitter:
             return
         if mode != "step" and max_part_rows is None:
-            if plan.accumulation_steps > 1 and plan.mode and mode in ("whole", plan.mode):
+            is_short = mode == "whole" or sum(batch.sizes) <= plan.micro_batch
+            if is_short and plan.accumulation_steps > 1 and plan.mode:
                 return
             self.plan = replace(plan, micro_batch=plan.notional, accumulation_steps=1, mode=mode)
             return

@@ -78,7 +78,7 @@ class LayerSplitter:
         self.has_begun_backward = False
         self.has_new_cut = False
         self.variations: set[CodePath] = set()
-        self._shares_rows = ranks.size > 1
+        self._may_share_rows = ranks.size > 1
         self._ranks = ranks
         self._cuts: dict[Hashable, LayerCut | None] = {}
         self._snapshots: list[Snapshot] = []
@@ -180,8 +180,13 @@ class LayerSplitter:
         finally:  # The checkpoint raises an exception to stop as soon as it has what it needs.
             self.is_in_part = False
 
+    @property
+    def shares_rows(self) -> bool:
+        """Return whether each rank runs only its share of a layer's rows in the present step. An audit's does not."""
+        return self._may_share_rows and self._limits.shuffle_key is None
+
     def _needs_cut(self, row_count: int, part_rows: int) -> bool:
-        return row_count > part_rows or (self._shares_rows and row_count >= self._ranks.size)
+        return row_count > part_rows or (self.shares_rows and row_count >= self._ranks.size)
 
     def _part_rows(self, row_count: int) -> int:
         """Return the most rows in a part, for an input that has `row_count`."""
@@ -209,7 +214,7 @@ class LayerSplitter:
         """Return the layer's output, or undo the call and return `_FAILED` if it did what the check had not seen."""
         group = self._group_rows(call)
         shares = split_evenly(row_count, self._ranks.size, group)
-        is_shared = self._shares_rows and all(shares) and cut.has_only_tensor_rows
+        is_shared = self.shares_rows and all(shares) and cut.has_only_tensor_rows
         own_rows = shares[self._ranks.rank] if is_shared else list(range(row_count))
         parts = self._parts_of(own_rows, row_count, group, cut, self._limits.shuffle_key)
 
@@ -267,7 +272,7 @@ class LayerSplitter:
     def _stop_sharing_unless_final(self, gradient: torch.Tensor) -> None:
         """Have every rank run all the rows if the step takes a gradient itself, which would be only this rank's."""
         if not self.has_begun_backward:
-            self._shares_rows = False
+            self._may_share_rows = False
             raise RunStepAgain
 
     def _run_parts(
