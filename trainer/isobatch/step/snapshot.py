@@ -97,12 +97,13 @@ class Snapshot:
 
     def start_comparing(self, to_host: ToHost) -> None:
         """Have the next call of `changes` wait for no device. The copies must have arrived by then."""
-        self._flags = [to_host(flag) for flag in any_differs(self._tensors.values())]
+        self._flags = [to_host(flag) for flag in any_differs(self._tensors_outside_metrics())]
 
     def changes(self, with_metrics: bool = False) -> dict[str, Any]:
         """Return the present value of everything that has changed, by its path. If there are buffers, this waits."""
         changes = self._changes_apart_from_tensors()
-        changes |= {saved.path: saved.tensor for saved in self._changed_tensors()}
+        changed_tensors = _changed(list(self._tensors.values())) if with_metrics else self._changed_tensors()
+        changes |= {saved.path: saved.tensor for saved in changed_tensors}
         if with_metrics:
             return changes
         return {path: value for path, value in changes.items() if not path.startswith(self._metric_paths)}
@@ -116,7 +117,7 @@ class Snapshot:
 
     def written_tensors(self) -> list[str]:
         """Return the paths of the tensors that have been written in place. Torchmetrics are left out."""
-        return [saved.path for saved in self._changed_tensors() if not saved.path.startswith(self._metric_paths)]
+        return [saved.path for saved in self._changed_tensors()]
 
     def written_paths(self) -> set[str]:
         """Return the paths along which later snapshots must be thorough, if they are to undo what has been done."""
@@ -168,7 +169,10 @@ class Snapshot:
 
     def _changed_tensors(self) -> list[SavedTensor]:
         flags, self._flags = self._flags, None
-        return _changed(list(self._tensors.values()), flags)
+        return _changed(self._tensors_outside_metrics(), flags)
+
+    def _tensors_outside_metrics(self) -> list[SavedTensor]:
+        return [saved for saved in self._tensors.values() if not saved.path.startswith(self._metric_paths)]
 
     def _changes_apart_from_tensors(self) -> dict[str, Any]:
         changes = {variable.name: variable.get() for variable in self._earlier_context()}
