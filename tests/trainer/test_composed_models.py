@@ -41,6 +41,7 @@ def train(composition, trainer):
 ARGUMENTS = {"max_epochs": 1, "precision": "64-true", "num_sanity_val_steps": 0}
 
 
+@pytest.mark.slow
 @settings(
     max_examples=EXAMPLES, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
