@@ -16,11 +16,11 @@ from isosweep.controller.decisions import (
 from isosweep.controller.new_trials import choose_paused_or_new
 from isosweep.controller.repeats import missing_repeats
 from isosweep.controller.scheduled_sweep import ScheduledSweep, Timestamp
+from isosweep.controller.trial_changes import end_trial, requeue, roll_back
 from isosweep.errors import InputError
-from isosweep.protocol.agent_api import AgentInfo, Outcome, Report, Rollback
-from isosweep.protocol.records import LOG_TAIL, Checkpoint, TrialState
+from isosweep.protocol.agent_api import AgentInfo, Outcome, Report
+from isosweep.protocol.records import LOG_TAIL, Checkpoint
 from isosweep.search.freeze_thaw import Ranking
-from isosweep.search.pruners import without_dropped_rungs
 from isosweep.search.samplers import Suggestion
 from isosweep.storage.tables import StoredTrial
 
@@ -159,50 +159,50 @@ class Scheduler:
             value = outcome.value
             if outcome.state == "pruned" and trial.curve:
                 value = trial.value  # This is its last report's, which may have been an earlier attempt's.
-            return _end(trial, outcome.state) | {"value": value, "updates": outcome.updates}
+            return end_trial(trial, outcome.state) | {"value": value, "updates": outcome.updates}
         if outcome.state == "released" and outcome.rollback is not None:
-            return _roll_back(sweep, trial, outcome.rollback) | {"error": outcome.error}
+            return roll_back(sweep, trial, outcome.rollback) | {"error": outcome.error}
         if outcome.state == "released":
-            return _requeue(trial)
+            return requeue(trial)
         if outcome.state == "paused" and trial.can_resume:
             kept = checkpoints_to_keep(trial.checkpoints, "paused")
-            return _requeue(trial) | {"state": "paused", "checkpoints": kept}
+            return requeue(trial) | {"state": "paused", "checkpoints": kept}
         if outcome.state == "paused":
-            return _end(trial, "pruned") | {"value": trial.value, "updates": outcome.updates}
+            return end_trial(trial, "pruned") | {"value": trial.value, "updates": outcome.updates}
 
         failure: Changes = {"error": outcome.error, "cause": outcome.cause}
         if agent is not None and outcome.memory is not None:
             agent = agent.model_copy(update={"memory": outcome.memory})
         if outcome.fits_inexactly and sweep.spec.training.require_exact is False:
             sweep.failures.record_inexact_fit(trial, agent.memory if agent else 0)
-            return _requeue(trial) | {"error": f"It is offered to an agent with more memory. {outcome.error}"}
+            return requeue(trial) | {"error": f"It is offered to an agent with more memory. {outcome.error}"}
         if outcome.fits_inexactly and not outcome.memory_was_taken:
             # Another try in as much memory would be refused too.
             outgrew = max(trial.outgrew or 0, agent.memory if agent else 0)
             failure["error"] = f"It needs an agent with more memory. {outcome.error}"
-            return _requeue(trial) | failure | {"outgrew": outgrew}
+            return requeue(trial) | failure | {"outgrew": outgrew}
         if outcome.cause == "too_big":
             too_small = sweep.failures.record_out_of_memory(trial, agent, outcome, self._grace_seconds, now.monotonic)
             if too_small is not None:
                 failure["outgrew"] = max(trial.outgrew or 0, too_small)
-            return _requeue(trial) | failure
+            return requeue(trial) | failure
         if outcome.cause == "agent":
-            return _requeue(trial) | failure
+            return requeue(trial) | failure
         if outcome.cause == "unproven":
             if self._may_retry_elsewhere(sweep, trial, agent, live_agents, now):
-                return _requeue(trial) | failure
+                return requeue(trial) | failure
             failure["cause"] = "error"
         if outcome.cause in _STRIKES_BY_CAUSE:
             strikes = trial.strikes + _STRIKES_BY_CAUSE[outcome.cause]
             if strikes < _MAX_STRIKES:
-                return _requeue(trial) | failure | {"strikes": strikes}
+                return requeue(trial) | failure | {"strikes": strikes}
             reason, marker, tail = (outcome.error or "").partition(LOG_TAIL)
             failure["error"] = f"{reason} It was given up after {trial.attempts} attempts.{marker}{tail}"
-        return _end(trial, "failed") | failure | {"updates": outcome.updates or trial.updates}
+        return end_trial(trial, "failed") | failure | {"updates": outcome.updates or trial.updates}
 
     def on_cancel(self, trial: StoredTrial) -> Changes:
         """Return the changes that cancel a trial which has not ended."""
-        return _end(trial, "cancelled")
+        return end_trial(trial, "cancelled")
 
     def observe(
         self, sweep: ScheduledSweep, trial: StoredTrial, now: Timestamp, ended_on: AgentInfo | None = None
@@ -269,7 +269,7 @@ class Scheduler:
             waiting = [trial for trial in sweep.index.queued.values() if _needs_another_agent(sweep, trial)]
         agents = _eligible_agents(sweep, live_agents, now) if waiting else []
         stranded = sweep.failures.find_stranded(waiting, agents, self._grace_seconds, now.monotonic)
-        return [(trial, _end(trial, "failed")) for trial in stranded]
+        return [(trial, end_trial(trial, "failed")) for trial in stranded]
 
     def wants_more_trials(self, sweep: ScheduledSweep, now: Timestamp) -> bool:
         """Return whether the sweep will sample more trials, now or once it is no longer paused."""
@@ -348,31 +348,6 @@ class Scheduler:
         if sweep.failures.has_suspect_failure(trial):
             return False
         return any(agent is None or other.id != agent.id for other in _eligible_agents(sweep, live_agents, now))
-
-
-def _requeue(trial: StoredTrial) -> Changes:
-    """Return the changes that queue a trial again, at its latest checkpoint."""
-    saved_updates = [checkpoint.reached for checkpoint in trial.checkpoints if checkpoint.resumable]
-    return {"state": "queued", "updates": max(saved_updates, default=0)}
-
-
-def _roll_back(sweep: ScheduledSweep, trial: StoredTrial, rollback: Rollback) -> Changes:
-    """Return the changes that queue a trial again, without the checkpoints and reports that no audit has covered."""
-    mark = rollback.audit_mark
-    kept = [saved.with_audit_mark(mark) for saved in trial.checkpoints if saved.updates <= mark.checkpoint]
-    changes = _requeue(trial.model_copy(update={"checkpoints": kept}))
-    changes |= {"checkpoints": kept, "failed_modes": rollback.failed_modes}
-    curve = trial.curve[: rollback.reports_kept(sweep.spec)]
-    if curve == trial.curve:
-        return changes
-    value = sweep.spec.objective.result_of(curve)
-    memo = trial.memo and without_dropped_rungs(trial.memo, curve)
-    return changes | {"reports_kept": len(curve), "value": value, "memo": memo, "metrics": {}, "noise_scale": None}
-
-
-def _end(trial: StoredTrial, state: TrialState) -> Changes:
-    """Return the changes that end a trial in this state, without a value."""
-    return {"state": state, "value": None, "checkpoints": checkpoints_to_keep(trial.checkpoints, state)}
 
 
 def _eligible_agents(sweep: ScheduledSweep, agents: Sequence[AgentInfo], now: Timestamp) -> list[AgentInfo]:

@@ -1,0 +1,34 @@
+"""Gives the changes to a trial's row that queue it again, take it back to an audited checkpoint, or end it."""
+
+from isosweep.controller.checkpoint_retention import checkpoints_to_keep
+from isosweep.controller.decisions import Changes
+from isosweep.controller.scheduled_sweep import ScheduledSweep
+from isosweep.protocol.agent_api import Rollback
+from isosweep.protocol.records import TrialState
+from isosweep.search.pruners import without_dropped_rungs
+from isosweep.storage.tables import StoredTrial
+
+
+def requeue(trial: StoredTrial) -> Changes:
+    """Return the changes that queue a trial again, at its latest checkpoint."""
+    saved_updates = [checkpoint.reached for checkpoint in trial.checkpoints if checkpoint.resumable]
+    return {"state": "queued", "updates": max(saved_updates, default=0)}
+
+
+def roll_back(sweep: ScheduledSweep, trial: StoredTrial, rollback: Rollback) -> Changes:
+    """Return the changes that queue a trial again, without the checkpoints and reports that no audit has covered."""
+    mark = rollback.audit_mark
+    kept = [saved.with_audit_mark(mark) for saved in trial.checkpoints if saved.updates <= mark.checkpoint]
+    changes = requeue(trial.model_copy(update={"checkpoints": kept}))
+    changes |= {"checkpoints": kept, "failed_modes": rollback.failed_modes}
+    curve = trial.curve[: rollback.reports_kept(sweep.spec)]
+    if curve == trial.curve:
+        return changes
+    value = sweep.spec.objective.result_of(curve)
+    memo = trial.memo and without_dropped_rungs(trial.memo, curve)
+    return changes | {"reports_kept": len(curve), "value": value, "memo": memo, "metrics": {}, "noise_scale": None}
+
+
+def end_trial(trial: StoredTrial, state: TrialState) -> Changes:
+    """Return the changes that end a trial in this state, without a value."""
+    return {"state": state, "value": None, "checkpoints": checkpoints_to_keep(trial.checkpoints, state)}
