@@ -4,6 +4,7 @@ import logging
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -33,8 +34,9 @@ FLAGS = {
 @pytest.mark.parametrize("flag", FLAGS)
 def test_tf32_hides_no_dependence_and_stays_on(flag):
     backend, value = FLAGS[flag]
-    setattr(backend, flag, value)
-    trainer = ours(max_micro_batch=8, **CUDA)
+    # Lightning reads the old flag while it first sets up a card, which raises once the new one has been set.
+    turn_on = LambdaCallback(setup=lambda *arguments, **options: setattr(backend, flag, value))
+    trainer = ours(max_micro_batch=8, callbacks=[turn_on], **CUDA)
     fitted(trainer, SlightlyDependent, DataLoader(table(32), 32))
     assert trainer.batch_plan.mode == "layers"
     assert getattr(backend, flag) == value
