@@ -14,13 +14,15 @@ SITE = str(Path(__file__).parent / "support" / "site")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), SITE]))
 
 
-def pytest_collection_finish():
-    """The trainer collects garbage when memory runs out. Each collection would scan all the imported modules."""
-    gc.collect()
-    gc.freeze()
+def hide_lasting_objects_from_collector():
+    """The trainer collects garbage when memory runs out. Each collection would scan all that earlier tests imported."""
+    if len(gc.get_objects()) > 50_000:
+        gc.collect()
+        gc.freeze()
 
 
 def pytest_runtest_setup(item):
+    hide_lasting_objects_from_collector()
     if item.get_closest_marker("simulated_gpu") and "SIMULATED_GPUS" not in os.environ:
         pytest.skip("needs the simulated GPU: run `make test-gpu`")
     if item.get_closest_marker("gpu"):
