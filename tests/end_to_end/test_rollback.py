@@ -23,6 +23,22 @@ try:
 except RuntimeError:
     sys.exit("A script may catch this, but must not get the chance.")
 """
+DRIFTING_VALIDATION = """
+import lightning
+import torch
+from toy import build
+
+module, (train, validation) = build({"notional_batch": 24, "lr": 0.002})
+
+class Drift(torch.nn.Module):
+    def forward(self, x):
+        is_drifting = not self.training and module.global_step >= 12
+        return x * (1 + 0.01 * len(x) * is_drifting)
+
+module.net.append(Drift())
+trainer = lightning.Trainer(max_epochs=5, logger=False, enable_checkpointing=False, enable_progress_bar=False)
+trainer.fit(module, train, validation)
+"""
 
 
 @pytest.fixture
@@ -55,13 +71,23 @@ def test_a_recipe_goes_back_in_a_sweep_on_two_ranks_and_in_sweep_train(shell):
     assert largest_difference(shell.folder / "whole/final.ckpt", shell.folder / "best.ckpt") < 1e-5
 
 
-def test_an_unedited_script_goes_back(shell):
+def test_an_unedited_script_goes_back_after_training_fails_and_starts_again_after_validation_does(shell):
+    def count_attempts(script, name, max_micro_batch):
+        training = {"replace_trainer": True, "max_micro_batch": max_micro_batch}
+        file = shell.program_sweep(name, script, {"copy": [0]}, metric={"name": "val_loss"}, training=training)
+        (trial,) = shell.ended(file)
+        assert (trial["state"], trial["split_invariant"]) == ("complete", True)
+        return trial["attempts"]
+
     shell.serve()
     shell.start("agent").wait_for("is ready")
     script = shell.script("drifting.py", SCRIPT)
-    for name, limit, attempts in (("whole", None, 1), ("cut", 8, 2)):
-        keys = {"metric": {"name": "val_loss"}, "training": {"replace_trainer": True, "max_micro_batch": limit}}
-        (trial,) = shell.ended(shell.program_sweep(name, script, {"copy": [0]}, **keys))
-        assert (trial["state"], trial["attempts"]) == ("complete", attempts)
+    assert (count_attempts(script, "whole", None), count_attempts(script, "cut", 8)) == (1, 2)
     assert shell.run("logs", 0).stdout.count("making update 1\n") == 1
     assert curve(shell, "cut") == pytest.approx(curve(shell, "whole"), rel=1e-4)
+
+    script = shell.script("drifting_validation.py", DRIFTING_VALIDATION)
+    assert count_attempts(script, "validated-whole", None) == 1
+    attempts = count_attempts(script, "validated-cut", 8)
+    assert shell.run("logs", 0).stdout.count("making update 1\n") == attempts > 1
+    assert curve(shell, "validated-cut") == pytest.approx(curve(shell, "validated-whole"), rel=1e-4)

@@ -24,8 +24,8 @@ class InexactSplitError(DoesNotFitError):
     """The batch fits only if it is cut in a way that changes the result, and `require_exact` forbids that."""
 
 
-class LateAuditError(RuntimeError):
-    """An audit has failed after updates that were not audited, in a trainer on which `enable_rollback` was called.
+class LateAuditError(InexactSplitError):
+    """An audit has failed after batches that were cut in the same way and not audited, so those may have been wrong.
 
     Attributes:
         audited_updates: How many updates are known to be exact. The run must go back to this one, or an earlier one.

@@ -217,10 +217,11 @@ class Trainer(lightning.Trainer):
         self._micro_batching.options.objective_name = name
 
     def enable_rollback(self, failed_modes: Sequence[str] = ()) -> None:
-        """Have a failed audit raise `LateAuditError` if unaudited updates came before it. Call it before `fit`.
+        """Say that the caller answers a `LateAuditError` by taking the run back. Call it before `fit`.
 
         The caller then resumes from a checkpoint that is no later than the error's `audited_updates`, and passes its
-        `failed_modes` here, so that they are not used again.
+        `failed_modes` here, so that they are not used again. Since no run is lost by it, the error is raised whenever
+        a mode fails after unaudited updates: also under `require_exact=False`, and if something new explains it.
         """
         self._micro_batching.options.failed_modes = tuple(failed_modes)
 

@@ -22,7 +22,7 @@ from isosweep.sweepfile.schema import Params, Sweep
 PositiveInt32 = Annotated[int, Field(ge=1, lt=2**31)]
 Seconds = Annotated[float, Field(ge=0, le=1e12)]
 Text = Annotated[str, Field(max_length=20_000)]
-Mode = Annotated[str, Field(max_length=16)]
+Mode = Annotated[str, Field(max_length=32)]
 MAX_REPORTS = 64
 """How many reports one request may hold."""
 

@@ -32,8 +32,8 @@ class Session(Protocol):
     def set_audited(self, is_audited: bool) -> None:
         """Take note of whether all updates so far are known to be exact."""
 
-    def roll_back(self, failed_modes: Sequence[str]) -> None:
-        """Take note that an audit has failed, and that the updates since the last one which passed may be wrong."""
+    def roll_back(self, failed_modes: Sequence[str], to_start: bool) -> None:
+        """Take note that an audit has failed, so that the work since the last one which passed may be wrong, or all."""
 
     def stop_request(self) -> str | None:
         """Return why the trial must end before its next update, if it must."""
@@ -113,7 +113,7 @@ class TrialCallback(Callback):
 
     def on_exception(self, trainer: Any, pl_module: LightningModule, exception: BaseException) -> None:
         if isinstance(exception, isobatch.LateAuditError):
-            self._session.roll_back(exception.failed_modes)
+            self._session.roll_back(exception.failed_modes, to_start=exception.audited_updates == 0)
             trainer.all_gather_object(None)  # A launcher may kill rank 0 once another has exited, so they wait for it.
 
     def _gather_votes(self, trainer: Any) -> tuple[bool, list[str]]:

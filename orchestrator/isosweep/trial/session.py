@@ -134,18 +134,23 @@ class TrialSession:
         self._is_audited = is_audited
         self._advance_audit_mark()
 
-    def roll_back(self, failed_modes: Sequence[str]) -> None:
-        """Take note that an audit has failed, and that the updates since the last one which passed may be wrong."""
+    def roll_back(self, failed_modes: Sequence[str], to_start: bool = False) -> None:
+        """Take note that an audit has failed, so that the work since the last one which passed may be wrong.
+
+        With `to_start`, none of the trial's work is kept.
+        """
         new_modes = [mode for mode in failed_modes if mode not in self.job.failed_modes]
         if not new_modes:  # Going back would only lead here again.
             error = "An audit failed, and there is no other way left to run the batch. It needs more memory."
             self.after_failed_audit = Outcome(state="failed", cause="too_big", error=error)
             return
+        mark = AuditMark(checkpoint=-1, iterations=0) if to_start else self._audit_mark
+        work = "the trial" if to_start else "the work since the last audit that passed"
         error = (
             f"An audit after {self.progress} updates found that `{'` or `'.join(new_modes)}` changes the result, so "
-            "the work since the last audit that passed is done again in another mode."
+            f"{work} is done again in another mode."
         )
-        rollback = Rollback(audit_mark=self._audit_mark, failed_modes=list(failed_modes))
+        rollback = Rollback(audit_mark=mark, failed_modes=list(failed_modes))
         self.after_failed_audit = Outcome(state="released", error=error, rollback=rollback)
 
     def _advance_audit_mark(self) -> None:

@@ -121,6 +121,8 @@ def test_a_rollback_goes_to_the_last_checkpoint_before_the_last_audit_also_of_an
     resumed.load_state_dict(session.state_dict())
     resumed.roll_back(["step", "layers"])
     assert resumed.after_failed_audit.rollback == Rollback(audit_mark=marks[-1], failed_modes=["step", "layers"])
+    resumed.roll_back(["step", "step in evaluation"], to_start=True)
+    assert resumed.after_failed_audit.rollback.audit_mark == AuditMark(checkpoint=-1, iterations=0)
     resumed.roll_back(["step"])
     assert resumed.after_failed_audit.state == "failed"
 

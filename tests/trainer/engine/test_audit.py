@@ -108,8 +108,17 @@ def test_16_bit_rounding_neither_hides_nor_fakes_a_difference_in_one_tensor(prec
     assert module.gain.dtype == (torch.bfloat16 if precision == "bf16-true" else torch.float32)
 
 
-def test_an_update_that_fails_is_run_by_the_next_mode_and_the_unaudited_ones_before_it_are_marked():
-    trainer = ours(max_micro_batch=12, max_epochs=7)
+def test_a_failure_after_unaudited_updates_is_refused_and_its_remedy_is_exact():
+    make = partial(OutOfSight, start=7)
+    message = 'Update 12 failed its audit, and those from 3 on had none.*gain.*split="layers"'
+    with pytest.raises(isobatch.LateAuditError, match=message):
+        fitted(ours(max_micro_batch=12, max_epochs=7), make, LOADER)
+    expected = fitted(plain(max_epochs=7), make, LOADER)
+    assert gap(fitted(ours(max_micro_batch=12, max_epochs=7, split="layers"), make, LOADER), expected) < 1e-6
+
+
+def test_where_inexact_results_are_allowed_the_next_mode_runs_a_failed_update_and_the_run_is_marked():
+    trainer = ours(max_micro_batch=12, max_epochs=7, require_exact=False)
     with pytest.warns(isobatch.SplitWarning, match="Update 12 failed its audit, and those from 3 on had none.*gain"):
         module = fitted(trainer, partial(OutOfSight, start=11), LOADER)
     assert (trainer.batch_plan.mode, trainer.split_invariant) == ("layers", False)
@@ -119,8 +128,59 @@ def test_an_update_that_fails_is_run_by_the_next_mode_and_the_unaudited_ones_bef
 @pytest.mark.parametrize("rows", [49, 54])
 def test_the_end_of_a_run_is_audited_also_if_its_last_batch_is_not_cut(rows):
     trainer = ours(max_micro_batch=12, max_epochs=4)
-    with pytest.warns(isobatch.SplitWarning, match="failed its audit"):
+    with pytest.raises(isobatch.LateAuditError, match="failed its audit"):
         fitted(trainer, partial(OutOfSight, start=5), DataLoader(table(rows), 24))
+
+
+class DriftingValidation(Classifier):
+    """From update 8 on, a layer's output in validation depends on how many rows it gets, which no guard sees."""
+
+    class Drift(nn.Module):
+        strength = 0
+
+        def forward(self, x):
+            return x if self.training else x * (1 + self.strength * len(x))
+
+    def __init__(self):
+        super().__init__(middle=self.Drift)
+
+    def on_validation_start(self):
+        self.net[1].strength = 0.1 if self.global_step >= 8 else 0
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self.training_step(batch, batch_idx))
+
+
+def test_a_validation_that_fails_after_unaudited_ones_is_refused_and_rules_its_mode_out_only_there():
+    def validated(trainer):
+        fitted(trainer, DriftingValidation, LOADER, LOADER)
+        return float(trainer.callback_metrics["val_loss"])
+
+    with pytest.raises(isobatch.LateAuditError, match="A batch of an evaluation failed its audit") as failure:
+        validated(ours(max_micro_batch=12, max_epochs=8))
+    assert (failure.value.audited_updates, failure.value.failed_modes) == (0, ("layers in evaluation",))
+
+    expected = validated(plain(max_epochs=8))
+    assert validated(ours(max_micro_batch=12, max_epochs=8, split="step")) != pytest.approx(expected, rel=1e-2)
+    trainer = ours(max_micro_batch=12, max_epochs=8)
+    trainer.enable_rollback(["layers in evaluation", "step in evaluation"])
+    assert validated(trainer) == pytest.approx(expected, rel=1e-6)
+    assert (trainer.batch_plan.mode, trainer.split_invariant) == ("step", True)
+
+
+def test_a_layer_that_comes_to_differ_in_validation_is_no_failure_if_the_results_do_not():
+    class Accuracy(DriftingValidation):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Sequential(nn.Linear(6, 3), self.Drift())
+
+        def validation_step(self, batch, batch_idx):
+            self.log("accuracy", (self.net(batch[0]).argmax(1) == batch[1]).float().mean())
+
+    ours_and_plain = ours(max_micro_batch=12, max_epochs=8), plain(max_epochs=8)
+    for trainer in ours_and_plain:
+        fitted(trainer, Accuracy, LOADER, LOADER)
+    assert len({float(trainer.callback_metrics["accuracy"]) for trainer in ours_and_plain}) == 1
 
 
 def test_a_run_that_can_go_back_does_so_even_if_something_new_may_explain_the_failure():

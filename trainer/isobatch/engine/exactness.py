@@ -86,32 +86,32 @@ class Exactness:
 
     def go_back_if_possible(self, mode: str, run: BatchRun, found: Dependence) -> None:
         """Raise `LateAuditError` if a mode has failed after unaudited updates, and the caller can take those back."""
-        since = run.loader.audits.unaudited_since
-        failed_modes = self._options.failed_modes
-        if (
-            since is not None
-            and failed_modes is not None
-            and run.step_input.is_training
-            and self._may_change_objective(found)
-        ):
-            raise LateAuditError(_late_failure_text(run, found), since, (*failed_modes, mode))
+        can_go_back = self._options.failed_modes is not None and run.step_input.is_training
+        if can_go_back and run.loader.audits.unaudited_since is not None and self._may_change_objective(found):
+            raise self._late_audit_error(mode, run, found)
 
     def record_late_failure(self, mode: str, run: BatchRun, found: Dependence) -> None:
-        """Act on a failed audit if batches before it were cut in the same way, and were not audited."""
+        """Act on a failed audit if batches before it were cut in the same way, and were not audited.
+
+        That raises `LateAuditError`, unless the options allow an inexact result or the objective is not affected.
+        """
         if run.loader.audits.unaudited_since is None:
             return
         self.go_back_if_possible(mode, run, found)
-        if run.step_input.is_training:
-            self.split_dependent_logs.update(found.logged)
-            if not found.logged:
-                self.training_dependence = found
-            next_mode = "layers" if mode == "step" else "offload"
-            remedy = f'Later ones are exact. For an exact run, start again with split="{next_mode}".'
-            self._warn(f"{_late_failure_text(run, found)} {remedy}")
-        else:
-            self.split_dependent_logs.update(found.logged or filter(None, [self._options.objective_name]))
-            self._warn(f"Values that earlier batches logged may depend on the split: {found.cause}.")
+        if self._options.require_exact and self._may_change_objective(found):
+            raise self._late_audit_error(mode, run, found)
+
+        self.split_dependent_logs.update(found.logged)
+        if not found.logged and run.step_input.is_training:
+            self.training_dependence = found
+        elif not found.logged:
+            self.split_dependent_logs.update(filter(None, [self._options.objective_name]))
+        self._warn(f"{_late_failure_text(run, found)} Later ones are exact. {_late_failure_remedy(mode)}")
         run.loader.audits.unaudited_since = None
+
+    def has_failed_earlier(self, mode: str, run: BatchRun) -> bool:
+        """Return whether an audit has ruled out that mode for this kind of step, before the run was taken back."""
+        return _failed_mode_name(mode, run) in (self._options.failed_modes or ())
 
     def record(self, way: Way, run: BatchRun, result: BatchResult) -> None:
         """Record what a batch that has run says of the run's exactness."""
@@ -146,6 +146,17 @@ class Exactness:
             self._said.add(line)
             log.info("%s", line)
 
+    def _late_audit_error(self, mode: str, run: BatchRun, found: Dependence) -> LateAuditError:
+        sentences = [
+            _late_failure_text(run, found),
+            _late_failure_remedy(mode),
+            "Or pass require_exact=False, which goes on and accepts a result that depends on the machine.",
+        ]
+        # Checkpoints do not record which evaluations were audited, and any of them may have steered the training.
+        audited_updates = (run.loader.audits.unaudited_since or 0) if run.step_input.is_training else 0
+        failed_modes = (*(self._options.failed_modes or ()), _failed_mode_name(mode, run))
+        return LateAuditError(" ".join(sentences), audited_updates, failed_modes)
+
     def _capacity(self) -> str:
         return format_bytes(self._runner.memory.capacity())
 
@@ -163,6 +174,18 @@ class Exactness:
             warnings.warn(message, SplitWarning, stacklevel=1)
 
 
+def _failed_mode_name(mode: str, run: BatchRun) -> str:
+    """Name a mode for `failed_modes`. One that is wrong in evaluation may still be right in training."""
+    return mode if run.step_input.is_training else f"{mode} in evaluation"
+
+
 def _late_failure_text(run: BatchRun, found: Dependence) -> str:
+    if not run.step_input.is_training:
+        return f"A batch of an evaluation failed its audit, and earlier ones had none: {found.cause}."
     first = (run.loader.audits.unaudited_since or 0) + 1
     return f"Update {run.update + 1} failed its audit, and those from {first} on had none: {found.cause}."
+
+
+def _late_failure_remedy(mode: str) -> str:
+    options = 'split="layers"' if mode == "step" else 'split="offload" and no max_micro_batch'
+    return f"For an exact run, start again with {options}."

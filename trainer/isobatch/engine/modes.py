@@ -107,8 +107,8 @@ class Modes:
             is_adapted = batch.counts_targets or batch.has_split_batch or batch.has_graphs
             prefers_layers = not run.step_input.is_training and self._ranks.size == 1 and not is_adapted
             ways.insert(1 if prefers_layers else 0, Way.STEP)
-        for way in ways if run.step_input.is_training else ():
-            if way.audited_mode in (self._options.failed_modes or ()):
+        for way in ways:
+            if self.exactness.has_failed_earlier(way.audited_mode, run):
                 run.loader.rejections[way.value] = ModeRejected(dependence.FAILED_EARLIER)
         return ways
 

@@ -68,6 +68,7 @@ class LayerSplitter:
         has_drawn: Whether any layer that is split draws random numbers for each row.
         has_new_cut: Whether the latest step split a call that no earlier one did.
         variations: The code paths in which the parts of a call differed in the latest step.
+        dropped_cuts: Cuts that had been used before, and were dropped while calls were repeated. The caller clears it.
     """
 
     def __init__(self, ranks: Ranks, splits_simple_layers: bool) -> None:
@@ -78,6 +79,7 @@ class LayerSplitter:
         self.has_begun_backward = False
         self.has_new_cut = False
         self.variations: set[CodePath] = set()
+        self.dropped_cuts: dict[Hashable, LayerCut] = {}
         self._may_share_rows = ranks.size > 1
         self._ranks = ranks
         self._cuts: dict[Hashable, LayerCut | None] = {}
@@ -89,6 +91,10 @@ class LayerSplitter:
     def has_cut_a_layer(self) -> bool:
         """Return whether the latest step ran any layer in parts."""
         return bool(self._cuts_made)
+
+    def restore_dropped_cuts(self) -> None:
+        """Use the cuts in `dropped_cuts` again, in place of what the checks have found since."""
+        self._cuts.update(self.dropped_cuts)
 
     @contextmanager
     def undoing_checks(self, always: bool) -> Iterator[None]:
@@ -170,6 +176,8 @@ class LayerSplitter:
                 self._cuts[key] = None
             else:
                 del self._cuts[key]
+                if self._limits.repeats_calls:
+                    self.dropped_cuts.setdefault(key, cut)
             if _compat.is_inside_checkpoint():  # In backward it could not repeat the parts that were thrown away.
                 raise RunStepAgain
         return function(*args, **kwargs)
