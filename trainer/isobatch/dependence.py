@@ -62,6 +62,11 @@ def audit_differs(name: str, error: float) -> Dependence:
     return Dependence(f"computed a second way, {name} differs by {error:.1e}, so {GRADIENT_DIFFERS.cause}")
 
 
+def layer_differs(layer: str) -> Dependence:
+    """Return the dependence of a layer whose output an audit has found to change with the cut."""
+    return Dependence(f"computed by another cut, the output of {layer} differs", layer=layer)
+
+
 def batch_norm(layer: str) -> Dependence:
     """Return the dependence of a BatchNorm layer that takes its statistics over all the rows that it is given."""
     fix = (

@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
+from isobatch import _compat
 from isobatch.batches import containers
 
 _DTYPES = {32: torch.float32, 64: torch.float64}
@@ -74,7 +75,31 @@ def raised(module: LightningModule, bits: int) -> Iterator[None]:
             stack.callback(_put_back, tensor, tensor.data.cpu())
             tensor.data = tensor.data.to(dtype)
         stack.callback(module.zero_grad)
+        if bits == 64:
+            stack.enter_context(_WithoutFloat32())  # type: ignore[no-untyped-call]
         yield
+
+
+class _WithoutFloat32(_compat.TorchDispatchMode):
+    """Gives float64 to an operator that is asked for float32, as by `x.float()`, whose rounding would stay."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is not torch.ops.aten.view.dtype:  # That one reads the same bytes as another type.
+            args = tuple(map(_float64_for_float32, args))
+            kwargs = {name: _float64_for_float32(value) for name, value in kwargs.items()}
+        with _compat.reaching_random_kernels():
+            return func(*args, **kwargs)
+
+
+def _float64_for_float32(value: Any) -> Any:
+    return torch.float64 if value is torch.float32 else value
 
 
 def widen(batch: Any, bits: int) -> Any:

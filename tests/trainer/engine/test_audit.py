@@ -168,7 +168,7 @@ def test_a_validation_that_fails_after_unaudited_ones_is_refused_and_rules_its_m
     assert (trainer.batch_plan.mode, trainer.split_invariant) == ("step", True)
 
 
-def test_a_layer_that_comes_to_differ_in_validation_is_no_failure_if_the_results_do_not():
+def test_a_layer_that_comes_to_differ_in_validation_fails_although_the_audited_batchs_accuracy_agrees():
     class Accuracy(DriftingValidation):
         def __init__(self):
             super().__init__()
@@ -177,10 +177,77 @@ def test_a_layer_that_comes_to_differ_in_validation_is_no_failure_if_the_results
         def validation_step(self, batch, batch_idx):
             self.log("accuracy", (self.net(batch[0]).argmax(1) == batch[1]).float().mean())
 
-    ours_and_plain = ours(max_micro_batch=12, max_epochs=8), plain(max_epochs=8)
-    for trainer in ours_and_plain:
+    with pytest.raises(isobatch.LateAuditError, match="the output of net differs"):
+        fitted(ours(max_micro_batch=12, max_epochs=8), Accuracy, LOADER, LOADER)
+    trainer = ours(max_micro_batch=12, max_epochs=8, require_exact=False)
+    with pytest.warns(isobatch.SplitWarning, match="the output of net differs"):
         fitted(trainer, Accuracy, LOADER, LOADER)
-    assert len({float(trainer.callback_metrics["accuracy"]) for trainer in ours_and_plain}) == 1
+    assert set(trainer.stats.split_dependent_logs) == {"accuracy"}
+
+
+class FlippedByRounding(DriftingValidation.Drift):
+    """Stands for a choice, such as an argmax, that rounding makes otherwise in a part of another size."""
+
+    def forward(self, x):
+        epsilon = torch.finfo(x.dtype).eps
+        return x * (1 + self.strength * (len(x) == 8 and epsilon > 1e-10))
+
+
+class Quantising(DriftingValidation.Drift):
+    """Mixes rows in a branch, which the guard sees."""
+
+    def forward(self, x):
+        return x / x.abs().max() if self.strength and not self.training else x
+
+
+@pytest.mark.parametrize("layer", [FlippedByRounding, Quantising])
+def test_neither_rounding_nor_a_branch_that_starts_in_an_audited_validation_puts_earlier_ones_in_doubt(layer):
+    class StartingInAudit(DriftingValidation):
+        Drift = layer
+
+        def on_validation_start(self):
+            self.net[1].strength = 0.1 if self.current_epoch else 0
+
+        def on_validation_end(self):
+            self.net[1].strength = 0
+
+    validation = DataLoader(table(11 * 24), 24)  # The twelfth batch is audited.
+    trainer, reference = ours(max_micro_batch=12, num_sanity_val_steps=0), plain(num_sanity_val_steps=0)
+    for each in (trainer, reference):
+        fitted(each, StartingInAudit, LOADER, validation)
+    assert float(trainer.callback_metrics["val_loss"]) == pytest.approx(float(reference.callback_metrics["val_loss"]))
+    assert trainer.split_invariant
+
+
+@pytest.mark.parametrize("cast", ["input", "output"])
+def test_a_model_that_casts_to_float32_may_converge_until_its_gradient_is_rounding(cast):
+    class Regression(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Linear(6, 1)
+
+        def training_step(self, batch, batch_idx):
+            x, target = batch[0], batch[0].sum(1, keepdim=True) + 1
+            if cast == "input":
+                return functional.mse_loss(self.net(x.float()), target)
+            return functional.mse_loss(self.net(x).to(torch.float32), target.float())
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.2)
+
+    trainer = ours(max_micro_batch=12, max_epochs=40)
+    assert gap(fitted(trainer, Regression, LOADER), fitted(plain(max_epochs=40), Regression, LOADER)) < 1e-5
+    assert (trainer.batch_plan.mode, trainer.split_invariant) == ("step", True)
+
+
+def test_a_branch_that_only_the_audits_64_bits_take_does_not_excuse_a_failure():
+    class Casting(OutOfSight):
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            return loss if loss.dtype == torch.float32 else loss.float()
+
+    with pytest.raises(isobatch.LateAuditError, match="Update 12 failed"):
+        fitted(ours(max_micro_batch=12, max_epochs=7), partial(Casting, start=5), LOADER)
 
 
 def test_a_run_that_can_go_back_does_so_even_if_something_new_may_explain_the_failure():

@@ -90,12 +90,18 @@ class Audit:
         return result or self._ways.run(self._way, run)
 
     def _judge_in_64_bits(self, in_32_bits: Comparison) -> Dependence | None:
-        attempt = self._compare(64)
+        schedule = self._run.loader.audits
+        had_news = schedule.has_news
+        try:
+            attempt = self._compare(64)
+        except ModeRejected as rejection:
+            raise AuditFailed(rejection.dependence) from None
+        finally:
+            schedule.has_news = had_news  # A branch that only 64 bits take does not explain a difference in 32.
         if attempt is None:
             return self._judge(in_32_bits, _MAX_ROUNDING)
         found = self._judge(attempt.comparison, _TOLERANCES[32])
         if found is None:
-            schedule = self._run.loader.audits
             schedule.rounding = max(schedule.rounding, in_32_bits.worst)
         return found
 

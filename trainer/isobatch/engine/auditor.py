@@ -12,6 +12,7 @@ from isobatch.engine.audit import Audit
 from isobatch.engine.batch_run import BatchResult, BatchRun
 from isobatch.engine.exactness import Exactness
 from isobatch.engine.gradients import NonFiniteGuard
+from isobatch.engine.layer_audit import LayerAudit
 from isobatch.engine.oom_retry import start_again
 from isobatch.engine.step_check import StepProfile
 from isobatch.engine.ways import Way, Ways
@@ -51,10 +52,10 @@ class Auditor:
             del result
             start_again(self._runner, run)
 
-        is_forward_only = way.splits_layers and not run.step_input.is_training
-        result = self._run_with_repeated_calls(way, run) if is_forward_only else None
-        has_passed = result is not None
-        if result is None:
+        if way.splits_layers and not run.step_input.is_training:
+            result = LayerAudit(self._runner, self._ranks, self._exactness, self._ways, way, run).run()
+            has_passed = True
+        else:
             audit = Audit(self._runner, self._ranks, self._guard, self._ways, way, run)
             result = audit.run()
             has_passed = audit.has_passed
@@ -87,26 +88,6 @@ class Auditor:
                     self._exactness.record_late_failure(schedule.unaudited_mode, run, rejection.dependence)
             finally:
                 start_again(self._runner, run)
-
-    def _run_with_repeated_calls(self, way: Way, run: BatchRun) -> BatchResult | None:
-        """Audit an evaluation step in one run, by computing each layer that is split twice.
-
-        A layer that differs is checked again, which makes this batch right. But if unaudited batches were cut as that
-        layer was, this undoes the run and returns None. A full audit must then say whether rounding was the cause.
-        """
-        splitter = run.loader.layer_splitter
-        assert splitter is not None
-        schedule = run.loader.audits
-        had_news = schedule.has_news
-        splitter.dropped_cuts.clear()
-        result = self._ways.run(way, run.with_repeated_calls())
-        if not splitter.dropped_cuts or schedule.unaudited_since is None:
-            return result
-        del result
-        start_again(self._runner, run)
-        splitter.restore_dropped_cuts()
-        schedule.has_news = had_news
-        return None
 
     def _is_audit_due(self, way: Way, run: BatchRun) -> bool:
         return any(self._ranks.gather(run.loader.audits.is_due(self._plan_of(way, run), run.update, run.is_last)))

@@ -39,6 +39,7 @@ class Exactness:
         self._ranks = ranks
         self._options = runner.options
         self._said: set[str] = set()
+        self._doubts_evaluation = False
 
     def accept_or_refuse(self, run: BatchRun, found: Dependence) -> None:
         """Raise `InexactSplitError` for a batch that fits only inexactly, or warn if the options allow that."""
@@ -105,7 +106,7 @@ class Exactness:
         if not found.logged and run.step_input.is_training:
             self.training_dependence = found
         elif not found.logged:
-            self.split_dependent_logs.update(filter(None, [self._options.objective_name]))
+            self._doubts_evaluation = True
         self._warn(f"{_late_failure_text(run, found)} Later ones are exact. {_late_failure_remedy(mode)}")
         run.loader.audits.unaudited_since = None
 
@@ -116,12 +117,13 @@ class Exactness:
     def record(self, way: Way, run: BatchRun, result: BatchResult) -> None:
         """Record what a batch that has run says of the run's exactness."""
         loader = run.loader
-        if way in (Way.WHOLE, Way.OFFLOAD) or not run.step_input.total_rows:
-            return
+        is_cut = way not in (Way.WHOLE, Way.OFFLOAD) and run.step_input.total_rows > 0
         if not run.step_input.is_training:
-            if loader.is_inexact:
+            if (is_cut and loader.is_inexact) or self._doubts_evaluation:
                 self.split_dependent_logs.update(call.name for call in result.log_calls)
                 self.split_dependent_logs.update(filter(None, [self._options.objective_name]))
+            return
+        if not is_cut:
             return
 
         if way.splits_layers:

@@ -68,7 +68,7 @@ class LayerSplitter:
         has_drawn: Whether any layer that is split draws random numbers for each row.
         has_new_cut: Whether the latest step split a call that no earlier one did.
         variations: The code paths in which the parts of a call differed in the latest step.
-        dropped_cuts: Cuts that had been used before, and were dropped while calls were repeated. The caller clears it.
+        differing_layers: Those whose cut was in use, and gave another output when repeated. The caller clears it.
     """
 
     def __init__(self, ranks: Ranks, splits_simple_layers: bool) -> None:
@@ -79,10 +79,10 @@ class LayerSplitter:
         self.has_begun_backward = False
         self.has_new_cut = False
         self.variations: set[CodePath] = set()
-        self.dropped_cuts: dict[Hashable, LayerCut] = {}
+        self.differing_layers: set[str] = set()
         self._may_share_rows = ranks.size > 1
         self._ranks = ranks
-        self._cuts: dict[Hashable, LayerCut | None] = {}
+        self._cuts: dict[tuple[Any, ...], LayerCut | None] = {}
         self._snapshots: list[Snapshot] = []
         """Those of the present step's calls, which their parts need in backward."""
         self._cuts_made: dict[Hashable, LayerCut] = {}
@@ -92,9 +92,17 @@ class LayerSplitter:
         """Return whether the latest step ran any layer in parts."""
         return bool(self._cuts_made)
 
-    def restore_dropped_cuts(self) -> None:
-        """Use the cuts in `dropped_cuts` again, in place of what the checks have found since."""
-        self._cuts.update(self.dropped_cuts)
+    @property
+    def uncut_layers(self) -> set[str]:
+        """Return the names of the layers that have failed the check in some call."""
+        return {name for (name, *_), cut in self._cuts.items() if cut is None}
+
+    @contextmanager
+    def checking_afresh(self) -> Iterator[None]:
+        """Check every layer again in the block, and afterwards forget what that found."""
+        with self.undoing_checks(always=True):
+            self._cuts = {}
+            yield
 
     @contextmanager
     def undoing_checks(self, always: bool) -> Iterator[None]:
@@ -176,8 +184,6 @@ class LayerSplitter:
                 self._cuts[key] = None
             else:
                 del self._cuts[key]
-                if self._limits.repeats_calls:
-                    self.dropped_cuts.setdefault(key, cut)
             if _compat.is_inside_checkpoint():  # In backward it could not repeat the parts that were thrown away.
                 raise RunStepAgain
         return function(*args, **kwargs)
@@ -249,6 +255,8 @@ class LayerSplitter:
             if self._limits.repeats_calls and leaves is not None:
                 agrees = self._tolerance.same(expected, outputs.row_norms(leaves, cut.output_axes))
                 leaves = leaves if agrees else None
+                if not agrees and expected is not None and not is_trusted:
+                    self.differing_layers.add(self._names[id(layer)])
         except Exception as error:  # If the layer itself is at fault, it fails again when it runs whole.
             if is_out_of_memory(error) or _compat.is_in_backward():
                 raise
