@@ -3,7 +3,7 @@
 import traceback
 from dataclasses import dataclass
 
-_MORE_MEMORY = "use more memory or a smaller batch, so that the model's outputs for the whole batch fit."
+_MORE_MEMORY = "use a device with more memory, or a smaller batch."
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,9 @@ from isobatch.units import format_bytes
 
 log = logging.getLogger("isobatch")
 
-_REMEDIES = (
-    "The remedies are a device with more memory, a smaller batch, batch_norm_group=N for a model with BatchNorm, or "
-    "require_exact=False, which accepts a result that depends on the machine. In a sweep file those are "
-    "training.batch_norm_group and training.require_exact."
+_OPTIONS = (
+    "The trainer also has batch_norm_group=N, which saves memory if there is BatchNorm, and require_exact=False, which "
+    "accepts a result that depends on the machine. In a sweep file they go under `training`."
 )
 
 
@@ -49,17 +48,15 @@ class Exactness:
             sentences = [
                 f"No exact way to run the batch of {run.step_input.total_rows} rows fits in {self._capacity()}.",
                 run.loader.offload_failure,
-                f"{what} would depend on how the batch is split, and so on the machine.",
+                f"{what} would depend on how each machine splits it.",
                 str(found),
-                _REMEDIES,
+                _OPTIONS,
             ]
             raise InexactSplitError(" ".join(filter(None, sentences)))
         if changes_weights:
             self.training_dependence = found
         self.split_dependent_logs.update(found.logged)
-        self._warn(
-            f"{what} depends on how the batch is split, and so on the machine: no exact way fits in memory. {found}"
-        )
+        self._warn(f"{what} depends on how the batch is split, because no exact way fits in memory. {found}")
 
     def does_not_fit_error(self, run: BatchRun) -> DoesNotFitError:
         """Return the error for a batch that cannot even be run inexactly."""
@@ -76,14 +73,15 @@ class Exactness:
             return DoesNotFitError(Probe(self._runner, run.part_input, run.step_input.batch).explain_shortage())
         remedy = "Use a device with more memory, or a smaller batch."
         if split != "auto":
-            remedy = f'Leave out split="{split}".'
+            remedy = f'{remedy} Leave out split="{split}" to have the other modes tried.'
         elif run.step_input.batch.why_unsplittable:
             remedy = f"{remedy} {run.step_input.batch.why_unsplittable}"
         remedy = f"{run.loader.offload_failure} {remedy}".lstrip()
         if found is not None:
             return InexactSplitError(f"No exact way to run the batch is left, because {found.cause}. {remedy}")
         step = "training" if run.step_input.is_training else "evaluation"
-        return DoesNotFitError(f"The {step} step does not fit in memory ({self._capacity()}) in any mode. {remedy}")
+        tried = "in any mode" if split == "auto" else f'with split="{split}"'
+        return DoesNotFitError(f"The {step} step does not fit in memory ({self._capacity()}) {tried}. {remedy}")
 
     def go_back_if_possible(self, mode: str, run: BatchRun, found: Dependence) -> None:
         """Raise `LateAuditError` if a mode has failed after unaudited updates, and the caller can take those back."""

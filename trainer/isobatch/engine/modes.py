@@ -154,10 +154,10 @@ class Modes:
         how = _RUNS_ONCE.get(result.mode)
         if result.mode == "layers" and result.max_part_rows is None:
             how = "with no layer that can be cut"
+        if run.has_run_out_of_memory:
+            parts = f"in {result.micro_batches} micro-batch(es)"
+            log.info("Ran out of memory, and ran the same batch again %s.", how or parts)
         if found is not None and how is not None:
             self.exactness.say_once(f"The step runs on the whole batch, {how}, because {found.cause}.")
-        if run.has_run_out_of_memory:
-            how = how or f"in {result.micro_batches} micro-batch(es)"
-            log.info("Ran out of memory, and ran the same batch again %s.", how)
         if precision.could_be_faster(self._runner.module):
             self.exactness.say_once(precision.FASTER_PRECISIONS)
