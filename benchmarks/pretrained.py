@@ -23,6 +23,8 @@ import isobatch
 from common import DEVICE, QUIET, begin
 
 UNLIMITED = 2**50
+UPDATES = 3
+"""The last is timed. By then the allocator is warm, and no audit is due."""
 clock = time.process_time if DEVICE == "cpu" else time.perf_counter
 
 
@@ -135,12 +137,12 @@ def distance(reference, other):
 
 def compare(name, case):
     """Print one row of the table."""
-    expected, _, whole = run(case, 1, memory_limit=UNLIMITED, split="never", max_micro_batch=1000)
+    expected, _, whole = run(case, UPDATES, memory_limit=UNLIMITED, split="never", max_micro_batch=1000)
     fixed = 2 * sum(each.nbytes for each in expected)
     limit = int(fixed + case.share * (whole.peak - fixed))
     with warnings.catch_warnings():
         warnings.simplefilter("error", isobatch.SplitWarning)
-        gradient, trainer, split = run(case, 3, memory_limit=limit)
+        gradient, trainer, split = run(case, UPDATES, memory_limit=limit)
     error = distance(expected, gradient)
     rounding = "-"
     if error > 1e-4:
