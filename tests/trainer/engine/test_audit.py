@@ -288,6 +288,21 @@ def test_a_run_that_is_taken_back_after_a_late_failure_ends_as_the_whole_batchs(
     assert gap(run(("step",), tmp_path / "2.ckpt", max_micro_batch=12), expected) < 1e-6
 
 
+def test_a_layer_that_starts_to_log_between_audits_sees_the_whole_batch():
+    class Logging(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.net.register_forward_hook(self.log_rows)
+
+        def log_rows(self, layer, inputs, output):
+            if self.global_step == 5:
+                self.log("rows", float(len(output)), on_step=False, on_epoch=True, reduce_fx="max")
+
+    trainer = ours(max_micro_batch=12, split="layers", max_epochs=3)
+    assert gap(fitted(trainer, Logging, LOADER), fitted(plain(max_epochs=3), Logging, LOADER)) < 1e-6
+    assert float(trainer.callback_metrics["rows"]) == 24
+
+
 def test_layers_that_fail_their_audit_give_way_to_offload():
     class Crowded(nn.Module):
         def forward(self, x):

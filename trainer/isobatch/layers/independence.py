@@ -57,10 +57,6 @@ class LayerCall:
     log_calls: list[Any]
     """The step's calls of `self.log` so far."""
 
-    def take_snapshot(self) -> Snapshot:
-        """Save all that the call may change."""
-        return Snapshot(self.layers, others={"logged values": self.log_calls})
-
 
 @dataclass
 class _Pass:
@@ -210,7 +206,7 @@ class IndependenceCheck:
         `on_output` gets each part's inputs that have rows, and its output's leaves with their graph.
         """
         calls, row_inputs = self._call.arguments.copy_parts(guess, split)
-        snapshot = self._call.take_snapshot()
+        snapshot = Snapshot(self._call.layers, others={"logged values": self._call.log_calls})
         arguments = [each for call in calls for each in call]
         given = Snapshot({}, others={str(index): each for index, each in enumerate(arguments)})
         kept_by_hooks = Snapshot({}, others=_state_of_hooks(self._call.layers))

@@ -232,13 +232,16 @@ class LayerSplitter:
         own_rows = shares[self._ranks.rank] if is_shared else list(range(row_count))
         parts = self._parts_of(own_rows, row_count, group, cut, self._limits.shuffle_key)
 
-        snapshot = call.take_snapshot()
+        # The step goes on to log. If the snapshot held that, each part would have to restore it in backward.
+        snapshot = Snapshot(call.layers)
         self._snapshots.append(snapshot)
+        log_count = len(call.log_calls)
         counts = self._observer.call_counts.copy()
         statistics = dict(self._observer.statistics)
 
         def undo() -> None:
             snapshot.restore()
+            del call.log_calls[log_count:]
             _refill(self._observer.call_counts, counts)
             _refill(self._observer.statistics, statistics)
 
@@ -306,6 +309,7 @@ class LayerSplitter:
         observer = self._observer
         counts_before = observer.call_counts.copy()
         counts_after: Counter[Hashable] = Counter()
+        log_count = len(call.log_calls)
         base_key = int(torch.randint(2**32, (), generator=torch.default_generator, device="cpu"))
         first_output = None
         leaves_by_part = []
@@ -335,7 +339,12 @@ class LayerSplitter:
         _refill(observer.call_counts, counts_after)
         if not _compat.is_in_backward():
             changed = snapshot.changes(with_metrics=True).keys() - cut.harmless_changes
-            if changed or not outputs.share_the_rest(leaves_by_part, cut.output_axes, _is_same_unless_tensor):
+            has_logged = len(call.log_calls) > log_count
+            if (
+                changed
+                or has_logged
+                or not outputs.share_the_rest(leaves_by_part, cut.output_axes, _is_same_unless_tensor)
+            ):
                 return None, None
             self.variations |= find_variations(passes)
         joined = outputs.join_leaves(leaves_by_part, cut.output_axes)
