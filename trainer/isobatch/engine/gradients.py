@@ -146,6 +146,13 @@ def are_gradients_finite(parameters: Sequence[Tensor]) -> bool:
     return not flags or bool(torch.stack(flags).all())
 
 
+def scale_gradients(parameters: Sequence[Tensor], factor: float) -> None:
+    """Multiply the gradients that there are by `factor`, in place."""
+    for parameter in parameters:
+        if parameter.grad is not None:
+            parameter.grad.mul_(factor)
+
+
 def gradient_norms(parameters: Sequence[Tensor]) -> Tensor:
     """Return the norm of each gradient, or a single 0 if there is none, without waiting for the device."""
     gradients = _gradient_values(parameters)

@@ -20,6 +20,7 @@ from isobatch.batches.rows import copy_fields
 from isobatch.dependence import ModeRejected
 from isobatch.distributed import Ranks
 from isobatch.engine.batch_run import BatchResult, BatchRun, RankReport
+from isobatch.engine.gradients import scale_gradients
 from isobatch.engine.loader_state import WholeStepFit
 from isobatch.engine.oom_retry import rejecting_errors, start_again
 from isobatch.layers.splitter import LayerSplitter, RunStepAgain
@@ -103,9 +104,7 @@ class LayersMode:
             with rejecting_errors(self._splits_layers or self._fit.recomputes or self._run.is_audit):
                 result = runner.run(self._configure(step_input), step_input.rows, measure=self._run.needs_measuring)
             if ranks.size > 1 and step_input.is_training and not self._shares_rows:
-                for parameter in runner.parameters():
-                    if parameter.grad is not None:
-                        parameter.grad.div_(ranks.size)
+                scale_gradients(runner.parameters(), 1 / ranks.size)
             self._run.read_results([result], runner)
             reports = ranks.exchange(RankReport.of([result], runner, ranks))
         if metric_states is not None:

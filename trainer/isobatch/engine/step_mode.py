@@ -22,7 +22,7 @@ from isobatch.batches.splitter import Split
 from isobatch.dependence import Dependence, ModeRejected
 from isobatch.distributed import Ranks
 from isobatch.engine.batch_run import BatchResult, BatchRun, RankReport
-from isobatch.engine.gradients import are_gradients_finite
+from isobatch.engine.gradients import are_gradients_finite, scale_gradients
 from isobatch.engine.held_outputs import HeldOutputs
 from isobatch.engine.oom_retry import OomRetry, rejecting_errors, start_again
 from isobatch.engine.step_check import StepCheck
@@ -330,9 +330,7 @@ class StepMode:
         if own_factor is None or None in factors:
             return False
         if not math.isclose(own_factor, 1, rel_tol=1e-14):
-            for parameter in self._runner.parameters():
-                if parameter.grad is not None:
-                    parameter.grad.mul_(own_factor)
+            scale_gradients(self._runner.parameters(), own_factor)
             if self._run.gradient_meter is not None:
                 self._run.gradient_meter.multiply(own_factor)
             if self._run.noise_meter is not None:
