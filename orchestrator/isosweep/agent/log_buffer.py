@@ -2,8 +2,10 @@
 
 import os
 import re
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from isosweep.client.agent_client import AgentClient
@@ -19,12 +21,20 @@ _KEPT_START_BYTES = MAX_LOG_BYTES["log"] - 4 * _PIECE_BYTES
 _KEPT_END_BYTES = _PIECE_BYTES // 2
 """A log that passes its limit keeps this much of its end, and `_KEPT_START_BYTES` of its start."""
 _NOISE = re.compile(
-    # The agent's own lines, and the list of modules that Python prints after a crash.
+    # Our own lines, and the list of modules that Python prints after a crash.
     r"^(\[sweep\]|Extension modules:) .*\n"
     # The stack frames of the code that runs every trial, each with its indented lines of source.
     r"|^  File .*/(lightning|multiprocessing|isosweep/trial)/.*\n(    .*\n)*",
     re.MULTILINE,
 )
+
+
+@dataclass(frozen=True)
+class _Note:
+    """Holds a line of the agent's own, and how many bytes the trial had printed before it."""
+
+    text: str
+    offset: int
 
 
 class LogBuffer:
@@ -42,6 +52,9 @@ class LogBuffer:
         self._bytes_sent: dict[LogKind, int] = {"log": 0, "history": 0}
         self._bytes_trimmed = 0
         self._log_offset = 0
+        self._bytes_trimmed_before_offset = 0
+        self._is_at_line_start = True
+        self._notes: deque[_Note] = deque()
         self.history_offset = 0
         """How many bytes of the history have been sent, or left out for good."""
 
@@ -51,9 +64,11 @@ class LogBuffer:
         return _file_size(self._history_file)
 
     def add(self, line: str) -> None:
-        """Append a line of the agent's own to the log."""
-        with suppress(OSError), self.file.open("a", errors="replace") as file:
-            print(f"[sweep] {line}", file=file)
+        """Add a line of the agent's own to the log, ahead of any line that the trial has not finished.
+
+        It is not written to the trial's file, where it could land between two pieces of one `print`.
+        """
+        self._notes.append(_Note(f"[sweep] {line}\n", _file_size(self.file) + self._bytes_trimmed))
 
     def tail(self) -> str:
         """Return the end of what the trial itself printed. Stacks lose Lightning's frames and ours, to leave room."""
@@ -84,15 +99,7 @@ class LogBuffer:
         its very end, by the last call.
         """
         while max(self._bytes_sent["log"], self._log_offset) < _KEPT_START_BYTES - _PIECE_BYTES:
-            piece = self._read_piece(self._log_offset)
-            has_more = len(piece) == _PIECE_BYTES
-            if has_more:
-                piece = _whole_lines(piece) or piece  # A line that is longer than a piece has to be cut.
-            elif not is_last:
-                piece = _whole_lines(piece)
-            if piece:
-                self._send("log", _to_text(piece))
-                self._log_offset += len(piece)
+            has_more = self._send_next_piece(is_last)
             if not (is_last and has_more):
                 return has_more
         if is_last:
@@ -115,17 +122,47 @@ class LogBuffer:
         self.history_offset += sum(len(line) for line in lines)
         return True
 
+    def _send_next_piece(self, is_last: bool) -> bool:
+        """Send the trial's output up to the agent's next line, and that line. Return whether more may be waiting."""
+        note = self._notes[0] if self._notes else None
+        piece = self._read_piece(self._log_offset)
+        is_full = len(piece) == _PIECE_BYTES
+        if note is not None and self._offset_in_file(note) < self._log_offset + len(piece):
+            bytes_before_note = max(0, self._offset_in_file(note) - self._log_offset)
+            piece = _whole_lines(piece[:bytes_before_note])
+        elif is_full:
+            piece = _whole_lines(piece) or piece  # A line that is longer than a piece has to be cut.
+            note = None
+        elif not is_last:
+            piece = _whole_lines(piece)
+        text = _to_text(piece)
+        is_at_line_start = text.endswith("\n") if text else self._is_at_line_start
+        if note is not None:
+            text += ("" if is_at_line_start else "\n") + _to_text(note.text.encode(errors="replace"))
+        self._send("log", text)
+        self._log_offset += len(piece)
+        self._is_at_line_start = is_at_line_start or note is not None
+        if note is not None:
+            self._notes.popleft()
+        return is_full or note is not None
+
     def _flush_end(self) -> None:
         """Send the end of a log that has reached its limit, after a line that says how much was left out."""
         start = max(self._log_offset, _file_size(self.file) - _KEPT_END_BYTES)
-        piece = self._read_piece(start)
-        if not piece:
-            return
-        left_out = start - self._log_offset + self._bytes_trimmed
-        notice = f"\n[sweep] {left_out} bytes are left out.\n" if left_out else ""
-        self._send("log", notice + _to_text(piece))
-        self._log_offset = start + len(piece)
-        self._bytes_trimmed = 0
+        left_out = start - self._log_offset + self._bytes_trimmed - self._bytes_trimmed_before_offset
+        if left_out:
+            self._send("log", f"\n[sweep] {left_out} bytes are left out.\n")
+            self._is_at_line_start = True
+            self._log_offset = start
+            self._bytes_trimmed_before_offset = self._bytes_trimmed
+            while self._notes and self._offset_in_file(self._notes[0]) < start:
+                self._notes.popleft()
+        end = _file_size(self.file)  # A process that the trial has left behind may print for ever.
+        while (self._notes or self._log_offset < end) and self._send_next_piece(is_last=True):
+            pass
+
+    def _offset_in_file(self, note: _Note) -> int:
+        return note.offset - self._bytes_trimmed_before_offset
 
     def _send(self, kind: LogKind, text: str) -> None:
         """Append text to the controller's copy. It is dropped if it passes the limit, or cannot be stored there."""

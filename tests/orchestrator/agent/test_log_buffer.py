@@ -1,5 +1,7 @@
 """A trial's output on its way to the controller, and the part of it that explains a failure."""
 
+import pytest
+
 from isosweep.agent.log_buffer import LogBuffer
 from isosweep.protocol.records import MAX_LOG_BYTES
 from isosweep.trial import main
@@ -28,6 +30,49 @@ def test_a_log_arrives_in_order_without_secrets_and_keeps_its_end_past_the_limit
     log.flush(is_last=True)
     text = whole_log(service)
     assert len(text) <= MAX_LOG_BYTES["log"] and "bytes are left out" in text and text.endswith("last words")
+
+
+@pytest.mark.parametrize("flushes_meanwhile", [False, True])
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        ("one\n", "two\n", "one\n[sweep] note\ntwo\n"),
+        ("one\nmade update", " 1\n", "one\n[sweep] note\nmade update 1\n"),
+        ("\r10%\r20%", "\r30%\n", "\r10%\r\n[sweep] note\n20%\r30%\n"),
+        ("the key is " + "k" * 20, "k" * 20 + "\n", "[sweep] note\nthe key is ***\n"),
+    ],
+    ids=["between lines", "in a line", "in a progress bar", "in a secret"],
+)
+def test_the_agents_line_never_lands_inside_the_trials(
+    service, tmp_path, monkeypatch, flushes_meanwhile, before, after, expected
+):
+    monkeypatch.setenv("WANDB_API_KEY", "k" * 40)
+    service.submit()
+    log = LogBuffer(tmp_path / "output", service.agent, service.lease().token)
+    with log.file.open("ab", buffering=0) as file:
+        file.write(before.encode())
+        log.add("note")
+        if flushes_meanwhile:
+            log.flush()
+            assert whole_log(service).endswith("[sweep] note\n")
+        file.write(after.encode())
+    log.flush(is_last=True)
+    assert whole_log(service) == expected
+
+
+def test_the_agents_lines_keep_their_places_in_a_log_whose_middle_is_left_out(service, tmp_path):
+    service.submit()
+    log = LogBuffer(tmp_path / "output", service.agent, service.lease().token)
+    flood = (b"x" * 1023 + b"\n") * (MAX_LOG_BYTES["log"] // 1024)
+    with log.file.open("ab", buffering=0) as file:
+        for output, note in [(b"first\n", "early"), (flood, "middle"), (flood + b"late\n", "later"), (b"end", "error")]:
+            file.write(output)
+            log.trim()
+            log.add(note)
+    log.flush(is_last=True)
+    text = whole_log(service)
+    assert text.startswith("first\n[sweep] early\nxxx") and "[sweep] middle" not in text
+    assert text.endswith("xxx\nlate\n[sweep] later\nend\n[sweep] error\n")
 
 
 def test_the_tail_keeps_the_users_frames_and_drops_those_that_every_trial_has(tmp_path):
