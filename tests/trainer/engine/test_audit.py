@@ -250,17 +250,63 @@ def test_a_branch_that_only_the_audits_64_bits_take_does_not_excuse_a_failure():
         fitted(ours(max_micro_batch=12, max_epochs=7), partial(Casting, start=5), LOADER)
 
 
-def test_a_run_that_can_go_back_does_so_even_if_something_new_may_explain_the_failure():
-    class Logging(OutOfSight):
-        def training_step(self, batch, batch_idx):
-            if self.global_step >= 8:
-                self.log("norm", self.gain.norm())
-            return super().training_step(batch, batch_idx)
+class LaterLog(OutOfSight):
+    def training_step(self, batch, batch_idx):
+        if self.global_step >= 8:
+            self.log("norm", self.gain.norm())
+        return super().training_step(batch, batch_idx)
 
-    trainer = ours(max_micro_batch=12, max_epochs=9)
+
+class LaterRowTerm(OutOfSight):
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        return loss + self.net(batch[0]).square().mean() if self.global_step >= 8 else loss
+
+
+@pytest.mark.parametrize("module", [LaterLog, LaterRowTerm])
+def test_new_code_that_passes_its_check_does_not_excuse_a_failed_audit(module):
+    with pytest.raises(isobatch.LateAuditError, match="Update 9 failed its audit, and those from 3 on had none"):
+        fitted(ours(max_micro_batch=12, max_epochs=5), partial(module, start=5), LOADER)
+    sound = partial(module, strength=0)
+    trainer = ours(max_micro_batch=12, max_epochs=5)
+    assert gap(fitted(trainer, sound, LOADER), fitted(plain(max_epochs=5), sound, LOADER)) < 1e-6
+    assert (trainer.batch_plan.mode, trainer.split_invariant) == ("step", True)
+
+
+class LaterMixingTerm(Classifier):
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        return loss + self.net(batch[0]).mean(0).square().sum() if self.global_step >= 8 else loss
+
+
+class LaterFusedTerm(Classifier):
+    """Gains a term that no check can follow, and whose gradient depends on the size of the pass."""
+
+    class Term(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x)
+            return torch.from_numpy(x.detach().numpy().mean(keepdims=True).reshape(()))
+
+        @staticmethod
+        def backward(context, gradient):
+            (x,) = context.saved_tensors
+            return gradient * x / len(x) ** 2
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        return loss + self.Term.apply(self.net(batch[0])) if self.global_step >= 8 else loss
+
+
+@pytest.mark.parametrize("module", [LaterMixingTerm, LaterFusedTerm])
+def test_a_new_term_that_cannot_be_cut_changes_the_mode_and_takes_back_only_a_run_that_can_go_back(module):
+    trainer = ours(max_micro_batch=12, max_epochs=5)
+    assert gap(fitted(trainer, module, LOADER), fitted(plain(max_epochs=5), module, LOADER)) < 1e-6
+    assert (trainer.batch_plan.mode, trainer.split_invariant) == ("layers", True)
+    trainer = ours(max_micro_batch=12, max_epochs=5)
     trainer.enable_rollback()
     with pytest.raises(isobatch.LateAuditError, match="Update 9 failed"):
-        fitted(trainer, partial(Logging, start=5), LOADER)
+        fitted(trainer, module, LOADER)
 
 
 def test_a_run_that_is_taken_back_after_a_late_failure_ends_as_the_whole_batchs(tmp_path):
