@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -50,6 +51,8 @@ class LogBuffer:
         self._token = token
         self._warn = warn
         self._bytes_sent: dict[LogKind, int] = {"log": 0, "history": 0}
+        self._trim_lock = threading.Lock()
+        self._is_sending_end = False
         self._bytes_trimmed = 0
         self._log_offset = 0
         self._bytes_trimmed_before_offset = 0
@@ -68,11 +71,12 @@ class LogBuffer:
 
         It is not written to the trial's file, where it could land between two pieces of one `print`.
         """
-        self._notes.append(_Note(f"[sweep] {line}\n", _file_size(self.file) + self._bytes_trimmed))
+        with self._trim_lock:
+            self._notes.append(_Note(f"[sweep] {line}\n", _file_size(self.file) + self._bytes_trimmed))
 
     def tail(self) -> str:
         """Return the end of what the trial itself printed. Stacks lose Lightning's frames and ours, to leave room."""
-        start = max(0, _file_size(self.file) - 8 * _TAIL_CHARACTERS)
+        start = self._start_of_end(8 * _TAIL_CHARACTERS)
         text = _NOISE.sub("", _to_text(self._read_piece(start))).strip()
         if len(text) <= _TAIL_CHARACTERS:
             return text
@@ -84,7 +88,9 @@ class LogBuffer:
         """Cut the middle out of a log that has passed its limit. The trial appends, so it writes on at the new end."""
         if _file_size(self.file) <= MAX_LOG_BYTES["log"]:
             return
-        with suppress(OSError), self.file.open("r+b", buffering=0) as file:
+        with self._trim_lock, suppress(OSError), self.file.open("r+b", buffering=0) as file:
+            if self._is_sending_end:
+                return
             end_offset = file.seek(-_KEPT_END_BYTES, os.SEEK_END)
             end = file.read(2 * _KEPT_END_BYTES)  # The trial may have written more since the seek.
             file.seek(_KEPT_START_BYTES)
@@ -148,7 +154,9 @@ class LogBuffer:
 
     def _flush_end(self) -> None:
         """Send the end of a log that has reached its limit, after a line that says how much was left out."""
-        start = max(self._log_offset, _file_size(self.file) - _KEPT_END_BYTES)
+        with self._trim_lock:
+            self._is_sending_end = True
+        start = max(self._log_offset, self._start_of_end(_KEPT_END_BYTES))
         left_out = start - self._log_offset + self._bytes_trimmed - self._bytes_trimmed_before_offset
         if left_out:
             self._send("log", f"\n[sweep] {left_out} bytes are left out.\n")
@@ -160,6 +168,14 @@ class LogBuffer:
         end = _file_size(self.file)  # A process that the trial has left behind may print for ever.
         while (self._notes or self._log_offset < end) and self._send_next_piece(is_last=True):
             pass
+
+    def _start_of_end(self, max_bytes: int) -> int:
+        """Return where the log's last lines start, so that no secret is cut. One overlong line is cut all the same."""
+        start = _file_size(self.file) - max_bytes
+        if start <= 0:
+            return 0
+        line_break = re.search(rb"[\r\n].", self._read_piece(start), re.DOTALL)
+        return start if line_break is None else start + line_break.start() + 1
 
     def _offset_in_file(self, note: _Note) -> int:
         return note.offset - self._bytes_trimmed_before_offset

@@ -6,6 +6,8 @@ from isosweep.agent.log_buffer import LogBuffer
 from isosweep.protocol.records import MAX_LOG_BYTES
 from isosweep.trial import main
 
+FLOOD = (b"x" * 1023 + b"\n") * (MAX_LOG_BYTES["log"] // 1024)
+
 
 def whole_log(service):
     """Return the first trial's log, as the controller has it."""
@@ -63,9 +65,8 @@ def test_the_agents_line_never_lands_inside_the_trials(
 def test_the_agents_lines_keep_their_places_in_a_log_whose_middle_is_left_out(service, tmp_path):
     service.submit()
     log = LogBuffer(tmp_path / "output", service.agent, service.lease().token)
-    flood = (b"x" * 1023 + b"\n") * (MAX_LOG_BYTES["log"] // 1024)
     with log.file.open("ab", buffering=0) as file:
-        for output, note in [(b"first\n", "early"), (flood, "middle"), (flood + b"late\n", "later"), (b"end", "error")]:
+        for output, note in [(b"first\n", "early"), (FLOOD, "middle"), (FLOOD + b"late\n", "later"), (b"end", "error")]:
             file.write(output)
             log.trim()
             log.add(note)
@@ -73,6 +74,31 @@ def test_the_agents_lines_keep_their_places_in_a_log_whose_middle_is_left_out(se
     text = whole_log(service)
     assert text.startswith("first\n[sweep] early\nxxx") and "[sweep] middle" not in text
     assert text.endswith("xxx\nlate\n[sweep] later\nend\n[sweep] error\n")
+
+
+def test_a_trim_while_the_end_is_being_sent_loses_none_of_it(service, tmp_path):
+    class TrimmingClient:
+        def add_log(self, token, offset, piece, kind):
+            service.agent.add_log(token, offset, piece, kind)
+            if b"bytes are left out" in piece:
+                log.trim()
+
+    service.submit()
+    log = LogBuffer(tmp_path / "output", TrimmingClient(), service.lease().token)
+    log.file.write_bytes(FLOOD + FLOOD + b"last words\n")
+    log.add("error")
+    log.flush(is_last=True)
+    assert whole_log(service).endswith("xxx\nlast words\n[sweep] error\n")
+
+
+def test_the_kept_end_and_the_tail_start_at_a_line_and_so_hold_no_part_of_a_secret(service, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", "k" * 40)
+    service.submit()
+    log = LogBuffer(tmp_path / "output", service.agent, service.lease().token)
+    log.file.write_bytes(FLOOD + (b"k" * 40 + b"\n") * 10_000 + b"last words")
+    log.flush(is_last=True)
+    assert "k" not in whole_log(service) and whole_log(service).endswith("***\nlast words")
+    assert "k" not in log.tail() and log.tail().startswith("***\n")
 
 
 def test_the_tail_keeps_the_users_frames_and_drops_those_that_every_trial_has(tmp_path):
