@@ -26,7 +26,11 @@ def unpack(folder):
     if archive.returncode:
         pytest.skip(f"needs the repository's history, as far back as {COMMIT}")
     subprocess.run(["tar", "--extract", "--directory", folder], input=archive.stdout, check=True)
-    return {"PYTHONPATH": os.pathsep.join(str(folder / name) for name in ("orchestrator", "trainer"))}
+    return {
+        "PYTHONPATH": os.pathsep.join(str(folder / name) for name in ("orchestrator", "trainer")),
+        # Its agent appends to the trial's file, and would tear a line that is printed in several writes.
+        "PYTHONUNBUFFERED": "",
+    }
 
 
 def hand_back_in_mid_run(shell, *flags, env=None):

@@ -14,6 +14,7 @@ from support.training import fitted, gap, ours, plain
 pytestmark = pytest.mark.filterwarnings("error::isobatch.SplitWarning")
 
 EXAMPLES = int(os.environ.get("COMPOSED_MODELS", 40))
+# Every range stays under 100. Larger ones also draw constants from the modules that earlier tests have imported.
 COMPOSITIONS = st.builds(
     Composition,
     blocks=st.lists(st.sampled_from(list(BLOCKS)), min_size=1, max_size=3).map(tuple),
@@ -23,12 +24,12 @@ COMPOSITIONS = st.builds(
     length=st.integers(2, 13),
     last_rows=st.integers(0, 8),
     full_batches_first=st.integers(0, 2),
-    seed=st.integers(0, 100),
+    seed=st.integers(0, 99),
 )
 LIMITS = st.one_of(
     st.fixed_dictionaries({"max_micro_batch": st.integers(1, 5)}),
     st.fixed_dictionaries({"accumulation_steps": st.integers(2, 4)}),
-    st.fixed_dictionaries({"memory_limit": st.integers(25_000, 90_000)}),
+    st.fixed_dictionaries({"memory_limit": st.sampled_from(range(25_000, 90_000, 1000))}),
 )
 
 

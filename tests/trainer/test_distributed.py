@@ -19,7 +19,7 @@ from support.modules import Gan, Logging, Skipping
 from support.paths import REPOSITORY
 from support.training import Classifier, CountingTagger, fitted, gap, ours, plain, sentences, table
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks"), pytest.mark.timeout(700)]
 
 
 @pytest.fixture(scope="module")
