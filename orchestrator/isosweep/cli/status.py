@@ -180,5 +180,7 @@ def _agent_row(agent: "AgentRecord") -> list[Any]:
 
 
 def _strip_terminal_codes(text: str) -> str:
-    """Remove colours, and keep only the last state of a progress bar."""
+    """Remove colours, and keep only the last state of a progress bar. One that is still running ends its line."""
+    if text.endswith("\r"):
+        text += "\n"
     return re.sub(_TERMINAL_CODES, "", text)

@@ -1,7 +1,9 @@
-"""Checks that each command imports only what it needs, and can print in any locale."""
+"""Checks that each command imports only what it needs, and prints readably."""
 
 import subprocess
 import sys
+
+from isosweep.cli.status import _strip_terminal_codes
 
 
 def modules_after(code):
@@ -34,3 +36,9 @@ def test_no_command_imports_torch():
 def test_a_name_that_the_locale_cannot_show_is_escaped(shell):
     file = shell.script("accents.yaml", (shell.folder / shell.toy_sweep()).read_text().replace('"toy"', '"café"'))
     assert r"caf\xe9" in shell.run("check", file, env={"PYTHONIOENCODING": "ascii"}).stdout
+
+
+def test_a_progress_bar_that_is_followed_gives_a_line_for_each_piece_of_the_log():
+    pieces = ["start\n\r10%\r20%\r", "30%\r40%\r", "50%\r\x1b[32m100%\x1b[0m\n"]
+    assert "".join(map(_strip_terminal_codes, pieces)) == "start\n20%\n40%\n100%\n"
+    assert _strip_terminal_codes("".join(pieces)) == "start\n100%\n"
