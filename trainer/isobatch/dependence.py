@@ -53,13 +53,17 @@ NATIVE_RANDOMNESS = Dependence(
     "leave `randomness` out.",
 )
 CANNOT_BE_CHECKED = Dependence("no two rows fit together, so nothing shows that the step treats each by itself")
-FAILED_EARLIER = Dependence("an audit of this mode failed in an earlier attempt")
 GROUP_DOES_NOT_FIT = Dependence("one BatchNorm group is larger than a micro-batch", "lower batch_norm_group.")
 
 
 def audit_differs(name: str, error: float) -> Dependence:
     """Return the dependence that an audit has found in the tensor of that name, with that relative error."""
     return Dependence(f"computed a second way, {name} differs by {error:.1e}, so {GRADIENT_DIFFERS.cause}")
+
+
+def failed_earlier(mode: str) -> Dependence:
+    """Return the dependence of a mode that an audit had ruled out before the run was taken back."""
+    return Dependence(f"the mode `{mode}` failed an audit in an earlier attempt")
 
 
 def layer_differs(layer: str) -> Dependence:

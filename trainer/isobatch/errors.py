@@ -30,12 +30,14 @@ class LateAuditError(InexactSplitError):
     Attributes:
         audited_updates: How many updates are known to be exact. The run must go back to this one, or an earlier one.
         failed_modes: The modes that it must not use from there on.
+        cause: What was found, in words that can follow "because".
     """
 
-    def __init__(self, message: str, audited_updates: int, failed_modes: tuple[str, ...]) -> None:
+    def __init__(self, message: str, audited_updates: int, failed_modes: tuple[str, ...], cause: str) -> None:
         super().__init__(message)
         self.audited_updates = audited_updates
         self.failed_modes = failed_modes
+        self.cause = cause
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return type(self), (str(self), self.audited_updates, self.failed_modes)
+        return type(self), (str(self), self.audited_updates, self.failed_modes, self.cause)

@@ -16,6 +16,7 @@ from isosweep.script import connection
 # These are two values of `trial.messages.StopRequest`, which a program cannot import.
 PRUNE = "prune"
 PREEMPT = "preempt"
+_MAX_CAUSE_LENGTH = 1000
 
 
 class Session(Protocol):
@@ -32,7 +33,7 @@ class Session(Protocol):
     def set_audited(self, is_audited: bool) -> None:
         """Take note of whether all updates so far are known to be exact."""
 
-    def roll_back(self, failed_modes: Sequence[str], to_start: bool) -> None:
+    def roll_back(self, failed_modes: Sequence[str], cause: str, to_start: bool) -> None:
         """Take note that an audit has failed, so that the work since the last one which passed may be wrong, or all."""
 
     def stop_request(self) -> str | None:
@@ -113,7 +114,8 @@ class TrialCallback(Callback):
 
     def on_exception(self, trainer: Any, pl_module: LightningModule, exception: BaseException) -> None:
         if isinstance(exception, isobatch.LateAuditError):
-            self._session.roll_back(exception.failed_modes, to_start=exception.audited_updates == 0)
+            cause = exception.cause[:_MAX_CAUSE_LENGTH].encode(errors="replace").decode()  # It may name a file.
+            self._session.roll_back(exception.failed_modes, cause, to_start=exception.audited_updates == 0)
             trainer.all_gather_object(None)  # A launcher may kill rank 0 once another has exited, so they wait for it.
 
     def _gather_votes(self, trainer: Any) -> tuple[bool, list[str]]:

@@ -160,8 +160,8 @@ class RemoteSession:
         """Keep this for `stop_request` to send. An audit of this `fit` says nothing of a later one's checkpoint."""
         self._is_audited = is_audited and not self._has_later_checkpoint
 
-    def roll_back(self, failed_modes: Sequence[str], to_start: bool) -> None:
-        connection.call_trial("audit_failed", failed_modes=list(failed_modes), to_start=to_start)
+    def roll_back(self, failed_modes: Sequence[str], cause: str, to_start: bool) -> None:
+        connection.call_trial("audit_failed", failed_modes=list(failed_modes), cause=cause, to_start=to_start)
 
     def stop_request(self) -> str | None:
         reply = connection.call_trial("training", updates=self.progress, is_audited=self._is_audited)

@@ -222,9 +222,9 @@ class ProgramRunner:
     def _on_trained(self) -> None:
         self._is_training = False
 
-    def _on_audit_failed(self, failed_modes: list[str], to_start: bool) -> None:
+    def _on_audit_failed(self, failed_modes: list[str], cause: str, to_start: bool) -> None:
         """End the program, whose trainer is leaving `fit`, so that the next attempt can go back."""
-        self._session.roll_back(failed_modes, to_start)
+        self._session.roll_back(failed_modes, cause, to_start)
         self._is_releasing = True
         self._process.stop(_CLOSE_RUN_SECONDS, _KILL_SECONDS)
 

@@ -134,7 +134,7 @@ class TrialSession:
         self._is_audited = is_audited
         self._advance_audit_mark()
 
-    def roll_back(self, failed_modes: Sequence[str], to_start: bool = False) -> None:
+    def roll_back(self, failed_modes: Sequence[str], cause: str, to_start: bool = False) -> None:
         """Take note that an audit has failed, so that the work since the last one which passed may be wrong.
 
         With `to_start`, none of the trial's work is kept.
@@ -146,10 +146,13 @@ class TrialSession:
             return
         mark = AuditMark(checkpoint=-1, iterations=0) if to_start else self._audit_mark
         work = "the trial" if to_start else "the work since the last audit that passed"
+        names = " and ".join(f"`{mode}`" for mode in new_modes)
         error = (
-            f"An audit after {self.progress} updates found that `{'` or `'.join(new_modes)}` changes the result, so "
-            f"{work} is done again in another mode."
+            f"An audit after {self.progress} updates ruled out the mode {names}, because {cause}. "
+            f"So {work} is done again in another mode."
         )
+        if new_modes == ["step"]:
+            error += " With `split: layers` under `training`, trials start in the next mode."
         rollback = Rollback(audit_mark=mark, failed_modes=list(failed_modes))
         self.after_failed_audit = Outcome(state="released", error=error, rollback=rollback)
 

@@ -119,11 +119,11 @@ def test_a_rollback_goes_to_the_last_checkpoint_before_the_last_audit_also_of_an
     job = replace(session.job, resumed_number=3, audit_mark=marks[-1], failed_modes=("step",))
     resumed = TrialSession(job, channel, None)
     resumed.load_state_dict(session.state_dict())
-    resumed.roll_back(["step", "layers"])
+    resumed.roll_back(["step", "layers"], "it differs")
     assert resumed.after_failed_audit.rollback == Rollback(audit_mark=marks[-1], failed_modes=["step", "layers"])
-    resumed.roll_back(["step", "step in evaluation"], to_start=True)
+    resumed.roll_back(["step", "step in evaluation"], "it differs", to_start=True)
     assert resumed.after_failed_audit.rollback.audit_mark == AuditMark(checkpoint=-1, iterations=0)
-    resumed.roll_back(["step"])
+    resumed.roll_back(["step"], "it differs")
     assert resumed.after_failed_audit.state == "failed"
 
 

@@ -155,7 +155,7 @@ class Exactness:
         # Checkpoints do not record which evaluations were audited, and any of them may have steered the training.
         audited_updates = (run.loader.audits.unaudited_since or 0) if run.step_input.is_training else 0
         failed_modes = (*(self._options.failed_modes or ()), _failed_mode_name(mode, run))
-        return LateAuditError(" ".join(sentences), audited_updates, failed_modes)
+        return LateAuditError(" ".join(sentences), audited_updates, failed_modes, found.cause)
 
     def _capacity(self) -> str:
         return format_bytes(self._runner.memory.capacity())

@@ -109,7 +109,7 @@ class Modes:
             ways.insert(1 if prefers_layers else 0, Way.STEP)
         for way in ways:
             if self.exactness.has_failed_earlier(way.audited_mode, run):
-                run.loader.rejections[way.value] = ModeRejected(dependence.FAILED_EARLIER)
+                run.loader.rejections[way.value] = ModeRejected(dependence.failed_earlier(way.audited_mode))
         return ways
 
     def _reject(self, way: Way, run: BatchRun, rejection: ModeRejected) -> None:
