@@ -21,10 +21,8 @@ class AuditSchedule:
         unaudited_since: The first update that was cut after the last audit that passed, or None if there is none.
         unaudited_mode: The mode of those updates.
         is_resumed: Whether they were made before a checkpoint, from which this run has yet to make an update.
-        has_news: Whether the present batch has shown something that no earlier one did, and no check has cleared. An
-            audit that fails on it says nothing against the earlier ones.
-        was_checked: Whether the step was checked in the present batch, as when it runs new code. That calls for an
-            audit too, but code that has passed its check does not explain why the audit fails.
+        has_news: Whether the present batch has shown something that no earlier one did. An audit that fails on it
+            says nothing against the earlier ones.
         rounding: The largest error that 32 bits have shown and 64 have not.
     """
 
@@ -32,7 +30,6 @@ class AuditSchedule:
     unaudited_mode: str = ""
     is_resumed: bool = False
     has_news: bool = False
-    was_checked: bool = False
     rounding: float = 0
     _plan: Hashable = None
     _gap: int = 1
@@ -43,7 +40,7 @@ class AuditSchedule:
 
     def is_due(self, plan: Hashable, update: int, is_last: bool) -> bool:
         """Return whether the present batch needs an audit. `plan` is equal for two batches that are cut alike."""
-        if plan != self._plan or self.has_news or self.was_checked or not self._batches_to_skip:
+        if plan != self._plan or self.has_news or not self._batches_to_skip:
             return True
         is_unproven = any(self._passes_by_variation[each] < _AUDITS_OF_A_VARIATION for each in self._variations)
         return is_unproven or (is_last and self.is_overdue_at_end(update))
@@ -83,5 +80,4 @@ class AuditSchedule:
     def start_batch(self) -> None:
         """Forget what the guard has seen of the present batch."""
         self.has_news = False
-        self.was_checked = False
         self._variations = set()

@@ -240,7 +240,7 @@ class StepMode:
         """Undo what has been done of the batch, and check the step on the rows of one micro-batch."""
         run = self._run
         start_again(self._runner, run)
-        run.loader.audits.was_checked = True
+        run.loader.audits.has_news = True
         is_repeat = rows in self._checked_parts
         self._checked_parts.append(rows)
         self._profile.check_count += 1
@@ -268,8 +268,6 @@ class StepMode:
         for found in findings:
             self._reject_unless_forced(found)
             self._profile.weights_by_rows = self._profile.weights_by_rows or found.is_error
-        if self._profile.has_opaque_loss:  # The check cannot see into it, and so has not cleared it.
-            self._run.loader.audits.has_news = True
         return True
 
     def _note_variations(self, results: list[MicroBatchResult], all_samples: list[_Samples]) -> None:
