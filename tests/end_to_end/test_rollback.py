@@ -59,7 +59,10 @@ def test_a_recipe_goes_back_in_a_sweep_on_two_ranks_and_in_sweep_train(shell):
 
     cut = shell.run("train", file, "--output=cut", "--max-micro-batch=8")
     assert cut.stderr.count("An audit after") == 1 and "Going on from update" in cut.stderr
-    assert "ruled out the mode `step`, because the loss is not made of sums" in cut.stderr and "split: layers" in cut.stderr
+    assert (
+        "ruled out the mode `step`, because the loss is not made of sums" in cut.stderr
+        and "split: layers" in cut.stderr
+    )
     assert largest_difference(shell.folder / "whole/final.ckpt", shell.folder / "cut/final.ckpt") < 1e-5
 
     shell.toy_sweep(DRIFTING, TRAINING | {"max_micro_batch": 8, "devices": 2})

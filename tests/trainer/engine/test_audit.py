@@ -250,63 +250,73 @@ def test_a_branch_that_only_the_audits_64_bits_take_does_not_excuse_a_failure():
         fitted(ours(max_micro_batch=12, max_epochs=7), partial(Casting, start=5), LOADER)
 
 
-class LaterLog(OutOfSight):
-    def training_step(self, batch, batch_idx):
-        if self.global_step >= 8:
-            self.log("norm", self.gain.norm())
-        return super().training_step(batch, batch_idx)
+def test_a_run_that_can_go_back_does_so_even_if_something_new_may_explain_the_failure():
+    class Logging(OutOfSight):
+        def training_step(self, batch, batch_idx):
+            if self.global_step >= 8:
+                self.log("norm", self.gain.norm())
+            return super().training_step(batch, batch_idx)
 
-
-class LaterRowTerm(OutOfSight):
-    def training_step(self, batch, batch_idx):
-        loss = super().training_step(batch, batch_idx)
-        return loss + self.net(batch[0]).square().mean() if self.global_step >= 8 else loss
-
-
-@pytest.mark.parametrize("module", [LaterLog, LaterRowTerm])
-def test_new_code_that_passes_its_check_does_not_excuse_a_failed_audit(module):
-    with pytest.raises(isobatch.LateAuditError, match="Update 9 failed its audit, and those from 3 on had none"):
-        fitted(ours(max_micro_batch=12, max_epochs=5), partial(module, start=5), LOADER)
-    sound = partial(module, strength=0)
-    trainer = ours(max_micro_batch=12, max_epochs=5)
-    assert gap(fitted(trainer, sound, LOADER), fitted(plain(max_epochs=5), sound, LOADER)) < 1e-6
-    assert (trainer.batch_plan.mode, trainer.split_invariant) == ("step", True)
-
-
-class LaterMixingTerm(Classifier):
-    def training_step(self, batch, batch_idx):
-        loss = super().training_step(batch, batch_idx)
-        return loss + self.net(batch[0]).mean(0).square().sum() if self.global_step >= 8 else loss
-
-
-class LaterFusedTerm(Classifier):
-    """Gains a term that no check can follow, and whose gradient depends on the size of the pass."""
-
-    class Term(torch.autograd.Function):
-        @staticmethod
-        def forward(context, x):
-            context.save_for_backward(x)
-            return torch.from_numpy(x.detach().numpy().mean(keepdims=True).reshape(()))
-
-        @staticmethod
-        def backward(context, gradient):
-            (x,) = context.saved_tensors
-            return gradient * x / len(x) ** 2
-
-    def training_step(self, batch, batch_idx):
-        loss = super().training_step(batch, batch_idx)
-        return loss + self.Term.apply(self.net(batch[0])) if self.global_step >= 8 else loss
-
-
-@pytest.mark.parametrize("module", [LaterMixingTerm, LaterFusedTerm])
-def test_a_new_term_that_cannot_be_cut_changes_the_mode_and_takes_back_only_a_run_that_can_go_back(module):
-    trainer = ours(max_micro_batch=12, max_epochs=5)
-    assert gap(fitted(trainer, module, LOADER), fitted(plain(max_epochs=5), module, LOADER)) < 1e-6
-    assert (trainer.batch_plan.mode, trainer.split_invariant) == ("layers", True)
-    trainer = ours(max_micro_batch=12, max_epochs=5)
+    trainer = ours(max_micro_batch=12, max_epochs=9)
     trainer.enable_rollback()
     with pytest.raises(isobatch.LateAuditError, match="Update 9 failed"):
-        fitted(trainer, module, LOADER)
+        fitted(trainer, partial(Logging, start=5), LOADER)
+
+
+@pytest.mark.parametrize("term", ["another denominator", "backward hook"])
+def test_a_term_that_starts_between_audits_and_passes_the_check_fails_its_audit_before_it_is_applied(term):
+    class LaterTerm(Classifier):
+        def count_targets(self, batch):
+            return len(batch[1])
+
+        def training_step(self, batch, batch_idx):
+            logits = self.net(batch[0])
+            loss = functional.cross_entropy(logits, batch[1])
+            if self.global_step < 5:
+                return loss
+            if term == "another denominator":
+                return loss + functional.cross_entropy(logits, batch[1], ignore_index=0)
+            logits.register_hook(lambda gradient: 0.05 * gradient / gradient.norm())
+            return loss
+
+    trainer = ours(max_micro_batch=12, max_epochs=4)
+    expected = fitted(plain(max_epochs=4), LaterTerm, LOADER)
+    assert gap(fitted(trainer, LaterTerm, LOADER), expected) < 1e-6
+    assert (trainer.batch_plan.mode, trainer.split_invariant) == ("layers", True)
+    assert gap(fitted(ours(max_micro_batch=12, max_epochs=4, split="step"), LaterTerm, LOADER), expected) > 1e-4
+
+
+class LaterCall(Classifier):
+    """From the third epoch on, it logs another mean under the same name, with a function that it has called before."""
+
+    def count_targets(self, batch):
+        return len(batch[1])
+
+    def validation_step(self, batch, batch_idx):
+        if self.current_epoch < 2:
+            self.log("late", functional.cross_entropy(self.net(batch[0]), batch[1]))
+        else:
+            self.log("late", functional.cross_entropy(self.net(batch[0]), batch[1], ignore_index=0))
+
+
+class LaterName(LaterCall):
+    """From the third epoch on, the same line also logs another mean under a new name."""
+
+    def validation_step(self, batch, batch_idx):
+        ignored_by_name = {"early": -100} if self.current_epoch < 2 else {"early": -100, "late": 0}
+        for name, ignored in ignored_by_name.items():
+            self.log(name, functional.cross_entropy(self.net(batch[0]), batch[1], ignore_index=ignored))
+
+
+@pytest.mark.parametrize("module", [LaterCall, LaterName])
+def test_the_guard_sees_a_known_function_in_a_new_place_and_a_new_logged_name(module):
+    def late_metric(trainer):
+        fitted(trainer, module, LOADER, LOADER)
+        return float(trainer.callback_metrics["late"])
+
+    expected = late_metric(plain(max_epochs=3))
+    assert late_metric(ours(max_micro_batch=12, max_epochs=3)) == pytest.approx(expected, rel=1e-6)
+    assert late_metric(ours(max_micro_batch=12, max_epochs=3, split="step")) != pytest.approx(expected, rel=1e-4)
 
 
 def test_a_run_that_is_taken_back_after_a_late_failure_ends_as_the_whole_batchs(tmp_path):

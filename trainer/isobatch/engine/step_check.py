@@ -39,6 +39,7 @@ class StepProfile:
     """Whether any check has been able to run."""
     draw_axes: RowAxes = field(default_factory=dict)
     code_paths: set[CodePath] = field(default_factory=set)
+    logged_names: set[str] = field(default_factory=set)
     rules: dict[Hashable, Rules] = field(default_factory=dict)
     """The rules of each expression, by its signature."""
     nonzero_leaves: dict[Hashable, set[int]] = field(default_factory=dict)
@@ -123,6 +124,7 @@ class StepCheck:
         differences, axes = min(verdicts, key=lambda verdict: len(verdict[0]))
         self._profile.draw_axes.update(axes)
         self._profile.code_paths.update(*(observation.shapes for observation in observations))
+        self._profile.logged_names.update(call.name for call in _log_calls(together.results + apart.results))
         self._profile.is_checked = True
         findings += differences
         if all(found.logged for found in findings):

@@ -217,7 +217,8 @@ class StepMode:
         if found := observation.find_dependence():
             self._reject_unless_forced(found)
 
-        has_new_code = not observation.shapes.keys() <= profile.code_paths
+        logged_names = {call.name for call in result.log_calls}
+        has_new_code = not (observation.shapes.keys() <= profile.code_paths and logged_names <= profile.logged_names)
         has_no_rules = False
         if (expression := result.expression) is not None:
             has_no_rules = expression.signature not in profile.rules
@@ -234,6 +235,7 @@ class StepMode:
             profile.weights_by_rows = True
             return False
         profile.code_paths.update(observation.shapes)
+        profile.logged_names.update(logged_names)
         return True
 
     def _check(self, rows: list[int]) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function
 from torchmetrics import Metric
 
 from isobatch import _compat
@@ -20,6 +20,8 @@ _MINIMA = frozenset({"min", "amin", "all"})
 _RANDOM_WORDS = ("rand", "normal", "uniform", "bernoulli", "sample", "gamma", "poisson", "nomial", "dropout", "empty")
 _IN_PLACE_OPERATORS = frozenset({"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"})
 _ATTENTION_LAYERS = (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)
+_PYTHON_DISPATCH = handle_torch_function.__code__
+"""Calls a trace for each of torch's functions that is written in Python, such as `cross_entropy`."""
 
 _OPERAND_RULES = (Rule.CONSTANT, Rule.COUNT, Rule.INVERSE_COUNT)
 _UNKNOWN_RULES = (Rule.ROW_MEAN, Rule.SUM)
@@ -80,6 +82,8 @@ class Trace(TorchFunctionMode):
         result = func(*args, **kwargs)
 
         caller = _compat.caller_frame(1)
+        if caller.f_code is _PYTHON_DISPATCH:  # Above it is torch's function, and above that the call of it.
+            caller = _compat.caller_frame(3)
         has_zero_factor = name in ("mul", "__mul__", "__rmul__") and type(args[-1]) in (int, float) and args[-1] == 0
         code = caller.f_code
         code_path = (code.co_filename, code.co_firstlineno, caller.f_lasti, name, has_zero_factor)
