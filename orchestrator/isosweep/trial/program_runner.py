@@ -150,6 +150,7 @@ class ProgramRunner:
         `source` names the replaced trainer that has taken it from what the module logged, if one has.
         """
         session = self._session
+        self._save_timing.start_log()
         logged_numbers = dict(numbers(values))
         if math.isfinite(logged_numbers.get(self._job.sweep.objective.name, math.nan)):
             self._pause_before_iteration()
