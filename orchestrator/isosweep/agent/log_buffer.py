@@ -55,7 +55,6 @@ class LogBuffer:
         self._is_sending_end = False
         self._bytes_trimmed = 0
         self._log_offset = 0
-        self._bytes_trimmed_before_offset = 0
         self._is_at_line_start = True
         self._notes: deque[_Note] = deque()
         self.history_offset = 0
@@ -133,8 +132,8 @@ class LogBuffer:
         note = self._notes[0] if self._notes else None
         piece = self._read_piece(self._log_offset)
         is_full = len(piece) == _PIECE_BYTES
-        if note is not None and self._offset_in_file(note) < self._log_offset + len(piece):
-            bytes_before_note = max(0, self._offset_in_file(note) - self._log_offset)
+        if note is not None and note.offset < self._log_offset + len(piece):
+            bytes_before_note = max(0, note.offset - self._log_offset)
             piece = _whole_lines(piece[:bytes_before_note])
         elif is_full:
             piece = _whole_lines(piece) or piece  # A line that is longer than a piece has to be cut.
@@ -157,14 +156,11 @@ class LogBuffer:
         with self._trim_lock:
             self._is_sending_end = True
         start = max(self._log_offset, self._start_of_end(_KEPT_END_BYTES))
-        left_out = start - self._log_offset + self._bytes_trimmed - self._bytes_trimmed_before_offset
+        left_out = start - self._log_offset + self._bytes_trimmed
         if left_out:
             self._send("log", f"\n[sweep] {left_out} bytes are left out.\n")
             self._is_at_line_start = True
-            self._log_offset = start
-            self._bytes_trimmed_before_offset = self._bytes_trimmed
-            while self._notes and self._offset_in_file(self._notes[0]) < start:
-                self._notes.popleft()
+            self._skip_to(start)
         end = _file_size(self.file)  # A process that the trial has left behind may print for ever.
         while (self._notes or self._log_offset < end) and self._send_next_piece(is_last=True):
             pass
@@ -177,8 +173,13 @@ class LogBuffer:
         line_break = re.search(rb"[\r\n].", self._read_piece(start), re.DOTALL)
         return start if line_break is None else start + line_break.start() + 1
 
-    def _offset_in_file(self, note: _Note) -> int:
-        return note.offset - self._bytes_trimmed_before_offset
+    def _skip_to(self, start: int) -> None:
+        """Drop the output and the notes before that place in the file, and count the rest as the file now is."""
+        with self._trim_lock:
+            moved = [_Note(note.text, note.offset - self._bytes_trimmed) for note in self._notes]
+            self._notes = deque(note for note in moved if note.offset >= start)
+            self._bytes_trimmed = 0
+        self._log_offset = start
 
     def _send(self, kind: LogKind, text: str) -> None:
         """Append text to the controller's copy. It is dropped if it passes the limit, or cannot be stored there."""
