@@ -171,19 +171,11 @@ class RemoteSession:
     def save_checkpoint(self, write: Callable[[Path], None]) -> None:
         if self._has_later_checkpoint:
             return
-        self._is_saving = True
+        connection.call_trial("saving")
         try:
-            self._folder.mkdir(exist_ok=True)
-            write(self._file)
-        except (OSError, isobatch.UsageError) as error:
-            connection.call_trial("note", line=f"Warning: no checkpoint was saved, and training goes on. {error}")
-            return
+            self._write_files(write)
         finally:
-            self._is_saving = False
-        if self._trainer.is_global_zero:
-            self._keep_best_files()
-        for earlier_index in range(self.fit_index):
-            (self._folder / f"fit{earlier_index}.ckpt").unlink(missing_ok=True)
+            connection.call_trial("saved")
 
     def end_training(self, write: Callable[[Path], None]) -> None:
         """Send the last number of updates. A program saves its final weights itself."""
@@ -201,6 +193,22 @@ class RemoteSession:
         """Return each `ModelCheckpoint`, with the folder that carries its best files to the next attempt."""
         callbacks = [callback for callback in self._trainer.callbacks if isinstance(callback, ModelCheckpoint)]
         return [(callback, self._folder / f"best{self.fit_index}-{index}") for index, callback in enumerate(callbacks)]
+
+    def _write_files(self, write: Callable[[Path], None]) -> None:
+        """Write the checkpoint and the best files that it names, and delete the checkpoints of earlier `fit`s."""
+        self._is_saving = True
+        try:
+            self._folder.mkdir(exist_ok=True)
+            write(self._file)
+        except (OSError, isobatch.UsageError) as error:
+            connection.call_trial("note", line=f"Warning: no checkpoint was saved, and training goes on. {error}")
+            return
+        finally:
+            self._is_saving = False
+        if self._trainer.is_global_zero:
+            self._keep_best_files()
+        for earlier_index in range(self.fit_index):
+            (self._folder / f"fit{earlier_index}.ckpt").unlink(missing_ok=True)
 
     def _keep_best_files(self) -> None:
         try:

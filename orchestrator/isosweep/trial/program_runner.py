@@ -73,6 +73,8 @@ class ProgramRunner:
         """Whether a later attempt has started on this machine already."""
         self._is_training = False
         """Whether the program is in `isobatch.Trainer.fit`."""
+        self._is_trainer_saving = False
+        """Whether that trainer is in the middle of a save, which may have several files."""
         self._has_logged = False
         self._has_called_since_heartbeat = False
         self._heartbeat_at = 0.0
@@ -122,6 +124,8 @@ class ProgramRunner:
             "plan": self._on_plan,
             "resumed": self._on_resumed,
             "training": self._on_training,
+            "saving": self._on_saving,
+            "saved": self._on_saved,
             "trained": self._on_trained,
             "audit_failed": self._on_audit_failed,
             # These come from `script.wandb_patch`.
@@ -220,6 +224,15 @@ class ProgramRunner:
             request = StopRequest.PREEMPT
         return {"stop": request, "score": self._session.state_dict()}
 
+    def _on_saving(self) -> None:
+        self._is_trainer_saving = True
+
+    def _on_saved(self) -> None:
+        """Pack the folder now if a packing is due. After the next update, it would need a later audit to cover it."""
+        self._is_trainer_saving = False
+        self._checkpoint_dir.scan(self._session.state_dict(), now=True)
+        self._save_checkpoint_dir()
+
     def _on_trained(self) -> None:
         self._is_training = False
 
@@ -305,10 +318,10 @@ class ProgramRunner:
         self._process.stop(_CLOSE_RUN_SECONDS, _KILL_SECONDS)
 
     def _save_checkpoint_dir(self, is_last: bool = False, is_result: bool = False) -> None:
-        """Send the folder to the agent if it has changed. While the program is being released, wait for its end."""
+        """Send the folder to the agent if it has changed. Wait for the end of a release, or of the trainer's save."""
         if self._job.checkpoints is None or self._session.is_pruned or self._is_replaced:
             return
-        if self._is_releasing and not is_last:
+        if (self._is_releasing or self._is_trainer_saving) and not is_last:
             return
         try:
             if is_last:
