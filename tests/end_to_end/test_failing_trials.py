@@ -6,6 +6,7 @@ import signal
 import pytest
 import torch
 
+from support.folders import read_files
 from support.shell import Shell, eventually
 
 KEY = "0123456789abcdef" * 3
@@ -28,7 +29,7 @@ def attached(tmp_path_factory):
 @pytest.fixture
 def shell(attached):
     yield attached
-    for name in ("hold", "held"):
+    for name in ("hold", "hold-at-2", "held"):
         (attached.folder / name).unlink(missing_ok=True)
     eventually(lambda: len(attached.processes()) <= attached.idle)
 
@@ -54,8 +55,8 @@ def test_failures_end_with_their_cause_and_log_and_leave_no_process(shell):
     assert leaky["error"].startswith("ValueError: ***") and "'WANDB_API_KEY': '***'" in shell.run("logs", 5).stdout
     assert shell.run("logs", 2).stdout.count("last words") == 2
     tokens = [path.read_text() for path in shell.home.glob("*.token")]
-    files = [path for path in shell.folder.rglob("*") if path.is_file() and path.suffix != ".token"]
-    assert not [path for path in files for secret in (KEY, *tokens) if secret.encode() in path.read_bytes()]
+    files = read_files(path for path in shell.folder.rglob("*") if path.suffix != ".token")
+    assert not [path for path in files for secret in (KEY, *tokens) if secret.encode() in files[path]]
     shell.run("retry", 1)
     assert "KeyError" in shell.run("logs", 7, "--follow").stdout
     assert shell.json("trials")[7]["retry_of"] == 1 and good["retry_of"] is None
@@ -79,7 +80,13 @@ def test_the_winners_weights_give_its_value(shell, place):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_killed_or_frozen_trial_resumes_and_a_damaged_checkpoint_is_passed_over(shell, number):
     training = {"validations": 6, "checkpoint_every": "1h"}
-    held(shell, shell.toy_sweep(ONE | {"twice": {"values": [1, 2]}}, training, name=number.name))
+    saved_before = set(shell.home.glob("checkpoints/*/*"))
+    (shell.folder / "hold").touch()
+    (shell.folder / "hold-at-2").touch()  # A checkpoint that is still waiting to be sent gives way to the next.
+    shell.run("launch", shell.toy_sweep(ONE | {"twice": {"values": [1, 2]}}, training, name=number.name), "--detach")
+    eventually(lambda: set(shell.home.glob("checkpoints/*/attempt1-update2.ckpt")) - saved_before)
+    (shell.folder / "hold-at-2").unlink()
+    eventually((shell.folder / "held").exists)
     (latest,) = eventually(lambda: list(shell.home.glob("checkpoints/*/attempt1-update3.ckpt")))
     latest.write_bytes(latest.read_bytes()[:-100] + bytes(100))
     shell.agent.trial_processes()[0].send_signal(number)

@@ -84,7 +84,9 @@ def test_a_launch_that_is_hung_up_on_hands_its_trial_back_with_a_checkpoint(shel
                 launch.send_signal(signal.SIGHUP)
             else:
                 terminal.close()
-            eventually(lambda: any("Stopping" in log.read_text() for log in shell.home.glob("logs/agent-*.log")), 20)
+            eventually(
+                lambda: any("asked to stop" in log.read_text() for log in shell.home.glob("logs/agent-*.log")), 20
+            )
             launch.send_signal(signal.SIGHUP)  # a shell sends it once more
             (shell.folder / "hold").unlink()
             launch.wait(60)

@@ -41,7 +41,7 @@ def test_a_program_that_is_stopped_resumes_to_the_same_value(shell):
     launch, agent = shell.start("launch", file, "--port=0"), shell.start("agent")
     eventually((shell.folder / "waiting").exists)
     agent.process.terminate()
-    agent.wait_for("Stopping")
+    agent.wait_for("asked to stop")
     (shell.folder / "wait").unlink()
     agent.wait()
     shell.run("agent", "--exit-when-done")

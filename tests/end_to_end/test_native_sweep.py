@@ -49,7 +49,8 @@ def test_a_login_in_the_settings_files_makes_a_native_sweep_of_separate_runs(she
 def test_a_refusal_gives_its_reason_and_the_sweep_is_made_once_that_is_mended(shell, wandb_server):
     wandb_server.fault, wandb_server.reason = 403, "your team has used up its seats"
     launch = launch_held(shell, wandb_server)
-    assert launch.output.count("your team has used up its seats") == 2  # of the sweep, and of the first run
+    eventually(lambda: launch.output.count(wandb_server.reason) > 1)
+    assert launch.output.count(wandb_server.reason) == 2  # of the sweep, and of the first run
     wandb_server.fault = None
     assert_one_sweep_with_both_runs(shell, wandb_server, launch)
 

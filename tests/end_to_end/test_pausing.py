@@ -92,7 +92,7 @@ import os, pathlib, sys, time, isosweep
 x, order = (argument.partition("=")[2] for argument in sorted(sys.argv[1:], reverse=True))
 saved = pathlib.Path(os.environ["SWEEP_CHECKPOINT_DIR"], "epochs")
 for epoch in range(int(saved.read_text()) if saved.exists() else 0, 6):
-    time.sleep(0.25)
+    time.sleep(0.6)  # A save goes with the nearer report, so a stall between the two must be shorter than this.
     if order == "save first":
         saved.write_text(str(epoch + 1))
     isosweep.report(loss=6 - epoch + (float(x) - 0.7) ** 2)

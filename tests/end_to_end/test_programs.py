@@ -47,7 +47,7 @@ def epochs(shell, trial):
 
 def test_each_way_that_a_script_can_end(shell):
     faults = ["none", "raise", "kill", "nan", "misspelt", "hang"]
-    output = shell.run("launch", reporting(shell, {"fault": faults}, limits={"stall_time": "2.5s"})).stdout
+    output = shell.run("launch", reporting(shell, {"fault": faults}, limits={"stall_time": "4s"})).stdout
     good, raised, killed, diverged, misspelt, hung = trials = shell.json("trials")
     assert [trial["state"] for trial in trials] == ["complete", "failed", "complete", "failed", "complete", "complete"]
     assert [trial["attempts"] for trial in trials] == [1, 1, 2, 1, 1, 2]

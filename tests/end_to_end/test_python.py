@@ -106,7 +106,7 @@ def test_an_interrupted_launch_saves_and_the_same_call_continues(shell):
     first = python(shell, BLOCKING)
     eventually(lambda: (shell.folder / "held").exists() or first.process.poll() is not None)
     first.process.send_signal(signal.SIGINT)
-    eventually(lambda: any("Stopping" in log.read_text() for log in shell.home.glob("logs/agent-*")))
+    eventually(lambda: any("asked to stop" in log.read_text() for log in shell.home.glob("logs/agent-*")))
     (shell.folder / "hold").unlink()
     first.wait(-signal.SIGINT)
     _, value, attempts = python(shell, BLOCKING).wait().splitlines()[-1].split()

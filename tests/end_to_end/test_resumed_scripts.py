@@ -133,7 +133,7 @@ def test_the_best_checkpoint_is_found_on_a_machine_with_another_state_folder(she
     eventually((shell.folder / "held").exists)
     eventually(lambda: set(shell.home.glob("checkpoints/*")) - saved_before)
     first.process.terminate()
-    first.wait_for("Stopping")
+    first.wait_for("asked to stop")
     (shell.folder / "hold").unlink()
     first.wait()
     second = remote | {"SWEEP_HOME": str(shell.folder / f"second-{trainer}-{folder}")}

@@ -73,8 +73,7 @@ def test_unequal_agents_give_one_value_also_when_one_is_killed(installed_shell, 
     eventually(lambda: [t["updates"] >= 3 for t in shell.json("trials")] == [True, True] or "failed" in small.output)
     assert sorted(trial["accumulation_steps"] > 1 for trial in shell.json("trials")) == [False, True], small.output
     eventually(lambda: len(list(shell.home.glob("checkpoints/*/attempt1-*"))) >= 2)
-    for process in [*small.family(), small.process]:
-        process.kill()
+    small.kill_all()
     hold.unlink()
     large.wait()
 

@@ -8,8 +8,8 @@ import signal
 import psutil
 import pytest
 
-from support.clusters import Ray, Slurm, kill_all
-from support.folders import write
+from support.clusters import Ray, Slurm
+from support.folders import read_files, write
 from support.shell import eventually
 
 pytestmark = pytest.mark.service
@@ -72,7 +72,7 @@ def test_ray_moves_an_agent_whose_node_is_killed_in_mid_trial(shell, ray):
     assert_unseen(token)
     shipped = {file.name for file in ray.folder.glob("*/session_2*/runtime_resources/working_dir_files/**/*")}
     assert "toy.py" in shipped and not {"operator.token", "agent.token", "sweeps.db"} & shipped
-    kill_all(doomed)
+    doomed.kill_all()
     eventually(lambda: shell.json("status")["counts"]["queued"])
     ray.node("--num-cpus=1", "--num-gpus=1")
     eventually(lambda: shell.json("status")["counts"]["running"] == 2, 180)  # the survivor is held, so Ray did this
@@ -128,13 +128,13 @@ def test_a_signalled_slurm_job_checkpoints_hands_back_and_requeues(shell, slurm,
     job = re.search(r"job (\d+)", shell.run("agent", "--on=slurm", "--time=20m", "--partition=main", env=own).stdout)[1]
     saved(shell, 1)
     assert_unseen(token)
-    kept = [file for file in (*shell.home.glob("slurm/*/*"), *slurm.folder.glob("state/**/*")) if file.is_file()]
-    assert not any(operators.encode() in file.read_bytes() for file in kept)
-    (private,) = [file for file in kept if token.encode() in file.read_bytes()]
+    kept = read_files([*shell.home.glob("slurm/*/*"), *slurm.folder.glob("state/**/*")])
+    assert not any(operators.encode() in contents for contents in kept.values())
+    (private,) = [file for file, contents in kept.items() if token.encode() in contents]
     assert (private.name, private.stat().st_mode & 0o777) == ("posting.json", 0o600)
     slurm.run("scancel", f"--signal={warning}", job)
     (log,) = shell.home.glob("slurm/*/*_log.out")
-    eventually(lambda: "Stopping" in log.read_text())
+    eventually(lambda: "asked to stop" in log.read_text())
     (shell.folder / "hold").unlink()
     eventually(lambda: slurm.jobs() == {job: "PENDING"})
     assert [(trial["state"], trial["updates"]) for trial in shell.json("trials")] == [("queued", 4)]

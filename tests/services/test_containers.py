@@ -88,7 +88,7 @@ def test_the_containers_commands_run_a_sweep_on_postgresql_and_survive_a_stop(re
     shell.run("launch", shell.toy_sweep(), "--detach", env=inside)
     eventually((shell.folder / "held").exists)
     agent.process.terminate()
-    agent.wait_for("Stopping")
+    agent.wait_for("asked to stop")
     (shell.folder / "hold").unlink()
     agent.wait()
     container("second", *for_agent)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.clusters import Slurm, kill_all
+from support.clusters import Slurm
 from support.long_run import largest_difference, long_run_file, wait_until_held
 from support.network import with_empty
 from support.shell import eventually
@@ -33,7 +33,7 @@ def test_a_run_on_two_machines_is_killed_and_finished_by_one_process(shell, netw
     started = torchrun(shell, [network.hub, network.machine()[1]], file, "--output=run")
     wait_until_held(shell, started[0], "run")
     for launcher in started:
-        kill_all(launcher)
+        launcher.kill_all()
     assert "x 2 devices" in started[0].output and "validation" not in started[1].output
 
     (shell.folder / "hold").unlink()
@@ -48,7 +48,7 @@ def test_unequal_machines_that_share_no_folder_go_on_from_rank_zeros_checkpoint(
     (shell.folder / "hold").touch()
     alone = shell.start("train", file, "--output=run")
     wait_until_held(shell, alone, "run")
-    kill_all(alone)
+    alone.kill_all()
     (shell.folder / "hold").unlink()
 
     elsewhere = [*network.machine()[1], *with_empty(shell.folder / "run"), "env", f"--chdir={shell.folder}"]
@@ -69,7 +69,7 @@ def test_a_script_on_two_machines_is_killed_and_goes_on_to_the_same_value(shell,
     started = torchrun(shell, machines, file, "--output=run")
     eventually(lambda: list(shell.folder.glob("run/checkpoints/*.zip")) or started[0].process.poll(), 180)
     for launcher in started:
-        kill_all(launcher)
+        launcher.kill_all()
     (shell.folder / "wait").unlink()
     first, second = torchrun(shell, machines, file, "--output=run")
     assert "Going on from its saved folder" in first.wait() and "making update 1\n" not in first.output

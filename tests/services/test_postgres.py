@@ -1,6 +1,7 @@
 """What only PostgreSQL can do to a controller: restart under it, and be reached by another in the meantime."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import httpx
@@ -39,7 +40,10 @@ def test_a_restart_longer_than_a_lease_expires_nothing(service, postgres, caplog
         eventually(lambda: delivered() or time.monotonic() > deadline)
         assert httpx.get(f"{service.url}/healthz", trust_env=False).status_code == 503
     finally:
-        postgres.start()
+        with ThreadPoolExecutor() as pool:  # Heartbeats go on during its recovery, as an agent's do.
+            starting = pool.submit(postgres.start)
+            eventually(lambda: service.agent.heartbeat(held.token, beat) and starting.done())
+        starting.result()
     assert eventually(delivered).trial.attempts == 1 and [trial.value for trial in service.study()] == [1.0]
     assert "Cannot use the database" in caplog.text and postgres.password not in caplog.text
 

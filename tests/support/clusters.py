@@ -35,17 +35,6 @@ PartitionName=main Nodes=localhost Default=YES
 """
 
 
-def kill_all(started):
-    """As a power cut does: all are frozen first, so that none sees another go."""
-    with suppress(psutil.NoSuchProcess):
-        family = [psutil.Process(started.process.pid), *started.family()]
-        for act in (psutil.Process.suspend, psutil.Process.kill):
-            for process in family:
-                with suppress(psutil.Error):
-                    act(process)
-    started.process.wait()
-
-
 class _Cluster:
     """It takes over the shell, whose commands then run beside it."""
 
@@ -60,7 +49,7 @@ class _Cluster:
 
     def __exit__(self, *exception):
         for daemon in reversed(self._daemons):
-            kill_all(daemon)
+            daemon.kill_all()
         if exception[0] is not None:
             for process in self._shell.processes():
                 with suppress(psutil.Error):

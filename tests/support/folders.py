@@ -1,6 +1,7 @@
 """Small projects on disk."""
 
 import subprocess
+from contextlib import suppress
 
 
 def write(folder, files):
@@ -8,6 +9,16 @@ def write(folder, files):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
     return folder
+
+
+def read_files(paths):
+    """Return the contents of each file among those paths. A running process may delete one meanwhile."""
+    contents = {}
+    for path in paths:
+        with suppress(FileNotFoundError):
+            if path.is_file():
+                contents[path] = path.read_bytes()
+    return contents
 
 
 def git(folder, *arguments):

@@ -38,7 +38,7 @@ def hand_back_in_mid_run(shell, *flags, env=None):
     agent = shell.start("agent", *flags, env=env)
     eventually((shell.folder / "held").exists)
     agent.process.terminate()
-    agent.wait_for("Stopping")
+    agent.wait_for("asked to stop")
     for name in ("hold", "held"):
         (shell.folder / name).unlink()
     agent.wait()

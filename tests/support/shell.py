@@ -46,6 +46,16 @@ class Background:
         helpers = psutil.Process(self.process.pid).children()
         return [rank for helper in helpers for supervisor in helper.children() for rank in supervisor.children()]
 
+    def kill_all(self):
+        """As a power cut does: all are frozen first, so that none sees another go."""
+        with suppress(psutil.NoSuchProcess):
+            family = [psutil.Process(self.process.pid), *self.family()]
+            for act in (psutil.Process.suspend, psutil.Process.kill):
+                for process in family:
+                    with suppress(psutil.Error):
+                        act(process)
+        self.process.wait()
+
     def wait(self, status=0):
         assert self.process.wait(300) == status, self.output
         return self.output

@@ -56,6 +56,8 @@ class Toy(lightning.LightningModule):
             Path("first-lr").write_text(repr(self.optimizers().param_groups[0]["lr"]))
         if "fault" in self.config:
             self.logger.experiment.log({"by hand": 1})
+        while Path(f"hold-at-{self.global_step}").exists():
+            time.sleep(0.02)
         if self.global_step == 3:
             self.misbehave(self.config.get("fault"))
 

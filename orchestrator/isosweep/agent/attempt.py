@@ -169,6 +169,8 @@ class Attempt:
             if request is not None and request != sent_request:
                 ranks.request_stop(request)
                 sent_request = request
+                if request is StopRequest.PREEMPT:
+                    self._context.echo(f"trial {self._assignment.number} was asked to stop")
             if message is None:
                 waited = self._seconds_stopping()
                 if waited and not watchdog.is_worth_waiting_for(waited):

@@ -143,8 +143,8 @@ class _LongRunFollower(local_trial.Follower):
             raise KeyboardInterrupt  # There is nothing new to save, and it may be waiting for ranks that never come.
         if self._is_stopping and not self._has_asked_to_stop:
             self._has_asked_to_stop = True
-            self.show("Saving a checkpoint before stopping. Ctrl-C again stops at once.")
             trial.request_stop(StopRequest.PREEMPT)
+            self.show("Saving a checkpoint before stopping. Ctrl-C again stops at once.")
 
     def on_rollback(self, rollback: Rollback) -> None:
         super().on_rollback(rollback)

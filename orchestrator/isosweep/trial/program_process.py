@@ -23,6 +23,8 @@ _SIGNAL_OF_SHELL_STATUS = {128 + number: -number for number in (signal.SIGKILL, 
 """A shell exits with 128 + N when its child dies of signal N, for which Python's status is -N."""
 _OUTPUT_TAIL_BYTES = 2**16
 _MAX_ERROR_LENGTH = 2000
+_GROUP_LEADER_SECONDS = 10
+"""How long the leader of a wrapper's process group gets to end, in case it is frozen."""
 _OUT_OF_MEMORY = re.compile(
     r"CUDA out of memory|OutOfMemoryError|DoesNotFitError|RESOURCE_EXHAUSTED|CUDA error: out of"
 )
@@ -79,8 +81,9 @@ class ProgramProcess:
         if self._group_leader is None or status >= 0:
             return False
         with suppress(subprocess.TimeoutExpired):
-            return self._group_leader.wait(0.5) == status
-        return False
+            # The line lets it exit with 0, unless that signal is waiting for it too.
+            self._group_leader.communicate(b"\n", _GROUP_LEADER_SECONDS)
+        return self._group_leader.returncode == status
 
     def end_leftovers(self) -> None:
         """End what the program has left running in its process group, so that nothing writes to its folder any more."""

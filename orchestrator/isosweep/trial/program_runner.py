@@ -219,7 +219,7 @@ class ProgramRunner:
         request = None
         if self._session.is_pruned:
             request = StopRequest.PRUNE
-        elif self._is_releasing or self._session.stop_request() is StopRequest.PAUSE:
+        elif self._is_releasing or self._session.is_asked_to_release():
             self._release()
             request = StopRequest.PREEMPT
         return {"stop": request, "score": self._session.state_dict()}

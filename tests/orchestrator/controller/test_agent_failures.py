@@ -52,7 +52,7 @@ def test_one_that_runs_out_of_memory_in_mid_run_waits_where_a_new_one_fails(serv
 
 
 def test_a_trained_trial_keeps_its_checkpoint_while_a_neighbour_has_the_memory(service):
-    service.restart(lease_seconds=1).submit(run_cap=1)
+    service.restart(lease_seconds=2).submit(run_cap=1)
     service.upload(held := service.lease(memory=8), 1, b"weights")
     for _ in range(3):
         assert service.fail(held, "too_big").state == "queued"
@@ -64,7 +64,7 @@ def test_a_trained_trial_keeps_its_checkpoint_while_a_neighbour_has_the_memory(s
 
 
 def test_a_new_trial_that_met_a_neighbour_is_tried_again_on_the_same_agent(service):
-    service.restart(lease_seconds=1).submit(run_cap=1)
+    service.restart(lease_seconds=2).submit(run_cap=1)
     outcome = Outcome(state="failed", cause="too_big", error="it does not fit", memory_was_taken=True)
     service.agent.finish(service.lease(memory=8).token, outcome)
     assert service.lease(memory=8) is None

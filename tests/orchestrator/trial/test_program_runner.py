@@ -18,6 +18,10 @@ if "counts" in sys.argv:
 if "raises" in sys.argv:
     raise KeyError("a bug")
 """
+HOLD_UP_GROUP_LEADER = (
+    "leader=$(cut -d ' ' -f 5 /proc/$$/stat); kill -STOP $leader; "
+    "trap '' TERM; (sleep 1; kill -CONT $leader) & trap - TERM"
+)
 SLOW_SAVE = """
 import os, time
 from isosweep.script.connection import call_trial
@@ -58,6 +62,7 @@ def run_program(tmp_path, monkeypatch):
         ("train logs raises; train counts", "failed"),
         ("train logs raises || train logs", "complete"),
         ("train logs; train counts raises | cat", "complete"),
+        (f"train logs; {HOLD_UP_GROUP_LEADER}; kill 0", "complete"),
     ],
 )
 def test_a_trial_fails_if_the_last_python_that_logged_the_metric_raised(run_program, wrapper, state):

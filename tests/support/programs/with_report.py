@@ -25,7 +25,8 @@ for epoch in range(int(saved.read_text()) if saved.exists() else 0, config.get("
         if fault != "deaf":
             raise
         time.sleep(600)
-    saved.write_text(str(epoch + 1))
+    if fault != "hang" or epoch >= 3:  # A hung script's folder is not packed at its end, and only a first save at once.
+        saved.write_text(str(epoch + 1))
     print("finished epoch", epoch)
     if epoch == 3 and fault == "raise":
         raise KeyError("a bug in the script")
