@@ -78,6 +78,8 @@ def _copy_state(source: Database, state_dir: Path, folder: Path) -> tuple[list[s
         (folder / path).unlink()
     for path in logs:
         _copy_file(state_dir / path, folder / path)
+    if source.file is None:  # This is slow, and a trial might replace its checkpoints if it came before their copying.
+        _write_studies(copy)
     return names, [str(path) for path in missing]
 
 
@@ -114,7 +116,6 @@ def _copy_database(source: Database, target: Database) -> None:
     target.file.unlink(missing_ok=True)
     if source.file is None:
         _copy_tables(source, target)
-        _write_studies(target)
         return
     with closing(sqlite3.connect(source.file, timeout=30)) as original, closing(sqlite3.connect(target.file)) as copy:
         original.backup(copy)
