@@ -1,5 +1,7 @@
 import gc
 import os
+import random
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -21,8 +23,18 @@ def hide_lasting_objects_from_collector():
         gc.freeze()
 
 
+def seed_generators():
+    """Give a test the same random numbers whichever tests ran before it."""
+    random.seed(0)
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(0)
+    if "torch" in sys.modules:
+        sys.modules["torch"].manual_seed(0)
+
+
 def pytest_runtest_setup(item):
     hide_lasting_objects_from_collector()
+    seed_generators()
     if item.get_closest_marker("simulated_gpu") and "SIMULATED_GPUS" not in os.environ:
         pytest.skip("needs the simulated GPU: run `make test-gpu`")
     if item.get_closest_marker("gpu"):

@@ -33,9 +33,9 @@ class Postgres:
         (self.folder / "password").write_text(self.password)
         if self._user:
             shutil.chown(self.folder, self._user)
+        self._run("initdb", "--username=sweep", "--pwfile=password", "--auth=scram-sha-256", "-E", "UTF8", "--no-sync")
         with socket.create_server(("127.0.0.1", 0)) as listener:
             self.port = listener.getsockname()[1]
-        self._run("initdb", "--username=sweep", "--pwfile=password", "--auth=scram-sha-256", "-E", "UTF8", "--no-sync")
         self.start()
         return self
 

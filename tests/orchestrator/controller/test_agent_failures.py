@@ -155,7 +155,7 @@ def test_a_failing_program_gets_one_second_opinion_and_only_progress_benches_an_
 def test_a_trial_that_fits_only_inexactly_waits_for_a_larger_agent_and_with_none_fails_unless_it_has_trained(
     service, has_trained_there
 ):
-    service.restart(lease_seconds=1).submit(run_cap=1)
+    service.restart(lease_seconds=3).submit(run_cap=1)
     held = service.lease("large", memory=200)
     if has_trained_there:
         service.upload(held, 1, b"weights")
