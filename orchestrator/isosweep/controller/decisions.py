@@ -62,4 +62,4 @@ class ReportDecision:
 
     verdict: Verdict
     changes: Changes | None
-    """None if the report is a repeat, and there is nothing to store."""
+    """None if the report repeats a stored value."""

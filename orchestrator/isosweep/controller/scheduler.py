@@ -93,16 +93,21 @@ class Scheduler:
     def on_report(self, sweep: ScheduledSweep, trial: StoredTrial, report: Report) -> ReportDecision:
         """Decide whether a running trial goes on after this report.
 
-        A report that comes again, after a lost reply or a resume, keeps its first value and its first verdict. Raises
-        `InputError` if an earlier report is missing.
+        A report that comes again, after a lost reply or a resume, keeps its first verdict. Its new value is stored,
+        since the first may be from updates that were lost before an audit. Raises `InputError` if an earlier report is
+        missing.
         """
         if report.step > len(trial.curve):
             raise InputError(f"Validation {report.step} came before validation {len(trial.curve)}.")
-        if report.step < len(trial.curve):
-            return ReportDecision(trial.verdicts.get(report.step, "continue"), changes=None)
-
         changes = report.model_dump(include={"updates", "metrics", "noise_scale"}, exclude_none=True)
         changes["value"] = report.so_far
+        if report.step < len(trial.curve):
+            verdict = trial.verdicts.get(report.step, "continue")
+            if report.value == trial.curve[report.step]:
+                return ReportDecision(verdict, changes=None)
+            is_latest = report.step == len(trial.curve) - 1
+            return ReportDecision(verdict, changes if is_latest else {})
+
         # The pruner sees the report before it is stored, so that the value and its verdict are stored together.
         sweep.search.observe(trial.model_copy(update=changes | {"curve": [*trial.curve, report.value]}))
         should_prune, pruner_memo = sweep.search.ask_pruner(trial.number)

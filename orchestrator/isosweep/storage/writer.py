@@ -166,9 +166,14 @@ class Writer:
     def add_report(
         self, trial: StoredTrial, token: str, report: Report, verdict: Verdict, **changes: Any
     ) -> StoredTrial:
-        """Store a running trial's next report with its verdict, and what it changes in the trial's row."""
+        """Store a running trial's report with its verdict, and what it changes in the trial's row.
+
+        A report of a step that the trial has already replaces only that step's value.
+        """
         with self._engine.begin() as connection:
             trial = _change_trial(connection, trial, _held_by(token), changes)
+            if report.step < len(trial.curve):
+                return _replace_value(connection, trial, report.step, report.value)
             return _insert_report(connection, trial, report.value, report.updates, verdict)
 
     def set_plan(self, token: str, plan: str) -> None:
@@ -235,6 +240,15 @@ def _insert_report(
     row = {"trial_id": trial.id, "step": len(trial.curve), "value": value, "updates": updates, "verdict": verdict}
     connection.execute(insert(reports), row)
     return trial.with_report(value, verdict)
+
+
+def _replace_value(connection: Connection, trial: StoredTrial, step: int, value: float) -> StoredTrial:
+    connection.execute(
+        update(reports).where(reports.c.trial_id == trial.id, reports.c.step == step).values(value=value)
+    )
+    curve = list(trial.curve)
+    curve[step] = value
+    return trial.model_copy(update={"curve": curve})
 
 
 def _replace_checkpoints(connection: Connection, trial_id: int, kept: Sequence[Checkpoint]) -> None:

@@ -58,8 +58,8 @@ def test_every_call_may_be_repeated_after_a_lost_reply_and_a_restart(service):
     asked = request()
     held = service.agent.lease(asked).assignment
     assert service.restart().agent.lease(asked).assignment == held
-    for value in (3.0, 4.0):
-        service.restart().agent.report(held.token, Report(step=0, value=value, updates=1))
+    for _ in range(2):
+        service.restart().agent.report(held.token, Report(step=0, value=3.0, updates=1))
     assert service.complete(held).trial == service.restart().complete(held).trial
     assert service.agent.lease(asked).assignment is None
     assert [(trial.value, trial.intermediate_values) for trial in service.study()] == [(1.0, {0: 3.0})]

@@ -76,3 +76,19 @@ def test_with_no_audited_checkpoint_it_starts_again_and_the_pruner_forgets_its_r
     roll_back(service, held, checkpoint=-1, iterations=0)
     trial = stored(service)
     assert (trial.state, trial.curve, trial.value, trial.checkpoints, trial.memo) == ("queued", [], None, [], {})
+
+
+def test_values_of_updates_that_were_lost_before_an_audit_give_way_to_the_next_attempts(service):
+    service.submit(run_cap=1, training=TRAINING, metric={"name": "v", "summary": "last"})
+    held = service.lease()
+    validate(service, held, 0, 5, audited_step=0)
+    service.agent.reports(held.token, [Report(step=step, value=1, updates=10 * (step + 1)) for step in (1, 2)])
+    service.fail(held, "killed")
+
+    held = service.lease()
+    validate(service, held, 1, 4, audited_step=1)
+    validate(service, held, 2, 3, audited_step=2)
+    trial = stored(service)
+    assert (trial.curve, trial.value, trial.metrics) == ([5, 4, 3], 3, {"v": 3})
+    (in_study,) = service.study()
+    assert list(in_study.intermediate_values.values()) == [5, 4, 3]
