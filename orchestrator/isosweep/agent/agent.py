@@ -77,7 +77,7 @@ class Agent:
             threading.Thread(target=self._run_thread, args=(work,), daemon=True).start()
         self._wait_for_end_of_leasing()
         if context.stopping.is_set() and self._is_busy():
-            context.echo("Stopping: trials are checkpointed and handed back. Press Ctrl-C again not to wait for that.")
+            context.echo("Stopping. Trials first save their progress and are handed back; Ctrl-C now skips that.")
         for thread in list(self._attempt_threads):
             thread.join()
         reason = self._final_exit_reason()
