@@ -1,6 +1,7 @@
 """A script that is killed and started again ends as the undisturbed one does. The tests share a controller."""
 
 import json
+import re
 import signal
 
 import pytest
@@ -38,6 +39,36 @@ def test_a_save_is_progress_without_a_logged_value_unless_it_is_the_same_again(s
     assert [(t["state"], t["attempts"], t["value"]) for t in trials] == [("complete", 8, 7), ("failed", 5, None)]
     assert len(set((shell.folder / "paths.txt").read_text().splitlines())) == 2  # one for each trial
     eventually(lambda: not list(shell.home.glob("work/trial-*")))
+
+
+ONE_OF_SEVERAL = """
+import os, pathlib, signal, sys, lightning
+from toy import build
+
+class DyingOnce(lightning.Callback):
+    def on_train_batch_end(self, trainer, *_):
+        if sys.argv[1] == "0.01" and trainer.global_step == 8 and not os.path.exists("has died"):
+            pathlib.Path("has died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+lightning.seed_everything(0)
+module, loaders = build({"notional_batch": 24, "lr": float(sys.argv[1])})
+quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+lightning.Trainer(max_epochs=2, callbacks=[DyingOnce()], **quiet).fit(module, *loaders)
+"""
+
+
+def test_under_a_wrapper_each_python_resumes_only_its_own_fit(shell):
+    def run(*command):
+        keys = {"metric": {"name": "val_loss"}, "training": {"replace_trainer": True}, "command": command}
+        (trial,) = shell.ended(shell.program_sweep("own", script, {"copy": [0]}, **keys))
+        updates = re.findall(r"making update (\d+)", shell.run("logs", 0).stdout)
+        return trial["value"], list(map(int, updates))
+
+    script = shell.script("one_of_several.py", ONE_OF_SEVERAL)
+    value, updates = run("sh", "-c", f"python {script} 0.0001 && python {script} 0.01")
+    assert updates == [*range(1, 13), *range(1, 9), *range(1, 13), *range(7, 13)]
+    assert run("python", "${program}", "0.01") == (value, [*range(1, 13)])
 
 
 STEPPING = """

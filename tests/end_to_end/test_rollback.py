@@ -14,9 +14,18 @@ TRAINING = {"budget": {"updates": 40}, "validations": 8}
 SCRIPT = """
 import sys
 import lightning
+import torch
 from toy import build
 
-module, (train, validation) = build({"notional_batch": 24, "lr": 0.002, "drift_from": 20})
+module, (train, validation) = build({"notional_batch": 24, "lr": 0.002})
+
+class Drift(torch.nn.Module):
+    # No guard sees this begin, so wrong updates are applied until the next audit.
+    def forward(self, x):
+        is_drifting = self.training and module.global_step >= 14
+        return x * (1 + 0.02 * len(x) * is_drifting)
+
+module.net.append(Drift())
 trainer = lightning.Trainer(max_epochs=7, logger=False, enable_checkpointing=False, enable_progress_bar=False)
 try:
     trainer.fit(module, train, validation)
@@ -86,7 +95,7 @@ def test_an_unedited_script_goes_back_after_training_fails_and_starts_again_afte
     shell.serve()
     shell.start("agent").wait_for("is ready")
     script = shell.script("drifting.py", SCRIPT)
-    assert (count_attempts(script, "whole", None), count_attempts(script, "cut", 8)) == (1, 2)
+    assert (count_attempts(script, "whole", None), count_attempts(script, "cut", 8)) == (1, 3)  # `step`, then `layers`
     assert shell.run("logs", 0).stdout.count("making update 1\n") == 1
     assert curve(shell, "cut") == pytest.approx(curve(shell, "whole"), rel=1e-4)
 

@@ -12,6 +12,7 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from isosweep import _compat
@@ -20,6 +21,8 @@ TRIAL_VARIABLE = "ISOSWEEP_TRIAL"
 """The environment variable that holds `trial_info`, as JSON."""
 OWN_SOURCE = "program"
 """The source of a row that the program logs itself. A replaced trainer may log others on its behalf."""
+RESULT_FILE = "best.ckpt"
+"""The name in SWEEP_CHECKPOINT_DIR of the weights that `replace_trainer` keeps."""
 STOPPED = 143
 """The exit status of a program that is pruned or pre-empted, as if by SIGTERM."""
 
@@ -36,6 +39,11 @@ def trial_info() -> dict[str, Any]:
     """Return the trial's settings that do not change during an attempt. Outside a sweep there are none."""
     info: dict[str, Any] = json.loads(os.environ.get(TRIAL_VARIABLE) or "{}")
     return info
+
+
+def fit_checkpoint(trainer_folder: Path, number: int) -> Path:
+    """Return where our trainer saves during the program's call to `fit` that has this number."""
+    return trainer_folder / f"fit{number}.ckpt"
 
 
 def is_rank_zero() -> bool:
@@ -66,8 +74,13 @@ def address(folder: str) -> Iterator[str]:
 
 
 def call_trial(subject: str, **fields: Any) -> dict[str, Any]:
+    """Call the trial's `on_<subject>` method from rank 0, and return its reply. Other ranks get an empty one."""
+    return call_trial_from_any_rank(subject, **fields) if is_rank_zero() else {}
+
+
+def call_trial_from_any_rank(subject: str, **fields: Any) -> dict[str, Any]:
     """Call the trial's `on_<subject>` method and return its reply, which is empty if there is no trial to call."""
-    if not is_rank_zero():
+    if TRIAL_VARIABLE not in os.environ:
         return {}
     try:
         if os.getpid() not in _connections_by_pid:

@@ -56,7 +56,7 @@ def keep_result_file(callback: Any) -> None:
         return
     best_file = Path(callback.best_model_path)
     if not best_file.resolve().is_relative_to(_checkpoint_dir()):
-        shutil.copyfile(best_file, _checkpoint_dir() / "best.ckpt")
+        shutil.copyfile(best_file, _checkpoint_dir() / connection.RESULT_FILE)
 
 
 def restore_best_files(callback: Any, store: Path, state: dict[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -142,11 +143,15 @@ class RemoteSession:
     def __init__(self, trainer: Any, fit_index: int) -> None:
         self._trainer = trainer
         self.fit_index = fit_index
+        """How many calls to `fit` this process has made before."""
+        caller = {"pid": os.getpid(), "index": fit_index, "is_rank_zero": connection.is_rank_zero()}
+        self._number: int = connection.call_trial_from_any_rank("fitting", **caller).get("number", fit_index)
+        """How many the program has made, in this process and in earlier ones."""
         self._folder = Path(connection.trial_info()["trainer_folder"])
-        self._file = self._folder / f"fit{fit_index}.ckpt"
+        self._file = connection.fit_checkpoint(self._folder, self._number)
         self.resume_from = self._file if self._file.exists() else None
-        saved_indices = [int(file.stem.removeprefix("fit")) for file in self._folder.glob("fit*.ckpt")]
-        self._has_later_checkpoint = any(index > fit_index for index in saved_indices)
+        saved_numbers = [int(file.stem.removeprefix("fit")) for file in self._folder.glob("fit*.ckpt")]
+        self._has_later_checkpoint = any(number > self._number for number in saved_numbers)
         self._trial_state: dict[str, Any] = {}
         self._is_saving = False
         self._is_audited = False
@@ -179,7 +184,7 @@ class RemoteSession:
 
     def end_training(self, write: Callable[[Path], None]) -> None:
         """Send the last number of updates. A program saves its final weights itself."""
-        connection.call_trial("training", updates=self.progress)
+        connection.call_trial("training", updates=self.progress, is_finished=True)
 
     def state_dict(self) -> dict[str, Any]:
         """Return nothing for the checkpoints that the program saves itself, so that they load outside a sweep."""
@@ -192,7 +197,7 @@ class RemoteSession:
     def best_file_stores(self) -> list[tuple[ModelCheckpoint, Path]]:
         """Return each `ModelCheckpoint`, with the folder that carries its best files to the next attempt."""
         callbacks = [callback for callback in self._trainer.callbacks if isinstance(callback, ModelCheckpoint)]
-        return [(callback, self._folder / f"best{self.fit_index}-{index}") for index, callback in enumerate(callbacks)]
+        return [(callback, self._folder / f"best{self._number}-{index}") for index, callback in enumerate(callbacks)]
 
     def _write_files(self, write: Callable[[Path], None]) -> None:
         """Write the checkpoint and the best files that it names, and delete the checkpoints of earlier `fit`s."""
@@ -207,8 +212,8 @@ class RemoteSession:
             self._is_saving = False
         if self._trainer.is_global_zero:
             self._keep_best_files()
-        for earlier_index in range(self.fit_index):
-            (self._folder / f"fit{earlier_index}.ckpt").unlink(missing_ok=True)
+            for earlier_number in range(self._number):
+                connection.fit_checkpoint(self._folder, earlier_number).unlink(missing_ok=True)
 
     def _keep_best_files(self) -> None:
         try:

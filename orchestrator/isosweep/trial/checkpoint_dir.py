@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 
 from isosweep.errors import SweepError
 from isosweep.host import host_id
+from isosweep.script.connection import RESULT_FILE
 from isosweep.trial.messages import Job
 
 log = logging.getLogger("isosweep")
@@ -49,10 +50,11 @@ class CheckpointDir:
         self._next_pack_at = 0.0
         self._pack_count = 0
 
-    def restore(self, zip_path: Path) -> dict[str, Any]:
+    def restore(self, zip_path: Path, replace_trainer: bool) -> dict[str, Any]:
         """Unpack and delete an earlier attempt's zip file, and return the score to go on from.
 
         The score is empty if the folder has our trainer's checkpoint, which restores its own when `fit` reaches it.
+        So it is if the folder has only the weights that `replace_trainer` has put there, which the script never reads.
         """
         with zipfile.ZipFile(zip_path) as zip_file:
             manifest = json.loads(zip_file.read(MANIFEST))
@@ -64,18 +66,24 @@ class CheckpointDir:
         zip_path.unlink()
         self._scanned = self._packed = self._list_files()
         self._score = manifest["score"]
-        return {} if self.trainer_path.exists() else self._score
+        has_only_our_weights = replace_trainer and list(self._scanned) == [RESULT_FILE]
+        return {} if self.trainer_path.exists() or has_only_our_weights else self._score
 
-    def scan(self, score: dict[str, Any], now: bool = False) -> None:
-        """Scan the folder if that is due, and pair any change with `score`. Call this before the score changes."""
+    def scan(self, score: dict[str, Any], now: bool = False) -> bool:
+        """Scan the folder if that is due, pair any change with `score`, and return whether there was one.
+
+        Call this before the score changes.
+        """
         started_at = time.monotonic()
         if not now and started_at < self._next_scan_at:
-            return
+            return False
         listing = self._list_files()
-        if listing != self._scanned:
+        has_changed = listing != self._scanned
+        if has_changed:
             self._score = score
         self._scanned = listing
         self._next_scan_at = _next_due(started_at)
+        return has_changed
 
     def pair_with(self, score: dict[str, Any]) -> None:
         """Replace the score that goes with the folder as it now is, so that it is packed again."""

@@ -17,6 +17,7 @@ from isosweep.tracking.run_layout import UPDATES_KEY
 from isosweep.trial.checkpoint_dir import CheckpointDir, CheckpointDirLocation
 from isosweep.trial.messages import Channel, Job, StopRequest, TrialEnded
 from isosweep.trial.program_environment import prepare_environment
+from isosweep.trial.program_fits import ProgramFits
 from isosweep.trial.program_metrics import ProgramMetrics
 from isosweep.trial.program_process import ProgramProcess
 from isosweep.trial.program_server import Handler, ProgramServer
@@ -71,10 +72,7 @@ class ProgramRunner:
         self._save_timing = SaveTiming()
         self._is_replaced = False
         """Whether a later attempt has started on this machine already."""
-        self._is_training = False
-        """Whether the program is in `isobatch.Trainer.fit`."""
-        self._is_trainer_saving = False
-        """Whether that trainer is in the middle of a save, which may have several files."""
+        self._fits = ProgramFits(self._checkpoint_dir.trainer_path)
         self._has_logged = False
         self._has_called_since_heartbeat = False
         self._heartbeat_at = 0.0
@@ -85,7 +83,8 @@ class ProgramRunner:
         self._metric_process_has_raised = False
         self._warned: set[str] = set()
         if job.resume_from is not None:
-            self._session.load_state_dict(self._checkpoint_dir.restore(job.resume_from))
+            score = self._checkpoint_dir.restore(job.resume_from, job.sweep.training.replace_trainer)
+            self._session.load_state_dict(score)
 
     def run(self) -> None:
         """Start the program, answer its calls until it ends, and finish the session."""
@@ -122,11 +121,12 @@ class ProgramRunner:
             "exiting": self._on_exiting,
             # These come from `script.trainer_patch`.
             "plan": self._on_plan,
+            "fitting": self._fits.on_fitting,
             "resumed": self._on_resumed,
             "training": self._on_training,
-            "saving": self._on_saving,
+            "saving": self._fits.on_saving,
             "saved": self._on_saved,
-            "trained": self._on_trained,
+            "trained": self._fits.on_trained,
             "audit_failed": self._on_audit_failed,
             # These come from `script.wandb_patch`.
             "opening": self._own_run.on_opening,
@@ -167,7 +167,7 @@ class ProgramRunner:
             self._metric_process_has_raised = False
         state_before = session.state_dict()
         is_iteration = self._metrics.add_row(logged_numbers, wrong_type, source)
-        if is_iteration and self._is_training:
+        if is_iteration and self._fits.is_training:
             session.set_audited(False)  # The value follows an update of which the trainer has said nothing yet.
         added_keys = {}
         if is_tracked or self._own_run.was_opened:
@@ -211,11 +211,13 @@ class ProgramRunner:
         """Go on from the session's state that the trainer has found in its checkpoint."""
         self._session.load_state_dict(score)
 
-    def _on_training(self, updates: int, is_audited: bool = False) -> dict[str, Any]:
+    def _on_training(self, updates: int, is_audited: bool = False, is_finished: bool = False) -> dict[str, Any]:
         """Tell the trainer whether to `stop` before its next update, and give it the session's state to save."""
+        self._checkpoint_dir.scan(self._session.state_dict())
         self._session.updates = updates
         self._session.set_audited(is_audited)
-        self._is_training = True
+        self._fits.is_training = True
+        self._fits.is_unfinished = not is_finished
         request = None
         if self._session.is_pruned:
             request = StopRequest.PRUNE
@@ -224,17 +226,11 @@ class ProgramRunner:
             request = StopRequest.PREEMPT
         return {"stop": request, "score": self._session.state_dict()}
 
-    def _on_saving(self) -> None:
-        self._is_trainer_saving = True
-
     def _on_saved(self) -> None:
         """Pack the folder now if a packing is due. After the next update, it would need a later audit to cover it."""
-        self._is_trainer_saving = False
+        self._fits.is_saving = False
         self._checkpoint_dir.scan(self._session.state_dict(), now=True)
         self._save_checkpoint_dir()
-
-    def _on_trained(self) -> None:
-        self._is_training = False
 
     def _on_audit_failed(self, failed_modes: list[str], cause: str, to_start: bool) -> None:
         """End the program, whose trainer is leaving `fit`, so that the next attempt can go back."""
@@ -249,7 +245,7 @@ class ProgramRunner:
 
     def _is_script_to_pause(self) -> bool:
         is_stopping = self._is_releasing or self._session.is_pruned
-        return self._session.stop_request() is StopRequest.PAUSE and not is_stopping and not self._is_training
+        return self._session.stop_request() is StopRequest.PAUSE and not is_stopping and not self._fits.is_training
 
     def _pause_before_iteration(self) -> None:
         """Stop a script that has saved the iteration before this one, or that has still saved nothing at all."""
@@ -286,7 +282,7 @@ class ProgramRunner:
             self._prune()
         if self._is_releasing:
             return
-        self._checkpoint_dir.scan(self._session.state_dict())
+        self._scan_checkpoint_dir()
         self._save_checkpoint_dir()
         if request is StopRequest.PREEMPT or self._has_saved_for_pause():
             self._release()
@@ -297,11 +293,11 @@ class ProgramRunner:
         if not self._is_releasing:
             self._is_releasing = True
             self._session.announce_checkpoint()  # The agent then waits for as long as we do.
-            self._process.stop(_UPDATE_SECONDS if self._is_training else 0, _KILL_SECONDS)
+            self._process.stop(_UPDATE_SECONDS if self._fits.is_training else 0, _KILL_SECONDS)
 
     def _heartbeat(self) -> None:
         # Our trainer calls before each update, so while it trains, only a call shows that it has not hung.
-        is_busy = self._process.shows_life() and not self._is_training
+        is_busy = self._process.shows_life() and not self._fits.is_training
         is_first = not self._heartbeat_at
         if is_busy or self._has_called_since_heartbeat or is_first:
             self._session.report_still_running()
@@ -317,11 +313,28 @@ class ProgramRunner:
         self._session.is_pruned = True
         self._process.stop(_CLOSE_RUN_SECONDS, _KILL_SECONDS)
 
+    def _scan_checkpoint_dir(self, now: bool = False) -> None:
+        """Look for changes between calls. In training, one outside a save may be from an update with no audit."""
+        has_changed = self._checkpoint_dir.scan(self._session.state_dict(), now)
+        if has_changed and self._fits.is_unfinished and not self._fits.is_saving:
+            self._session.set_audited(False)
+
+    def _is_folder_safe_to_resume(self) -> bool:
+        """Return whether the trainer's save is whole, and a later attempt could tell which updates have no audit.
+
+        Only the trainer's checkpoint records those. Without it, a script might resume from a checkpoint of its own.
+        """
+        fits = self._fits
+        is_in_doubt = fits.is_unfinished and not self._session.is_audited
+        return not fits.is_saving and (fits.has_checkpoint or not is_in_doubt)
+
     def _save_checkpoint_dir(self, is_last: bool = False, is_result: bool = False) -> None:
-        """Send the folder to the agent if it has changed. Wait for the end of a release, or of the trainer's save."""
+        """Send the folder to the agent if it has changed. While the program is being released, wait for its end."""
         if self._job.checkpoints is None or self._session.is_pruned or self._is_replaced:
             return
-        if (self._is_releasing or self._is_trainer_saving) and not is_last:
+        if self._is_releasing and not is_last:
+            return
+        if not is_result and not self._is_folder_safe_to_resume():
             return
         try:
             if is_last:
@@ -369,7 +382,7 @@ class ProgramRunner:
     def _finish(self, outcome: Outcome) -> None:
         has_failed_for_good = outcome.state == "failed" and outcome.cause in ("error", "diverged")
         if not has_failed_for_good and self._session.after_failed_audit is None:
-            self._checkpoint_dir.scan(self._session.state_dict(), now=True)
+            self._scan_checkpoint_dir(now=True)
             self._save_checkpoint_dir(is_last=True, is_result=outcome.state == "complete")
         self._location.release()  # This comes first, since the next attempt may want the same path.
         self._own_run.cancel_finish_timeout()

@@ -52,7 +52,8 @@ class TrialSession:
         self._progress_at_latest_value: int | None = None
         self._checkpoint_number = job.resumed_number
         self._audit_mark = job.audit_mark or AuditMark(checkpoint=job.resumed_number, iterations=0)
-        self._is_audited = self._audit_mark.checkpoint >= job.resumed_number
+        self.is_audited = self._audit_mark.checkpoint >= job.resumed_number
+        """Whether all updates so far are known to be exact. `set_audited` changes it."""
         self.after_failed_audit: Outcome | None = None
         """The outcome with which the attempt must end, once `roll_back` has been called."""
         self._exporter: WandbExporter | None = None
@@ -131,7 +132,7 @@ class TrialSession:
 
     def set_audited(self, is_audited: bool) -> None:
         """Take note of whether all updates so far are known to be exact. That holds until the next call."""
-        self._is_audited = is_audited
+        self.is_audited = is_audited
         self._advance_audit_mark()
 
     def roll_back(self, failed_modes: Sequence[str], cause: str, to_start: bool = False) -> None:
@@ -157,7 +158,7 @@ class TrialSession:
         self.after_failed_audit = Outcome(state="released", error=error, rollback=rollback)
 
     def _advance_audit_mark(self) -> None:
-        if self._is_audited:
+        if self.is_audited:
             # A program counts from 0 again while it repeats the calls to `fit` before the one that it resumes.
             iterations = max(self.iterations, self._audit_mark.iterations)
             self._audit_mark = AuditMark(checkpoint=self._checkpoint_number, iterations=iterations)
