@@ -45,7 +45,8 @@ class Postgres:
         shutil.rmtree(self.folder)
 
     def start(self):
-        self._run("pg_ctl", "start", "--log=log", "-o", f"-h 127.0.0.1 -p {self.port} -k {self.folder}")
+        """Start it without fsync, with which a recovery could take over a minute. Only the server ever crashes."""
+        self._run("pg_ctl", "start", "--log=log", "-o", f"-F -h 127.0.0.1 -p {self.port} -k {self.folder}")
 
     def crash(self):
         self._run("pg_ctl", "stop", "--mode=immediate")

@@ -33,12 +33,12 @@ def unpack(folder):
     }
 
 
-def hand_back_in_mid_run(shell, *flags, env=None):
+def hand_back_in_mid_run(shell, *flags, env=None, line="asked to stop"):
     (shell.folder / "hold").touch()
     agent = shell.start("agent", *flags, env=env)
     eventually((shell.folder / "held").exists)
     agent.process.terminate()
-    agent.wait_for("asked to stop")
+    agent.wait_for(line)
     for name in ("hold", "held"):
         (shell.folder / name).unlink()
     agent.wait()
@@ -52,7 +52,7 @@ def _write_state(shell):
     for name in ("recipe", "program"):
         shell.run("launch", f"{name}.yaml", "--detach")
         shell.run("agent", name, "--count=1", "--name=first")
-        hand_back_in_mid_run(shell, name, "--name=second")
+        hand_back_in_mid_run(shell, name, "--name=second", line="Stopping")
         trials[name] = shell.json("trials", name)
     shell.controller.process.terminate()
     shell.controller.wait()
