@@ -144,7 +144,8 @@ class RemoteSession:
         self._trainer = trainer
         self.fit_index = fit_index
         """How many calls to `fit` this process has made before."""
-        caller = {"pid": os.getpid(), "index": fit_index, "is_rank_zero": connection.is_rank_zero()}
+        is_rank_zero = connection.is_rank_zero() and trainer.is_global_zero  # Under srun, only the trainer knows yet.
+        caller = {"pid": os.getpid(), "index": fit_index, "is_rank_zero": is_rank_zero}
         self._number: int = connection.call_trial_from_any_rank("fitting", **caller).get("number", fit_index)
         """How many the program has made, in this process and in earlier ones."""
         self._folder = Path(connection.trial_info()["trainer_folder"])
@@ -177,10 +178,11 @@ class RemoteSession:
         if self._has_later_checkpoint:
             return
         connection.call_trial("saving")
+        has_saved = False
         try:
-            self._write_files(write)
+            has_saved = self._write_files(write)
         finally:
-            connection.call_trial("saved")
+            connection.call_trial("saved", has_failed=not has_saved)
 
     def end_training(self, write: Callable[[Path], None]) -> None:
         """Send the last number of updates. A program saves its final weights itself."""
@@ -199,21 +201,22 @@ class RemoteSession:
         callbacks = [callback for callback in self._trainer.callbacks if isinstance(callback, ModelCheckpoint)]
         return [(callback, self._folder / f"best{self._number}-{index}") for index, callback in enumerate(callbacks)]
 
-    def _write_files(self, write: Callable[[Path], None]) -> None:
-        """Write the checkpoint and the best files that it names, and delete the checkpoints of earlier `fit`s."""
+    def _write_files(self, write: Callable[[Path], None]) -> bool:
+        """Replace the checkpoint and the best files that it names, and return whether the checkpoint was written."""
         self._is_saving = True
         try:
             self._folder.mkdir(exist_ok=True)
             write(self._file)
         except (OSError, isobatch.UsageError) as error:
             connection.call_trial("note", line=f"Warning: no checkpoint was saved, and training goes on. {error}")
-            return
+            return False
         finally:
             self._is_saving = False
         if self._trainer.is_global_zero:
             self._keep_best_files()
             for earlier_number in range(self._number):
                 connection.fit_checkpoint(self._folder, earlier_number).unlink(missing_ok=True)
+        return True
 
     def _keep_best_files(self) -> None:
         try:

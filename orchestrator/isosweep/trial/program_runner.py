@@ -216,8 +216,7 @@ class ProgramRunner:
         self._checkpoint_dir.scan(self._session.state_dict())
         self._session.updates = updates
         self._session.set_audited(is_audited)
-        self._fits.is_training = True
-        self._fits.is_unfinished = not is_finished
+        self._fits.on_training(is_finished)
         request = None
         if self._session.is_pruned:
             request = StopRequest.PRUNE
@@ -226,9 +225,9 @@ class ProgramRunner:
             request = StopRequest.PREEMPT
         return {"stop": request, "score": self._session.state_dict()}
 
-    def _on_saved(self) -> None:
+    def _on_saved(self, has_failed: bool) -> None:
         """Pack the folder now if a packing is due. After the next update, it would need a later audit to cover it."""
-        self._fits.is_saving = False
+        self._fits.on_saved(has_failed)
         self._checkpoint_dir.scan(self._session.state_dict(), now=True)
         self._save_checkpoint_dir()
 
@@ -323,10 +322,11 @@ class ProgramRunner:
         """Return whether the trainer's save is whole, and a later attempt could tell which updates have no audit.
 
         Only the trainer's checkpoint records those. Without it, a script might resume from a checkpoint of its own.
+        If the trainer cannot save at all, that is the only way not to lose the trial's work.
         """
         fits = self._fits
         is_in_doubt = fits.is_unfinished and not self._session.is_audited
-        return not fits.is_saving and (fits.has_checkpoint or not is_in_doubt)
+        return not fits.is_saving and (fits.has_checkpoint or fits.has_save_failed or not is_in_doubt)
 
     def _save_checkpoint_dir(self, is_last: bool = False, is_result: bool = False) -> None:
         """Send the folder to the agent if it has changed. While the program is being released, wait for its end."""

@@ -37,7 +37,7 @@ def save(then=lambda: write("best.ckpt")):
     call_trial("saving")
     write(".isobatch/fit0.ckpt")
     then()
-    call_trial("saved")
+    call_trial("saved", has_failed=False)
 
 def before_update(updates, is_audited):
     call_trial("training", updates=updates, is_audited=is_audited)
@@ -117,6 +117,12 @@ def test_without_the_trainers_checkpoint_a_scripts_own_is_sent_only_once_it_is_a
     steps = f"before_update(5, False); write('last.ckpt'); before_update(6, {is_audited}); die()"
     sent = run_program(TRAINER + steps).sent(Saved)
     assert [files_in(saved) for saved in sent] == [{"last.ckpt"}] * is_audited
+
+
+def test_a_scripts_own_checkpoint_is_sent_unaudited_if_the_trainer_cannot_save(run_program):
+    failed_save = "call_trial('saving'); call_trial('saved', has_failed=True)"
+    (saved,) = run_program(TRAINER + f"before_update(5, False); write('last.ckpt'); {failed_save}; die()").sent(Saved)
+    assert files_in(saved) == {"last.ckpt"} and saved.audit_mark.checkpoint < saved.updates
 
 
 @pytest.mark.parametrize(("name", "is_kept"), [("best.ckpt", False), ("last.ckpt", True)])
