@@ -80,6 +80,7 @@ class ScheduledSweep:
             code_version = CodeVersion(
                 key=digest[:16],
                 sweep=stored.spec.name,
+                sweep_key=stored.key,
                 code=stored.code or {},
                 archive=archive,
                 data_paths=stored.spec.same_data,

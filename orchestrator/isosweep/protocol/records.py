@@ -9,8 +9,13 @@ from isosweep.sweepfile.schema import Params
 
 TrialState = Literal["queued", "running", "complete", "pruned", "failed", "cancelled", "paused"]
 SweepState = Literal["running", "paused", "stopping", "finished", "stopped", "cancelled", "failed"]
-Cause = Literal["error", "diverged", "too_big", "crashed", "killed", "unproven", "agent"]
-"""Why an attempt failed. `unproven` may be the trial's fault or the agent's, and `agent` is known to be the agent's."""
+Cause = Literal["error", "diverged", "too_big", "crashed", "killed", "unproven", "agent", "storage"]
+"""Why an attempt failed. `unproven` may be the trial's fault or the agent's, and `agent` is known to be the agent's.
+
+`storage` means that the weights behind its value could not be stored, as on a full disk.
+"""
+NoPause = Literal["unsaved", "restarted"]
+"""Why a trial is not paused: its checkpoints leave some of its state out, or it has had to start again."""
 TRIAL_STATES: tuple[TrialState, ...] = get_args(TrialState)
 OPEN_STATES: tuple[SweepState, ...] = ("running", "paused", "stopping")
 """The states of a sweep that has not ended."""
@@ -64,7 +69,7 @@ class TrialRecord(Message):
     retry_of: int | None = None
     """The number of the trial that `sweep retry` copied to make this one."""
     split_invariant: bool | None = None
-    """Whether its value is the same however a batch is split. None if that was not checked."""
+    """Whether its value is the same on any machine, however a batch is split. None if that was not checked."""
     applied_lr: float | None = None
     """A recipe's `lr` after scaling."""
     noise_scale: float | None = None
@@ -78,6 +83,10 @@ class TrialRecord(Message):
     """The number of the leader that it runs again."""
     seed: int | None = None
     """The seed of a repeat."""
+    code_version: str | None = None
+    """A short digest of the code that it ran. If its attempts ran several, they are joined by "+"."""
+    exact_resume: bool | None = None
+    """Whether our trainer went on exactly from each checkpoint that it resumed from. None if it never resumed."""
 
     @property
     def has_ended(self) -> bool:
@@ -166,13 +175,15 @@ class Leader(Message):
 
     trial: int
     mean: float | None
-    """None if it diverged on every seed."""
+    """None if it failed on every seed."""
     std: float | None
     """The sample standard deviation. None with fewer than two values."""
     values: dict[int, float]
     """By seed."""
     diverged: int
     """On how many seeds it diverged."""
+    failed: int = 0
+    """On how many seeds it gave no value for any other reason of its own, such as an error."""
 
 
 class SweepStatus(Message):

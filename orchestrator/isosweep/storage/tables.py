@@ -28,6 +28,7 @@ from isosweep.protocol.records import (
     Code,
     DataDigests,
     Message,
+    NoPause,
     SweepState,
     TrialCheckpoints,
     TrialRecord,
@@ -122,6 +123,9 @@ trials = Table(
     Column("repeat_of", Integer),
     Column("seed", BigInteger),
     Column("failed_modes", JSON(none_as_null=True)),
+    Column("code_version", AnyText),
+    Column("exact_resume", Boolean),
+    Column("no_pause", String(16)),
     Index("isosweep_trials_number", "sweep_id", "number", unique=True),
     Index("isosweep_trials_state", "sweep_id", "state"),
 )
@@ -223,6 +227,7 @@ class TrialRow(TrialRecord):
     """Optuna's system attributes: CMA-ES's state, the rungs reached in successive halving, and a copy's origin."""
     failed_modes: list[str] | None = None
     """The ways of running a batch that have failed an audit, and that its later attempts do not use."""
+    no_pause: NoPause | None = None
 
     @field_validator("micro_batch", "budget")
     @classmethod
