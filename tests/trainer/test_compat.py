@@ -215,12 +215,13 @@ def test_forget_training_loader():
     assert (module.requests, len(unwrapped)) == (2, 1)
 
 
-def test_restore_fit_loop(checkpoint):
+def test_restore_fit_progress_and_start_epoch_at(checkpoint):
     events = []
 
     class Resuming(Classifier):
         def on_fit_start(self):
-            _compat.restore_fit_loop(self.trainer, checkpoint, batch=1)
+            _compat.restore_fit_progress(self.trainer, checkpoint["loops"]["fit_loop"])
+            _compat.start_epoch_at(self.trainer, 1, lambda: events.append("loading"))
 
         def on_train_epoch_start(self):
             events.append(f"epoch {self.current_epoch}")
@@ -229,7 +230,38 @@ def test_restore_fit_loop(checkpoint):
             events.append(f"batch {batch_idx}, update {self.global_step}")
 
     fitted(plain(max_epochs=3), Resuming, DataLoader(table(8), 4))
-    assert events == ["epoch 1", "batch 1, update 3", "epoch 2", "batch 0, update 4", "batch 1, update 5"]
+    assert events == ["epoch 1", "loading", "batch 1, update 3", "epoch 2", "batch 0, update 4", "batch 1, update 5"]
+
+
+def test_loader_requests():
+    requests, loader = [], DataLoader(table(8), 4)
+
+    def request(training, proceed):
+        requests.append((trainer.current_epoch, training))
+        proceed()
+
+    class Reloading(Classifier):
+        def validation_step(self, batch):
+            pass
+
+        def on_train_end(self):
+            _compat.request_loaders(trainer, training=False)
+            assert _compat.current_loaders(trainer, training=False) == [loader] and trainer.training
+            undo()
+            _compat.request_loaders(trainer, training=True)
+
+    trainer = plain(max_epochs=3, reload_dataloaders_every_n_epochs=2, num_sanity_val_steps=0)
+    undo = _compat.intercept_loader_requests(trainer, request)
+    trainer.fit(Reloading(), DataLoader(table(8), 4), loader)
+    assert requests == [(0, True), (0, False), (2, True), (2, False), (3, False)]
+
+
+def test_persistent_buffers_and_hyperparameters():
+    module = Classifier()
+    module.register_buffer("kept", torch.ones(1))
+    module.register_buffer("left out", torch.ones(1), persistent=False)
+    assert _compat.persistent_buffers(module).keys() == {"kept"} <= module.state_dict().keys()
+    assert module.hparams is vars(module)[_compat.HYPERPARAMETERS_ATTRIBUTE]
 
 
 def test_epoch_totals():

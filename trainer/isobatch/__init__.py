@@ -6,7 +6,15 @@ The names in `__all__` are the public interface. Those that need torch load on f
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from isobatch.errors import DivergedError, DoesNotFitError, InexactSplitError, LateAuditError, SplitWarning, UsageError
+from isobatch.errors import (
+    DivergedError,
+    DoesNotFitError,
+    InexactSplitError,
+    LateAuditError,
+    ResumeError,
+    SplitWarning,
+    UsageError,
+)
 from isobatch.plan import BatchPlan, solve
 from isobatch.scaling import scale_lr
 
@@ -23,6 +31,7 @@ __all__ = [
     "ExactResume",
     "InexactSplitError",
     "LateAuditError",
+    "ResumeError",
     "SplitWarning",
     "StatsMonitor",
     "Trainer",

@@ -11,7 +11,7 @@ import torch
 from isobatch.errors import UsageError
 from isobatch.files import atomic_write
 
-VERSION = 1
+VERSION = 2
 SECTION = "isobatch"
 """The key under which a checkpoint holds what `ExactResume` adds to Lightning's."""
 OURS = SECTION

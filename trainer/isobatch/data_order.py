@@ -3,7 +3,6 @@
 import logging
 import math
 import time
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -12,6 +11,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from isobatch import _compat
+from isobatch.attributes.tracker import AttributeTracker, Changes
 from isobatch.rng import RngStream, key_of
 
 log = logging.getLogger("isobatch")
@@ -22,32 +22,58 @@ _PROGRESS_LOG_SECONDS = 60
 
 @dataclass
 class ResumePosition:
-    """Holds the seed of a run with `ExactResume`, and the batch at which it begins."""
+    """Holds the seed of a run with `ExactResume`, and the order of each of its present loaders."""
 
     seed: int
     max_workers: int | None = None
     """The most workers for each loader that draws indices. Its batches are the same with any number."""
-    batch: int = 0
-    """The index of the first batch, within the trainer's current epoch."""
-    loader_counts: Counter[bool] = field(default_factory=Counter)
-    """How many loaders have a `DataOrder` so far, for training (True) and for validation (False)."""
+    orders: dict[bool, list["DataOrder"]] = field(default_factory=lambda: {True: [], False: []})
+    """For training (True) and for validation (False). Empty a list before its loaders are replaced."""
 
 
 class DataOrder:
-    """Seeds one loader's passes over its data. Each training pass has its own seed, and validation always the same."""
+    """Seeds one loader's passes over its data. Each training pass has its own seed, and validation always the same.
 
-    def __init__(self, position: ResumePosition, loader: Any, trainer: Trainer) -> None:
-        self.max_workers = position.max_workers
+    `source` is what decides the order: the loader's sampler, or the loader itself if it draws no indices.
+    """
+
+    def __init__(self, position: ResumePosition, loader: Any, source: Any, trainer: Trainer) -> None:
+        self.workers = getattr(loader, "num_workers", 0)
+        """How many workers load the batches."""
+        if source is not loader:
+            self.workers = min(self.workers, position.max_workers or self.workers)
         self._loader = loader
         self._trainer = trainer
         self._training = trainer.training
-        loader_index = position.loader_counts[self._training]
-        position.loader_counts[self._training] += 1
-        self._key = key_of(position.seed, self._training, loader_index)
-        self._first_batch = position.batch if self._training else 0
+        self._first_epoch = trainer.current_epoch
+        self._key = key_of(position.seed, self._training, len(position.orders[self._training]))
+        position.orders[self._training].append(self)
+        self._first_batch = 0
         """Where the next pass starts. Only the first pass of a resumed run starts past 0."""
         self._last_pass: tuple[int, int] | None = None
         """The epoch of the latest pass, and how many passes came before it in that epoch."""
+        self._source_state = AttributeTracker()
+        if self._training:
+            self._source_state.track("order", source, enters_data=source is loader)
+        self._state_at_pass: Changes | None = None
+        """The source's state as the latest pass began, or the state in which a resumed run's first must begin."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what a resumed run needs to begin the present pass again."""
+        return {"source": self._state_at_pass, "workers": self.workers}
+
+    def resume_at(self, batch: int, state: dict[str, Any] | None) -> None:
+        """Make the next pass the one that `state_dict` described, and start it at that batch."""
+        self._first_batch = batch
+        self._last_pass = None
+        self._state_at_pass = state["source"] if state else None
+
+    def read_ahead_state(self, state: dict[str, Any]) -> list[Any]:
+        """Return the objects that have come to another point than when `state` was saved, and must stay there.
+
+        Loader workers make a sampler run ahead of training, and the more of them there are, the further.
+        """
+        return [] if state["workers"] == self.workers else self._source_state.objects()
 
     def keyed_indices(self, sampler: Iterable[Any]) -> Iterator[tuple[int, Any]]:
         """Yield the sampler's items for the next pass, each after the key that seeds the loading of its batch."""
@@ -77,16 +103,19 @@ class DataOrder:
             length = _length_of(self._loader)
             if length:
                 cycle, first = divmod(first, length)
+        if self._last_pass is None and self._state_at_pass is not None:
+            self._source_state.restore(self._state_at_pass)
+        self._state_at_pass = self._source_state.changes()
         self._last_pass = (epoch, cycle)
         self._first_batch = 0
         return key_of(self._key, epoch, cycle), first
 
     def _replay_earlier_epochs(self, sampler: Iterable[Any]) -> None:
-        """Draw the earlier epochs' indices, which brings a sampler that has its own generator to where it was."""
+        """Draw the earlier epochs' indices, which advances any state of the sampler's that cannot be saved."""
         epoch_length = self._trainer.num_training_batches
         draws = None if epoch_length == math.inf else int(epoch_length) + 1  # A pass reads one item ahead.
         current_epoch = self._trainer.current_epoch
-        for epoch in range(current_epoch):
+        for epoch in range(self._first_epoch, current_epoch):
             self._set_epoch(epoch)
             RngStream(key_of(self._key, epoch, 0)).run(lambda: _discard(islice(sampler, draws)))
         self._set_epoch(current_epoch)

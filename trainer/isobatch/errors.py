@@ -16,6 +16,10 @@ class DivergedError(RuntimeError):
     """The loss or gradient was not finite for many updates in a row."""
 
 
+class ResumeError(RuntimeError):
+    """A checkpoint is of another run than the one that was to go on from it. The message says how they differ."""
+
+
 class SplitWarning(UserWarning):
     """The result depends on how the batch is cut, and so on the machine."""
 

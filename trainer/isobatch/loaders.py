@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,6 +12,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, default_collate
 
 from isobatch import _compat, rng
+from isobatch.attributes import contents
+from isobatch.attributes.tracker import generators_in
 from isobatch.batches.splitter import split_evenly
 from isobatch.data_order import DataOrder, ResumePosition, set_batch_sampler_epoch
 from isobatch.distributed import Ranks, Shard
@@ -35,14 +38,17 @@ def wrap_loader(loader: Any, trainer: Trainer, position: ResumePosition | None) 
     """
     if trainer.predicting:
         return loader
+    loader = unwrap_loader(loader)  # A `CombinedLoader` that is loaded again still holds the earlier wrappers.
     set_batch_sampler_epoch(loader, trainer.current_epoch)
     if trainer.world_size == 1 and position is None:
         return loader
     _unshard_distributed_samplers(loader)
     if position is None:
         return ShardedLoader(loader, trainer, None) if _draws_batches_of_indices(loader) else loader
-    order = DataOrder(position, loader, trainer)
-    return ShardedLoader(loader, trainer, order) if _draws_indices(loader) else SeededLoader(loader, order)
+    if not _draws_indices(loader):
+        return SeededLoader(loader, DataOrder(position, loader, loader, trainer))
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    return ShardedLoader(loader, trainer, DataOrder(position, loader, sampler, trainer))
 
 
 def unwrap_loader(loader: Any) -> Any:
@@ -62,6 +68,26 @@ def first_batch(loader: Any) -> Any:
         indices = next(iter(sampler))
         loader = DataLoader(loader.dataset, batch_sampler=[indices], collate_fn=loader.collate_fn)
     return next(iter(loader))
+
+
+def sample_batches(loader: Any, requests: Iterable[tuple[int, int]]) -> list[Any]:
+    """Return a batch for each pair of a number of rows and a seed, or none if the loader draws no indices.
+
+    The rows lie evenly over the data set. A loader that has workers loads them in one, as its data set may rely on.
+    """
+    if not _draws_indices(loader):
+        return []
+    batched = loader.batch_sampler is not None
+    size = len(loader.dataset)
+    wanted = []
+    for rows, key in requests:
+        count = min(rows, size) if batched else 1
+        wanted.append(_BatchIndices([row * (size - 1) // max(1, count - 1) for row in range(count)], key))
+    workers = min(1, loader.num_workers)
+    options = {"worker_init_fn": loader.worker_init_fn, "multiprocessing_context": loader.multiprocessing_context}
+    dataset = _BatchDataset(loader.dataset, loader.collate_fn, batched)
+    with rng.preserve_rng():
+        return list(DataLoader(dataset, None, sampler=wanted, collate_fn=_identity, num_workers=workers, **options))
 
 
 def batch_sizes(loader: Any) -> list[int]:
@@ -155,7 +181,7 @@ class ShardedLoader(SeededLoader):
         if self._order is not None:
             # How often a DataLoader draws from its generator depends on its workers, so it gets one of its own.
             options["generator"] = torch.Generator()
-            options["num_workers"] = min(loader.num_workers, self._order.max_workers or loader.num_workers)
+            options["num_workers"] = self._order.workers
         batched = loader.batch_sampler is not None
         sampler = _RankSampler(
             sampler=loader.batch_sampler if batched else loader.sampler,
@@ -234,6 +260,8 @@ class _BatchDataset(Dataset[Any]):
     batched: bool
     _is_random: bool = False
     """Whether the data set has been seen to draw random numbers, so that each example needs its own seed."""
+    _generators: list[Any] | None = None
+    """Those that the data set and the collate function keep for themselves, once they have been looked for."""
 
     def __getattr__(self, name: str) -> Any:
         """Return the attribute of the user's data set, which a `worker_init_fn` reaches by `get_worker_info()`."""
@@ -244,9 +272,9 @@ class _BatchDataset(Dataset[Any]):
         if wanted.key is None:
             batch = self._collate_examples(self._load_examples(wanted.indices))
         else:
-            with rng.preserve_rng():
+            with rng.preserve_rng(), self._preserving_own_generators():
                 examples = self._load_seeded_examples(wanted.indices, wanted.key, first_row)
-                rng.seed(wanted.key)
+                self._seed(wanted.key)
                 batch = self._collate_examples(examples)
         if wanted.rows is None:
             return batch
@@ -260,18 +288,38 @@ class _BatchDataset(Dataset[Any]):
         Seeding takes longer than indexing a tensor, so it begins only once the data set is seen to draw.
         """
         if not self._is_random:
+            own_states = self._own_states()
             examples, has_drawn = rng.call_and_detect_draws(lambda: self._load_examples(indices))
-            if not has_drawn:
+            if not has_drawn and contents.are_equal_states(self._own_states(), own_states):
                 return examples
             if not isinstance(examples, list):  # `__getitems__` makes the batch itself, so rows cannot be taken apart.
-                rng.seed(rng.key_of(key, first_row))
+                self._seed(rng.key_of(key, first_row))
                 return self._load_examples(indices)
             self._is_random = True
         examples = []
         for row, index in enumerate(indices, first_row):
-            rng.seed(rng.key_of(key, row))
+            self._seed(rng.key_of(key, row))
             examples += self._load_examples([index])
         return examples
+
+    def _seed(self, key: int) -> None:
+        rng.seed(key)
+        for index, generator in enumerate(self._generators or ()):
+            contents.seed_generator(generator, rng.key_of(key, index))
+
+    def _own_states(self) -> list[Any]:
+        return [contents.generator_state(generator) for generator in self._generators or ()]
+
+    @contextmanager
+    def _preserving_own_generators(self) -> Iterator[None]:
+        if self._generators is None:
+            self._generators = generators_in([self.dataset, self.collate])
+        states = self._own_states()
+        try:
+            yield
+        finally:
+            for generator, state in zip(self._generators, states, strict=True):
+                contents.set_generator_state(generator, state)
 
     def _load_examples(self, indices: list[Any]) -> Any:
         load_many = getattr(self.dataset, "__getitems__", None) if self.batched else None

@@ -3,15 +3,19 @@
 import copy
 import signal
 import threading
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from isobatch import _compat, checkpoint_io, loaders, resume_state, rng
 from isobatch.data_order import ResumePosition
-from isobatch.errors import UsageError
+from isobatch.errors import ResumeError, UsageError
+from isobatch.memory import is_out_of_memory
+from isobatch.resume_attributes import RunAttributes
+from isobatch.resume_check import ResumeCheck
 from isobatch.strategy import MicroBatchStrategy, strategy_of
 
 # These keep the seeds of epochs, updates and validations apart. Changing one changes every run's result.
@@ -24,9 +28,10 @@ class ExactResume(Callback):
     """Makes every random number follow from a seed and the place in the run, so that a checkpoint resumes exactly.
 
     A checkpoint is taken as a batch starts, when the last update's validation, schedules and epoch hooks are all done.
-    To resume, Lightning is led to the start of the same batch as if the epoch began there, so that the module's own
-    hooks set up whatever they do not save. The state is then loaded once more, which undoes whatever else they did.
-    This callback must come before any that changes state in `on_train_batch_start`.
+    A run that resumes starts as the first did, and loads the checkpoint in `on_train_start`. Lightning is then led to
+    the start of the same batch as if the epoch began there, so that the module's own hooks set up whatever cannot be
+    saved. The state is then loaded once more, which undoes whatever else they did. This callback must come before any
+    that changes state in `on_train_start` or `on_train_batch_start`.
 
     It switches off the trainer's own signal handlers for good. Lightning's handler for SIGTERM ends the run in
     mid-update, where there is nothing to save, and on several ranks it calls a collective that can hang.
@@ -37,6 +42,8 @@ class ExactResume(Callback):
         max_loader_workers: The most workers for each loader that draws indices. The batches do not depend on it.
         seed_offset: What to add to torch's seed when that is used, so that a program's several fits differ.
         handle_sigterm: Whether SIGTERM during `fit` only sets `received_sigterm`, so that the caller can save and stop.
+        verify: Whether to sample the data and evaluate a few validation rows, for each checkpoint and after loading
+            one. If they plainly differ, `refuse` raises `ResumeError`, and `note` only adds to `inexact_because`.
     """
 
     def __init__(
@@ -47,7 +54,9 @@ class ExactResume(Callback):
         *,
         seed_offset: int = 0,
         handle_sigterm: bool = False,
+        verify: Literal["off", "note", "refuse"] = "off",
     ) -> None:
+        self._verify = verify
         self._seed = seed
         self._seed_offset = seed_offset
         self._max_loader_workers = max_loader_workers
@@ -59,6 +68,14 @@ class ExactResume(Callback):
         """The checkpoint, until it has been loaded for the last time."""
         self._pending_epoch_totals: dict[str, Any] = {}
         """The checkpoint's totals of values logged with `on_epoch=True` that this epoch has not logged again yet."""
+        self._attributes: RunAttributes | None = None
+        self._check: ResumeCheck | None = None
+        self._batch: Any = None
+        """The batch that is about to run."""
+        self.unsaved: list[str] = []
+        """What training has changed, but the latest checkpoint could not hold."""
+        self.inexact_because: list[str] = []
+        """Why the run may not be the one that was saved. It is complete once the first batch has started."""
 
     @property
     def seed(self) -> int | None:
@@ -81,7 +98,10 @@ class ExactResume(Callback):
         """
         engine = strategy_of(trainer).require_engine()
         module = trainer.lightning_module
+        assert self._attributes is not None, "it is called during training"
         checkpoint = _compat.dump_checkpoint(trainer)
+        attributes = self._attributes.state_dict()
+        self.unsaved = attributes["unsaved"]
         checkpoint[checkpoint_io.SECTION] = {
             "seed": self._seed,
             "batch": _compat.batches_completed_in_epoch(trainer),
@@ -92,7 +112,11 @@ class ExactResume(Callback):
             "epoch_totals": _compat.epoch_totals(trainer),
             "module": resume_state.module_state(module, engine.ranks),
             "groups": [resume_state.parameter_group_names(module, optimizer) for optimizer in trainer.optimizers],
+            "attributes": attributes,
+            "should_stop": trainer.should_stop,
         }
+        if self._check is not None and self._batch is not None and not self.unsaved:
+            checkpoint[checkpoint_io.SECTION]["check"] = self._check.state_dict(self._batch)
         if trainer.is_global_zero:
             checkpoint_io.write(checkpoint, Path(path))
 
@@ -118,26 +142,39 @@ class ExactResume(Callback):
         strategy.resume_position = position
         # `estimated_stepping_batches` may have opened the loader already, when it had neither seed nor position.
         _compat.forget_training_loader(trainer, loaders.unwrap_loader)
-        if self._saved is not None:
-            position.batch = self._saved[checkpoint_io.SECTION]["batch"]
-            _load_checkpoint(trainer, self._saved)
-            for optimizer in trainer.optimizers:
-                resume_state.ignore_repeated_groups(optimizer)
-            _compat.restore_fit_loop(trainer, self._saved, position.batch)
+        self._attributes = RunAttributes(trainer, position)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        assert self._attributes is not None
+        if self._verify != "off":
+            self._check = ResumeCheck(trainer)
+        self._attributes.start_tracking()
+        if self._saved is None:
+            return
+        extras = self._saved[checkpoint_io.SECTION]
+        if self._check is not None and "check" in extras:
+            self._refuse_or_note(self._check.why_data_differs(extras["check"]))
+        try:
+            self._resume(trainer, self._saved)
+        except (RuntimeError, ValueError, KeyError) as error:
+            if self._verify == "off" or is_out_of_memory(error):
+                raise
+            raise ResumeError(f"its checkpoint does not load ({type(error).__name__}: {error})") from error
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._reseed(pl_module, _EPOCH, trainer.current_epoch)
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *batch: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, *index: Any) -> None:
+        assert self._attributes is not None
+        self._batch = batch
+        self._attributes.note_batch_start()
         if self._saved is not None:
-            for optimizer in trainer.optimizers:
-                resume_state.stop_ignoring_repeated_groups(optimizer)
-            _load_checkpoint(trainer, self._saved)
-            self._pending_epoch_totals = self._saved[checkpoint_io.SECTION]["epoch_totals"]
+            self._finish_resuming(trainer, self._saved)
             self._saved = None
         self._reseed(pl_module, _UPDATE, _compat.batches_completed(trainer))
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *step: Any) -> None:
+        self._batch = None
         if self._pending_epoch_totals:
             _compat.add_epoch_totals(trainer, self._pending_epoch_totals)
 
@@ -146,6 +183,41 @@ class ExactResume(Callback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._reseed(pl_module, _VALIDATION, 0)
+
+    def _resume(self, trainer: Trainer, saved: dict[str, Any]) -> None:
+        """Load the checkpoint for the first time, with its loaders, and lead Lightning to its batch."""
+        attributes = self._attributes
+        assert attributes is not None
+        extras = saved[checkpoint_io.SECTION]
+        attributes.load_state_dict(extras.get("attributes"))
+        attributes.request_saved_loaders()
+        attributes.restore()
+        _load_checkpoint(trainer, saved)
+        for optimizer in trainer.optimizers:
+            resume_state.ignore_repeated_groups(optimizer)
+        _compat.restore_fit_progress(trainer, saved["loops"]["fit_loop"])
+        _compat.start_epoch_at(trainer, extras["batch"], partial(attributes.prepare_first_pass, extras["batch"]))
+
+    def _finish_resuming(self, trainer: Trainer, saved: dict[str, Any]) -> None:
+        """Load the checkpoint for the last time, and find out whether this is the run that was saved."""
+        assert self._attributes is not None
+        extras = saved[checkpoint_io.SECTION]
+        for optimizer in trainer.optimizers:
+            resume_state.stop_ignoring_repeated_groups(optimizer)
+        self.inexact_because += self._attributes.restore(has_begun_pass=True)
+        _load_checkpoint(trainer, saved)
+        trainer.should_stop = extras.get("should_stop", False)
+        self._pending_epoch_totals = extras["epoch_totals"]
+        if self._check is not None and "check" in extras:
+            self._refuse_or_note(self._check.why_results_differ(extras["check"]))
+            if self._check.is_other_batch(extras["check"], self._batch):
+                self.inexact_because.append("its next batch is not the one that was due")
+
+    def _refuse_or_note(self, difference: str | None) -> None:
+        if difference is not None and self._verify == "refuse":
+            raise ResumeError(difference)
+        if difference is not None:
+            self.inexact_because.append(difference)
 
     def _default_seed(self, trainer: Trainer) -> int:
         """Return the seed for a run that was given none. All ranks must call it."""
@@ -170,6 +242,9 @@ class ExactResume(Callback):
         if self._previous_sigterm_handler is not None:
             signal.signal(signal.SIGTERM, self._previous_sigterm_handler)
             self._previous_sigterm_handler = None
+        if self._attributes is not None:
+            self._attributes.close()
+        self._attributes = self._check = self._batch = None
         if isinstance(trainer.strategy, MicroBatchStrategy):
             trainer.strategy.resume_position = None
 

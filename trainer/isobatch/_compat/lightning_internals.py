@@ -11,6 +11,15 @@ if TYPE_CHECKING:
 
 # Modules and loaders
 
+HYPERPARAMETERS_ATTRIBUTE = "_hparams"
+"""Where a module or a data module keeps what `hparams` returns."""
+
+
+def persistent_buffers(layer: Any) -> dict[str, Tensor]:
+    """Return the layer's own buffers that its state dict holds."""
+    buffers = dict(layer.named_buffers(recurse=False))
+    return {name: buffer for name, buffer in buffers.items() if name not in layer._non_persistent_buffers_set}
+
 
 def attached_trainer(module: "LightningModule") -> "Trainer | None":
     """Return the module's trainer, or None where `module.trainer` would raise an error."""
@@ -147,25 +156,80 @@ def forget_training_loader(trainer: Any, unwrap: Callable[[Any], Any]) -> None:
     loop._combined_loader = loop._data_fetcher = None
 
 
-def restore_fit_loop(trainer: Any, checkpoint: dict[str, Any], batch: int) -> None:
-    """Make `fit` start the checkpoint's epoch as a new one, with `batch` as the index of its first batch.
+def current_loaders(trainer: Any, training: bool) -> list[Any]:
+    """Return the training or the validation loaders of `fit`, or none if it has not asked for them yet."""
+    combined = _loop_of(trainer, training)._combined_loader
+    return [] if combined is None else list(combined.flattened)
+
+
+def intercept_loader_requests(trainer: Any, request: Callable[[bool, Callable[[], None]], None]) -> Callable[[], None]:
+    """Have `fit` call `request(training, proceed)` when it asks for new loaders, and return what undoes that."""
+
+    def intercept(training: bool) -> None:
+        loop = _loop_of(trainer, training)
+        setup_data = loop.setup_data
+
+        def intercepted() -> None:
+            is_due = loop._should_reload_train_dl if training else loop._should_reload_val_dl
+            if is_due or loop._combined_loader is None:
+                request(training, setup_data)
+
+        loop.setup_data = intercepted
+
+    def undo() -> None:
+        for training in (True, False):
+            vars(_loop_of(trainer, training)).pop("setup_data", None)
+
+    intercept(training=True)
+    intercept(training=False)
+    return undo
+
+
+def request_loaders(trainer: Any, training: bool) -> None:
+    """Have `fit` ask for its training or its validation loaders now."""
+    loop = _loop_of(trainer, training)
+    loop._combined_loader = None
+    if not training:
+        trainer.validating = True
+    loop.setup_data()
+    trainer.training = True
+
+
+def _loop_of(trainer: Any, training: bool) -> Any:
+    return trainer.fit_loop if training else trainer.fit_loop.epoch_loop.val_loop
+
+
+def restore_fit_progress(trainer: Any, state: dict[str, Any]) -> None:
+    """Set the counters of epochs and updates to what `trainer.fit_loop.state_dict()` gave.
 
     Lightning's own way to restart in mid-epoch would skip the hooks that start an epoch.
     """
     from lightning.pytorch.loops.loop import _Loop
 
     loop = trainer.fit_loop
-    loop.load_state_dict(checkpoint["loops"]["fit_loop"])
+    loop.load_state_dict(state)
     # The fit loop's own setter would keep it true under `max_steps`, and then an epoch's last batch could be skipped.
     _Loop.restarting.fset(loop, False)  # type: ignore[attr-defined]
-    batches = loop.epoch_loop.batch_progress
-    for tracker in (loop.epoch_progress.total, loop.epoch_progress.current, batches.total):
+    for tracker in (loop.epoch_progress.total, loop.epoch_progress.current, loop.epoch_loop.batch_progress.total):
         _set_progress(tracker, tracker.completed)
 
+
+def start_epoch_at(trainer: Any, batch: int, before_loading: Callable[[], None]) -> None:
+    """Make the next epoch count its batches from `batch`, and begin a new pass over its loaders.
+
+    `before_loading` is called between the hooks that start the epoch and that pass.
+    """
+    loop = trainer.fit_loop
+    callbacks = trainer.callbacks
+    reset = loop.epoch_loop.reset
+
     def reset_once() -> None:
-        del loop.epoch_loop.reset
-        loop.epoch_loop.reset()
-        _set_progress(batches.current, batch)
+        reset()
+        if trainer.callbacks is callbacks:  # A learning-rate finder runs epochs of its own, with other callbacks.
+            del loop.epoch_loop.reset
+            _set_progress(loop.epoch_loop.batch_progress.current, batch)
+            before_loading()
+            iter(loop._data_fetcher)
 
     loop.epoch_loop.reset = reset_once
 

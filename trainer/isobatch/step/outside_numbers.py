@@ -8,8 +8,6 @@ from operator import getitem, setitem
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from torch import nn
-
 from isobatch.batches.objects import is_plain_object
 
 _MAX_ITEMS = 50
@@ -32,7 +30,7 @@ class OutsideNumbers:
             only count what the program does, and should go on counting every pass.
     """
 
-    def __init__(self, layers: Iterable[nn.Module]) -> None:
+    def __init__(self, layers: Iterable[object]) -> None:
         self.affect_step = False
         self._places: list[Place] = []
         self._seen: set[int] = set()

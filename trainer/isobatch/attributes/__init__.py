@@ -1,0 +1,1 @@
+"""Finds the attributes that training has changed, and carries them to a run that resumes."""

@@ -1,0 +1,228 @@
+"""Reads and writes what one object holds, without looking inside the objects that it holds in turn."""
+
+import argparse
+import dis
+import inspect
+import io
+import random
+import sys
+import types
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import Callback, LightningDataModule
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from torch.utils.hooks import RemovableHandle
+
+from isobatch import _compat
+from isobatch.batches import objects
+
+_TOOL_PACKAGES = frozenset(
+    {"_thread", "concurrent", "logging", "multiprocessing", "threading", "weakref"}
+    | {"isobatch", "isosweep", "lightning", "matplotlib", "rich", "tensorboard", "tensorboardX", "tqdm", "wandb"}
+)
+_TABLE_PACKAGES = frozenset({"PIL", "datasets", "h5py", "numpy", "pandas", "polars", "pyarrow", "scipy"})
+"""Their objects keep their data where Python cannot see it, and change their own attributes when they are only read."""
+_LOADER_PARTS = ("dataset", "sampler", "batch_sampler", "collate_fn", "generator")
+_SAMPLED_ELEMENTS = 4096
+_HOOK_ATTRIBUTES = frozenset(name for name in objects.MODULE_ATTRIBUTES if "hook" in name)
+
+
+def package_of(object_class: type) -> str:
+    """Return the top package that defines a class. The recipes that come with isobatch count as a user's code."""
+    module = str(object_class.__module__)
+    return "" if module.startswith("isobatch.recipes") else module.partition(".")[0]
+
+
+def is_tool(value: Any) -> bool:
+    """Return whether it serves the run without being a part of its state, as a file, a logger or a lock does."""
+    if isinstance(value, nn.Module | Callback | LightningDataModule | dict):
+        return package_of(type(value)) in ("isobatch", "isosweep")
+    if isinstance(value, io.IOBase | types.ModuleType | RemovableHandle):
+        return True
+    object_class: Any = type(value)
+    return _is_tool_class(object_class)
+
+
+def is_generator(value: Any) -> bool:
+    """Return whether it is a random number generator that has a state."""
+    return isinstance(value, torch.Generator | np.random.Generator | np.random.RandomState) or (
+        type(value) is random.Random
+    )
+
+
+def generator_state(generator: Any) -> Any:
+    """Return the state, as tensors, arrays and plain values."""
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    """Give the generator what `generator_state` returned."""
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif not isinstance(generator, torch.Generator) or len(generator.get_state()) == len(state):
+        generator.set_state(state)  # On another kind of device, torch's state has another length.
+
+
+def are_equal_states(first: Any, second: Any) -> bool:
+    """Return whether two results of `generator_state`, or two lists of them, are equal."""
+    if isinstance(first, dict):
+        return are_equal_states(list(first.values()), list(second.values()))
+    if isinstance(first, list | tuple):
+        return all(map(are_equal_states, first, second))
+    return bool((first == second).all() if isinstance(first, Tensor | np.ndarray) else first == second)
+
+
+def seed_generator(generator: Any, seed: int) -> None:
+    """Seed a generator of any kind."""
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    else:
+        generator.seed(seed)
+
+
+def has_attributes(value: Any) -> bool:
+    """Return whether it is an object whose state is in its attributes."""
+    object_class: Any = type(value)
+    return _class_has_attributes(object_class)
+
+
+def is_sequence(value: Any) -> bool:
+    """Return whether it is a list, a deque or a set."""
+    return isinstance(value, list | deque | set)
+
+
+def all_attributes(value: Any) -> dict[str, Any]:
+    """Return an object's attributes by name, with those in `__slots__`."""
+    return objects.slot_values(value) | getattr(value, "__dict__", {})
+
+
+def own_attributes(value: Any, libraries: tuple[str, ...]) -> dict[str, Any]:
+    """Return an object's attributes, without those that its base classes in `libraries` set and save themselves."""
+    if isinstance(value, DataLoader):
+        return {name: item for name, item in vars(value).items() if name in _LOADER_PARTS}
+    object_class: Any = type(value)
+    left_out = _names_set_by(object_class, libraries)
+    if "torchmetrics" in libraries and hasattr(object_class, "metric_state"):
+        left_out = left_out.union(value.metric_state)
+    return {name: item for name, item in all_attributes(value).items() if name not in left_out}
+
+
+def set_attribute(value: Any, name: str, item: Any) -> None:
+    """Set an attribute directly, past any `__setattr__` of the object's class."""
+    if isinstance(getattr(type(value), name, None), types.MemberDescriptorType):
+        object.__setattr__(value, name, item)
+    else:
+        vars(value)[name] = item
+
+
+def refill(container: Any, items: Any) -> None:
+    """Replace the contents of a dict, a list, a deque or a set."""
+    container.clear()
+    if isinstance(container, dict):
+        for key, item in items.items():
+            container[key] = item
+    elif isinstance(container, set):
+        container.update(items)
+    else:
+        container.extend(items)
+
+
+def overwrite(array: Any, values: Any) -> None:
+    """Copy values into a tensor or an array, so that whatever shares its memory sees them too."""
+    if isinstance(array, np.ndarray):
+        np.copyto(array, values)
+    elif array.shape != values.shape or array.dtype != values.dtype or array.layout != torch.strided:
+        array.data = values.to(array.device, copy=True)
+    else:
+        with torch.inference_mode(array.is_inference()), torch.no_grad():
+            array.copy_(values)
+
+
+def checksum(array: Any, is_sampled: bool) -> object:
+    """Return a value that changes with a tensor's or an array's contents, or with an even sample of them."""
+    if isinstance(array, np.ndarray):
+        sample = array.flat[:: array.size // _SAMPLED_ELEMENTS + 1] if is_sampled else array
+        return array.shape, zlib.crc32(sample.tobytes())
+    version = _compat.tensor_version(array)
+    if array.layout != torch.strided or array.is_quantized or array.is_meta or array.is_nested:
+        return version
+    values = array.detach()
+    if is_sampled and values.is_contiguous():
+        values = values.view(-1)[:: values.numel() // _SAMPLED_ELEMENTS + 1]
+    elif is_sampled:
+        return array.shape, version
+    as_bytes = values.to("cpu", memory_format=torch.contiguous_format, copy=True).view(-1).view(torch.uint8)
+    return array.shape, version, zlib.crc32(as_bytes.numpy().data)
+
+
+def is_array(value: Any) -> bool:
+    """Return whether it is a plain tensor, or an array of numbers that is held in memory."""
+    if type(value) is np.ndarray:
+        return value.dtype.kind in "biufc"
+    return type(value) in (Tensor, nn.Parameter)
+
+
+def is_iterator(value: Any) -> bool:
+    """Return whether it is an iterator, whose position cannot be read."""
+    return isinstance(value, Iterator) and not has_attributes(value) and not is_tool(value)
+
+
+@cache
+def is_from_library(object_class: type) -> bool:
+    """Return whether the class comes from an installed package."""
+    return "-packages/" in (getattr(sys.modules.get(object_class.__module__), "__file__", None) or "")
+
+
+@cache
+def _is_tool_class(object_class: type) -> bool:
+    return any(
+        package_of(base) in _TOOL_PACKAGES or str(base.__module__).startswith("torch.utils.tensorboard")
+        for base in object_class.__mro__
+    )
+
+
+@cache
+def _class_has_attributes(object_class: type) -> bool:
+    if object_class in (types.SimpleNamespace, argparse.Namespace):
+        return True
+    package = package_of(object_class)
+    if package in sys.stdlib_module_names or package in _TABLE_PACKAGES:
+        return False
+    if package == "torch" and issubclass(object_class, Iterator):  # A loader's iterator has workers and queues.
+        return False
+    constructors = [vars(base)["__new__"] for base in object_class.__mro__[:-1] if "__new__" in vars(base)]
+    return all(isinstance(constructor, staticmethod) for constructor in constructors)  # Any other is compiled code.
+
+
+@cache
+def _names_set_by(object_class: type, libraries: tuple[str, ...]) -> frozenset[str]:
+    """Return the attributes that the methods of the class's bases from those libraries assign, and a layer's hooks."""
+    names = {"training", *_HOOK_ATTRIBUTES} if issubclass(object_class, nn.Module) else set()
+    for base in object_class.__mro__:
+        if package_of(base) in libraries:
+            names |= _names_assigned_in(base)
+    return frozenset(names - {_compat.HYPERPARAMETERS_ATTRIBUTE})
+
+
+@cache
+def _names_assigned_in(object_class: type) -> set[str]:
+    names = set()
+    for member in vars(object_class).values():
+        function = member.fset if isinstance(member, property) else member
+        if isinstance(function, types.FunctionType):
+            steps = dis.get_instructions(inspect.unwrap(function))
+            names |= {step.argval for step in steps if step.opname == "STORE_ATTR"}
+    return names

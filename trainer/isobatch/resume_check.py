@@ -1,0 +1,205 @@
+"""Tells whether a run that has loaded a checkpoint is plainly another run than the one which saved it.
+
+Data and results are reduced to sketches of a few numbers. Each is made twice, under two seeds, and only what comes out
+the same both times is compared. So neither rounding nor a script's own randomness is taken for a difference.
+"""
+
+import inspect
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch.strategies import Strategy
+from torch import Tensor
+from torchmetrics import Metric
+
+from isobatch import _compat, loaders, one_device, precision, rng
+from isobatch.attributes import contents
+from isobatch.batches import containers
+from isobatch.batches.rows import copy_fields
+from isobatch.step import logs
+from isobatch.step.metrics import BatchMetrics
+from isobatch.step.outside_numbers import OutsideNumbers
+from isobatch.step.snapshot import Snapshot, preserve_state
+from isobatch.strategy import strategy_of
+
+_SEEDS = (1, 2)
+_SAMPLED_ROWS = 16
+_EVALUATED_ROWS = 2
+"""Few enough to fit wherever the run does."""
+_MAX_ELEMENTS = 2**16
+_MAX_TENSORS = 64
+_REPEAT_TOLERANCE = 1e-5
+_TOLERANCE = 0.01
+_HALF_PRECISION_TOLERANCE = 0.1
+_NEGLIGIBLE = 1e-4
+
+Sketches = dict[str, tuple[list[int], float, float]]
+"""The shape of each tensor, its norm, and its product with a fixed vector, by a name that a message can show."""
+
+
+class ResumeCheck:
+    """Samples a run's data as training starts, and evaluates a few validation rows whenever it is asked to.
+
+    All ranks must call its methods, and all get rank 0's verdict. Whatever cannot be loaded or evaluated in this way,
+    such as an `IterableDataset`, is left out of the comparison.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._ranks = strategy_of(trainer).require_engine().ranks
+        self._data: Sketches = {}
+        self._validation_batch: Any = None
+        for name, training in (("training", True), ("validation", False)):
+            for loader in _compat.current_loaders(trainer, training)[:1]:
+                self._sample(name, loaders.unwrap_loader(loader), training)
+
+    def state_dict(self, batch: Any) -> dict[str, Any]:
+        """Return what a checkpoint keeps of the run, which is about to train on `batch`."""
+        return {
+            "data": self._data,
+            "results": self._results(),
+            "batch": _sketch_all("batch", batch),
+            "world_size": self._ranks.size,
+        }
+
+    def why_data_differs(self, saved: dict[str, Any]) -> str | None:
+        """Return how the data differs from the saved run's, or None if it does not."""
+        name = self._ranks.broadcast(_first_difference(saved["data"], self._data, _TOLERANCE))
+        return name and f"its data is not what it was ({name} differs), as when labels or a split are drawn anew"
+
+    def why_results_differ(self, saved: dict[str, Any]) -> str | None:
+        """Return how the module's results differ from those before the save, or None if they do not."""
+        is_half = precision.bits_of(self._trainer.lightning_module) < 32
+        tolerance = _HALF_PRECISION_TOLERANCE if is_half else _TOLERANCE
+        name = self._ranks.broadcast(_first_difference(saved["results"], self._results(), tolerance))
+        return name and f"the same validation rows give another result than before the save ({name} differs)"
+
+    def is_other_batch(self, saved: dict[str, Any], batch: Any) -> bool:
+        """Return whether the batch is not the one that was due. A rank's rows compare only on as many ranks."""
+        is_comparable = saved["world_size"] == self._ranks.size
+        difference = is_comparable and _first_difference(saved["batch"], _sketch_all("batch", batch), _TOLERANCE)
+        return bool(self._ranks.broadcast(difference))
+
+    def _sample(self, name: str, loader: Any, training: bool) -> None:
+        requests = [(_SAMPLED_ROWS, seed) for seed in _SEEDS] + [(_EVALUATED_ROWS, _SEEDS[0])] * (not training)
+        with suppress(Exception):  # The data set may take other keys than numbers, or need more rows to collate.
+            first, second, *evaluated = loaders.sample_batches(loader, requests)
+            self._data |= _repeatable(*(_sketch_all(f"a {name} example's field", each) for each in (first, second)))
+            self._validation_batch = next(iter(evaluated), None)
+
+    def _results(self) -> Sketches:
+        if self._validation_batch is None:
+            return {}
+        try:
+            return _repeatable(*map(self._evaluate, _SEEDS))
+        except Exception:  # The step may need what a hook sets up before each validation, or more memory.
+            return {}
+
+    def _evaluate(self, seed: int) -> Sketches:
+        """Return the sketches of what the validation step logs and returns, and of its submodules' outputs."""
+        trainer = self._trainer
+        module = trainer.lightning_module
+        layers = dict(module.named_modules())
+        metrics = BatchMetrics()
+        metrics.find_metrics(layers)
+        sketches: Sketches = {}
+
+        def record(name: str, layer: Any, inputs: Any, output: Any) -> None:
+            sketches.update(_sketch_all(f"the output of {name}", output, only_real=True))
+
+        with ExitStack() as stack:
+            stack.enter_context(self._leaving_no_trace(layers))
+            for name, layer in module.named_children():
+                if not isinstance(layer, Metric | torch.jit.ScriptModule):
+                    stack.enter_context(layer.register_forward_hook(partial(record, name)))
+            log_calls = stack.enter_context(logs.capture(module, metrics))
+            rng.seed(seed)
+            stack.enter_context(rng.seeded_torch(module.device, None, seed))
+            output = self._run_step()
+        for call in log_calls:
+            # A plain number may be a time, and a count of right answers may change by rounding alone.
+            if call.is_tensor and call.value is not None and (float(call.value) * _EVALUATED_ROWS) % 1:
+                sketches |= _sketch_all(f"the logged {call.name}", call.value)
+        return sketches | _sketch_all("the step's output", output, only_real=True)
+
+    def _run_step(self) -> Any:
+        trainer = self._trainer
+        module = trainer.lightning_module
+        arguments = [0] * _compat.takes_batch_idx(module.validation_step)
+        arguments += [0] * (len(_compat.current_loaders(trainer, training=False)) > 1)
+        module.eval()
+        with torch.no_grad():
+            batch = trainer.precision_plugin.convert_input(copy_fields(self._validation_batch, copies_tensors=True))
+            batch = Strategy.batch_to_device(trainer.strategy, _compat.run_before_batch_transfer(module, batch))
+            with trainer.precision_plugin.val_step_context():
+                return module.validation_step(batch, *arguments)
+
+    @contextmanager
+    def _leaving_no_trace(self, layers: dict[str, Any]) -> Iterator[None]:
+        """Run the block as Lightning's sanity check on one device, and then undo all that it has changed."""
+        trainer = self._trainer
+        module = trainer.lightning_module
+        owners = [each for each in (trainer.datamodule, *trainer.callbacks) if each and not contents.is_tool(each)]
+        others = {f"owner{index}": vars(owner) for index, owner in enumerate(owners)}
+        others |= _outside_variables(module.validation_step)
+        written = strategy_of(trainer).require_engine().runner.written_paths
+        numbers = OutsideNumbers(layers.values()).read()
+        with ExitStack() as stack:
+            stack.enter_context(preserve_state(Snapshot(layers, others, written=written), module.parameters()))
+            for place, value in numbers:
+                stack.callback(place.write, value)
+            if self._ranks.size > 1:
+                stack.enter_context(one_device.active(layers.values(), has_whole_batch=True))
+            trainer.sanity_checking = True
+            stack.callback(setattr, trainer, "training", True)
+            yield
+
+
+def _outside_variables(method: Callable[..., Any]) -> dict[str, Any]:
+    """Return the global and enclosed variables that a method names, such as a list in which it collects outputs."""
+    function: Any = inspect.unwrap(getattr(method, "__func__", method))
+    variables = inspect.getclosurevars(function)
+    return {**variables.globals, **variables.nonlocals}
+
+
+def _sketch_all(name: str, value: Any, only_real: bool = False) -> Sketches:
+    tensors: Iterable[Tensor] = containers.tensors(value)
+    sketches = {}
+    for index, tensor in zip(range(_MAX_TENSORS), tensors, strict=False):
+        is_readable = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_complex()
+        if is_readable and (tensor.is_floating_point() or not only_real):
+            sketches[name if value is tensor else f"{name} {index}"] = _sketch(tensor)
+    return sketches
+
+
+def _sketch(tensor: Tensor) -> tuple[list[int], float, float]:
+    sample = tensor.detach().flatten()[:: tensor.numel() // _MAX_ELEMENTS + 1]
+    values = sample.to("cpu").double().nan_to_num(0, 0, 0)
+    places = torch.arange(len(values), dtype=torch.float64, device="cpu")
+    with torch.autocast("cpu", enabled=False):
+        return list(tensor.shape), float(values.norm()), float(values @ (places * places).cos())
+
+
+def _repeatable(first: Sketches, second: Sketches) -> Sketches:
+    return {
+        name: sketch
+        for name, sketch in first.items()
+        if name in second and _is_close(sketch, second[name], _REPEAT_TOLERANCE)
+    }
+
+
+def _first_difference(saved: Sketches, present: Sketches, tolerance: float) -> str | None:
+    """Return the name of the first sketch that both have, and in which they differ."""
+    common = [name for name in saved if name in present]
+    return next((name for name in common if not _is_close(saved[name], present[name], tolerance, _NEGLIGIBLE)), None)
+
+
+def _is_close(first: Any, second: Any, tolerance: float, negligible: float = 0) -> bool:
+    first_shape, first_norm, first_product = first
+    second_shape, second_norm, second_product = second
+    distance = math.hypot(first_norm - second_norm, first_product - second_product)
+    return first_shape == second_shape and distance <= tolerance * max(first_norm, second_norm) + negligible
