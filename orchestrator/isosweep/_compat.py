@@ -123,6 +123,52 @@ def load_training_data(trainer: Any) -> None:
         trainer.fit_loop.setup_data()
 
 
+def running_trainer() -> tuple[Any, bool]:
+    """Return the innermost Lightning trainer that is running in this thread or None, and whether its tuner is.
+
+    It is found on the stack, which works for any version of Lightning and in the processes that it spawns.
+    """
+    frame: Any = sys._getframe()
+    while frame is not None:
+        module = str(frame.f_globals.get("__name__")).replace("pytorch_lightning.", "lightning.pytorch.")
+        if module.startswith("lightning.pytorch.tuner."):
+            return None, True
+        if module == "lightning.pytorch.trainer.trainer" and frame.f_code.co_name == "_run":
+            return frame.f_locals["self"], False
+        frame = frame.f_back
+    return None, False
+
+
+def only_tunes(callback: Any) -> bool:
+    """Return whether it is a finder that a `Tuner` has added, which ends `fit` before any real training."""
+    return bool(getattr(callback, "_early_exit", False))
+
+
+def weights_checkpoint(trainer: Any) -> dict[str, Any]:
+    """Return the dict that `trainer.save_checkpoint(weights_only=True)` would write."""
+    checkpoint: dict[str, Any] = trainer._checkpoint_connector.dump_checkpoint(weights_only=True)
+    return checkpoint
+
+
+def wrap_checkpoint_folder(callback_class: Any, change: Callable[[Any, Any], str]) -> None:
+    """Have a `ModelCheckpoint` write in `change(trainer, folder)`, and look there for the last checkpoint."""
+    original = getattr(callback_class, "_ModelCheckpoint__resolve_ckpt_dir", None)
+
+    def resolve(callback: Any, trainer: Any) -> Any:
+        assert original is not None
+        folder = original(callback, trainer)
+        return folder and change(trainer, folder)  # Lightning 1 sets the folder here, and returns nothing.
+
+    if original is not None:
+        callback_class._ModelCheckpoint__resolve_ckpt_dir = resolve
+
+
+def is_lightning_rank_zero(logger: Any) -> bool:
+    """Return whether the logger's own package takes this process for the first rank."""
+    bases = (sys.modules[base.__module__] for base in type(logger).__mro__)
+    return not any(getattr(getattr(module, "rank_zero_only", None), "rank", 0) for module in bases)
+
+
 def dummy_experiment() -> Any:
     """Return an object on which any method can be called to no effect, to stand in for a logger's client."""
     from lightning.pytorch.loggers.logger import DummyLogger

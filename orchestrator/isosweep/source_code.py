@@ -5,7 +5,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,6 +44,19 @@ def digests(sweep: Sweep) -> dict[str, str] | None:
         return None
     files = source_files.of_modules(sweep.modules) if sweep.recipe else source_files.of_program(sweep)
     return {name: _digest(file) for name, file in sorted(files.items())} or None
+
+
+def local_digests(names: Iterable[str], folder: Path | None = None) -> dict[str, str]:
+    """Return the hashes of those files and modules as they are in that folder, by default the working one."""
+    files = {name: (folder or Path()) / name if "/" in name else module_file(name, folder) for name in names}
+    return {name: _digest(file) for name, file in files.items() if file is not None}
+
+
+def version(file_digests: Mapping[str, str], archive: str | None = None) -> str | None:
+    """Return a short name for the code that has those hashes and that shipped archive, or None if it has neither."""
+    if not file_digests and archive is None:
+        return None
+    return hashlib.sha256(json.dumps([sorted(file_digests.items()), archive]).encode()).hexdigest()[:10]
 
 
 def difference(launchers_digests: Mapping[str, str], folder: Path | None = None) -> Difference | None:

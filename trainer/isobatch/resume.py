@@ -83,6 +83,11 @@ class ExactResume(Callback):
         return self._seed
 
     @property
+    def has_checkpoint(self) -> bool:
+        """Return whether there is a checkpoint that is still to be loaded."""
+        return self._saved is not None
+
+    @property
     def saved_callback_states(self) -> dict[str, Any]:
         """Return the checkpoint's state of each callback by `state_key`, or an empty dict if none is left to load.
 

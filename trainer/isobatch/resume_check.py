@@ -202,4 +202,4 @@ def _is_close(first: Any, second: Any, tolerance: float, negligible: float = 0) 
     first_shape, first_norm, first_product = first
     second_shape, second_norm, second_product = second
     distance = math.hypot(first_norm - second_norm, first_product - second_product)
-    return first_shape == second_shape and distance <= tolerance * max(first_norm, second_norm) + negligible
+    return bool(first_shape == second_shape and distance <= tolerance * max(first_norm, second_norm) + negligible)

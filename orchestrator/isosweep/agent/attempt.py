@@ -1,6 +1,8 @@
 """Runs one lease of a trial, from downloading its checkpoint to reporting its outcome."""
 
+import errno
 import math
+import os
 import shutil
 import time
 from collections.abc import Callable
@@ -10,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from isosweep import host
+from isosweep import host, source_code
 from isosweep.agent import processes
 from isosweep.agent.context import CHECK_SECONDS, REMINDER_SECONDS, UNREACHABLE_SECONDS, Context, Stopped
 from isosweep.agent.self_test import assign_blame, may_be_agents_fault
@@ -39,6 +41,7 @@ _STORE_OUTAGE_SECONDS = 60
 """How long a trial's start waits for a checkpoint URL that fails."""
 _MAX_ATTEMPTS_WITHOUT_FOLDER = 2
 """How many attempts may fail to see a trial's folder at its URL before the folder is taken to have been deleted."""
+_NO_ROOM_BYTES = 2**16
 _RELEASED = Outcome(state="released")
 
 
@@ -93,6 +96,8 @@ class Attempt:
         if context.preloaded.refresh_libraries():
             context.echo("A library has changed on disk, and was loaded again.")
         self._announce_start(checkpoint)
+        if version := self._code_version():
+            self._uploader.queue_message(Progress(code_version=version))
         commit = self._code.manifest.commit if self._code else host.git_commit()
         job = Job(
             action="train",
@@ -106,11 +111,20 @@ class Attempt:
             checkpoints=self._folder,
             require_exact=assignment.require_exact,
             failed_modes=tuple(assignment.failed_modes),
+            has_restarted=assignment.has_restarted,
             code=self._code,
         )
         if checkpoint is None:
             return job
         return replace(job, resume_from=start_file, resumed_number=checkpoint.updates, audit_mark=checkpoint.audit_mark)
+
+    def _code_version(self) -> str | None:
+        """Return the version of the code that is on this machine, which may have been allowed to differ."""
+        source = self._assignment.source
+        if source is None:
+            return source_code.version(source_code.digests(self._assignment.sweep) or {})
+        folder = self._code.working_dir if self._code else None
+        return source_code.version(source_code.local_digests(source.code, folder), source.archive)
 
     def _download_previous_history(self) -> None:
         """Download the previous attempt's last W&B rows. It is tried only once, since `sweep sync` can add them."""
@@ -134,6 +148,9 @@ class Attempt:
         """See the started job through to its end, and report its outcome."""
         watchdog = Watchdog(self._assignment, ranks, self._log.file)
         ended = self._relay_messages(ranks, watchdog)
+        if ended.outcome.state == "failed" and ended.outcome.cause != "storage" and self._is_disk_full(ended.outcome):
+            error = f"The disk of its agent is full. {ended.outcome.error}"
+            ended = replace(ended, outcome=Outcome(state="failed", cause="storage", error=error, is_agents_disk=True))
         if may_be_agents_fault(job, ended, watchdog.has_trained, self._uploader.trial_seconds):
             _shut_down(ranks, ended, record=None)
             self._uploader.wait_for_reports(give_up=self._has_waited_too_long)
@@ -151,6 +168,11 @@ class Attempt:
         receipt = self._finish(ended.outcome.model_copy(update=memory_fields))
         _shut_down(ranks, ended, receipt.trial if receipt.trial.has_ended else None)
         return receipt
+
+    def _is_disk_full(self, failure: Outcome) -> bool:
+        """Return whether a failure is for want of room. The trial may have had none in which to print its error."""
+        is_named = os.strerror(errno.ENOSPC) in (failure.error or "")
+        return is_named or (failure.cause != "diverged" and shutil.disk_usage(self._folder).free < _NO_ROOM_BYTES)
 
     def _relay_messages(self, ranks: processes.TrialProcesses, watchdog: Watchdog) -> TrialEnded:
         """Handle the trial's messages and pass it any stop request, until it ends or must be ended."""
@@ -206,8 +228,9 @@ class Attempt:
         elif isinstance(message, Progress) and message.note:
             self._uploader.warn(message.note)
         elif isinstance(message, Progress):
-            context.echo(f"trial {self._assignment.number}: {message.plan}")
-            self._log.add(f"{message.plan}")
+            if message.plan:
+                context.echo(f"trial {self._assignment.number}: {message.plan}")
+                self._log.add(message.plan)
             self._uploader.queue_message(message)
         elif isinstance(message, Report):
             ranks.reply(self._report(message))
@@ -249,6 +272,9 @@ class Attempt:
         reports_kept = math.inf if outcome.rollback is None else outcome.rollback.reports_kept(sweep)
         if pruned_at is not None and pruned_at.step < reports_kept:
             outcome = Outcome(state="pruned", value=pruned_at.so_far, updates=pruned_at.updates)
+        elif uploader.why_not_stored is not None and outcome.state in ("complete", "paused"):
+            error = f"Its weights could not be stored. {uploader.why_not_stored}"
+            outcome = Outcome(state="failed", cause="storage", error=redacted(error))
         outcome = outcome.model_copy(update={"seconds": uploader.trial_seconds})
         receipt = context.retry_until_reachable(partial(context.client.finish, self._assignment.token, outcome))
         context.echo(receipt.trial.summary(sweep.objective.name))

@@ -20,7 +20,7 @@ from isosweep.storage.tables import new_run_id
 from isosweep.sweepfile.schema import Params, Sweep
 from isosweep.sweepfile.sections import Training
 from isosweep.tracking import history
-from isosweep.trial.checkpoint_dir import MANIFEST
+from isosweep.trial import folder_archive
 from isosweep.trial.messages import Saved
 
 VERSION = 2
@@ -37,12 +37,18 @@ class _RunFile(BaseModel):
     attempts: int = 0
     result: TrialRecord | None = None
     """None until the run is complete."""
+    weights: str | None = None
+    """What a program's final folder holds, in words."""
     audit_mark: AuditMark | None = None
     """How much of the run is known to be exact. None stands for all of it."""
     best_checkpoint: int = -1
     """`best.ckpt` is the checkpoint of this number, or an earlier one."""
     failed_modes: list[str] = []
     """The ways of running a batch that have failed an audit."""
+    has_restarted: bool = False
+    """Whether it has had to start again, because a checkpoint turned out to be of another run."""
+    facts: dict[str, Any] = {}
+    """What earlier attempts have put in the record, and later ones must not undo, such as an inexact resume."""
 
 
 class OutputDir:
@@ -96,7 +102,10 @@ class OutputDir:
         return None
 
     def keep(self, saved: Saved) -> None:
-        """Move a checkpoint that the trial has written to its place, and delete those that it replaces."""
+        """Move a checkpoint that the trial has written to its place, and delete those that it replaces.
+
+        Raises `OSError` if the disk refuses it. The earlier ones then stay.
+        """
         if not saved.resumable:
             self._keep_final(saved.file)
             if saved.is_result:
@@ -129,7 +138,16 @@ class OutputDir:
             self.run.best_checkpoint = last_audited
         self.run.audit_mark = rollback.audit_mark
         self.run.failed_modes = rollback.failed_modes
+        if rollback.is_restart:
+            self.run.has_restarted = True
+            self.run.facts = {}
         self._write_run()
+
+    def remember(self, facts: dict[str, Any]) -> None:
+        """Store fields of the record that later attempts must keep."""
+        if facts != self.run.facts:
+            self.run.facts = facts
+            self._write_run()
 
     def finish(self, result: TrialRecord) -> None:
         """Record that the run is complete. Raises `SweepError` if a recipe's last weights were not saved."""
@@ -203,8 +221,17 @@ class OutputDir:
         if self._is_recipe:
             file.replace(self.final)
             return
-        with zipfile.ZipFile(file) as archive:
-            archive.extractall(self.final, [name for name in archive.namelist() if name != MANIFEST])
+        unpacked = file.with_name(self.final.name)
+        try:
+            unpacked.mkdir()
+            folder_archive.extract(file, unpacked)
+            with suppress(FileNotFoundError):  # An earlier attempt may have been killed before it could finish.
+                self.final.rename(unpacked.with_suffix(".old"))
+            unpacked.rename(self.final)
+        except OSError:
+            shutil.rmtree(unpacked, ignore_errors=True)
+            raise
+        self.run.weights = folder_archive.describe_result(file)
         file.unlink()
 
 

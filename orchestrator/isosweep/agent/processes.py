@@ -19,6 +19,7 @@ from typing import Any
 import psutil
 
 from isosweep import _compat
+from isosweep.environment import variables_set
 from isosweep.settings import SECRETS
 from isosweep.trial import main
 from isosweep.trial.messages import DeviceInventory, Job, StopRequest, TaskResult, TrialEnded, death
@@ -31,6 +32,8 @@ _FORK_SERVER_DEFAULTS = {
     "PYTHONSAFEPATH": "1",  # A user's file must not shadow a library.
     "GOMP_SPINCOUNT": "2000",  # Threads that spin while they are idle starve other agents.
 }
+_HASH_SEED = {"PYTHONHASHSEED": "0"}
+"""It gives sets of strings the same order in every attempt on every machine, whatever the agent's own value is."""
 _environment_lock = threading.Lock()
 
 
@@ -205,7 +208,8 @@ def _ensure_fork_server() -> Any:
         # The mask is inherited. A signal to the whole cluster job must end neither the server nor the supervisors.
         previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, main.JOB_SIGNALS)
         try:
-            forkserver.ensure_running()
+            with variables_set(**_HASH_SEED):
+                forkserver.ensure_running()
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
             for name in added:
@@ -218,7 +222,7 @@ def _rank_environments(job: Job) -> list[dict[str, str]]:
     with _environment_lock:
         _unset_rank_variables()
         environment = {name: value for name, value in os.environ.items() if name not in _HIDDEN_VARIABLES}
-    environment |= _device_order()
+    environment |= _device_order() | _HASH_SEED
     environment["CUDA_VISIBLE_DEVICES"] = ",".join(job.resources.gpus)
     if job.placement is not None:
         # Only rank 0 has a W&B run, whatever a script opens.

@@ -30,8 +30,9 @@ _HISTORY_SECONDS = 1
 """How long a checkpoint waits for the rows that were logged before it, which a resumed trial will not log again."""
 _MAX_BACKOFF_SECONDS = 30
 _MAX_BACKOFF_SECONDS_AFTER_END = 5
-_GIVE_UP_SECONDS = 60
-"""How long the upload of an ended attempt's checkpoint may go on failing."""
+_GIVE_UP_LEASES = 2
+_MIN_GIVE_UP_SECONDS = 15
+"""The upload of an ended attempt's checkpoint may go on failing for that many leases' time, and at least this long."""
 _MAX_METRICS_PER_REQUEST = 2000
 """How many metrics the reports in one request may have together, which keeps it under a proxy's usual limit."""
 
@@ -129,6 +130,9 @@ class Uploader:
         """The report at which the controller has pruned the trial. No later report or checkpoint is sent."""
         self.should_pause = False
         """Whether the controller has asked for the trial's slot."""
+        self.why_not_stored: str | None = None
+        """Why the weights behind the value or the attempt's last checkpoint were given up. No later one is sent."""
+        self._has_stored = bool(assignment.holdings.checkpoints)
 
     def __enter__(self) -> Self:
         for work in (self._send_heartbeats, self._send_messages, self._send_uploads, self._send_logs, self._trim_log):
@@ -254,11 +258,14 @@ class Uploader:
         seconds_left = max(0, queued.queued_at + _HISTORY_SECONDS - time.monotonic())
         self._wait_until(lambda: self.log.history_offset >= queued.history_bytes_before, seconds_left)
         try:
-            if self.pruned_at is None:
+            if self.pruned_at is None and self.why_not_stored is None:
                 queued.upload.send(self.raise_if_ended)
+                self._has_stored = True
         except RequestTooLarge as error:
             advice = "Or keep checkpoints elsewhere, with training.checkpoint_url."
             self.warn(f"Warning: a checkpoint was not kept, and training goes on. {error} {advice}")
+            if self._has_stored and queued.upload.saved.is_result:  # Ending would delete the ones that did pass.
+                self.why_not_stored = f"{error} {advice}"
         except (Unreachable, NotStored, StoreError, InputError, OSError) as error:
             if self._back_off(queued, error):
                 return
@@ -279,8 +286,11 @@ class Uploader:
                 return not is_replaced()
         queued.failures += 1
         queued.failing_since = queued.failing_since or time.monotonic()
-        if self._ended_at and time.monotonic() - max(self._ended_at, queued.failing_since) > _GIVE_UP_SECONDS:
+        patience = max(_MIN_GIVE_UP_SECONDS, _GIVE_UP_LEASES * self._assignment.lease_seconds)
+        if self._ended_at and time.monotonic() - max(self._ended_at, queued.failing_since) > patience:
             self.warn(f"Warning: a checkpoint was not kept. {error}")
+            if queued.upload.saved.is_result or queued is self._uploads[-1]:
+                self.why_not_stored = str(error)
             return False
         if queued.failures > 1 or not isinstance(error, Unreachable):
             self.warn(f"Warning: a checkpoint's upload failed, and is tried again. {error}")

@@ -82,8 +82,8 @@ def download_checkpoint(source: ResultSource, sweep: str, trial: int, target: Pa
     stored = source.trial_checkpoints(sweep, trial)
     if not stored.checkpoints:
         raise SweepError(
-            f"Trial {trial}'s weights were not kept. A program must leave them in SWEEP_CHECKPOINT_DIR. "
-            f"For a recipe, `sweep logs {trial}` says why."
+            f"Trial {trial}'s weights were not kept. A program without our trainer must leave them in "
+            f"SWEEP_CHECKPOINT_DIR. Otherwise, `sweep logs {trial}` says why."
         )
     checkpoint = stored.checkpoints[-1]
     store = open_store(stored.url, download=partial(source.checkpoint, sweep, trial))
@@ -94,6 +94,21 @@ def download_checkpoint(source: ResultSource, sweep: str, trial: int, target: Pa
     except OSError as error:
         raise InputError(f"Cannot write {target}: {error.strerror}. Give a path in a folder with room.") from None
     return checkpoint
+
+
+def describe_download(source: ResultSource, status: SweepStatus, trial: int, record: Checkpoint, file: Path) -> str:
+    """Return sentences that say what `download_checkpoint` has written for the trial that `status` calls best."""
+    from isosweep.trial.folder_archive import describe_result, is_folder_archive
+
+    assert status.best is not None
+    if is_folder_archive(file):
+        text = f"Wrote trial {trial}'s folder to {file}, as a zip file. {describe_result(file)}"
+    else:
+        text = f"Wrote trial {trial}'s checkpoint, of update {record.reached}, to {file}."
+    if trial != status.best.number:
+        value = source.trials(status.name)[trial].value
+        text += f" It repeats trial {status.best.number} with another seed, and its own value is {value:.6g}."
+    return text
 
 
 def _make_client(settings: Settings) -> "OperatorClient":

@@ -29,7 +29,7 @@ def best(
     database: DatabaseUrl = None,
 ) -> None:
     """Show a sweep's best complete trial. With --yaml --budget, write the file for a run of that length."""
-    from isosweep.api.results import download_checkpoint, find_trial_with_weights, open_results
+    from isosweep.api.results import describe_download, download_checkpoint, find_trial_with_weights, open_results
 
     if as_json and as_yaml:
         raise InputError("--json and --yaml each take standard output. Keep one.")
@@ -45,7 +45,7 @@ def best(
     if checkpoint is not None:
         number = find_trial_with_weights(source, status)
         record = download_checkpoint(source, status.name, number, checkpoint)
-        output.print_stderr(f"Wrote trial {number}'s checkpoint, of update {record.reached}, to {checkpoint}.")
+        output.print_stderr(describe_download(source, status, number, record, checkpoint))
 
     if as_yaml:
         from isosweep.analysis import exports

@@ -88,7 +88,7 @@ def launch(
             output.print_line(f"It runs in the background. See it with: sweep status {shlex.quote(sweep_name)}")
             return
         status = _run_to_the_end(settings, launched, sweep, agents)
-    if status.state == "failed":
+    if status.needs_user:
         raise SweepError(status.error)
 
 
@@ -140,6 +140,8 @@ def _run_to_the_end(settings: "Settings", launched: "LaunchedSweep", sweep: "Swe
         else:
             output.print_stderr("Interrupted. The sweep goes on in its controller.")
         raise
+    if status.state == "paused":
+        return status
     if server and not server.controller.is_done:
         output.print_line("This sweep has ended. Its controller stays up for the others that were submitted to it.")
     output.print_status(status)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
-from isosweep import host
+from isosweep import host, source_code
 from isosweep.agent import processes
 from isosweep.agent.devices import DeviceLimits
 from isosweep.cli import output
@@ -22,7 +22,7 @@ from isosweep.protocol.agent_api import (
     Rollback,
     WandbRunInfo,
 )
-from isosweep.protocol.records import TrialRecord
+from isosweep.protocol.records import LASTING_FIELDS, TrialRecord
 from isosweep.settings import Settings, redacted
 from isosweep.sweepfile.schema import Sweep
 from isosweep.trial.messages import Job, TaskResult, TrialEnded
@@ -99,6 +99,7 @@ class Follower:
         self.job = job
         attempts = job.tracking.attempt if job.tracking else 1
         self.record = TrialRecord(number=0, state="running", params=job.params, attempts=attempts)
+        self.record.code_version = source_code.version(source_code.digests(job.sweep) or {})
         self.rollback: Rollback | None = None
         """How far the trial must go back, if a failed audit has ended the job."""
         self._is_quiet = is_quiet
@@ -126,7 +127,9 @@ class Follower:
         elif isinstance(message, Progress):
             if line := message.note or message.plan:
                 self.show(line)
-            self.record = self.record.model_copy(update=message.fields)
+            settled = {name: False for name in LASTING_FIELDS if getattr(self.record, name) is False}
+            fields = {name: value for name, value in message.fields.items() if name in TrialRecord.model_fields}
+            self.record = self.record.model_copy(update=fields | settled)
 
     def on_rollback(self, rollback: Rollback) -> None:
         """Take note that a failed audit has ended the job."""
@@ -140,13 +143,15 @@ class Follower:
     def _on_ended(self, outcome: Outcome) -> None:
         """Take in the trial's outcome. Raises `KeyboardInterrupt` if the trial was told to stop."""
         if outcome.rollback is not None:
-            self.show(f"{outcome.error}")
+            if not outcome.rollback.is_restart:  # The trial has said why already.
+                self.show(f"{outcome.error}")
             self.on_rollback(outcome.rollback)
         elif outcome.state == "released":
             raise KeyboardInterrupt
         else:
             fields = outcome.model_dump(include={"state", "value", "updates"})
             fields["error"] = outcome.error and redacted(outcome.error)
+            fields["metrics"] = outcome.metrics or self.record.metrics
             self.record = self.record.model_copy(update=fields)
 
     def _on_report(self, report: Report) -> None:

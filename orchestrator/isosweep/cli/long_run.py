@@ -16,13 +16,15 @@ from isosweep.analysis.formatting import format_duration
 from isosweep.cli import local_trial, output
 from isosweep.errors import SweepError
 from isosweep.protocol.agent_api import Rollback
+from isosweep.protocol.records import LASTING_FIELDS
 from isosweep.sweepfile.schema import Sweep
-from isosweep.trial.messages import Job, Saved, StillRunning, StopRequest
+from isosweep.trial.messages import Job, Saved, StillRunning, StopRequest, TrialEnded
 from isosweep.trial.placement import Placement, find_placement
 
 _PROGRESS_SECONDS = 10
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_START_RANKS_AGAIN = "The run goes back to an audited checkpoint. Run the same command on all ranks to go on from it."
+_MAKE_ROOM = "The run keeps the checkpoints that it had. Once there is room, run the same command again."
+_START_RANKS_AGAIN = "The run goes back to an earlier point. Run the same command on all ranks to go on from it."
 
 
 def run(sweep: Sweep, limits: DeviceLimits, path: Path, as_json: bool) -> None:
@@ -36,11 +38,14 @@ def run(sweep: Sweep, limits: DeviceLimits, path: Path, as_json: bool) -> None:
     if folder.is_complete:
         output.print_stderr(f"The run in {path} is already complete.")
     while not folder.is_complete:
-        _run_rank_zero(_make_job(sweep, limits, placement), folder, as_json)
+        try:
+            _run_rank_zero(_make_job(sweep, limits, placement), folder, as_json)
+        except OSError as error:
+            raise SweepError(f"Cannot write in {path}: {error.strerror}. {_MAKE_ROOM}") from None
     assert folder.run.result is not None
     local_trial.print_record(folder.run.result, sweep, as_json)
     if folder.final.exists():
-        output.print_stderr(f"The final weights are in {path / folder.final.name}.")
+        output.print_stderr(f"The final weights are in {path / folder.final.name}. {folder.run.weights or ''}".strip())
     else:
         output.print_warning("no weights were kept. A program must leave them in SWEEP_CHECKPOINT_DIR.")
 
@@ -71,6 +76,8 @@ def _run_rank_zero(job: Job, folder: OutputDir, as_json: bool) -> None:
         except KeyboardInterrupt:
             output.print_stderr("Stopped. Run the same command to go on from the latest checkpoint.")
             raise
+        if isinstance(ending, TrialEnded) and ending.outcome.cause == "storage":
+            raise SweepError(f"{ending.outcome.error} {_MAKE_ROOM}")
         if follower.record.state == "failed":
             local_trial.fail(follower.record, ending, job.sweep, as_json)
         if follower.rollback is None:
@@ -92,7 +99,8 @@ def _run_other_rank(job: Job, folder: OutputDir) -> None:
 
 def _resuming(job: Job, folder: OutputDir, work_dir: Path) -> Job:
     """Return the job with its own folder, and with the failed modes and latest checkpoint that this machine sees."""
-    job = replace(job, checkpoints=work_dir, failed_modes=tuple(folder.run.failed_modes))
+    run = folder.run
+    job = replace(job, checkpoints=work_dir, failed_modes=tuple(run.failed_modes), has_restarted=run.has_restarted)
     latest = folder.latest_checkpoint(work_dir / "start.ckpt", output.print_warning)
     if latest is None:
         return job
@@ -109,6 +117,8 @@ class _LongRunFollower(local_trial.Follower):
     def __init__(self, job: Job, folder: OutputDir | None) -> None:
         super().__init__(job, is_quiet=folder is None)
         self._folder = folder
+        if folder is not None:
+            self.record = self.record.model_copy(update=folder.run.facts)
         self._is_stopping = False
         self._has_asked_to_stop = False
         self._first_seen: tuple[float, int] | None = None
@@ -134,7 +144,7 @@ class _LongRunFollower(local_trial.Follower):
     def on_message(self, message: object, trial: processes.TrialProcesses) -> None:
         super().on_message(message, trial)
         if isinstance(message, Saved) and self._folder is not None:
-            self._folder.keep(message)
+            self._keep(self._folder, message)
         elif isinstance(message, Saved):
             message.file.unlink()
         elif isinstance(message, StillRunning):
@@ -145,6 +155,17 @@ class _LongRunFollower(local_trial.Follower):
             self._has_asked_to_stop = True
             trial.request_stop(StopRequest.PREEMPT)
             self.show("Saving a checkpoint before stopping. Ctrl-C again stops at once.")
+
+    def _keep(self, folder: OutputDir, saved: Saved) -> None:
+        """Store a checkpoint. Training goes on without one that the disk refuses, unless its weights are a result."""
+        try:
+            folder.remember({name: False for name in LASTING_FIELDS if getattr(self.record, name) is False})
+            folder.keep(saved)
+        except OSError as error:
+            if saved.is_result or not saved.resumable:
+                raise
+            saved.file.unlink(missing_ok=True)
+            output.print_warning(f"a checkpoint was not kept ({error.strerror}), and training goes on.")
 
     def on_rollback(self, rollback: Rollback) -> None:
         super().on_rollback(rollback)

@@ -25,13 +25,13 @@ _ESTIMATE_SECONDS = 300
 
 
 def follow_sweep(client: OperatorClient, accepted: Accepted, sweep: Sweep) -> SweepStatus:
-    """Print a sweep's events and progress until it ends, and return its final status."""
+    """Print a sweep's events and progress until it ends or needs the user, and return its final status."""
     with _open_display(sweep) as show_progress:
         feed = _read_feed(client, accepted.name, accepted.cursor, wait=0)
         while True:
             for line in feed.lines:
                 output.print_line(line)
-            if feed.status.state not in OPEN_STATES:
+            if feed.status.state not in OPEN_STATES or feed.status.needs_user:
                 return feed.status
             show_progress(feed)
             time.sleep(_PAUSE_SECONDS)

@@ -38,6 +38,8 @@ def submit(controller: Controller, submission: Submission) -> Accepted:
             stored, start_notes, copies = _find_or_add_sweep(controller, submission)
             sweep = controller.load_sweep(stored.spec.name)
             launch_notes = _record_launch(sweep, submission)
+            if sweep.stored.state == "paused" and sweep.stored.error is not None:  # It had paused by itself.
+                _reopen(sweep, "running")
             if sweep.stored.state == "paused" and not copies:
                 launch_notes.append("It is paused. `sweep resume` lets it go on.")
             is_new = sweep.name not in earlier_names

@@ -15,6 +15,7 @@ from isosweep.controller.decisions import CompareCode, RunSampler, Sample, Start
 from isosweep.controller.leases import Lease, LeaseEndedError
 from isosweep.controller.running_sweep import RunningSweep
 from isosweep.controller.scheduled_sweep import Timestamp
+from isosweep.controller.trial_changes import apply_progress
 from isosweep.errors import InputError
 from isosweep.protocol.agent_api import (
     MAX_REPORTS,
@@ -42,10 +43,6 @@ from isosweep.storage.tables import StoredTrial
 
 _MAX_REVIEW_WAIT_SECONDS = 2
 """How long a report waits for its turn to rank the trials. After that, only the sweep's limits can pause its trial."""
-_START_OVER_WARNING = (
-    "Warning: a program that was given its saved files logged its very first value again. If it does not load them "
-    "from SWEEP_CHECKPOINT_DIR, it trains from the start each time, and its iterations are counted twice."
-)
 
 
 def lease_trial(controller: Controller, request: LeaseRequest) -> LeaseReply:
@@ -98,11 +95,10 @@ def record_progress(controller: Controller, token: str, progress: Progress) -> N
     """Store a trial's batch plan and applied rate, and pass its notes on to whoever follows the sweep."""
     with controller.locked():
         lease, sweep, trial = controller.renew_lease(token)
-        changes = progress.fields
-        if trial.split_invariant is False:  # Exact updates on a larger agent do not undo the inexact ones before.
-            changes.pop("split_invariant", None)
-        if changes:
+        if changes := apply_progress(sweep, trial, progress):
             controller.update_trial(lease, changes)
+        if progress.no_pause is not None:
+            lease.is_pausing = False
         if progress.plan:
             controller.services.writer.set_plan(token, progress.plan)
             sweep.events.add(f"trial {lease.number}: {progress.plan}")
@@ -116,8 +112,6 @@ def add_reports(controller: Controller, token: str, reports: Sequence[Report]) -
     for report in reports:
         with controller.locked():
             lease, sweep, trial = controller.renew_lease(token)
-            if not sweep.spec.recipe and _seems_to_start_over(trial, report):
-                sweep.events.add(_START_OVER_WARNING, once=True)
             decision = controller.scheduler.on_report(sweep, trial, report)
             if decision.changes is not None:
                 writer = controller.services.writer
@@ -128,8 +122,8 @@ def add_reports(controller: Controller, token: str, reports: Sequence[Report]) -
             # A resumed trial may repeat earlier reports. It is not paused before it has caught up.
             if report.step == len(trial.curve) - 1:
                 is_review_due |= controller.scheduler.is_review_due(sweep, trial, Timestamp.now())
-    if is_review_due and not lease.is_pausing:
-        _review(controller, token)
+    if is_review_due and not lease.is_pausing and _review(controller, token):
+        return PruneDecisions(pruned_at=reports[-1].step)
     return PruneDecisions(pause=lease.is_pausing)
 
 
@@ -225,17 +219,11 @@ def finish_attempt(controller: Controller, token: str, outcome: Outcome) -> Rece
         return Receipt(trial=trial.record, untidy=sweep.take_pending_cleanups(), done=done)
 
 
-def _seems_to_start_over(trial: StoredTrial, report: Report) -> bool:
-    """Return whether a resumed trial's next report repeats its first value, from which it had moved on."""
-    has_only_earlier_saves = all(checkpoint.attempt < trial.attempts for checkpoint in trial.checkpoints)
-    if not trial.can_resume or not has_only_earlier_saves or not trial.curve:
-        return False
-    is_new = report.step == len(trial.curve)
-    return is_new and report.value == trial.curve[0] and report.value != trial.curve[-1]
+def _review(controller: Controller, token: str) -> bool:
+    """Decide whether a running trial gives up its slot. The ranking is made outside the lock.
 
-
-def _review(controller: Controller, token: str) -> None:
-    """Decide whether a running trial is to pause, and mark its lease if so. The ranking is made outside the lock."""
+    If it can be paused, its lease is marked. Returns whether it must instead be pruned.
+    """
     ranking = None
     if controller.sampler_lock.acquire(timeout=_MAX_REVIEW_WAIT_SECONDS):
         try:
@@ -247,9 +235,12 @@ def _review(controller: Controller, token: str) -> None:
             controller.sampler_lock.release()
     with controller.locked():
         lease, sweep, trial = controller.renew_lease(token)
-        lease.is_pausing |= controller.scheduler.review(sweep, trial, ranking, Timestamp.now())
+        gives_up_slot = controller.scheduler.review(sweep, trial, ranking, Timestamp.now())
+        may_pause = sweep.pausing is not None and sweep.pausing.may_pause(trial)
+        lease.is_pausing |= gives_up_slot and may_pause
         if sweep.index.paused or sweep.spec.limits.full_trials:
             controller.services.work_changed.notify()  # With another leader, an idle agent may now have work.
+        return gives_up_slot and not may_pause
 
 
 def _try_lease(controller: Controller, request: LeaseRequest, samples: dict[str, Sample]) -> LeaseReply | RunSampler:
@@ -323,6 +314,7 @@ def _make_assignment(controller: Controller, request: LeaseRequest) -> Assignmen
             sweep, trial, memory, controller.agents.live(), Timestamp.now()
         ),
         failed_modes=trial.failed_modes or [],
+        has_restarted=trial.no_pause == "restarted",
     )
 
 

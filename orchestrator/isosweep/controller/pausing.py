@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _MIN_CHANCE = 0.1
 """With a lower chance of ending as the best, a trial may be given up unless it is ahead.
 
-That happens once no new trial is allowed, or if it is a program that has saved nothing to resume from.
+That happens once no new trial is allowed, or if it could not go on after a pause.
 """
 _ROUNDING = 1e-9
 
@@ -35,11 +35,14 @@ class Pausing:
         """The latest leader's number. It may finish even if other trials have overrun and used its data."""
         self._has_lost_a_trial = False
         """Whether a trial has paused with nothing to resume from."""
+        self._has_restarted_a_trial = False
+        """Whether a trial has turned out not to resume. The others run the same code."""
         self.switch_cost = SwitchCost()
 
     def observe(self, previous: StoredTrial | None, trial: StoredTrial, now: Timestamp | None) -> None:
         """Take in a trial's latest state. `now` is None if that is no news, but is being read from the tables."""
         self._search.observe(trial)
+        self._has_restarted_a_trial |= trial.no_pause == "restarted" and not trial.has_only_run_elsewhere
         if now is None or previous is None:
             return
         shares = self._sweep.shares
@@ -75,6 +78,10 @@ class Pausing:
 
     # Decisions
 
+    def may_pause(self, trial: StoredTrial) -> bool:
+        """Return whether a trial could go on after a pause. If not, giving up its slot prunes it."""
+        return trial.no_pause is None and not self._has_restarted_a_trial
+
     def is_review_due(self, trial: StoredTrial, now: Timestamp) -> bool:
         """Return whether a running trial's latest report is one after which it may lose its slot.
 
@@ -104,7 +111,7 @@ class Pausing:
         if trial.number not in allowed:
             return True
         saves_on_pausing = self._sweep.spec.recipe is not None and not self._has_lost_a_trial
-        may_be_lost = not saves_on_pausing and not trial.can_resume
+        may_be_lost = not self.may_pause(trial) or not (saves_on_pausing or trial.can_resume)
         if may_be_lost and _may_win(ranking.prospect(trial)):
             return False
         cost = self.switch_cost.share

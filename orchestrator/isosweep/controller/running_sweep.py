@@ -145,6 +145,8 @@ class RunningSweep(ScheduledSweep):
         for beaten, changes in self._scheduler.drop_beaten_weights(self):
             self.observe(self._services.writer.update_trial(beaten, **changes))
         self.events.add(trial.summary(self.spec.objective.name))
+        if pausing := self._scheduler.pause_for_storage(self, trial):
+            self.update(**pausing)
         self.end_if_over()
         if self.index.queued or self.index.paused or self._scheduler.wants_more_trials(self, Timestamp.now()):
             self._services.work_changed.notify()

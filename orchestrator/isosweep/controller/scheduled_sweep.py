@@ -186,6 +186,8 @@ class TrialIndex:
         self.queued: dict[int, StoredTrial] = {}
         self.running: dict[int, StoredTrial] = {}
         self.paused: dict[int, StoredTrial] = {}
+        self.without_value: dict[int, StoredTrial] = {}
+        """The sweep's own trials that have completed with no value."""
         self.counts: Counter[str] = Counter()
         """How many trials are in each state."""
         self.own_counts: Counter[str] = Counter()
@@ -219,6 +221,8 @@ class TrialIndex:
         _set_membership(self.queued, trial, trial.state == "queued")
         _set_membership(self.running, trial, trial.state == "running")
         _set_membership(self.paused, trial, trial.state == "paused")
+        has_no_value = is_complete and trial.value is None and not trial.has_only_run_elsewhere
+        _set_membership(self.without_value, trial, has_no_value)
         _set_membership(self._with_weights, trial, is_complete and bool(trial.checkpoints))
 
         may_be_best = is_complete and trial.budget == self._top_rung and trial.repeat_of is None

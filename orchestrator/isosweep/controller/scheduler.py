@@ -13,6 +13,7 @@ from isosweep.controller.decisions import (
     StartNewTrial,
     StartQueuedTrial,
 )
+from isosweep.controller.failing_sweeps import MAX_FIRST_FAILURES, only_fails, why_no_result
 from isosweep.controller.new_trials import choose_paused_or_new
 from isosweep.controller.repeats import missing_repeats
 from isosweep.controller.scheduled_sweep import ScheduledSweep, Timestamp
@@ -24,8 +25,6 @@ from isosweep.search.freeze_thaw import Ranking
 from isosweep.search.samplers import Suggestion
 from isosweep.storage.tables import StoredTrial
 
-_MAX_FIRST_FAILURES = 3
-"""If this many trials fail before any gives a result, the rest would fail too."""
 _LARGER_MEMORY = 1.05
 """An agent counts as larger if it has more than this many times the memory."""
 _MAX_STRIKES = 5
@@ -164,7 +163,8 @@ class Scheduler:
             value = outcome.value
             if outcome.state == "pruned" and trial.curve:
                 value = trial.value  # This is its last report's, which may have been an earlier attempt's.
-            return end_trial(trial, outcome.state) | {"value": value, "updates": outcome.updates}
+            changes = end_trial(trial, outcome.state) | {"value": value, "updates": outcome.updates}
+            return changes | {"metrics": outcome.metrics or trial.metrics, "error": outcome.instead_of_value}
         if outcome.state == "released" and outcome.rollback is not None:
             return roll_back(sweep, trial, outcome.rollback) | {"error": outcome.error}
         if outcome.state == "released":
@@ -191,7 +191,9 @@ class Scheduler:
             if too_small is not None:
                 failure["outgrew"] = max(trial.outgrew or 0, too_small)
             return requeue(trial) | failure
-        if outcome.cause == "agent":
+        if outcome.cause == "storage" and outcome.is_agents_disk and _has_other_agent(sweep, agent, live_agents, now):
+            failure["cause"] = "agent"
+        if outcome.cause in ("agent", "storage"):
             return requeue(trial) | failure
         if outcome.cause == "unproven":
             if self._may_retry_elsewhere(sweep, trial, agent, live_agents, now):
@@ -230,6 +232,16 @@ class Scheduler:
             return False
         # Once some trial is known to train, an agent can test itself with that one, and needs no suspicion.
         return sweep.index.known_good is not None and sweep.failures.clear_suspect_failures()
+
+    def pause_for_storage(self, sweep: ScheduledSweep, trial: StoredTrial) -> Changes | None:
+        """Return the changes that pause a running sweep, if the trial's attempt could not store its weights."""
+        if trial.cause != "storage" or trial.state != "queued" or sweep.stored.state not in ("running", "paused"):
+            return None
+        error = (
+            f"The sweep is paused, and trial {trial.number} keeps the checkpoints that it had. {trial.reason} "
+            "Once that is mended, run the same `sweep launch` command again, or `sweep resume`."
+        )
+        return {"state": "paused", "error": error}
 
     def drop_beaten_weights(self, sweep: ScheduledSweep) -> list[tuple[StoredTrial, Changes]]:
         """Return the complete trials that are no longer good enough to keep their weights, with their changes."""
@@ -280,7 +292,7 @@ class Scheduler:
         """Return whether the sweep will sample more trials, now or once it is no longer paused."""
         if sweep.stored.state not in ("running", "paused"):
             return False
-        return not sweep.limit_reached(now) and not _only_fails(sweep)
+        return not sweep.limit_reached(now) and not only_fails(sweep)
 
     def repeats_to_add(self, sweep: ScheduledSweep, now: Timestamp) -> list[Suggestion]:
         """Return the repeats that are due, once the search is over. A sweep that is being stopped gets none."""
@@ -294,11 +306,8 @@ class Scheduler:
             return None
         if sweep.stored.state == "stopping":
             return {"state": "stopped"}
-        own_counts = sweep.index.own_counts
-        if own_counts["failed"] and not own_counts["complete"] and not own_counts["pruned"]:
-            own_trials = [trial for trial in sweep.trials if not trial.has_only_run_elsewhere]
-            first = next(trial for trial in own_trials if trial.state == "failed")
-            return {"state": "failed", "error": f"No trial completed. Trial {first.number} failed first: {first.error}"}
+        if error := why_no_result(sweep):
+            return {"state": "failed", "error": error}
         return {"state": "finished", "ended_by": sweep.limit_reached(now)}
 
     def _is_over(self, sweep: ScheduledSweep, now: Timestamp) -> bool:
@@ -331,7 +340,7 @@ class Scheduler:
                 return StartQueuedTrial(sweep.name, queued[number])
 
         # An agent on which everything fails may leave only a few trials behind for others.
-        if len(queued) >= _MAX_FIRST_FAILURES:
+        if len(queued) >= MAX_FIRST_FAILURES:
             return None
         return choose_paused_or_new(sweep, samples, self.wants_more_trials(sweep, now), may_take, now)
 
@@ -352,7 +361,13 @@ class Scheduler:
             return True
         if sweep.failures.has_suspect_failure(trial):
             return False
-        return any(agent is None or other.id != agent.id for other in _eligible_agents(sweep, live_agents, now))
+        return _has_other_agent(sweep, agent, live_agents, now)
+
+
+def _has_other_agent(
+    sweep: ScheduledSweep, agent: AgentInfo | None, live_agents: Sequence[AgentInfo], now: Timestamp
+) -> bool:
+    return any(agent is None or other.id != agent.id for other in _eligible_agents(sweep, live_agents, now))
 
 
 def _eligible_agents(sweep: ScheduledSweep, agents: Sequence[AgentInfo], now: Timestamp) -> list[AgentInfo]:
@@ -372,13 +387,3 @@ def _needs_another_agent(sweep: ScheduledSweep, trial: StoredTrial) -> bool:
         another_may_train = sweep.index.counts["running"] > 0 or sweep.index.known_good is not None
         return sweep.spec.recipe is None or not another_may_train
     return False
-
-
-def _only_fails(sweep: ScheduledSweep) -> bool:
-    """Return whether several trials have failed, other than by diverging, and none has given a result."""
-    counts = sweep.index.own_counts
-    if counts["complete"] or counts["pruned"] or counts["paused"] or counts["failed"] < _MAX_FIRST_FAILURES:
-        return False
-    recent = sweep.trials[sweep.stored.forgiven :]
-    failures = [trial for trial in recent if trial.state == "failed" and trial.cause != "diverged"]
-    return len(failures) >= _MAX_FIRST_FAILURES

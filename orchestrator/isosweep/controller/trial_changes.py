@@ -1,10 +1,10 @@
-"""Gives the changes to a trial's row that queue it again, take it back to an audited checkpoint, or end it."""
+"""Gives the changes to a trial's row that follow from its news, queue it again, take it back, or end it."""
 
 from isosweep.controller.checkpoint_retention import checkpoints_to_keep
 from isosweep.controller.decisions import Changes
 from isosweep.controller.scheduled_sweep import ScheduledSweep
-from isosweep.protocol.agent_api import Rollback
-from isosweep.protocol.records import TrialState
+from isosweep.protocol.agent_api import Progress, Rollback
+from isosweep.protocol.records import LASTING_FIELDS, TrialState
 from isosweep.search.pruners import without_dropped_rungs
 from isosweep.storage.tables import StoredTrial
 
@@ -21,12 +21,35 @@ def roll_back(sweep: ScheduledSweep, trial: StoredTrial, rollback: Rollback) -> 
     kept = [saved.with_audit_mark(mark) for saved in trial.checkpoints if saved.updates <= mark.checkpoint]
     changes = requeue(trial.model_copy(update={"checkpoints": kept}))
     changes |= {"checkpoints": kept, "failed_modes": rollback.failed_modes}
-    curve = trial.curve[: rollback.reports_kept(sweep.spec)]
+    if rollback.is_restart:
+        changes |= {"no_pause": "restarted", "exact_resume": None}
+    return changes | drop_reports(sweep, trial, rollback.reports_kept(sweep.spec))
+
+
+def drop_reports(sweep: ScheduledSweep, trial: StoredTrial, kept: int) -> Changes:
+    """Return the changes that leave a trial only its first reports, and the value that those give."""
+    curve = trial.curve[:kept]
     if curve == trial.curve:
-        return changes
+        return {}
     value = sweep.spec.objective.result_of(curve)
     memo = trial.memo and without_dropped_rungs(trial.memo, curve)
-    return changes | {"reports_kept": len(curve), "value": value, "memo": memo, "metrics": {}, "noise_scale": None}
+    return {"reports_kept": len(curve), "value": value, "memo": memo, "metrics": {}, "noise_scale": None}
+
+
+def apply_progress(sweep: ScheduledSweep, trial: StoredTrial, progress: Progress) -> Changes:
+    """Return what a running trial's news changes."""
+    changes = progress.fields
+    for name in LASTING_FIELDS:
+        if getattr(trial, name) is False:
+            changes.pop(name, None)
+    if progress.code_version and trial.code_version and trial.can_resume:
+        versions = dict.fromkeys([*trial.code_version.split("+"), progress.code_version])
+        changes["code_version"] = "+".join(versions)
+    if progress.no_pause == "restarted":
+        changes |= drop_reports(sweep, trial, kept=0)
+    elif trial.no_pause is not None:
+        changes.pop("no_pause", None)
+    return changes
 
 
 def end_trial(trial: StoredTrial, state: TrialState) -> Changes:

@@ -11,6 +11,7 @@ from isosweep.protocol.records import (
     DataDigests,
     Message,
     NonNegativeInt64,
+    NoPause,
     Sha256,
     ShortText,
     TrialCheckpoints,
@@ -167,6 +168,8 @@ class Assignment(Message):
     """Whether to refuse an inexact split although the sweep allows one, since a larger agent can try."""
     failed_modes: list[Mode] = Field(default_factory=list)
     """The ways of running a batch that have failed an audit in earlier attempts."""
+    has_restarted: bool = False
+    """Whether the trial has had to start again, because a checkpoint turned out to be of another run."""
 
 
 class LeaseReply(Message):
@@ -196,7 +199,7 @@ class Renewal(Message):
 
 
 class Progress(Message):
-    """Carries a running trial's batch plan, or a note. Fields that are absent keep their stored values."""
+    """Carries news of a running trial, such as its batch plan. Fields that are absent keep their stored values."""
 
     note: Text | None = None
     """A line for the user. Trials tend to repeat each other, so each text is shown once."""
@@ -207,6 +210,11 @@ class Progress(Message):
     mode: Mode | None = None
     split_invariant: bool | None = None
     applied_lr: float | None = None
+    code_version: ShortText | None = None
+    """That of this attempt's code."""
+    exact_resume: bool | None = None
+    no_pause: NoPause | None = None
+    """With `restarted`, the program has started again in this attempt, and its reports so far are dropped."""
 
     @classmethod
     def of_plan(cls, plan: str, described: dict[str, Any]) -> Self:
@@ -304,8 +312,10 @@ class Rollback(Message):
     """Says that an audit has failed after unaudited updates, so that the trial must do those again in another mode."""
 
     audit_mark: AuditMark
-    failed_modes: Annotated[list[Mode], Field(min_length=1, max_length=16)]
+    failed_modes: Annotated[list[Mode], Field(max_length=16)]
     """Those of earlier attempts too."""
+    is_restart: bool = False
+    """Whether no audit has failed, but the trial goes back to its start because its checkpoint is of another run."""
 
     def reports_kept(self, sweep: Sweep) -> int:
         """Return how many steps of the trial's curve are exact."""
@@ -334,6 +344,12 @@ class Outcome(Message):
     """Whether a trial that was `too_big` would fit if its batch were cut in a way that changes its result."""
     rollback: Rollback | None = None
     """How far a trial that is `released` must go back, if it must. `error` then says so in words."""
+    is_agents_disk: bool = False
+    """Whether a failure of `storage` was on the agent's own disk, and not where the sweep keeps its checkpoints."""
+    metrics: dict[str, float] = Field(default_factory=dict)
+    """What a program that completed with no report had logged."""
+    instead_of_value: Text | None = None
+    """What a program that completed with no value did log, in words."""
 
     @model_validator(mode="after")
     def _require_value_if_pruned(self) -> Self:

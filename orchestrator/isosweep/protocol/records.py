@@ -20,6 +20,9 @@ TRIAL_STATES: tuple[TrialState, ...] = get_args(TrialState)
 OPEN_STATES: tuple[SweepState, ...] = ("running", "paused", "stopping")
 """The states of a sweep that has not ended."""
 
+LASTING_FIELDS = ("split_invariant", "exact_resume")
+"""The fields of a trial that stay False once they are, since no later attempt makes up for an inexact one."""
+
 CONTROLLER_HEADER = "isosweep-controller"
 """A header on each of a controller's answers, which tells them from a proxy's. Version 0.1.0 does not send it."""
 PAUSING_HEADER = "isosweep-knows-paused"
@@ -136,8 +139,10 @@ class TrialRecord(Message):
             return f"trial {self.number} will run again: {self.reason or 'it was handed back.'}"
         if self.state == "failed":
             return f"trial {self.number} failed: {self.reason}"
+        if self.state == "complete" and self.error:
+            return f"trial {self.number} gave no value. {self.reason}"
         value = "" if self.value is None else f": {metric} {self.value:.6g}"
-        caveat = ", which depends on how the batch was split" if value and self.split_invariant is False else ""
+        caveat = ", which depends on the machine" if value and self.split_invariant is False else ""
         return f"trial {self.number} {self.state}{self.extent}{value}{caveat}"
 
 
@@ -202,8 +207,14 @@ class SweepStatus(Message):
     limit: str | None = None
     """The limit that has ended the sweep, such as run_cap."""
     error: str | None = None
+    """Why it has failed, or has paused by itself."""
     leaders: list[Leader] = Field(default_factory=list)
     """The trials that were repeated, in order, once all repeats have ended. The first is then `best`."""
+
+    @property
+    def needs_user(self) -> bool:
+        """Return whether the sweep has failed, or has paused by itself, as it does when a disk is full."""
+        return self.state == "failed" or (self.state == "paused" and self.error is not None)
 
 
 class SweepSummary(SweepStatus):

@@ -6,6 +6,7 @@ Each call and each reply is one line of JSON on a Unix socket.
 from __future__ import annotations
 
 import json
+import math
 import os
 import socket
 import sys
@@ -22,7 +23,7 @@ TRIAL_VARIABLE = "ISOSWEEP_TRIAL"
 OWN_SOURCE = "program"
 """The source of a row that the program logs itself. A replaced trainer may log others on its behalf."""
 RESULT_FILE = "best.ckpt"
-"""The name in SWEEP_CHECKPOINT_DIR of the weights that `replace_trainer` keeps."""
+"""The name in SWEEP_CHECKPOINT_DIR of the weights that gave the trial's value, once it is complete."""
 STOPPED = 143
 """The exit status of a program that is pruned or pre-empted, as if by SIGTERM."""
 
@@ -136,8 +137,8 @@ def numbers(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
         if isinstance(value, dict):
             yield from numbers(value, f"{prefix}{name}.")
         elif isinstance(value, (int, float)):
-            with suppress(OverflowError):
-                yield prefix + name, float(value)
+            is_too_large = abs(value) > sys.float_info.max
+            yield prefix + name, math.inf if is_too_large else float(value)
 
 
 def wrong_type(values: Mapping[Any, Any], name: str) -> str | None:

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.loggers import WandbLogger
 
-from isosweep.script import connection, wandb_patch
+from isosweep.script import connection, stages, wandb_patch
 
 _names = (f"trainer {index}" for index in itertools.count())
 _sources: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
@@ -25,9 +25,20 @@ class FitMetricReporter(Callback):
 
     def __init__(self) -> None:
         self._is_due = False
+        self._before_validation: dict[str, Any] = {}
+        self._from_validation: dict[str, Any] = {}
+        """What the latest validation has logged. An epoch's end may log a training value under the same name."""
+
+    def on_validation_start(self, trainer: Any, pl_module: LightningModule) -> None:
+        self._before_validation = dict(trainer.callback_metrics)
 
     def on_validation_end(self, trainer: Any, pl_module: LightningModule) -> None:
-        self._is_due |= not trainer.sanity_checking
+        if not trainer.sanity_checking:
+            self._is_due = True
+            logged = trainer.callback_metrics.items()
+            self._from_validation = {
+                name: item for name, item in logged if item is not self._before_validation.get(name)
+            }
 
     def on_train_epoch_end(self, trainer: Any, pl_module: LightningModule) -> None:
         self._is_due |= not trainer.enable_validation
@@ -41,7 +52,9 @@ class FitMetricReporter(Callback):
     def _report_if_due(self, trainer: Any) -> None:
         if self._is_due:
             self._is_due = False
-            _report(trainer)
+            is_validated = connection.trial_info()["metric"] in self._from_validation and not trainer.fast_dev_run
+            values = {**trainer.callback_metrics, **self._from_validation}
+            _report(trainer, values, stages.VALIDATION if is_validated else None)
 
 
 class EvaluationMetricReporter(Callback):
@@ -49,10 +62,10 @@ class EvaluationMetricReporter(Callback):
 
     def on_validation_end(self, trainer: Any, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit":
-            _report(trainer)
+            _report(trainer, trainer.callback_metrics)
 
     def on_test_end(self, trainer: Any, pl_module: LightningModule) -> None:
-        _report(trainer)
+        _report(trainer, trainer.callback_metrics)
 
 
 def attach(trainer: Any) -> None:
@@ -61,7 +74,7 @@ def attach(trainer: Any) -> None:
     trainer.callbacks.append(EvaluationMetricReporter())
 
 
-def _report(trainer: Any) -> None:
+def _report(trainer: Any, values: dict[str, Any], stage: str | None = None) -> None:
     has_wandb_logger = any(isinstance(logger, WandbLogger) for logger in trainer.loggers)
-    if connection.is_rank_zero() and trainer.callback_metrics and not has_wandb_logger:
-        wandb_patch.log_on_behalf(connection.plain(trainer.callback_metrics), _sources.get(trainer, "trainer"))
+    if connection.is_rank_zero() and values and not has_wandb_logger:
+        wandb_patch.log_on_behalf(connection.plain(values), _sources.get(trainer, "trainer"), stage)

@@ -1,4 +1,4 @@
-"""Keeps track of a `ModelCheckpoint`'s best files from one attempt to the next.
+"""Gives a `ModelCheckpoint` a folder of the trial's own, and keeps track of its best files from one attempt on.
 
 Lightning stores their absolute paths, and forgets their scores when the callback's folder has changed.
 """
@@ -12,13 +12,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from isosweep.script import connection
+from isosweep.script import connection, own_folders
 
 _PATH_KEYS = ("dirpath", "best_model_path", "kth_best_model_path", "last_model_path")
 
 
 def patch(module: Any) -> None:
-    """Make a state that another machine wrote point at this attempt's SWEEP_CHECKPOINT_DIR."""
+    """Redirect its files, and make a state that another machine wrote point at this SWEEP_CHECKPOINT_DIR."""
+    own_folders.redirect_checkpoints(module.ModelCheckpoint, own_folders.Owner(**connection.trial_info()["owner"]))
     original_load_state_dict = module.ModelCheckpoint.load_state_dict
     run_id = connection.trial_info()["run_id"]
     any_attempts_dir = re.compile(rf"^.*{run_id}[^/]*/folder(?=/|$)")
@@ -36,11 +37,12 @@ def patch(module: Any) -> None:
 
 def keep_best_files(callback: Any, store: Path) -> None:
     """Copy the callback's best files into `store`, unless they are in SWEEP_CHECKPOINT_DIR already."""
-    if callback.monitor is None or not _is_local(callback.dirpath):
+    if not _is_local(callback.dirpath) or Path(callback.dirpath).is_relative_to(_checkpoint_dir()):
         return
-    if Path(callback.dirpath).is_relative_to(_checkpoint_dir()):
-        return
-    best_files = [Path(path) for path in callback.best_k_models if Path(path).is_relative_to(callback.dirpath)]
+    paths = list(callback.best_k_models)
+    if callback.monitor is None and callback.every_n_epochs != 1:  # Its latest file counts as best, and may stay so.
+        paths = [callback.best_model_path]
+    best_files = [Path(path) for path in paths if Path(path).is_relative_to(callback.dirpath)]
     copies = {store / file.relative_to(callback.dirpath): file for file in best_files}
     for copy, file in copies.items():
         if file.is_file() and (not copy.exists() or copy.stat().st_mtime_ns != file.stat().st_mtime_ns):
@@ -50,20 +52,11 @@ def keep_best_files(callback: Any, store: Path) -> None:
         stale.unlink()
 
 
-def keep_result_file(callback: Any) -> None:
-    """Copy the callback's best file to `best.ckpt` in SWEEP_CHECKPOINT_DIR, unless it is in that folder already."""
-    if callback is None or not _is_local(callback.dirpath) or not callback.best_model_path:
-        return
-    best_file = Path(callback.best_model_path)
-    if not best_file.resolve().is_relative_to(_checkpoint_dir()):
-        shutil.copyfile(best_file, _checkpoint_dir() / connection.RESULT_FILE)
-
-
 def restore_best_files(callback: Any, store: Path, state: dict[str, Any]) -> dict[str, Any]:
-    """Put the files in `store` into the callback's present folder, and return its saved state with their new paths."""
-    if not store.is_dir() or not _is_local(callback.dirpath):
+    """Put the files in `store` into the callback's own folder, and return its saved state with their new paths."""
+    if not _is_local(callback.dirpath) or not _is_local(state.get("dirpath")):
         return state
-    if connection.is_rank_zero():
+    if connection.is_rank_zero() and store.is_dir():
         shutil.copytree(store, callback.dirpath, dirs_exist_ok=True)
     old_folder = state["dirpath"]
 

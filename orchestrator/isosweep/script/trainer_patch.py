@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import functools
 import itertools
-import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule
-from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, ModelCheckpoint
 from lightning.pytorch.loggers import WandbLogger
 
 import isobatch
+from isosweep import _compat
 from isosweep.script import connection, model_checkpoint_patch, wandb_patch
 from isosweep.script.lightning_callback import TrialCallback, TrialStopped
 from isosweep.script.metric_reporter import FitMetricReporter
+from isosweep.script.remote_session import RemoteSession
+from isosweep.script.weights_recorder import WeightsRecorder
 
 _STATE_KEY = "_Keeper"
 """The key of the session's state in a program's checkpoints. Lightning would silently skip a state under another."""
@@ -27,7 +27,7 @@ _fit_indices = itertools.count()
 
 def patch(module: Any) -> None:
     """Patch the module that the program has just imported, which comes from the program's own environment."""
-    if "LateAuditError" in isobatch.__all__:
+    if "ResumeError" in isobatch.__all__:
         _patch_init(module.Trainer)
         _patch_fit(module.Trainer)
     else:
@@ -37,7 +37,8 @@ def patch(module: Any) -> None:
 def _patch_init(trainer_class: Any) -> None:
     """Make the smaller of the program's limit and the agent's win, and the sweep file's way of splitting.
 
-    The sweep's metric becomes the trainer's objective, where it is one of the values that the module logs.
+    The sweep's metric becomes the trainer's objective, where it is one of the values that the module logs. The
+    weights of each evaluation are copied, in case they give the trial's value.
     """
     original = trainer_class.__init__
 
@@ -52,6 +53,7 @@ def _patch_init(trainer_class: Any) -> None:
         )
         if info.get("logged_metric") and (info["replace_trainer"] or _has_wandb_logger(trainer)):
             trainer.check_logged_value(info["logged_metric"])
+        trainer.callbacks.insert(0, WeightsRecorder())
 
     trainer_class.__init__ = init
 
@@ -62,8 +64,9 @@ def _patch_fit(trainer_class: Any) -> None:
 
     @functools.wraps(original)
     def fit(trainer: Any, *args: Any, **kwargs: Any) -> None:
-        is_tuning = any(isinstance(callback, (LearningRateFinder, BatchSizeFinder)) for callback in trainer.callbacks)
-        if trainer.is_dry_run or is_tuning:
+        if trainer.is_dry_run:
+            trainer.callbacks[:] = [each for each in trainer.callbacks if not isinstance(each, WeightsRecorder)]
+        if trainer.is_dry_run or any(map(_compat.only_tunes, trainer.callbacks)):
             original(trainer, *args, **kwargs)
             return
         session = RemoteSession(trainer, next(_fit_indices))
@@ -75,24 +78,13 @@ def _patch_fit(trainer_class: Any) -> None:
         trainer.enable_rollback(connection.trial_info()["failed_modes"])
         try:
             original(trainer, *args, **kwargs)
-            if connection.trial_info().get("replace_trainer") and trainer.is_global_zero:
-                _keep_weights(trainer)
-        except isobatch.LateAuditError:
+        except (isobatch.LateAuditError, isobatch.ResumeError):
             raise TrialStopped(is_pruned=False) from None  # The program must not catch it and go on with these weights.
         finally:
             trainer.callbacks[:] = [callback for callback in trainer.callbacks if callback not in added]
             connection.call_trial("trained")
 
     trainer_class.fit = fit
-
-
-def _keep_weights(trainer: Any) -> None:
-    """Make the best file of an unedited script's `ModelCheckpoint` a part of the trial's result."""
-    callbacks = [callback for callback in trainer.callbacks if isinstance(callback, ModelCheckpoint)]
-    try:
-        model_checkpoint_patch.keep_result_file(next(iter(callbacks), None))
-    except OSError as error:
-        connection.call_trial("note", line=f"Warning: ModelCheckpoint's best file is not kept with the trial. {error}")
 
 
 def _refuse_old_trainer(trainer_class: Any) -> None:
@@ -115,6 +107,7 @@ def _make_callbacks(trainer: Any, session: RemoteSession) -> list[Callback]:
         max_loader_workers=info.get("loader_workers"),
         seed_offset=session.fit_index,
         handle_sigterm=True,
+        verify=info["verify"],
     )
     return [
         *([FitMetricReporter()] if info.get("replace_trainer") else []),
@@ -131,100 +124,6 @@ def _has_wandb_logger(trainer: Any) -> bool:
 
 def _send_plan(plan: str, fields: dict[str, Any]) -> None:
     connection.call_trial("plan", plan=plan, fields=fields)
-
-
-class RemoteSession:
-    """Stands in for the trial's session during one call to `fit`. See `lightning_callback.Session` for its methods.
-
-    Checkpoints go inside SWEEP_CHECKPOINT_DIR, which the trial saves when it changes. Of a program's several calls to
-    `fit`, the one that was cut short resumes, and the earlier ones run again.
-    """
-
-    def __init__(self, trainer: Any, fit_index: int) -> None:
-        self._trainer = trainer
-        self.fit_index = fit_index
-        """How many calls to `fit` this process has made before."""
-        is_rank_zero = connection.is_rank_zero() and trainer.is_global_zero  # Under srun, only the trainer knows yet.
-        caller = {"pid": os.getpid(), "index": fit_index, "is_rank_zero": is_rank_zero}
-        self._number: int = connection.call_trial_from_any_rank("fitting", **caller).get("number", fit_index)
-        """How many the program has made, in this process and in earlier ones."""
-        self._folder = Path(connection.trial_info()["trainer_folder"])
-        self._file = connection.fit_checkpoint(self._folder, self._number)
-        self.resume_from = self._file if self._file.exists() else None
-        saved_numbers = [int(file.stem.removeprefix("fit")) for file in self._folder.glob("fit*.ckpt")]
-        self._has_later_checkpoint = any(number > self._number for number in saved_numbers)
-        self._trial_state: dict[str, Any] = {}
-        self._is_saving = False
-        self._is_audited = False
-
-    @property
-    def progress(self) -> int:
-        updates: int = self._trainer.global_step
-        return updates
-
-    def set_audited(self, is_audited: bool) -> None:
-        """Keep this for `stop_request` to send. An audit of this `fit` says nothing of a later one's checkpoint."""
-        self._is_audited = is_audited and not self._has_later_checkpoint
-
-    def roll_back(self, failed_modes: Sequence[str], cause: str, to_start: bool) -> None:
-        connection.call_trial("audit_failed", failed_modes=list(failed_modes), cause=cause, to_start=to_start)
-
-    def stop_request(self) -> str | None:
-        reply = connection.call_trial("training", updates=self.progress, is_audited=self._is_audited)
-        self._trial_state = reply.get("score", {})
-        return reply.get("stop")
-
-    def save_checkpoint(self, write: Callable[[Path], None]) -> None:
-        if self._has_later_checkpoint:
-            return
-        connection.call_trial("saving")
-        has_saved = False
-        try:
-            has_saved = self._write_files(write)
-        finally:
-            connection.call_trial("saved", has_failed=not has_saved)
-
-    def end_training(self, write: Callable[[Path], None]) -> None:
-        """Send the last number of updates. A program saves its final weights itself."""
-        connection.call_trial("training", updates=self.progress, is_finished=True)
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return nothing for the checkpoints that the program saves itself, so that they load outside a sweep."""
-        return self._trial_state if self._is_saving else {}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        connection.call_trial("resumed", score=state)
-        wandb_patch.resume_source(state.get("source"))
-
-    def best_file_stores(self) -> list[tuple[ModelCheckpoint, Path]]:
-        """Return each `ModelCheckpoint`, with the folder that carries its best files to the next attempt."""
-        callbacks = [callback for callback in self._trainer.callbacks if isinstance(callback, ModelCheckpoint)]
-        return [(callback, self._folder / f"best{self._number}-{index}") for index, callback in enumerate(callbacks)]
-
-    def _write_files(self, write: Callable[[Path], None]) -> bool:
-        """Replace the checkpoint and the best files that it names, and return whether the checkpoint was written."""
-        self._is_saving = True
-        try:
-            self._folder.mkdir(exist_ok=True)
-            write(self._file)
-        except (OSError, isobatch.UsageError) as error:
-            connection.call_trial("note", line=f"Warning: no checkpoint was saved, and training goes on. {error}")
-            return False
-        finally:
-            self._is_saving = False
-        if self._trainer.is_global_zero:
-            self._keep_best_files()
-            for earlier_number in range(self._number):
-                connection.fit_checkpoint(self._folder, earlier_number).unlink(missing_ok=True)
-        return True
-
-    def _keep_best_files(self) -> None:
-        try:
-            for callback, store in self.best_file_stores():
-                model_checkpoint_patch.keep_best_files(callback, store)
-        except OSError as error:
-            warning = f"Warning: a resumed trial may not find ModelCheckpoint's best file. {error}"
-            connection.call_trial("note", line=warning)
 
 
 class _BestFileRestorer(Callback):

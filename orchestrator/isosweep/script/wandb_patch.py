@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from isosweep import _compat
-from isosweep.script import connection
+from isosweep.script import connection, stages, value_weights
 from isosweep.script.connection import leaves_row_open, plain, wrong_type
 from isosweep.script.wandb_init import add_tags, open_run
 from isosweep.script.wandb_steps import StepMapper, add_missing_rows
@@ -40,11 +40,13 @@ class _State:
         """Where rows go. This and `resumed_config` are set only while a resumed run is open."""
         self.pruned = threading.Event()
         self.has_logged_metric = False
-        """Whether the program has logged the sweep's metric itself."""
+        """Whether the program has itself logged a value of the sweep's metric that counts."""
         self.has_chosen_steps = False
         """Whether it has logged with `step=`. W&B would drop such a row if one of ours had taken its step."""
         self.source = connection.OWN_SOURCE
         """Who is logging at this moment."""
+        self.stage: str | None = None
+        """Where the row that is being logged comes from, if that is not the trainer's present stage."""
 
     @property
     def owns_run(self) -> bool:
@@ -72,15 +74,20 @@ def log(values: dict[str, Any], commit: bool | None = None) -> None:
         _exit_if_pruned(_send_row(values, is_tracked=False))
 
 
-def log_on_behalf(values: dict[str, Any], source: str) -> None:
-    """Log values that the program has given only to that trainer, unless it logs the sweep's metric itself."""
+def log_on_behalf(values: dict[str, Any], source: str, stage: str | None = None) -> None:
+    """Log values that the program has given only to that trainer, unless it logs the sweep's metric itself.
+
+    `stage` is the one in which they were given, if that has ended.
+    """
     if _state.has_logged_metric:
         return
     _state.source = source
+    _state.stage = stage
     try:
         log(values, commit=not _state.has_chosen_steps)
     finally:
         _state.source = connection.OWN_SOURCE
+        _state.stage = None
 
 
 def resume_source(source: str | None) -> None:
@@ -251,10 +258,14 @@ def _send_row(values: Mapping[str, Any], **fields: Any) -> dict[str, Any]:
     """Send the trial a row. Its reply says whether to `prune`, and has the keys that `mark` the row in the history."""
     metric = connection.trial_info()["metric"]
     row = plain(values)
-    if _state.source == connection.OWN_SOURCE and not _state.has_logged_metric:
-        _state.has_logged_metric = metric in dict(connection.numbers(row))
-    fields.update(pid=os.getpid(), source=_state.source)
-    return connection.call_trial("log", values=row, wrong_type=wrong_type(values, metric), **fields)
+    value = dict(connection.numbers(row)).get(metric)
+    stage = None if value is None else _state.stage or stages.current()
+    fields.update(pid=os.getpid(), source=_state.source, stage=stage)
+    reply = connection.call_trial("log", values=row, wrong_type=wrong_type(values, metric), **fields)
+    _state.has_logged_metric |= _state.source == connection.OWN_SOURCE and bool(reply.get("counts"))
+    if value is not None and reply.get("wants_weights"):
+        value_weights.save_for(value, is_in_trainer=stage is not None)
+    return reply
 
 
 def _define_metric(run: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 from isosweep.protocol.agent_api import Outcome, WandbRunInfo
 from isosweep.protocol.records import AuditMark
+from isosweep.script.own_folders import Owner
 from isosweep.shipping.code_copy import CodeCopy
 from isosweep.sweepfile.schema import Params, Sweep
 from isosweep.trial.placement import Placement
@@ -72,6 +73,8 @@ class Job:
     """How much of the run that led to that checkpoint is known to be exact. None stands for all of it."""
     failed_modes: tuple[str, ...] = ()
     """The ways of running a batch that have failed an audit in earlier attempts."""
+    has_restarted: bool = False
+    """Whether the trial has had to start again, because a checkpoint turned out to be of another run."""
     downloads: tuple[str, ...] = ()
     """The values of `--download`, for the recipe's `prepare` hook."""
     require_exact: bool = False
@@ -90,6 +93,18 @@ class Job:
             include={"split", "require_exact", "randomness", "batch_norm_group"}, exclude_defaults=True
         )
         return options | {"require_exact": True} if self.require_exact else options
+
+    @property
+    def verify(self) -> Literal["note", "refuse"]:
+        """What to do about a checkpoint of another run. A trial starts again only once, so that it cannot loop."""
+        return "note" if self.has_restarted else "refuse"
+
+    def owner(self, first_attempt: int, private_folder: Path) -> Owner:
+        """Return the name of the trial's own folders. It changes whenever the trial starts from its beginning."""
+        assert self.tracking is not None
+        suffix = f"-{first_attempt}" if first_attempt > 1 else ""
+        sweep = None if self.agent is None else self.sweep.name
+        return Owner(f"trial-{self.number}-{self.tracking.run_id}{suffix}", sweep, str(private_folder))
 
     @property
     def max_micro_batch(self) -> float | None:

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 
 from ruamel.yaml import YAML
@@ -79,6 +80,9 @@ def _trial_info(job: Job, work_dir: Path, checkpoint_dir: CheckpointDir) -> dict
         "metric": job.sweep.objective.name or "value",
         "logged_metric": job.sweep.objective.logged_name,
         "trainer_folder": str(checkpoint_dir.trainer_path),
+        "weights_folder": str(checkpoint_dir.path.parent),
+        "owner": asdict(job.owner(checkpoint_dir.first_attempt, checkpoint_dir.path.parent)),
+        "verify": job.verify,
         "checkpoint_every": job.sweep.training.checkpoint_every,
         "memory_limit": job.resources.memory_limit,
         "loader_workers": job.resources.loader_workers,

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 
 from isosweep.errors import suggest
+from isosweep.script import stages
 from isosweep.script.connection import OWN_SOURCE
 from isosweep.script.wandb_steps import STEP_KEY
 from isosweep.trial.session import TrialSession
@@ -18,7 +19,8 @@ _MAX_DROPPED_NAMES = 10_000
 class ProgramMetrics:
     """Keeps the latest value of each number that a program logs, and gives the metric's values to the session.
 
-    As in W&B, an iteration is one finite logged value of the metric.
+    As in W&B, an iteration is one finite logged value of the metric. In a Lightning script, only the values of the
+    stage that comes latest in `stages.BY_PRECEDENCE` count, besides those that it logs outside any trainer.
     """
 
     def __init__(self, session: TrialSession) -> None:
@@ -33,6 +35,8 @@ class ProgramMetrics:
         self._earlier_run_had_value = False
         self._has_several_runs = False
         self._has_several_trainers = False
+        self._ignored_value: float | None = None
+        """The metric's latest value, if that did not count. W&B's summary holds it all the same."""
 
     @property
     def finite(self) -> dict[str, float]:
@@ -41,31 +45,59 @@ class ProgramMetrics:
 
     @property
     def has_diverged(self) -> bool:
-        """Whether the metric's latest value is not finite."""
-        return not math.isfinite(self._latest.get(self._metric.name, 0))
+        """Whether the metric's latest value that counts is not finite."""
+        return self._session.has_diverged
 
     @property
     def result(self) -> float | None:
-        """The trial's value. There is none if the last value counts, and that one is not finite."""
-        if self.has_diverged and self._metric.summary == "last":
-            return None
-        return self._session.value
+        """The trial's value. There is none if it has diverged, whatever came before."""
+        return None if self.has_diverged else self._session.value
 
-    def add_row(self, numbers: Mapping[str, float], wrong_type: str | None = None, source: str = OWN_SOURCE) -> bool:
+    def counts(self, stage: str | None, source: str = OWN_SOURCE) -> bool:
+        """Return whether a value of the metric counts, if `source` logs it in that stage."""
+        present = self._session.value_stage
+        if stage == stages.REHEARSAL:
+            return False
+        if stage is None or present is None:
+            return True
+        takes_over = stage == stages.TRAINING and source == OWN_SOURCE and self._is_logged_on_behalf()
+        return takes_over or stages.BY_PRECEDENCE.index(stage) >= stages.BY_PRECEDENCE.index(present)
+
+    def add_row(
+        self,
+        numbers: Mapping[str, float],
+        wrong_type: str | None = None,
+        source: str = OWN_SOURCE,
+        stage: str | None = None,
+    ) -> bool:
         """Take in one logged row, and return whether it was an iteration.
 
         `wrong_type` describes the metric's value, if the row had one that is not a number. `source` says
-        who logged it.
+        who logged it, and `stage` what the trainer was doing.
         """
-        self._remember(numbers)
+        others = dict(numbers)
+        value = others.pop(self._metric.name, None)
         self._wrong_type = self._wrong_type or wrong_type
-        value = numbers.get(self._metric.name, math.nan)
-        if not math.isfinite(value):
+        if value is None or not self.counts(stage, source):
+            self._ignored_value = self._ignored_value if value is None else value
+            self._remember(others)
             return False
+        self._ignored_value = None
+        self._remember(numbers)
+        self._change_stage(stage)
         if self._session.job.sweep.training.replace_trainer:
             self._change_source(source)
-        self._add_value(value, is_iteration=True)
-        return True
+        is_iteration = stage not in stages.UNTRAINED
+        self._add_value(value, is_iteration)
+        return is_iteration and math.isfinite(value)
+
+    def describe_logged(self) -> str:
+        """Return sentences for a program that has ended with no value, which say what it did log."""
+        names = _abridged(list(self._latest))
+        lines = [f"It logged {names}." if names else "It logged no number."]
+        if self._wrong_type is not None:
+            lines.append(f"It logged {self._metric.name!r} as a {self._wrong_type}, which does not count.")
+        return " ".join([*lines, self._fix_for_missing_metric(is_final=True) or ""]).strip()
 
     def set_inherited_summary(self, numbers: Mapping[str, float]) -> None:
         """Remember the summary that a resumed run starts with, which is not that run's own result."""
@@ -77,10 +109,10 @@ class ProgramMetrics:
         value = others.pop(self._metric.name, None)
         has_own_value = self._this_run_has_value or self._earlier_run_had_value
         is_stale = has_own_value and value == self._inherited_summary.get(self._metric.name)
-        if value is not None and not is_stale:
+        is_ignored = value is not None and self._ignored_value is not None and _is_same(value, self._ignored_value)
+        if value is not None and not is_stale and not is_ignored:
             self._remember({self._metric.name: value})
-            if math.isfinite(value):
-                self._add_value(value, is_iteration=False)
+            self._add_value(value, is_iteration=False)
         self._remember(others)
         self._earlier_run_had_value |= self._this_run_has_value
         self._this_run_has_value = False
@@ -111,6 +143,16 @@ class ProgramMetrics:
         if fix := self._fix_for_missing_metric(is_final):
             yield f"Warning: the sweep's metric is {name!r}, but the program has not logged it. {fix}"
 
+    def _is_logged_on_behalf(self) -> bool:
+        return self._session.value_source not in (None, OWN_SOURCE)
+
+    def _change_stage(self, stage: str | None) -> None:
+        """Drop the value of a stage that gives way to this one."""
+        if stage is not None and stage != self._session.value_stage:
+            if self._session.value_stage is not None:
+                self._session.value = self._session.value_source = None
+            self._session.value_stage = stage
+
     def _change_source(self, source: str) -> None:
         """Drop the value that a trainer has logged on the program's behalf, once another source logs."""
         if self._session.value_source not in (None, source):
@@ -119,6 +161,9 @@ class ProgramMetrics:
         self._session.value_source = source
 
     def _add_value(self, value: float, is_iteration: bool) -> None:
+        self._session.has_diverged = not math.isfinite(value)
+        if self._session.has_diverged:
+            return
         if self._earlier_run_had_value and not self._this_run_has_value:
             # Each W&B run starts afresh, or a script that runs k folds would be scored by its luckiest.
             self._session.value = None
@@ -162,6 +207,10 @@ def _abridged(names: list[str]) -> str:
     if len(quoted) <= 10:
         return ", ".join(quoted)
     return f"{', '.join(quoted[:5])}, {', '.join(quoted[-5:])} and others"
+
+
+def _is_same(first: float, second: float) -> bool:
+    return first == second or (math.isnan(first) and math.isnan(second))
 
 
 def _letters_and_digits(name: str) -> str:

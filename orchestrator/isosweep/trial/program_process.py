@@ -117,14 +117,6 @@ class ProgramProcess:
         self._output_size = output_size
         return is_busy or has_printed
 
-    def writers(self) -> list[str]:
-        """Return the files that the program has open for writing, other than to append."""
-        paths = []
-        for process in _program_processes():
-            with suppress(psutil.Error):
-                paths += [file.path for file in process.open_files() if file.mode[0] == "w" or file.mode == "r+"]
-        return paths
-
     def failure(self, has_logged: bool) -> Outcome:
         """Return the outcome of a program that has failed. Its cause is `unproven` if this machine may be at fault."""
         status = self._status_or_signal()
@@ -165,6 +157,17 @@ class ProgramProcess:
                 file.seek(max(self._output_start, _output_size() - _OUTPUT_TAIL_BYTES))
                 return file.read().decode(errors="replace").replace("\r", "\n")
         return ""
+
+
+def list_writers() -> dict[str, bool]:
+    """Return the files that the program has open for writing, and for each whether that is only to append."""
+    writers: dict[str, bool] = {}
+    for process in _program_processes():
+        with suppress(psutil.Error):
+            for file in process.open_files():
+                if file.mode != "r":
+                    writers[file.path] = writers.get(file.path, True) and file.mode.startswith("a")
+    return writers
 
 
 def _program_processes() -> list[psutil.Process]:

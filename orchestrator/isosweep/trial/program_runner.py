@@ -6,18 +6,20 @@ import signal
 import tempfile
 import time
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from isosweep.protocol.agent_api import Cause, Outcome
+from isosweep.script import stages
 from isosweep.script.connection import OWN_SOURCE, numbers
 from isosweep.tracking.run_layout import UPDATES_KEY
-from isosweep.trial.checkpoint_dir import CheckpointDir, CheckpointDirLocation
+from isosweep.trial.checkpoint_dir_location import CheckpointDirLocation
 from isosweep.trial.messages import Channel, Job, StopRequest, TrialEnded
 from isosweep.trial.program_environment import prepare_environment
-from isosweep.trial.program_fits import ProgramFits
+from isosweep.trial.program_folder import ProgramFolder
 from isosweep.trial.program_metrics import ProgramMetrics
 from isosweep.trial.program_process import ProgramProcess
 from isosweep.trial.program_server import Handler, ProgramServer
@@ -64,7 +66,9 @@ class ProgramRunner:
         self._session.describe_run({"agent": job.agent})
         self._metrics = ProgramMetrics(self._session)
         self._own_run = ProgramWandbRun(self._session, self._metrics)
-        self._checkpoint_dir = CheckpointDir(location.path, work_dir)
+        self._folder = ProgramFolder(self._session, location.path, work_dir, self._warn_once)
+        self._checkpoint_dir = self._folder.files
+        self._fits = self._folder.fits
         self._is_releasing = False
         """Whether the program is being stopped so that a later attempt can resume it."""
         self._has_paused_in_log = False
@@ -72,7 +76,6 @@ class ProgramRunner:
         self._save_timing = SaveTiming()
         self._is_replaced = False
         """Whether a later attempt has started on this machine already."""
-        self._fits = ProgramFits(self._checkpoint_dir.trainer_path)
         self._has_logged = False
         self._has_called_since_heartbeat = False
         self._heartbeat_at = 0.0
@@ -82,9 +85,6 @@ class ProgramRunner:
         """The process that last logged the metric."""
         self._metric_process_has_raised = False
         self._warned: set[str] = set()
-        if job.resume_from is not None:
-            score = self._checkpoint_dir.restore(job.resume_from, job.sweep.training.replace_trainer)
-            self._session.load_state_dict(score)
 
     def run(self) -> None:
         """Start the program, answer its calls until it ends, and finish the session."""
@@ -119,15 +119,24 @@ class ProgramRunner:
             "note": self._warn_once,
             "stopping": self._on_stopping,
             "exiting": self._on_exiting,
-            # These come from `script.trainer_patch`.
+            # These come from `script.value_weights` and `script.weights_recorder`.
+            "weights": self._folder.weights.on_weights,
+            "lacks_weights": self._folder.weights.on_lacks_weights,
+            "weights_lost": partial(self._end_early, self._session.lose_weights),
+            # These come from `script.trainer_patch` and `script.remote_session`.
             "plan": self._on_plan,
             "fitting": self._fits.on_fitting,
             "resumed": self._on_resumed,
+            "has_resumed": self._on_has_resumed,
+            "resume_failed": partial(self._end_early, self._session.start_again),
+            "out_of_time": self._session.report_time_limit,
+            "cannot_pause": self._session.forbid_pause,
+            "pausing": self._release,
             "training": self._on_training,
-            "saving": self._fits.on_saving,
+            "saving": self._folder.on_saving,
             "saved": self._on_saved,
             "trained": self._fits.on_trained,
-            "audit_failed": self._on_audit_failed,
+            "audit_failed": partial(self._end_early, self._session.roll_back),
             # These come from `script.wandb_patch`.
             "opening": self._own_run.on_opening,
             "opened": self._own_run.on_opened,
@@ -148,25 +157,31 @@ class ProgramRunner:
         step: int | None = None,
         commit: bool | None = None,
         source: str = OWN_SOURCE,
+        stage: str | None = None,
     ) -> dict[str, Any]:
         """Take in a row, which `is_tracked` if the program is logging it to its own W&B run.
 
-        `source` names the replaced trainer that has taken it from what the module logged, if one has.
+        `source` names the replaced trainer that has taken it from what the module logged, if one has. `stage` is
+        one of `script.stages`.
         """
         session = self._session
         self._save_timing.start_log()
         logged_numbers = dict(numbers(values))
-        if math.isfinite(logged_numbers.get(self._job.sweep.objective.name, math.nan)):
+        value = logged_numbers.get(self._job.sweep.objective.name)
+        counts = value is not None and self._metrics.counts(stage, source)
+        if value is not None and counts and math.isfinite(value):
             self._pause_before_iteration()
-        if session.is_pruned or self._has_paused_in_log or session.after_failed_audit:
+        if session.is_pruned or self._has_paused_in_log or session.early_outcome:
             return {"prune": True}
         self._has_logged = True
         self._python_status = None
-        if self._job.sweep.objective.name in logged_numbers:
+        if value is not None:
             self._metric_pid = pid
             self._metric_process_has_raised = False
+        if counts and stage not in stages.UNTRAINED:
+            self._folder.before_value()
         state_before = session.state_dict()
-        is_iteration = self._metrics.add_row(logged_numbers, wrong_type, source)
+        is_iteration = self._metrics.add_row(logged_numbers, wrong_type, source, stage)
         if is_iteration and self._fits.is_training:
             session.set_audited(False)  # The value follows an update of which the trainer has said nothing yet.
         added_keys = {}
@@ -177,13 +192,24 @@ class ProgramRunner:
         curve_step = _index_in(self._job.sweep.steps, session.iterations - 1) if is_iteration else None
         if curve_step is not None:
             self._checkpoint_dir.scan(state_before, now=True)
-            self._save_checkpoint_dir()
+            self._send_folder()
             if session.report(curve_step, self._metrics.finite):
                 self._prune()
         if is_iteration:
             self._pause_after_iteration()
             self._save_timing.record_iteration()
-        return {"mark": added_keys, "prune": session.is_pruned or self._has_paused_in_log}
+        return {
+            "mark": added_keys,
+            "prune": session.is_pruned or self._has_paused_in_log,
+            "counts": counts,
+            "wants_weights": counts and self._wants_weights(value, stage),
+        }
+
+    def _wants_weights(self, value: float | None, stage: str | None) -> bool:
+        """Return whether the value has become the trial's. Of equal ones, the first counts, or the last if so asked."""
+        takes_last = self._job.sweep.objective.summary == "last" and stage is not None
+        is_new = takes_last or not self._folder.weights.gave(value)
+        return value == self._session.value and is_new and not self._session.is_pruned
 
     def _warn_once(self, line: str) -> None:
         if line not in self._warned:
@@ -211,6 +237,10 @@ class ProgramRunner:
         """Go on from the session's state that the trainer has found in its checkpoint."""
         self._session.load_state_dict(score)
 
+    def _on_has_resumed(self, updates: int, inexact_because: list[str]) -> None:
+        self._session.updates = updates
+        self._session.report_resume(inexact_because)
+
     def _on_training(self, updates: int, is_audited: bool = False, is_finished: bool = False) -> dict[str, Any]:
         """Tell the trainer whether to `stop` before its next update, and give it the session's state to save."""
         self._checkpoint_dir.scan(self._session.state_dict())
@@ -220,6 +250,8 @@ class ProgramRunner:
         request = None
         if self._session.is_pruned:
             request = StopRequest.PRUNE
+        elif self._session.stop_request() is StopRequest.PAUSE and not self._is_releasing:
+            request = StopRequest.PAUSE  # The trainer trains on if it cannot save the whole run.
         elif self._is_releasing or self._session.is_asked_to_release():
             self._release()
             request = StopRequest.PREEMPT
@@ -227,13 +259,12 @@ class ProgramRunner:
 
     def _on_saved(self, has_failed: bool) -> None:
         """Pack the folder now if a packing is due. After the next update, it would need a later audit to cover it."""
-        self._fits.on_saved(has_failed)
-        self._checkpoint_dir.scan(self._session.state_dict(), now=True)
-        self._save_checkpoint_dir()
+        self._folder.on_saved(has_failed)
+        self._send_folder()
 
-    def _on_audit_failed(self, failed_modes: list[str], cause: str, to_start: bool) -> None:
-        """End the program, whose trainer is leaving `fit`, so that the next attempt can go back."""
-        self._session.roll_back(failed_modes, cause, to_start)
+    def _end_early(self, set_outcome: Callable[..., None], **fields: Any) -> None:
+        """End the program, which is on its way out already, so that the next attempt can go back."""
+        set_outcome(**fields)
         self._is_releasing = True
         self._process.stop(_CLOSE_RUN_SECONDS, _KILL_SECONDS)
 
@@ -269,7 +300,7 @@ class ProgramRunner:
         return (
             self._is_script_to_pause()
             and self._save_timing.has_settled_after_latest(self._checkpoint_dir.changed_at)
-            and not self._checkpoint_dir.is_being_written(self._process.writers)
+            and not self._checkpoint_dir.open_files.is_saving()
         )
 
     # Between calls
@@ -281,8 +312,8 @@ class ProgramRunner:
             self._prune()
         if self._is_releasing:
             return
-        self._scan_checkpoint_dir()
-        self._save_checkpoint_dir()
+        self._folder.scan_between_calls()
+        self._send_folder()
         if request is StopRequest.PREEMPT or self._has_saved_for_pause():
             self._release()
         elif time.monotonic() - self._heartbeat_at > _HEARTBEAT_SECONDS:
@@ -312,46 +343,16 @@ class ProgramRunner:
         self._session.is_pruned = True
         self._process.stop(_CLOSE_RUN_SECONDS, _KILL_SECONDS)
 
-    def _scan_checkpoint_dir(self, now: bool = False) -> None:
-        """Look for changes between calls. In training, one outside a save may be from an update with no audit."""
-        has_changed = self._checkpoint_dir.scan(self._session.state_dict(), now)
-        if has_changed and self._fits.is_unfinished and not self._fits.is_saving:
-            self._session.set_audited(False)
-
-    def _is_folder_safe_to_resume(self) -> bool:
-        """Return whether the trainer's save is whole, and a later attempt could tell which updates have no audit.
-
-        Only the trainer's checkpoint records those. Without it, a script might resume from a checkpoint of its own.
-        If the trainer cannot save at all, that is the only way not to lose the trial's work.
-        """
-        fits = self._fits
-        is_in_doubt = fits.is_unfinished and not self._session.is_audited
-        return not fits.is_saving and (fits.has_checkpoint or fits.has_save_failed or not is_in_doubt)
-
-    def _save_checkpoint_dir(self, is_last: bool = False, is_result: bool = False) -> None:
-        """Send the folder to the agent if it has changed. While the program is being released, wait for its end."""
-        if self._job.checkpoints is None or self._session.is_pruned or self._is_replaced:
-            return
-        if self._is_releasing and not is_last:
-            return
-        if not is_result and not self._is_folder_safe_to_resume():
-            return
-        try:
-            if is_last:
-                archive = self._checkpoint_dir.pack(is_result)
-            else:
-                archive = self._checkpoint_dir.pack_if_due(self._process.writers)
-        except OSError as error:
-            self._warn_once(f"Warning: the checkpoint folder was not saved. {error.strerror} on the agent.")
-            return
-        if archive is not None:
-            self._session.send_checkpoint(archive, resumable=not is_result, is_result=is_result)
+    def _send_folder(self) -> None:
+        """Send the folder to the agent if that is due. While the program is being stopped, wait for its end."""
+        if not self._session.is_pruned and not self._is_releasing:
+            self._folder.send(is_last=False)
 
     # The end
 
     def _outcome(self) -> Outcome:
-        if self._session.after_failed_audit is not None:
-            return self._session.after_failed_audit
+        if self._session.early_outcome is not None:
+            return self._session.early_outcome
         if self._session.is_pruned:
             return self._session.outcome()
         if self._process.has_signalled_itself():
@@ -366,12 +367,17 @@ class ProgramRunner:
             error = f"The program finished its W&B run as failed, with exit_code={self._own_run.failure_code}."
             cause: Cause = "error" if self._has_logged else "unproven"
             return Outcome(state="failed", cause=cause, error=error)
-        if self._metrics.result is None and self._metrics.has_diverged:
+        if self._metrics.has_diverged:
             error = f"Training diverged: {self._job.sweep.objective.name} is not finite."
             return Outcome(state="failed", cause="diverged", error=error)
         for warning in self._metrics.warnings(is_final=True):
             self._warn_once(warning)
-        return self._session.outcome()
+        outcome = self._session.outcome()
+        if not self._session.iterations:  # No report has carried them.
+            outcome.metrics = self._metrics.finite
+        if outcome.value is None and self._job.sweep.metric is not None:
+            outcome.instead_of_value = self._metrics.describe_logged()
+        return outcome
 
     def _status_under_wrapper(self) -> int:
         """Return the last Python's exit status, for a wrapper that has died of its own signal and so left none."""
@@ -381,9 +387,15 @@ class ProgramRunner:
 
     def _finish(self, outcome: Outcome) -> None:
         has_failed_for_good = outcome.state == "failed" and outcome.cause in ("error", "diverged")
-        if not has_failed_for_good and self._session.after_failed_audit is None:
-            self._scan_checkpoint_dir(now=True)
-            self._save_checkpoint_dir(is_last=True, is_result=outcome.state == "complete")
+        is_dropped = self._session.is_pruned or self._is_replaced or self._session.early_outcome is not None
+        if not has_failed_for_good and not is_dropped:
+            self._folder.scan_between_calls(now=True)
+            if outcome.state == "complete":
+                self._folder.send_result()
+            else:
+                self._folder.send(is_last=True)
+            if outcome.state in ("complete", "paused"):
+                outcome = self._session.early_outcome or outcome
         self._location.release()  # This comes first, since the next attempt may want the same path.
         self._own_run.cancel_finish_timeout()
         self._session.finish(TrialEnded(outcome), self._metrics.has_diverged)

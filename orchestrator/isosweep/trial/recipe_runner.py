@@ -7,9 +7,12 @@ import functools
 import math
 import os
 
+from lightning.pytorch.callbacks import ModelCheckpoint
+
 from isobatch import ExactResume, StatsMonitor
 from isosweep.errors import InputError
 from isosweep.protocol.agent_api import DataFingerprint
+from isosweep.script import own_folders
 from isosweep.script.lightning_callback import TrialCallback, TrialStopped
 from isosweep.tracking.run_layout import UPDATES_KEY
 from isosweep.trial import placed_ranks, program_runner, recipe_diagnostics
@@ -53,6 +56,7 @@ def train(job: Job, channel: Channel) -> None:
         job = placed_ranks.join(job)
     session = TrialSession(job, channel, job.checkpoints, is_rank_zero=rank == 0)
     session.open_run()
+    own_folders.redirect_checkpoints(ModelCheckpoint, job.owner(1, job.checkpoints or job.folder / "work"))
     try:
         _fit(job, session, channel)
         ending = TrialEnded(session.outcome())
@@ -60,8 +64,8 @@ def train(job: Job, channel: Channel) -> None:
         session.is_pruned = stopped.is_pruned
         ending = TrialEnded(session.outcome() if session.is_pruned else session.unfinished_outcome())
     except (Exception, SystemExit) as error:
-        if session.after_failed_audit is not None:
-            ending = TrialEnded(session.after_failed_audit)
+        if session.early_outcome is not None:
+            ending = TrialEnded(session.early_outcome)
         elif session.is_asked_to_release():
             # Loader workers die of the signal that pre-empts a whole job, and that is no failure of the trial.
             ending = TrialEnded(session.unfinished_outcome())
@@ -87,7 +91,7 @@ def _fit(job: Job, session: TrialSession, channel: Channel) -> None:
         session.log(stats, int(stats[UPDATES_KEY]))
 
     applied_lr = lr if isinstance(lr, int | float) and math.isfinite(lr) else None
-    resume = ExactResume(built.config["seed"], job.resume_from, job.resources.loader_workers)
+    resume = ExactResume(built.config["seed"], job.resume_from, job.resources.loader_workers, verify=job.verify)
     trial_callback = TrialCallback(session, resume, job.sweep.training.checkpoint_every, _STATE_KEY)
     stats_monitor = StatsMonitor(log_stats, functools.partial(session.report_plan, applied_lr=applied_lr))
     schedule = ValidationSchedule(session, max_updates, after_report=trial_callback.request_checkpoint)

@@ -38,6 +38,12 @@ class TrialSession:
         """What the trial's value would be if it ended now."""
         self.value_source: str | None = None
         """Under `replace_trainer`: the trainer on whose module's behalf the value was logged, or `OWN_SOURCE`."""
+        self.value_stage: str | None = None
+        """In a Lightning program: what its trainer was doing as the value was logged. See `script.stages`."""
+        self.has_diverged = False
+        """In a program: whether the latest value that counts is not finite."""
+        self.weights: dict[str, Any] | None = None
+        """In a program with our trainer: the `name` of a file of weights, their `update`, and the `value` they gave."""
         self.iterations = 0
         """How many values of the metric there have been, over all attempts."""
         self.updates: int | None = 0 if job.sweep.recipe else None
@@ -54,8 +60,9 @@ class TrialSession:
         self._audit_mark = job.audit_mark or AuditMark(checkpoint=job.resumed_number, iterations=0)
         self.is_audited = self._audit_mark.checkpoint >= job.resumed_number
         """Whether all updates so far are known to be exact. `set_audited` changes it."""
-        self.after_failed_audit: Outcome | None = None
-        """The outcome with which the attempt must end, once `roll_back` has been called."""
+        self.early_outcome: Outcome | None = None
+        """The outcome with which the attempt must end, if it is to go back or could not store its weights."""
+        self._may_pause = True
         self._exporter: WandbExporter | None = None
         self._may_open_run = is_rank_zero
 
@@ -100,9 +107,17 @@ class TrialSession:
         self.describe_run(fields)
 
     def report_split_dependence(self) -> None:
-        """Record that the trial's value depends on how its batches are split."""
+        """Record that the trial's value depends on the machine, as on how its batches are split."""
         self._send(Progress(split_invariant=False))
         self.describe_run({"split_invariant": False})
+
+    def report_time_limit(self) -> None:
+        """Record that a limit on time has ended training, so that the value depends on the machine's speed."""
+        log.warning(
+            "Warning: max_time has ended a trial, so its value depends on the machine's speed. "
+            "Limit the run by epochs or steps instead."
+        )
+        self.report_split_dependence()
 
     def report_still_running(self, is_validating: bool = False) -> None:
         """Tell the agent that the trial has not hung, and how far it has got."""
@@ -112,8 +127,15 @@ class TrialSession:
         """Return what a later attempt needs to go on counting. Checkpoints store it, so its keys must not change."""
         if self.job.sweep.recipe:
             return {"updates": self.updates, "values": list(self._recipe_values)}
-        source = {"source": self.value_source} if self.value_source else {}
-        return {"iterations": self.iterations, "value": self.value, **source}
+        optional = {
+            "source": self.value_source,
+            "stage": self.value_stage,
+            "has_diverged": self.has_diverged,
+            "weights": self.weights,
+        }
+        return {"iterations": self.iterations, "value": self.value} | {
+            key: item for key, item in optional.items() if item
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from what `state_dict` returned. For a program, an empty state starts the count again."""
@@ -126,7 +148,50 @@ class TrialSession:
             self.iterations = state.get("iterations", 0)
             self.value = state.get("value")
             self.value_source = state.get("source")
+            self.value_stage = state.get("stage")
+            self.has_diverged = state.get("has_diverged", False)
+            self.weights = state.get("weights")
         self._advance_audit_mark()
+
+    # Resuming and pausing
+
+    def report_resume(self, inexact_because: Sequence[str]) -> None:
+        """Say at which update our trainer has resumed, and record whether that was exact."""
+        if self.is_rank_zero:
+            print(f"[sweep] resumed at update {self.progress}", flush=True)
+        if inexact_because:
+            log.warning("Warning: trial %d has not resumed exactly: %s.", self.job.number, "; ".join(inexact_because))
+        self._send(Progress(exact_resume=not inexact_because))
+
+    def start_again(self, cause: str) -> None:
+        """End the attempt so that the next starts from the beginning, since the checkpoint is of another run."""
+        mark = AuditMark(checkpoint=-1, iterations=0)
+        rollback = Rollback(audit_mark=mark, failed_modes=list(self.job.failed_modes), is_restart=True)
+        error = f"It starts again, and is paused no more, because {cause}."
+        log.warning("Warning: trial %d cannot go on from its checkpoint. %s", self.job.number, error)
+        self.early_outcome = Outcome(state="released", error=error, rollback=rollback)
+
+    def count_from_start(self) -> None:
+        """Drop the value and the curve of a program that has started again by itself."""
+        log.warning(
+            "Warning: trial %d has read none of its files in SWEEP_CHECKPOINT_DIR, so it has started again. Its curve "
+            "does too, and the sweep pauses no more trials. To resume, load the checkpoint before logging the metric.",
+            self.job.number,
+        )
+        self._audit_mark = self._audit_mark.model_copy(update={"iterations": 0})
+        self.load_state_dict({})
+        self._may_pause = False
+        self._send(Progress(no_pause="restarted"))
+
+    def forbid_pause(self, cause: str) -> None:
+        """Have the trial train on when it is asked to pause, and tell the controller not to ask again."""
+        if self._may_pause:
+            self._may_pause = False
+            log.warning("Warning: a trial is not paused, and may not resume exactly after a fault, because %s.", cause)
+            self._send(Progress(no_pause="unsaved"))
+
+    def begin_pause(self) -> None:
+        """Do nothing, since a recipe's attempt ends as soon as its trainer has stopped."""
 
     # Audits
 
@@ -143,7 +208,7 @@ class TrialSession:
         new_modes = [mode for mode in failed_modes if mode not in self.job.failed_modes]
         if not new_modes:  # Going back would only lead here again.
             error = "An audit failed, and there is no other way left to run the batch. It needs more memory."
-            self.after_failed_audit = Outcome(state="failed", cause="too_big", error=error)
+            self.early_outcome = Outcome(state="failed", cause="too_big", error=error)
             return
         mark = AuditMark(checkpoint=-1, iterations=0) if to_start else self._audit_mark
         work = "the trial" if to_start else "the work since the last audit that passed"
@@ -155,7 +220,7 @@ class TrialSession:
         if new_modes == ["step"]:
             error += " With `split: layers` under `training`, trials start in the next mode."
         rollback = Rollback(audit_mark=mark, failed_modes=list(failed_modes))
-        self.after_failed_audit = Outcome(state="released", error=error, rollback=rollback)
+        self.early_outcome = Outcome(state="released", error=error, rollback=rollback)
 
     def _advance_audit_mark(self) -> None:
         if self.is_audited:
@@ -165,20 +230,29 @@ class TrialSession:
 
     # Checkpoints
 
-    def save_checkpoint(self, write: Callable[[Path], None], resumable: bool = True) -> None:
-        """Have `write` save a checkpoint, and give it to the agent. All ranks call it. A failure only warns."""
+    def save_checkpoint(self, write: Callable[[Path], None], resumable: bool = True) -> bool:
+        """Have `write` save a checkpoint, give it to the agent, and return False if that failed. All ranks call it.
+
+        A failure only warns, unless the disk has refused weights that are a result. That `OSError` ends the attempt.
+        """
         if self.job.checkpoints is None:
-            return
+            return True
         file = self.job.checkpoints / f"update{self.progress}.ckpt"
+        is_result = self._weights_gave_value(is_last=not resumable)
         self.announce_checkpoint()
         try:
             write(file)
         except OSError as error:
+            if is_result or not resumable:
+                self.lose_weights(error.strerror)
+                raise
             log.warning("Warning: no checkpoint was saved. %s on the agent; training goes on.", error.strerror)
         except UsageError as error:
             log.warning("Warning: no checkpoint was saved. %s", error)
         else:
-            self.send_checkpoint(file, resumable, is_result=self._weights_gave_value(is_last=not resumable))
+            self.send_checkpoint(file, resumable, is_result)
+            return True
+        return False
 
     def end_training(self, write: Callable[[Path], None]) -> None:
         """Have `write` save the last weights, if they gave the trial's value or are wanted anyway."""
@@ -188,6 +262,11 @@ class TrialSession:
     def announce_checkpoint(self) -> None:
         """Tell the agent that a checkpoint is on its way, so that it waits for it."""
         self._send(Saving())
+
+    def lose_weights(self, reason: object) -> None:
+        """End the attempt, since the weights behind its value could not be written. A later one makes them again."""
+        error = f"Its weights could not be written on the agent: {reason}."
+        self.early_outcome = Outcome(state="failed", cause="storage", error=error, is_agents_disk=True)
 
     def send_checkpoint(self, file: Path, resumable: bool, is_result: bool) -> None:
         """Give the agent a finished checkpoint. Each gets a higher number, even if there has been no progress."""
@@ -265,7 +344,8 @@ class TrialSession:
 
     def stop_request(self) -> StopRequest | None:
         """Return why the agent wants the trial to end now, if it does."""
-        return self._channel.stop_request()
+        request = self._channel.stop_request()
+        return None if request is StopRequest.PAUSE and not self._may_pause else request
 
     def is_asked_to_release(self) -> bool:
         """Return whether the agent wants the trial to end so that a later attempt can resume it."""

@@ -120,11 +120,11 @@ def test_a_rollback_goes_to_the_last_checkpoint_before_the_last_audit_also_of_an
     resumed = TrialSession(job, channel, None)
     resumed.load_state_dict(session.state_dict())
     resumed.roll_back(["step", "layers"], "it differs")
-    assert resumed.after_failed_audit.rollback == Rollback(audit_mark=marks[-1], failed_modes=["step", "layers"])
+    assert resumed.early_outcome.rollback == Rollback(audit_mark=marks[-1], failed_modes=["step", "layers"])
     resumed.roll_back(["step", "step in evaluation"], "it differs", to_start=True)
-    assert resumed.after_failed_audit.rollback.audit_mark == AuditMark(checkpoint=-1, iterations=0)
+    assert resumed.early_outcome.rollback.audit_mark == AuditMark(checkpoint=-1, iterations=0)
     resumed.roll_back(["step"], "it differs")
-    assert resumed.after_failed_audit.state == "failed"
+    assert resumed.early_outcome.state == "failed"
 
 
 def test_every_stop_request_but_pruning_releases_the_trial(tmp_path):

@@ -63,7 +63,7 @@ class KnownObjects:
         """Return the class or function of that name, or `MISSING`. A function must be the user's own or a layer's."""
         module_name, _, qualified_name = name.partition(":")
         module = sys.modules.get(module_name)
-        found = reduce(lambda owner, part: getattr(owner, part, MISSING), qualified_name.split("."), module)
+        found: Any = reduce(lambda owner, part: getattr(owner, part, MISSING), qualified_name.split("."), module)
         found = self.classes.get(name, found)
         if isinstance(found, type):
             is_standard = contents.package_of(found) in sys.stdlib_module_names
@@ -218,10 +218,8 @@ class Decoder:
             return encoded
         if encoded["kind"] == _LEFT_OUT["kind"]:
             return present
-        if "class" in encoded:
-            value = self._decode_instance(encoded, present)
-        else:
-            value = self._decode_leaf(encoded, present)
+        decode_kind = self._decode_instance if "class" in encoded else self._decode_leaf
+        value = decode_kind(encoded, present)
         if value is MISSING:
             self.is_complete = False
             return present

@@ -35,7 +35,7 @@ class _Tracked:
     value: Any
     read: Callable[[], Any]
     original: Any
-    original_class: type
+    original_class: Any
     is_data: bool
     """Whether it is a data set, or lies inside one."""
 

@@ -1,0 +1,30 @@
+"""Tells what a Lightning trainer is doing when a program logs its metric, which decides whether the value counts."""
+
+from __future__ import annotations
+
+from isosweep import _compat
+
+REHEARSAL = "rehearsal"
+"""The sanity check, and the runs of a learning-rate or batch-size finder. Their values never count."""
+UNTRAINED = ("untrained test", "untrained validate")
+"""An evaluation by a trainer that has made no update. It may be a baseline, so it is no point of the trial's curve."""
+TRAINING = "training"
+VALIDATION = "validation"
+"""A validation inside `fit`."""
+BY_PRECEDENCE = ("fast_dev_run", *UNTRAINED, "test", "validate", TRAINING, VALIDATION)
+"""A value from one of these stages replaces those from the stages before it, which no longer count afterwards."""
+
+
+def current() -> str | None:
+    """Return the stage of the trainer whose hook or step is running in this thread, or None outside any trainer."""
+    trainer, is_tuning = _compat.running_trainer()
+    if is_tuning or getattr(trainer, "sanity_checking", False):
+        return REHEARSAL
+    if trainer is None:
+        return None
+    if trainer.fast_dev_run:
+        return "fast_dev_run"
+    if trainer.state.fn == "fit":
+        return VALIDATION if trainer.validating else TRAINING
+    stage = "validate" if trainer.state.fn == "validate" else "test"
+    return stage if trainer.global_step else f"untrained {stage}"
