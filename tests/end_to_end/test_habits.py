@@ -82,4 +82,5 @@ def test_value_and_weights_are_the_undisturbed_runs_and_no_other_file_changes(sh
         updates_named.add(int(re.search(r"weights of update (\d+), which gave the trial's value", message)[1]))
     updates_per_validation = 2 if "mid-epoch validation" in drawn else habits.ROWS // habits.BATCH
     assert updates_named == {updates_per_validation * (resumed.curve.index(resumed.value) + 1)}
-    assert [files_outside_trials(folder) for folder in shell.projects] == [shell.files_before] * 2
+    for folder in shell.projects:
+        assert files_outside_trials(folder) == shell.files_before

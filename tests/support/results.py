@@ -2,6 +2,8 @@
 
 import io
 import zipfile
+import zlib
+from pathlib import Path
 
 import torch
 
@@ -22,12 +24,13 @@ def load_weights(file):
     return torch.load(file, weights_only=True)
 
 
-def files_outside_trials(folder):
-    """Return what each file holds, apart from those in the folders that are named after a trial."""
-    files = [file for file in folder.rglob("*") if file.is_file() and "__pycache__" not in file.parts]
-    names = {file: file.relative_to(folder) for file in files}
+def files_outside_trials(project):
+    """Return each file's checksum, except in a folder that is named after a trial, or that one has made and claimed."""
+    users_folders = {Path(), *(Path(name).parent for name in USERS_FILES)}
+    claimed = {marker.parent.relative_to(project) for marker in project.rglob(".isosweep-*")} - users_folders
+    names = [file.relative_to(project) for file in project.rglob("*") if file.is_file()]
     return {
-        str(name): file.read_bytes()
-        for file, name in names.items()
-        if not any(part.startswith("trial-") for part in name.parts[:-1])
+        str(name): zlib.crc32((project / name).read_bytes())
+        for name in names
+        if name.parent not in claimed and not any(part.startswith(("trial-", "__pycache__")) for part in name.parts)
     }

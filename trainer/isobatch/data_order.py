@@ -55,18 +55,20 @@ class DataOrder:
         self._source_state = AttributeTracker()
         if self._training:
             self._source_state.track("order", source, enters_data=source is loader)
-        self._state_at_pass: Changes | None = None
-        """The source's state as the latest pass began, or the state in which a resumed run's first must begin."""
+        self._states_in_pass: list[Changes] = []
+        """The source's state as the latest pass began and, without indices, once it had given its first batch."""
+        self._states_to_restore: list[Changes] = []
+        """The same for the pass that a resumed run must make again."""
 
     def state_dict(self) -> dict[str, Any]:
         """Return what a resumed run needs to begin the present pass again."""
-        return {"source": self._state_at_pass, "workers": self.workers}
+        return {"source": list(self._states_in_pass), "workers": self.workers}
 
     def resume_at(self, batch: int, state: dict[str, Any] | None) -> None:
         """Make the next pass the one that `state_dict` described, and start it at that batch."""
         self._first_batch = batch
         self._last_pass = None
-        self._state_at_pass = state["source"] if state else None
+        self._states_to_restore = list(state["source"]) if state else []
 
     def read_ahead_state(self, state: dict[str, Any]) -> list[Any]:
         """Return the objects that have come to another point than when `state` was saved, and must stay there.
@@ -90,7 +92,20 @@ class DataOrder:
     def batches(self) -> Iterator[Any]:
         """Yield the next pass of a loader that has no indices. To resume, it reads past the earlier batches."""
         key, first = self._begin_pass()
-        yield from _iterate_seeded(self._loader, key, first)
+        yield from _iterate_seeded(self._read_loader(), key, first)
+
+    def _read_loader(self) -> Iterator[Any]:
+        """Yield the loader's batches. Lightning may read the first before the hooks that start the epoch have run."""
+        batches = iter(self._loader)
+        yield from islice(batches, 1)
+        self._keep_source_state()
+        yield from batches
+
+    def _keep_source_state(self) -> None:
+        """Record the source's state at this point of a pass. In a pass that is made again, restore it first."""
+        if self._states_to_restore:
+            self._source_state.restore(self._states_to_restore.pop(0))
+        self._states_in_pass.append(self._source_state.changes())
 
     def _begin_pass(self) -> tuple[int, int]:
         """Return the next pass's key and first batch. Beside a longer loader, a loader makes several in one epoch."""
@@ -103,9 +118,8 @@ class DataOrder:
             length = _length_of(self._loader)
             if length:
                 cycle, first = divmod(first, length)
-        if self._last_pass is None and self._state_at_pass is not None:
-            self._source_state.restore(self._state_at_pass)
-        self._state_at_pass = self._source_state.changes()
+        self._states_in_pass = []
+        self._keep_source_state()
         self._last_pass = (epoch, cycle)
         self._first_batch = 0
         return key_of(self._key, epoch, cycle), first

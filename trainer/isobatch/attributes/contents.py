@@ -180,7 +180,6 @@ def is_iterator(value: Any) -> bool:
     return isinstance(value, Iterator) and not has_attributes(value) and not is_tool(value)
 
 
-@cache
 def is_from_library(object_class: type) -> bool:
     """Return whether the class comes from an installed package."""
     return "-packages/" in (getattr(sys.modules.get(object_class.__module__), "__file__", None) or "")
