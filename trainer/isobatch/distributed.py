@@ -17,6 +17,7 @@ from torch import Tensor, distributed
 from isobatch import one_device
 from isobatch.batches import containers
 from isobatch.batches.batch import Batch
+from isobatch.batches.rows import copy_fields
 from isobatch.batches.splitter import split_evenly
 from isobatch.dependence import ModeRejected
 from isobatch.errors import DoesNotFitError, UsageError
@@ -188,6 +189,12 @@ def shard_of(batch: Batch, ranks: Ranks, group: int) -> Shard:
     rows = split_evenly(len(batch), ranks.size, group)[ranks.rank]
     taken = rows or [0]
     return Shard(batch.take(taken), taken[0], not rows, _checksum(batch), lambda: batch.data)
+
+
+def join_shards(shard: Shard, batch: Batch, ranks: Ranks) -> Batch:
+    """Return the whole notional batch on every rank, given each one's rows as `batch`. All ranks must call this."""
+    own = None if shard.is_empty else copy_fields(batch.data, copies_tensors=True)  # A view pickles its base.
+    return batch.joined([part for part in ranks.gather(own) if part is not None])
 
 
 def gradient_kinds(parameters: Sequence[Tensor]) -> list[str]:

@@ -9,6 +9,7 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
 from isobatch import _compat, transfer
+from isobatch.batch_hooks import has_batch_hook
 from isobatch.batches import containers
 from isobatch.batches.rows import copy_fields
 from isobatch.memory import total_bytes, unless_out_of_memory
@@ -18,7 +19,6 @@ log = logging.getLogger("isobatch")
 
 _MAX_SHARE_OF_ROOM = 0.25
 """A batch that would take more than this share of the free memory stays on the host."""
-_PACKAGES_THAT_IGNORE_BATCHES = ("lightning", "isobatch", "isosweep")
 
 
 class HookBatch:
@@ -35,7 +35,7 @@ class HookBatch:
         self.for_hooks = on_host
         self._is_wanted = False
         tensors = list(containers.tensors(on_host)) if self._device.type == "cuda" else None
-        if tensors is None or any(tensor.is_cuda for tensor in tensors) or not _has_batch_hook(trainer):
+        if tensors is None or any(tensor.is_cuda for tensor in tensors) or not has_batch_hook(trainer):
             return
         self._is_wanted = True
         if total_bytes(tensors) <= _MAX_SHARE_OF_ROOM * runner.spare_bytes():
@@ -74,17 +74,6 @@ def _say_that_hooks_get_host_tensors() -> None:
     log.info(
         "The GPU has no room for the whole batch, so hooks get it on the host. Call .to(self.device) on its parts."
     )
-
-
-def _has_batch_hook(trainer: Any) -> bool:
-    """Return whether the module or a callback has a hook of the user's that gets the present stage's batches."""
-    stage = "train" if trainer.training else "test" if trainer.testing else "validation"
-    for holder in (trainer.lightning_module, *trainer.callbacks):
-        for moment in ("start", "end"):
-            hook = getattr(holder, f"on_{stage}_batch_{moment}")
-            if hook.__module__.partition(".")[0] not in _PACKAGES_THAT_IGNORE_BATCHES:
-                return True
-    return False
 
 
 def _versions(leaves: list[Any]) -> list[int]:

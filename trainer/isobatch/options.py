@@ -26,6 +26,8 @@ class SplitOptions:
     """The logged value that must be exact, if the others need not be. It may be logged after the step."""
     failed_modes: tuple[str, ...] | None = None
     """The modes that an earlier run's audit has ruled out. None unless the caller can take the run back."""
+    hides_ranks: bool = False
+    """Whether there are several ranks, and the script must see one device. See `Trainer.hide_ranks`."""
 
     def __post_init__(self) -> None:
         if self.max_micro_batch is not None:

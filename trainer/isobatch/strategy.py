@@ -13,11 +13,11 @@ from lightning.pytorch.strategies import Strategy
 from torch import Tensor
 from torch.optim import Optimizer
 
-from isobatch import _compat, loaders, transfer
+from isobatch import _compat, batch_hooks, loaders, transfer
 from isobatch.batches.batch import Batch
 from isobatch.batches.layout import Layout
 from isobatch.data_order import ResumePosition
-from isobatch.distributed import Ranks, Shard, shard_of, wait_for_gloo_before_forks
+from isobatch.distributed import Ranks, Shard, join_shards, shard_of, wait_for_gloo_before_forks
 from isobatch.engine.engine import Engine, StepRequest
 from isobatch.engine.gradients import NonFiniteGuard
 from isobatch.engine.optimizer_step import OptimizerStepMemory
@@ -64,6 +64,10 @@ class MicroBatchStrategy(Strategy):
     """Where the data begins, during a `fit` with `ExactResume`."""
     _shard = Shard(None)
     """This rank's rows of the batch that Lightning fetched last."""
+    _is_batch_whole = False
+    """Whether hooks have been given all the rows of that batch, so that this rank's are still to be taken."""
+    _reads_output = False
+    """Whether the ranks are hidden from a script that reads the output of that batch's step."""
     _hook_batch: HookBatch | None = None
     _step_memory: OptimizerStepMemory | None = None
     _loader_index = 0
@@ -94,6 +98,13 @@ class MicroBatchStrategy(Strategy):
     def all_gather_object(self, item: T) -> list[T]:
         """Return every rank's item, in rank order."""
         return self.require_engine().ranks.gather(item)
+
+    def hide_ranks(self) -> None:
+        """Make the script see one device, if there are several."""
+
+    def is_hidden_from_caller(self) -> bool:
+        """Return whether the code that is asking about the ranks must be told that there is one."""
+        return False
 
     def setup(self, trainer: Trainer) -> None:
         super().setup(trainer)
@@ -130,18 +141,22 @@ class MicroBatchStrategy(Strategy):
         return loaders.wrap_loader(dataloader, self.lightning_module.trainer, self.resume_position)
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
-        """Return this rank's rows of the batch, for the hooks. Each micro-batch is moved from the host when it runs."""
+        """Return the batch for the hooks. Each micro-batch is moved from the host when it runs.
+
+        On several ranks that is this rank's rows, unless the ranks are hidden from a script that reads the batch.
+        """
         if self.engine is None or self.module.trainer.predicting or batch is None:
             return super().batch_to_device(batch, device, dataloader_idx)
         self._loader_index = dataloader_idx
+        read = self._read_by_script()
+        self._is_batch_whole = "batch" in read
+        self._reads_output = "outputs" in read
         if isinstance(batch, Shard):
-            self._shard = batch
+            self._shard = Shard(self._whole_batch(batch)) if self._is_batch_whole else batch
         else:
-            layout = self.observe_layout(batch, self._present_loader())
-            self._shard = Shard(batch)
-            if self.engine.ranks.size > 1:
-                whole = Batch(batch, self.module, layout)
-                self._shard = shard_of(whole, self.engine.ranks, self.options.batch_norm_group or 1)
+            self.observe_layout(batch, self._present_loader())
+            takes_own_rows = self.engine.ranks.size > 1 and not self._is_batch_whole
+            self._shard = self._own_rows(batch) if takes_own_rows else Shard(batch)
         self._hook_batch = None  # Free the previous one first.
         self._hook_batch = HookBatch(self._shard.data, self.engine.runner)
         return self._hook_batch.for_hooks
@@ -244,7 +259,9 @@ class MicroBatchStrategy(Strategy):
         # The position is the loader and the batch's index. It starts below 0, so no training step has the same one.
         position = (-1 - self._loader_index, *step_args[:1])
         forward = partial(self._run_on_device, step_fn, step_args)
-        step = StepRequest(self._loader_key(), self._as_shard(batch), forward, None, position)
+        step = StepRequest(
+            self._loader_key(), self._as_shard(batch), forward, None, position, reads_output=self._reads_output
+        )
         return self._for_hooks(self.require_engine().evaluate(step))
 
     def _step_with_backward(self, batch: Any, forward: Callable[[Any], Any]) -> StepRequest:
@@ -258,7 +275,9 @@ class MicroBatchStrategy(Strategy):
         position: tuple[int, ...] = (trainer.global_step, self._accumulate_calls)
         if not self.module.automatic_optimization:  # Such a module may take several batches to one optimizer step.
             position = (trainer.global_step, _compat.batches_completed_in_epoch(trainer), self._accumulate_calls)
-        return StepRequest(key, self._as_shard(batch), forward, backward, position, _is_last_batch(trainer))
+        return StepRequest(
+            key, self._as_shard(batch), forward, backward, position, _is_last_batch(trainer), self._reads_output
+        )
 
     def _gradients_that_may_survive(self) -> list[tuple[Tensor, Tensor]]:
         """Return the earlier gradients that Lightning may not zero, with their parameters. Only these are kept."""
@@ -272,7 +291,32 @@ class MicroBatchStrategy(Strategy):
 
     def _as_shard(self, batch: Any) -> Shard:
         """Return `batch`, which a hook may have replaced, with the place in the notional batch of the fetched rows."""
-        return replace(self._shard, data=self._on_host(batch))
+        data = self._on_host(batch)
+        return self._own_rows(data) if self._is_batch_whole else replace(self._shard, data=data)
+
+    def _read_by_script(self) -> set[str]:
+        """Return those of "batch" and "outputs" that a script from which the ranks are hidden reads between steps."""
+        if not self.options.hides_ranks:
+            return set()
+        if self.module.trainer.training and not self.module.automatic_optimization:
+            return {"batch", "outputs"}  # All of `training_step` but its calls of `accumulate` is like a hook.
+        return batch_hooks.arguments_read(self.module.trainer)
+
+    def _own_rows(self, whole: Any) -> Shard:
+        return shard_of(self._as_batch(whole), self.require_engine().ranks, self.options.batch_norm_group or 1)
+
+    def _whole_batch(self, shard: Shard) -> Any:
+        """Return the batch of which each rank has loaded a shard. All ranks must call it."""
+        ranks = self.require_engine().ranks
+        own = self._as_batch(shard.data)
+        if not any(ranks.gather(own.has_split_batch or own.why_unsplittable)):
+            return join_shards(shard, own, ranks).data
+        assert shard.load_whole is not None
+        whole = ranks.broadcast(shard.load_whole() if ranks.rank == 0 else None)
+        return self.precision_plugin.convert_input(whole)
+
+    def _as_batch(self, data: Any) -> Batch:
+        return Batch(data, self.module, self.require_engine().planner.loader_state(self._loader_key()).layout)
 
     def _for_hooks(self, output: Any) -> Any:
         return output if self._hook_batch is None else self._hook_batch.output_for_hooks(output)

@@ -179,6 +179,12 @@ class Trainer(lightning.Trainer):
         )
 
     @property
+    def device_ids(self) -> list[int]:
+        """Return the indices of this machine's devices. Under `hide_ranks`, the script gets only its own."""
+        ids = super().device_ids
+        return [ids[self.local_rank]] if self._micro_batching.is_hidden_from_caller() else ids
+
+    @property
     def is_dry_run(self) -> bool:
         """Return whether this is the temporary trainer of a `probe` or `verify`, whose `fit` trains nothing."""
         return self._is_dry_run
@@ -224,6 +230,14 @@ class Trainer(lightning.Trainer):
         a mode fails after unaudited updates: also under `require_exact=False`, and if something new explains it.
         """
         self._micro_batching.options.failed_modes = tuple(failed_modes)
+
+    def hide_ranks(self) -> None:
+        """Make the caller's own code see one device, and get that device's result on any number. Call it before `fit`.
+
+        Its world size is then 1, its gathers and reductions return what they were given, and its hooks find all of a
+        batch's rows. Barriers, broadcasts, `is_global_zero` and `all_gather_object` still reach the other ranks.
+        """
+        self._micro_batching.hide_ranks()
 
     def probe(self, model: LightningModule, data: Any = None) -> BatchPlan:
         """Return the plan that `fit(model, data)` would start with. Nothing is trained, logged or changed."""
@@ -274,7 +288,7 @@ class Trainer(lightning.Trainer):
         engine = self._micro_batching.require_engine()
         on_host = [(name, containers.map_tensors(output, _copy_to_host)) for name, output in own_pairs]
         pairs: list[tuple[Any, T]] = []
-        is_replicated = engine.has_replicated_steps(True) or engine.has_replicated_steps(False)
+        is_replicated = engine.hides_ranks or engine.has_replicated_steps(True) or engine.has_replicated_steps(False)
         for rank_pairs in engine.ranks.gather(on_host):
             # A step that ran on the whole batch has given every rank the same outputs.
             known = {name for name, _ in pairs} if is_replicated else set()
@@ -322,7 +336,7 @@ class Trainer(lightning.Trainer):
             **inherited,
         )
         temporary._is_dry_run = True
-        temporary._micro_batching.options = replace(self._micro_batching.options)
+        temporary._micro_batching.options = replace(self._micro_batching.options, hides_ranks=False)
         return dry_run.run(temporary, model)
 
 

@@ -60,10 +60,14 @@ def _refuse_accumulation(steps: Any) -> None:
 
 
 def _finish(trainer: Any) -> None:
-    """Have the new trainer report its evaluations, and say what several devices now mean."""
+    """Have the new trainer report its evaluations, and look like one device to the program."""
     from isosweep.script import metric_reporter
 
     metric_reporter.attach(trainer)
+    trainer.hide_ranks()
     if trainer.world_size > 1:
-        note = "Under replace_trainer, the loader's batch_size is that of all devices together, and not that of each."
+        note = (
+            "Under replace_trainer, the program sees one device: world_size is 1, and the loader's batch_size is that "
+            "of all devices together."
+        )
         connection.call_trial("note", line=note)

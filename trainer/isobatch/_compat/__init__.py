@@ -4,6 +4,7 @@ Each has a case in tests/trainer/test_compat*.py, which says what a new release 
 imported at the top, so that importing this package loads no other library.
 """
 
+from isobatch._compat.lightning_collectives import *  # noqa: F403
 from isobatch._compat.lightning_internals import *  # noqa: F403
 from isobatch._compat.other_libraries import *  # noqa: F403
 from isobatch._compat.random_dispatch import *  # noqa: F403

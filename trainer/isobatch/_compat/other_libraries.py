@@ -18,7 +18,12 @@ def set_forward_result(metric: "Metric", result: Any) -> None:
 
 def set_metric_state(metric: "Metric", state: dict[str, Any], update_count: int) -> None:
     """Give the metric a saved `metric_state` and `update_count`."""
-    vars(metric).update(state, _update_count=update_count)
+    vars(metric).update(state, _update_count=update_count, _computed=None)
+
+
+def metric_reductions(metric: "Metric") -> dict[str, Any]:
+    """Return the function that combines the ranks' values of each of the metric's states, or None if there is none."""
+    return metric._reductions
 
 
 def merge_metric_state(metric: "Metric", state: dict[str, Any]) -> None:

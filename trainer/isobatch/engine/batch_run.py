@@ -9,6 +9,7 @@ from isobatch.batches.splitter import BatchSplitter
 from isobatch.distributed import Ranks, Shard, gradient_kinds
 from isobatch.engine.gradients import GradientMeter
 from isobatch.engine.loader_state import LoaderState, WholeStepFit
+from isobatch.engine.metric_totals import MetricTotals
 from isobatch.engine.noise_scale import NoiseMeter
 from isobatch.step.logs import LogCall
 from isobatch.step.metrics import MetricCall
@@ -46,6 +47,10 @@ class BatchRun:
     noise_meter: NoiseMeter | None = None
     gradient_meter: GradientMeter | None = None
     """Set if this rank's gradient is the whole update's, so that it can be measured as soon as the step has run."""
+    metric_totals: MetricTotals | None = None
+    """Set if the ranks are hidden from the script."""
+    reads_output: bool = False
+    """Whether the ranks are hidden from a script that reads what the step returns."""
     is_audit: bool = False
     """Whether it is an audit's copy, whose lack of memory changes no plan."""
     shuffle_key: int | None = None

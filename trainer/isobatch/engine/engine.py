@@ -17,11 +17,13 @@ from isobatch.distributed import Ranks, Shard
 from isobatch.engine.batch_run import BatchResult, BatchRun
 from isobatch.engine.gradients import GradientMeter, NonFiniteGuard
 from isobatch.engine.loader_state import LoaderState
+from isobatch.engine.metric_totals import MetricTotals
 from isobatch.engine.modes import Modes
 from isobatch.engine.noise_scale import NoiseMeter
 from isobatch.engine.oom_retry import start_again
 from isobatch.engine.planner import Planner
 from isobatch.errors import DoesNotFitError, InexactSplitError, UsageError
+from isobatch.hidden_ranks import collectives
 from isobatch.layers.splitter import LayerSplitter
 from isobatch.memory import is_out_of_memory
 from isobatch.step import logs
@@ -51,6 +53,8 @@ class StepRequest:
     """
     is_last: bool = False
     """Whether it is known to be the last batch of training."""
+    reads_output: bool = False
+    """Whether the ranks are hidden from a script that reads what the step returns."""
 
     @property
     def is_first_loss(self) -> bool:
@@ -87,6 +91,16 @@ class Engine:
     def noise_scale(self) -> float | None:
         """Return the estimate of the gradient noise scale, or None if there is none yet."""
         return self._noise_meter.noise_scale
+
+    @property
+    def hides_ranks(self) -> bool:
+        """Return whether there are several ranks, each of which must leave its module as one device would."""
+        return self.runner.options.hides_ranks
+
+    @property
+    def state_ranks(self) -> Ranks:
+        """Return the ranks over which the module's torchmetrics are spread. Hidden ranks each hold all of them."""
+        return Ranks() if self.hides_ranks else self.ranks
 
     def has_replicated_steps(self, in_training: bool) -> bool:
         """Return whether every rank has run a training or else an evaluation step on a whole batch.
@@ -185,6 +199,8 @@ class Engine:
             has_row_limit=any(has_limit for _, _, has_limit in by_rank),
             is_last=request.is_last,
             noise_meter=self._noise_meter if step_input.is_training and request.is_first_loss else None,
+            metric_totals=MetricTotals(self.runner.layers) if self.hides_ranks else None,
+            reads_output=request.reads_output,
         )
 
     def _run_when_it_fits(
@@ -257,7 +273,10 @@ class Engine:
     def _finish(self, run: BatchRun, result: BatchResult) -> None:
         """Make the step's `self.log` calls with the whole batch's values, and move BatchNorm's running statistics."""
         runner = self.runner
-        runner.metrics.finish_batch(set().union(*(report.metric_calls for report in result.reports)))
+        if run.metric_totals is not None and result.mode == "step":
+            run.metric_totals.add_up(self.ranks)
+        with collectives.syncing_metrics():
+            runner.metrics.finish_batch(set().union(*(report.metric_calls for report in result.reports)))
         logs.log_merged(
             runner.module, result.log_calls, runner.metrics, self.ranks.rank, self.ranks.size, run.is_splittable
         )

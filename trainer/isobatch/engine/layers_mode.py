@@ -16,9 +16,8 @@ from torchmetrics import Metric
 
 from isobatch import precision
 from isobatch.batches.batch import Batch
-from isobatch.batches.rows import copy_fields
 from isobatch.dependence import ModeRejected
-from isobatch.distributed import Ranks
+from isobatch.distributed import Ranks, join_shards
 from isobatch.engine.batch_run import BatchResult, BatchRun, RankReport
 from isobatch.engine.gradients import scale_gradients
 from isobatch.engine.loader_state import WholeStepFit
@@ -98,7 +97,7 @@ class LayersMode:
         splitter = self._splitter
         splitter.has_begun_backward = splitter.has_new_cut = False
         metrics = {name: layer for name, layer in runner.layers.items() if isinstance(layer, Metric)}
-        metric_states = Snapshot(metrics) if ranks.rank else None
+        metric_states = Snapshot(metrics) if ranks.rank and not runner.options.hides_ranks else None
         runner.start_batch(is_split=False)
         with ranks.failing_together():
             with rejecting_errors(self._splits_layers or self._fit.recomputes or self._run.is_audit):
@@ -173,8 +172,7 @@ class LayersMode:
         shard = self._run.shard
         batch = self._run.step_input.batch
         if self._run.is_splittable and not batch.has_split_batch:
-            own = None if shard.is_empty else copy_fields(batch.data, copies_tensors=True)  # A view pickles its base.
-            return batch.joined([part for part in self._ranks.gather(own) if part is not None])
+            return join_shards(shard, batch, self._ranks)
         # Shards that are padded by themselves, or laid out in an unknown way, cannot be joined.
         whole = None
         if self._ranks.rank == 0:

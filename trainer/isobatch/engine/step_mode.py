@@ -25,7 +25,9 @@ from isobatch.engine.batch_run import BatchResult, BatchRun, RankReport
 from isobatch.engine.gradients import are_gradients_finite, scale_gradients
 from isobatch.engine.held_outputs import HeldOutputs
 from isobatch.engine.oom_retry import OomRetry, rejecting_errors, start_again
+from isobatch.engine.row_keeping import find_kept_rows
 from isobatch.engine.step_check import StepCheck
+from isobatch.errors import UsageError
 from isobatch.memory import unless_out_of_memory
 from isobatch.step.expression import LOSS_OUTPUT, Evaluation, Sample, merge
 from isobatch.step.inferred_loss import InferredLoss, Rules, whole_batch_logs, whole_batch_output
@@ -169,7 +171,18 @@ class StepMode:
                 raise ModeRejected(dependence.changes_state(min(changed)))
             self._check(split[0])
             return None
+        if self._runner.options.hides_ranks:
+            self._reject_kept_rows(results)
         return results
+
+    def _reject_kept_rows(self, results: list[MicroBatchResult]) -> None:
+        """Reject the mode if the script's hooks would find only this rank's rows. If it is forced, refuse to go on."""
+        found = find_kept_rows(self._runner, self._run, results, self._is_forced)
+        if found is not None and self._is_forced:
+            remedy = 'Leave out split="step"' if self._runner.options.split == "step" else "Use more memory"
+            raise UsageError(f"The step cannot run on each device's rows: {found.cause}. {remedy}, or use one device.")
+        if found is not None:
+            raise ModeRejected(found)
 
     def _run_and_read(
         self, step_input: StepInput, split: Split, inferred: InferredLoss | None

@@ -1,0 +1,340 @@
+"""Defines scripts that ask about the ranks or collect outputs, and runs them all on some number of ranks.
+
+Each module notes in `seen` what its own code saw. The last batches have 5 rows in training and 1 in validation.
+"""
+
+import multiprocessing
+import os
+import socket
+import sys
+from functools import partial
+from pathlib import Path
+
+import lightning
+import torch
+import torchmetrics
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from torch import distributed
+from torch.nn import functional
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
+
+import isobatch
+from support.training import Classifier, ours, table
+
+TRAINING_ROWS = 31
+VALIDATION_ROWS = 27
+
+
+def world_size():
+    return distributed.get_world_size() if distributed.is_initialized() else 1
+
+
+def rank():
+    return distributed.get_rank() if distributed.is_initialized() else 0
+
+
+class Script(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def train_dataloader(self):
+        return DataLoader(table(TRAINING_ROWS), 13)
+
+    def val_dataloader(self):
+        return DataLoader(table(VALIDATION_ROWS, seed=1), 13)
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", functional.cross_entropy(self.net(batch[0]), batch[1]))
+
+
+class Dividing(Script):
+    def setup(self, stage):
+        trainer = self.trainer
+        devices = trainer.num_devices * trainer.num_nodes
+        self.seen += [trainer.world_size, trainer.strategy.world_size, devices, len(trainer.device_ids), world_size()]
+
+    def train_dataloader(self):
+        return DataLoader(table(TRAINING_ROWS), 13 // self.trainer.world_size)
+
+    def configure_optimizers(self):
+        self.seen.append(self.trainer.estimated_stepping_batches)
+        return torch.optim.SGD(self.parameters(), 0.1 * self.trainer.num_devices)
+
+
+class Slicing(Script):
+    def setup(self, stage):
+        first = self.global_rank
+        self.rows = range(TRAINING_ROWS)[first :: self.trainer.world_size]
+
+    def train_dataloader(self):
+        return DataLoader(Subset(table(TRAINING_ROWS), self.rows), 13)
+
+    def val_dataloader(self):
+        data = table(VALIDATION_ROWS, seed=1)
+        sampler = DistributedSampler(data, self.trainer.world_size, self.trainer.global_rank, shuffle=False)
+        return DataLoader(data, 13, sampler=sampler)
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return (row for index, row in enumerate(table(TRAINING_ROWS)) if index % world_size() == rank())
+
+
+class Streaming(Script):
+    def train_dataloader(self):
+        return DataLoader(Stream(), 13, num_workers=1)
+
+    def val_dataloader(self):
+        return DataLoader(Stream(), 13)
+
+
+class Collecting(Script):
+    def __init__(self):
+        super().__init__()
+        self.outputs = []
+
+    def validation_step(self, batch, batch_idx):
+        self.outputs.append(self.net(batch[0]))
+
+    def on_validation_epoch_end(self):
+        every = torch.cat(self.outputs)
+        self.seen += [[len(each) for each in self.outputs], every, self.all_gather(every)]
+        self.seen.append(self.trainer.strategy.reduce(every.sum(), reduce_op="sum"))
+        self.log("total", every.sum(), sync_dist=True, reduce_fx="sum")
+        self.outputs.clear()
+
+        total, pieces, objects = every.sum(), [every], [len(every)]
+        if distributed.is_initialized():
+            pieces, objects = [torch.empty_like(every) for _ in range(world_size())], [None] * world_size()
+            distributed.all_gather(pieces, every)
+            distributed.all_gather_object(objects, len(every))
+            distributed.all_reduce(total, async_op=True).wait()
+            distributed.gather_object("item", [None] * world_size() if rank() == 0 else None)
+        self.seen += [total, pieces[rank()], objects]
+
+
+class Counting(Script):
+    """Its steps leave the same state whether a batch is cut or not, so long as one process runs all the parts."""
+
+    def on_train_epoch_start(self):
+        self.labels, self.rows = [], 0
+
+    def training_step(self, batch, batch_idx):
+        self.labels += batch[1].tolist()
+        return super().training_step(batch, batch_idx)
+
+    def validation_step(self, batch, batch_idx):
+        self.rows += len(batch[1])
+
+    def on_train_epoch_end(self):
+        self.seen += [self.labels, self.rows]
+
+
+class ReadingBatches(Script):
+    def on_train_batch_start(self, batch, batch_idx):
+        batch[0].sub_(batch[0].mean(0))
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.seen += [outputs["loss"], batch[1]]
+
+    def on_validation_batch_end(self, outputs, batch, batch_idx):
+        self.log("index", float(batch_idx))
+
+
+class OutputReader(lightning.Callback):
+    def __init__(self):
+        self.rows = torchmetrics.SumMetric()
+
+    def on_validation_batch_end(self, trainer, pl_module, outputs, *rest):
+        self.rows.update(len(outputs))
+        pl_module.seen += [outputs, self.rows.compute()]
+
+
+class ReturningOutputs(Script):
+    def configure_callbacks(self):
+        return OutputReader()
+
+    def validation_step(self, batch, batch_idx):
+        return self.net(batch[0])
+
+
+class Measuring(Script):
+    def __init__(self):
+        super().__init__()
+        self.in_step, self.in_hook, self.in_both = (torchmetrics.SumMetric() for _ in range(3))
+        self.largest = torchmetrics.MaxMetric()
+        kinds = (torchmetrics.AUROC, torchmetrics.Accuracy, torchmetrics.F1Score)
+        self.scores = torchmetrics.MetricCollection([kind("multiclass", num_classes=3) for kind in kinds])
+
+    def training_step(self, batch, batch_idx):
+        self.log("labels", self.in_step(batch[1]))
+        self.in_both.update(batch[1])
+        self.largest.update(batch[0])
+        return super().training_step(batch, batch_idx)
+
+    def validation_step(self, batch, batch_idx):
+        self.scores.update(self.net(batch[0]).softmax(1), batch[1])
+        self.log_dict(self.scores)
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.in_hook.update(1.0)
+        self.in_both.update(100.0)
+
+    def on_train_epoch_end(self):
+        self.seen += [metric.compute() for metric in (self.in_step, self.in_hook, self.in_both, self.largest)]
+
+
+class KeepingRowsInMetrics(Script):
+    def __init__(self):
+        super().__init__()
+        self.labels, self.correlation = torchmetrics.CatMetric(), torchmetrics.PearsonCorrCoef()
+
+    def training_step(self, batch, batch_idx):
+        self.labels.update(batch[1])
+        return super().training_step(batch, batch_idx)
+
+    def validation_step(self, batch, batch_idx):
+        self.correlation.update(batch[0][:, 0], batch[0][:, 1])
+
+    def on_train_epoch_end(self):
+        self.seen += [self.labels.compute(), self.correlation.compute()]
+
+
+class Manual(Script):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+        self.labels = torchmetrics.SumMetric()
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        loss_fn = partial(super().training_step, batch_idx=batch_idx)
+        if isinstance(self.trainer, isobatch.Trainer):
+            self.trainer.accumulate(loss_fn, batch)
+        else:
+            self.manual_backward(loss_fn(batch))
+        self.optimizers().step()
+        self.labels.update(batch[1])
+        self.seen += [batch[1], self.labels.compute()]
+
+
+SCRIPTS = (
+    Script,
+    Dividing,
+    Slicing,
+    Streaming,
+    Collecting,
+    Counting,
+    ReadingBatches,
+    ReturningOutputs,
+    Measuring,
+    KeepingRowsInMetrics,
+    Manual,
+)
+CONTROLS = (Dividing, Counting, ReadingBatches, Measuring)
+"""These also run without `hide_ranks`, on two ranks."""
+
+
+class Coordinating(Collecting):
+    """Leaves some work to the first rank, and was written for DDP alone."""
+
+    def setup(self, stage):
+        self.is_writer = self.global_rank == 0
+
+    def on_validation_epoch_end(self):
+        flag = torch.tensor(float(self.trainer.is_global_zero))
+        distributed.all_reduce(flag)
+        self.trainer.strategy.barrier()
+        self.seen = {
+            "ranks": [self.global_rank, distributed.get_rank(), self.trainer.local_rank],
+            "is_writer": [self.is_writer, self.trainer.is_global_zero],
+            "broadcast": self.trainer.strategy.broadcast(self.global_rank, src=1),
+            "objects": self.trainer.all_gather_object(self.global_rank),
+            "flag": flag.item(),
+            "shape": self.all_gather(torch.cat(self.outputs)).flatten(0, 1).shape,
+        }
+        self.outputs.clear()
+        self.log("val_loss", 1.0)
+
+
+class SlicingByLocalRank(Script):
+    def train_dataloader(self):
+        return DataLoader(Subset(table(), range(TRAINING_ROWS)[self.local_rank :: self.trainer.world_size]), 13)
+
+
+class GatheringByEnvironment(Script):
+    def on_train_start(self):
+        distributed.all_gather(
+            [torch.zeros(1) for _ in range(self.trainer.strategy.cluster_environment.world_size())], torch.ones(1)
+        )
+
+
+class Modes(lightning.Callback):
+    def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
+        if batch_idx == 0 and isinstance(trainer, isobatch.Trainer):
+            self.first = trainer.batch_plan.mode
+
+
+def outcome(script, make_trainer, *callbacks, **arguments):
+    """Train the script, and return all that it could see."""
+    torch.manual_seed(0)
+    module, modes = script(), Modes()
+    trainer = make_trainer(callbacks=[modes, *callbacks], num_sanity_val_steps=0, **arguments)
+    trainer.fit(module)
+    seen = {"weights": module.state_dict(), "logged": dict(trainer.callback_metrics), "seen": module.seen}
+    return seen | {"updates": trainer.global_step}, getattr(modes, "first", None)
+
+
+def hiding(**arguments):
+    trainer = ours(**arguments)
+    trainer.hide_ranks()
+    return trainer
+
+
+def refusal(*arguments, **options):
+    try:
+        outcome(*arguments, **options)
+    except isobatch.UsageError as error:
+        return str(error)
+    return "no error"
+
+
+def cases(devices, folder):
+    """Run each case on this rank, and yield its name and result."""
+    make_trainer = partial(hiding, devices=devices)
+    limit = {"max_micro_batch": 3} if devices == 2 else {}
+    for script in SCRIPTS:
+        yield script.__name__, outcome(script, make_trainer, **limit)
+    callbacks = (EarlyStopping("val_loss", patience=1), ModelCheckpoint(folder / "checkpoints", monitor="val_loss"))
+    yield "coordinating", outcome(Coordinating, make_trainer, *callbacks, enable_checkpointing=True, max_epochs=9)[0]
+    trainer = make_trainer()
+    yield "script level", (12 // trainer.world_size, list(range(4))[trainer.global_rank :: trainer.world_size])
+    yield "local rank", refusal(SlicingByLocalRank, make_trainer)
+    yield "environment", refusal(GatheringByEnvironment, make_trainer)
+    yield "forced", refusal(Collecting, make_trainer, split="step")
+    for script in CONTROLS if devices == 2 else ():
+        yield f"control {script.__name__}", outcome(script, partial(ours, devices=devices), **limit)
+
+
+def run_rank(own_rank, devices, port, folder):
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "LOCAL_RANK": str(own_rank)}
+    torch.save(dict(cases(devices, folder)), folder / f"{own_rank}.pt")
+
+
+def run_ranks(devices, folder):
+    """Fork the ranks, which is much quicker than to import torch in each."""
+    folder.mkdir()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    make_process = partial(multiprocessing.get_context("fork").Process, target=run_rank)
+    ranks = [make_process(args=(own_rank, devices, port, folder)) for own_rank in range(devices)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join()
+
+
+if __name__ == "__main__":
+    for count in (2, 3):
+        run_ranks(count, Path(sys.argv[1]) / str(count))
