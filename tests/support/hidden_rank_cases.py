@@ -14,7 +14,7 @@ import lightning
 import torch
 import torchmetrics
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
-from torch import distributed
+from torch import distributed, nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 
@@ -114,8 +114,20 @@ class Collecting(Script):
         self.seen += [total, pieces[rank()], objects]
 
 
+class RowCounter(nn.Tanh):
+    rows = 0
+
+    def forward(self, x):
+        self.rows += len(x)
+        return super().forward(x)
+
+
 class Counting(Script):
     """Its steps leave the same state whether a batch is cut or not, so long as one process runs all the parts."""
+
+    def __init__(self):
+        super().__init__()
+        self.net[1] = RowCounter()
 
     def on_train_epoch_start(self):
         self.labels, self.rows = [], 0
@@ -128,7 +140,7 @@ class Counting(Script):
         self.rows += len(batch[1])
 
     def on_train_epoch_end(self):
-        self.seen += [self.labels, self.rows]
+        self.seen += [self.labels, self.rows, self.net[1].rows]
 
 
 class ReadingBatches(Script):
@@ -245,11 +257,14 @@ class Coordinating(Collecting):
     def on_validation_epoch_end(self):
         flag = torch.tensor(float(self.trainer.is_global_zero))
         distributed.all_reduce(flag)
-        self.trainer.strategy.barrier()
+        received = self.global_rank
+        if self.trainer.world_size > 1:
+            self.trainer.strategy.barrier()
+            received = self.trainer.strategy.broadcast(self.global_rank, src=1)
         self.seen = {
             "ranks": [self.global_rank, distributed.get_rank(), self.trainer.local_rank],
             "is_writer": [self.is_writer, self.trainer.is_global_zero],
-            "broadcast": self.trainer.strategy.broadcast(self.global_rank, src=1),
+            "broadcast": received,
             "objects": self.trainer.all_gather_object(self.global_rank),
             "flag": flag.item(),
             "shape": self.all_gather(torch.cat(self.outputs)).flatten(0, 1).shape,

@@ -62,7 +62,7 @@ class DDPMicroBatchStrategy(MicroBatchStrategy, DDPStrategy):
         collectives.set_hidden(self.options.hides_ranks)
 
     def is_hidden_from_caller(self) -> bool:
-        return self.options.hides_ranks and (one_device.is_active() or callers.is_script())
+        return self.options.hides_ranks and (one_device.is_active() or callers.wants_size_one())
 
     def setup_environment(self) -> None:
         collectives.set_hidden(self.options.hides_ranks)  # A spawned rank has only a copy of the strategy.
@@ -83,7 +83,7 @@ class DDPMicroBatchStrategy(MicroBatchStrategy, DDPStrategy):
         """Gather as DDP does. What every rank has collected from steps on the whole batch comes back only once."""
         gathered = super().all_gather(tensor, *args, **kwargs)
         if self.options.hides_ranks:
-            is_hidden = self.is_hidden_from_caller()
+            is_hidden = one_device.is_active() or callers.is_script()
             return gathered[0] if is_hidden and not callers.wants_rank_axis() else gathered
         if self.engine is None or not self.engine.has_replicated_steps(self.module.trainer.training):
             return gathered

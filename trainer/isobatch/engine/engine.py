@@ -179,7 +179,7 @@ class Engine:
         options = self.runner.options
         if loader.layer_splitter is None:
             splits_simple_layers = self.ranks.size > 1 or options.limits_rows
-            loader.layer_splitter = LayerSplitter(self.ranks, splits_simple_layers)
+            loader.layer_splitter = LayerSplitter(self.ranks, splits_simple_layers, self.hides_ranks)
         with self.ranks.failing_together():
             splitter = self.planner.splitter_for(loader, step_input, planned_notional or notional) if rows else None
             max_rows = sys.maxsize if splitter is None else splitter.max_rows(batch)

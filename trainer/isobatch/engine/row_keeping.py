@@ -4,7 +4,6 @@ Under `hide_ranks`, hooks must find what one device would have left. A step that
 runs on the whole batch on every rank. Only the totals of torchmetrics are added up afterwards instead.
 """
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from isobatch.batches.batch import LOSS
 from isobatch.dependence import Dependence
 from isobatch.engine.batch_run import BatchRun
+from isobatch.hidden_ranks.caches import is_cache
 from isobatch.step.runner import MicroBatchResult, StepRunner
 
 
@@ -24,7 +24,7 @@ def find_kept_rows(
     changes = run.snapshot.changes()
     if is_forced:  # The user has accepted an inexact model, such as one with a micro-batch's running statistics.
         changes = {path: value for path, value in changes.items() if not _is_buffer(path, runner.layers)}
-    names = [path for path in changes if not _is_cache(path, runner.layers)]
+    names = [path for path in changes if not is_cache(path, runner.layers)]
     names += run.metric_totals.names_that_cannot_be_added()
     if names:
         return Dependence(f"the step changes {min(names)}, which would hold only one device's rows")
@@ -42,16 +42,3 @@ def _is_same_on_all_ranks(output: Any, is_training: bool) -> bool:
 def _is_buffer(path: str, layers: Mapping[str, nn.Module]) -> bool:
     owner, _, name = path.rpartition(".")
     return owner in layers and name in dict(layers[owner].named_buffers(recurse=False))
-
-
-def _is_cache(path: str, layers: Mapping[str, nn.Module]) -> bool:
-    """Return whether a change that does not depend on the cut can be taken not to depend on the rows either.
-
-    A count of the rows does not depend on the cut, and nor does a list of their labels. So this is only believed of a
-    layer's mode, and of the attributes of an installed package's layers, such as a normalised weight.
-    """
-    owner, _, name = path.rpartition(".")
-    if name == "training":
-        return True
-    file = getattr(inspect.getmodule(type(layers[owner])), "__file__", "") if owner and owner in layers else ""
-    return "-packages/" in (file or "")

@@ -40,6 +40,12 @@ def is_script() -> bool:
     return _script_frame() is not None
 
 
+def wants_size_one() -> bool:
+    """Return whether the script asks how many devices there are, other than to skip a barrier or broadcast on one."""
+    frame = _script_frame()
+    return frame is not None and not source.guards_barrier(_receivers(frame)[-1])
+
+
 def wants_rank_zero() -> bool:
     """Return whether the script reads the rank to find its share of something, which on one device is all of it.
 

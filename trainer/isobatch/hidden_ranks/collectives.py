@@ -71,7 +71,7 @@ def _call_group(method: Callable[..., Any], group: Any, /, *args: Any, **kwargs:
     if not _state.is_hidden or one_device.is_active() or name in _ALWAYS_REAL or not callers.is_script():
         return method(group, *args, **kwargs)
     if name == "size":
-        return 1
+        return 1 if callers.wants_size_one() else method(group)
     if name == "rank":
         return 0 if callers.wants_rank_zero() else method(group)
     return _copy_from_first(group, outputs=args[0], inputs=args[0] if name in _IN_PLACE else args[1])

@@ -1,4 +1,4 @@
-"""Reads a script's source, to see what it does with a rank or a gathered tensor that it has just asked for."""
+"""Reads a script's source, to see what it does with the rank, world size or gathered tensor that it has asked for."""
 
 import ast
 import linecache
@@ -17,6 +17,9 @@ _RANK_AXIS_REMOVAL = re.compile(
     r"|cat\((list|tuple)\([\w.]*all_gather\("
 )
 
+_parents: dict[ast.AST, ast.AST] = {}
+"""The parent of each node in the files that have been parsed."""
+
 
 class RankUse(Enum):
     """Says what a script reads its rank for."""
@@ -30,7 +33,7 @@ class RankUse(Enum):
 
 def rank_use(frame: FrameType) -> RankUse:
     """Return what the frame does with the value of the call or attribute that it is evaluating."""
-    return _rank_use(frame.f_code, frame.f_lasti, frame.f_code.co_filename)
+    return _rank_use(_node_of(frame))
 
 
 def is_returned(frame: FrameType) -> bool:
@@ -39,26 +42,51 @@ def is_returned(frame: FrameType) -> bool:
     return node is not None and isinstance(_parents[_passed_on(node)], ast.Return)
 
 
+def guards_barrier(frame: FrameType) -> bool:
+    """Return whether that value is a world size which only decides if a barrier or a broadcast is needed."""
+    return _guards_barrier(_node_of(frame))
+
+
 def removes_rank_axis(frame: FrameType) -> bool:
     """Return whether the frame's function merges or reduces a first axis, as code that follows `all_gather` does."""
     return bool(_RANK_AXIS_REMOVAL.search(_function_text(_node_of(frame))))
 
 
 def tests_world_size(frame: FrameType) -> bool:
-    """Return whether the frame's function asks if there are several devices."""
-    return bool(_WORLD_SIZE_TEST.search(_function_text(_node_of(frame))))
-
-
-_parents: dict[ast.AST, ast.AST] = {}
-"""The parent of each node in the files that have been parsed."""
+    """Return whether the frame's function asks if there are several devices, other than to guard a barrier."""
+    return _tests_world_size(_node_of(frame))
 
 
 @cache
-def _rank_use(code: CodeType, instruction: int, file: str) -> RankUse:
-    node = _find_node(code, instruction, file)
+def _rank_use(node: ast.AST | None) -> RankUse:
     uses = set() if node is None else set(map(_use_of, _readers(_passed_on(node))))
     uses.discard(RankUse.UNKNOWN)
     return uses.pop() if len(uses) == 1 else RankUse.UNKNOWN
+
+
+@cache
+def _guards_barrier(node: ast.AST | None) -> bool:
+    if node is None or not re.search(_WORLD_SIZE, ast.unparse(node)):
+        return False
+    readers = list(_readers(_passed_on(node)))
+    return bool(readers) and all(map(_decides_only_on_barrier, readers))
+
+
+@cache
+def _tests_world_size(node: ast.AST | None) -> bool:
+    nodes = () if node is None else ast.walk(_enclosing(node, ast.FunctionDef))
+    tests = [each for each in nodes if isinstance(each, ast.Compare) and _WORLD_SIZE_TEST.search(ast.unparse(each))]
+    return not all(_decides_only_on_barrier(test.left) for test in tests)
+
+
+def _decides_only_on_barrier(node: ast.AST) -> bool:
+    """Return whether an `if` compares the node with a constant, to run or skip a barrier or broadcast and no gather."""
+    statement = _enclosing(node, ast.If)
+    if not isinstance(statement, ast.If) or node not in ast.walk(statement.test) or _use_of(node) is not RankUse.GUARD:
+        return False
+    leaves_early = isinstance(statement.body[0], ast.Return)
+    text = _function_text(statement) if leaves_early else ast.unparse(statement)
+    return bool(re.search("barrier|broadcast", text)) and not re.search("gather|reduce", text)
 
 
 def _readers(node: ast.AST) -> Iterator[ast.AST]:
@@ -82,7 +110,8 @@ def _target_of(node: ast.AST) -> ast.AST | None:
     if isinstance(parent, ast.AnnAssign):
         return parent.target
     if isinstance(parent, ast.Tuple) and isinstance(targets := _target_of(parent), ast.Tuple):
-        return dict(zip(parent.elts, targets.elts, strict=False)).get(node)  # type: ignore[call-overload,no-any-return]
+        pairs = zip(parent.elts, targets.elts, strict=False)
+        return next((target for value, target in pairs if value is node), None)
     return None
 
 

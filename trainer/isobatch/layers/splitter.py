@@ -21,6 +21,7 @@ from torchmetrics import Metric
 from isobatch import _compat, batch_norm, keyed, rng
 from isobatch.batches.splitter import Split, split_evenly, split_otherwise
 from isobatch.distributed import Ranks
+from isobatch.hidden_ranks.caches import is_cache
 from isobatch.layers import outputs
 from isobatch.layers.arguments import Arguments, InputCut
 from isobatch.layers.independence import IndependenceCheck, LayerCall, LayerCut
@@ -71,7 +72,7 @@ class LayerSplitter:
         differing_layers: Those whose cut was in use, and gave another output when repeated. The caller clears it.
     """
 
-    def __init__(self, ranks: Ranks, splits_simple_layers: bool) -> None:
+    def __init__(self, ranks: Ranks, splits_simple_layers: bool, hides_ranks: bool) -> None:
         self.splits_simple_layers = splits_simple_layers
         self.copies_inputs = False
         self.is_in_part = False
@@ -82,6 +83,7 @@ class LayerSplitter:
         self.differing_layers: set[str] = set()
         self._may_share_rows = ranks.size > 1
         self._ranks = ranks
+        self._hides_ranks = hides_ranks
         self._cuts: dict[tuple[Any, ...], LayerCut | None] = {}
         self._snapshots: list[Snapshot] = []
         """Those of the present step's calls, which their parts need in backward."""
@@ -217,6 +219,9 @@ class LayerSplitter:
         self.is_in_part = True
         cut = IndependenceCheck(call, self._observer, self._tolerance).find_cut(row_counts, limits)
         self.is_in_part = False
+        changes = () if cut is None else cut.harmless_changes
+        if self._hides_ranks and not all(is_cache(path, call.layers) for path in changes):
+            cut = None
         layouts = self._ranks.exchange(cut and (cut.row_count_index, cut.input_axes, cut.output_axes))
         if cut is None or len(set(layouts)) > 1:
             return None
