@@ -291,6 +291,16 @@ class Modes(lightning.Callback):
             self.first = trainer.batch_plan.mode
 
 
+class Saver(lightning.Callback):
+    def __init__(self, path):
+        self.path = path
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        if trainer.global_step == 4:
+            (resume,) = (each for each in trainer.callbacks if isinstance(each, isobatch.ExactResume))
+            resume.save(trainer, self.path)
+
+
 def outcome(script, make_trainer, *callbacks, **arguments):
     """Train the script, and return all that it could see."""
     torch.manual_seed(0)
@@ -323,6 +333,9 @@ def cases(devices, folder):
         yield script.__name__, outcome(script, make_trainer, **limit)
     callbacks = (EarlyStopping("val_loss", patience=1), ModelCheckpoint(folder / "checkpoints", monitor="val_loss"))
     yield "coordinating", outcome(Coordinating, make_trainer, *callbacks, enable_checkpointing=True, max_epochs=9)[0]
+    outcome(Measuring, make_trainer, isobatch.ExactResume(0), Saver(folder / "saved.ckpt"))
+    if devices == 3:
+        yield "resumed", outcome(Measuring, make_trainer, isobatch.ExactResume(0, folder.parent / "2/saved.ckpt"))[0]
     trainer = make_trainer()
     yield "script level", (12 // trainer.world_size, list(range(4))[trainer.global_rank :: trainer.world_size])
     yield "local rank", refusal(SlicingByLocalRank, make_trainer)

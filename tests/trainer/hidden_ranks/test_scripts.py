@@ -10,9 +10,10 @@ from functools import cache
 import pytest
 import torch
 
+import isobatch
 from support import hidden_rank_cases as cases
 from support.paths import REPOSITORY
-from support.training import plain
+from support.training import ours, plain
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("hidden ranks")]
 
@@ -78,6 +79,13 @@ def test_what_coordinates_the_ranks_stays_real(ranks):
 def test_lightning_stops_all_ranks_early_and_saves_once(ranks, folder):
     assert [results["coordinating"]["updates"] for results in ranks] == [6] * len(ranks)
     assert [file.name for file in (folder / f"{len(ranks)}/checkpoints").iterdir()] == ["epoch=0-step=3.ckpt"]
+
+
+def test_metrics_from_two_ranks_resume_on_one_and_on_three(folder):
+    on_one, _ = cases.outcome(cases.Measuring, ours, isobatch.ExactResume(0, folder / "2/saved.ckpt"))
+    on_three = [torch.load(folder / f"3/{rank}.pt", weights_only=False)["resumed"] for rank in range(3)]
+    for resumed in (on_one, *on_three):
+        torch.testing.assert_close(resumed["seen"], on_one_device(cases.Measuring)["seen"][-4:])
 
 
 def test_the_ranks_are_hidden_before_fit_too(ranks):
