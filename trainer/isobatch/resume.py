@@ -115,7 +115,7 @@ class ExactResume(Callback):
             "unaudited": engine.planner.unaudited_updates(),
             "logged": dict(trainer.callback_metrics),
             "epoch_totals": _compat.epoch_totals(trainer),
-            "module": resume_state.module_state(module, engine.ranks),
+            "module": resume_state.module_state(module, engine.state_ranks),
             "groups": [resume_state.parameter_group_names(module, optimizer) for optimizer in trainer.optimizers],
             "attributes": attributes,
             "should_stop": trainer.should_stop,
@@ -269,7 +269,7 @@ def _load_checkpoint(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     scheduler_states = copy.deepcopy(checkpoint["lr_schedulers"])
     _compat.restore_optimizers_and_schedulers(trainer, checkpoint | {"lr_schedulers": scheduler_states})
 
-    resume_state.restore_module_state(module, engine.ranks, extras["module"])
+    resume_state.restore_module_state(module, engine.state_ranks, extras["module"])
     engine.units_seen = extras["units_seen"]
     engine.guard.skipped, engine.guard.skipped_in_a_row = extras["skipped"]
     engine.planner.restore_unaudited_updates(extras.get("unaudited", {}))
