@@ -15,7 +15,7 @@ from support.shell import Shell
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in (("trials", 200), ("faults", 120), ("agents", 4), ("seed", 0)):
+    for name, default in (("trials", 200), ("faults", 140), ("agents", 4), ("seed", 0)):
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     os.environ.update(WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
@@ -30,4 +30,7 @@ if __name__ == "__main__":
     print(f"attempts by ending: {dict(found.attempts)}")
     print(f"lost: {found.lost}; recorded twice: {found.recorded_twice}")
     print(f"largest relative difference from the undisturbed value: {found.worst_difference:.1e}")
-    sys.exit(bool(found.lost or found.recorded_twice or found.worst_difference > 1e-5))
+    print(f"the same for what {found.weights_checked} fetched weights give: {found.worst_weights:.1e}")
+    print(f"files changed outside the trials' folders: {found.changed_files}")
+    worst = max(found.worst_difference, found.worst_weights)
+    sys.exit(bool(found.lost or found.recorded_twice or found.changed_files or worst > 1e-5))

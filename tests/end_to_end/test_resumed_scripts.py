@@ -198,3 +198,53 @@ def test_an_attempt_whose_agent_is_frozen_gives_the_folder_up_to_the_next(shell)
     launch.wait()
     first, second = (shell.folder / "folders.txt").read_text().splitlines()
     assert first == second and shell.json("best")["value"] == 1
+
+
+ANOTHER_RUN = """
+import argparse, itertools, os, random, signal, lightning, torch
+parser = argparse.ArgumentParser()
+parser.add_argument("--habit")
+habit, dice = parser.parse_args().habit, random.SystemRandom()
+print(file=open(f"starts of {habit}", "a"), flush=True)
+start = len(open(f"starts of {habit}").readlines())
+
+class Rows(torch.utils.data.Dataset):
+    def __len__(self):
+        return 8
+    def __getitem__(self, row):
+        label = (row + start * (habit == "new labels")) % 3
+        return torch.eye(8)[row] + dice.random() * (habit == "noise"), label
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net, self.scales = torch.nn.Linear(8, 3), itertools.cycle([1, 2]) if habit == "iterator" else None
+    def training_step(self, batch):
+        return torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+    def validation_step(self, batch):
+        self.log("loss", self.training_step(batch) + dice.random() * (habit == "noise"))
+    def on_train_batch_end(self, *_):
+        if start in (1, 3) and self.global_step == 3:
+            os.kill(os.getpid(), signal.SIGKILL)
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+loader = torch.utils.data.DataLoader(Rows(), 8)
+lightning.Trainer(max_epochs=4, logger=False, enable_checkpointing=False).fit(Model(), loader, loader)
+"""
+
+
+@pytest.mark.parametrize(
+    ("habit", "attempts", "lines"),
+    [
+        ("new labels", 4, ["It starts again, and is paused no more, because its data is not what it was"]),
+        ("noise", 2, ["its next batch is not the one that was due"]),
+        ("iterator", 2, ["is not paused", "its checkpoint could not hold Model.scales"]),
+    ],
+)
+def test_another_run_starts_again_once_and_an_inexact_one_resumes_and_says_so(shell, habit, attempts, lines):
+    script, training = shell.script("another_run.py", ANOTHER_RUN), {"replace_trainer": True}
+    (trial,) = shell.ended(shell.program_sweep("own", script, {"habit": [habit]}, training=training))
+    assert (trial["state"], trial["attempts"], trial["exact_resume"]) == ("complete", attempts, False)
+    log = shell.run("logs", 0).stdout
+    assert log.count("resumed at update 2") == 1 and all(line in log for line in lines)

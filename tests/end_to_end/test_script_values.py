@@ -1,6 +1,9 @@
 """Which of the things that a script logs make its value. The tests share a controller and agent."""
 
+import zipfile
+
 import pytest
+import torch
 
 from support.shell import Shell, eventually
 from support.wandb_server import WandbServer
@@ -79,7 +82,7 @@ def test_ranks_with_no_variable_count_once_and_do_not_write_to_the_trials_run(sh
 
 
 MISTYPED = """
-import decimal, sys, numpy, isosweep
+import sys, numpy, isosweep
 isosweep.report(loss=eval(sys.argv[1].partition("=")[2]))
 """
 
@@ -88,13 +91,12 @@ def test_a_metric_of_the_wrong_type_is_named(shell):
     types = {
         "'0.25'": "str",
         "[0.25]": "list",
-        "decimal.Decimal(1)": "Decimal",
         "numpy.ones(2)": "ndarray of shape (2,)",
     }
     file = shell.program_sweep("mistyped", shell.script("mistyped.py", MISTYPED), {"value": list(types)})
-    output = shell.run("launch", file).stdout
-    assert all(f"'loss' as a {name}, which" in output for name in types.values()) and "not logged it" not in output
-    assert "No complete trial has a value" in output and "No complete trial has a value" in shell.run("status").stdout
+    failed = shell.run("launch", file, status=1)
+    assert all(f"'loss' as a {name}, which" in failed.stdout for name in types.values())
+    assert "not logged it" not in failed.stdout and "No trial gave a value of 'loss'" in failed.stderr
 
 
 def test_keys_past_the_limit_are_named(shell):
@@ -131,3 +133,92 @@ def test_a_wrapper_that_signals_its_own_process_group_ends_as_its_script_did(she
     expected = [("complete", 1), ("failed", 1), ("failed", 1), ("complete", 2)]
     assert [(trial["state"], trial["attempts"]) for trial in trials] == expected
     assert "KeyError: 'a bug'" in trials[1]["error"] and "status 3" in trials[2]["error"]
+
+
+def test_a_misspelt_metric_stops_the_sweep_after_three_trials(shell):
+    text = "import isosweep\nisosweep.report(train_error=1, accuracy=2)"
+    file = shell.program_sweep("misspelt", shell.script("misspelt.py", text), {"n": list(range(9))})
+    assert "It logged 'train_error', 'accuracy'." in shell.run("launch", file, status=1).stderr
+    assert [trial["metrics"] for trial in shell.json("trials")] == [{"train_error": 1, "accuracy": 2}] * 3
+
+
+LIGHTNING = """
+import argparse, glob, os, time, lightning, torch, wandb, isosweep
+from lightning.pytorch.callbacks import ModelCheckpoint
+parser = argparse.ArgumentParser()
+parser.add_argument("--how")
+how = parser.parse_args().how
+
+class Drifting(lightning.LightningModule):  # its weight rises by 1 an update, and is best at 2
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+    def training_step(self, batch):
+        self.log("loss" if how == "training loss" else "other", 9 - self.weight)
+        time.sleep(0.2 * (how == "max_time"))
+        return -(self.weight * batch).mean()
+    def validation_step(self, batch):
+        loss = (1 + (self.weight - 2).abs()) * (not self.trainer.sanity_checking)
+        self.log("watched", loss)
+        if how == "wandb.log":
+            wandb.log({"loss": loss})
+        elif how not in ("only test", "training loss", "reported later"):
+            self.log("loss", loss)
+    def test_step(self, batch):
+        wandb.log({"loss": self.weight / 10}) if how == "wandb.log" else self.log("loss", self.weight / 10)
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 1)
+
+how == "wandb.log" and wandb.init()
+folder = os.environ["SWEEP_CHECKPOINT_DIR"] if how == "own best.ckpt" else f"out/{os.environ['WANDB_RUN_ID']}"
+saving = ModelCheckpoint(folder, "best", "watched", mode="max" if how == "own best.ckpt" else "min")
+limit = {"seconds": 0.3 if how == "max_time" else 3600}
+trainer = lightning.Trainer(max_epochs=5, max_time=limit, logger=False, callbacks=[saving], enable_progress_bar=False)
+module, loader = Drifting(), torch.utils.data.DataLoader(torch.ones(2), 2)
+trainer.validate(module, loader)
+trainer.fit(module, loader, loader)
+assert glob.glob(f"{folder}/*.ckpt")
+if how == "reported later":
+    isosweep.report(7)
+else:
+    trainer.test(module, loader, ckpt_path="best")
+"""
+
+
+def run_lightning(shell, how, replace_trainer=True):
+    script, training = shell.script("drifting.py", LIGHTNING), {"replace_trainer": replace_trainer}
+    (trial,) = shell.ended(shell.program_sweep("drifting", script, {"how": [how]}, training=training))
+    return trial
+
+
+def test_under_lightnings_own_trainer_neither_the_sanity_check_nor_the_test_gives_the_value(shell):
+    trial = run_lightning(shell, "wandb.log", replace_trainer=False)
+    assert (trial["value"], trial["updates"]) == (1, 5)
+    (run,) = shell.wandb.runs_of(shell.json("status")["name"])
+    assert shell.wandb.summary(run)["loss"] == 1
+
+
+@pytest.mark.parametrize(
+    ("how", "value", "name", "update", "is_known"),
+    [
+        ("only test", 0.2, "best.ckpt", 2, True),
+        ("own best.ckpt", 1, "sweep-best.ckpt", 2, True),
+        ("training loss", 5, "best.ckpt", 5, True),
+        ("reported later", 7, "best.ckpt", 5, False),
+    ],
+)
+def test_best_fetches_the_weights_behind_the_value_or_says_that_it_cannot_tell(
+    shell, how, value, name, update, is_known
+):
+    trial = run_lightning(shell, how)
+    assert trial["value"] == pytest.approx(value) and trial["split_invariant"] and len(trial["code_version"]) == 10
+    message = shell.run("best", f"--checkpoint={how}.zip").stderr
+    assert f"Its {name} has the weights of update {update}" in message
+    assert ("which gave the trial's value" in message) == is_known
+    with zipfile.ZipFile(shell.folder / f"{how}.zip").open(name) as file:
+        assert torch.load(file, weights_only=True)["state_dict"]["weight"] == update
+
+
+def test_a_trial_that_max_time_ended_depends_on_the_machine(shell):
+    trial = run_lightning(shell, "max_time")
+    assert trial["updates"] < 5 and trial["split_invariant"] is False

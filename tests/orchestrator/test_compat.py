@@ -7,6 +7,7 @@ import sys
 from importlib import import_module
 
 import pytest
+import torch
 import wandb
 
 from isosweep import _compat
@@ -207,3 +208,37 @@ def test_lightning_opens_the_training_loader_on_request():
         BoringModel()
     )
     assert lengths == [float("inf"), 64]
+
+
+@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+def test_what_a_lightning_trainer_is_doing_and_where_it_saves(package, tmp_path):
+    lightning, seen = import_module(package), set()
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.lr = torch.nn.Parameter(torch.ones(())), 0.1
+
+        def setup(self, stage):
+            seen.add(("only tunes", any(map(_compat.only_tunes, self.trainer.callbacks))))
+
+        def training_step(self, batch):
+            running, is_tuning = _compat.running_trainer()
+            seen.add("tuning" if is_tuning else running is trainer)
+            return self.weight * batch[0].mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), self.lr)
+
+    class Saving(lightning.callbacks.ModelCheckpoint):
+        pass
+
+    _compat.wrap_checkpoint_folder(Saving, lambda trainer, folder: f"{folder}/own")
+    logger, loader = lightning.loggers.CSVLogger(tmp_path), [torch.ones(2)]
+    trainer = lightning.Trainer(max_steps=1, default_root_dir=tmp_path, logger=logger, callbacks=[Saving(tmp_path)])
+    lightning.tuner.Tuner(trainer).lr_find(Module(), loader, num_training=2)
+    assert seen == {("only tunes", True), "tuning"}
+    trainer.fit(Module(), loader)
+    assert seen > {("only tunes", False), True} and _compat.running_trainer() == (None, False)
+    assert list(tmp_path.glob("own/**/*.ckpt")) and _compat.is_lightning_rank_zero(logger)
+    assert "state_dict" in (checkpoint := _compat.weights_checkpoint(trainer)) and "optimizer_states" not in checkpoint

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from support.disks import filled
 from support.network import with_empty
 from support.paths import HUBERT
 from support.shell import eventually
@@ -58,12 +59,6 @@ def test_a_cut_off_agent_changes_nothing_and_stops_its_process_when_it_is_back(s
     assert [(trial["agent"], trial["attempts"]) for trial in shell.json("trials")] == [("heir", 2)]
 
 
-def fill(folder):
-    with pytest.raises(OSError, match="No space"), (folder / "filler").open("wb", buffering=0) as file:
-        while file.write(bytes(2**16)):
-            pass
-
-
 def test_full_disks_give_clear_errors_and_cost_no_result(shell, network):
     """Each has a small disk of its own, which the test reaches through /proc."""
     shell.env["WANDB_MODE"] = "disabled"
@@ -83,12 +78,13 @@ def test_full_disks_give_clear_errors_and_cost_no_result(shell, network):
     launch = shell.start("launch", shell.toy_sweep({"lr": {"value": 0.01}, "twice": {"values": [1, 2]}}))
     eventually((shell.folder / "held").exists)
     agents_disk = Path(f"/proc/{agent.process.pid}/cwd/agent")
-    fill(disk), fill(agents_disk)
-    (shell.folder / "hold").unlink()
-    agent.wait_for("no checkpoint was saved. No space left on device")
-    agent.wait_for("database or disk is full. Free some space")
-    assert "Free some space" in shell.run("pause", status=1).stderr
-    (agents_disk / "filler").unlink(), (disk / "filler").unlink()
+    (shell.folder / "hold-at-5").touch()
+    with filled(disk), filled(agents_disk):
+        (shell.folder / "hold").unlink()
+        agent.wait_for("no checkpoint was saved. No space left on device")
+        agent.wait_for("database or disk is full. Free some space")
+        assert "Free some space" in shell.run("pause", status=1).stderr
+    (shell.folder / "hold-at-5").unlink()
     launch.wait()
     disturbed, undisturbed = shell.json("trials")
     assert (disturbed["state"], disturbed["attempts"], disturbed["value"]) == ("complete", 1, undisturbed["value"])

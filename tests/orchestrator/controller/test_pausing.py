@@ -3,7 +3,7 @@ import pytest
 from isosweep.controller import attempts
 from isosweep.controller.switch_cost import SwitchCost
 from isosweep.errors import InputError
-from isosweep.protocol.agent_api import Outcome, Report
+from isosweep.protocol.agent_api import Outcome, Progress, Report
 from support.pausing import KEYS, LIMITED, VALIDATIONS, lease, report, run_to_the_end, train
 from support.service import checkpoint
 from support.shell import eventually
@@ -136,14 +136,30 @@ def test_the_agent_that_pauses_a_trial_is_told_to_delete_its_older_checkpoint_at
     assert [kept.updates for kept in cleanup.checkpoints] == [2]
 
 
-@pytest.mark.parametrize(("next_value", "is_warned"), [(3.0, True), (1.0, False), (2.0, False)])
-def test_a_resumed_program_that_repeats_its_first_value_gets_a_warning(service, next_value, is_warned):
-    service.submit(recipe=None, program="train.py", training={})
-    held = service.lease()
-    service.agent.report(held.token, Report(step=0, value=3.0, updates=1))
-    service.agent.report(held.token, Report(step=1, value=2.0, updates=2))
-    service.upload(held, 2, b"state")
-    service.agent.finish(held.token, Outcome(state="released"))
-    service.agent.report(service.lease().token, Report(step=2, value=next_value, updates=3))
-    lines = service.operator.feed("s", after=0, wait=0).lines
-    assert any("logged its very first value again" in line for line in lines) == is_warned
+def test_a_trial_that_cannot_save_all_of_its_state_trains_on(service):
+    service.submit(**LIMITED)
+    held = lease(service)
+    assert service.agent.report(held.token, report(held, 0)).pause
+    service.upload(held, 1, b"most of the state")
+    service.agent.progress(held.token, Progress(no_pause="unsaved"))
+    decisions = [service.agent.report(held.token, report(held, step)) for step in range(1, VALIDATIONS)]
+    assert not any(decision.pause or decision.prune for decision in decisions)
+
+
+def test_once_a_program_has_started_again_its_curve_does_too_and_no_trial_is_paused(service, paused):
+    held = lease(service)
+    service.agent.report(held.token, Report(step=0, value=-5, updates=1))
+    service.agent.progress(held.token, Progress(no_pause="restarted"))
+    assert service.trials()[held.number].value is None
+    service.restart()
+    decisions = []
+    while held:
+        for step in range(VALIDATIONS):
+            decisions.append(service.agent.report(held.token, report(held, step)))
+            if decisions[-1].prune:
+                break
+        state = "pruned" if decisions[-1].prune else "complete"
+        service.agent.finish(held.token, Outcome(state=state, value=report(held, step).value, updates=step + 1))
+        held = lease(service)
+    assert not any(decision.pause for decision in decisions)
+    assert set(service.states()) == {"complete", "pruned"} and service.status().best.value > 0

@@ -9,14 +9,15 @@ from isosweep.script.lightning_callback import TrialCallback, TrialStopped
 from isosweep.trial.messages import StopRequest
 
 
-def start(request=None, other_ranks_vote=(False, None), received_sigterm=False):
+def start(request=None, other_ranks_vote=(False, None), received_sigterm=False, unsaved=()):
     """Return a callback, its session and its trainer, after one update on each of two ranks."""
     session = mock.Mock(progress=0)
     session.stop_request.return_value = request
-    trainer = mock.Mock(sanity_checking=False, all_gather_object=lambda vote: [vote, other_ranks_vote])
+    trainer = mock.Mock(sanity_checking=False)
+    trainer.all_gather_object = lambda item: [item, other_ranks_vote if isinstance(item, tuple) else item]
     trainer.global_step = trainer.stats.audited_updates = 1
-    callback = TrialCallback(session, mock.Mock(received_sigterm=received_sigterm), 3600, "key")
-    callback.on_fit_start(trainer, None)
+    callback = TrialCallback(session, mock.Mock(received_sigterm=received_sigterm, unsaved=unsaved), 3600, "key")
+    callback.on_train_start(trainer, None)
     session.progress = 1
     return callback, session, trainer
 
@@ -36,6 +37,8 @@ def test_it_saves_once_after_a_validation():
     [
         ({"request": StopRequest.PREEMPT}, False),
         ({"request": "a request of a later version"}, False),
+        ({"request": StopRequest.PAUSE}, False),
+        ({"request": StopRequest.PREEMPT, "unsaved": ["Model.batches"]}, False),
         ({"received_sigterm": True}, False),
         ({"other_ranks_vote": (False, StopRequest.PREEMPT)}, False),
         ({"request": StopRequest.PRUNE}, True),
@@ -50,5 +53,13 @@ def test_a_stop_request_on_any_rank_stops_all_and_saves_unless_it_prunes(options
     assert session.save_checkpoint.called is not is_pruned
 
 
+@pytest.mark.parametrize(("unsaved", "has_saved"), [(["Model.batches"], True), ([], False)])
+def test_it_does_not_pause_unless_the_checkpoint_holds_the_whole_run(unsaved, has_saved):
+    callback, session, trainer = start(StopRequest.PAUSE, unsaved=unsaved)
+    session.save_checkpoint.return_value = has_saved
+    callback.on_train_batch_start(trainer, None)
+    assert session.forbid_pause.called and not session.begin_pause.called
+
+
 def test_a_program_spells_stop_requests_as_the_agent_does():
-    assert (lightning_callback.PRUNE, lightning_callback.PREEMPT) == (StopRequest.PRUNE, StopRequest.PREEMPT)
+    assert tuple(StopRequest) == (lightning_callback.PREEMPT, lightning_callback.PRUNE, lightning_callback.PAUSE)

@@ -14,13 +14,39 @@ def start(folder, summary=None):
     return session, ProgramMetrics(session)
 
 
-@pytest.mark.parametrize(("summary", "result"), [("best", 2), ("last", None)])
-def test_only_a_finite_value_of_the_metric_is_an_iteration(tmp_path, summary, result):
+@pytest.mark.parametrize("summary", ["best", "last"])
+def test_only_a_finite_value_is_an_iteration_and_a_run_that_ends_on_another_has_diverged(tmp_path, summary):
     session, metrics = start(tmp_path, summary)
     rows = [{"loss": 2}, {"accuracy": 0.5}, {"loss": math.nan}]
     assert [metrics.add_row(row) for row in rows] == [True, False, False]
-    assert (session.iterations, metrics.has_diverged, metrics.result) == (1, True, result)
+    assert (session.iterations, metrics.has_diverged, metrics.result) == (1, True, None)
     assert metrics.finite == {"accuracy": 0.5}
+
+    resumed_session, resumed = start(tmp_path, summary)
+    resumed_session.load_state_dict(session.state_dict())
+    assert resumed.result is None
+    resumed.add_row({"loss": 3})
+    assert resumed.result == {"best": 2, "last": 3}[summary]
+
+
+@pytest.mark.parametrize(
+    ("logged", "value", "iterations"),
+    [
+        ([("rehearsal", 0), ("validation", 5), ("validation", 4), ("test", 1), ("validate", 2)], 4, 2),
+        ([("untrained validate", 1), ("validation", 5), ("test", math.nan)], 5, 1),
+        ([("fast_dev_run", 1), ("training", 2), ("validation", 5), ("training", 1)], 5, 3),
+        ([("rehearsal", 0), ("test", 3)], 3, 1),
+        ([("untrained test", 3)], 3, 0),
+        ([("validate", 3), ("test", 1)], 3, 1),
+        ([("validation", 3), (None, 1)], 1, 2),
+    ],
+)
+def test_only_the_stage_that_says_most_about_the_fit_gives_the_value(tmp_path, logged, value, iterations):
+    session, metrics = start(tmp_path)
+    for stage, loss in logged:
+        metrics.add_row({"loss": loss}, stage=stage)
+    metrics.close_run({"loss": loss})  # W&B's summary has the last value of any stage.
+    assert (metrics.result, session.iterations) == (value, iterations)
 
 
 def test_the_last_of_several_runs_gives_the_value(tmp_path):

@@ -1,13 +1,17 @@
-"""How a program under a wrapper script ends, and when the folder that its trainer saves in is packed."""
+"""How a program under a wrapper script ends, when its folder is packed, and how it resumes from that."""
 
 import sys
 import zipfile
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+from isosweep.protocol.agent_api import Progress, Report
 from isosweep.trial import program_runner
-from isosweep.trial.checkpoint_dir import MANIFEST, CheckpointDir
+from isosweep.trial.folder_archive import MANIFEST, describe_result
 from isosweep.trial.messages import Saved, TrialEnded
+from isosweep.trial.session import TrialSession
 from support.trial import PROGRAM, FakeChannel, make_job
 
 SCRIPT = """
@@ -60,10 +64,13 @@ def run_program(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "work").mkdir()
 
-    def run(script, command=(sys.executable, "train.py")):
+    def run(script, command=(sys.executable, "train.py"), resume_from=None):
         (tmp_path / "train.py").write_text(script)
         channel = FakeChannel()
-        program_runner.run(make_job(tmp_path, PROGRAM, command=list(command)), channel)
+        (tmp_path / "link").unlink(missing_ok=True)  # This is an earlier attempt's socket.
+        program_runner.run(
+            replace(make_job(tmp_path, PROGRAM, command=list(command)), resume_from=resume_from), channel
+        )
         return channel
 
     return run
@@ -125,9 +132,74 @@ def test_a_scripts_own_checkpoint_is_sent_unaudited_if_the_trainer_cannot_save(r
     assert files_in(saved) == {"last.ckpt"} and saved.audit_mark.checkpoint < saved.updates
 
 
-@pytest.mark.parametrize(("name", "is_kept"), [("best.ckpt", False), ("last.ckpt", True)])
-def test_a_script_does_not_go_on_counting_from_the_weights_that_replace_trainer_kept(tmp_path, name, is_kept):
-    first, second = (CheckpointDir(tmp_path / attempt, tmp_path) for attempt in ("first", "second"))
-    (first.path / name).write_text("weights")
-    first.scan({"iterations": 1}, now=True)
-    assert second.restore(first.pack(), replace_trainer=True) == ({"iterations": 1} if is_kept else {})
+FOLDER = """
+import os, pathlib, time, isosweep
+folder = pathlib.Path(os.environ["SWEEP_CHECKPOINT_DIR"])
+"""
+
+
+def resumed(run_program, first_script, second_script):
+    """Run a script that is killed, and then another on its folder. Return the second attempt's channel."""
+    *_, saved = run_program(FOLDER + first_script + "\nos.kill(os.getpid(), 9)").sent(Saved)
+    return run_program(FOLDER + second_script, resume_from=saved.file.rename(saved.file.with_name("start.ckpt")))
+
+
+@pytest.mark.parametrize(("loads", "steps", "value"), [(True, [2], 1), (False, [0], 3)])
+def test_a_program_that_does_not_read_its_folder_has_started_again(run_program, loads, steps, value):
+    first = "isosweep.report(2); isosweep.report(1); (folder / 'model').write_text('weights')"
+    second = f"{loads} and os.system(f'cat {{folder}}/model'); (folder / 'model').write_text('new'); isosweep.report(3)"
+    channel = resumed(run_program, first, second)
+    assert [report.step for report in channel.sent(Report)] == steps
+    assert channel.sent(TrialEnded)[0].outcome.value == value
+    assert [news.no_pause for news in channel.sent(Progress)] == ["restarted"] * (not loads)
+
+
+def test_links_travel_with_the_folder(run_program):
+    first = """
+(folder / "step4").mkdir(); (folder / "step4/model").write_text("4")
+(folder / "latest").symlink_to("step4"); (folder / "last.pt").symlink_to(folder / "step4/model")
+"""
+    second = """
+assert (os.readlink(folder / "latest"), os.readlink(folder / "last.pt")) == ("step4", "step4/model")
+isosweep.report(float((folder / "latest/model").read_text()))
+"""
+    channel = resumed(run_program, first, second)
+    assert channel.sent(TrialEnded)[0].outcome.value == 4
+    assert zipfile.ZipFile(channel.sent(Saved)[-1].file).read("last.pt") == b"4"
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "is_log"),
+    [
+        ("train.log", "text", True),
+        ("history", "text", True),
+        ("events.out.tfevents.1", "\\0", True),
+        ("model", "\\0", False),
+    ],
+)
+def test_an_open_log_holds_no_checkpoint_back_but_a_half_written_one_does(run_program, monkeypatch, name, line, is_log):
+    monkeypatch.setattr("isosweep.trial.open_files._MIN_OPEN_SECONDS", 0)
+    script = f"""
+file = open(folder / "{name}", "w")
+(folder / "epoch").write_text("1")
+for _ in range(500 if {is_log} else 15):
+    print("{line}", file=file, flush=True); time.sleep(0.02)
+    {is_log} and isosweep.report(1)
+    if os.path.exists("is sent"):
+        isosweep.report(0)
+        break
+else:
+    isosweep.report(1)
+"""
+    monkeypatch.setattr(TrialSession, "send_checkpoint", lambda *_, **__: Path("is sent").touch())
+    assert run_program(FOLDER + script).sent(TrialEnded)[0].outcome.value == (0 if is_log else 1)
+
+
+def test_a_whole_number_too_large_for_a_float_has_diverged(run_program):
+    (ending,) = run_program(FOLDER + "isosweep.report(1); isosweep.report(10**400)").sent(TrialEnded)
+    assert ending.outcome.cause == "diverged"
+
+
+def test_a_folder_that_a_plain_program_left_is_not_said_to_have_given_the_value(run_program):
+    *_, result = run_program(FOLDER + "isosweep.report(1); (folder / 'model.pt').write_text('weights')").sent(Saved)
+    assert "as it ended: model.pt. Whether those gave the trial's value is not known" in describe_result(result.file)

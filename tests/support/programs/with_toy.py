@@ -3,6 +3,7 @@
 import argparse
 
 import lightning
+from lightning.pytorch.callbacks import ModelCheckpoint
 from toy import build
 
 import isobatch
@@ -25,9 +26,8 @@ trainer = isobatch.Trainer(
     val_check_interval=5,
     check_val_every_n_epoch=None,
     num_sanity_val_steps=0,
-    callbacks=[Reporting()],
+    callbacks=[Reporting(), ModelCheckpoint("checkpoints", "best", "val_loss")],
     logger=False,
-    enable_checkpointing=False,
     enable_progress_bar=False,
 )
 trainer.fit(module, train, validation)
