@@ -8,6 +8,7 @@ from scipy import special
 
 from isosweep.analysis.formatting import format_count, format_number
 from isosweep.protocol.records import Leader
+from isosweep.storage.leaders import count_failures
 
 _SIGNIFICANCE = 0.05
 
@@ -18,15 +19,26 @@ def tied_with_best(leaders: Sequence[Leader]) -> list[int]:
 
 
 def describe_repeats(leaders: Sequence[Leader], metric: str) -> Iterator[str]:
-    """Give sentences on the first leader's mean and spread, and on whether its lead is real."""
+    """Give sentences on the first leader's mean and spread, on whether its lead is real, and on any failures."""
+    if leaders[0].mean is not None:
+        yield from _describe_lead(leaders, metric)
+    elif count_failures(leaders[0]):
+        yield "No leader gave a value on any new seed."
+    else:
+        yield f"No repeat of trial {leaders[0].trial} ran to its end. `sweep retry` runs one again."
+    for leader in leaders:
+        counts = {"diverged": leader.diverged, "failed": leader.failed}
+        failures = [f"{verb} on {format_count(count, 'seed')}" for verb, count in counts.items() if count]
+        if failures:
+            yield f"Trial {leader.trial} {' and '.join(failures)}, which counts against it."
+
+
+def _describe_lead(leaders: Sequence[Leader], metric: str) -> Iterator[str]:
     best, *others = leaders
-    if best.mean is None:
-        yield "Every leader diverged on every new seed."
-        return
     spread = "" if best.std is None else f", with a standard deviation of {best.std:.2g}"
     seeds = format_count(len(best.values), "new seed")
     yield f"Over {seeds}, trial {best.trial} has a mean {metric} of {format_number(best.mean)}{spread}."
-    if all(leader.std == 0 for leader in leaders):
+    if all(leader.std == 0 and not count_failures(leader) for leader in leaders):
         yield (
             "The seed changed nothing, so this shows nothing of chance. If the code fixes its own seed, have it use a "
             "parameter named seed."
@@ -35,14 +47,11 @@ def describe_repeats(leaders: Sequence[Leader], metric: str) -> Iterator[str]:
         yield f"It cannot be told apart from trial {', '.join(map(str, tied))}. More seeds may show which is better."
     elif others:
         yield "Its lead over the other leaders is clear."
-    for leader in leaders:
-        if leader.diverged:
-            yield f"Trial {leader.trial} diverged on {format_count(leader.diverged, 'seed')}, which counts against it."
 
 
 def _are_different(first: Leader, second: Leader) -> bool:
-    """Return whether one diverged more often, or a paired t-test over their common seeds tells the two apart."""
-    if first.diverged != second.diverged:
+    """Return whether one failed more often, or a paired t-test over their common seeds tells the two apart."""
+    if count_failures(first) != count_failures(second):
         return True
     differences = [first.values[seed] - second.values[seed] for seed in first.values.keys() & second.values.keys()]
     if len(differences) < 2:

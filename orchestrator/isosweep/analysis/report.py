@@ -19,6 +19,7 @@ from isosweep.analysis.timeline_plot import MAX_ATTEMPTS, draw_timeline
 from isosweep.analysis.trend_plot import draw_trend
 from isosweep.protocol.operator_api import SweepHistory
 from isosweep.protocol.records import TrialRecord
+from isosweep.storage.leaders import count_failures
 
 _MAX_TABLE_ROWS = 10
 _MAX_PARAM_COLUMNS = 6
@@ -50,6 +51,7 @@ def render_report(history: SweepHistory, params: BatchAndLrParams) -> str:
         best=best,
         budget=best and summary.describe_budget(history, params),
         is_below_top_rung=bool(best and sweep.ladder and best.budget != sweep.ladder[-1]),
+        has_failed_leader=any(map(count_failures, history.status.leaders)),
         param_names=param_names,
         columns=param_names[:_MAX_PARAM_COLUMNS],
         applied_lr=_applied_lr(best, params),

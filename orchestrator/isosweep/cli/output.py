@@ -77,8 +77,12 @@ def print_leaders(status: "SweepStatus") -> None:
         return
     from isosweep.analysis.repeats import describe_repeats
 
-    rows = [[leader.trial, leader.mean, leader.std, len(leader.values)] for leader in status.leaders]
-    print_table(["leader", f"mean {status.metric}", "standard deviation", "seeds"], rows)
+    headings = ["leader", f"mean {status.metric}", "standard deviation", "seeds", "diverged", "failed"]
+    rows = [
+        [leader.trial, leader.mean, leader.std, len(leader.values), leader.diverged, leader.failed]
+        for leader in status.leaders
+    ]
+    print_table(headings, rows)
     print_line(" ".join(describe_repeats(status.leaders, status.metric or "value")))
 
 

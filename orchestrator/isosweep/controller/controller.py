@@ -19,6 +19,7 @@ from isosweep.errors import InputError
 from isosweep.protocol.agent_api import Outcome
 from isosweep.search.study import open_storage
 from isosweep.storage.database import Database, Unavailable, own_database
+from isosweep.storage.leaders import AGENT_LOST
 from isosweep.storage.reader import Reader
 from isosweep.storage.tables import StoredTrial
 from isosweep.storage.writer import Writer
@@ -36,7 +37,7 @@ _MAX_GRACE_SECONDS = 10
 _KEEP_ENDED_SECONDS = 600
 """How long a sweep that has ended stays in memory, for whoever is following it."""
 
-_EXPIRED = Outcome(state="failed", cause="killed", error="Its agent stopped answering.")
+_EXPIRED = Outcome(state="failed", cause="killed", error=AGENT_LOST)
 
 
 class SweepNotRunningError(Unavailable):

@@ -177,8 +177,10 @@ class Reader:
     def _leaders(self, sweep: StoredSweep) -> list[Leader]:
         if sweep.spec.repeat is None:
             return []
-        repeats = self._fetch_rows(trials.c.sweep_id == sweep.id, trials.c.repeat_of.is_not(None))
-        return rank_leaders(repeats, sweep.spec.objective.sign)
+        in_sweep = trials.c.sweep_id == sweep.id
+        is_repeated = trials.c.number.in_(select(trials.c.repeat_of).where(in_sweep))
+        rows = self._fetch_rows(in_sweep, is_repeated | trials.c.repeat_of.is_not(None))
+        return rank_leaders(rows, sweep.spec.objective.sign)
 
     def _best_trial(self, sweep: StoredSweep, leaders: Sequence[Leader]) -> TrialRecord | None:
         """Return the first leader, or with none the first trial in the order of `leaders.rank_complete`."""
