@@ -80,7 +80,7 @@ class BudgetTrend:
         """Return the best batch and rate for a budget, or the best rate for that budget and `batch`."""
         answer = BudgetRecommendation(budget=budget, trials=len(self.budgets))
         draws = self.posterior.draws
-        log_budget = math.log(budget / _geometric_mean(self.budgets))
+        log_budget = math.log(budget) - math.log(_geometric_mean(self.budgets))
         batch_bend, lr_bend = self._bends(budget)
         mean_batch = _geometric_mean(self.batches)
 
@@ -95,7 +95,8 @@ class BudgetTrend:
 
         answer.lr = float(self.lrs[0])
         if np.ptp(self.lrs) > 0:
-            log_lrs = self.posterior.best_log_lr(log_budget, math.log(answer.batch / mean_batch)) + lr_bend
+            log_batch = math.log(answer.batch) - math.log(mean_batch)
+            log_lrs = self.posterior.best_log_lr(log_budget, log_batch) + lr_bend
             answer.lr, answer.lr_interval = _summarise(log_lrs, _geometric_mean(self.lrs))
             lr_exponents = draws["lr_by_budget"] + draws["lr_by_batch"] * (answer.batch_exponent or 0)
             answer.lr_exponent = float(np.median(lr_exponents))
@@ -130,7 +131,8 @@ class BudgetTrend:
 
     def _bends(self, budget: float) -> tuple[Array, Array]:
         """Return draws of how far the batch and the rate leave their trends, which grows beyond the trials' budgets."""
-        beyond = math.log(max(1, budget / self.budgets.max(), self.budgets.min() / budget))
+        log_ratios = math.log(budget) - np.log(self.budgets)
+        beyond = max(0, log_ratios.min(), -log_ratios.max())
         shape = (2, *self.posterior.draws["batch"].shape)
         batch_bend, lr_bend = np.random.default_rng(0).normal(0, math.hypot(_MISFIT, _BEND * beyond), shape)
         return batch_bend, lr_bend
@@ -206,11 +208,12 @@ def _observations(params: BatchAndLrParams, results: Sequence[_Result]) -> Obser
     if not is_behind.any():
         raise InconclusiveFitError("The trials of each budget all have the same value, so none is better.")
     trials = [result.trial for result in results]
+    typical = np.median(behind[is_behind])
     return Observations(
         log_batch=log_batch,
         log_lr=log_lr,
         log_budget=log_budget,
-        loss=np.minimum(behind / np.median(behind[is_behind]), 1e6),
+        loss=np.minimum(behind, 1e6 * typical) / typical,
         is_estimate=np.array([trial.state == "pruned" for trial in trials], float),
         levels=levels,
         other_terms=other_terms(params, trials, left_out=[params.budget_name])[:, :_MAX_OTHER_TERMS],

@@ -16,6 +16,7 @@ from isosweep.analysis.plots import (
     Axis,
     Figure,
     Trace,
+    drawable,
     escape,
     hover_text,
     make_axis,
@@ -87,7 +88,7 @@ def _draw_two_params(
 ) -> Figure:
     """Draw a marker for each trial over a heatmap of the objective, and the fitted best rate if there is one."""
     complete = _complete_points(points)
-    values = [point.trial.value or 0 for point in complete]
+    values = [drawable(point.trial.value) for point in complete]
     traces = []
     if heatmap := _heatmap_trace(complete, x_axis, y_axis):
         traces.append(heatmap)
@@ -110,7 +111,7 @@ def _draw_one_param(history: SweepHistory, name: str) -> Figure | None:
     else:
         x_axis = make_axis(escape(name), type="category")
         positions = [escape(position) for position in positions]
-    points = [_Point(trial, position, trial.value) for trial, position in zip(trials, positions, strict=True)]
+    points = [_Point(trial, position, drawable(trial.value)) for trial, position in zip(trials, positions, strict=True)]
     traces = _marker_traces(history, points, varied_params(trials), {"color": BLUE, "size": 10})
     return make_figure(traces, x_axis, make_axis(escape(history.sweep.objective.name)), _HEIGHT)
 
@@ -185,7 +186,7 @@ def _heatmap_trace(complete: list[_Point], x_axis: Axis, y_axis: Axis) -> Trace 
         return None
     x_grid = np.linspace(x.min(), x.max(), _HEATMAP_CELLS)
     y_grid = np.linspace(y.min(), y.max(), _HEATMAP_CELLS)
-    values = [point.trial.value for point in complete]
+    values = [drawable(point.trial.value) for point in complete]
     try:
         interpolated = griddata((x, y), values, tuple(np.meshgrid(x_grid, y_grid)), rescale=True)
     except QhullError:  # The trials lie on one line.

@@ -31,6 +31,9 @@ AMBER = "#e69f00"
 MAX_CURVES = 200
 _MAX_IMPORTANCE_BARS = 12
 _MAX_HOVER_PARAMS = 12
+_SMALLEST_DRAWN = 1e-100
+_LARGEST_DRAWN = 1e100
+"""Plotly's own arithmetic fails on values near the ends of a float's range."""
 
 
 class _CurveStyle(NamedTuple):
@@ -69,7 +72,7 @@ def draw_curves(history: SweepHistory) -> Figure | None:
         traces.append(
             {
                 "x": _curve_positions(sweep, trial, by_data_seen),
-                "y": trial.curve,
+                "y": [drawable(value) for value in trial.curve],
                 "mode": "lines+markers",
                 "line": {"color": style.colour, "width": style.width},
                 "marker": {"size": marker_sizes, "line": {"width": 0}},
@@ -180,6 +183,13 @@ def hover_text(trial: TrialRecord, param_names: Sequence[str], metric: str) -> s
     return "<br>".join(lines)
 
 
+def drawable(value: float | None) -> float:
+    """Return where a value of the metric is drawn. A huge or a tiny one is moved, but its hover text is still right."""
+    if value is None or abs(value) < _SMALLEST_DRAWN:
+        return 0.0
+    return min(max(value, -_LARGEST_DRAWN), _LARGEST_DRAWN)
+
+
 def escape(value: Any, max_length: int = 60) -> str:
     """Return a value as text that is cut to `max_length` characters, and in which Plotly finds no tags."""
     text = str(value)
@@ -213,7 +223,7 @@ def _curve_positions(sweep: Sweep, trial: TrialWithCurve, by_data_seen: bool) ->
 
 def _range_without_outliers(trials: list[TrialWithCurve], sign: int) -> list[float] | None:
     """Return a range that a curve which blew up runs out of, so that it does not flatten the rest. None shows all."""
-    losses = sign * np.concatenate([trial.curve for trial in trials])
+    losses = sign * np.array([drawable(value) for trial in trials for value in trial.curve])
     lowest = losses.min()
     typical = np.quantile(losses, 0.8, method="lower")
     limit = lowest + 3 * (typical - lowest)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import median_low
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from isosweep.analysis.response_surface import (
     fit_surface,
 )
 from isosweep.protocol.records import TrialRecord
+from isosweep.search.large_values import LARGEST_PLAIN_VALUE
 
 RULE_EXPONENTS = {"linear": 1.0, "sqrt": 0.5}
 """The usual scaling rules, each as the power of the batch by which it multiplies the rate."""
@@ -71,6 +73,13 @@ class LrPowerLaw:
     surface: ResponseSurface
     mean_batch: float
     """The geometric mean of the trials' batches, from which the surface measures log batch."""
+    loss_unit: float
+    """The amount of the metric that is 1 on the surface."""
+
+    @property
+    def scatter(self) -> float:
+        """The standard deviation of the metric around the fit."""
+        return float(self.surface.scatter) * self.loss_unit
 
     @property
     def batch_range(self) -> Interval:
@@ -80,7 +89,7 @@ class LrPowerLaw:
 
     def best_lr(self, batch: float) -> tuple[float, Interval]:
         """Return the best rate for a batch, and its confidence interval."""
-        log_lr, (low, high) = self.surface.best_log_lr(math.log(batch / self.mean_batch))
+        log_lr, (low, high) = self.surface.best_log_lr(math.log(batch) - math.log(self.mean_batch))
         return _safe_exp(log_lr), (_safe_exp(low), _safe_exp(high))
 
 
@@ -131,7 +140,7 @@ def fit_power_law(params: BatchAndLrParams, trials: Sequence[TrialRecord]) -> Lr
             f"The complete trials have much the same {params.batch_name}. Sweep it over a factor of 4 or more."
         )
 
-    loss = np.array([trial.value for trial in usable]) * params.sweep.objective.sign
+    loss, loss_unit = _in_typical_units([(trial.value or 0) * params.sweep.objective.sign for trial in usable])
     surface = fit_surface(Points(log_batch - log_batch.mean(), log_lr, loss, other_terms(params, usable)))
     if surface is None or not _has_minimum_within(surface, log_lr):
         advice = _lr_range_advice(log_lr, loss) or run_more
@@ -141,7 +150,13 @@ def fit_power_law(params: BatchAndLrParams, trials: Sequence[TrialRecord]) -> Lr
         raise InconclusiveFitError(
             f"The exponent could be anything from {low:.1f} to {high:.1f}. {run_more}, over more batches."
         )
-    return LrPowerLaw(surface, math.exp(log_batch.mean()))
+    return LrPowerLaw(surface, math.exp(log_batch.mean()), loss_unit)
+
+
+def _in_typical_units(losses: Sequence[float]) -> tuple[Array, float]:
+    """Return the losses in units of their median size, and that unit. The fit can square them, however large."""
+    unit = median_low([abs(loss) for loss in losses if loss] or [1.0])
+    return np.clip([loss / unit for loss in losses], -LARGEST_PLAIN_VALUE, LARGEST_PLAIN_VALUE), unit
 
 
 def require_results(params: BatchAndLrParams, trials: Sequence[TrialRecord]) -> None:
@@ -241,7 +256,7 @@ def _apply_rules(reference: BatchAndLr, batch: float, exponent_interval: Interva
     """Return the rate for `batch` by each of the usual rules, starting from the rate for a reference batch."""
     estimates = {}
     for name, exponent in RULE_EXPONENTS.items():
-        lr = _safe_exp(math.log(reference.lr) + exponent * math.log(batch / reference.batch))
+        lr = _safe_exp(math.log(reference.lr) + exponent * (math.log(batch) - math.log(reference.batch)))
         agrees = None if exponent_interval is None else exponent_interval[0] <= exponent <= exponent_interval[1]
         estimates[name] = RuleEstimate(exponent=exponent, lr=lr, agrees=agrees)
     return estimates

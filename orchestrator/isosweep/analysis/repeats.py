@@ -1,8 +1,8 @@
 """Says what repeating the leaders over seeds has shown, and which of them cannot be told apart."""
 
-import math
 from collections.abc import Iterator, Sequence
-from statistics import fmean, stdev
+from fractions import Fraction
+from statistics import mean, variance
 
 from scipy import special
 
@@ -53,9 +53,11 @@ def _are_different(first: Leader, second: Leader) -> bool:
     """Return whether one failed more often, or a paired t-test over their common seeds tells the two apart."""
     if count_failures(first) != count_failures(second):
         return True
-    differences = [first.values[seed] - second.values[seed] for seed in first.values.keys() & second.values.keys()]
-    if len(differences) < 2:
+    seeds = first.values.keys() & second.values.keys()
+    if len(seeds) < 2:
         return False
-    standard_error = stdev(differences) / math.sqrt(len(differences))
-    critical_t = float(special.stdtrit(len(differences) - 1, 1 - _SIGNIFICANCE / 2))
-    return abs(fmean(differences)) > critical_t * standard_error
+    # Fractions neither overflow nor round to 0, whatever the size of the values.
+    differences = [Fraction(first.values[seed]) - Fraction(second.values[seed]) for seed in seeds]
+    squared_error = variance(differences) / len(seeds)
+    critical_t = Fraction(float(special.stdtrit(len(seeds) - 1, 1 - _SIGNIFICANCE / 2)))
+    return mean(differences) ** 2 > critical_t**2 * squared_error

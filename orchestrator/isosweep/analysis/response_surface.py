@@ -33,6 +33,8 @@ _WINDOW_P_VALUE = 0.002
 _MAX_ITERATIONS = 40
 _MAX_STEP = 0.5
 _TOLERANCE = 1e-4
+_SMALLEST_LOSS = 1e-50
+"""Losses that are all below this count as equal, since the squares of their errors might round to 0."""
 
 
 @dataclass(frozen=True)
@@ -181,7 +183,7 @@ def _regress(points: Points, line: Array, *, with_cubic_terms: bool) -> Response
     coefficients = inverse @ points.loss
     residuals = points.loss - design @ coefficients
     degrees_of_freedom = count - rank
-    min_error = 1e-9 * (float(np.abs(points.loss).max()) or 1)
+    min_error = 1e-9 * max(float(np.abs(points.loss).max()), _SMALLEST_LOSS)
 
     # The covariance comes from each point's error when it is left out of the fit (HC3), since a real objective is
     # rougher far from its minimum. That overstates the variance of a small sample, and the last factor takes about

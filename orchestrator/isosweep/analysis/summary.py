@@ -29,6 +29,8 @@ _LONGER_RUN = 4
 """The report gives the advice for this many times the longest budget."""
 _EDGE_SHARE = 0.1
 """The share of a range, at each end, that counts as its edge."""
+_MAX_RELATIVE_LEAD = 100
+"""A lead of this many times the best value is no longer given as a percentage too."""
 
 
 def rank_trials(sweep: Sweep, trials: Sequence[TrialWithCurve]) -> list[TrialWithCurve]:
@@ -155,7 +157,7 @@ def describe_certainty(history: SweepHistory, law: LrPowerLaw | None) -> Iterato
     if "seed" not in best.params and history.sweep.recipe and not leaders:
         yield "Every trial had the same seed. `sweep repeat` shows how much of a lead is luck."
     if best.noise_scale is not None:
-        noise_scale = float(f"{best.noise_scale:.2g}")
+        noise_scale = float(f"{min(best.noise_scale, 1e308):.2g}")  # Rounding up must not overflow.
         yield f"Its gradient noise scale, about the largest useful batch, was {noise_scale:g}."
 
 
@@ -243,13 +245,15 @@ def _describe_lead(best: TrialRecord, others: Sequence[TrialRecord], law: LrPowe
     gaps = [abs((trial.value or 0) - best_value) for trial in others]
     lead = float(gaps[0])
     close_count = sum(gap <= abs(best_value) / 100 for gap in gaps)
-    percentage = f" ({lead / abs(best_value):.1%})" if best_value else ""
+    amount = format_number(lead) if math.isfinite(lead) else "more than 1e+308"
+    if lead / _MAX_RELATIVE_LEAD < abs(best_value):
+        amount += f" ({lead / abs(best_value):.1%})"
     yield (
-        f"Trial {others[0].number} is next, {format_number(lead)}{percentage} behind. Of the other "
+        f"Trial {others[0].number} is next, {amount} behind. Of the other "
         f"{format_count(len(others), 'complete trial')}, {close_count or 'none'} came within 1%."
     )
     if law is not None:
-        scatter = law.surface.scatter
+        scatter = law.scatter
         is_clear = lead > 2 * math.sqrt(2) * scatter  # Two standard deviations of the difference of two results.
         conclusion = "is clear" if is_clear else "may be chance"
         yield f"Results scatter by {scatter:.2g} around a smooth fit, so that lead {conclusion}."

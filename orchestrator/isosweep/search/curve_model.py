@@ -151,7 +151,8 @@ class LossScale:
         return standardised
 
     def _squash(self, losses: Array) -> Array:
-        squashed: Array = 1 - 1 / (1 + np.maximum(losses - self._lowest, 0) / self._unit)
+        with np.errstate(over="ignore"):  # Infinitely many units, if the unit is tiny, are squashed to 1 too.
+            squashed: Array = 1 - 1 / (1 + np.maximum(losses - self._lowest, 0) / self._unit)
         return squashed
 
 

@@ -19,6 +19,7 @@ from threadpoolctl import ThreadpoolController
 
 from isosweep.search.curve_model import CurveModel, Kernel, LossScale, Points, fit_kernel
 from isosweep.search.data_shares import DataShares
+from isosweep.search.large_values import compress
 from isosweep.search.samplers import Suggestion
 from isosweep.search.unit_cube import Array, UnitCube
 from isosweep.storage.tables import StoredTrial
@@ -170,7 +171,7 @@ class FreezeThaw:
             loss_by_share[self._shares.seen_by(trial)] = loss_by_share[1] = math.inf
         state = trial.state if trial.has_ended else "unfinished"
         position = self._positions[trial.number]
-        shares, losses = list(loss_by_share), list(loss_by_share.values())
+        shares, losses = list(loss_by_share), [compress(loss) for loss in loss_by_share.values()]
         return _Curve(trial.number, position, state, is_running, is_ahead, shares, losses)
 
     def _rank_or_give_up(self, curves: list[_Curve], report_count: int, basis: Hashable) -> Ranking:

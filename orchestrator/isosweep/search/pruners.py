@@ -16,6 +16,7 @@ from typing import Any
 from optuna import Study, pruners
 from optuna.trial import FrozenTrial
 
+from isosweep.search.large_values import compress
 from isosweep.sweepfile.schema import Sweep
 from isosweep.sweepfile.sections import EarlyTerminate, Pruner
 
@@ -42,11 +43,14 @@ def make_pruner(sweep: Sweep) -> pruners.BasePruner | None:
 
 def without_dropped_rungs(memo: Mapping[str, Any], curve: Sequence[float]) -> dict[str, Any]:
     """Return a trial's system attributes without the rungs of successive halving whose values have left its curve."""
-    return {key: value for key, value in memo.items() if not key.startswith("completed_rung_") or value in curve}
+    seen = [compress(value) for value in curve]
+    return {key: value for key, value in memo.items() if not key.startswith("completed_rung_") or value in seen}
 
 
 def _make_named_pruner(section: Pruner, sweep: Sweep) -> pruners.BasePruner:
     options = section.options
+    if section.name == "threshold":  # A pruner sees compressed values.
+        options |= {bound: compress(options[bound]) for bound in ("lower", "upper") if bound in options}
     if section.name == "patient":
         wrapped = section.wrapped_pruner
         options["wrapped_pruner"] = None if wrapped is None else _make_named_pruner(wrapped, sweep)

@@ -21,6 +21,7 @@ from optuna.storages import BaseStorage, InMemoryStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from isosweep.search.duplicates import DuplicateFilter
+from isosweep.search.large_values import compress
 from isosweep.search.pruners import make_pruner
 from isosweep.search.study import Space
 from isosweep.storage.tables import StoredTrial
@@ -85,6 +86,9 @@ class Search:
             # Samplers ignore failed trials, and would go back there. TPE ranks a pruned trial with no curve last.
             frozen.state = TrialState.PRUNED
             frozen.values = None
+        elif frozen.value is not None:
+            frozen.value = compress(frozen.value)
+        frozen.intermediate_values = {step: compress(value) for step, value in frozen.intermediate_values.items()}
 
         if trial.number in history:
             frozen.params = history[trial.number].params

@@ -1,7 +1,8 @@
 """Ranks complete trials, and ranks the leaders that were repeated over seeds by their means."""
 
-from collections.abc import Iterable, Sequence
-from statistics import fmean, stdev
+import sys
+from collections.abc import Collection, Iterable, Sequence
+from statistics import mean, stdev
 from typing import TypeVar
 
 from isosweep.protocol.records import Leader, TrialRecord
@@ -62,12 +63,20 @@ def _summarise(first_run: TrialRow, repeats: Sequence[TrialRow]) -> Leader:
     failed_seeds = {trial.seed for trial in failures} - diverged_seeds
     return Leader(
         trial=first_run.number,
-        mean=fmean(values.values()) if values else None,
-        std=stdev(values.values()) if len(values) > 1 else None,
+        mean=mean(values.values()) if values else None,  # Unlike `fmean`, this cannot overflow.
+        std=_standard_deviation(values.values()) if len(values) > 1 else None,
         values=values,
         diverged=len(diverged_seeds),
         failed=len(failed_seeds),
     )
+
+
+def _standard_deviation(values: Collection[float]) -> float:
+    """Return the sample standard deviation, or the largest float if it is beyond that."""
+    try:
+        return stdev(values)
+    except OverflowError:
+        return sys.float_info.max
 
 
 def _is_own_failure(repeat: TrialRow, first_run: TrialRow) -> bool:
