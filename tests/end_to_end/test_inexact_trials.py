@@ -28,10 +28,10 @@ def test_it_goes_to_a_larger_agent_and_failing_that_is_refused_or_marked(shell):
 
     (trial,) = shell.ended(shell.toy_sweep(WITH_BATCH_NORM, {"require_exact": False}))
     assert (trial["state"], trial["mode"], trial["split_invariant"]) == ("complete", "step", False)
-    assert "depends on how the batch was split" in shell.run("best").stdout
+    assert "depends on the machine" in shell.run("best").stdout
     assert "batch_norm_group" in shell.run("logs", 0).stdout
     shell.run("report", "--output=report.html")
-    assert "depends on how the batch was split" in (shell.folder / "report.html").read_text()
+    assert "depends on the machine" in (shell.folder / "report.html").read_text()
 
     script = shell.script("own_choice.py", SCRIPT)
     (chosen,) = shell.ended(shell.program_sweep("own", script, {"copy": [0]}, metric=None))

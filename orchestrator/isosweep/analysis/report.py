@@ -11,6 +11,7 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from isosweep.analysis import summary
+from isosweep.analysis.code_versions import describe_versions, differing_versions
 from isosweep.analysis.contour_plot import draw_contours
 from isosweep.analysis.formatting import format_number
 from isosweep.analysis.params import BatchAndLrParams, varied_params
@@ -38,6 +39,7 @@ def render_report(history: SweepHistory, params: BatchAndLrParams) -> str:
     param_names = _params_to_show(lowest_rung, params, importances)
     certainty = list(summary.describe_certainty(best_rung, law))
     certainty += filter(None, [scaling_sentence, trend_sentence])
+    versions = differing_versions(history.status, trials)
     figures = {  # The keys are the ids of the page's elements.
         "trend": trend and draw_trend(trend),
         "landscape": draw_contours(best_rung, params, law, list(importances)),
@@ -56,6 +58,7 @@ def render_report(history: SweepHistory, params: BatchAndLrParams) -> str:
         columns=param_names[:_MAX_PARAM_COLUMNS],
         applied_lr=_applied_lr(best, params),
         edge_warnings=list(summary.edge_warnings(sweep, best, trials)) if best else [],
+        code_warning=describe_versions(versions) if versions else None,
         certainty=certainty,
         costs=list(summary.describe_costs(history)),
         best_trials=summary.rank_trials(sweep, best_rung.trials)[:_MAX_TABLE_ROWS],

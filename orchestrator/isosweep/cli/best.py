@@ -58,11 +58,23 @@ def best(
             params = BatchAndLrParams.find(history.sweep, batch_name, lr_name, budget_name)
             text = _file_for_budget(history, params, trial, budget, batch)
         sys.stdout.buffer.write(text.encode())
-    elif as_json:
-        output.print_json(trial.model_dump(mode="json") | _repeat_fields(status))
     else:
-        output.print_line(output.describe_trial(trial, status.metric, f"Best trial {trial.number} of {status.name}"))
-        output.print_leaders(status)
+        _print_best(status, trial, source.trials(status.name), as_json)
+
+
+def _print_best(status: "SweepStatus", trial: "TrialRecord", trials: "list[TrialRecord]", as_json: bool) -> None:
+    """Print the best trial, what its repeats have shown, and whether the leaders ran different code."""
+    from isosweep.analysis.code_versions import describe_versions, differing_versions
+
+    versions = differing_versions(status, trials)
+    if as_json:
+        version_fields = {"code_versions": versions} if versions else {}
+        output.print_json(trial.model_dump(mode="json") | _repeat_fields(status) | version_fields)
+        return
+    output.print_line(output.describe_trial(trial, status.metric, f"Best trial {trial.number} of {status.name}"))
+    output.print_leaders(status)
+    if versions:
+        output.print_line(describe_versions(versions))
 
 
 def _repeat_fields(status: "SweepStatus") -> dict[str, Any]:

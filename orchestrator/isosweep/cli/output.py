@@ -148,7 +148,9 @@ def describe_trial(trial: "TrialRecord", metric: str | None, title: str) -> str:
         ending += f", mode {trial.mode}"
     lines.append(ending)
     if trial.split_invariant is False:
-        lines.append(f"  Its value depends on how the batch was split. `sweep logs {trial.number}` says why.")
+        lines.append(f"  Its value depends on the machine. `sweep logs {trial.number}` says why.")
+    if trial.exact_resume is False:
+        lines.append(f"  It was resumed after a fault, and not exactly. `sweep logs {trial.number}` says why.")
 
     other_metrics = [f"{name} {format_value(value)}" for name, value in trial.metrics.items() if name != metric]
     if other_metrics:

@@ -153,8 +153,14 @@ def _print_trials(records: "list[TrialRecord]", metric: str | None) -> None:
     for trial in records:
         if trial.error:
             output.print_line(trial.summary(metric))
-    if inexact := [str(trial.number) for trial in records if trial.split_invariant is False]:
-        output.print_line(f"The values of these trials depend on how the batch was split: {', '.join(inexact)}.")
+    depend_on_machine = [str(trial.number) for trial in records if trial.split_invariant is False]
+    resumed_inexactly = [str(trial.number) for trial in records if trial.exact_resume is False]
+    for caveat, numbers in (
+        ("The values of these trials depend on the machine", depend_on_machine),
+        ("These trials were resumed after a fault, and not exactly", resumed_inexactly),
+    ):
+        if numbers:
+            output.print_line(f"{caveat}: {', '.join(numbers)}. `sweep logs {numbers[0]}` says why.")
 
 
 def _agent_row(agent: "AgentRecord") -> list[Any]:
