@@ -71,7 +71,8 @@ class Readiness:
         if version.archive is None or (known is not None and known.folder.exists()):
             return None
         download = partial(context.client.code_archive, version.archive)
-        copy = context.retry_until_reachable(partial(fetch_copy, context.settings.home, version.archive, download))
+        fetch = partial(fetch_copy, context.settings.home, version.sweep_key, version.archive, download)
+        copy = context.retry_until_reachable(fetch)
         copy.link_local_files(version.data_paths)
         problem, warning = check_packages(copy.manifest, copy.import_dirs, copy.working_dir)
         if problem and not self._ignore_code:

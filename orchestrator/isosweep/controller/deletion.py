@@ -9,7 +9,7 @@ from isosweep.errors import InputError
 from isosweep.protocol.operator_api import Deletion
 from isosweep.protocol.records import OPEN_STATES, SweepSummary, TrialCheckpoints
 from isosweep.search.study import study_names
-from isosweep.storage.sweep_files import code_paths, size_on_disk, trial_paths
+from isosweep.storage.sweep_files import own_paths, shared_paths, size_on_disk
 
 
 def delete_sweep(controller: Controller, name: str) -> Deletion:
@@ -33,7 +33,7 @@ def delete_sweep(controller: Controller, name: str) -> Deletion:
             in_use = {digest for other in services.reader.all_sweeps() for digest in other.archives or ()}
 
         unused = set(stored.archives or ()) - in_use
-        paths = [*trial_paths(controller.state_dir, trials), *code_paths(controller.state_dir, unused)]
+        paths = [*own_paths(controller.state_dir, stored, trials), *shared_paths(controller.state_dir, unused)]
         summary = SweepSummary(**dict(status), created_at=stored.created_at, bytes=size_on_disk(paths))
         for path in paths:
             if path.is_dir():

@@ -78,14 +78,14 @@ class CodeCopy:
                 self._link(child)
 
 
-def fetch_copy(state_dir: Path, digest: str, download: Callable[[], Iterable[bytes]]) -> CodeCopy:
-    """Return the copy of that archive, which is downloaded and unpacked if need be.
+def fetch_copy(state_dir: Path, sweep_key: str, digest: str, download: Callable[[], Iterable[bytes]]) -> CodeCopy:
+    """Return the sweep's copy of that archive, which is downloaded and unpacked if need be.
 
-    Agents that were started in different folders get different copies, since each copy links to its agent's files.
-    Raises `SweepError` if the archive is unsound.
+    No two sweeps share a copy, since trials may cache their data in it. Nor do agents that were started in different
+    folders, since each copy links to its agent's files. Raises `SweepError` if the archive is unsound.
     """
     start_key = hashlib.sha256(os.fsencode(Path.cwd())).hexdigest()[:8]
-    folder = CodeStore(state_dir).copy_dir(digest, start_key)
+    folder = CodeStore(state_dir).copy_dir(sweep_key, digest, start_key)
     if not (folder / archive.MANIFEST_FILE).exists():
         content = b"".join(download())
         if hashlib.sha256(content).hexdigest() != digest:

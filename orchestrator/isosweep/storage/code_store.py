@@ -13,6 +13,7 @@ class CodeStore:
 
     def __init__(self, state_dir: Path) -> None:
         self._state_dir = state_dir
+        self._copies = state_dir / "projects"
 
     def path(self, digest: str) -> Path:
         """Return where that archive belongs, whether or not it exists."""
@@ -28,11 +29,17 @@ class CodeStore:
             with atomic_write(path) as file:
                 file.write(content)
 
-    def copy_dir(self, digest: str, key: str) -> Path:
-        """Return the folder for one of the archive's copies."""
-        return self._state_dir / "projects" / f"{digest[:12]}-{key}"
+    def copy_dir(self, sweep_key: str, digest: str, start_key: str) -> Path:
+        """Return the folder for a sweep's copy of an archive. `start_key` stands for the agent's own folder.
 
-    def copy_dirs(self, digest: str) -> list[Path]:
-        """Return the folders of all of the archive's copies."""
-        pattern = self.copy_dir(digest, "*")
-        return sorted(pattern.parent.glob(pattern.name))
+        An older controller gives no `sweep_key`, and the folder is then one of the `shared_copy_dirs`.
+        """
+        return self._copies / "-".join(filter(None, [sweep_key, digest[:12], start_key]))
+
+    def copy_dirs(self, sweep_key: str) -> list[Path]:
+        """Return the folders of all of a sweep's own copies."""
+        return sorted(self._copies.glob(f"{sweep_key}-*"))
+
+    def shared_copy_dirs(self, digest: str) -> list[Path]:
+        """Return the copies that earlier releases made, in which all sweeps with that archive have run."""
+        return sorted(self._copies.glob(f"{digest[:12]}-*"))

@@ -8,7 +8,7 @@ from isosweep.checkpoint_store import FolderStore, read_chunks
 from isosweep.protocol.operator_api import LogPiece, SweepHistory, SyncEntry, SyncManifest
 from isosweep.protocol.records import SweepStatus, SweepSummary, TrialCheckpoints, TrialRecord
 from isosweep.storage.reader import Reader
-from isosweep.storage.sweep_files import code_paths, size_on_disk, trial_paths
+from isosweep.storage.sweep_files import own_paths, shared_paths, size_on_disk
 from isosweep.storage.tables import StoredSweep, StoredTrial
 from isosweep.storage.trial_logs import log_path, read_log
 
@@ -33,8 +33,8 @@ class Results:
 
     def _summary(self, stored: StoredSweep) -> SweepSummary:
         """Return a sweep's status with its size on disk."""
-        paths = trial_paths(self._state_dir, self._reader.trial_rows(stored.id))
-        paths += code_paths(self._state_dir, stored.archives or ())
+        paths = own_paths(self._state_dir, stored, self._reader.trial_rows(stored.id))
+        paths += shared_paths(self._state_dir, stored.archives or ())
         status = self._reader.status(stored.spec.name)
         return SweepSummary(**dict(status), created_at=stored.created_at, bytes=size_on_disk(paths))
 

@@ -7,14 +7,14 @@ from pathlib import Path
 from isosweep.checkpoint_store import FolderStore
 from isosweep.protocol.records import MAX_LOG_BYTES
 from isosweep.storage.code_store import CodeStore
-from isosweep.storage.tables import TrialRow
+from isosweep.storage.tables import StoredSweep, TrialRow
 from isosweep.storage.trial_logs import log_path
 
 
-def trial_paths(state_dir: Path, trials: Iterable[TrialRow]) -> list[Path]:
-    """Return the trials' checkpoint folders and log files, whether or not they exist."""
+def own_paths(state_dir: Path, sweep: StoredSweep, trials: Iterable[TrialRow]) -> list[Path]:
+    """Return what only this sweep has, whether or not it exists: checkpoint folders, logs and copies of its code."""
     store = FolderStore(state_dir)
-    paths = []
+    paths = CodeStore(state_dir).copy_dirs(sweep.key)
     for trial in trials:
         paths += [store.folder(trial.run_id), *log_paths(state_dir, trial)]
     return paths
@@ -26,10 +26,10 @@ def log_paths(state_dir: Path, trial: TrialRow) -> list[Path]:
     return [log_path(state_dir, trial, kind, attempt) for kind in MAX_LOG_BYTES for attempt in attempts]
 
 
-def code_paths(state_dir: Path, digests: Iterable[str]) -> list[Path]:
-    """Return those archives, and the folders in which this machine's agents have run them."""
+def shared_paths(state_dir: Path, digests: Iterable[str]) -> list[Path]:
+    """Return what all sweeps with those archives have in common: the archives, and earlier releases' copies."""
     store = CodeStore(state_dir)
-    return [path for digest in digests for path in (store.path(digest), *store.copy_dirs(digest))]
+    return [path for digest in digests for path in (store.path(digest), *store.shared_copy_dirs(digest))]
 
 
 def size_on_disk(paths: Iterable[Path]) -> int:

@@ -14,6 +14,7 @@ from isosweep.cli.commands import app
 from isosweep.errors import InputError, SweepError
 from isosweep.protocol.operator_api import Submission
 from isosweep.search.study import open_storage
+from isosweep.storage.code_store import CodeStore
 from support.service import request, sweep
 
 CODE = b"an archive"
@@ -66,6 +67,25 @@ def test_a_deleted_sweep_leaves_nothing_and_takes_nothing_of_anothers(service, r
     run("delete", "b", "--yes")
     assert [path for pattern in ("checkpoints/*/*", "logs/trials/*", "code/*") for path in home.glob(pattern)] == []
     assert service.submit(name="a").name == "a" and service.trials("a") == []
+
+
+def test_copies_of_shipped_code_belong_to_one_sweep_and_the_last_releases_to_all(service, run):
+    home = service.home.home
+    finished(service, "a", b"")
+    finished(service, "b", b"")
+    keys = {name: service.operator.sync_manifest(name).key for name in "ab"}
+    copies = {name: CodeStore(home).copy_dir(key, DIGEST, "start") for name, key in keys.items()}
+    released = home / "projects" / f"{DIGEST[:12]}-0123abcd"
+    before = run("list")[0]["bytes"]
+    for folder, size in ((copies["a"], 1000), (copies["b"], 200), (released, 30)):
+        folder.mkdir(parents=True)
+        (folder / "cache").write_bytes(b"x" * size)
+    assert [row["bytes"] - before for row in run("list")] == [1030, 230]
+
+    assert run("delete", "a", "--yes")["bytes"] == 1000 + len(b"output")
+    assert set((home / "projects").iterdir()) == {copies["b"], released}
+    run("delete", "b", "--yes")
+    assert list((home / "projects").iterdir()) == []
 
 
 def test_a_backup_is_whole_while_a_trial_replaces_its_checkpoints(service, run, tmp_path_factory):

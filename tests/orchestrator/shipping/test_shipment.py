@@ -35,8 +35,8 @@ def ship(state, function=None, **keys):
     return make_shipment(sweep(**{"recipe": None, "program": "train.py", "ship_code": True} | keys), function, state)
 
 
-def fetch(state_dir, content):
-    return fetch_copy(state_dir, hashlib.sha256(content).hexdigest(), lambda: [content])
+def fetch(state_dir, content, sweep_key="1" * 16):
+    return fetch_copy(state_dir, sweep_key, hashlib.sha256(content).hexdigest(), lambda: [content])
 
 
 @pytest.fixture
@@ -98,7 +98,15 @@ def test_an_unsound_archive_leaves_nothing(project, state, member, manifest, mes
         fetch(state, stream.getvalue())
     assert list(state.rglob("*")) == [state / "projects"]
     with pytest.raises(SweepError, match="damaged"):
-        fetch_copy(state, "0" * 64, lambda: [stream.getvalue()])
+        fetch_copy(state, "1" * 16, "0" * 64, lambda: [stream.getvalue()])
+
+
+def test_what_trials_write_in_a_copy_stays_for_their_sweep_and_reaches_no_other(project, state):
+    write(project, {"train.py": ""})
+    content = ship(state).content
+    (fetch(state, content).folder / "cache").touch()
+    assert (fetch(state, content).folder / "cache").exists()
+    assert not (fetch(state, content, sweep_key="2" * 16).folder / "cache").exists()
 
 
 def test_a_needed_file_that_is_not_shipped_stops_the_launch(project, state):
