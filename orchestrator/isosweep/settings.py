@@ -161,6 +161,14 @@ class Settings(BaseSettings):
         is_this_folder = os.access(original_dir, os.F_OK) and original_dir.samefile(self.home)
         return None if is_this_folder else original_dir
 
+    def is_copy_of_existing_folder(self) -> bool:
+        """Return whether the state folder is a copy of one that still exists.
+
+        The original then owns the W&B sweeps and the checkpoint URLs, so a change to the copy must leave them alone.
+        """
+        original_dir = self.copied_from()
+        return original_dir is not None and os.access(original_dir, os.F_OK)
+
     def publish(self, address: Address) -> None:
         """Write a controller's address in the state folder, where commands and agents look for it."""
         self.require_writable()

@@ -2,13 +2,13 @@
 
 import shutil
 import sqlite3
-import tempfile
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from sqlalchemy import insert, select
 
+from isosweep.api.backup_folder import hidden_folder
 from isosweep.api.results import find_database
 from isosweep.checkpoint_store import FolderStore
 from isosweep.errors import InputError
@@ -47,9 +47,8 @@ def back_up(target: Path, database: str | None) -> Backup:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} already exists, and was left as it is. Give the name of a new folder.")
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".isosweep-", dir=target.parent) as parent:
-            folder = Path(parent) / "state"
+        with hidden_folder(target.parent, settings.home) as parent:
+            folder = parent / "state"
             folder.mkdir(mode=0o700)
             names, missing = _copy_state(source, settings.home, folder)
             _mark_as_copy(folder, settings.home)

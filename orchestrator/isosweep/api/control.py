@@ -1,17 +1,21 @@
 """Pauses, resumes, stops, deletes or otherwise changes a sweep, whether or not its controller is running."""
 
-import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from isosweep.api import url_deletion
 from isosweep.api.results import find_controller, find_database
+from isosweep.api.unfinished import describe_unfinished
 from isosweep.protocol.operator_api import Action, ActionRequest, ActionResult
 from isosweep.protocol.records import SweepSummary
-from isosweep.remote_checkpoints import delete_unlisted_at_urls
+from isosweep.remote_checkpoints import StoreError, delete_unlisted_at_urls
 from isosweep.settings import Settings
+from isosweep.storage.job_folders import noted_job
 
 if TYPE_CHECKING:
+    from isosweep.client.operator_client import OperatorClient
     from isosweep.controller.controller import Controller
 
 
@@ -45,25 +49,44 @@ def delete_unused_checkpoints(applied: AppliedAction) -> None:
 
     This falls to the caller because the controller opens no URL that a sweep file names.
     """
-    if not applied.has_controller and _is_copy_of_existing_folder(Settings.load()):
+    if not applied.has_controller and Settings.load().is_copy_of_existing_folder():
         return
     delete_unlisted_at_urls(applied.result.untidy)
 
 
-def delete_sweep(name: str, database: str | None) -> SweepSummary:
-    """Delete a sweep that has ended, through its controller if that is running, and return what it was."""
+def delete_sweep(name: str, database: str | None, on_warning: Callable[[str], None]) -> SweepSummary:
+    """Delete a sweep that has ended, through its controller if that is running, and return what it was.
+
+    Checkpoints at its `checkpoint_url` that cannot be deleted now give a warning, and are left to later commands.
+    """
     settings = Settings.load()
     client = find_controller(settings, database)
-    if client is not None:
-        deleted = client.delete(name)
-    else:
-        from isosweep.controller import deletion
+    owns_url = client is not None or not settings.is_copy_of_existing_folder()
+    note = url_deletion.make_note(settings, name, database, has_controller=client is not None) if owns_url else None
+    if note is None:
+        return _delete_from_state_folder(settings, client, name, database)
 
-        with _open_controller(settings, database) as controller:
-            deleted = deletion.delete_sweep(controller, name)
-    if client is not None or not _is_copy_of_existing_folder(settings):
-        delete_unlisted_at_urls(deleted.untidy)
-    return deleted.sweep
+    with noted_job(settings.home, "url") as job:
+        job.save_note(note)
+        deleted = _delete_from_state_folder(settings, client, name, database)
+        try:
+            url_deletion.delete_folders(job, note)
+        except StoreError as error:
+            on_warning(describe_unfinished(job, error))
+    return deleted
+
+
+def _delete_from_state_folder(
+    settings: Settings, client: "OperatorClient | None", name: str, database: str | None
+) -> SweepSummary:
+    """Have a controller delete all of the sweep but what is at its `checkpoint_url`."""
+    if client is not None:
+        return client.delete(name).sweep
+
+    from isosweep.controller import deletion
+
+    with _open_controller(settings, database) as controller:
+        return deletion.delete_sweep(controller, name).sweep
 
 
 def _open_controller(settings: Settings, database: str | None) -> AbstractContextManager["Controller"]:
@@ -72,14 +95,5 @@ def _open_controller(settings: Settings, database: str | None) -> AbstractContex
 
     found = find_database(settings, database)
     settings.require_writable()
-    owns_wandb_sweeps = not _is_copy_of_existing_folder(settings)
+    owns_wandb_sweeps = not settings.is_copy_of_existing_folder()
     return opened(found, settings.home, settings.lease_seconds, tells_wandb=owns_wandb_sweeps)
-
-
-def _is_copy_of_existing_folder(settings: Settings) -> bool:
-    """Return whether the state folder is a copy of one that still exists.
-
-    The original then owns the W&B sweeps and the checkpoint URLs, so a change to the copy must leave them alone.
-    """
-    original_dir = settings.copied_from()
-    return original_dir is not None and os.access(original_dir, os.F_OK)

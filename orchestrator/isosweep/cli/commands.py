@@ -10,6 +10,7 @@ from isosweep.cli import agent, best, check, control, doctor, housekeeping, laun
 
 app = typer.Typer(
     help="Hyperparameter sweeps for PyTorch Lightning whose results do not depend on the machine.",
+    callback=housekeeping.finish_killed_commands,
     no_args_is_help=True,
     add_completion=False,
     context_settings={"help_option_names": ["-h", "--help"]},

@@ -1,5 +1,6 @@
 """Holds `sweep list`, `delete` and `backup`, which look after the state folder."""
 
+import os
 import shlex
 import sys
 from dataclasses import asdict
@@ -7,7 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from isobatch.units import format_bytes
 from isosweep.cli import output
@@ -16,6 +17,18 @@ from isosweep.errors import InputError, SweepError
 
 if TYPE_CHECKING:
     from isosweep.protocol.records import SweepSummary
+
+
+def finish_killed_commands(context: Context) -> None:
+    """Finish any `delete`, and clear up any `backup`, that was killed. This runs before every command."""
+    if context.invoked_subcommand == "delete" or not _has_unfinished_jobs():  # `delete` does this itself.
+        return
+    from isosweep.api.unfinished import finish_abandoned_jobs
+
+    is_controller = context.invoked_subcommand == "serve"  # It opens nothing that a sweep file names.
+    deleted = finish_abandoned_jobs(output.print_warning, may_open_urls=not is_controller)
+    for name in dict.fromkeys(sweep.name for sweep in deleted):
+        output.print_stderr(f"Went on with the deletion of {name}, which had been cut short.")
 
 
 def list_sweeps(as_json: AsJson = False, database: DatabaseUrl = None) -> None:
@@ -46,14 +59,18 @@ def delete(
     """Delete a sweep that has ended, with its trials, logs and checkpoints. W&B is left alone."""
     from isosweep.api.control import delete_sweep
     from isosweep.api.results import open_results
+    from isosweep.api.unfinished import finish_abandoned_jobs
     from isosweep.protocol.records import OPEN_STATES
 
+    finished = finish_abandoned_jobs(output.print_warning, retries_all=True)
+    deleted = next((found for found in finished if found.name == sweep), None)
     source = open_results(database)
-    if source.status(sweep).state in OPEN_STATES:
-        raise InputError(f"Sweep {sweep} has not ended. End it first, with: sweep cancel {shlex.quote(sweep)}")
-    if not yes:
-        _confirm(next(found for found in source.sweeps() if found.name == sweep))
-    deleted = delete_sweep(sweep, database)
+    if deleted is None or any(found.name == sweep for found in source.sweeps()):  # A new sweep may have the name.
+        if source.status(sweep).state in OPEN_STATES:
+            raise InputError(f"Sweep {sweep} has not ended. End it first, with: sweep cancel {shlex.quote(sweep)}")
+        if not yes:
+            _confirm(next(found for found in source.sweeps() if found.name == sweep))
+        deleted = delete_sweep(sweep, database, output.print_warning)
     if as_json:
         output.print_json(deleted.model_dump(mode="json"))
     else:
@@ -76,6 +93,17 @@ def backup(
         return
     output.print_line(f"Backed up {len(result.sweeps)} sweep(s), {format_bytes(result.bytes)}. To use the backup:")
     output.print_line(f"  SWEEP_HOME={shlex.quote(result.path)} sweep list")
+
+
+def _has_unfinished_jobs() -> bool:
+    """Return whether `job_folders.notes_dir` holds anything. Importing that, or the settings, would slow a command."""
+    import platformdirs
+
+    state_dir = Path(os.environ.get("SWEEP_HOME") or platformdirs.user_state_path("isosweep"))
+    try:
+        return any((state_dir.expanduser() / "unfinished").iterdir())
+    except OSError:
+        return False
 
 
 def _row(sweep: "SweepSummary") -> list[object]:
