@@ -123,7 +123,7 @@ class ResumeCheck:
         for call in log_calls:
             # A plain number may be a time, and a count of right answers may change by rounding alone.
             if call.is_tensor and call.value is not None and (float(call.value) * _EVALUATED_ROWS) % 1:
-                sketches |= _sketch_all(f"the logged {call.name}", call.value)
+                sketches |= _sketch_all(f"the logged {call.name}", torch.as_tensor(call.value))
         return sketches | _sketch_all("the step's output", output, only_real=True)
 
     def _run_step(self) -> Any:

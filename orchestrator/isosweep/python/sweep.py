@@ -110,7 +110,7 @@ class Sweep:
         for feed in self._feeds():
             view.update(feed)
             self._cursor = feed.cursor
-            if feed.status.state == "failed":
+            if feed.status.needs_user:
                 raise SweepError(feed.status.error)
             if feed.status.state in OPEN_STATES:
                 raise_if_all_failed(self._agents)
