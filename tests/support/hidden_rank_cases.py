@@ -114,6 +114,18 @@ class Collecting(Script):
         self.seen += [total, pieces[rank()], objects]
 
 
+outputs_in_a_global = []
+
+
+class CollectingInAGlobal(Script):
+    def validation_step(self, batch, batch_idx):
+        outputs_in_a_global.append(self.net(batch[0]))
+
+    def on_validation_epoch_end(self):
+        self.seen.append(self.all_gather(torch.cat(outputs_in_a_global)))
+        outputs_in_a_global.clear()
+
+
 class RowCounter(nn.Tanh):
     rows = 0
 
@@ -237,6 +249,7 @@ SCRIPTS = (
     Slicing,
     Streaming,
     Collecting,
+    CollectingInAGlobal,
     Counting,
     ReadingBatches,
     ReturningOutputs,

@@ -4,9 +4,8 @@ Data and results are reduced to sketches of a few numbers. Each is made twice, u
 the same both times is compared. So neither rounding nor a script's own randomness is taken for a difference.
 """
 
-import inspect
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -17,12 +16,12 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from isobatch import _compat, loaders, one_device, precision, rng
-from isobatch.attributes import contents
 from isobatch.batches import containers
 from isobatch.batches.rows import copy_fields
 from isobatch.step import logs
 from isobatch.step.metrics import BatchMetrics
 from isobatch.step.outside_numbers import OutsideNumbers
+from isobatch.step.outside_state import outside_state
 from isobatch.step.snapshot import Snapshot, preserve_state
 from isobatch.strategy import strategy_of
 
@@ -52,7 +51,8 @@ class ResumeCheck:
         self._trainer = trainer
         self._ranks = strategy_of(trainer).require_engine().ranks
         self._data: Sketches = {}
-        self._validation_batch: Any = None
+        self._validation_batches: list[Any] = []
+        """Two loads of the same rows, which differ if the data set is random by its own choice."""
         for name, training in (("training", True), ("validation", False)):
             for loader in _compat.current_loaders(trainer, training)[:1]:
                 self._sample(name, loaders.unwrap_loader(loader), training)
@@ -85,21 +85,21 @@ class ResumeCheck:
         return bool(self._ranks.broadcast(difference))
 
     def _sample(self, name: str, loader: Any, training: bool) -> None:
-        requests = [(_SAMPLED_ROWS, seed) for seed in _SEEDS] + [(_EVALUATED_ROWS, _SEEDS[0])] * (not training)
+        requests = [(_SAMPLED_ROWS, seed) for seed in _SEEDS] + [(_EVALUATED_ROWS, 0) for _ in _SEEDS if not training]
         with suppress(Exception):  # The data set may take other keys than numbers, or need more rows to collate.
             first, second, *evaluated = loaders.sample_batches(loader, requests)
             self._data |= _repeatable(*(_sketch_all(f"a {name} example's field", each) for each in (first, second)))
-            self._validation_batch = next(iter(evaluated), None)
+            self._validation_batches = evaluated
 
     def _results(self) -> Sketches:
-        if self._validation_batch is None:
+        if not self._validation_batches:
             return {}
         try:
-            return _repeatable(*map(self._evaluate, _SEEDS))
+            return _repeatable(*map(self._evaluate, self._validation_batches, _SEEDS))
         except Exception:  # The step may need what a hook sets up before each validation, or more memory.
             return {}
 
-    def _evaluate(self, seed: int) -> Sketches:
+    def _evaluate(self, batch: Any, seed: int) -> Sketches:
         """Return the sketches of what the validation step logs and returns, and of its submodules' outputs."""
         trainer = self._trainer
         module = trainer.lightning_module
@@ -119,21 +119,21 @@ class ResumeCheck:
             log_calls = stack.enter_context(logs.capture(module, metrics))
             rng.seed(seed)
             stack.enter_context(rng.seeded_torch(module.device, None, seed))
-            output = self._run_step()
+            output = self._run_step(batch)
         for call in log_calls:
             # A plain number may be a time, and a count of right answers may change by rounding alone.
             if call.is_tensor and call.value is not None and (float(call.value) * _EVALUATED_ROWS) % 1:
                 sketches |= _sketch_all(f"the logged {call.name}", torch.as_tensor(call.value))
         return sketches | _sketch_all("the step's output", output, only_real=True)
 
-    def _run_step(self) -> Any:
+    def _run_step(self, batch: Any) -> Any:
         trainer = self._trainer
         module = trainer.lightning_module
         arguments = [0] * _compat.takes_batch_idx(module.validation_step)
         arguments += [0] * (len(_compat.current_loaders(trainer, training=False)) > 1)
         module.eval()
         with torch.no_grad():
-            batch = trainer.precision_plugin.convert_input(copy_fields(self._validation_batch, copies_tensors=True))
+            batch = trainer.precision_plugin.convert_input(copy_fields(batch, copies_tensors=True))
             batch = Strategy.batch_to_device(trainer.strategy, _compat.run_before_batch_transfer(module, batch))
             with trainer.precision_plugin.val_step_context():
                 return module.validation_step(batch, *arguments)
@@ -143,9 +143,7 @@ class ResumeCheck:
         """Run the block as Lightning's sanity check on one device, and then undo all that it has changed."""
         trainer = self._trainer
         module = trainer.lightning_module
-        owners = [each for each in (trainer.datamodule, *trainer.callbacks) if each and not contents.is_tool(each)]
-        others = {f"owner{index}": vars(owner) for index, owner in enumerate(owners)}
-        others |= _outside_variables(module.validation_step)
+        others = outside_state(module)
         written = strategy_of(trainer).require_engine().runner.written_paths
         numbers = OutsideNumbers(layers.values()).read()
         with ExitStack() as stack:
@@ -157,13 +155,6 @@ class ResumeCheck:
             trainer.sanity_checking = True
             stack.callback(setattr, trainer, "training", True)
             yield
-
-
-def _outside_variables(method: Callable[..., Any]) -> dict[str, Any]:
-    """Return the global and enclosed variables that a method names, such as a list in which it collects outputs."""
-    function: Any = inspect.unwrap(getattr(method, "__func__", method))
-    variables = inspect.getclosurevars(function)
-    return {**variables.globals, **variables.nonlocals}
 
 
 def _sketch_all(name: str, value: Any, only_real: bool = False) -> Sketches:

@@ -4,13 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pydantic import BaseModel
-
 from isosweep.host import host_id
-from isosweep.storage.job_folders import JobFolder, abandoned_jobs, noted_job
+from isosweep.storage.job_folders import JobFolder, Note, abandoned_jobs, noted_job
 
 
-class _Note(BaseModel):
+class _Note(Note):
     """Says where a backup has its hidden folder."""
 
     parent: Path

@@ -81,12 +81,12 @@ def _delete_from_state_folder(
 ) -> SweepSummary:
     """Have a controller delete all of the sweep but what is at its `checkpoint_url`."""
     if client is not None:
-        return client.delete(name).sweep
+        return client.delete(name)
 
     from isosweep.controller import deletion
 
     with _open_controller(settings, database) as controller:
-        return deletion.delete_sweep(controller, name).sweep
+        return deletion.delete_sweep(controller, name)
 
 
 def _open_controller(settings: Settings, database: str | None) -> AbstractContextManager["Controller"]:

@@ -7,20 +7,18 @@ notes them in its own state folder, from where a later command can go on if this
 import time
 from pathlib import Path
 
-from pydantic import BaseModel
-
 from isosweep.api.results import find_database, open_results
 from isosweep.protocol.records import Checkpoint, SweepSummary, TrialCheckpoints
 from isosweep.remote_checkpoints import FsspecStore, StoreError
 from isosweep.settings import Settings
 from isosweep.storage.database_names import pack_database, unpack_database
-from isosweep.storage.job_folders import JobFolder
+from isosweep.storage.job_folders import JobFolder, Note
 
 _REQUEST_SECONDS = 60
 """For this long, a controller may still act on the request of a command that was killed."""
 
 
-class UrlNote(BaseModel):
+class UrlNote(Note):
     """Says which folders are to go once a sweep has been deleted, and who can tell whether it has."""
 
     sweep: SweepSummary

@@ -9,7 +9,6 @@ from isosweep.protocol.operator_api import (
     ActionRequest,
     ActionResult,
     AgentRecord,
-    Deletion,
     Feed,
     LogPiece,
     Submission,
@@ -38,9 +37,11 @@ class OperatorClient(Connection):
         """Send the archive of a sweep that is about to be submitted."""
         self._call("PUT", f"code/{digest}", wait=_SLOW_CALL_SECONDS, content=content)
 
-    def delete(self, sweep: str) -> Deletion:
+    def delete(self, sweep: str) -> SweepSummary:
         """Delete a sweep that has ended."""
-        return Deletion.model_validate(self._call("DELETE", "sweeps", wait=_SLOW_CALL_SECONDS, params={"sweep": sweep}))
+        return SweepSummary.model_validate(
+            self._call("DELETE", "sweeps", wait=_SLOW_CALL_SECONDS, params={"sweep": sweep})
+        )
 
     def sweeps(self) -> list[SweepSummary]:
         """Return every sweep with its size on disk, the oldest first."""

@@ -12,21 +12,19 @@ from pathlib import Path
 
 import optuna
 from optuna.storages import RDBStorage
-from pydantic import BaseModel
 
 from isosweep.controller.controller import Controller
 from isosweep.errors import InputError, SweepError
-from isosweep.protocol.operator_api import Deletion
-from isosweep.protocol.records import OPEN_STATES, SweepSummary, TrialCheckpoints
+from isosweep.protocol.records import OPEN_STATES, SweepSummary
 from isosweep.search.study import open_storage, study_names
 from isosweep.storage.code_store import CodeStore
 from isosweep.storage.database_names import pack_database, unpack_database
-from isosweep.storage.job_folders import JobFolder, noted_job
+from isosweep.storage.job_folders import JobFolder, Note, noted_job
 from isosweep.storage.reader import Reader
 from isosweep.storage.sweep_files import own_paths, shared_paths, size_on_disk
 
 
-class _Note(BaseModel):
+class _Note(Note):
     """Says what a deletion has to remove. Its paths are relative to the state folder, which may be moved."""
 
     sweep: SweepSummary
@@ -39,8 +37,8 @@ class _Note(BaseModel):
     started_at: float
 
 
-def delete_sweep(controller: Controller, name: str) -> Deletion:
-    """Delete the sweep. Raises `InputError`, and changes nothing, if there is none or it has not ended.
+def delete_sweep(controller: Controller, name: str) -> SweepSummary:
+    """Delete the sweep, and return what it was. Raises `InputError` if there is none or it has not ended.
 
     An archive of shipped code stays for as long as another sweep has the same.
     """
@@ -66,11 +64,7 @@ def delete_sweep(controller: Controller, name: str) -> Deletion:
             controller.forget_sweep(name)
             _delete_study(reader, controller.services.studies, name)
             unused = _unused_archives(reader, state_dir, note)
-        summary = _delete_files(job, state_dir, note, unused)
-
-    url = stored.spec.training.checkpoint_url
-    folders = [TrialCheckpoints(url=url, folder=row.run_id, attempts=row.attempts, checkpoints=[]) for row in trials]
-    return Deletion(sweep=summary, untidy=folders if url else [])
+        return _delete_files(job, state_dir, note, unused)
 
 
 def finish_abandoned(job: JobFolder, state_dir: Path) -> SweepSummary | None:

@@ -42,7 +42,7 @@ def action_routes(controller: Controller, closing: threading.Event) -> APIRouter
         await run_in_threadpool(CodeStore(controller.state_dir).put, digest, bytes(content))
 
     @router.delete("/sweeps")
-    def delete(sweep: str) -> operator_api.Deletion:
+    def delete(sweep: str) -> records.SweepSummary:
         """Delete a sweep that has ended, with its files. W&B is left alone."""
         return deletion.delete_sweep(controller, sweep)
 

@@ -13,7 +13,6 @@ from isosweep.protocol.records import (
     Sha256,
     SweepState,
     SweepStatus,
-    SweepSummary,
     TrialCheckpoints,
     TrialRecord,
     TrialWithCurve,
@@ -98,15 +97,6 @@ class ActionResult(Message):
     status: SweepStatus
     untidy: list[TrialCheckpoints] = Field(default_factory=list)
     """Folders at the sweep's `checkpoint_url` in which the command should delete the files that are not listed."""
-
-
-class Deletion(Message):
-    """Describes a sweep that has been deleted."""
-
-    sweep: SweepSummary
-    """Its `bytes` leave out shipped code that another sweep still has."""
-    untidy: list[TrialCheckpoints]
-    """The folders at the sweep's `checkpoint_url`, which the command should delete."""
 
 
 class AgentRecord(Message):

@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Literal
 
 from filelock import FileLock
 from pydantic import BaseModel
@@ -17,6 +18,12 @@ from isosweep.files import atomic_write
 
 _LOCK_SUFFIX = ".lock"
 _LOCK_WAIT_SECONDS = 5
+
+
+class Note(BaseModel):
+    """Is the base of what a job writes down. One of a later version cannot be read."""
+
+    version: Literal[1] = 1
 
 
 class JobFolder:
@@ -57,7 +64,7 @@ class JobFolder:
         """Leave the folder to whoever comes next."""
         self._lock.release()
 
-    def save_note(self, note: BaseModel) -> None:
+    def save_note(self, note: Note) -> None:
         """Write or replace the note, if that can be done. A full disk must not stop the deletion that would free it."""
         with suppress(OSError), atomic_write(self.note_file, mode=0o600) as file:
             file.write(note.model_dump_json().encode())

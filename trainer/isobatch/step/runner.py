@@ -27,6 +27,7 @@ from isobatch.step.loss import check_terms_add_up, loss_terms, weighted_loss
 from isobatch.step.metrics import BatchMetrics
 from isobatch.step.observer import Observation, Observer
 from isobatch.step.outside_numbers import OutsideNumbers
+from isobatch.step.outside_state import outside_state
 from isobatch.step.row_flow import RowFlow
 from isobatch.step.snapshot import Snapshot, preserve_state
 from isobatch.step.trace import Trace, layers_to_hide, untraced
@@ -220,6 +221,8 @@ class StepRunner:
         groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
         others = {f"param_groups.{index}": group for index, group in enumerate(groups)}
         others |= {f"lr_schedulers.{index}": vars(scheduler) for index, scheduler in enumerate(schedulers)}
+        if self.options.hides_ranks:  # What a step collects anywhere must have all rows.
+            others |= outside_state(self.module)
         return Snapshot(self.layers, others, self.outside_numbers, self.written_paths, is_thorough)
 
     @contextmanager
