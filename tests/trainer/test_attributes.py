@@ -140,3 +140,12 @@ def test_a_function_or_a_hook_from_the_start_of_training_is_not_missed_but_a_lat
     holder[1].register_forward_hook(print)
     tracker.changes()
     assert len(tracker.unsaved) == 1 and tracker.unsaved[0].startswith("the hooks of model")
+
+
+def test_a_dict_keeps_its_order_and_a_path_follows_the_runs_folder():
+    (first, tracker), (second, other_tracker) = build(), build()
+    first.losses["plain"] = first.losses.pop("plain")
+    first.value = {"best": Path("/first/best.pt"), "name": "first"}
+    other_tracker.restore(tracker.changes(), relocate=lambda text: text.replace("/first/", "/second/"))
+    assert list(second.losses) == ["robust", "plain"]
+    assert second.value == {"best": Path("/second/best.pt"), "name": "first"}

@@ -268,3 +268,15 @@ def test_compiling_without_fused_draws():
     with _compat.compiling_without_fused_draws():
         assert config.fallback_random
     assert not config.fallback_random
+
+
+def test_count_hooks_and_restore_pruning_hooks():
+    layer = torch.nn.Linear(1, 1, bias=False)
+    layer.weight.register_hook(print)
+    assert _compat.count_hooks(layer) == 1
+    layer.weight_orig = layer.weight
+    del layer.weight
+    layer.register_buffer("weight_mask", torch.zeros(1, 1))
+    _compat.restore_pruning_hooks(layer)
+    _compat.restore_pruning_hooks(layer)
+    assert layer(torch.ones(1)) == 0 and _compat.count_hooks(layer) == 2

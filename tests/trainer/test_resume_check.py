@@ -80,3 +80,24 @@ def test_the_check_leaves_no_trace(tmp_path):
     checked = train(ExactResume(0, verify="refuse"), tmp_path / "saved.ckpt")
     assert (sum(collected), checked.rows, checked.accuracy.update_count) == (40, 40, 4)
     assert gap(checked, train(ExactResume(0))) == 0
+
+
+@pytest.mark.parametrize("keeps_it_open", [False, True])
+def test_a_step_that_writes_its_predictions_to_a_file_writes_none_for_the_check(tmp_path, keeps_it_open):
+    predictions = tmp_path / "predictions.txt"
+
+    class Writing(Validated):
+        def validation_step(self, batch):
+            if keeps_it_open:
+                self.file.write("row\n" * len(batch[0]))
+                return
+            with predictions.open("a") as file:
+                file.write("row\n" * len(batch[0]))
+
+    resume, loader, module = ExactResume(0, verify="refuse"), DataLoader(table(20), 10), Writing()
+    with predictions.open("a") as file:
+        module.file = file if keeps_it_open else None
+        ours(callbacks=[resume, Saving(resume, tmp_path / "saved.ckpt")], num_sanity_val_steps=0).fit(
+            module, loader, loader
+        )
+    assert len(predictions.read_text().split()) == 40

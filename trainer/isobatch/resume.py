@@ -3,9 +3,10 @@
 import copy
 import signal
 import threading
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -22,6 +23,8 @@ from isobatch.strategy import MicroBatchStrategy, strategy_of
 _EPOCH = 2
 _UPDATE = 3
 _VALIDATION = 4
+
+_LOAD_ERRORS = (RuntimeError, ValueError, KeyError)
 
 
 class ExactResume(Callback):
@@ -44,6 +47,7 @@ class ExactResume(Callback):
         handle_sigterm: Whether SIGTERM during `fit` only sets `received_sigterm`, so that the caller can save and stop.
         verify: Whether to sample the data and evaluate a few validation rows, for each checkpoint and after loading
             one. If they plainly differ, `refuse` raises `ResumeError`, and `note` only adds to `inexact_because`.
+        relocate: Gives what a text or a path among the saved attributes becomes, if the run's folder has moved.
     """
 
     def __init__(
@@ -55,7 +59,9 @@ class ExactResume(Callback):
         seed_offset: int = 0,
         handle_sigterm: bool = False,
         verify: Literal["off", "note", "refuse"] = "off",
+        relocate: Callable[[str], str] = str,
     ) -> None:
+        self._relocate = relocate
         self._verify = verify
         self._seed = seed
         self._seed_offset = seed_offset
@@ -117,6 +123,8 @@ class ExactResume(Callback):
             "epoch_totals": _compat.epoch_totals(trainer),
             "module": resume_state.module_state(module, engine.state_ranks),
             "groups": [resume_state.parameter_group_names(module, optimizer) for optimizer in trainer.optimizers],
+            "optimizers": [type(optimizer).__name__ for optimizer in trainer.optimizers],
+            "gradients": resume_state.lasting_gradients(module),
             "attributes": attributes,
             "should_stop": trainer.should_stop,
         }
@@ -147,7 +155,7 @@ class ExactResume(Callback):
         strategy.resume_position = position
         # `estimated_stepping_batches` may have opened the loader already, when it had neither seed nor position.
         _compat.forget_training_loader(trainer, loaders.unwrap_loader)
-        self._attributes = RunAttributes(trainer, position)
+        self._attributes = RunAttributes(trainer, position, self._relocate)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert self._attributes is not None
@@ -161,18 +169,16 @@ class ExactResume(Callback):
             self._refuse_or_note(self._check.why_data_differs(extras["check"]))
         try:
             self._resume(trainer, self._saved)
-        except (RuntimeError, ValueError, KeyError) as error:
-            if self._verify == "off" or is_out_of_memory(error):
-                raise
-            raise ResumeError(f"its checkpoint does not load ({type(error).__name__}: {error})") from error
+        except _LOAD_ERRORS as error:
+            self._raise_load_error(error)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        assert self._attributes is not None
+        self._attributes.note_epoch_start()
         self._reseed(pl_module, _EPOCH, trainer.current_epoch)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, *index: Any) -> None:
-        assert self._attributes is not None
         self._batch = batch
-        self._attributes.note_batch_start()
         if self._saved is not None:
             self._finish_resuming(trainer, self._saved)
             self._saved = None
@@ -197,7 +203,7 @@ class ExactResume(Callback):
         attributes.load_state_dict(extras.get("attributes"))
         attributes.request_saved_loaders()
         attributes.restore()
-        _load_checkpoint(trainer, saved)
+        _load_checkpoint(trainer, saved, is_strict=False)  # A hook that is still to run may add layers.
         for optimizer in trainer.optimizers:
             resume_state.ignore_repeated_groups(optimizer)
         _compat.restore_fit_progress(trainer, saved["loops"]["fit_loop"])
@@ -210,13 +216,22 @@ class ExactResume(Callback):
         for optimizer in trainer.optimizers:
             resume_state.stop_ignoring_repeated_groups(optimizer)
         self.inexact_because += self._attributes.restore(has_begun_pass=True)
-        _load_checkpoint(trainer, saved)
+        try:
+            _load_checkpoint(trainer, saved, is_strict=not extras.get("attributes", {}).get("unsaved"))
+        except _LOAD_ERRORS as error:
+            self._raise_load_error(error)
+        resume_state.restore_gradients(trainer.lightning_module, extras.get("gradients", {}))
         trainer.should_stop = extras.get("should_stop", False)
         self._pending_epoch_totals = extras["epoch_totals"]
         if self._check is not None and "check" in extras:
             self._refuse_or_note(self._check.why_results_differ(extras["check"]))
             if self._check.is_other_batch(extras["check"], self._batch):
                 self.inexact_because.append("its next batch is not the one that was due")
+
+    def _raise_load_error(self, error: Exception) -> NoReturn:
+        if self._verify == "off" or is_out_of_memory(error):
+            raise error
+        raise ResumeError(f"its checkpoint does not load ({type(error).__name__}: {error})") from error
 
     def _refuse_or_note(self, difference: str | None) -> None:
         if difference is not None and self._verify == "refuse":
@@ -254,13 +269,36 @@ class ExactResume(Callback):
             trainer.strategy.resume_position = None
 
 
-def _load_checkpoint(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
-    """Load all of the checkpoint but the loops' counters. It is left unchanged, so it can be loaded again."""
+def _load_checkpoint(trainer: Trainer, checkpoint: dict[str, Any], is_strict: bool) -> None:
+    """Load all of the checkpoint but the loops' counters. It is left unchanged, so it can be loaded again.
+
+    Unless it `is_strict`, weights that the module has no place for are left out.
+    """
     engine = strategy_of(trainer).require_engine()
     module = trainer.lightning_module
     extras = checkpoint[checkpoint_io.SECTION]
 
-    _compat.restore_module_and_callbacks(trainer, checkpoint)
+    try:
+        _compat.restore_module_and_callbacks(trainer, checkpoint)
+    except RuntimeError:
+        if is_strict:
+            raise
+        fitting = resume_state.weights_that_fit(module, checkpoint["state_dict"])
+        _compat.restore_module_and_callbacks(trainer, checkpoint | {"state_dict": fitting})
+    optimizer_names = [type(optimizer).__name__ for optimizer in trainer.optimizers]
+    if extras.get("optimizers", optimizer_names) == optimizer_names:
+        _load_optimizers(trainer, checkpoint)
+
+    resume_state.restore_module_state(module, engine.state_ranks, extras["module"])
+    engine.units_seen = extras["units_seen"]
+    engine.guard.skipped, engine.guard.skipped_in_a_row = extras["skipped"]
+    engine.planner.restore_unaudited_updates(extras.get("unaudited", {}))
+    _compat.restore_callback_metrics(trainer, extras["logged"])
+
+
+def _load_optimizers(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    module = trainer.lightning_module
+    extras = checkpoint[checkpoint_io.SECTION]
     for optimizer, groups in zip(trainer.optimizers, extras.get("groups", ()), strict=False):
         resume_state.restore_parameter_groups(module, optimizer, groups)
     for config, state in zip(trainer.lr_scheduler_configs, checkpoint["lr_schedulers"], strict=False):
@@ -268,12 +306,6 @@ def _load_checkpoint(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     # A scheduler removes entries from the dict that it is given, and goes on using the lists in it.
     scheduler_states = copy.deepcopy(checkpoint["lr_schedulers"])
     _compat.restore_optimizers_and_schedulers(trainer, checkpoint | {"lr_schedulers": scheduler_states})
-
-    resume_state.restore_module_state(module, engine.state_ranks, extras["module"])
-    engine.units_seen = extras["units_seen"]
-    engine.guard.skipped, engine.guard.skipped_in_a_row = extras["skipped"]
-    engine.planner.restore_unaudited_updates(extras.get("unaudited", {}))
-    _compat.restore_callback_metrics(trainer, extras["logged"])
 
 
 def __getattr__(name: str) -> Any:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from lightning.pytorch.callbacks import StochasticWeightAveraging
 
 from isobatch import _compat, loaders
 from isobatch.attributes import contents
@@ -28,7 +29,9 @@ class RunAttributes:
     asked for in mid-run, that state is saved too.
     """
 
-    def __init__(self, trainer: Any, position: ResumePosition) -> None:
+    def __init__(self, trainer: Any, position: ResumePosition, relocate: Callable[[str], str]) -> None:
+        self._relocate = relocate
+        self._first_optimizers: list[Any] = []
         self._trainer = trainer
         self._position = position
         self._ranks = strategy_of(trainer).require_engine().ranks
@@ -59,11 +62,14 @@ class RunAttributes:
             self._tracker.track(name, owner)
         for training in _LOADER_NAMES:
             self._track_loaders(training)
-        places = OutsideNumbers([*module.modules(), *owners]).read()
-        self._numbers = _by_unique_name([(place.name, (place, value)) for place, value in places])
+        variables = OutsideNumbers([*module.modules(), *owners])
+        self._numbers = _by_unique_name([(place.name, (place, value)) for place, value in variables.read()])
+        generators = {name: value for name, value in variables.holders.items() if contents.is_generator(value)}
+        self._tracker.track("variables", variables.class_holders | generators, is_data=True)
+        self._first_optimizers = _optimizers_and_schedulers(trainer)
 
-    def note_batch_start(self) -> None:
-        """Call this first in each `on_train_batch_start`."""
+    def note_epoch_start(self) -> None:
+        """Call this first in each `on_train_epoch_start`."""
         if self._tracker is not None and not self._has_started:
             self._has_started = True
             self._tracker.note_start()
@@ -78,6 +84,8 @@ class RunAttributes:
             "orders": [order.state_dict() for order in self._position.orders[True]],
         }
         unsaved = [path for paths in self._ranks.gather(self._tracker.unsaved) for path in paths]
+        if list(map(id, _optimizers_and_schedulers(self._trainer))) != list(map(id, self._first_optimizers)):
+            unsaved.append("the optimizer or scheduler that has replaced the first")
         is_shared = self._ranks.size == 1 or len(set(self._ranks.gather(_digest(own)))) == 1
         return {"ranks": [own] if is_shared else self._ranks.gather(own), "unsaved": list(dict.fromkeys(unsaved))}
 
@@ -126,7 +134,7 @@ class RunAttributes:
         for name in state["numbers"].keys() & self._numbers.keys():
             place, _ = self._numbers[name]
             place.write(state["numbers"][name])
-        return self._tracker.restore(state["changes"], set(map(id, keep or ())))
+        return self._tracker.restore(state["changes"], set(map(id, keep or ())), self._relocate)
 
     def _own_saved_state(self) -> dict[str, Any] | None:
         if self._saved is None:
@@ -154,6 +162,13 @@ class RunAttributes:
     def _changed_numbers(self) -> dict[str, Any]:
         present = {name: _read(place, first) for name, (place, first) in self._numbers.items()}
         return {name: value for name, value in present.items() if value != self._numbers[name][1]}
+
+
+def _optimizers_and_schedulers(trainer: Any) -> list[Any]:
+    """Return them, without the schedulers if Lightning's own weight averaging replaces those, and resumes them."""
+    if any(isinstance(callback, StochasticWeightAveraging) for callback in trainer.callbacks):
+        return list(trainer.optimizers)
+    return [*trainer.optimizers, *(config.scheduler for config in trainer.lr_scheduler_configs)]
 
 
 def _read(place: Place, default: Any) -> Any:

@@ -4,7 +4,11 @@ Data and results are reduced to sketches of a few numbers. Each is made twice, u
 the same both times is compared. So neither rounding nor a script's own randomness is taken for a difference.
 """
 
+import builtins
+import io
 import math
+import sys
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -16,6 +20,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from isobatch import _compat, loaders, one_device, precision, rng
+from isobatch.attributes.tracker import AttributeTracker
 from isobatch.batches import containers
 from isobatch.batches.rows import copy_fields
 from isobatch.step import logs
@@ -38,6 +43,10 @@ _NEGLIGIBLE = 1e-4
 
 Sketches = dict[str, tuple[list[int], float, float]]
 """The shape of each tensor, its norm, and its product with a fixed vector, by a name that a message can show."""
+
+
+class _CannotUndo(Exception):
+    """The validation step would write to a file."""
 
 
 class ResumeCheck:
@@ -86,17 +95,20 @@ class ResumeCheck:
 
     def _sample(self, name: str, loader: Any, training: bool) -> None:
         requests = [(_SAMPLED_ROWS, seed) for seed in _SEEDS] + [(_EVALUATED_ROWS, 0) for _ in _SEEDS if not training]
+        data_state = AttributeTracker(tracks_arrays=False)
+        data_state.track(name, loader, is_data=True)
         with suppress(Exception):  # The data set may take other keys than numbers, or need more rows to collate.
             first, second, *evaluated = loaders.sample_batches(loader, requests)
             self._data |= _repeatable(*(_sketch_all(f"a {name} example's field", each) for each in (first, second)))
             self._validation_batches = evaluated
+        data_state.restore({})
 
     def _results(self) -> Sketches:
         if not self._validation_batches:
             return {}
         try:
             return _repeatable(*map(self._evaluate, self._validation_batches, _SEEDS))
-        except Exception:  # The step may need what a hook sets up before each validation, or more memory.
+        except Exception:  # The step may need what a hook sets up before each validation, write a file, or not fit.
             return {}
 
     def _evaluate(self, batch: Any, seed: int) -> Sketches:
@@ -120,9 +132,11 @@ class ResumeCheck:
             rng.seed(seed)
             stack.enter_context(rng.seeded_torch(module.device, None, seed))
             output = self._run_step(batch)
+        objective = strategy_of(trainer).options.objective_name
         for call in log_calls:
-            # A plain number may be a time, and a count of right answers may change by rounding alone.
-            if call.is_tensor and call.value is not None and (float(call.value) * _EVALUATED_ROWS) % 1:
+            # Another value may be a time or a size of memory. A count of right answers may change by rounding alone.
+            is_smooth = call.is_tensor and call.value is not None and (float(call.value) * _EVALUATED_ROWS) % 1
+            if is_smooth and (call.name == objective or "loss" in call.name):
                 sketches |= _sketch_all(f"the logged {call.name}", torch.as_tensor(call.value))
         return sketches | _sketch_all("the step's output", output, only_real=True)
 
@@ -131,7 +145,8 @@ class ResumeCheck:
         module = trainer.lightning_module
         arguments = [0] * _compat.takes_batch_idx(module.validation_step)
         arguments += [0] * (len(_compat.current_loaders(trainer, training=False)) > 1)
-        module.eval()
+        for layer in module.modules():
+            layer.training = False  # An override of `train` may change weights, as one that merges an adapter does.
         with torch.no_grad():
             batch = trainer.precision_plugin.convert_input(copy_fields(batch, copies_tensors=True))
             batch = Strategy.batch_to_device(trainer.strategy, _compat.run_before_batch_transfer(module, batch))
@@ -143,18 +158,44 @@ class ResumeCheck:
         """Run the block as Lightning's sanity check on one device, and then undo all that it has changed."""
         trainer = self._trainer
         module = trainer.lightning_module
-        others = outside_state(module)
+        variables = OutsideNumbers(layers.values())
+        others = outside_state(trainer, variables)
+        if any(map(_is_output_file, [*vars(module).values(), *others.values()])):
+            raise _CannotUndo
         written = strategy_of(trainer).require_engine().runner.written_paths
-        numbers = OutsideNumbers(layers.values()).read()
         with ExitStack() as stack:
             stack.enter_context(preserve_state(Snapshot(layers, others, written=written), module.parameters()))
-            for place, value in numbers:
+            stack.enter_context(_refusing_to_write())
+            for place, value in variables.read():
                 stack.callback(place.write, value)
             if self._ranks.size > 1:
                 stack.enter_context(one_device.active(layers.values(), has_whole_batch=True))
             trainer.sanity_checking = True
             stack.callback(setattr, trainer, "training", True)
             yield
+
+
+def _is_output_file(value: Any) -> bool:
+    is_open = isinstance(value, io.IOBase) and not value.closed
+    return is_open and value.writable() and value not in (sys.stdout, sys.stderr)
+
+
+@contextmanager
+def _refusing_to_write() -> Iterator[None]:
+    """Make `open` raise in this thread if it is asked to write, as a step that keeps its predictions in a file does."""
+    original_open = builtins.open
+    thread = threading.current_thread()
+
+    def open_to_read(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if set(mode) & set("wax+") and threading.current_thread() is thread:
+            raise _CannotUndo
+        return original_open(file, mode, *args, **kwargs)
+
+    vars(builtins)["open"] = vars(io)["open"] = open_to_read
+    try:
+        yield
+    finally:
+        vars(builtins)["open"] = vars(io)["open"] = original_open
 
 
 def _sketch_all(name: str, value: Any, only_real: bool = False) -> Sketches:

@@ -53,6 +53,7 @@ def restore_module_state(module: LightningModule, ranks: Ranks, saved: dict[str,
     rank_metrics = saved["metrics"][ranks.rank :: ranks.size]
     for name, layer in module.named_modules():
         layer.training = name not in evaluating
+        _compat.restore_pruning_hooks(layer)
         if isinstance(layer, Metric):
             _restore_metric(layer, [metrics[name] for metrics in rank_metrics if name in metrics])
 
@@ -66,6 +67,29 @@ def _restore_metric(metric: Metric, saved: list[tuple[int, dict[str, Any]]]) -> 
             _compat.set_metric_state(metric, state, update_count)
         else:
             _compat.merge_metric_state(metric, state)
+
+
+def weights_that_fit(module: LightningModule, saved: dict[str, Any]) -> dict[str, Any]:
+    """Return the module's state dict, with each saved weight for which it has one of the same name and shape."""
+    weights = module.state_dict()
+    for name in weights.keys() & saved.keys():
+        if getattr(weights[name], "shape", None) == getattr(saved[name], "shape", None):
+            weights[name] = saved[name]
+    return weights
+
+
+def lasting_gradients(module: LightningModule) -> dict[str, Tensor]:
+    """Return the gradients by name, if the module zeroes them itself, and so may add them up over several batches."""
+    if module.automatic_optimization and not _compat.is_overridden("optimizer_zero_grad", module):
+        return {}
+    return {name: parameter.grad for name, parameter in module.named_parameters() if parameter.grad is not None}
+
+
+def restore_gradients(module: LightningModule, saved: dict[str, Tensor]) -> None:
+    """Give the module what `lasting_gradients` returned."""
+    for name, parameter in module.named_parameters():
+        if name in saved:
+            parameter.grad = saved[name].to(parameter.device, copy=True)
 
 
 def parameter_group_names(module: LightningModule, optimizer: Optimizer) -> GroupNames:

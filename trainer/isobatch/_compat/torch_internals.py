@@ -43,6 +43,25 @@ hook_dicts: Callable[[nn.Module], tuple[dict[int, Any], ...]] = attrgetter(
 """Return the dicts in which a layer keeps the hooks of its forward and backward passes."""
 
 
+def count_hooks(layer: nn.Module) -> int:
+    """Return how many hooks a layer and its own parameters have."""
+    on_parameters = [parameter._backward_hooks or () for parameter in layer.parameters(recurse=False)]
+    return sum(map(len, [*hook_dicts(layer), *on_parameters]))
+
+
+def restore_pruning_hooks(layer: nn.Module) -> None:
+    """Let a layer that has the weights and masks of `torch.nn.utils.prune`, but not its hooks, apply those masks."""
+    from torch.nn.utils import prune
+
+    hooks = [hook for hook in layer._forward_pre_hooks.values() if isinstance(hook, prune.BasePruningMethod)]
+    for name, _ in layer.named_buffers(recurse=False):
+        pruned = name.removesuffix("_mask")
+        if hasattr(layer, f"{pruned}_orig") and not any(hook._tensor_name == pruned for hook in hooks):
+            hook = prune.Identity()
+            hook._tensor_name = pruned
+            layer.register_forward_pre_hook(hook)
+
+
 def global_hook_dicts() -> tuple[dict[int, Any], ...]:
     """Return the dicts of the hooks that run for every layer."""
     source = nn.modules.module

@@ -1,9 +1,11 @@
 """Reads and writes what one object holds, without looking inside the objects that it holds in turn."""
 
 import argparse
+import array
 import dis
 import inspect
 import io
+import queue
 import random
 import sys
 import types
@@ -31,6 +33,7 @@ _TABLE_PACKAGES = frozenset({"PIL", "datasets", "h5py", "numpy", "pandas", "pola
 """Their objects keep their data where Python cannot see it, and change their own attributes when they are only read."""
 _LOADER_PARTS = ("dataset", "sampler", "batch_sampler", "collate_fn", "generator")
 _SAMPLED_ELEMENTS = 4096
+_SAMPLED_ROWS = 100_000
 _HOOK_ATTRIBUTES = frozenset(name for name in objects.MODULE_ATTRIBUTES if "hook" in name)
 
 
@@ -140,32 +143,50 @@ def refill(container: Any, items: Any) -> None:
         container.extend(items)
 
 
-def overwrite(array: Any, values: Any) -> None:
+def overwrite(target: Any, values: Any) -> None:
     """Copy values into a tensor or an array, so that whatever shares its memory sees them too."""
-    if isinstance(array, np.ndarray):
-        np.copyto(array, values)
-    elif array.shape != values.shape or array.dtype != values.dtype or array.layout != torch.strided:
-        array.data = values.to(array.device, copy=True)
+    if isinstance(target, np.ndarray):
+        np.copyto(target, values)
+    elif target.shape != values.shape or target.dtype != values.dtype or target.layout != torch.strided:
+        target.data = values.to(target.device, copy=True)
     else:
-        with torch.inference_mode(array.is_inference()), torch.no_grad():
-            array.copy_(values)
+        with torch.inference_mode(target.is_inference()), torch.no_grad():
+            target.copy_(values)
 
 
-def checksum(array: Any, is_sampled: bool) -> object:
+def checksum(value: Any, is_sampled: bool) -> object:
     """Return a value that changes with a tensor's or an array's contents, or with an even sample of them."""
-    if isinstance(array, np.ndarray):
-        sample = array.flat[:: array.size // _SAMPLED_ELEMENTS + 1] if is_sampled else array
-        return array.shape, zlib.crc32(sample.tobytes())
-    version = _compat.tensor_version(array)
-    if array.layout != torch.strided or array.is_quantized or array.is_meta or array.is_nested:
+    if isinstance(value, np.ndarray):
+        sample = value.flat[:: value.size // _SAMPLED_ELEMENTS + 1] if is_sampled else value
+        return value.shape, zlib.crc32(sample.tobytes())
+    version = _compat.tensor_version(value)
+    if value.layout != torch.strided or value.is_quantized or value.is_meta or value.is_nested:
         return version
-    values = array.detach()
+    values = value.detach()
     if is_sampled and values.is_contiguous():
         values = values.view(-1)[:: values.numel() // _SAMPLED_ELEMENTS + 1]
     elif is_sampled:
-        return array.shape, version
+        return value.shape, version
     as_bytes = values.to("cpu", memory_format=torch.contiguous_format, copy=True).view(-1).view(torch.uint8)
-    return array.shape, version, zlib.crc32(as_bytes.numpy().data)
+    return value.shape, version, zlib.crc32(as_bytes.numpy().data)
+
+
+def fingerprint(value: Any) -> object:
+    """Return a value that changes with a table, a queue or a buffer, which cannot be saved. Any other gives None."""
+    if isinstance(value, queue.Queue):
+        return list(map(id, value.queue))
+    if isinstance(value, bytearray | array.array):
+        return zlib.crc32(value)
+    if type(value) is np.ndarray and not is_array(value):
+        return zlib.crc32(value.flat[:: value.size // _SAMPLED_ROWS + 1].tobytes())
+    pandas = sys.modules.get("pandas")
+    if pandas is None or not isinstance(value, pandas.DataFrame | pandas.Series):
+        return None
+    try:
+        hashes = pandas.util.hash_pandas_object(value.iloc[:: len(value) // _SAMPLED_ROWS + 1])
+    except TypeError:  # A cell holds a list or an array.
+        return value.shape
+    return value.shape, zlib.crc32(hashes.to_numpy().tobytes())
 
 
 def is_array(value: Any) -> bool:
@@ -211,7 +232,8 @@ def _names_set_by(object_class: type, libraries: tuple[str, ...]) -> frozenset[s
     """Return the attributes that the methods of the class's bases from those libraries assign, and a layer's hooks."""
     names = {"training", *_HOOK_ATTRIBUTES} if issubclass(object_class, nn.Module) else set()
     for base in object_class.__mro__:
-        if package_of(base) in libraries:
+        is_one_metric = package_of(base) == "torchmetrics" and base.__name__ not in ("Metric", "MetricCollection")
+        if package_of(base) in libraries and not is_one_metric:
             names |= _names_assigned_in(base)
     return frozenset(names - {_compat.HYPERPARAMETERS_ATTRIBUTE})
 

@@ -11,7 +11,7 @@ import random
 import sys
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -88,6 +88,7 @@ class Encoder:
         self.encoded_bytes = 0
         self._known = known
         self._max_bytes = max_bytes
+        self._weights = weights
         self._weight_names = {_memory_of(weight): name for name, weight in weights.items()}
         self._numbers: dict[int, tuple[int, Any]] = {}
         """The number of each object that has been encoded, with the object, which keeps its id from being reused."""
@@ -159,8 +160,9 @@ class Encoder:
         return encoded | {"number": number, "is_partial": len(self.left_out) > left_out_before}
 
     def _encode_new_array(self, array: Any) -> dict[str, Any] | None:
-        if type(array) is Tensor and array.numel() and _memory_of(array) in self._weight_names:
-            return {"kind": "view", "weight": self._weight_names[_memory_of(array)]}
+        name = self._weight_names.get(_memory_of(array)) if type(array) is Tensor and array.numel() else None
+        if name is not None and self._weights[name] is not array:
+            return {"kind": "view", "weight": name}
         values = self.encode_array(array)
         if values is None:
             return None
@@ -195,13 +197,16 @@ class Encoder:
 
 
 class Decoder:
-    """Makes encoded values again, in the order in which they were encoded.
+    """Makes encoded values again, in the order in which they were encoded. Texts and paths pass through `relocate`.
 
     Attributes:
         is_complete: Whether each object that had parts left out has been found in the present run.
     """
 
-    def __init__(self, known: KnownObjects, weights: Mapping[str, Tensor], device: torch.device) -> None:
+    def __init__(
+        self, known: KnownObjects, weights: Mapping[str, Tensor], device: torch.device, relocate: Callable[[str], str]
+    ) -> None:
+        self._relocate = relocate
         self.is_complete = True
         self._known = known
         self._weights = weights
@@ -215,7 +220,7 @@ class Decoder:
         That keeps what a hook has made again on this machine, such as a function, and whatever refers to the object.
         """
         if not isinstance(encoded, dict):
-            return encoded
+            return self._relocate(encoded) if isinstance(encoded, str) else encoded
         if encoded["kind"] == _LEFT_OUT["kind"]:
             return present
         decode_kind = self._decode_instance if "class" in encoded else self._decode_leaf
@@ -264,7 +269,7 @@ class Decoder:
             case "texts":
                 return np.array(encoded["value"])
             case "path":
-                return Path(encoded["value"])
+                return Path(self._relocate(encoded["value"]))
             case "timedelta":
                 return datetime.timedelta(seconds=encoded["value"])
             case "generator":

@@ -1,6 +1,7 @@
 """Remembers what a run's objects held as it began, and saves and restores whatever differs from that."""
 
 import math
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.pytorch import LightningDataModule
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
@@ -17,7 +19,7 @@ from isobatch.attributes import contents
 from isobatch.attributes.encoding import MISSING, PLAIN_TYPES, Decoder, Encoder, KnownObjects
 
 _MAX_ITEMS_ENTERED = 5000
-"""A larger container is compared item by item, but the items themselves are not looked into."""
+"""A larger container of data is compared item by item, but the items themselves are not looked into."""
 _MAX_OBJECTS = 200_000
 _MAX_CHECKED_BYTES = 2**28
 """Once this much has been summed in full, a further tensor is compared by its version and a sample."""
@@ -37,7 +39,7 @@ class _Tracked:
     original: Any
     original_class: Any
     is_data: bool
-    """Whether it is a data set, or lies inside one."""
+    """Whether it is a data set or a data module, or lies inside one."""
 
 
 class AttributeTracker:
@@ -57,7 +59,10 @@ class AttributeTracker:
         self._known = KnownObjects()
         self._tracked: dict[str, _Tracked] = {}
         self._paths_by_root: dict[str, list[str]] = {}
+        self._fingerprints: dict[str, object] = {}
+        """Those of the objects whose change can be seen, but not saved."""
         self._checked_bytes = 0
+        self._clocks_at_start = _read_clocks()
         self._made_at_start: dict[int, Any] = {}
         self._hooks_at_start: dict[str, int] = {}
         for path, value in (constants or {}).items():
@@ -71,6 +76,7 @@ class AttributeTracker:
         for path in self._paths_by_root.pop(root, ()):
             self._known.remove(path)
             self._tracked.pop(path, None)
+            self._fingerprints.pop(path, None)
         paths = self._paths_by_root[root] = []
         weights = set(map(id, self._weights().values()))
         layers = set() if self._module is None else set(map(id, self._module.modules()))
@@ -81,22 +87,26 @@ class AttributeTracker:
                 continue
             path = self._known.add(path, item)
             paths.append(path)
-            is_data |= isinstance(item, Dataset)
+            is_data |= isinstance(item, Dataset | LightningDataModule)
             if id(item) in weights or contents.is_tool(item) or (is_data and not enters_data):
                 continue
             read = self._reader_of(item, is_layer=id(item) in layers)
             held = item if read is None else read()
             if read is not None:
                 self._tracked[path] = _Tracked(item, read, held, type(item), is_data)
+            elif self._tracks_arrays and (fingerprint := contents.fingerprint(item)) is not None:
+                self._fingerprints[path] = fingerprint
             if not contents.is_array(item) and not contents.is_generator(item):
-                waiting.extend((child_path, child, is_data) for child_path, child in _children(path, item, held))
+                waiting.extend(
+                    (child_path, child, is_data) for child_path, child in _children(path, item, held, is_data)
+                )
 
     def objects(self) -> list[Any]:
         """Return the objects that are tracked."""
         return [tracked.value for tracked in self._tracked.values()]
 
     def note_start(self) -> None:
-        """Take note of what the hooks at the start of training have made, since a run that resumes makes it again."""
+        """Take note of what `on_train_start` has made, since a run that resumes makes it again."""
         encoder = self._encoder(math.inf)
         for tracked in self._tracked.values():
             self._encode_change(tracked, encoder)
@@ -108,6 +118,11 @@ class AttributeTracker:
         encoder = self._encoder(max_bytes)
         changes = {}
         self.unsaved = [path for path, value in self._known.by_path.items() if contents.is_iterator(value)]
+        self.unsaved += [
+            path
+            for path, first in self._fingerprints.items()
+            if contents.fingerprint(self._known.by_path[path]) != first
+        ]
         self.unsaved += [
             f"the hooks of {path}"
             for path, count in self._count_hooks().items()
@@ -123,17 +138,17 @@ class AttributeTracker:
                 changes[path] = change
         return changes
 
-    def restore(self, changes: Changes, keep: Set[int] = frozenset()) -> bool:
+    def restore(self, changes: Changes, keep: Set[int] = frozenset(), relocate: Callable[[str], str] = str) -> bool:
         """Make every object what it was when `changes` was taken, and return whether all of that could be done.
 
-        The objects whose ids are in `keep` stay as they are.
+        The objects whose ids are in `keep` stay as they are. Each text and path passes through `relocate`.
         """
         device = getattr(self._module, "device", torch.device("cpu"))
-        decoder = Decoder(self._known, self._weights(), device)
+        decoder = Decoder(self._known, self._weights(), device, relocate)
         for path, tracked in self._tracked.items():
             change = changes.get(path)
             if id(tracked.value) not in keep and change != {} and type(tracked.value) is tracked.original_class:
-                _restore(tracked, change, decoder)
+                _restore(tracked, change, decoder, self._belongs_to_machine)
         return decoder.is_complete and changes.keys() <= self._tracked.keys()
 
     def _reader_of(self, value: Any, is_layer: bool) -> Callable[[], Any] | None:
@@ -182,7 +197,9 @@ class AttributeTracker:
                 item_path = None if is_cache else _child_path(path, key, is_object)
                 pairs.append([encoder.encode(key), self._encode_item(item, encoder, item_path)])
         removed = [encoder.encode(key) for key in tracked.original if key not in held]
-        return {"pairs": pairs, "removed": removed}
+        usual_order = [key for key in tracked.original | held if key in held]
+        is_reordered = not is_object and not all(map(is_, held, usual_order))
+        return {"pairs": pairs, "removed": removed, "order": [encoder.encode(key) for key in held if is_reordered]}
 
     def _encode_item(self, item: Any, encoder: Encoder, path: str | None, each: bool = False) -> Any:
         """Encode a value, or `each` of its items. If some state is left out of it, `path` is added to `unsaved`."""
@@ -212,7 +229,13 @@ class AttributeTracker:
 
     def _count_hooks(self) -> dict[str, int]:
         layers = {path: each.value for path, each in self._tracked.items() if isinstance(each.value, nn.Module)}
-        return {path: sum(map(len, _compat.hook_dicts(layer))) for path, layer in layers.items()}
+        return {path: _compat.count_hooks(layer) for path, layer in layers.items()}
+
+    def _belongs_to_machine(self, value: Any) -> bool:
+        """Return whether it is a device, an absolute path or a reading of a clock. If a hook has set one, it stays."""
+        if type(value) is float:
+            return any(start <= value <= now for start, now in zip(self._clocks_at_start, _read_clocks(), strict=True))
+        return isinstance(value, torch.device) or (isinstance(value, str | Path) and str(value).startswith("/"))
 
 
 def generators_in(value: Any) -> list[Any]:
@@ -222,7 +245,9 @@ def generators_in(value: Any) -> list[Any]:
     return list(filter(contents.is_generator, tracker.objects()))
 
 
-def _restore(tracked: _Tracked, change: dict[str, Any] | None, decoder: Decoder) -> None:
+def _restore(
+    tracked: _Tracked, change: dict[str, Any] | None, decoder: Decoder, belongs_to_machine: Callable[[Any], bool]
+) -> None:
     """Give one object what it first held, with the change. A tensor that had not changed is taken not to have now."""
     value = tracked.value
     if contents.is_generator(value):
@@ -244,8 +269,10 @@ def _restore(tracked: _Tracked, change: dict[str, Any] | None, decoder: Decoder)
         for key in decoder.decode_items(change["removed"], None):
             wanted.pop(key, None)
         for key, item in decoder.decode_pairs(change["pairs"], held).items():
-            is_remade = held.get(key) is not tracked.original.get(key) and _belongs_to_machine(item, held.get(key))
-            wanted[key] = held[key] if is_remade else item
+            is_remade = held.get(key) is not tracked.original.get(key) and belongs_to_machine(held.get(key))
+            wanted[key] = held[key] if is_remade and type(item) is type(held[key]) else item
+        if change.get("order"):
+            wanted = {key: wanted[key] for key in decoder.decode_items(change["order"], None) if key in wanted}
     if isinstance(value, dict):
         contents.refill(value, wanted)
         return
@@ -255,12 +282,8 @@ def _restore(tracked: _Tracked, change: dict[str, Any] | None, decoder: Decoder)
         object.__delattr__(value, name)
 
 
-def _belongs_to_machine(*values: Any) -> bool:
-    """Return whether all are devices or absolute paths. The one that a hook has set on this machine then stays."""
-    return all(
-        isinstance(value, torch.device) or (isinstance(value, str | Path) and str(value).startswith("/"))
-        for value in values
-    )
+def _read_clocks() -> tuple[float, ...]:
+    return time.time(), time.monotonic(), time.perf_counter()
 
 
 def _has_same_items(held: Any, original: Any) -> bool:
@@ -269,9 +292,11 @@ def _has_same_items(held: Any, original: Any) -> bool:
     return not isinstance(held, dict) or all(map(is_, held.values(), original.values()))
 
 
-def _children(path: str, value: Any, held: Any) -> Iterable[tuple[str, Any]]:
+def _children(path: str, value: Any, held: Any, is_data: bool) -> Iterable[tuple[str, Any]]:
     """Return the path of each thing that an object holds, with that thing. The members of a set have no paths."""
-    if isinstance(value, set) or not isinstance(held, dict | list | tuple) or len(held) > _MAX_ITEMS_ENTERED:
+    if isinstance(value, set) or not isinstance(held, dict | list | tuple):
+        return ()
+    if len(held) > (_MAX_ITEMS_ENTERED if is_data else _MAX_OBJECTS):
         return ()
     items = held.items() if isinstance(held, dict) else enumerate(held)
     is_object = isinstance(held, dict) and not isinstance(value, dict)

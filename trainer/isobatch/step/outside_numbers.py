@@ -1,12 +1,18 @@
 """Finds the numbers that a module's code can reach outside the module, such as a counter in a global variable."""
 
 import inspect
+import io
+import random
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from operator import getitem, setitem
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
+
+import numpy as np
+import torch
 
 from isobatch.batches.objects import is_plain_object
 
@@ -28,10 +34,14 @@ class OutsideNumbers:
     Attributes:
         affect_step: Whether a step's result has been seen to depend on them. Only then are they set back, since most
             only count what the program does, and should go on counting every pass.
+        holders: The containers, plain objects, generators and files in those variables, by name. Each is listed once.
+        class_holders: Those of them that are class variables.
     """
 
     def __init__(self, layers: Iterable[object]) -> None:
         self.affect_step = False
+        self.holders: dict[str, Any] = {}
+        self.class_holders: dict[str, Any] = {}
         self._places: list[Place] = []
         self._seen: set[int] = set()
         for layer in layers:
@@ -56,13 +66,15 @@ class OutsideNumbers:
                 read, write = partial(getattr, owner, name), partial(setattr, owner, name)
                 if not name.startswith("__"):
                     self._add(Place(f"{owner.__name__}.{name}", read, write), depth=0)
+                    if _may_hold_state(read()):
+                        self.class_holders[f"{owner.__name__}.{name}"] = read()
 
     def _search_function(self, value: Any, depth: int) -> None:
         if not _is_users(value) or id(value) in self._seen or depth > _MAX_CALL_DEPTH:
             return
         self._seen.add(id(value))
         function = inspect.unwrap(value)
-        for name in set(_global_names(function.__code__)) & function.__globals__.keys():
+        for name in sorted(set(_global_names(function.__code__)) & function.__globals__.keys()):
             self._add(_item(name, function.__globals__, name), depth + 1)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             read, write = partial(getattr, cell, "cell_contents"), partial(setattr, cell, "cell_contents")
@@ -75,6 +87,11 @@ class OutsideNumbers:
             self._places.append(place)
             return
         self._search_function(value, depth)
+        if _may_hold_state(value) and not any(value is known for known in self.holders.values()):
+            name = place.name
+            while name in self.holders:
+                name += "'"
+            self.holders[name] = value
         holder = vars(value) if is_plain_object(value) else value
         if isinstance(holder, dict | list) and len(holder) <= _MAX_ITEMS and id(holder) not in self._seen:
             self._seen.add(id(holder))
@@ -85,6 +102,11 @@ class OutsideNumbers:
 
 def _item(name: str, holder: Any, key: Any) -> Place:
     return Place(name, partial(getitem, holder, key), partial(setitem, holder, key))
+
+
+def _may_hold_state(value: Any) -> bool:
+    generators = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+    return isinstance(value, (list, dict, set, deque, io.IOBase, *generators)) or is_plain_object(value)
 
 
 def _is_users(value: Any) -> bool:

@@ -222,7 +222,7 @@ class StepRunner:
         others = {f"param_groups.{index}": group for index, group in enumerate(groups)}
         others |= {f"lr_schedulers.{index}": vars(scheduler) for index, scheduler in enumerate(schedulers)}
         if self.options.hides_ranks:  # What a step collects anywhere must have all rows.
-            others |= outside_state(self.module)
+            others |= outside_state(self.module.trainer, self.outside_numbers)
         return Snapshot(self.layers, others, self.outside_numbers, self.written_paths, is_thorough)
 
     @contextmanager

@@ -111,7 +111,8 @@ def with_other_values(saved_tensors: list[SavedTensor], flags: list[Tensor] | No
 
 def _as_bytes(tensor: Tensor) -> Tensor:
     """Return the tensor's bytes, in which a NaN equals itself."""
-    return tensor.resolve_conj().contiguous().reshape(-1).view(torch.uint8)
+    flat = tensor.resolve_conj().contiguous().reshape(-1)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # One element is contiguous with any stride.
 
 
 def can_be_saved(tensor: Tensor) -> bool:

@@ -220,7 +220,8 @@ class Snapshot:
         names = [name for name in own.keys() - MODULE_ATTRIBUTES if type(own[name]) not in _PLAIN_VALUES]
         self._replace_iterators(own, names)
         for items in (own, parameters, buffers, _compat.submodule_dict(layer)):
-            self._dicts.append((prefix, items, items.copy()))
+            if isinstance(items, dict):  # A scripted layer keeps these in compiled code.
+                self._dicts.append((prefix, items, items.copy()))
         self._save_hooks(prefix, _compat.hook_dicts(layer))
         for name in names:
             self._save(prefix + name, own[name], depth)
