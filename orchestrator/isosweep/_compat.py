@@ -9,7 +9,8 @@ from __future__ import annotations
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -180,6 +181,16 @@ def dummy_experiment() -> Any:
 
 TORCH_LATE_IMPORTS = ("torch._dynamo", "torch.utils.serialization.config")
 """What torch imports only when an optimizer is made or a checkpoint is saved."""
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide the block's tensor operations from the modes through which our trainer follows a step."""
+    import torch
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
 
 
 def torch_spawn_index() -> int:

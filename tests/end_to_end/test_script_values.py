@@ -203,7 +203,7 @@ def test_under_lightnings_own_trainer_neither_the_sanity_check_nor_the_test_give
     [
         ("only test", 0.2, "best.ckpt", 2, True),
         ("own best.ckpt", 1, "sweep-best.ckpt", 2, True),
-        ("training loss", 5, "best.ckpt", 5, True),
+        ("training loss", 5, "best.ckpt", 5, False),
         ("reported later", 7, "best.ckpt", 5, False),
     ],
 )

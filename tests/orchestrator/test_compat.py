@@ -9,6 +9,7 @@ from importlib import import_module
 import pytest
 import torch
 import wandb
+from torch.utils.flop_counter import FlopCounterMode
 
 from isosweep import _compat
 
@@ -242,3 +243,9 @@ def test_what_a_lightning_trainer_is_doing_and_where_it_saves(package, tmp_path)
     assert seen > {("only tunes", False), True} and _compat.running_trainer() == (None, False)
     assert list(tmp_path.glob("own/**/*.ckpt")) and _compat.is_lightning_rank_zero(logger)
     assert "state_dict" in (checkpoint := _compat.weights_checkpoint(trainer)) and "optimizer_states" not in checkpoint
+
+
+def test_unobserved():
+    with torch.device("meta"), FlopCounterMode(display=False) as counter, _compat.unobserved():
+        assert (torch.ones(2, 2) @ torch.ones(2, 2)).sum() == 8
+    assert counter.get_total_flops() == 0

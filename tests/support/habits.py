@@ -6,6 +6,7 @@ So another agent must resume it.
 
 import argparse
 import collections
+import contextlib
 import copy
 import os
 import random
@@ -29,7 +30,7 @@ ONE_OF = {
     "order": ["shuffle", "weighted", "counting sampler", "stream", "reloaded", "stages", "workers"],
     "schedule": ["none", "one cycle", "plateau", "by hand", "own attribute"],
     "logging": ["self.log", "csv", "wandb.log", "report", "WandbLogger"],
-    "averaging": ["none", "swapped in", "WeightAveraging", "SWA"],
+    "averaging": ["none", "swapped in", "swapped in the step", "WeightAveraging", "SWA"],
     "saving": ["default", "best by training loss", "last", "none"],
 }
 ANY_OF = [
@@ -201,7 +202,9 @@ class Model(lightning.LightningModule):
             self.schedule.step()
 
     def validation_step(self, batch):
-        self.errors.append((self.net(batch[0]) - batch[1]).square())
+        averages = [each for each in self.trainer.callbacks if isinstance(each, SwappedInStep)]
+        with averages[0].swapped_in() if averages else contextlib.nullcontext():
+            self.errors.append((self.net(batch[0]) - batch[1]).square())
 
     def test_step(self, batch):
         self.errors.append(torch.zeros(1))
@@ -243,12 +246,31 @@ class SwappedInAverage(lightning.Callback):
 
     def on_validation_start(self, trainer, module):
         if not trainer.sanity_checking:
-            for average, weight in zip(self.average, self.weights, strict=True):
-                other = weight.clone()
-                weight.copy_(average)
-                average.copy_(other)
+            self.swap()
 
     on_validation_end = on_validation_start
+
+    def swap(self):
+        for average, weight in zip(self.average, self.weights, strict=True):
+            other = weight.clone()
+            weight.copy_(average)
+            average.copy_(other)
+
+
+class SwappedInStep(SwappedInAverage):
+    def on_validation_start(self, trainer, module):
+        self.is_ready = not trainer.sanity_checking
+
+    def on_validation_end(self, trainer, module):
+        self.is_ready = False
+
+    @contextlib.contextmanager
+    def swapped_in(self):
+        if self.is_ready:
+            self.swap()
+        yield
+        if self.is_ready:
+            self.swap()
 
 
 class Interruption(lightning.Callback):
@@ -268,6 +290,7 @@ class Interruption(lightning.Callback):
 def make_callbacks(habits):
     makers = {
         "averaging: swapped in": SwappedInAverage,
+        "averaging: swapped in the step": SwappedInStep,
         "averaging: WeightAveraging": builtin.WeightAveraging,
         "averaging: SWA": lambda: builtin.StochasticWeightAveraging(0.02, swa_epoch_start=2, device=None),
         "saving: best by training loss": lambda: builtin.ModelCheckpoint(
@@ -307,6 +330,9 @@ def main():
     trainer.fit(model, data)
     if "test with the same name" in habits:
         trainer.test(model, data, ckpt_path=None if "saving: none" in habits else "best", verbose=False)
+    if "saving: last" in habits:
+        trainer.save_checkpoint("checkpoints/best.ckpt")
+        trainer.test(model, data, ckpt_path="checkpoints/best.ckpt", verbose=False)
     if "saving: best by training loss" in habits:
         assert torch.load("checkpoints/best.ckpt", weights_only=False)["global_step"]
 

@@ -17,10 +17,12 @@ _PATCHES = {
     "isobatch.trainer": "isosweep.script.trainer_patch",
     "lightning.pytorch.callbacks.model_checkpoint": "isosweep.script.model_checkpoint_patch",
     "pytorch_lightning.callbacks.model_checkpoint": "isosweep.script.model_checkpoint_patch",
-    "lightning.pytorch.loggers.csv_logs": "isosweep.script.logger_patch",
-    "lightning.pytorch.loggers.tensorboard": "isosweep.script.logger_patch",
-    "pytorch_lightning.loggers.csv_logs": "isosweep.script.logger_patch",
-    "pytorch_lightning.loggers.tensorboard": "isosweep.script.logger_patch",
+    "lightning.fabric.plugins.io.torch_io": "isosweep.script.file_writer_patch",
+    "lightning_fabric.plugins.io.torch_io": "isosweep.script.file_writer_patch",
+    "lightning.pytorch.loggers.csv_logs": "isosweep.script.file_writer_patch",
+    "lightning.pytorch.loggers.tensorboard": "isosweep.script.file_writer_patch",
+    "pytorch_lightning.loggers.csv_logs": "isosweep.script.file_writer_patch",
+    "pytorch_lightning.loggers.tensorboard": "isosweep.script.file_writer_patch",
 }
 """The module whose `patch` function is called with each of these, once it is imported."""
 _REPLACING_PATCHES = {

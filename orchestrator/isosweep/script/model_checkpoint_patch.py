@@ -19,20 +19,22 @@ _PATH_KEYS = ("dirpath", "best_model_path", "kth_best_model_path", "last_model_p
 
 def patch(module: Any) -> None:
     """Redirect its files, and make a state that another machine wrote point at this SWEEP_CHECKPOINT_DIR."""
-    own_folders.redirect_checkpoints(module.ModelCheckpoint, own_folders.Owner(**connection.trial_info()["owner"]))
+    own_folders.redirect_checkpoints(module.ModelCheckpoint, own_folders.program_owner())
     original_load_state_dict = module.ModelCheckpoint.load_state_dict
-    run_id = connection.trial_info()["run_id"]
-    any_attempts_dir = re.compile(rf"^.*{run_id}[^/]*/folder(?=/|$)")
-    this_attempts_dir = str(_checkpoint_dir())
-
-    def move(path: str) -> str:
-        return any_attempts_dir.sub(lambda _: this_attempts_dir, path)
 
     @functools.wraps(original_load_state_dict)
     def load_state_dict(callback: Any, state_dict: dict[str, Any]) -> None:
-        original_load_state_dict(callback, _with_paths_moved(state_dict, move))
+        original_load_state_dict(callback, _with_paths_moved(state_dict, relocate))
 
     module.ModelCheckpoint.load_state_dict = load_state_dict
+
+
+def relocate(text: str) -> str:
+    """Return a path in any attempt's SWEEP_CHECKPOINT_DIR as the same path in this one's. Other texts stay."""
+    if not text.startswith("/"):
+        return text
+    any_attempts_dir = rf"^.*{connection.trial_info()['run_id']}[^/]*/folder(?=/|$)"
+    return re.sub(any_attempts_dir, lambda _: str(_checkpoint_dir()), text)
 
 
 def keep_best_files(callback: Any, store: Path) -> None:

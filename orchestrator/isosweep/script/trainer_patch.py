@@ -108,6 +108,7 @@ def _make_callbacks(trainer: Any, session: RemoteSession) -> list[Callback]:
         seed_offset=session.fit_index,
         handle_sigterm=True,
         verify=info["verify"],
+        relocate=model_checkpoint_patch.relocate,
     )
     return [
         *([FitMetricReporter()] if info.get("replace_trainer") else []),

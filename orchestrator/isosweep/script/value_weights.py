@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from isosweep.script import connection
+from isosweep.script import connection, stages
 
 
 @dataclass
@@ -46,18 +46,18 @@ def hold(weights: Weights | None) -> None:
     _state.latest = weights
 
 
-def save_for(value: float, is_in_trainer: bool) -> None:
-    """Save the weights for a value that has just become the trial's.
+def save_for(value: float, stage: str | None) -> None:
+    """Save the weights for a value that has just become the trial's, which was logged in that stage.
 
-    One that is logged outside any trainer is known to come from them only if their evaluation has logged it too.
+    One from outside an evaluation is known to come from them only if their evaluation has logged it too.
     """
     weights = _state.latest
-    if weights is not None and (weights.is_current or not is_in_trainer):
-        save(weights, value if is_in_trainer or value in weights.logged_values else None)
+    if weights is not None and (weights.is_current or stage is None):
+        save(weights, value, gave_value=stage not in (None, stages.TRAINING) or value in weights.logged_values)
 
 
-def save(weights: Weights, value: float | None) -> None:
-    """Give the trial these weights, with the value that they are known to have given."""
+def save(weights: Weights, value: float | None, gave_value: bool) -> None:
+    """Give the trial these weights, with the value that they go with, and whether they are known to have given it."""
     file = Path(connection.trial_info()["weights_folder"], f"weights-{uuid.uuid4().hex}.ckpt")
     try:
         weights.write(file)
@@ -65,4 +65,4 @@ def save(weights: Weights, value: float | None) -> None:
         file.unlink(missing_ok=True)
         connection.call_trial("weights_lost", reason=error.strerror)
         raise SystemExit(connection.STOPPED) from None
-    connection.call_trial("weights", name=file.name, update=weights.update, value=value)
+    connection.call_trial("weights", name=file.name, update=weights.update, value=value, gave_value=gave_value)

@@ -264,7 +264,7 @@ def _send_row(values: Mapping[str, Any], **fields: Any) -> dict[str, Any]:
     reply = connection.call_trial("log", values=row, wrong_type=wrong_type(values, metric), **fields)
     _state.has_logged_metric |= _state.source == connection.OWN_SOURCE and bool(reply.get("counts"))
     if value is not None and reply.get("wants_weights"):
-        value_weights.save_for(value, is_in_trainer=stage is not None)
+        value_weights.save_for(value, stage)
     return reply
 
 

@@ -15,10 +15,12 @@ from isosweep import _compat
 from isosweep.script import connection, value_weights
 
 _SUMMED_ELEMENTS = 1024
+_WATCHED_LAYERS = 16
 _ESSENTIAL_KEYS = frozenset({"state_dict", "epoch", "global_step", "pytorch-lightning_version"})
 
 _updates_by_fingerprint: dict[object, int] = {}
 """By this, weights that a script loads for its test are known again."""
+_swap_hooks: list[Any] = []
 
 
 class WeightsRecorder(Callback):
@@ -32,8 +34,14 @@ class WeightsRecorder(Callback):
     ) -> None:
         if batch_idx == dataloader_idx == 0 and not trainer.sanity_checking:
             _record(trainer)
+            _watch_for_swap(trainer, pl_module)
+
+    def on_validation_batch_end(self, trainer: Any, pl_module: LightningModule, *batch: Any, **named: Any) -> None:
+        while _swap_hooks:
+            _swap_hooks.pop().remove()
 
     on_test_batch_start = on_validation_batch_start
+    on_test_batch_end = on_exception = on_validation_batch_end
 
     def on_validation_end(self, trainer: Any, pl_module: LightningModule) -> None:
         weights = value_weights.latest()
@@ -57,7 +65,7 @@ class WeightsRecorder(Callback):
             _record(trainer)
         weights = value_weights.latest()
         if weights is not None and connection.call_trial("lacks_weights").get("answer"):
-            value_weights.save(weights, value=None)
+            value_weights.save(weights, value=None, gave_value=False)
 
     def teardown(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
         weights = value_weights.latest()
@@ -82,6 +90,36 @@ def _record(trainer: Any) -> None:
     if update is not None:
         checkpoint["global_step"] = update
     value_weights.hold(value_weights.Weights(functools.partial(_write, checkpoint), update))
+
+
+def _watch_for_swap(trainer: Any, module: LightningModule) -> None:
+    """Copy the weights again if they have changed by the time a layer runs. A step may swap in an average itself."""
+    layers = [layer for layer in module.modules() if next(layer.parameters(recurse=False), None) is not None]
+    layers = [layer for layer in layers if not isinstance(layer, torch.jit.ScriptModule)]
+    watched = layers[:: len(layers) // _WATCHED_LAYERS + 1]
+    sums_before = _sum_first_weights(watched)
+    has_looked = False
+
+    def look(*_: Any) -> None:
+        nonlocal has_looked
+        if not has_looked:
+            has_looked = True
+            with _compat.unobserved():
+                if _sum_first_weights(watched) != sums_before:
+                    _record(trainer)
+
+    uncompiled_look = torch.compiler.disable(look)
+    _swap_hooks.extend(layer.register_forward_pre_hook(uncompiled_look) for layer in layers)
+
+
+def _sum_first_weights(layers: list[torch.nn.Module]) -> list[str]:
+    """Return the sum of a sample of each layer's first weight, as text, in which a NaN equals itself."""
+    weights = [next(layer.parameters(recurse=False)) for layer in layers]
+    return [f"{_sum_sample(weight):.6e}" for weight in weights if not torch.nn.parameter.is_lazy(weight)]
+
+
+def _sum_sample(tensor: torch.Tensor) -> float:
+    return float(tensor.detach().flatten()[:: tensor.numel() // _SUMMED_ELEMENTS + 1].cpu().double().sum())
 
 
 def _write(checkpoint: dict[str, Any], path: Path) -> None:
@@ -110,6 +148,5 @@ def _move_to_host(state: dict[str, Any]) -> int:
                 copies[place] = tensor.detach().to("cpu", copy=True)
         state[name] = copies[place]
         if is_dense and tensor.is_floating_point():
-            sample = copies[place].flatten()[:: tensor.numel() // _SUMMED_ELEMENTS + 1]
-            sums.append(float(sample.double().sum()))
+            sums.append(_sum_sample(copies[place]))
     return hash(tuple(sums))

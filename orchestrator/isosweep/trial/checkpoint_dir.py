@@ -4,7 +4,7 @@ import os
 import shutil
 import time
 from collections.abc import Mapping
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -108,6 +108,8 @@ class CheckpointDir:
         started_at = time.monotonic()
         if not self._differ(self._scanned, self._packed) or started_at < self._next_pack_at:
             return None
+        if self._read_watch is not None and not self._read_watch.has_read():
+            return None  # Packing reads the files, and the program has not resumed from them.
         try:
             return None if self.open_files.is_saving() else self.pack()
         finally:
@@ -156,7 +158,7 @@ class CheckpointDir:
         fields |= {"score": self._score, "first_attempt": self.first_attempt}
         is_whole = False
         try:
-            with suppress(FileNotFoundError), self._read_watch.ignoring() if self._read_watch else nullcontext():
+            with suppress(FileNotFoundError):
                 folder_archive.write(zip_path, self.path, entries, fields)
                 is_whole = not self._differ(self._list_files(), self._scanned, with_lone_logs=False)
         finally:

@@ -6,6 +6,7 @@ The pipe carries the classes here, and some of the controller's messages in `iso
 import os
 import signal
 import threading
+import time
 from dataclasses import dataclass, field
 from enum import StrEnum
 from multiprocessing.connection import Connection
@@ -104,7 +105,9 @@ class Job:
         assert self.tracking is not None
         suffix = f"-{first_attempt}" if first_attempt > 1 else ""
         sweep = None if self.agent is None else self.sweep.name
-        return Owner(f"trial-{self.number}-{self.tracking.run_id}{suffix}", sweep, str(private_folder))
+        name = f"trial-{self.number}-{self.tracking.run_id}{suffix}"
+        program = str(self.sweep.recipe or self.sweep.program or self.sweep.command)
+        return Owner(name, sweep, program, str(private_folder), started_at=time.time())
 
     @property
     def max_micro_batch(self) -> float | None:

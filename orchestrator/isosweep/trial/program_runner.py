@@ -208,7 +208,7 @@ class ProgramRunner:
     def _wants_weights(self, value: float | None, stage: str | None) -> bool:
         """Return whether the value has become the trial's. Of equal ones, the first counts, or the last if so asked."""
         takes_last = self._job.sweep.objective.summary == "last" and stage is not None
-        is_new = takes_last or not self._folder.weights.gave(value)
+        is_new = takes_last or not self._folder.weights.goes_with(value)
         return value == self._session.value and is_new and not self._session.is_pruned
 
     def _warn_once(self, line: str) -> None:

@@ -23,18 +23,18 @@ class ProgramWeights:
         self._new_folder = new_folder
         self._trainer_folder = trainer_folder
 
-    def gave(self, value: float | None) -> bool:
-        """Return whether the weights that are kept are known to have given that value."""
+    def goes_with(self, value: float | None) -> bool:
+        """Return whether the weights that are kept are the ones for that value."""
         weights = self._session.weights
         return weights is not None and value is not None and weights["value"] == value
 
     def on_lacks_weights(self) -> dict[str, bool]:
         """Tell the trainer whether the trial's value still has no weights."""
-        return {"answer": not self.gave(self._session.value)}
+        return {"answer": not self.goes_with(self._session.value)}
 
-    def on_weights(self, name: str, update: int | None, value: float | None) -> None:
-        """Take in a new file, and the value that it is known to have given."""
-        self._session.weights = {"name": name, "update": update, "value": value}
+    def on_weights(self, name: str, update: int | None, value: float | None, gave_value: bool) -> None:
+        """Take in a new file, the value that it goes with, and whether it is known to have given that."""
+        self._session.weights = {"name": name, "update": update, "value": value, "gave_value": gave_value}
         self._delete_others(self._new_folder)
 
     def join_checkpoint(self) -> None:
@@ -62,7 +62,8 @@ class ProgramWeights:
         choices = (first_choice.with_stem("sweep-" * extra + first_choice.stem) for extra in count())
         target = next(path for path in choices if not path.exists() and not path.is_symlink())
         file.replace(target)
-        return {"name": target.name, "update": weights["update"], "gave_value": self.gave(self._session.value)}
+        gave_value = weights["gave_value"] and self.goes_with(self._session.value)
+        return {"name": target.name, "update": weights["update"], "gave_value": gave_value}
 
     def _delete_others(self, folder: Path) -> None:
         weights = self._session.weights

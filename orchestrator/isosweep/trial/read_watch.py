@@ -4,8 +4,8 @@ import ctypes
 import os
 import struct
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 _IN_ACCESS = 0x01
@@ -32,15 +32,6 @@ class ReadWatch:
         """Return whether any of the files has been read."""
         self._has_read |= self._take_events()
         return self._has_read
-
-    @contextmanager
-    def ignoring(self) -> Iterator[None]:
-        """Do not count what is read during the block."""
-        self.has_read()
-        try:
-            yield
-        finally:
-            self._take_events()
 
     def close(self) -> None:
         """Stop watching."""

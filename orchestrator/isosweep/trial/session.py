@@ -43,7 +43,7 @@ class TrialSession:
         self.has_diverged = False
         """In a program: whether the latest value that counts is not finite."""
         self.weights: dict[str, Any] | None = None
-        """In a program with our trainer: the `name` of a file of weights, their `update`, and the `value` they gave."""
+        """In a program with our trainer: what `ProgramWeights` knows of the weights behind the value."""
         self.iterations = 0
         """How many values of the metric there have been, over all attempts."""
         self.updates: int | None = 0 if job.sweep.recipe else None
