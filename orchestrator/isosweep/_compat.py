@@ -6,15 +6,14 @@ Python 3.9, and imports each library inside the function that uses it.
 
 from __future__ import annotations
 
+import csv
 import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from pathlib import Path
+from pathlib import Path
+from typing import Any
 
 # wandb
 
@@ -162,6 +161,22 @@ def wrap_checkpoint_folder(callback_class: Any, change: Callable[[Any, Any], str
 
     if original is not None:
         callback_class._ModelCheckpoint__resolve_ckpt_dir = resolve
+
+
+def continue_csv_logs(writer_class: Any, should_continue: Callable[[str], bool]) -> None:
+    """Have a `CSVLogger`'s writer add to the file that it finds if `should_continue(file)`, and not delete it."""
+    original = getattr(writer_class, "_check_log_dir_exists", None)
+
+    def check_folder(writer: Any) -> None:
+        assert original is not None
+        if not should_continue(writer.metrics_file_path):
+            original(writer)
+            return
+        with Path(writer.metrics_file_path).open(newline="", encoding="utf-8") as file:
+            writer.metrics_keys = next(csv.reader(file), [])
+
+    if original is not None:
+        writer_class._check_log_dir_exists = check_folder
 
 
 def is_lightning_rank_zero(logger: Any) -> bool:

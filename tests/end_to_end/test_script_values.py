@@ -219,6 +219,37 @@ def test_best_fetches_the_weights_behind_the_value_or_says_that_it_cannot_tell(
         assert torch.load(file, weights_only=True)["state_dict"]["weight"] == update
 
 
+SAVING = """
+import os, pickle, shutil, sys, torch, isosweep
+from pathlib import Path
+mine = float(sys.argv[1].partition("=")[2])
+found = [torch.load("models/start.pt") - 100 + mine]
+for name in ("best.pt", "new.pth", "last.ckpt"):
+    torch.save(torch.tensor(mine), f"models/{name}")
+    found.append(torch.load(f"models/{name}", mmap=True))
+shutil.copy2("models/best.pt", "models/copy.pt")
+torch.save(mine, "models/draft.tmp")
+os.replace("models/draft.tmp", "models/start.pt")
+Path("models/last.ckpt").rename(f"models/{mine}.ckpt")
+os.symlink("best.pt", f"models/link{mine}.pt")
+found += [torch.load(f"models/{name}") for name in ("copy.pt", "start.pt", f"{mine}.ckpt", f"link{mine}.pt")]
+pickle.loads(pickle.dumps(os.remove))("models/best.pt")
+assert found == [mine] * 8 and not os.path.exists("models/best.pt") and not Path("models/last.ckpt").exists()
+isosweep.report(mine)
+"""
+
+
+def test_weights_that_a_script_saves_itself_replace_nobodys_and_are_the_ones_that_it_finds(shell):
+    (shell.folder / "models").mkdir()
+    users_files = [shell.folder / "models" / name for name in ("best.pt", "copy.pt", "start.pt", "last.ckpt")]
+    for file in users_files:
+        torch.save(100, file)
+    trials = shell.ended(shell.program_sweep("saving", shell.script("saving.py", SAVING), {"mine": [1, 2]}))
+    assert [trial["value"] for trial in trials] == [1, 2]
+    assert [torch.load(file) for file in users_files] == [100] * 4
+    assert sorted(torch.load(file) for file in shell.folder.glob("models/**/new.pth")) == [1, 2]
+
+
 def test_a_trial_that_max_time_ended_depends_on_the_machine(shell):
     trial = run_lightning(shell, "max_time")
     assert trial["updates"] < 5 and trial["split_invariant"] is False

@@ -81,7 +81,7 @@ def test_unequal_agents_give_one_value_also_when_one_is_killed(installed_shell, 
     assert (undisturbed["attempts"], resumed["attempts"], resumed["updates"]) == (1, 2, 12)
     assert resumed["value"] == pytest.approx(undisturbed["value"], rel=1e-5) and resumed["split_invariant"]
     assert len({len(trial.intermediate_values) for trial in study(shell).trials}) == 1
-    assert "started again from its saved folder" in large.output
+    assert "started with its saved folder" in large.output
     assert not [*(shell.folder / "small").iterdir(), *(shell.folder / "large").iterdir()]
 
 

@@ -245,6 +245,18 @@ def test_what_a_lightning_trainer_is_doing_and_where_it_saves(package, tmp_path)
     assert "state_dict" in (checkpoint := _compat.weights_checkpoint(trainer)) and "optimizer_states" not in checkpoint
 
 
+def test_continue_csv_logs(tmp_path):
+    class Writer(import_module("lightning.pytorch.loggers.csv_logs").ExperimentWriter):
+        pass
+
+    _compat.continue_csv_logs(Writer, os.path.exists)
+    for step, values in enumerate([{"loss": 1}, {"accuracy": 2}]):
+        writer = Writer(str(tmp_path))
+        writer.log_metrics(values, step)
+        writer.save()
+    assert (tmp_path / "metrics.csv").read_text().split() == ["accuracy,loss,step", ",1,0", "2,,1"]
+
+
 def test_unobserved():
     with torch.device("meta"), FlopCounterMode(display=False) as counter, _compat.unobserved():
         assert (torch.ones(2, 2) @ torch.ones(2, 2)).sum() == 8

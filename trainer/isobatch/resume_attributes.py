@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import io
+import re
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +20,8 @@ from isobatch.strategy import strategy_of
 
 _MAX_BYTES_FOR_LOADERS = 2**20
 """A larger tensor, such as an average of weights, is not kept a second time for the sake of making a loader again."""
+_LAYER = re.compile(r"\._modules\['(\w+)'\]")
+"""The part of a path that leads to a layer, which people know by its name alone."""
 _LOADER_NAMES = {True: "train_dataloader", False: "val_dataloader"}
 
 
@@ -83,7 +86,7 @@ class RunAttributes:
             "requests": self._requests,
             "orders": [order.state_dict() for order in self._position.orders[True]],
         }
-        unsaved = [path for paths in self._ranks.gather(self._tracker.unsaved) for path in paths]
+        unsaved = [_LAYER.sub(r".\1", path) for paths in self._ranks.gather(self._tracker.unsaved) for path in paths]
         if list(map(id, _optimizers_and_schedulers(self._trainer))) != list(map(id, self._first_optimizers)):
             unsaved.append("the optimizer or scheduler that has replaced the first")
         is_shared = self._ranks.size == 1 or len(set(self._ranks.gather(_digest(own)))) == 1

@@ -139,7 +139,7 @@ class Attempt:
         elif assignment.sweep.recipe:
             started = f"resumed from update {checkpoint.reached}"
         else:
-            started = "started again from its saved folder"
+            started = "started with its saved folder"
         params = TrialRecord(number=assignment.number, state="running", params=assignment.params).settings
         self._context.echo(f"trial {assignment.number} of {assignment.sweep.name} {started}: {params}")
         self._log.add(f"attempt {assignment.attempt} {started} on {self._context.info.name}: {params}")

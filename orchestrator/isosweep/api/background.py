@@ -65,6 +65,9 @@ def start_agents(settings: Settings, sweep: str, count: int, *, detach: bool) ->
 def raise_if_all_failed(agents: Sequence[BackgroundCommand]) -> None:
     """Raise `SweepError` if there are agents, and each has exited with an error."""
     if agents and all(agent.process.poll() not in (None, 0) for agent in agents):
+        status = agents[0].process.returncode
+        if status < 0:
+            raise SweepError(f"The local agents were killed by signal {-status}. Run the same command again to go on.")
         raise SweepError(f"The local agents failed. {agents[0].last_line()} (from {agents[0].log})") from None
 
 

@@ -154,7 +154,7 @@ def describe_trial(trial: "TrialRecord", metric: str | None, title: str) -> str:
 
     other_metrics = [f"{name} {format_value(value)}" for name, value in trial.metrics.items() if name != metric]
     if other_metrics:
-        lines.append(f"  also logged {', '.join(other_metrics)}")
+        lines.append(f"  last logged {', '.join(other_metrics)}")
     return "\n".join(lines)
 
 

@@ -1,16 +1,25 @@
-"""Gives Lightning's file loggers and its checkpoint plugin folders of the trial's own, inside a program."""
+"""Gives torch's `save`, Lightning's checkpoint plugin and its file loggers files of the trial's own, in a program."""
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
-from isosweep.script import own_folders
+from isosweep import _compat
+from isosweep.script import own_files, own_folders
 
 
 def patch(module: Any) -> None:
-    """Patch the module that defines `CSVLogger`, `TensorBoardLogger` or `TorchCheckpointIO`."""
+    """Patch `torch.serialization`, or the module that defines `TorchCheckpointIO` or one of the two loggers."""
     owner = own_folders.program_owner()
-    if hasattr(module, "TorchCheckpointIO"):
+    if module.__name__ == "torch.serialization":
+        own_files.redirect_standard_library(owner)
+        own_files.redirect_torch(module, owner)
+        vars(sys.modules["torch"]).update(save=module.save, load=module.load)
+    elif hasattr(module, "TorchCheckpointIO"):
         own_folders.redirect_checkpoint_io(module.TorchCheckpointIO, owner)
+    elif hasattr(module, "CSVLogger"):
+        own_folders.redirect_logs(module.CSVLogger, owner)
+        _compat.continue_csv_logs(module.ExperimentWriter, owner.is_of_earlier_attempt)
     else:
-        own_folders.redirect_logs(getattr(module, "CSVLogger", None) or module.TensorBoardLogger, owner)
+        own_folders.redirect_logs(module.TensorBoardLogger, owner)

@@ -1,4 +1,4 @@
-"""Patches wandb, Lightning and isobatch for the trial, if and when the program imports them."""
+"""Patches wandb, torch, Lightning and isobatch for the trial, if and when the program imports them."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ _PATCHES = {
     "isobatch.trainer": "isosweep.script.trainer_patch",
     "lightning.pytorch.callbacks.model_checkpoint": "isosweep.script.model_checkpoint_patch",
     "pytorch_lightning.callbacks.model_checkpoint": "isosweep.script.model_checkpoint_patch",
+    "torch.serialization": "isosweep.script.file_writer_patch",
     "lightning.fabric.plugins.io.torch_io": "isosweep.script.file_writer_patch",
     "lightning_fabric.plugins.io.torch_io": "isosweep.script.file_writer_patch",
     "lightning.pytorch.loggers.csv_logs": "isosweep.script.file_writer_patch",

@@ -6,17 +6,14 @@ a new folder for each run finds its files where it expects them. Any other trial
 
 from __future__ import annotations
 
-import builtins
 import functools
-import io
 import json
 import os
 import sys
 import uuid
 import warnings
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +21,14 @@ from isosweep import _compat
 from isosweep.script import connection
 
 _CHECKPOINT_SUFFIX = ".ckpt"
+_WEIGHTS_SUFFIXES = (_CHECKPOINT_SUFFIX, ".pt", ".pth", ".pth.tar")
 _CLOCK_SECONDS = 0.02
 """A file's time may lag the clock by this much."""
 _FILES_BY_KIND = {"checkpoints": (f"*{_CHECKPOINT_SUFFIX}",), "logs": ("metrics.csv", "hparams.yaml")}
 """What would be replaced in a folder of each kind."""
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Owner:
     """Identifies a trial since it last started from its beginning."""
 
@@ -43,13 +41,19 @@ class Owner:
     """A folder that is its own in any case."""
     started_at: float
     """When this attempt started, in seconds since 1970."""
-    inputs: list[str] = field(default_factory=list, compare=False)
-    """The checkpoints of others that it has read. Their paths keep that meaning once it has a file of the same name."""
+
+    def __post_init__(self) -> None:
+        self._made: set[str] = set()
+        """The files that this process has made in folders that are not the trial's."""
+        self._diverted: set[str] = set()
+        """The paths that have come to mean a file in the trial's subfolder."""
+        self._inputs: set[str] = set()
+        """The checkpoints of others that it has read. A `ModelCheckpoint` that uses their names does not hide them."""
 
     def folder_in(self, path: str, kind: str, may_claim: bool) -> str:
         """Return the path if the trial may write files of that kind there, and else its subfolder."""
         is_remote = "://" in path
-        if self.name in Path(path).parts or Path(path).resolve().is_relative_to(Path(self.private_folder).resolve()):
+        if self._is_private(Path(path)):
             return path
         if not is_remote and may_claim:
             self._claim(Path(path), kind)
@@ -57,34 +61,82 @@ class Owner:
         return path if is_own else f"{path.rstrip('/')}/{self.name}"
 
     def file_to_write(self, path: Any) -> Any:
-        """Return where a checkpoint goes that the script saves at this path. A finder's hidden one stays there."""
-        if not _is_checkpoint(path) or Path(path).name.startswith("."):
+        """Return where a checkpoint goes that Lightning saves at this path."""
+        if not _ends_in(path, _CHECKPOINT_SUFFIX):
             return path
-        return Path(self.folder_in(str(Path(path).parent), "checkpoints", may_claim=True), Path(path).name)
+        folder = str(Path(path).parent)
+        return path if self.folder_in(folder, "checkpoints", may_claim=True) == folder else self._divert(path)
+
+    def file_to_replace(self, path: Any) -> Any:
+        """Return where weights go that the script itself writes at this path. They replace only the trial's own."""
+        if not _ends_in(path, _WEIGHTS_SUFFIXES) or self._lies_in_own_folder(path):
+            return path
+        file = _absolute(path)
+        is_others = os.access(file, os.F_OK) and file not in self._made
+        if is_others or self.file_to_read(path, only_looks=True) is not path:
+            return self._divert(path)
+        self._made.add(file)
+        return path
 
     def file_to_read(self, path: Any, only_looks: bool = False) -> Any:
-        """Return the checkpoint that a script means by this path. That is the trial's own, if it has one.
+        """Return the weights that a script means by this path. Those are the trial's own, if it has any there.
 
-        It is never that of another trial of the sweep. A script that `only_looks` whether there is one to resume from
-        does not find one of its earlier trials either, unless that is among its arguments.
+        A checkpoint is never that of another trial of the sweep. A script that `only_looks` whether there is one to
+        resume from does not find one of its earlier trials either, unless that is among its arguments.
         """
-        if not _is_checkpoint(path):
+        if not _ends_in(path, _WEIGHTS_SUFFIXES):
             return path
-        file = Path(path).absolute()
-        own_file = file.parent / self.name / file.name
-        claim = _claim_on(file.parent, "checkpoints")
-        if claim.get("name") == self.name or str(file) in self.inputs:
-            return path
-        is_neighbours = self.sweep is not None and claim.get("sweep") == self.sweep
-        is_earlier_runs = claim.get("program") == self.program and not any(file.name in word for word in sys.argv)
-        if is_neighbours or (only_looks and is_earlier_runs):
+        file, own_file = _absolute(path), self._own_file(path)
+        if file not in self._diverted and self._means_own_file(file, own_file, only_looks):
+            self._diverted.add(file)
+        if file in self._diverted:
             return own_file
-        with suppress(OSError):
-            if own_file.stat().st_ctime >= self.started_at - _CLOCK_SECONDS or not os.access(file, os.F_OK):
-                return own_file
-        if not only_looks and os.access(file, os.F_OK):
-            self.inputs.append(str(file))
+        if not only_looks and _ends_in(path, _CHECKPOINT_SUFFIX) and os.access(file, os.F_OK):
+            self._inputs.add(file)
         return path
+
+    def is_of_earlier_attempt(self, file: str) -> bool:
+        """Return whether a file in one of the trial's folders was there before this attempt started."""
+        return os.access(file, os.F_OK) and Path(file).stat().st_ctime < self.started_at - _CLOCK_SECONDS
+
+    def _means_own_file(self, file: str, own_file: Path, only_looks: bool) -> bool:
+        has_own_file = os.access(own_file, os.F_OK)
+        if not file.endswith(_CHECKPOINT_SUFFIX):
+            return has_own_file
+        folder, name = os.path.split(file)
+        claim = _claim_on(Path(folder), "checkpoints")
+        if claim.get("name") == self.name or file in self._inputs:
+            return False
+        is_neighbours = self.sweep is not None and claim.get("sweep") == self.sweep
+        is_earlier_runs = claim.get("program") == self.program and not any(name in word for word in sys.argv)
+        if is_neighbours:
+            return True
+        if only_looks and is_earlier_runs:
+            if os.access(file, os.F_OK) and not has_own_file:
+                _say(f"{file} is an earlier sweep's, so it is hidden. To start from it, name it in an argument.")
+            return True
+        # A resumed script reads its inputs again, and by then the trial may have a checkpoint of the same name.
+        return has_own_file and not (self.is_of_earlier_attempt(str(own_file)) and os.access(file, os.F_OK))
+
+    def _lies_in_own_folder(self, path: Any) -> bool:
+        folder = Path(path).parent
+        is_claimed = _ends_in(path, _CHECKPOINT_SUFFIX) and _claim_on(folder, "checkpoints").get("name") == self.name
+        return is_claimed or self._is_private(folder)
+
+    def _is_private(self, folder: Path) -> bool:
+        return self.name in folder.parts or folder.resolve().is_relative_to(Path(self.private_folder).resolve())
+
+    def _own_file(self, path: Any) -> Path:
+        return Path(path).parent / self.name / Path(path).name
+
+    def _divert(self, path: Any) -> Path:
+        """Let the path mean the file in the trial's subfolder from now on, and return that."""
+        own_file = self._own_file(path)
+        if not own_file.parent.is_dir():
+            _say(f"{path} is saved as {own_file}, since other runs use its folder.")
+        own_file.parent.mkdir(parents=True, exist_ok=True)
+        self._diverted.add(_absolute(path))
+        return own_file
 
     def _claim(self, folder: Path, kind: str) -> None:
         marker = _marker(folder, kind)
@@ -107,14 +159,13 @@ def program_owner() -> Owner:
 
 
 def redirect_checkpoints(callback_class: Any, owner: Owner) -> None:
-    """Make each `ModelCheckpoint` write in a folder of the trial's, and the script read its own checkpoints."""
+    """Make each `ModelCheckpoint` write in a folder of the trial's."""
 
     def own_folder(trainer: Any, folder: Any) -> str:
         return owner.folder_in(os.fspath(folder), "checkpoints", may_claim=trainer.is_global_zero)
 
     _compat.wrap_checkpoint_folder(callback_class, own_folder)
     warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")  # It holds the claim.
-    _redirect_reading(owner)
 
 
 def redirect_checkpoint_io(io_class: Any, owner: Owner) -> None:
@@ -124,10 +175,7 @@ def redirect_checkpoint_io(io_class: Any, owner: Owner) -> None:
 
     @functools.wraps(original_save)
     def save_checkpoint(plugin: Any, checkpoint: Any, path: Any, *args: Any, **kwargs: Any) -> None:
-        own_path = owner.file_to_write(path)
-        if Path(own_path) != Path(path):
-            print(f"[sweep] {path} is saved as {own_path}, since other runs use its folder.", file=sys.stderr)
-        original_save(plugin, checkpoint, own_path, *args, **kwargs)
+        original_save(plugin, checkpoint, owner.file_to_write(path), *args, **kwargs)
 
     @functools.wraps(original_load)
     def load_checkpoint(plugin: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -146,29 +194,15 @@ def redirect_logs(logger_class: Any, owner: Owner) -> None:
         return owner.folder_in(original(logger), "logs", may_claim=_compat.is_lightning_rank_zero(logger))
 
     logger_class.log_dir = property(log_dir)
+    warnings.filterwarnings("ignore", "Experiment logs directory .* exists and is not empty")  # It holds the claim.
 
 
-@functools.cache
-def _redirect_reading(owner: Owner) -> None:
-    """Let a script that spells out a checkpoint's path, as in `torch.load("out/best.ckpt")`, get the trial's own."""
+def _absolute(path: str | Path) -> str:
+    return os.path.abspath(path)  # noqa: PTH100 - `resolve` would follow a link, which the script may be about to delete.
 
-    def redirected(function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def call(path: Any, *args: Any, **kwargs: Any) -> Any:
-            return function(owner.file_to_read(path, only_looks=True), *args, **kwargs)
 
-        return call
-
-    original_open = builtins.open
-
-    @functools.wraps(original_open)
-    def open_own(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        return original_open(owner.file_to_read(file) if mode == "rb" else file, mode, *args, **kwargs)
-
-    vars(builtins)["open"] = vars(io)["open"] = open_own
-    for holder, names in ((os.path, ("exists", "isfile")), (Path, ("exists", "is_file"))):
-        for name in names:
-            setattr(holder, name, redirected(getattr(holder, name)))
+def _say(message: str) -> None:
+    print(f"[sweep] {message}", file=sys.stderr)
 
 
 def _marker(folder: Path, kind: str) -> Path:
@@ -182,5 +216,8 @@ def _claim_on(folder: Path, kind: str) -> dict[str, Any]:
     return {}
 
 
-def _is_checkpoint(path: Any) -> bool:
-    return isinstance(path, (str, Path)) and str(path).endswith(_CHECKPOINT_SUFFIX) and "://" not in str(path)
+def _ends_in(path: Any, suffixes: str | tuple[str, ...]) -> bool:
+    """Return whether it is the path of such a local file. A hidden one, such as a finder's, is left alone."""
+    if not isinstance(path, (str, Path)) or not str(path).endswith(suffixes):
+        return False
+    return "://" not in str(path) and not Path(path).name.startswith(".")

@@ -29,10 +29,14 @@ class WeightsRecorder(Callback):
     It must come after the callback that reports what a module has logged, and before the script's own.
     """
 
+    _earlier_metrics: tuple[Any, ...] = ()
+    """What had been logged before the present evaluation, and so is not known to come from its weights."""
+
     def on_validation_batch_start(
         self, trainer: Any, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if batch_idx == dataloader_idx == 0 and not trainer.sanity_checking:
+            self._earlier_metrics = tuple(trainer.callback_metrics.values())
             _record(trainer)
             _watch_for_swap(trainer, pl_module)
 
@@ -46,9 +50,9 @@ class WeightsRecorder(Callback):
     def on_validation_end(self, trainer: Any, pl_module: LightningModule) -> None:
         weights = value_weights.latest()
         if weights is not None and not trainer.sanity_checking:
-            weights.logged_values = {
-                value for _, value in connection.numbers(connection.plain(trainer.callback_metrics))
-            }
+            earlier = set(map(id, self._earlier_metrics))
+            logged = {name: value for name, value in trainer.callback_metrics.items() if id(value) not in earlier}
+            weights.logged_values = {value for _, value in connection.numbers(connection.plain(logged))}
 
     on_test_end = on_validation_end
 
