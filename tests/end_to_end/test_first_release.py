@@ -1,4 +1,4 @@
-"""What the first release stored opens and resumes, and its agents work with today's controller."""
+"""What the first release stored opens and resumes, and its agents are told to upgrade."""
 
 import json
 import os
@@ -64,16 +64,14 @@ def test_its_trials_resume_to_their_twins_values_and_its_histories_reach_wandb(s
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["recipe", "program"])
-def test_its_agent_resumes_what_todays_has_saved_and_runs_a_trial_of_its_own(shell, released, name):
+def test_its_agent_is_told_to_upgrade_and_leaves_the_trials_that_it_could_not_resume(shell, released):
     shell.env["WANDB_MODE"] = "disabled"
-    launch = shell.start("launch", f"{name}.yaml", "--port=0")
+    launch = shell.start("launch", "recipe.yaml", "--port=0")
     release.hand_back_in_mid_run(shell)
-    shell.run("agent", "--exit-when-done", env=released)
+    shell.start("agent", env=released).wait_for("its isosweep is too old for this controller. Upgrade it there.")
+    shell.run("agent", "--exit-when-done")
     launch.wait()
     assert [(trial["state"], trial["attempts"]) for trial in shell.json("trials")] == [("complete", 2), ("complete", 1)]
-    assert updates_made(shell, name, 0) == list(range(1, 13))
-    assert shell.json("trials")[1]["value"] == pytest.approx(STORED[name][0]["value"], rel=1e-5)
 
 
 @pytest.mark.slow
@@ -125,16 +123,6 @@ def test_a_new_key_is_sent_only_when_it_is_set_and_only_to_agents_that_know_it(n
         "new: its isosweep is too old for method=qmc, tf32. Upgrade it there."
     ]
     assert newer_service.agent.lease(request(features=list(features.known(Sweep)))).assignment.sweep.training.tf32
-
-
-@pytest.mark.slow
-def test_its_agent_is_told_to_upgrade_and_goes_on_with_other_sweeps(shell, released, newer_service):
-    newer_service.submit(name="new", training={"budget": {"updates": 1}, "tf32": True})
-    agent = shell.start("agent", env=released | {"WANDB_MODE": "disabled"})
-    agent.wait_for("takes no trial of new: its isosweep is too old for tf32. Upgrade it there.")
-    newer_service.restart()
-    shell.run("launch", "recipe.yaml", "--run-cap=1")
-    assert newer_service.status("recipe").counts["complete"] == 1 and not newer_service.trials("new")
 
 
 def test_the_keys_that_are_listed_as_released_are_that_releases(shell, released):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from isosweep.controller.agent_failures import AgentFailures
 from isosweep.controller.pausing import Pausing
-from isosweep.protocol.agent_api import AgentInfo, CodeVersion
+from isosweep.protocol.agent_api import PROTOCOL, AgentInfo, CodeVersion
 from isosweep.protocol.records import OPEN_STATES
 from isosweep.search.data_shares import DataShares
 from isosweep.search.samplers import Search
@@ -165,7 +165,9 @@ class ScheduledSweep:
         return None
 
     def why_too_old(self, agent: AgentInfo) -> str | None:
-        """Return which of the sweep's keys the agent's version would refuse, or None if it knows them all."""
+        """Return why the agent's version cannot run the sweep, or None if it can."""
+        if agent.protocol < PROTOCOL:
+            return "its isosweep is too old for this controller. Upgrade it there."
         unknown = self._needed_features.difference(agent.features)
         if not unknown:
             return None

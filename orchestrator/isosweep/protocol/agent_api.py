@@ -24,6 +24,8 @@ PositiveInt32 = Annotated[int, Field(ge=1, lt=2**31)]
 Seconds = Annotated[float, Field(ge=0, le=1e12)]
 Text = Annotated[str, Field(max_length=20_000)]
 Mode = Annotated[str, Field(max_length=32)]
+PROTOCOL = 2
+"""An agent with a lower number gets no trial: it could not resume from the checkpoints that other agents write."""
 MAX_REPORTS = 64
 """How many reports one request may hold."""
 
@@ -73,6 +75,7 @@ class AgentInfo(Message):
     """How its copy of some code differs, or None if it will run that code, by `CodeVersion.key`."""
     features: list[ShortText] = Field(default_factory=list)
     """The sweep-file keys and values that it understands, of those that the first release did not have."""
+    protocol: PositiveInt32 = 1
 
     def devices_for(self, sweep: Sweep) -> int:
         """Return how many devices the agent gives to a trial of this sweep."""

@@ -1,7 +1,7 @@
 """Tests that the scheduler decides alone, with no database or clock, as it does inside a controller."""
 
 from isosweep.controller.scheduled_sweep import Timestamp
-from isosweep.protocol.agent_api import AgentInfo, Outcome, Report
+from isosweep.protocol.agent_api import PROTOCOL, AgentInfo, Outcome, Report
 from support.replay import Replay
 from support.service import sweep
 
@@ -49,7 +49,7 @@ def test_the_wall_time_limit_follows_the_given_clock():
 
 def test_an_agent_at_fault_is_benched_for_ten_minutes():
     replay = Replay(sweep(run_cap=1))
-    broken = AgentInfo(id="broken", name="broken")
+    broken = AgentInfo(id="broken", name="broken", protocol=PROTOCOL)
     replay.finish(replay.start(broken), Outcome(state="failed", cause="agent", error="no data"), broken)
     replay.now = Timestamp(599, 0)
     assert replay.start(broken) is None

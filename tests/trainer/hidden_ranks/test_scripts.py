@@ -85,7 +85,7 @@ def test_metrics_from_two_ranks_resume_on_one_and_on_three(folder):
     on_one, _ = cases.outcome(cases.Measuring, ours, isobatch.ExactResume(0, folder / "2/saved.ckpt"))
     on_three = [torch.load(folder / f"3/{rank}.pt", weights_only=False)["resumed"] for rank in range(3)]
     for resumed in (on_one, *on_three):
-        torch.testing.assert_close(resumed["seen"], on_one_device(cases.Measuring)["seen"][-4:])
+        torch.testing.assert_close(resumed["seen"], on_one_device(cases.Measuring)["seen"])
 
 
 def test_the_ranks_are_hidden_before_fit_too(ranks):
