@@ -17,6 +17,7 @@ from collections import Counter
 import aiohttp
 
 from isosweep.client.operator_client import OperatorClient
+from isosweep.protocol.agent_api import PROTOCOL
 from isosweep.protocol.operator_api import ActionRequest, Submission
 from isosweep.sweepfile.schema import Sweep
 from serving import peak_megabytes, serving
@@ -76,7 +77,7 @@ class Crowd:
             pause = await self.beat(agent, token)
 
     async def work(self, name):
-        agent, rng = {"id": name, "name": name}, random.Random(name)
+        agent, rng = {"id": name, "name": name, "protocol": PROTOCOL}, random.Random(name)
         while not (reply := await self.lease(agent))["done"]:
             if (held := reply["assignment"]) is not None:
                 self.holding += 1
@@ -102,7 +103,8 @@ async def main(home, pid, options):
     headers, timeout = {"Authorization": f"Bearer {home.stored_token('agent')}"}, aiohttp.ClientTimeout(45)
     connector = aiohttp.TCPConnector(limit=0)
     async with aiohttp.ClientSession(f"{url}/v1/", headers=headers, connector=connector, timeout=timeout) as http:
-        alone, crowd, agent = Crowd(http, 0), Crowd(http, options.seconds), {"id": "alone", "name": "alone"}
+        alone, crowd = Crowd(http, 0), Crowd(http, options.seconds)
+        agent = {"id": "alone", "name": "alone", "protocol": PROTOCOL}
         operator.submit(Submission(sweep=sweep("idle", 1)))
         token = (await alone.lease(agent))["assignment"]["token"]
         for _ in range(500):
