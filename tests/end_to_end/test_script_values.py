@@ -220,34 +220,46 @@ def test_best_fetches_the_weights_behind_the_value_or_says_that_it_cannot_tell(
 
 
 SAVING = """
-import os, pickle, shutil, sys, torch, isosweep
+import glob, os, pickle, shutil, sys, tempfile, torch, isosweep
 from pathlib import Path
 mine = float(sys.argv[1].partition("=")[2])
-found = [torch.load("models/start.pt") - 100 + mine]
-for name in ("best.pt", "new.pth", "last.ckpt"):
+found = [torch.load("models/weights.pt") - 100 + mine]
+os.remove("models/final.pt")
+os.rename("models/latest.pt", f"models/old{mine}.bin")
+assert not os.path.exists("models/final.pt") and torch.load(f"models/old{mine}.bin") == 100
+for name in ("best.pt", "model.pth", "last.ckpt", "final.pt", "cache.pt"):
     torch.save(torch.tensor(mine), f"models/{name}")
     found.append(torch.load(f"models/{name}", mmap=True))
-shutil.copy2("models/best.pt", "models/copy.pt")
+found += [torch.load(file) for file in (*glob.glob("models/last*.ckpt"), *Path("models").glob("best*.pt"))]
+shutil.copy2("models/best.pt", "models/ckpt.pt")
 torch.save(mine, "models/draft.tmp")
-os.replace("models/draft.tmp", "models/start.pt")
+os.replace("models/draft.tmp", "models/weights.pt")
 Path("models/last.ckpt").rename(f"models/{mine}.ckpt")
-os.symlink("best.pt", f"models/link{mine}.pt")
-found += [torch.load(f"models/{name}") for name in ("copy.pt", "start.pt", f"{mine}.ckpt", f"link{mine}.pt")]
+os.symlink("best.pt", f"models/link{mine}")
+found += [torch.load(f"models/{name}") for name in ("ckpt.pt", "weights.pt", f"{mine}.ckpt", f"link{mine}")]
+with tempfile.NamedTemporaryFile(suffix=".ckpt") as file:
+    torch.save(mine, file.name)
+    found.append(torch.load(file))
+layer = torch.nn.Linear(1, int(mine))
+torch.jit.save(torch.jit.trace(layer, torch.ones(1)), "models/model.pt")
+found.append(len(torch.jit.load("models/model.pt").bias))
 pickle.loads(pickle.dumps(os.remove))("models/best.pt")
-assert found == [mine] * 8 and not os.path.exists("models/best.pt") and not Path("models/last.ckpt").exists()
+assert found == [mine] * 14 and not os.path.exists("models/best.pt") and not Path("models/last.ckpt").exists(), found
 isosweep.report(mine)
 """
 
 
 def test_weights_that_a_script_saves_itself_replace_nobodys_and_are_the_ones_that_it_finds(shell):
-    (shell.folder / "models").mkdir()
-    users_files = [shell.folder / "models" / name for name in ("best.pt", "copy.pt", "start.pt", "last.ckpt")]
-    for file in users_files:
-        torch.save(100, file)
+    folder = shell.folder / "models"
+    folder.mkdir()
+    users_files = ["best.pt", "ckpt.pt", "weights.pt", "last.ckpt", "final.pt", "latest.pt", "model.pt"]
+    for name in users_files:
+        torch.save(100, folder / name)
     trials = shell.ended(shell.program_sweep("saving", shell.script("saving.py", SAVING), {"mine": [1, 2]}))
-    assert [trial["value"] for trial in trials] == [1, 2]
-    assert [torch.load(file) for file in users_files] == [100] * 4
-    assert sorted(torch.load(file) for file in shell.folder.glob("models/**/new.pth")) == [1, 2]
+    assert [(trial["value"], trial["error"]) for trial in trials] == [(1, None), (2, None)]
+    assert {torch.load(folder / name) for name in users_files} == {100}
+    assert sorted(torch.load(file) for file in folder.rglob("model.pth")) == [1, 2]
+    assert [torch.load(file) for file in folder.rglob("cache.pt")] == [2]
 
 
 def test_a_trial_that_max_time_ended_depends_on_the_machine(shell):

@@ -10,12 +10,14 @@ from isosweep.script import own_files, own_folders
 
 
 def patch(module: Any) -> None:
-    """Patch `torch.serialization`, or the module that defines `TorchCheckpointIO` or one of the two loggers."""
+    """Patch `torch.serialization`, `torch.jit`, or the module that defines `TorchCheckpointIO` or a logger."""
     owner = own_folders.program_owner()
     if module.__name__ == "torch.serialization":
         own_files.redirect_standard_library(owner)
         own_files.redirect_torch(module, owner)
         vars(sys.modules["torch"]).update(save=module.save, load=module.load)
+    elif module.__name__ == "torch.jit":
+        own_files.redirect_torch(module, owner)
     elif hasattr(module, "TorchCheckpointIO"):
         own_folders.redirect_checkpoint_io(module.TorchCheckpointIO, owner)
     elif hasattr(module, "CSVLogger"):

@@ -17,6 +17,7 @@ _PATCHES = {
     "isobatch.trainer": "isosweep.script.trainer_patch",
     "lightning.pytorch.callbacks.model_checkpoint": "isosweep.script.model_checkpoint_patch",
     "pytorch_lightning.callbacks.model_checkpoint": "isosweep.script.model_checkpoint_patch",
+    "torch.jit": "isosweep.script.file_writer_patch",
     "torch.serialization": "isosweep.script.file_writer_patch",
     "lightning.fabric.plugins.io.torch_io": "isosweep.script.file_writer_patch",
     "lightning_fabric.plugins.io.torch_io": "isosweep.script.file_writer_patch",

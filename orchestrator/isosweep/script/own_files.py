@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import glob
 import io
 import os
 import shutil
@@ -27,6 +28,7 @@ def redirect_standard_library(owner: Owner, writes: bool = True) -> None:
         _redirect(os.path, name, path=look_up)
     for name in ("exists", "is_file", "stat"):
         _redirect(Path, name, self=look_up)
+    _redirect_patterns(owner)
     original_open = builtins.open
 
     @functools.wraps(original_open)
@@ -42,38 +44,68 @@ def redirect_standard_library(owner: Owner, writes: bool = True) -> None:
         _redirect_changes(owner, look_up)
 
 
+def redirect_torch(module: Any, owner: Owner) -> None:
+    """Lead `torch.serialization` or `torch.jit` to the trial's own files, which they open in compiled code."""
+    _redirect(module, "load", f=owner.file_to_read)
+    if hasattr(module, "RecursiveScriptModule"):
+        for layer_class in (module.ScriptModule, module.RecursiveScriptModule):
+            _redirect(layer_class, "save", self=None, f=owner.file_to_replace)
+    else:
+        _redirect(module, "save", obj=None, f=owner.file_to_replace)
+
+
+def _redirect_patterns(owner: Owner) -> None:
+    original_glob: Callable[..., Any] = glob.glob
+    original_path_glob: Callable[..., Any] = Path.glob
+
+    def glob_own(pathname: Any, **options: Any) -> Any:
+        find = functools.partial(original_glob, **options)
+        found = None if options.keys() & {"root_dir", "dir_fd"} else owner.files_matching(pathname, find)
+        return find(pathname) if found is None else list(map(str, found))
+
+    def path_glob_own(folder: Path, pattern: Any, **options: Any) -> Any:
+        find = functools.partial(original_path_glob, folder, **options)
+        found = owner.files_matching(pattern, find)
+        return find(pattern) if found is None else iter(found)
+
+    _replace(glob, "glob", glob_own)
+    _replace(Path, "glob", path_glob_own)
+
+
 def _redirect_changes(owner: Owner, look_up: Resolver) -> None:
-    for name in ("remove", "unlink"):
-        _redirect(os, name, path=look_up)
-    for name in ("rename", "replace"):
-        _redirect(os, name, src=look_up, dst=owner.file_to_replace)
+    def remove(original: Callable[..., None], path: Any, *, dir_fd: int | None = None) -> None:
+        if dir_fd is not None:
+            original(path, dir_fd=dir_fd)
+        elif not owner.give_up(path):
+            original(look_up(path))
+
+    def rename(original: Callable[..., None], src: Any, dst: Any, **descriptors: int | None) -> None:
+        if any(descriptor is not None for descriptor in descriptors.values()):
+            original(src, dst, **descriptors)
+        elif owner.give_up(src):
+            shutil.copyfile(os.fsencode(src), dst)  # A path of bytes is not redirected.
+        else:
+            original(look_up(src), owner.file_to_replace(dst))
+
+    def symlink(original: Callable[..., None], src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
+        target = Path(os.fsdecode(dst)).parent / os.fsdecode(src)
+        own_target = look_up(target)
+        original(src if own_target is target else own_target.absolute(), dst, *args, **kwargs)
+
+    changes: dict[str, Any] = {"remove": remove, "unlink": remove, "rename": rename, "replace": rename}
+    for name, change in {**changes, "symlink": symlink}.items():
+        _replace(os, name, functools.partial(change, getattr(os, name)))
+    _redirect(os, "link", src=look_up)
     for name in ("copy", "copy2", "copyfile", "move"):
         _redirect(shutil, name, src=owner.file_to_read, dst=owner.file_to_replace)
     for name in ("copymode", "copystat"):
         _redirect(shutil, name, src=look_up, dst=look_up)
-    _redirect(os, "link", src=look_up)
-    original_symlink = os.symlink
-
-    @functools.wraps(original_symlink)
-    def symlink(src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
-        target = Path(os.fsdecode(dst)).parent / os.fsdecode(src)
-        own_target = look_up(target)
-        original_symlink(src if own_target is target else own_target.absolute(), dst, *args, **kwargs)
-
-    os.symlink = symlink
-
-
-def redirect_torch(holder: Any, owner: Owner) -> None:
-    """Lead the `save` and `load` of this module of torch's, which open some files in compiled code."""
-    _redirect(holder, "save", obj=None, f=owner.file_to_replace)
-    _redirect(holder, "load", f=owner.file_to_read)
 
 
 def _redirect(holder: Any, name: str, /, **resolvers: Resolver | None) -> None:
     """Pass the function's first arguments, which are named here in their order, through their resolvers."""
     original = getattr(holder, name)
 
-    @functools.wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
         arguments = list(args)
         is_relative_to_descriptor = any(key.endswith("dir_fd") and kwargs[key] is not None for key in kwargs)
@@ -86,6 +118,14 @@ def _redirect(holder: Any, name: str, /, **resolvers: Resolver | None) -> None:
                 kwargs[parameter] = resolve(kwargs[parameter])
         return original(*arguments, **kwargs)
 
+    _replace(holder, name, call)
+
+
+def _replace(holder: Any, name: str, replacement: Callable[..., Any]) -> None:
+    @functools.wraps(getattr(holder, name))
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return replacement(*args, **kwargs)
+
     if not isinstance(holder, type):
-        call.__module__ = holder.__name__  # Pickle finds a function by its module, as for `pool.map(os.remove, paths)`.
-    setattr(holder, name, call)
+        function.__module__ = holder.__name__  # Pickle finds it by its module, as for `pool.map(os.remove, paths)`.
+    setattr(holder, name, function)

@@ -6,12 +6,15 @@ a new folder for each run finds its files where it expects them. Any other trial
 
 from __future__ import annotations
 
+import fnmatch
 import functools
 import json
 import os
+import re
 import sys
 import uuid
 import warnings
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +24,8 @@ from isosweep import _compat
 from isosweep.script import connection
 
 _CHECKPOINT_SUFFIX = ".ckpt"
-_WEIGHTS_SUFFIXES = (_CHECKPOINT_SUFFIX, ".pt", ".pth", ".pth.tar")
+_WEIGHTS_NAME = re.compile(r".*\.ckpt|.*(best|last|latest|final|model|weights|checkpoint|ckpt|epoch).*\.pth?(\.tar)?")
+"""Any other file of torch's may be a cache of data, which must stay in step with the files beside it."""
 _CLOCK_SECONDS = 0.02
 """A file's time may lag the clock by this much."""
 _FILES_BY_KIND = {"checkpoints": (f"*{_CHECKPOINT_SUFFIX}",), "logs": ("metrics.csv", "hparams.yaml")}
@@ -62,21 +66,29 @@ class Owner:
 
     def file_to_write(self, path: Any) -> Any:
         """Return where a checkpoint goes that Lightning saves at this path."""
-        if not _ends_in(path, _CHECKPOINT_SUFFIX):
+        if not _is_checkpoint(path):
             return path
         folder = str(Path(path).parent)
         return path if self.folder_in(folder, "checkpoints", may_claim=True) == folder else self._divert(path)
 
     def file_to_replace(self, path: Any) -> Any:
         """Return where weights go that the script itself writes at this path. They replace only the trial's own."""
-        if not _ends_in(path, _WEIGHTS_SUFFIXES) or self._lies_in_own_folder(path):
+        if not _is_weights(path) or self._lies_in_own_folder(path):
             return path
-        file = _absolute(path)
-        is_others = os.access(file, os.F_OK) and file not in self._made
-        if is_others or self.file_to_read(path, only_looks=True) is not path:
+        if self._is_others(path) or self.file_to_read(path, only_looks=True) is not path:
             return self._divert(path)
-        self._made.add(file)
+        self._made.add(_absolute(path))
         return path
+
+    def give_up(self, path: Any) -> bool:
+        """Note that the script deletes or moves this path. Return True if the file is another's, and so must stay."""
+        if not _is_weights(path) or self._lies_in_own_folder(path) or os.access(self._own_file(path), os.F_OK):
+            return False
+        is_others = self._is_others(path) and not os.path.islink(path)  # noqa: PTH114 - `Path` is redirected.
+        self._made.discard(_absolute(path))
+        if is_others:
+            self._diverted.add(_absolute(path))
+        return is_others
 
     def file_to_read(self, path: Any, only_looks: bool = False) -> Any:
         """Return the weights that a script means by this path. Those are the trial's own, if it has any there.
@@ -84,16 +96,24 @@ class Owner:
         A checkpoint is never that of another trial of the sweep. A script that `only_looks` whether there is one to
         resume from does not find one of its earlier trials either, unless that is among its arguments.
         """
-        if not _ends_in(path, _WEIGHTS_SUFFIXES):
+        if not _is_weights(path):
             return path
         file, own_file = _absolute(path), self._own_file(path)
         if file not in self._diverted and self._means_own_file(file, own_file, only_looks):
             self._diverted.add(file)
         if file in self._diverted:
             return own_file
-        if not only_looks and _ends_in(path, _CHECKPOINT_SUFFIX) and os.access(file, os.F_OK):
+        if not only_looks and _is_checkpoint(path) and os.access(file, os.F_OK):
             self._inputs.add(file)
         return path
+
+    def files_matching(self, pattern: Any, find: Callable[[Any], Iterable[Any]]) -> list[Any] | None:
+        """Return the weights that the trial sees for a pattern, which `find` expands. Another pattern gives None."""
+        if not _is_weights(pattern):
+            return None
+        found = [*find(pattern), *find(str(self._own_file(pattern)))]
+        seen = [self.file_to_read(file, only_looks=True) for file in found]
+        return [file for file in dict.fromkeys(map(Path, seen)) if os.access(file, os.F_OK)]
 
     def is_of_earlier_attempt(self, file: str) -> bool:
         """Return whether a file in one of the trial's folders was there before this attempt started."""
@@ -118,9 +138,14 @@ class Owner:
         # A resumed script reads its inputs again, and by then the trial may have a checkpoint of the same name.
         return has_own_file and not (self.is_of_earlier_attempt(str(own_file)) and os.access(file, os.F_OK))
 
+    def _is_others(self, path: Any) -> bool:
+        """Return whether there is a file that this process has not made. An empty one is a new temporary file."""
+        file = _absolute(path)
+        return os.access(file, os.F_OK) and file not in self._made and os.stat(file).st_size > 0  # noqa: PTH116
+
     def _lies_in_own_folder(self, path: Any) -> bool:
         folder = Path(path).parent
-        is_claimed = _ends_in(path, _CHECKPOINT_SUFFIX) and _claim_on(folder, "checkpoints").get("name") == self.name
+        is_claimed = _is_checkpoint(path) and _claim_on(folder, "checkpoints").get("name") == self.name
         return is_claimed or self._is_private(folder)
 
     def _is_private(self, folder: Path) -> bool:
@@ -141,7 +166,7 @@ class Owner:
     def _claim(self, folder: Path, kind: str) -> None:
         marker = _marker(folder, kind)
         with suppress(OSError):  # Another trial has been quicker, or the file system has no hard links.
-            if marker.exists() or any(next(folder.glob(pattern), None) for pattern in _FILES_BY_KIND[kind]):
+            if marker.exists() or any(fnmatch.filter(_names_in(folder), each) for each in _FILES_BY_KIND[kind]):
                 return
             folder.mkdir(parents=True, exist_ok=True)
             draft = marker.with_suffix(f".{uuid.uuid4().hex}")
@@ -205,6 +230,10 @@ def _say(message: str) -> None:
     print(f"[sweep] {message}", file=sys.stderr)
 
 
+def _names_in(folder: Path) -> list[str]:
+    return [file.name for file in folder.iterdir()] if folder.is_dir() else []
+
+
 def _marker(folder: Path, kind: str) -> Path:
     return folder / f".isosweep-{kind}"
 
@@ -216,8 +245,14 @@ def _claim_on(folder: Path, kind: str) -> dict[str, Any]:
     return {}
 
 
-def _ends_in(path: Any, suffixes: str | tuple[str, ...]) -> bool:
-    """Return whether it is the path of such a local file. A hidden one, such as a finder's, is left alone."""
-    if not isinstance(path, (str, Path)) or not str(path).endswith(suffixes):
+def _is_weights(path: Any) -> bool:
+    """Return whether it is the path of a local file of weights. A hidden one, such as a finder's, is left alone."""
+    if not isinstance(path, (str, Path)) or not str(path).endswith((_CHECKPOINT_SUFFIX, ".pt", ".pth", ".tar")):
         return False
-    return "://" not in str(path) and not Path(path).name.startswith(".")
+    name = Path(path).name.lower()
+    is_plain_file = "://" not in str(path) and not name.startswith(".") and not os.path.isdir(path)  # noqa: PTH112
+    return is_plain_file and _WEIGHTS_NAME.fullmatch(name) is not None
+
+
+def _is_checkpoint(path: Any) -> bool:
+    return _is_weights(path) and str(path).endswith(_CHECKPOINT_SUFFIX)
