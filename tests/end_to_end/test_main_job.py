@@ -29,7 +29,7 @@ def build(config):
 @pytest.mark.long
 def test_a_sweep_on_real_speech_across_unequal_agents(shell, wandb_server):
     shell.env |= wandb_server.env
-    limits = {"small": "24MiB", "large": "2GiB"}
+    limits = {"small": "18MiB", "large": "2GiB"}  # Neither of the first two trials fits whole on the small one.
     agents = [
         shell.start("agent", "--name", name, "--memory-limit", limits[name], "--exit-when-done") for name in limits
     ]
