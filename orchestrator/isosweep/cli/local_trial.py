@@ -22,7 +22,7 @@ from isosweep.protocol.agent_api import (
     Rollback,
     WandbRunInfo,
 )
-from isosweep.protocol.records import LASTING_FIELDS, TrialRecord
+from isosweep.protocol.records import TrialRecord
 from isosweep.settings import Settings, redacted
 from isosweep.sweepfile.schema import Sweep
 from isosweep.trial.messages import Job, TaskResult, TrialEnded
@@ -127,9 +127,8 @@ class Follower:
         elif isinstance(message, Progress):
             if line := message.note or message.plan:
                 self.show(line)
-            settled = {name: False for name in LASTING_FIELDS if getattr(self.record, name) is False}
             fields = {name: value for name, value in message.fields.items() if name in TrialRecord.model_fields}
-            self.record = self.record.model_copy(update=fields | settled)
+            self.record = self.record.model_copy(update=fields | self.record.lasting_fields)
 
     def on_rollback(self, rollback: Rollback) -> None:
         """Take note that a failed audit has ended the job."""

@@ -16,7 +16,6 @@ from isosweep.analysis.formatting import format_duration
 from isosweep.cli import local_trial, output
 from isosweep.errors import SweepError
 from isosweep.protocol.agent_api import Rollback
-from isosweep.protocol.records import LASTING_FIELDS
 from isosweep.sweepfile.schema import Sweep
 from isosweep.trial.messages import Job, Saved, StillRunning, StopRequest, TrialEnded
 from isosweep.trial.placement import Placement, find_placement
@@ -159,7 +158,7 @@ class _LongRunFollower(local_trial.Follower):
     def _keep(self, folder: OutputDir, saved: Saved) -> None:
         """Store a checkpoint. Training goes on without one that the disk refuses, unless its weights are a result."""
         try:
-            folder.remember({name: False for name in LASTING_FIELDS if getattr(self.record, name) is False})
+            folder.remember(self.record.lasting_fields)
             folder.keep(saved)
         except OSError as error:
             if saved.is_result or not saved.resumable:

@@ -4,7 +4,7 @@ from isosweep.controller.checkpoint_retention import checkpoints_to_keep
 from isosweep.controller.decisions import Changes
 from isosweep.controller.scheduled_sweep import ScheduledSweep
 from isosweep.protocol.agent_api import Progress, Rollback
-from isosweep.protocol.records import LASTING_FIELDS, TrialState
+from isosweep.protocol.records import TrialState
 from isosweep.search.pruners import without_dropped_rungs
 from isosweep.storage.tables import StoredTrial
 
@@ -39,9 +39,8 @@ def drop_reports(sweep: ScheduledSweep, trial: StoredTrial, kept: int) -> Change
 def apply_progress(sweep: ScheduledSweep, trial: StoredTrial, progress: Progress) -> Changes:
     """Return what a running trial's news changes."""
     changes = progress.fields
-    for name in LASTING_FIELDS:
-        if getattr(trial, name) is False:
-            changes.pop(name, None)
+    for name in trial.lasting_fields:
+        changes.pop(name, None)
     if progress.code_version and trial.code_version and trial.can_resume:
         versions = dict.fromkeys([*trial.code_version.split("+"), progress.code_version])
         changes["code_version"] = "+".join(versions)

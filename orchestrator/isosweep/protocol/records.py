@@ -20,9 +20,6 @@ TRIAL_STATES: tuple[TrialState, ...] = get_args(TrialState)
 OPEN_STATES: tuple[SweepState, ...] = ("running", "paused", "stopping")
 """The states of a sweep that has not ended."""
 
-LASTING_FIELDS = ("split_invariant", "exact_resume")
-"""The fields of a trial that stay False once they are, since no later attempt makes up for an inexact one."""
-
 CONTROLLER_HEADER = "isosweep-controller"
 """A header on each of a controller's answers, which tells them from a proxy's. Version 0.1.0 does not send it."""
 PAUSING_HEADER = "isosweep-knows-paused"
@@ -100,6 +97,11 @@ class TrialRecord(Message):
     def has_own_run(self) -> bool:
         """Return whether an attempt is known to have opened its W&B run. A copy's attempts may be its original's."""
         return self.attempts > 0 and self.sampler != "inherited"
+
+    @property
+    def lasting_fields(self) -> dict[str, bool]:
+        """Return the fields that are False and must stay so, since no later attempt makes up for an inexact one."""
+        return {name: False for name in ("split_invariant", "exact_resume") if getattr(self, name) is False}
 
     @property
     def settings(self) -> str:

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from isosweep import _compat
-from isosweep.script import own_files, own_folders
+from isosweep.script import lightning_folders, own_files, own_folders
 
 
 def patch(module: Any) -> None:
@@ -19,9 +19,9 @@ def patch(module: Any) -> None:
     elif module.__name__ == "torch.jit":
         own_files.redirect_torch(module, owner)
     elif hasattr(module, "TorchCheckpointIO"):
-        own_folders.redirect_checkpoint_io(module.TorchCheckpointIO, owner)
+        lightning_folders.redirect_checkpoint_io(module.TorchCheckpointIO, owner)
     elif hasattr(module, "CSVLogger"):
-        own_folders.redirect_logs(module.CSVLogger, owner)
+        lightning_folders.redirect_logs(module.CSVLogger, owner)
         _compat.continue_csv_logs(module.ExperimentWriter, owner.is_of_earlier_attempt)
     else:
-        own_folders.redirect_logs(module.TensorBoardLogger, owner)
+        lightning_folders.redirect_logs(module.TensorBoardLogger, owner)

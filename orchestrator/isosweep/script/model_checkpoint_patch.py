@@ -12,14 +12,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from isosweep.script import connection, own_folders
+from isosweep.script import connection, lightning_folders, own_folders
 
 _PATH_KEYS = ("dirpath", "best_model_path", "kth_best_model_path", "last_model_path")
 
 
 def patch(module: Any) -> None:
     """Redirect its files, and make a state that another machine wrote point at this SWEEP_CHECKPOINT_DIR."""
-    own_folders.redirect_checkpoints(module.ModelCheckpoint, own_folders.program_owner())
+    lightning_folders.redirect_checkpoints(module.ModelCheckpoint, own_folders.program_owner())
     original_load_state_dict = module.ModelCheckpoint.load_state_dict
 
     @functools.wraps(original_load_state_dict)

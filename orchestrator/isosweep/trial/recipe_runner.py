@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from isobatch import ExactResume, StatsMonitor
 from isosweep.errors import InputError
 from isosweep.protocol.agent_api import DataFingerprint
-from isosweep.script import own_files, own_folders
+from isosweep.script import lightning_folders, own_files
 from isosweep.script.lightning_callback import TrialCallback, TrialStopped
 from isosweep.tracking.run_layout import UPDATES_KEY
 from isosweep.trial import placed_ranks, program_runner, recipe_diagnostics
@@ -57,7 +57,7 @@ def train(job: Job, channel: Channel) -> None:
     session = TrialSession(job, channel, job.checkpoints, is_rank_zero=rank == 0)
     session.open_run()
     owner = job.owner(1, job.checkpoints or job.folder / "work")
-    own_folders.redirect_checkpoints(ModelCheckpoint, owner)
+    lightning_folders.redirect_checkpoints(ModelCheckpoint, owner)
     own_files.redirect_standard_library(owner, writes=False)  # This process also writes the trial's own checkpoints.
     try:
         _fit(job, session, channel)

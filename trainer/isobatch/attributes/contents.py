@@ -196,14 +196,15 @@ def is_array(value: Any) -> bool:
     return type(value) in (Tensor, nn.Parameter)
 
 
+def size_in_bytes(value: Any) -> int:
+    """Return the size of a tensor's or an array's elements."""
+    size: int = value.nbytes if isinstance(value, np.ndarray) else value.numel() * value.element_size()
+    return size
+
+
 def is_iterator(value: Any) -> bool:
     """Return whether it is an iterator, whose position cannot be read."""
     return isinstance(value, Iterator) and not has_attributes(value) and not is_tool(value)
-
-
-def is_from_library(object_class: type) -> bool:
-    """Return whether the class comes from an installed package."""
-    return "-packages/" in (getattr(sys.modules.get(object_class.__module__), "__file__", None) or "")
 
 
 @cache

@@ -113,7 +113,7 @@ class Encoder:
 
     def encode_array(self, array: Any) -> Any:
         """Return a copy of a tensor's or an array's values on the host, or None if it is too large."""
-        size = array.nbytes if isinstance(array, np.ndarray) else array.numel() * array.element_size()
+        size = contents.size_in_bytes(array)
         if size > self._max_bytes:
             return None
         self.encoded_bytes += size

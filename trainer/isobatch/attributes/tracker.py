@@ -17,6 +17,7 @@ from torch.utils.data import Dataset
 from isobatch import _compat
 from isobatch.attributes import contents
 from isobatch.attributes.encoding import MISSING, PLAIN_TYPES, Decoder, Encoder, KnownObjects
+from isobatch.batches.objects import is_from_library
 
 _MAX_ITEMS_ENTERED = 5000
 """A larger container of data is compared item by item, but the items themselves are not looked into."""
@@ -154,7 +155,7 @@ class AttributeTracker:
     def _reader_of(self, value: Any, is_layer: bool) -> Callable[[], Any] | None:
         """Return the function that reads what an object holds, or None if that cannot change or cannot be read."""
         if contents.is_array(value) and self._tracks_arrays:
-            size = value.numel() * value.element_size() if isinstance(value, Tensor) else value.nbytes
+            size = contents.size_in_bytes(value)
             is_sampled = self._checked_bytes + size > _MAX_CHECKED_BYTES
             self._checked_bytes += 0 if is_sampled else size
             return lambda: contents.checksum(value, is_sampled)
@@ -193,7 +194,7 @@ class AttributeTracker:
         pairs = []
         for key, item in held.items():
             if item is not tracked.original.get(key, MISSING):
-                is_cache = is_object and key.startswith("_") and contents.is_from_library(tracked.original_class)
+                is_cache = is_object and key.startswith("_") and is_from_library(tracked.original_class)
                 item_path = None if is_cache else _child_path(path, key, is_object)
                 pairs.append([encoder.encode(key), self._encode_item(item, encoder, item_path)])
         removed = [encoder.encode(key) for key in tracked.original if key not in held]

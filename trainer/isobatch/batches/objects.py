@@ -27,6 +27,11 @@ class _TooDeep(Exception):
     """The object refers to itself, or to far more than data."""
 
 
+def is_from_library(object_class: type) -> bool:
+    """Return whether the class comes from an installed package."""
+    return "-packages/" in (getattr(sys.modules.get(object_class.__module__), "__file__", None) or "")
+
+
 def is_plain_object(value: Any) -> bool:
     """Return whether the value may hold a model's state in its attributes."""
     object_class: Any = type(value)

@@ -1,10 +1,11 @@
 """Tells a layer's caches from what it collects of its rows."""
 
-import inspect
 from collections.abc import Mapping
 
 from lightning.pytorch import LightningModule
 from torch import nn
+
+from isobatch.batches.objects import is_from_library
 
 
 def is_cache(path: str, layers: Mapping[str, nn.Module]) -> bool:
@@ -20,5 +21,4 @@ def is_cache(path: str, layers: Mapping[str, nn.Module]) -> bool:
     layer = layers.get(owner)
     if layer is None or isinstance(layer, LightningModule):
         return False
-    file = getattr(inspect.getmodule(type(layer)), "__file__", None)
-    return file is not None and "-packages/" in file
+    return is_from_library(type(layer))
