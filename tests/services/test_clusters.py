@@ -138,7 +138,7 @@ def test_a_signalled_slurm_job_checkpoints_hands_back_and_requeues(shell, slurm,
     (shell.folder / "hold").unlink()
     eventually(lambda: slurm.jobs() == {job: "PENDING"})
     assert [(trial["state"], trial["updates"]) for trial in shell.json("trials")] == [("queued", 4)]
-    slurm.run("scontrol", "update", f"JobId={job}", "StartTime=now")  # Slurm would wait for two minutes
+    slurm.skip_requeue_delay(job)
     launch.wait()
     eventually(lambda: slurm.jobs("--states=all") == {job: "COMPLETED"})
     assert_nothing_lost(shell, [1, 1, 2])
@@ -157,7 +157,7 @@ def test_a_slurm_job_whose_agent_is_stuck_requeues_before_its_time_limit(shell, 
     slurm.run("scancel", "--signal=USR2", job)
     eventually(lambda: slurm.jobs() == {job: "PENDING"})
     (shell.folder / "hold").unlink()
-    slurm.run("scontrol", "update", f"JobId={job}", "StartTime=now")
+    slurm.skip_requeue_delay(job)
     launch.wait()
     eventually(lambda: slurm.jobs("--states=all") == {job: "COMPLETED"})
     assert_nothing_lost(shell, [1, 1, 2])

@@ -50,6 +50,7 @@ class _Cluster:
     def __exit__(self, *exception):
         for daemon in reversed(self._daemons):
             daemon.kill_all()
+            print(daemon.output)  # pytest shows this if the test has failed.
         if exception[0] is not None:
             for process in self._shell.processes():
                 with suppress(psutil.Error):
@@ -110,3 +111,11 @@ class Slurm(_Cluster):
     def jobs(self, *flags):
         """Each one's state, by its id."""
         return dict(map(str.split, self.run("squeue", "--noheader", "--array", "--format=%i %T", *flags).splitlines()))
+
+    def skip_requeue_delay(self, job):
+        """Start a requeued job soon, where Slurm would wait for two minutes.
+
+        Slurm revokes a requeued job's credential and dates that in whole seconds. A job that starts again within the
+        same second fails with "Job credential revoked", so `StartTime=now` is too early.
+        """
+        self.run("scontrol", "update", f"JobId={job}", "StartTime=now+2")
