@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from isosweep.script.own_folders import Owner
+from isosweep.script.weights_files import holds_weights, may_be_weights
 
 Resolver = Callable[[Any], Any]
 """Gives the path to use in place of one that the script has named."""
@@ -49,9 +50,23 @@ def redirect_torch(module: Any, owner: Owner) -> None:
     _redirect(module, "load", f=owner.file_to_read)
     if hasattr(module, "RecursiveScriptModule"):
         for layer_class in (module.ScriptModule, module.RecursiveScriptModule):
-            _redirect(layer_class, "save", self=None, f=owner.file_to_replace)
+            _redirect_save(layer_class, owner)
     else:
-        _redirect(module, "save", obj=None, f=owner.file_to_replace)
+        _redirect_save(module, owner)
+
+
+def _redirect_save(holder: Any, owner: Owner) -> None:
+    original = holder.save
+
+    def save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+        is_open_file = hasattr(f, "write")  # `open` has chosen its place, and it has only to be claimed.
+        path = getattr(f, "name", None) if is_open_file else f
+        if is_open_file and may_be_weights(path) and f.tell() > 0:
+            return original(obj, f, *args, **kwargs)
+        with owner.saving(path, holds_weights(obj)) as target:
+            return original(obj, f if is_open_file else target, *args, **kwargs)
+
+    _replace(holder, "save", save)
 
 
 def _redirect_patterns(owner: Owner) -> None:
@@ -85,24 +100,30 @@ def _redirect_changes(owner: Owner, look_up: Resolver) -> None:
         elif owner.give_up(src):
             shutil.copyfile(os.fsencode(src), dst)  # A path of bytes is not redirected.
         else:
-            original(look_up(src), owner.file_to_replace(dst))
+            with owner.saving(dst, owner.has_saved_model_at(src)) as target:
+                original(look_up(src), target)
+
+    def copy(original: Callable[..., Any], src: Any, dst: Any, *args: Any, **kwargs: Any) -> Any:
+        with owner.saving(dst, owner.has_saved_model_at(src)) as target:
+            return original(owner.file_to_read(src), target, *args, **kwargs)
 
     def symlink(original: Callable[..., None], src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
         target = Path(os.fsdecode(dst)).parent / os.fsdecode(src)
-        own_target = look_up(target)
-        original(src if own_target is target else own_target.absolute(), dst, *args, **kwargs)
+        own_target, link = look_up(target), owner.link_to_make(dst)
+        is_unchanged = own_target is target and link is dst
+        original(src if is_unchanged else own_target.absolute(), link, *args, **kwargs)
 
     changes: dict[str, Any] = {"remove": remove, "unlink": remove, "rename": rename, "replace": rename}
     for name, change in {**changes, "symlink": symlink}.items():
         _replace(os, name, functools.partial(change, getattr(os, name)))
     _redirect(os, "link", src=look_up)
     for name in ("copy", "copy2", "copyfile", "move"):
-        _redirect(shutil, name, src=owner.file_to_read, dst=owner.file_to_replace)
+        _replace(shutil, name, functools.partial(copy, getattr(shutil, name)))
     for name in ("copymode", "copystat"):
         _redirect(shutil, name, src=look_up, dst=look_up)
 
 
-def _redirect(holder: Any, name: str, /, **resolvers: Resolver | None) -> None:
+def _redirect(holder: Any, name: str, /, **resolvers: Resolver) -> None:
     """Pass the function's first arguments, which are named here in their order, through their resolvers."""
     original = getattr(holder, name)
 
@@ -110,7 +131,7 @@ def _redirect(holder: Any, name: str, /, **resolvers: Resolver | None) -> None:
         arguments = list(args)
         is_relative_to_descriptor = any(key.endswith("dir_fd") and kwargs[key] is not None for key in kwargs)
         for index, (parameter, resolve) in enumerate(resolvers.items()):
-            if resolve is None or is_relative_to_descriptor:
+            if is_relative_to_descriptor:
                 continue
             if index < len(arguments):
                 arguments[index] = resolve(arguments[index])

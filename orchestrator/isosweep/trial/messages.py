@@ -107,7 +107,7 @@ class Job:
         sweep = None if self.agent is None else self.sweep.name
         name = f"trial-{self.number}-{self.tracking.run_id}{suffix}"
         program = str(self.sweep.recipe or self.sweep.program or self.sweep.command)
-        return Owner(name, sweep, program, str(private_folder), started_at=time.time())
+        return Owner(name, sweep, program, str(private_folder), str(self.folder / "claims"), started_at=time.time())
 
     @property
     def max_micro_batch(self) -> float | None:

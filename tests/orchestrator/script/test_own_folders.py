@@ -5,7 +5,7 @@ from pathlib import Path
 from isosweep.script.own_folders import Owner
 from support.folders import write
 
-FIRST, SECOND = (Owner(name, "sweep", "train.py", "/nowhere", 0) for name in ("trial-0-a", "trial-1-b"))
+FIRST, SECOND = (Owner(name, "sweep", "train.py", "/nowhere", "/nowhere", 0) for name in ("trial-0-a", "trial-1-b"))
 
 
 def folder_of(owner, path):
@@ -31,12 +31,14 @@ def test_a_folder_with_the_users_checkpoints_is_no_trials(tmp_path):
 
 def test_a_trial_does_not_find_the_checkpoint_of_another_in_its_sweep(tmp_path):
     write(folder_of(FIRST, tmp_path), {"last.ckpt": "the first's"})
-    of_later_sweep = Owner("trial-0-c", "later", "train.py", "/nowhere", 0)
+    of_later_sweep = Owner("trial-0-c", "later", "train.py", "/nowhere", "/nowhere", 0)
     found = [owner.file_to_read(tmp_path / "last.ckpt").exists() for owner in (FIRST, SECOND, of_later_sweep)]
     assert found == [True, False, True]
 
 
 def test_nor_does_a_script_that_looks_for_one_to_resume_from_find_that_of_an_earlier_sweep(tmp_path):
     write(folder_of(FIRST, tmp_path), {"last.ckpt": "the first's"})
-    owners = [Owner("trial-0-c", "later", program, "/nowhere", 0) for program in ("train.py", "fine_tune.py")]
+    owners = [
+        Owner("trial-0-c", "later", program, "/nowhere", "/nowhere", 0) for program in ("train.py", "fine_tune.py")
+    ]
     assert [owner.file_to_read(tmp_path / "last.ckpt", only_looks=True).exists() for owner in owners] == [False, True]

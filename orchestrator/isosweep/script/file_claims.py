@@ -1,0 +1,92 @@
+"""Records which trial has saved each file of weights in a folder that trials share.
+
+The records are in the state folder. Beside the weights they would confuse a script that lists its checkpoints.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+_VERSION = 1
+_CREATION_SECONDS = 2
+"""How long a claim holds for a file that its trial has not yet created."""
+
+
+class FileClaims:
+    """Takes and reads claims for one trial. `claimant` has that trial's `name`, `sweep` and `program`.
+
+    A claim lapses when its file is deleted, or changed by anything but its trial.
+    """
+
+    def __init__(self, folder: Path, claimant: dict[str, Any]) -> None:
+        self._folder = folder / f"v{_VERSION}"
+        self._claimant = claimant
+
+    def holder(self, file: str) -> dict[str, Any]:
+        """Return the `name`, `sweep` and `program` of the trial that has saved the file, if one has."""
+        try:
+            claim = dict(json.loads(self._record_of(file).read_bytes()))
+        except (OSError, ValueError):
+            return {}
+        stamp = _stamp_of(file)
+        if claim["stamp"] is not None:
+            holds = claim["stamp"] == stamp
+        else:  # The trial is saving it, or was killed while it did.
+            holds = stamp is not None or time.time() - claim["taken_at"] < _CREATION_SECONDS
+        return claim if holds else {}
+
+    def is_own(self, file: str) -> bool:
+        """Return whether this trial has saved the file, in any of its processes."""
+        return bool(self.holder(file).get("name") == self._claimant["name"])
+
+    def take(self, file: str) -> bool:
+        """Claim a file that is about to be saved. Return False if another trial has been quicker."""
+        with self._locked():
+            if self.holder(file) and not self.is_own(file):
+                return False
+            self._write(file, stamp=None)
+        return True
+
+    def finish(self, file: str) -> None:
+        """Tie this trial's claim, if it has one, to the file as it has just been saved."""
+        if self.is_own(file):
+            self._write(file, _stamp_of(file))
+
+    def release(self, file: str) -> None:
+        """Drop this trial's claim, if it has one, on a file that is about to be deleted or moved."""
+        if self.is_own(file):
+            self._record_of(file).unlink(missing_ok=True)
+
+    def _record_of(self, file: str) -> Path:
+        return self._folder / hashlib.sha256(os.fsencode(os.path.realpath(file))).hexdigest()
+
+    def _write(self, file: str, stamp: list[int] | None) -> None:
+        record = self._record_of(file)
+        draft = record.with_suffix(f".{os.urandom(8).hex()}")
+        draft.write_text(json.dumps({**self._claimant, "stamp": stamp, "taken_at": time.time()}), encoding="utf-8")
+        draft.replace(record)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with (self._folder / "lock").open("a") as lock:
+            with suppress(OSError):  # Some network file systems have no locks.
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+
+def _stamp_of(file: str) -> list[int] | None:
+    """Return the file's size and the time of its last change, or None if there is no such file."""
+    try:
+        status = os.stat(file)  # noqa: PTH116 - `Path` is redirected.
+    except OSError:
+        return None
+    return [status.st_size, status.st_mtime_ns]

@@ -1,0 +1,102 @@
+"""Whose a file of weights is, once a script has saved it in a folder that trials share."""
+
+from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
+
+import pytest
+import torch
+
+from isosweep.script.own_folders import Owner
+from isosweep.script.weights_files import holds_weights
+
+
+@pytest.fixture
+def trial(tmp_path):
+    def make(name, sweep="first", program="train.py"):
+        return Owner(name, sweep, program, str(tmp_path / "private"), str(tmp_path / "claims"), started_at=0)
+
+    return make
+
+
+def save(owner, path):
+    with owner.saving(path, is_model=True) as target:
+        target.write_text(owner.name)
+
+
+def sees(owner, path):
+    return owner.file_to_read(path, only_looks=True).exists()
+
+
+def test_trials_that_create_one_file_at_the_same_instant_each_keep_their_own(trial, tmp_path):
+    owners, path = [trial(f"trial-{number}") for number in range(8)], tmp_path / "net.pt"
+    all_have_chosen = Barrier(len(owners))
+
+    def save_together(owner):
+        with owner.saving(path, is_model=True) as target:
+            all_have_chosen.wait()
+            target.write_text(owner.name)
+
+    with ThreadPoolExecutor(len(owners)) as pool:
+        list(pool.map(save_together, owners))
+    assert [owner.file_to_read(path).read_text() for owner in owners] == [owner.name for owner in owners]
+
+
+def test_each_process_of_a_trial_finds_its_file_and_no_other_trial_does(trial, tmp_path):
+    path = tmp_path / "net.pt"
+    for name in ("trial-0", "trial-0", "trial-1"):
+        save(trial(name), path)
+    assert path.read_text() == "trial-0"
+    assert [trial(name).file_to_read(path).read_text() for name in ("trial-0", "trial-1")] == ["trial-0", "trial-1"]
+    assert not sees(trial("trial-2"), path)
+
+
+def test_a_file_that_is_being_saved_again_stays_hidden(trial, tmp_path):
+    owner, path = trial("trial-0"), tmp_path / "net.pt"
+    save(owner, path)
+    with owner.saving(path, is_model=True) as target:
+        target.write_text("half of it")
+        assert not sees(trial("trial-1"), path)
+
+
+def test_a_file_that_the_user_has_replaced_is_the_users(trial, tmp_path):
+    path = tmp_path / "model.pt"
+    save(trial("trial-0"), path)
+    path.write_text("the user's pretrained model")
+    assert sees(trial("trial-1"), path)
+    save(trial("trial-0"), path)
+    assert path.read_text() == "the user's pretrained model"
+
+
+def test_a_path_whose_file_was_deleted_is_free_again(trial, tmp_path):
+    path = tmp_path / "model.pt"
+    save(trial("trial-0"), path)
+    path.unlink()
+    save(trial("trial-1"), path)
+    assert path.read_text() == "trial-1"
+
+
+def test_a_script_that_resumes_an_earlier_sweeps_run_without_looking_is_refused(trial, tmp_path, monkeypatch):
+    path = tmp_path / "last.pt"
+    save(trial("trial-0"), path)
+
+    def resume(owner):
+        assert owner.file_to_read(path).read_text() == "trial-0"
+        save(owner, path)
+
+    with pytest.raises(FileExistsError, match="Delete the file, or name it in an argument"):
+        resume(trial("trial-1", "second"))
+    resume(trial("trial-2", "second", "fine_tune.py"))
+    monkeypatch.setattr("sys.argv", ["train.py", "--start=last.pt"])
+    resume(trial("trial-3", "second"))
+    assert path.read_text() == "trial-0"
+
+
+def test_models_are_told_from_caches_of_data():
+    layer = torch.nn.Linear(1, 1)
+    copied = {name: tensor.clone() for name, tensor in torch.nn.Sequential(layer).state_dict().items()}
+    optimizer = torch.optim.SGD(layer.parameters()).state_dict()
+    models = [layer, layer.state_dict(), copied, optimizer, {"epoch": 1, "nets": [layer.state_dict()]}, (3, copied)]
+    rows = torch.ones(2)
+    caches = [rows, [rows] * 100, {"x": rows, "weight": rows, "edge_weight": rows}, OrderedDict(x=rows), {1: "a"}, None]
+    assert all(map(holds_weights, models)) and not any(map(holds_weights, caches))
