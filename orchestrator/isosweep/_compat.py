@@ -292,3 +292,12 @@ def run_exit_handlers() -> None:
 
     vars(threading)["_shutdown"]()
     atexit._run_exitfuncs()
+
+
+def replace_in_path_glob(name: str, original: Any, replacement: Any) -> None:
+    """Make `Path.glob` call the replacement of a function of `os`. Python 3.13 binds those as it imports `glob`."""
+    import glob
+
+    globber = getattr(glob, "_StringGlobber", None)
+    if getattr(globber, name, None) is original:
+        setattr(globber, name, staticmethod(replacement))

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 RATES = [0.1, 0.02]
+"""The script trains for more epochs at the second, so only some of its files' names are the first's too."""
 LOOPS = """
-import argparse, glob, json, os, shutil
+import argparse, glob, json, os, shutil, tempfile
 from pathlib import Path
 import torch
 
@@ -20,7 +21,7 @@ def train(folder, find, save):
     if (state := find()) is not None:
         model.load_state_dict(state["model"])
         done = state["epoch"]
-    for epoch in range(done + 1, 4):
+    for epoch in range(done + 1, 4 if arguments.lr == 0.1 else 6):
         model.zero_grad()
         (model(x) - 1).square().mean().backward()
         for weight in model.parameters():
@@ -32,8 +33,34 @@ def train(folder, find, save):
 def at(path):
     return lambda: torch.load(path) if os.path.exists(path) else None
 
-def newest(pattern):
-    return lambda: torch.load(max(glob.glob(pattern), key=os.path.basename)) if glob.glob(pattern) else None
+def newest(list_files, key=None):
+    return lambda: torch.load(max(list_files(), key=key)) if list(list_files()) else None
+
+def numbered(folder):
+    return lambda state: torch.save(state, f"{folder}/{state['epoch']}.pt")
+
+def listed(folder):
+    return lambda: [f"{folder}/{name}" for name in os.listdir(folder)]
+
+def passed_on(folder, pass_on):
+    def save(state):
+        torch.save(state, f"{folder}/epoch{state['epoch']}.pt")
+        Path(f"{folder}/top.pt").unlink(missing_ok=True)
+        pass_on(f"{folder}/epoch{state['epoch']}.pt", f"{folder}/top.pt")
+    return save
+
+def with_a_snapshot_of_the_code(state):
+    with tempfile.TemporaryDirectory() as copy:
+        shutil.copytree("snapshot", copy, dirs_exist_ok=True)
+        assert os.listdir(copy) == ["last.pt"] * (state["epoch"] > 1)
+    torch.save(state, "snapshot/last.pt")
+    assert os.stat("snapshot/last.pt").st_mtime_ns == Path("snapshot/last.pt").stat().st_mtime_ns
+
+def without_looking():
+    try:
+        return torch.load("blind/last.pt")
+    except FileNotFoundError:
+        return None
 
 def through_a_draft(state):
     torch.save(state, "draft/state.tmp")
@@ -49,7 +76,8 @@ def with_a_copy(state):
 
 def keeping_two(state):
     torch.save(state, f"rotated/net{state['epoch']}.pt")
-    Path(f"rotated/net{state['epoch'] - 2}.pt").unlink(missing_ok=True)
+    for old in sorted(Path("rotated").glob("net*.pt"))[:-2]:
+        old.unlink()
 
 def with_a_link(folder, is_there):
     def save(state):
@@ -75,7 +103,14 @@ for path in ("last/last.pt", "ckpt/last.ckpt", "named/snapshot.pt"):
 train("draft", at("draft/state.pt"), through_a_draft)
 train("open", at("open/last.pth"), through_an_open_file)
 train("copy", at("copy/top.pth.tar"), with_a_copy)
-train("rotated", newest("rotated/*.pt"), keeping_two)
+train("rotated", newest(lambda: glob.glob("rotated/*.pt")), keeping_two)
+train("listed", newest(listed("listed")), numbered("listed"))
+train("by time", newest(listed("by time"), lambda file: (os.stat(file).st_mtime, file)), numbered("by time"))
+train("deep", newest(lambda: Path("deep").rglob("*.pt")), numbered("deep"))
+for name, pass_on in {"copy2": shutil.copy2, "move": shutil.move, "hard link": os.link}.items():
+    train(name, at(f"{name}/top.pt"), passed_on(name, pass_on))
+train("snapshot", at("snapshot/last.pt"), with_a_snapshot_of_the_code)
+train("blind", without_looking, lambda state: torch.save(state, "blind/last.pt"))
 train("exists", at("exists/latest.pt"), with_a_link("exists", os.path.exists))
 train("islink", at("islink/latest.pt"), with_a_link("islink", os.path.islink))
 train("bare", from_bare_tensors, as_bare_tensors)
@@ -104,8 +139,8 @@ def no_wandb(shell):
 @pytest.mark.slow
 def test_no_trial_resumes_from_the_weights_of_another_in_its_sweep_or_in_an_earlier_one(shell):
     expected = [run_alone(shell.folder / f"alone-{rate}", rate) for rate in RATES]
-    after_another_run = run_alone(shell.folder / f"alone-{RATES[0]}", RATES[1])
-    assert all(after_another_run[habit] != loss for habit, loss in expected[1].items())
+    after_another_run = run_alone(shell.folder / f"alone-{RATES[1]}", RATES[0])
+    assert all(after_another_run[habit] != loss for habit, loss in expected[0].items())
     program = shell.script("loops.py", LOOPS + REPORT.format("losses['last']"))
     for name, rates in (("first", RATES), ("second", RATES[::-1])):
         shell.run("launch", shell.program_sweep(name, program, {"lr": rates}), "--agents=1")
@@ -117,19 +152,52 @@ def test_a_model_under_any_name_replaces_no_file_and_a_cache_or_a_download_is_sh
 import os, shutil, sys, torch
 mine = float(sys.argv[1].partition("=")[2])
 if not os.path.exists("prepared"):
-    torch.save({"rows": torch.ones(2), "class_weight": torch.ones(2)}, "model_inputs.pt")
+    torch.save({"rows": torch.ones(2), "transform": torch.nn.Tanh()}, "model_inputs.pt")
     shutil.copyfile("upstream.bin", "download.partial")
     shutil.move("download.partial", "pretrained_model.pth")
     os.mkdir("prepared")
-assert torch.load("model_inputs.pt")["rows"].sum() == 2 and torch.load("pretrained_model.pth") == "downloaded"
+assert torch.load("model_inputs.pt", weights_only=False)["rows"].sum() == 2
+assert torch.load("pretrained_model.pth") == "downloaded"
 model = torch.nn.Linear(1, 1)
 torch.nn.init.constant_(model.bias, mine)
 torch.save(model.state_dict(), "mnist_cnn.pt")
+shutil.copy("mnist_cnn.pt", "kept")
+with open("opened.pt", "wb") as file:
+    torch.save(model.state_dict(), file)
+os.remove("removed.pt")
+assert [torch.load(name)["bias"] for name in ("kept/mnist_cnn.pt", "opened.pt")] == [mine, mine]
 """
-    torch.save("the user's", shell.folder / "mnist_cnn.pt")
+    (shell.folder / "kept").mkdir()
+    users_files = [shell.folder / name for name in ("mnist_cnn.pt", "kept/mnist_cnn.pt", "opened.pt", "removed.pt")]
+    for file in users_files:
+        torch.save(torch.nn.Linear(2, 2).state_dict(), file)
+    contents = [file.read_bytes() for file in users_files]
     torch.save("downloaded", shell.folder / "upstream.bin")
     program = shell.script("save.py", script + REPORT.format("torch.load('mnist_cnn.pt')['bias'].item()"))
     trials = shell.ended(shell.program_sweep("named", program, {"mine": [1, 2]}), "--agents=1")
     assert [trial["value"] for trial in trials] == [1, 2]
-    assert torch.load(shell.folder / "mnist_cnn.pt") == "the user's"
+    assert [file.read_bytes() for file in users_files] == contents
     assert sorted(torch.load(file)["bias"].item() for file in shell.folder.glob("trial-*/mnist_cnn.pt")) == [1, 2]
+
+
+def test_a_loop_that_finds_a_run_of_the_users_is_refused_unless_they_name_it(shell):
+    script = """
+import glob, sys, torch
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters(), float(sys.argv[1].partition("=")[2]))
+for pretrained in glob.glob("pretrained*.pt"):
+    model.load_state_dict(torch.load(pretrained)["model"])
+for latest in sorted(glob.glob("ckpt_*.pt"))[-1:]:
+    optimizer.load_state_dict(torch.load(latest)["optimizer"])
+"""
+    model = torch.nn.Linear(1, 1)
+    by_hand = {"model": model.state_dict(), "optimizer": torch.optim.SGD(model.parameters(), lr=7).state_dict()}
+    for name in ("pretrained.pt", "ckpt_80.pt"):
+        torch.save(by_hand, shell.folder / name)
+    program = shell.script("resume.py", script + REPORT.format("optimizer.param_groups[0]['lr']"))
+    file = shell.program_sweep("resuming", program, {"lr": [0.5]})
+    refusal = shell.run("train", file, status=1).stderr
+    assert f"has found {shell.folder / 'ckpt_80.pt'}" in refusal and "Move the file away" in refusal
+    assert shell.json("train", file, env={"START": "ckpt_80.pt"})["value"] == 7
+    (shell.folder / "ckpt_80.pt").unlink()
+    assert shell.json("train", file)["value"] == 0.5

@@ -83,7 +83,8 @@ def download_checkpoint(source: ResultSource, sweep: str, trial: int, target: Pa
     if not stored.checkpoints:
         raise SweepError(
             f"Trial {trial}'s weights were not kept. A program without our trainer must leave them in "
-            f"SWEEP_CHECKPOINT_DIR. Otherwise, `sweep logs {trial}` says why."
+            f"SWEEP_CHECKPOINT_DIR. What it saved elsewhere is on its agent's machine, in a subfolder trial-{trial}-* "
+            f"if other runs use that folder. `sweep logs {trial}` says more."
         )
     checkpoint = stored.checkpoints[-1]
     store = open_store(stored.url, download=partial(source.checkpoint, sweep, trial))

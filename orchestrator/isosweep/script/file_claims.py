@@ -9,11 +9,14 @@ import fcntl
 import hashlib
 import json
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from isosweep.script import real_files
 
 _VERSION = 1
 _CREATION_SECONDS = 2
@@ -29,12 +32,13 @@ class FileClaims:
     def __init__(self, folder: Path, claimant: dict[str, Any]) -> None:
         self._folder = folder / f"v{_VERSION}"
         self._claimant = claimant
+        self.unfinished: set[str] = set()
+        """The files that this process has claimed, and may still be writing."""
 
     def holder(self, file: str) -> dict[str, Any]:
         """Return the `name`, `sweep` and `program` of the trial that has saved the file, if one has."""
-        try:
-            claim = dict(json.loads(self._record_of(file).read_bytes()))
-        except (OSError, ValueError):
+        claim = self._read(file)
+        if not claim:
             return {}
         stamp = _stamp_of(file)
         if claim["stamp"] is not None:
@@ -53,11 +57,13 @@ class FileClaims:
             if self.holder(file) and not self.is_own(file):
                 return False
             self._write(file, stamp=None)
+        self.unfinished.add(file)
         return True
 
     def finish(self, file: str) -> None:
         """Tie this trial's claim, if it has one, to the file as it has just been saved."""
-        if self.is_own(file):
+        self.unfinished.discard(file)
+        if self._read(file).get("name") == self._claimant["name"]:
             self._write(file, _stamp_of(file))
 
     def release(self, file: str) -> None:
@@ -65,11 +71,34 @@ class FileClaims:
         if self.is_own(file):
             self._record_of(file).unlink(missing_ok=True)
 
+    def has_any_in(self, folder: str) -> bool:
+        """Return whether any trial has claimed a file in the folder."""
+        return real_files.exists(self._records_of(real_files.resolve(folder)))
+
+    def move(self, old_folder: Any, new_folder: Any) -> None:
+        """Let the claims on a folder's files follow it to its new name."""
+        old, new = (self._records_of(real_files.resolve(folder)) for folder in (old_folder, new_folder))
+        if old != new and real_files.exists(old):
+            with self._locked():
+                shutil.rmtree(new, ignore_errors=True)
+                old.rename(new)
+
+    def _records_of(self, folder: bytes) -> Path:
+        return self._folder / hashlib.sha256(folder).hexdigest()
+
     def _record_of(self, file: str) -> Path:
-        return self._folder / hashlib.sha256(os.fsencode(os.path.realpath(file))).hexdigest()
+        folder, name = os.path.split(real_files.resolve(file))
+        return self._records_of(folder) / hashlib.sha256(name).hexdigest()
+
+    def _read(self, file: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self._record_of(file).read_bytes()))
+        except (OSError, ValueError):
+            return {}
 
     def _write(self, file: str, stamp: list[int] | None) -> None:
         record = self._record_of(file)
+        record.parent.mkdir(exist_ok=True)
         draft = record.with_suffix(f".{os.urandom(8).hex()}")
         draft.write_text(json.dumps({**self._claimant, "stamp": stamp, "taken_at": time.time()}), encoding="utf-8")
         draft.replace(record)
@@ -85,8 +114,5 @@ class FileClaims:
 
 def _stamp_of(file: str) -> list[int] | None:
     """Return the file's size and the time of its last change, or None if there is no such file."""
-    try:
-        status = os.stat(file)  # noqa: PTH116 - `Path` is redirected.
-    except OSError:
-        return None
-    return [status.st_size, status.st_mtime_ns]
+    status = real_files.status(file)
+    return None if status is None else [status.st_size, status.st_mtime_ns]

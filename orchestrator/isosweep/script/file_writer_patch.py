@@ -6,18 +6,20 @@ import sys
 from typing import Any
 
 from isosweep import _compat
-from isosweep.script import lightning_folders, own_files, own_folders
+from isosweep.script import lightning_folders, own_files, own_folders, own_torch_files
 
 
 def patch(module: Any) -> None:
-    """Patch `torch.serialization`, `torch.jit`, or the module that defines `TorchCheckpointIO` or a logger."""
+    """Patch `torch.serialization`, `torch.jit`, or the module of `Optimizer`, `TorchCheckpointIO` or a logger."""
     owner = own_folders.program_owner()
     if module.__name__ == "torch.serialization":
         own_files.redirect_standard_library(owner)
-        own_files.redirect_torch(module, owner)
+        own_torch_files.redirect_torch(module, owner)
         vars(sys.modules["torch"]).update(save=module.save, load=module.load)
     elif module.__name__ == "torch.jit":
-        own_files.redirect_torch(module, owner)
+        own_torch_files.redirect_torch(module, owner)
+    elif module.__name__ == "torch.optim.optimizer":
+        own_torch_files.refuse_unintended_resumes(module.Optimizer)
     elif hasattr(module, "TorchCheckpointIO"):
         lightning_folders.redirect_checkpoint_io(module.TorchCheckpointIO, owner)
     elif hasattr(module, "CSVLogger"):

@@ -18,6 +18,7 @@ _PATCHES = {
     "lightning.pytorch.callbacks.model_checkpoint": "isosweep.script.model_checkpoint_patch",
     "pytorch_lightning.callbacks.model_checkpoint": "isosweep.script.model_checkpoint_patch",
     "torch.jit": "isosweep.script.file_writer_patch",
+    "torch.optim.optimizer": "isosweep.script.file_writer_patch",
     "torch.serialization": "isosweep.script.file_writer_patch",
     "lightning.fabric.plugins.io.torch_io": "isosweep.script.file_writer_patch",
     "lightning_fabric.plugins.io.torch_io": "isosweep.script.file_writer_patch",

@@ -13,15 +13,21 @@ import json
 import os
 import sys
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from isosweep.script import connection
+from isosweep.script import connection, real_files
 from isosweep.script.file_claims import FileClaims
-from isosweep.script.weights_files import CHECKPOINT_SUFFIX, is_checkpoint, is_named_as_weights, may_be_weights
+from isosweep.script.weights_files import (
+    CHECKPOINT_SUFFIX,
+    file_holds_weights,
+    is_checkpoint,
+    is_named_as_weights,
+    may_be_weights,
+)
 
 _CLOCK_SECONDS = 0.02
 """A file's time may lag the clock by this much."""
@@ -54,15 +60,17 @@ class Owner:
         """The checkpoints of others that it has read. A `ModelCheckpoint` that uses their names does not hide them."""
         self._saved_weights: set[str] = set()
         """The paths, of any name, at which this process has saved a model."""
-        self._read_from_earlier_sweeps: set[str] = set()
-        """The weights of the program's earlier sweeps that it has read, although no argument names them."""
+        self._searched_folders: set[str] = set()
+        """The folders that it has listed, or in which it has asked whether some weights exist."""
+        self._told_folders: set[str] = set()
+        """The folders of which the log has said that they hide files."""
         self._claimant = {"name": self.name, "sweep": self.sweep, "program": self.program}
         self._file_claims = FileClaims(Path(self.claims_folder), self._claimant)
 
     def folder_in(self, path: str, kind: str, may_claim: bool) -> str:
         """Return the path if the trial may write files of that kind there, and else its subfolder."""
         is_remote = "://" in path
-        if self._is_private(Path(path)):
+        if self.is_private(path):
             return path
         if not is_remote and may_claim:
             self._claim(Path(path), kind)
@@ -81,15 +89,10 @@ class Owner:
         if not self._is_shared_weights(path):
             return path
         file = _absolute(path)
-        if file in self._read_from_earlier_sweeps:
-            raise FileExistsError(
-                f"This trial has read {file}, which an earlier sweep saved, and now saves it again. So it seems to "
-                "have resumed that sweep's run. Delete the file, or name it in an argument to start each trial from it."
-            )
         if self._is_others(path) or self._is_diverted(path):
             return self._divert(path)
         # What is written only once, and is not known to be a model, may be a download that all trials need.
-        is_result_of_training = file in self._saved_weights or _has_content(file)
+        is_result_of_training = file in self._saved_weights or real_files.has_content(file)
         if is_result_of_training and not self._file_claims.take(file):
             return self._divert(path)
         self._made.add(file)
@@ -105,9 +108,22 @@ class Owner:
         if self._is_shared_weights(target):
             self._file_claims.finish(_absolute(target))
 
+    def finish_claims(self) -> None:
+        """Complete the claims on files that the script has written through `open`, now that it has ended."""
+        for file in list(self._file_claims.unfinished):
+            self._file_claims.finish(file)
+
+    def move_claims(self, old_folder: Any, new_folder: Any) -> None:
+        """Keep the claims on the files of a folder that the script has renamed."""
+        self._file_claims.move(old_folder, new_folder)
+
     def has_saved_model_at(self, path: Any) -> bool:
-        """Return whether this process has saved a model at this path, so that a copy of the file is a model too."""
-        return isinstance(path, (str, os.PathLike)) and _absolute(path) in self._saved_weights
+        """Return whether the trial has saved a model at this path, so that a copy of the file is its model too."""
+        if not may_be_weights(path):
+            return isinstance(path, (str, os.PathLike)) and _absolute(path) in self._saved_weights
+        file = _absolute(path)
+        is_in_subfolder = Path(file).parent.name == self.name or real_files.exists(self._own_file(file))
+        return file in self._saved_weights or is_in_subfolder or self._file_claims.is_own(file)
 
     def link_to_make(self, path: Any) -> Any:
         """Return where a symbolic link goes that the script makes at this path."""
@@ -115,10 +131,10 @@ class Owner:
 
     def give_up(self, path: Any) -> bool:
         """Note that the script deletes or moves this path. Return True if the file is another's, and so must stay."""
-        if not self._is_shared_weights(path) or os.path.lexists(self._own_file(path)):
+        if not self._is_shared_weights(path) or real_files.exists(self._own_file(path)):
             return False
         file = _absolute(path)
-        if os.path.islink(file):  # noqa: PTH114 - `Path` is redirected.
+        if real_files.is_link(file):
             return self._is_diverted(path)
         is_others = self._is_others(path)
         self._made.discard(file)
@@ -127,39 +143,65 @@ class Owner:
             self._diverted.add(file)
         return is_others
 
-    def file_to_read(self, path: Any, only_looks: bool = False) -> Any:
+    def file_seen_at(self, path: Any, only_looks: bool = False) -> Any:
         """Return the weights that a script means by this path. Those are the trial's own, if it has any there.
 
-        They are never those of another trial of the sweep. A script that `only_looks` whether there are any to resume
-        from does not find those of its earlier sweeps either, unless they are among its arguments.
+        They are never those that another trial of the program has saved, unless that is of an earlier sweep and the
+        user has named them. What Lightning has saved in an earlier sweep is hidden only from a script that
+        `only_looks` whether there is a checkpoint to resume from.
         """
         if not self._is_weights(path):
             return path
         file, own_file = _absolute(path), self._own_file(path)
-        if file not in self._diverted and self._means_own_file(file, own_file, only_looks):
-            self._diverted.add(file)
-        if file in self._diverted:
-            return own_file
-        if not only_looks and self._is_earlier_sweeps(file, self._file_claims.holder(file)):
-            self._read_from_earlier_sweeps.add(file)
-        if not only_looks and is_checkpoint(path) and os.access(file, os.F_OK):
-            self._inputs.add(file)
-        return path
+        return own_file if file in self._diverted or self._means_own_file(file, own_file, only_looks) else path
 
-    def files_matching(self, pattern: Any, find: Callable[[Any], Iterable[Any]]) -> list[Any] | None:
-        """Return the weights that the trial sees for a pattern, which `find` expands. Another pattern gives None."""
-        if not may_be_weights(pattern):
-            return None
-        seen: dict[Path, Any] = {}
-        for found in (*find(pattern), *find(str(self._own_file(pattern)))):
-            file = self.file_to_read(found, only_looks=True)
-            if os.path.lexists(file):
-                seen.setdefault(Path(file), file)
-        return list(seen.values())
+    def file_to_read(self, path: Any, only_looks: bool = False) -> Any:
+        """Return the `file_seen_at` this path, and let the path go on meaning that file."""
+        seen = self.file_seen_at(path, only_looks)
+        if seen is not path:
+            self._diverted.add(_absolute(path))
+        elif not only_looks and is_checkpoint(path) and real_files.exists(path):
+            self._inputs.add(_absolute(path))
+        return seen
+
+    def file_to_look_for(self, path: Any) -> Any:
+        """Return the file to check when the script asks whether this path exists."""
+        if may_be_weights(path):
+            self.note_search_in(os.path.dirname(path))
+        return self.file_to_read(path, only_looks=True)
+
+    def note_search_in(self, folder: str) -> None:
+        """Remember that the script has looked what a folder holds."""
+        self._searched_folders.add(_absolute(folder))
+
+    def was_found_by_search(self, path: Any) -> bool:
+        """Return whether the path leads to somebody else's file, which the script has found and the user not named."""
+        if not may_be_weights(path) or os.path.dirname(_absolute(path)) not in self._searched_folders:
+            return False
+        is_shared = self.file_seen_at(path) is path and not self._lies_in_own_folder(path)
+        return is_shared and self._is_others(path) and not _is_named_by_user(_absolute(path))
+
+    def may_hide_files_in(self, folder: str) -> bool:
+        """Return False if each path in the folder is sure to mean the file that is there."""
+        place = Path(_absolute(folder))
+        return (
+            self._file_claims.has_any_in(folder)
+            or real_files.exists(_marker(place, "checkpoints"))
+            or real_files.exists(place / self.name)
+            or any(Path(file).parent == place for file in list(self._diverted))
+        )
+
+    def is_private(self, folder: Any) -> bool:
+        """Return whether the folder is, or lies in, one that no other trial uses."""
+        real_folder, private_folder = (
+            Path(os.fsdecode(real_files.resolve(each))) for each in (folder, self.private_folder)
+        )
+        return self.name in Path(folder).parts or real_folder.is_relative_to(private_folder)
 
     def is_of_earlier_attempt(self, file: str) -> bool:
-        """Return whether a file in one of the trial's folders was there before this attempt started."""
-        return os.access(file, os.F_OK) and Path(file).stat().st_ctime < self.started_at - _CLOCK_SECONDS
+        """Return whether a file was there before this attempt started."""
+        status = real_files.status(file)
+        return status is not None and status.st_ctime < self.started_at - _CLOCK_SECONDS
 
     def _is_weights(self, path: Any) -> bool:
         """Return whether the path's name says so, or some trial has saved a model there."""
@@ -168,52 +210,50 @@ class Owner:
         file = _absolute(path)
         if is_named_as_weights(file) or file in self._saved_weights or file in self._diverted:
             return True
-        return os.access(self._own_file(file), os.F_OK) or bool(self._file_claims.holder(file))
+        return real_files.exists(self._own_file(file)) or bool(self._file_claims.holder(file))
 
     def _is_shared_weights(self, path: Any) -> bool:
-        return self._is_weights(path) and not self._lies_in_own_folder(path)
+        """Return whether the script would write or delete weights, of any name, in a folder that others use too."""
+        if not may_be_weights(path) or self._lies_in_own_folder(path):
+            return False
+        file = _absolute(path)
+        return self._is_weights(file) or (self.is_of_earlier_attempt(file) and file_holds_weights(file))
 
     def _is_diverted(self, path: Any) -> bool:
         return self.file_to_read(path, only_looks=True) is not path
 
     def _means_own_file(self, file: str, own_file: Path, only_looks: bool) -> bool:
-        has_own_file = os.access(own_file, os.F_OK)
+        has_own_file = real_files.exists(own_file)
         if has_own_file and not is_checkpoint(file):
             return True
-        claim = self._file_claims.holder(file)
-        if not claim and is_checkpoint(file):
-            claim = _claim_on(Path(file).parent, "checkpoints")
-        if claim.get("name") == self.name or file in self._inputs or file in self._read_from_earlier_sweeps:
+        file_claim = self._file_claims.holder(file)
+        claim = file_claim or (_claim_on(Path(file).parent, "checkpoints") if is_checkpoint(file) else {})
+        if claim.get("name") == self.name or file in self._inputs:
             return False
-        hides_a_file = os.access(file, os.F_OK) and not has_own_file
         if self.sweep is not None and claim.get("sweep") == self.sweep:
-            if hides_a_file and not only_looks:
-                _say(f"{file} is another trial's, so it is hidden. If all trials need it, make it before the launch.")
+            self._tell_of_hidden(file, "another trial's", "If all trials need it, copy it to a new name")
             return True
-        if only_looks and self._is_earlier_sweeps(file, claim):
-            if hides_a_file:
-                _say(f"{file} is an earlier sweep's, so it is hidden. To start from it, name it in an argument.")
+        if (only_looks or file_claim) and claim.get("program") == self.program and not _is_named_by_user(file):
+            self._tell_of_hidden(file, "an earlier sweep's", "To start from it, name it in an argument")
             return True
         # A resumed script reads its inputs again, and by then the trial may have a checkpoint of the same name.
-        return has_own_file and not (self.is_of_earlier_attempt(str(own_file)) and os.access(file, os.F_OK))
+        return has_own_file and not (self.is_of_earlier_attempt(str(own_file)) and real_files.exists(file))
 
-    def _is_earlier_sweeps(self, file: str, claim: dict[str, Any]) -> bool:
-        """Return whether another run of this program holds the claim, on a file that no argument names."""
-        is_named = any(Path(file).name in word for word in sys.argv)
-        return claim.get("program") == self.program and claim["name"] != self.name and not is_named
+    def _tell_of_hidden(self, file: str, whose: str, remedy: str) -> None:
+        folder = os.path.dirname(file)
+        if folder not in self._told_folders and real_files.exists(file):
+            self._told_folders.add(folder)
+            _say(f"{file} is {whose}, so it is hidden, as are others like it. {remedy}.")
 
     def _is_others(self, path: Any) -> bool:
         """Return whether there is a file that this trial has not made. An empty one is a new temporary file."""
         file = _absolute(path)
-        return _has_content(file) and file not in self._made and not self._file_claims.is_own(file)
+        return real_files.has_content(file) and file not in self._made and not self._file_claims.is_own(file)
 
     def _lies_in_own_folder(self, path: Any) -> bool:
         folder = Path(path).parent
         is_claimed = is_checkpoint(path) and _claim_on(folder, "checkpoints").get("name") == self.name
-        return is_claimed or self._is_private(folder)
-
-    def _is_private(self, folder: Path) -> bool:
-        return self.name in folder.parts or folder.resolve().is_relative_to(Path(self.private_folder).resolve())
+        return is_claimed or self.is_private(folder)
 
     def _own_file(self, path: Any) -> Path:
         return Path(path).parent / self.name / Path(path).name
@@ -222,7 +262,7 @@ class Owner:
         """Let the path mean the file in the trial's subfolder from now on, and return that."""
         own_file = self._own_file(path)
         if not own_file.parent.is_dir():
-            _say(f"{path} is saved as {own_file}, since other runs use its folder.")
+            _say(f"{path} is saved as {own_file.absolute()}, since other runs use its folder.")
         own_file.parent.mkdir(parents=True, exist_ok=True)
         self._diverted.add(_absolute(path))
         return own_file
@@ -230,7 +270,9 @@ class Owner:
     def _claim(self, folder: Path, kind: str) -> None:
         marker = _marker(folder, kind)
         with suppress(OSError):  # Another trial has been quicker, or the file system has no hard links.
-            if marker.exists() or any(fnmatch.filter(_names_in(folder), each) for each in _FILES_BY_KIND[kind]):
+            if marker.exists() or any(
+                fnmatch.filter(real_files.names_in(folder), each) for each in _FILES_BY_KIND[kind]
+            ):
                 return
             folder.mkdir(parents=True, exist_ok=True)
             draft = marker.with_suffix(f".{uuid.uuid4().hex}")
@@ -248,19 +290,18 @@ def program_owner() -> Owner:
 
 
 def _absolute(path: str | os.PathLike[str]) -> str:
-    return os.path.abspath(path)  # noqa: PTH100 - `resolve` would follow a link, which the script may be about to delete.
+    return os.path.abspath(path)  # `resolve` would follow a link, which the script may be about to delete.
 
 
-def _has_content(file: str) -> bool:
-    return os.access(file, os.F_OK) and os.stat(file).st_size > 0  # noqa: PTH116 - `Path` is redirected.
+def _is_named_by_user(file: str) -> bool:
+    """Return whether an argument or an environment variable gives the file's path, or the end of it."""
+    words = [word.rpartition("=")[2].strip("'\"") for word in (*sys.argv, *os.environ.values())]
+    paths = [os.path.normpath(word) for word in words if word.endswith(os.path.basename(file))]
+    return any(file == _absolute(path) or file.endswith(os.sep + path) for path in paths)
 
 
 def _say(message: str) -> None:
     print(f"[sweep] {message}", file=sys.stderr)
-
-
-def _names_in(folder: Path) -> list[str]:
-    return [file.name for file in folder.iterdir()] if folder.is_dir() else []
 
 
 def _marker(folder: Path, kind: str) -> Path:

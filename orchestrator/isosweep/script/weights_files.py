@@ -1,4 +1,4 @@
-"""Tells a file of weights from a cache of data, by its name or by what `torch.save` is given.
+"""Tells a file of weights from a cache of data, by its name or by what it holds.
 
 A cache must stay in step with the files beside it, so it is never moved to a trial's subfolder or hidden.
 """
@@ -9,16 +9,22 @@ import itertools
 import os
 import re
 import sys
+import zipfile
+from collections.abc import Iterator
 from typing import Any
+
+from isosweep.script import real_files
 
 CHECKPOINT_SUFFIX = ".ckpt"
 _DRAFT_SUFFIXES = (".tmp", ".temp", ".part", ".partial")
 """A script saves under such a name, and then renames the file."""
-_SUFFIXES = (CHECKPOINT_SUFFIX, ".pt", ".pth", ".tar", *_DRAFT_SUFFIXES)
+_SUFFIXES = (CHECKPOINT_SUFFIX, ".pt", ".pth", ".tar", ".bin", *_DRAFT_SUFFIXES)
 _WEIGHTS_NAME = re.compile(r".*\.ckpt|.*(best|last|latest|final|model|weights|checkpoint|ckpt|epoch).*\.pth?(\.tar)?")
 _MAX_DEPTH = 2
 _MAX_ITEMS = 50
 """How many items of each container are searched for a model. A cache may have millions."""
+_MAX_PICKLE_BYTES = 2**16
+"""How much of a saved file's pickle is searched for the keys of a state dict."""
 
 
 def may_be_weights(path: Any) -> bool:
@@ -28,12 +34,12 @@ def may_be_weights(path: Any) -> bool:
     text = os.fspath(path)
     if not isinstance(text, str) or not text.endswith(_SUFFIXES) or "://" in text:
         return False
-    return not os.path.basename(text).startswith(".") and not os.path.isdir(text)  # noqa: PTH112, PTH119
+    return not os.path.basename(text).startswith(".") and not real_files.is_folder(text)
 
 
 def is_named_as_weights(path: Any) -> bool:
     """Return whether the path's name alone shows that it is a file of weights."""
-    return may_be_weights(path) and _WEIGHTS_NAME.fullmatch(os.path.basename(path).lower()) is not None  # noqa: PTH119
+    return may_be_weights(path) and _WEIGHTS_NAME.fullmatch(os.path.basename(path).lower()) is not None
 
 
 def is_checkpoint(path: Any) -> bool:
@@ -41,23 +47,42 @@ def is_checkpoint(path: Any) -> bool:
     return may_be_weights(path) and os.fspath(path).endswith(CHECKPOINT_SUFFIX)
 
 
-def holds_weights(saved: Any, depth: int = _MAX_DEPTH) -> bool:
-    """Return whether it is a module, or the state dict of a module or an optimizer, or a container with one."""
-    if isinstance(saved, sys.modules["torch"].nn.Module):
-        return True
-    if isinstance(saved, dict):
-        if _is_state_dict(saved):
-            return True
-        items: Any = saved.values()
-    elif isinstance(saved, (list, tuple)):
-        items = saved
-    else:
+def holds_weights(saved: Any) -> bool:
+    """Return whether it is, or contains, a module with parameters or the state dict of a module or an optimizer."""
+    return any(map(_is_model, _parts_of(saved, _MAX_DEPTH)))
+
+
+def optimizer_states_in(loaded: Any) -> list[dict[str, Any]]:
+    """Return the state dicts of the optimizers in what `torch.load` has given."""
+    return [part for part in _parts_of(loaded, _MAX_DEPTH) if isinstance(part, dict) and "param_groups" in part]
+
+
+def file_holds_weights(file: str) -> bool:
+    """Return whether torch has saved a state dict in the file. Nothing is unpickled."""
+    try:
+        with open(os.fsencode(file), "rb") as opened, zipfile.ZipFile(opened) as archive:
+            names = [name for name in archive.namelist() if name.endswith("/data.pkl")]
+            pickled = archive.open(names[0]).read(_MAX_PICKLE_BYTES) if names else b""
+    except (OSError, zipfile.BadZipFile):
         return False
-    return depth > 0 and any(holds_weights(item, depth - 1) for item in itertools.islice(items, _MAX_ITEMS))
+    return any(key in pickled for key in (b"_metadata", b".weight", b"param_groups"))
 
 
-def _is_state_dict(saved: dict[Any, Any]) -> bool:
+def _parts_of(whole: Any, depth: int) -> Iterator[Any]:
+    """Yield the object, and the first items of the containers in it, down to that depth."""
+    yield whole
+    items = whole.values() if isinstance(whole, dict) else whole
+    if depth > 0 and isinstance(whole, (dict, list, tuple)):
+        for item in itertools.islice(items, _MAX_ITEMS):
+            yield from _parts_of(item, depth - 1)
+
+
+def _is_model(part: Any) -> bool:
     """torch marks a module's state dict with `_metadata`. A copy that a script has made is known by its keys."""
-    keys = [key for key in itertools.islice(saved, _MAX_ITEMS) if isinstance(key, str)]
-    has_mark = "_metadata" in getattr(saved, "__dict__", ())
+    if isinstance(part, sys.modules["torch"].nn.Module):
+        return next(part.parameters(), None) is not None  # A transform in a cache of data is a module too.
+    if not isinstance(part, dict):
+        return False
+    keys = [key for key in itertools.islice(part, _MAX_ITEMS) if isinstance(key, str)]
+    has_mark = "_metadata" in getattr(part, "__dict__", ())
     return has_mark or any(key == "param_groups" or key.endswith(".weight") for key in keys)

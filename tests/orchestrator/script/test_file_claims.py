@@ -76,20 +76,43 @@ def test_a_path_whose_file_was_deleted_is_free_again(trial, tmp_path):
     assert path.read_text() == "trial-1"
 
 
-def test_a_script_that_resumes_an_earlier_sweeps_run_without_looking_is_refused(trial, tmp_path, monkeypatch):
-    path = tmp_path / "last.pt"
+@pytest.mark.parametrize(
+    ("program", "argument", "is_seen"),
+    [
+        ("train.py", "--lr=1", False),
+        ("train.py", "--start=pretrained_last.pt", False),
+        ("train.py", "--start=base/last.pt", False),
+        ("train.py", "--start=out/last.pt", True),
+        ("train.py", "last.pt", True),
+        ("fine_tune.py", "--lr=1", True),
+    ],
+)
+def test_an_earlier_sweeps_model_is_hidden_from_its_program_unless_it_is_named(
+    trial, tmp_path, monkeypatch, program, argument, is_seen
+):
+    path = tmp_path / "out/last.pt"
+    path.parent.mkdir()
     save(trial("trial-0"), path)
+    monkeypatch.setattr("sys.argv", [program, argument])
+    assert trial("trial-1", "second", program).file_to_read(path).exists() == is_seen
 
-    def resume(owner):
-        assert owner.file_to_read(path).read_text() == "trial-0"
-        save(owner, path)
 
-    with pytest.raises(FileExistsError, match="Delete the file, or name it in an argument"):
-        resume(trial("trial-1", "second"))
-    resume(trial("trial-2", "second", "fine_tune.py"))
-    monkeypatch.setattr("sys.argv", ["train.py", "--start=last.pt"])
-    resume(trial("trial-3", "second"))
-    assert path.read_text() == "trial-0"
+def test_claims_follow_a_folder_that_is_renamed(trial, tmp_path):
+    owner, draft, final = trial("trial-0"), tmp_path / "draft", tmp_path / "step2"
+    draft.mkdir()
+    save(owner, draft / "model.pt")
+    owner.move_claims(draft, draft.rename(final))
+    assert sees(owner, final / "model.pt") and not sees(trial("trial-1"), final / "model.pt")
+
+
+def test_weights_that_were_written_twice_through_open_are_claimed_until_the_user_replaces_them(trial, tmp_path):
+    owner, path = trial("trial-0"), tmp_path / "last.pt"
+    for epoch in "12":
+        owner.file_to_replace(path).write_text(epoch)
+    owner.finish_claims()
+    assert not sees(trial("trial-1"), path)
+    path.write_text("the user's")
+    assert sees(trial("trial-1"), path)
 
 
 def test_models_are_told_from_caches_of_data():

@@ -1,0 +1,80 @@
+"""Leads torch's `save` and `load` to the trial's own files, and stops a trial that would resume somebody else's run.
+
+torch opens its files in compiled code, so the standard library's redirections do not reach them.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from isosweep.script.own_folders import Owner
+from isosweep.script.replacing import replace
+from isosweep.script.weights_files import holds_weights, may_be_weights, optimizer_states_in
+
+_groups_found_by_search: list[tuple[Any, str]] = []
+"""The `param_groups` of each optimizer's state in a file of the user's that the script has searched for, by file."""
+
+
+def redirect_torch(module: Any, owner: Owner) -> None:
+    """Replace the functions of `torch.serialization` or `torch.jit`."""
+    _redirect_load(module, owner)
+    if hasattr(module, "RecursiveScriptModule"):
+        for layer_class in (module.ScriptModule, module.RecursiveScriptModule):
+            _redirect_save(layer_class, owner)
+    else:
+        _redirect_save(module, owner)
+
+
+def refuse_unintended_resumes(optimizer_class: Any) -> None:
+    """Make an optimizer refuse the state of a run that the script has found by itself, such as an earlier run by hand.
+
+    That state would put the other run's learning rate in place of the trial's. The file cannot be hidden instead,
+    because a script looks for its pretrained weights in the same way.
+    """
+    original = optimizer_class.load_state_dict
+
+    def load_state_dict(optimizer: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        for groups, file in _groups_found_by_search:
+            if state_dict.get("param_groups") is groups:
+                raise FileExistsError(
+                    f"The script has found {file}, which no trial has saved, and would resume that run with its "
+                    "learning rate. Move the file away, and launch again. To start each trial from it, name it in an "
+                    "argument or an environment variable."
+                )
+        return original(optimizer, state_dict, *args, **kwargs)
+
+    replace(optimizer_class, "load_state_dict", load_state_dict)
+
+
+def _redirect_load(module: Any, owner: Owner) -> None:
+    original = module.load
+
+    def load(f: Any, *args: Any, **kwargs: Any) -> Any:
+        loaded = original(owner.file_to_read(f), *args, **kwargs)
+        path = _path_of(f)
+        if owner.was_found_by_search(path):
+            file = os.path.abspath(path)
+            _groups_found_by_search.extend((state["param_groups"], file) for state in optimizer_states_in(loaded))
+        return loaded
+
+    replace(module, "load", load)
+
+
+def _redirect_save(holder: Any, owner: Owner) -> None:
+    original = holder.save
+
+    def save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+        path = _path_of(f)
+        is_open_file = path is not f  # `open` has chosen its place, and it has only to be claimed.
+        if is_open_file and may_be_weights(path) and f.tell() > 0:
+            return original(obj, f, *args, **kwargs)
+        with owner.saving(path, holds_weights(obj)) as target:
+            return original(obj, f if is_open_file else target, *args, **kwargs)
+
+    replace(holder, "save", save)
+
+
+def _path_of(file: Any) -> Any:
+    """Return the path itself, or that of an open file if it has one."""
+    return file if isinstance(file, (str, os.PathLike)) else getattr(file, "name", None)
