@@ -3,9 +3,12 @@
 import json
 from importlib import import_module
 
+import lightning
 import pytest
 
+from isobatch import ExactResume
 from isosweep.sweepfile.loader import load
+from support.hubert import build_hubert
 from support.paths import REPOSITORY, public_data
 from support.training import ours
 
@@ -28,6 +31,25 @@ def test_the_result_is_the_same_at_two_splits(shell, name, settings):
     whole, split = (shell.json(*arguments, *limit, cwd=REPOSITORY) for limit in ([], ["--max-micro-batch=5"]))
     assert (whole["accumulation_steps"], whole["split_invariant"], split["accumulation_steps"] > 1) == (1, True, True)
     assert split["metrics"] == pytest.approx(whole["metrics"], rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["hubert", "seq2seq", "semi_supervised", "speech_to_text"])
+def test_a_checkpoint_holds_the_whole_run_so_that_its_trials_can_be_paused(name, tmp_path, monkeypatch):
+    resume, file = ExactResume(0), tmp_path / "saved.ckpt"
+
+    class Saving(lightning.Callback):
+        def on_train_batch_start(self, trainer, module, batch, batch_idx):
+            if batch_idx == 1:
+                resume.save(trainer, file)
+
+    if name == "hubert":
+        module, data = build_hubert(notional_batch=8, max_updates=2)
+        loaders = [data]
+    else:
+        tiny = ["tiny=true"] if name == "speech_to_text" else []
+        module, loaders = built(name, *SHORT, *tiny, "notional_batch=8", monkeypatch=monkeypatch)
+    ours(callbacks=[resume, Saving()], max_steps=2, val_check_interval=1, limit_val_batches=1).fit(module, *loaders)
+    assert file.exists() and resume.unsaved == []
 
 
 def test_a_wider_model_gets_a_smaller_micro_batch(monkeypatch):

@@ -5,10 +5,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass
+from functools import cached_property
 from operator import is_
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor, nn
@@ -194,7 +196,7 @@ class AttributeTracker:
         pairs = []
         for key, item in held.items():
             if item is not tracked.original.get(key, MISSING):
-                is_cache = is_object and key.startswith("_") and is_from_library(tracked.original_class)
+                is_cache = is_object and _is_cache(tracked.original_class, key, item)
                 item_path = None if is_cache else _child_path(path, key, is_object)
                 pairs.append([encoder.encode(key), self._encode_item(item, encoder, item_path)])
         removed = [encoder.encode(key) for key in tracked.original if key not in held]
@@ -281,6 +283,14 @@ def _restore(
         contents.set_attribute(value, name, item)
     for name in held.keys() - wanted.keys():
         object.__delattr__(value, name)
+
+
+def _is_cache(object_class: type, name: str, item: Any) -> bool:
+    """Return whether the object makes this attribute again when it needs it, so that a checkpoint may leave it out."""
+    is_mapped_file = isinstance(item, np.memmap) and not item.flags.writeable
+    if is_mapped_file and isinstance(getattr(object_class, name, None), cached_property):
+        return True
+    return name.startswith("_") and is_from_library(object_class)
 
 
 def _read_clocks() -> tuple[float, ...]:
