@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from contextvars import ContextVar, copy_context
+from contextvars import Context, ContextVar, copy_context
 from functools import partial
 from types import SimpleNamespace
 
@@ -13,6 +13,7 @@ from torch import nn
 from torch.ao import quantization
 from torch.utils.data import DataLoader
 
+from isobatch.step.snapshot import Snapshot
 from support.modules import Logging
 from support.training import Classifier, fitted, gap, ours, plain, table
 
@@ -152,3 +153,13 @@ def test_large_and_unregistered_state_changes_once_for_each_batch(options):
 def test_a_lazy_batch_norm_counts_each_batch_once():
     module = fitted(ours(max_micro_batch=7), partial(Classifier, middle=nn.LazyBatchNorm1d), DataLoader(table(), 40))
     assert module.net[1].num_batches_tracked == 6
+
+
+def test_the_compilers_cache_of_its_settings_is_no_state_of_the_step():
+    def changes_after_reading_settings():
+        snapshot = Snapshot({})
+        torch._dynamo.config.get_hash()
+        SETTING.set(1)
+        return snapshot.changes()
+
+    assert Context().run(changes_after_reading_settings) == {"setting": 1}

@@ -73,7 +73,7 @@ class Snapshot:
         for name, layer in layers.items():
             self._save_layer(f"{name}." if name else "", layer, depth=0)
         self._save_hooks("global ", _compat.global_hook_dicts())
-        self._context = contextvars.copy_context()
+        self._context = _context_values()
         for variable, value in self._context.items():
             if isinstance(value, _CONTEXT_VALUES):
                 self._save(variable.name, value, depth=0)
@@ -195,7 +195,7 @@ class Snapshot:
     def _earlier_context(self) -> dict[contextvars.ContextVar[Any], Any]:
         """Return the value that each context variable had, if it has another now and had one or a default then."""
         earlier = {}
-        for variable, value in contextvars.copy_context().items():
+        for variable, value in _context_values().items():
             with suppress(LookupError):
                 saved = self._context[variable] if variable in self._context else _default_of(variable)
                 is_only_set_up = saved is None and isinstance(value, dict | list | set) and not value
@@ -346,6 +346,12 @@ def _changed(saved_tensors: list[SavedTensor], flags: list[Tensor] | None = None
 def _is_lazy(layer: Any) -> bool:
     """Return whether the layer is still to be set up by its first call."""
     return hasattr(type(layer), "has_uninitialized_params") and layer.has_uninitialized_params()
+
+
+def _context_values() -> dict[contextvars.ContextVar[Any], Any]:
+    """Return the context variables that are set, apart from torch's, in which the compiler caches its settings."""
+    context = contextvars.copy_context()
+    return {variable: value for variable, value in context.items() if not variable.name.startswith("torch.")}
 
 
 def _default_of(variable: contextvars.ContextVar[Any]) -> Any:
