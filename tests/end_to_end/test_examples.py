@@ -90,9 +90,9 @@ def test_each_remedy_saves_what_it_should(remedy, saves, monkeypatch):
 def test_checkpointing_a_hugging_face_model_keeps_the_arithmetic(shell):
     arguments = [
         EXAMPLES / "speech_to_text.yaml",
-        *(f"--set={setting}" for setting in [*SHORT, "tiny=true", "notional_batch=2"]),
+        *(f"--set={setting}" for setting in [*SHORT, "tiny=true", "notional_batch=1"]),
     ]
-    tight = shell.run("train", *arguments, "--memory-limit=20MiB", "--json", cwd=REPOSITORY)
+    tight = shell.run("train", *arguments, "--memory-limit=2050KiB", "--json", cwd=REPOSITORY)
     assert "activation checkpointing is on" in tight.stderr
     assert json.loads(tight.stdout)["value"] == pytest.approx(
         shell.json("train", *arguments, cwd=REPOSITORY)["value"], rel=1e-5

@@ -34,7 +34,7 @@ def test_both_iterations_on_real_speech(shell):
 @pytest.mark.timeout(1200)
 def test_base_makes_updates_that_do_not_fit_in_4_gib(shell):
     shell.env |= {"LIBRISPEECH": str(public_data("librispeech")), "WANDB_MODE": "disabled"}
-    settings = ["notional_batch=64", "training.budget.updates=2", "training.validations=1"]
+    settings = ["notional_batch=96", "training.budget.updates=2", "training.validations=1"]
     trial = shell.json(
         "train", BASE, *(f"--set={setting}" for setting in settings), "--memory-limit=4GiB", timeout=1100
     )

@@ -77,7 +77,7 @@ def test_a_script_that_logs_faster_than_the_link_gets_its_checkpoints_through(sh
         launch = shell.start("launch", shell.program_sweep("s", shell.script("chatty.py", CHATTY), {"key": [key]}))
         eventually(has_three, 45)  # the first 256 reports alone would take longer, if they went one by one
         (shell.folder / "stop").touch()
-        launch.wait()
+        launch.wait(0 if key == "loss" else 1)  # A sweep with no value fails.
     if key == "loss":
         shell.run("best", "--checkpoint=best.zip")
         assert int(zipfile.ZipFile(shell.folder / "best.zip").read("step")) >= 299
