@@ -301,3 +301,10 @@ def replace_in_path_glob(name: str, original: Any, replacement: Any) -> None:
     globber = getattr(glob, "_StringGlobber", None)
     if getattr(globber, name, None) is original:
         setattr(globber, name, staticmethod(replacement))
+
+
+def replace_open_in_archives(replacement: Any) -> None:
+    """Make `tarfile` and `bz2` call the replacement of `open`. They keep the one that there was at their import."""
+    for module, name in (("tarfile", "bltn_open"), ("bz2", "_builtin_open")):
+        if module in sys.modules:
+            setattr(sys.modules[module], name, replacement)

@@ -10,7 +10,7 @@ import torch
 RATES = [0.1, 0.02]
 """The script trains for more epochs at the second, so only some of its files' names are the first's too."""
 LOOPS = """
-import argparse, glob, json, os, shutil, tempfile
+import argparse, glob, json, os, shutil, tarfile, tempfile
 from pathlib import Path
 import torch
 
@@ -24,8 +24,7 @@ def train(folder, find, save):
     for epoch in range(done + 1, 4 if arguments.lr == 0.1 else 6):
         model.zero_grad()
         (model(x) - 1).square().mean().backward()
-        for weight in model.parameters():
-            weight.data -= arguments.lr * weight.grad
+        torch.optim.SGD(model.parameters(), arguments.lr).step()
         save({"model": model.state_dict(), "epoch": epoch})
     model.load_state_dict(find()["model"])
     losses[folder] = (model(x) - 1).square().mean().item()
@@ -55,6 +54,15 @@ def with_a_snapshot_of_the_code(state):
         assert os.listdir(copy) == ["last.pt"] * (state["epoch"] > 1)
     torch.save(state, "snapshot/last.pt")
     assert os.stat("snapshot/last.pt").st_mtime_ns == Path("snapshot/last.pt").stat().st_mtime_ns
+
+def from_an_archive():
+    with tarfile.open(shutil.make_archive("packed", "gztar", "archive")) as archive:
+        return torch.load(archive.extractfile("./last.pt")) if "./last.pt" in archive.getnames() else None
+
+def with_a_copy_of_the_folder(state):
+    os.makedirs("tree/now", exist_ok=True)
+    torch.save(state, "tree/now/model.pt")
+    shutil.copytree("tree/now", f"tree/{state['epoch']}", dirs_exist_ok=True)
 
 def without_looking():
     try:
@@ -110,6 +118,8 @@ train("deep", newest(lambda: Path("deep").rglob("*.pt")), numbered("deep"))
 for name, pass_on in {"copy2": shutil.copy2, "move": shutil.move, "hard link": os.link}.items():
     train(name, at(f"{name}/top.pt"), passed_on(name, pass_on))
 train("snapshot", at("snapshot/last.pt"), with_a_snapshot_of_the_code)
+train("archive", from_an_archive, lambda state: torch.save(state, "archive/last.pt"))
+train("tree", newest(lambda: glob.glob("tree/[0-9]/model.pt")), with_a_copy_of_the_folder)
 train("blind", without_looking, lambda state: torch.save(state, "blind/last.pt"))
 train("exists", at("exists/latest.pt"), with_a_link("exists", os.path.exists))
 train("islink", at("islink/latest.pt"), with_a_link("islink", os.path.islink))
@@ -155,7 +165,9 @@ if not os.path.exists("prepared"):
     torch.save({"rows": torch.ones(2), "transform": torch.nn.Tanh()}, "model_inputs.pt")
     shutil.copyfile("upstream.bin", "download.partial")
     shutil.move("download.partial", "pretrained_model.pth")
+    torch.save(torch.nn.BatchNorm1d(2).state_dict(), "scaler.pt")
     os.mkdir("prepared")
+assert "running_mean" in torch.load("scaler.pt")
 assert torch.load("model_inputs.pt", weights_only=False)["rows"].sum() == 2
 assert torch.load("pretrained_model.pth") == "downloaded"
 model = torch.nn.Linear(1, 1)
@@ -182,9 +194,11 @@ assert [torch.load(name)["bias"] for name in ("kept/mnist_cnn.pt", "opened.pt")]
 
 def test_a_loop_that_finds_a_run_of_the_users_is_refused_unless_they_name_it(shell):
     script = """
-import glob, sys, torch
+import glob, importlib.metadata, sys, torch
 model = torch.nn.Linear(1, 1)
 optimizer = torch.optim.SGD(model.parameters(), float(sys.argv[1].partition("=")[2]))
+importlib.metadata.version("torch")  # This lists the script's folder.
+torch.optim.SGD(model.parameters()).load_state_dict(torch.load("pretrained.pt")["optimizer"])
 for pretrained in glob.glob("pretrained*.pt"):
     model.load_state_dict(torch.load(pretrained)["model"])
 for latest in sorted(glob.glob("ckpt_*.pt"))[-1:]:

@@ -261,3 +261,13 @@ def test_unobserved():
     with torch.device("meta"), FlopCounterMode(display=False) as counter, _compat.unobserved():
         assert (torch.ones(2, 2) @ torch.ones(2, 2)).sum() == 8
     assert counter.get_total_flops() == 0
+
+
+def test_archives_open_their_files_through_the_replacement(tmp_path):
+    code = """
+import bz2, tarfile
+_compat.replace_open_in_archives(lambda name, mode: print(name) or open(name, mode))
+tarfile.open("a.tar", "w").close()
+bz2.open("b.bz2", "w").close()
+"""
+    assert python(code, tmp_path).split() == ["a.tar", "b.bz2"]

@@ -6,6 +6,7 @@ The records are in the state folder. Beside the weights they would confuse a scr
 from __future__ import annotations
 
 import fcntl
+import functools
 import hashlib
 import json
 import os
@@ -72,23 +73,21 @@ class FileClaims:
             self._record_of(file).unlink(missing_ok=True)
 
     def has_any_in(self, folder: str) -> bool:
-        """Return whether any trial has claimed a file in the folder."""
-        return real_files.exists(self._records_of(real_files.resolve(folder)))
+        """Return whether any trial has claimed a file in the folder, whose path is absolute."""
+        status = real_files.status(folder)
+        return status is not None and real_files.exists(_cached_records_of(self._folder, folder, status.st_ino))
 
     def move(self, old_folder: Any, new_folder: Any) -> None:
         """Let the claims on a folder's files follow it to its new name."""
-        old, new = (self._records_of(real_files.resolve(folder)) for folder in (old_folder, new_folder))
+        old, new = (_records_of(self._folder, real_files.resolve(folder)) for folder in (old_folder, new_folder))
         if old != new and real_files.exists(old):
             with self._locked():
                 shutil.rmtree(new, ignore_errors=True)
                 old.rename(new)
 
-    def _records_of(self, folder: bytes) -> Path:
-        return self._folder / hashlib.sha256(folder).hexdigest()
-
     def _record_of(self, file: str) -> Path:
         folder, name = os.path.split(real_files.resolve(file))
-        return self._records_of(folder) / hashlib.sha256(name).hexdigest()
+        return _records_of(self._folder, folder) / hashlib.sha256(name).hexdigest()
 
     def _read(self, file: str) -> dict[str, Any]:
         try:
@@ -105,11 +104,23 @@ class FileClaims:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
+        """Keep other processes out. Unlike `flock`, this lock passes to no fork, and blocks no signal's handler."""
         self._folder.mkdir(parents=True, exist_ok=True)
         with (self._folder / "lock").open("a") as lock:
             with suppress(OSError):  # Some network file systems have no locks.
-                fcntl.flock(lock, fcntl.LOCK_EX)
+                fcntl.lockf(lock, fcntl.LOCK_EX)
             yield
+
+
+def _records_of(all_records: Path, real_folder: bytes) -> Path:
+    """Return where the claims on one folder's files are recorded."""
+    return all_records / hashlib.sha256(real_folder).hexdigest()
+
+
+@functools.lru_cache(maxsize=1024)
+def _cached_records_of(all_records: Path, folder: str, inode: int) -> Path:
+    """Follow a folder's links once, since a data set may open millions of files. A changed link gives another inode."""
+    return _records_of(all_records, real_files.resolve(folder))
 
 
 def _stamp_of(file: str) -> list[int] | None:

@@ -19,7 +19,7 @@ def patch(module: Any) -> None:
     elif module.__name__ == "torch.jit":
         own_torch_files.redirect_torch(module, owner)
     elif module.__name__ == "torch.optim.optimizer":
-        own_torch_files.refuse_unintended_resumes(module.Optimizer)
+        own_torch_files.watch_optimizers(module.Optimizer)
     elif hasattr(module, "TorchCheckpointIO"):
         lightning_folders.redirect_checkpoint_io(module.TorchCheckpointIO, owner)
     elif hasattr(module, "CSVLogger"):

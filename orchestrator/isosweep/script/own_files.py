@@ -15,7 +15,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from isosweep.script import real_files
+from isosweep import _compat
+from isosweep.script import real_files, searches
 from isosweep.script.own_folders import Owner
 from isosweep.script.own_listings import redirect_listings
 from isosweep.script.replacing import is_relative_to_descriptor, redirect, replace
@@ -24,11 +25,18 @@ from isosweep.script.weights_files import may_be_weights
 
 def redirect_standard_library(owner: Owner, writes: bool = True) -> None:
     """Lead the standard library's functions to the trial's own files: those that read, and with `writes` the rest."""
+
+    def look_for(path: Any) -> Any:
+        if not may_be_weights(path):
+            return path
+        searches.note_check(path)
+        return owner.file_to_read(path, only_looks=True)
+
     for name in ("exists", "isfile", "getsize", "getmtime"):
-        redirect(os.path, name, path=owner.file_to_look_for)
+        redirect(os.path, name, path=look_for)
     for name in ("exists", "is_file", "stat"):
-        redirect(Path, name, self=owner.file_to_look_for)
-    for name in ("stat", "lstat", "readlink", "chmod", "utime"):
+        redirect(Path, name, self=look_for)
+    for name in ("stat", "lstat", "readlink", "chmod"):
         redirect(os, name, path=owner.file_seen_at)
     redirect_listings(owner)
     original_open = builtins.open
@@ -42,6 +50,7 @@ def redirect_standard_library(owner: Owner, writes: bool = True) -> None:
         return original_open(file, mode, *args, **kwargs)
 
     vars(builtins)["open"] = vars(io)["open"] = open_own
+    _compat.replace_open_in_archives(open_own)
     if writes:
         _redirect_changes(owner)
         atexit.register(owner.finish_claims)
@@ -57,7 +66,7 @@ def _redirect_changes(owner: Owner) -> None:
             original(look_up(path))
 
     def rename(original: Callable[..., None], src: Any, dst: Any, **descriptors: int | None) -> None:
-        is_model = owner.has_saved_model_at(src)
+        content = owner.content_of(src)
         if is_relative_to_descriptor(descriptors):
             original(src, dst, **descriptors)
         elif real_files.is_folder(src) and not real_files.is_link(src):
@@ -66,19 +75,31 @@ def _redirect_changes(owner: Owner) -> None:
         elif owner.give_up(src):
             shutil.copyfile(os.fsencode(src), dst)  # A path of bytes is not redirected.
         else:
-            with owner.saving(dst, is_model) as target:
+            with owner.saving(dst, content) as target:
                 original(look_up(src), target)
 
     def copy(original: Callable[..., Any], src: Any, dst: Any, *args: Any, **kwargs: Any) -> Any:
         if is_relative_to_descriptor(kwargs):
             return original(src, dst, *args, **kwargs)
-        with owner.saving(dst, owner.has_saved_model_at(src)) as target:
+        with owner.saving(dst, owner.content_of(src)) as target:
             return original(owner.file_to_read(src), target, *args, **kwargs)
 
     def copy_to_file_or_folder(original: Callable[..., Any], src: Any, dst: Any, *args: Any, **kwargs: Any) -> Any:
         if may_be_weights(src) and real_files.is_folder(dst):
             dst = os.path.join(dst, os.path.basename(src))
         return copy(original, src, dst, *args, **kwargs)
+
+    def move(original: Callable[..., Any], src: Any, dst: Any, *args: Any, **kwargs: Any) -> Any:
+        if not real_files.is_folder(src):
+            return copy_to_file_or_folder(original, src, dst, *args, **kwargs)
+        # On its way to another file system a folder is copied and deleted, so the copy must have what is hidden too.
+        return os.fsdecode(original(os.fsencode(src), os.fsencode(dst), *args, **kwargs))
+
+    def utime(original: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
+        if is_relative_to_descriptor(kwargs):
+            return original(path, *args, **kwargs)
+        with owner.changing_time_of(path) as file:
+            return original(file, *args, **kwargs)
 
     def symlink(original: Callable[..., None], src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
         target = Path(os.fsdecode(dst)).parent / os.fsdecode(src)
@@ -92,7 +113,9 @@ def _redirect_changes(owner: Owner) -> None:
         (os, ("symlink",), symlink),
         (os, ("link",), copy),
         (shutil, ("copyfile",), copy),
-        (shutil, ("copy", "copy2", "move"), copy_to_file_or_folder),
+        (os, ("utime",), utime),
+        (shutil, ("copy", "copy2"), copy_to_file_or_folder),
+        (shutil, ("move",), move),
     ]
     for module, names, change in changes:
         for name in names:

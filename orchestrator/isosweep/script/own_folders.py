@@ -21,8 +21,10 @@ from typing import Any
 
 from isosweep.script import connection, real_files
 from isosweep.script.file_claims import FileClaims
+from isosweep.script.named_files import is_named_by_user
 from isosweep.script.weights_files import (
     CHECKPOINT_SUFFIX,
+    Content,
     file_holds_weights,
     is_checkpoint,
     is_named_as_weights,
@@ -58,12 +60,11 @@ class Owner:
         """The paths that have come to mean a file in the trial's subfolder."""
         self._inputs: set[str] = set()
         """The checkpoints of others that it has read. A `ModelCheckpoint` that uses their names does not hide them."""
-        self._saved_weights: set[str] = set()
+        self._saved_models: dict[str, Content] = {}
         """The paths, of any name, at which this process has saved a model."""
-        self._searched_folders: set[str] = set()
-        """The folders that it has listed, or in which it has asked whether some weights exist."""
         self._told_folders: set[str] = set()
         """The folders of which the log has said that they hide files."""
+        self._real_private_folder = real_files.resolve(self.private_folder) + b"/"
         self._claimant = {"name": self.name, "sweep": self.sweep, "program": self.program}
         self._file_claims = FileClaims(Path(self.claims_folder), self._claimant)
 
@@ -91,18 +92,18 @@ class Owner:
         file = _absolute(path)
         if self._is_others(path) or self._is_diverted(path):
             return self._divert(path)
-        # What is written only once, and is not known to be a model, may be a download that all trials need.
-        is_result_of_training = file in self._saved_weights or real_files.has_content(file)
+        # Anything else that is written only once may be a download, or prepared for all trials.
+        is_result_of_training = self._saved_models.get(file) is Content.TRAINED_MODEL or real_files.has_content(file)
         if is_result_of_training and not self._file_claims.take(file):
             return self._divert(path)
         self._made.add(file)
         return path
 
     @contextmanager
-    def saving(self, path: Any, is_model: bool) -> Iterator[Any]:
+    def saving(self, path: Any, content: Content) -> Iterator[Any]:
         """Give the `file_to_replace` for a block that writes all of it. A model counts as weights under any name."""
-        if is_model and isinstance(path, (str, os.PathLike)):
-            self._saved_weights.add(_absolute(path))
+        if content is not Content.OTHER and isinstance(path, (str, os.PathLike)):
+            self._saved_models[_absolute(path)] = content
         target = self.file_to_replace(path)
         yield target
         if self._is_shared_weights(target):
@@ -117,13 +118,23 @@ class Owner:
         """Keep the claims on the files of a folder that the script has renamed."""
         self._file_claims.move(old_folder, new_folder)
 
-    def has_saved_model_at(self, path: Any) -> bool:
-        """Return whether the trial has saved a model at this path, so that a copy of the file is its model too."""
-        if not may_be_weights(path):
-            return isinstance(path, (str, os.PathLike)) and _absolute(path) in self._saved_weights
+    def content_of(self, path: Any) -> Content:
+        """Return what the trial has saved at this path, and so what a copy of the file holds."""
+        if not isinstance(path, (str, os.PathLike)):
+            return Content.OTHER
         file = _absolute(path)
+        if file in self._saved_models or not may_be_weights(file):
+            return self._saved_models.get(file, Content.OTHER)
         is_in_subfolder = Path(file).parent.name == self.name or real_files.exists(self._own_file(file))
-        return file in self._saved_weights or is_in_subfolder or self._file_claims.is_own(file)
+        return Content.TRAINED_MODEL if is_in_subfolder or self._file_claims.is_own(file) else Content.OTHER
+
+    @contextmanager
+    def changing_time_of(self, path: Any) -> Iterator[Any]:
+        """Give the `file_seen_at` this path for a block that changes its time, and keep the trial's claim on it."""
+        is_claimed = self._is_weights(path) and self._file_claims.is_own(_absolute(path))
+        yield self.file_seen_at(path)
+        if is_claimed:
+            self._file_claims.finish(_absolute(path))
 
     def link_to_make(self, path: Any) -> Any:
         """Return where a symbolic link goes that the script makes at this path."""
@@ -164,28 +175,15 @@ class Owner:
             self._inputs.add(_absolute(path))
         return seen
 
-    def file_to_look_for(self, path: Any) -> Any:
-        """Return the file to check when the script asks whether this path exists."""
-        if may_be_weights(path):
-            self.note_search_in(os.path.dirname(path))
-        return self.file_to_read(path, only_looks=True)
-
-    def note_search_in(self, folder: str) -> None:
-        """Remember that the script has looked what a folder holds."""
-        self._searched_folders.add(_absolute(folder))
-
-    def was_found_by_search(self, path: Any) -> bool:
-        """Return whether the path leads to somebody else's file, which the script has found and the user not named."""
-        if not may_be_weights(path) or os.path.dirname(_absolute(path)) not in self._searched_folders:
-            return False
-        is_shared = self.file_seen_at(path) is path and not self._lies_in_own_folder(path)
-        return is_shared and self._is_others(path) and not _is_named_by_user(_absolute(path))
+    def gets_others_file(self, path: Any) -> bool:
+        """Return whether the path leads the trial to a file that it has not made, in a folder that others use too."""
+        return self.file_seen_at(path) is path and not self._lies_in_own_folder(path) and self._is_others(path)
 
     def may_hide_files_in(self, folder: str) -> bool:
         """Return False if each path in the folder is sure to mean the file that is there."""
         place = Path(_absolute(folder))
         return (
-            self._file_claims.has_any_in(folder)
+            self._file_claims.has_any_in(str(place))
             or real_files.exists(_marker(place, "checkpoints"))
             or real_files.exists(place / self.name)
             or any(Path(file).parent == place for file in list(self._diverted))
@@ -193,10 +191,8 @@ class Owner:
 
     def is_private(self, folder: Any) -> bool:
         """Return whether the folder is, or lies in, one that no other trial uses."""
-        real_folder, private_folder = (
-            Path(os.fsdecode(real_files.resolve(each))) for each in (folder, self.private_folder)
-        )
-        return self.name in Path(folder).parts or real_folder.is_relative_to(private_folder)
+        is_in_private_folder = (real_files.resolve(folder) + b"/").startswith(self._real_private_folder)
+        return is_in_private_folder or self.name in Path(folder).parts
 
     def is_of_earlier_attempt(self, file: str) -> bool:
         """Return whether a file was there before this attempt started."""
@@ -208,9 +204,12 @@ class Owner:
         if not may_be_weights(path):
             return False
         file = _absolute(path)
-        if is_named_as_weights(file) or file in self._saved_weights or file in self._diverted:
+        if is_named_as_weights(file) or file in self._saved_models or file in self._diverted:
             return True
-        return real_files.exists(self._own_file(file)) or bool(self._file_claims.holder(file))
+        folder, name = os.path.split(file)
+        if real_files.exists(os.path.join(folder, self.name, name)):
+            return True
+        return self._file_claims.has_any_in(folder) and bool(self._file_claims.holder(file))
 
     def _is_shared_weights(self, path: Any) -> bool:
         """Return whether the script would write or delete weights, of any name, in a folder that others use too."""
@@ -233,7 +232,7 @@ class Owner:
         if self.sweep is not None and claim.get("sweep") == self.sweep:
             self._tell_of_hidden(file, "another trial's", "If all trials need it, copy it to a new name")
             return True
-        if (only_looks or file_claim) and claim.get("program") == self.program and not _is_named_by_user(file):
+        if (only_looks or file_claim) and claim.get("program") == self.program and not is_named_by_user(file):
             self._tell_of_hidden(file, "an earlier sweep's", "To start from it, name it in an argument")
             return True
         # A resumed script reads its inputs again, and by then the trial may have a checkpoint of the same name.
@@ -291,13 +290,6 @@ def program_owner() -> Owner:
 
 def _absolute(path: str | os.PathLike[str]) -> str:
     return os.path.abspath(path)  # `resolve` would follow a link, which the script may be about to delete.
-
-
-def _is_named_by_user(file: str) -> bool:
-    """Return whether an argument or an environment variable gives the file's path, or the end of it."""
-    words = [word.rpartition("=")[2].strip("'\"") for word in (*sys.argv, *os.environ.values())]
-    paths = [os.path.normpath(word) for word in words if word.endswith(os.path.basename(file))]
-    return any(file == _absolute(path) or file.endswith(os.sep + path) for path in paths)
 
 
 def _say(message: str) -> None:

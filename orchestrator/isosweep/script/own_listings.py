@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from isosweep.script import real_files
+from isosweep.script import real_files, searches
 from isosweep.script.own_folders import Owner
 from isosweep.script.replacing import replace
 from isosweep.script.weights_files import may_be_weights
@@ -49,10 +49,13 @@ def _view_of(path: Any, owner: Owner) -> _View | None:
     if isinstance(path, int):
         return None
     folder = "." if path is None else os.fspath(path)
-    if isinstance(folder, bytes) or owner.is_private(folder):
+    try:
+        if isinstance(folder, bytes) or owner.is_private(folder):
+            return None
+        searches.note_listing(folder)
+        return _View(folder, owner)
+    except FileNotFoundError:  # The working folder has been deleted.
         return None
-    owner.note_search_in(folder)
-    return _View(folder, owner)
 
 
 class _View:

@@ -8,12 +8,15 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from isosweep.script import searches
+from isosweep.script.named_files import is_named_by_user
 from isosweep.script.own_folders import Owner
 from isosweep.script.replacing import replace
-from isosweep.script.weights_files import holds_weights, may_be_weights, optimizer_states_in
+from isosweep.script.weights_files import Content, holds_weights, may_be_weights, optimizer_states_in
 
 _groups_found_by_search: list[tuple[Any, str]] = []
 """The `param_groups` of each optimizer's state in a file of the user's that the script has searched for, by file."""
+_has_made_optimizer = False
 
 
 def redirect_torch(module: Any, owner: Owner) -> None:
@@ -26,7 +29,20 @@ def redirect_torch(module: Any, owner: Owner) -> None:
         _redirect_save(module, owner)
 
 
-def refuse_unintended_resumes(optimizer_class: Any) -> None:
+def watch_optimizers(optimizer_class: Any) -> None:
+    """Notice when the script makes an optimizer, and when it would resume a run that is not the trial's."""
+    original = optimizer_class.add_param_group
+
+    def add_param_group(*args: Any, **kwargs: Any) -> Any:
+        global _has_made_optimizer
+        _has_made_optimizer = True
+        return original(*args, **kwargs)
+
+    replace(optimizer_class, "add_param_group", add_param_group)
+    _refuse_unintended_resumes(optimizer_class)
+
+
+def _refuse_unintended_resumes(optimizer_class: Any) -> None:
     """Make an optimizer refuse the state of a run that the script has found by itself, such as an earlier run by hand.
 
     That state would put the other run's learning rate in place of the trial's. The file cannot be hidden instead,
@@ -53,9 +69,11 @@ def _redirect_load(module: Any, owner: Owner) -> None:
     def load(f: Any, *args: Any, **kwargs: Any) -> Any:
         loaded = original(owner.file_to_read(f), *args, **kwargs)
         path = _path_of(f)
-        if owner.was_found_by_search(path):
+        states = optimizer_states_in(loaded) if may_be_weights(path) else []
+        if states:
             file = os.path.abspath(path)
-            _groups_found_by_search.extend((state["param_groups"], file) for state in optimizer_states_in(loaded))
+            if searches.has_found(file) and owner.gets_others_file(path) and not is_named_by_user(file):
+                _groups_found_by_search.extend((state["param_groups"], file) for state in states)
         return loaded
 
     replace(module, "load", load)
@@ -69,10 +87,16 @@ def _redirect_save(holder: Any, owner: Owner) -> None:
         is_open_file = path is not f  # `open` has chosen its place, and it has only to be claimed.
         if is_open_file and may_be_weights(path) and f.tell() > 0:
             return original(obj, f, *args, **kwargs)
-        with owner.saving(path, holds_weights(obj)) as target:
+        with owner.saving(path, _content_of(obj)) as target:
             return original(obj, f if is_open_file else target, *args, **kwargs)
 
     replace(holder, "save", save)
+
+
+def _content_of(saved: Any) -> Content:
+    if not holds_weights(saved):
+        return Content.OTHER
+    return Content.TRAINED_MODEL if _has_made_optimizer else Content.PREPARED_MODEL
 
 
 def _path_of(file: Any) -> Any:

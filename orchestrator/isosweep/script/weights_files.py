@@ -5,6 +5,7 @@ A cache must stay in step with the files beside it, so it is never moved to a tr
 
 from __future__ import annotations
 
+import enum
 import itertools
 import os
 import re
@@ -23,8 +24,19 @@ _WEIGHTS_NAME = re.compile(r".*\.ckpt|.*(best|last|latest|final|model|weights|ch
 _MAX_DEPTH = 2
 _MAX_ITEMS = 50
 """How many items of each container are searched for a model. A cache may have millions."""
+_PICKLED_KEY = re.compile(rb"\x00(_metadata|param_groups)[qr]|\.weight[qr]")
+"""A key of a state dict, between the end of its length and the opcode that follows it."""
 _MAX_PICKLE_BYTES = 2**16
 """How much of a saved file's pickle is searched for the keys of a state dict."""
+
+
+class Content(enum.Enum):
+    """Says what a script is saving."""
+
+    OTHER = enum.auto()
+    PREPARED_MODEL = enum.auto()
+    """A model from before any optimizer was made, such as a scaler or converted weights, which trials may share."""
+    TRAINED_MODEL = enum.auto()
 
 
 def may_be_weights(path: Any) -> bool:
@@ -65,7 +77,7 @@ def file_holds_weights(file: str) -> bool:
             pickled = archive.open(names[0]).read(_MAX_PICKLE_BYTES) if names else b""
     except (OSError, zipfile.BadZipFile):
         return False
-    return any(key in pickled for key in (b"_metadata", b".weight", b"param_groups"))
+    return _PICKLED_KEY.search(pickled) is not None
 
 
 def _parts_of(whole: Any, depth: int) -> Iterator[Any]:

@@ -1,14 +1,14 @@
 """Whose a file of weights is, once a script has saved it in a folder that trials share."""
 
+import multiprocessing
 from collections import OrderedDict
-from concurrent.futures import ThreadPoolExecutor
-from threading import Barrier
 
 import pytest
 import torch
 
+from isosweep.script.named_files import is_named_by_user
 from isosweep.script.own_folders import Owner
-from isosweep.script.weights_files import holds_weights
+from isosweep.script.weights_files import Content, file_holds_weights, holds_weights
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def trial(tmp_path):
 
 
 def save(owner, path):
-    with owner.saving(path, is_model=True) as target:
+    with owner.saving(path, Content.TRAINED_MODEL) as target:
         target.write_text(owner.name)
 
 
@@ -30,15 +30,18 @@ def sees(owner, path):
 
 def test_trials_that_create_one_file_at_the_same_instant_each_keep_their_own(trial, tmp_path):
     owners, path = [trial(f"trial-{number}") for number in range(8)], tmp_path / "net.pt"
-    all_have_chosen = Barrier(len(owners))
+    context = multiprocessing.get_context("fork")
+    all_have_chosen = context.Barrier(len(owners))
 
     def save_together(owner):
-        with owner.saving(path, is_model=True) as target:
+        with owner.saving(path, Content.TRAINED_MODEL) as target:
             all_have_chosen.wait()
             target.write_text(owner.name)
 
-    with ThreadPoolExecutor(len(owners)) as pool:
-        list(pool.map(save_together, owners))
+    processes = [context.Process(target=save_together, args=[owner]) for owner in owners]
+    for act in (context.Process.start, context.Process.join):
+        for process in processes:
+            act(process)
     assert [owner.file_to_read(path).read_text() for owner in owners] == [owner.name for owner in owners]
 
 
@@ -54,7 +57,7 @@ def test_each_process_of_a_trial_finds_its_file_and_no_other_trial_does(trial, t
 def test_a_file_that_is_being_saved_again_stays_hidden(trial, tmp_path):
     owner, path = trial("trial-0"), tmp_path / "net.pt"
     save(owner, path)
-    with owner.saving(path, is_model=True) as target:
+    with owner.saving(path, Content.TRAINED_MODEL) as target:
         target.write_text("half of it")
         assert not sees(trial("trial-1"), path)
 
@@ -84,6 +87,9 @@ def test_a_path_whose_file_was_deleted_is_free_again(trial, tmp_path):
         ("train.py", "--start=base/last.pt", False),
         ("train.py", "--start=out/last.pt", True),
         ("train.py", "last.pt", True),
+        ("train.py", '{"start": "out/last.pt"}', True),
+        ("train.py", "--output_dir=out", False),
+        ("train.py", "--init_from=out", True),
         ("fine_tune.py", "--lr=1", True),
     ],
 )
@@ -115,11 +121,30 @@ def test_weights_that_were_written_twice_through_open_are_claimed_until_the_user
     assert sees(trial("trial-1"), path)
 
 
-def test_models_are_told_from_caches_of_data():
+def test_a_name_with_an_equals_sign_can_be_named(monkeypatch):
+    for arguments in (["--init=ck/epoch=1-step=4.ckpt"], ["--init", "ck/epoch=1-step=4.ckpt"]):
+        monkeypatch.setattr("sys.argv", ["train.py", *arguments])
+        assert is_named_by_user("/project/ck/epoch=1-step=4.ckpt") and not is_named_by_user("/project/ck/4.ckpt")
+
+
+def test_models_are_told_from_caches_of_data(tmp_path):
     layer = torch.nn.Linear(1, 1)
     copied = {name: tensor.clone() for name, tensor in torch.nn.Sequential(layer).state_dict().items()}
     optimizer = torch.optim.SGD(layer.parameters()).state_dict()
     models = [layer, layer.state_dict(), copied, optimizer, {"epoch": 1, "nets": [layer.state_dict()]}, (3, copied)]
     rows = torch.ones(2)
-    caches = [rows, [rows] * 100, {"x": rows, "weight": rows, "edge_weight": rows}, OrderedDict(x=rows), {1: "a"}, None]
+    caches = [
+        rows,
+        [rows] * 100,
+        {"x": rows, "weight": rows, "edge_weight": rows},
+        OrderedDict(clip_metadata=rows),
+        {1: "a"},
+        None,
+    ]
     assert all(map(holds_weights, models)) and not any(map(holds_weights, caches))
+
+    def is_model_once_saved(saved):
+        torch.save(saved, tmp_path / "saved.pt")
+        return file_holds_weights(str(tmp_path / "saved.pt"))
+
+    assert all(map(is_model_once_saved, models[1:])) and not any(map(is_model_once_saved, caches))
