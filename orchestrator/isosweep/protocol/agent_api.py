@@ -107,7 +107,7 @@ class CodeVersion(Message):
     key: str
     """It changes whenever the code does."""
     sweep: str
-    sweep_key: Annotated[str, Field(pattern="^[0-9a-f]+$")]
+    sweep_key: Annotated[str, Field(pattern="^[0-9a-f]*$")] = ""
     """A text that no other sweep has, and that stays when the code changes."""
     code: Code
     """The digests of the source files that are not shipped."""
