@@ -38,7 +38,7 @@ class FileClaims:
 
     def holder(self, file: str) -> dict[str, Any]:
         """Return the `name`, `sweep` and `program` of the trial that has saved the file, if one has."""
-        claim = self._read(file)
+        claim = read_claim(self._record_of(file))
         if not claim:
             return {}
         stamp = _stamp_of(file)
@@ -55,7 +55,8 @@ class FileClaims:
     def take(self, file: str) -> bool:
         """Claim a file that is about to be saved. Return False if another trial has been quicker."""
         with self._locked():
-            if self.holder(file) and not self.is_own(file):
+            holder = self.holder(file)
+            if holder and holder["name"] != self._claimant["name"]:
                 return False
             self._write(file, stamp=None)
         self.unfinished.add(file)
@@ -64,7 +65,7 @@ class FileClaims:
     def finish(self, file: str) -> None:
         """Tie this trial's claim, if it has one, to the file as it has just been saved."""
         self.unfinished.discard(file)
-        if self._read(file).get("name") == self._claimant["name"]:
+        if read_claim(self._record_of(file)).get("name") == self._claimant["name"]:
             self._write(file, _stamp_of(file))
 
     def release(self, file: str) -> None:
@@ -89,12 +90,6 @@ class FileClaims:
         folder, name = os.path.split(real_files.resolve(file))
         return _records_of(self._folder, folder) / hashlib.sha256(name).hexdigest()
 
-    def _read(self, file: str) -> dict[str, Any]:
-        try:
-            return dict(json.loads(self._record_of(file).read_bytes()))
-        except (OSError, ValueError):
-            return {}
-
     def _write(self, file: str, stamp: list[int] | None) -> None:
         record = self._record_of(file)
         record.parent.mkdir(exist_ok=True)
@@ -110,6 +105,14 @@ class FileClaims:
             with suppress(OSError):  # Some network file systems have no locks.
                 fcntl.lockf(lock, fcntl.LOCK_EX)
             yield
+
+
+def read_claim(record: Path) -> dict[str, Any]:
+    """Return what the record of a claim holds, which is nothing if it is missing or unreadable."""
+    try:
+        return dict(json.loads(record.read_bytes()))
+    except (OSError, ValueError):
+        return {}
 
 
 def _records_of(all_records: Path, real_folder: bytes) -> Path:

@@ -7,23 +7,19 @@ saves for itself are claimed in the same way, file by file.
 
 from __future__ import annotations
 
-import fnmatch
 import functools
-import json
 import os
 import sys
-import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from isosweep.script import connection, real_files
+from isosweep.script import connection, folder_claims, real_files
 from isosweep.script.file_claims import FileClaims
 from isosweep.script.named_files import is_named_by_user
 from isosweep.script.weights_files import (
-    CHECKPOINT_SUFFIX,
     Content,
     file_holds_weights,
     is_checkpoint,
@@ -33,8 +29,6 @@ from isosweep.script.weights_files import (
 
 _CLOCK_SECONDS = 0.02
 """A file's time may lag the clock by this much."""
-_FILES_BY_KIND = {"checkpoints": (f"*{CHECKPOINT_SUFFIX}",), "logs": ("metrics.csv", "hparams.yaml")}
-"""What would be replaced in a folder of each kind."""
 
 
 @dataclass(eq=False)
@@ -74,8 +68,8 @@ class Owner:
         if self.is_private(path):
             return path
         if not is_remote and may_claim:
-            self._claim(Path(path), kind)
-        is_own = not is_remote and _claim_on(Path(path), kind).get("name") == self.name
+            folder_claims.take(Path(path), kind, self._claimant)
+        is_own = not is_remote and folder_claims.holder(Path(path), kind).get("name") == self.name
         return path if is_own else f"{path.rstrip('/')}/{self.name}"
 
     def file_to_write(self, path: Any) -> Any:
@@ -101,7 +95,7 @@ class Owner:
 
     @contextmanager
     def saving(self, path: Any, content: Content) -> Iterator[Any]:
-        """Give the `file_to_replace` for a block that writes all of it. A model counts as weights under any name."""
+        """Give the `file_to_replace` for a block that writes all of it. A model needs no name such as "best"."""
         if content is not Content.OTHER and isinstance(path, (str, os.PathLike)):
             self._saved_models[_absolute(path)] = content
         target = self.file_to_replace(path)
@@ -184,7 +178,7 @@ class Owner:
         place = Path(_absolute(folder))
         return (
             self._file_claims.has_any_in(str(place))
-            or real_files.exists(_marker(place, "checkpoints"))
+            or bool(folder_claims.holder(place, "checkpoints"))
             or real_files.exists(place / self.name)
             or any(Path(file).parent == place for file in list(self._diverted))
         )
@@ -226,7 +220,7 @@ class Owner:
         if has_own_file and not is_checkpoint(file):
             return True
         file_claim = self._file_claims.holder(file)
-        claim = file_claim or (_claim_on(Path(file).parent, "checkpoints") if is_checkpoint(file) else {})
+        claim = file_claim or (folder_claims.holder(Path(file).parent, "checkpoints") if is_checkpoint(file) else {})
         if claim.get("name") == self.name or file in self._inputs:
             return False
         if self.sweep is not None and claim.get("sweep") == self.sweep:
@@ -251,7 +245,7 @@ class Owner:
 
     def _lies_in_own_folder(self, path: Any) -> bool:
         folder = Path(path).parent
-        is_claimed = is_checkpoint(path) and _claim_on(folder, "checkpoints").get("name") == self.name
+        is_claimed = is_checkpoint(path) and folder_claims.holder(folder, "checkpoints").get("name") == self.name
         return is_claimed or self.is_private(folder)
 
     def _own_file(self, path: Any) -> Path:
@@ -266,21 +260,6 @@ class Owner:
         self._diverted.add(_absolute(path))
         return own_file
 
-    def _claim(self, folder: Path, kind: str) -> None:
-        marker = _marker(folder, kind)
-        with suppress(OSError):  # Another trial has been quicker, or the file system has no hard links.
-            if marker.exists() or any(
-                fnmatch.filter(real_files.names_in(folder), each) for each in _FILES_BY_KIND[kind]
-            ):
-                return
-            folder.mkdir(parents=True, exist_ok=True)
-            draft = marker.with_suffix(f".{uuid.uuid4().hex}")
-            try:
-                draft.write_text(json.dumps(self._claimant))
-                os.link(draft, marker)
-            finally:
-                draft.unlink(missing_ok=True)
-
 
 @functools.cache
 def program_owner() -> Owner:
@@ -294,14 +273,3 @@ def _absolute(path: str | os.PathLike[str]) -> str:
 
 def _say(message: str) -> None:
     print(f"[sweep] {message}", file=sys.stderr)
-
-
-def _marker(folder: Path, kind: str) -> Path:
-    return folder / f".isosweep-{kind}"
-
-
-def _claim_on(folder: Path, kind: str) -> dict[str, Any]:
-    """Return the `name`, `sweep` and `program` of the trial that has claimed the folder, if one has."""
-    with suppress(OSError, ValueError):
-        return dict(json.loads(_marker(folder, kind).read_text(encoding="utf-8")))
-    return {}

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections.abc import Iterator
@@ -103,7 +104,7 @@ class _Entries:
     def __init__(self, entries: Any, view: _View, own_entries: list[_OwnEntry]) -> None:
         self.close = entries.close
         shown = (entry for entry in entries if view.shows(entry.name))
-        self._entries: Iterator[Any] = (entry for part in (shown, own_entries) for entry in part)
+        self._entries: Iterator[Any] = itertools.chain(shown, own_entries)
 
     def __iter__(self) -> _Entries:
         return self

@@ -49,9 +49,9 @@ def may_be_weights(path: Any) -> bool:
     return not os.path.basename(text).startswith(".") and not real_files.is_folder(text)
 
 
-def is_named_as_weights(path: Any) -> bool:
-    """Return whether the path's name alone shows that it is a file of weights."""
-    return may_be_weights(path) and _WEIGHTS_NAME.fullmatch(os.path.basename(path).lower()) is not None
+def is_named_as_weights(file: str) -> bool:
+    """Return whether the name alone shows that a file which `may_be_weights` is weights."""
+    return _WEIGHTS_NAME.fullmatch(os.path.basename(file).lower()) is not None
 
 
 def is_checkpoint(path: Any) -> bool:
