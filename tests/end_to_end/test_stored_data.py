@@ -6,6 +6,7 @@ Each folder in tests/released/ is named after the commit whose code wrote it. te
 import json
 import os
 import re
+import runpy
 import shutil
 import sqlite3
 import sys
@@ -16,6 +17,7 @@ import optuna
 import pytest
 import torch
 
+import isobatch
 import isosweep
 from support.paths import REPOSITORY
 from support.shell import Shell
@@ -179,3 +181,9 @@ def test_an_unfinished_output_folder_resumes_to_the_releases_own_value(tmp_path)
     assert json.loads(done.stdout)["value"] == value
     assert updates_in(done.stderr) == ALL_UPDATES[5:]
     assert (tmp_path / "output" / "final.ckpt").exists()
+
+
+def test_updates_that_were_skipped_before_a_checkpoint_count_towards_divergence():
+    train = runpy.run_path(SECOND / "project" / "diverging.py")["train"]
+    with pytest.raises(isobatch.DivergedError, match=r"10 updates in a row, up to update 10\."):
+        train(SECOND / "diverging.ckpt")

@@ -126,11 +126,13 @@ def write(target):
         store("undisturbed.json", run_undisturbed(shell))
         leave_sweeps_unfinished(shell)
         interrupt(shell, ("train", "recipe.yaml", "--set=lr=0.02", "--output=output"))
+        shell.start_command(sys.executable, "diverging.py").wait()
         store("trials.json", {name: shell.json("trials", name) for name in NAMES})
     with closing(sqlite3.connect(shell.home / "sweeps.db")) as database:
         store("fingerprints.json", dict(database.execute("SELECT name, fingerprint FROM isosweep_sweeps")))
     for name in ("state", "output"):
         shutil.copytree(FOLDER / name, target / name, ignore=UNWANTED)
+    shutil.copy(FOLDER / "diverging.ckpt", target)
     shutil.rmtree(FOLDER)
 
 
