@@ -16,9 +16,10 @@ from collections import Counter
 
 import aiohttp
 
+from isobatch import PROTOCOL
 from isosweep.client.operator_client import OperatorClient
-from isosweep.protocol.agent_api import PROTOCOL
 from isosweep.protocol.operator_api import ActionRequest, Submission
+from isosweep.protocol.records import CLIENT_HEADER
 from isosweep.sweepfile.schema import Sweep
 from serving import peak_megabytes, serving
 
@@ -77,7 +78,7 @@ class Crowd:
             pause = await self.beat(agent, token)
 
     async def work(self, name):
-        agent, rng = {"id": name, "name": name, "protocol": PROTOCOL}, random.Random(name)
+        agent, rng = {"id": name, "name": name}, random.Random(name)
         while not (reply := await self.lease(agent))["done"]:
             if (held := reply["assignment"]) is not None:
                 self.holding += 1
@@ -93,18 +94,20 @@ class Crowd:
         for step in range(VALIDATIONS):
             await asyncio.sleep(rng.uniform(0.5, 1.5) * self.seconds / VALIDATIONS)
             result = {"value": loss + 1 / (step + 1), "updates": 100 * (step + 1)}
-            if (await self.call("attempt/report", {"step": step, **result}, token))["prune"]:
+            decisions = await self.call("attempt/reports", {"reports": [{"step": step, **result}]}, token)
+            if decisions["pruned_at"] is not None:
                 return {"state": "pruned", **result}
         return {"state": "complete", **result}
 
 
 async def main(home, pid, options):
     operator, url = OperatorClient(home), home.address().url
-    headers, timeout = {"Authorization": f"Bearer {home.stored_token('agent')}"}, aiohttp.ClientTimeout(45)
+    headers = {"Authorization": f"Bearer {home.stored_token('agent')}", CLIENT_HEADER: str(PROTOCOL)}
+    timeout = aiohttp.ClientTimeout(45)
     connector = aiohttp.TCPConnector(limit=0)
     async with aiohttp.ClientSession(f"{url}/v1/", headers=headers, connector=connector, timeout=timeout) as http:
         alone, crowd = Crowd(http, 0), Crowd(http, options.seconds)
-        agent = {"id": "alone", "name": "alone", "protocol": PROTOCOL}
+        agent = {"id": "alone", "name": "alone"}
         operator.submit(Submission(sweep=sweep("idle", 1)))
         token = (await alone.lease(agent))["assignment"]["token"]
         for _ in range(500):

@@ -14,7 +14,7 @@ from isosweep.agent.context import Context
 from isosweep.agent.uploader import CheckpointUpload
 from isosweep.client.agent_client import AgentClient
 from isosweep.client.operator_client import OperatorClient
-from isosweep.protocol.agent_api import PROTOCOL, AgentInfo, LeaseRequest
+from isosweep.protocol.agent_api import AgentInfo, LeaseRequest
 from isosweep.protocol.operator_api import Submission
 from isosweep.trial.messages import Saved
 from load import sweep
@@ -52,9 +52,7 @@ def main():
     """Print the time of each transfer as a multiple of the copy's, and how much memory the transfers took."""
     with serving() as (settings, controller_pid):
         state_dir = settings.home
-        context = Context(
-            AgentInfo(id="a", name="a", protocol=PROTOCOL), settings, state_dir, AgentClient(settings), print
-        )
+        context = Context(AgentInfo(id="a", name="a"), settings, state_dir, AgentClient(settings), print)
         source = state_dir / "source"
         write_gigabyte(source)
         checksum, copy_seconds = timed(copy_and_hash, source, state_dir / "copy")

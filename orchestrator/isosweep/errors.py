@@ -18,6 +18,10 @@ class InputError(SweepError):
     exit_status = 2
 
 
+class NoSuchSweepError(InputError):
+    """There are sweeps, but none has the name that was given."""
+
+
 def suggest(word: object, known: Iterable[str]) -> str:
     """Return a sentence for an error about an unknown name: the known name that was probably meant, or all of them."""
     names = list(known)

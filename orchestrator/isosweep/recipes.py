@@ -27,12 +27,18 @@ class BuiltInRecipe:
     """The slow modules that `build` imports, which the fork server loads once for all trials."""
     packages: tuple[str, ...]
     """The distributions that only this recipe needs, whose versions `sweep doctor` shows."""
+    results_version: int
+    """A number that is raised whenever a change to the recipe or the trainer alters the recipe's results."""
+    unedited_digest: str
+    """The `package_digest` of its source as we ship it, by which a user's edit is told from an upgrade."""
 
 
 BUILT_IN_RECIPES = {
     "hubert": BuiltInRecipe(
         function="isobatch.recipes.hubert:build",
         template="hubert.yaml",
+        results_version=1,
+        unedited_digest="4d96d71f74af9215",
         preload=(
             "isobatch.recipes.hubert.corpus.cache",
             "isobatch.recipes.hubert.data",

@@ -11,19 +11,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from isosweep import source_files
+from isosweep.recipes import BUILT_IN_RECIPES
 from isosweep.source_files import module_file
 from isosweep.sweepfile.schema import Sweep
 
 _UNCHECKED = "If it is only on the agents, their copies are not checked."
 _MAX_NAMES_SHOWN = 5
 _IMPORTS_LIGHTNING = re.compile(rb"(?m)^[^#\n]*\b(import|from)\b[^#\n]*\b(pytorch_)?lightning\b")
+_BUILT_IN_BY_MODULE = {recipe.function.partition(":")[0]: recipe for recipe in BUILT_IN_RECIPES.values()}
 _MAKES_TRAINER = re.compile(rb"Trainer\b|LightningCLI\b")
-_EQUIVALENT_RELEASES = {"ce65fa7ba1b15c52eca931d826bc6c84d231f8ff2cead4bc5ac800d5d9cd2c78"}
-"""Earlier releases of the built-in recipes that train as today's do, so that their sweeps continue after an upgrade.
-
-Each is the hash of that release's digests of `isobatch`. Remove one when a change alters a recipe's results;
-tests/end_to_end/test_first_release.py compares them.
-"""
 
 
 @dataclass(frozen=True)
@@ -42,14 +38,19 @@ def digests(sweep: Sweep) -> dict[str, str] | None:
     """
     if any(module_file(name) is None for name in sweep.modules):
         return None
-    files = source_files.of_modules(sweep.modules) if sweep.recipe else source_files.of_program(sweep)
-    return {name: _digest(file) for name, file in sorted(files.items())} or None
+    if sweep.recipe:
+        built_in = [name for name in sweep.modules if name in _BUILT_IN_BY_MODULE]
+        files = source_files.of_modules([name for name in sweep.modules if name not in built_in])
+        files |= {name: file for name in built_in if (file := module_file(name))}
+    else:
+        files = source_files.of_program(sweep)
+    return {name: _digest(name, file) for name, file in sorted(files.items())} or None
 
 
 def local_digests(names: Iterable[str], folder: Path | None = None) -> dict[str, str]:
     """Return the hashes of those files and modules as they are in that folder, by default the working one."""
     files = {name: (folder or Path()) / name if "/" in name else module_file(name, folder) for name in names}
-    return {name: _digest(file) for name, file in files.items() if file is not None}
+    return {name: _digest(name, file) for name, file in files.items() if file is not None}
 
 
 def version(file_digests: Mapping[str, str], archive: str | None = None) -> str | None:
@@ -64,12 +65,12 @@ def difference(launchers_digests: Mapping[str, str], folder: Path | None = None)
     base = Path() if folder is None or folder == Path.cwd() else folder  # A relative path keeps messages short.
     missing = []
     changed = []
-    for name, digest in _without_equivalent_release(launchers_digests).items():
+    for name, digest in launchers_digests.items():
         file = base / name if "/" in name else module_file(name, folder)
         if file is None or not file.is_file():
             missing.append(name)
-        elif _digest(file) != digest:
-            changed.append(str(file))
+        elif _digest(name, file) != digest:
+            changed.append(str(file.parent if name in _BUILT_IN_BY_MODULE else file))
     if missing:
         kind = "file" if "/" in missing[0] else "module"
         names = ", ".join(missing[:_MAX_NAMES_SHOWN])
@@ -105,15 +106,6 @@ def code_warnings(sweep: Sweep) -> Iterator[str]:
             yield f"there is no module {module} in {Path.cwd()}. {_UNCHECKED}"
         elif not _may_define(file, function):
             yield f"{file} has no function {function}. Check the name after the colon."
-
-
-def _without_equivalent_release(digests: Mapping[str, str]) -> Mapping[str, str]:
-    """Leave out the digests of `isobatch`, if they are those of a release that trains as this one does."""
-    built_in = {name: digest for name, digest in digests.items() if name.partition(".")[0] == "isobatch"}
-    release = hashlib.sha256(json.dumps(built_in, sort_keys=True).encode()).hexdigest()
-    if release not in _EQUIVALENT_RELEASES:
-        return digests
-    return {name: digest for name, digest in digests.items() if name not in built_in}
 
 
 def _lacks_program(sweep: Sweep) -> bool:
@@ -159,7 +151,25 @@ def _may_define(file: Path, function: str) -> bool:
     return True
 
 
-def _digest(file: Path) -> str:
+def _digest(name: str, file: Path) -> str:
+    """Return the text by which two machines compare a file, or the whole package of a built-in recipe.
+
+    A built-in recipe that nobody has edited is known by the version of its results, so its sweeps survive an upgrade.
+    """
+    recipe = _BUILT_IN_BY_MODULE.get(name)
+    if recipe is None:
+        return _file_digest(file)
+    digest = package_digest(file.parent)
+    return f"results-{recipe.results_version}" if digest == recipe.unedited_digest else digest
+
+
+def package_digest(folder: Path) -> str:
+    """Return one hash of all the Python files in a package."""
+    file_digests = sorted(_file_digest(file) for file in folder.rglob("*.py"))
+    return hashlib.sha256("".join(file_digests).encode()).hexdigest()[:16]
+
+
+def _file_digest(file: Path) -> str:
     """Return a hash of the file that is the same however git or an editor has ended its lines."""
     try:
         content = file.read_bytes()

@@ -1,17 +1,13 @@
 """Sweeps that pause their trials, run with real agents."""
 
-import json
 import sqlite3
 from contextlib import closing
 
 import pytest
 
-from isosweep.protocol.operator_api import Submission
 from isosweep.storage.database import Database
 from isosweep.storage.reader import Reader
-from support import pausing, release
 from support.paths import HUBERT
-from support.service import Service, sweep
 from support.shell import eventually
 
 pytestmark = pytest.mark.slow
@@ -148,18 +144,3 @@ def test_a_script_with_our_trainer_is_paused_and_ends_as_it_would_have(shell):
     assert paused_trials(shell, "s") and best["params"]["lr"] == 1e-2, trials
     undisturbed = shell.json("train", file, *pins(best, "lr"), env={"TOY_SECONDS_PER_UPDATE": "0"})
     assert best["value"] == pytest.approx(undisturbed["value"], rel=1e-6)
-
-
-def test_the_first_releases_commands_read_a_sweep_that_has_a_paused_trial(shell, tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    shell.home.mkdir()
-    with Service(shell.home, Database(str(shell.folder / "sweeps.db"))) as service:
-        service.operator.submit(Submission(sweep=sweep(**pausing.LIMITED)))
-        assert pausing.train(service, pausing.lease(service)).state == "paused"
-        remote = {"SWEEP_URL": service.url, "SWEEP_TOKEN": service.home.stored_token("operator")}
-        released = release.unpack(tmp_path_factory.mktemp("release")) | remote
-        assert [trial["state"] for trial in shell.json("trials", env=remote)] == ["paused"]
-        assert [trial["state"] for trial in shell.json("trials", env=released)] == ["queued"]
-        assert json.loads(shell.run("status", "--json", env=released).stdout)["counts"]["queued"] == 1
-        for command in ("report", "pause", "resume", "stop"):
-            shell.run(command, env=released)

@@ -39,7 +39,7 @@ def store_and_run_id(request, tmp_path, monkeypatch):
             assignment = service.lease()
             download = partial(service.agent.checkpoint, assignment.token)
             upload = partial(service.agent.upload, assignment.token)
-            yield open_store(None, download, upload), assignment.holdings.folder
+            yield open_store(None, download, upload), assignment.checkpoints.folder
 
 
 # The controller deletes its checkpoints itself, and lets no client do so.
@@ -143,7 +143,7 @@ def test_two_checkpoints_to_resume_from_and_the_best_weights_are_kept(service):
     assert stored(service) == [b"2", b"4", b"5"]
     service.agent.finish(assignment.token, Outcome(state="released"))
     again = service.lease()
-    assert b"".join(service.agent.checkpoint(again.token, again.holdings.checkpoints[-1].name)) == b"5"
+    assert b"".join(service.agent.checkpoint(again.token, again.checkpoints.checkpoints[-1].name)) == b"5"
     service.upload(again, 5, b"5 again")
     assert stored(service) == [b"2", b"4", b"5 again"]
     service.complete(again)
@@ -187,6 +187,6 @@ def test_a_controller_that_starts_deletes_what_the_last_one_left_over(service):
     root = service.home.home / "checkpoints"
     (incoming,) = root.glob("incoming-*")
     (incoming / "partial").write_bytes(b"half")
-    (root / assignment.holdings.folder / "attempt1-update2.ckpt").write_bytes(b"never recorded")
+    (root / assignment.checkpoints.folder / "attempt1-update2.ckpt").write_bytes(b"never recorded")
     service.restart()
     assert stored(service) == [b"good"]

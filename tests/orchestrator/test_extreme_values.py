@@ -14,8 +14,6 @@ from isosweep.protocol.agent_api import Outcome, Report
 from isosweep.protocol.operator_api import Submission
 from isosweep.protocol.records import Leader
 from isosweep.search.final_values import final_values
-from isosweep.sweepfile import features
-from isosweep.sweepfile.schema import Sweep
 from support import planted
 from support.commands import Commands
 from support.search import SearchDriver
@@ -38,11 +36,11 @@ def no_model_gives_up(caplog):
 def run_trials(service, values):
     """Run trials until none is left. Each reports the opposite of its value, and then the value."""
     values = cycle(values)
-    while held := service.lease(features=sorted(features.known(Sweep))):
+    while held := service.lease():
         value = next(values)
         for step, reported in enumerate((-value, value)):
             report = Report(step=step, value=reported, updates=step, metrics={"other": value}, noise_scale=abs(value))
-            if service.agent.report(held.token, report).prune:
+            if service.report(held.token, report).prune:
                 service.agent.finish(held.token, Outcome(state="pruned", value=reported))
                 break
         else:

@@ -21,10 +21,10 @@ def test_a_late_agent_deletes_nothing_of_a_later_attempt(service, tmp_path):
     file = tmp_path / "file"
     file.write_bytes(b"weights")
     for attempt, updates in [(1, 1), (1, 2), (2, 3)]:
-        FsspecStore(url).put(assignment.holdings.folder, record(attempt, updates), file)
+        FsspecStore(url).put(assignment.checkpoints.folder, record(attempt, updates), file)
     receipt = service.agent.register(assignment.token, checkpoint(assignment, 2, b"weights"))
-    assert len(receipt.untidy) == 1
-    delete_unlisted_at_urls(receipt.untidy)
+    assert len(receipt.folders_to_clean) == 1
+    delete_unlisted_at_urls(receipt.folders_to_clean)
     left = sorted(path.name for path in (tmp_path / "store").rglob("*.ckpt"))
     assert left == ["attempt1-update2.ckpt", "attempt2-update3.ckpt"]
 

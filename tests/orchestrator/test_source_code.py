@@ -1,10 +1,14 @@
+import shutil
 from pathlib import Path
 
 import pytest
 
+from isobatch.recipes import hubert
 from isosweep import source_code
+from isosweep.recipes import BUILT_IN_RECIPES
 from support.service import sweep
 
+HUBERT = Path(hubert.__file__).parent
 FILES = {
     "project/__init__.py": "raise SystemExit('it was imported')\n",
     "project/recipe.py": "import json, torch\nimport helpers\ndef build(config):\n    from .layers import attention\n",
@@ -27,9 +31,22 @@ def launched(tmp_path, monkeypatch):
 def test_it_covers_what_the_recipe_imports_of_the_users_own(launched):
     assert list(launched) == ["helpers", "project", "project.layers", "project.layers.attention", "project.recipe"]
     assert source_code.digests(sweep(recipe="project.absent:build")) is None
-    assert {"isobatch.recipes.hubert.network.encoder", "isobatch.keyed"} <= source_code.digests(
-        sweep(recipe="hubert")
-    ).keys()
+
+
+def test_the_built_in_recipe_is_known_by_the_version_of_its_results():
+    """After an edit, store the new digest, and raise `results_version` if any trial's value can have changed."""
+    assert source_code.package_digest(HUBERT) == BUILT_IN_RECIPES["hubert"].unedited_digest
+    assert source_code.digests(sweep(recipe="hubert")) == {"isobatch.recipes.hubert": "results-1"}
+
+
+def test_an_edit_to_the_built_in_recipe_or_other_results_are_a_difference(tmp_path):
+    launched = source_code.digests(sweep(recipe="hubert"))
+    copy = shutil.copytree(HUBERT, tmp_path / "isobatch/recipes/hubert")
+    assert source_code.difference(launched, tmp_path) is None
+    assert source_code.difference({"isobatch.recipes.hubert": "results-0"}, tmp_path) is not None
+    with (copy / "network/encoder.py").open("a") as file:
+        file.write("EDITED = True")
+    assert source_code.difference(launched, tmp_path).text == f"{copy} differs from the launcher's copy"
 
 
 def test_a_changed_or_missing_file_is_named_and_line_endings_are_no_change(launched):

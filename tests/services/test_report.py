@@ -34,7 +34,7 @@ def train(service, agent, value, validations=2):
     held = service.lease(agent)
     service.agent.progress(held.token, Progress(plan=f"the plan of {agent}", micro_batch=8, accumulation_steps=2))
     for step in range(validations):
-        service.agent.report(held.token, Report(step=step, value=value(held.params) + 1 - step, updates=step + 1))
+        service.report(held.token, Report(step=step, value=value(held.params) + 1 - step, updates=step + 1))
     return held
 
 

@@ -1,8 +1,6 @@
 """Plays the agent of a `freeze_thaw` sweep against a real controller."""
 
 from isosweep.protocol.agent_api import Outcome, Report
-from isosweep.sweepfile import features
-from isosweep.sweepfile.schema import Sweep
 
 VALIDATIONS = 4
 KEYS = {"method": "freeze_thaw", "training": {"budget": {"updates": VALIDATIONS}, "validations": VALIDATIONS}}
@@ -20,7 +18,7 @@ def lease(service):
                 costs.on_report(-1, share=1, now=2)
                 costs.on_pause(-1, now=2)
                 costs.on_end(-1, now=2)
-    return service.lease(features=sorted(features.known(Sweep)))
+    return service.lease()
 
 
 def report(held, step):
@@ -29,9 +27,9 @@ def report(held, step):
 
 def train(service, held, saves=True):
     """Run one attempt until it completes or is told to pause, and return its trial."""
-    first_step = max((checkpoint.updates for checkpoint in held.holdings.checkpoints), default=0)
+    first_step = max((checkpoint.updates for checkpoint in held.checkpoints.checkpoints), default=0)
     for step in range(first_step, VALIDATIONS):
-        if service.agent.report(held.token, report(held, step)).pause:
+        if service.report(held.token, report(held, step)).pause:
             if saves:
                 service.upload(held, step + 1, repr(held.params).encode())
             return service.agent.finish(held.token, Outcome(state="paused")).trial

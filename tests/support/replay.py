@@ -3,14 +3,12 @@
 from isosweep.controller.decisions import RunSampler, StartNewTrial
 from isosweep.controller.scheduled_sweep import ScheduledSweep, Timestamp
 from isosweep.controller.scheduler import Scheduler
-from isosweep.protocol.agent_api import PROTOCOL, AgentInfo, Outcome, Report
+from isosweep.protocol.agent_api import AgentInfo, Outcome, Report
 from isosweep.protocol.records import Checkpoint
 from isosweep.search.samplers import Suggestion
 from isosweep.storage.tables import StoredSweep, StoredTrial
-from isosweep.sweepfile import features
-from isosweep.sweepfile.schema import Sweep
 
-AGENT = AgentInfo(id="a", name="a", protocol=PROTOCOL, features=sorted(features.known(Sweep)))
+AGENT = AgentInfo(id="a", name="a")
 
 
 class Replay:

@@ -9,7 +9,7 @@ import optuna
 from isosweep.client.agent_client import AgentClient
 from isosweep.client.operator_client import OperatorClient
 from isosweep.controller.server import Listen, Server
-from isosweep.protocol.agent_api import PROTOCOL, AgentInfo, LeaseRequest, Outcome
+from isosweep.protocol.agent_api import AgentInfo, LeaseRequest, Outcome, PruneDecision
 from isosweep.protocol.operator_api import ActionRequest, Submission
 from isosweep.protocol.records import Checkpoint
 from isosweep.settings import Settings
@@ -23,7 +23,7 @@ def sweep(**keys):
 
 
 def request(name="a", wait=0, exit_when_done=False, **about):
-    agent = AgentInfo(id=name, name=name, protocol=PROTOCOL, **about)
+    agent = AgentInfo(id=name, name=name, **about)
     return LeaseRequest(agent=agent, token=secrets.token_hex(16), wait=wait, exit_when_done=exit_when_done)
 
 
@@ -60,6 +60,10 @@ class Service:
 
     def lease(self, name="a", **options):
         return self.agent.lease(request(name, **options)).assignment
+
+    def report(self, token, report):
+        decisions = self.agent.reports(token, [report])
+        return PruneDecision(prune=decisions.pruned_at is not None, pause=decisions.pause)
 
     def complete(self, held, value=1.0, **fields):
         return self.agent.finish(held.token, Outcome(state="complete", value=value, **fields))

@@ -319,9 +319,3 @@ def test_sigterm_never_reaches_lightning_and_all_is_put_back_after_fit(sigterms,
 def test_it_refuses_lightnings_trainer():
     with pytest.raises(isobatch.UsageError, match=r"need an isobatch\.Trainer"):
         fitted(plain(callbacks=[ExactResume(0)]), Classifier, DataLoader(table(), 50))
-
-
-def test_the_import_that_an_older_agent_makes_says_to_upgrade_it():
-    with pytest.raises(isobatch.UsageError, match="Upgrade the agent's isosweep"):
-        from isobatch.resume import files  # noqa: F401
-    assert not hasattr(isobatch.resume, "anything_else")

@@ -13,7 +13,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from isobatch import _compat, checkpoint_io, loaders, resume_state, rng
 from isobatch.data_order import ResumePosition
-from isobatch.errors import ResumeError, UsageError
+from isobatch.errors import ResumeError
 from isobatch.memory import is_out_of_memory
 from isobatch.resume_attributes import RunAttributes
 from isobatch.resume_check import ResumeCheck
@@ -306,17 +306,3 @@ def _load_optimizers(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     # A scheduler removes entries from the dict that it is given, and goes on using the lists in it.
     scheduler_states = copy.deepcopy(checkpoint["lr_schedulers"])
     _compat.restore_optimizers_and_schedulers(trainer, checkpoint | {"lr_schedulers": scheduler_states})
-
-
-def __getattr__(name: str) -> Any:
-    """Tell a program that runs under an older agent to upgrade it.
-
-    A program loads the agent's `isosweep` and its own `isobatch`, and the older `isosweep` begins by importing `files`
-    from here. The error is no `ImportError`, which a program may catch to go on with Lightning's trainer.
-    """
-    if name == "files":
-        raise UsageError(
-            "This program's isobatch is newer than the isosweep of the agent that runs it. "
-            "Upgrade the agent's isosweep to the version in the program's environment, and start the agent again."
-        )
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

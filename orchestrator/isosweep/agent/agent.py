@@ -173,8 +173,8 @@ class Agent:
             wait=_SHORT_POLL_SECONDS if has_busy_card else _LONG_POLL_SECONDS,
         )
         reply = context.retry_until_reachable(partial(context.client.lease, request))
-        if reply.sources:
-            self._code_versions = reply.sources
+        if reply.code_versions:
+            self._code_versions = reply.code_versions
         return reply
 
     def _can_still_run(self, assignment: Assignment) -> bool:

@@ -20,7 +20,6 @@ from isosweep.agent.uploader import CheckpointUpload, Uploader
 from isosweep.agent.watchdog import HAND_BACK_SECONDS, Watchdog
 from isosweep.checkpoint_store import CorruptCheckpointError, StoreError
 from isosweep.client.connection import LeaseLost, Unreachable
-from isosweep.errors import InputError
 from isosweep.protocol.agent_api import Assignment, DataFingerprint, Outcome, Progress, PruneDecision, Receipt, Report
 from isosweep.protocol.records import LOG_TAIL, Checkpoint, TrialRecord
 from isosweep.remote_checkpoints import (
@@ -52,7 +51,7 @@ class Attempt:
         self._context = context
         self._code = code
         self._assignment = assignment
-        self._folder = context.work_dir / f"{assignment.holdings.folder}-{assignment.attempt}"
+        self._folder = context.work_dir / f"{assignment.checkpoints.folder}-{assignment.attempt}"
         self._uploader = Uploader(context, assignment, self._folder / "output.log")
         self._log = self._uploader.log
         self._stopping_since: float | None = None
@@ -128,7 +127,7 @@ class Attempt:
 
     def _download_previous_history(self) -> None:
         """Download the previous attempt's last W&B rows. It is tried only once, since `sweep sync` can add them."""
-        with suppress(Unreachable, InputError):  # An older controller has no such route.
+        with suppress(Unreachable):
             chunks = self._context.client.previous_history(self._assignment.token)
             (self._folder / history.PREVIOUS_FILE).write_bytes(b"".join(chunks))
 
@@ -280,7 +279,7 @@ class Attempt:
         context.echo(receipt.trial.summary(sweep.objective.name))
         if outcome.cause == "agent":
             context.echo(f"This agent is benched from {sweep.name}. Mend that, and start it again.")
-        delete_unlisted_at_urls(receipt.untidy)
+        delete_unlisted_at_urls(receipt.folders_to_clean)
         return receipt
 
     def _raise_if_interrupted(self) -> None:
@@ -328,7 +327,7 @@ def download_checkpoint(
 
 def _check_access_to_url(context: Context, assignment: Assignment) -> None:
     """Raise `StoreError` if the sweep has a checkpoint URL that cannot be written, or that lacks the trial's folder."""
-    stored = assignment.holdings
+    stored = assignment.checkpoints
     if stored.url is None:
         return
     if stored.url not in context.checked_urls:
@@ -347,7 +346,7 @@ def _download_latest(
     context: Context, assignment: Assignment, target: Path, check: Callable[[], None], warn: Callable[[str], None]
 ) -> Checkpoint | None:
     """Try the resumable checkpoints from the newest to the oldest, and return the first that arrives intact."""
-    stored = assignment.holdings
+    stored = assignment.checkpoints
     store = open_store(stored.url, download=partial(context.client.checkpoint, assignment.token))
     resumable = [checkpoint for checkpoint in stored.checkpoints if checkpoint.resumable]
     for checkpoint in reversed(resumable):

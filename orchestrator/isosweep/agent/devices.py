@@ -13,9 +13,7 @@ from isobatch.units import format_bytes
 from isosweep import host
 from isosweep.agent.device_discovery import gpu_problems
 from isosweep.errors import InputError, SweepError
-from isosweep.protocol.agent_api import PROTOCOL, AgentInfo, Card, Usage
-from isosweep.sweepfile import features
-from isosweep.sweepfile.schema import Sweep
+from isosweep.protocol.agent_api import AgentInfo, Card, Usage
 from isosweep.sweepfile.sections import Precision
 from isosweep.trial.messages import DeviceInventory, Gpu, Resources
 
@@ -108,8 +106,6 @@ class DevicePool:
             precisions=self.precisions,
             cards=self.cards(),
             usage=self.usage(),
-            features=sorted(features.known(Sweep)),
-            protocol=PROTOCOL,
         )
 
     def usage(self) -> list[Usage]:

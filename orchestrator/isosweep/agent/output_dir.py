@@ -10,7 +10,6 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
-from pydantic_core import to_jsonable_python
 
 from isosweep.errors import InputError, SweepError, describe_changes
 from isosweep.files import atomic_write
@@ -171,6 +170,7 @@ class OutputDir:
             return _RunFile(settings=self._settings, run_id=new_run_id())
         try:
             run = _RunFile.model_validate_json(self._run_file.read_bytes())
+            stored_settings = _with_defaults(run.settings) if run.version <= VERSION else {}
         except (ValidationError, OSError):
             raise InputError(
                 f"{self._run_file} cannot be read as the record of a `sweep train`. Restore it, or give --output "
@@ -178,9 +178,7 @@ class OutputDir:
             ) from None
         if run.version > VERSION:
             raise InputError(f"{self.path} was written by a newer isosweep. Upgrade this one.")
-        # A key that a later release has added was at its default.
-        defaults = {f"training.{key}": value for key, value in to_jsonable_python(dict(Training())).items()}
-        if differences := describe_changes(defaults | run.settings, defaults | self._settings):
+        if differences := describe_changes(stored_settings, _with_defaults(self._settings)):
             raise InputError(
                 f"{self.path} holds a run with other settings: {differences}. Make them the same to go on with it, "
                 "or give --output another folder."
@@ -249,3 +247,11 @@ def _link_or_copy(source: Path, target: Path) -> None:
         target.hardlink_to(source)
     if not target.exists():  # Some file systems have no hard links, and the two may be on different ones.
         shutil.copyfile(source, target)
+
+
+def _with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return a run's settings with every default under `training`, since a stored run lacks the keys added since."""
+    prefix = "training."
+    given = {key.removeprefix(prefix): value for key, value in settings.items() if key.startswith(prefix)}
+    complete = Training.model_validate(given).model_dump(mode="json")
+    return settings | {prefix + key: value for key, value in complete.items()}

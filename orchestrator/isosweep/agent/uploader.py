@@ -17,7 +17,7 @@ from isosweep.agent.log_buffer import LogBuffer
 from isosweep.checkpoint_store import StoreError
 from isosweep.client.connection import LeaseLost, NotStored, RequestTooLarge, Unreachable
 from isosweep.errors import InputError
-from isosweep.protocol.agent_api import Assignment, Heartbeat, Progress, Report
+from isosweep.protocol.agent_api import MAX_REPORTS, Assignment, Heartbeat, Progress, Report
 from isosweep.protocol.records import Checkpoint
 from isosweep.remote_checkpoints import delete_unlisted_at_urls, open_store
 from isosweep.settings import redacted
@@ -53,7 +53,7 @@ class CheckpointUpload:
     def send(self, check: Callable[[], None]) -> None:
         """Store the file and have the controller record it. `check` is called meanwhile, and may raise to cancel."""
         token = self._assignment.token
-        stored = self._assignment.holdings
+        stored = self._assignment.checkpoints
 
         def upload(checkpoint: Checkpoint, chunks: Iterable[bytes]) -> None:
             self._client.upload(token, checkpoint, _with_check(chunks, check))
@@ -72,7 +72,7 @@ class CheckpointUpload:
                 with suppress(StoreError):
                     store.delete(stored.folder, self._checkpoint.name)
             raise
-        delete_unlisted_at_urls(receipt.untidy)
+        delete_unlisted_at_urls(receipt.folders_to_clean)
 
     @cached_property
     def _checkpoint(self) -> Checkpoint:
@@ -132,7 +132,7 @@ class Uploader:
         """Whether the controller has asked for the trial's slot."""
         self.why_not_stored: str | None = None
         """Why the weights behind the value or the attempt's last checkpoint were given up. No later one is sent."""
-        self._has_stored = bool(assignment.holdings.checkpoints)
+        self._has_stored = bool(assignment.checkpoints.checkpoints)
 
     def __enter__(self) -> Self:
         for work in (self._send_heartbeats, self._send_messages, self._send_uploads, self._send_logs, self._trim_log):
@@ -233,7 +233,7 @@ class Uploader:
         token = self._assignment.token
         with self._changed:
             first = self._messages[0]
-            reports = _leading_reports(self._messages, self._assignment.most_reports)
+            reports = _leading_reports(self._messages)
         if isinstance(first, Progress):
             client.progress(token, first)
             return 1
@@ -362,11 +362,11 @@ class Uploader:
             self._changed.notify_all()
 
 
-def _leading_reports(messages: deque[Progress | Report], max_reports: int) -> list[Report]:
+def _leading_reports(messages: deque[Progress | Report]) -> list[Report]:
     """Return as many of the reports at the front of the queue as one request may hold."""
     reports: list[Report] = []
     metric_count = 0
-    for message in islice(messages, max_reports):
+    for message in islice(messages, MAX_REPORTS):
         if not isinstance(message, Report):
             break
         metric_count += len(message.metrics)

@@ -51,7 +51,7 @@ def delete_unused_checkpoints(applied: AppliedAction) -> None:
     """
     if not applied.has_controller and Settings.load().is_copy_of_existing_folder():
         return
-    delete_unlisted_at_urls(applied.result.untidy)
+    delete_unlisted_at_urls(applied.result.folders_to_clean)
 
 
 def delete_sweep(name: str, database: str | None, on_warning: Callable[[str], None]) -> SweepSummary:

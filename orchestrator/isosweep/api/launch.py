@@ -108,8 +108,6 @@ def launch_sweep(
             accepted = actions.submit(server.controller, submission)
             stack.enter_context(server.serving())
             address = server.address
-        if accepted.from_sweep != options.from_sweep:
-            on_warning("the controller is too old for --from, so the sweep starts with no trials. Upgrade it.")
         if accepted.copies_to_make:
             _copy_checkpoints(accepted, client)
         yield LaunchedSweep(accepted, client, server, address)

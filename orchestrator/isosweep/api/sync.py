@@ -1,7 +1,6 @@
 """Gives W&B whatever it lacks of a sweep, and remembers which runs it has taken."""
 
 import os
-import secrets
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -80,17 +79,16 @@ def _create_native_sweep(manifest: SyncManifest, source: OperatorClient | Result
     A running controller may be trying to create it too, and an earlier try may have done so and lost the reply.
     """
     name = manifest.sweep.name
-    key = manifest.key or secrets.token_hex(8)
     run_ids = [entry.run_id for entry in manifest.entries if entry.trial.has_own_run]
-    with wandb_sweep.creation_lock(Settings.load().home, key):
+    with wandb_sweep.creation_lock(Settings.load().home, manifest.key):
         existing = source.sync_manifest(name).wandb
         if existing is not None:
             return existing
         try:
-            created = wandb_sweep.create(manifest.sweep, key, run_ids)
+            created = wandb_sweep.create(manifest.sweep, manifest.key, run_ids)
         except SweepError as error:
             raise SweepError(f"W&B did not create the sweep ({error}). {_TRY_AGAIN}") from None
-        apply_action("mirror", ActionRequest(sweep=name, wandb=created), database)
+        apply_action("set-wandb-sweep", ActionRequest(sweep=name, wandb=created), database)
     return source.sync_manifest(name).wandb or created
 
 

@@ -29,8 +29,8 @@ def follow_sweep(client: OperatorClient, accepted: Accepted, sweep: Sweep) -> Sw
     with _open_display(sweep) as show_progress:
         feed = _read_feed(client, accepted.name, accepted.cursor, wait=0)
         while True:
-            for line in feed.lines:
-                output.print_line(line)
+            for event in feed.events:
+                output.print_line(event.text)
             if feed.status.state not in OPEN_STATES or feed.status.needs_user:
                 return feed.status
             show_progress(feed)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from isosweep.client.connection import Connection, WrongServer
-from isosweep.errors import InputError
+from isosweep.errors import InputError, NoSuchSweepError
 from isosweep.protocol import agent_api
 from isosweep.protocol.records import Checkpoint, DataDigests, LogKind, Message
 
@@ -43,9 +43,10 @@ class AgentClient(Connection):
         """Return the controller's error message if it has sweeps but none of that name, and otherwise None."""
         try:
             self._call("GET", "status", params={"sweep": sweep})
-        except InputError as error:
-            if "There is no sweep named" in str(error):
-                return str(error)
+        except NoSuchSweepError as error:
+            return str(error)
+        except InputError:  # There is no sweep yet, or the token is wrong, which the next request reports.
+            pass
         return None
 
     def lease(self, request: agent_api.LeaseRequest) -> agent_api.LeaseReply:
@@ -73,29 +74,19 @@ class AgentClient(Connection):
         """Send the trial's batch plan, or a note for the user."""
         self._call("POST", "attempt/progress", progress, attempt_token=token)
 
-    def report(self, token: str, report: agent_api.Report) -> agent_api.PruneDecision:
-        """Send one value of the metric, and return whether the trial is pruned."""
-        return _parse(agent_api.PruneDecision, self._call("POST", "attempt/report", report, attempt_token=token))
-
     def reports(self, token: str, reports: list[agent_api.Report]) -> agent_api.PruneDecisions:
-        """Send reports in one request, and return the step at which the trial is pruned, if it is.
-
-        A single report goes by the route for one, which is the only route that an older controller has.
-        """
-        if len(reports) == 1:
-            decision = self.report(token, reports[0])
-            return agent_api.PruneDecisions(pruned_at=reports[0].step if decision.prune else None, pause=decision.pause)
+        """Send reports in one request, and return the step at which the trial is pruned, if it is."""
         answer = self._call("POST", "attempt/reports", agent_api.Reports(reports=reports), attempt_token=token)
         return _parse(agent_api.PruneDecisions, answer)
 
     def check_data_fingerprint(self, token: str, fingerprint: agent_api.DataFingerprint) -> agent_api.FingerprintCheck:
         """Ask whether the trial's data is the same as that of the sweep's other trials."""
-        answer = self._call("POST", "attempt/labels", fingerprint, attempt_token=token)
+        answer = self._call("POST", "attempt/data-fingerprint", fingerprint, attempt_token=token)
         return _parse(agent_api.FingerprintCheck, answer)
 
     def self_test_params(self, token: str) -> agent_api.SelfTestParams:
         """Return the parameters of a trial that is known to train, with which the agent can test itself."""
-        return _parse(agent_api.SelfTestParams, self._call("GET", "attempt/control", attempt_token=token))
+        return _parse(agent_api.SelfTestParams, self._call("GET", "attempt/self-test-params", attempt_token=token))
 
     def finish(self, token: str, outcome: agent_api.Outcome) -> agent_api.Receipt:
         """Report how the attempt ended, which ends its lease."""

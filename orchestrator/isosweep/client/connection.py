@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import httpx
+from pydantic import ValidationError
 
-from isosweep.errors import InputError, SweepError
-from isosweep.protocol.records import CONTROLLER_HEADER, PAUSING_HEADER, Message
+from isobatch import PROTOCOL
+from isosweep.errors import InputError, NoSuchSweepError, SweepError
+from isosweep.protocol.records import CLIENT_HEADER, CONTROLLER_HEADER, ErrorAnswer, Message
 from isosweep.settings import Address, Role, Settings, is_loopback
 
 _RESPONSE_SECONDS = 20
-_CONTROLLER_ERROR_STATUSES = (400, 401, 403, 409, 413, 422, 503, 507)
-_NO_SUCH_FILE = "The controller has no such file."
 
 
 class Unreachable(SweepError):
@@ -25,7 +25,7 @@ class Unreachable(SweepError):
 
 
 class WrongServer(Unreachable):
-    """Something other than a controller answered. A wrong URL does that for good, and a proxy for a while."""
+    """Something other than a controller of this version answered, as with a wrong URL, or a proxy for a while."""
 
     exit_status = InputError.exit_status
 
@@ -40,6 +40,16 @@ class LeaseLost(SweepError):
 
 class NotStored(SweepError):
     """The controller could not write a file to its disk."""
+
+
+_ERROR_BY_CODE: dict[str, type[Exception]] = {
+    "bad_input": InputError,
+    "no_such_sweep": NoSuchSweepError,
+    "no_such_file": FileNotFoundError,
+    "lease_ended": LeaseLost,
+    "database_unavailable": Unreachable,
+    "disk_full": NotStored,
+}
 
 
 class _Endpoint(NamedTuple):
@@ -137,7 +147,7 @@ class Connection:
         are left out, and `options` go to httpx.
         """
         http, url, token = self._endpoint()
-        headers = {b"Authorization": f"Bearer {token.strip()}".encode(), PAUSING_HEADER.encode(): b"1"}
+        headers = {b"Authorization": f"Bearer {token.strip()}".encode(), CLIENT_HEADER.encode(): b"%d" % PROTOCOL}
         if attempt_token:
             headers[b"Attempt-Token"] = attempt_token.encode()
         query = {name: value for name, value in (params or {}).items() if value is not None}
@@ -149,6 +159,8 @@ class Connection:
                     response.read()
                 if not self._is_from_controller(response):
                     raise _proxy_error(response, url)
+                if response.headers.get(CONTROLLER_HEADER, str(PROTOCOL)) != str(PROTOCOL):
+                    raise _wrong_version(url)
                 if has_failed:
                     raise _controller_error(response, url)
                 yield response
@@ -159,8 +171,8 @@ class Connection:
     def _is_from_controller(self, response: httpx.Response) -> bool:
         """Return whether the controller wrote this response, and not a proxy in front of it.
 
-        The controller marks its responses with a header. An older one does not, and a proxy may drop the header, so
-        until it has been seen, a response is judged by its form.
+        The controller marks its responses with a header. A proxy may drop that, so until it has been seen, a response
+        is judged by its form.
         """
         if CONTROLLER_HEADER in response.headers:
             self._has_seen_header = True
@@ -169,10 +181,7 @@ class Connection:
             return False
         if response.is_success:
             return "html" not in response.headers.get("content-type", "")
-        detail = _error_detail(response)
-        if detail is None:
-            return False
-        return detail == _NO_SUCH_FILE or response.status_code in _CONTROLLER_ERROR_STATUSES
+        return _error_answer(response) is not None
 
     def _endpoint(self) -> _Endpoint:
         """Return where to send the next request, and with which token."""
@@ -248,11 +257,18 @@ def _parse_json(response: httpx.Response) -> Any:
         raise WrongServer(f"{response.url.host} did not answer as a sweep controller does. Check the URL.") from None
 
 
-def _error_detail(response: httpx.Response) -> str | None:
-    """Return the message of an error in the controller's form, or None if the response has another form."""
-    with suppress(ValueError, KeyError, TypeError):
-        return str(response.json()["detail"])
+def _error_answer(response: httpx.Response) -> ErrorAnswer | None:
+    """Return the controller's error, or None if the response has another form."""
+    with suppress(ValidationError):
+        return ErrorAnswer.model_validate_json(response.content)
     return None
+
+
+def _wrong_version(url: str) -> WrongServer:
+    return WrongServer(
+        f"The controller at {url} has another version of isosweep. Upgrade the controller, its agents and this "
+        "machine to the same version."
+    )
 
 
 def _transport_error(error: httpx.HTTPError, url: str) -> SweepError:
@@ -282,17 +298,14 @@ def _proxy_error(response: httpx.Response, url: str) -> Unreachable:
 
 def _controller_error(response: httpx.Response, url: str) -> Exception:
     """Return the error to raise for a request that the controller refused, or failed to carry out."""
-    status = response.status_code
-    detail = _error_detail(response)
-    if status >= 500:
-        message = detail or f"The controller at {url} answered with error {status}. Its own output says why."
-        return NotStored(message) if status == 507 else Unreachable(message)
-    if detail is None or detail == "Not Found":
-        return InputError(f"{url} is not a sweep controller of this version (status {status}). Check the URL.")
-    if status in (401, 403):
-        return InputError(f"The controller at {url} refused the token. {detail} Check SWEEP_TOKEN.")
-    if status == 404:
-        return FileNotFoundError(detail)
-    if status == 409:
-        return LeaseLost(detail)
-    return InputError(detail)
+    answer = _error_answer(response)
+    if answer is None:
+        status = response.status_code
+        return Unreachable(f"The controller at {url} answered with error {status}. Its own output says why.")
+    if answer.code == "wrong_version":
+        return _wrong_version(url)
+    if answer.code == "no_such_route":
+        return InputError(f"{url} is not a sweep controller of this version (status 404). Check the URL.")
+    if answer.code == "token_refused":
+        return InputError(f"The controller at {url} refused the token. {answer.detail} Check SWEEP_TOKEN.")
+    return _ERROR_BY_CODE[answer.code](answer.detail)

@@ -75,21 +75,23 @@ class OperatorClient(Connection):
 
     def sync_manifest(self, sweep: str | None) -> SyncManifest:
         """Return what `sweep sync` needs to know about a sweep and its trials."""
-        answer = self._call("GET", "ledger", wait=_SLOW_CALL_SECONDS, params={"sweep": sweep})
+        answer = self._call("GET", "sync-manifest", wait=_SLOW_CALL_SECONDS, params={"sweep": sweep})
         return SyncManifest.model_validate(answer)
 
     def sweep_history(self, sweep: str | None) -> SweepHistory:
         """Return a sweep with all its trials, their curves and their attempts."""
-        answer = self._call("GET", "chronicle", wait=_SLOW_CALL_SECONDS, params={"sweep": sweep})
+        answer = self._call("GET", "sweep-history", wait=_SLOW_CALL_SECONDS, params={"sweep": sweep})
         return SweepHistory.model_validate(answer)
 
     def wandb_history(self, sweep: str, trial: int, attempt: int) -> Iterator[bytes]:
         """Download what one attempt gave to W&B."""
-        return self._download("history", params={"sweep": sweep, "trial": trial, "attempt": attempt})
+        return self._download("wandb-history", params={"sweep": sweep, "trial": trial, "attempt": attempt})
 
     def trial_checkpoints(self, sweep: str, trial: int) -> TrialCheckpoints:
         """Return which checkpoints a trial has, and where they are stored."""
-        return TrialCheckpoints.model_validate(self._call("GET", "holdings", params={"sweep": sweep, "trial": trial}))
+        return TrialCheckpoints.model_validate(
+            self._call("GET", "checkpoints", params={"sweep": sweep, "trial": trial})
+        )
 
     def checkpoint(self, sweep: str, trial: int, name: str) -> Iterator[bytes]:
         """Download a checkpoint that the controller stores. Iterating raises `FileNotFoundError` if it is not there."""

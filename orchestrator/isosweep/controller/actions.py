@@ -57,9 +57,7 @@ def submit(controller: Controller, submission: Submission) -> Accepted:
         cursor = max(cursor, sweep.events.position_of(wandb_note))
     controller.services.work_changed.notify()
     notes = [*start_notes, *launch_notes, wandb_note]
-    return Accepted(
-        name=sweep.name, notes=notes, cursor=cursor, copies_to_make=copies, from_sweep=submission.from_sweep
-    )
+    return Accepted(name=sweep.name, notes=notes, cursor=cursor, copies_to_make=copies)
 
 
 def apply_action(controller: Controller, action: Action, request: ActionRequest) -> ActionResult:
@@ -165,10 +163,10 @@ def _run_handler(controller: Controller, handler: _Handler, request: ActionReque
     with controller.locked():
         sweep = controller.load_sweep(request.sweep)
         lines = handler(controller, sweep, request)
-        sweep.events.add(lines[0])
+        sweep.events.add("action", lines[0])
         sweep.end_if_over()
         status = controller.services.reader.status(sweep.name)
-        return ActionResult(lines=lines, status=status, untidy=sweep.take_pending_cleanups())
+        return ActionResult(lines=lines, status=status, folders_to_clean=sweep.take_pending_cleanups())
 
 
 def _pause(controller: Controller, sweep: RunningSweep, request: ActionRequest) -> list[str]:
@@ -355,5 +353,5 @@ _HANDLERS: dict[Action, _Handler] = {
     "retry": _retry,
     "extend": _extend,
     "repeat": _repeat,
-    "mirror": _set_wandb_sweep,
+    "set-wandb-sweep": _set_wandb_sweep,
 }

@@ -7,12 +7,13 @@ import asyncio
 import threading
 from typing import Annotated
 
-from fastapi import APIRouter, Header, HTTPException, Path, Query, Request, Response
+from fastapi import APIRouter, Header, Path, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse
 
 from isosweep.controller import attempts
 from isosweep.controller.controller import Controller
+from isosweep.controller.error_answers import NoSuchFileError
 from isosweep.controller.events import long_poll
 from isosweep.protocol import agent_api
 from isosweep.protocol.records import SHA256_PATTERN, Checkpoint, DataDigests, LogKind
@@ -60,11 +61,7 @@ def lease_routes(controller: Controller, closing: threading.Event) -> APIRouter:
             return await run_in_threadpool(attempts.lease_trial, controller, body)
         no_trial = agent_api.LeaseReply()
         reply = await long_poll(controller.services.work_changed, try_lease, lambda found: found != no_trial, wait)
-        if reply is not None and reply != no_trial:
-            return reply
-        if reason := attempts.why_too_old(controller, body.agent):
-            raise HTTPException(503, reason)  # This is the one answer that every released agent prints, and outlives.
-        return no_trial
+        return reply or no_trial
 
     @router.delete("/agents/{agent_id}", status_code=204)
     async def leave(agent_id: str) -> None:
@@ -83,7 +80,7 @@ def readiness_routes(controller: Controller) -> APIRouter:
         """Return an archive of shipped code."""
         path = CodeStore(controller.state_dir).path(digest)
         if not path.is_file():
-            raise HTTPException(404, "The controller has no such file.")
+            raise NoSuchFileError("The controller has no such file.")
         return FileResponse(path)
 
     @router.post("/data")
@@ -109,23 +106,17 @@ def attempt_routes(controller: Controller) -> APIRouter:
         """Store the trial's batch plan, or a note for the user."""
         attempts.record_progress(controller, token, body)
 
-    @router.post("/report")
-    def report(token: Token, body: agent_api.Report) -> agent_api.PruneDecision:
-        """Store one value of the metric, and say whether the trial is pruned or is to pause."""
-        decisions = attempts.add_reports(controller, token, [body])
-        return agent_api.PruneDecision(prune=decisions.pruned_at is not None, pause=decisions.pause)
-
     @router.post("/reports")
     def reports(token: Token, body: agent_api.Reports) -> agent_api.PruneDecisions:
         """Store several values of the metric, as far as the one at which the trial is pruned."""
         return attempts.add_reports(controller, token, body.reports)
 
-    @router.post("/labels")
+    @router.post("/data-fingerprint")
     def check_data_fingerprint(token: Token, body: agent_api.DataFingerprint) -> agent_api.FingerprintCheck:
         """Check that the trial's data is what the sweep's other trials have had."""
         return attempts.check_data_fingerprint(controller, token, body)
 
-    @router.get("/control")
+    @router.get("/self-test-params")
     def self_test_params(token: Token) -> agent_api.SelfTestParams:
         """Return parameters that are known to train, with which the agent can test itself."""
         return attempts.find_self_test_params(controller, token)
@@ -166,7 +157,7 @@ def file_routes(controller: Controller) -> APIRouter:
         """Return the file of one of the trial's checkpoints."""
         path = attempts.checkpoint_file(controller, token, name)
         if path is None:
-            raise HTTPException(404, "The controller has no such file.")
+            raise NoSuchFileError("The controller has no such file.")
         return FileResponse(path)
 
     @router.get("/attempt/previous-history", response_class=Response)

@@ -1,4 +1,4 @@
-"""Builds the HTTP application: which token may call what, the limits on a request's body, and each error's status."""
+"""Builds the HTTP application: which clients may call what, and the limits on a request's body."""
 
 import re
 import secrets
@@ -6,28 +6,22 @@ import threading
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from fastapi import Depends, FastAPI, HTTPException, Request, Response
-from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
+from fastapi import Depends, FastAPI, Header, HTTPException, Response
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.datastructures import Headers
-from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from isosweep.checkpoint_store import DiskFullError
-from isosweep.controller import agent_routes, operator_routes
+from isobatch import PROTOCOL
+from isosweep.controller import agent_routes, error_answers, operator_routes
 from isosweep.controller.controller import Controller
-from isosweep.controller.leases import LeaseEndedError
+from isosweep.controller.error_answers import TooLargeError, WrongVersionError
 from isosweep.controller.metrics import Metrics
-from isosweep.errors import InputError
-from isosweep.protocol.records import MAX_BODY_BYTES
+from isosweep.protocol.records import CLIENT_HEADER, MAX_BODY_BYTES
 from isosweep.settings import Role
-from isosweep.storage.database import Unavailable
 from isosweep.sweepfile.yaml_reader import MAX_DEPTH
 
 _MAX_BODY_DEPTH = MAX_DEPTH + 8
 """A sweep file's limit on nesting, with room for the message around it."""
-_STATUS_BY_ERROR = {InputError: 400, ClientDisconnect: 400, LeaseEndedError: 409, Unavailable: 503, DiskFullError: 507}
 _bearer = HTTPBearer(auto_error=False)
 
 
@@ -41,10 +35,9 @@ def create_app(controller: Controller, tokens: Mapping[Role, str], instance: str
     upload_paths = (f"/v1{agent_routes.CHECKPOINT_PATH}", f"/v1{agent_routes.CODE_PATH}")
     app.add_middleware(BodyLimitMiddleware, upload_paths=upload_paths)
     app.add_middleware(metrics.timing_middleware)
-    for error_type in (*_STATUS_BY_ERROR, RequestValidationError):
-        app.add_exception_handler(error_type, _make_error_response)
-    operator_only = [_require_token(tokens, "operator")]
-    any_token = [_require_token(tokens, "operator", "agent")]
+    error_answers.add_handlers(app)
+    operator_only = [_require_token(tokens, "operator"), Depends(_check_protocol)]
+    any_token = [_require_token(tokens, "operator", "agent"), Depends(_check_protocol)]
 
     @app.get("/healthz")
     async def health(response: Response) -> dict[str, str]:
@@ -101,11 +94,11 @@ class BodyLimitMiddleware:
             is_too_large = len(body) > MAX_BODY_BYTES
 
         if is_too_large:
-            detail = f"A request may be at most {MAX_BODY_BYTES // 2**20} MiB."
-            await JSONResponse({"detail": detail}, 413)(scope, receive, send)
+            error = TooLargeError(f"A request may be at most {MAX_BODY_BYTES // 2**20} MiB.")
+            await error_answers.answer_to(error)(scope, receive, send)
         elif scope["method"] == "POST" and _is_too_deep(body):
-            detail = f"Values may be nested at most {MAX_DEPTH} deep."
-            await JSONResponse({"detail": detail}, 413)(scope, receive, send)
+            error = TooLargeError(f"Values may be nested at most {MAX_DEPTH} deep.")
+            await error_answers.answer_to(error)(scope, receive, send)
         else:
             await self._app(scope, _replay_body(bytes(body), receive), send)
 
@@ -147,17 +140,10 @@ def _require_token(tokens: Mapping[Role, str], *roles: Role) -> Any:
     return Depends(check_token)
 
 
-async def _make_error_response(request: Request, error: Exception) -> JSONResponse:
-    if isinstance(error, RequestValidationError):
-        return JSONResponse({"detail": _describe_invalid_request(error)}, 422)
-    status = next(status for error_type, status in _STATUS_BY_ERROR.items() if isinstance(error, error_type))
-    return JSONResponse({"detail": str(error) or "This attempt's lease has ended."}, status)
-
-
-def _describe_invalid_request(error: RequestValidationError) -> str:
-    """Return the first few problems in a line. FastAPI's own answer repeats the input, which may hold a secret."""
-    problems = []
-    for problem in error.errors()[:5]:
-        location = ".".join(map(str, problem["loc"]))
-        problems.append(f"{location[:300]}: {problem['msg'][:300]}")
-    return "; ".join(problems).encode(errors="replace").decode()
+async def _check_protocol(protocol: Annotated[str | None, Header(alias=CLIENT_HEADER)] = None) -> None:
+    """Refuse a client that has another protocol number, or none."""
+    if protocol != str(PROTOCOL):
+        raise WrongVersionError(
+            f"The controller has another version of isosweep (protocol {PROTOCOL}). Upgrade the controller, its agents "
+            f"and this machine to the same version. A client of your own must send `{CLIENT_HEADER}: {PROTOCOL}`."
+        )

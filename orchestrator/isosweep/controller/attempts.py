@@ -18,8 +18,6 @@ from isosweep.controller.scheduled_sweep import Timestamp
 from isosweep.controller.trial_changes import apply_progress
 from isosweep.errors import InputError
 from isosweep.protocol.agent_api import (
-    MAX_REPORTS,
-    AgentInfo,
     Assignment,
     DataFingerprint,
     DataOffer,
@@ -64,14 +62,6 @@ def lease_trial(controller: Controller, request: LeaseRequest) -> LeaseReply:
             samples[result.sweep] = result.run()
 
 
-def why_too_old(controller: Controller, agent: AgentInfo) -> str | None:
-    """Return what to tell an agent that must be upgraded before it can work on one of its sweeps."""
-    for sweep in controller.open_sweeps(agent.sweep):
-        if reason := sweep.why_too_old(agent):
-            return f"This agent takes no trial of {sweep.name}: {reason}"
-    return None
-
-
 def record_heartbeat(controller: Controller, token: str, heartbeat: Heartbeat) -> Renewal | None:
     """Renew a lease without taking the lock. Returns None if it is not in memory, and `confirm_lease` then says why."""
     lease = controller.leases.get(token)
@@ -101,9 +91,9 @@ def record_progress(controller: Controller, token: str, progress: Progress) -> N
             lease.is_pausing = False
         if progress.plan:
             controller.services.writer.set_plan(token, progress.plan)
-            sweep.events.add(f"trial {lease.number}: {progress.plan}")
+            sweep.events.add("batch_plan", f"trial {lease.number}: {progress.plan}")
         if progress.note:
-            sweep.events.add(progress.note, once=True)
+            sweep.events.add("note", progress.note, once=True)
 
 
 def add_reports(controller: Controller, token: str, reports: Sequence[Report]) -> PruneDecisions:
@@ -179,7 +169,7 @@ def add_checkpoint(controller: Controller, token: str, checkpoint: Checkpoint, u
             controller.services.checkpoint_store.commit(trial.run_id, upload)
         changes = controller.scheduler.on_checkpoint(sweep, trial, checkpoint, lease.agent)
         trial = controller.update_trial(lease, changes)
-        return Receipt(trial=trial.record, untidy=sweep.take_pending_cleanups(trial.number))
+        return Receipt(trial=trial.record, folders_to_clean=sweep.take_pending_cleanups(trial.number))
 
 
 def checkpoint_file(controller: Controller, token: str, name: str) -> Path | None:
@@ -216,7 +206,7 @@ def finish_attempt(controller: Controller, token: str, outcome: Outcome) -> Rece
         lease, sweep, _ = controller.renew_lease(token)
         trial = controller.end_attempt(lease, outcome, ending=outcome.state)
         done = lease.request is not None and _dismiss_if_done(controller, lease.request)
-        return Receipt(trial=trial.record, untidy=sweep.take_pending_cleanups(), done=done)
+        return Receipt(trial=trial.record, folders_to_clean=sweep.take_pending_cleanups(), done=done)
 
 
 def _review(controller: Controller, token: str) -> bool:
@@ -255,11 +245,11 @@ def _try_lease(controller: Controller, request: LeaseRequest, samples: dict[str,
             agent, devices_held, samples, controller.agents.live(), Timestamp.now()
         )
         for name, reason in decision.skipped.items():
-            controller.sweeps[name].events.add(f"{agent.name} takes no trial: {reason}", once=True)
+            controller.sweeps[name].events.add("agent_refused", f"{agent.name} takes no trial: {reason}", once=True)
 
         action = decision.action
         if isinstance(action, CompareCode):
-            return LeaseReply(sources=action.versions)
+            return LeaseReply(code_versions=action.versions)
         if action is None:
             for sweep in controller.open_sweeps(agent.sweep):
                 if sweep.index.paused:  # A new ranking may show that none of them is worth going on with.
@@ -288,7 +278,7 @@ def _start_attempt(controller: Controller, sweep: RunningSweep, trial: StoredTri
         origin = f"attempt {trial.attempts}, from update {trial.updates}"
     else:
         origin = f"attempt {trial.attempts}"
-    sweep.events.add(f"trial {trial.number} started on {agent.name} ({origin}): {trial.settings}")
+    sweep.events.add("trial_started", f"trial {trial.number} started on {agent.name} ({origin}): {trial.settings}")
 
 
 def _make_assignment(controller: Controller, request: LeaseRequest) -> Assignment:
@@ -306,10 +296,9 @@ def _make_assignment(controller: Controller, request: LeaseRequest) -> Assignmen
         params=trial.params,
         tracking=WandbRunInfo(run_id=trial.run_id, attempt=trial.attempts, **wandb_location),
         source=sweep.code_version,
-        holdings=trial.locate_checkpoints(sweep.spec),
+        checkpoints=trial.locate_checkpoints(sweep.spec),
         seconds=trial.seconds,
         lease_seconds=controller.leases.seconds,
-        most_reports=MAX_REPORTS,
         require_exact=controller.scheduler.prefers_larger_agent(
             sweep, trial, memory, controller.agents.live(), Timestamp.now()
         ),

@@ -8,44 +8,46 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
+from isosweep.protocol.operator_api import Event, EventCode
+
 T = TypeVar("T")
-_MAX_LINES = 2000
+_MAX_EVENTS = 2000
 
 
 class EventLog:
-    """Holds the latest lines about one sweep. Any thread may call it."""
+    """Holds the latest events of one sweep. Any thread may call it."""
 
     def __init__(self) -> None:
         self.changed = Notifier()
         self.cursor = time.time_ns() // 1000
-        """A number that grows with every change, even one that adds no line, and from one controller to the next."""
-        self._lines: deque[tuple[int, str]] = deque(maxlen=_MAX_LINES)
+        """A number that grows with every change, even one that adds no event, and from one controller to the next."""
+        self._events: deque[tuple[int, Event]] = deque(maxlen=_MAX_EVENTS)
         self._lock = threading.Lock()
 
-    def add(self, line: str, once: bool = False) -> None:
-        """Add a line. With `once`, nothing happens if the log already has that line."""
+    def add(self, code: EventCode, text: str, once: bool = False) -> None:
+        """Add an event. With `once`, nothing happens if the log already has one with that text."""
         with self._lock:
-            if once and any(line == earlier for _, earlier in self._lines):
+            if once and any(text == earlier.text for _, earlier in self._events):
                 return
             self.cursor += 1
-            self._lines.append((self.cursor, line))
+            self._events.append((self.cursor, Event(code=code, text=text)))
         self.changed.notify()
 
     def mark_changed(self) -> None:
-        """Tell those who follow the sweep that its state has changed, without adding a line."""
+        """Tell those who follow the sweep that its state has changed, without adding an event."""
         with self._lock:
             self.cursor += 1
         self.changed.notify()
 
-    def position_of(self, line: str) -> int:
-        """Return the cursor at which that line was added, or 0 if it was not."""
+    def position_of(self, text: str) -> int:
+        """Return the cursor at which the event with that text was added, or 0 if there is none."""
         with self._lock:
-            return next((position for position, earlier in self._lines if earlier == line), 0)
+            return next((position for position, event in self._events if event.text == text), 0)
 
-    def lines_after(self, cursor: int) -> tuple[list[str], int]:
-        """Return the lines that were added after `cursor`, and the present cursor."""
+    def after(self, cursor: int) -> tuple[list[Event], int]:
+        """Return the events that were added after `cursor`, and the present cursor."""
         with self._lock:
-            return [line for position, line in self._lines if position > cursor], self.cursor
+            return [event for position, event in self._events if position > cursor], self.cursor
 
 
 class Notifier:

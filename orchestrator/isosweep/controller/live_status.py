@@ -6,7 +6,7 @@ from isosweep.controller.controller import Controller, describe_not_running
 from isosweep.controller.events import Notifier
 from isosweep.controller.scheduled_sweep import Timestamp
 from isosweep.protocol.agent_api import AgentInfo
-from isosweep.protocol.operator_api import AgentRecord, Feed
+from isosweep.protocol.operator_api import AgentRecord, Event, Feed
 from isosweep.protocol.records import OPEN_STATES
 
 _NOT_RUNNING_CURSOR = 1
@@ -20,11 +20,11 @@ def read_feed(controller: Controller, name: str, after: int) -> Feed:
         sweep = controller.sweeps.get(name)
         if sweep is None:
             needs_notice = after != _NOT_RUNNING_CURSOR and status.state in OPEN_STATES
-            lines = [describe_not_running(name)] if needs_notice else []
-            return Feed(lines=lines, cursor=_NOT_RUNNING_CURSOR, status=status, active=[])
-        lines, cursor = sweep.events.lines_after(after)
+            events = [Event(code="note", text=describe_not_running(name))] if needs_notice else []
+            return Feed(events=events, cursor=_NOT_RUNNING_CURSOR, status=status, active=[])
+        events, cursor = sweep.events.after(after)
         active = [trial.record for trial in sweep.trials if not trial.has_ended]
-        return Feed(lines=lines, cursor=cursor, status=status, active=active)
+        return Feed(events=events, cursor=cursor, status=status, active=active)
 
 
 def feed_notifier(controller: Controller, name: str) -> Notifier:

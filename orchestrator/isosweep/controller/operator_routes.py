@@ -6,15 +6,15 @@ The name of each route's function is its operation id in /openapi.json.
 import threading
 from typing import Annotated
 
-from fastapi import APIRouter, HTTPException, Query, Request
+from fastapi import APIRouter, Query, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse, StreamingResponse
 
 from isosweep.controller import actions, deletion, live_status
 from isosweep.controller.agent_routes import CODE_PATH, Digest
 from isosweep.controller.controller import Controller
+from isosweep.controller.error_answers import NoSuchFileError, TooLargeError
 from isosweep.controller.events import long_poll
-from isosweep.controller.released_clients import Client
 from isosweep.protocol import operator_api, records
 from isosweep.storage.code_store import CodeStore
 from isosweep.storage.results import Results
@@ -38,7 +38,7 @@ def action_routes(controller: Controller, closing: threading.Event) -> APIRouter
         async for chunk in request.stream():
             content += chunk
             if len(content) > records.MAX_ARCHIVE_BYTES:
-                raise HTTPException(413, f"Shipped code may be at most {records.MAX_CODE_BYTES // 2**20} MiB.")
+                raise TooLargeError(f"Shipped code may be at most {records.MAX_CODE_BYTES // 2**20} MiB.")
         await run_in_threadpool(CodeStore(controller.state_dir).put, digest, bytes(content))
 
     @router.delete("/sweeps")
@@ -47,16 +47,12 @@ def action_routes(controller: Controller, closing: threading.Event) -> APIRouter
         return deletion.delete_sweep(controller, sweep)
 
     @router.post("/actions/{action}")
-    def apply_action(
-        action: operator_api.Action, body: operator_api.ActionRequest, client: Client
-    ) -> operator_api.ActionResult:
+    def apply_action(action: operator_api.Action, body: operator_api.ActionRequest) -> operator_api.ActionResult:
         """Apply an action, such as pause or retry, to a sweep."""
-        return client.fit(actions.apply_action(controller, action, body))
+        return actions.apply_action(controller, action, body)
 
     @router.get("/feed")
-    async def feed(
-        client: Client, sweep: str, after: int, wait: Annotated[float, Query(ge=0, le=60)] = 0
-    ) -> operator_api.Feed:
+    async def feed(sweep: str, after: int, wait: Annotated[float, Query(ge=0, le=60)] = 0) -> operator_api.Feed:
         """Return the sweep's events after a cursor, waiting up to `wait` seconds for a change."""
 
         async def read_feed() -> operator_api.Feed:
@@ -65,7 +61,7 @@ def action_routes(controller: Controller, closing: threading.Event) -> APIRouter
         def is_answer(found: operator_api.Feed) -> bool:
             return found.cursor != after or found.status.state not in records.OPEN_STATES or closing.is_set()
 
-        return client.fit(await long_poll(live_status.feed_notifier(controller, sweep), read_feed, is_answer, wait))
+        return await long_poll(live_status.feed_notifier(controller, sweep), read_feed, is_answer, wait)
 
     return router
 
@@ -80,14 +76,14 @@ def status_routes(controller: Controller) -> APIRouter:
         """Answer if the token is good."""
 
     @router.get("/status")
-    def status(client: Client, sweep: str | None = None) -> records.SweepStatus:
+    def status(sweep: str | None = None) -> records.SweepStatus:
         """Return the sweep's state, its counts of trials and its best trial."""
-        return client.fit(results.status(sweep))
+        return results.status(sweep)
 
     @router.get("/trials")
-    def trials(client: Client, sweep: str | None = None) -> list[records.TrialRecord]:
+    def trials(sweep: str | None = None) -> list[records.TrialRecord]:
         """Return the sweep's trials in order."""
-        return client.fit(results.trials(sweep))
+        return results.trials(sweep)
 
     @router.get("/agents")
     def agents() -> list[operator_api.AgentRecord]:
@@ -112,22 +108,22 @@ def result_routes(controller: Controller) -> APIRouter:
         """Return the piece of a trial's output that starts at this byte of this attempt."""
         return results.log(sweep, trial, attempt, offset)
 
-    @router.get("/ledger")
-    def sync_manifest(client: Client, sweep: str | None = None) -> operator_api.SyncManifest:
+    @router.get("/sync-manifest")
+    def sync_manifest(sweep: str | None = None) -> operator_api.SyncManifest:
         """Return what W&B should have of the sweep."""
-        return client.fit(results.sync_manifest(sweep))
+        return results.sync_manifest(sweep)
 
-    @router.get("/chronicle")
-    def sweep_history(client: Client, sweep: str | None = None) -> operator_api.SweepHistory:
+    @router.get("/sweep-history")
+    def sweep_history(sweep: str | None = None) -> operator_api.SweepHistory:
         """Return the sweep, its trials with their curves, and their attempts."""
-        return client.fit(results.sweep_history(sweep))
+        return results.sweep_history(sweep)
 
-    @router.get("/history", response_class=StreamingResponse)
+    @router.get("/wandb-history", response_class=StreamingResponse)
     def wandb_history(sweep: str, trial: Index, attempt: Index) -> StreamingResponse:
         """Return what an attempt recorded for W&B."""
         return StreamingResponse(results.wandb_history(sweep, trial, attempt))
 
-    @router.get("/holdings")
+    @router.get("/checkpoints")
     def trial_checkpoints(sweep: str, trial: Index) -> records.TrialCheckpoints:
         """Return the list of a trial's checkpoints."""
         return results.trial_checkpoints(sweep, trial)
@@ -137,7 +133,7 @@ def result_routes(controller: Controller) -> APIRouter:
         """Return the file of one of a trial's checkpoints."""
         path = results.checkpoint_file(sweep, trial, name)
         if path is None:
-            raise HTTPException(404, "The controller has no such file.")
+            raise NoSuchFileError("The controller has no such file.")
         return FileResponse(path)
 
     return router

@@ -13,6 +13,7 @@ from isosweep.controller.events import EventLog, Notifier
 from isosweep.controller.scheduled_sweep import ScheduledSweep, Timestamp
 from isosweep.controller.scheduler import Scheduler
 from isosweep.protocol.agent_api import AgentInfo
+from isosweep.protocol.operator_api import EventCode
 from isosweep.protocol.records import TrialCheckpoints, WandbSweep
 from isosweep.search.samplers import Suggestion
 from isosweep.search.study import Study
@@ -85,7 +86,7 @@ class RunningSweep(ScheduledSweep):
             for paused, pruning in ended:
                 self.end_paused_trial(paused, pruning)
         if repeats := self._scheduler.repeats_to_add(self, Timestamp.now()):
-            self.events.add(self.add_repeats(repeats))
+            self.events.add("action", self.add_repeats(repeats))
         changes = self._scheduler.end_sweep(self, Timestamp.now())
         if changes is not None:
             self.update(**changes)
@@ -122,7 +123,7 @@ class RunningSweep(ScheduledSweep):
         """Store the changes that prune or cancel a paused trial. The caller must then call `end_if_over`."""
         ended = self._services.writer.update_trial(trial, **changes)
         self.observe(ended)
-        self.events.add(ended.summary(self.spec.objective.name))
+        self.events.add("trial_ended", ended.summary(self.spec.objective.name))
 
     def observe(self, trial: StoredTrial, ended_on: AgentInfo | None = None) -> None:
         """Pass a stored change to a trial on to the scheduler, the study and the checkpoint files.
@@ -144,7 +145,8 @@ class RunningSweep(ScheduledSweep):
         self.observe(trial, ended_on)
         for beaten, changes in self._scheduler.drop_beaten_weights(self):
             self.observe(self._services.writer.update_trial(beaten, **changes))
-        self.events.add(trial.summary(self.spec.objective.name))
+        code: EventCode = "trial_failed" if trial.state == "failed" else "trial_ended"
+        self.events.add(code, trial.summary(self.spec.objective.name))
         if pausing := self._scheduler.pause_for_storage(self, trial):
             self.update(**pausing)
         self.end_if_over()

@@ -10,13 +10,12 @@ from dataclasses import dataclass
 
 from isosweep.controller.agent_failures import AgentFailures
 from isosweep.controller.pausing import Pausing
-from isosweep.protocol.agent_api import PROTOCOL, AgentInfo, CodeVersion
+from isosweep.protocol.agent_api import AgentInfo, CodeVersion
 from isosweep.protocol.records import OPEN_STATES
 from isosweep.search.data_shares import DataShares
 from isosweep.search.samplers import Search
 from isosweep.search.study import Space
 from isosweep.storage.tables import StoredSweep, StoredTrial
-from isosweep.sweepfile import features
 from isosweep.sweepfile.schema import Sweep
 
 
@@ -50,9 +49,6 @@ class ScheduledSweep:
     def reset(self, stored: StoredSweep, trials: Sequence[StoredTrial]) -> None:
         """Replace the sweep's row and all of its trials. What is known of agents' failures is kept."""
         self.set_stored(stored)
-        self._needed_features = features.needed_by(self.spec.for_trial())
-        if self.spec.runs_pickled_function:
-            self._needed_features.add("Sweep.ship_code")
         self.space = Space(self.spec)
         self.index = TrialIndex(self.spec.objective.sign, max(self.spec.ladder, default=None))
         self.search = Search(self.spec, self.space)
@@ -151,8 +147,6 @@ class ScheduledSweep:
 
     def why_ineligible(self, agent: AgentInfo, now: Timestamp) -> str | None:
         """Return why the agent takes none of the sweep's trials, or None if it may take them."""
-        if reason := self.why_too_old(agent):
-            return reason
         precision = self.spec.training.precision
         if precision not in agent.precisions:
             return f"its device cannot run {precision}"
@@ -163,16 +157,6 @@ class ScheduledSweep:
         if reason := self.failures.why_benched(agent, now.monotonic):
             return f"it is benched, because a trial that runs elsewhere fails there. {reason}"
         return None
-
-    def why_too_old(self, agent: AgentInfo) -> str | None:
-        """Return why the agent's version cannot run the sweep, or None if it can."""
-        if agent.protocol < PROTOCOL:
-            return "its isosweep is too old for this controller. Upgrade it there."
-        unknown = self._needed_features.difference(agent.features)
-        if not unknown:
-            return None
-        keys = sorted(feature.partition(".")[2] for feature in unknown)
-        return f"its isosweep is too old for {', '.join(keys)}. Upgrade it there."
 
 
 class TrialIndex:

@@ -140,9 +140,7 @@ class Scheduler:
             "trained_in": max(trial.trained_in or 0, memory),
         }
         is_latest = all(earlier.updates < checkpoint.updates for earlier in trial.checkpoints)
-        # Any save of a program counts, since an older agent gives them one number until the program logs again.
-        is_program = sweep.spec.recipe is None
-        if checkpoint.resumable and (is_latest or is_program):
+        if checkpoint.resumable and is_latest:
             changes["strikes"] = 0
         return changes
 

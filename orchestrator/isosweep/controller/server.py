@@ -18,6 +18,7 @@ from pathlib import Path
 import psutil
 import uvicorn
 
+from isobatch import PROTOCOL
 from isosweep.controller.app import create_app
 from isosweep.controller.controller import opened
 from isosweep.errors import InputError, SweepError
@@ -148,7 +149,7 @@ class Server:
             log_level="error",
             access_log=False,
             lifespan="off",
-            headers=[(CONTROLLER_HEADER, "1")],
+            headers=[(CONTROLLER_HEADER, str(PROTOCOL))],
             timeout_keep_alive=30,
             timeout_graceful_shutdown=3,
             ssl_certfile=self._listen.certificate,

@@ -110,5 +110,5 @@ class WandbSweepCreator:
 
     def _set_note(self, note: str) -> None:
         self._note = note
-        self._sweep.events.add(note, once=True)
+        self._sweep.events.add("note", note, once=True)
         self._has_tried.set()

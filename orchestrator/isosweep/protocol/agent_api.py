@@ -24,8 +24,6 @@ PositiveInt32 = Annotated[int, Field(ge=1, lt=2**31)]
 Seconds = Annotated[float, Field(ge=0, le=1e12)]
 Text = Annotated[str, Field(max_length=20_000)]
 Mode = Annotated[str, Field(max_length=32)]
-PROTOCOL = 2
-"""An agent with a lower number gets no trial: it could not resume from the checkpoints that other agents write."""
 MAX_REPORTS = 64
 """How many reports one request may hold."""
 
@@ -73,9 +71,6 @@ class AgentInfo(Message):
     usage: list[Usage] = Field(default_factory=list)
     code: dict[str, Text | None] = Field(default_factory=dict)
     """How its copy of some code differs, or None if it will run that code, by `CodeVersion.key`."""
-    features: list[ShortText] = Field(default_factory=list)
-    """The sweep-file keys and values that it understands, of those that the first release did not have."""
-    protocol: PositiveInt32 = 1
 
     def devices_for(self, sweep: Sweep) -> int:
         """Return how many devices the agent gives to a trial of this sweep."""
@@ -107,7 +102,7 @@ class CodeVersion(Message):
     key: str
     """It changes whenever the code does."""
     sweep: str
-    sweep_key: Annotated[str, Field(pattern="^[0-9a-f]*$")] = ""
+    sweep_key: Annotated[str, Field(pattern="^[0-9a-f]+$")]
     """A text that no other sweep has, and that stays when the code changes."""
     code: Code
     """The digests of the source files that are not shipped."""
@@ -160,13 +155,11 @@ class Assignment(Message):
     tracking: WandbRunInfo
     source: CodeVersion | None
     """The code that the trial must run, if the launcher had a copy of it."""
-    holdings: TrialCheckpoints
+    checkpoints: TrialCheckpoints
     """The trial's checkpoints, from which the attempt resumes."""
     seconds: float
     """The time that earlier attempts have taken."""
     lease_seconds: float
-    most_reports: PositiveInt32 = 1
-    """How many reports one request may hold. An older controller takes them one at a time."""
     require_exact: bool = False
     """Whether to refuse an inexact split although the sweep allows one, since a larger agent can try."""
     failed_modes: list[Mode] = Field(default_factory=list)
@@ -179,7 +172,7 @@ class LeaseReply(Message):
     """Answers a `LeaseRequest`. With every field at its default, it means that there is no trial now."""
 
     assignment: Assignment | None = None
-    sources: list[CodeVersion] | None = None
+    code_versions: list[CodeVersion] | None = None
     """Code that the agent must compare with its own before it asks again."""
     done: bool = False
     """Whether the agent asked to be told when all of its sweeps have ended, and they have."""
@@ -261,7 +254,7 @@ class Reports(Message):
 
 
 class PruneDecision(Message):
-    """Answers a `Report`."""
+    """Tells a trial what to do after a `Report`."""
 
     prune: bool = False
     pause: bool = False
@@ -281,18 +274,12 @@ class DataFingerprint(Message):
     """Identifies the data that a trial is about to train on."""
 
     fingerprint: ShortText
-    data_params: list[str] | None = None
-    """The names of the parameters that decide the data. Trials that agree on these must have the same fingerprint.
-
-    Version 0.1.0 sends none, which stands for every parameter under `data.` except `data.workers`.
-    """
+    data_params: list[str]
+    """The names of the parameters that decide the data. Trials that agree on these must have the same fingerprint."""
 
     def select_params(self, params: Params) -> Params:
         """Return those of a trial's parameters that decide its data."""
-        names = self.data_params
-        if names is None:
-            names = [name for name in params if name.startswith("data.") and name != "data.workers"]
-        return {name: value for name, value in params.items() if name in names}
+        return {name: value for name, value in params.items() if name in self.data_params}
 
 
 class FingerprintCheck(Message):
@@ -366,7 +353,7 @@ class Receipt(Message):
 
     trial: TrialRecord
     """The trial as the controller now has it."""
-    untidy: list[TrialCheckpoints] = Field(default_factory=list)
+    folders_to_clean: list[TrialCheckpoints] = Field(default_factory=list)
     """Folders at the sweep's `checkpoint_url` in which the agent should delete the files that are not listed."""
     done: bool = False
     """Whether every sweep that the agent asked about has now ended."""

@@ -22,8 +22,10 @@ from isosweep.sweepfile.fields import Count, Positive
 from isosweep.sweepfile.schema import Params, Sweep
 from isosweep.sweepfile.sections import Repeat
 
-Action = Literal["pause", "resume", "stop", "cancel", "retry", "extend", "enqueue", "repeat", "mirror"]
-"""Each is the command of that name, except `mirror`, which stores the W&B sweep that `sweep sync` has made."""
+Action = Literal["pause", "resume", "stop", "cancel", "retry", "extend", "enqueue", "repeat", "set-wandb-sweep"]
+"""Each is the command of that name, except `set-wandb-sweep`, which stores the W&B sweep that `sweep sync` has made."""
+EventCode = Literal["trial_started", "batch_plan", "trial_ended", "trial_failed", "agent_refused", "action", "note"]
+"""What an event is about. A `note` is a warning or advice, from a trial or about W&B."""
 
 
 class Submission(Message):
@@ -59,14 +61,20 @@ class Accepted(Message):
     """The place in the sweep's feed from which to follow it."""
     copies_to_make: list[CheckpointCopy] = Field(default_factory=list)
     """If there are any, the sweep is paused, and the launcher resumes it once it has made them."""
-    from_sweep: str | None = None
-    """That of the submission. A controller that is too old to know of it sends none."""
+
+
+class Event(Message):
+    """Says that something has happened in a sweep."""
+
+    code: EventCode
+    text: str
+    """The line that is shown to the user."""
 
 
 class Feed(Message):
     """Holds a sweep's latest events and its present state, for whoever follows it."""
 
-    lines: list[str]
+    events: list[Event]
     cursor: int
     """The value to send as `after` in the next request."""
     status: SweepStatus
@@ -95,7 +103,7 @@ class ActionResult(Message):
     lines: list[str]
     """What to tell the user."""
     status: SweepStatus
-    untidy: list[TrialCheckpoints] = Field(default_factory=list)
+    folders_to_clean: list[TrialCheckpoints] = Field(default_factory=list)
     """Folders at the sweep's `checkpoint_url` in which the command should delete the files that are not listed."""
 
 
@@ -128,8 +136,8 @@ class SyncManifest(Message):
     """Describes what W&B should have of a sweep, apart from the trials' histories."""
 
     sweep: Sweep
-    key: str | None = None
-    """The text by which its native W&B sweep is found again. An older controller sends none."""
+    key: str
+    """The text by which its native W&B sweep is found again."""
     state: SweepState
     wandb: WandbSweep | None
     entries: list[SyncEntry]

@@ -20,10 +20,21 @@ TRIAL_STATES: tuple[TrialState, ...] = get_args(TrialState)
 OPEN_STATES: tuple[SweepState, ...] = ("running", "paused", "stopping")
 """The states of a sweep that has not ended."""
 
+CLIENT_HEADER = "isosweep-protocol"
+"""The header in which each request gives its client's protocol number."""
 CONTROLLER_HEADER = "isosweep-controller"
-"""A header on each of a controller's answers, which tells them from a proxy's. Version 0.1.0 does not send it."""
-PAUSING_HEADER = "isosweep-knows-paused"
-"""A header on each request of a client that knows the trial state `paused`. Version 0.1.0 does not."""
+"""The header in which each answer gives the controller's protocol number. It also tells the answer from a proxy's."""
+ErrorCode = Literal[
+    "bad_input",
+    "no_such_sweep",
+    "no_such_file",
+    "no_such_route",
+    "token_refused",
+    "wrong_version",
+    "lease_ended",
+    "database_unavailable",
+    "disk_full",
+]
 MAX_BODY_BYTES = 2 * 2**20
 MAX_CODE_BYTES = 100 * 2**20
 """The limit on a shipped project's files, and on a pickled function."""
@@ -48,6 +59,14 @@ class Message(BaseModel):
     """Is the base of every message. It refuses NaN and infinity, which JSON cannot hold."""
 
     model_config = ConfigDict(allow_inf_nan=False)
+
+
+class ErrorAnswer(Message):
+    """Is the body of every answer by which the controller refuses a request."""
+
+    code: ErrorCode
+    detail: str
+    """The message for the user."""
 
 
 class TrialRecord(Message):

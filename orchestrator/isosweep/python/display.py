@@ -64,8 +64,8 @@ class _TextView:
     """Prints each event, and at the end the result."""
 
     def update(self, feed: Feed) -> None:
-        for line in feed.lines:
-            print_line(line)
+        for event in feed.events:
+            print_line(event.text)
         if feed.status.state not in OPEN_STATES:
             print_line(_headline(feed.status))
 
@@ -81,9 +81,9 @@ class _NotebookView:
         self._html = ""
 
     def update(self, feed: Feed) -> None:
-        for line in map(output.sanitize, feed.lines):
-            is_problem = any(word in line for word in ("Warning", " failed: ", " takes no trial"))
-            (self._problems if is_problem else self._events).append(line)
+        for event in feed.events:
+            is_problem = event.code in ("note", "trial_failed", "agent_refused")
+            (self._problems if is_problem else self._events).append(output.sanitize(event.text))
         events = self._events if feed.status.state in OPEN_STATES else ()
         self.show(_render(self._sweep, feed.status, feed.active, [*self._problems, *events]), _headline(feed.status))
 

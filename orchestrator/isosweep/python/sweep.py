@@ -161,4 +161,4 @@ class Sweep:
             return None
         if status.state in OPEN_STATES and silent_seconds > _RESTART_SECONDS:
             raise SweepError(f"Sweep {self.name} has not ended, but no controller is running. Launch it again.")
-        return Feed(lines=[], cursor=cursor, status=status, active=[])
+        return Feed(events=[], cursor=cursor, status=status, active=[])

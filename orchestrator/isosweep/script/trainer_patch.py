@@ -27,11 +27,13 @@ _fit_indices = itertools.count()
 
 def patch(module: Any) -> None:
     """Patch the module that the program has just imported, which comes from the program's own environment."""
-    if "ResumeError" in isobatch.__all__:
-        _patch_init(module.Trainer)
-        _patch_fit(module.Trainer)
-    else:
-        _refuse_old_trainer(module.Trainer)
+    if getattr(isobatch, "PROTOCOL", None) != connection.trial_info()["protocol"]:
+        raise isobatch.UsageError(
+            f"The program's isobatch, in {Path(isobatch.__file__).parent}, is of another version than this agent. "
+            f"Upgrade it by installing the agent's version of isosweep for {sys.executable}."
+        )
+    _patch_init(module.Trainer)
+    _patch_fit(module.Trainer)
 
 
 def _patch_init(trainer_class: Any) -> None:
@@ -85,19 +87,6 @@ def _patch_fit(trainer_class: Any) -> None:
             connection.call_trial("trained")
 
     trainer_class.fit = fit
-
-
-def _refuse_old_trainer(trainer_class: Any) -> None:
-    """Fail when the program makes a trainer. Without these patches, it would ignore the limits and never resume."""
-
-    @functools.wraps(trainer_class.__init__)
-    def init(trainer: Any, *args: Any, **kwargs: Any) -> None:
-        raise isobatch.UsageError(
-            f"The program's isobatch, in {Path(isobatch.__file__).parent}, is too old for this agent. Upgrade it by "
-            f"installing the agent's version of isosweep for {sys.executable}."
-        )
-
-    trainer_class.__init__ = init
 
 
 def _make_callbacks(trainer: Any, session: RemoteSession) -> list[Callback]:

@@ -30,11 +30,8 @@ class CodeStore:
                 file.write(content)
 
     def copy_dir(self, sweep_key: str, digest: str, start_key: str) -> Path:
-        """Return the folder for a sweep's copy of an archive. `start_key` stands for the agent's own folder.
-
-        An older controller gives no `sweep_key`, and the folder is then one of the `shared_copy_dirs`.
-        """
-        return self._copies / "-".join(filter(None, [sweep_key, digest[:12], start_key]))
+        """Return the folder for a sweep's copy of an archive. `start_key` stands for the agent's own folder."""
+        return self._copies / f"{sweep_key}-{digest[:12]}-{start_key}"
 
     def copy_dirs(self, sweep_key: str) -> list[Path]:
         """Return the folders of all of a sweep's own copies."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import JSON, ColumnElement, Connection, Select, Table, column, func, inspect, null, select
 
-from isosweep.errors import InputError, suggest
+from isosweep.errors import InputError, NoSuchSweepError, suggest
 from isosweep.protocol.operator_api import AttemptRecord
 from isosweep.protocol.records import OPEN_STATES, TRIAL_STATES, Leader, SweepStatus, TrialRecord
 from isosweep.storage.database import VERSION, Database, stored_version
@@ -74,7 +74,7 @@ class Reader:
         if found := self._fetch_sweeps(query):
             return found[0]
         if names := self.sweep_names():
-            raise InputError(f"There is no sweep named {name!r}. {suggest(name, names)}")
+            raise NoSuchSweepError(f"There is no sweep named {name!r}. {suggest(name, names)}")
         raise NoSweepsError(_NO_SWEEPS)
 
     def sweeps_launched_as(self, name: str) -> list[StoredSweep]:

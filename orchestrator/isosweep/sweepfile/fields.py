@@ -10,15 +10,12 @@ from pydantic import (
     ConfigDict,
     Field,
     JsonValue,
-    SerializerFunctionWrapHandler,
     WithJsonSchema,
-    model_serializer,
     model_validator,
 )
 from pydantic_core import PydanticCustomError
 
 from isosweep.errors import suggest
-from isosweep.sweepfile import features
 
 CUSTOM_ERROR_TYPE = "mistake"
 """The type that pydantic reports for a `validation_error`."""
@@ -30,7 +27,7 @@ class Section(BaseModel):
     """Validates one mapping of a sweep file. It is immutable, and refuses keys that it does not know.
 
     A subclass's docstring and field descriptions go into the JSON Schema, so users read them in their editors.
-    Its class and field names must not change: sweeps are stored and fingerprinted by them, and `features` lists them.
+    Its class and field names must not change: sweeps are stored and fingerprinted by them.
     """
 
     model_config = ConfigDict(extra="forbid", frozen=True)
@@ -39,15 +36,6 @@ class Section(BaseModel):
     def _expand_shorthand(cls, values: Any) -> Any:
         """Return the section's keys and values. A section that has a shorter form overrides this."""
         return values
-
-    @model_serializer(mode="wrap")
-    def _serialize(self, handler: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
-        """Leave out the keys that are newer than the first release and not set, since its agents refuse them.
-
-        A return type here would replace the section's schema in the OpenAPI document.
-        """
-        unset = features.unset_new_keys(self)
-        return {key: value for key, value in handler(self).items() if key not in unset}
 
     @model_validator(mode="before")
     @classmethod

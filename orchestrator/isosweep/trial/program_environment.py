@@ -10,6 +10,7 @@ from pathlib import Path
 from ruamel.yaml import YAML
 
 import isosweep.script
+from isobatch import PROTOCOL
 from isosweep import host
 from isosweep.script import connection, import_hooks
 from isosweep.sweepfile import command
@@ -88,6 +89,7 @@ def _trial_info(job: Job, work_dir: Path, checkpoint_dir: CheckpointDir) -> dict
         "loader_workers": job.resources.loader_workers,
         "max_micro_batch": job.max_micro_batch,
         "equal_micro_batches": job.sweep.training.equal_micro_batches,
+        "protocol": PROTOCOL,
         "split_options": job.split_options,
         "failed_modes": job.failed_modes,
         "replace_trainer": job.sweep.training.replace_trainer,

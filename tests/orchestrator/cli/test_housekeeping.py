@@ -33,8 +33,8 @@ def run(service, monkeypatch):
 
 
 def lease(service):
-    versions = service.agent.lease(request()).sources
-    return service.lease(code={version.key: None for version in versions}, features=["Sweep.ship_code"])
+    versions = service.agent.lease(request()).code_versions
+    return service.lease(code={version.key: None for version in versions})
 
 
 def finished(service, name, weights):

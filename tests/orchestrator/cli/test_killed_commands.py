@@ -34,8 +34,8 @@ def add_sweep(service, name, url=None):
     training = {"budget": {"updates": 1}, "checkpoint_url": url and str(url)}
     spec = sweep(name=name, run_cap=1, ship_code=True, training=training)
     service.operator.submit(Submission(sweep=spec, archive=digest))
-    (version,) = service.agent.lease(request()).sources
-    held = service.lease(code={version.key: None}, features=["Sweep.ship_code"])
+    (version,) = service.agent.lease(request()).code_versions
+    held = service.lease(code={version.key: None})
     service.agent.add_log(held.token, 0, b"output")
     if url is None:
         service.upload(held, 1, b"weights", resumable=False, is_result=True)

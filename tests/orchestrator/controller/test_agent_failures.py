@@ -60,7 +60,7 @@ def test_a_trained_trial_keeps_its_checkpoint_while_a_neighbour_has_the_memory(s
         held = eventually(lambda: service.lease(memory=8), 20)
     service.fail(held, "too_big")
     twin = service.lease("a card of the same size", memory=8)
-    assert b"".join(service.agent.checkpoint(twin.token, twin.holdings.checkpoints[-1].name)) == b"weights"
+    assert b"".join(service.agent.checkpoint(twin.token, twin.checkpoints.checkpoints[-1].name)) == b"weights"
 
 
 def test_a_new_trial_that_met_a_neighbour_is_tried_again_on_the_same_agent(service):
@@ -81,13 +81,6 @@ def test_one_that_does_not_fit_with_the_device_to_itself_is_given_up_in_the_end(
         held = eventually(lambda: service.lease(memory=8), 20)
     service.agent.finish(held.token, outcome)
     eventually(lambda: service.states() == ["failed"])
-
-
-def test_an_older_agents_save_is_progress_although_the_program_has_not_logged_since(service):
-    service.submit(recipe=None, program="train.py", run_cap=1)
-    for counter in range(7):
-        service.upload(held := service.lease(), 0, b"%d" % counter)
-        assert service.fail(held, "killed").state == "queued"
 
 
 def test_a_broken_agent_is_benched_and_its_trial_is_kept(service):
@@ -126,7 +119,7 @@ def test_a_sweep_whose_first_trials_fail_everywhere_stops_and_can_be_resumed(ser
 def test_an_agent_gets_a_trial_only_after_comparing_its_code(service):
     service.submit(code={"m": "digest"})
     reply = service.agent.lease(request())
-    ((source,), trials) = reply.sources, service.trials()
+    ((source,), trials) = reply.code_versions, service.trials()
     assert (source.code, reply.assignment, trials) == ({"m": "digest"}, None, [])
     assert service.lease(code={source.key: "m.py differs"}) is None
     assert service.operator.agents()[0].problems == ["s: m.py differs"]
@@ -140,13 +133,13 @@ def test_a_failing_program_gets_one_second_opinion_and_only_progress_benches_an_
     service.submit(recipe=None, program="train.py", run_cap=1)
     held = service.lease("a")
     assert service.lease("b") is None and service.lease("c") is None
-    service.agent.report(held.token, Report(step=0, value=1, updates=1))
+    service.report(held.token, Report(step=0, value=1, updates=1))
     assert service.fail(held, "unproven").state == "queued" and service.lease("a") is None
     held = service.lease("b")
     if second == "fails too":
         assert service.fail(held, "unproven").state == "failed"
     else:
-        service.agent.report(held.token, Report(step=1, value=1, updates=2))
+        service.report(held.token, Report(step=1, value=1, updates=2))
     benched = [agent.name for agent in service.operator.agents() if agent.state == "benched"]
     assert benched == ["a"] * (second == "gets further")
 
@@ -170,7 +163,7 @@ def test_a_trial_that_fits_only_inexactly_waits_for_a_larger_agent_and_with_none
     service.agent.leave("large")
     if has_trained_there:
         assert service.lease("medium", memory=150) is None
-        assert service.lease("another large", memory=200).holdings.checkpoints
+        assert service.lease("another large", memory=200).checkpoints.checkpoints
         return
     eventually(lambda: service.lease("medium", memory=150) or service.states() == ["failed"])
     (trial,) = service.trials()
@@ -180,20 +173,19 @@ def test_a_trial_that_fits_only_inexactly_waits_for_a_larger_agent_and_with_none
 
 def test_a_trial_that_may_be_inexact_prefers_a_larger_agent_for_as_long_as_there_is_one(service):
     service.submit(run_cap=1, training={"budget": {"updates": 1}, "require_exact": False})
-    features = ["Training.require_exact"]
-    service.agent.lease(request("large", memory=200, features=features, sweep="another"))
-    held = service.lease("small", memory=100, features=features)
+    service.agent.lease(request("large", memory=200, sweep="another"))
+    held = service.lease("small", memory=100)
     assert not held.require_exact
-    assert service.lease("large", memory=200, features=features) is None
+    assert service.lease("large", memory=200) is None
     service.agent.finish(held.token, Outcome(state="released"))
 
-    held = service.lease("small", memory=100, features=features)
+    held = service.lease("small", memory=100)
     assert held.require_exact
     outcome = Outcome(state="failed", cause="too_big", error="BatchNorm", fits_inexactly=True)
     assert service.agent.finish(held.token, outcome).trial.state == "queued"
-    assert service.lease("small", memory=100, features=features) is None
+    assert service.lease("small", memory=100) is None
     service.agent.leave("large")
-    held = service.lease("small", memory=100, features=features)
+    held = service.lease("small", memory=100)
     assert not held.require_exact
 
     service.agent.progress(held.token, Progress(mode="step", split_invariant=False))

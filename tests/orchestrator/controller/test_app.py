@@ -8,10 +8,12 @@ import sys
 import httpx
 import pytest
 
+from isobatch import PROTOCOL
 from isosweep.client.agent_client import AgentClient
 from isosweep.client.operator_client import OperatorClient
 from isosweep.controller.server import Listen
 from isosweep.errors import InputError
+from isosweep.protocol.records import CLIENT_HEADER
 from isosweep.settings import Settings
 from isosweep.storage.database import Database
 from support.service import sweep
@@ -24,7 +26,7 @@ def database(tmp_path):
 
 def caller(service, role):
     headers = {"Authorization": f"Bearer {service.home.stored_token(role)}"} if role else {}
-    return httpx.Client(base_url=service.url, trust_env=False, headers=headers)
+    return httpx.Client(base_url=service.url, trust_env=False, headers=headers | {CLIENT_HEADER: str(PROTOCOL)})
 
 
 def test_every_route_needs_a_token_and_an_agents_reaches_only_its_own(service):
@@ -41,10 +43,10 @@ def test_every_route_needs_a_token_and_an_agents_reaches_only_its_own(service):
             "code/{digest}",
             "feed",
             "log",
-            "history",
-            "ledger",
-            "chronicle",
-            "holdings",
+            "wandb-history",
+            "sync-manifest",
+            "sweep-history",
+            "checkpoints",
             "checkpoint",
         ]
     }
@@ -58,7 +60,7 @@ def test_an_agent_cannot_read_a_file_of_a_trial_that_it_does_not_hold(service):
     service.submit()
     mine, theirs = service.lease("a"), service.lease("b")
     service.upload(theirs, 1, b"weights")
-    for name in ("attempt1-update1.ckpt", f"../{theirs.holdings.folder}/attempt1-update1.ckpt", "../../agent.token"):
+    for name in ("attempt1-update1.ckpt", f"../{theirs.checkpoints.folder}/attempt1-update1.ckpt", "../../agent.token"):
         with pytest.raises(FileNotFoundError):
             list(service.agent.checkpoint(mine.token, name))
 

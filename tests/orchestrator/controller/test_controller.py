@@ -41,7 +41,7 @@ def test_an_expired_lease_is_the_same_trial_again_and_its_old_token_changes_noth
     for late in (
         lambda: agent.heartbeat(first.token, BEAT),
         lambda: agent.progress(first.token, Progress(micro_batch=9)),
-        lambda: agent.report(first.token, Report(step=0, value=-5, updates=1)),
+        lambda: service.report(first.token, Report(step=0, value=-5, updates=1)),
         lambda: agent.upload(first.token, checkpoint(first, 1, b"x"), [b"x"]),
         lambda: agent.add_log(first.token, 0, b"x"),
         lambda: service.complete(first, -5),
@@ -59,7 +59,7 @@ def test_every_call_may_be_repeated_after_a_lost_reply_and_a_restart(service):
     held = service.agent.lease(asked).assignment
     assert service.restart().agent.lease(asked).assignment == held
     for _ in range(2):
-        service.restart().agent.report(held.token, Report(step=0, value=3.0, updates=1))
+        service.restart().report(held.token, Report(step=0, value=3.0, updates=1))
     assert service.complete(held).trial == service.restart().complete(held).trial
     assert service.agent.lease(asked).assignment is None
     assert [(trial.value, trial.intermediate_values) for trial in service.study()] == [(1.0, {0: 3.0})]
@@ -142,7 +142,7 @@ def test_wall_time_starts_no_more_trials_and_lets_a_running_one_finish(service):
 def test_each_ending_appears_in_optuna(service):
     service.submit(run_cap=4)
     service.complete(service.lease())
-    service.agent.report((held := service.lease()).token, Report(step=0, value=5.0, updates=1))
+    service.report((held := service.lease()).token, Report(step=0, value=5.0, updates=1))
     service.agent.finish(held.token, Outcome(state="pruned", value=5.0))
     service.fail(service.lease(), error="a \0 in the output")
     service.apply_action("cancel", trials=[service.lease().number])
@@ -175,10 +175,10 @@ def test_a_repeated_report_gets_its_first_verdict(service):
     rule = {"type": "hyperband", "min_iter": 1}
     service.submit(run_cap=4, early_terminate=rule, training={"budget": {"updates": 9}})
     reports = [(service.lease().token, Report(step=0, value=value, updates=1)) for value in (5, 1, 2, 9)]
-    first = [service.agent.report(*report).prune for report in reports]
+    first = [service.report(*report).prune for report in reports]
     assert first == [False, False, False, True]
-    assert [service.agent.report(*report).prune for report in reports] == first
-    assert [service.restart().agent.report(*report).prune for report in reports] == first
+    assert [service.report(*report).prune for report in reports] == first
+    assert [service.restart().report(*report).prune for report in reports] == first
 
 
 def test_reports_that_have_queued_up_are_stored_as_far_as_the_one_that_is_pruned(service):
@@ -197,15 +197,15 @@ def test_asking_about_an_interrupted_sweep_does_not_start_it(service):
     service.complete(service.lease())
     assert service.lease() is None and service.server.controller.is_done
     assert (
-        "`sweep launch` continues it" in feed.lines[0]
-        and not service.operator.feed("interrupted", feed.cursor, 0).lines
+        "`sweep launch` continues it" in feed.events[0].text
+        and not service.operator.feed("interrupted", feed.cursor, 0).events
     )
 
 
 def test_a_trial_that_passes_the_target_and_then_fails_does_not_end_the_sweep(service):
     service.submit(recipe=None, program="train.py", run_cap=9, metric={"name": "v", "target": 0.1})
     service.complete(service.lease(), 0.5)
-    service.agent.report((held := service.lease()).token, Report(step=0, value=0.05, updates=1))
+    service.report((held := service.lease()).token, Report(step=0, value=0.05, updates=1))
     service.fail(held)
     assert service.status().state == "running"
     service.complete(service.lease(), 0.05)
@@ -226,7 +226,7 @@ def test_a_report_is_answered_while_the_sampler_is_at_work(service, monkeypatch,
         )
         try:
             assert has_begun.wait(60)
-            pool.submit(service.agent.report, running.token, Report(step=0, value=1, updates=1)).result(15)
+            pool.submit(service.report, running.token, Report(step=0, value=1, updates=1)).result(15)
         finally:
             may_end.set()
         asked.result()
@@ -236,7 +236,7 @@ def test_a_report_is_answered_while_the_sampler_is_at_work(service, monkeypatch,
 def test_a_heartbeat_that_a_report_has_overtaken_does_not_set_the_progress_back(service):
     service.submit()
     held = service.lease()
-    service.agent.report(held.token, Report(step=0, value=1, updates=9))
+    service.report(held.token, Report(step=0, value=1, updates=9))
     service.agent.heartbeat(held.token, BEAT)
     eventually(lambda: service.status().device_hours)
     assert service.trials()[0].updates == 9
@@ -247,7 +247,8 @@ def test_labels_must_match_those_of_the_first_trial_with_the_same_data_settings(
     held = [service.lease(name) for name in "abcd"]
 
     def reason(index, fingerprint):
-        return service.agent.check_data_fingerprint(held[index].token, DataFingerprint(fingerprint=fingerprint)).reason
+        message = DataFingerprint(fingerprint=fingerprint, data_params=["data.n"])
+        return service.agent.check_data_fingerprint(held[index].token, message).reason
 
     assert reason(0, "one") is None and reason(2, "two") is None
     service.restart()

@@ -73,7 +73,7 @@ def test_trials_are_pruned_and_ranked_within_their_rung_across_a_restart(service
 
     def train(value):
         held = service.lease()
-        if service.agent.report(held.token, Report(step=0, value=value, updates=2)).prune:
+        if service.report(held.token, Report(step=0, value=value, updates=2)).prune:
             service.agent.finish(held.token, Outcome(state="pruned", value=value))
         else:
             service.complete(held, value)

@@ -34,7 +34,7 @@ def test_a_paused_trial_outlives_a_restart_and_stays_one_optuna_trial(service, p
 def test_a_repeated_report_is_told_to_pause_again(service):
     service.submit(**LIMITED)
     held = lease(service)
-    assert [service.agent.report(held.token, report(held, 0)).pause for _ in range(2)] == [True, True]
+    assert [service.report(held.token, report(held, 0)).pause for _ in range(2)] == [True, True]
 
 
 def test_a_report_is_answered_while_a_ranking_takes_long(service, monkeypatch):
@@ -42,7 +42,7 @@ def test_a_report_is_answered_while_a_ranking_takes_long(service, monkeypatch):
     service.submit(**LIMITED)
     held = lease(service)
     with service.server.controller.sampler_lock:
-        assert not service.agent.report(held.token, report(held, 0)).pause
+        assert not service.report(held.token, report(held, 0)).pause
 
 
 def test_a_trial_that_is_paused_with_no_checkpoint_ends_as_pruned(service):
@@ -76,12 +76,6 @@ def test_more_data_lets_an_ended_sweep_go_on(service):
     assert 5 * VALIDATIONS < sum(trial.updates for trial in service.trials()) <= 6 * VALIDATIONS
 
 
-def test_an_agent_that_cannot_pause_takes_no_trial(service):
-    service.submit(**KEYS)
-    with pytest.raises(Exception, match="too old for method=freeze_thaw"):
-        service.lease()
-
-
 def test_the_cost_of_a_switch_is_the_start_and_the_stop_as_a_share_of_training():
     cost = SwitchCost()
     cost.on_start(0, share=0.2, now=100)
@@ -98,7 +92,7 @@ def test_the_leader_finishes_although_other_trials_have_overrun_the_limit_on_dat
     service.submit(**KEYS, run_cap=None, limits={"full_trials": 1.5})
     for held in [lease(service), lease(service)]:
         for step in range(VALIDATIONS - 1):  # Like a script that saves seldom, it trains on when it is told to pause.
-            service.agent.report(held.token, report(held, step))
+            service.report(held.token, report(held, step))
         service.upload(held, VALIDATIONS - 1, b"state")
         service.agent.finish(held.token, Outcome(state="paused"))
     if restarts:
@@ -132,30 +126,30 @@ def test_the_agent_that_pauses_a_trial_is_told_to_delete_its_older_checkpoint_at
     held = lease(service)
     for updates in (1, 2):
         service.agent.register(held.token, checkpoint(held, updates, b"state"))
-    (cleanup,) = service.agent.finish(held.token, Outcome(state="paused")).untidy
+    (cleanup,) = service.agent.finish(held.token, Outcome(state="paused")).folders_to_clean
     assert [kept.updates for kept in cleanup.checkpoints] == [2]
 
 
 def test_a_trial_that_cannot_save_all_of_its_state_trains_on(service):
     service.submit(**LIMITED)
     held = lease(service)
-    assert service.agent.report(held.token, report(held, 0)).pause
+    assert service.report(held.token, report(held, 0)).pause
     service.upload(held, 1, b"most of the state")
     service.agent.progress(held.token, Progress(no_pause="unsaved"))
-    decisions = [service.agent.report(held.token, report(held, step)) for step in range(1, VALIDATIONS)]
+    decisions = [service.report(held.token, report(held, step)) for step in range(1, VALIDATIONS)]
     assert not any(decision.pause or decision.prune for decision in decisions)
 
 
 def test_once_a_program_has_started_again_its_curve_does_too_and_no_trial_is_paused(service, paused):
     held = lease(service)
-    service.agent.report(held.token, Report(step=0, value=-5, updates=1))
+    service.report(held.token, Report(step=0, value=-5, updates=1))
     service.agent.progress(held.token, Progress(no_pause="restarted"))
     assert service.trials()[held.number].value is None
     service.restart()
     decisions = []
     while held:
         for step in range(VALIDATIONS):
-            decisions.append(service.agent.report(held.token, report(held, step)))
+            decisions.append(service.report(held.token, report(held, step)))
             if decisions[-1].prune:
                 break
         state = "pruned" if decisions[-1].prune else "complete"

@@ -43,7 +43,7 @@ def test_weights_that_were_not_stored_cost_no_checkpoint(service, is_agents_disk
     if not moves:
         assert "It is full." in service.status().error
         service.submit(run_cap=1)
-    assert [kept.updates for kept in service.lease("other").holdings.checkpoints] == [1]
+    assert [kept.updates for kept in service.lease("other").checkpoints.checkpoints] == [1]
     assert (service.status().state, service.status().error) == ("running", None)
 
 
@@ -66,9 +66,14 @@ def test_the_record_has_each_version_of_code_that_led_to_it_and_stays_inexact(se
 def test_a_trial_that_must_start_again_keeps_nothing_and_is_told_that_it_has(service):
     service.submit()
     held = service.lease()
-    service.agent.report(held.token, Report(step=0, value=1, updates=1))
+    service.report(held.token, Report(step=0, value=1, updates=1))
     service.upload(held, 1, b"state")
     restart = Rollback(audit_mark=AuditMark(checkpoint=-1, iterations=0), failed_modes=[], is_restart=True)
     trial = service.agent.finish(held.token, Outcome(state="released", rollback=restart)).trial
     again = service.lease()
-    assert (trial.value, again.holdings.checkpoints, held.has_restarted, again.has_restarted) == (None, [], False, True)
+    assert (trial.value, again.checkpoints.checkpoints, held.has_restarted, again.has_restarted) == (
+        None,
+        [],
+        False,
+        True,
+    )

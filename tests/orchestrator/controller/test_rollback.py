@@ -50,7 +50,7 @@ def test_it_goes_back_to_what_was_audited_and_takes_new_values_from_there(servic
     held = train_past_an_audit(service)
     service.agent.finish(held.token, Outcome(state="released"))
     held = service.lease("another")
-    assert held.holdings.checkpoints[-1].audit_mark == AuditMark(checkpoint=20, iterations=2)
+    assert held.checkpoints.checkpoints[-1].audit_mark == AuditMark(checkpoint=20, iterations=2)
     for _ in range(2):  # The first reply may be lost.
         receipt = roll_back(service, held, checkpoint=20, iterations=2)
     assert receipt.trial.summary("v") == "trial 0 will run again: An audit failed."

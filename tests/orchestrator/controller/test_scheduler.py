@@ -1,7 +1,7 @@
 """Tests that the scheduler decides alone, with no database or clock, as it does inside a controller."""
 
 from isosweep.controller.scheduled_sweep import Timestamp
-from isosweep.protocol.agent_api import PROTOCOL, AgentInfo, Outcome, Report
+from isosweep.protocol.agent_api import AgentInfo, Outcome, Report
 from support.replay import Replay
 from support.service import sweep
 
@@ -26,7 +26,7 @@ def test_a_replay_makes_the_same_trials_as_a_controller(service):
     while held := service.lease():
         state = "complete"
         for step, value in enumerate(curve_of(held.params)):
-            if service.agent.report(held.token, Report(step=step, value=value, updates=step + 1)).prune:
+            if service.report(held.token, Report(step=step, value=value, updates=step + 1)).prune:
                 state = "pruned"
                 break
         service.agent.finish(held.token, Outcome(state=state, value=value))
@@ -49,7 +49,7 @@ def test_the_wall_time_limit_follows_the_given_clock():
 
 def test_an_agent_at_fault_is_benched_for_ten_minutes():
     replay = Replay(sweep(run_cap=1))
-    broken = AgentInfo(id="broken", name="broken", protocol=PROTOCOL)
+    broken = AgentInfo(id="broken", name="broken")
     replay.finish(replay.start(broken), Outcome(state="failed", cause="agent", error="no data"), broken)
     replay.now = Timestamp(599, 0)
     assert replay.start(broken) is None

@@ -3,8 +3,6 @@
 import pytest
 
 from isosweep.protocol.agent_api import Heartbeat, Outcome
-from isosweep.sweepfile import features
-from isosweep.sweepfile.schema import Sweep
 from support.service import request
 from support.shell import eventually
 
@@ -24,5 +22,5 @@ def test_the_hours_left_follow_from_the_pace_and_then_from_ended_trials(service)
 
 def test_the_hours_left_are_bounded_by_the_limit_on_data(service):
     service.submit(run_cap=100, limits={"full_trials": 3})
-    service.complete(service.lease(features=sorted(features.known(Sweep))), seconds=3600)
+    service.complete(service.lease(), seconds=3600)
     assert service.status().device_hours_left == pytest.approx(2)
