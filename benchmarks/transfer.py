@@ -12,11 +12,11 @@ import time
 from isosweep.agent.attempt import download_checkpoint
 from isosweep.agent.context import Context
 from isosweep.agent.uploader import CheckpointUpload
+from isosweep.checkpoints.saved import Saved
 from isosweep.client.agent_client import AgentClient
 from isosweep.client.operator_client import OperatorClient
 from isosweep.protocol.agent_api import AgentInfo, LeaseRequest
 from isosweep.protocol.operator_api import Submission
-from isosweep.trial.messages import Saved
 from load import sweep
 from serving import peak_megabytes, serving
 

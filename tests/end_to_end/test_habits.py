@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from isosweep.api.results import describe_download, download_checkpoint
 from isosweep.client.operator_client import OperatorClient
+from isosweep.operations.results import describe_download, download_checkpoint
 from isosweep.protocol.operator_api import Submission
 from isosweep.settings import Settings
 from isosweep.sweepfile.schema import Sweep

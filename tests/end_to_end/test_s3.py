@@ -3,8 +3,8 @@
 import fsspec
 import pytest
 
+from isosweep.checkpoints.remote import FsspecStore, StoreError
 from isosweep.protocol.records import Checkpoint
-from isosweep.remote_checkpoints import FsspecStore, StoreError
 from support.proxy import Proxy
 from support.shell import eventually
 

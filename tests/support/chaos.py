@@ -21,7 +21,7 @@ import psutil
 import torch
 from sqlalchemy import text
 
-from isosweep.checkpoint_store import FolderStore
+from isosweep.checkpoints.store import FolderStore
 from isosweep.storage.database import Database, Unavailable
 from isosweep.storage.reader import Reader
 from support import s3

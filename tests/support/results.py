@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from isosweep.trial.folder_archive import is_folder_archive
+from isosweep.checkpoints.folder_archive import is_folder_archive
 
 USERS_FILES = {
     "checkpoints/best.ckpt": "three weeks of training",

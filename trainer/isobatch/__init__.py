@@ -19,9 +19,9 @@ from isobatch.plan import BatchPlan, solve
 from isobatch.scaling import scale_lr
 
 if TYPE_CHECKING:
+    from isobatch.adapters.lightning.resume import ExactResume
+    from isobatch.adapters.lightning.stats import StatsMonitor
     from isobatch.keyed import keyed_dropout
-    from isobatch.resume import ExactResume
-    from isobatch.stats import StatsMonitor
     from isobatch.trainer import Trainer
 
 PROTOCOL = 3
@@ -31,6 +31,7 @@ They refuse to work with another number, so raise it with any change to a route,
 """
 
 __all__ = [
+    "PROTOCOL",
     "BatchPlan",
     "DivergedError",
     "DoesNotFitError",
@@ -48,8 +49,8 @@ __all__ = [
 ]
 
 _LAZY = {
-    "ExactResume": "isobatch.resume",
-    "StatsMonitor": "isobatch.stats",
+    "ExactResume": "isobatch.adapters.lightning.resume",
+    "StatsMonitor": "isobatch.adapters.lightning.stats",
     "Trainer": "isobatch.trainer",
     "keyed_dropout": "isobatch.keyed",
 }

@@ -16,9 +16,10 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.plugins import MixedPrecision
 
 from isobatch import _compat
+from isobatch.adapters.lightning.device_strategies import convert_strategy
+from isobatch.adapters.lightning.dry_run import Action, DryRun
+from isobatch.adapters.lightning.stats import TrainerStats
 from isobatch.batches import containers
-from isobatch.device_strategies import convert_strategy
-from isobatch.dry_run import Action, DryRun
 from isobatch.engine.engine import Engine, StepRequest
 from isobatch.engine.planner import Planner
 from isobatch.engine.probe import ProbeResult
@@ -27,7 +28,6 @@ from isobatch.errors import UsageError
 from isobatch.loaders import BatchSamplerEpochSetter
 from isobatch.options import Randomness, SplitMode, SplitOptions
 from isobatch.plan import BatchPlan, require_positive
-from isobatch.stats import TrainerStats
 from isobatch.units import parse_bytes
 
 T = TypeVar("T")

@@ -12,27 +12,29 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from isosweep import host, source_code
+from isosweep import host
 from isosweep.agent import processes
 from isosweep.agent.context import CHECK_SECONDS, REMINDER_SECONDS, UNREACHABLE_SECONDS, Context, Stopped
 from isosweep.agent.self_test import assign_blame, may_be_agents_fault
 from isosweep.agent.uploader import CheckpointUpload, Uploader
 from isosweep.agent.watchdog import HAND_BACK_SECONDS, Watchdog
-from isosweep.checkpoint_store import CorruptCheckpointError, StoreError
-from isosweep.client.connection import LeaseLost, Unreachable
-from isosweep.protocol.agent_api import Assignment, DataFingerprint, Outcome, Progress, PruneDecision, Receipt, Report
-from isosweep.protocol.records import LOG_TAIL, Checkpoint, TrialRecord
-from isosweep.remote_checkpoints import (
+from isosweep.checkpoints.remote import (
     FsspecStore,
     MisconfiguredStoreError,
     check_url,
     delete_unlisted_at_urls,
     open_store,
 )
+from isosweep.checkpoints.saved import Saved
+from isosweep.checkpoints.store import CorruptCheckpointError, StoreError
+from isosweep.client.connection import LeaseLost, Unreachable
+from isosweep.code import source_code
+from isosweep.code.code_copy import CodeCopy
+from isosweep.protocol.agent_api import Assignment, DataFingerprint, Outcome, Progress, PruneDecision, Receipt, Report
+from isosweep.protocol.records import LOG_TAIL, Checkpoint, TrialRecord
 from isosweep.settings import redacted
-from isosweep.shipping.code_copy import CodeCopy
 from isosweep.tracking import history
-from isosweep.trial.messages import Job, Resources, Saved, StillRunning, StopRequest, TrialEnded
+from isosweep.trial.messages import Job, Resources, StillRunning, StopRequest, TrialEnded
 
 _PRUNE_DECISION_SECONDS = 10
 """How long a trial waits to learn whether it is pruned. After that it trains on, and is told later."""

@@ -4,14 +4,14 @@ import time
 from functools import partial
 from pathlib import Path
 
-from isosweep import source_code
 from isosweep.agent.context import Context
+from isosweep.code import source_code
+from isosweep.code.code_copy import CodeCopy, fetch_copy
+from isosweep.code.requirements import check_packages
+from isosweep.code.same_data import LocalData, MissingDataError
 from isosweep.errors import SweepError
 from isosweep.protocol.agent_api import CodeVersion, DataOffer
 from isosweep.protocol.records import DataDigests
-from isosweep.same_data import LocalData, MissingDataError
-from isosweep.shipping.code_copy import CodeCopy, fetch_copy
-from isosweep.shipping.requirements import check_packages
 
 _MISSING_CODE_ADVICE = (
     "Start the agent in the folder that has the code, copy the launcher's code here, or launch with --ship-code."

@@ -14,14 +14,14 @@ from typing import Self
 
 from isosweep.agent.context import CHECK_SECONDS, REMINDER_SECONDS, Context, Stopped
 from isosweep.agent.log_buffer import LogBuffer
-from isosweep.checkpoint_store import StoreError
+from isosweep.checkpoints.remote import delete_unlisted_at_urls, open_store
+from isosweep.checkpoints.saved import Saved
+from isosweep.checkpoints.store import StoreError
 from isosweep.client.connection import LeaseLost, NotStored, RequestTooLarge, Unreachable
 from isosweep.errors import InputError
 from isosweep.protocol.agent_api import MAX_REPORTS, Assignment, Heartbeat, Progress, Report
 from isosweep.protocol.records import Checkpoint
-from isosweep.remote_checkpoints import delete_unlisted_at_urls, open_store
 from isosweep.settings import redacted
-from isosweep.trial.messages import Saved
 
 _RETRY_SECONDS = 0.5
 _LOG_SECONDS = 1

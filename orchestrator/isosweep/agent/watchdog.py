@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from isosweep.agent.processes import TrialProcesses
+from isosweep.checkpoints.saved import Saved
 from isosweep.protocol.agent_api import Assignment, Outcome
-from isosweep.trial.messages import Saved, Saving, StillRunning
+from isosweep.trial.messages import Saving, StillRunning
 
 HAND_BACK_SECONDS = 300
 """How long a stopping agent gives a trial to write its checkpoint and have it sent."""

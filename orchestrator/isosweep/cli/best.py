@@ -29,7 +29,12 @@ def best(
     database: DatabaseUrl = None,
 ) -> None:
     """Show a sweep's best complete trial. With --yaml --budget, write the file for a run of that length."""
-    from isosweep.api.results import describe_download, download_checkpoint, find_trial_with_weights, open_results
+    from isosweep.operations.results import (
+        describe_download,
+        download_checkpoint,
+        find_trial_with_weights,
+        open_results,
+    )
 
     if as_json and as_yaml:
         raise InputError("--json and --yaml each take standard output. Keep one.")

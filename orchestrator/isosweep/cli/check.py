@@ -37,7 +37,7 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Validate a sweep file, and show what it would try."""
-    from isosweep import source_code
+    from isosweep.code import source_code
     from isosweep.sweepfile.budget import share_trials
     from isosweep.sweepfile.loader import load
 
@@ -49,8 +49,8 @@ def check(
     sampled_params = [sweep.sample(number) for number in range(samples)]
     shipment = None
     if sweep.ship_code:
+        from isosweep.code.shipment import make_shipment
         from isosweep.settings import Settings
-        from isosweep.shipping.shipment import make_shipment
 
         shipment = make_shipment(sweep, None, Settings.load().home)
     if as_json:

@@ -96,7 +96,7 @@ def enqueue(
 
 def _run_action(action: "Action", database: str | None, **fields: Any) -> None:
     """Apply an action, and print what came of it. `fields` are those of an `ActionRequest`."""
-    from isosweep.api.control import apply_action, delete_unused_checkpoints
+    from isosweep.operations.control import apply_action, delete_unused_checkpoints
     from isosweep.protocol.operator_api import ActionRequest
     from isosweep.protocol.records import OPEN_STATES
 

@@ -23,7 +23,7 @@ def finish_killed_commands(context: Context) -> None:
     """Finish any `delete`, and clear up any `backup`, that was killed. This runs before every command."""
     if context.invoked_subcommand == "delete" or not _has_unfinished_jobs():  # `delete` does this itself.
         return
-    from isosweep.api.unfinished import finish_abandoned_jobs
+    from isosweep.operations.unfinished import finish_abandoned_jobs
 
     is_controller = context.invoked_subcommand == "serve"  # It opens nothing that a sweep file names.
     deleted = finish_abandoned_jobs(output.print_warning, may_open_urls=not is_controller)
@@ -33,7 +33,7 @@ def finish_killed_commands(context: Context) -> None:
 
 def list_sweeps(as_json: AsJson = False, database: DatabaseUrl = None) -> None:
     """List the sweeps, with their sizes on disk."""
-    from isosweep.api.results import open_results
+    from isosweep.operations.results import open_results
     from isosweep.storage.reader import NoSweepsError
 
     try:
@@ -57,9 +57,9 @@ def delete(
     database: DatabaseUrl = None,
 ) -> None:
     """Delete a sweep that has ended, with its trials, logs and checkpoints. W&B is left alone."""
-    from isosweep.api.control import delete_sweep
-    from isosweep.api.results import open_results
-    from isosweep.api.unfinished import finish_abandoned_jobs
+    from isosweep.operations.control import delete_sweep
+    from isosweep.operations.results import open_results
+    from isosweep.operations.unfinished import finish_abandoned_jobs
     from isosweep.protocol.records import OPEN_STATES
 
     finished = finish_abandoned_jobs(output.print_warning, retries_all=True)
@@ -83,7 +83,7 @@ def backup(
     database: DatabaseUrl = None,
 ) -> None:
     """Copy all sweeps, with their logs, checkpoints and shipped code, into a new state folder."""
-    from isosweep.api.backup import back_up
+    from isosweep.operations.backup import back_up
 
     result = back_up(folder or Path(f"isosweep-backup-{datetime.now():%Y%m%d-%H%M%S}"), database)
     if result.missing:

@@ -14,7 +14,7 @@ from isosweep.cli.options import DatabaseUrl, Overrides, Program, Recipe, SweepF
 from isosweep.errors import SweepError
 
 if TYPE_CHECKING:
-    from isosweep.api.launch import LaunchedSweep
+    from isosweep.operations.launch import LaunchedSweep
     from isosweep.protocol.records import SweepStatus
     from isosweep.settings import Address, Settings
     from isosweep.sweepfile.schema import Sweep
@@ -52,9 +52,9 @@ def launch(
     ] = False,
 ) -> None:
     """Start a sweep, or continue an interrupted one, and follow it to its best trial."""
-    from isosweep.api.background import start_agents
-    from isosweep.api.launch import LaunchOptions, launch_sweep
     from isosweep.controller.server import Listen
+    from isosweep.operations.background import start_agents
+    from isosweep.operations.launch import LaunchOptions, launch_sweep
     from isosweep.settings import Settings
 
     # W&B's variables come before the file's keys, so these two flags replace both.
@@ -127,8 +127,8 @@ def _run_to_the_end(settings: "Settings", launched: "LaunchedSweep", sweep: "Swe
 
     A controller in this process is kept up until its other sweeps have ended too.
     """
-    from isosweep.api.background import interrupted_if_all_fail, local_agents
     from isosweep.cli.progress import follow_sweep
+    from isosweep.operations.background import interrupted_if_all_fail, local_agents
 
     server = launched.server
     try:

@@ -6,11 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
-from isosweep import host, source_code
+from isosweep import host
 from isosweep.agent import processes
 from isosweep.agent.devices import DeviceLimits
 from isosweep.cli import output
 from isosweep.cli.agent import open_device_pool
+from isosweep.code import source_code
 from isosweep.errors import InputError, SweepError
 from isosweep.protocol.agent_api import (
     DataFingerprint,

@@ -11,13 +11,14 @@ from pathlib import Path
 
 from isosweep.agent import processes
 from isosweep.agent.devices import DeviceLimits
-from isosweep.agent.output_dir import OutputDir
 from isosweep.analysis.formatting import format_duration
+from isosweep.checkpoints.output_dir import OutputDir
+from isosweep.checkpoints.saved import Saved
 from isosweep.cli import local_trial, output
 from isosweep.errors import SweepError
 from isosweep.protocol.agent_api import Rollback
 from isosweep.sweepfile.schema import Sweep
-from isosweep.trial.messages import Job, Saved, StillRunning, StopRequest, TrialEnded
+from isosweep.trial.messages import Job, StillRunning, StopRequest, TrialEnded
 from isosweep.trial.placement import Placement, find_placement
 
 _PROGRESS_SECONDS = 10

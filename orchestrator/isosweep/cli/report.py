@@ -31,7 +31,7 @@ def report(
     from isosweep.analysis.params import BatchAndLrParams
     from isosweep.analysis.report import render_report
     from isosweep.analysis.summary import edge_warnings
-    from isosweep.api.results import open_results
+    from isosweep.operations.results import open_results
 
     has_content = target.is_file() and target.stat().st_size > 0
     if has_content and target.suffix.lower() not in (".html", ".htm"):
@@ -64,7 +64,7 @@ def recommend(
     from isosweep.analysis import advice
     from isosweep.analysis.budget_trend import BudgetRecommendation
     from isosweep.analysis.params import BatchAndLrParams
-    from isosweep.api.results import open_results
+    from isosweep.operations.results import open_results
 
     if budget is None and batch is None:
         raise InputError("Say what to recommend for: --budget U, --batch B, or both.")
@@ -91,7 +91,7 @@ def dashboard(
         raise InputError("This needs optuna-dashboard. Install the extra: pip install 'PATH[dashboard]'.")
 
     from isosweep.analysis.dashboard import make_server
-    from isosweep.api.results import find_database, open_results
+    from isosweep.operations.results import find_database, open_results
     from isosweep.settings import Settings
 
     settings = Settings.load()

@@ -28,7 +28,7 @@ _TERMINAL_CODES = (
 
 def status(sweep: SweepName = None, as_json: AsJson = False, database: DatabaseUrl = None) -> None:
     """Show a sweep's state, its trials by state, and the best so far."""
-    from isosweep.api.results import open_results
+    from isosweep.operations.results import open_results
 
     sweep_status = open_results(database).status(sweep)
     if as_json:
@@ -48,7 +48,7 @@ def trials(
     database: DatabaseUrl = None,
 ) -> None:
     """List a sweep's trials."""
-    from isosweep.api.results import open_results
+    from isosweep.operations.results import open_results
 
     if as_json and as_csv:
         raise InputError("--json and --csv each take standard output. Keep one.")
@@ -72,8 +72,8 @@ def logs(
     database: DatabaseUrl = None,
 ) -> None:
     """Print a trial's output, from all of its attempts."""
-    from isosweep.api.results import open_results
     from isosweep.client.connection import Unreachable
+    from isosweep.operations.results import open_results
     from isosweep.storage.database import Unavailable
 
     source = open_results(database)
@@ -118,7 +118,7 @@ def agents(as_json: AsJson = False) -> None:
 
 def _print_obstacles(sweep: str, database: str | None) -> None:
     """Print what keeps trials from starting: that no controller is running, or why an attached agent takes none."""
-    from isosweep.api.results import find_controller
+    from isosweep.operations.results import find_controller
     from isosweep.settings import Settings
 
     settings = Settings.load()

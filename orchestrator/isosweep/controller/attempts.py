@@ -9,7 +9,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from isosweep.checkpoint_store import PartialUpload
+from isosweep.checkpoints.store import PartialUpload
 from isosweep.controller.controller import Controller, describe_not_running
 from isosweep.controller.decisions import CompareCode, RunSampler, Sample, StartNewTrial
 from isosweep.controller.leases import Lease, LeaseEndedError

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from isosweep.checkpoint_store import FolderStore
+from isosweep.checkpoints.store import FolderStore
 from isosweep.controller.decisions import Changes
 from isosweep.controller.events import Notifier
 from isosweep.controller.leases import AgentRegistry, Lease, LeaseEndedError, Leases

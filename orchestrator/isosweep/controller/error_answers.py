@@ -6,7 +6,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from isosweep.checkpoint_store import DiskFullError
+from isosweep.checkpoints.store import DiskFullError
 from isosweep.controller.leases import LeaseEndedError
 from isosweep.errors import InputError, NoSuchSweepError
 from isosweep.protocol.records import ErrorAnswer, ErrorCode

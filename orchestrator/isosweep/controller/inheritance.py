@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
-from isosweep.checkpoint_store import writing_in
+from isosweep.checkpoints.store import writing_in
 from isosweep.controller.controller import Controller
 from isosweep.errors import InputError, describe_changes
 from isosweep.protocol.operator_api import CheckpointCopy, Submission
-from isosweep.protocol.records import MAX_LOG_BYTES, OPEN_STATES
+from isosweep.protocol.records import MAX_LOG_BYTES, OPEN_STATES, new_run_id
 from isosweep.search.data_shares import DataShares
 from isosweep.search.study import Space
-from isosweep.storage.tables import INHERITED_SHARE, StoredSweep, StoredTrial, new_run_id
+from isosweep.storage.tables import INHERITED_SHARE, StoredSweep, StoredTrial
 from isosweep.storage.trial_logs import log_path
 from isosweep.sweepfile.schema import GUIDED_METHODS, Params, Sweep
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from optuna.storages import RDBStorage
 
-from isosweep.checkpoint_store import FolderStore
+from isosweep.checkpoints.store import FolderStore
 from isosweep.controller.decisions import Changes
 from isosweep.controller.events import EventLog, Notifier
 from isosweep.controller.scheduled_sweep import ScheduledSweep, Timestamp

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from isosweep.controller.checkpoint_retention import beaten_trials, checkpoints_to_keep
+from isosweep.checkpoints.retention import beaten_trials, checkpoints_to_keep
 from isosweep.controller.decisions import (
     Changes,
     CompareCode,

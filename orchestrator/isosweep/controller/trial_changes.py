@@ -1,6 +1,6 @@
 """Gives the changes to a trial's row that follow from its news, queue it again, take it back, or end it."""
 
-from isosweep.controller.checkpoint_retention import checkpoints_to_keep
+from isosweep.checkpoints.retention import checkpoints_to_keep
 from isosweep.controller.decisions import Changes
 from isosweep.controller.scheduled_sweep import ScheduledSweep
 from isosweep.protocol.agent_api import Progress, Rollback

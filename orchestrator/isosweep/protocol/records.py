@@ -1,7 +1,8 @@
 """Defines trials, sweeps and checkpoints as the controller, agents and commands all see them."""
 
 import re
-from typing import Annotated, Literal, Self, get_args
+import secrets
+from typing import Annotated, Literal, Self, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -53,6 +54,11 @@ SHA256_PATTERN = "^[0-9a-f]{64}$"
 Sha256 = Annotated[str, Field(pattern=SHA256_PATTERN)]
 Code = dict[str, str]
 """The SHA-256 of each of a recipe's source files, by module name; or of a program's, by path."""
+
+
+def new_run_id() -> str:
+    """Return an id for a trial's W&B run. It is random because W&B never lets a deleted run's id be used again."""
+    return secrets.token_hex(8)
 
 
 class Message(BaseModel):
@@ -165,6 +171,9 @@ class TrialRecord(Message):
         value = "" if self.value is None else f": {metric} {self.value:.6g}"
         caveat = ", which depends on the machine" if value and self.split_invariant is False else ""
         return f"trial {self.number} {self.state}{self.extent}{value}{caveat}"
+
+
+TrialT = TypeVar("TrialT", bound=TrialRecord)
 
 
 class TrialWithCurve(TrialRecord):

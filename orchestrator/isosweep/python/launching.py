@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from isosweep.api.background import local_agents, start_agents
-from isosweep.api.launch import LaunchedSweep, LaunchOptions, launch_sweep
 from isosweep.cli import output
 from isosweep.cli.launch import MAX_AGENTS, print_launched
 from isosweep.controller.server import Listen
 from isosweep.environment import variables_set
 from isosweep.errors import InputError
+from isosweep.operations.background import local_agents, start_agents
+from isosweep.operations.launch import LaunchedSweep, LaunchOptions, launch_sweep
 from isosweep.python import display
 from isosweep.python.sweep import Sweep
 from isosweep.python.sweep_input import SweepInput, read_sweep

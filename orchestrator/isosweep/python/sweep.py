@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from isosweep.api.background import BackgroundCommand, raise_if_all_failed
-from isosweep.api.results import find_controller, open_results
 from isosweep.cli import output
 from isosweep.client.connection import Unreachable
 from isosweep.errors import SweepError
+from isosweep.operations.background import BackgroundCommand, raise_if_all_failed
+from isosweep.operations.results import find_controller, open_results
 from isosweep.protocol.operator_api import Feed
 from isosweep.protocol.records import OPEN_STATES, SweepStatus, TrialRecord
 from isosweep.python import display

@@ -3,7 +3,7 @@
 import hashlib
 from pathlib import Path
 
-from isosweep.checkpoint_store import writing_in
+from isosweep.checkpoints.store import writing_in
 from isosweep.errors import InputError
 from isosweep.files import atomic_write
 

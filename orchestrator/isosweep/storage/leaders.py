@@ -3,12 +3,9 @@
 import sys
 from collections.abc import Collection, Iterable, Sequence
 from statistics import mean, stdev
-from typing import TypeVar
 
-from isosweep.protocol.records import Leader, TrialRecord
+from isosweep.protocol.records import Leader, TrialT
 from isosweep.storage.tables import TrialRow
-
-TrialT = TypeVar("TrialT", bound=TrialRecord)
 
 AGENT_LOST = "Its agent stopped answering."
 """How the error of a trial starts if its lease has expired."""

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from isosweep.checkpoint_store import FolderStore, read_chunks
+from isosweep.checkpoints.store import FolderStore, read_chunks
 from isosweep.protocol.operator_api import LogPiece, SweepHistory, SyncEntry, SyncManifest
 from isosweep.protocol.records import SweepStatus, SweepSummary, TrialCheckpoints, TrialRecord
 from isosweep.storage.reader import Reader

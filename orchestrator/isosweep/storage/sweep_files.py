@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from isosweep.checkpoint_store import FolderStore
+from isosweep.checkpoints.store import FolderStore
 from isosweep.protocol.records import MAX_LOG_BYTES
 from isosweep.storage.code_store import CodeStore
 from isosweep.storage.tables import StoredSweep, TrialRow

@@ -1,7 +1,6 @@
 """Defines the current tables, and their rows as objects. `migrations/` leads here from each earlier version."""
 
 import hashlib
-import secrets
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -44,11 +43,6 @@ EXTRA_SAMPLERS = ("enqueue", "retry", "repeat", "inherited")
 
 Verdict = Literal["continue", "prune"]
 """What a trial is told to do after a report."""
-
-
-def new_run_id() -> str:
-    """Return an id for a trial's W&B run. It is random because W&B never lets a deleted run's id be used again."""
-    return secrets.token_hex(8)
 
 
 class AnyText(TypeDecorator[str]):

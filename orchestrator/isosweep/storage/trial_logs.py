@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from isosweep.checkpoint_store import writing_in
+from isosweep.checkpoints.store import writing_in
 from isosweep.errors import InputError
 from isosweep.protocol.operator_api import LogPiece
 from isosweep.protocol.records import MAX_LOG_BYTES, LogKind

@@ -8,19 +8,9 @@ from pydantic_core import to_jsonable_python
 from sqlalchemy import ColumnElement, Connection, Engine, Insert, Update, delete, exists, insert, select, text, update
 
 from isosweep.protocol.agent_api import Report
-from isosweep.protocol.records import LOG_TAIL, OPEN_STATES, Checkpoint, Code
+from isosweep.protocol.records import LOG_TAIL, OPEN_STATES, Checkpoint, Code, new_run_id
 from isosweep.storage.database import VERSION_TABLE
-from isosweep.storage.tables import (
-    StoredSweep,
-    StoredTrial,
-    Verdict,
-    attempts,
-    checkpoints,
-    new_run_id,
-    reports,
-    sweeps,
-    trials,
-)
+from isosweep.storage.tables import StoredSweep, StoredTrial, Verdict, attempts, checkpoints, reports, sweeps, trials
 from isosweep.sweepfile.schema import Params, Sweep
 
 _IS_OPEN = attempts.c.ending.is_(None)

@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from isosweep.trial import folder_archive
-from isosweep.trial.folder_archive import MANIFEST, Entry
+from isosweep.checkpoints import folder_archive
+from isosweep.checkpoints.folder_archive import MANIFEST, Entry
 from isosweep.trial.open_files import ListWriters, OpenFiles
 from isosweep.trial.read_watch import ReadWatch
 

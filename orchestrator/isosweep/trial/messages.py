@@ -13,10 +13,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Literal
 
+from isosweep.code.code_copy import CodeCopy
 from isosweep.protocol.agent_api import Outcome, WandbRunInfo
 from isosweep.protocol.records import AuditMark
 from isosweep.script.own_folders import Owner
-from isosweep.shipping.code_copy import CodeCopy
 from isosweep.sweepfile.schema import Params, Sweep
 from isosweep.trial.placement import Placement
 
@@ -181,22 +181,6 @@ class StillRunning:
 @dataclass(frozen=True)
 class Saving:
     """Says that the trial has begun to write a checkpoint."""
-
-
-@dataclass(frozen=True)
-class Saved:
-    """Says that a checkpoint is ready to be uploaded."""
-
-    file: Path
-    updates: int
-    """The number that orders the trial's checkpoints. It is the trial's progress, unless that has not grown."""
-    resumable: bool
-    is_result: bool
-    """Whether it holds the weights that gave the trial's value."""
-    progress: int | None = None
-    """The trial's progress, where that is not `updates`."""
-    audit_mark: AuditMark | None = None
-    """How much of the run is known to be exact. None stands for all of it."""
 
 
 @dataclass(frozen=True)

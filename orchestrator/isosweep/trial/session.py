@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from isobatch import UsageError
+from isosweep.checkpoints.saved import Saved
 from isosweep.protocol.agent_api import Cause, Outcome, Progress, Report, Rollback
 from isosweep.protocol.records import AuditMark, TrialRecord
 from isosweep.tracking import run_layout, wandb_client
 from isosweep.tracking.history import Entry, History, row_entry
 from isosweep.tracking.wandb_exporter import WandbExporter
-from isosweep.trial.messages import Channel, Job, Saved, Saving, StillRunning, StopRequest, TrialEnded
+from isosweep.trial.messages import Channel, Job, Saving, StillRunning, StopRequest, TrialEnded
 
 log = logging.getLogger("isosweep")
 

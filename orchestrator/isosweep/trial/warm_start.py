@@ -19,7 +19,8 @@ from typing import Any, NoReturn
 import numpy
 import torch
 
-from isosweep import _compat, source_files
+from isosweep import _compat
+from isosweep.code import source_files
 from isosweep.script import import_hooks
 from isosweep.sweepfile.command import ENV
 

@@ -5,8 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from isosweep.agent import watchdog
+from isosweep.checkpoints.saved import Saved
 from isosweep.sweepfile.loader import load
-from isosweep.trial.messages import Saved, Saving, StillRunning
+from isosweep.trial.messages import Saving, StillRunning
 from support.paths import HUBERT
 
 SAVED = Saved(HUBERT, updates=1, resumable=True, is_result=False)

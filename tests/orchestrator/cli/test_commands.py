@@ -19,13 +19,13 @@ def test_listing_the_commands_imports_no_slow_library():
 
 def test_reading_results_imports_neither_the_controller_nor_a_client():
     slow = {"fastapi", "httpx", "optuna", "scipy"}
-    assert modules_after("import isosweep.api.results, isosweep.analysis.params") & slow == set()
+    assert modules_after("import isosweep.operations.results, isosweep.analysis.params") & slow == set()
 
 
 def test_no_command_imports_torch():
     code = (
-        "import importlib, pkgutil, isosweep.api, isosweep.cli\n"
-        "for package in (isosweep.api, isosweep.cli):\n"
+        "import importlib, pkgutil, isosweep.operations, isosweep.cli\n"
+        "for package in (isosweep.operations, isosweep.cli):\n"
         "    for module in pkgutil.iter_modules(package.__path__):\n"
         "        importlib.import_module(f'{package.__name__}.{module.name}')"
     )

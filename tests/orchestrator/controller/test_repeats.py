@@ -5,8 +5,8 @@ import pytest
 from scipy import stats
 
 from isosweep.analysis.repeats import describe_repeats, tied_with_best
-from isosweep.api.results import find_trial_with_weights
 from isosweep.errors import InputError
+from isosweep.operations.results import find_trial_with_weights
 from isosweep.protocol.records import Leader
 
 GRID = {"method": "grid", "run_cap": None, "parameters": {"x": {"values": [1, 2, 3, 4]}}}

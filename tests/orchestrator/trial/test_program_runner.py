@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from isosweep.checkpoints.folder_archive import MANIFEST, describe_result
+from isosweep.checkpoints.saved import Saved
 from isosweep.protocol.agent_api import Progress, Report
 from isosweep.trial import program_runner
-from isosweep.trial.folder_archive import MANIFEST, describe_result
-from isosweep.trial.messages import Saved, TrialEnded
+from isosweep.trial.messages import TrialEnded
 from isosweep.trial.session import TrialSession
 from support.trial import PROGRAM, FakeChannel, make_job
 

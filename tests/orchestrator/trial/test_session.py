@@ -8,10 +8,11 @@ from unittest import mock
 
 import pytest
 
+from isosweep.checkpoints.saved import Saved
 from isosweep.protocol.agent_api import Outcome, Report, Rollback
 from isosweep.protocol.records import AuditMark
 from isosweep.tracking import history, wandb_exporter
-from isosweep.trial.messages import Saved, Saving, StopRequest, TrialEnded
+from isosweep.trial.messages import Saving, StopRequest, TrialEnded
 from isosweep.trial.session import TrialSession
 from support.trial import PROGRAM, RECIPE, FakeChannel, make_job
 

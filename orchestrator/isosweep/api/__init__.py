@@ -1,4 +1,0 @@
-"""Launches, finds and controls a sweep, and prints nothing. The commands in `isosweep.cli` are built on it.
-
-Import the module that you need: `results` reads a sweep without loading the controller, which `launch` does load.
-"""

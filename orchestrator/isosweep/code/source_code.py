@@ -1,0 +1,179 @@
+"""Checks that this machine has the code that a sweep runs, and the same code as the launcher."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from isosweep.code import source_files
+from isosweep.code.source_files import module_file
+from isosweep.recipes import BUILT_IN_RECIPES
+from isosweep.sweepfile.schema import Sweep
+
+_UNCHECKED = "If it is only on the agents, their copies are not checked."
+_MAX_NAMES_SHOWN = 5
+_IMPORTS_LIGHTNING = re.compile(rb"(?m)^[^#\n]*\b(import|from)\b[^#\n]*\b(pytorch_)?lightning\b")
+_BUILT_IN_BY_MODULE = {recipe.function.partition(":")[0]: recipe for recipe in BUILT_IN_RECIPES.values()}
+_MAKES_TRAINER = re.compile(rb"Trainer\b|LightningCLI\b")
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Says how this machine's code differs from the launcher's."""
+
+    text: str
+    is_missing: bool
+    """Whether a file is absent here, and not only changed."""
+
+
+def digests(sweep: Sweep) -> dict[str, str] | None:
+    """Return a hash of each source file that the sweep runs, or None if its code is not on this machine.
+
+    A recipe's keys are module names, and a program's are paths with a slash in them.
+    """
+    if any(module_file(name) is None for name in sweep.modules):
+        return None
+    if sweep.recipe:
+        built_in = [name for name in sweep.modules if name in _BUILT_IN_BY_MODULE]
+        files = source_files.of_modules([name for name in sweep.modules if name not in built_in])
+        files |= {name: file for name in built_in if (file := module_file(name))}
+    else:
+        files = source_files.of_program(sweep)
+    return {name: _digest(name, file) for name, file in sorted(files.items())} or None
+
+
+def local_digests(names: Iterable[str], folder: Path | None = None) -> dict[str, str]:
+    """Return the hashes of those files and modules as they are in that folder, by default the working one."""
+    files = {name: (folder or Path()) / name if "/" in name else module_file(name, folder) for name in names}
+    return {name: _digest(name, file) for name, file in files.items() if file is not None}
+
+
+def version(file_digests: Mapping[str, str], archive: str | None = None) -> str | None:
+    """Return a short name for the code that has those hashes and that shipped archive, or None if it has neither."""
+    if not file_digests and archive is None:
+        return None
+    return hashlib.sha256(json.dumps([sorted(file_digests.items()), archive]).encode()).hexdigest()[:10]
+
+
+def difference(launchers_digests: Mapping[str, str], folder: Path | None = None) -> Difference | None:
+    """Return how the code in that folder, by default the working one, differs from the launcher's, if it does."""
+    base = Path() if folder is None or folder == Path.cwd() else folder  # A relative path keeps messages short.
+    missing = []
+    changed = []
+    for name, digest in launchers_digests.items():
+        file = base / name if "/" in name else module_file(name, folder)
+        if file is None or not file.is_file():
+            missing.append(name)
+        elif _digest(name, file) != digest:
+            changed.append(str(file.parent if name in _BUILT_IN_BY_MODULE else file))
+    if missing:
+        kind = "file" if "/" in missing[0] else "module"
+        names = ", ".join(missing[:_MAX_NAMES_SHOWN])
+        return Difference(f"there is no {kind} {names} in {folder or Path.cwd()}", is_missing=True)
+    if changed:
+        verb = "differs" if len(changed) == 1 else "differ"
+        names = ", ".join(changed[:_MAX_NAMES_SHOWN])
+        return Difference(f"{names} {verb} from the launcher's copy", is_missing=False)
+    return None
+
+
+def code_warnings(sweep: Sweep) -> Iterator[str]:
+    """Yield a warning for each thing that the sweep names and this machine lacks. An agent elsewhere may have it."""
+    if sweep.runs_pickled_function:
+        return
+    if not sweep.is_runnable:
+        yield "it names nothing to run. Launch it with --program train.py, or --recipe module:function."
+    elif _lacks_program(sweep):
+        yield f"there is no file {sweep.program} in {Path.cwd()}. {_UNCHECKED}"
+    elif sweep.recipe is None and not source_files.of_program(sweep):
+        yield f"the command names no script or module in {Path.cwd()}, so the agents' code is not checked."
+    elif sweep.recipe is None and sweep.method == "freeze_thaw" and not _may_resume(sweep):
+        yield (
+            "the program uses neither isobatch.Trainer nor SWEEP_CHECKPOINT_DIR, so it cannot resume. Its poor trials "
+            "are stopped for good, and not paused."
+        )
+    if sweep.recipe is None:
+        yield from _trainer_warnings(sweep)
+    for path in sweep.functions:
+        module, _, function = path.partition(":")
+        file = module_file(module)
+        if file is None:
+            yield f"there is no module {module} in {Path.cwd()}. {_UNCHECKED}"
+        elif not _may_define(file, function):
+            yield f"{file} has no function {function}. Check the name after the colon."
+
+
+def _lacks_program(sweep: Sweep) -> bool:
+    program = sweep.program
+    if not program or "${" in program:
+        return False
+    if program in source_files.modules_run(source_files.command_words(sweep)):
+        return False
+    return not (os.path.lexists(program) or shutil.which(program))
+
+
+def _may_resume(sweep: Sweep) -> bool:
+    """Return whether the program has our trainer, or mentions the folder for its own checkpoints."""
+    text = _program_text(sweep)
+    return sweep.training.replace_trainer or b"isobatch" in text or b"SWEEP_CHECKPOINT_DIR" in text
+
+
+def _trainer_warnings(sweep: Sweep) -> Iterator[str]:
+    """Suggest `replace_trainer` for a Lightning script, unless the file has decided either way."""
+    if "replace_trainer" in sweep.training.model_fields_set:
+        return
+    text = _program_text(sweep)
+    if _IMPORTS_LIGHTNING.search(text) and _MAKES_TRAINER.search(text) and b"isobatch" not in text:
+        yield (
+            "the program trains with Lightning's Trainer. With `training: {replace_trainer: true}` in the sweep file, "
+            "its batches are cut to fit each machine and it resumes exactly, unedited. Write false to hide this."
+        )
+
+
+def _program_text(sweep: Sweep) -> bytes:
+    """Return the program's command, parameters and source, to search in."""
+    texts = [repr(sweep.command).encode(), repr(sweep.parameters).encode()]
+    with suppress(OSError):
+        texts += [file.read_bytes() for file in source_files.of_program(sweep).values()]
+    return b"\n".join(texts)
+
+
+def _may_define(file: Path, function: str) -> bool:
+    """Return False only if the file's text rules out that the module has that name."""
+    pattern = rb"\b%b\b|import \*|__getattr__" % re.escape(function.encode())
+    with suppress(OSError):
+        return re.search(pattern, file.read_bytes()) is not None
+    return True
+
+
+def _digest(name: str, file: Path) -> str:
+    """Return the text by which two machines compare a file, or the whole package of a built-in recipe.
+
+    A built-in recipe that nobody has edited is known by the version of its results, so its sweeps survive an upgrade.
+    """
+    recipe = _BUILT_IN_BY_MODULE.get(name)
+    if recipe is None:
+        return _file_digest(file)
+    digest = package_digest(file.parent)
+    return f"results-{recipe.results_version}" if digest == recipe.unedited_digest else digest
+
+
+def package_digest(folder: Path) -> str:
+    """Return one hash of all the Python files in a package."""
+    file_digests = sorted(_file_digest(file) for file in folder.rglob("*.py"))
+    return hashlib.sha256("".join(file_digests).encode()).hexdigest()[:16]
+
+
+def _file_digest(file: Path) -> str:
+    """Return a hash of the file that is the same however git or an editor has ended its lines."""
+    try:
+        content = file.read_bytes()
+    except OSError:
+        return "unreadable"
+    lines = content.removeprefix(b"\xef\xbb\xbf").rstrip().splitlines()
+    return hashlib.sha256(b"\n".join(lines)).hexdigest()

@@ -1,0 +1,44 @@
+"""Checks that a sweep can be launched, changed and read from Python, with nothing printed."""
+
+import pytest
+
+from isosweep.controller.server import Listen
+from isosweep.errors import InputError
+from isosweep.operations.control import apply_action
+from isosweep.operations.launch import LaunchOptions, launch_sweep
+from isosweep.operations.results import open_results
+from isosweep.protocol.operator_api import ActionRequest
+from isosweep.settings import Settings
+from support.service import sweep
+
+ON_A_FREE_PORT = LaunchOptions(Listen(port=0))
+
+
+@pytest.fixture
+def settings(tmp_path, monkeypatch):
+    monkeypatch.setenv("SWEEP_HOME", str(tmp_path))
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    return Settings.load()
+
+
+def test_a_sweep_is_changed_with_its_controller_and_then_without_it(settings, capfd):
+    warnings = []
+    with launch_sweep(settings, sweep(), ON_A_FREE_PORT, warnings.append):
+        paused = apply_action("pause", ActionRequest(), database=None)
+    cancelled = apply_action("cancel", ActionRequest(), database=None)
+    assert (paused.result.status.state, paused.has_controller) == ("paused", True)
+    assert (open_results(None).status("s").state, cancelled.has_controller) == ("cancelled", False)
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_second_launch_submits_to_the_running_controller_unless_a_flag_contradicts_it(settings, tmp_path):
+    warnings = []
+    with launch_sweep(settings, sweep(), ON_A_FREE_PORT, warnings.append) as first:
+        with launch_sweep(settings, sweep(name="t"), ON_A_FREE_PORT, warnings.append) as second:
+            assert (second.accepted.name, second.server, second.address) == ("t", None, first.address)
+        on_another_database = LaunchOptions(Listen(), database=str(tmp_path / "other.db"))
+        with (
+            pytest.raises(InputError, match="does not match --db"),
+            launch_sweep(settings, sweep(), on_another_database, warnings.append),
+        ):
+            pass

@@ -1,0 +1,1 @@
+"""Joins the core to training frameworks. Each adapter is a package of its own."""

@@ -1,0 +1,1 @@
+"""Joins the core to PyTorch Lightning. `isobatch.Trainer` is built from these parts."""
