@@ -12,6 +12,6 @@ def test_the_solver_and_the_controller_load_without_torch():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-@pytest.mark.parametrize("name", isobatch.__all__)
+@pytest.mark.parametrize("name", [name for name in isobatch.__all__ if not name.isupper()])
 def test_each_public_name_loads(name):
     assert getattr(isobatch, name).__name__ == name
