@@ -2,6 +2,7 @@ import gc
 import os
 import random
 import sys
+import tempfile
 from pathlib import Path
 from unittest import mock
 
@@ -46,7 +47,17 @@ def pytest_runtest_setup(item):
 
 def pytest_addoption(parser):
     parser.addoption("--require-services", action="store_true", help="A skipped service test fails.")
+    parser.addoption("--cold-start", action="store_true", help="No process of a test shares its imports.")
     parser.addoption("--lowest", help="The `sweep` command of an environment with the lowest declared versions.")
+
+
+def pytest_configure(config):
+    """Make the folder through which processes share their imports. Its servers exit when it is deleted."""
+    is_worker = "PYTEST_XDIST_WORKER" in os.environ
+    if sys.platform == "linux" and not is_worker and not config.getoption("cold_start"):
+        folder = tempfile.TemporaryDirectory(prefix="imports-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["TEST_IMPORT_SERVERS"] = folder.name
 
 
 @pytest.hookimpl(wrapper=True)

@@ -3,7 +3,6 @@
 import re
 import signal
 
-import psutil
 import pytest
 
 from support.shell import eventually
@@ -35,7 +34,7 @@ def test_a_killed_agent_leaves_nothing_and_its_trial_resumes_as_the_same_run(she
     for process in doomed.trial_processes()[:1]:
         process.parent().suspend(), process.suspend()
     doomed.process.kill()
-    eventually(lambda: [process.pid for process in shell.processes()] == [launch.process.pid])
+    eventually(lambda: {process.pid for process in shell.processes()} == {launch.process.pid, launch.process.real.pid})
     (shell.folder / "hold").unlink()
     assert "resumed from update 2" in shell.run("agent", "--exit-when-done", "--max-micro-batch=7").stdout
     launch.wait()
@@ -51,7 +50,7 @@ def test_pre_emption_under_ddp_redoes_nothing_and_one_device_finishes_the_trial(
     (shell.folder / "hold").touch()
     agent = shell.start("agent", "--devices-per-trial=2")
     eventually((shell.folder / "held").exists)
-    for process in [psutil.Process(agent.process.pid), *agent.family()]:  # as a cluster does
+    for process in [agent.process.real, *agent.family()]:  # as a cluster does
         process.send_signal(signal.SIGTERM)
     (shell.folder / "hold").unlink()
     assert "trial 0 will run again: it was handed back" in agent.wait()

@@ -14,6 +14,8 @@ from pathlib import Path
 
 import psutil
 
+from support.site.shared_imports import FOLDER_VARIABLE, real_pid
+
 
 def eventually(condition, seconds=90):
     """Poll for something that another process will make true, and return it."""
@@ -24,11 +26,40 @@ def eventually(condition, seconds=90):
     return result
 
 
+def _real(process):
+    """The process that does this one's work, which is another if this is a proxy: see `shared_imports.py`."""
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(real_pid(process.pid))
+    return process
+
+
+def _descendants(process):
+    for child in process.children(recursive=True):
+        yield child
+        if (real := _real(child)) != child:
+            yield real
+            with suppress(psutil.NoSuchProcess):
+                yield from _descendants(real)
+
+
+class Process(subprocess.Popen):
+    """A process whose signals go to its fork if it is a proxy, since a proxy cannot pass SIGSTOP on."""
+
+    @property
+    def real(self):
+        return _real(psutil.Process(self.pid))
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                self.real.send_signal(number)
+
+
 class Background:
     def __init__(self, command, log, **options):
         self._log = log
         with log.open("w") as file:
-            self.process = subprocess.Popen(command, stdout=file, stderr=file, stdin=subprocess.DEVNULL, **options)
+            self.process = Process(command, stdout=file, stderr=file, stdin=subprocess.DEVNULL, **options)
 
     @property
     def output(self):
@@ -39,17 +70,18 @@ class Background:
         assert text in self.output, self.output
 
     def family(self):
-        return psutil.Process(self.process.pid).children(recursive=True)
+        """Every process below this one."""
+        return list(_descendants(self.process.real))
 
     def trial_processes(self):
         """An agent's: below its fork server are the supervisors, and below each of those a rank."""
-        helpers = psutil.Process(self.process.pid).children()
+        helpers = [_real(child) for child in self.process.real.children()]
         return [rank for helper in helpers for supervisor in helper.children() for rank in supervisor.children()]
 
     def kill_all(self):
         """As a power cut does: all are frozen first, so that none sees another go."""
         with suppress(psutil.NoSuchProcess):
-            family = [psutil.Process(self.process.pid), *self.family()]
+            family = [self.process.real, *self.family()]
             for act in (psutil.Process.suspend, psutil.Process.kill):
                 for process in family:
                     with suppress(psutil.Error):
@@ -92,6 +124,10 @@ class Shell:
         """Every live process that descends from this shell's, whoever its parent is now."""
         found = psutil.process_iter(["environ"])
         return [process for process in found if (process.info["environ"] or {}).get("TEST_MARK") == self._mark]
+
+    def start_cold(self):
+        """Make every process that is started from now on do its own imports, as on a user's machine."""
+        self.env.pop(FOLDER_VARIABLE, None)
 
     def run(self, *arguments, status=0, env=None, cwd=None, timeout=360):
         command, env = [*self.command, *map(str, arguments)], self.env | (env or {})

@@ -41,7 +41,7 @@ def test_a_file_that_another_program_has_locked(service):
 
 def test_it_stays_unhealthy_for_as_long_as_writes_fail(shell):
     url = shell.serve()
-    controller = psutil.Process(shell.controller.process.pid)
+    controller = shell.controller.process.real
     limits = controller.rlimit(psutil.RLIMIT_FSIZE)
     controller.rlimit(psutil.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
     eventually(lambda: status_of(url) == 503, 20)

@@ -1,7 +1,9 @@
 """Installs the simulated GPU as soon as the process has imported torch."""
 
 import importlib.util
+import runpy
 import sys
+from pathlib import Path
 
 
 class TorchFinder:
@@ -21,3 +23,7 @@ class TorchFinder:
 
 
 sys.meta_path.insert(0, TorchFinder())
+
+_OTHER_SITE = Path(__file__).parents[2] / "site"  # This file hides that folder's, which every test's process needs.
+if str(_OTHER_SITE) in sys.path:
+    runpy.run_path(str(_OTHER_SITE / "sitecustomize.py"))
