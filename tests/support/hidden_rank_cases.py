@@ -19,6 +19,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 
 import isobatch
+from support.ranks import avoid_preemption
 from support.training import Classifier, ours, table
 
 TRAINING_ROWS = 31
@@ -377,5 +378,6 @@ def run_ranks(devices, folder):
 
 
 if __name__ == "__main__":
+    avoid_preemption()
     for count in (2, 3):
         run_ranks(count, Path(sys.argv[1]) / str(count))

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 import isobatch
 from support import unchanged
 from support.modules import Gan, Logging, Poisoned
+from support.ranks import avoid_preemption
 from support.training import Classifier, CountingTagger, FailInBackward, fitted, ours, plain, sentences, table
 
 
@@ -206,5 +207,6 @@ def cases(rank):
 
 
 if __name__ == "__main__":
+    avoid_preemption()
     own_rank = int(os.environ["LOCAL_RANK"])
     torch.save(dict(cases(own_rank)), Path(sys.argv[1]) / f"{own_rank}.pt")
