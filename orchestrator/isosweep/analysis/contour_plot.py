@@ -7,7 +7,7 @@ import numpy as np
 from scipy.interpolate import griddata
 from scipy.spatial import QhullError
 
-from isosweep.analysis.params import BatchAndLrParams, is_number, varied_params
+from isosweep.analysis.params import BatchAndLrParams, varied_params
 from isosweep.analysis.plots import (
     BLACK,
     BLUE,
@@ -27,6 +27,7 @@ from isosweep.analysis.recommend import LrPowerLaw
 from isosweep.analysis.response_surface import CONFIDENCE
 from isosweep.protocol.operator_api import SweepHistory
 from isosweep.protocol.records import TrialRecord
+from isosweep.sweepfile.fields import is_number
 
 _HEIGHT = 460
 _HEATMAP_CELLS = 160

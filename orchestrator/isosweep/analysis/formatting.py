@@ -1,6 +1,21 @@
-"""Writes the numbers, counts and durations in a report's sentences and figures."""
+"""Writes text, numbers, counts and durations for a terminal, a notebook or a report."""
 
+import re
 from typing import Any
+
+
+def sanitize(text: str) -> str:
+    """Replace each control character, other than a tab or a line feed, with a question mark."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text)
+
+
+def format_value(value: Any) -> str:
+    """Return a value as text, with a dash for None and six significant digits for a float."""
+    if value is None:
+        return "-"
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return str(value)
 
 
 def format_number(value: Any) -> str:

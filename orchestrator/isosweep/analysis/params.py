@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
 from isobatch import scale_lr
 from isosweep.errors import InputError, suggest
 from isosweep.protocol.records import TrialRecord
+from isosweep.sweepfile.fields import is_number
 from isosweep.sweepfile.schema import Sweep
 
 # The usual names, with the likeliest first.
@@ -137,11 +138,6 @@ def varied_params(trials: Sequence[TrialRecord]) -> list[str]:
         if len(values) > 1:
             varied.append(name)
     return varied
-
-
-def is_number(value: Any) -> TypeGuard[float]:
-    """Return whether a value is an int or a float, and not a bool."""
-    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def _find_by_name(sweep: Sweep, usual_names: tuple[str, ...]) -> str | None:

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from isosweep.analysis.formatting import format_number
-from isosweep.analysis.params import is_number, varied_params
+from isosweep.analysis.params import varied_params
 from isosweep.analysis.summary import rank_trials
 from isosweep.protocol.operator_api import SweepHistory
 from isosweep.protocol.records import TrialRecord, TrialWithCurve
+from isosweep.sweepfile.fields import is_number
 from isosweep.sweepfile.schema import Sweep
 
 Figure = dict[str, Any]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
-from isosweep.analysis.params import BatchAndLr, BatchAndLrParams, is_number, varied_params
+from isosweep.analysis.params import BatchAndLr, BatchAndLrParams, varied_params
 from isosweep.analysis.response_surface import (
     CONFIDENCE,
     MIN_POINTS,
@@ -21,6 +21,7 @@ from isosweep.analysis.response_surface import (
 )
 from isosweep.protocol.records import TrialRecord
 from isosweep.search.large_values import LARGEST_PLAIN_VALUE
+from isosweep.sweepfile.fields import is_number
 
 RULE_EXPONENTS = {"linear": 1.0, "sqrt": 0.5}
 """The usual scaling rules, each as the power of the batch by which it multiplies the rate."""

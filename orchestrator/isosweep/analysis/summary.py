@@ -12,13 +12,14 @@ from optuna.importance import PedAnovaImportanceEvaluator
 
 from isosweep.analysis.budget_trend import BudgetTrend, fit_trend
 from isosweep.analysis.formatting import format_count, format_duration, format_number
-from isosweep.analysis.params import BatchAndLrParams, is_number, varied_params
+from isosweep.analysis.params import BatchAndLrParams, varied_params
 from isosweep.analysis.recommend import RULE_EXPONENTS, InconclusiveFitError, LrPowerLaw, fit_power_law
 from isosweep.analysis.repeats import describe_repeats
 from isosweep.analysis.response_surface import CONFIDENCE
 from isosweep.protocol.operator_api import SweepHistory
 from isosweep.protocol.records import TrialRecord, TrialWithCurve
 from isosweep.search.study import Space
+from isosweep.sweepfile.fields import is_number
 from isosweep.sweepfile.parameters import Parameter
 from isosweep.sweepfile.schema import GUIDED_METHODS, Sweep
 

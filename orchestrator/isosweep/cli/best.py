@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from isosweep.analysis.wording import describe_trial
 from isosweep.cli import output
 from isosweep.cli.options import AsJson, Batch, BatchName, Budget, BudgetName, DatabaseUrl, LrName, SweepName
 from isosweep.errors import InputError, SweepError
@@ -29,12 +30,7 @@ def best(
     database: DatabaseUrl = None,
 ) -> None:
     """Show a sweep's best complete trial. With --yaml --budget, write the file for a run of that length."""
-    from isosweep.operations.results import (
-        describe_download,
-        download_checkpoint,
-        find_trial_with_weights,
-        open_results,
-    )
+    from isosweep.operations import results
 
     if as_json and as_yaml:
         raise InputError("--json and --yaml each take standard output. Keep one.")
@@ -42,15 +38,13 @@ def best(
         raise InputError("--budget needs --yaml. To see the batch and the rate alone, use `sweep recommend --budget`.")
     if batch is not None and budget is None:
         raise InputError("--batch needs --yaml and --budget. To see a rate alone, use `sweep recommend --batch`.")
-    source = open_results(database)
+    source = results.open_results(database)
     status = source.status(sweep)
-    trial = status.best
-    if trial is None:
-        raise SweepError(f"No trial has completed with a value. {output.describe_sweep(status)}")
+    trial = results.require_best(status)
     if checkpoint is not None:
-        number = find_trial_with_weights(source, status)
-        record = download_checkpoint(source, status.name, number, checkpoint)
-        output.print_stderr(describe_download(source, status, number, record, checkpoint))
+        number = results.find_trial_with_weights(source, status)
+        record = results.download_checkpoint(source, status.name, number, checkpoint)
+        output.print_stderr(results.describe_download(source, status, number, record, checkpoint))
 
     if as_yaml:
         from isosweep.analysis import exports
@@ -76,7 +70,7 @@ def _print_best(status: "SweepStatus", trial: "TrialRecord", trials: "list[Trial
         version_fields = {"code_versions": versions} if versions else {}
         output.print_json(trial.model_dump(mode="json") | _repeat_fields(status) | version_fields)
         return
-    output.print_line(output.describe_trial(trial, status.metric, f"Best trial {trial.number} of {status.name}"))
+    output.print_line(describe_trial(trial, status.metric, f"Best trial {trial.number} of {status.name}"))
     output.print_leaders(status)
     if versions:
         output.print_line(describe_versions(versions))

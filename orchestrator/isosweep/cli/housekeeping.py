@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Context, Option
 
 from isobatch.units import format_bytes
+from isosweep.analysis.formatting import format_value, sanitize
 from isosweep.cli import output
 from isosweep.cli.options import AsJson, DatabaseUrl
 from isosweep.errors import InputError, SweepError
@@ -107,7 +108,7 @@ def _has_unfinished_jobs() -> bool:
 
 
 def _row(sweep: "SweepSummary") -> list[object]:
-    best = f"{sweep.metric} {output.format_value(sweep.best.value)}" if sweep.best else None
+    best = f"{sweep.metric} {format_value(sweep.best.value)}" if sweep.best else None
     started = f"{datetime.fromtimestamp(sweep.created_at):%Y-%m-%d %H:%M}"
     return [sweep.name, sweep.state, sum(sweep.counts.values()), best, started, format_bytes(sweep.bytes)]
 
@@ -118,7 +119,7 @@ def _confirm(sweep: "SweepSummary") -> None:
         f"Delete {sweep.name}, with its {sum(sweep.counts.values())} trial(s) and {format_bytes(sweep.bytes)} of "
         "checkpoints, logs, shipped code and what trials wrote beside that code? This cannot be undone. [y/N] "
     )
-    print(output.sanitize(question), end="", file=sys.stderr, flush=True)
+    print(sanitize(question), end="", file=sys.stderr, flush=True)
     answer = sys.stdin.readline()
     if not answer:
         output.print_stderr("")

@@ -1,30 +1,28 @@
 """Holds `sweep launch` and `serve`, which start a sweep and a controller."""
 
-import os
 import shlex
 import threading
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from isosweep.cli import output
-from isosweep.cli.options import DatabaseUrl, Overrides, Program, Recipe, SweepFile, read_sweep
-from isosweep.errors import SweepError
+from isosweep.cli.options import DatabaseUrl, Overrides, Program, Recipe, SweepFile, parse_size, read_sweep
 
 if TYPE_CHECKING:
-    from isosweep.operations.launch import LaunchedSweep
-    from isosweep.protocol.records import SweepStatus
-    from isosweep.settings import Address, Settings
-    from isosweep.sweepfile.schema import Sweep
-
-MAX_AGENTS = 256
+    from isosweep.settings import Settings
 
 _Host = Annotated[str | None, Option(help="Where to listen. 0.0.0.0 lets other machines attach. Default: loopback.")]
 _Port = Annotated[int | None, Option(min=0, max=65535, help="0 picks a free port. Default: 7711 if it is free.")]
 _Certificate = Annotated[Path | None, Option("--tls-cert", metavar="FILE", help="Serve HTTPS, with this PEM file.")]
 _Key = Annotated[Path | None, Option("--tls-key", metavar="FILE", help="The certificate's key, if it is not in there.")]
+_MEMORY_LIMITS = Option(
+    "--memory-limit",
+    parser=parse_size,
+    metavar="SIZE",
+    help="The local agents' memory for tensors on each device, such as 2GiB. Give it once, or once for each agent.",
+)
 
 
 def launch(
@@ -40,7 +38,8 @@ def launch(
         str | None, Option("--from", metavar="NAME", help="Start with that earlier sweep's curves and checkpoints.")
     ] = None,
     run_cap: Annotated[int | None, Option(help="Instead of the file's run_cap.")] = None,
-    agents: Annotated[int, Option(min=0, max=MAX_AGENTS, help="Also start this many agents here.")] = 0,
+    agents: Annotated[int, Option(min=0, help="Also start this many agents on this machine.")] = 0,
+    memory_limits: Annotated[list[int] | None, _MEMORY_LIMITS] = None,
     host: _Host = None,
     port: _Port = None,
     certificate: _Certificate = None,
@@ -52,44 +51,23 @@ def launch(
     ] = False,
 ) -> None:
     """Start a sweep, or continue an interrupted one, and follow it to its best trial."""
+    from isosweep.cli import progress
     from isosweep.controller.server import Listen
-    from isosweep.operations.background import start_agents
-    from isosweep.operations.launch import LaunchOptions, launch_sweep
-    from isosweep.settings import Settings
+    from isosweep.operations.launch import LaunchOptions
+    from isosweep.operations.run import run_sweep
 
-    # W&B's variables come before the file's keys, so these two flags replace both.
-    if project:
-        os.environ["WANDB_PROJECT"] = project
-    if entity:
-        os.environ["WANDB_ENTITY"] = entity
-    sweep = read_sweep(
-        file,
-        overrides,
-        is_search=True,
-        program=program,
-        recipe=recipe,
-        name=name,
-        run_cap=run_cap,
-        project=project or None,
-        entity=entity or None,
-        ship_code=ship_code or None,
-    )
-    settings = Settings.load()
+    keys = {"program": program, "recipe": recipe, "name": name, "project": project or None, "entity": entity or None}
+    sweep = read_sweep(file, overrides, is_search=True, run_cap=run_cap, ship_code=ship_code or None, **keys)
     listen = Listen(host, port, certificate, key)
-    options = LaunchOptions(
-        listen, database, new=new, detach=detach, has_local_agents=agents > 0, from_sweep=from_sweep
-    )
-
-    with launch_sweep(settings, sweep, options, output.print_warning, output.print_line) as launched:
-        print_launched(settings, launched, agents, output.print_line)
-        if detach:
-            sweep_name = launched.accepted.name
-            start_agents(settings, sweep_name, agents, detach=True)
-            output.print_line(f"It runs in the background. See it with: sweep status {shlex.quote(sweep_name)}")
-            return
-        status = _run_to_the_end(settings, launched, sweep, agents)
-    if status.needs_user:
-        raise SweepError(status.error)
+    options = LaunchOptions(listen, database, new, detach, agents, memory_limits or (), project, entity, from_sweep)
+    try:
+        launched = run_sweep(sweep, options, progress)
+    except KeyboardInterrupt as interrupt:
+        for note in getattr(interrupt, "__notes__", ()):
+            output.print_stderr(note)
+        raise
+    if detach:
+        output.print_line(f"It runs in the background. See it with: sweep status {shlex.quote(launched.name)}")
 
 
 def serve(
@@ -101,7 +79,9 @@ def serve(
     until_done: Annotated[bool, Option("--until-done", hidden=True)] = False,  # Passed by `launch --detach`.
 ) -> None:
     """Run a lasting controller, to which `sweep launch` submits."""
+    from isosweep.cli import progress
     from isosweep.controller.server import Listen, Server
+    from isosweep.operations.run import print_how_to_attach
     from isosweep.settings import Settings
     from isosweep.storage.database import Database
 
@@ -115,66 +95,11 @@ def serve(
             if until_done:  # Its output is a log file, which is no place for a token.
                 server.wait_until_done()
                 return
-            _print_how_to_attach(server.address, _printable_agent_token(settings), output.print_line)
+            print_how_to_attach(server.address, _printable_agent_token(settings), progress)
             try:
                 threading.Event().wait()
             except KeyboardInterrupt:
                 output.print_line("Stopped. Its sweeps go on when it is started again.")
-
-
-def _run_to_the_end(settings: "Settings", launched: "LaunchedSweep", sweep: "Sweep", agents: int) -> "SweepStatus":
-    """Run the local agents and show progress until the sweep ends, then print and return its status.
-
-    A controller in this process is kept up until its other sweeps have ended too.
-    """
-    from isosweep.cli.progress import follow_sweep
-    from isosweep.operations.background import interrupted_if_all_fail, local_agents
-
-    server = launched.server
-    try:
-        with local_agents(settings, launched.accepted.name, agents) as started, interrupted_if_all_fail(started):
-            status = follow_sweep(launched.client, launched.accepted, sweep)
-    except KeyboardInterrupt:
-        if server:
-            output.print_stderr("Interrupted. Run the same command to continue the sweep.")
-        else:
-            output.print_stderr("Interrupted. The sweep goes on in its controller.")
-        raise
-    if status.state == "paused":
-        return status
-    if server and not server.controller.is_done:
-        output.print_line("This sweep has ended. Its controller stays up for the others that were submitted to it.")
-    output.print_status(status)
-    if server:
-        server.wait_until_done()
-    return status
-
-
-def print_launched(
-    settings: "Settings", launched: "LaunchedSweep", agents: int, print_line: Callable[[str], None]
-) -> None:
-    """Print what the controller said of the sweep, and how to attach agents to it."""
-    for line in launched.accepted.notes:
-        print_line(line)
-    if launched.address is None:
-        command = f"SWEEP_TOKEN=... sweep agent --url {settings.url}"
-        print_line(f"Attach a machine with the controller's agent token:\n  {command}")
-    else:
-        _print_how_to_attach(launched.address, settings.stored_token("agent"), print_line)
-    print_line(f"Starting {agents} agent(s) here." if agents else "Trials start once an agent is attached.")
-
-
-def _print_how_to_attach(address: "Address", token: str, print_line: Callable[[str], None]) -> None:
-    if address.public_url is None:
-        print_line(f"Attach an agent from another terminal:\n  sweep agent --url {address.url}")
-        print_line("For other machines to attach, start with --host 0.0.0.0.")
-        return
-    command = f"SWEEP_TOKEN={token} sweep agent --url {shlex.quote(address.public_url)}"
-    print_line(f"Attach another machine:\n  {command}")
-    if address.certificate is None:
-        output.print_warning("this port is not encrypted. Unless you trust the network, use --tls-cert.")
-    else:
-        print_line("If that machine does not trust the certificate, copy it there and name it in SWEEP_CA.")
 
 
 def _printable_agent_token(settings: "Settings") -> str:

@@ -9,6 +9,7 @@ from typing import Any, Literal, NoReturn
 from isosweep import host
 from isosweep.agent import processes
 from isosweep.agent.devices import DeviceLimits
+from isosweep.analysis.wording import describe_trial, describe_varied_params
 from isosweep.cli import output
 from isosweep.cli.agent import open_device_pool
 from isosweep.code import source_code
@@ -54,7 +55,7 @@ def run_job(action: _Action, sweep: Sweep, limits: DeviceLimits, as_json: bool, 
 
 def print_record(record: TrialRecord, sweep: Sweep, as_json: bool) -> None:
     """Print the record of a trial that has ended."""
-    text = output.describe_trial(record, sweep.objective.name, "Complete")
+    text = describe_trial(record, sweep.objective.name, "Complete")
     _print_result(record.model_dump(mode="json"), text, as_json)
 
 
@@ -107,8 +108,8 @@ class Follower:
 
     def run(self) -> TrialEnded | TaskResult:
         """Run the job to its end, and return its last message."""
-        if self.job.action != "prepare":
-            self.show(self.record.settings)
+        if self.job.action != "prepare" and (params := describe_varied_params(self.job.sweep, self.record)):
+            self.show(params)
         with processes.started(self.job, log=None) as trial:
             while not isinstance(message := trial.receive(_POLL_SECONDS), TrialEnded | TaskResult):
                 self.on_message(message, trial)

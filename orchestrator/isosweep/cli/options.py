@@ -53,7 +53,8 @@ def parse_duration(text: str) -> float:
     return seconds
 
 
-def _parse_size(text: str) -> int:
+def parse_size(text: str) -> int:
+    """Return the bytes in a size such as `2GiB`."""
     try:
         return parse_bytes(text)
     except UsageError as error:
@@ -88,7 +89,7 @@ LrName = Annotated[str | None, Option(metavar="NAME", help="The learning rate's 
 BudgetName = Annotated[str | None, Option(metavar="NAME", help="The parameter that says how long a script trains.")]
 
 # What a trial may use of this machine.
-MemoryLimit = Annotated[int | None, Option(parser=_parse_size, metavar="SIZE", help="Per device, such as 2GiB.")]
+MemoryLimit = Annotated[int | None, Option(parser=parse_size, metavar="SIZE", help="Per device, such as 2GiB.")]
 MaxMicroBatch = Annotated[
     float | None,
     Option(callback=require_positive, metavar="N", help="Skip the probe, and put at most this in a micro-batch."),

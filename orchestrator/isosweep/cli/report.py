@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from isosweep.analysis.wording import describe_sweep
 from isosweep.cli import output
 from isosweep.cli.options import AsJson, Batch, BatchName, Budget, BudgetName, DatabaseUrl, LrName, SweepName
 from isosweep.errors import InputError
@@ -44,7 +45,7 @@ def report(
         target.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:
         raise InputError(f"Cannot write {target}: {error.strerror}. Give -o a file in a folder with room.") from None
-    output.print_line(f"Wrote {target}. {output.describe_sweep(history.status)}")
+    output.print_line(f"Wrote {target}. {describe_sweep(history.status)}")
     if history.status.best:
         for warning in edge_warnings(history.sweep, history.status.best, history.trials):
             output.print_line(warning)

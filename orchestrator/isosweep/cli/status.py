@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from isobatch.units import format_bytes
+from isosweep.analysis.formatting import sanitize
 from isosweep.cli import output
 from isosweep.cli.options import MAX_TRIAL_NUMBER, AsJson, DatabaseUrl, SweepName, SweepOfTrial
 from isosweep.errors import InputError, SweepError
@@ -82,7 +83,7 @@ def logs(
     if not piece.text and not follow:
         output.print_stderr(f"Trial {trial} of {name} has no output yet.")
     while piece.text or (follow and not piece.trial_has_ended):
-        sys.stdout.write(output.sanitize(_strip_terminal_codes(piece.text)))
+        sys.stdout.write(sanitize(_strip_terminal_codes(piece.text)))
         sys.stdout.flush()
         if not piece.text:
             time.sleep(_FOLLOW_SECONDS)

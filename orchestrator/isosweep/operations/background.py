@@ -2,11 +2,9 @@
 
 import itertools
 import os
-import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -40,21 +38,28 @@ class BackgroundCommand:
             )
 
     def last_line(self) -> str:
-        """Return the last line of its output, which says why it failed if it did."""
+        """Return the last line of the command's output, which says why it failed if it did."""
         lines = self.log.read_text(errors="replace").strip().splitlines()
         return lines[-1] if lines else "It printed nothing."
 
 
-def start_agents(settings: Settings, sweep: str, count: int, *, detach: bool) -> list[BackgroundCommand]:
-    """Start `count` agents that divide this machine among them, and exit when the sweep ends.
+def agent_name(index: int) -> str:
+    """Return the name of the local agent with that index."""
+    return f"{socket.gethostname()}-{index}"
+
+
+def start_agents(settings: Settings, sweep: str, limits: Sequence[int | None], detach: bool) -> list[BackgroundCommand]:
+    """Start an agent for each memory limit, where None is no limit. They divide this machine, and exit with the sweep.
 
     Unless they are detached, they also stop when this process dies.
     """
     log_dir = settings.folder("logs")
     _delete_old_logs(log_dir)
     agents = []
-    for index in range(count):
-        flags = ["--exit-when-done", "--name", f"{socket.gethostname()}-{index}", "--share", str(index), str(count)]
+    for index, limit in enumerate(limits):
+        flags = ["--exit-when-done", "--name", agent_name(index), "--share", str(index), str(len(limits))]
+        if limit is not None:
+            flags.append(f"--memory-limit={limit}")
         if not detach:
             flags += ["--parent", str(os.getpid())]
         log = log_dir / f"agent-{os.getpid()}-{next(_log_numbers)}.log"
@@ -68,13 +73,13 @@ def raise_if_all_failed(agents: Sequence[BackgroundCommand]) -> None:
         status = agents[0].process.returncode
         if status < 0:
             raise SweepError(f"The local agents were killed by signal {-status}. Run the same command again to go on.")
-        raise SweepError(f"The local agents failed. {agents[0].last_line()} (from {agents[0].log})") from None
+        raise SweepError(f"The local agents failed. {agents[0].last_line()} (from {agents[0].log})")
 
 
 @contextmanager
-def local_agents(settings: Settings, sweep: str, count: int) -> Iterator[list[BackgroundCommand]]:
-    """Run `count` agents for the length of the block. If that raises, they hand their trials back."""
-    agents = start_agents(settings, sweep, count, detach=False)
+def local_agents(settings: Settings, sweep: str, limits: Sequence[int | None]) -> Iterator[list[BackgroundCommand]]:
+    """Run an agent for each memory limit during the block. If the block raises, they hand their trials back."""
+    agents = start_agents(settings, sweep, limits, detach=False)
     timeout = _EXIT_SECONDS
     try:
         yield agents
@@ -85,31 +90,6 @@ def local_agents(settings: Settings, sweep: str, count: int) -> Iterator[list[Ba
         raise
     finally:
         _wait_or_kill(agents, timeout)
-
-
-@contextmanager
-def interrupted_if_all_fail(agents: Sequence[BackgroundCommand]) -> Iterator[None]:
-    """Make the block raise `SweepError` if all the agents fail, instead of waiting for ever.
-
-    It is interrupted with SIGTERM, so it must run in the main thread, with a handler for that signal that raises.
-    """
-    block_ended = threading.Event()
-    all_failed = threading.Event()
-
-    def interrupt_if_all_fail() -> None:
-        if agents and all(agent.process.wait() != 0 for agent in agents) and not block_ended.is_set():
-            all_failed.set()
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
-
-    threading.Thread(target=interrupt_if_all_fail, daemon=True).start()
-    try:
-        yield
-    except BaseException:
-        if all_failed.is_set():
-            raise_if_all_failed(agents)
-        raise
-    finally:
-        block_ended.set()
 
 
 def _wait_or_kill(agents: Sequence[BackgroundCommand], timeout: float) -> None:

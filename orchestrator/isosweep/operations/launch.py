@@ -1,7 +1,7 @@
 """Submits a sweep to a controller, and starts that controller if none is running."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,8 +28,9 @@ from isosweep.sweepfile.schema import Sweep
 _START_SECONDS = 40
 """How long another launch may take to start its controller, which includes asking W&B for a sweep."""
 _START_SECONDS_WITH_DB = 3
-"""The same wait when `--db` was given, since that database's controller may belong to another state folder."""
+"""How long to wait for another launch's controller with `--db`, whose controller may have another state folder."""
 _POLL_SECONDS = 0.1
+_MAX_AGENTS = 256
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,33 @@ class LaunchOptions:
     """Whether to start afresh, even if an interrupted sweep could go on."""
     detach: bool = False
     """Whether a new controller gets a process of its own, which outlives this one."""
-    has_local_agents: bool = False
-    """Whether the caller will start agents here, which need the state folder and the sweep's `checkpoint_url`."""
+    agents: int = 0
+    """How many agents to start on this machine."""
+    memory_limits: Sequence[int] = ()
+    """The bytes that the local agents may use on a device: one number for all of them, or one for each."""
+    project: str | None = None
+    entity: str | None = None
     from_sweep: str | None = None
     """The name of an earlier sweep, whose curves and checkpoints a new one starts with."""
     function: Callable[..., Any] | None = None
     """The function that trials run, if the sweep is launched from Python with one."""
+
+    def __post_init__(self) -> None:
+        for name, value, highest in (("agents", self.agents, _MAX_AGENTS), ("port", self.listen.port or 0, 65535)):
+            if not isinstance(value, int) or not 0 <= value <= highest:
+                hint = " Pass a function as function=..." if callable(value) else ""
+                raise InputError(f"{name} must be a whole number from 0 to {highest}, not {value!r}.{hint}")
+        if self.memory_limits and (self.agents == 0 or len(self.memory_limits) not in (1, self.agents)):
+            raise InputError(
+                f"--memory-limit was given {len(self.memory_limits)} time(s), and --agents is {self.agents}. "
+                "It applies to the agents that start here: give it once for all of them, or once for each."
+            )
+
+    @property
+    def limit_of_each_agent(self) -> Sequence[int | None]:
+        """The memory limit of each local agent, or None for one that has no limit."""
+        limits: list[int | None] = [*self.memory_limits] or [None]
+        return limits * self.agents if len(limits) == 1 else limits
 
 
 @dataclass(frozen=True)
@@ -74,15 +96,15 @@ def launch_sweep(
 ) -> Iterator[LaunchedSweep]:
     """Submit a sweep to the controller that SWEEP_URL names, to the one on this machine, or else to a new one.
 
-    A new controller that is not detached runs in this process until the block ends. No agent is started: see
-    `isosweep.operations.background` for that. Raises `InputError` if the options contradict a running controller.
+    A new controller that is not detached runs in this process until the block ends. No agent is started:
+    `run.run_sweep` does that. Raises `InputError` if the options contradict a running controller.
     """
     client = OperatorClient(settings)
     for warning in source_code.code_warnings(sweep):
         on_warning(warning)
-    if options.has_local_agents or not client.is_named:
+    if options.agents or not client.is_named:
         settings.require_writable()
-    _check_checkpoint_url(sweep, options.has_local_agents, on_warning)
+    _check_checkpoint_url(sweep, options.agents > 0, on_warning)
 
     shipment = _pack_code(settings, sweep, options, on_note)
     code = source_code.digests(sweep)
@@ -124,7 +146,7 @@ def _pack_code(
     if sweep.ship_code:
         for line in shipment.project.describe():
             on_note(line)
-    if options.has_local_agents:
+    if options.agents:
         problem, _ = check_packages(shipment.manifest, [], Path.cwd())
         if problem is not None:
             raise InputError(f"The local agents would take no trial: {problem}")
@@ -140,7 +162,7 @@ def _read_data(
     try:
         return LocalData(sweep.same_data, Path.cwd(), settings.home, on_note).summary("the launcher")
     except MissingDataError as error:
-        if options.has_local_agents:
+        if options.agents:
             raise InputError(f"{error} Check the path, or start the agents where the data is.") from None
         on_note(f"{error} The other agents' data will be compared with the first one's.")
         return None
@@ -236,7 +258,7 @@ def _start_detached_controller(settings: Settings, client: OperatorClient, optio
         exit_status = command.process.poll()
         if exit_status is not None:
             error_class = InputError if exit_status == InputError.exit_status else SweepError
-            raise error_class(f"The controller did not start. {command.last_line().removeprefix('error: ')}")
+            raise error_class(f"The controller did not start. Its log ends with: {command.last_line()}")
         time.sleep(_POLL_SECONDS)
 
 

@@ -7,8 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
+from isosweep.analysis.wording import describe_sweep
 from isosweep.errors import InputError, SweepError
-from isosweep.protocol.records import Checkpoint, SweepStatus
+from isosweep.protocol.records import Checkpoint, SweepStatus, TrialRecord
 from isosweep.settings import Settings
 from isosweep.storage.database import Database
 from isosweep.storage.reader import NoSweepsError, Reader
@@ -56,6 +57,13 @@ def find_controller(settings: Settings, database: str | None) -> "OperatorClient
         return None
     client = _make_client(settings.model_copy(update={"url": None}))
     return client if client.has_local_controller() else None
+
+
+def require_best(status: SweepStatus) -> TrialRecord:
+    """Return a sweep's best trial. Raises `SweepError` if no trial has completed with a value."""
+    if status.best is None:
+        raise SweepError(f"No trial has completed with a value. {describe_sweep(status)}")
+    return status.best
 
 
 def find_trial_with_weights(source: ResultSource, status: SweepStatus) -> int:

@@ -3,15 +3,16 @@
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from functools import cache
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cache, partial
 from importlib.resources import files
 from typing import Any
 
 import jinja2
 
-from isosweep.cli import output
+from isosweep.analysis.formatting import format_value, sanitize
+from isosweep.analysis.wording import describe_progress, describe_varied_params
 from isosweep.errors import SweepError
 from isosweep.protocol.operator_api import Feed, SweepHistory
 from isosweep.protocol.records import OPEN_STATES, SweepStatus, TrialRecord
@@ -19,34 +20,39 @@ from isosweep.sweepfile.schema import Sweep
 
 _LINES_SHOWN = 8
 _MAX_ROWS = 30
+_OnFeed = Callable[[Feed], None]
 
 
 def print_line(line: str) -> None:
     """Print a line as plain text. rich would give each its own block in a notebook."""
-    print(output.sanitize(line), flush=True)
+    print(sanitize(line), flush=True)
 
 
-def open_view(sweep: Sweep) -> "_NotebookView | _TextView":
-    """Return what shows the sweep's progress here."""
-    return _NotebookView(sweep) if _is_notebook() else _TextView()
+def print_warning(warning: str) -> None:
+    """Print a warning on standard error."""
+    print(sanitize(f"warning: {warning}"), file=sys.stderr, flush=True)
 
 
-def show_sweep(shown: Any, sweep: Sweep, feeds: Iterable[Feed] | None) -> None:
-    """Display a sweep as a cell's result. `feeds` gives its news, unless it has ended."""
+def open_progress(sweep: Sweep) -> AbstractContextManager[_OnFeed]:
+    """Give the function that shows a sweep's progress: as a cell's output in a notebook, and else as lines."""
+    return nullcontext(_NotebookView(sweep).update if _is_notebook() else partial(_print_feed, sweep))
+
+
+def show_sweep(shown: Any, sweep: Sweep, follow: Callable[[_OnFeed], object] | None) -> None:
+    """Display a sweep as a cell's result. Unless it has ended, `follow` passes on its news, in a thread."""
     if not _is_notebook():
         print(repr(shown))
         return
     view = _NotebookView(sweep)
     view.show(shown._repr_html_(), repr(shown))
 
-    def follow(news: Iterable[Feed]) -> None:
+    def keep_up_to_date(follow: Callable[[_OnFeed], object]) -> None:
         with suppress(SweepError):  # The last progress stays, and any other call says what is wrong.
-            for feed in news:
-                view.update(feed)
+            follow(view.update)
             view.show(shown._repr_html_(), repr(shown))
 
-    if feeds is not None:
-        threading.Thread(target=follow, args=(feeds,), daemon=True).start()
+    if follow is not None:
+        threading.Thread(target=keep_up_to_date, args=(follow,), daemon=True).start()
 
 
 def sweep_html(history: SweepHistory) -> str:
@@ -56,18 +62,16 @@ def sweep_html(history: SweepHistory) -> str:
 
     active = [trial for trial in history.trials if not trial.has_ended]
     has_report = len(active) < len(history.trials)
-    report = render_report(history, BatchAndLrParams.find(history.sweep, None, None, None)) if has_report else None
+    report = render_report(history, BatchAndLrParams.find(history.sweep)) if has_report else None
     return _render(history.sweep, history.status, active, report=report)
 
 
-class _TextView:
-    """Prints each event, and at the end the result."""
-
-    def update(self, feed: Feed) -> None:
-        for event in feed.events:
-            print_line(event.text)
-        if feed.status.state not in OPEN_STATES:
-            print_line(_headline(feed.status))
+def _print_feed(sweep: Sweep, feed: Feed) -> None:
+    """Print each event, and at the end the result."""
+    for event in feed.events:
+        print_line(event.text)
+    if feed.status.state not in OPEN_STATES:
+        print_line(_headline(sweep, feed.status))
 
 
 class _NotebookView:
@@ -83,9 +87,10 @@ class _NotebookView:
     def update(self, feed: Feed) -> None:
         for event in feed.events:
             is_problem = event.code in ("note", "trial_failed", "agent_refused")
-            (self._problems if is_problem else self._events).append(output.sanitize(event.text))
+            (self._problems if is_problem else self._events).append(sanitize(event.text))
         events = self._events if feed.status.state in OPEN_STATES else ()
-        self.show(_render(self._sweep, feed.status, feed.active, [*self._problems, *events]), _headline(feed.status))
+        html = _render(self._sweep, feed.status, feed.active, [*self._problems, *events])
+        self.show(html, _headline(self._sweep, feed.status))
 
     def show(self, html: str, text: str) -> None:
         content = {"text/html": html, "text/plain": text}
@@ -101,12 +106,9 @@ def _is_notebook() -> bool:
     return "IPython.display" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
 
 
-def _headline(status: SweepStatus) -> str:
-    headline = output.describe_sweep(status)
-    if status.best:
-        value = output.format_value(status.best.value)
-        headline += f" Best {status.metric}: {value} (trial {status.best.number}: {status.best.settings})."
-    return output.sanitize(headline)
+def _headline(sweep: Sweep, status: SweepStatus) -> str:
+    params = describe_varied_params(sweep, status.best) if status.best else ""
+    return sanitize(describe_progress(status) + (f" It has {params}." if params else ""))
 
 
 def _render(
@@ -119,12 +121,12 @@ def _render(
     running_first = sorted(active, key=lambda trial: trial.state != "running")[:_MAX_ROWS]
     rows = [(trial, sweep.updates_of(trial.params, trial.budget)) for trial in running_first]
     return _template().render(
-        headline=_headline(status), metric=status.metric or "", rows=rows, lines=lines, report=report
+        headline=_headline(sweep, status), metric=status.metric or "", rows=rows, lines=lines, report=report
     )
 
 
 @cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters["format_value"] = output.format_value
+    environment.filters["format_value"] = format_value
     return environment.from_string((files(__package__) / "progress.html").read_text(encoding="utf-8"))

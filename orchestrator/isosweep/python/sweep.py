@@ -1,20 +1,18 @@
 """Defines `isosweep.load`, and the sweep that it and `isosweep.launch` return."""
 
 import math
-import time
-from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from isosweep.cli import output
-from isosweep.client.connection import Unreachable
+from isosweep.analysis.formatting import sanitize
+from isosweep.analysis.wording import describe_sweep
 from isosweep.errors import SweepError
-from isosweep.operations.background import BackgroundCommand, raise_if_all_failed
-from isosweep.operations.results import find_controller, open_results
-from isosweep.protocol.operator_api import Feed
+from isosweep.operations.follow import SweepFollower
+from isosweep.operations.results import open_results, require_best
 from isosweep.protocol.records import OPEN_STATES, SweepStatus, TrialRecord
 from isosweep.python import display
-from isosweep.settings import Settings
 
 if TYPE_CHECKING:
     import optuna
@@ -23,8 +21,6 @@ if TYPE_CHECKING:
     from isosweep.analysis.budget_trend import BudgetRecommendation
     from isosweep.analysis.recommend import Recommendation
 
-_POLL_SECONDS = 1
-_PAUSE_SECONDS = 0.2
 _RESTART_SECONDS = 30
 """How long to wait for a controller that has stopped answering."""
 
@@ -34,38 +30,29 @@ def load(name: str | None = None, db: str | Path | None = None) -> "Sweep":
 
     It is found as the commands find it: in `db`, at SWEEP_URL, or in the state folder.
     """
-    return Sweep(name, None if db is None else str(db))
+    database = None if db is None else str(db)
+    return Sweep(SweepFollower(open_results(database).status(name).name, database))
 
 
 class Sweep:
     """Reads one sweep. Each call gives what is true at that moment. A notebook shows its progress or its report."""
 
-    def __init__(
-        self, name: str | None, database: str | None, agents: Sequence[BackgroundCommand] = (), cursor: int = 0
-    ) -> None:
-        self._source = open_results(database)
-        self._settings = Settings.load()
-        self._database = database
-        self.name = self._source.status(name).name
-        self._agents = agents
-        """Those that `launch` has started for it."""
-        self._cursor = cursor
-        """The place in the sweep's events as far as which they have been shown."""
+    def __init__(self, follower: SweepFollower) -> None:
+        self._follower = follower
+        self._source = follower.source
+        self.name = follower.name
 
     def status(self) -> SweepStatus:
         """Return the fields of `sweep status --json`, such as `state` and `counts`."""
         return self._source.status(self.name)
 
     def trials(self) -> list[TrialRecord]:
-        """Return all trials, by number. Their fields are those of `sweep trials --json`, such as `value`."""
+        """Return all trials in order. Their fields are those of `sweep trials --json`, such as `value`."""
         return self._source.trials(self.name)
 
     def best(self) -> TrialRecord:
         """Return the trial that `sweep best` shows. Raises `SweepError` if none has completed with a value."""
-        status = self.status()
-        if status.best is None:
-            raise SweepError(f"No trial has completed with a value. {output.describe_sweep(status)}")
-        return status.best
+        return require_best(self.status())
 
     def dataframe(self) -> "pandas.DataFrame":
         """Return a row for each trial, with the columns of `sweep trials --csv`."""
@@ -105,60 +92,21 @@ class Sweep:
 
         Raises `TimeoutError` after `timeout` seconds, and `SweepError` if the sweep fails or has no controller.
         """
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        view = display.open_view(self._source.sync_manifest(self.name).sweep)
-        for feed in self._feeds():
-            view.update(feed)
-            self._cursor = feed.cursor
-            if feed.status.needs_user:
-                raise SweepError(feed.status.error)
-            if feed.status.state in OPEN_STATES:
-                raise_if_all_failed(self._agents)
-                if time.monotonic() >= deadline:
-                    raise TimeoutError(f"Sweep {self.name} has not ended after {timeout:g} s. It goes on.")
+        with display.open_progress(self._source.sync_manifest(self.name).sweep) as show:
+            seconds = math.inf if timeout is None else timeout
+            status = self._follower.follow(show, timeout=seconds, max_silence=_RESTART_SECONDS)
+        if status.needs_user:
+            raise SweepError(status.error)
         return self
 
     def __repr__(self) -> str:
-        return f"<{output.sanitize(output.describe_sweep(self.status()))}>"
+        return f"<{sanitize(describe_sweep(self.status()))}>"
 
     def _repr_html_(self) -> str:
         return display.sweep_html(self._source.sweep_history(self.name))
 
     def _ipython_display_(self) -> None:
         """Show the report, or the progress, which a thread keeps up to date and in the end replaces with the report."""
-        feeds = self._feeds() if self.status().state in OPEN_STATES else None
-        display.show_sweep(self, self._source.sync_manifest(self.name).sweep, feeds)
-
-    def _feeds(self) -> Iterator[Feed]:
-        """Yield the sweep's news about once a second, ending with those in which it has ended."""
-        heard_at = time.monotonic()
-        cursor = self._cursor
-        client = None
-        while True:
-            try:
-                client = client or find_controller(self._settings, self._database)
-                feed = client.feed(self.name, cursor, _POLL_SECONDS) if client else None
-            except Unreachable:
-                feed = None
-            if feed is None:
-                feed = self._feed_without_controller(cursor, time.monotonic() - heard_at)
-            else:
-                heard_at = time.monotonic()
-            if feed is not None:
-                yield feed
-                if feed.status.state not in OPEN_STATES:
-                    return
-                cursor = feed.cursor
-            time.sleep(_PAUSE_SECONDS)
-
-    def _feed_without_controller(self, cursor: int, silent_seconds: float) -> Feed | None:
-        """Return what the database says, or None if there is none here. Raises `SweepError` after too long a wait."""
-        try:
-            status = self.status()
-        except Unreachable:
-            if silent_seconds > _RESTART_SECONDS:
-                raise
-            return None
-        if status.state in OPEN_STATES and silent_seconds > _RESTART_SECONDS:
-            raise SweepError(f"Sweep {self.name} has not ended, but no controller is running. Launch it again.")
-        return Feed(events=[], cursor=cursor, status=status, active=[])
+        follow = partial(replace(self._follower, agents=()).follow, max_silence=_RESTART_SECONDS)
+        is_open = self.status().state in OPEN_STATES
+        display.show_sweep(self, self._source.sync_manifest(self.name).sweep, follow if is_open else None)

@@ -1,0 +1,74 @@
+"""Describes sweeps and trials in words, for both the commands and Python. Even `--help` imports it, so it is light."""
+
+import json
+from typing import TYPE_CHECKING
+
+from isosweep.analysis.formatting import format_value
+
+if TYPE_CHECKING:
+    from isosweep.protocol.records import SweepStatus, TrialRecord
+    from isosweep.sweepfile.schema import Sweep
+
+
+def describe_sweep(status: "SweepStatus") -> str:
+    """Return one line with a sweep's state, its trials by state, and the work that is left."""
+    from isosweep.protocol.records import OPEN_STATES
+
+    state = f"is {status.state}" if status.state in OPEN_STATES else status.state
+    if status.limit not in (None, "run_cap"):
+        state += f" at its {status.limit}"
+    counts = ", ".join(f"{count} {name}" for name, count in status.counts.items() if count) or "no trials yet"
+    if status.run_cap and sum(status.counts.values()) <= status.run_cap:  # Repeats and retries come on top of it.
+        counts += f" (of at most {status.run_cap})"
+    return f"Sweep {status.name} {state}: {counts}. {describe_time_left(status)}".rstrip()
+
+
+def describe_progress(status: "SweepStatus") -> str:
+    """Return one line with a sweep's state and its best value so far."""
+    if status.best is None:
+        return describe_sweep(status)
+    value = format_value(status.best.value)
+    return f"{describe_sweep(status)} Best {status.metric}: {value} (trial {status.best.number})."
+
+
+def describe_varied_params(sweep: "Sweep", trial: "TrialRecord") -> str:
+    """Return a trial's parameters as one line, without those that are the same throughout the sweep."""
+    constants = {name for name, parameter in sweep.parameters.items() if parameter.kind == "constant"}
+    varied = {name: value for name, value in trial.params.items() if name not in constants}
+    return trial.model_copy(update={"params": varied}).settings
+
+
+def describe_time_left(status: "SweepStatus") -> str:
+    """Return a sentence with the device time that a sweep still needs, or an empty text if there is no estimate."""
+    if status.device_hours_left is None:
+        return ""
+    hours = float(f"{status.device_hours_left:.2g}")
+    return f"About {hours:g} device-hours left."
+
+
+def describe_trial(trial: "TrialRecord", metric: str | None, title: str) -> str:
+    """Return several lines with a trial's value, its parameters, how it ran and what else it logged."""
+    lines = [f"{title}: {metric} {format_value(trial.value)}" if metric else f"{title}:"]
+    for name, value in trial.params.items():
+        lines.append(f"  {name} = {value if isinstance(value, str) else json.dumps(value)}")
+
+    ending = f"  ended{trial.extent}"
+    if trial.budget is not None:
+        ending += f" (a budget of {trial.budget:,.10g})"
+    if trial.agent:
+        ending += f" on {trial.agent}"
+    if trial.micro_batch is not None:
+        ending += f", micro-batch {format_value(trial.micro_batch)}"
+        ending += f", accumulation steps {format_value(trial.accumulation_steps)}"
+    if trial.mode:
+        ending += f", mode {trial.mode}"
+    lines.append(ending)
+    if trial.split_invariant is False:
+        lines.append(f"  Its value depends on the machine. `sweep logs {trial.number}` says why.")
+    if trial.exact_resume is False:
+        lines.append(f"  It was resumed after a fault, and not exactly. `sweep logs {trial.number}` says why.")
+
+    other_metrics = [f"{name} {format_value(value)}" for name, value in trial.metrics.items() if name != metric]
+    if other_metrics:
+        lines.append(f"  last logged {', '.join(other_metrics)}")
+    return "\n".join(lines)
