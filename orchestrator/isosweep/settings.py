@@ -11,12 +11,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-import platformdirs
 from pydantic import BaseModel, Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from isosweep.errors import InputError
 from isosweep.files import atomic_write
+from isosweep.state_dir import find_state_dir
 
 Role = Literal["operator", "agent"]
 """Who calls a controller: a command such as `sweep launch`, or an agent. Each has a token of its own."""
@@ -62,7 +62,7 @@ class Settings(BaseSettings):
 
     model_config = SettingsConfigDict(env_prefix="SWEEP_", env_ignore_empty=True)
 
-    home: Path = Field(default_factory=lambda: platformdirs.user_state_path("isosweep"))
+    home: Path = Field(default_factory=find_state_dir)
     """The state folder."""
     url: str | None = None
     """The controller to call, instead of this state folder's."""

@@ -15,6 +15,7 @@ from filelock import FileLock
 from pydantic import BaseModel
 
 from isosweep.files import atomic_write
+from isosweep.state_dir import notes_dir
 
 _LOCK_SUFFIX = ".lock"
 _LOCK_WAIT_SECONDS = 5
@@ -75,11 +76,6 @@ class JobFolder:
         with suppress(OSError):
             if not self.path.exists():
                 self._lock_file.unlink()
-
-
-def notes_dir(state_dir: Path) -> Path:
-    """Return the folder that holds the unfinished jobs of a state folder."""
-    return state_dir / "unfinished"
 
 
 @contextmanager
