@@ -49,10 +49,8 @@ def list_agents(controller: Controller) -> list[AgentRecord]:
 def _describe_agent(controller: Controller, agent: AgentInfo, trials: list[str], silent_seconds: float) -> AgentRecord:
     now = Timestamp.now()
     sweeps = controller.open_sweeps(agent.sweep)
-    problems = []
-    for sweep in sweeps:
-        if reason := sweep.why_ineligible(agent, now):
-            problems.append(f"{sweep.name}: {reason}")
+    refusals = {sweep.name: reason for sweep in sweeps if (reason := sweep.why_ineligible(agent, now))}
+    problems = [f"{name}: {reason}" for name, reason in refusals.items()]
 
     if trials:
         state = "running"
@@ -71,5 +69,6 @@ def _describe_agent(controller: Controller, agent: AgentInfo, trials: list[str],
         usage=agent.usage,
         trials=trials,
         problems=problems,
+        refusals=refusals,
         silent_seconds=silent_seconds,
     )

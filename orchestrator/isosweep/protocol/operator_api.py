@@ -120,6 +120,8 @@ class AgentRecord(Message):
     """The trials that it holds, each as SWEEP/NUMBER."""
     problems: list[str]
     """For each sweep of which it takes no trial, the reason."""
+    refusals: dict[str, str] = Field(default_factory=dict)
+    """The reasons in `problems`, by the name of their sweep."""
     silent_seconds: float
     """The time since it last called the controller."""
 
