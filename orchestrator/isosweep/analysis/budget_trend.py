@@ -4,15 +4,15 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import geometric_mean
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel
 from scipy import stats
 
 from isosweep.analysis.params import BatchAndLrParams
-from isosweep.analysis.recommend import InconclusiveFitError, other_terms, require_results
+from isosweep.analysis.recommend import InconclusiveFitError, LrEstimate, other_terms, require_results
 from isosweep.analysis.response_surface import CONFIDENCE, MIN_POINTS, Array, Interval
 from isosweep.analysis.trend_model import Observations, Posterior, sample_posterior
 from isosweep.protocol.records import TrialWithCurve
@@ -21,7 +21,7 @@ from isosweep.search.final_values import final_values
 _MAX_EXTRAPOLATION = 10
 """A budget gets a warning if it is more than this many times beyond those of the trials."""
 _MIN_BUDGET_RATIO = 1.5
-"""Budgets that differ by less than this show no trend."""
+"""The smallest ratio between two budgets that can show a trend."""
 _BEND = 0.1
 """Beyond the trials' budgets, a trend's exponent is allowed to change with this standard deviation."""
 _MISFIT = 0.15
@@ -32,29 +32,21 @@ _MAX_TRIALS = 400
 _MAX_OTHER_TERMS = 8
 
 
-class BudgetRecommendation(BaseModel):
+class BudgetRecommendation(LrEstimate):
     """Holds the batch and the rate for a budget. Its fields are the keys of `sweep recommend --budget U --json`."""
 
     budget: float
     batch: int | float | None = None
     batch_interval: Interval | None = None
-    """None if the batch was given, or was the same in all trials."""
-    lr: float | None = None
-    lr_interval: Interval | None = None
+    """The batch's confidence interval, or None if the batch was given or was the same in all trials."""
     batch_exponent: float | None = None
     """The power of the budget to which the best batch is proportional."""
     lr_exponent: float | None = None
-    """The same for the best rate, at the best batch or else at the one that was given."""
-    confidence: float = CONFIDENCE
-    trials: int = 0
-    """How many trials the fit rests on."""
-    cannot_tell: str | None = None
-    """Why there is no fit, in which case the batch, the rate and their intervals are None."""
-    warnings: list[str] = []
+    """The power of the budget to which the best rate is proportional, at the best batch or at the given one."""
 
 
 class _Result(NamedTuple):
-    """Holds what a trial shows. Its loss is infinite if it diverged."""
+    """Holds a trial's settings and its loss. The loss is infinite if it diverged."""
 
     trial: TrialWithCurve
     batch: float
@@ -70,19 +62,19 @@ class BudgetTrend:
     params: BatchAndLrParams
     posterior: Posterior
     batches: Array
-    """That of each trial which the fit rests on."""
+    """The batch of each trial that the fit rests on."""
     lrs: Array
     budgets: Array
     is_winner: NDArray[np.bool_]
-    """Whether the trial was the best of its budget."""
+    """Whether each trial was the best of its budget."""
 
     def recommend(self, budget: float, batch: float | None = None) -> BudgetRecommendation:
         """Return the best batch and rate for a budget, or the best rate for that budget and `batch`."""
         answer = BudgetRecommendation(budget=budget, trials=len(self.budgets))
         draws = self.posterior.draws
-        log_budget = math.log(budget) - math.log(_geometric_mean(self.budgets))
+        log_budget = math.log(budget) - math.log(geometric_mean(self.budgets))
         batch_bend, lr_bend = self._bends(budget)
-        mean_batch = _geometric_mean(self.batches)
+        mean_batch = geometric_mean(self.batches)
 
         if batch is None and np.ptp(self.batches) > 0:
             log_batches = self.posterior.best_log_batch(log_budget) + batch_bend
@@ -97,7 +89,7 @@ class BudgetTrend:
         if np.ptp(self.lrs) > 0:
             log_batch = math.log(answer.batch) - math.log(mean_batch)
             log_lrs = self.posterior.best_log_lr(log_budget, log_batch) + lr_bend
-            answer.lr, answer.lr_interval = _summarise(log_lrs, _geometric_mean(self.lrs))
+            answer.lr, answer.lr_interval = _summarise(log_lrs, geometric_mean(self.lrs))
             lr_exponents = draws["lr_by_budget"] + draws["lr_by_batch"] * (answer.batch_exponent or 0)
             answer.lr_exponent = float(np.median(lr_exponents))
         return answer
@@ -152,7 +144,7 @@ def recommend_for_budget(
 
 
 def fit_trend(params: BatchAndLrParams, trials: Sequence[TrialWithCurve], wanted_budget: float | None) -> BudgetTrend:
-    """Fit the trend. Raises `InconclusiveFitError` if the trials cannot tell.
+    """Fit how the best settings move with the budget. Raises `InconclusiveFitError` if the trials cannot tell.
 
     Trials of one budget are enough only if that is about the `wanted_budget`.
     """
@@ -239,10 +231,6 @@ def _levels(log_budget: Array, losses: Array) -> tuple[Array, Array]:
 def _centred(values: Array) -> Array:
     """Return the values less their mean, and exact zeros if they are all the same."""
     return values - values.mean() if np.ptp(values) > 0 else np.zeros_like(values)
-
-
-def _geometric_mean(values: Array) -> float:
-    return math.exp(np.log(values).mean())
 
 
 def _summarise(logarithms: Array, unit: float) -> tuple[float, Interval]:

@@ -24,7 +24,7 @@ def differing_versions(status: SweepStatus, trials: Sequence[TrialRecord]) -> di
 
 
 def describe_versions(by_version: Mapping[str, Sequence[int]]) -> str:
-    """Return the sentences for what `differing_versions` has found."""
+    """Return a warning that names the versions of the code, each with the trials that ran it."""
     *others, last = [
         f"{version} ({'trial' if len(numbers) == 1 else 'trials'} {', '.join(map(str, numbers))})"
         for version, numbers in by_version.items()

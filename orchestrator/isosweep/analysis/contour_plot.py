@@ -31,7 +31,7 @@ from isosweep.sweepfile.fields import is_number
 
 _HEIGHT = 460
 _HEATMAP_CELLS = 160
-"""Along each axis."""
+"""How many cells the heatmap has along each axis."""
 _MIN_TRIALS_FOR_HEATMAP = 6
 _MARKERS_BY_STATE = {
     "pruned": {"symbol": "circle-open", "color": "#5d6775", "size": 8, "line": {"width": 1.5}},
@@ -215,7 +215,7 @@ def _to_screen(values: list[float], axis: Axis) -> Any:
 
 
 def _from_screen(array: Any, axis: Axis) -> Any:
-    """Undo `_to_screen`."""
+    """Return the values at those positions on an axis. This undoes `_to_screen`."""
     return np.exp(array).tolist() if axis.get("type") == "log" else array.tolist()
 
 

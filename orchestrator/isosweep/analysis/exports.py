@@ -16,14 +16,14 @@ from isosweep.sweepfile.sections import LrScaling
 
 _FIRST_FIELDS = ("number", "state", "value")
 _PREFIXED_FIELDS = ("budget", "seed")
-"""Parameters often have these names, and keep them as their headings."""
+"""The trial's fields whose headings get a prefix, because parameters often have the same names."""
 _FIELD_HEADINGS = [name for name in TrialRecord.model_fields if name not in _PREFIXED_FIELDS]
 _FORMULA_PREFIXES = tuple("=+-@\t\r\n\uff1d\uff0b\uff0d\uff20")
-"""A spreadsheet may run a cell that starts with one of these. The last four are full-width forms of the first four."""
+"""The first characters that make a spreadsheet run a cell. The last four are full-width forms of the first four."""
 _KEYS_OF_A_TRIAL = {"entity", "project", "recipe", "program", "command", "metric", "seed", "training", "limits"}
 """The keys of a sweep file that say how a trial runs, and not how trials are chosen."""
 _YAML_BOOLEANS = ("y", "n", "yes", "no", "on", "off")
-"""YAML 1.1 reads these as booleans, but ruamel.yaml writes YAML 1.2 and would not quote them."""
+"""The words that YAML 1.1 reads as booleans. ruamel.yaml writes YAML 1.2, and would not quote them."""
 
 
 def as_table(trials: Sequence[TrialRecord]) -> tuple[list[str], list[list[Any]]]:

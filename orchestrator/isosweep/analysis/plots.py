@@ -34,7 +34,7 @@ _MAX_IMPORTANCE_BARS = 12
 _MAX_HOVER_PARAMS = 12
 _SMALLEST_DRAWN = 1e-100
 _LARGEST_DRAWN = 1e100
-"""Plotly's own arithmetic fails on values near the ends of a float's range."""
+"""The largest value that is drawn. Plotly's own arithmetic fails near the ends of a float's range."""
 
 
 class _CurveStyle(NamedTuple):

@@ -30,7 +30,7 @@ _MAX_EXTRAPOLATION = 2
 _MIN_BATCH_RATIO = 1.25
 """The largest batch of the trials must be at least this many times the smallest."""
 _MAX_EXPONENT_WIDTH = 2
-"""An interval for the exponent that is wider than this says nothing."""
+"""The widest confidence interval for the exponent that still counts as an answer."""
 _MAX_CATEGORIES = 6
 """How many values of a categorical parameter the fit tells apart."""
 
@@ -44,27 +44,32 @@ class RuleEstimate(BaseModel):
 
     exponent: float
     lr: float
-    """The rule is applied from the middle of the fit, or from the best trial if there is no fit."""
+    """The rate that the rule gives, starting from the middle of the fit, or from the best trial if there is no fit."""
     agrees: bool | None
     """Whether the rule's exponent is in the fitted interval. None if there is no fit."""
 
 
-class Recommendation(BaseModel):
-    """Holds the learning rate for a batch. Its fields are the keys of `sweep recommend --json`."""
+class LrEstimate(BaseModel):
+    """Holds what both kinds of recommendation have: a learning rate, and how far to trust it."""
 
-    batch: float
     lr: float | None = None
     lr_interval: Interval | None = None
-    exponent: float | None = None
-    """The power of the batch to which the best rate is proportional."""
-    exponent_interval: Interval | None = None
     confidence: float = CONFIDENCE
     trials: int = 0
     """How many trials the fit rests on."""
-    rules: dict[str, RuleEstimate] = {}
     cannot_tell: str | None = None
-    """Why there is no fit, in which case the rate, the exponent and their intervals are None."""
+    """Why there is no fit, in which case the fitted values and their intervals are None."""
     warnings: list[str] = []
+
+
+class Recommendation(LrEstimate):
+    """Holds the learning rate for a batch. Its fields are the keys of `sweep recommend --json`."""
+
+    batch: float
+    exponent: float | None = None
+    """The power of the batch to which the best rate is proportional."""
+    exponent_interval: Interval | None = None
+    rules: dict[str, RuleEstimate] = {}
 
 
 @dataclass(frozen=True)

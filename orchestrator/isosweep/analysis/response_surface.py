@@ -16,17 +16,17 @@ Interval = tuple[float, float]
 
 CONFIDENCE = 0.9
 MIN_POINTS = 8
-"""There are six coefficients, and the scatter needs two degrees of freedom."""
+"""The fewest points for a fit: there are six coefficients, and the scatter needs two degrees of freedom."""
 _MIN_POINTS_FOR_SKEW = 10
-"""With this many, the objective may rise more steeply on one side of the best rate than on the other."""
+"""The fewest points with which the objective may rise more steeply on one side of the best rate than on the other."""
 _MIN_POINTS_FOR_VARYING_WIDTH = 30
-"""With this many, the range of good rates may widen or narrow with the batch."""
+"""The fewest points with which the range of good rates may widen or narrow with the batch."""
 _POINTS_PER_TERM = 3
 """How many more points each term for another parameter needs."""
 
 _WINDOWS = np.log([30, 10, 6, 4, 3, 2.2])
-"""Distances from the line, in log rate. Far from it, a real objective levels off or blows up. So the fit is repeated
-on the points within each distance, and a narrower window is taken if it fits clearly better."""
+"""The distances from the line, in log rate, within which the fit is repeated. Far from the line, a real objective
+levels off or blows up, so a narrower window is taken if it fits clearly better."""
 _MIN_POINTS_IN_WINDOW = 16
 _WINDOW_P_VALUE = 0.002
 
@@ -34,7 +34,7 @@ _MAX_ITERATIONS = 40
 _MAX_STEP = 0.5
 _TOLERANCE = 1e-4
 _SMALLEST_LOSS = 1e-50
-"""Losses that are all below this count as equal, since the squares of their errors might round to 0."""
+"""The size below which all losses count as equal, since the squares of their errors might round to 0."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Points:
     """Holds the data for a fit, with a row for each trial."""
 
     log_batch: Array
-    """Less its mean."""
+    """The logarithm of each trial's batch, less the mean of those logarithms."""
     log_lr: Array
     loss: Array
     """The objective, with its sign set so that lower is better."""
@@ -71,9 +71,9 @@ class ResponseSurface:
     """The log rate at the mean log batch, and the line's slope, which is the exponent of the batch."""
     points: Points
     slopes: Array
-    """The coefficients of d, of d times log batch, and of d squared. The last is the curvature."""
+    """The coefficients of d, d times log batch, and d squared, where d is a point's distance above the line."""
     covariance: Array
-    """That of `slopes`."""
+    """The covariance matrix of `slopes`."""
     scatter: float
     """The standard deviation of the residuals."""
     degrees_of_freedom: int

@@ -16,6 +16,7 @@ from isosweep.analysis.params import BatchAndLrParams, varied_params
 from isosweep.analysis.recommend import RULE_EXPONENTS, InconclusiveFitError, LrPowerLaw, fit_power_law
 from isosweep.analysis.repeats import describe_repeats
 from isosweep.analysis.response_surface import CONFIDENCE
+from isosweep.analysis.wording import RULE_NAMES
 from isosweep.protocol.operator_api import SweepHistory
 from isosweep.protocol.records import TrialRecord, TrialWithCurve
 from isosweep.search.study import Space
@@ -25,13 +26,13 @@ from isosweep.sweepfile.schema import GUIDED_METHODS, Sweep
 
 MIN_TRIALS_FOR_IMPORTANCE = 6
 _TOP_QUANTILE = 0.25
-"""A parameter's importance is how much it sets this share of the trials, the best ones, apart from the rest."""
+"""The share of the trials that count as the best. A parameter is important if it sets them apart from the rest."""
 _LONGER_RUN = 4
 """The report gives the advice for this many times the longest budget."""
 _EDGE_SHARE = 0.1
 """The share of a range, at each end, that counts as its edge."""
 _MAX_RELATIVE_LEAD = 100
-"""A lead of this many times the best value is no longer given as a percentage too."""
+"""The largest lead, as a multiple of the best value, that is also given as a percentage."""
 
 
 def rank_trials(sweep: Sweep, trials: Sequence[TrialWithCurve]) -> list[TrialWithCurve]:
@@ -125,16 +126,10 @@ def describe_scaling(params: BatchAndLrParams, trials: Sequence[TrialRecord]) ->
         return None, f"The trials cannot tell how the best rate moves with the batch. {error}"
 
     exponent, (low, high) = law.surface.exponent()
-    fits_linear = low <= RULE_EXPONENTS["linear"] <= high
-    fits_sqrt = low <= RULE_EXPONENTS["sqrt"] <= high
-    if fits_linear and fits_sqrt:
+    fitting = [RULE_NAMES[name] for name, power in RULE_EXPONENTS.items() if low <= power <= high]
+    rules = f"the {fitting[0]}" if fitting else "neither the linear nor the square-root rule"
+    if len(fitting) == len(RULE_EXPONENTS):
         rules = "both rules"
-    elif fits_linear:
-        rules = "the linear rule"
-    elif fits_sqrt:
-        rules = "the square-root rule"
-    else:
-        rules = "neither the linear nor the square-root rule"
     interval = f"{CONFIDENCE:.0%} interval {low:.2f} to {high:.2f}"
     return law, f"The best rate goes as the batch to the power {exponent:.2f} ({interval}), which fits {rules}."
 

@@ -56,9 +56,9 @@ class Observations:
     log_lr: Array
     log_budget: Array
     loss: Array
-    """How far the trial was behind the best of its budget, in units of the median trial's distance."""
+    """How far each trial was behind the best of its budget, in units of the median trial's distance."""
     is_estimate: Array
-    """1 for a pruned trial, and else 0."""
+    """Whether each trial's loss is an estimate: 1 for a pruned trial, and else 0."""
     levels: Array
     """The columns whose weighted sum is the lowest loss at the trial's budget."""
     other_terms: Array

@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from isosweep.protocol.records import SweepStatus, TrialRecord
     from isosweep.sweepfile.schema import Sweep
 
+RULE_NAMES = {"linear": "linear rule", "sqrt": "square-root rule"}
+
 
 def describe_sweep(status: "SweepStatus") -> str:
     """Return one line with a sweep's state, its trials by state, and the work that is left."""

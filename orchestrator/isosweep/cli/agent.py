@@ -1,7 +1,4 @@
-"""Holds `sweep agent`, and the hidden `posted`, with which a cluster starts an agent.
-
-What `sweep agent --on` does is in `cluster.py`.
-"""
+"""Holds `sweep agent`, and the hidden `posted`, with which a cluster starts an agent."""
 
 import os
 import signal
@@ -28,13 +25,13 @@ _MAX_NAME_LENGTH = 200
 
 
 def agent(
-    sweep: Annotated[str | None, Argument(metavar="[SWEEP]", help="Work on this sweep only.")] = None,
-    url: Annotated[str | None, Option(help="The controller. Default: SWEEP_URL, or this machine's.")] = None,
-    name: Annotated[str | None, Option(help="Shown beside its trials. Default: host and process id.")] = None,
-    devices: Annotated[str | None, Option(metavar="LIST", help="GPUs, such as 0,2, or cpu. Default: all.")] = None,
-    devices_per_trial: Annotated[int | None, Option(min=1, help="Instead of the sweep's training.devices.")] = None,
-    trials_per_device: Annotated[int, Option(min=1, max=64, help="Trials that share one, and its memory.")] = 1,
-    cpus: Annotated[int | None, Option(min=1, help="Cores for an agent's trials. Default: all that it has.")] = None,
+    sweep: Annotated[str | None, Argument(metavar="[SWEEP]", help="The only sweep to work on.")] = None,
+    url: Annotated[str | None, Option(help="The controller's URL. Default: SWEEP_URL, or the local one.")] = None,
+    name: Annotated[str | None, Option(help="The agent's name. Default: its host and process id.")] = None,
+    devices: Annotated[str | None, Option(metavar="LIST", help="The GPUs to use, as 0,2 or cpu. Default: all.")] = None,
+    devices_per_trial: Annotated[int | None, Option(min=1, help="How many devices each trial takes.")] = None,
+    trials_per_device: Annotated[int, Option(min=1, max=64, help="How many trials share each device.")] = 1,
+    cpus: Annotated[int | None, Option(min=1, help="How many cores an agent's trials use. Default: all.")] = None,
     memory_limit: MemoryLimit = None,
     max_micro_batch: MaxMicroBatch = None,
     count: Annotated[int | None, Option(min=1, help="Exit after this many trials.")] = None,
@@ -46,30 +43,30 @@ def agent(
     ignore_code: Annotated[
         bool, Option("--ignore-code-mismatch", help="Take trials even if the code here differs from the launcher's.")
     ] = False,
-    on: Annotated[str | None, Option(metavar="ray|slurm", help="Run the agents on a cluster.")] = None,
-    workers: Annotated[int | None, Option(min=1, max=1000, help="How many agents there. Default: 1.")] = None,
+    on: Annotated[str | None, Option(metavar="ray|slurm", help="Run the agents on a Ray or Slurm cluster.")] = None,
+    workers: Annotated[int | None, Option(min=1, max=1000, help="How many cluster agents to run. Default: 1.")] = None,
     gpus: Annotated[
         int | None,
-        Option(parser=cluster.parse_gpu_count, metavar="G", help="For each. Default: 1, or 0 if the cluster has none."),
+        Option(parser=cluster.parse_gpu_count, metavar="G", help="The GPUs of each cluster agent. Default: 1 if any."),
     ] = None,
-    address: Annotated[str | None, Option(help="Ray's. Default: RAY_ADDRESS, or this machine's cluster.")] = None,
-    partition: Annotated[str | None, Option(help="Slurm's.")] = None,
+    address: Annotated[str | None, Option(help="The Ray cluster's address. Default: RAY_ADDRESS.")] = None,
+    partition: Annotated[str | None, Option(help="The Slurm partition to submit the agents to.")] = None,
     minutes: Annotated[
         int | None,
         Option(
             "--time",
             parser=cluster.parse_minutes,
             metavar="T",
-            help="Of a Slurm job, until it requeues: 4h or 04:00:00.",
+            help="How long a Slurm job runs before it requeues itself, such as 4h or 04:00:00.",
         ),
     ] = None,
-    sbatch: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Any other option of sbatch.")] = None,
+    sbatch: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Pass one more option to sbatch.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print Slurm's job script, and submit nothing.")] = False,
     # `launch --agents` passes these: the agent's index with the number of agents, and the launcher's process id.
     share: Annotated[tuple[int, int], Option(hidden=True)] = (0, 1),
     parent: Annotated[int | None, Option(hidden=True)] = None,
 ) -> None:
-    """Run trials: here, one per GPU at a time or one on the CPU; or on a Ray or Slurm cluster."""
+    """Run a sweep's trials on this machine's GPUs or its CPU, or on a Ray or Slurm cluster."""
     flag_values = {
         "--devices": devices,
         "--workers": workers,
@@ -105,16 +102,21 @@ def agent(
         return
 
     from isosweep.clusters.remote_agent import ClusterRequest
+    from isosweep.settings import Settings
 
     request = ClusterRequest(workers or 1, gpus, cpus, address, partition, minutes, tuple(sbatch or ()))
+    settings = Settings.load()
     if dry_run:
-        cluster.print_job_script(request)
-    else:
-        cluster.run_agents(on, cluster.make_agent_config(sweep, url, name, limits, options), request)
+        print(cluster.import_backend(on).script(request, settings.home))
+        return
+    config = cluster.make_agent_config(sweep, url, name, limits, options)
+    if on == "slurm":  # Its scripts and logs go in the state folder.
+        settings.require_writable()
+    cluster.import_backend(on).run(config, request, settings.home, output.print_line)
 
 
 def posted() -> None:
-    """The agent that a cluster starts."""
+    """Run an agent on a cluster's node, with the settings that arrive on standard input."""
     from isosweep.clusters.remote_agent import EXIT_STATUS, RemoteAgentConfig
 
     # The first line of standard input is the agent's configuration, and the end of the input tells it to stop.
@@ -197,17 +199,13 @@ def _run_agent(
 def _stop_on_signals(context: "Context") -> None:
     """Make SIGTERM, Ctrl-C and a closed terminal stop the agent. Ctrl-C while it stops skips the checkpoints."""
 
-    def stop(*_: object) -> None:
+    def stop(number: int, frame: object) -> None:
+        if number == signal.SIGINT and context.stopping.is_set():
+            context.hurrying.set()
         context.stopping.set()
 
-    def stop_or_force(*_: object) -> None:
-        if context.stopping.is_set():
-            context.hurrying.set()
-        else:
-            context.stopping.set()
-
     signal.signal(signal.SIGTERM, stop)
-    signal.signal(signal.SIGINT, stop_or_force)
+    signal.signal(signal.SIGINT, stop)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup it is ignored, and stays so.
         signal.signal(signal.SIGHUP, stop)
 

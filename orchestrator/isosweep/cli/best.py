@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
 def best(
     sweep: SweepName = None,
-    checkpoint: Annotated[Path | None, Option(metavar="PATH", help="Also fetch its weights, to this file.")] = None,
-    as_yaml: Annotated[bool, Option("--yaml", help="Print a sweep file with which `train` repeats it.")] = False,
+    checkpoint: Annotated[Path | None, Option(metavar="PATH", help="Save the best weights to this file.")] = None,
+    as_yaml: Annotated[bool, Option("--yaml", help="Print a sweep file that repeats the trial.")] = False,
     budget: Budget = None,
     batch: Batch = None,
     batch_name: BatchName = None,

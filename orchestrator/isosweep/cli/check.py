@@ -11,8 +11,8 @@ from isosweep.cli.options import AsJson, Overrides, Program, Recipe, SweepFile
 from isosweep.errors import InputError
 
 
-def init(file: Annotated[Path, Argument(help="Where to write it.")] = Path("sweep.yaml")) -> None:
-    """Write a ready sweep file: a small HuBERT that finishes anywhere."""
+def init(file: Annotated[Path, Argument(help="The path of the new sweep file.")] = Path("sweep.yaml")) -> None:
+    """Write a starter sweep file, for a small HuBERT model that needs no GPU or data."""
     from isosweep.recipes import starter_sweep_file
 
     text = starter_sweep_file(file)
@@ -33,7 +33,7 @@ def check(
     overrides: Overrides = None,
     program: Program = None,
     recipe: Recipe = None,
-    samples: Annotated[int, Option(min=0, max=100_000, help="How many samples to show.")] = 5,
+    samples: Annotated[int, Option(min=0, max=100_000, help="How many sampled trials to show.")] = 5,
     as_json: AsJson = False,
 ) -> None:
     """Validate a sweep file, and show what it would try."""

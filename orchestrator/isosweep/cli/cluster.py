@@ -1,8 +1,9 @@
-"""Reads the flags of `sweep agent --on`, and runs the agents on a Ray or Slurm cluster."""
+"""Reads the flags of `sweep agent --on`, and prepares its agents for a Ray or Slurm cluster."""
 
 import os
 import re
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -15,7 +16,7 @@ from isosweep.errors import InputError, suggest
 if TYPE_CHECKING:
     from isosweep.agent.agent import AgentOptions
     from isosweep.agent.devices import DeviceLimits
-    from isosweep.clusters.remote_agent import ClusterRequest, RemoteAgentConfig
+    from isosweep.clusters.remote_agent import RemoteAgentConfig
 
 _LIBRARIES = {"ray": "ray", "slurm": "submitit"}
 _LOCAL_FLAGS = ("--devices",)
@@ -28,7 +29,7 @@ _SLURM_TIME_FORMATS = (
     r"(?P<h>\d+):(?P<m>\d+):(?P<s>\d+)",
     r"(?P<d>\d+)-(?P<h>\d+)(:(?P<m>\d+)(:(?P<s>\d+))?)?",
 )
-"""Each group is named after its unit."""
+"""The forms in which Slurm writes a time limit. Each group of a pattern is named after its unit."""
 _MIN_JOB_SECONDS = 120
 
 
@@ -83,32 +84,13 @@ def make_agent_config(
 
     client = AgentClient(Settings.load(), url)
     url, token, certificate = client.credentials()
-    if sweep is not None:
-        problem = client.why_no_such_sweep(sweep)
-        if problem:
-            raise InputError(problem)
+    if sweep is not None and (problem := client.why_no_such_sweep(sweep)):
+        raise InputError(problem)
     if is_loopback(urlsplit(url).hostname or ""):
         output.print_warning(f"only agents on this machine can reach {url}. For others, launch with --host 0.0.0.0.")
     return RemoteAgentConfig(
         sweep=sweep, url=url, token=token, certificate=certificate, name=name, limits=limits, terms=options
     )
-
-
-def run_agents(cluster: str, config: "RemoteAgentConfig", request: "ClusterRequest") -> None:
-    """Run the agents that `request` asks for on the cluster, which is "ray" or "slurm"."""
-    from isosweep.settings import Settings
-
-    settings = Settings.load()
-    if cluster == "slurm":  # Its scripts and logs go in the state folder.
-        settings.require_writable()
-    _import_backend(cluster).run(config, request, settings.home, output.print_line)
-
-
-def print_job_script(request: "ClusterRequest") -> None:
-    """Print the script that would be submitted to Slurm."""
-    from isosweep.settings import Settings
-
-    print(_import_backend("slurm").script(request, Settings.load().home))
 
 
 def _parse_slurm_time(text: str) -> float | None:
@@ -122,10 +104,8 @@ def _parse_slurm_time(text: str) -> float | None:
     return None
 
 
-def _import_backend(cluster: str) -> ModuleType:
+def import_backend(cluster: str) -> ModuleType:
     """Return the cluster's module in `isosweep.clusters`. Raises `InputError` if its library is not installed."""
-    from importlib.util import find_spec
-
     library = _LIBRARIES[cluster]
     if find_spec(library) is None:
         raise InputError(f"--on {cluster} needs {library}. Install the extra: pip install 'PATH[{cluster}]'.")

@@ -6,7 +6,7 @@ docstring. So a change to any of those changes the command line.
 
 import typer
 
-from isosweep.cli import agent, best, check, control, doctor, housekeeping, launch, report, status, sync, train
+from isosweep.cli import agent, best, check, control, doctor, housekeeping, launch, report, status, train
 
 app = typer.Typer(
     help="Hyperparameter sweeps for PyTorch Lightning whose results do not depend on the machine.",
@@ -40,7 +40,7 @@ app.command()(report.report)
 app.command()(report.recommend)
 app.command()(report.dashboard)
 app.command()(status.logs)
-app.command()(sync.sync)
+app.command()(housekeeping.sync)
 
 # Change a sweep.
 app.command()(control.pause)
@@ -59,7 +59,8 @@ app.command()(housekeeping.backup)
 
 # Work with no controller.
 app.command()(train.train)
-app.command()(train.probe)
-app.command()(train.verify)
+app.command()(train.compare)
+app.command("probe", help="Measure what fits on this device, and show the batch plan.")(train.probe_or_verify)
+app.command("verify", help="Run one update at two splits, and say whether they agree.")(train.probe_or_verify)
 app.command()(train.prepare)
 app.command()(train.export)

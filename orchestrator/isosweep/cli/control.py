@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def pause(sweep: SweepName = None, database: DatabaseUrl = None) -> None:
-    """Start no more trials until `resume`. Running ones finish."""
+    """Pause a sweep, so that it starts no more trials until `sweep resume`. Running trials finish."""
     _run_action("pause", database, sweep=sweep)
 
 
@@ -36,7 +36,7 @@ def stop(sweep: SweepName = None, database: DatabaseUrl = None) -> None:
 def cancel(
     sweep: SweepName = None,
     trials: Annotated[
-        list[int] | None, Option("--trial", min=0, max=MAX_TRIAL_NUMBER, help="Only this trial. May be repeated.")
+        list[int] | None, Option("--trial", min=0, max=MAX_TRIAL_NUMBER, help="Cancel this trial only. May repeat.")
     ] = None,
     database: DatabaseUrl = None,
 ) -> None:
@@ -46,7 +46,10 @@ def cancel(
 
 def retry(
     trials: Annotated[
-        list[int] | None, Argument(metavar="[TRIAL]...", min=0, max=MAX_TRIAL_NUMBER, help="Default: all that failed.")
+        list[int] | None,
+        Argument(
+            metavar="[TRIAL]...", min=0, max=MAX_TRIAL_NUMBER, help="The trials to retry. Default: all that failed."
+        ),
     ] = None,
     sweep: SweepOfTrial = None,
     database: DatabaseUrl = None,
@@ -58,7 +61,7 @@ def retry(
 def repeat(
     sweep: SweepName = None,
     top: Annotated[int, Option(min=1, max=100, help="How many of the best trials to repeat.")] = 3,
-    seeds: Annotated[int, Option(min=2, max=100, help="How many new seeds each gets.")] = 5,
+    seeds: Annotated[int, Option(min=2, max=100, help="How many new seeds each of the best trials gets.")] = 5,
     database: DatabaseUrl = None,
 ) -> None:
     """Run the best trials again over new seeds, so that they are ranked by the mean."""
@@ -67,27 +70,27 @@ def repeat(
 
 def extend(
     sweep: SweepName = None,
-    run_cap: Annotated[int | None, Option(min=1, max=MAX_TRIAL_NUMBER, help="The new total of trials.")] = None,
+    run_cap: Annotated[int | None, Option(min=1, max=MAX_TRIAL_NUMBER, help="The new limit on trials.")] = None,
     wall_time: Annotated[
-        float | None, Option(parser=parse_duration, metavar="TIME", help="The new total: 36h, say.")
+        float | None, Option(parser=parse_duration, metavar="TIME", help="The new limit on wall time, such as 36h.")
     ] = None,
-    device_hours: Annotated[float | None, Option(callback=require_positive, help="The new total.")] = None,
+    device_hours: Annotated[float | None, Option(callback=require_positive, help="The new device-hour limit.")] = None,
     full_trials: Annotated[
-        float | None, Option(min=1, callback=require_positive, help="The new total of data, in whole trials.")
+        float | None, Option(min=1, callback=require_positive, help="The new data limit, in whole trials.")
     ] = None,
     database: DatabaseUrl = None,
 ) -> None:
-    """Raise a sweep's limits, and go on from its history."""
+    """Raise a sweep's limits, so that it runs more trials and keeps those that it has."""
     limits = {"run_cap": run_cap, "wall_time": wall_time, "device_hours": device_hours, "full_trials": full_trials}
     _run_action("extend", database, sweep=sweep, **limits)
 
 
 def enqueue(
     sweep: SweepName = None,
-    overrides: Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="Others are sampled.")] = None,
+    overrides: Annotated[list[str] | None, Option("--set", metavar="NAME=VALUE", help="A parameter to pin.")] = None,
     database: DatabaseUrl = None,
 ) -> None:
-    """Try these parameters next."""
+    """Queue a trial with the parameters that --set gives. The other parameters are sampled."""
     from isosweep.sweepfile.loader import parse_setting
 
     params = dict(parse_setting(override) for override in overrides or [])

@@ -18,7 +18,7 @@ _PROCESSES_LISTED = 3
 
 def doctor(
     gpu_check: Annotated[
-        bool, Option("--gpu-check", help="Instead, train on each kind of GPU for a minute or two, and print a table.")
+        bool, Option("--gpu-check", help="Skip the usual checks, and train on each kind of GPU for a minute or two.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -55,7 +55,7 @@ def doctor(
 
 
 def health() -> None:
-    """Exit with 0 if this machine's controller answers, or an agent here is alive. For a container's health check."""
+    """Exit with 0 if this machine's controller or an agent here is alive, as a container's health check needs."""
     from isosweep.agent.context import has_live_agent
     from isosweep.client.operator_client import OperatorClient
     from isosweep.settings import Settings
@@ -91,10 +91,8 @@ def _check_gpus(inventory: "DeviceInventory", as_json: bool) -> None:
             if not ending.passed:
                 problems.append(f"A check failed on {gpu}.")
 
-    if as_json:
-        output.print_json({"versions": versions, "gpus": results, "problems": problems})
-    else:
-        output.print_line("\n\n".join([", ".join(versions), *tables, *problems]))
+    fields = {"versions": versions, "gpus": results, "problems": problems}
+    output.print_result(fields, "\n\n".join([", ".join(versions), *tables, *problems]), as_json)
     if problems:
         raise SystemExit(SweepError.exit_status)
 

@@ -1,4 +1,4 @@
-"""Holds `sweep list`, `delete` and `backup`, which look after the state folder."""
+"""Holds `sweep list`, `delete`, `backup` and `sync`, which look after the state folder and W&B's copy of it."""
 
 import os
 import shlex
@@ -13,8 +13,9 @@ from typer import Argument, Context, Option
 from isobatch.units import format_bytes
 from isosweep.analysis.formatting import format_value, sanitize
 from isosweep.cli import output
-from isosweep.cli.options import AsJson, DatabaseUrl
+from isosweep.cli.options import AsJson, DatabaseUrl, SweepName
 from isosweep.errors import InputError, SweepError
+from isosweep.state_dir import find_state_dir, notes_dir
 
 if TYPE_CHECKING:
     from isosweep.protocol.records import SweepSummary
@@ -22,7 +23,9 @@ if TYPE_CHECKING:
 
 def finish_killed_commands(context: Context) -> None:
     """Finish any `delete`, and clear up any `backup`, that was killed. This runs before every command."""
-    if context.invoked_subcommand == "delete" or not _has_unfinished_jobs():  # `delete` does this itself.
+    notes = notes_dir(find_state_dir())
+    has_notes = os.access(notes, os.R_OK) and any(notes.glob("*"))
+    if context.invoked_subcommand == "delete" or not has_notes:  # `delete` does this itself.
         return
     from isosweep.operations.unfinished import finish_abandoned_jobs
 
@@ -52,8 +55,8 @@ def list_sweeps(as_json: AsJson = False, database: DatabaseUrl = None) -> None:
 
 
 def delete(
-    sweep: Annotated[str, Argument(metavar="SWEEP", help="The sweep's name.", show_default=False)],
-    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask.")] = False,
+    sweep: Annotated[str, Argument(metavar="SWEEP", help="The name of the sweep to delete.", show_default=False)],
+    yes: Annotated[bool, Option("--yes", "-y", help="Delete without asking for confirmation.")] = False,
     as_json: AsJson = False,
     database: DatabaseUrl = None,
 ) -> None:
@@ -72,14 +75,12 @@ def delete(
         if not yes:
             _confirm(next(found for found in source.sweeps() if found.name == sweep))
         deleted = delete_sweep(sweep, database, output.print_warning)
-    if as_json:
-        output.print_json(deleted.model_dump(mode="json"))
-    else:
-        output.print_line(f"Deleted {sweep}, which frees {format_bytes(deleted.bytes)}. W&B was left alone.")
+    text = f"Deleted {sweep}, which frees {format_bytes(deleted.bytes)}. W&B was left alone."
+    output.print_result(deleted.model_dump(mode="json"), text, as_json)
 
 
 def backup(
-    folder: Annotated[Path | None, Argument(help="A new folder. Default: isosweep-backup-DATE-TIME.")] = None,
+    folder: Annotated[Path | None, Argument(help="The folder to create. Default: isosweep-backup-DATE-TIME.")] = None,
     as_json: AsJson = False,
     database: DatabaseUrl = None,
 ) -> None:
@@ -89,22 +90,15 @@ def backup(
     result = back_up(folder or Path(f"isosweep-backup-{datetime.now():%Y%m%d-%H%M%S}"), database)
     if result.missing:
         output.print_warning(f"the state folder lacks {len(result.missing)} file(s), such as {result.missing[0]}.")
-    if as_json:
-        output.print_json(asdict(result))
-        return
-    output.print_line(f"Backed up {len(result.sweeps)} sweep(s), {format_bytes(result.bytes)}. To use the backup:")
-    output.print_line(f"  SWEEP_HOME={shlex.quote(result.path)} sweep list")
+    text = f"Backed up {len(result.sweeps)} sweep(s), {format_bytes(result.bytes)}. To use the backup:"
+    output.print_result(asdict(result), f"{text}\n  SWEEP_HOME={shlex.quote(result.path)} sweep list", as_json)
 
 
-def _has_unfinished_jobs() -> bool:
-    """Return whether `job_folders.notes_dir` holds anything. Importing that, or the settings, would slow a command."""
-    import platformdirs
+def sync(sweep: SweepName = None, database: DatabaseUrl = None) -> None:
+    """Send W&B the runs that it lacks of a sweep, even of one that ran wholly offline."""
+    from isosweep.operations.sync import sync_sweep
 
-    state_dir = Path(os.environ.get("SWEEP_HOME") or platformdirs.user_state_path("isosweep"))
-    try:
-        return any((state_dir.expanduser() / "unfinished").iterdir())
-    except OSError:
-        return False
+    sync_sweep(sweep, database, report=output.print_line)
 
 
 def _row(sweep: "SweepSummary") -> list[object]:

@@ -8,21 +8,15 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from isosweep.cli import output
-from isosweep.cli.options import DatabaseUrl, Overrides, Program, Recipe, SweepFile, parse_size, read_sweep
+from isosweep.cli.options import DatabaseUrl, Overrides, Program, Recipe, SweepFile, memory_option, read_sweep
 
 if TYPE_CHECKING:
     from isosweep.settings import Settings
 
-_Host = Annotated[str | None, Option(help="Where to listen. 0.0.0.0 lets other machines attach. Default: loopback.")]
-_Port = Annotated[int | None, Option(min=0, max=65535, help="0 picks a free port. Default: 7711 if it is free.")]
-_Certificate = Annotated[Path | None, Option("--tls-cert", metavar="FILE", help="Serve HTTPS, with this PEM file.")]
-_Key = Annotated[Path | None, Option("--tls-key", metavar="FILE", help="The certificate's key, if it is not in there.")]
-_MEMORY_LIMITS = Option(
-    "--memory-limit",
-    parser=parse_size,
-    metavar="SIZE",
-    help="The local agents' memory for tensors on each device, such as 2GiB. Give it once, or once for each agent.",
-)
+_Host = Annotated[str | None, Option(help="The controller's address. 0.0.0.0 lets other machines attach to it.")]
+_Port = Annotated[int | None, Option(min=0, max=65535, help="The controller's port, or 0 for any. Default: 7711.")]
+_Certificate = Annotated[Path | None, Option("--tls-cert", metavar="FILE", help="Serve HTTPS with this PEM file.")]
+_Key = Annotated[Path | None, Option("--tls-key", metavar="FILE", help="The TLS key, if --tls-cert does not hold it.")]
 
 
 def launch(
@@ -30,25 +24,25 @@ def launch(
     overrides: Overrides = None,
     program: Program = None,
     recipe: Recipe = None,
-    name: Annotated[str | None, Option(help="Instead of the file's name.")] = None,
-    project: Annotated[str | None, Option(help="In W&B, instead of WANDB_PROJECT and the file's.")] = None,
-    entity: Annotated[str | None, Option(help="In W&B, instead of WANDB_ENTITY and the file's.")] = None,
+    name: Annotated[str | None, Option(help="The sweep's name. Overrides the sweep file's.")] = None,
+    project: Annotated[str | None, Option(help="The W&B project. Overrides WANDB_PROJECT and the file's.")] = None,
+    entity: Annotated[str | None, Option(help="The W&B entity. Overrides WANDB_ENTITY and the file's.")] = None,
     new: Annotated[bool, Option("--new", help="Start afresh, even if an interrupted sweep could go on.")] = False,
     from_sweep: Annotated[
-        str | None, Option("--from", metavar="NAME", help="Start with that earlier sweep's curves and checkpoints.")
+        str | None, Option("--from", metavar="NAME", help="Start with this earlier sweep's curves and checkpoints.")
     ] = None,
-    run_cap: Annotated[int | None, Option(help="Instead of the file's run_cap.")] = None,
+    run_cap: Annotated[int | None, Option(help="The most trials to run. Overrides the file's run_cap.")] = None,
     agents: Annotated[int, Option(min=0, help="Also start this many agents on this machine.")] = 0,
-    memory_limits: Annotated[list[int] | None, _MEMORY_LIMITS] = None,
+    memory_limits: Annotated[
+        list[int] | None, memory_option(help="The local agents' memory, such as 2GiB. Give one, or one per agent.")
+    ] = None,
     host: _Host = None,
     port: _Port = None,
     certificate: _Certificate = None,
     key: _Key = None,
     database: DatabaseUrl = None,
     detach: Annotated[bool, Option("--detach", help="Return at once, and leave the sweep running.")] = False,
-    ship_code: Annotated[
-        bool, Option("--ship-code", help="Store this project, and have agents run that copy.")
-    ] = False,
+    ship_code: Annotated[bool, Option("--ship-code", help="Send agents a copy of this project.")] = False,
 ) -> None:
     """Start a sweep, or continue an interrupted one, and follow it to its best trial."""
     from isosweep.cli import progress
@@ -78,7 +72,7 @@ def serve(
     database: DatabaseUrl = None,
     until_done: Annotated[bool, Option("--until-done", hidden=True)] = False,  # Passed by `launch --detach`.
 ) -> None:
-    """Run a lasting controller, to which `sweep launch` submits."""
+    """Run a controller that stays up between sweeps. `sweep launch` submits sweeps to it."""
     from isosweep.cli import progress
     from isosweep.controller.server import Listen, Server
     from isosweep.operations.run import print_how_to_attach

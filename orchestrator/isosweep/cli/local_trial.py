@@ -4,8 +4,9 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import Literal, NoReturn
 
+from isobatch.units import format_bytes
 from isosweep import host
 from isosweep.agent import processes
 from isosweep.agent.devices import DeviceLimits
@@ -38,13 +39,9 @@ def run_job(action: _Action, sweep: Sweep, limits: DeviceLimits, as_json: bool, 
 
     Raises `SweepError` if the trial fails, and exits with the same status if a check that it makes does not pass.
     """
-    follower = Follower(make_job(action, sweep, limits, downloads))
-    ending = follower.run()
-    while follower.rollback is not None:  # No checkpoint is saved, so the trial goes back to its start.
-        follower = Follower(_next_attempt(follower.job, follower.rollback))
-        ending = follower.run()
+    follower, ending = _run_to_the_end(make_job(action, sweep, limits, downloads))
     if isinstance(ending, TaskResult):
-        _print_result(ending.fields, ending.text, as_json)
+        output.print_result(ending.fields, ending.text, as_json)
         if not ending.passed:
             raise SystemExit(SweepError.exit_status)
     elif follower.record.state == "failed":
@@ -53,10 +50,28 @@ def run_job(action: _Action, sweep: Sweep, limits: DeviceLimits, as_json: bool, 
         print_record(follower.record, sweep, as_json)
 
 
+def compare(sweep: Sweep, memory_limits: Sequence[int]) -> None:
+    """Train the sweep's first sample under each memory limit in turn, and print a row for each run."""
+    rows, values = [], []
+    for limit in memory_limits:
+        output.print_stderr(f"Training with a memory limit of {format_bytes(limit)}.")
+        follower, ending = _run_to_the_end(make_job("train", sweep, DeviceLimits(memory_limit=limit)))
+        if follower.record.state == "failed":
+            fail(follower.record, ending, sweep, as_json=False)
+        value = follower.record.value
+        values += [] if value is None else [value]
+        rows.append([format_bytes(limit), value and f"{value:.9g}", follower.plan])
+    output.print_line(f"\n{sweep.description or sweep.name}\n{follower.record.settings}")
+    output.print_table(["memory limit", sweep.objective.name, "batch plan"], rows)
+    if len(values) > 1 and any(values):
+        difference = (max(values) - min(values)) / max(map(abs, values))
+        output.print_line(f"The values differ by {100 * difference:.2g}%.")
+
+
 def print_record(record: TrialRecord, sweep: Sweep, as_json: bool) -> None:
     """Print the record of a trial that has ended."""
     text = describe_trial(record, sweep.objective.name, "Complete")
-    _print_result(record.model_dump(mode="json"), text, as_json)
+    output.print_result(record.model_dump(mode="json"), text, as_json)
 
 
 def fail(record: TrialRecord, ending: TrialEnded | TaskResult, sweep: Sweep, as_json: bool) -> NoReturn:
@@ -104,6 +119,7 @@ class Follower:
         self.record.code_version = source_code.version(source_code.digests(job.sweep) or {})
         self.rollback: Rollback | None = None
         """How far the trial must go back, if a failed audit has ended the job."""
+        self.plan: str | None = None
         self._is_quiet = is_quiet
 
     def run(self) -> TrialEnded | TaskResult:
@@ -120,7 +136,7 @@ class Follower:
         return message
 
     def on_message(self, message: object, trial: processes.TrialProcesses) -> None:
-        """Answer a message of the trial's. It is None if there has been none for a moment."""
+        """Answer a message from the trial. `message` is None if the trial has sent nothing for a moment."""
         if isinstance(message, Report):
             self._on_report(message)
             trial.reply(PruneDecision())  # With nothing to compare it with, the trial always goes on.
@@ -129,6 +145,7 @@ class Follower:
         elif isinstance(message, Progress):
             if line := message.note or message.plan:
                 self.show(line)
+            self.plan = message.plan or self.plan
             fields = {name: value for name, value in message.fields.items() if name in TrialRecord.model_fields}
             self.record = self.record.model_copy(update=fields | self.record.lasting_fields)
 
@@ -163,18 +180,17 @@ class Follower:
         self.record = self.record.model_copy(update={"metrics": report.metrics, "noise_scale": report.noise_scale})
 
 
-def _next_attempt(job: Job, rollback: Rollback) -> Job:
-    assert job.tracking is not None
-    tracking = job.tracking.model_copy(update={"attempt": job.tracking.attempt + 1})
-    return replace(job, tracking=tracking, failed_modes=tuple(rollback.failed_modes))
+def _run_to_the_end(job: Job) -> tuple[Follower, TrialEnded | TaskResult]:
+    """Run a job, and return its follower and its last message. With no checkpoint, a failed audit starts it again."""
+    while True:
+        follower = Follower(job)
+        ending = follower.run()
+        if follower.rollback is None:
+            return follower, ending
+        assert job.tracking is not None
+        tracking = job.tracking.model_copy(update={"attempt": job.tracking.attempt + 1})
+        job = replace(job, tracking=tracking, failed_modes=tuple(follower.rollback.failed_modes))
 
 
 def _error_class(ending: TrialEnded | TaskResult) -> type[SweepError]:
     return InputError if isinstance(ending, TrialEnded) and ending.bad_input else SweepError
-
-
-def _print_result(fields: dict[str, Any], text: str, as_json: bool) -> None:
-    if as_json:
-        output.print_json(fields)
-    else:
-        output.print_line(text)

@@ -61,7 +61,7 @@ def _make_job(sweep: Sweep, limits: DeviceLimits, placement: Placement | None) -
 
 
 def _run_rank_zero(job: Job, folder: OutputDir, as_json: bool) -> None:
-    """Make one attempt. It returns once the run is complete, or has been taken back after a failed audit."""
+    """Make one attempt at the run, on rank 0. Return once the run is complete, or a failed audit has taken it back."""
     assert job.tracking is not None
     with folder.claimed() as work_dir:
         tracking = job.tracking.model_copy(update={"run_id": folder.run.run_id, "attempt": folder.run.attempts})
@@ -112,7 +112,7 @@ def _resuming(job: Job, folder: OutputDir, work_dir: Path) -> Job:
 
 
 class _LongRunFollower(local_trial.Follower):
-    """Also keeps the trial's checkpoints and shows its progress. On a rank other than 0, `folder` is None."""
+    """Runs a job, keeps its checkpoints and shows its progress. On a rank other than 0, `folder` is None."""
 
     def __init__(self, job: Job, folder: OutputDir | None) -> None:
         super().__init__(job, is_quiet=folder is None)

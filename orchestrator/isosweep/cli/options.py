@@ -1,6 +1,7 @@
 """Defines the arguments and flags that several commands share, and reads their values."""
 
 import math
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -53,8 +54,7 @@ def parse_duration(text: str) -> float:
     return seconds
 
 
-def parse_size(text: str) -> int:
-    """Return the bytes in a size such as `2GiB`."""
+def _parse_size(text: str) -> int:
     try:
         return parse_bytes(text)
     except UsageError as error:
@@ -62,37 +62,38 @@ def parse_size(text: str) -> int:
 
 
 # The sweep file, and what may replace parts of it.
-SweepFile = Annotated[Path, Argument(help="The sweep file.", show_default=False)]
+SweepFile = Annotated[Path, Argument(help="The path of the sweep's YAML file.", show_default=False)]
 Overrides = Annotated[
     list[str] | None,
     Option("--set", metavar="NAME=VALUE", help="Pin a parameter, or set a key that starts with 'training.'."),
 ]
-Program = Annotated[str | None, Option(metavar="FILE", help="The script to run, instead of the file's program.")]
-Recipe = Annotated[str | None, Option(metavar="MODULE:FUNCTION", help="The recipe to run, instead of the file's.")]
+Program = Annotated[str | None, Option(metavar="FILE", help="The script to run. Overrides the sweep file's.")]
+Recipe = Annotated[str | None, Option(metavar="MODULE:FUNCTION", help="The recipe to run. Overrides the file's.")]
 
 # A sweep that has been launched.
 SweepName = Annotated[str | None, Argument(metavar="[SWEEP]", help="The sweep's name. Default: the latest.")]
-SweepOfTrial = Annotated[str | None, Option("--sweep", metavar="NAME", help="The trial's sweep. Default: the latest.")]
+SweepOfTrial = Annotated[str | None, Option("--sweep", metavar="NAME", help="The sweep's name. Default: the latest.")]
 DatabaseUrl = Annotated[
     str | None,
-    Option("--db", metavar="URL", help="A SQLite file or postgresql://... Default: SWEEP_DB, or SWEEP_HOME/sweeps.db."),
+    Option("--db", metavar="URL", help="The SQLite file or PostgreSQL URL. Default: SWEEP_DB or SWEEP_HOME/sweeps.db."),
 ]
 
 # What advice is asked for, and which parameters it is about.
-Batch = Annotated[float | None, Option(callback=require_positive, metavar="B", help="Fix the notional batch.")]
+Batch = Annotated[float | None, Option(callback=require_positive, metavar="B", help="The notional batch to advise on.")]
 Budget = Annotated[
     float | None,
-    Option(callback=require_positive, metavar="U", help="The run's length, in the unit of the sweep's budget."),
+    Option(callback=require_positive, metavar="U", help="The length of run to advise on, in the sweep's budget unit."),
 ]
-BatchName = Annotated[str | None, Option(metavar="NAME", help="The batch's parameter, if its name is unusual.")]
+BatchName = Annotated[str | None, Option(metavar="NAME", help="The batch-size parameter, if its name is unusual.")]
 LrName = Annotated[str | None, Option(metavar="NAME", help="The learning rate's parameter, if its name is unusual.")]
 BudgetName = Annotated[str | None, Option(metavar="NAME", help="The parameter that says how long a script trains.")]
 
 # What a trial may use of this machine.
-MemoryLimit = Annotated[int | None, Option(parser=parse_size, metavar="SIZE", help="Per device, such as 2GiB.")]
+memory_option = partial(Option, "--memory-limit", parser=_parse_size, metavar="SIZE")
+MemoryLimit = Annotated[int | None, memory_option(help="The memory that tensors may take on a device, such as 2GiB.")]
 MaxMicroBatch = Annotated[
     float | None,
-    Option(callback=require_positive, metavar="N", help="Skip the probe, and put at most this in a micro-batch."),
+    Option(callback=require_positive, metavar="N", help="The largest micro-batch. Setting it skips the memory probe."),
 ]
 
 AsJson = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]

@@ -52,6 +52,14 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 
 
+def print_result(fields: Any, text: str, as_json: bool) -> None:
+    """Print a command's result: its fields as JSON, or else its text."""
+    if as_json:
+        print_json(fields)
+    else:
+        print_line(text)
+
+
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Print a table on standard output."""
     console().print(make_table(headings, rows))

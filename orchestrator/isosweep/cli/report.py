@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from isosweep.analysis.wording import describe_sweep
+from isosweep.analysis.wording import RULE_NAMES, describe_sweep
 from isosweep.cli import output
 from isosweep.cli.options import AsJson, Batch, BatchName, Budget, BudgetName, DatabaseUrl, LrName, SweepName
 from isosweep.errors import InputError
@@ -16,19 +16,18 @@ if TYPE_CHECKING:
     from isosweep.analysis.params import BatchAndLrParams
     from isosweep.analysis.recommend import Recommendation
 
-_RULE_NAMES = {"linear": "linear rule", "sqrt": "square-root rule"}
 _AGREEMENT = {True: "agrees with the trials", False: "outside the interval", None: "assumed, from the best trial"}
 
 
 def report(
     sweep: SweepName = None,
-    target: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The page.")] = Path("report.html"),
+    target: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The page to write.")] = Path("report.html"),
     batch_name: BatchName = None,
     lr_name: LrName = None,
     budget_name: BudgetName = None,
     database: DatabaseUrl = None,
 ) -> None:
-    """Write one HTML page: the answer, how sure it is, and what it cost."""
+    """Write a sweep's report as one HTML page: the best settings, how sure they are, and what the sweep cost."""
     from isosweep.analysis.params import BatchAndLrParams
     from isosweep.analysis.report import render_report
     from isosweep.analysis.summary import edge_warnings
@@ -61,7 +60,7 @@ def recommend(
     as_json: AsJson = False,
     database: DatabaseUrl = None,
 ) -> None:
-    """Give a batch and a learning rate for a budget, or a learning rate for a batch."""
+    """Recommend a batch and a learning rate for a budget, or a learning rate for a batch."""
     from isosweep.analysis import advice
     from isosweep.analysis.budget_trend import BudgetRecommendation
     from isosweep.analysis.params import BatchAndLrParams
@@ -75,17 +74,22 @@ def recommend(
 
     if as_json:
         output.print_json(answer.model_dump(mode="json"))
-    elif isinstance(answer, BudgetRecommendation):
-        _print_budget_recommendation(answer, params)
-    else:
+        return
+    if answer.cannot_tell:
+        output.print_line(f"The trials cannot tell. {answer.cannot_tell}")
+    if not isinstance(answer, BudgetRecommendation):
         _print_recommendation(answer, params)
+    elif not answer.cannot_tell:
+        _print_budget_recommendation(answer, params)
+    for warning in answer.warnings:
+        output.print_line(f"Warning: {warning}")
 
 
 def dashboard(
-    port: Annotated[int | None, Option(min=0, max=65535, help="Default: 7712 if it is free.")] = None,
+    port: Annotated[int | None, Option(min=0, max=65535, help="The dashboard's port. Default: 7712, if free.")] = None,
     database: DatabaseUrl = None,
 ) -> None:
-    """Serve optuna-dashboard on loopback, read-only."""
+    """Serve a read-only optuna-dashboard of the sweeps, to this machine only."""
     from importlib.util import find_spec
 
     if find_spec("optuna_dashboard") is None:
@@ -106,11 +110,9 @@ def dashboard(
 
 
 def _print_recommendation(answer: "Recommendation", params: "BatchAndLrParams") -> None:
-    """Print the recommended rate, a table that sets the fit beside the usual scaling rules, and any warnings."""
+    """Print the recommended rate, and a table that sets the fit beside the usual scaling rules."""
     rows = []
-    if answer.lr_interval is None or answer.exponent_interval is None:
-        output.print_line(f"The trials cannot tell. {answer.cannot_tell}")
-    else:
+    if answer.lr_interval and answer.exponent_interval:
         low, high = answer.lr_interval
         interval = f"{answer.confidence:.0%} interval {low:.3g} to {high:.3g}"
         output.print_line(
@@ -120,21 +122,16 @@ def _print_recommendation(answer: "Recommendation", params: "BatchAndLrParams") 
         exponent = f"{answer.exponent:.2f} ({low:.2f} to {high:.2f})"
         rows.append(["fitted", exponent, f"{answer.lr:.3g}", f"from {answer.trials} complete trials"])
     for name, rule in answer.rules.items():
-        rows.append([_RULE_NAMES[name], f"{rule.exponent:g}", f"{rule.lr:.3g}", _AGREEMENT[rule.agrees]])
+        rows.append([RULE_NAMES[name], f"{rule.exponent:g}", f"{rule.lr:.3g}", _AGREEMENT[rule.agrees]])
 
     if rows:
         output.print_table(["", "exponent", params.lr_name or "", ""], rows)
         if params.is_lr_scaled:
             output.print_line("These are rates as applied, so use them with --set training.lr_scaling=none.")
-    for warning in answer.warnings:
-        output.print_line(f"Warning: {warning}")
 
 
 def _print_budget_recommendation(answer: "BudgetRecommendation", params: "BatchAndLrParams") -> None:
-    """Print the batch and the rate for a budget, a table with their intervals and trends, and any warnings."""
-    if answer.cannot_tell:
-        output.print_line(f"The trials cannot tell. {answer.cannot_tell}")
-        return
+    """Print the batch and the rate for a budget, and a table with their intervals and trends."""
     settings = f"{params.batch_name} {answer.batch:g} and {params.lr_name} {answer.lr:.3g}"
     output.print_line(f"For {params.describe_budget(answer.budget)}, use {settings} (from {answer.trials} trials).")
     rows = []
@@ -147,5 +144,3 @@ def _print_budget_recommendation(answer: "BudgetRecommendation", params: "BatchA
     output.print_table(["", f"{answer.confidence:.0%} interval", "goes as the budget to the power"], rows)
     if params.is_lr_scaled:
         output.print_line("This is the rate as applied, so use it with --set training.lr_scaling=none.")
-    for warning in answer.warnings:
-        output.print_line(f"Warning: {warning}")

@@ -28,7 +28,7 @@ _TERMINAL_CODES = (
 
 
 def status(sweep: SweepName = None, as_json: AsJson = False, database: DatabaseUrl = None) -> None:
-    """Show a sweep's state, its trials by state, and the best so far."""
+    """Show a sweep's state, its trials by state, and its best trial so far."""
     from isosweep.operations.results import open_results
 
     sweep_status = open_results(database).status(sweep)
@@ -44,11 +44,11 @@ def status(sweep: SweepName = None, as_json: AsJson = False, database: DatabaseU
 
 def trials(
     sweep: SweepName = None,
-    as_csv: Annotated[bool, Option("--csv", help="Print a table that is safe to open in a spreadsheet.")] = False,
+    as_csv: Annotated[bool, Option("--csv", help="Print CSV that is safe to open in a spreadsheet.")] = False,
     as_json: AsJson = False,
     database: DatabaseUrl = None,
 ) -> None:
-    """List a sweep's trials."""
+    """List a sweep's trials, with their states, values and parameters."""
     from isosweep.operations.results import open_results
 
     if as_json and as_csv:
@@ -67,7 +67,7 @@ def trials(
 
 
 def logs(
-    trial: Annotated[int, Argument(min=0, max=MAX_TRIAL_NUMBER, help="The trial's number.")],
+    trial: Annotated[int, Argument(min=0, max=MAX_TRIAL_NUMBER, help="The number of the trial to show.")],
     sweep: SweepOfTrial = None,
     follow: Annotated[bool, Option("--follow", "-f", help="Keep printing until the trial has ended.")] = False,
     database: DatabaseUrl = None,
@@ -131,9 +131,8 @@ def _print_obstacles(sweep: str, database: str | None) -> None:
                 output.print_line("No controller is running, so no trial starts. `sweep launch` continues the sweep.")
             return
         for agent in client.agents():
-            for problem in agent.problems:
-                if problem.startswith(f"{sweep}: "):
-                    output.print_line(f"{agent.name} takes no trial of {problem}")
+            if reason := agent.refusals.get(sweep):
+                output.print_line(f"{agent.name} takes no trial of {sweep}: {reason}")
 
 
 def _print_trials(records: "list[TrialRecord]", metric: str | None) -> None:

@@ -1,13 +1,13 @@
-"""Holds `sweep train`, `probe`, `verify`, `prepare` and `export`, which work with no controller.
+"""Holds `sweep train`, `compare`, `probe`, `verify`, `prepare` and `export`, which work with no controller.
 
 Their flags are here. The work is done in a trial's process, which `local_trial.py` starts.
 """
 
 import os
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from isosweep.cli.options import (
     AsJson,
@@ -17,6 +17,7 @@ from isosweep.cli.options import (
     Program,
     Recipe,
     SweepFile,
+    memory_option,
     read_sweep,
 )
 
@@ -31,12 +32,12 @@ def train(
     output_dir: Annotated[
         Path | None,
         Option(
-            "--output", "-o", metavar="DIR", help="Keep checkpoints and the final weights here, and go on from them."
+            "--output", "-o", metavar="DIR", help="The folder for checkpoints and weights. A rerun resumes from it."
         ),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Run one trial with no controller: the seed's first sample, but for --set."""
+    """Train one trial with no controller. Parameters that --set does not pin come from the sweep's first sample."""
     from isosweep.agent.devices import DeviceLimits
     from isosweep.cli import local_trial, long_run, output
 
@@ -50,7 +51,23 @@ def train(
     local_trial.run_job("train", sweep, limits, as_json)
 
 
-def probe(
+def compare(
+    file: SweepFile,
+    memory_limits: Annotated[
+        list[int], memory_option(help="The memory for tensors in one run, such as 2GiB. Give it once for each run.")
+    ],
+    overrides: Overrides = None,
+    program: Program = None,
+    recipe: Recipe = None,
+) -> None:
+    """Train the same trial under each of several memory limits, and show its batch plans and values side by side."""
+    from isosweep.cli import local_trial
+
+    local_trial.compare(read_sweep(file, overrides, is_search=False, program=program, recipe=recipe), memory_limits)
+
+
+def probe_or_verify(
+    context: Context,
     file: SweepFile,
     overrides: Overrides = None,
     program: Program = None,
@@ -59,21 +76,13 @@ def probe(
     max_micro_batch: MaxMicroBatch = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure what fits on this device, and show the plan, without training."""
-    _run_first_sample("probe", file, overrides, program, recipe, memory_limit, max_micro_batch, as_json)
+    """Run `sweep probe` or `sweep verify`, which take the same flags. `commands.py` has their help."""
+    from isosweep.agent.devices import DeviceLimits
+    from isosweep.cli import local_trial
 
-
-def verify(
-    file: SweepFile,
-    overrides: Overrides = None,
-    program: Program = None,
-    recipe: Recipe = None,
-    memory_limit: MemoryLimit = None,
-    max_micro_batch: MaxMicroBatch = None,
-    as_json: AsJson = False,
-) -> None:
-    """Run one update at two splits, and say whether and why the gradients differ."""
-    _run_first_sample("verify", file, overrides, program, recipe, memory_limit, max_micro_batch, as_json)
+    sweep = read_sweep(file, overrides, is_search=False, program=program, recipe=recipe)
+    limits = DeviceLimits(memory_limit=memory_limit, max_micro_batch=max_micro_batch)
+    local_trial.run_job("probe" if context.info_name == "probe" else "verify", sweep, limits, as_json)
 
 
 def prepare(
@@ -81,13 +90,11 @@ def prepare(
     overrides: Overrides = None,
     download: Annotated[
         list[str] | None,
-        Option(
-            metavar="PART", help="First fetch this part of LibriSpeech into data.root: train-clean-100, train-960..."
-        ),
+        Option(metavar="PART", help="Download this part of LibriSpeech into data.root, such as train-960."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Do a recipe's data work ahead of the sweep. Interrupted, it goes on where it stopped."""
+    """Prepare a recipe's data before a sweep. After an interruption, it goes on where it stopped."""
     from isosweep.agent.devices import DeviceLimits
     from isosweep.cli import local_trial
 
@@ -96,8 +103,8 @@ def prepare(
 
 
 def export(
-    checkpoint: Annotated[Path, Argument(help="From `sweep best --checkpoint`.", show_default=False)],
-    target: Annotated[Path, Argument(help="The new file.", show_default=False)],
+    checkpoint: Annotated[Path, Argument(help="The file that `sweep best --checkpoint` wrote.", show_default=False)],
+    target: Annotated[Path, Argument(help="The new file to write the weights to.", show_default=False)],
     recipe: Annotated[
         str | None, Option(metavar="MODULE:FUNCTION", help="The recipe whose export hook to call. Default: hubert.")
     ] = None,
@@ -107,22 +114,3 @@ def export(
     from isosweep.recipes import DEFAULT_RECIPE
 
     local_trial.export_weights(checkpoint, target, recipe or DEFAULT_RECIPE)
-
-
-def _run_first_sample(
-    action: Literal["probe", "verify"],
-    file: Path,
-    overrides: list[str] | None,
-    program: str | None,
-    recipe: str | None,
-    memory_limit: int | None,
-    max_micro_batch: float | None,
-    as_json: bool,
-) -> None:
-    """Read the flags that `probe` and `verify` share, and run the action."""
-    from isosweep.agent.devices import DeviceLimits
-    from isosweep.cli import local_trial
-
-    sweep = read_sweep(file, overrides, is_search=False, program=program, recipe=recipe)
-    limits = DeviceLimits(memory_limit=memory_limit, max_micro_batch=max_micro_batch)
-    local_trial.run_job(action, sweep, limits, as_json)

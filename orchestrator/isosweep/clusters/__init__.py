@@ -1,1 +1,1 @@
-"""These modules ask a cluster to run agents. The cluster places them, and starts them again when they are lost."""
+"""Runs agents on a Ray or Slurm cluster, which places them and starts them again when they are lost."""

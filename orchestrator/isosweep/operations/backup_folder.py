@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from isosweep.host import host_id
+from isosweep.settings import Settings
 from isosweep.storage.job_folders import JobFolder, Note, abandoned_jobs, noted_job
 
 
@@ -35,7 +36,7 @@ def hidden_folder(parent: Path, state_dir: Path) -> Iterator[Path]:
             job.remove()
 
 
-def clear_abandoned(job: JobFolder) -> None:
+def clear_abandoned(job: JobFolder, settings: Settings) -> None:
     """Remove what the backup with that note has left, and then the note.
 
     Another machine's backup is left to that machine, since on some file systems a lock holds only within one.

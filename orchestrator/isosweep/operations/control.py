@@ -21,11 +21,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class AppliedAction:
-    """Holds what came of an action."""
+    """Holds the result of an action such as `pause`, and says who applied it."""
 
     result: ActionResult
     has_controller: bool
-    """Whether a running controller applied it. If not, the sweep starts no trial until one is started."""
+    """Whether a running controller applied the action. If not, the sweep starts no trial until one is started."""
 
 
 def apply_action(action: Action, request: ActionRequest, database: str | None) -> AppliedAction:

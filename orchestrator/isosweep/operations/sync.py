@@ -20,7 +20,7 @@ from isosweep.storage.results import Results
 from isosweep.tracking import history, wandb_client, wandb_sweep
 
 _RUN_CLOSING_SECONDS = 6
-"""A run may be open for this long after its trial has ended."""
+"""How long a W&B run may stay open after its trial has ended."""
 _SET_STATE_SECONDS = 60
 _TRY_AGAIN = "Nothing is lost: run `sweep sync` again when W&B is back."
 
@@ -74,7 +74,7 @@ def _go_online() -> None:
 
 
 def _create_native_sweep(manifest: SyncManifest, source: OperatorClient | Results, database: str | None) -> WandbSweep:
-    """Create the sweep in W&B, and store it.
+    """Create the sweep in W&B, and store its id in the database.
 
     A running controller may be trying to create it too, and an earlier try may have done so and lost the reply.
     """

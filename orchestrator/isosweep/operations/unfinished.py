@@ -1,7 +1,4 @@
-"""Finishes the deletions, and clears up the backups, that killed processes have left in a state folder.
-
-Each job's own module is imported only when there is such a job, since some are slow to import.
-"""
+"""Finishes the deletions, and clears up the backups, that killed processes have left in a state folder."""
 
 import os
 import time
@@ -11,13 +8,15 @@ from contextlib import suppress
 from pydantic import ValidationError
 
 from isosweep.errors import SweepError
+from isosweep.operations import backup_folder, url_deletion
 from isosweep.protocol.records import SweepSummary
 from isosweep.settings import Settings
-from isosweep.storage.job_folders import JobFolder, abandoned_jobs, notes_dir
+from isosweep.state_dir import notes_dir
+from isosweep.storage.job_folders import JobFolder, abandoned_jobs
 
 _SLOW_FAILURE_SECONDS = 4
 _RETRY_SECONDS = 3600
-"""A job that was slow to fail, as at a host that does not answer, holds up no other command for this long."""
+"""How long other commands skip a job that was slow to fail, as one is at a host that does not answer."""
 
 _Finisher = Callable[[JobFolder, Settings], SweepSummary | None]
 
@@ -33,9 +32,9 @@ def finish_abandoned_jobs(
     settings = Settings.load()
     if not os.access(notes_dir(settings.home), os.W_OK):
         return []
-    finishers: dict[str, _Finisher] = {"delete": _finish_deletion, "backup": _clear_backup}
+    finishers: dict[str, _Finisher] = {"delete": _finish_deletion, "backup": backup_folder.clear_abandoned}
     if may_open_urls:
-        finishers["url"] = _finish_url_deletion
+        finishers["url"] = url_deletion.finish_abandoned
 
     deleted = []
     for kind, finish in finishers.items():
@@ -79,18 +78,6 @@ def _postpone(job: JobFolder) -> None:
 
 
 def _finish_deletion(job: JobFolder, settings: Settings) -> SweepSummary | None:
-    from isosweep.controller import deletion
+    from isosweep.controller import deletion  # Slow to import, and needless with no such job.
 
     return deletion.finish_abandoned(job, settings.home)
-
-
-def _finish_url_deletion(job: JobFolder, settings: Settings) -> SweepSummary | None:
-    from isosweep.operations import url_deletion
-
-    return url_deletion.finish_abandoned(job, settings)
-
-
-def _clear_backup(job: JobFolder, settings: Settings) -> None:
-    from isosweep.operations import backup_folder
-
-    backup_folder.clear_abandoned(job)

@@ -1,4 +1,4 @@
-"""Deletes a deleted sweep's checkpoints at its `checkpoint_url`, which falls to the command.
+"""Deletes the checkpoints at a sweep's `checkpoint_url`, once the controller has deleted the sweep.
 
 The controller opens no such URL, and forgets the sweep's folders there as it deletes the sweep. So the command first
 notes them in its own state folder, from where a later command can go on if this one or the controller is killed.
@@ -15,7 +15,7 @@ from isosweep.storage.database_names import pack_database, unpack_database
 from isosweep.storage.job_folders import JobFolder, Note
 
 _REQUEST_SECONDS = 60
-"""For this long, a controller may still act on the request of a command that was killed."""
+"""How long a controller may still act on the request of a command that was killed."""
 
 
 class UrlNote(Note):
@@ -26,9 +26,9 @@ class UrlNote(Note):
     controller: str | None
     """The value of SWEEP_URL, if the sweep was found there."""
     database: str | None
-    """Otherwise its database, as `pack_database` gives it."""
+    """The sweep's database, as `pack_database` gives it, if the sweep was not found at SWEEP_URL."""
     undecided_until: float
-    """Until this time, in seconds since 1970, a sweep that still exists may be about to be deleted."""
+    """The time, in seconds since 1970, until which a sweep that still exists may be about to be deleted."""
     is_sweep_deleted: bool = False
 
 

@@ -35,7 +35,7 @@ def load(name: str | None = None, db: str | Path | None = None) -> "Sweep":
 
 
 class Sweep:
-    """Reads one sweep. Each call gives what is true at that moment. A notebook shows its progress or its report."""
+    """Reads one sweep's present state and results. In a notebook, it displays as its progress or its report."""
 
     def __init__(self, follower: SweepFollower) -> None:
         self._follower = follower

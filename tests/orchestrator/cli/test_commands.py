@@ -1,8 +1,12 @@
 """Checks that each command imports only what it needs, and prints readably."""
 
+import re
 import subprocess
 import sys
 
+import typer
+
+from isosweep.cli.commands import app
 from isosweep.cli.status import _strip_terminal_codes
 
 
@@ -42,3 +46,19 @@ def test_a_progress_bar_that_is_followed_gives_a_line_for_each_piece_of_the_log(
     pieces = ["start\n\r10%\r20%\r", "30%\r40%\r", "50%\r\x1b[32m100%\x1b[0m\n"]
     assert "".join(map(_strip_terminal_codes, pieces)) == "start\n20%\n40%\n100%\n"
     assert _strip_terminal_codes("".join(pieces)) == "start\n100%\n"
+
+
+def test_every_help_text_is_a_sentence_that_does_not_open_with_a_dangling_word():
+    """A reader has to judge whether a text names its subject. This catches the fragments that plainly cannot."""
+    texts = {}
+    for name, command in typer.main.get_command(app).commands.items():
+        texts[name] = command.help
+        texts |= {f"{name} {param.opts[0]}": param.help for param in command.params if not param.hidden}
+    dangling = re.compile(r"(It|Its|They|Their|This|That|These|Those|Others|Instead|For|From|In|Of|Per|Only|Default)\b")
+
+    def is_readable(text):
+        first_words = text.split(". ")[0].split()
+        return text.endswith(".") and text[0].isupper() and len(first_words) >= 3 and not dangling.match(text)
+
+    assert not any(map(is_readable, ["For each.", "Slurm's.", "Instead of the file's name.", "Default: all."]))
+    assert {name: text for name, text in texts.items() if not (text and is_readable(text))} == {}

@@ -42,3 +42,16 @@ def test_a_second_launch_submits_to_the_running_controller_unless_a_flag_contrad
             launch_sweep(settings, sweep(), on_another_database, warnings.append),
         ):
             pass
+
+
+@pytest.mark.parametrize(
+    ("agents", "given", "expected"), [(0, [], []), (2, [], [None, None]), (2, [5], [5, 5]), (2, [5, 7], [5, 7])]
+)
+def test_local_agents_get_one_memory_limit_for_all_or_one_each(agents, given, expected):
+    assert LaunchOptions(Listen(), agents=agents, memory_limits=given).limit_of_each_agent == expected
+
+
+@pytest.mark.parametrize(("agents", "given"), [(0, [5]), (1, [5, 7]), (3, [5, 7])])
+def test_memory_limits_that_do_not_match_the_agents_are_refused(agents, given):
+    with pytest.raises(InputError, match="once for each"):
+        LaunchOptions(Listen(), agents=agents, memory_limits=given)
