@@ -15,8 +15,16 @@ $(INSTALLED): pyproject.toml
 	$(BIN)/pip install --editable '.[dev]'
 	touch $@
 
+# Shows what fits in a small memory, sweeps on a large and a small agent, and trains the best trial in each one's memory.
+# It runs on the CPU even beside a GPU, which could not start in so little memory.
+demo: export CUDA_VISIBLE_DEVICES :=
+demo: LARGE := --memory-limit 1GiB
+demo: SMALL := --memory-limit 12MiB
 demo: $(INSTALLED)
-	$(BIN)/sweep launch sweeps/hubert.yaml --agents 2
+	$(BIN)/sweep probe sweeps/hubert.yaml $(SMALL)
+	$(BIN)/sweep launch sweeps/hubert.yaml --new --agents 2 $(LARGE) $(SMALL)
+	$(BIN)/sweep best --yaml > .venv/demo-best.yaml
+	$(BIN)/sweep compare .venv/demo-best.yaml $(LARGE) $(SMALL)
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not service and not slow and not long and not lowest and not gpu and not simulated_gpu'

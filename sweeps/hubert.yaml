@@ -21,7 +21,7 @@ limits: {full_trials: 6}  # all trials together see the data of six whole ones a
 seed: 0
 
 parameters:
-  notional_batch: {distribution: q_log_uniform_values, min: 8, max: 64, q: 4}  # seconds of audio per update
+  notional_batch: {distribution: q_log_uniform_values, min: 16, max: 64, q: 4}  # seconds of audio per update
   lr: {distribution: log_uniform_values, min: 5e-4, max: 8e-3}
   data.root: {value: null}  # a folder of WAV or FLAC files; null generates a synthetic corpus
 
