@@ -114,8 +114,8 @@ def test_an_interrupted_launch_saves_and_the_same_call_continues(shell):
     assert (float(value), attempts) == (pytest.approx(undisturbed["value"], rel=1e-5), "2")
 
 
-@pytest.mark.long
 def test_the_manuals_example_finds_the_minimum(shell):
+    shell.env["WANDB_MODE"] = "disabled"
     code = re.search(r"(?s)```python\n(.*?)```", (REPOSITORY / "docs" / "python.md").read_text())[1]
     python(shell, code).wait()
     trials = shell.json("trials")
