@@ -3,7 +3,8 @@
 import pytest
 
 from isosweep.analysis import summary
-from isosweep.protocol.records import TrialRecord
+from isosweep.protocol.operator_api import SweepHistory
+from isosweep.protocol.records import TrialRecord, TrialWithCurve
 from support.planted import RANGES
 from support.service import sweep
 
@@ -37,12 +38,13 @@ def test_the_command_that_goes_on_from_a_sweep_is_given_once_for_all_edges():
     assert [line.endswith("sweep launch FILE --from 'my sweep'") for line in found] == [False, False, True]
 
 
-@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
-def test_a_conditional_parameter_has_an_importance_too(service):
+def test_a_conditional_parameter_has_an_importance_too():
     momentum = {"min": 0.0, "max": 1.0, "when": {"optimizer": "sgd"}}
     parameters = {"optimizer": {"values": ["sgd", "adam"]}, "momentum": momentum, "idle": {"min": 0.0, "max": 1.0}}
-    service.submit(parameters=parameters, run_cap=60)
-    while assignment := service.lease():
-        service.complete(assignment, assignment.params.get("momentum", 0.9))
-    shares = summary.param_importances(service.operator.sweep_history(None))
+    spec = sweep(parameters=parameters, run_cap=60)
+    trials = [
+        TrialWithCurve(number=number, state="complete", params=params, value=params.get("momentum", 0.9), curve=[])
+        for number, params in enumerate(map(spec.sample, range(60)))
+    ]
+    shares = summary.param_importances(SweepHistory.model_construct(sweep=spec, trials=trials))
     assert shares["momentum"] > 2 * shares["idle"] and sum(shares.values()) == pytest.approx(1)
