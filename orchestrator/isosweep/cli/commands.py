@@ -13,7 +13,7 @@ app = typer.Typer(
     callback=housekeeping.finish_killed_commands,
     no_args_is_help=True,
     add_completion=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 140},
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
