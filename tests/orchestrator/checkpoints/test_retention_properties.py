@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from isosweep.controller.checkpoint_retention import checkpoints_to_keep
+from isosweep.checkpoints.retention import checkpoints_to_keep
 from isosweep.protocol.records import Checkpoint
 from support.properties import seeded
 
