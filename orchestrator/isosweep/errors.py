@@ -1,4 +1,4 @@
-"""Defines the errors that end a command with a message and no traceback."""
+"""Defines the errors that end a command with a message and no traceback, and helps to word their messages."""
 
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
@@ -20,6 +20,11 @@ class InputError(SweepError):
 
 class NoSuchSweepError(InputError):
     """There are sweeps, but none has the name that was given."""
+
+
+def valid_unicode(text: str) -> str:
+    """Return the text with "?" for what UTF-8 cannot hold, such as the bytes of a file name in another encoding."""
+    return text.encode(errors="replace").decode()
 
 
 def suggest(word: object, known: Iterable[str]) -> str:

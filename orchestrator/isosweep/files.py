@@ -1,6 +1,7 @@
-"""Writes a file so that nobody ever sees a part of it."""
+"""Writes a file so that nobody ever sees a part of it, and gives a file a second name."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -29,3 +30,11 @@ def atomic_write(path: Path, *, mode: int = 0o666, overwrite: bool = True) -> It
                 os.link(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """Make `target` a hard link to `source`, or else a copy of it. A `target` that exists is left as it is."""
+    with suppress(OSError):
+        target.hardlink_to(source)
+    if not target.exists():  # Some file systems have no hard links, and the two may be on different ones.
+        shutil.copyfile(source, target)

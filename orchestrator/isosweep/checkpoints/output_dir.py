@@ -14,7 +14,7 @@ from pydantic import BaseModel, ValidationError
 from isosweep.checkpoints import folder_archive
 from isosweep.checkpoints.saved import Saved
 from isosweep.errors import InputError, SweepError, describe_changes
-from isosweep.files import atomic_write
+from isosweep.files import atomic_write, link_or_copy
 from isosweep.protocol.agent_api import Rollback
 from isosweep.protocol.records import AuditMark, TrialRecord, new_run_id
 from isosweep.sweepfile.schema import Params, Sweep
@@ -57,10 +57,10 @@ class OutputDir:
 
     def __init__(self, path: Path, sweep: Sweep, params: Params) -> None:
         self.path = path.absolute()
-        self._is_recipe = sweep.recipe is not None
-        self._suffix = ".ckpt" if self._is_recipe else ".zip"
+        self._saves_folders = sweep.saves_folders
+        self._suffix = ".zip" if self._saves_folders else ".ckpt"
         self._checkpoints = self.path / "checkpoints"
-        self.final = self.path / ("final.ckpt" if self._is_recipe else "final")
+        self.final = self.path / ("final" if self._saves_folders else "final.ckpt")
         """A recipe's last weights, or the folder that a program has left in SWEEP_CHECKPOINT_DIR."""
         self._best = self.path / "best.ckpt"
         self._audited_best = self._checkpoints / "audited-best.ckpt"
@@ -94,7 +94,7 @@ class OutputDir:
         """Link the latest intact checkpoint to `target`, and return that with its number. A trial may delete it."""
         for number, file in sorted(self._list_checkpoints().items(), reverse=True):
             if _is_intact(file):
-                _link_or_copy(file, target)
+                link_or_copy(file, target)
                 return target, number
             warn(f"{file} is damaged, so the run goes on from an earlier point.")
         return None
@@ -111,7 +111,7 @@ class OutputDir:
             return
         self.run.audit_mark = saved.audit_mark
         last_audited = saved.audit_mark.checkpoint if saved.audit_mark else saved.updates
-        if saved.is_result and self._is_recipe:
+        if saved.is_result and not self._saves_folders:
             self._keep_best(saved, last_audited)
         if self.run.best_checkpoint <= last_audited:
             self._audited_best.unlink(missing_ok=True)
@@ -149,7 +149,7 @@ class OutputDir:
 
     def finish(self, result: TrialRecord) -> None:
         """Record that the run is complete. Raises `SweepError` if a recipe's last weights were not saved."""
-        if self._is_recipe and not self.final.exists():
+        if not self._saves_folders and not self.final.exists():
             raise SweepError(f"Training ended, but {self.final} was not written. Mend the cause, and run this again.")
         self._audited_best.unlink(missing_ok=True)
         self.run.result = result
@@ -158,7 +158,7 @@ class OutputDir:
     @property
     def is_complete(self) -> bool:
         """Whether the run has ended well. If a recipe's final weights have been removed, it makes them again."""
-        return self.run.result is not None and (self.final.exists() or not self._is_recipe)
+        return self.run.result is not None and (self.final.exists() or self._saves_folders)
 
     def _read_run(self) -> _RunFile:
         if self.path.exists() and not self.path.is_dir():
@@ -207,15 +207,15 @@ class OutputDir:
         """Make the checkpoint `best.ckpt`. If only the one that it replaces is audited, that is set aside."""
         if self._best.exists() and self.run.best_checkpoint <= last_audited < saved.updates:
             self._audited_best.unlink(missing_ok=True)
-            _link_or_copy(self._best, self._audited_best)
+            link_or_copy(self._best, self._audited_best)
         self.run.best_checkpoint = saved.updates
         self._write_run()
         new_best = saved.file.with_name(self._best.name)
-        _link_or_copy(saved.file, new_best)
+        link_or_copy(saved.file, new_best)
         new_best.replace(self._best)
 
     def _keep_final(self, file: Path) -> None:
-        if self._is_recipe:
+        if not self._saves_folders:
             file.replace(self.final)
             return
         unpacked = file.with_name(self.final.name)
@@ -239,13 +239,6 @@ def _is_intact(file: Path) -> bool:
             return archive.testzip() is None
     except (OSError, zipfile.BadZipFile):
         return False
-
-
-def _link_or_copy(source: Path, target: Path) -> None:
-    with suppress(OSError):
-        target.hardlink_to(source)
-    if not target.exists():  # Some file systems have no hard links, and the two may be on different ones.
-        shutil.copyfile(source, target)
 
 
 def _with_defaults(settings: dict[str, Any]) -> dict[str, Any]:

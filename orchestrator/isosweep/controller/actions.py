@@ -261,7 +261,7 @@ def _enqueue(
             raise InputError(f"{name} exists only when {sweep.spec.parameters[name].when}. Set that too.")
     _reopen_for_extra_trials(sweep)
     trial = sweep.add_trial(suggestion)
-    return [f"Queued trial {trial.number} of {sweep.name}: {trial.settings}"]
+    return [trial.with_varied_settings(f"Queued trial {trial.number} of {sweep.name}", sweep.spec)]
 
 
 def _repeat(controller: Controller, sweep: RunningSweep, request: ActionRequest) -> list[str]:

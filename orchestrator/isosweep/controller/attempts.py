@@ -274,11 +274,12 @@ def _start_attempt(controller: Controller, sweep: RunningSweep, trial: StoredTri
     controller.leases.add(Lease(request.token, sweep.name, trial.number, devices))
     if trial.attempts == 1:
         origin = trial.sampler
-    elif sweep.spec.recipe:
+    elif sweep.spec.counts_updates:
         origin = f"attempt {trial.attempts}, from update {trial.updates}"
     else:
         origin = f"attempt {trial.attempts}"
-    sweep.events.add("trial_started", f"trial {trial.number} started on {agent.name} ({origin}): {trial.settings}")
+    line = f"trial {trial.number} started on {agent.name} ({origin})"
+    sweep.events.add("trial_started", trial.with_varied_settings(line, sweep.spec))
 
 
 def _make_assignment(controller: Controller, request: LeaseRequest) -> Assignment:

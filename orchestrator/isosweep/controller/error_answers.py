@@ -8,7 +8,7 @@ from starlette.requests import ClientDisconnect
 
 from isosweep.checkpoints.store import DiskFullError
 from isosweep.controller.leases import LeaseEndedError
-from isosweep.errors import InputError, NoSuchSweepError
+from isosweep.errors import InputError, NoSuchSweepError, valid_unicode
 from isosweep.protocol.records import ErrorAnswer, ErrorCode
 from isosweep.storage.database import Unavailable
 
@@ -68,4 +68,4 @@ def _describe_invalid_request(error: RequestValidationError) -> str:
     for problem in error.errors()[:5]:
         location = ".".join(map(str, problem["loc"]))
         problems.append(f"{location[:300]}: {problem['msg'][:300]}")
-    return "; ".join(problems).encode(errors="replace").decode()
+    return valid_unicode("; ".join(problems))

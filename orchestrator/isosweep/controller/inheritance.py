@@ -3,10 +3,7 @@
 The earlier sweep is left as it is. Each copy has a run id of its own, and so its own W&B run and checkpoint folder.
 """
 
-import os
-import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
@@ -14,6 +11,7 @@ from pathlib import Path
 from isosweep.checkpoints.store import writing_in
 from isosweep.controller.controller import Controller
 from isosweep.errors import InputError, describe_changes
+from isosweep.files import link_or_copy
 from isosweep.protocol.operator_api import CheckpointCopy, Submission
 from isosweep.protocol.records import MAX_LOG_BYTES, OPEN_STATES, new_run_id
 from isosweep.search.data_shares import DataShares
@@ -148,10 +146,6 @@ def _link_files(controller: Controller, original: StoredTrial, copy: StoredTrial
 
 
 def _link(source: Path, target: Path) -> None:
-    if not source.exists():
-        return
-    target.parent.mkdir(exist_ok=True)
-    with suppress(OSError):
-        os.link(source, target)
-    if not target.exists():  # Some file systems have no hard links.
-        shutil.copyfile(source, target)
+    if source.exists():
+        target.parent.mkdir(exist_ok=True)
+        link_or_copy(source, target)

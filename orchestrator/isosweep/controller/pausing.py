@@ -110,7 +110,7 @@ class Pausing:
         allowed, is_new_allowed = self._allowed(ranking, may_sample, now, reviewed=trial)
         if trial.number not in allowed:
             return True
-        saves_on_pausing = self._sweep.spec.recipe is not None and not self._has_lost_a_trial
+        saves_on_pausing = self._sweep.spec.saves_on_request and not self._has_lost_a_trial
         may_be_lost = not self.may_pause(trial) or not (saves_on_pausing or trial.can_resume)
         if may_be_lost and _may_win(ranking.prospect(trial)):
             return False

@@ -225,7 +225,7 @@ class Scheduler:
             sweep.failures.bench(ended_on.id, trial.reason, now.monotonic)
         sweep.put(trial, now)
 
-        if sweep.spec.recipe is None:
+        if not sweep.spec.allows_self_test:
             sweep.failures.bench_suspects_if_passed(trial, now.monotonic)
             return False
         # Once some trial is known to train, an agent can test itself with that one, and needs no suspicion.
@@ -352,10 +352,9 @@ class Scheduler:
     ) -> bool:
         """Return whether a trial whose failure may be the machine's fault is queued again.
 
-        A recipe's always is. A program's gets one more try, if there is another agent to make it. The agent cannot test
-        itself as it does for a recipe, since running a trial again may overwrite its files.
+        It always is if agents can test themselves. Otherwise it gets one more try, if another agent can make that.
         """
-        if sweep.spec.recipe is not None:
+        if sweep.spec.allows_self_test:
             return True
         if sweep.failures.has_suspect_failure(trial):
             return False
@@ -381,7 +380,7 @@ def _needs_another_agent(sweep: ScheduledSweep, trial: StoredTrial) -> bool:
             return False  # It waits for memory to be free.
         return (trial.trained_in or 0) <= trial.outgrew  # If it has trained on a bigger agent, it waits for that one.
     if trial.cause == "unproven":
-        # A recipe's trial is tried again once another one has trained.
+        # Once another trial has trained, the agent can test itself with that one.
         another_may_train = sweep.index.counts["running"] > 0 or sweep.index.known_good is not None
-        return sweep.spec.recipe is None or not another_may_train
+        return not (sweep.spec.allows_self_test and another_may_train)
     return False

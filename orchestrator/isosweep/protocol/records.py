@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from isosweep.sweepfile.schema import Params
+from isosweep.sweepfile.schema import Params, Sweep
 
 TrialState = Literal["queued", "running", "complete", "pruned", "failed", "cancelled", "paused"]
 SweepState = Literal["running", "paused", "stopping", "finished", "stopped", "cancelled", "failed"]
@@ -142,6 +142,12 @@ class TrialRecord(Message):
         if self.seed is not None and "seed" not in self.params:
             pairs.append(f"seed={self.seed}")
         return " ".join(pairs)
+
+    def with_varied_settings(self, line: str, sweep: Sweep) -> str:
+        """Return a line about the trial, followed by its `settings` without the parameters that the sweep pins."""
+        varied = {name: value for name, value in self.params.items() if name in sweep.varied_parameters}
+        settings = self.model_copy(update={"params": varied}).settings
+        return f"{line}: {settings}" if settings else line
 
     @property
     def reason(self) -> str:

@@ -21,16 +21,16 @@ class DataShares:
     def __init__(self, sweep: Sweep) -> None:
         self._sweep = sweep
         self._complete_lengths: dict[int, int] = {}
-        self._length = sweep.training.validations if sweep.recipe else 1
+        self._length = sweep.training.validations if sweep.has_known_length else 1
 
     @property
     def is_length_known(self) -> bool:
         """Whether the length of a whole trial is known."""
-        return self._sweep.recipe is not None or bool(self._complete_lengths)
+        return self._sweep.has_known_length or bool(self._complete_lengths)
 
     def observe(self, trial: StoredTrial) -> None:
         """Learn a program's length from a trial's latest state."""
-        if self._sweep.recipe is not None or not trial.curve:
+        if self._sweep.has_known_length or not trial.curve:
             return
         iterations = self._iterations(len(trial.curve))
         if trial.state == "complete" and len(self._complete_lengths) < _MAX_LENGTHS_KEPT:

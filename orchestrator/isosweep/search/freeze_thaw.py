@@ -167,7 +167,7 @@ class FreezeThaw:
             loss_by_share[self._shares.after(reports)] = min(value * metric.sign for value in values)
         if trial.state == "complete":
             loss_by_share[1] = math.inf if trial.value is None else trial.value * metric.sign
-        elif trial.state == "failed" and trial.cause in ("diverged", "too_big"):
+        elif trial.failed_by_params:
             loss_by_share[self._shares.seen_by(trial)] = loss_by_share[1] = math.inf
         state = trial.state if trial.has_ended else "unfinished"
         position = self._positions[trial.number]

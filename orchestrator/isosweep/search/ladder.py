@@ -137,8 +137,7 @@ def _excess_losses(sweep: Sweep, trials: list[StoredTrial]) -> list[tuple[Stored
     losses = {number: value * sweep.objective.sign for number, value in final_values(trials).items()}
     lowest = min(losses.values(), default=0)
     scored = [(trial, losses[trial.number] - lowest) for trial in trials if trial.number in losses]
-    failed = [trial for trial in trials if trial.state == "failed" and trial.cause in ("diverged", "too_big")]
-    return scored + [(trial, math.inf) for trial in failed]
+    return scored + [(trial, math.inf) for trial in trials if trial.failed_by_params]
 
 
 def _best_candidate(model: CurveModel, positions: Array, rng: np.random.Generator | None) -> int:

@@ -54,7 +54,7 @@ def _make_named_pruner(section: Pruner, sweep: Sweep) -> pruners.BasePruner:
     if section.name == "patient":
         wrapped = section.wrapped_pruner
         options["wrapped_pruner"] = None if wrapped is None else _make_named_pruner(wrapped, sweep)
-    if section.name == "hyperband" and sweep.recipe is not None:
+    if section.name == "hyperband" and sweep.has_known_length:
         options.setdefault("max_resource", max(sweep.training.validations, section.min_resource or 1))
     return _PRUNER_CLASSES[section.name](**options)
 

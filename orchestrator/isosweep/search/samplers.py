@@ -80,9 +80,8 @@ class Search:
             return
         history = self._by_rung[trial.budget]
         frozen = self._space.frozen(trial)
-        failed_by_its_params = trial.state == "failed" and trial.cause in ("diverged", "too_big")
         has_no_finite_value = frozen.value is not None and math.isinf(frozen.value)
-        if failed_by_its_params or has_no_finite_value:
+        if trial.failed_by_params or has_no_finite_value:
             # Samplers ignore failed trials, and would go back there. TPE ranks a pruned trial with no curve last.
             frozen.state = TrialState.PRUNED
             frozen.values = None

@@ -21,6 +21,7 @@ from isosweep.errors import InputError, suggest
 from isosweep.protocol.records import TrialWithCurve
 from isosweep.storage.database import Database
 from isosweep.storage.tables import StoredTrial
+from isosweep.sweepfile.fields import is_number
 from isosweep.sweepfile.parameters import TAIL_QUANTILE, Parameter, value_key
 from isosweep.sweepfile.schema import Params, Sweep
 
@@ -128,7 +129,7 @@ class _Dimension:
             return self._matching_choice(value)
         low, high = self._parameter.extremes
         is_integer = isinstance(self.stored_distribution, IntDistribution)
-        is_in_range = type(value) in (int, float) and low <= value <= high
+        is_in_range = is_number(value) and low <= value <= high
         if not is_in_range or (is_integer and value % 1 != 0):
             wanted = "a whole number" if is_integer else "a number"
             raise InputError(f"{name} cannot be {value!r} in this sweep. Give {wanted} from {low:g} to {high:g}.")

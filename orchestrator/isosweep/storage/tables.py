@@ -21,8 +21,9 @@ from sqlalchemy import (
     TypeDecorator,
 )
 
-from isosweep.protocol.agent_api import Cause
+from isosweep.errors import valid_unicode
 from isosweep.protocol.records import (
+    Cause,
     Checkpoint,
     Code,
     DataDigests,
@@ -57,7 +58,7 @@ class AnyText(TypeDecorator[str]):
     def process_bind_param(self, value: str | None, dialect: Any) -> str | None:
         if value is None:
             return None
-        return value.replace("\0", "?").encode(errors="replace").decode()
+        return valid_unicode(value.replace("\0", "?"))
 
 
 metadata = MetaData()
@@ -235,6 +236,11 @@ class TrialRow(TrialRecord):
     def is_extra(self) -> bool:
         """Return whether a user asked for the trial, in which case it does not count against the run cap."""
         return self.sampler in EXTRA_SAMPLERS
+
+    @property
+    def failed_by_params(self) -> bool:
+        """Return whether the trial diverged or fitted on no agent, so that a search should avoid its parameters."""
+        return self.state == "failed" and self.cause in ("diverged", "too_big")
 
     @property
     def was_queued_by_user(self) -> bool:

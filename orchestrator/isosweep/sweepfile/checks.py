@@ -169,7 +169,7 @@ def _early_terminate_warnings(sweep: Sweep) -> Iterator[Problem]:
     rule = sweep.early_terminate
     if rule is None:
         return
-    if sweep.recipe and rule.bands[0] >= sweep.training.validations:
+    if sweep.has_known_length and rule.bands[0] >= sweep.training.validations:
         yield ("early_terminate",), "no trial will be pruned: lower min_iter below training.validations."
     if rule.min_iter and rule.max_iter:
         yield ("early_terminate", "min_iter"), f"max_iter wins, so the bands are {rule.bands}. Remove one of the two."

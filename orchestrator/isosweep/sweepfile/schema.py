@@ -91,9 +91,19 @@ class Sweep(Section):
         return Grid(values_by_name, self.conditions)
 
     @cached_property
+    def varied_parameters(self) -> set[str]:
+        """The names of the parameters that have more than one possible value."""
+        varied = set()
+        for name, parameter in self.parameters.items():
+            values = parameter.grid() if self.method == "grid" else parameter.choices
+            if len(values or set(parameter.extremes)) > 1:
+                varied.add(name)
+        return varied
+
+    @cached_property
     def steps(self) -> Sequence[int]:
         """The iterations, counted from 0, whose values a trial reports to the controller. They make up its curve."""
-        if self.recipe is not None:
+        if self.has_known_length:
             return range(self.training.validations)
         bands = self.early_terminate.bands if self.early_terminate else ()
         return _program_steps(tuple(bands))
@@ -120,6 +130,36 @@ class Sweep(Section):
         """The budgets of a recipe's ladder in ascending order, or none if all trials have the same."""
         rungs = self.training.budget.rungs if self.recipe and self.training.budget else []
         return rungs if len(rungs) > 1 else []
+
+    @property
+    def has_known_length(self) -> bool:
+        """Whether the sweep file says how often a whole trial reports. A program's length shows only as it runs."""
+        return self.recipe is not None
+
+    @property
+    def counts_updates(self) -> bool:
+        """Whether every trial's progress is in optimizer updates. A program's may be in logged values."""
+        return self.recipe is not None
+
+    @property
+    def saves_on_request(self) -> bool:
+        """Whether every trial can save a checkpoint when it is told to pause. A program may have no way to."""
+        return self.recipe is not None
+
+    @property
+    def saves_folders(self) -> bool:
+        """Whether a trial's checkpoint is a zipped folder, as a program's is, and not one file of Lightning's."""
+        return self.recipe is None
+
+    @property
+    def allows_self_test(self) -> bool:
+        """Whether an agent may test itself by running a trial again. A program might overwrite that trial's files."""
+        return self.recipe is not None
+
+    @property
+    def owns_wandb_runs(self) -> bool:
+        """Whether isosweep alone fills each trial's W&B run. A program opens its own, and chooses its keys."""
+        return self.recipe is not None
 
     @property
     def pauses_trials(self) -> bool:

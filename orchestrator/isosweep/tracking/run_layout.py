@@ -23,7 +23,7 @@ def run_name(sweep: Sweep, number: int) -> str:
 
 def run_config(sweep: Sweep, params: Params) -> dict[str, Any]:
     """Return the config that a run starts with: the trial's parameters."""
-    return dict(params) if sweep.recipe else sweep.program_config(params)
+    return dict(params) if sweep.owns_wandb_runs else sweep.program_config(params)
 
 
 def run_tags(attempts: int = 1, state: str | None = None, cause: str | None = None) -> list[str]:
@@ -40,7 +40,7 @@ def run_tags(attempts: int = 1, state: str | None = None, cause: str | None = No
 
 def prefixed(sweep: Sweep, fields: Mapping[str, Any]) -> dict[str, Any]:
     """Return our fields under the names that they have in a run. In a program's run, `sweep/` sets them apart."""
-    if sweep.recipe:
+    if sweep.owns_wandb_runs:
         return dict(fields)
     return {f"sweep/{name}": value for name, value in fields.items()}
 
@@ -50,7 +50,7 @@ def fields_entry(sweep: Sweep, fields: Mapping[str, Any]) -> Entry:
 
     A program's go in the summary, since it may pass its whole config on as arguments.
     """
-    part = "config" if sweep.recipe else "summary"
+    part = "config" if sweep.owns_wandb_runs else "summary"
     return {part: prefixed(sweep, fields)}
 
 

@@ -140,7 +140,7 @@ def _sweep_config(sweep: Sweep, key_line: str) -> dict[str, Any]:
         "description": f"{sweep.description}\n\n{key_line}" if sweep.description else key_line,
         "method": "custom",
         "controller": {"type": "local"},
-        "parameters": parameters if sweep.recipe else sweep.grouped(parameters, under=["parameters"]),
+        "parameters": parameters if sweep.owns_wandb_runs else sweep.grouped(parameters, under=["parameters"]),
     }
 
 

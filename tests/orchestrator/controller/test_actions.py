@@ -90,3 +90,28 @@ def test_parameters_outside_the_space_are_refused(service, params, message):
     with pytest.raises(InputError, match=message):
         service.apply_action("enqueue", params=params)
     assert service.trials() == []
+
+
+def started_lines(service):
+    return [event.text for event in service.operator.feed("s", after=0, wait=0).events if event.code == "trial_started"]
+
+
+def test_progress_lines_show_only_the_parameters_that_vary(service):
+    pinned = {"root": {"value": "data"}, "layers": {"values": [2]}, "width": {"min": 7, "max": 9, "q": 8}}
+    pinned["width"]["distribution"] = "q_uniform"
+    varied = {"lr": {"min": 1e-4, "max": 1e-2}, "notional_batch": {"values": [8, 16]}}
+    service.submit(parameters=pinned | varied, training={"budget": {"updates": [1, 4]}})
+
+    queued = service.apply_action("enqueue", params={"lr": 1e-3, "notional_batch": 16})
+    service.lease()
+
+    assert queued.lines == ["Queued trial 0 of s: lr=0.001 notional_batch=16 budget=4"]
+    assert started_lines(service) == ["trial 0 started on a (enqueue): lr=0.001 notional_batch=16 budget=4"]
+    assert service.trials()[0].params.keys() == {*pinned, *varied}
+
+
+def test_a_pinned_seed_is_shown_only_for_a_repeat(service):
+    service.submit(parameters={"seed": {"value": 0}}, run_cap=1, repeat={"top": 1, "seeds": 2})
+    service.complete(service.lease())
+    service.lease()
+    assert started_lines(service) == ["trial 0 started on a (random)", "trial 1 started on a (repeat): seed=1"]
