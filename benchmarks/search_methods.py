@@ -15,8 +15,8 @@ import optuna
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from isosweep.controller.scheduled_sweep import Timestamp
 from isosweep.protocol.agent_api import Outcome
+from isosweep.search.state import Timestamp
 from isosweep.sweepfile.schema import Sweep
 from search_tables import random_params
 from support.replay import Replay

@@ -10,8 +10,8 @@ LIMITED = KEYS | {"run_cap": None, "limits": {"full_trials": 4}}
 def lease(service):
     """Take a trial, in a sweep whose switches are known to cost nothing, so that the clock decides nothing."""
     for sweep in service.server.controller.open_sweeps():
-        if sweep.pausing is not None:
-            costs = sweep.pausing.switch_cost
+        if sweep.spec.pauses_trials:
+            costs = sweep.policy.switch_cost
             for _ in range(15):
                 costs.on_start(-1, share=0, now=0)
                 costs.on_report(-1, share=0.5, now=1)

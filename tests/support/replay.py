@@ -1,11 +1,12 @@
 """Runs a sweep through the product's scheduler alone, with no database, no process and a made-up clock."""
 
-from isosweep.controller.decisions import RunSampler, StartNewTrial
-from isosweep.controller.scheduled_sweep import ScheduledSweep, Timestamp
+from isosweep.controller.scheduled_sweep import ScheduledSweep
 from isosweep.controller.scheduler import Scheduler
 from isosweep.protocol.agent_api import AgentInfo, Outcome, Report
 from isosweep.protocol.records import Checkpoint
+from isosweep.search.policies.base import SlowStep
 from isosweep.search.samplers import Suggestion
+from isosweep.search.state import Timestamp
 from isosweep.storage.tables import StoredSweep, StoredTrial
 
 AGENT = AgentInfo(id="a", name="a")
@@ -21,14 +22,14 @@ class Replay:
 
     def start(self, agent=AGENT):
         """Start the trial that the scheduler chooses, and return its number, or None if there is none."""
-        samples = {}
-        action = self.scheduler.next_trial(agent, {}, samples, [agent], self.now).action
-        if isinstance(action, RunSampler):
-            samples[action.sweep] = action.run()
-            action = self.scheduler.next_trial(agent, {}, samples, [agent], self.now).action
-        if action is None:
+        decision = self.scheduler.next_trial(agent, {}, {}, [agent], self.now)
+        if isinstance(decision.choice, SlowStep):
+            decision.choice.run()
+            decision = self.scheduler.next_trial(agent, {}, {decision.sweep: decision.choice}, [agent], self.now)
+        choice = decision.choice
+        if choice is None:
             return None
-        trial = self._add(action.suggestion) if isinstance(action, StartNewTrial) else action.trial
+        trial = self._add(choice) if isinstance(choice, Suggestion) else choice
         self._store(trial, {"state": "running", "attempts": trial.attempts + 1})
         return trial.number
 
@@ -53,10 +54,12 @@ class Replay:
     def is_told_to_pause(self, number):
         """Review a running trial after its latest report."""
         trial = self.sweep.trials[number]
-        if not self.scheduler.is_review_due(self.sweep, trial, self.now):
+        policy = self.sweep.policy
+        if not policy.is_review_due(trial, self.now):
             return False
-        rank = self.scheduler.prepare_review(self.sweep, trial)
-        return self.scheduler.review(self.sweep, trial, rank(), self.now)
+        step = policy.prepare_review(trial)
+        step.run()
+        return policy.review(trial, step, self.now) != "continue"
 
     def pause(self, number):
         """Save a trial's checkpoint, and end its attempt."""
@@ -69,9 +72,13 @@ class Replay:
         self.prune_paused()
 
     def prune_paused(self):
-        """End the paused trials that will never go on."""
-        for trial, changes in self.scheduler.prune_paused(self.sweep, self.now):
-            self._store(trial, changes)
+        """End the paused trials that will never go on. Return the slow step that the policy needs first, if any."""
+        while ended := self.sweep.policy.finish(self.now):
+            if isinstance(ended, SlowStep):
+                return ended
+            for trial, changes in ended:
+                self._store(trial, changes)
+        return None
 
     def finish(self, number, outcome, agent=AGENT):
         """End a trial's attempt, and return the trial."""

@@ -43,7 +43,8 @@ class SearchDriver:
         """Add `count` trials, whose fields `outcome` gives from their parameters, and return all trials so far."""
         for _ in range(count):
             number = len(self.trials)
-            suggestion = self.search.suggest(number)
+            run_sampler = self.search.prepare_sampler()
+            suggestion = self.search.complete(run_sampler and run_sampler(), number)
             fields = {"number": number, **vars(suggestion), "curve": [], "cause": None}
             self.store(StoredTrial.model_construct(**fields | outcome(suggestion.params)))
         return self.trials

@@ -8,11 +8,11 @@ from isosweep.controller.controller import Controller
 from isosweep.controller.inheritance import inherit
 from isosweep.controller.repeats import choose_leaders, missing_repeats
 from isosweep.controller.running_sweep import RunningSweep
-from isosweep.controller.scheduled_sweep import Timestamp
 from isosweep.errors import InputError
 from isosweep.protocol.operator_api import Accepted, Action, ActionRequest, ActionResult, CheckpointCopy, Submission
 from isosweep.protocol.records import OPEN_STATES, SweepState
 from isosweep.search.samplers import Suggestion
+from isosweep.search.state import Timestamp
 from isosweep.search.study import study_names
 from isosweep.storage.code_store import CodeStore
 from isosweep.storage.tables import StoredSweep, StoredTrial

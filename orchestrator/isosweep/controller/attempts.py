@@ -8,13 +8,12 @@ import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from isosweep.checkpoints.store import PartialUpload
 from isosweep.controller.controller import Controller, describe_not_running
-from isosweep.controller.decisions import CompareCode, RunSampler, Sample, StartNewTrial
 from isosweep.controller.leases import Lease, LeaseEndedError
 from isosweep.controller.running_sweep import RunningSweep
-from isosweep.controller.scheduled_sweep import Timestamp
 from isosweep.controller.trial_changes import apply_progress
 from isosweep.errors import InputError
 from isosweep.protocol.agent_api import (
@@ -35,31 +34,32 @@ from isosweep.protocol.agent_api import (
     WandbRunInfo,
 )
 from isosweep.protocol.records import Checkpoint, DataDigests, LogKind
+from isosweep.search.policies.base import Review, SlowStep
+from isosweep.search.state import Timestamp
 from isosweep.storage import trial_logs
 from isosweep.storage.results import find_checkpoint_file
 from isosweep.storage.tables import StoredTrial
 
 _MAX_REVIEW_WAIT_SECONDS = 2
-"""How long a report waits for its turn to rank the trials. After that, only the sweep's limits can pause its trial."""
+"""How long a report waits for its turn to run a review's slow step. After that, the review does without it."""
 
 
 def lease_trial(controller: Controller, request: LeaseRequest) -> LeaseReply:
     """Give the agent the trial that the scheduler chooses, if there is one.
 
-    A sampler may take seconds, so it runs outside the lock that reports wait for, and the choice is then made again.
+    A policy's slow step runs outside the lock that reports wait for, and the choice is then made again.
     """
     if request.exit_when_done:
         controller.agents.waiting_to_exit.add(request.agent.id)
-    samples: dict[str, Sample] = {}
-    result = _try_lease(controller, request, samples)
-    if isinstance(result, LeaseReply):
-        return result
+    steps_done: dict[str, SlowStep[Any]] = {}
+    if isinstance(reply := _try_lease(controller, request, steps_done), LeaseReply):
+        return reply
     with controller.sampler_lock:
-        while True:
-            result = _try_lease(controller, request, samples)
-            if isinstance(result, LeaseReply):
-                return result
-            samples[result.sweep] = result.run()
+        while not isinstance(reply := _try_lease(controller, request, steps_done), LeaseReply):
+            name, step = reply
+            step.run()
+            steps_done[name] = step
+        return reply
 
 
 def record_heartbeat(controller: Controller, token: str, heartbeat: Heartbeat) -> Renewal | None:
@@ -111,8 +111,8 @@ def add_reports(controller: Controller, token: str, reports: Sequence[Report]) -
                 return PruneDecisions(pruned_at=report.step)
             # A resumed trial may repeat earlier reports. It is not paused before it has caught up.
             if report.step == len(trial.curve) - 1:
-                is_review_due |= controller.scheduler.is_review_due(sweep, trial, Timestamp.now())
-    if is_review_due and not lease.is_pausing and _review(controller, token):
+                is_review_due |= sweep.policy.is_review_due(trial, Timestamp.now())
+    if is_review_due and not lease.is_pausing and _review(controller, token) == "prune":
         return PruneDecisions(pruned_at=reports[-1].step)
     return PruneDecisions(pause=lease.is_pausing)
 
@@ -209,32 +209,30 @@ def finish_attempt(controller: Controller, token: str, outcome: Outcome) -> Rece
         return Receipt(trial=trial.record, folders_to_clean=sweep.take_pending_cleanups(), done=done)
 
 
-def _review(controller: Controller, token: str) -> bool:
-    """Decide whether a running trial gives up its slot. The ranking is made outside the lock.
-
-    If it can be paused, its lease is marked. Returns whether it must instead be pruned.
-    """
-    ranking = None
+def _review(controller: Controller, token: str) -> Review:
+    """Have the policy review a running trial, with its slow step outside the lock. A pause is marked on the lease."""
+    step = None
     if controller.sampler_lock.acquire(timeout=_MAX_REVIEW_WAIT_SECONDS):
         try:
             with controller.locked():
                 _, sweep, trial = controller.renew_lease(token)
-                rank = controller.scheduler.prepare_review(sweep, trial)
-            ranking = rank()
+                step = sweep.policy.prepare_review(trial)
+            step.run()
         finally:
             controller.sampler_lock.release()
     with controller.locked():
         lease, sweep, trial = controller.renew_lease(token)
-        gives_up_slot = controller.scheduler.review(sweep, trial, ranking, Timestamp.now())
-        may_pause = sweep.pausing is not None and sweep.pausing.may_pause(trial)
-        lease.is_pausing |= gives_up_slot and may_pause
+        review = sweep.policy.review(trial, step, Timestamp.now())
+        lease.is_pausing |= review == "pause"
         if sweep.index.paused or sweep.spec.limits.full_trials:
-            controller.services.work_changed.notify()  # With another leader, an idle agent may now have work.
-        return gives_up_slot and not may_pause
+            controller.services.work_changed.notify()  # After the review, an idle agent may have work.
+        return review
 
 
-def _try_lease(controller: Controller, request: LeaseRequest, samples: dict[str, Sample]) -> LeaseReply | RunSampler:
-    """Carry out the scheduler's decision, unless a sampler must run first. `samples` has the results so far."""
+def _try_lease(
+    controller: Controller, request: LeaseRequest, steps_done: dict[str, SlowStep[Any]]
+) -> LeaseReply | tuple[str, SlowStep[Any]]:
+    """Carry out the scheduler's decision, or return the name of a sweep and a slow step that it needs first."""
     agent = request.agent
     with controller.locked():
         if controller.leases.get(request.token):
@@ -242,26 +240,26 @@ def _try_lease(controller: Controller, request: LeaseRequest, samples: dict[str,
 
         devices_held = controller.leases.devices_by_sweep()
         decision = controller.scheduler.next_trial(
-            agent, devices_held, samples, controller.agents.live(), Timestamp.now()
+            agent, devices_held, steps_done, controller.agents.live(), Timestamp.now()
         )
         for name, reason in decision.skipped.items():
             controller.sweeps[name].events.add("agent_refused", f"{agent.name} takes no trial: {reason}", once=True)
+        if decision.code_versions:
+            return LeaseReply(code_versions=decision.code_versions)
 
-        action = decision.action
-        if isinstance(action, CompareCode):
-            return LeaseReply(code_versions=action.versions)
-        if action is None:
+        choice = decision.choice
+        if choice is None:
             for sweep in controller.open_sweeps(agent.sweep):
-                if sweep.index.paused:  # A new ranking may show that none of them is worth going on with.
+                if sweep.index.paused:  # The policy may just have found that none of them is worth going on with.
                     sweep.end_if_over()
         # If the token has been used, its lease ran out before our reply got through, and the agent will ask afresh.
-        if action is None or controller.services.reader.attempt(request.token) is not None:
+        if choice is None or controller.services.reader.attempt(request.token) is not None:
             return LeaseReply(done=_dismiss_if_done(controller, request))
-        if isinstance(action, RunSampler):
-            return action
+        if isinstance(choice, SlowStep):
+            return decision.sweep, choice
 
-        sweep = controller.sweeps[action.sweep]
-        trial = sweep.add_trial(action.suggestion) if isinstance(action, StartNewTrial) else action.trial
+        sweep = controller.sweeps[decision.sweep]
+        trial = choice if isinstance(choice, StoredTrial) else sweep.add_trial(choice)
         _start_attempt(controller, sweep, trial, request)
         return LeaseReply(assignment=_make_assignment(controller, request))
 

@@ -8,20 +8,20 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from isosweep.checkpoints.store import FolderStore
-from isosweep.controller.decisions import Changes
 from isosweep.controller.events import Notifier
 from isosweep.controller.leases import AgentRegistry, Lease, LeaseEndedError, Leases
 from isosweep.controller.running_sweep import RunningSweep, Services
-from isosweep.controller.scheduled_sweep import Timestamp
 from isosweep.controller.scheduler import Scheduler
 from isosweep.controller.wandb_sweep_creator import WandbSweepCreator
 from isosweep.errors import InputError
 from isosweep.protocol.agent_api import Outcome
+from isosweep.search.policies.base import SlowStep
+from isosweep.search.state import Timestamp
 from isosweep.search.study import open_storage
 from isosweep.storage.database import Database, Unavailable, own_database
 from isosweep.storage.leaders import AGENT_LOST
 from isosweep.storage.reader import Reader
-from isosweep.storage.tables import StoredTrial
+from isosweep.storage.tables import Changes, StoredTrial
 from isosweep.storage.writer import Writer
 from isosweep.tracking.wandb_sweep import SweepStateUpdater
 
@@ -143,19 +143,19 @@ class Controller:
                 sweep.end_if_over()
                 if sweep.has_ended and time.monotonic() - sweep.changed_at > _KEEP_ENDED_SECONDS:
                     del self.sweeps[sweep.name]
-        self._rank_last_trials()
+        self._help_policies_finish()
         self.services.wandb.send_due()
 
-    def _rank_last_trials(self) -> None:
-        """Rank the trials of each sweep that has only paused ones left, so that the next tick may end it."""
+    def _help_policies_finish(self) -> None:
+        """Run the slow steps that keep sweeps from ending. An agent's request would too, but all may have left."""
         if not self.sampler_lock.acquire(blocking=False):
             return
         try:
             for sweep in self.open_sweeps():
                 with self.locked():
-                    rank = self.scheduler.prepare_last_ranking(sweep, Timestamp.now())
-                if rank is not None:
-                    rank()
+                    step = sweep.policy.finish(Timestamp.now())
+                if isinstance(step, SlowStep):
+                    step.run()
         finally:
             self.sampler_lock.release()
 

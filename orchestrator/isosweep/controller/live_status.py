@@ -4,10 +4,10 @@ from collections import defaultdict
 
 from isosweep.controller.controller import Controller, describe_not_running
 from isosweep.controller.events import Notifier
-from isosweep.controller.scheduled_sweep import Timestamp
 from isosweep.protocol.agent_api import AgentInfo
 from isosweep.protocol.operator_api import AgentRecord, Event, Feed
 from isosweep.protocol.records import OPEN_STATES
+from isosweep.search.state import Timestamp
 
 _NOT_RUNNING_CURSOR = 1
 """The cursor of a sweep that the controller does not run. It comes before those of any event log."""

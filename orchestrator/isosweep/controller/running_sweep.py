@@ -8,17 +8,18 @@ from typing import Any
 from optuna.storages import RDBStorage
 
 from isosweep.checkpoints.store import FolderStore
-from isosweep.controller.decisions import Changes
 from isosweep.controller.events import EventLog, Notifier
-from isosweep.controller.scheduled_sweep import ScheduledSweep, Timestamp
+from isosweep.controller.scheduled_sweep import ScheduledSweep
 from isosweep.controller.scheduler import Scheduler
 from isosweep.protocol.agent_api import AgentInfo
 from isosweep.protocol.operator_api import EventCode
 from isosweep.protocol.records import TrialCheckpoints, WandbSweep
+from isosweep.search.policies.base import SlowStep
 from isosweep.search.samplers import Suggestion
+from isosweep.search.state import Timestamp
 from isosweep.search.study import Study
 from isosweep.storage.reader import Reader
-from isosweep.storage.tables import StoredTrial
+from isosweep.storage.tables import Changes, StoredTrial
 from isosweep.storage.writer import Writer
 from isosweep.tracking.wandb_sweep import SweepStateUpdater
 
@@ -82,7 +83,7 @@ class RunningSweep(ScheduledSweep):
 
     def end_if_over(self) -> None:
         """Prune the paused trials that will never go on. If the search is over, queue its repeats or end the sweep."""
-        while ended := self._scheduler.prune_paused(self, Timestamp.now()):
+        while (ended := self.policy.finish(Timestamp.now())) and not isinstance(ended, SlowStep):
             for paused, pruning in ended:
                 self.end_paused_trial(paused, pruning)
         if repeats := self._scheduler.repeats_to_add(self, Timestamp.now()):
@@ -150,7 +151,7 @@ class RunningSweep(ScheduledSweep):
         if pausing := self._scheduler.pause_for_storage(self, trial):
             self.update(**pausing)
         self.end_if_over()
-        if self.index.queued or self.index.paused or self._scheduler.wants_more_trials(self, Timestamp.now()):
+        if self.index.queued or self.index.paused or self.wants_more_trials(Timestamp.now()):
             self._services.work_changed.notify()
 
     def take_pending_cleanups(self, running_trial: int | None = None) -> list[TrialCheckpoints]:

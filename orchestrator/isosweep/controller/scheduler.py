@@ -1,29 +1,20 @@
 """Decides what an agent runs next, whether a trial goes on, what follows an attempt, and when a sweep is over."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from isosweep.checkpoints.retention import beaten_trials, checkpoints_to_keep
-from isosweep.controller.decisions import (
-    Changes,
-    CompareCode,
-    NextTrial,
-    ReportDecision,
-    RunSampler,
-    Sample,
-    StartNewTrial,
-    StartQueuedTrial,
-)
-from isosweep.controller.failing_sweeps import MAX_FIRST_FAILURES, only_fails, why_no_result
-from isosweep.controller.new_trials import choose_paused_or_new
 from isosweep.controller.repeats import missing_repeats
-from isosweep.controller.scheduled_sweep import ScheduledSweep, Timestamp
+from isosweep.controller.scheduled_sweep import ScheduledSweep
 from isosweep.controller.trial_changes import end_trial, requeue, roll_back
 from isosweep.errors import InputError
-from isosweep.protocol.agent_api import AgentInfo, Outcome, Report
+from isosweep.protocol.agent_api import AgentInfo, CodeVersion, Outcome, Report
 from isosweep.protocol.records import LOG_TAIL, Checkpoint
-from isosweep.search.freeze_thaw import Ranking
+from isosweep.search.policies.base import Choice, SlowStep
 from isosweep.search.samplers import Suggestion
-from isosweep.storage.tables import StoredTrial
+from isosweep.search.state import MAX_FIRST_FAILURES, Timestamp
+from isosweep.storage.tables import Changes, StoredTrial, Verdict
 
 _LARGER_MEMORY = 1.05
 """An agent counts as larger if it has more than this many times the memory."""
@@ -32,12 +23,35 @@ _STRIKES_BY_CAUSE = {"killed": 1, "crashed": 3}
 """A trial that makes no progress is given up after five kills or lost agents, or after two crashes or hangs."""
 
 
+@dataclass(frozen=True)
+class NextTrial:
+    """Says what to do for an agent that asks for a trial."""
+
+    skipped: dict[str, str]
+    """Why the agent is ineligible for each sweep whose turn came first, by the sweep's name."""
+    sweep: str = ""
+    """The name of the sweep that `choice` is for."""
+    choice: Choice = None
+    code_versions: list[CodeVersion] | None = None
+    """Code that the agent must compare with its own before anything is chosen for it."""
+
+
+@dataclass(frozen=True)
+class ReportDecision:
+    """Says whether a trial goes on after a report, and what to store with the report."""
+
+    verdict: Verdict
+    changes: Changes | None
+    """The changes to the trial's row, or None if the report repeats a stored value."""
+
+
 class Scheduler:
     """Makes the decisions about trials and sweeps, and carries none of them out.
 
     The caller asks `next_trial`, `on_report`, `on_checkpoint` or `on_attempt_end`, stores the decision, and passes the
-    changed trial to `observe`. After a report it also asks `is_review_due`. The scheduler touches no database, lock,
-    file or clock, so a table of results can be replayed through it. Only one thread may call it at a time.
+    changed trial to `observe`. What depends on the search method is left to each sweep's `policy`. Neither touches a
+    database, lock, file or clock, so a table of results can be replayed through them. Only one thread may call
+    them at a time.
 
     `sweeps` is by name, and its owner may add and remove sweeps. `grace_seconds` is how long a trial that no attached
     agent can run waits for another to attach, and how long one that was short of memory waits before its first retry.
@@ -51,20 +65,20 @@ class Scheduler:
         self,
         agent: AgentInfo,
         devices_held: Mapping[str, int],
-        samples: Mapping[str, Sample],
+        steps_done: Mapping[str, SlowStep[Any]],
         live_agents: Sequence[AgentInfo],
         now: Timestamp,
     ) -> NextTrial:
         """Decide what to do for an agent that asks for a trial.
 
         Of the sweeps that have a trial for it, the one that holds the fewest devices goes first, and among equals the
-        one that has waited longest. `devices_held` counts the devices of each sweep's running trials, and `samples` has
-        the results of this request's `RunSampler` decisions so far. Both are by the sweep's name.
+        one that has waited longest. `devices_held` counts the devices of each sweep's running trials, and `steps_done`
+        has the slow steps that have been run for this request. Both are by the sweep's name.
         """
         sweeps = [sweep for sweep in self._sweeps.values() if not sweep.has_ended and sweep.matches_name(agent.sweep)]
         versions = [sweep.code_version for sweep in sweeps if sweep.code_version]
         if any(version.key not in agent.code for version in versions):
-            return NextTrial(CompareCode(versions), skipped={})
+            return NextTrial(skipped={}, code_versions=versions)
 
         skipped = {}
         sweeps.sort(key=lambda sweep: (devices_held.get(sweep.name, 0), sweep.last_started_at))
@@ -76,9 +90,9 @@ class Scheduler:
                 skipped[sweep.name] = reason
             elif sweep.why_ineligible(free_part, now):
                 continue  # Its GPUs that have the sweep's precision are busy.
-            elif action := self._next_in_sweep(sweep, free_part, samples, live_agents, now):
-                return NextTrial(action, skipped)
-        return NextTrial(None, skipped)
+            elif choice := self._next_in_sweep(sweep, free_part, steps_done.get(sweep.name), live_agents, now):
+                return NextTrial(skipped, sweep.name, choice)
+        return NextTrial(skipped)
 
     def prefers_larger_agent(
         self, sweep: ScheduledSweep, trial: StoredTrial, memory: int, live_agents: Sequence[AgentInfo], now: Timestamp
@@ -113,20 +127,6 @@ class Scheduler:
         if pruner_memo:
             changes["memo"] = (trial.memo or {}) | pruner_memo
         return ReportDecision("prune" if should_prune else "continue", changes)
-
-    def is_review_due(self, sweep: ScheduledSweep, trial: StoredTrial, now: Timestamp) -> bool:
-        """Return whether a running trial may lose its slot after its latest report."""
-        return sweep.pausing is not None and sweep.pausing.is_review_due(trial, now)
-
-    def prepare_review(self, sweep: ScheduledSweep, trial: StoredTrial) -> Callable[[], Ranking]:
-        """Return the function whose result `review` takes. It is slow, and needs no lock."""
-        assert sweep.pausing is not None, "no review is due without it"
-        return sweep.pausing.prepare_ranking(reviewed=trial)
-
-    def review(self, sweep: ScheduledSweep, trial: StoredTrial, ranking: Ranking | None, now: Timestamp) -> bool:
-        """Return whether a running trial is to pause. With no ranking, it does so only if a limit requires that."""
-        may_sample = self.wants_more_trials(sweep, now)
-        return sweep.pausing is not None and sweep.pausing.review(trial, ranking, may_sample, now)
 
     def on_checkpoint(
         self, sweep: ScheduledSweep, trial: StoredTrial, checkpoint: Checkpoint, agent: AgentInfo | None
@@ -245,33 +245,6 @@ class Scheduler:
         """Return the complete trials that are no longer good enough to keep their weights, with their changes."""
         return [(trial, {"checkpoints": []}) for trial in beaten_trials(sweep.index.ranked_with_weights())]
 
-    def prune_paused(self, sweep: ScheduledSweep, now: Timestamp) -> list[tuple[StoredTrial, Changes]]:
-        """Return the paused trials that will never go on, with the changes that end them as pruned.
-
-        Those above `limits.paused_trials` lose their checkpoints. Those that are left when the sweep is over keep
-        theirs, for `sweep launch --from`.
-        """
-        if sweep.pausing is None:
-            return []
-        if excess := sweep.pausing.over_the_limit():
-            return [(trial, {"state": "pruned", "checkpoints": []}) for trial in excess]
-        if sweep.index.in_training() or self.wants_more_trials(sweep, now):
-            return []
-        if sweep.stored.state == "paused" or sweep.pausing.may_continue_any(now):
-            return []
-        return [(trial, {"state": "pruned"}) for trial in sweep.index.paused.values()]
-
-    def prepare_last_ranking(self, sweep: ScheduledSweep, now: Timestamp) -> Callable[[], Ranking] | None:
-        """Return the slow function that ranks the trials, if only paused ones keep the sweep from ending.
-
-        An agent's request would bring that ranking about too, but the last agent may have left.
-        """
-        if sweep.pausing is None or not sweep.index.paused or sweep.index.in_training():
-            return None
-        if self.wants_more_trials(sweep, now) or sweep.pausing.current_ranking() is not None:
-            return None
-        return sweep.pausing.prepare_ranking()
-
     def fail_stranded(
         self, sweep: ScheduledSweep, live_agents: Sequence[AgentInfo], now: Timestamp
     ) -> list[tuple[StoredTrial, Changes]]:
@@ -286,12 +259,6 @@ class Scheduler:
         stranded = sweep.failures.find_stranded(waiting, agents, self._grace_seconds, now.monotonic)
         return [(trial, end_trial(trial, "failed")) for trial in stranded]
 
-    def wants_more_trials(self, sweep: ScheduledSweep, now: Timestamp) -> bool:
-        """Return whether the sweep will sample more trials, now or once it is no longer paused."""
-        if sweep.stored.state not in ("running", "paused"):
-            return False
-        return not sweep.limit_reached(now) and not only_fails(sweep)
-
     def repeats_to_add(self, sweep: ScheduledSweep, now: Timestamp) -> list[Suggestion]:
         """Return the repeats that are due, once the search is over. A sweep that is being stopped gets none."""
         if sweep.stored.state == "stopping" or not self._is_over(sweep, now):
@@ -304,7 +271,7 @@ class Scheduler:
             return None
         if sweep.stored.state == "stopping":
             return {"state": "stopped"}
-        if error := why_no_result(sweep):
+        if error := _why_no_result(sweep):
             return {"state": "failed", "error": error}
         return {"state": "finished", "ended_by": sweep.limit_reached(now)}
 
@@ -313,17 +280,17 @@ class Scheduler:
         counts = sweep.index.counts
         if sweep.has_ended or counts["queued"] or counts["running"] or counts["paused"]:
             return False
-        return not self.wants_more_trials(sweep, now)
+        return not sweep.wants_more_trials(now)
 
     def _next_in_sweep(
         self,
         sweep: ScheduledSweep,
         agent: AgentInfo,
-        samples: Mapping[str, Sample],
+        done: SlowStep[Any] | None,
         live_agents: Sequence[AgentInfo],
         now: Timestamp,
-    ) -> StartQueuedTrial | StartNewTrial | RunSampler | None:
-        """Choose the oldest queued trial that the agent may take, or else a paused or a new one."""
+    ) -> Choice:
+        """Choose the oldest queued trial that the agent may take, or else ask the sweep's policy."""
 
         def may_take(trial: StoredTrial) -> bool:
             too_small = sweep.failures.memory_too_small_to_be_exact(trial)
@@ -335,12 +302,12 @@ class Scheduler:
         queued = sweep.index.queued
         for number in sorted(queued):
             if may_take(queued[number]):
-                return StartQueuedTrial(sweep.name, queued[number])
+                return queued[number]
 
         # An agent on which everything fails may leave only a few trials behind for others.
         if len(queued) >= MAX_FIRST_FAILURES:
             return None
-        return choose_paused_or_new(sweep, samples, self.wants_more_trials(sweep, now), may_take, now)
+        return sweep.policy.choose(may_take, done, now)
 
     def _may_retry_elsewhere(
         self,
@@ -359,6 +326,19 @@ class Scheduler:
         if sweep.failures.has_suspect_failure(trial):
             return False
         return _has_other_agent(sweep, agent, live_agents, now)
+
+
+def _why_no_result(sweep: ScheduledSweep) -> str | None:
+    """Return the error of a sweep that is over, if trials have failed or given no value, and none has a result."""
+    if sweep.has_result:
+        return None
+    own_trials = [trial for trial in sweep.trials if not trial.has_only_run_elsewhere]
+    if first := next((trial for trial in own_trials if trial.state == "complete"), None):
+        metric = sweep.spec.objective.name
+        return f"No trial gave a value of {metric!r}. Trial {first.number} ended without one. {first.reason}".strip()
+    if first := next((trial for trial in own_trials if trial.state == "failed"), None):
+        return f"No trial completed. Trial {first.number} failed first: {first.error}"
+    return None
 
 
 def _has_other_agent(

@@ -1,12 +1,11 @@
 """Gives the changes to a trial's row that follow from its news, queue it again, take it back, or end it."""
 
 from isosweep.checkpoints.retention import checkpoints_to_keep
-from isosweep.controller.decisions import Changes
 from isosweep.controller.scheduled_sweep import ScheduledSweep
 from isosweep.protocol.agent_api import Progress, Rollback
 from isosweep.protocol.records import TrialState
 from isosweep.search.pruners import without_dropped_rungs
-from isosweep.storage.tables import StoredTrial
+from isosweep.storage.tables import Changes, StoredTrial
 
 
 def requeue(trial: StoredTrial) -> Changes:

@@ -1,1 +1,1 @@
-"""Decides with Optuna which parameters to try next (`samplers`) and which trials to stop early (`pruners`)."""
+"""Decides which trial runs next (`policies`), with which parameters (`samplers`), and which stops (`pruners`)."""

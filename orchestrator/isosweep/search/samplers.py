@@ -1,8 +1,7 @@
 """Suggests each trial's parameters, from a copy of the sweep's trials that is kept in memory.
 
-`bayes`, `gp` and `cmaes` use Optuna's samplers, which `Search._make_sampler` builds. `freeze_thaw` has a module of its
-own. Grid, random and quasi-random points come from `isosweep.sweepfile.sampling`. `Search` also shows its trials to the
-sweep's pruner, but pruners are defined and added in `isosweep.search.pruners`.
+`bayes`, `gp` and `cmaes` use Optuna's samplers, which `Search._make_sampler` builds. Grid, random and quasi-random
+points come from `isosweep.sweepfile.sampling`. `Search` also shows its trials to a pruner from `pruners`.
 """
 
 import copy
@@ -100,12 +99,6 @@ class Search:
         frozen.system_attrs = dict(trial.memo or {})
         frozen.number = trial.number + 1  # In the sampler's study, number 0 is the trial that is being asked for.
         history[trial.number] = frozen
-
-    def suggest(self, draw: int, given: Params | None = None) -> Suggestion:
-        """Return the next trial's parameters. This is `prepare_sampler` and `complete` in one call."""
-        run_sampler = self.prepare_sampler()
-        sampled = run_sampler() if run_sampler else None
-        return self.complete(sampled, draw, given)
 
     def prepare_sampler(self) -> Callable[[], Suggestion | None] | None:
         """Return a function that runs Optuna's sampler, or None if the method has none or there are too few results.

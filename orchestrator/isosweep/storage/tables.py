@@ -42,6 +42,8 @@ INHERITED_SHARE = "inherited_share"
 EXTRA_SAMPLERS = ("enqueue", "retry", "repeat", "inherited")
 """The values of `sampler` that mark a trial which a user asked for."""
 
+Changes = dict[str, Any]
+"""New values for some fields of a stored trial or sweep, by field name."""
 Verdict = Literal["continue", "prune"]
 """What a trial is told to do after a report."""
 

@@ -1,9 +1,9 @@
 import pytest
 
 from isosweep.controller import attempts
-from isosweep.controller.switch_cost import SwitchCost
 from isosweep.errors import InputError
 from isosweep.protocol.agent_api import Outcome, Progress, Report
+from isosweep.search.switch_cost import SwitchCost
 from support.pausing import KEYS, LIMITED, VALIDATIONS, lease, report, run_to_the_end, train
 from support.service import checkpoint
 from support.shell import eventually

@@ -1,7 +1,7 @@
 """Tests that the scheduler decides alone, with no database or clock, as it does inside a controller."""
 
-from isosweep.controller.scheduled_sweep import Timestamp
 from isosweep.protocol.agent_api import AgentInfo, Outcome, Report
+from isosweep.search.state import Timestamp
 from support.replay import Replay
 from support.service import sweep
 

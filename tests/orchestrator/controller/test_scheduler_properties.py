@@ -14,10 +14,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from hypothesis.stateful import run_state_machine_as_test as run_machine
 
-from isosweep.controller.scheduled_sweep import ScheduledSweep, Timestamp
+from isosweep.controller.scheduled_sweep import ScheduledSweep
 from isosweep.controller.scheduler import Scheduler
 from isosweep.protocol.agent_api import Outcome, Report
 from isosweep.protocol.records import OPEN_STATES, Checkpoint
+from isosweep.search.state import Timestamp
 from support.properties import FACTOR, seeded
 from support.replay import AGENT, Replay
 from support.service import sweep
@@ -76,10 +77,8 @@ class Controller(Replay):
 
     def tick(self):
         """Prune the paused trials that will never go on. If the search is over, queue its repeats or end the sweep."""
-        if rank := self.scheduler.prepare_last_ranking(self.sweep, self.now):
-            rank()
-        while self.scheduler.prune_paused(self.sweep, self.now):
-            self.prune_paused()
+        while step := self.prune_paused():
+            step.run()
         for repeat in self.scheduler.repeats_to_add(self.sweep, self.now):
             self._add(repeat)
         if ending := self.scheduler.end_sweep(self.sweep, self.now):

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from scipy.interpolate import RegularGridInterpolator
 
-from isosweep.controller.scheduled_sweep import Timestamp
 from isosweep.protocol.agent_api import Outcome
-from isosweep.search import freeze_thaw
+from isosweep.search import ranking
+from isosweep.search.state import Timestamp
 from support.replay import Replay
 from support.service import sweep
 
@@ -120,7 +120,7 @@ def test_a_small_early_lead_that_grows_is_followed_on_little_data(monkeypatch):
         return np.mean([best(replay).value for replay in replays])
 
     ours = mean_best_value()
-    monkeypatch.setattr(freeze_thaw, "_trials_ahead", lambda trials, sign: set())
+    monkeypatch.setattr(ranking, "_trials_ahead", lambda trials, sign: set())
     assert ours < 3.25 < mean_best_value()
 
 

@@ -18,7 +18,10 @@ from threadpoolctl import threadpool_limits
 
 from isosweep.search.curve_model import CurveModel, LossScale, Points, fit_kernel
 from isosweep.search.final_values import final_values
+from isosweep.search.policies.base import Choice, SlowStep
+from isosweep.search.policies.sampler import SamplerPolicy, SamplerStep
 from isosweep.search.samplers import Suggestion
+from isosweep.search.state import Timestamp
 from isosweep.search.unit_cube import Array, UnitCube
 from isosweep.storage.tables import StoredTrial
 from isosweep.sweepfile.budget import share_trials
@@ -38,7 +41,23 @@ _MIN_DISTANCE = 0.12
 """How far a trial keeps from the others of its rung in the unit cube, while there is room."""
 
 
-def next_rung(sweep: Sweep, trials: Sequence[StoredTrial]) -> float | None:
+class LadderPolicy(SamplerPolicy):
+    """Gives each free slot a new trial on the rung whose turn it is."""
+
+    def choose(self, may_take: Callable[[StoredTrial], bool], done: SamplerStep | None, now: Timestamp) -> Choice:
+        spec, trials = self._sweep.spec, self._sweep.trials
+        rung = _next_rung(spec, trials) if self._sweep.wants_more_trials(now) else None
+        if rung is None:
+            return None
+        if not _is_chosen_by_model(spec, trials, rung):
+            return self._sample(done, draw=sum(trial.budget == rung and not trial.is_extra for trial in trials))
+        if done and done.result and done.result.budget == rung:
+            return done.result
+        originals = [trial for trial in trials if trial.repeat_of is None]
+        return SlowStep(partial(_suggest, spec, originals, rung))
+
+
+def _next_rung(sweep: Sweep, trials: Sequence[StoredTrial]) -> float | None:
     """Return the budget of the next trial to sample, or None while it must wait for results from the rung below.
 
     It waits until at least half of that rung's trials have ended.
@@ -55,18 +74,12 @@ def next_rung(sweep: Sweep, trials: Sequence[StoredTrial]) -> float | None:
     return rungs[index]
 
 
-def is_chosen_by_model(sweep: Sweep, trials: Sequence[StoredTrial], rung: float) -> bool:
+def _is_chosen_by_model(sweep: Sweep, trials: Sequence[StoredTrial], rung: float) -> bool:
     """Return whether the model chooses a rung's next trial. `freeze_thaw` uses it on the lowest rung too."""
     if rung > sweep.ladder[0]:
         return True
     opening_trials = 2 * (UnitCube(sweep).parameter_count + 2)
     return sweep.method == "freeze_thaw" and len(trials) >= opening_trials
-
-
-def prepare_sampler(sweep: Sweep, trials: Sequence[StoredTrial], rung: float) -> Callable[[], Suggestion]:
-    """Return a function that suggests a trial for the rung. It is slow, and needs no lock."""
-    originals = [trial for trial in trials if trial.repeat_of is None]
-    return partial(_suggest, sweep, originals, rung)
 
 
 def _trials_at_end_of_round(sweep: Sweep, sampled: int) -> int:

@@ -1,16 +1,12 @@
 """Decides which trial of a `freeze_thaw` sweep gets a slot, which is paused, and which is given up."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
 
-from isosweep.controller.switch_cost import SwitchCost
-from isosweep.search.freeze_thaw import FreezeThaw, Prospect, Ranking
-from isosweep.storage.tables import StoredTrial
-
-if TYPE_CHECKING:
-    from isosweep.controller.scheduled_sweep import ScheduledSweep, Timestamp
+from isosweep.search.policies.base import Choice, Policy, Review, SlowStep
+from isosweep.search.ranking import Prospect, Ranker, Ranking
+from isosweep.search.state import SearchState, Timestamp
+from isosweep.search.switch_cost import SwitchCost
+from isosweep.storage.tables import Changes, StoredTrial
 
 _MIN_CHANCE = 0.1
 """With a lower chance of ending as the best, a trial may be given up unless it is ahead.
@@ -20,16 +16,16 @@ That happens once no new trial is allowed, or if it could not go on after a paus
 _ROUNDING = 1e-9
 
 
-class Pausing:
+class FreezeThawPolicy(Policy):
     """Weighs a ranking of the trials against the sweep's limits and the cost of a switch.
 
     The leader is the unfinished trial with the best predicted result, of those that `limits.full_trials` still allows
     to finish, unless a complete trial is better. No other trial may use the data that the leader needs.
     """
 
-    def __init__(self, sweep: ScheduledSweep) -> None:
-        self._sweep = sweep
-        self._search = FreezeThaw(sweep.spec, sweep.shares)
+    def __init__(self, sweep: SearchState) -> None:
+        super().__init__(sweep)
+        self._ranker = Ranker(sweep.spec, sweep.shares)
         self._latest = Ranking(basis=None)
         self._reserved_for: int | None = None
         """The latest leader's number. It may finish even if other trials have overrun and used its data."""
@@ -40,8 +36,7 @@ class Pausing:
         self.switch_cost = SwitchCost()
 
     def observe(self, previous: StoredTrial | None, trial: StoredTrial, now: Timestamp | None) -> None:
-        """Take in a trial's latest state. `now` is None if that is no news, but is being read from the tables."""
-        self._search.observe(trial)
+        self._ranker.observe(trial)
         self._has_restarted_a_trial |= trial.no_pause == "restarted" and not trial.has_only_run_elsewhere
         if now is None or previous is None:
             return
@@ -58,29 +53,20 @@ class Pausing:
         elif reports > len(previous.curve) and shares.is_review(reports):
             self.switch_cost.on_report(trial.number, shares.after(reports), now.monotonic)
 
-    # Rankings
-
-    def current_ranking(self) -> Ranking | None:
-        """Return the latest ranking, unless a trial has started, reported or ended since it was made."""
-        is_current = self._latest.basis == self._search.basis(self._sweep.index.in_training())
-        return self._latest if is_current else None
-
-    def prepare_ranking(self, reviewed: StoredTrial | None = None) -> Callable[[], Ranking]:
-        """Return the slow function that ranks the trials, as if the `reviewed` one had given up its slot."""
-        running = self._sweep.index.in_training() - ({reviewed.number} if reviewed else set())
-        rank = self._search.prepare(running)
-
-        def rank_and_keep() -> Ranking:
-            self._latest = rank()
-            return self._latest
-
-        return rank_and_keep
-
-    # Decisions
-
-    def may_pause(self, trial: StoredTrial) -> bool:
-        """Return whether a trial could go on after a pause. If not, giving up its slot prunes it."""
-        return trial.no_pause is None and not self._has_restarted_a_trial
+    def choose(self, may_take: Callable[[StoredTrial], bool], done: SlowStep[Ranking] | None, now: Timestamp) -> Choice:
+        """Return the paused or the new trial that has the highest score, of those that the limits allow."""
+        sweep = self._sweep
+        if not sweep.index.paused and not sweep.wants_more_trials(now):
+            return None
+        ranking = done.result if done else self._current_ranking()
+        if ranking is None:
+            return self._prepare_ranking(running=sweep.index.in_training())
+        allowed, is_new_allowed = self._allowed(ranking, now)
+        best = max(filter(may_take, allowed.values()), key=lambda trial: ranking.prospect(trial).score, default=None)
+        is_new_better = best is None or (ranking.new is not None and ranking.new_score >= ranking.prospect(best).score)
+        if is_new_allowed and is_new_better:
+            return sweep.search.complete(ranking.new, sweep.index.sampled)
+        return best
 
     def is_review_due(self, trial: StoredTrial, now: Timestamp) -> bool:
         """Return whether a running trial's latest report is one after which it may lose its slot.
@@ -88,30 +74,74 @@ class Pausing:
         Running trials finish once the sweep is paused, is stopping or has reached its target, as under any method.
         """
         sweep = self._sweep
-        if sweep.stored.state != "running" or sweep.limit_reached(now) == "metric.target":
+        if not self._may_hand_out_slots(now) or trial.was_queued_by_user or not sweep.shares.is_length_known:
             return False
-        if trial.was_queued_by_user or not sweep.shares.is_length_known or self._remaining(trial) <= 0:
-            return False
-        return sweep.shares.is_review(len(trial.curve))
+        return self._remaining(trial) > 0 and sweep.shares.is_review(len(trial.curve))
 
-    def review(self, trial: StoredTrial, ranking: Ranking | None, may_sample: bool, now: Timestamp) -> bool:
-        """Return whether a running trial gives up its slot. With no ranking, only the limits can make it."""
+    def prepare_review(self, trial: StoredTrial) -> SlowStep[Ranking]:
+        """Return the step that ranks the trials as if this one had given up its slot."""
+        return self._prepare_ranking(running=self._sweep.index.in_training() - {trial.number})
+
+    def review(self, trial: StoredTrial, done: SlowStep[Ranking] | None, now: Timestamp) -> Review:
+        """Decide whether a running trial keeps its slot. With no new ranking, only the limits can take it away."""
         if not self.is_review_due(trial, now):
-            return False
-        if ranking is None:
-            should_pause = trial.number not in self._allowed(self._latest, may_sample, now, reviewed=trial)[0]
+            return "continue"
+        if done is None:
+            gives_up_slot = trial.number not in self._allowed(self._latest, now, reviewed=trial)[0]
         else:
-            should_pause = self._should_pause(trial, ranking, may_sample, now)
-        if should_pause:
-            self.switch_cost.on_pause(trial.number, now.monotonic)
-        return should_pause
+            gives_up_slot = self._should_pause(trial, done.result, now)
+        if not gives_up_slot:
+            return "continue"
+        self.switch_cost.on_pause(trial.number, now.monotonic)
+        return "pause" if self._may_pause(trial) else "prune"
 
-    def _should_pause(self, trial: StoredTrial, ranking: Ranking, may_sample: bool, now: Timestamp) -> bool:
-        allowed, is_new_allowed = self._allowed(ranking, may_sample, now, reviewed=trial)
+    def finish(self, now: Timestamp) -> list[tuple[StoredTrial, Changes]] | SlowStep[Ranking]:
+        """Prune the paused trials that will never go on.
+
+        Those above `limits.paused_trials` lose their checkpoints. Those that are left when the sweep is over keep
+        theirs, for `sweep launch --from`.
+        """
+        sweep = self._sweep
+        if excess := self._over_the_limit():
+            return [(trial, {"state": "pruned", "checkpoints": []}) for trial in excess]
+        if not sweep.index.paused or sweep.index.in_training() or sweep.wants_more_trials(now):
+            return []
+        is_sweep_paused = sweep.stored.state == "paused"
+        if is_sweep_paused or self._may_hand_out_slots(now):
+            ranking = self._current_ranking()
+            if ranking is None:
+                return self._prepare_ranking(running=set())
+            if is_sweep_paused or self._allowed(ranking, now)[0]:
+                return []
+        return [(trial, {"state": "pruned"}) for trial in sweep.index.paused.values()]
+
+    def _current_ranking(self) -> Ranking | None:
+        """Return the latest ranking, unless a trial has started, reported or ended since it was made."""
+        is_current = self._latest.basis == self._ranker.basis(self._sweep.index.in_training())
+        return self._latest if is_current else None
+
+    def _prepare_ranking(self, running: set[int]) -> SlowStep[Ranking]:
+        rank = self._ranker.prepare(running)
+
+        def rank_and_keep() -> Ranking:
+            self._latest = rank()
+            return self._latest
+
+        return SlowStep(rank_and_keep)
+
+    def _may_hand_out_slots(self, now: Timestamp) -> bool:
+        return self._sweep.stored.state == "running" and self._sweep.limit_reached(now) != "metric.target"
+
+    def _may_pause(self, trial: StoredTrial) -> bool:
+        """Return whether a trial could go on after a pause."""
+        return trial.no_pause is None and not self._has_restarted_a_trial
+
+    def _should_pause(self, trial: StoredTrial, ranking: Ranking, now: Timestamp) -> bool:
+        allowed, is_new_allowed = self._allowed(ranking, now, reviewed=trial)
         if trial.number not in allowed:
             return True
         saves_on_pausing = self._sweep.spec.saves_on_request and not self._has_lost_a_trial
-        may_be_lost = not self.may_pause(trial) or not (saves_on_pausing or trial.can_resume)
+        may_be_lost = not self._may_pause(trial) or not (saves_on_pausing or trial.can_resume)
         if may_be_lost and _may_win(ranking.prospect(trial)):
             return False
         cost = self.switch_cost.share
@@ -127,30 +157,7 @@ class Pausing:
         share_left_to_train = until_review / (until_review + cost)
         return max(rival_scores) * share_left_to_train >= ranking.prospect(trial).score
 
-    def choose(
-        self, ranking: Ranking, may_sample: bool, may_take: Callable[[StoredTrial], bool], now: Timestamp
-    ) -> tuple[StoredTrial | None, bool]:
-        """Return the paused trial for a free slot, if any, and otherwise whether a new trial gets the slot."""
-        allowed, is_new_allowed = self._allowed(ranking, may_sample, now)
-        best = max(filter(may_take, allowed.values()), key=lambda trial: ranking.prospect(trial).score, default=None)
-        if best is None:
-            return None, is_new_allowed
-        if is_new_allowed and ranking.new is not None and ranking.new_score >= ranking.prospect(best).score:
-            return None, True
-        return best, False
-
-    def may_continue_any(self, now: Timestamp) -> bool:
-        """Return whether some paused trial may yet go on, in a sweep that samples no more.
-
-        Without a current ranking that cannot be ruled out.
-        """
-        sweep = self._sweep
-        if not sweep.index.paused or sweep.stored.state == "stopping" or sweep.limit_reached(now) == "metric.target":
-            return False
-        ranking = self.current_ranking()
-        return ranking is None or bool(self._allowed(ranking, may_sample=False, now=now)[0])
-
-    def over_the_limit(self) -> list[StoredTrial]:
+    def _over_the_limit(self) -> list[StoredTrial]:
         """Return the least promising paused trials, as many as there are above `limits.paused_trials`."""
         paused = self._sweep.index.paused.values()
         excess = len(paused) - self._sweep.spec.limits.paused_trials
@@ -163,12 +170,11 @@ class Pausing:
         return others[:excess]
 
     def _allowed(
-        self, ranking: Ranking, may_sample: bool, now: Timestamp, reviewed: StoredTrial | None = None
+        self, ranking: Ranking, now: Timestamp, reviewed: StoredTrial | None = None
     ) -> tuple[dict[int, StoredTrial], bool]:
         """Return the paused or reviewed trials that the limits allow a slot, by number, and whether a new one is."""
         sweep = self._sweep
-        limit = sweep.limit_reached(now)
-        if sweep.stored.state != "running" or limit == "metric.target":
+        if not self._may_hand_out_slots(now):
             return {}, False
         waiting = [*sweep.index.paused.values(), *([reviewed] if reviewed else [])]
         training = [sweep.trials[number] for number in sweep.index.in_training()]
@@ -189,6 +195,7 @@ class Pausing:
         self._reserved_for = leader.number if leader else None
         spare_data = data_left - (needs[leader.number] if leader else 0) + _ROUNDING
 
+        limit = sweep.limit_reached(now)
         has_time = not sweep.time_limit_reached(now)
         allowed = {}
         for trial in waiting:
@@ -196,7 +203,8 @@ class Pausing:
             is_wanted = limit is None or _may_win(ranking.prospect(trial))
             if trial is leader or (has_time and is_affordable and is_wanted):
                 allowed[trial.number] = trial
-        return allowed, may_sample and data_left + _ROUNDING >= 1 and sweep.shares.until_review(0) <= spare_data
+        is_new_affordable = data_left + _ROUNDING >= 1 and sweep.shares.until_review(0) <= spare_data
+        return allowed, is_new_affordable and sweep.wants_more_trials(now)
 
     def _leader(self, trials: Iterable[StoredTrial], ranking: Ranking) -> StoredTrial | None:
         reported = [trial for trial in trials if trial.curve]

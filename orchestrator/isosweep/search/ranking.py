@@ -2,7 +2,7 @@
 
 The model in `curve_model` draws many possible sets of last losses. In each draw, a loss has a utility that is 1 for the
 lowest and falls off quickly above it. A trial's gain is the mean utility that it adds to that of the trials which are
-complete or running. `isosweep.controller.pausing` acts on the ranking.
+complete or running. `isosweep.search.policies.freeze_thaw` acts on the ranking.
 """
 
 import heapq
@@ -101,7 +101,7 @@ class _Curve:
     """The loss at each of the `shares`. It is infinite where the trial's parameters made it fail."""
 
 
-class FreezeThaw:
+class Ranker:
     """Makes the rankings for one sweep. Only one of the functions that `prepare` returns may run at a time."""
 
     def __init__(self, sweep: Sweep, shares: DataShares) -> None:
