@@ -110,7 +110,7 @@ def parse_document(content: bytes | str, source: str) -> Document:
         raise InputError(_explain_syntax_error(error, source)) from None
     except RecursionError:
         raise InputError(f"{source}:1: values may be nested at most {MAX_DEPTH} deep.") from None
-    except (YAMLError, ValueError, KeyError, TypeError) as error:
+    except (YAMLError, ValueError, LookupError, TypeError) as error:
         raise InputError(f"{source}:1: not a YAML text file ({str(error).splitlines()[0]}).") from None
     return document
 
@@ -130,18 +130,8 @@ class _WandbResolver(VersionedResolver):
 class _WandbConstructor(SafeConstructor):
     """Builds integers as YAML 1.1 does, and leaves dates as text."""
 
-    def construct_integer(self, node: ScalarNode) -> int:
-        """Return the integer, where `010` is octal and `1:30` is in base 60."""
-        digits = node.value.lstrip("+-").replace("_", "")
-        if ":" in digits:
-            magnitude = 0
-            for part in digits.split(":"):
-                magnitude = magnitude * 60 + int(part)
-        elif re.fullmatch(r"0\d+", digits):
-            magnitude = int(digits, 8)
-        else:
-            magnitude = int(digits, 0)
-        return -magnitude if node.value.startswith("-") else magnitude
+    resolver = VersionedResolver(version=(1, 1))
+    """The resolver that tells the constructor its version of YAML. In 1.1, `010` is octal and `1:30` is in base 60."""
 
     def construct_text(self, node: ScalarNode) -> str:
         """Return the text with its surrogate pairs joined, because JSON writes an emoji as two escapes."""
@@ -149,7 +139,6 @@ class _WandbConstructor(SafeConstructor):
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-_WandbConstructor.add_constructor(f"{_TAG_PREFIX}int", _WandbConstructor.construct_integer)
 _WandbConstructor.add_constructor(f"{_TAG_PREFIX}str", _WandbConstructor.construct_text)
 _WandbConstructor.add_constructor(f"{_TAG_PREFIX}timestamp", _WandbConstructor.construct_text)
 
