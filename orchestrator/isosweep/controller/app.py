@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI, Header, HTTPException, Response
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
-from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from isobatch import PROTOCOL
@@ -69,7 +69,8 @@ def create_app(controller: Controller, tokens: Mapping[Role, str], instance: str
 class BodyLimitMiddleware:
     """Refuses a body that is too large or too deeply nested, before anything is built from it.
 
-    A PUT under one of `upload_paths` is exempt, because its route streams the file and limits it itself.
+    A PUT under one of `upload_paths` is exempt, because its route streams the file and limits it itself. Starlette's
+    `RequestBodyLimitMiddleware` will not do, since it puts plain text in place of our `ErrorAnswer`.
     """
 
     def __init__(self, app: ASGIApp, upload_paths: tuple[str, ...]) -> None:
@@ -81,26 +82,15 @@ class BodyLimitMiddleware:
             await self._app(scope, receive, send)
             return
 
-        stated_size = int(Headers(scope=scope).get("content-length", 0))
-        is_too_large = stated_size > MAX_BODY_BYTES
-        body = bytearray()
-        has_more = True
-        while has_more and not is_too_large:
-            message = await receive()
-            if message["type"] != "http.request":  # The client has disconnected.
-                return
-            body += message["body"]
-            has_more = message.get("more_body", False)
-            is_too_large = len(body) > MAX_BODY_BYTES
-
-        if is_too_large:
-            error = TooLargeError(f"A request may be at most {MAX_BODY_BYTES // 2**20} MiB.")
-            await error_answers.answer_to(error)(scope, receive, send)
-        elif scope["method"] == "POST" and _is_too_deep(body):
-            error = TooLargeError(f"Values may be nested at most {MAX_DEPTH} deep.")
+        try:
+            too_large = f"A request may be at most {MAX_BODY_BYTES // 2**20} MiB."
+            body = await error_answers.read_body(Request(scope, receive), MAX_BODY_BYTES, too_large)
+            if scope["method"] == "POST" and _is_too_deep(body):
+                raise TooLargeError(f"Values may be nested at most {MAX_DEPTH} deep.")
+        except (TooLargeError, ClientDisconnect) as error:
             await error_answers.answer_to(error)(scope, receive, send)
         else:
-            await self._app(scope, _replay_body(bytes(body), receive), send)
+            await self._app(scope, _replay_body(body, receive), send)
 
 
 def _replay_body(body: bytes, receive: Receive) -> Receive:
@@ -113,7 +103,7 @@ def _replay_body(body: bytes, receive: Receive) -> Receive:
     return replay
 
 
-def _is_too_deep(body: bytearray) -> bool:
+def _is_too_deep(body: bytes) -> bool:
     """Return whether JSON is nested past the limit, without parsing it."""
     if body.count(b"[") + body.count(b"{") <= _MAX_BODY_DEPTH:
         return False

@@ -40,6 +40,18 @@ _ANSWERS: dict[type[Exception], tuple[int, ErrorCode]] = {
 _CODE_BY_STATUS: dict[int, ErrorCode] = {401: "token_refused", 403: "token_refused", 404: "no_such_route"}
 
 
+async def read_body(request: Request, max_bytes: int, too_large: str) -> bytes:
+    """Return a request's body. Raises `TooLargeError` with the message `too_large` as soon as it is past the limit."""
+    if int(request.headers.get("content-length", 0)) > max_bytes:
+        raise TooLargeError(too_large)
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > max_bytes:
+            raise TooLargeError(too_large)
+    return bytes(body)
+
+
 def add_handlers(app: FastAPI) -> None:
     """Make the application answer each of these errors with an `ErrorAnswer`."""
 

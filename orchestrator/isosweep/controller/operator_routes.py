@@ -13,7 +13,7 @@ from fastapi.responses import FileResponse, StreamingResponse
 from isosweep.controller import actions, deletion, live_status
 from isosweep.controller.agent_routes import CODE_PATH, Digest
 from isosweep.controller.controller import Controller
-from isosweep.controller.error_answers import NoSuchFileError, TooLargeError
+from isosweep.controller.error_answers import NoSuchFileError, read_body
 from isosweep.controller.events import long_poll
 from isosweep.protocol import operator_api, records
 from isosweep.storage.code_store import CodeStore
@@ -34,12 +34,9 @@ def action_routes(controller: Controller, closing: threading.Event) -> APIRouter
     @router.put(CODE_PATH + "{digest}", status_code=204)
     async def upload_code(digest: Digest, request: Request) -> None:
         """Store an archive of shipped code, for a sweep that is about to be submitted. The body is the file."""
-        content = bytearray()
-        async for chunk in request.stream():
-            content += chunk
-            if len(content) > records.MAX_ARCHIVE_BYTES:
-                raise TooLargeError(f"Shipped code may be at most {records.MAX_CODE_BYTES // 2**20} MiB.")
-        await run_in_threadpool(CodeStore(controller.state_dir).put, digest, bytes(content))
+        too_large = f"Shipped code may be at most {records.MAX_CODE_BYTES // 2**20} MiB."
+        content = await read_body(request, records.MAX_ARCHIVE_BYTES, too_large)
+        await run_in_threadpool(CodeStore(controller.state_dir).put, digest, content)
 
     @router.delete("/sweeps")
     def delete(sweep: str) -> records.SweepSummary:

@@ -98,6 +98,7 @@ def test_input_past_a_limit_is_refused_and_not_repeated(service, change, status,
             answer = operator.post("/v1/sweeps?", content=content, headers={"Content-Type": "application/json"})
             assert answer.status_code == status and "secret" not in answer.text and len(answer.text) < 1000
             assert message in answer.text or "Continuing" in answer.text
+            assert status == 200 or answer.json()["code"] == "bad_input"
 
 
 def test_tls_is_verified(service, tmp_path):
