@@ -19,7 +19,6 @@ from isosweep.search.policies.base import SlowStep
 from isosweep.search.state import Timestamp
 from isosweep.search.study import open_storage
 from isosweep.storage.database import Database, Unavailable, own_database
-from isosweep.storage.leaders import AGENT_LOST
 from isosweep.storage.reader import Reader
 from isosweep.storage.tables import Changes, StoredTrial
 from isosweep.storage.writer import Writer
@@ -37,7 +36,7 @@ _MAX_GRACE_SECONDS = 10
 _KEEP_ENDED_SECONDS = 600
 """How long a sweep that has ended stays in memory, for whoever is following it."""
 
-_EXPIRED = Outcome(state="failed", cause="killed", error=AGENT_LOST)
+_EXPIRED = Outcome(state="failed", cause="killed", error="Its agent stopped answering.")
 
 
 class SweepNotRunningError(Unavailable):

@@ -180,7 +180,11 @@ class Reader:
         in_sweep = trials.c.sweep_id == sweep.id
         is_repeated = trials.c.number.in_(select(trials.c.repeat_of).where(in_sweep))
         rows = self._fetch_rows(in_sweep, is_repeated | trials.c.repeat_of.is_not(None))
-        return rank_leaders(rows, sweep.spec.objective.sign)
+        query = select(trials.c.number, attempts.c.ending).select_from(attempts.join(trials))
+        query = query.where(in_sweep, trials.c.state == "failed").order_by(attempts.c.started_at)
+        last_endings = dict(self._fetch(query))
+        expired = [number for number, ending in last_endings.items() if ending == "expired"]
+        return rank_leaders(rows, sweep.spec.objective.sign, expired)
 
     def _best_trial(self, sweep: StoredSweep, leaders: Sequence[Leader]) -> TrialRecord | None:
         """Return the first leader, or with none the first trial in the order of `leaders.rank_complete`."""

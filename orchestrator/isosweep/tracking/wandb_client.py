@@ -23,7 +23,8 @@ from isosweep.sweepfile.schema import Sweep
 log = logging.getLogger("isosweep")
 
 DEFAULT_PROJECT = "isosweep"
-DISABLED = "its mode is set to disabled"
+_MODE_REASON = "its mode is set to {}"
+DISABLED = _MODE_REASON.format("disabled")
 """The one answer of `why_offline` for which not even an offline run is kept."""
 _OFFLINE_MODES = ("offline", "dryrun", "disabled")
 
@@ -49,7 +50,7 @@ def why_offline() -> str | None:
     try:
         mode = _wandb_settings().mode
         if mode in _OFFLINE_MODES:
-            return f"its mode is set to {mode}"
+            return _MODE_REASON.format(mode)
         with _silenced():
             has_login = wandb.login(prompt=False, verify=False)
     except (wandb.Error, ValueError) as error:
@@ -62,7 +63,7 @@ def why_offline() -> str | None:
 def why_switched_off() -> str | None:
     """Return the part of `why_offline` that is known without importing wandb."""
     mode = os.environ.get("WANDB_MODE")
-    return f"its mode is set to {mode}" if mode in _OFFLINE_MODES else None
+    return _MODE_REASON.format(mode) if mode in _OFFLINE_MODES else None
 
 
 def forget_other_runs() -> None:

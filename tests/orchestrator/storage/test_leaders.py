@@ -2,7 +2,8 @@
 
 import pytest
 
-from isosweep.storage.leaders import AGENT_LOST, rank_leaders
+from isosweep.protocol.agent_api import Outcome
+from isosweep.storage.leaders import rank_leaders
 from isosweep.storage.tables import TrialRow
 from support.commands import Commands
 
@@ -21,7 +22,7 @@ def ranked(*repeats_by_leader):
     for leader, repeats in enumerate(repeats_by_leader):
         rows += [{"repeat_of": leader, "seed": seed} | repeat for seed, repeat in enumerate(repeats)]
     trials = [TrialRow(id=number, number=number, run_id="a", params={}, **row) for number, row in enumerate(rows)]
-    return [(leader.trial, leader.mean, leader.diverged, leader.failed) for leader in rank_leaders(trials, sign=1)]
+    return [(leader.trial, leader.mean, leader.diverged, leader.failed) for leader in rank_leaders(trials, 1, [])]
 
 
 @pytest.mark.parametrize(
@@ -46,12 +47,24 @@ def test_a_failure_of_its_own_puts_a_leader_behind(ending):
         {"state": "cancelled", "cause": "crashed"},
         failed("agent"),
         failed("storage"),
-        failed("killed", error=f"{AGENT_LOST} It was given up after 5 attempts."),
         failed("too_big", outgrew=50),
     ],
 )
 def test_other_endings_do_not(ending):
     assert ranked([complete(1), ending], [complete(2), complete(4)]) == [(0, 1, 0, 0), (1, 3, 0, 0)]
+
+
+@pytest.mark.parametrize(("first", "last", "failures"), [("failed", "expired", 0), ("expired", "failed", 1)])
+def test_a_repeat_is_not_blamed_if_its_last_agent_stopped_answering(service, first, last, failures):
+    service.submit(run_cap=1, repeat={"top": 1, "seeds": 2})
+    for _ in range(2):
+        service.complete(service.lease())
+    controller = service.server.controller
+    for ending in [first] * 4 + [last]:
+        lease = controller.leases.get(service.lease().token)
+        with controller.locked():
+            controller.end_attempt(lease, Outcome(state="failed", cause="killed"), ending)
+    assert service.states()[-1] == "failed" and service.status().leaders[0].failed == failures
 
 
 def test_a_seed_counts_once_and_not_at_all_once_a_retry_has_completed():
