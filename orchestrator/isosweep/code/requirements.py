@@ -1,17 +1,17 @@
 """Finds the packages that a sweep's code imports, without running it, and checks that a machine has them."""
 
-import ast
 import os
 import subprocess
 import sys
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
 
 from isosweep import host
 from isosweep.code import source_files
 from isosweep.code.archive import Manifest
+from isosweep.code.imports import Certainty, follow_imports, installed_roots, module_file, read_source
 from isosweep.sweepfile.command import FUNCTION_MODULE
 from isosweep.sweepfile.schema import Sweep
 
@@ -46,21 +46,65 @@ def find_requirements(
     modules_run = source_files.modules_run(words)
 
     script_dirs = [file.parent for file in scripts or python_files if scripts or not modules_run]
-    finder = _Finder(script_dirs if sweep.recipe is None else [Path.cwd()], shipped)
-    for name in (*modules, *modules_run, *(f"{name}.__main__" for name in modules_run)):
-        finder.add_module(name, is_sure=True)
-    for file in scripts or python_files:
-        finder.add_file(file, module="__main__", is_sure=bool(scripts))
-    for name in optional_modules:
-        finder.add_module(name, is_sure=False)
-
-    found = finder.found
+    roots: list[tuple[str | Path, Certainty]] = [
+        *((name, Certainty.SURE) for name in (*modules, *modules_run, *(f"{name}.__main__" for name in modules_run))),
+        *((file, Certainty.SURE if scripts else Certainty.POSSIBLE) for file in scripts or python_files),
+        *((name, Certainty.POSSIBLE) for name in optional_modules),
+    ]
+    found = _sort_imports(roots, script_dirs if sweep.recipe is None else [Path.cwd()], shipped)
     found.import_dirs += [folder for folder in _package_dirs(shipped) if folder not in found.import_dirs]
-    if finder.changes_path:  # What the launcher cannot find may lie in a folder that the code adds.
-        found.packages = {
-            name: sure and bool(source_files.installed_roots(name)) for name, sure in found.packages.items()
-        }
+    if any(b"sys.path" in read_source(file) for file in found.files):
+        # What the launcher cannot find may lie in a folder that the code adds.
+        found.packages = {name: sure and bool(installed_roots(name)) for name, sure in found.packages.items()}
     return found
+
+
+def _sort_imports(
+    roots: Sequence[tuple[str | Path, Certainty]], script_dirs: Sequence[Path], shipped: Collection[str]
+) -> Requirements:
+    """Follow the imports from the roots, and tell the project's own files from the packages of its environment."""
+    project_dir_of = cache(partial(_project_dir_of, script_dirs=script_dirs))
+    # A script may add any folder to `sys.path`, so a name that the project has somewhere is no missing package.
+    own_names = {part for name in shipped if name.endswith(".py") for part in name.removesuffix(".py").split("/")}
+
+    def find_file(name: str) -> Path | None:
+        folder = project_dir_of(name.partition(".")[0])
+        return folder and module_file(name, folder, installed=False)
+
+    found = Requirements()
+    for (name, file), certainty in follow_imports(roots, find_file, least=Certainty.POSSIBLE).items():
+        if file is not None:
+            found.files[file] = certainty == Certainty.SURE or found.files.get(file, False)
+        if not _may_be_missing(name):
+            continue
+        folder = project_dir_of(name)
+        if folder is None and (name not in own_names or installed_roots(name)):
+            found.packages[name] = certainty == Certainty.SURE
+        elif folder is not None and folder not in (*script_dirs, *found.import_dirs):
+            found.import_dirs.append(folder)
+    return found
+
+
+def _may_be_missing(name: str) -> bool:
+    """Return whether this is a top-level name that a machine with isosweep may lack."""
+    return name.isidentifier() and name not in (*sys.stdlib_module_names, "isosweep", "__main__", FUNCTION_MODULE)
+
+
+def _project_dir_of(top: str, script_dirs: Sequence[Path]) -> Path | None:
+    """Return the project's folder from which a top-level name is imported, or None if it comes from elsewhere."""
+    if not _may_be_missing(top):
+        return None
+    for folder in script_dirs:
+        if module_file(top, folder, installed=False):
+            return folder
+    installed = installed_roots(top)
+    editable = [root.parent for root in installed if source_files.is_in_working_folder(root)]
+    if installed and not editable:
+        return None
+    for folder in (*script_dirs, *editable, Path.cwd(), Path.cwd() / "src"):
+        if module_file(top, folder, installed=False) or any((folder / top).glob("**/*.py")):
+            return folder
+    return None
 
 
 def _package_dirs(shipped: Collection[str]) -> list[Path]:
@@ -71,7 +115,7 @@ def _package_dirs(shipped: Collection[str]) -> list[Path]:
         if f"{package.parent}/__init__.py" in shipped:
             continue
         is_in_src = is_installable and package.parent == Path("src")
-        if is_in_src or package.absolute() in source_files.installed_roots(package.name):
+        if is_in_src or package.absolute() in installed_roots(package.name):
             folders.append(package.parent.absolute())
     return list(dict.fromkeys(folders))
 
@@ -111,79 +155,3 @@ def check_packages(manifest: Manifest, import_dirs: Sequence[Path], working_dir:
     if missing:
         return None, f"the code may import {', '.join(missing)}, which {python} lacks on this machine."
     return None, None
-
-
-class _Finder:
-    """Fills a `Requirements`, by reading each of the project's files that an import leads to."""
-
-    def __init__(self, script_dirs: Sequence[Path], shipped: Collection[str]) -> None:
-        self.found = Requirements()
-        self.changes_path = False
-        self._script_dirs = script_dirs
-        # A script may add any folder to `sys.path`, so a name that the project has somewhere is no missing package.
-        self._own_names = {
-            part for name in shipped if name.endswith(".py") for part in name.removesuffix(".py").split("/")
-        }
-
-    def add_module(self, name: str, is_sure: bool) -> None:
-        top = name.partition(".")[0]
-        if top in sys.stdlib_module_names or top in ("isosweep", "__main__", FUNCTION_MODULE) or not top.isidentifier():
-            return
-        folder = self._project_dir_of(top)
-        if folder is None:
-            if top not in self._own_names or source_files.installed_roots(top):
-                self.found.packages[top] = is_sure or self.found.packages.get(top, False)
-            return
-        if folder not in (*self._script_dirs, *self.found.import_dirs):
-            self.found.import_dirs.append(folder)
-        for module in source_files.with_parents(name):
-            if file := source_files.module_file(module, folder, installed=False):
-                self.add_file(file, module, is_sure)
-
-    def add_file(self, file: Path, module: str, is_sure: bool) -> None:
-        if file in self.found.files and self.found.files[file] >= is_sure:
-            return
-        self.found.files[file] = is_sure
-        package = module if file.name == "__init__.py" else module.rpartition(".")[0]
-        with suppress(SyntaxError, ValueError, ImportError, OSError):  # The trial will say what is wrong with the file.
-            source = file.read_bytes()
-            self.changes_path |= b"sys.path" in source
-            tree = ast.parse(source)
-            for node, is_unconditional in _imports(tree, is_main=module.endswith("__main__")):
-                for name in source_files.names_in_import(node, package):
-                    self.add_module(name, is_sure and is_unconditional)
-
-    def _project_dir_of(self, top: str) -> Path | None:
-        """Return the project's folder from which that name is imported, or None if it comes from elsewhere."""
-        for folder in self._script_dirs:
-            if source_files.module_file(top, folder, installed=False):
-                return folder
-        installed = source_files.installed_roots(top)
-        editable = [root.parent for root in installed if source_files.is_in_working_folder(root)]
-        if installed and not editable:
-            return None
-        for folder in (*self._script_dirs, *editable, Path.cwd(), Path.cwd() / "src"):
-            if source_files.module_file(top, folder, installed=False) or any((folder / top).glob("**/*.py")):
-                return folder
-        return None
-
-
-def _imports(
-    node: ast.AST, is_main: bool, is_unconditional: bool = True
-) -> Iterator[tuple[ast.Import | ast.ImportFrom, bool]]:
-    """Yield each import below the node, with whether it always runs. Those that the code can do without are omitted."""
-    if isinstance(node, ast.Import | ast.ImportFrom):
-        yield node, is_unconditional
-        return
-    condition = ast.unparse(node.test) if isinstance(node, ast.If) else ""
-    if "TYPE_CHECKING" in condition or (isinstance(node, ast.Try) and _catches_import_error(node)):
-        return
-    always_runs = isinstance(node, ast.Module) or (is_main and condition == "__name__ == '__main__'")
-    for child in ast.iter_child_nodes(node):
-        if not isinstance(child, ast.expr):
-            yield from _imports(child, is_main, is_unconditional and always_runs)
-
-
-def _catches_import_error(node: ast.Try) -> bool:
-    caught = " ".join(ast.unparse(handler.type) if handler.type else "Exception" for handler in node.handlers)
-    return any(name in caught for name in ("ImportError", "ModuleNotFoundError", "Exception"))

@@ -10,7 +10,8 @@ from typing import Any
 
 from isosweep import host
 from isosweep.code import archive, source_files
-from isosweep.code.functions import pickle_function
+from isosweep.code.imports import module_file
+from isosweep.code.pickling import pickle_function
 from isosweep.code.project_files import ProjectFiles, TooLargeError, choose_files
 from isosweep.code.requirements import Requirements, find_requirements
 from isosweep.errors import InputError
@@ -33,11 +34,11 @@ class Shipment:
         return hashlib.sha256(self.content).hexdigest()
 
     def unshipped(self, digests: Code | None) -> Code | None:
-        """Return those of `source_code.digests` that agents must still compare, such as a built-in recipe's."""
+        """Return those of `comparison.digests` that agents must still compare, such as a built-in recipe's."""
         shipped = {file.resolve() for file in self.project.files.values()}
         kept = {}
         for name, digest in (digests or {}).items():
-            file = Path(name) if "/" in name else source_files.module_file(name)
+            file = Path(name) if "/" in name else module_file(name)
             is_preloaded = name.partition(".")[0] == "isobatch"  # A trial has the agent's copy, whatever is shipped.
             if is_preloaded or file is None or file.resolve() not in shipped:
                 kept[name] = digest

@@ -1,15 +1,14 @@
 """Finds the source files that a recipe or a program runs, without importing any of them."""
 
-import ast
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-from importlib.util import find_spec, resolve_name
 from itertools import pairwise
 from pathlib import Path
 
+from isosweep.code.imports import Certainty, follow_imports, module_file
 from isosweep.sweepfile import command
 from isosweep.sweepfile.schema import Sweep
 
@@ -21,16 +20,13 @@ _MAX_SHELL_SCRIPT_BYTES = 2**20
 def of_modules(modules: Sequence[str]) -> dict[str, Path]:
     """Return the files of those modules, and of what they import from their own packages or the working folder."""
     packages = {name.partition(".")[0] for name in modules}
-    return _follow_imports(modules, Path.cwd(), packages)
+    return _own_files(modules, Path.cwd(), packages)
 
 
 def of_script(script: Path) -> list[Path]:
     """Return the script, and the files that it imports from its own folder or the working folder."""
-    imported = list(_imported_names("", script))
-    files = [script]
-    for folder in (script.parent, Path()):
-        files += _follow_imports(imported, folder, packages=set()).values()
-    return list(dict.fromkeys(files))
+    imported = [file for folder in (script.parent, Path()) for file in _own_files([script], folder).values()]
+    return list(dict.fromkeys([script, *imported]))
 
 
 def of_program(sweep: Sweep) -> dict[str, Path]:
@@ -52,22 +48,6 @@ def of_program(sweep: Sweep) -> dict[str, Path]:
     return files
 
 
-def module_file(name: str, folder: Path | None = None, installed: bool = True) -> Path | None:
-    """Return a module's file in `folder` (by default the working one) or, if `installed`, in an installed package."""
-    top, *rest = name.split(".")
-    if not all(part.isidentifier() for part in (top, *rest)):
-        return None
-    roots = [(folder or Path.cwd()) / top]
-    if installed:
-        roots += installed_roots(top)
-    for root in roots:
-        path = root.joinpath(*rest)
-        for file in (path / "__init__.py", path.with_suffix(".py")):
-            if file.is_file():
-                return file
-    return None
-
-
 def command_words(sweep: Sweep) -> list[str]:
     """Return the words of the sweep's command, with the program in place of its macro."""
     program = sweep.program or ""
@@ -82,62 +62,17 @@ def modules_run(words: list[str]) -> list[str]:
     return separate + attached
 
 
-def installed_roots(top_level_name: str) -> list[Path]:
-    """Return an installed package's folders, or a module's path without `.py`. This runs none of its code."""
-    try:
-        spec = find_spec(top_level_name)
-    except (ImportError, ValueError):
-        return []
-    if spec is None:
-        return []
-    if spec.submodule_search_locations:
-        return [Path(folder) for folder in spec.submodule_search_locations]
-    origin = spec.origin or top_level_name
-    return [Path(origin.removesuffix(".py"))]
+def _own_files(roots: Sequence[str | Path], folder: Path, packages: Collection[str] = ()) -> dict[str, Path]:
+    """Return the files of those modules or scripts and of all that they import from `folder` or `packages`, by name."""
 
-
-def _follow_imports(names: Sequence[str], folder: Path, packages: set[str]) -> dict[str, Path]:
-    """Return the files of those modules and all that they import, as far as they are in `folder` or `packages`."""
-    pending = [parent for name in names for parent in with_parents(name)]
-    seen: set[str] = set()
-    files = {}
-    while pending:
-        name = pending.pop()
-        if name in seen:
-            continue
-        seen.add(name)
+    def find_file(name: str) -> Path | None:
         top = name.partition(".")[0]
         if top in sys.stdlib_module_names and top not in packages:
-            continue
-        file = module_file(name, folder, installed=top in packages)
-        if file is not None:
-            files[name] = file
-            for imported in _imported_names(name, file):
-                pending += with_parents(imported)
-    return files
+            return None
+        return module_file(name, folder, installed=top in packages)
 
-
-def with_parents(name: str) -> list[str]:
-    """Return `a`, `a.b` and `a.b.c` for `a.b.c`."""
-    parts = name.split(".")
-    return [".".join(parts[:length]) for length in range(1, len(parts) + 1)]
-
-
-def _imported_names(module: str, file: Path) -> Iterator[str]:
-    """Yield the dotted name of everything that the file imports, whether or not it is a module."""
-    package = module if file.name == "__init__.py" else module.rpartition(".")[0]
-    with suppress(SyntaxError, ValueError, ImportError, OSError):  # The trial will say what is wrong with the file.
-        for node in ast.walk(ast.parse(file.read_bytes())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                yield from names_in_import(node, package)
-
-
-def names_in_import(node: ast.Import | ast.ImportFrom, package: str) -> list[str]:
-    """Return the dotted names that a statement in that package imports."""
-    if isinstance(node, ast.Import):
-        return [alias.name for alias in node.names]
-    base = resolve_name("." * node.level + (node.module or ""), package)
-    return [f"{base}.{alias.name}" for alias in node.names]
+    found = follow_imports([(root, Certainty.SURE) for root in roots], find_file)
+    return {module.name: module.file for module in found if module.file and module.file not in roots}
 
 
 def _add_script(script: Path, files: dict[str, Path]) -> None:
@@ -182,7 +117,7 @@ def _add_modules(words: list[str], files: dict[str, Path]) -> None:
     for name in modules_run(words):
         names = [name, f"{name}.__main__"]
         if any(module_file(candidate, installed=False) for candidate in names):
-            local_files = _follow_imports(names, Path(), packages=set()).values()
+            local_files = _own_files(names, Path()).values()
             files.update({_key(file): file for file in local_files})
             continue
         file = module_file(name)

@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from isobatch.recipes import hubert
-from isosweep.code import source_code
+from isosweep.code import comparison
+from isosweep.code.checks import code_warnings
 from isosweep.recipes import BUILT_IN_RECIPES
 from support.service import sweep
 
@@ -25,38 +26,43 @@ def launched(tmp_path, monkeypatch):
     for name, text in FILES.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
-    return source_code.digests(sweep(recipe="project.recipe:build"))
+    return comparison.digests(sweep(recipe="project.recipe:build"))
 
 
 def test_it_covers_what_the_recipe_imports_of_the_users_own(launched):
     assert list(launched) == ["helpers", "project", "project.layers", "project.layers.attention", "project.recipe"]
-    assert source_code.digests(sweep(recipe="project.absent:build")) is None
+    assert comparison.digests(sweep(recipe="project.absent:build")) is None
+
+
+def test_guarded_imports_count_even_after_one_that_cannot_work(launched):
+    Path("helpers.py").write_text("try:\n    from . import absent\nexcept ImportError:\n    import project.notes\n")
+    assert "project.notes" in comparison.digests(sweep(recipe="project.recipe:build"))
 
 
 def test_the_built_in_recipe_is_known_by_the_version_of_its_results():
     """After an edit, store the new digest, and raise `results_version` if any trial's value can have changed."""
-    assert source_code.package_digest(HUBERT) == BUILT_IN_RECIPES["hubert"].unedited_digest
-    assert source_code.digests(sweep(recipe="hubert")) == {"isobatch.recipes.hubert": "results-1"}
+    assert comparison.package_digest(HUBERT) == BUILT_IN_RECIPES["hubert"].unedited_digest
+    assert comparison.digests(sweep(recipe="hubert")) == {"isobatch.recipes.hubert": "results-1"}
 
 
 def test_an_edit_to_the_built_in_recipe_or_other_results_are_a_difference(tmp_path):
-    launched = source_code.digests(sweep(recipe="hubert"))
+    launched = comparison.digests(sweep(recipe="hubert"))
     copy = shutil.copytree(HUBERT, tmp_path / "isobatch/recipes/hubert")
-    assert source_code.difference(launched, tmp_path) is None
-    assert source_code.difference({"isobatch.recipes.hubert": "results-0"}, tmp_path) is not None
+    assert comparison.difference(launched, tmp_path) is None
+    assert comparison.difference({"isobatch.recipes.hubert": "results-0"}, tmp_path) is not None
     with (copy / "network/encoder.py").open("a") as file:
         file.write("EDITED = True")
-    assert source_code.difference(launched, tmp_path).text == f"{copy} differs from the launcher's copy"
+    assert comparison.difference(launched, tmp_path).text == f"{copy} differs from the launcher's copy"
 
 
 def test_a_changed_or_missing_file_is_named_and_line_endings_are_no_change(launched):
     Path("project/layers/attention.py").write_bytes(b"\xef\xbb\xbfHEADS = 4\r\n\r\n")
     Path("project/notes.py").write_text("unrelated = True")
-    assert source_code.difference(launched) is None
+    assert comparison.difference(launched) is None
     Path("project/layers/attention.py").write_text("HEADS = 8\n")
-    assert source_code.difference(launched).text.endswith("attention.py differs from the launcher's copy")
+    assert comparison.difference(launched).text.endswith("attention.py differs from the launcher's copy")
     Path("helpers.py").unlink()
-    assert "there is no module helpers" in source_code.difference(launched).text
+    assert "there is no module helpers" in comparison.difference(launched).text
 
 
 PROGRAM = {
@@ -92,15 +98,15 @@ def test_a_module_or_a_wrapper_is_followed_to_the_users_own_code(tmp_path, monke
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
     wrapped = sweep(recipe=None, program=program, command=command)
-    launched = source_code.digests(wrapped)
-    assert "./helpers.py" in launched and not list(source_code.code_warnings(wrapped))
+    launched = comparison.digests(wrapped)
+    assert "./helpers.py" in launched and not list(code_warnings(wrapped))
     assert all(name.startswith("./") and "unused" not in name and "venv" not in name for name in launched)
     Path("helpers.py").write_text("changed = True")
-    assert source_code.difference(launched).text == "helpers.py differs from the launcher's copy"
+    assert comparison.difference(launched).text == "helpers.py differs from the launcher's copy"
 
 
 def test_a_command_whose_code_cannot_be_found_gets_a_warning():
-    (warning,) = source_code.code_warnings(sweep(recipe=None, command=["make", "train"]))
+    (warning,) = code_warnings(sweep(recipe=None, command=["make", "train"]))
     assert "the agents' code is not checked" in warning
 
 
@@ -117,5 +123,5 @@ def test_a_command_whose_code_cannot_be_found_gets_a_warning():
 def test_replace_trainer_is_suggested_for_a_lightning_script(tmp_path, monkeypatch, source, training, is_suggested):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "train.py").write_text(source)
-    warnings = source_code.code_warnings(sweep(recipe=None, program="train.py", training=training))
+    warnings = code_warnings(sweep(recipe=None, program="train.py", training=training))
     assert any("replace_trainer: true" in warning for warning in warnings) == is_suggested

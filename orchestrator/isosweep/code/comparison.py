@@ -1,25 +1,18 @@
-"""Checks that this machine has the code that a sweep runs, and the same code as the launcher."""
+"""Compares the code that a sweep runs on this machine with the launcher's, by a digest of each file."""
 
 import hashlib
 import json
-import os
-import re
-import shutil
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from isosweep.code import source_files
-from isosweep.code.source_files import module_file
+from isosweep.code.imports import module_file
 from isosweep.recipes import BUILT_IN_RECIPES
 from isosweep.sweepfile.schema import Sweep
 
-_UNCHECKED = "If it is only on the agents, their copies are not checked."
 _MAX_NAMES_SHOWN = 5
-_IMPORTS_LIGHTNING = re.compile(rb"(?m)^[^#\n]*\b(import|from)\b[^#\n]*\b(pytorch_)?lightning\b")
 _BUILT_IN_BY_MODULE = {recipe.function.partition(":")[0]: recipe for recipe in BUILT_IN_RECIPES.values()}
-_MAKES_TRAINER = re.compile(rb"Trainer\b|LightningCLI\b")
 
 
 @dataclass(frozen=True)
@@ -80,75 +73,6 @@ def difference(launchers_digests: Mapping[str, str], folder: Path | None = None)
         names = ", ".join(changed[:_MAX_NAMES_SHOWN])
         return Difference(f"{names} {verb} from the launcher's copy", is_missing=False)
     return None
-
-
-def code_warnings(sweep: Sweep) -> Iterator[str]:
-    """Yield a warning for each thing that the sweep names and this machine lacks. An agent elsewhere may have it."""
-    if sweep.runs_pickled_function:
-        return
-    if not sweep.is_runnable:
-        yield "it names nothing to run. Launch it with --program train.py, or --recipe module:function."
-    elif _lacks_program(sweep):
-        yield f"there is no file {sweep.program} in {Path.cwd()}. {_UNCHECKED}"
-    elif sweep.recipe is None and not source_files.of_program(sweep):
-        yield f"the command names no script or module in {Path.cwd()}, so the agents' code is not checked."
-    elif sweep.recipe is None and sweep.method == "freeze_thaw" and not _may_resume(sweep):
-        yield (
-            "the program uses neither isobatch.Trainer nor SWEEP_CHECKPOINT_DIR, so it cannot resume. Its poor trials "
-            "are stopped for good, and not paused."
-        )
-    if sweep.recipe is None:
-        yield from _trainer_warnings(sweep)
-    for path in sweep.functions:
-        module, _, function = path.partition(":")
-        file = module_file(module)
-        if file is None:
-            yield f"there is no module {module} in {Path.cwd()}. {_UNCHECKED}"
-        elif not _may_define(file, function):
-            yield f"{file} has no function {function}. Check the name after the colon."
-
-
-def _lacks_program(sweep: Sweep) -> bool:
-    program = sweep.program
-    if not program or "${" in program:
-        return False
-    if program in source_files.modules_run(source_files.command_words(sweep)):
-        return False
-    return not (os.path.lexists(program) or shutil.which(program))
-
-
-def _may_resume(sweep: Sweep) -> bool:
-    """Return whether the program has our trainer, or mentions the folder for its own checkpoints."""
-    text = _program_text(sweep)
-    return sweep.training.replace_trainer or b"isobatch" in text or b"SWEEP_CHECKPOINT_DIR" in text
-
-
-def _trainer_warnings(sweep: Sweep) -> Iterator[str]:
-    """Suggest `replace_trainer` for a Lightning script, unless the file has decided either way."""
-    if "replace_trainer" in sweep.training.model_fields_set:
-        return
-    text = _program_text(sweep)
-    if _IMPORTS_LIGHTNING.search(text) and _MAKES_TRAINER.search(text) and b"isobatch" not in text:
-        yield (
-            "the program trains with Lightning's Trainer. With `training: {replace_trainer: true}` in the sweep file, "
-            "its batches are cut to fit each machine and it resumes exactly, unedited. Write false to hide this."
-        )
-
-
-def _program_text(sweep: Sweep) -> bytes:
-    """Return the program's command, parameters and source, to search in."""
-    texts = [repr(sweep.command).encode(), repr(sweep.parameters).encode()]
-    with suppress(OSError):
-        texts += [file.read_bytes() for file in source_files.of_program(sweep).values()]
-    return b"\n".join(texts)
-
-
-def _may_define(file: Path, function: str) -> bool:
-    """Return False only if the file's text rules out that the module has that name."""
-    pattern = rb"\b%b\b|import \*|__getattr__" % re.escape(function.encode())
-    with suppress(OSError):
-        return re.search(pattern, file.read_bytes()) is not None
-    return True
 
 
 def _digest(name: str, file: Path) -> str:

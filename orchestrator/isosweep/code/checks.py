@@ -1,0 +1,83 @@
+"""Warns at a launch of what a sweep's code lacks: a file, a function, or a way to resume."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from isosweep.code import source_files
+from isosweep.code.imports import module_file, read_source
+from isosweep.sweepfile.schema import Sweep
+
+_UNCHECKED = "If it is only on the agents, their copies are not checked."
+_IMPORTS_LIGHTNING = re.compile(rb"(?m)^[^#\n]*\b(import|from)\b[^#\n]*\b(pytorch_)?lightning\b")
+_MAKES_TRAINER = re.compile(rb"Trainer\b|LightningCLI\b")
+
+
+def code_warnings(sweep: Sweep) -> Iterator[str]:
+    """Yield a warning for each thing that the sweep names and this machine lacks. An agent elsewhere may have it."""
+    if sweep.runs_pickled_function:
+        return
+    if not sweep.is_runnable:
+        yield "it names nothing to run. Launch it with --program train.py, or --recipe module:function."
+    elif _lacks_program(sweep):
+        yield f"there is no file {sweep.program} in {Path.cwd()}. {_UNCHECKED}"
+    elif sweep.recipe is None and not source_files.of_program(sweep):
+        yield f"the command names no script or module in {Path.cwd()}, so the agents' code is not checked."
+    elif sweep.pauses_trials and not sweep.saves_on_request and not _may_resume(sweep):
+        yield (
+            "the program uses neither isobatch.Trainer nor SWEEP_CHECKPOINT_DIR, so it cannot resume. Its poor trials "
+            "are stopped for good, and not paused."
+        )
+    if sweep.recipe is None:
+        yield from _trainer_warnings(sweep)
+    for path in sweep.functions:
+        module, _, function = path.partition(":")
+        file = module_file(module)
+        if file is None:
+            yield f"there is no module {module} in {Path.cwd()}. {_UNCHECKED}"
+        elif not _may_define(file, function):
+            yield f"{file} has no function {function}. Check the name after the colon."
+
+
+def _lacks_program(sweep: Sweep) -> bool:
+    program = sweep.program
+    if not program or "${" in program:
+        return False
+    if program in source_files.modules_run(source_files.command_words(sweep)):
+        return False
+    return not (os.path.lexists(program) or shutil.which(program))
+
+
+def _may_resume(sweep: Sweep) -> bool:
+    """Return whether the program has our trainer, or mentions the folder for its own checkpoints."""
+    text = _program_text(sweep)
+    return sweep.training.replace_trainer or b"isobatch" in text or b"SWEEP_CHECKPOINT_DIR" in text
+
+
+def _trainer_warnings(sweep: Sweep) -> Iterator[str]:
+    """Suggest `replace_trainer` for a Lightning script, unless the file has decided either way."""
+    if "replace_trainer" in sweep.training.model_fields_set:
+        return
+    text = _program_text(sweep)
+    if _IMPORTS_LIGHTNING.search(text) and _MAKES_TRAINER.search(text) and b"isobatch" not in text:
+        yield (
+            "the program trains with Lightning's Trainer. With `training: {replace_trainer: true}` in the sweep file, "
+            "its batches are cut to fit each machine and it resumes exactly, unedited. Write false to hide this."
+        )
+
+
+def _program_text(sweep: Sweep) -> bytes:
+    """Return the program's command, parameters and source, to search in."""
+    sources = map(read_source, source_files.of_program(sweep).values())
+    return b"\n".join([repr(sweep.command).encode(), repr(sweep.parameters).encode(), *sources])
+
+
+def _may_define(file: Path, function: str) -> bool:
+    """Return False only if the file's text rules out that the module has that name."""
+    pattern = rb"\b%b\b|import \*|__getattr__" % re.escape(function.encode())
+    with suppress(OSError):
+        return re.search(pattern, file.read_bytes()) is not None
+    return True
