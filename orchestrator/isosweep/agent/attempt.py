@@ -28,7 +28,7 @@ from isosweep.checkpoints.remote import (
 from isosweep.checkpoints.saved import Saved
 from isosweep.checkpoints.store import CorruptCheckpointError, StoreError
 from isosweep.client.connection import LeaseLost, Unreachable
-from isosweep.code import source_code
+from isosweep.code import comparison
 from isosweep.code.code_copy import CodeCopy
 from isosweep.protocol.agent_api import Assignment, DataFingerprint, Outcome, Progress, PruneDecision, Receipt, Report
 from isosweep.protocol.records import LOG_TAIL, Checkpoint, TrialRecord
@@ -123,9 +123,9 @@ class Attempt:
         """Return the version of the code that is on this machine, which may have been allowed to differ."""
         source = self._assignment.source
         if source is None:
-            return source_code.version(source_code.digests(self._assignment.sweep) or {})
+            return comparison.version(comparison.digests(self._assignment.sweep) or {})
         folder = self._code.working_dir if self._code else None
-        return source_code.version(source_code.local_digests(source.code, folder), source.archive)
+        return comparison.version(comparison.local_digests(source.code, folder), source.archive)
 
     def _download_previous_history(self) -> None:
         """Download the previous attempt's last W&B rows. It is tried only once, since `sweep sync` can add them."""

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from isosweep.agent.context import Context
-from isosweep.code import source_code
+from isosweep.code import comparison
 from isosweep.code.code_copy import CodeCopy, fetch_copy
 from isosweep.code.requirements import check_packages
 from isosweep.code.same_data import LocalData, MissingDataError
@@ -85,7 +85,7 @@ class Readiness:
         return None
 
     def _check_code(self, version: CodeVersion) -> str | None:
-        difference = source_code.difference(version.code, self._working_dir(version))
+        difference = comparison.difference(version.code, self._working_dir(version))
         if difference is None:
             return None
         if self._ignore_code:

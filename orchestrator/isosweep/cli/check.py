@@ -37,13 +37,13 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Validate a sweep file, and show what it would try."""
-    from isosweep.code import source_code
+    from isosweep.code.checks import code_warnings
     from isosweep.sweepfile.budget import share_trials
     from isosweep.sweepfile.loader import load
 
     loaded = load(file, overrides or [], program=program, recipe=recipe)
     sweep = loaded.sweep
-    warnings = [*loaded.warnings, *source_code.code_warnings(sweep)]
+    warnings = [*loaded.warnings, *code_warnings(sweep)]
     if sweep.method == "grid" and sweep.grid is not None:
         samples = min(samples, sweep.grid.count, sweep.run_cap or samples)
     sampled_params = [sweep.sample(number) for number in range(samples)]

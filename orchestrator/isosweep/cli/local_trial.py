@@ -13,7 +13,7 @@ from isosweep.agent.devices import DeviceLimits
 from isosweep.analysis.wording import describe_trial, describe_varied_params
 from isosweep.cli import output
 from isosweep.cli.agent import open_device_pool
-from isosweep.code import source_code
+from isosweep.code import comparison
 from isosweep.errors import InputError, SweepError
 from isosweep.protocol.agent_api import (
     DataFingerprint,
@@ -116,7 +116,7 @@ class Follower:
         self.job = job
         attempts = job.tracking.attempt if job.tracking else 1
         self.record = TrialRecord(number=0, state="running", params=job.params, attempts=attempts)
-        self.record.code_version = source_code.version(source_code.digests(job.sweep) or {})
+        self.record.code_version = comparison.version(comparison.digests(job.sweep) or {})
         self.rollback: Rollback | None = None
         """How far the trial must go back, if a failed audit has ended the job."""
         self.plan: str | None = None

@@ -10,7 +10,8 @@ from typing import Any
 from isosweep.checkpoints import remote
 from isosweep.checkpoints.store import StoreError
 from isosweep.client.operator_client import OperatorClient
-from isosweep.code import source_code
+from isosweep.code import comparison
+from isosweep.code.checks import code_warnings
 from isosweep.code.requirements import check_packages
 from isosweep.code.same_data import LocalData, MissingDataError
 from isosweep.code.shipment import Shipment, make_shipment
@@ -100,14 +101,14 @@ def launch_sweep(
     `run.run_sweep` does that. Raises `InputError` if the options contradict a running controller.
     """
     client = OperatorClient(settings)
-    for warning in source_code.code_warnings(sweep):
+    for warning in code_warnings(sweep):
         on_warning(warning)
     if options.agents or not client.is_named:
         settings.require_writable()
     _check_checkpoint_url(sweep, options.agents > 0, on_warning)
 
     shipment = _pack_code(settings, sweep, options, on_note)
-    code = source_code.digests(sweep)
+    code = comparison.digests(sweep)
     submission = Submission(
         sweep=sweep,
         new=options.new,

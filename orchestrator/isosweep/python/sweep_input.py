@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from isosweep.code.functions import sweep_keys
+from isosweep.code.pickling import sweep_keys
 from isosweep.errors import InputError
 from isosweep.sweepfile.loader import Loaded, default_name, load_document
 from isosweep.sweepfile.yaml_reader import MAX_BYTES, Document, parse_document, read_document
