@@ -7,7 +7,7 @@ _MIN_PREFIX_LENGTH = 3
 
 
 class SweepError(Exception):
-    """The work failed."""
+    """A command's work has failed. The message says why."""
 
     exit_status = 1
 

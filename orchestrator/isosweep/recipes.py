@@ -20,9 +20,9 @@ class BuiltInRecipe:
     """Holds what isosweep must know about a built-in recipe before it imports it."""
 
     function: str
-    """Its `build` function, as `module:function`."""
+    """The recipe's `build` function, as `module:function`."""
     template: str
-    """The name of its starter sweep file, both in this package's templates/ and in the repository's sweeps/."""
+    """The name of the recipe's starter sweep file, in this package's templates/ and in the repository's sweeps/."""
     preload: tuple[str, ...]
     """The slow modules that `build` imports, which the fork server loads once for all trials."""
     packages: tuple[str, ...]
@@ -30,7 +30,7 @@ class BuiltInRecipe:
     results_version: int
     """A number that is raised whenever a change to the recipe or the trainer alters the recipe's results."""
     unedited_digest: str
-    """The `package_digest` of its source as we ship it, by which a user's edit is told from an upgrade."""
+    """The `package_digest` of the recipe's source as we ship it, by which a user's edit is told from an upgrade."""
 
 
 BUILT_IN_RECIPES = {
@@ -58,7 +58,7 @@ class Recipe:
     """Holds an imported recipe."""
 
     name: str
-    """As a sweep file gives it: a built-in name, or `module:function`."""
+    """The recipe's name as a sweep file gives it: a built-in name, or `module:function`."""
     build: Callable[[dict[str, Any]], Any]
     hooks: RecipeHooks
 

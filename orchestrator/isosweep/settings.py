@@ -27,7 +27,7 @@ SECRETS = (*_TOKEN_VARIABLES, "SWEEP_DB")
 _REDACTED_VARIABLES = (*_TOKEN_VARIABLES, "WANDB_API_KEY", "PGPASSWORD", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _PASSWORD_IN_URL = re.compile(r"(://[^\s/:@]{0,200}:)[^\s/@]{1,200}(?=@)")
 _MIN_SECRET_LENGTH = 6
-"""Hiding anything shorter would garble ordinary words."""
+"""The length below which a secret is not hidden, since that would garble ordinary words."""
 
 _ADDRESS_FILE = "controller.json"
 _STALE_ADDRESS_SECONDS = 30
@@ -39,19 +39,19 @@ class Address(BaseModel):
     """Records where a state folder's latest controller listened, and on which database. It may have exited since."""
 
     url: str
-    """For callers on the controller's machine."""
+    """The controller's URL for callers on its own machine."""
     public_url: str | None = None
-    """For other machines. None if it listens only on loopback."""
+    """The controller's URL for other machines, or None if it listens only on loopback."""
     certificate: Path | None = None
     database: str
     """The database's URL with its password, which is why only the owner can read the file."""
     instance: str
     """A random id that the controller repeats at /healthz, to tell it from another program on the same port."""
     home: Path | None = None
-    """The state folder that this was written in. Version 0.1.0 wrote none of the fields from here on."""
+    """The state folder in which the address was written. A stored address may lack this, `host` and `pid`."""
     host: str | None = None
     pid: int | None = None
-    """None once it has stopped."""
+    """The controller's process id, or None once it has stopped."""
 
 
 class Settings(BaseSettings):
@@ -71,7 +71,7 @@ class Settings(BaseSettings):
     agent_token: str | None = Field(default=None, min_length=16)
     """The token for a controller to accept from agents, instead of one that it would generate."""
     operator_token: str | None = Field(default=None, min_length=16)
-    """The same, for commands."""
+    """The token for a controller to accept from commands, instead of one that it would generate."""
     db: str | None = None
     """A SQLite file or a database URL, instead of sweeps.db in the state folder."""
     ca: Path | None = None
@@ -191,7 +191,7 @@ class Settings(BaseSettings):
         return self.home / _ADDRESS_FILE
 
     def _state_dir_from_database(self, database: str) -> Path | None:
-        """Guess the state folder of version 0.1.0, which did not record it, but by default kept its database there."""
+        """Guess the state folder of a stored address that lacks `home`. By default, its database lies there."""
         from sqlalchemy import make_url  # It is slow to import, and only this needs it.
 
         if not database.startswith("sqlite:"):

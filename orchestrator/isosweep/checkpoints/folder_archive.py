@@ -23,7 +23,7 @@ class Entry:
 
     size: int
     modified: int
-    """In nanoseconds since 1970."""
+    """When the file was last changed, in nanoseconds since 1970."""
     target: str | None = None
     """What a link leads to. It is relative if that lies inside the folder."""
 

@@ -34,17 +34,17 @@ class _RunFile(BaseModel):
     run_id: str
     attempts: int = 0
     result: TrialRecord | None = None
-    """None until the run is complete."""
+    """The run's record, or None until the run is complete."""
     weights: str | None = None
     """What a program's final folder holds, in words."""
     audit_mark: AuditMark | None = None
     """How much of the run is known to be exact. None stands for all of it."""
     best_checkpoint: int = -1
-    """`best.ckpt` is the checkpoint of this number, or an earlier one."""
+    """The number of the latest checkpoint that `best.ckpt` may be."""
     failed_modes: list[str] = []
     """The ways of running a batch that have failed an audit."""
     has_restarted: bool = False
-    """Whether it has had to start again, because a checkpoint turned out to be of another run."""
+    """Whether the run has had to start again, because a checkpoint turned out to be of another run."""
     facts: dict[str, Any] = {}
     """What earlier attempts have put in the record, and later ones must not undo, such as an inexact resume."""
 

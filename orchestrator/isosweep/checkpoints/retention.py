@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from isosweep.protocol.records import Checkpoint, TrialState, TrialT
 
 _RESUMABLE_KEPT = {"queued": 2, "running": 2, "paused": 1}
-"""How many checkpoints to resume from an unfinished trial keeps."""
+"""How many resumable checkpoints an unfinished trial keeps, by its state."""
 _BEST_TRIALS_KEPT = 3
 """How many of a sweep's best trials keep their weights."""
 

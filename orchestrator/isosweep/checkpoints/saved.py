@@ -15,7 +15,7 @@ class Saved:
     """The number that orders the trial's checkpoints. It is the trial's progress, unless that has not grown."""
     resumable: bool
     is_result: bool
-    """Whether it holds the weights that gave the trial's value."""
+    """Whether the checkpoint holds the weights that gave the trial's value."""
     progress: int | None = None
     """The trial's progress, where that is not `updates`."""
     audit_mark: AuditMark | None = None

@@ -1,1 +1,1 @@
-"""These clients call a controller over HTTP, as an agent or as a command."""
+"""Holds the clients that call a controller over HTTP, as an agent or as a command."""

@@ -42,11 +42,11 @@ class Manifest(BaseModel):
     import_dirs: list[_InnerPath] = []
     """The folders to put on the import path, such as `src`."""
     not_shipped: list[_InnerPath] = []
-    """What the launcher's folder had besides. An agent links those that its own folder has."""
+    """The paths that the launcher's folder had but did not ship. An agent links those that its own folder has."""
     packages: list[str] = []
     """The top-level names that every trial imports from its environment."""
     optional_packages: list[str] = []
-    """Those that are imported only in a function or a branch."""
+    """The top-level names that trials import only in a function or a branch."""
     python: str | None = None
     """The Python that the program's command starts. None for a recipe, and under a wrapper."""
     is_wrapped: bool = False

@@ -30,7 +30,7 @@ class Requirements:
     files: dict[Path, bool] = field(default_factory=dict)
     """Each of the project's files that may run, with whether it is sure to."""
     packages: dict[str, bool] = field(default_factory=dict)
-    """Each other top-level name that may be imported, with whether it is sure to be."""
+    """Each top-level name that may be imported from outside the project, with whether it is sure to be."""
     import_dirs: list[Path] = field(default_factory=list)
     """The project's folders that must be on the import path, besides the script's own."""
 

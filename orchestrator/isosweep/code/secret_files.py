@@ -12,7 +12,7 @@ _NAMES = (
 )
 _STEMS = re.compile(r"\.?(.*[-_])?(api[-_]?keys?|credentials|passwords?|secrets?|token|wandb[-_]key)")
 _SETTINGS_SUFFIXES = ("", ".cfg", ".ini", ".json", ".toml", ".txt", ".yaml", ".yml")
-"""A name in `_STEMS` counts only with one of these. Source code is judged by its contents."""
+"""The suffixes with which a name in `_STEMS` counts as a secret's. Source code is judged by its contents."""
 _TEMPLATE_SUFFIXES = (".example", ".sample", ".template")
 _CONTENTS = re.compile(
     rb"-----BEGIN [A-Z ]*PRIVATE KEY-----(\s|\\n)+[\w+/]{20}"

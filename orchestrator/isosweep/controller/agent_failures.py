@@ -19,7 +19,7 @@ class _MemoryFailures:
     """Counts how often a trial has run out of memory on one agent since it last made progress."""
 
     updates: int
-    """How far its checkpoints had got."""
+    """How many updates the trial's checkpoints had reached when the count began."""
     count: int = 0
     with_free_memory: int = 0
     """How many of the latest failures, in a row, no other process explains."""

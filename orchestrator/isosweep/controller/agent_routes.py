@@ -22,9 +22,9 @@ from isosweep.storage.code_store import CodeStore
 CHECKPOINT_PATH = "/attempt/checkpoint"
 CODE_PATH = "/code/"
 _MAX_LEASE_THREADS = 2
-"""Many agents that want trials at once must not take the threads that reports need."""
+"""How many threads may serve requests for trials, so that many agents cannot take those that reports need."""
 _MAX_QUEUE_SECONDS = 5
-"""How long past its own wait a request for a trial may queue for one of those threads."""
+"""How long past its own wait a request for a trial may queue for a thread."""
 _WRITE_BYTES = 2**20
 
 Token = Annotated[str, Header(alias="Attempt-Token", max_length=64)]

@@ -30,7 +30,7 @@ _PING_SECONDS = 1
 _MIN_FLUSH_SECONDS = 1
 _MAX_HEARTBEATS_STORED_PER_SECOND = 20
 _STUCK_SECONDS = 4
-"""A change that takes longer is waiting for a database that is locked or does not answer."""
+"""How long a change may hold the lock before the database is taken to be locked or not answering."""
 _MAX_GRACE_SECONDS = 10
 """The scheduler's `grace_seconds`, unless a lease is shorter."""
 _KEEP_ENDED_SECONDS = 600
@@ -57,9 +57,9 @@ class Controller:
         self.sweeps: dict[str, RunningSweep] = {}
         self.scheduler = Scheduler(self.sweeps, grace_seconds=min(_MAX_GRACE_SECONDS, lease_seconds))
         self.submit_lock = threading.Lock()
-        """Held while a sweep is being submitted, which includes the wait for W&B."""
+        """The lock that is held while a sweep is being submitted, which includes the wait for W&B."""
         self.sampler_lock = threading.Lock()
-        """Held from choosing a trial's parameters to storing them, so that each choice sees the one before."""
+        """The lock that is held from a slow step until its choice is stored, so that each sees the one before."""
         self._lock = threading.Lock()
         self._locked_since = math.inf
         self._last_error: str | None = None
@@ -72,7 +72,7 @@ class Controller:
 
     @property
     def is_done(self) -> bool:
-        """Return whether it has had sweeps, and all of them have ended."""
+        """Return whether the controller has had sweeps, and all of them have ended."""
         return self._has_had_sweeps and self.have_all_ended(None)
 
     @property
@@ -211,7 +211,7 @@ class Controller:
         return lease, sweep, sweep.trials[lease.number]
 
     def renew_lease(self, token: str) -> tuple[Lease, RunningSweep, StoredTrial]:
-        """Do as `find_lease` does, and give the lease its full time again."""
+        """Return the lease that has this token with its sweep and its trial, and give it its full time again."""
         lease, sweep, trial = self.find_lease(token)
         self.leases.renew(lease)
         return lease, sweep, trial

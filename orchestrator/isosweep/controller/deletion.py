@@ -28,10 +28,10 @@ class _Note(Note):
     """Says what a deletion has to remove. Its paths are relative to the state folder, which may be moved."""
 
     sweep: SweepSummary
-    """Its `bytes` are those that have been freed so far."""
+    """The sweep that is being deleted. Its `bytes` are those that have been freed so far."""
     key: str
     database: str | None
-    """As `pack_database` gives it. None once all is done that depends on the database."""
+    """The sweep's database, as `pack_database` names it, or None once all work in that database is done."""
     archives: list[str]
     paths: list[Path]
     started_at: float

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from isosweep.protocol.agent_api import AgentInfo, Heartbeat, LeaseRequest
 
 _MAX_TICK_SECONDS = 1.5
-"""A longer gap between two checks of the deadlines means that the controller itself was frozen or busy."""
+"""The longest gap between two checks of the deadlines in which the controller is not taken to be frozen."""
 _HEARTBEATS_PER_SECOND = 100
 
 
@@ -27,7 +27,7 @@ class Lease:
     devices: int
     deadline: float = 0
     agent: AgentInfo | None = None
-    """None from a restart of the controller until the next heartbeat."""
+    """The agent that holds the lease, or None from a restart of the controller until the next heartbeat."""
     request: LeaseRequest | None = None
     """The request that the lease answered. None after a restart."""
     unstored_heartbeat: Heartbeat | None = None

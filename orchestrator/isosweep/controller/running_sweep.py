@@ -142,7 +142,7 @@ class RunningSweep(ScheduledSweep):
         self.events.mark_changed()
 
     def observe_ending(self, trial: StoredTrial, ended_on: AgentInfo | None = None) -> None:
-        """Do as `observe` does for a trial that has given up its slot, and then whatever follows from that."""
+        """Pass on the change to a trial that has given up its slot, announce it, and end the sweep if it is over."""
         self.observe(trial, ended_on)
         for beaten, changes in self._scheduler.drop_beaten_weights(self):
             self.observe(self._services.writer.update_trial(beaten, **changes))

@@ -19,9 +19,9 @@ class ScheduledSweep(SearchState):
         self.name = stored.spec.name
         self.failures = AgentFailures()
         self.last_started_at = 0.0
-        """When one of its attempts last started, on the monotonic clock."""
+        """When one of the sweep's attempts last started, on the monotonic clock."""
         self.is_waiting_for_wandb = False
-        """While its launch waits for W&B, it starts no trial."""
+        """Whether the sweep's launch is waiting for W&B. No trial starts meanwhile."""
         self.reset(stored, trials)
 
     def reset(self, stored: StoredSweep, trials: Sequence[StoredTrial]) -> None:

@@ -35,7 +35,7 @@ _AGENT_EXIT_WAIT_SECONDS = 10
 _RENEW_ADDRESS_SECONDS = 5
 _REPEAT_ERROR_SECONDS = 60
 _THREAD_SWITCH_SECONDS = 0.0005
-"""A heartbeat waits for Python's lock at each system call, and by default a sampling thread keeps it for 5 ms."""
+"""How often Python switches threads. By default, a sampler would delay each system call of a heartbeat by 5 ms."""
 
 log = logging.getLogger("isosweep")
 

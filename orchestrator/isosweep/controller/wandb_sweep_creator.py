@@ -13,7 +13,7 @@ from isosweep.tracking import wandb_sweep
 _FIRST_BACKOFF_SECONDS = 2
 _MAX_BACKOFF_SECONDS = 300
 _CLOSE_WAIT_SECONDS = 10
-"""How long a controller that is exiting waits for a try that is under way. `sweep sync` finds what that has made."""
+"""How long a controller that is exiting waits for W&B to create a sweep. `sweep sync` finds one made later."""
 
 
 class WandbSweepCreator:
@@ -42,7 +42,7 @@ class WandbSweepCreator:
 
     @property
     def is_running(self) -> bool:
-        """Return whether it is still trying."""
+        """Return whether the creator is still trying to create the W&B sweep."""
         return self._thread.is_alive()
 
     def wait_for_note(self, seconds: float) -> str:

@@ -36,41 +36,41 @@ class Usage(Message):
     """The device's memory in bytes."""
     used: NonNegativeInt64 | None
     utilisation: NonNegativeInt64 | None
-    """In percent."""
+    """How busy the device is, in percent."""
 
 
 class Card(Message):
     """Describes one GPU of an agent whose GPUs differ."""
 
     memory: NonNegativeInt64
-    """The bytes that a trial may use on it."""
+    """The bytes that a trial may use on this GPU."""
     precisions: list[ShortText]
     is_free: bool = True
-    """Whether it had a free slot when the agent last asked for a trial."""
+    """Whether the GPU had a free slot when the agent last asked for a trial."""
 
 
 class AgentInfo(Message):
     """Describes an agent, which sends this with every request for a trial and every heartbeat."""
 
     id: ShortText
-    """It is new each time that the agent starts."""
+    """A random name for the agent's process, which is new each time that the agent starts."""
     name: ShortText
     sweep: str | None = None
-    """The only sweep that it works on, or None for all."""
+    """The only sweep that the agent works on, or None for all."""
     devices: Text = ""
-    """Its devices, in words."""
+    """The agent's devices, in words."""
     slots: PositiveInt32 | None = None
-    """The most GPUs that it can give one trial, or None on the CPU."""
+    """The most GPUs that the agent can give one trial, or None on the CPU."""
     devices_per_trial: PositiveInt32 | None = None
-    """If set, this overrides the sweep's `training.devices`."""
+    """How many devices the agent gives each trial. If set, this overrides the sweep's `training.devices`."""
     memory: NonNegativeInt64 = 0
-    """The bytes that a trial may use on its smallest device."""
+    """The bytes that a trial may use on the agent's smallest device."""
     precisions: list[str] = Field(default_factory=lambda: ["32-true"])
     cards: list[Card] = Field(default_factory=list)
-    """Empty unless its GPUs differ. `memory` and `precisions` are then what all of them have."""
+    """Each of the agent's GPUs, if they differ. `memory` and `precisions` are then what all of them have."""
     usage: list[Usage] = Field(default_factory=list)
     code: dict[str, Text | None] = Field(default_factory=dict)
-    """How its copy of some code differs, or None if it will run that code, by `CodeVersion.key`."""
+    """How the agent's copy of some code differs, or None if it will run that code, by `CodeVersion.key`."""
 
     def devices_for(self, sweep: Sweep) -> int:
         """Return how many devices the agent gives to a trial of this sweep."""
@@ -100,10 +100,10 @@ class CodeVersion(Message):
     """Says which code and data a sweep was launched with, for an agent to fetch or to compare with its own."""
 
     key: str
-    """It changes whenever the code does."""
+    """A name for this version of the code and the data, which changes whenever they do."""
     sweep: str
     sweep_key: Annotated[str, Field(pattern="^[0-9a-f]+$")]
-    """A text that no other sweep has, and that stays when the code changes."""
+    """A name for the sweep that no other sweep has, and that stays when the code changes."""
     code: Code
     """The digests of the source files that are not shipped."""
     archive: Sha256 | None = None
@@ -147,7 +147,7 @@ class Assignment(Message):
     """Holds all that an agent needs to run one attempt of a trial."""
 
     token: str
-    """Once the lease has ended, a message that carries this changes nothing."""
+    """The attempt's token. Once the lease has ended, a message that carries it changes nothing."""
     sweep: Sweep
     number: int
     attempt: int
@@ -188,7 +188,7 @@ class Heartbeat(Message):
 
 
 class Renewal(Message):
-    """Answers a `Heartbeat`."""
+    """Answers a `Heartbeat`, and confirms that the lease is still held."""
 
     next_seconds: float
     """How long to wait before the next heartbeat."""
@@ -207,10 +207,10 @@ class Progress(Message):
     split_invariant: bool | None = None
     applied_lr: float | None = None
     code_version: ShortText | None = None
-    """That of this attempt's code."""
+    """A short digest of the code that this attempt runs."""
     exact_resume: bool | None = None
     no_pause: NoPause | None = None
-    """With `restarted`, the program has started again in this attempt, and its reports so far are dropped."""
+    """Why the trial cannot be paused. With `restarted`, its program has begun again, and its reports are dropped."""
 
     @classmethod
     def of_plan(cls, plan: str, described: dict[str, Any]) -> Self:
@@ -233,7 +233,7 @@ class Report(Message):
     """Carries one value of the sweep's metric."""
 
     step: Annotated[int, Field(ge=0, lt=2**31)]
-    """Its place in the trial's curve, from 0."""
+    """The value's place in the trial's curve, from 0."""
     value: float
     result: float | None = None
     """What the trial's value would be if it ended now, where that is not `value`."""
@@ -262,7 +262,7 @@ class PruneDecision(Message):
 
 
 class PruneDecisions(Message):
-    """Answers `Reports`."""
+    """Tells a trial what to do after several `Reports`."""
 
     pruned_at: int | None = None
     """The step of the report at which the trial is pruned. Later ones were not stored."""
@@ -283,7 +283,7 @@ class DataFingerprint(Message):
 
 
 class FingerprintCheck(Message):
-    """Answers a `DataFingerprint`."""
+    """Says whether the data in a `DataFingerprint` is the sweep's."""
 
     reason: Text | None = None
     """How the data differs from the sweep's, or None if it does not."""
@@ -293,9 +293,9 @@ class SelfTestParams(Message):
     """Holds the parameters of a trial that is known to train, with which an agent can test itself."""
 
     params: Params | None
-    """None if there is no such trial yet."""
+    """The parameters of a trial that is known to train, or None if there is none yet."""
     has_validated: bool = False
-    """Whether that trial has also reported a value."""
+    """Whether the trial with these parameters has also reported a value."""
 
 
 class Rollback(Message):
@@ -303,7 +303,7 @@ class Rollback(Message):
 
     audit_mark: AuditMark
     failed_modes: Annotated[list[Mode], Field(max_length=16)]
-    """Those of earlier attempts too."""
+    """The ways of running a batch that have failed an audit, in this attempt or an earlier one."""
     is_restart: bool = False
     """Whether no audit has failed, but the trial goes back to its start because its checkpoint is of another run."""
 
@@ -316,9 +316,9 @@ class Outcome(Message):
     """Says how an attempt ended."""
 
     state: Literal["complete", "pruned", "failed", "released", "paused"]
-    """`released` gives the trial back, and counts nothing against it. So does `paused`, which was asked for."""
+    """How the attempt ended. `released` and `paused` give the trial back, and count nothing against it."""
     value: float | None = None
-    """It is None also for a program that completed and never logged the metric."""
+    """The trial's value. It is None if the trial has none, as for a program that never logged the metric."""
     updates: NonNegativeInt64 = 0
     seconds: Seconds = 0
     """The time that all of the trial's attempts have taken."""

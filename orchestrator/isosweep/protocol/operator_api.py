@@ -23,7 +23,7 @@ from isosweep.sweepfile.schema import Params, Sweep
 from isosweep.sweepfile.sections import Repeat
 
 Action = Literal["pause", "resume", "stop", "cancel", "retry", "extend", "enqueue", "repeat", "set-wandb-sweep"]
-"""Each is the command of that name, except `set-wandb-sweep`, which stores the W&B sweep that `sweep sync` has made."""
+"""What a user can do to a sweep. Each is a command's name, except `set-wandb-sweep`, which `sweep sync` sends."""
 EventCode = Literal["trial_started", "batch_plan", "trial_ended", "trial_failed", "agent_refused", "action", "note"]
 """What an event is about. A `note` is a warning or advice, from a trial or about W&B."""
 
@@ -35,13 +35,13 @@ class Submission(Message):
     new: bool = False
     """Whether to start a new sweep even if the same one has not ended."""
     code: Code | None = None
-    """None if the launcher has no copy of the recipe."""
+    """The digests of the sweep's source files, or None if the launcher has no copy of them."""
     from_sweep: str | None = None
     """The name of an earlier sweep, whose trials a new sweep starts with."""
     archive: Sha256 | None = None
     """The digest of the shipped code, which has been uploaded."""
     data: DataDigests | None = None
-    """None unless the launcher has the sweep's `same_data`."""
+    """The digests of the sweep's `same_data`, or None if the launcher does not have that data."""
 
 
 class CheckpointCopy(Message):
@@ -52,7 +52,7 @@ class CheckpointCopy(Message):
 
 
 class Accepted(Message):
-    """Answers a `Submission`."""
+    """Answers a `Submission` with the name under which the sweep runs."""
 
     name: str
     notes: list[str]
@@ -60,7 +60,7 @@ class Accepted(Message):
     cursor: int
     """The place in the sweep's feed from which to follow it."""
     copies_to_make: list[CheckpointCopy] = Field(default_factory=list)
-    """If there are any, the sweep is paused, and the launcher resumes it once it has made them."""
+    """The checkpoints that the launcher must copy. If there are any, the sweep is paused until it has done so."""
 
 
 class Event(Message):
@@ -90,7 +90,7 @@ class ActionRequest(Message):
     params: Params = Field(default_factory=dict)
     run_cap: Count | None = None
     wall_time: Positive | None = None
-    """In seconds."""
+    """The sweep's new `limits.wall_time`, in seconds."""
     device_hours: Positive | None = None
     full_trials: Annotated[float, Field(ge=1)] | None = None
     repeat: Repeat | None = None
@@ -98,7 +98,7 @@ class ActionRequest(Message):
 
 
 class ActionResult(Message):
-    """Answers an `ActionRequest`."""
+    """Says what an action has done to a sweep."""
 
     lines: list[str]
     """What to tell the user."""
@@ -112,18 +112,18 @@ class AgentRecord(Message):
 
     name: str
     state: str
-    """One of running, idle, benched and mismatched."""
+    """What the agent is doing: running, idle, benched or mismatched."""
     devices: str
     memory: int
     usage: list[Usage]
     trials: list[str]
-    """The trials that it holds, each as SWEEP/NUMBER."""
+    """The trials that the agent holds, each as SWEEP/NUMBER."""
     problems: list[str]
-    """For each sweep of which it takes no trial, the reason."""
+    """Why the agent takes no trial, for each sweep of which it takes none."""
     refusals: dict[str, str] = Field(default_factory=dict)
     """The reasons in `problems`, by the name of their sweep."""
     silent_seconds: float
-    """The time since it last called the controller."""
+    """The time since the agent last called the controller."""
 
 
 class SyncEntry(Message):
@@ -139,7 +139,7 @@ class SyncManifest(Message):
 
     sweep: Sweep
     key: str
-    """The text by which its native W&B sweep is found again."""
+    """The text by which the sweep's native W&B sweep is found again."""
     state: SweepState
     wandb: WandbSweep | None
     entries: list[SyncEntry]
@@ -153,7 +153,7 @@ class LogPiece(Message):
     text: str
     attempt: int
     offset: int
-    """With `attempt`, this says where the next piece starts."""
+    """The byte of this attempt's output at which the next piece starts."""
     trial_has_ended: bool
 
 
@@ -164,13 +164,13 @@ class AttemptRecord(Message):
     agent: str
     started_at: float
     planned_at: float | None
-    """When it had built the model, probed, and made one update."""
+    """When the attempt had built the model, probed, and made one update."""
     ended_at: float | None
     from_update: int | None
     """How many updates the trial had made when the attempt started."""
     plan: str | None
     ending: str | None
-    """The outcome's state, "expired" or "cancelled". It is None while the attempt runs."""
+    """How the attempt ended: its outcome's state, "expired" or "cancelled". It is None while the attempt runs."""
     fault: str | None
     """The attempt's error, without the end of the log."""
 
@@ -182,6 +182,6 @@ class SweepHistory(Message):
     status: SweepStatus
     trials: list[TrialWithCurve]
     attempts: list[AttemptRecord]
-    """In the order in which they started."""
+    """The attempts of all trials, in the order in which they started."""
     now: float
-    """When this was read, on the same clock as the attempts' times."""
+    """When the history was read, on the same clock as the attempts' times."""

@@ -40,7 +40,7 @@ MAX_BODY_BYTES = 2 * 2**20
 MAX_CODE_BYTES = 100 * 2**20
 """The limit on a shipped project's files, and on a pickled function."""
 MAX_ARCHIVE_BYTES = MAX_CODE_BYTES + 28 * 2**20
-"""The limit on the archive that holds them, packed or unpacked."""
+"""The limit on the archive of a sweep's shipped code, packed or unpacked."""
 MAX_DATA_ENTRIES = 2000
 LogKind = Literal["log", "history"]
 """An attempt's output, or what it gave to W&B."""
@@ -62,13 +62,13 @@ def new_run_id() -> str:
 
 
 class Message(BaseModel):
-    """Is the base of every message. It refuses NaN and infinity, which JSON cannot hold."""
+    """Validates a message, as the base of them all. It refuses NaN and infinity, which JSON cannot hold."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 
 
 class ErrorAnswer(Message):
-    """Is the body of every answer by which the controller refuses a request."""
+    """Says why the controller refuses a request. It is the body of every such answer."""
 
     code: ErrorCode
     detail: str
@@ -87,29 +87,29 @@ class TrialRecord(Message):
     updates: int = 0
     attempts: int = 0
     agent: str | None = None
-    """The name of the agent of its latest attempt."""
+    """The name of the agent of the trial's latest attempt."""
     error: str | None = None
     sampler: str | None = None
     """What chose the parameters: random, tpe, gp, cmaes, qmc, grid, freeze_thaw, ladder, or one of `EXTRA_SAMPLERS`."""
     retry_of: int | None = None
     """The number of the trial that `sweep retry` copied to make this one."""
     split_invariant: bool | None = None
-    """Whether its value is the same on any machine, however a batch is split. None if that was not checked."""
+    """Whether the trial's value is the same on any machine, however a batch is split. None if that is unchecked."""
     applied_lr: float | None = None
     """A recipe's `lr` after scaling."""
     noise_scale: float | None = None
     metrics: dict[str, float] = Field(default_factory=dict)
     """Everything that the module had logged at the latest validation."""
     mode: str | None = None
-    """How its batches were run on its latest agent: whole, step, layers or offload."""
+    """How the trial's batches were run on its latest agent: whole, step, layers or offload."""
     budget: int | float | None = None
-    """Its rung, if the sweep has a ladder of budgets."""
+    """The trial's rung, if the sweep has a ladder of budgets."""
     repeat_of: int | None = None
-    """The number of the leader that it runs again."""
+    """The number of the leader that this trial runs again with a new seed."""
     seed: int | None = None
     """The seed of a repeat."""
     code_version: str | None = None
-    """A short digest of the code that it ran. If its attempts ran several, they are joined by "+"."""
+    """A short digest of the code that the trial ran. If its attempts ran several, they are joined by "+"."""
     exact_resume: bool | None = None
     """Whether our trainer went on exactly from each checkpoint that it resumed from. None if it never resumed."""
 
@@ -188,18 +188,18 @@ class TrialWithCurve(TrialRecord):
     curve: list[float]
     """The metric at each of the sweep's `steps`."""
     cause: Cause | None = None
-    """Why its latest attempt failed."""
+    """Why the trial's latest attempt failed."""
 
 
 class DataDigests(Message):
     """Describes the files under a sweep's `same_data` on one machine."""
 
     source: ShortText
-    """The launcher or the agent that has read them."""
+    """The name of the launcher or the agent that has read the files."""
     depth: Annotated[int, Field(ge=1)]
     """How many parts of a file's path make an entry's name. The path that the sweep file gives is one part."""
     entries: Annotated[dict[str, ShortText], Field(max_length=MAX_DATA_ENTRIES)]
-    """The digest of each file, or of each folder that lies at that depth."""
+    """The digest of each file, or of each folder whose path has `depth` parts."""
 
 
 class WandbSweep(Message):
@@ -216,15 +216,15 @@ class Leader(Message):
 
     trial: int
     mean: float | None
-    """None if it failed on every seed."""
+    """The mean of the leader's values over the new seeds, or None if it failed on every seed."""
     std: float | None
-    """The sample standard deviation. None with fewer than two values."""
+    """The sample standard deviation of the leader's values, or None with fewer than two."""
     values: dict[int, float]
-    """By seed."""
+    """The value of each of the leader's repeats, by seed."""
     diverged: int
-    """On how many seeds it diverged."""
+    """On how many seeds the leader diverged."""
     failed: int = 0
-    """On how many seeds it gave no value for any other reason of its own, such as an error."""
+    """On how many seeds the leader gave no value for any other reason of its own, such as an error."""
 
 
 class SweepStatus(Message):
@@ -239,11 +239,11 @@ class SweepStatus(Message):
     run_cap: int | None
     device_hours: float
     device_hours_left: float | None = None
-    """An estimate. It is None once the sweep has ended, and until there is a pace to go by."""
+    """An estimate of the device-hours still needed. It is None until there is a pace, and once the sweep has ended."""
     limit: str | None = None
     """The limit that has ended the sweep, such as run_cap."""
     error: str | None = None
-    """Why it has failed, or has paused by itself."""
+    """Why the sweep has failed, or has paused by itself."""
     leaders: list[Leader] = Field(default_factory=list)
     """The trials that were repeated, in order, once all repeats have ended. The first is then `best`."""
 
@@ -257,18 +257,18 @@ class SweepSummary(SweepStatus):
     """Describes a sweep, as `sweep list` shows it."""
 
     created_at: float
-    """In seconds since 1970."""
+    """When the sweep was first launched, in seconds since 1970."""
     bytes: int
-    """What its checkpoints, logs and shipped code take in the controller's state folder."""
+    """The space that the sweep's checkpoints, logs and shipped code take in the controller's state folder."""
 
 
 class AuditMark(Message):
     """Says how much of a trial's work is known to be exact. What follows it awaits the trainer's next audit."""
 
     checkpoint: Annotated[int, Field(ge=-1, lt=2**63)]
-    """The checkpoints whose `updates` is at most this are exact. It is -1 if only the trial's start is."""
+    """The highest `updates` up to which checkpoints are known to be exact, or -1 if only the trial's start is."""
     iterations: NonNegativeInt64
-    """How many of the metric's values are exact. Those checkpoints have counted no more than these."""
+    """How many of the metric's values are exact. The exact checkpoints have counted no more than these."""
 
 
 class Checkpoint(Message):
@@ -276,16 +276,16 @@ class Checkpoint(Message):
 
     attempt: NonNegativeInt64
     updates: NonNegativeInt64
-    """It orders and names a trial's checkpoints, so a program that has not logged since its last one adds 1."""
+    """The number that orders and names a trial's checkpoints. A program that has not logged since its last adds 1."""
     progress: NonNegativeInt64 | None = None
     """A program's own count of updates or iterations, where that is less than `updates`."""
     size: NonNegativeInt64
-    """In bytes."""
+    """The file's size in bytes."""
     sha256: Sha256
     resumable: bool
-    """False for the one that is saved when training has ended."""
+    """Whether training can go on from this checkpoint. It cannot from the one that is saved at the end."""
     is_result: bool
-    """Whether its weights gave what is, so far, the trial's value."""
+    """Whether the checkpoint's weights gave what is, so far, the trial's value."""
     # These two are the fields of `audit_mark`. They are not nested, since an upload sends the record as a query.
     audited_checkpoint: Annotated[int, Field(ge=-1, lt=2**63)] | None = None
     audited_iterations: NonNegativeInt64 | None = None

@@ -28,7 +28,7 @@ _PRIORS = {
 }
 """The median of each scalar's log-normal prior, and the standard deviation of its logarithm."""
 _LENGTH_PRIOR = (0.5, 0.7)
-"""The same for a length scale in two dimensions. The median grows as the square root of their number."""
+"""A length scale's prior in two dimensions, as in `_PRIORS`. Its median grows as the root of the dimensions."""
 _MAX_PRIOR_DEVIATIONS = 4
 _MAX_FIT_ITERATIONS = 25
 _JITTER = 1e-6
@@ -175,7 +175,7 @@ def fit_kernel(seen: Points, losses: Array) -> Kernel:
 
 
 def negative_log_likelihood(kernel: Kernel, seen: Points, losses: Array) -> tuple[float, Array]:
-    """Return it, less a constant, and its gradient by the logarithms of the kernel's fields.
+    """Return the losses' negative log likelihood, less a constant, and its gradient by the kernel's logarithms.
 
     The formulas are 5.8 and 5.9 of Rasmussen and Williams, Gaussian Processes for Machine Learning.
     """

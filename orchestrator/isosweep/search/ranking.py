@@ -43,7 +43,7 @@ _DRAWS = 256
 _MIN_DISTANCE = 0.09
 """How far a new trial keeps from the others in the unit cube. Nearer than that, it would mostly repeat one."""
 _TRIALS_AT_MIN_DISTANCE = 30
-"""Past this many trials, that distance shrinks."""
+"""The number of trials past which a new trial may come nearer to the others than `_MIN_DISTANCE`."""
 _TOLERANCE = 0.3
 """How far above the lowest loss, in standard deviations of all losses, the utility has fallen to 1/e."""
 _COST_EXPONENT = 0.5
@@ -60,13 +60,13 @@ class Prospect:
     """Holds what is expected of an unfinished trial."""
 
     score: float = 0
-    """The higher it is, the more the trial deserves a slot."""
+    """How much the trial deserves a slot. A higher score is better."""
     loss: float = math.inf
-    """Its predicted last loss, on the model's own scale."""
+    """The trial's predicted last loss, on the model's own scale."""
     chance: float = 1
-    """The probability that it would end as the best of the trials so far."""
+    """The probability that the trial would end as the best of those so far."""
     is_ahead: bool = False
-    """Whether successive halving would let it go on, whatever the model predicts."""
+    """Whether successive halving would let the trial go on, whatever the model predicts."""
 
 
 @dataclass(frozen=True)
@@ -74,12 +74,12 @@ class Ranking:
     """Compares the unfinished trials, by number, with the best new one."""
 
     basis: Hashable
-    """It is equal for two rankings that were made from the same curves and the same running trials."""
+    """A key that is equal for two rankings that were made from the same curves and the same running trials."""
     prospects: dict[int, Prospect] = field(default_factory=dict)
     best_complete_loss: float = math.inf
     """The loss of the best complete trial, on the same scale as the prospects' losses."""
     new: Suggestion | None = None
-    """None if there is no candidate, and the parameters are to be drawn at random."""
+    """The best new trial, or None if there is no candidate and its parameters are to be drawn at random."""
     new_score: float = math.inf
 
     def prospect(self, trial: StoredTrial) -> Prospect:

@@ -32,7 +32,7 @@ log = logging.getLogger("isosweep")
 _STARTUP_TRIALS = 3
 """How many results a guided search waits for. Optuna's default of 10 would leave a sweep of 10 trials unguided."""
 _HISTORY_LIMITS = {"bayes": (100, 400), "gp": (50, 100), "cmaes": (0, 2000)}
-"""How many of the best trials, and of the latest, each sampler sees. Its time grows with their number."""
+"""How many of the best trials, and of the latest, each sampler sees. A sampler's time grows with their number."""
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,9 @@ class Timestamp:
     """Holds one moment on two clocks, in seconds. A replay may give both the same made-up number."""
 
     monotonic: float
-    """For waits, which a change of the system's clock must not disturb."""
+    """The time for measuring waits, which a change of the system's clock must not disturb."""
     wall: float
-    """For `limits.wall_time`, which counts from the sweep's stored `created_at`."""
+    """The time since 1970, for `limits.wall_time`, which counts from the sweep's stored `created_at`."""
 
     @classmethod
     def now(cls) -> "Timestamp":
@@ -136,7 +136,7 @@ class TrialIndex:
         self.counts: Counter[str] = Counter()
         """How many trials are in each state."""
         self.own_counts: Counter[str] = Counter()
-        """The same, without the trials that have only run in an earlier sweep."""
+        """How many trials are in each state, without those that have only run in an earlier sweep."""
         self.sampled = 0
         """How many trials count against the run cap."""
         self.device_seconds = 0.0

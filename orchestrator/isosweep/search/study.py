@@ -27,7 +27,7 @@ from isosweep.sweepfile.schema import Params, Sweep
 
 _STATES_WITH_A_VALUE = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
 _MAX_INT_RANGE = 100
-"""TPE searches a wider range of integers as if it were continuous, which takes half the time."""
+"""The widest range that TPE searches as integers. It takes a wider one as continuous, in half the time."""
 
 
 class Space:

@@ -38,5 +38,5 @@ class CodeStore:
         return sorted(self._copies.glob(f"{sweep_key}-*"))
 
     def shared_copy_dirs(self, digest: str) -> list[Path]:
-        """Return the copies that earlier releases made, in which all sweeps with that archive have run."""
+        """Return the copies that are named after an archive alone, and so belong to all sweeps that have it."""
         return sorted(self._copies.glob(f"{digest[:12]}-*"))

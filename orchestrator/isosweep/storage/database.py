@@ -23,9 +23,9 @@ _BAD_URL = "--db takes a SQLite file, as a path or as sqlite:///PATH, or postgre
 _POSTGRES_OPTIONS = {"connect_timeout": 5, "keepalives_idle": 10, "keepalives_interval": 5, "tcp_user_timeout": 30_000}
 _ADVISORY_KEY = int.from_bytes(b"isosweep")
 _LOCK_WAIT_SECONDS = 1
-"""PostgreSQL takes a moment to notice that the lock's last owner has died."""
+"""How long to wait for the lock, since PostgreSQL takes a moment to notice that its last owner has died."""
 _MIN_SQLITE_VERSION = (3, 35)
-"""The first version that has RETURNING and DROP COLUMN."""
+"""The first version of SQLite that has RETURNING and DROP COLUMN."""
 
 
 class Unavailable(SweepError):

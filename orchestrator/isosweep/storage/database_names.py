@@ -13,5 +13,5 @@ def pack_database(database: Database, state_dir: Path) -> str:
 
 
 def unpack_database(packed: str, state_dir: Path) -> Database:
-    """Undo `pack_database`."""
+    """Return the database that `pack_database` has named."""
     return Database(packed if "://" in packed else str(state_dir / packed))

@@ -59,7 +59,7 @@ def estimate_hours_left(
 
 
 def estimate_ladder_hours_left(sweep: Sweep, trials: Sequence[TrialRow], is_stopping: bool) -> float | None:
-    """Return the same for a ladder, on which a trial's time is taken to be proportional to its budget."""
+    """Return the device-hours that a ladder has left. A trial's time is taken to be proportional to its budget."""
     scored = [trial for trial in trials if trial.state in ("complete", "pruned") and not trial.has_only_run_elsewhere]
     limit = sweep.trial_limit
     if not scored or limit is None:

@@ -22,7 +22,7 @@ _LOCK_WAIT_SECONDS = 5
 
 
 class Note(BaseModel):
-    """Is the base of what a job writes down. One of a later version cannot be read."""
+    """Holds what a job writes down, with its own fields in a subclass. A note of a later version cannot be read."""
 
     version: Literal[1] = 1
 

@@ -29,7 +29,7 @@ from isosweep.storage.tables import (
 _NO_SWEEPS = "There are no sweeps yet. Start one with `sweep launch FILE`."
 _MAX_TRIAL_NUMBER = 2**31 - 1
 _VERSIONS_WITH_JSON_LISTS = ("0001", "0002", "0003")
-"""In these, a trial's reports and checkpoints are the JSON columns `curve` and `checkpoints` of its row."""
+"""The database versions that keep a trial's reports and checkpoints in the JSON columns `curve` and `checkpoints`."""
 
 
 class NoSweepsError(InputError):
@@ -39,8 +39,8 @@ class NoSweepsError(InputError):
 class Reader:
     """Reads a database of the current version or of any earlier one.
 
-    It never migrates or changes the database, which an older controller may have open. A column that an earlier version
-    lacks reads as null. Raises `InputError` if the database has none of our tables.
+    It never migrates or changes the database. A column that the stored version lacks reads as null.
+    Raises `InputError` if the database has none of our tables.
     """
 
     def __init__(self, database: Database) -> None:

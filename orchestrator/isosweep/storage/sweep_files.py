@@ -27,7 +27,7 @@ def log_paths(state_dir: Path, trial: TrialRow) -> list[Path]:
 
 
 def shared_paths(state_dir: Path, digests: Iterable[str]) -> list[Path]:
-    """Return what all sweeps with those archives have in common: the archives, and earlier releases' copies."""
+    """Return what all sweeps with those archives have in common: the archives, and any shared copies."""
     store = CodeStore(state_dir)
     return [path for digest in digests for path in (store.path(digest), *store.shared_copy_dirs(digest))]
 

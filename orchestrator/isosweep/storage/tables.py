@@ -38,7 +38,7 @@ from isosweep.protocol.records import (
 from isosweep.sweepfile.schema import Sweep
 
 INHERITED_SHARE = "inherited_share"
-"""A key of a trial's `memo`."""
+"""The key of a trial's `memo` that says how much of its data it had seen when `--from` copied it."""
 EXTRA_SAMPLERS = ("enqueue", "retry", "repeat", "inherited")
 """The values of `sampler` that mark a trial which a user asked for."""
 
@@ -149,7 +149,7 @@ reports = Table(
     Column("trial_id", ForeignKey("isosweep_trials.id"), primary_key=True),
     Column("step", Integer, primary_key=True),
     Column("value", Double, nullable=False),
-    # These two are null in a report that was migrated from version 0003 or earlier, or copied by `--from`.
+    # These two are null in a report that a migration or `--from` has copied.
     Column("updates", BigInteger),
     Column("verdict", String(16)),
 )
@@ -180,7 +180,7 @@ class StoredSweep(Message):
     fingerprint: str
     """The digest of the sweep file as it was launched. `sweep extend` changes `spec`, but not this."""
     created_at: float
-    """In seconds since 1970."""
+    """When the sweep was first launched, in seconds since 1970."""
     state: SweepState = "running"
     code: Code | None = None
     ended_by: str | None = None
@@ -192,9 +192,9 @@ class StoredSweep(Message):
     labels: dict[str, tuple[str, str]] | None = None
     """The data's fingerprint and the agent that first sent it, by a digest of the parameters that decide the data."""
     archives: list[str] | None = None
-    """The digest of each version of its code that has been shipped. Trials run the last."""
+    """The digest of each version of the sweep's code that has been shipped. Trials run the last."""
     data: DataDigests | None = None
-    """Its `same_data`, as the launcher or else the first agent had it."""
+    """The digests of the sweep's `same_data`, as the launcher or else the first agent had it."""
 
     @property
     def key(self) -> str:
@@ -210,7 +210,7 @@ class TrialRow(TrialRecord):
     run_id: str
     """The name of the trial's W&B run, and of its checkpoint folder and log files."""
     seconds: float = 0
-    """The time that all of its attempts have taken."""
+    """The time that all of the trial's attempts have taken."""
     device_seconds: float = 0
     strikes: int = 0
     """A weighted count of the attempts that were killed or crashed since the trial last made progress."""
@@ -219,11 +219,11 @@ class TrialRow(TrialRecord):
     trained_in: int | None = None
     """The largest device memory, in bytes, in which the trial has saved a checkpoint."""
     cause: Cause | None = None
-    """Why its latest attempt failed."""
+    """Why the trial's latest attempt failed."""
     memo: dict[str, Any] | None = None
     """Optuna's system attributes: CMA-ES's state, the rungs reached in successive halving, and a copy's origin."""
     failed_modes: list[str] | None = None
-    """The ways of running a batch that have failed an audit, and that its later attempts do not use."""
+    """The ways of running a batch that have failed an audit, and that the trial's later attempts do not use."""
     no_pause: NoPause | None = None
 
     @field_validator("micro_batch", "budget")
@@ -246,7 +246,7 @@ class TrialRow(TrialRecord):
 
     @property
     def was_queued_by_user(self) -> bool:
-        """Return whether it came from `enqueue`, `retry` or `repeat`, and so trains outside the limit on data."""
+        """Return whether the trial came from `enqueue`, `retry` or `repeat`, and so is outside the limit on data."""
         return self.sampler in ("enqueue", "retry", "repeat")
 
     @property
@@ -305,4 +305,4 @@ class StoredAttempt:
     agent: str
     devices: int
     ending: str | None
-    """None while the lease is held. After that it is the outcome's state, "expired" or "cancelled"."""
+    """How the attempt ended: its outcome's state, "expired" or "cancelled". It is None while the lease is held."""

@@ -33,11 +33,13 @@ class Budget(Section):
     """Says how long each of a recipe's trials trains. Give `units`, `updates` or `epochs`. A list is a ladder."""
 
     units: Annotated[Positive | list[Positive] | None, _one_or_ladder(Positive)] = Field(
-        None, description="Data seen, in the notional batch's unit."
+        None, description="How much data a trial sees, in the unit of notional_batch."
     )
-    updates: Annotated[Count | list[Count] | None, _one_or_ladder(Count)] = Field(None, description="Optimizer steps.")
+    updates: Annotated[Count | list[Count] | None, _one_or_ladder(Count)] = Field(
+        None, description="How many optimizer steps a trial makes."
+    )
     epochs: Annotated[Count | list[Count] | None, _one_or_ladder(Count)] = Field(
-        None, description="Passes over the training loader."
+        None, description="How many passes a trial makes over its training loader."
     )
 
     @model_validator(mode="after")
@@ -50,7 +52,7 @@ class Budget(Section):
 
     @property
     def key(self) -> Literal["units", "updates", "epochs"]:
-        """The key that is given."""
+        """The unit in which the budget is given, which is its key in the sweep file."""
         if self.epochs is not None:
             return "epochs"
         return "updates" if self.units is None else "units"

@@ -50,7 +50,7 @@ class _UntitledFieldsGenerator(GenerateJsonSchema):
 
 def _allow_ignored_keys(section: dict[str, Any], keys: tuple[str, ...]) -> None:
     for key in keys:
-        section["properties"][key] = {"description": "W&B has this key. It is ignored here."}
+        section["properties"][key] = {"description": f"{key} is a key of W&B's, which isosweep ignores."}
 
 
 def _allow_shorthands(sections: dict[str, Any]) -> None:

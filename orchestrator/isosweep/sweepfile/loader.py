@@ -26,7 +26,7 @@ class Loaded:
     sweep: Sweep
     warnings: list[str]
     trial_warnings: list[str]
-    """Those of `warnings` that are not about the search, and so matter to a single trial too."""
+    """The warnings that are not about the search, and so matter to a single trial too."""
 
 
 def load(path: Path, assignments: Sequence[str] = (), **overrides: str | int | None) -> Loaded:

@@ -52,19 +52,21 @@ _MAX_DISCRETE_VALUES = 100_000
 class Parameter(Section):
     """Says which values to try for one parameter: a `value`, a list of `values`, or a distribution."""
 
-    distribution: DistributionName | None = Field(None, description="Inferred from value, values, or min and max.")
+    distribution: DistributionName | None = Field(
+        None, description="How values are drawn. By default it follows from value, values, or min and max."
+    )
     value: Value = None
     values: list[Value] | None = None
     probabilities: list[Annotated[Number, Field(ge=0)]] | None = None
     min: Number | None = None
     max: Number | None = None
-    q: Number | None = Field(None, description="Values are rounded to a multiple of this. Default: 1.")
+    q: Number | None = Field(None, description="The step to which drawn values are rounded. Default: 1.")
     mu: Number | None = None
     sigma: Number | None = None
     a: Number | None = None
     b: Number | None = None
     when: dict[str, Value] | None = Field(
-        None, description="It exists only if each of these parameters has this value, or one in this list."
+        None, description="The parameter exists only if each one named here has the given value, or one in the list."
     )
 
     @property

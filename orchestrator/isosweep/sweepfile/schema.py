@@ -43,17 +43,19 @@ _Path = Annotated[_Text, Field(min_length=1, max_length=1000, pattern=r"^[^\x00]
 class Sweep(Section):
     """Describes a sweep with W&B's keys, plus those for recipes, pruning, repeats, limits, code and data."""
 
-    name: Annotated[_Text, Field(min_length=1, description="Names the sweep. Default: FOLDER-FILE.")]
+    name: Annotated[_Text, Field(min_length=1, description="The sweep's name. Default: FOLDER-FILE.")]
     description: _Text | None = None
-    entity: _Text | None = Field(None, description="The W&B entity.")
-    project: _Text | None = Field(None, description="The W&B project.")
-    recipe: str | None = Field(None, description="hubert, or package.module:function. Instead of program.")
+    entity: _Text | None = Field(None, description="The W&B user or team that the runs belong to.")
+    project: _Text | None = Field(None, description="The W&B project that the runs go to.")
+    recipe: str | None = Field(None, description="What trials train, if no program: hubert, or module:function.")
     program: Annotated[str, Field(min_length=1)] | None = Field(None, description="The script that a trial runs.")
-    command: list[Value] | None = Field(None, description=f"Default: {', '.join(command.DEFAULT)}.")
+    command: list[Value] | None = Field(
+        None, description=f"The command that starts a trial. Default: {', '.join(command.DEFAULT)}."
+    )
     method: Literal["bayes", "random", "grid", "gp", "cmaes", "qmc", "freeze_thaw"]
     metric: Metric | None = None
     run_cap: Count | None = Field(None, description="How many trials to sample.")
-    seed: Annotated[int, Field(ge=0, lt=2**32, strict=True, description="Seeds the search and a recipe's trials.")] = 0
+    seed: Annotated[int, Field(ge=0, lt=2**32, strict=True, description="The seed of the search and a recipe.")] = 0
     parameters: Annotated[dict[str, Parameter], Field(min_length=1)]
     nesting: dict[str, Annotated[list[str], Field(min_length=1)]] = Field(default_factory=dict)
     """For each parameter that the file has inside a group, the keys that lead to it. The loader fills this in."""
@@ -62,7 +64,7 @@ class Sweep(Section):
     repeat: Repeat | None = None
     limits: Limits = Limits()
     training: Training = Training()
-    ship_code: StrictBool = Field(False, description="Stores the project at the launch. Agents run that copy.")
+    ship_code: StrictBool = Field(False, description="Whether agents run a copy of the project, stored at the launch.")
     same_data: Annotated[list[_Path], Field(max_length=_MAX_DATA_PATHS)] = Field(
         default_factory=list, description="Files and folders that must be the same on every agent."
     )

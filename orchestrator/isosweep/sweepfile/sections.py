@@ -48,12 +48,14 @@ _NonNegativeInt = Annotated[int, Field(ge=0, lt=2**31, strict=True)]
 class Metric(Section):
     """Names the logged value by which trials are compared."""
 
-    name: Annotated[str, Field(min_length=1, coerce_numbers_to_str=True, description="A key that trials log.")]
+    name: Annotated[str, Field(min_length=1, coerce_numbers_to_str=True, description="The logged key of the metric.")]
     goal: Literal["minimize", "maximize"] = "minimize"
     summary: Literal["last", "best"] | None = Field(
         None, description="Which logged value is a trial's. Default: last for a recipe, best for a program."
     )
-    target: Number | None = Field(None, description="No trial starts once one has completed with this or better.")
+    target: Number | None = Field(
+        None, description="The value at which the search ends, once a trial completes with it."
+    )
 
     @property
     def sign(self) -> int:
@@ -82,27 +84,29 @@ class Metric(Section):
 class Limits(Section):
     """Limits what the sweep and its trials use. A duration is in seconds, or written as 10m, 2h or 3d."""
 
-    wall_time: Duration | None = Field(None, description="No trial is sampled this long after the first launch.")
-    device_hours: Positive | None = Field(None, description="No trial is sampled once this many have been used.")
+    wall_time: Duration | None = Field(None, description="How long after the first launch trials are still sampled.")
+    device_hours: Positive | None = Field(None, description="The device-hours after which no trial is sampled.")
     full_trials: Annotated[Number, Field(ge=1)] | None = Field(
-        None, description="All trials together see at most the data of this many whole trials."
+        None, description="The most data that all trials together see, counted in whole trials."
     )
     paused_trials: Count = Field(20, description="How many paused trials keep a checkpoint. Others are pruned.")
-    trial_time: Duration | None = Field(None, description="A trial that runs for longer fails.")
-    stall_time: Duration = Field(1800.0, description="A trial that makes no progress for this long has hung.")
+    trial_time: Duration | None = Field(None, description="How long a trial may run before it fails.")
+    stall_time: Duration = Field(1800.0, description="How long a trial may make no progress before it counts as hung.")
 
 
 class Repeat(Section):
     """Runs the best trials again over new seeds once the search has ended, and ranks them by the mean."""
 
     top: Annotated[Count, Field(le=MAX_REPEATED)] = Field(3, description="How many of the best trials to repeat.")
-    seeds: Annotated[Count, Field(ge=2, le=MAX_REPEATED)] = Field(5, description="How many new seeds each gets.")
+    seeds: Annotated[Count, Field(ge=2, le=MAX_REPEATED)] = Field(5, description="How many new seeds each trial gets.")
 
 
 class LrScaling(Section):
     """Scales the parameter `lr` by the ratio of `notional_batch` to a reference batch."""
 
-    rule: str = Field("none", description="none, linear, sqrt, or package.module:function.")
+    rule: str = Field(
+        "none", description="How lr grows with the batch: none, linear, sqrt, or package.module:function."
+    )
     reference_batch: Positive | None = Field(None, description="The notional batch at which lr is used as it is.")
 
     @classmethod
@@ -131,10 +135,10 @@ class Training(Section):
     budget: Budget | None = Field(None, description="How long a recipe trains.")
     validations: Count = Field(6, description="How many times a recipe validates, evenly spaced in the budget.")
     precision: Annotated[Precision, BeforeValidator(_expand_precision_alias)] = "32-true"
-    tf32: StrictBool = Field(False, description="Lets GPUs that have TF32 use it, which changes their results.")
+    tf32: StrictBool = Field(False, description="Whether GPUs that have TF32 use it, which changes their results.")
     devices: Count = Field(1, description="How many devices each trial uses.")
     max_micro_batch: Positive | None = Field(None, description="The largest micro-batch. Setting it skips the probe.")
-    equal_micro_batches: StrictBool = Field(False, description="Use the largest divisor of the batch that fits.")
+    equal_micro_batches: StrictBool = Field(False, description="Whether a micro-batch must divide the batch evenly.")
     split: Literal["auto", "step", "layers", "offload", "never"] = Field(
         "auto", description="How to run a batch that does not fit."
     )
@@ -149,7 +153,7 @@ class Training(Section):
     )
     lr_scaling: LrScaling = LrScaling()
     trainer: TrainerArguments | None = Field(None, description="Lightning's own arguments, for a recipe's trainer.")
-    replace_trainer: StrictBool = Field(False, description="Makes a program's Lightning Trainer an isobatch.Trainer.")
+    replace_trainer: StrictBool = Field(False, description="Whether isobatch.Trainer replaces a program's Trainer.")
     checkpoint_every: Duration = Field(600.0, description="The time between checkpoints, such as 10m.")
     checkpoint_url: Annotated[str, Field(min_length=1)] | None = Field(
         None, description="An fsspec URL at which to keep checkpoints. Default: the controller keeps them."
@@ -190,11 +194,11 @@ class EarlyTerminate(Section):
     """
 
     type: Literal["hyperband"]
-    min_iter: Count | None = Field(None, description="The first band, in logged values of the metric.")
-    max_iter: Count | None = Field(None, description="With s, the bands are max_iter / eta^k. It ends no trial.")
+    min_iter: Count | None = Field(None, description="How many values a trial logs before it may first be pruned.")
+    max_iter: Count | None = Field(None, description="The bands are max_iter / eta^k, for k to s. It ends no trial.")
     s: Annotated[int, Field(gt=0, strict=True)] | None = Field(None, description="The number of bands below max_iter.")
     eta: Annotated[float, Field(gt=1, le=1000, description="The ratio of one band to the next.")] = 3
-    strict: StrictBool = Field(True, description="Judge a trial by its value at the band, not by its best so far.")
+    strict: StrictBool = Field(True, description="Whether to judge a trial by its value at the band, not by its best.")
 
     @model_validator(mode="after")
     def _check_has_bands(self) -> Self:

@@ -25,7 +25,7 @@ _NonNegative = Annotated[Number, Field(ge=0)]
 class ClassSpec(Section):
     """Names a class and its arguments, as a LightningCLI config does."""
 
-    class_path: str = Field(description="package.module.Class, or the bare name of one of Lightning's callbacks.")
+    class_path: str = Field(description="The class, as package.module.Class or as the name of a Lightning callback.")
     init_args: dict[str, Value] = Field(default_factory=dict)
 
     @classmethod

@@ -58,7 +58,7 @@ class Document:
     anchor_keys: set[str] = field(default_factory=set)
     """The top-level keys under which a YAML anchor is defined."""
     has_lines: bool = True
-    """False for values that were given in Python."""
+    """Whether the values came from a file with lines, and were not given in Python."""
 
     def format_message(self, location: Location, message: str) -> str:
         """Return `message` with the key before it, and the flag or the file and line that set the key.

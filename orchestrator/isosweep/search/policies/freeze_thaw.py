@@ -9,9 +9,9 @@ from isosweep.search.switch_cost import SwitchCost
 from isosweep.storage.tables import Changes, StoredTrial
 
 _MIN_CHANCE = 0.1
-"""With a lower chance of ending as the best, a trial may be given up unless it is ahead.
+"""The chance of ending as the best below which a trial that is not ahead may be given up.
 
-That happens once no new trial is allowed, or if it could not go on after a pause.
+It is given up once no new trial is allowed, or if it could not go on after a pause.
 """
 _ROUNDING = 1e-9
 

@@ -13,7 +13,7 @@ _RELEASES = {
     "ce65fa7ba1b15c52eca931d826bc6c84d231f8ff2cead4bc5ac800d5d9cd2c78",
     "31f86020af4f145db95b3c9c974146f79d18b1deb8c4c911b8120ecf7b63610d",
 }
-"""The hash of those digests in each release. A sweep with others ran edited code, and must be launched again."""
+"""The hash of each release's HuBERT digests. A sweep with others ran edited code, and must be launched again."""
 
 
 def upgrade() -> None:
