@@ -24,7 +24,6 @@ Upload = Callable[[Checkpoint, Iterable[bytes]], object]
 """Sends one trial's checkpoint to the controller."""
 
 _PERMANENT_ERRORS = (ImportError, ValueError, InputError, PermissionError, NotADirectoryError)
-CHUNK = 2**20
 
 
 class MisconfiguredStoreError(StoreError):

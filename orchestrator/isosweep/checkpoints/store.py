@@ -69,15 +69,16 @@ class CheckpointStore(ABC):
         `CorruptCheckpointError` if the checkpoint is missing or damaged.
         """
         with atomic_write(target) as file:
-            writer = _ChecksumWriter(file, checkpoint)
+            digest = hashlib.sha256()
             try:
                 for chunk in self.read(run_id, checkpoint):
                     if on_chunk is not None:
                         on_chunk()
-                    writer.write(chunk)
+                    digest.update(chunk)
+                    file.write(chunk)
             except FileNotFoundError:
                 raise CorruptCheckpointError(f"The checkpoint of update {checkpoint.reached} is missing.") from None
-            if not writer.matches():
+            if digest.hexdigest() != checkpoint.sha256:
                 raise CorruptCheckpointError(f"The checkpoint of update {checkpoint.reached} is damaged.")
 
     def delete_unlisted(self, run_id: str, keep: Iterable[Checkpoint], last_attempt: int | None = None) -> None:
@@ -89,9 +90,9 @@ class CheckpointStore(ABC):
         kept_names = {checkpoint.name for checkpoint in keep}
         with suppress(OSError, StoreError):
             for name in self.list(run_id):
-                if name in kept_names:
-                    continue
-                if last_attempt is None or _is_from_attempt_up_to(name, last_attempt):
+                attempt = Checkpoint.attempt_in(name)
+                is_known = last_attempt is None or (attempt is not None and attempt <= last_attempt)
+                if is_known and name not in kept_names:
                     self.delete(run_id, name)
             if not kept_names:
                 self._remove_empty_folder(run_id)
@@ -191,17 +192,18 @@ class PartialUpload:
         self.checkpoint = checkpoint
         self.path = Path(name)
         self._file = os.fdopen(descriptor, "wb")
-        self._writer = _ChecksumWriter(self._file, checkpoint)
+        self._digest = hashlib.sha256()
 
     def write(self, chunk: bytes) -> None:
         """Append a chunk. Raises `InputError` if the file would exceed the checkpoint's stated size."""
         if self._file.tell() + len(chunk) > self.checkpoint.size:
             raise InputError("The checkpoint is longer than its stated size.")
-        self._writer.write(chunk)
+        self._digest.update(chunk)
+        self._file.write(chunk)
 
     def finish(self) -> None:
         """Verify the checksum and sync the file to disk. Raises `InputError` if the checksum differs."""
-        if not self._writer.matches():
+        if self._digest.hexdigest() != self.checkpoint.sha256:
             raise InputError("The checkpoint was damaged on its way: its checksum differs.")
         self._file.flush()
         os.fsync(self._file.fileno())
@@ -211,22 +213,6 @@ class PartialUpload:
         with suppress(OSError):
             self._file.close()
         self.path.unlink(missing_ok=True)
-
-
-class _ChecksumWriter:
-    """Writes to a file, and compares what was written with a checkpoint's checksum."""
-
-    def __init__(self, file: IO[bytes], checkpoint: Checkpoint) -> None:
-        self._file = file
-        self._expected = checkpoint.sha256
-        self._digest = hashlib.sha256()
-
-    def write(self, chunk: bytes) -> None:
-        self._digest.update(chunk)
-        self._file.write(chunk)
-
-    def matches(self) -> bool:
-        return self._digest.hexdigest() == self._expected
 
 
 def read_chunks(file: IO[bytes]) -> Iterator[bytes]:
@@ -244,9 +230,3 @@ def writing_in(state_dir: Path) -> Iterator[None]:
         raise DiskFullError(
             f"The controller cannot write in {state_dir}: {error.strerror}. Free some space there."
         ) from None
-
-
-def _is_from_attempt_up_to(name: str, last_attempt: int) -> bool:
-    """Return whether the file name is that of a checkpoint from `last_attempt` or an earlier attempt."""
-    attempt = Checkpoint.attempt_in(name)
-    return attempt is not None and attempt <= last_attempt

@@ -1,16 +1,11 @@
 """Makes an agent's requests to the controller."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
 
-from pydantic import ValidationError
-
-from isosweep.client.connection import Connection, WrongServer
+from isosweep.client.connection import Connection
 from isosweep.errors import InputError, NoSuchSweepError
 from isosweep.protocol import agent_api
-from isosweep.protocol.records import Checkpoint, DataDigests, LogKind, Message
-
-M = TypeVar("M", bound=Message)
+from isosweep.protocol.records import Checkpoint, DataDigests, LogKind
 
 _DISK_SYNC_SECONDS = 120
 """How long the controller may take to write a large file to its disk."""
@@ -51,7 +46,7 @@ class AgentClient(Connection):
 
     def lease(self, request: agent_api.LeaseRequest) -> agent_api.LeaseReply:
         """Ask for a trial, and wait up to `request.wait` seconds for one."""
-        return _parse(agent_api.LeaseReply, self._call("POST", "leases", request, wait=request.wait))
+        return self._ask(agent_api.LeaseReply, "POST", "leases", request, wait=request.wait)
 
     def code_archive(self, digest: str) -> Iterator[bytes]:
         """Download shipped code. Iterating raises `FileNotFoundError` if it is not there."""
@@ -59,7 +54,7 @@ class AgentClient(Connection):
 
     def offer_data(self, offer: agent_api.DataOffer) -> DataDigests:
         """Return the digests of a sweep's data, which are the offered ones if it had none."""
-        return _parse(DataDigests, self._call("POST", "data", offer))
+        return self._ask(DataDigests, "POST", "data", offer)
 
     def leave(self, agent_id: str) -> None:
         """Tell the controller that the agent is exiting."""
@@ -67,8 +62,9 @@ class AgentClient(Connection):
 
     def heartbeat(self, token: str, heartbeat: agent_api.Heartbeat, timeout: float = 5) -> agent_api.Renewal:
         """Renew the attempt's lease."""
-        answer = self._call("POST", "attempt/heartbeat", heartbeat, attempt_token=token, timeout=timeout)
-        return _parse(agent_api.Renewal, answer)
+        return self._ask(
+            agent_api.Renewal, "POST", "attempt/heartbeat", heartbeat, attempt_token=token, timeout=timeout
+        )
 
     def progress(self, token: str, progress: agent_api.Progress) -> None:
         """Send the trial's batch plan, or a note for the user."""
@@ -76,25 +72,28 @@ class AgentClient(Connection):
 
     def reports(self, token: str, reports: list[agent_api.Report]) -> agent_api.PruneDecisions:
         """Send reports in one request, and return the step at which the trial is pruned, if it is."""
-        answer = self._call("POST", "attempt/reports", agent_api.Reports(reports=reports), attempt_token=token)
-        return _parse(agent_api.PruneDecisions, answer)
+        return self._ask(
+            agent_api.PruneDecisions, "POST", "attempt/reports", agent_api.Reports(reports=reports), attempt_token=token
+        )
 
     def check_data_fingerprint(self, token: str, fingerprint: agent_api.DataFingerprint) -> agent_api.FingerprintCheck:
         """Ask whether the trial's data is the same as that of the sweep's other trials."""
-        answer = self._call("POST", "attempt/data-fingerprint", fingerprint, attempt_token=token)
-        return _parse(agent_api.FingerprintCheck, answer)
+        return self._ask(
+            agent_api.FingerprintCheck, "POST", "attempt/data-fingerprint", fingerprint, attempt_token=token
+        )
 
     def self_test_params(self, token: str) -> agent_api.SelfTestParams:
         """Return the parameters of a trial that is known to train, with which the agent can test itself."""
-        return _parse(agent_api.SelfTestParams, self._call("GET", "attempt/self-test-params", attempt_token=token))
+        return self._ask(agent_api.SelfTestParams, "GET", "attempt/self-test-params", attempt_token=token)
 
     def finish(self, token: str, outcome: agent_api.Outcome) -> agent_api.Receipt:
         """Report how the attempt ended, which ends its lease."""
-        return _parse(agent_api.Receipt, self._call("POST", "attempt/outcome", outcome, attempt_token=token))
+        return self._ask(agent_api.Receipt, "POST", "attempt/outcome", outcome, attempt_token=token)
 
     def upload(self, token: str, checkpoint: Checkpoint, chunks: Iterable[bytes]) -> agent_api.Receipt:
         """Send a checkpoint's file for the controller to store and record. Raises `NotStored` if its disk is full."""
-        answer = self._call(
+        return self._ask(
+            agent_api.Receipt,
             "PUT",
             "attempt/checkpoint",
             wait=_DISK_SYNC_SECONDS,
@@ -102,11 +101,10 @@ class AgentClient(Connection):
             params=checkpoint.model_dump(),
             content=chunks,
         )
-        return _parse(agent_api.Receipt, answer)
 
     def register(self, token: str, checkpoint: Checkpoint) -> agent_api.Receipt:
         """Have the controller record a checkpoint that the agent has stored at the sweep's checkpoint URL."""
-        return _parse(agent_api.Receipt, self._call("POST", "attempt/checkpoint", checkpoint, attempt_token=token))
+        return self._ask(agent_api.Receipt, "POST", "attempt/checkpoint", checkpoint, attempt_token=token)
 
     def checkpoint(self, token: str, name: str) -> Iterator[bytes]:
         """Download one of the trial's checkpoints. Iterating raises `FileNotFoundError` if it is not there."""
@@ -119,13 +117,3 @@ class AgentClient(Connection):
     def add_log(self, token: str, offset: int, data: bytes, kind: LogKind = "log") -> None:
         """Write a piece of the attempt's output, or of its W&B history, at a byte offset in the controller's copy."""
         self._call("PUT", "attempt/log", attempt_token=token, params={"offset": offset, "kind": kind}, content=data)
-
-
-def _parse(message_class: type[M], answer: Any) -> M:
-    """Return the answer as a message of that class. Raises `WrongServer` if it is not one."""
-    try:
-        return message_class.model_validate(answer)
-    except ValidationError:
-        raise WrongServer(
-            "The answer was not that of a controller of this version. Check the URL, or upgrade."
-        ) from None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 import httpx
@@ -17,6 +17,7 @@ from isosweep.errors import InputError, NoSuchSweepError, SweepError
 from isosweep.protocol.records import CLIENT_HEADER, CONTROLLER_HEADER, ErrorAnswer, Message
 from isosweep.settings import Address, Role, Settings, is_loopback
 
+M = TypeVar("M", bound=Message)
 _RESPONSE_SECONDS = 20
 
 
@@ -124,7 +125,16 @@ class Connection:
             response.read()
             if response.status_code == httpx.codes.NO_CONTENT:
                 return None
-            return _parse_json(response)
+            with suppress(ValueError):
+                return response.json()
+            raise WrongServer(f"{response.url.host} did not answer as a sweep controller does. Check the URL.")
+
+    def _ask(self, answer_class: type[M], method: str, path: str, body: Message | None = None, **options: Any) -> M:
+        """Send a request, and return its answer as a message of that class. Raises `WrongServer` if it is not one."""
+        answer = self._call(method, path, body, **options)
+        with suppress(ValidationError):
+            return answer_class.model_validate(answer)
+        raise WrongServer("The answer was not that of a controller of this version. Check the URL, or upgrade.")
 
     def _download(self, path: str, **options: Any) -> Iterator[bytes]:
         """Yield a file in chunks. The request is sent when the iteration begins."""
@@ -248,13 +258,6 @@ def _validate_url(url: str) -> str:
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
             return url.rstrip("/")
     raise InputError(f"{url!r} is not a controller's URL. Write it as http://HOST:PORT.")
-
-
-def _parse_json(response: httpx.Response) -> Any:
-    try:
-        return response.json()
-    except ValueError:
-        raise WrongServer(f"{response.url.host} did not answer as a sweep controller does. Check the URL.") from None
 
 
 def _error_answer(response: httpx.Response) -> ErrorAnswer | None:

@@ -31,7 +31,7 @@ class OperatorClient(Connection):
 
     def submit(self, submission: Submission) -> Accepted:
         """Start a sweep, or continue one that was launched before."""
-        return Accepted.model_validate(self._call("POST", "sweeps", submission, wait=_SLOW_CALL_SECONDS))
+        return self._ask(Accepted, "POST", "sweeps", submission, wait=_SLOW_CALL_SECONDS)
 
     def upload_code(self, digest: str, content: bytes) -> None:
         """Send the archive of a sweep that is about to be submitted."""
@@ -39,9 +39,7 @@ class OperatorClient(Connection):
 
     def delete(self, sweep: str) -> SweepSummary:
         """Delete a sweep that has ended."""
-        return SweepSummary.model_validate(
-            self._call("DELETE", "sweeps", wait=_SLOW_CALL_SECONDS, params={"sweep": sweep})
-        )
+        return self._ask(SweepSummary, "DELETE", "sweeps", wait=_SLOW_CALL_SECONDS, params={"sweep": sweep})
 
     def sweeps(self) -> list[SweepSummary]:
         """Return every sweep with its size on disk, the oldest first."""
@@ -49,12 +47,12 @@ class OperatorClient(Connection):
 
     def apply_action(self, action: Action, request: ActionRequest) -> ActionResult:
         """Apply an action such as `pause` or `retry` to a sweep."""
-        return ActionResult.model_validate(self._call("POST", f"actions/{action}", request, wait=_SLOW_CALL_SECONDS))
+        return self._ask(ActionResult, "POST", f"actions/{action}", request, wait=_SLOW_CALL_SECONDS)
 
     def feed(self, sweep: str, after: int, wait: float) -> Feed:
         """Return a sweep's events since the cursor `after`, waiting up to `wait` seconds for one."""
         query = {"sweep": sweep, "after": after, "wait": wait}
-        return Feed.model_validate(self._call("GET", "feed", wait=wait, params=query))
+        return self._ask(Feed, "GET", "feed", wait=wait, params=query)
 
     def agents(self) -> list[AgentRecord]:
         """Return the agents that the controller knows of."""
@@ -62,7 +60,7 @@ class OperatorClient(Connection):
 
     def status(self, sweep: str | None) -> SweepStatus:
         """Return a sweep's state, its counts of trials and its best trial."""
-        return SweepStatus.model_validate(self._call("GET", "status", params={"sweep": sweep}))
+        return self._ask(SweepStatus, "GET", "status", params={"sweep": sweep})
 
     def trials(self, sweep: str | None) -> list[TrialRecord]:
         """Return all of a sweep's trials."""
@@ -71,17 +69,15 @@ class OperatorClient(Connection):
     def log(self, sweep: str, trial: int, attempt: int, offset: int) -> LogPiece:
         """Return the piece of a trial's output that starts at that attempt and byte offset."""
         query = {"sweep": sweep, "trial": trial, "attempt": attempt, "offset": offset}
-        return LogPiece.model_validate(self._call("GET", "log", params=query))
+        return self._ask(LogPiece, "GET", "log", params=query)
 
     def sync_manifest(self, sweep: str | None) -> SyncManifest:
         """Return what `sweep sync` needs to know about a sweep and its trials."""
-        answer = self._call("GET", "sync-manifest", wait=_SLOW_CALL_SECONDS, params={"sweep": sweep})
-        return SyncManifest.model_validate(answer)
+        return self._ask(SyncManifest, "GET", "sync-manifest", wait=_SLOW_CALL_SECONDS, params={"sweep": sweep})
 
     def sweep_history(self, sweep: str | None) -> SweepHistory:
         """Return a sweep with all its trials, their curves and their attempts."""
-        answer = self._call("GET", "sweep-history", wait=_SLOW_CALL_SECONDS, params={"sweep": sweep})
-        return SweepHistory.model_validate(answer)
+        return self._ask(SweepHistory, "GET", "sweep-history", wait=_SLOW_CALL_SECONDS, params={"sweep": sweep})
 
     def wandb_history(self, sweep: str, trial: int, attempt: int) -> Iterator[bytes]:
         """Download what one attempt gave to W&B."""
@@ -89,9 +85,7 @@ class OperatorClient(Connection):
 
     def trial_checkpoints(self, sweep: str, trial: int) -> TrialCheckpoints:
         """Return which checkpoints a trial has, and where they are stored."""
-        return TrialCheckpoints.model_validate(
-            self._call("GET", "checkpoints", params={"sweep": sweep, "trial": trial})
-        )
+        return self._ask(TrialCheckpoints, "GET", "checkpoints", params={"sweep": sweep, "trial": trial})
 
     def checkpoint(self, sweep: str, trial: int, name: str) -> Iterator[bytes]:
         """Download a checkpoint that the controller stores. Iterating raises `FileNotFoundError` if it is not there."""

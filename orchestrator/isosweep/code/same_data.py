@@ -101,7 +101,8 @@ def _read_digests(root: Path, cache_dir: Path, on_note: Callable[[str], None]) -
 
     saved_at = time.monotonic()
     for file in unread:
-        digests[keys[file]] = _file_digest(file)
+        with file.open("rb") as stream:
+            digests[keys[file]] = hashlib.file_digest(stream, "sha256").hexdigest()
         if file is unread[-1] or time.monotonic() - saved_at > _SAVE_SECONDS:
             _save_cache(cache_file, digests)
             saved_at = time.monotonic()
@@ -124,11 +125,6 @@ def _list_files(path: Path, ancestors: tuple[int, ...] = ()) -> Iterator[tuple[P
         for child in path.iterdir():
             if child.name not in _IGNORED_NAMES and not child.name.startswith("._") and child.exists():
                 yield from _list_files(child, (*ancestors, status.st_ino))
-
-
-def _file_digest(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def _abridged(names: Sequence[str]) -> str:

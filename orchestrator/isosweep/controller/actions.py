@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+import optuna
+
 from isosweep.controller.controller import Controller
 from isosweep.controller.inheritance import inherit
 from isosweep.controller.repeats import choose_leaders, missing_repeats
@@ -13,7 +15,6 @@ from isosweep.protocol.operator_api import Accepted, Action, ActionRequest, Acti
 from isosweep.protocol.records import OPEN_STATES, SweepState
 from isosweep.search.samplers import Suggestion
 from isosweep.search.state import Timestamp
-from isosweep.search.study import study_names
 from isosweep.storage.code_store import CodeStore
 from isosweep.storage.tables import StoredSweep, StoredTrial
 from isosweep.sweepfile.sections import Repeat
@@ -86,7 +87,7 @@ def _find_or_add_sweep(
             note += " It keeps the trials that it has, and --from adds none. To start again from those, add --new."
         return unfinished[0], [note], []
 
-    taken = {*services.reader.sweep_names(), *study_names(services.studies)}
+    taken = {*services.reader.sweep_names(), *optuna.get_all_study_names(services.studies)}
     name = wanted.name
     suffix = 1
     while name in taken:

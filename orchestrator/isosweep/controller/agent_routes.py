@@ -13,7 +13,7 @@ from fastapi.responses import FileResponse
 
 from isosweep.controller import attempts
 from isosweep.controller.controller import Controller
-from isosweep.controller.error_answers import NoSuchFileError
+from isosweep.controller.error_answers import answer_with_file
 from isosweep.controller.events import long_poll
 from isosweep.protocol import agent_api
 from isosweep.protocol.records import SHA256_PATTERN, Checkpoint, DataDigests, LogKind
@@ -78,10 +78,7 @@ def readiness_routes(controller: Controller) -> APIRouter:
     @router.get(CODE_PATH + "{digest}", response_class=FileResponse)
     def download_code(digest: Digest) -> FileResponse:
         """Return an archive of shipped code."""
-        path = CodeStore(controller.state_dir).path(digest)
-        if not path.is_file():
-            raise NoSuchFileError("The controller has no such file.")
-        return FileResponse(path)
+        return answer_with_file(CodeStore(controller.state_dir).path(digest))
 
     @router.post("/data")
     def offer_data(body: agent_api.DataOffer) -> DataDigests:
@@ -155,10 +152,7 @@ def file_routes(controller: Controller) -> APIRouter:
     @router.get(CHECKPOINT_PATH, response_class=FileResponse)
     def download(token: Token, name: str) -> FileResponse:
         """Return the file of one of the trial's checkpoints."""
-        path = attempts.checkpoint_file(controller, token, name)
-        if path is None:
-            raise NoSuchFileError("The controller has no such file.")
-        return FileResponse(path)
+        return answer_with_file(attempts.checkpoint_file(controller, token, name))
 
     @router.get("/attempt/previous-history", response_class=Response)
     def previous_history(token: Token) -> Response:

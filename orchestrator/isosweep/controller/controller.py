@@ -82,8 +82,7 @@ class Controller:
 
     def have_all_ended(self, name: str | None) -> bool:
         """Return whether the sweeps that match the name have all ended, and none is being submitted."""
-        all_ended = all(sweep.has_ended for sweep in list(self.sweeps.values()) if sweep.matches_name(name))
-        return all_ended and not self.submit_lock.locked() and self._last_error is None
+        return not self.open_sweeps(name) and not self.submit_lock.locked() and self._last_error is None
 
     def open_sweeps(self, name: str | None = None) -> list[RunningSweep]:
         """Return the sweeps that match the name and have not ended. It needs no lock."""

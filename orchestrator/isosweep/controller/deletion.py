@@ -16,9 +16,9 @@ from optuna.storages import RDBStorage
 from isosweep.controller.controller import Controller
 from isosweep.errors import InputError, SweepError
 from isosweep.protocol.records import OPEN_STATES, SweepSummary
-from isosweep.search.study import open_storage, study_names
+from isosweep.search.study import open_storage
 from isosweep.storage.code_store import CodeStore
-from isosweep.storage.database_names import pack_database, unpack_database
+from isosweep.storage.database import pack_database, unpack_database
 from isosweep.storage.job_folders import JobFolder, Note, noted_job
 from isosweep.storage.reader import Reader
 from isosweep.storage.sweep_files import own_paths, shared_paths, size_on_disk
@@ -94,7 +94,7 @@ def finish_abandoned(job: JobFolder, state_dir: Path) -> SweepSummary | None:
 
 def _delete_study(reader: Reader, studies: RDBStorage, name: str) -> None:
     """Delete the study of that name, unless a new sweep has taken the name."""
-    if name in study_names(studies) and name not in reader.sweep_names():
+    if name in optuna.get_all_study_names(studies) and name not in reader.sweep_names():
         optuna.delete_study(study_name=name, storage=studies)
 
 

@@ -6,18 +6,17 @@ The earlier sweep is left as it is. Each copy has a run id of its own, and so it
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from pathlib import Path
 
 from isosweep.checkpoints.store import writing_in
 from isosweep.controller.controller import Controller
 from isosweep.errors import InputError, describe_changes
 from isosweep.files import link_or_copy
 from isosweep.protocol.operator_api import CheckpointCopy, Submission
-from isosweep.protocol.records import MAX_LOG_BYTES, OPEN_STATES, new_run_id
+from isosweep.protocol.records import OPEN_STATES, new_run_id
 from isosweep.search.data_shares import DataShares
 from isosweep.search.study import Space
+from isosweep.storage.sweep_files import log_paths
 from isosweep.storage.tables import INHERITED_SHARE, StoredSweep, StoredTrial
-from isosweep.storage.trial_logs import log_path
 from isosweep.sweepfile.schema import GUIDED_METHODS, Params, Sweep
 
 
@@ -137,15 +136,10 @@ def _link_files(controller: Controller, original: StoredTrial, copy: StoredTrial
     """Give the copy those of the original's logs and checkpoints that are in the state folder."""
     state_dir = controller.state_dir
     store = controller.services.checkpoint_store
+    pairs = [(store.path(original.run_id, saved), store.path(copy.run_id, saved)) for saved in copy.checkpoints]
+    pairs += zip(log_paths(state_dir, original), log_paths(state_dir, copy), strict=True)
     with writing_in(state_dir):
-        for checkpoint in copy.checkpoints:
-            _link(store.path(original.run_id, checkpoint), store.path(copy.run_id, checkpoint))
-        for kind in MAX_LOG_BYTES:
-            for attempt in range(1, original.attempts + 1):
-                _link(log_path(state_dir, original, kind, attempt), log_path(state_dir, copy, kind, attempt))
-
-
-def _link(source: Path, target: Path) -> None:
-    if source.exists():
-        target.parent.mkdir(exist_ok=True)
-        link_or_copy(source, target)
+        for source, target in pairs:
+            if source.exists():
+                target.parent.mkdir(exist_ok=True)
+                link_or_copy(source, target)

@@ -13,7 +13,7 @@ from fastapi.responses import FileResponse, StreamingResponse
 from isosweep.controller import actions, deletion, live_status
 from isosweep.controller.agent_routes import CODE_PATH, Digest
 from isosweep.controller.controller import Controller
-from isosweep.controller.error_answers import NoSuchFileError, read_body
+from isosweep.controller.error_answers import answer_with_file, read_body
 from isosweep.controller.events import long_poll
 from isosweep.protocol import operator_api, records
 from isosweep.storage.code_store import CodeStore
@@ -67,20 +67,12 @@ def status_routes(controller: Controller) -> APIRouter:
     """Return the routes that show sweeps, trials and agents, which the agents' token may also read."""
     router = APIRouter()
     results = Results(controller.services.reader, controller.state_dir)
+    router.add_api_route("/status", results.status)
+    router.add_api_route("/trials", results.trials)
 
     @router.get("/ping", status_code=204)
     async def ping() -> None:
         """Answer if the token is good."""
-
-    @router.get("/status")
-    def status(sweep: str | None = None) -> records.SweepStatus:
-        """Return the sweep's state, its counts of trials and its best trial."""
-        return results.status(sweep)
-
-    @router.get("/trials")
-    def trials(sweep: str | None = None) -> list[records.TrialRecord]:
-        """Return the sweep's trials in order."""
-        return results.trials(sweep)
 
     @router.get("/agents")
     def agents() -> list[operator_api.AgentRecord]:
@@ -94,26 +86,14 @@ def result_routes(controller: Controller) -> APIRouter:
     """Return the routes for logs, histories and weights, which need the operator's token."""
     router = APIRouter()
     results = Results(controller.services.reader, controller.state_dir)
-
-    @router.get("/sweeps")
-    def sweeps() -> list[records.SweepSummary]:
-        """Return every sweep with its size on disk, the oldest first."""
-        return results.sweeps()
+    router.add_api_route("/sweeps", results.sweeps)
+    router.add_api_route("/sync-manifest", results.sync_manifest)
+    router.add_api_route("/sweep-history", results.sweep_history)
 
     @router.get("/log")
     def log(sweep: str, trial: Index, attempt: Index = 1, offset: Index = 0) -> operator_api.LogPiece:
         """Return the piece of a trial's output that starts at this byte of this attempt."""
         return results.log(sweep, trial, attempt, offset)
-
-    @router.get("/sync-manifest")
-    def sync_manifest(sweep: str | None = None) -> operator_api.SyncManifest:
-        """Return what W&B should have of the sweep."""
-        return results.sync_manifest(sweep)
-
-    @router.get("/sweep-history")
-    def sweep_history(sweep: str | None = None) -> operator_api.SweepHistory:
-        """Return the sweep, its trials with their curves, and their attempts."""
-        return results.sweep_history(sweep)
 
     @router.get("/wandb-history", response_class=StreamingResponse)
     def wandb_history(sweep: str, trial: Index, attempt: Index) -> StreamingResponse:
@@ -128,9 +108,6 @@ def result_routes(controller: Controller) -> APIRouter:
     @router.get("/checkpoint", response_class=FileResponse)
     def checkpoint(sweep: str, trial: Index, name: str) -> FileResponse:
         """Return the file of one of a trial's checkpoints."""
-        path = results.checkpoint_file(sweep, trial, name)
-        if path is None:
-            raise NoSuchFileError("The controller has no such file.")
-        return FileResponse(path)
+        return answer_with_file(results.checkpoint_file(sweep, trial, name))
 
     return router

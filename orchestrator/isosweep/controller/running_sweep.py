@@ -94,17 +94,8 @@ class RunningSweep(ScheduledSweep):
 
     def add_trial(self, suggestion: Suggestion, retry_of: int | None = None) -> StoredTrial:
         """Store a new queued trial with these parameters."""
-        trial = self._services.writer.add_trial(
-            self.stored.id,
-            len(self.trials),
-            suggestion.params,
-            suggestion.sampler,
-            retry_of,
-            suggestion.memo or None,
-            budget=suggestion.budget,
-            repeat_of=suggestion.repeat_of,
-            seed=suggestion.seed,
-        )
+        columns = vars(suggestion) | {"memo": suggestion.memo or None, "retry_of": retry_of}
+        trial = self._services.writer.add_trial(self.stored.id, len(self.trials), **columns)
         self.observe(trial)
         return trial
 

@@ -109,36 +109,30 @@ class Ranker:
         self._shares = shares
         self._cube = UnitCube(sweep)
         self._candidates = _Candidates(sweep, self._cube)
-        self._trials: list[StoredTrial] = []
         self._positions: list[Array] = []
         self._changes = 0
         self._kernel: Kernel | None = None
         self._reports_at_fit = 0
         self._thread_pools = ThreadpoolController()
 
-    def observe(self, trial: StoredTrial) -> None:
-        """Record a trial's latest state. New trials must come in the order of their numbers."""
-        if trial.number == len(self._trials):
-            self._trials.append(trial)
+    def observe(self, previous: StoredTrial | None, trial: StoredTrial) -> None:
+        """Record that a trial is new or has changed. New trials must come in the order of their numbers."""
+        if previous is None:
             self._positions.append(self._cube.position(trial.params))
-            self._changes += 1
-            return
-        previous = self._trials[trial.number]
-        self._trials[trial.number] = trial
-        if len(trial.curve) != len(previous.curve) or trial.has_ended != previous.has_ended:
+        if previous is None or len(trial.curve) != len(previous.curve) or trial.has_ended != previous.has_ended:
             self._changes += 1
 
     def basis(self, running: Collection[int]) -> Hashable:
         """Return the `basis` that a ranking would have now."""
         return self._changes, frozenset(running)
 
-    def prepare(self, running: Collection[int]) -> Callable[[], Ranking]:
+    def prepare(self, trials: Sequence[StoredTrial], running: Collection[int]) -> Callable[[], Ranking]:
         """Return a function that ranks the trials as they are now. It is the slow part, and needs no lock.
 
         `running` are the numbers of the trials that are expected to train on, and so need no other trial like them.
         """
         sign = self._sweep.objective.sign
-        reported = [trial for trial in self._trials if trial.curve]
+        reported = [trial for trial in trials if trial.curve]
         leading = heapq.nsmallest(
             _WHOLE_CURVES, reported, key=lambda trial: (-self._shares.seen_by(trial), trial.curve[-1] * sign)
         )
@@ -146,9 +140,9 @@ class Ranker:
         ahead = _trials_ahead(reported, sign)
         curves = [
             self._curve(trial, trial.number in running, trial.number in ahead, trial.number in whole)
-            for trial in self._trials
+            for trial in trials
         ]
-        report_count = sum(len(trial.curve) for trial in self._trials)
+        report_count = sum(len(trial.curve) for trial in trials)
         return partial(self._rank_or_give_up, curves, report_count, self.basis(running))
 
     def _curve(self, trial: StoredTrial, is_running: bool, is_ahead: bool, is_whole: bool) -> _Curve:

@@ -169,7 +169,7 @@ class Study:
     def __init__(self, storage: RDBStorage, sweep: Sweep, space: Space, trials: Sequence[StoredTrial]) -> None:
         self._storage = storage
         self._space = space
-        if sweep.name not in study_names(storage):
+        if sweep.name not in optuna.get_all_study_names(storage):
             direction = optuna.study.StudyDirection[sweep.objective.goal.upper()]
             storage.create_new_study([direction], sweep.name)
         self._study_id = storage.get_study_id_from_name(sweep.name)
@@ -241,8 +241,3 @@ def open_storage(database: Database) -> RDBStorage:
     warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     return RDBStorage(database.with_password, engine_kwargs=database.options)
-
-
-def study_names(storage: RDBStorage) -> list[str]:
-    """Return the names of all the studies in the database, including any that isosweep did not make."""
-    return optuna.get_all_study_names(storage)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from sqlalchemy import JSON, ColumnElement, Connection, Select, Table, column, func, inspect, null, select
+from sqlalchemy import JSON, ColumnElement, Connection, Table, column, func, inspect, null, select
 
 from isosweep.errors import InputError, NoSuchSweepError, suggest
 from isosweep.protocol.operator_api import AttemptRecord
@@ -71,25 +71,23 @@ class Reader:
         query = select(*self._sweep_columns).order_by(sweeps.c.launched_at.desc()).limit(1)
         if name is not None:
             query = query.where(sweeps.c.name == name)
-        if found := self._fetch_sweeps(query):
-            return found[0]
+        if found := self._fetch(query):
+            return StoredSweep.model_validate(found[0]._asdict())
         if names := self.sweep_names():
             raise NoSuchSweepError(f"There is no sweep named {name!r}. {suggest(name, names)}")
         raise NoSweepsError(_NO_SWEEPS)
 
     def sweeps_launched_as(self, name: str) -> list[StoredSweep]:
         """Return the sweeps that have this name or whose file asked for it, the latest first."""
-        query = select(*self._sweep_columns).where((sweeps.c.family == name) | (sweeps.c.name == name))
-        return self._fetch_sweeps(query.order_by(sweeps.c.id.desc()))
+        return self._fetch_sweeps((sweeps.c.family == name) | (sweeps.c.name == name))[::-1]
 
     def all_sweeps(self) -> list[StoredSweep]:
         """Return every sweep, the oldest first."""
-        return self._fetch_sweeps(select(*self._sweep_columns).order_by(sweeps.c.id))
+        return self._fetch_sweeps()
 
     def open_sweeps(self) -> list[StoredSweep]:
         """Return the sweeps that have not ended, the oldest first."""
-        query = select(*self._sweep_columns).where(sweeps.c.state.in_(OPEN_STATES))
-        return self._fetch_sweeps(query.order_by(sweeps.c.id))
+        return self._fetch_sweeps(sweeps.c.state.in_(OPEN_STATES))
 
     def trials(self, sweep_id: int) -> list[StoredTrial]:
         """Return a sweep's trials in order, with their reports and checkpoints."""
@@ -224,7 +222,8 @@ class Reader:
         sampled: int = self._fetch(query)[0][0]
         return max(0, sweep.spec.trial_limit - sampled)
 
-    def _fetch_sweeps(self, query: Select[Any]) -> list[StoredSweep]:
+    def _fetch_sweeps(self, *conditions: ColumnElement[bool]) -> list[StoredSweep]:
+        query = select(*self._sweep_columns).where(*conditions).order_by(sweeps.c.id)
         return [StoredSweep.model_validate(row._asdict()) for row in self._fetch(query)]
 
     def _fetch_rows(self, *conditions: ColumnElement[bool]) -> list[TrialRow]:

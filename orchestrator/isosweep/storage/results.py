@@ -14,7 +14,7 @@ from isosweep.storage.trial_logs import log_path, read_log
 
 
 class Results:
-    """Answers the same questions as `OperatorClient` does, from the stored data.
+    """Answers the same questions as `OperatorClient` does, from the stored data. Some methods are routes too.
 
     Where a sweep's name may be None, that means the one launched last. An unknown sweep or trial raises `InputError`.
     """
@@ -23,7 +23,7 @@ class Results:
         self._reader = reader
         self._state_dir = state_dir
 
-    def status(self, sweep: str | None) -> SweepStatus:
+    def status(self, sweep: str | None = None) -> SweepStatus:
         """Return the sweep's state, its counts of trials and its best trial."""
         return self._reader.status(sweep)
 
@@ -38,7 +38,7 @@ class Results:
         status = self._reader.status(stored.spec.name)
         return SweepSummary(**dict(status), created_at=stored.created_at, bytes=size_on_disk(paths))
 
-    def trials(self, sweep: str | None) -> list[TrialRecord]:
+    def trials(self, sweep: str | None = None) -> list[TrialRecord]:
         """Return the sweep's trials in order."""
         stored = self._reader.sweep(sweep)
         return [trial.record for trial in self._reader.trial_rows(stored.id)]
@@ -47,7 +47,7 @@ class Results:
         """Return the piece of the trial's output that starts at this byte of this attempt."""
         return read_log(self._state_dir, self._read_trial(sweep, trial), attempt, offset)
 
-    def sync_manifest(self, sweep: str | None) -> SyncManifest:
+    def sync_manifest(self, sweep: str | None = None) -> SyncManifest:
         """Return what W&B should have of the sweep, for `sweep sync` to compare."""
         stored = self._reader.sweep(sweep)
         entries = [
@@ -64,7 +64,7 @@ class Results:
             quiet_seconds=quiet_seconds,
         )
 
-    def sweep_history(self, sweep: str | None) -> SweepHistory:
+    def sweep_history(self, sweep: str | None = None) -> SweepHistory:
         """Return all that a report needs: the sweep, its trials with their curves, and their attempts."""
         stored = self._reader.sweep(sweep)
         status = self._reader.status(stored.spec.name)

@@ -83,31 +83,14 @@ class Writer:
             if connection.execute(statement).rowcount != 1:
                 raise StateConflictError
 
-    def add_trial(
-        self,
-        sweep_id: int,
-        number: int,
-        params: Params,
-        sampler: str,
-        retry_of: int | None = None,
-        memo: dict[str, Any] | None = None,
-        *,
-        budget: float | None = None,
-        repeat_of: int | None = None,
-        seed: int | None = None,
-    ) -> StoredTrial:
-        """Store a new queued trial."""
+    def add_trial(self, sweep_id: int, number: int, params: Params, sampler: str, **columns: Any) -> StoredTrial:
+        """Store a new queued trial. `columns` are those that only some trials have, such as `budget`."""
         statement = insert(trials).values(
             sweep_id=sweep_id,
             number=number,
             state="queued",
             params=params,
             sampler=sampler,
-            retry_of=retry_of,
-            memo=memo,
-            budget=budget,
-            repeat_of=repeat_of,
-            seed=seed,
             run_id=new_run_id(),
             metrics={},
             updates=0,
@@ -115,6 +98,7 @@ class Writer:
             strikes=0,
             seconds=0,
             device_seconds=0,
+            **columns,
         )
         with self._engine.begin() as connection:
             row = connection.execute(statement.returning(trials)).one()

@@ -36,7 +36,7 @@ class FreezeThawPolicy(Policy):
         self.switch_cost = SwitchCost()
 
     def observe(self, previous: StoredTrial | None, trial: StoredTrial, now: Timestamp | None) -> None:
-        self._ranker.observe(trial)
+        self._ranker.observe(previous, trial)
         self._has_restarted_a_trial |= trial.no_pause == "restarted" and not trial.has_only_run_elsewhere
         if now is None or previous is None:
             return
@@ -121,7 +121,7 @@ class FreezeThawPolicy(Policy):
         return self._latest if is_current else None
 
     def _prepare_ranking(self, running: set[int]) -> SlowStep[Ranking]:
-        rank = self._ranker.prepare(running)
+        rank = self._ranker.prepare(self._sweep.trials, running)
 
         def rank_and_keep() -> Ranking:
             self._latest = rank()
