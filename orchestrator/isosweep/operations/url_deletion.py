@@ -11,7 +11,7 @@ from isosweep.checkpoints.remote import FsspecStore, StoreError
 from isosweep.operations.results import find_database, open_results
 from isosweep.protocol.records import Checkpoint, SweepSummary, TrialCheckpoints
 from isosweep.settings import Settings
-from isosweep.storage.database_names import pack_database, unpack_database
+from isosweep.storage.database import pack_database, unpack_database
 from isosweep.storage.job_folders import JobFolder, Note
 
 _REQUEST_SECONDS = 60
