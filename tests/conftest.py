@@ -1,6 +1,7 @@
 import gc
 import os
 import random
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -100,10 +101,23 @@ def database(request, tmp_path):
     return Database(str(tmp_path / "sweeps.db") if is_file else request.getfixturevalue("postgres").new_database())
 
 
+@pytest.fixture(scope="session")
+def empty_database(tmp_path_factory):
+    """A SQLite file with our tables and Optuna's. Making those is most of the work of starting a controller."""
+    from isosweep.controller.controller import opened
+    from isosweep.storage.database import Database
+
+    folder = tmp_path_factory.mktemp("empty")
+    with opened(Database(str(folder / "sweeps.db")), folder, lease_seconds=30):
+        return folder / "sweeps.db"
+
+
 @pytest.fixture
-def service(tmp_path, database, monkeypatch):
+def service(tmp_path, database, empty_database, monkeypatch):
     from support.service import Service
 
+    if database.file is not None and not database.file.exists():
+        shutil.copyfile(empty_database, database.file)
     monkeypatch.setenv("WANDB_MODE", "offline")
     with Service(tmp_path, database) as service:
         yield service
