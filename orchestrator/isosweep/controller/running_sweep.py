@@ -94,7 +94,7 @@ class RunningSweep(ScheduledSweep):
 
     def add_trial(self, suggestion: Suggestion, retry_of: int | None = None) -> StoredTrial:
         """Store a new queued trial with these parameters."""
-        columns = vars(suggestion) | {"memo": suggestion.memo or None, "retry_of": retry_of}
+        columns: Changes = vars(suggestion) | {"memo": suggestion.memo or None, "retry_of": retry_of}
         trial = self._services.writer.add_trial(self.stored.id, len(self.trials), **columns)
         self.observe(trial)
         return trial
