@@ -52,13 +52,10 @@ def test_one_that_runs_out_of_memory_in_mid_run_waits_where_a_new_one_fails(serv
 
 
 def test_a_trained_trial_keeps_its_checkpoint_while_a_neighbour_has_the_memory(service):
-    service.restart(lease_seconds=2).submit(run_cap=1)
+    service.submit(run_cap=1)
     service.upload(held := service.lease(memory=8), 1, b"weights")
-    for _ in range(3):
-        assert service.fail(held, "too_big").state == "queued"
-        assert service.lease(memory=8) is None  # at once, it would only fail again
-        held = eventually(lambda: service.lease(memory=8), 20)
-    service.fail(held, "too_big")
+    assert service.fail(held, "too_big").state == "queued"
+    assert service.lease(memory=8) is None  # at once, it would only fail again
     twin = service.lease("a card of the same size", memory=8)
     assert b"".join(service.agent.checkpoint(twin.token, twin.checkpoints.checkpoints[-1].name)) == b"weights"
 

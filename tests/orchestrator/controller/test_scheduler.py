@@ -1,6 +1,7 @@
 """Tests that the scheduler decides alone, with no database or clock, as it does inside a controller."""
 
 from isosweep.protocol.agent_api import AgentInfo, Outcome, Report
+from isosweep.protocol.records import Checkpoint
 from isosweep.search.state import Timestamp
 from support.replay import Replay
 from support.service import sweep
@@ -45,6 +46,21 @@ def test_the_wall_time_limit_follows_the_given_clock():
     replay.now = Timestamp(0, 3600)
     assert replay.start() is None
     assert replay.scheduler.end_sweep(replay.sweep, replay.now) == {"state": "finished", "ended_by": "wall_time"}
+
+
+def test_a_trained_trial_that_is_short_of_memory_waits_ever_longer_and_keeps_its_checkpoint():
+    replay = Replay(sweep(run_cap=1))
+    saved = Checkpoint(attempt=1, updates=1, size=1, sha256="0" * 64, resumable=True, is_result=False)
+    trial = replay.sweep.trials[replay.start()]
+    replay.sweep.put(trial.model_copy(update={"checkpoints": [saved]}))
+    for wait in (10, 20, 40, 80):
+        trial = replay.finish(0, Outcome(state="failed", cause="too_big"))
+        assert (trial.state, trial.outgrew, trial.checkpoints) == ("queued", None, [saved])
+        due = replay.now.monotonic + wait
+        replay.now = Timestamp(due - 1, 0)
+        assert replay.start() is None
+        replay.now = Timestamp(due, 0)
+        assert replay.start() == 0
 
 
 def test_an_agent_at_fault_is_benched_for_ten_minutes():
