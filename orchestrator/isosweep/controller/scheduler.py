@@ -165,11 +165,13 @@ class Scheduler:
             return changes | {"metrics": outcome.metrics or trial.metrics, "error": outcome.instead_of_value}
         if outcome.state == "released" and outcome.rollback is not None:
             return roll_back(sweep, trial, outcome.rollback) | {"error": outcome.error}
-        if outcome.state == "released":
-            return requeue(trial)
-        if outcome.state == "paused" and trial.can_resume:
+        # A trial that is told to pause may lose its agent before it has said that it has paused.
+        is_interrupted = outcome.state == "released" or (outcome.state == "failed" and outcome.cause == "killed")
+        if trial.can_resume and (outcome.state == "paused" or (is_interrupted and sweep.policy.must_wait(trial, now))):
             kept = checkpoints_to_keep(trial.checkpoints, "paused")
             return requeue(trial) | {"state": "paused", "checkpoints": kept}
+        if outcome.state == "released":
+            return requeue(trial)
         if outcome.state == "paused":
             return end_trial(trial, "pruned") | {"value": trial.value, "updates": outcome.updates}
 

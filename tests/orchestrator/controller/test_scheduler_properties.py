@@ -191,7 +191,7 @@ class SweepMachine(RuleBasedStateMachine):
     @rule(slot=SLOTS)
     def hand_back(self, slot):
         trial = self._end(self._attempt_in(slot), Outcome(state="released"))
-        assert trial.state == "queued"
+        assert trial.state == "queued" or self._waits_for_data(trial)
 
     @while_training
     @rule(slot=SLOTS, loss=LOSSES)
@@ -354,7 +354,14 @@ class SweepMachine(RuleBasedStateMachine):
     def _lose(self, attempt):
         self.kills[attempt.number] += 1
         trial = self._end(attempt, Outcome(state="failed", cause="killed"))
-        assert trial.state == ("queued" if self.kills[attempt.number] < MAX_KILLS else "failed")
+        if self._waits_for_data(trial):
+            self.kills[attempt.number] -= 1
+        else:
+            assert trial.state == ("queued" if self.kills[attempt.number] < MAX_KILLS else "failed")
+
+    def _waits_for_data(self, trial):
+        """Return whether an interrupted trial has been paused, which only a limit on data may bring about."""
+        return trial.state == "paused" and self.spec.limits.full_trials is not None and self.saved_steps[trial.number]
 
     def _end(self, attempt, outcome):
         self.attempts.remove(attempt)

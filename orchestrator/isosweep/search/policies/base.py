@@ -66,6 +66,10 @@ class Policy(ABC):
         """Decide whether a running trial keeps its slot. `done` is None if there was no time to run its step."""
         return "continue"
 
+    def must_wait(self, trial: StoredTrial, now: Timestamp) -> bool:
+        """Return whether a running trial whose attempt has been cut short is paused, instead of being queued again."""
+        return False
+
     def finish(self, now: Timestamp) -> list[tuple[StoredTrial, Changes]] | SlowStep[Any]:
         """Return the paused trials that will never go on with the changes that end them, or a step to run first.
 

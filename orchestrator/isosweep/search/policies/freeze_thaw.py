@@ -1,6 +1,7 @@
 """Decides which trial of a `freeze_thaw` sweep gets a slot, which is paused, and which is given up."""
 
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from isosweep.search.policies.base import Choice, Policy, Review, SlowStep
 from isosweep.search.ranking import Prospect, Ranker, Ranking
@@ -14,6 +15,14 @@ _MIN_CHANCE = 0.1
 It is given up once no new trial is allowed, or if it could not go on after a pause.
 """
 _ROUNDING = 1e-9
+
+
+class _SpareData(NamedTuple):
+    """Says what `limits.full_trials` allows once the leader's data is reserved."""
+
+    affordable: set[int]
+    """The numbers of the waiting trials that may train until their next review."""
+    is_new_affordable: bool
 
 
 class FreezeThawPolicy(Policy):
@@ -71,10 +80,12 @@ class FreezeThawPolicy(Policy):
     def is_review_due(self, trial: StoredTrial, now: Timestamp) -> bool:
         """Return whether a running trial's latest report is one after which it may lose its slot.
 
-        Running trials finish once the sweep is paused, is stopping or has reached its target, as under any method.
+        Once the sweep is paused, is stopping or has reached its target, only `limits.full_trials` can take it away.
         """
         sweep = self._sweep
-        if not self._may_hand_out_slots(now) or trial.was_queued_by_user or not sweep.shares.is_length_known:
+        if not self._may_hand_out_slots(now) and sweep.spec.limits.full_trials is None:
+            return False
+        if trial.was_queued_by_user or not sweep.shares.is_length_known:
             return False
         return self._remaining(trial) > 0 and sweep.shares.is_review(len(trial.curve))
 
@@ -86,7 +97,9 @@ class FreezeThawPolicy(Policy):
         """Decide whether a running trial keeps its slot. With no new ranking, only the limits can take it away."""
         if not self.is_review_due(trial, now):
             return "continue"
-        if done is None:
+        if not self._may_hand_out_slots(now):
+            gives_up_slot = self._lacks_data(trial, done.result if done else self._latest, now)
+        elif done is None:
             gives_up_slot = trial.number not in self._allowed(self._latest, now, reviewed=trial)[0]
         else:
             gives_up_slot = self._should_pause(trial, done.result, now)
@@ -94,6 +107,12 @@ class FreezeThawPolicy(Policy):
             return "continue"
         self.switch_cost.on_pause(trial.number, now.monotonic)
         return "pause" if self._may_pause(trial) else "prune"
+
+    def must_wait(self, trial: StoredTrial, now: Timestamp) -> bool:
+        """Return whether the trial is at a review, and `limits.full_trials` leaves it no data to go on with."""
+        if self._sweep.spec.limits.full_trials is None or not self.is_review_due(trial, now):
+            return False
+        return self._may_pause(trial) and self._lacks_data(trial, self._latest, now)
 
     def finish(self, now: Timestamp) -> list[tuple[StoredTrial, Changes]] | SlowStep[Ranking]:
         """Prune the paused trials that will never go on.
@@ -177,6 +196,26 @@ class FreezeThawPolicy(Policy):
         if not self._may_hand_out_slots(now):
             return {}, False
         waiting = [*sweep.index.paused.values(), *([reviewed] if reviewed else [])]
+        data = self._share_data(ranking, waiting, reviewed)
+        limit = sweep.limit_reached(now)
+        has_time = not sweep.time_limit_reached(now)
+        allowed = {}
+        for trial in waiting:
+            is_wanted = limit is None or _may_win(ranking.prospect(trial))
+            if trial.number == self._reserved_for or (has_time and is_wanted and trial.number in data.affordable):
+                allowed[trial.number] = trial
+        return allowed, data.is_new_affordable and sweep.wants_more_trials(now)
+
+    def _lacks_data(self, trial: StoredTrial, ranking: Ranking, now: Timestamp) -> bool:
+        """Return whether a running trial would use data that is the leader's, or that is past the limit."""
+        may_paused_go_on = self._may_hand_out_slots(now) or self._sweep.stored.state == "paused"
+        waiting = [*(self._sweep.index.paused.values() if may_paused_go_on else []), trial]
+        data = self._share_data(ranking, waiting, reviewed=trial)
+        return trial.number != self._reserved_for and trial.number not in data.affordable
+
+    def _share_data(self, ranking: Ranking, waiting: list[StoredTrial], reviewed: StoredTrial | None) -> _SpareData:
+        """Reserve the data that the leader needs, and return what the rest allows for the trials that wait."""
+        sweep = self._sweep
         training = [sweep.trials[number] for number in sweep.index.in_training()]
         training = [trial for trial in training if reviewed is None or trial.number != reviewed.number]
         training = [trial for trial in training if not trial.was_queued_by_user]
@@ -189,22 +228,16 @@ class FreezeThawPolicy(Policy):
         needs |= {trial.number: self._remaining(trial) for trial in waiting}
         affordable = {number for number, need in needs.items() if need <= data_left + _ROUNDING}
         finishable = [trial for trial in waiting + training if trial.number in {*affordable, self._reserved_for}]
-        if not finishable and not sweep.index.counts["complete"]:  # A restart has forgotten the leader.
+        has_leader_ended = sweep.index.counts["complete"] or sweep.index.counts["failed"]
+        if not finishable and not has_leader_ended:  # A restart has forgotten the leader.
             finishable = waiting + training
         leader = self._leader(finishable, ranking)
         self._reserved_for = leader.number if leader else None
         spare_data = data_left - (needs[leader.number] if leader else 0) + _ROUNDING
 
-        limit = sweep.limit_reached(now)
-        has_time = not sweep.time_limit_reached(now)
-        allowed = {}
-        for trial in waiting:
-            is_affordable = trial.number in affordable and self._until_review(trial) <= spare_data
-            is_wanted = limit is None or _may_win(ranking.prospect(trial))
-            if trial is leader or (has_time and is_affordable and is_wanted):
-                allowed[trial.number] = trial
+        can_reach_review = {trial.number for trial in waiting if self._until_review(trial) <= spare_data}
         is_new_affordable = data_left + _ROUNDING >= 1 and sweep.shares.until_review(0) <= spare_data
-        return allowed, is_new_affordable and sweep.wants_more_trials(now)
+        return _SpareData(affordable & can_reach_review, is_new_affordable)
 
     def _leader(self, trials: Iterable[StoredTrial], ranking: Ranking) -> StoredTrial | None:
         reported = [trial for trial in trials if trial.curve]
