@@ -8,7 +8,7 @@ from isosweep.client import connection
 from isosweep.client.connection import WrongServer
 from isosweep.controller import app, server
 from isosweep.script import connection as program_connection
-from isosweep.script import trainer_patch
+from isosweep.script.lightning import program_hook
 
 
 def test_an_agent_or_a_command_with_another_number_is_told_to_upgrade_and_changes_nothing(service, monkeypatch):
@@ -39,4 +39,4 @@ def test_a_controller_with_another_number_is_not_believed_even_if_it_answers(ser
 def test_a_programs_trainer_with_another_number_is_refused_before_it_is_used(monkeypatch):
     monkeypatch.setattr(program_connection, "trial_info", lambda: {"protocol": isobatch.PROTOCOL + 1})
     with pytest.raises(isobatch.UsageError, match=r"another version than this agent\. Upgrade it"):
-        trainer_patch.patch(None)
+        program_hook.install(None)

@@ -15,7 +15,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.plugins import MixedPrecision
 
-from isobatch import _compat
+from isobatch import _compat, hooks
 from isobatch.adapters.lightning.device_strategies import convert_strategy
 from isobatch.adapters.lightning.dry_run import Action, DryRun
 from isobatch.adapters.lightning.stats import TrainerStats
@@ -35,6 +35,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _DRY_RUN_ARGUMENTS = ("precision", "plugins", "max_steps", "max_epochs", "limit_train_batches", "inference_mode")
 """The arguments that `probe` and `verify` pass on to the temporary trainer that they run."""
+_ARGUMENTS_BEFORE_CKPT_PATH = 4
 
 
 def _checking_package(method: F) -> F:
@@ -46,6 +47,22 @@ def _checking_package(method: F) -> F:
         return method(trainer, *args, **kwargs)
 
     return cast(F, checked)
+
+
+def _calling_hook(fit: F) -> F:
+    """Wrap Lightning's `fit` so that it runs inside the context of the trial's hook, if one is installed."""
+
+    @wraps(fit)
+    def hooked(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        if hooks.installed is None:
+            return fit(trainer, *args, **kwargs)
+        with hooks.installed.fitting(trainer) as resumes_by_itself:
+            if resumes_by_itself:
+                args = args[:_ARGUMENTS_BEFORE_CKPT_PATH]
+                kwargs["ckpt_path"] = None
+            return fit(trainer, *args, **kwargs)
+
+    return cast(F, hooked)
 
 
 def _refuse_other_package(model: object) -> None:
@@ -89,15 +106,15 @@ class Trainer(lightning.Trainer):
         require_exact: bool = True,
         **kwargs: Any,
     ) -> None:
-        options = SplitOptions(
-            max_micro_batch,
-            accumulation_steps,
-            equal_micro_batches,
-            split=split,
-            randomness=randomness,
-            batch_norm_group=batch_norm_group,
-            require_exact=require_exact,
-        )
+        split_options: dict[str, Any] = {
+            "split": split,
+            "randomness": randomness,
+            "batch_norm_group": batch_norm_group,
+            "require_exact": require_exact,
+        }
+        if hooks.installed is not None:
+            split_options |= hooks.installed.split_options
+        options = SplitOptions(max_micro_batch, accumulation_steps, equal_micro_batches, **split_options)
         super().__init__(**kwargs)
         self._refuse_lightning_accumulation()
         self._lightning_arguments = kwargs
@@ -111,6 +128,8 @@ class Trainer(lightning.Trainer):
             # Lightning would switch to bf16 on a CPU, which would make the arithmetic depend on the machine.
             self.strategy.precision_plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
         _set_up_logging()
+        if hooks.installed is not None:
+            hooks.installed.configure(self)
 
     @property
     def memory_limit(self) -> int | None:
@@ -190,7 +209,7 @@ class Trainer(lightning.Trainer):
         return self._is_dry_run
 
     # These keep Lightning's signatures, which LightningCLI reads.
-    fit = _checking_package(lightning.Trainer.fit)
+    fit = _checking_package(_calling_hook(lightning.Trainer.fit))
     validate = _checking_package(lightning.Trainer.validate)
     test = _checking_package(lightning.Trainer.test)
 

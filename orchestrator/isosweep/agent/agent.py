@@ -20,7 +20,7 @@ from isosweep.trial.messages import Resources
 
 _LONG_POLL_SECONDS = 25
 _SHORT_POLL_SECONDS = 2
-"""For while a GPU is busy that could take trials which the free ones cannot."""
+"""How long to wait for a lease while a GPU is busy that could take trials which the free ones cannot."""
 _USAGE_SECONDS = 2
 
 Leaving = Literal["done", "limit_reached", "stopped", "outdated"]

@@ -1,8 +1,6 @@
 """Runs one lease of a trial, from downloading its checkpoint to reporting its outcome."""
 
-import errno
 import math
-import os
 import shutil
 import time
 from collections.abc import Callable
@@ -96,7 +94,6 @@ class Attempt:
             self._download_previous_history()
         if context.preloaded.refresh_libraries():
             context.echo("A library has changed on disk, and was loaded again.")
-        self._announce_start(checkpoint)
         if version := self._code_version():
             self._uploader.queue_message(Progress(code_version=version))
         commit = self._code.manifest.commit if self._code else host.git_commit()
@@ -115,6 +112,7 @@ class Attempt:
             has_restarted=assignment.has_restarted,
             code=self._code,
         )
+        self._announce_start(job, checkpoint)
         if checkpoint is None:
             return job
         return replace(job, resume_from=start_file, resumed_number=checkpoint.updates, audit_mark=checkpoint.audit_mark)
@@ -133,23 +131,26 @@ class Attempt:
             chunks = self._context.client.previous_history(self._assignment.token)
             (self._folder / history.PREVIOUS_FILE).write_bytes(b"".join(chunks))
 
-    def _announce_start(self, checkpoint: Checkpoint | None) -> None:
-        assignment = self._assignment
+    def _announce_start(self, job: Job, checkpoint: Checkpoint | None) -> None:
+        """Say that the trial starts or resumes, with those of its parameters that vary in the sweep."""
         if checkpoint is None:
             started = "started"
-        elif assignment.sweep.recipe:
+        elif job.counts_updates:
             started = f"resumed from update {checkpoint.reached}"
         else:
             started = "started with its saved folder"
-        params = TrialRecord(number=assignment.number, state="running", params=assignment.params).settings
-        self._context.echo(f"trial {assignment.number} of {assignment.sweep.name} {started}: {params}")
-        self._log.add(f"attempt {assignment.attempt} {started} on {self._context.info.name}: {params}")
+        fixed = {name for name, parameter in job.sweep.parameters.items() if len(parameter.choices or ()) == 1}
+        varied = {name: value for name, value in job.params.items() if name not in fixed}
+        settings = TrialRecord(number=job.number, state="running", params=varied).settings
+        suffix = f": {settings}" if settings else ""
+        self._context.echo(f"trial {job.number} of {job.sweep.name} {started}{suffix}")
+        self._log.add(f"attempt {self._assignment.attempt} {started} on {job.agent}{suffix}")
 
     def _run_job(self, job: Job, ranks: processes.TrialProcesses) -> Receipt:
         """See the started job through to its end, and report its outcome."""
         watchdog = Watchdog(self._assignment, ranks, self._log.file)
-        ended = self._relay_messages(ranks, watchdog)
-        if ended.outcome.state == "failed" and ended.outcome.cause != "storage" and self._is_disk_full(ended.outcome):
+        ended = self._relay_messages(job, ranks, watchdog)
+        if ended.outcome.state == "failed" and ended.outcome.cause != "storage" and self._is_disk_full(ended):
             error = f"The disk of its agent is full. {ended.outcome.error}"
             ended = replace(ended, outcome=Outcome(state="failed", cause="storage", error=error, is_agents_disk=True))
         if may_be_agents_fault(job, ended, watchdog.has_trained, self._uploader.trial_seconds):
@@ -170,12 +171,12 @@ class Attempt:
         _shut_down(ranks, ended, receipt.trial if receipt.trial.has_ended else None)
         return receipt
 
-    def _is_disk_full(self, failure: Outcome) -> bool:
-        """Return whether a failure is for want of room. The trial may have had none in which to print its error."""
-        is_named = os.strerror(errno.ENOSPC) in (failure.error or "")
-        return is_named or (failure.cause != "diverged" and shutil.disk_usage(self._folder).free < _NO_ROOM_BYTES)
+    def _is_disk_full(self, ended: TrialEnded) -> bool:
+        """Return whether a failure is for want of room. The trial may have had none in which to tell its error."""
+        has_no_room = shutil.disk_usage(self._folder).free < _NO_ROOM_BYTES
+        return ended.is_disk_full or (has_no_room and ended.outcome.cause != "diverged")
 
-    def _relay_messages(self, ranks: processes.TrialProcesses, watchdog: Watchdog) -> TrialEnded:
+    def _relay_messages(self, job: Job, ranks: processes.TrialProcesses, watchdog: Watchdog) -> TrialEnded:
         """Handle the trial's messages and pass it any stop request, until it ends or must be ended."""
         uploader = self._uploader
         started_at = time.monotonic() - self._assignment.seconds  # The time of earlier attempts counts too.
@@ -187,7 +188,7 @@ class Attempt:
             uploader.trial_seconds = time.monotonic() - started_at
             uploader.raise_if_ended()
             watchdog.observe(message)
-            self._handle_message(message, ranks)
+            self._handle_message(job, message, ranks)
             request = self._stop_request()
             if request is not None and request != sent_request:
                 ranks.request_stop(request)
@@ -214,7 +215,7 @@ class Attempt:
             return StopRequest.PAUSE
         return None
 
-    def _handle_message(self, message: Any, ranks: processes.TrialProcesses) -> None:
+    def _handle_message(self, job: Job, message: Any, ranks: processes.TrialProcesses) -> None:
         context = self._context
         if isinstance(message, StillRunning):
             self._uploader.updates = message.updates
@@ -234,18 +235,18 @@ class Attempt:
                 self._log.add(message.plan)
             self._uploader.queue_message(message)
         elif isinstance(message, Report):
-            ranks.reply(self._report(message))
+            ranks.reply(self._report(job, message))
 
-    def _report(self, report: Report) -> PruneDecision:
+    def _report(self, job: Job, report: Report) -> PruneDecision:
         """Queue a report for the controller, and return whether the trial is known to be pruned or is to pause."""
         uploader = self._uploader
-        sweep = self._assignment.sweep
-        if sweep.recipe is not None:
+        sweep = job.sweep
+        if job.counts_updates:
             self._log.add(f"update {report.updates}: {sweep.objective.name} {report.value:.6g}")
         uploader.updates = report.updates
         deadline = time.monotonic()
         # A program may log at every step, so it waits for the decision only if it can be stopped.
-        if sweep.recipe or sweep.early_terminate or sweep.pruner or sweep.method == "freeze_thaw":
+        if job.counts_updates or sweep.early_terminate or sweep.pruner or sweep.method == "freeze_thaw":
             deadline += _PRUNE_DECISION_SECONDS
 
         def give_up() -> bool:

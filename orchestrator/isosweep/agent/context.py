@@ -46,7 +46,7 @@ class Context:
     """The agent's own folder, for files on their way to the controller."""
     client: AgentClient
     echo: Callable[[str], None]
-    """Prints a line for the user."""
+    """The function that prints a line for the user."""
     preloaded: PreloadedCode = field(default_factory=PreloadedCode)
     stopping: threading.Event = field(default_factory=threading.Event)
     """Set when the agent must checkpoint its trials, release them and exit."""

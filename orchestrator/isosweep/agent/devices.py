@@ -20,7 +20,7 @@ from isosweep.trial.messages import DeviceInventory, Gpu, Resources
 CUDA_CONTEXT_BYTES = 768 * 2**20
 """The room left in each share of a GPU for its process's CUDA context, which the limit on tensors does not count."""
 _MIN_FREE_SHARE = 0.9
-"""If less of a trial's share of a GPU is free, running out of memory may be another process's doing."""
+"""The part of a trial's memory that must be free, or else running out of it may be another process's doing."""
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,12 @@ class DeviceLimits:
     devices: str | None = None
     """GPU indices or UUIDs with commas between them, or `cpu`. By default the agent uses its `share` of the GPUs."""
     devices_per_trial: int | None = None
-    """Overrides the number of devices that a sweep asks for."""
+    """The number of devices that each trial gets, in place of the number that its sweep asks for."""
     memory_limit: int | None = None
     """The bytes that the agent's trials may use together on each device."""
     max_micro_batch: float | None = None
     share: tuple[int, int] = (0, 1)
-    """(i, n) says that this is agent i, counting from 0, of n agents that divide the machine among them."""
+    """The agent's share of the machine: (i, n) for agent i, counting from 0, of n that divide it among them."""
     trials_per_device: int = 1
     cpus: int | None = None
     """The number of cores to divide among the slots. By default it is all that this process may use."""

@@ -20,7 +20,7 @@ _MAX_HISTORY_LINE_BYTES = 3 * _PIECE_BYTES
 _TAIL_CHARACTERS = 3000
 _KEPT_START_BYTES = MAX_LOG_BYTES["log"] - 4 * _PIECE_BYTES
 _KEPT_END_BYTES = _PIECE_BYTES // 2
-"""A log that passes its limit keeps this much of its end, and `_KEPT_START_BYTES` of its start."""
+"""How much of its end a log keeps once it passes its limit. It also keeps `_KEPT_START_BYTES` of its start."""
 _NOISE = re.compile(
     # Our own lines, and the list of modules that Python prints after a crash.
     r"^(\[sweep\]|Extension modules:) .*\n"

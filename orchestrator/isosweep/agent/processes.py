@@ -22,7 +22,8 @@ from isosweep import _compat
 from isosweep.environment import variables_set
 from isosweep.settings import SECRETS
 from isosweep.trial import main
-from isosweep.trial.messages import DeviceInventory, Job, StopRequest, TaskResult, TrialEnded, death
+from isosweep.trial.failures import death
+from isosweep.trial.messages import DeviceInventory, Job, StopRequest, TaskResult, TrialEnded
 from isosweep.trial.placement import RANK_VARIABLE
 
 _EXIT_SECONDS = 40
@@ -33,7 +34,7 @@ _FORK_SERVER_DEFAULTS = {
     "GOMP_SPINCOUNT": "2000",  # Threads that spin while they are idle starve other agents.
 }
 _HASH_SEED = {"PYTHONHASHSEED": "0"}
-"""It gives sets of strings the same order in every attempt on every machine, whatever the agent's own value is."""
+"""The variable that gives sets of strings the same order in every attempt, whatever the agent's own value is."""
 _environment_lock = threading.Lock()
 
 
@@ -112,7 +113,7 @@ def started(job: Job, log: Path | None) -> Iterator[TrialProcesses]:
 
     None of them, and no child of theirs, outlives the block.
     """
-    target = "isosweep.trial.tasks:prepare" if job.action == "prepare" else "isosweep.trial.recipe_runner:run"
+    target = "isosweep.trial.main:run_job"
     ranks = TrialProcesses([main.Launch(target, job, environment, log) for environment in _rank_environments(job)])
     try:
         yield ranks
@@ -203,17 +204,14 @@ def _ensure_fork_server() -> Any:
     with _environment_lock:
         _unset_rank_variables()
         added = {name: value for name, value in _FORK_SERVER_DEFAULTS.items() if name not in os.environ}
-        os.environ.update(added)
         resource_tracker.ensure_running()  # This comes first, because starting it clears the signal mask.
         # The mask is inherited. A signal to the whole cluster job must end neither the server nor the supervisors.
         previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, main.JOB_SIGNALS)
         try:
-            with variables_set(**_HASH_SEED):
+            with variables_set(**added, **_HASH_SEED):
                 forkserver.ensure_running()
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
-            for name in added:
-                del os.environ[name]
     return context
 
 
@@ -228,8 +226,7 @@ def _rank_environments(job: Job) -> list[dict[str, str]]:
         # Only rank 0 has a W&B run, whatever a script opens.
         tracking = {"WANDB_MODE": "disabled"} if job.placement.rank > 0 else {}
         return [environment | job.placement.variables | tracking]
-    is_program = job.sweep.recipe is None
-    if is_program or job.action in ("probe", "verify", "prepare") or job.resources.ranks == 1:
+    if job.starts_own_ranks or job.action in ("probe", "verify", "prepare") or job.resources.ranks == 1:
         return [environment]
     environment["MASTER_ADDR"] = "127.0.0.1"
     environment["MASTER_PORT"] = str(_free_port())

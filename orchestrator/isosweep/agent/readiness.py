@@ -12,6 +12,7 @@ from isosweep.code.same_data import LocalData, MissingDataError
 from isosweep.errors import SweepError
 from isosweep.protocol.agent_api import CodeVersion, DataOffer
 from isosweep.protocol.records import DataDigests
+from isosweep.script.connection import as_message
 
 _MISSING_CODE_ADVICE = (
     "Start the agent in the folder that has the code, copy the launcher's code here, or launch with --ship-code."
@@ -35,7 +36,7 @@ class Readiness:
         self.is_checking = False
         """Whether a check is under way. The first of a large data set takes long, and is no idle time."""
         self._usable_copies: dict[str, CodeCopy] = {}
-        """This and the next two are by `CodeVersion.key`."""
+        """The shipped code that has been fetched and can run here, by `CodeVersion.key`."""
         self._reference_data: dict[str, DataDigests] = {}
         self._data_matches_until: dict[str, float] = {}
 
@@ -54,7 +55,7 @@ class Readiness:
         if reason is None:
             return None
         self._context.echo_once(f"Taking no trial of {version.sweep}: {reason}")
-        return reason[:_MAX_REASON_LENGTH].encode(errors="replace").decode()
+        return as_message(reason, _MAX_REASON_LENGTH)
 
     def copy_of(self, version: CodeVersion | None) -> CodeCopy | None:
         """Return the shipped code of a sweep for which this agent is ready, or None if it ships none."""

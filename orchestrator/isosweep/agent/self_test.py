@@ -24,7 +24,7 @@ def may_be_agents_fault(job: Job, ended: TrialEnded, has_trained: bool, trial_se
 
     `has_trained` says whether it finished a batch in this attempt, and `trial_seconds` covers all its attempts.
     """
-    if job.sweep.recipe is None:  # The controller tries a failed program on another agent instead.
+    if not job.can_self_test:  # The controller tries a failed program on another agent instead.
         return False
     if ended.outcome.state != "failed" or ended.outcome.cause not in _UNEXPLAINED_CAUSES:
         return False

@@ -32,7 +32,7 @@ _MAX_BACKOFF_SECONDS = 30
 _MAX_BACKOFF_SECONDS_AFTER_END = 5
 _GIVE_UP_LEASES = 2
 _MIN_GIVE_UP_SECONDS = 15
-"""The upload of an ended attempt's checkpoint may go on failing for that many leases' time, and at least this long."""
+"""The least time for which an ended attempt's upload is retried. It gets `_GIVE_UP_LEASES` leases if that is more."""
 _MAX_METRICS_PER_REQUEST = 2000
 """How many metrics the reports in one request may have together, which keeps it under a proxy's usual limit."""
 
@@ -96,7 +96,7 @@ class _QueuedUpload:
 
     upload: CheckpointUpload
     messages_before: int
-    """How many messages had been queued. A checkpoint never arrives ahead of the reports before it."""
+    """How many messages were queued before the checkpoint, which never arrives ahead of them."""
     history_bytes_before: int
     queued_at: float
     failures: int = 0

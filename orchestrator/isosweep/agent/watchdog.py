@@ -14,10 +14,9 @@ HAND_BACK_SECONDS = 300
 """How long a stopping agent gives a trial to write its checkpoint and have it sent."""
 _MIN_UPDATE_SECONDS = 8
 _MAX_UPDATE_SECONDS = 60
-"""A pre-empted trial gets twice the time of its last batch to reach its next update, but no less than the minimum and
-no more than this. One that is validating gets all of this."""
+"""The longest wait for a pre-empted trial's next update. It gets twice its last batch's time, or all if validating."""
 _MAX_GAP_SECONDS = 1
-"""Any more time between two observations was the agent's own, frozen or waiting, and is not held against the trial."""
+"""The most time between two observations that counts against the trial. In any more, the agent itself was held up."""
 _FROZEN_SECONDS = 30
 
 

@@ -75,12 +75,12 @@ def address(folder: str) -> Iterator[str]:
 
 
 def call_trial(subject: str, **fields: Any) -> dict[str, Any]:
-    """Call the trial's `on_<subject>` method from rank 0, and return its reply. Other ranks get an empty one."""
+    """Call the subject's handler in `trial.program.calls` from rank 0, and return its reply. Other ranks get none."""
     return call_trial_from_any_rank(subject, **fields) if is_rank_zero() else {}
 
 
 def call_trial_from_any_rank(subject: str, **fields: Any) -> dict[str, Any]:
-    """Call the trial's `on_<subject>` method and return its reply, which is empty if there is no trial to call."""
+    """Call the trial from any rank, and return its reply, which is empty if there is no trial to call."""
     if TRIAL_VARIABLE not in os.environ:
         return {}
     try:
@@ -89,6 +89,11 @@ def call_trial_from_any_rank(subject: str, **fields: Any) -> dict[str, Any]:
         return _connections_by_pid[os.getpid()].call(subject, fields)
     except OSError:
         return {}
+
+
+def warn(line: str) -> None:
+    """Have the trial show a line to the user, once."""
+    call_trial("note", line=line)
 
 
 class _Connection:
@@ -117,6 +122,24 @@ class _Connection:
                 raise
             finally:
                 self._is_calling = False
+
+
+def as_message(text: object, max_length: int = 4000) -> str:
+    """Shorten a text, and replace what JSON cannot hold, such as the bytes of a file name that is not UTF-8."""
+    return str(text)[:max_length].encode(errors="replace").decode()
+
+
+def describe_error(error: BaseException) -> dict[str, Any]:
+    """Return an exception as plain data: the fields of `trial.failures.Failure`."""
+    error_class = type(error)
+    module = "" if error_class.__module__ in ("builtins", "__main__") else f"{error_class.__module__}."
+    codes = [getattr(link, "errno", None) for link in (error, error.__cause__, error.__context__)]
+    return {
+        "line": as_message(f"{module}{error_class.__name__}: {error}".removesuffix(": ")),
+        "kinds": [base.__name__ for base in error_class.__mro__],
+        "errno": next((code for code in codes if isinstance(code, int)), None),
+        "memory_was_taken": getattr(error, "memory_was_taken", None) is True,
+    }
 
 
 def plain(values: Mapping[Any, Any], depth: int = 0) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Patches wandb, torch, Lightning and isobatch for the trial, if and when the program imports them."""
+"""Patches wandb, torch and Lightning, and installs isobatch's hook, if and when the program imports them."""
 
 from __future__ import annotations
 
@@ -13,27 +13,27 @@ if TYPE_CHECKING:
     from typing import Any
 
 _PATCHES = {
-    "wandb": "isosweep.script.wandb_patch",
-    "isobatch.trainer": "isosweep.script.trainer_patch",
-    "lightning.pytorch.callbacks.model_checkpoint": "isosweep.script.model_checkpoint_patch",
-    "pytorch_lightning.callbacks.model_checkpoint": "isosweep.script.model_checkpoint_patch",
-    "torch.jit": "isosweep.script.file_writer_patch",
-    "torch.optim.optimizer": "isosweep.script.file_writer_patch",
-    "torch.serialization": "isosweep.script.file_writer_patch",
-    "lightning.fabric.plugins.io.torch_io": "isosweep.script.file_writer_patch",
-    "lightning_fabric.plugins.io.torch_io": "isosweep.script.file_writer_patch",
-    "lightning.pytorch.loggers.csv_logs": "isosweep.script.file_writer_patch",
-    "lightning.pytorch.loggers.tensorboard": "isosweep.script.file_writer_patch",
-    "pytorch_lightning.loggers.csv_logs": "isosweep.script.file_writer_patch",
-    "pytorch_lightning.loggers.tensorboard": "isosweep.script.file_writer_patch",
+    "wandb": "patches.wandb:patch_wandb",
+    "isobatch.trainer": "lightning.program_hook:install",
+    "torch.jit": "patches.torch:patch_jit",
+    "torch.optim.optimizer": "patches.torch:patch_optimizer",
+    "torch.serialization": "patches.torch:patch_serialization",
+    "lightning.fabric.plugins.io.torch_io": "patches.lightning:patch_checkpoint_io",
+    "lightning_fabric.plugins.io.torch_io": "patches.lightning:patch_checkpoint_io",
+    "lightning.pytorch.callbacks.model_checkpoint": "patches.lightning:patch_model_checkpoint",
+    "pytorch_lightning.callbacks.model_checkpoint": "patches.lightning:patch_model_checkpoint",
+    "lightning.pytorch.loggers.csv_logs": "patches.lightning:patch_file_logger",
+    "lightning.pytorch.loggers.tensorboard": "patches.lightning:patch_file_logger",
+    "pytorch_lightning.loggers.csv_logs": "patches.lightning:patch_file_logger",
+    "pytorch_lightning.loggers.tensorboard": "patches.lightning:patch_file_logger",
 }
-"""The module whose `patch` function is called with each of these, once it is imported."""
+"""The function under `isosweep.script` that is called with each of these modules, once that is imported."""
 _REPLACING_PATCHES = {
-    "lightning.pytorch.trainer.trainer": "isosweep.script.trainer_replacement",
-    "lightning.pytorch.cli": "isosweep.script.lightning_cli_patch",
-    "numpy.random": "isosweep.script.defaults_patch",
-    "random": "isosweep.script.defaults_patch",
-    "torch": "isosweep.script.defaults_patch",
+    "lightning.pytorch.trainer.trainer": "patches.lightning:patch_trainer",
+    "lightning.pytorch.cli": "patches.lightning:patch_cli",
+    "numpy.random": "patches.defaults:set_defaults",
+    "random": "patches.defaults:set_defaults",
+    "torch": "patches.defaults:set_defaults",
 }
 """The further patches under `training.replace_trainer`."""
 REPLACE_TRAINER = "ISOSWEEP_REPLACE_TRAINER"
@@ -48,14 +48,22 @@ def install() -> None:
         return
     sys.meta_path.insert(0, _PatchingFinder())
     if REPLACE_TRAINER in os.environ:
-        import_module("isosweep.script.lightning_alias").install()
+        import_module("isosweep.script.patches.lightning_alias").install()
         if find_spec("rich") is not None:
             import_module("rich.style")  # It draws from `random` as it is imported, which a warm start has behind it.
         _PATCHES.update(_REPLACING_PATCHES)
     for name in _PATCHES.keys() & sys.modules.keys():
         _patch(sys.modules[name])
+    atexit.register(_report_exception)
     if UNDER_WRAPPER in os.environ:
         _report_exit_status()
+
+
+def _report_exception() -> None:
+    """Send the trial the exception that ends this Python, if one does."""
+    if error := getattr(sys, "last_value", None):
+        connection = import_module("isosweep.script.connection")
+        connection.call_trial_from_any_rank("raised", error=connection.describe_error(error), is_fatal=True)
 
 
 def _report_exit_status() -> None:
@@ -78,7 +86,8 @@ def _report_exit_status() -> None:
 
 
 def _patch(module: Any) -> None:
-    import_module(_PATCHES[module.__name__]).patch(module)
+    name, function = _PATCHES[module.__name__].split(":")
+    getattr(import_module(f"isosweep.script.{name}"), function)(module)
 
 
 class _PatchingFinder:

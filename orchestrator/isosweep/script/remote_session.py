@@ -1,123 +1,104 @@
-"""Lets `TrialCallback` reach the trial's session from inside a program, and saves our trainer's checkpoints there."""
+"""Reports a program's values to its trial, whether they come from `isosweep.report`, `wandb.log` or a trainer."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+import threading
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from lightning.pytorch.callbacks import ModelCheckpoint
+from isosweep.script import connection, stages, value_weights
 
-import isobatch
-from isosweep.script import connection, model_checkpoint_patch, wandb_patch
+_CLEANUP_SECONDS = 5
+"""How long a pruned program's `finally` blocks may run before its run is closed."""
 
 
 class RemoteSession:
-    """Stands in for the trial's session during one call to `fit`. See `lightning_callback.Session` for its methods.
+    """Stands in for the trial's session in one process of a program. `FitSession` adds what a trainer needs."""
 
-    Checkpoints go inside SWEEP_CHECKPOINT_DIR, which the trial saves when it changes. Of a program's several calls to
-    `fit`, the one that was cut short resumes, and the earlier ones run again.
-    """
-
-    def __init__(self, trainer: Any, fit_index: int) -> None:
-        self._trainer = trainer
-        self.fit_index = fit_index
-        """How many calls to `fit` this process has made before."""
-        is_rank_zero = connection.is_rank_zero() and trainer.is_global_zero  # Under srun, only the trainer knows yet.
-        caller = {"pid": os.getpid(), "index": fit_index, "is_rank_zero": is_rank_zero}
-        self._number: int = connection.call_trial_from_any_rank("fitting", **caller).get("number", fit_index)
-        """How many the program has made, in this process and in earlier ones."""
-        self._folder = Path(connection.trial_info()["trainer_folder"])
-        self._file = connection.fit_checkpoint(self._folder, self._number)
-        self.resume_from = self._file if self._file.exists() else None
-        saved_numbers = [int(file.stem.removeprefix("fit")) for file in self._folder.glob("fit*.ckpt")]
-        self._has_later_checkpoint = any(number > self._number for number in saved_numbers)
-        self._trial_state: dict[str, Any] = {}
-        self._is_saving = False
-        self._is_audited = False
+    def __init__(self) -> None:
+        self.run: Any = None
+        """The trial's W&B run, while the program has it open."""
+        self.run_pid: int | None = None
+        """The process that opened the run. A forked one must not close it."""
+        self.is_pruned = False
+        self.has_logged_metric = False
+        """Whether the program has itself logged a value of the sweep's metric that counts."""
+        self._has_chosen_steps = False
+        """Whether the program has logged with `step=`. W&B would drop such a row if one of ours had taken its step."""
+        self._source = connection.OWN_SOURCE
+        """Who is logging at this moment."""
+        self._stage: str | None = None
+        """The stage from which the row that is being logged comes, if that is not the trainer's present stage."""
 
     @property
-    def progress(self) -> int:
-        updates: int = self._trainer.global_step
-        return updates
+    def owns_run(self) -> bool:
+        """Whether the W&B run is open, and this process opened it."""
+        return self.run is not None and self.run_pid == os.getpid()
 
-    def set_audited(self, is_audited: bool) -> None:
-        """Keep this for `stop_request` to send. An audit of this `fit` says nothing of a later one's checkpoint."""
-        self._is_audited = is_audited and not self._has_later_checkpoint
+    def report(
+        self,
+        values: Mapping[str, Any],
+        commit: bool | None = None,
+        step: int | None = None,
+        write: Callable[[dict[str, Any]], None] | None = None,
+    ) -> None:
+        """Give a row to the trial and to its W&B run. Raises `SystemExit` if the trial is pruned.
 
-    def roll_back(self, failed_modes: Sequence[str], cause: str, to_start: bool) -> None:
-        connection.call_trial("audit_failed", failed_modes=list(failed_modes), cause=cause, to_start=to_start)
+        A row that the program has passed to its run comes with `write`, which logs it there with some added keys.
+        """
+        if write is not None:
+            self._has_chosen_steps |= step is not None
+            reply = self._send_row(values, is_tracked=True, step=step, commit=commit)
+            write(reply.get("mark", {}))
+            self._exit_if_pruned(reply)
+        elif self.run is not None:
+            self.run.log(values, commit=commit)  # The patched method comes back here with `write`.
+        else:
+            self._exit_if_pruned(self._send_row(values, is_tracked=False))
 
-    def start_again(self, cause: str) -> None:
-        connection.call_trial("resume_failed", cause=cause)
+    def report_on_behalf(self, values: dict[str, Any], source: str, stage: str | None = None) -> None:
+        """Report values that the program has given only to that trainer, unless it logs the sweep's metric itself.
 
-    def report_resume(self, inexact_because: Sequence[str]) -> None:
-        connection.call_trial("has_resumed", updates=self.progress, inexact_because=list(inexact_because))
-
-    def report_time_limit(self) -> None:
-        connection.call_trial("out_of_time")
-
-    def forbid_pause(self, cause: str) -> None:
-        connection.call_trial("cannot_pause", cause=cause)
-
-    def begin_pause(self) -> None:
-        connection.call_trial("pausing")
-
-    def stop_request(self) -> str | None:
-        reply = connection.call_trial("training", updates=self.progress, is_audited=self._is_audited)
-        self._trial_state = reply.get("score", {})
-        return reply.get("stop")
-
-    def save_checkpoint(self, write: Callable[[Path], None]) -> bool:
-        if self._has_later_checkpoint:
-            return True
-        connection.call_trial("saving")
-        has_saved = False
+        `stage` is the one in which they were given, if that has ended.
+        """
+        if self.has_logged_metric:
+            return
+        self._source, self._stage = source, stage
         try:
-            has_saved = self._write_files(write)
+            self.report(values, commit=not self._has_chosen_steps)
         finally:
-            connection.call_trial("saved", has_failed=not has_saved)
-        return has_saved
+            self._source, self._stage = connection.OWN_SOURCE, None
 
-    def end_training(self, write: Callable[[Path], None]) -> None:
-        """Send the last number of updates. `weights_recorder` saves the weights."""
-        connection.call_trial("training", updates=self.progress, is_finished=True)
+    def finish_pruned_run(self) -> None:
+        """Close the W&B run, after which the trial signals whatever is left of the program."""
+        if self.owns_run:
+            self.run.finish()
+        connection.call_trial("stopping")
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return nothing for the checkpoints that the program saves itself, so that they load outside a sweep."""
-        return self._trial_state if self._is_saving else {}
+    def _send_row(self, values: Mapping[str, Any], **fields: Any) -> dict[str, Any]:
+        """Send the trial a row. Its reply says whether to `prune`, and has the keys that `mark` it in the history."""
+        metric = connection.trial_info()["metric"]
+        row = connection.plain(values)
+        value = dict(connection.numbers(row)).get(metric)
+        stage = None if value is None else self._stage or stages.current()
+        fields.update(pid=os.getpid(), source=self._source, stage=stage)
+        reply = connection.call_trial("log", values=row, wrong_type=connection.wrong_type(values, metric), **fields)
+        self.has_logged_metric |= self._source == connection.OWN_SOURCE and bool(reply.get("counts"))
+        if value is not None and reply.get("wants_weights"):
+            value_weights.save_for(value, stage)
+        return reply
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        connection.call_trial("resumed", score=state)
-        wandb_patch.resume_source(state.get("source"))
+    def _exit_if_pruned(self, reply: dict[str, Any]) -> None:
+        """Raise `SystemExit`, so that a pruned program runs its own `finally` blocks with its run still open."""
+        if not reply.get("prune") or self.is_pruned:
+            return
+        self.is_pruned = True
+        timer = threading.Timer(_CLEANUP_SECONDS, self.finish_pruned_run)
+        timer.daemon = True
+        timer.start()
+        if threading.current_thread() is threading.main_thread():
+            raise SystemExit(connection.STOPPED)
 
-    def best_file_stores(self) -> list[tuple[ModelCheckpoint, Path]]:
-        """Return each `ModelCheckpoint`, with the folder that carries its best files to the next attempt."""
-        callbacks = [callback for callback in self._trainer.callbacks if isinstance(callback, ModelCheckpoint)]
-        return [(callback, self._folder / f"best{self._number}-{index}") for index, callback in enumerate(callbacks)]
 
-    def _write_files(self, write: Callable[[Path], None]) -> bool:
-        """Replace the checkpoint and the best files that it names, and return whether the checkpoint was written."""
-        self._is_saving = True
-        try:
-            self._folder.mkdir(exist_ok=True)
-            write(self._file)
-        except (OSError, isobatch.UsageError) as error:
-            connection.call_trial("note", line=f"Warning: no checkpoint was saved, and training goes on. {error}")
-            return False
-        finally:
-            self._is_saving = False
-        if self._trainer.is_global_zero:
-            self._keep_best_files()
-            for earlier_number in range(self._number):
-                connection.fit_checkpoint(self._folder, earlier_number).unlink(missing_ok=True)
-        return True
-
-    def _keep_best_files(self) -> None:
-        try:
-            for callback, store in self.best_file_stores():
-                model_checkpoint_patch.keep_best_files(callback, store)
-        except OSError as error:
-            warning = f"Warning: a resumed trial may not find ModelCheckpoint's best file. {error}"
-            connection.call_trial("note", line=warning)
+session = RemoteSession()

@@ -15,7 +15,7 @@ def report(values: Mapping[str, object] | SupportsFloat | None = None, /, **name
     """
     from collections.abc import Mapping
 
-    from isosweep.script import connection, wandb_patch
+    from isosweep.script import connection, remote_session
 
     if not connection.is_rank_zero():
         return
@@ -23,4 +23,4 @@ def report(values: Mapping[str, object] | SupportsFloat | None = None, /, **name
         values = {}
     elif not isinstance(values, Mapping):
         values = {connection.trial_info()["metric"]: values}
-    wandb_patch.log({**values, **named})
+    remote_session.session.report({**values, **named})

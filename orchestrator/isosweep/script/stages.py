@@ -5,14 +5,14 @@ from __future__ import annotations
 from isosweep import _compat
 
 REHEARSAL = "rehearsal"
-"""The sanity check, and the runs of a learning-rate or batch-size finder. Their values never count."""
+"""The stage of the sanity check, and of the runs of a learning-rate or batch-size finder. Their values never count."""
 UNTRAINED = ("untrained test", "untrained validate")
-"""An evaluation by a trainer that has made no update. It may be a baseline, so it is no point of the trial's curve."""
+"""The stages of an evaluation before any update. It may be a baseline, so it is no point of the trial's curve."""
 TRAINING = "training"
 VALIDATION = "validation"
-"""A validation inside `fit`."""
+"""The stage of a validation inside `fit`."""
 BY_PRECEDENCE = ("fast_dev_run", *UNTRAINED, "test", "validate", TRAINING, VALIDATION)
-"""A value from one of these stages replaces those from the stages before it, which no longer count afterwards."""
+"""The stages in rising order. A value from one replaces those from the earlier ones, which then no longer count."""
 
 
 def current() -> str | None:

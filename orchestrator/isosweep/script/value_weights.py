@@ -1,7 +1,7 @@
 """Holds a copy of the weights that our trainer has last evaluated, and saves it if that gives the trial's value.
 
 The copy is taken as the evaluation runs, since a callback may swap other weights in for just that long. Only rank 0
-keeps one. `trial.program_weights` is the other end.
+keeps one. `trial.program.weights` is the other end.
 """
 
 from __future__ import annotations
@@ -16,34 +16,20 @@ from isosweep.script import connection, stages
 
 @dataclass
 class Weights:
-    """Holds one copy, with what is known of it."""
+    """Holds one copy of the weights, with what is known of it."""
 
     write: Callable[[Path], None]
-    """Writes it as a Lightning checkpoint without the optimizers. Raises `OSError` if the disk refuses it."""
+    """Writes the copy as a Lightning checkpoint without the optimizers. Raises `OSError` if the disk refuses it."""
     update: int | None
     """How many updates had made these weights. None if they were loaded from a file that this process did not write."""
     is_current: bool = True
-    """Whether whatever the trainer's hooks log now is taken to come from them."""
+    """Whether whatever the trainer's hooks log now is taken to come from these weights."""
     logged_values: set[float] = field(default_factory=set)
-    """What their evaluation logged, which a script may report later."""
+    """What the evaluation of these weights logged, which a script may report later."""
 
 
-@dataclass
-class _State:
-    latest: Weights | None = None
-
-
-_state = _State()
-
-
-def latest() -> Weights | None:
-    """Return the copy that is held."""
-    return _state.latest
-
-
-def hold(weights: Weights | None) -> None:
-    """Replace the copy that is held."""
-    _state.latest = weights
+latest: Weights | None = None
+"""The copy that is held."""
 
 
 def save_for(value: float, stage: str | None) -> None:
@@ -51,9 +37,8 @@ def save_for(value: float, stage: str | None) -> None:
 
     One from outside an evaluation is known to come from them only if their evaluation has logged it too.
     """
-    weights = _state.latest
-    if weights is not None and (weights.is_current or stage is None):
-        save(weights, value, gave_value=stage not in (None, stages.TRAINING) or value in weights.logged_values)
+    if latest is not None and (latest.is_current or stage is None):
+        save(latest, value, gave_value=stage not in (None, stages.TRAINING) or value in latest.logged_values)
 
 
 def save(weights: Weights, value: float | None, gave_value: bool) -> None:

@@ -23,7 +23,7 @@ class StepMapper:
         # The summary is asked because `run.step` is 0 until something has been logged.
         self._first_free_step = int(run.summary.get(_compat.WANDB_STEP_KEY, -1)) + 1
         self._script_step = 0
-        """What the step would be in a run that had never been resumed."""
+        """What the script's step would be in a run that had never been resumed."""
         self.is_row_open = False
         """Whether W&B is holding the latest row back, for more values at the same step."""
 

@@ -12,7 +12,7 @@ from isosweep.trial.messages import Channel, DeviceInventory, Gpu, TaskResult
 def run(with_free_memory: bool, channel: Channel) -> None:
     """Send the GPUs that a trial would see, and the problems that would stop it or a built-in recipe."""
     try:
-        import_module("isosweep.trial.recipe_runner")
+        import_module("isosweep.trial.recipe.runner")
     except Exception as error:
         problem = f"torch, Lightning or wandb cannot be loaded ({error}). Reinstall isosweep in a new environment."
         channel.send(DeviceInventory(problems=[problem], torch_works=False))

@@ -1,4 +1,4 @@
-"""Sets up a process that the fork server has made, runs its job, and turns an error into an outcome."""
+"""Sets up a process that the fork server has made, and starts the recipe, the program or the task that it is for."""
 
 import faulthandler
 import logging
@@ -7,39 +7,33 @@ import os
 import pkgutil
 import signal
 import sys
-import traceback
 import warnings
-from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from isobatch import DivergedError, DoesNotFitError, InexactSplitError, SplitWarning, UsageError
-from isosweep.errors import InputError, SweepError
-from isosweep.protocol.agent_api import Cause, Outcome, Progress
+from isobatch import SplitWarning
+from isosweep.protocol.agent_api import Progress
+from isosweep.script.connection import as_message
 from isosweep.trial import supervisor
-from isosweep.trial.messages import Channel, TrialEnded
+from isosweep.trial.failures import ending_of_error
+from isosweep.trial.messages import Channel, Job
 
 SHOW_STACK = signal.SIGQUIT
 """The signal that makes a trial print its stack. SIGUSR1 and SIGUSR2 are left to the cluster."""
 JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-"""A terminal or cluster sends these to every process. They are blocked in the fork server and the supervisors."""
-_MAX_MESSAGE_LENGTH = 4000
-_MACHINE_ERRORS = (
-    "CUDA error",
-    "CUBLAS_STATUS",
-    "CUDNN_STATUS",
-    "NCCL",
-    "gloo",
-    "EADDRINUSE",
-    "DataLoader worker (pid",
-)
-"""Words in an error which suggest that the machine is at fault, and not the trial."""
-
-
-class AgentUnusableError(SweepError):
-    """The trial is sound, but must not run on this machine."""
+"""The signals that a terminal or cluster sends to every process. The fork server and the supervisors block them."""
+_RECIPE_TARGETS = {
+    "train": "isosweep.trial.recipe.runner:train",
+    "probe": "isosweep.trial.recipe.diagnostics:probe",
+    "verify": "isosweep.trial.recipe.diagnostics:verify",
+    "prepare": "isosweep.trial.tasks:prepare",
+    "self-test": "isosweep.trial.recipe.diagnostics:self_test",
+    "self-test with validation": "isosweep.trial.recipe.diagnostics:self_test",
+}
+"""The function for each `Job.action`. They are named as text because they load torch, which the agent must not."""
+_PROGRAM_TARGET = "isosweep.trial.program.runner:run"
 
 
 @dataclass(frozen=True)
@@ -71,29 +65,17 @@ def main(launch: Launch, connection: Connection, control_pipe: Connection) -> No
         target = pkgutil.resolve_name(launch.target)
         target(launch.argument, channel)
     except (Exception, SystemExit) as error:
-        channel.ask(outcome_of_error(error))
+        channel.ask(ending_of_error(error))
 
 
-def outcome_of_error(error: BaseException) -> TrialEnded:
-    """Return the outcome for an error. Our own errors explain themselves, and any other logs its traceback."""
-    message = str(error)[:_MAX_MESSAGE_LENGTH]
-    if not isinstance(error, SweepError | UsageError | DoesNotFitError | DivergedError):
-        with suppress(OSError):
-            traceback.print_exception(error)
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        message = f"{type(error).__name__}: {message} (at {frame.filename}:{frame.lineno})"
-    causes: dict[type, Cause] = {DivergedError: "diverged", DoesNotFitError: "too_big", AgentUnusableError: "agent"}
-    fits_inexactly = isinstance(error, InexactSplitError)
-    cause = "too_big" if fits_inexactly else causes.get(type(error), "error")
-    outcome = Outcome(state="failed", error=_valid_unicode(message), cause=cause, fits_inexactly=fits_inexactly)
-    outcome.memory_was_taken = isinstance(error, DoesNotFitError) and error.memory_was_taken
-    blames_machine = isinstance(error, OSError) or any(words in message for words in _MACHINE_ERRORS)
-    return TrialEnded(outcome, bad_input=isinstance(error, InputError | UsageError), blames_machine=blames_machine)
-
-
-def _valid_unicode(text: str) -> str:
-    """Replace what JSON cannot hold, such as the bytes of a file name that is not UTF-8."""
-    return text.encode(errors="replace").decode()
+def run_job(job: Job, channel: Channel) -> None:
+    """Start the job's program, or do with its recipe what the job asks."""
+    run = pkgutil.resolve_name(_PROGRAM_TARGET if job.sweep.recipe is None else _RECIPE_TARGETS[job.action])
+    if job.code is not None:
+        job.code.enter()
+    if job.placement is not None:  # Lightning has read the rank already, as the fork server imported it.
+        pkgutil.resolve_name("lightning.pytorch.utilities:rank_zero_only").rank = job.placement.rank
+    run(job, channel)
 
 
 def _redirect_output(log: Path | None) -> None:
@@ -110,8 +92,7 @@ def _forward_notes(channel: Channel) -> None:
         def emit(self, record: logging.LogRecord) -> None:
             is_rank_zero = os.environ.get("LOCAL_RANK", "0") == "0"
             if is_rank_zero and not getattr(record, "is_plan", False):  # The plan is sent as a message of its own.
-                note = record.getMessage()[:_MAX_MESSAGE_LENGTH]
-                channel.send(Progress(note=_valid_unicode(note)))
+                channel.send(Progress(note=as_message(record.getMessage())))
 
     for logger in map(logging.getLogger, ("isobatch", "isosweep")):
         logger.handlers = [NoteHandler()]

@@ -16,11 +16,9 @@ from typing import Any, Literal
 from isosweep.code.code_copy import CodeCopy
 from isosweep.protocol.agent_api import Outcome, WandbRunInfo
 from isosweep.protocol.records import AuditMark
-from isosweep.script.own_folders import Owner
+from isosweep.script.own_files.owner import Owner
 from isosweep.sweepfile.schema import Params, Sweep
 from isosweep.trial.placement import Placement
-
-_EXTERNAL_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 @dataclass(frozen=True)
@@ -40,9 +38,9 @@ class Resources:
     has_free_memory: bool = field(default=False, compare=False)
     """Whether the trial's share of memory was seen to be free when it got its devices."""
     has_taken_memory: bool = field(default=False, compare=False)
-    """Whether another process was seen to hold much of that share then."""
+    """Whether another process was seen to hold much of the trial's share of memory when it got its devices."""
     memory: int = field(default=0, compare=False)
-    """The bytes that it may use on its smallest device."""
+    """The bytes that the trial may use on its smallest device."""
 
     @property
     def loader_workers(self) -> int:
@@ -55,7 +53,7 @@ class Job:
     """Says what a trial's process is to do, and with what."""
 
     action: Literal["train", "self-test", "self-test with validation", "probe", "verify", "prepare"]
-    """The two that begin with `self-test` make one update, to show whether this machine can."""
+    """What to do. Both kinds of `self-test` make one update, to show whether this machine can."""
     sweep: Sweep
     number: int
     params: Params
@@ -71,7 +69,7 @@ class Job:
     resumed_number: int = -1
     """The `updates` in the record of the checkpoint at `resume_from`."""
     audit_mark: AuditMark | None = None
-    """How much of the run that led to that checkpoint is known to be exact. None stands for all of it."""
+    """How much of the run that led to `resume_from` is known to be exact. None stands for all of it."""
     failed_modes: tuple[str, ...] = ()
     """The ways of running a batch that have failed an audit in earlier attempts."""
     has_restarted: bool = False
@@ -83,9 +81,24 @@ class Job:
     keeps_last_weights: bool = False
     """Whether a recipe saves its last weights even if earlier ones gave its value."""
     placement: Placement | None = None
-    """Its place, if it is one of the ranks that torchrun or srun has started."""
+    """This process's place, if it is one of the ranks that torchrun or srun has started."""
     code: CodeCopy | None = None
     """The shipped code to run, if the sweep has any."""
+
+    @property
+    def counts_updates(self) -> bool:
+        """Whether the trial knows its updates from the start, and reports at a few set ones, as a recipe does."""
+        return self.sweep.recipe is not None
+
+    @property
+    def starts_own_ranks(self) -> bool:
+        """Whether the user's code starts a process for each device itself, as a program does."""
+        return self.sweep.recipe is None
+
+    @property
+    def can_self_test(self) -> bool:
+        """Whether an agent can make one update of the sweep's code, to find out if a failure was its own fault."""
+        return self.sweep.recipe is not None
 
     @property
     def split_options(self) -> dict[str, Any]:
@@ -111,7 +124,7 @@ class Job:
 
     @property
     def max_micro_batch(self) -> float | None:
-        """The smaller of the sweep's limit and the agent's."""
+        """The smaller of the sweep's limit on a micro-batch and the agent's."""
         limits = (self.sweep.training.max_micro_batch, self.resources.max_micro_batch)
         return min((limit for limit in limits if limit is not None), default=None)
 
@@ -130,21 +143,21 @@ class Gpu:
     """Describes one GPU, or one MIG instance."""
 
     visible_as: str
-    """Its entry in CUDA_VISIBLE_DEVICES."""
+    """The GPU's entry in CUDA_VISIBLE_DEVICES."""
     name: str
     uuid: str
     total_bytes: int
     free_bytes: int | None
     bf16: bool
     problem: str | None = None
-    """Why torch cannot use it, if it cannot."""
+    """Why torch cannot use the GPU, if it cannot."""
 
     def __str__(self) -> str:
         return f"GPU {self.visible_as} ({self.name})"
 
     @property
     def is_mig(self) -> bool:
-        """Whether it is a part of a GPU."""
+        """Whether the device is a MIG instance, which is a part of a GPU."""
         return self.visible_as.startswith("MIG-")
 
 
@@ -189,24 +202,16 @@ class TrialEnded:
 
     outcome: Outcome
     is_asking: bool = True
-    """Whether the process waits for that answer. One that is dead or hung does not."""
+    """Whether the process waits for the agent's answer. One that is dead or hung does not."""
     bad_input: bool = False
     blames_machine: bool = False
     """Whether the error is of a kind that a missing file or a bad driver gives."""
-
-
-def death(status: int) -> TrialEnded:
-    """Return the failure of a process that ended with no message. `status` is its exit status, or minus the signal."""
-    how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-    error = f"The trial's process {how}."
-    if status == -signal.SIGKILL:
-        error += " If the system ran out of memory, try --memory-limit."
-    outcome = Outcome(state="failed", error=error, cause="killed" if -status in _EXTERNAL_SIGNALS else "crashed")
-    return TrialEnded(outcome, is_asking=False)
+    is_disk_full: bool = False
+    """Whether the error says that a disk had no room."""
 
 
 class Channel:
-    """Is the trial's end of the pipe to its agent."""
+    """Sends and receives messages at the trial's end of the pipe to its agent."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection

@@ -14,10 +14,10 @@ from isosweep import _compat
 
 
 def _import_modules() -> None:
-    """Import the runner, the built-in recipes, and what Lightning, torch and wandb would import during any trial."""
+    """Import the runners, the built-in recipes, and what Lightning, torch and wandb would import during any trial."""
     from isosweep.recipes import BUILT_IN_RECIPES
 
-    names = ["isosweep.trial.recipe_runner"]
+    names = [f"isosweep.trial.{name}" for name in ("main", "recipe.runner", "recipe.diagnostics", "program.runner")]
     for recipe in BUILT_IN_RECIPES.values():
         names += recipe.preload
     names += ["omegaconf", *_compat.TORCH_LATE_IMPORTS, *_compat.WANDB_LATE_IMPORTS]

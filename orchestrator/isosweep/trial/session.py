@@ -1,6 +1,6 @@
 """Reports, prunes, checkpoints and tracks one attempt at a trial, for recipes and programs alike.
 
-It needs no torch. `recipe_runner` and `program_runner` call it, and so does `script.lightning_callback.TrialCallback`.
+It needs no torch. A recipe's trainer calls it directly as its `script.session.Session`, and a program over a socket.
 """
 
 import logging
@@ -34,27 +34,30 @@ class TrialSession:
         self.job = job
         self.run_info = job.tracking
         self.is_rank_zero = is_rank_zero
+        self.checkpoint_every: float = job.sweep.training.checkpoint_every
+        self.failed_modes: Sequence[str] = job.failed_modes
+        self.applied_lr: float | None = None
+        """A recipe's learning rate after scaling, which is sent with each plan."""
         self.history = History(history_dir if is_rank_zero else None, job.tracking.attempt)
         self.value: float | None = None
         """What the trial's value would be if it ended now."""
         self.value_source: str | None = None
-        """Under `replace_trainer`: the trainer on whose module's behalf the value was logged, or `OWN_SOURCE`."""
+        """Who logged the value under `replace_trainer`: a trainer on its module's behalf, or `OWN_SOURCE`."""
         self.value_stage: str | None = None
-        """In a Lightning program: what its trainer was doing as the value was logged. See `script.stages`."""
+        """What a program's Lightning trainer was doing as the value was logged. See `script.stages`."""
         self.has_diverged = False
-        """In a program: whether the latest value that counts is not finite."""
+        """Whether the latest value of a program's that counts is not finite."""
         self.weights: dict[str, Any] | None = None
-        """In a program with our trainer: what `ProgramWeights` knows of the weights behind the value."""
+        """What `ProgramWeights` knows of the weights behind the value, in a program with our trainer."""
         self.iterations = 0
         """How many values of the metric there have been, over all attempts."""
-        self.updates: int | None = 0 if job.sweep.recipe else None
+        self.updates: int | None = 0 if job.counts_updates else None
         """How many updates have been made. A program's are known only if it trains with `isobatch.Trainer`."""
         self.is_pruned = False
         self.run_fields: dict[str, Any] = {"git_commit": job.tracking.commit}
         """The fields that describe the attempt in its W&B run. `describe_run` adds to them."""
         self._channel = channel
         self._metric = job.sweep.objective
-        self._recipe_values: list[float] = []
         self._latest_value: float | None = None
         self._progress_at_latest_value: int | None = None
         self._checkpoint_number = job.resumed_number
@@ -64,6 +67,7 @@ class TrialSession:
         self.early_outcome: Outcome | None = None
         """The outcome with which the attempt must end, if it is to go back or could not store its weights."""
         self._may_pause = True
+        self._warnings: set[str] = set()
         self._exporter: WandbExporter | None = None
         self._may_open_run = is_rank_zero
 
@@ -81,10 +85,8 @@ class TrialSession:
             self.iterations += 1
             self._latest_value = value
             self._progress_at_latest_value = self.progress
-        if self.job.sweep.recipe:
-            self._recipe_values.append(value)
 
-    def report(self, step: int, metrics: Mapping[str, float], noise_scale: float | None = None) -> bool:
+    def report_iteration(self, step: int, metrics: Mapping[str, float], noise_scale: float | None = None) -> bool:
         """Send the latest iteration's value as that step of the trial's curve, and return whether it is now pruned."""
         assert self._latest_value is not None, "a value is added before it is reported"
         if self.is_rank_zero:
@@ -102,9 +104,9 @@ class TrialSession:
                 self._channel.remember_pause()
         return self.is_pruned
 
-    def report_plan(self, plan: str, fields: dict[str, Any], applied_lr: float | None = None) -> None:
+    def report_plan(self, plan: str, fields: dict[str, Any]) -> None:
         """Give the agent and W&B the trainer's batch plan, as text and as fields."""
-        self._send(Progress.of_plan(plan, fields).model_copy(update={"applied_lr": applied_lr}))
+        self._send(Progress.of_plan(plan, fields).model_copy(update={"applied_lr": self.applied_lr}))
         self.describe_run(fields)
 
     def report_split_dependence(self) -> None:
@@ -124,34 +126,35 @@ class TrialSession:
         """Tell the agent that the trial has not hung, and how far it has got."""
         self._send(StillRunning(self.progress, is_validating))
 
+    def warn_once(self, line: str) -> None:
+        """Show the user a line, unless this attempt has shown it already."""
+        if line not in self._warnings:
+            self._warnings.add(line)
+            log.warning("%s", line)
+
     def state_dict(self) -> dict[str, Any]:
         """Return what a later attempt needs to go on counting. Checkpoints store it, so its keys must not change."""
-        if self.job.sweep.recipe:
-            return {"updates": self.updates, "values": list(self._recipe_values)}
         optional = {
+            "updates": self.job.counts_updates and self.updates,  # A program's trainer tells them as it resumes.
             "source": self.value_source,
             "stage": self.value_stage,
             "has_diverged": self.has_diverged,
             "weights": self.weights,
         }
-        return {"iterations": self.iterations, "value": self.value} | {
-            key: item for key, item in optional.items() if item
-        }
+        given = {key: item for key, item in optional.items() if item}
+        return {"iterations": self.iterations, "value": self.value, **given}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from what `state_dict` returned. For a program, an empty state starts the count again."""
-        if self.job.sweep.recipe:
-            self.updates = state["updates"]
-            self._recipe_values = list(state["values"])
-            self.iterations = len(self._recipe_values)
-            self.value = self._metric.result_of(self._recipe_values)
-        else:
-            self.iterations = state.get("iterations", 0)
-            self.value = state.get("value")
-            self.value_source = state.get("source")
-            self.value_stage = state.get("stage")
-            self.has_diverged = state.get("has_diverged", False)
-            self.weights = state.get("weights")
+        """Go on from what `state_dict` returned. An empty state starts the count of iterations again."""
+        if "values" in state:  # Some stored checkpoints of recipes list every value instead.
+            state = {**state, "iterations": len(state["values"]), "value": self._metric.result_of(state["values"])}
+        self.updates = state.get("updates", self.updates)
+        self.iterations = state.get("iterations", 0)
+        self.value = state.get("value")
+        self.value_source = state.get("source")
+        self.value_stage = state.get("stage")
+        self.has_diverged = state.get("has_diverged", False)
+        self.weights = state.get("weights")
         self._advance_audit_mark()
 
     # Resuming and pausing
@@ -167,7 +170,7 @@ class TrialSession:
     def start_again(self, cause: str) -> None:
         """End the attempt so that the next starts from the beginning, since the checkpoint is of another run."""
         mark = AuditMark(checkpoint=-1, iterations=0)
-        rollback = Rollback(audit_mark=mark, failed_modes=list(self.job.failed_modes), is_restart=True)
+        rollback = Rollback(audit_mark=mark, failed_modes=list(self.failed_modes), is_restart=True)
         error = f"It starts again, and is paused no more, because {cause}."
         log.warning("Warning: trial %d cannot go on from its checkpoint. %s", self.job.number, error)
         self.early_outcome = Outcome(state="released", error=error, rollback=rollback)
@@ -206,7 +209,7 @@ class TrialSession:
 
         With `to_start`, none of the trial's work is kept.
         """
-        new_modes = [mode for mode in failed_modes if mode not in self.job.failed_modes]
+        new_modes = [mode for mode in failed_modes if mode not in self.failed_modes]
         if not new_modes:  # Going back would only lead here again.
             error = "An audit failed, and there is no other way left to run the batch. It needs more memory."
             self.early_outcome = Outcome(state="failed", cause="too_big", error=error)
@@ -319,9 +322,11 @@ class TrialSession:
         self.run_fields.update(fields)
         self._track(run_layout.fields_entry(self.job.sweep, fields))
 
-    def log(self, values: Mapping[str, Any], updates: int) -> None:
-        """Add a row to the W&B run, at that number of updates. The first row opens the run."""
+    def report(self, values: Mapping[str, Any], updates: int | None = None) -> None:
+        """Add a row to the W&B run, at that number of updates, or else at its own or the present one."""
         self.open_run()
+        if updates is None:
+            updates = values.get(run_layout.UPDATES_KEY, self.progress)
         row = run_layout.row_with_axes(self.job.sweep, values, updates)
         self._track(row_entry(row | self.history.number_next_row()))
 
@@ -362,10 +367,10 @@ class TrialSession:
             return Outcome(state="pruned", value=self.value or 0)
         return Outcome(state="complete", value=self.value)
 
-    def finish(self, ending: TrialEnded, has_diverged: bool = False) -> None:
+    def finish(self, ending: TrialEnded) -> None:
         """Give the agent the attempt's outcome, and close the W&B run with what the controller accepted.
 
-        A trial that has ended gets a run even if it logged nothing. `has_diverged` tags it so whatever the outcome.
+        A trial that has ended gets a run even if it logged nothing. One that `has_diverged` is tagged so in any case.
         """
         outcome = ending.outcome.model_copy(update={"updates": self.progress})
         # The run of an unfinished trial is closed first, since the next attempt will open the same one.
@@ -378,7 +383,7 @@ class TrialSession:
         trial = self._channel.ask(replace(ending, outcome=outcome))
         if trial is not None:
             self.open_run()
-        self._close_run(trial, "diverged" if has_diverged else outcome.cause)
+        self._close_run(trial, "diverged" if self.has_diverged else outcome.cause)
 
     def _send(self, message: object) -> None:
         if self.is_rank_zero:

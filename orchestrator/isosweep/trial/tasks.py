@@ -13,8 +13,8 @@ from isosweep.errors import InputError, SweepError, suggest
 from isosweep.sweepfile.command import expanded
 from isosweep.sweepfile.schema import Params, Sweep
 from isosweep.sweepfile.sections import FUNCTION
-from isosweep.trial import recipe_setup
 from isosweep.trial.messages import Channel, Job, TaskResult
+from isosweep.trial.recipe import setup as recipe_setup
 
 _MAX_DATA_COMBINATIONS = 100
 

@@ -6,9 +6,9 @@ from collections import OrderedDict
 import pytest
 import torch
 
-from isosweep.script.named_files import is_named_by_user
-from isosweep.script.own_folders import Owner
-from isosweep.script.weights_files import Content, file_holds_weights, holds_weights
+from isosweep.script.own_files.owner import Owner
+from isosweep.script.own_files.searches import is_named_by_user
+from isosweep.script.own_files.weights_files import Content, file_holds_weights, holds_weights
 
 
 @pytest.fixture
@@ -107,7 +107,7 @@ def test_claims_follow_a_folder_that_is_renamed(trial, tmp_path):
     owner, draft, final = trial("trial-0"), tmp_path / "draft", tmp_path / "step2"
     draft.mkdir()
     save(owner, draft / "model.pt")
-    owner.move_claims(draft, draft.rename(final))
+    owner.file_claims.move(draft, draft.rename(final))
     assert sees(owner, final / "model.pt") and not sees(trial("trial-1"), final / "model.pt")
 
 
@@ -115,7 +115,7 @@ def test_weights_that_were_written_twice_through_open_are_claimed_until_the_user
     owner, path = trial("trial-0"), tmp_path / "last.pt"
     for epoch in "12":
         owner.file_to_replace(path).write_text(epoch)
-    owner.finish_claims()
+    owner.file_claims.finish_all()
     assert not sees(trial("trial-1"), path)
     path.write_text("the user's")
     assert sees(trial("trial-1"), path)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from isosweep.script.own_folders import Owner
+from isosweep.script.own_files.owner import Owner
 from support.folders import write
 
 FIRST, SECOND = (Owner(name, "sweep", "train.py", "/nowhere", "/nowhere", 0) for name in ("trial-0-a", "trial-1-b"))

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from isosweep.trial.program_fits import ProgramFits
+from isosweep.trial.program.fits import ProgramFits
 
 
 def launch(fits, ranks, is_finished, argument="a", **variables):

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from isosweep.trial.program_metrics import ProgramMetrics
+from isosweep.trial.program.metrics import ProgramMetrics
 from isosweep.trial.session import TrialSession
 from support.trial import PROGRAM, FakeChannel, make_job
 
@@ -19,7 +19,7 @@ def test_only_a_finite_value_is_an_iteration_and_a_run_that_ends_on_another_has_
     session, metrics = start(tmp_path, summary)
     rows = [{"loss": 2}, {"accuracy": 0.5}, {"loss": math.nan}]
     assert [metrics.add_row(row) for row in rows] == [True, False, False]
-    assert (session.iterations, metrics.has_diverged, metrics.result) == (1, True, None)
+    assert (session.iterations, session.has_diverged, metrics.result) == (1, True, None)
     assert metrics.finite == {"accuracy": 0.5}
 
     resumed_session, resumed = start(tmp_path, summary)

@@ -10,8 +10,8 @@ import pytest
 from isosweep.checkpoints.folder_archive import MANIFEST, describe_result
 from isosweep.checkpoints.saved import Saved
 from isosweep.protocol.agent_api import Progress, Report
-from isosweep.trial import program_runner
 from isosweep.trial.messages import TrialEnded
+from isosweep.trial.program import runner as program_runner
 from isosweep.trial.session import TrialSession
 from support.trial import PROGRAM, FakeChannel, make_job
 
@@ -55,13 +55,13 @@ def fail_audit():
 
 call_trial("fitting", pid=os.getpid(), index=0, is_rank_zero=True)
 """
-"""It makes the calls that `script.trainer_patch` would, in the order that a test adds."""
+"""It makes the calls that `script.fit_session` would, in the order that a test adds."""
 
 
 @pytest.fixture
 def run_program(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "disabled")
-    monkeypatch.setattr("isosweep.trial.checkpoint_dir._IDLE_FACTOR", 0)  # A slow scan would put off the next.
+    monkeypatch.setattr("isosweep.trial.program.checkpoint_dir._IDLE_FACTOR", 0)  # A slow scan would put off the next.
     monkeypatch.chdir(tmp_path)
     (tmp_path / "work").mkdir()
 
@@ -179,7 +179,7 @@ isosweep.report(float((folder / "latest/model").read_text()))
     ],
 )
 def test_an_open_log_holds_no_checkpoint_back_but_a_half_written_one_does(run_program, monkeypatch, name, line, is_log):
-    monkeypatch.setattr("isosweep.trial.open_files._MIN_OPEN_SECONDS", 0)
+    monkeypatch.setattr("isosweep.trial.program.open_files._MIN_OPEN_SECONDS", 0)
     script = f"""
 file = open(folder / "{name}", "w")
 (folder / "epoch").write_text("1")

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from isosweep.trial import save_timing
+from isosweep.trial.program import save_timing
 
 
 @pytest.mark.parametrize("verdict_seconds", [0, 8])

@@ -36,7 +36,7 @@ def validate(session, value):
     """Do what a recipe does in two updates and a validation."""
     session.updates += 2
     session.add_value(value)
-    return session.report(session.iterations - 1, {"loss": value})
+    return session.report_iteration(session.iterations - 1, {"loss": value})
 
 
 def write(file):
@@ -68,14 +68,14 @@ def test_a_pruned_trial_keeps_its_value_and_saves_no_result(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "stored", "progress"),
-    [(RECIPE, {"updates": 4, "values": [1, 3]}, 4), (PROGRAM, {"iterations": 2, "value": 1}, 2)],
+    ("kind", "stored", "progress", "own_keys"),
+    [(RECIPE, {"updates": 4, "values": [1, 3]}, 4, {"updates": 4}), (PROGRAM, {"iterations": 2, "value": 1}, 2, {})],
 )
-def test_it_goes_on_from_the_state_that_the_first_release_stored(tmp_path, kind, stored, progress):
+def test_it_goes_on_from_the_state_that_the_first_release_stored(tmp_path, kind, stored, progress, own_keys):
     session, _ = start(tmp_path, kind, summary="best")
     session.load_state_dict(stored)
     assert (session.value, session.iterations, session.progress) == (1, 2, progress)
-    assert session.state_dict() == stored
+    assert session.state_dict() == {"iterations": 2, "value": 1, **own_keys}
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_every_stop_request_but_pruning_releases_the_trial(tmp_path):
 def test_other_ranks_save_too_but_send_only_a_failure(tmp_path, run):
     session, channel = start(tmp_path, is_rank_zero=False)
     validate(session, 1)
-    session.log({"loss": 1}, updates=2)
+    session.report({"loss": 1}, updates=2)
     session.save_checkpoint(write)
     session.finish(TrialEnded(session.outcome()))
     assert (session.value, channel.messages, run.mock_calls) == (1, [], [])
@@ -150,7 +150,7 @@ def test_other_ranks_save_too_but_send_only_a_failure(tmp_path, run):
 def test_wandb_gets_what_the_history_holds(tmp_path, run):
     session, _ = start(tmp_path, attempt=2)
     session.describe_run({"agent": "agent0"})
-    session.log({"loss": 0.5, "trainer/data_seen": 48}, updates=2)
+    session.report({"loss": 0.5, "trainer/data_seen": 48}, updates=2)
     entries = stored_entries(tmp_path)
     (row,) = [entry["log"] for entry in entries if "log" in entry]
     assert row.items() >= {"loss": 0.5, "by_data_seen/loss": 0.5, "trainer/global_step": 2, "_attempt_2": 1}.items()
@@ -165,7 +165,7 @@ def test_the_history_goes_on_when_wandb_fails(tmp_path, run):
     session, channel = start(tmp_path)
     run.log.side_effect = ConnectionError
     for updates in (1, 2):
-        session.log({"loss": 1}, updates)
+        session.report({"loss": 1}, updates)
     session.finish(TrialEnded(session.outcome()))
     assert run.log.call_count == 1 and len(channel.sent(TrialEnded)) == 1
     assert [entry["log"]["trainer/global_step"] for entry in stored_entries(tmp_path) if "log" in entry] == [1, 2]
@@ -183,7 +183,8 @@ def test_only_a_released_run_closes_before_the_agent_is_asked(tmp_path, run, sta
 
 def test_an_ended_program_gets_a_run_even_if_it_logged_nothing(tmp_path, run):
     session, _ = start(tmp_path, PROGRAM)
-    session.finish(TrialEnded(Outcome(state="failed", error="a bug")), has_diverged=True)
+    session.has_diverged = True
+    session.finish(TrialEnded(Outcome(state="failed", error="a bug")))
     run.summary.update.assert_called_with({"sweep/state": "failed"})
     run.finish.assert_called_once_with(exit_code=1)
     assert run.tags == ("failed", "diverged")

@@ -1,0 +1,1 @@
+"""Connects an `isobatch.Trainer` to its trial's `Session`. These modules import Lightning, unlike the others."""

@@ -1,0 +1,114 @@
+"""Makes a path of weights that a script spells out, such as "out/best.ckpt", mean one file: the trial's own.
+
+The file may lie in the trial's subfolder. So each function that reads, writes, moves or deletes it must be led there.
+"""
+
+from __future__ import annotations
+
+import atexit
+import builtins
+import functools
+import io
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from isosweep import _compat
+from isosweep.script.own_files import real_files, searches
+from isosweep.script.own_files.owner import Owner
+from isosweep.script.own_files.weights_files import may_be_weights
+from isosweep.script.patches.listings import redirect_listings
+from isosweep.script.patches.replacing import is_relative_to_descriptor, patch, redirect
+
+
+def redirect_standard_library(owner: Owner, writes: bool = True) -> None:
+    """Lead the standard library's functions to the trial's own files: those that read, and with `writes` the rest."""
+
+    def look_for(path: Any) -> Any:
+        if not may_be_weights(path):
+            return path
+        searches.note_check(path)
+        return owner.file_to_read(path, only_looks=True)
+
+    redirect(os.path, "exists", "isfile", "getsize", "getmtime", path=look_for)
+    redirect(Path, "exists", "is_file", "stat", self=look_for)
+    redirect(os, "stat", "lstat", "readlink", "chmod", path=owner.file_seen_at)
+    redirect_listings(owner)
+    original_open = builtins.open
+
+    @functools.wraps(original_open)
+    def open_own(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if "w" not in mode:
+            file = owner.file_to_read(file)
+        elif writes:
+            file = owner.file_to_replace(file)
+        return original_open(file, mode, *args, **kwargs)
+
+    vars(builtins)["open"] = vars(io)["open"] = open_own
+    _compat.replace_open_in_archives(open_own)
+    if writes:
+        _redirect_changes(owner)
+        atexit.register(owner.file_claims.finish_all)
+
+
+def _redirect_changes(owner: Owner) -> None:
+    look_up = functools.partial(owner.file_to_read, only_looks=True)
+    redirect(shutil, "copymode", "copystat", src=look_up, dst=look_up)
+
+    @patch(os, "remove", "unlink")
+    def remove(original: Callable[..., None], path: Any, *, dir_fd: int | None = None) -> None:
+        if dir_fd is not None:
+            original(path, dir_fd=dir_fd)
+        elif not owner.give_up(path):
+            original(look_up(path))
+
+    @patch(os, "rename", "replace")
+    def rename(original: Callable[..., None], src: Any, dst: Any, **descriptors: int | None) -> None:
+        content = owner.content_of(src)
+        if is_relative_to_descriptor(descriptors):
+            original(src, dst, **descriptors)
+        elif real_files.is_folder(src) and not real_files.is_link(src):
+            original(src, dst)
+            owner.file_claims.move(src, dst)
+        elif owner.give_up(src):
+            shutil.copyfile(os.fsencode(src), dst)  # A path of bytes is not redirected.
+        else:
+            with owner.saving(dst, content) as target:
+                original(look_up(src), target)
+
+    @patch(os, "link")
+    @patch(shutil, "copyfile")
+    def copy(original: Callable[..., Any], src: Any, dst: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_relative_to_descriptor(kwargs):
+            return original(src, dst, *args, **kwargs)
+        with owner.saving(dst, owner.content_of(src)) as target:
+            return original(owner.file_to_read(src), target, *args, **kwargs)
+
+    @patch(shutil, "copy", "copy2")
+    def copy_to_file_or_folder(original: Callable[..., Any], src: Any, dst: Any, *args: Any, **kwargs: Any) -> Any:
+        if may_be_weights(src) and real_files.is_folder(dst):
+            dst = os.path.join(dst, os.path.basename(src))
+        return copy(original, src, dst, *args, **kwargs)
+
+    @patch(shutil, "move")
+    def move(original: Callable[..., Any], src: Any, dst: Any, *args: Any, **kwargs: Any) -> Any:
+        if not real_files.is_folder(src):
+            return copy_to_file_or_folder(original, src, dst, *args, **kwargs)
+        # On its way to another file system a folder is copied and deleted, so the copy must have what is hidden too.
+        return os.fsdecode(original(os.fsencode(src), os.fsencode(dst), *args, **kwargs))
+
+    @patch(os, "utime")
+    def utime(original: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
+        if is_relative_to_descriptor(kwargs):
+            return original(path, *args, **kwargs)
+        with owner.changing_time_of(path) as file:
+            return original(file, *args, **kwargs)
+
+    @patch(os, "symlink")
+    def symlink(original: Callable[..., None], src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
+        target = Path(os.fsdecode(dst)).parent / os.fsdecode(src)
+        own_target, link = look_up(target), owner.link_to_make(dst)
+        is_unchanged = own_target is target and link is dst
+        original(src if is_unchanged else own_target.absolute(), link, *args, **kwargs)

@@ -1,0 +1,112 @@
+"""Builds the command line and the environment variables that a program starts with."""
+
+import json
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+
+from ruamel.yaml import YAML
+
+import isosweep.script
+from isobatch import PROTOCOL
+from isosweep import host
+from isosweep.script import connection, import_hooks
+from isosweep.sweepfile import command
+from isosweep.sweepfile.command import expanded, unset_in
+from isosweep.tracking import wandb_client
+from isosweep.trial.messages import Job
+from isosweep.trial.program.checkpoint_dir import CheckpointDir
+
+log = logging.getLogger("isosweep")
+
+
+def prepare_environment(job: Job, work_dir: Path, checkpoint_dir: CheckpointDir) -> tuple[list[str], dict[str, str]]:
+    """Write the program's config files into `work_dir`, and return its command line and its environment."""
+    sweep = job.sweep
+    template = sweep.command or command.DEFAULT
+    config = expanded(sweep.program_config(job.params))
+    for name in unset_in(f"{sweep.program} {template}"):
+        log.warning("Warning: %s is not set on this agent, so as in W&B the command gets the text %s.", name, name)
+    json_file = work_dir / "config.json"
+    json_file.write_text(json.dumps(config))
+    yaml_file = work_dir / "config.yaml"
+    _write_wandb_config(config, yaml_file)
+    command_line = command.command_line(template, sweep.program, config, str(json_file))
+
+    wandb_client.forget_other_runs()
+    defaults = {
+        "OMP_NUM_THREADS": str(max(1, job.resources.threads // job.resources.ranks)),
+        "PYTHONUNBUFFERED": "1",
+        "WANDB_QUIET": "true",  # Otherwise `wandb.init` asks who is logged in, and waits for a server that is down.
+    }
+    boot_folder = str(Path(isosweep.script.__file__).with_name("boot"))
+    python_path = filter(None, (boot_folder, os.environ.get("PYTHONPATH")))
+    overrides = {
+        "PYTHONPATH": os.pathsep.join(python_path),
+        "ISOSWEEP_BOOT": boot_folder,
+        "PATH": host.program_search_path(),
+        "SWEEP_CHECKPOINT_DIR": str(checkpoint_dir.path),
+        "SWEEP_SEED": str(sweep.seed),
+        "WANDB_SWEEP_PARAM_PATH": str(yaml_file),
+        connection.TRIAL_VARIABLE: json.dumps(_trial_info(job, work_dir, checkpoint_dir)),
+    }
+    if sweep.training.replace_trainer:
+        overrides[import_hooks.REPLACE_TRAINER] = "1"
+    if not _is_python(command_line):
+        overrides[import_hooks.UNDER_WRAPPER] = "1"
+    return command_line, {**defaults, **os.environ, **_wandb_variables(job), **overrides}
+
+
+def _write_wandb_config(config: Mapping[str, object], file: Path) -> None:
+    """Write the file from which `wandb.init` reads a sweep's parameters."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.version = (1, 1)  # W&B reads this version, so "no" stays text and 1e-05 stays a number.
+    yaml.allow_unicode = False
+    entries = {name: {"value": value} for name, value in config.items()}
+    yaml.dump({"wandb_version": 1, **entries}, file)
+
+
+def _is_python(command_line: list[str]) -> bool:
+    executable = next((word for word in command_line if word != command.ENV), "")
+    return Path(executable).name.startswith("python")
+
+
+def _trial_info(job: Job, work_dir: Path, checkpoint_dir: CheckpointDir) -> dict[str, object]:
+    """Return what `script.connection.trial_info` gives inside the program."""
+    return {
+        "folder": str(work_dir),
+        "run_id": job.tracking and job.tracking.run_id,
+        "metric": job.sweep.objective.name or "value",
+        "logged_metric": job.sweep.objective.logged_name,
+        "trainer_folder": str(checkpoint_dir.trainer_path),
+        "weights_folder": str(checkpoint_dir.path.parent),
+        "owner": asdict(job.owner(checkpoint_dir.first_attempt, checkpoint_dir.path.parent)),
+        "verify": job.verify,
+        "checkpoint_every": job.sweep.training.checkpoint_every,
+        "loader_workers": job.resources.loader_workers,
+        "limits": {
+            "memory_limit": job.resources.memory_limit,
+            "max_micro_batch": job.max_micro_batch,
+            "equal_micro_batches": job.sweep.training.equal_micro_batches,
+        },
+        "protocol": PROTOCOL,
+        "split_options": job.split_options,
+        "failed_modes": job.failed_modes,
+        "replace_trainer": job.sweep.training.replace_trainer,
+        "seed": job.sweep.seed,
+        "tf32": job.sweep.training.tf32,
+    }
+
+
+def _wandb_variables(job: Job) -> dict[str, str]:
+    """Return the variables that W&B's own agent sets, and those that keep a run offline when there is no login."""
+    assert job.tracking is not None
+    settings = wandb_client.run_project(job.sweep, job.tracking)
+    settings |= job.tracking.model_dump(include={"run_id", "sweep_id"})
+    offline_reason = wandb_client.why_offline()
+    if offline_reason not in (None, wandb_client.DISABLED):
+        log.info("W&B is offline: %s.", offline_reason)
+        settings |= {"mode": "offline", "error_reporting": os.environ.get("WANDB_ERROR_REPORTING", "false")}
+    return {f"WANDB_{name.upper()}": value for name, value in settings.items() if value}

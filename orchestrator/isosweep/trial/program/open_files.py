@@ -1,0 +1,72 @@
+"""Tells a program's logs from its half-written checkpoints, among the files that it has open in its folder."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+_LOG_SUFFIXES = (".log", ".out", ".err", ".wandb")
+_TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl")
+_MIN_OPEN_SECONDS = 1
+_TEXT_SAMPLE_BYTES = 4096
+
+ListWriters = Callable[[], dict[str, bool]]
+"""A function that returns the files that the program is writing, and for each whether it only appends."""
+
+
+@dataclass
+class _OpenFile:
+    opened_at: float
+    """When the file was first seen to be open, on the monotonic clock."""
+    has_outlasted_iteration: bool = False
+
+
+class OpenFiles:
+    """Watches the files that are open for writing in a folder.
+
+    A log is a file that has a log's name, or is open to append, or stays open while the program goes on training.
+    """
+
+    def __init__(self, folder: Path, list_writers: ListWriters) -> None:
+        self._folder = folder.resolve()
+        self._list_writers = list_writers
+        self._logs: set[str] = set()
+        self._undecided: dict[str, _OpenFile] = {}
+
+    def is_log(self, name: str) -> bool:
+        """Return whether the file at that path within the folder is known to be a log."""
+        return name in self._logs or name.endswith(_LOG_SUFFIXES) or ".tfevents." in name
+
+    def is_saving(self) -> bool:
+        """Return whether any file is open that may be half of a checkpoint."""
+        now = time.monotonic()
+        undecided = {}
+        for path, is_appending in self._list_writers().items():
+            if not Path(path).is_relative_to(self._folder):
+                continue
+            name = str(Path(path).relative_to(self._folder))
+            file = self._undecided.get(name) or _OpenFile(now)
+            if is_appending or (now - file.opened_at > _MIN_OPEN_SECONDS and _seems_to_be_log(Path(path), file)):
+                self._logs.add(name)
+            elif not self.is_log(name):
+                undecided[name] = file
+        self._undecided = undecided
+        return bool(undecided)
+
+    def note_iteration(self) -> None:
+        """Take note that the program has logged its metric, which it does not do in the middle of a save."""
+        if self._undecided and self.is_saving():
+            for file in self._undecided.values():
+                file.has_outlasted_iteration = True
+
+
+def _seems_to_be_log(path: Path, file: _OpenFile) -> bool:
+    """Return whether a file that has been open for a while is a log. A save in the background is binary, and busy."""
+    if path.suffix in _TEXT_SUFFIXES:
+        return True
+    if file.has_outlasted_iteration:
+        with suppress(OSError), path.open("rb") as opened:
+            is_text = b"\0" not in opened.read(_TEXT_SAMPLE_BYTES)
+            return is_text or time.time() - path.stat().st_mtime > _MIN_OPEN_SECONDS
+    return False
