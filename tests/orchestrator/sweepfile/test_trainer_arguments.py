@@ -2,7 +2,7 @@ import pytest
 
 from isosweep.errors import InputError
 from isosweep.sweepfile.loader import load
-from isosweep.trial.recipe_trainer import build_callbacks
+from isosweep.trial.recipe.trainer import build_callbacks
 from support.sweep_files import RECIPE_FILE
 
 
