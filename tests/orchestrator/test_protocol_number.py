@@ -40,3 +40,10 @@ def test_a_programs_trainer_with_another_number_is_refused_before_it_is_used(mon
     monkeypatch.setattr(program_connection, "trial_info", lambda: {"protocol": isobatch.PROTOCOL + 1})
     with pytest.raises(isobatch.UsageError, match=r"another version than this agent\. Upgrade it"):
         program_hook.install(None)
+
+
+def test_a_programs_trainer_with_no_number_is_refused_too(monkeypatch):
+    monkeypatch.setattr(program_connection, "trial_info", lambda: {"protocol": 1})
+    monkeypatch.delattr(isobatch, "PROTOCOL")
+    with pytest.raises(isobatch.UsageError, match="Upgrade it"):
+        program_hook.install(None)

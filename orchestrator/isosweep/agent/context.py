@@ -49,9 +49,9 @@ class Context:
     """The function that prints a line for the user."""
     preloaded: PreloadedCode = field(default_factory=PreloadedCode)
     stopping: threading.Event = field(default_factory=threading.Event)
-    """Set when the agent must checkpoint its trials, release them and exit."""
+    """The event that is set when the agent must checkpoint its trials, release them and exit."""
     hurrying: threading.Event = field(default_factory=threading.Event)
-    """Set when the agent is told to stop a second time. It then waits for no checkpoint."""
+    """The event that is set when the agent is told to stop a second time. It then waits for no checkpoint."""
     checked_urls: set[str] = field(default_factory=set)
     """The checkpoint URLs that this agent has been able to write to."""
     _echoed_at: dict[str, float] = field(default_factory=dict)

@@ -28,7 +28,7 @@ class DeviceLimits:
     """Says which devices an agent may use, and how. Slurm jobs store the field names, in `posting.json`."""
 
     devices: str | None = None
-    """GPU indices or UUIDs with commas between them, or `cpu`. By default the agent uses its `share` of the GPUs."""
+    """The devices to use: `cpu`, or GPU indices or UUIDs between commas. The default is the agent's `share`."""
     devices_per_trial: int | None = None
     """The number of devices that each trial gets, in place of the number that its sweep asks for."""
     memory_limit: int | None = None

@@ -34,7 +34,7 @@ class Readiness:
         self._context = context
         self._ignore_code = ignore_code
         self.is_checking = False
-        """Whether a check is under way. The first of a large data set takes long, and is no idle time."""
+        """Whether a sweep is being checked. The first check of a large data set takes long, and is no idle time."""
         self._usable_copies: dict[str, CodeCopy] = {}
         """The shipped code that has been fetched and can run here, by `CodeVersion.key`."""
         self._reference_data: dict[str, DataDigests] = {}

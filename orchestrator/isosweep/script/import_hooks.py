@@ -48,7 +48,7 @@ def install() -> None:
         return
     sys.meta_path.insert(0, _PatchingFinder())
     if REPLACE_TRAINER in os.environ:
-        import_module("isosweep.script.patches.lightning_alias").install()
+        sys.meta_path.insert(0, import_module("isosweep.script.patches.lightning_alias").AliasImporter())
         if find_spec("rich") is not None:
             import_module("rich.style")  # It draws from `random` as it is imported, which a warm start has behind it.
         _PATCHES.update(_REPLACING_PATCHES)

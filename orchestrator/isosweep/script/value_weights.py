@@ -1,7 +1,7 @@
 """Holds a copy of the weights that our trainer has last evaluated, and saves it if that gives the trial's value.
 
 The copy is taken as the evaluation runs, since a callback may swap other weights in for just that long. Only rank 0
-keeps one. `trial.program.weights` is the other end.
+keeps one. `trial.program.folder` is the other end.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ class Weights:
 
 
 latest: Weights | None = None
-"""The copy that is held."""
+"""The copy of the weights that were last evaluated, or None once training has changed them."""
 
 
 def save_for(value: float, stage: str | None) -> None:

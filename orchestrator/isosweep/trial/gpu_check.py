@@ -34,7 +34,7 @@ _WARM_UP_UPDATES = 4
 _TOLERANCES = {"32-true": 1e-3, "16-mixed": 5e-2, "bf16-mixed": 5e-2, "64-true": 1e-6}
 """How far two runs' changes to the weights may differ, relative to their norm."""
 _FULL_SIZE_BYTES = 3 * 2**30
-"""A smaller GPU gets a much smaller model."""
+"""The memory that a GPU needs for the full model. A smaller GPU gets a much smaller one."""
 
 
 class _Transformer(LightningModule):

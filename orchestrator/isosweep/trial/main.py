@@ -24,16 +24,6 @@ SHOW_STACK = signal.SIGQUIT
 """The signal that makes a trial print its stack. SIGUSR1 and SIGUSR2 are left to the cluster."""
 JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 """The signals that a terminal or cluster sends to every process. The fork server and the supervisors block them."""
-_RECIPE_TARGETS = {
-    "train": "isosweep.trial.recipe.runner:train",
-    "probe": "isosweep.trial.recipe.diagnostics:probe",
-    "verify": "isosweep.trial.recipe.diagnostics:verify",
-    "prepare": "isosweep.trial.tasks:prepare",
-    "self-test": "isosweep.trial.recipe.diagnostics:self_test",
-    "self-test with validation": "isosweep.trial.recipe.diagnostics:self_test",
-}
-"""The function for each `Job.action`. They are named as text because they load torch, which the agent must not."""
-_PROGRAM_TARGET = "isosweep.trial.program.runner:run"
 
 
 @dataclass(frozen=True)
@@ -70,7 +60,13 @@ def main(launch: Launch, connection: Connection, control_pipe: Connection) -> No
 
 def run_job(job: Job, channel: Channel) -> None:
     """Start the job's program, or do with its recipe what the job asks."""
-    run = pkgutil.resolve_name(_PROGRAM_TARGET if job.sweep.recipe is None else _RECIPE_TARGETS[job.action])
+    if job.sweep.recipe is None:
+        target = "program.runner:run"
+    elif job.action == "train":
+        target = "recipe.runner:train"
+    else:
+        target = "tasks:self_test" if job.action.startswith("self-test") else f"tasks:{job.action}"
+    run = pkgutil.resolve_name(f"isosweep.trial.{target}")  # These load torch, and the agent imports this module.
     if job.code is not None:
         job.code.enter()
     if job.placement is not None:  # Lightning has read the rank already, as the fork server imported it.

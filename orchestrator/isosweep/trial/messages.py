@@ -53,7 +53,7 @@ class Job:
     """Says what a trial's process is to do, and with what."""
 
     action: Literal["train", "self-test", "self-test with validation", "probe", "verify", "prepare"]
-    """What to do. Both kinds of `self-test` make one update, to show whether this machine can."""
+    """What the process is to do. Both kinds of `self-test` make one update, to show whether this machine can."""
     sweep: Sweep
     number: int
     params: Params

@@ -17,7 +17,8 @@ def _import_modules() -> None:
     """Import the runners, the built-in recipes, and what Lightning, torch and wandb would import during any trial."""
     from isosweep.recipes import BUILT_IN_RECIPES
 
-    names = [f"isosweep.trial.{name}" for name in ("main", "recipe.runner", "recipe.diagnostics", "program.runner")]
+    names = [f"isosweep.trial.{name}" for name in ("main", "recipe.runner", "program.runner", "tasks")]
+    names += [f"isosweep.script.{name}" for name in ("lightning.program_hook", "patches.torch", "patches.wandb")]
     for recipe in BUILT_IN_RECIPES.values():
         names += recipe.preload
     names += ["omegaconf", *_compat.TORCH_LATE_IMPORTS, *_compat.WANDB_LATE_IMPORTS]

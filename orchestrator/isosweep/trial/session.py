@@ -14,6 +14,7 @@ from isobatch import UsageError
 from isosweep.checkpoints.saved import Saved
 from isosweep.protocol.agent_api import Cause, Outcome, Progress, Report, Rollback
 from isosweep.protocol.records import AuditMark, TrialRecord
+from isosweep.script.session import Session
 from isosweep.tracking import run_layout, wandb_client
 from isosweep.tracking.history import Entry, History, row_entry
 from isosweep.tracking.wandb_exporter import WandbExporter
@@ -22,7 +23,7 @@ from isosweep.trial.messages import Channel, Job, Saving, StillRunning, StopRequ
 log = logging.getLogger("isosweep")
 
 
-class TrialSession:
+class TrialSession(Session):
     """Holds an attempt's value and progress, and passes what happens to the agent and to W&B.
 
     Each rank of a recipe has one, so that all know the trial's value, but only that of rank zero sends anything. The
@@ -46,9 +47,9 @@ class TrialSession:
         self.value_stage: str | None = None
         """What a program's Lightning trainer was doing as the value was logged. See `script.stages`."""
         self.has_diverged = False
-        """Whether the latest value of a program's that counts is not finite."""
+        """Whether a program's latest value that counts is not finite."""
         self.weights: dict[str, Any] | None = None
-        """What `ProgramWeights` knows of the weights behind the value, in a program with our trainer."""
+        """What `ProgramFolder` knows of the weights behind the value, in a program with our trainer."""
         self.iterations = 0
         """How many values of the metric there have been, over all attempts."""
         self.updates: int | None = 0 if job.counts_updates else None

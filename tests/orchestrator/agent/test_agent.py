@@ -1,4 +1,4 @@
-"""The order in which an agent starts the trials that it leases."""
+"""The order in which an agent starts the trials that it leases, and what it says of them."""
 
 import threading
 
@@ -6,9 +6,10 @@ import pytest
 
 from isosweep.agent.agent import Agent, AgentOptions
 from isosweep.agent.attempt import Attempt
+from isosweep.agent.code_reload import PreloadedCode
 from isosweep.agent.context import Context
 from isosweep.agent.devices import DeviceLimits, DevicePool
-from isosweep.trial.messages import DeviceInventory, Gpu
+from isosweep.trial.messages import DeviceInventory, Gpu, Resources
 from support.shell import eventually
 
 THREE_GPUS = DeviceInventory([Gpu(str(n), "card", f"GPU-{n}", 2**34, None, bf16=True) for n in range(3)])
@@ -41,3 +42,16 @@ def test_small_trials_do_not_overtake_one_that_waits_for_every_gpu(service, tmp_
     may_end.release(6)
     thread.join()
     assert placed == [("small", 1)] * 3 + [("wide", 3)] + [("small", 1)] * 3
+
+
+@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+def test_a_trial_is_announced_with_only_the_parameters_that_vary(service, tmp_path, monkeypatch):
+    monkeypatch.setattr(PreloadedCode, "refresh_libraries", lambda self: False)
+    lines = []
+    pool = DevicePool(THREE_GPUS, DeviceLimits())
+    context = Context(pool.describe("a", None), service.home, tmp_path, service.agent, lines.append)
+    service.submit(
+        method="grid", parameters={"depth": {"value": 2}, "one": {"values": [3]}, "width": {"values": [4, 8]}}
+    )
+    Attempt(context, service.lease())._prepare_job(Resources())
+    assert lines == ["trial 0 of s started: width=4"]

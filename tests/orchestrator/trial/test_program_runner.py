@@ -55,7 +55,7 @@ def fail_audit():
 
 call_trial("fitting", pid=os.getpid(), index=0, is_rank_zero=True)
 """
-"""It makes the calls that `script.fit_session` would, in the order that a test adds."""
+"""It makes the calls that `script.remote_session` would, in the order that a test adds."""
 
 
 @pytest.fixture
@@ -65,7 +65,8 @@ def run_program(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "work").mkdir()
 
-    def run(script, command=(sys.executable, "train.py"), resume_from=None):
+    def run(script, command=(sys.executable, "-u", "train.py"), resume_from=None):
+        """With `-u` the script starts cold, and not in a fork of pytest."""
         (tmp_path / "train.py").write_text(script)
         channel = FakeChannel()
         (tmp_path / "link").unlink(missing_ok=True)  # This is an earlier attempt's socket.
@@ -204,3 +205,38 @@ def test_a_whole_number_too_large_for_a_float_has_diverged(run_program):
 def test_a_folder_that_a_plain_program_left_is_not_said_to_have_given_the_value(run_program):
     *_, result = run_program(FOLDER + "isosweep.report(1); (folder / 'model.pt').write_text('weights')").sent(Saved)
     assert "as it ended: model.pt. Whether those gave the trial's value is not known" in describe_result(result.file)
+
+
+TAKEN = """
+import sys, traceback, isobatch
+from isosweep.script.connection import call_trial, describe_error
+error = isobatch.DoesNotFitError("any words\\nand more")
+error.memory_was_taken = True
+"""
+CAUGHT = "call_trial('raised', error=describe_error(error), is_fatal=False); "
+
+
+@pytest.mark.parametrize("wrapper", [[], ["sh", "-c", '"$0" "$@"; exit $?']], ids=["alone", "under a wrapper"])
+def test_an_exception_reaches_the_trial_with_its_codes_even_if_nothing_is_printed(run_program, wrapper):
+    script = TAKEN + "sys.excepthook = lambda *_: None; raise error"
+    outcome = run_program(script, [*wrapper, sys.executable, "-u", "train.py"]).sent(TrialEnded)[0].outcome
+    assert (outcome.cause, outcome.memory_was_taken) == ("too_big", True)
+    assert outcome.error == "The program exited with status 1. isobatch.errors.DoesNotFitError: any words"
+
+
+@pytest.mark.parametrize(
+    ("ending", "cause"),
+    [
+        ("traceback.print_exception(error); sys.exit(1)", "too_big"),
+        ("raise RuntimeError('A rank failed: Traceback (most recent call last):\\nDoesNotFitError: it')", "too_big"),
+        ("traceback.print_exception(error); raise KeyError('a bug')", "unproven"),
+    ],
+)
+def test_an_exception_that_left_fit_keeps_its_codes_if_a_launcher_only_prints_it(run_program, capfd, ending, cause):
+    outcome = run_program(TAKEN + CAUGHT + ending).sent(TrialEnded)[0].outcome
+    assert (outcome.cause, outcome.memory_was_taken) == (cause, cause == "too_big")
+
+
+def test_a_program_that_only_reports_loads_neither_torch_nor_isobatch(run_program):
+    script = "import sys, isosweep; isosweep.report(len({'torch', 'isobatch'} & sys.modules.keys()))"
+    assert run_program(script).sent(TrialEnded)[0].outcome.value == 0

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from isosweep.trial.program import save_timing
+from isosweep.trial.program import stopping
 
 
 @pytest.mark.parametrize("verdict_seconds", [0, 8])
@@ -13,8 +13,8 @@ def test_the_wait_for_the_controller_does_not_move_a_save_to_another_iteration(
     monkeypatch, saved_at, is_current, verdict_seconds
 ):
     now = 100
-    monkeypatch.setattr(save_timing, "time", SimpleNamespace(time=lambda: now))
-    timing = save_timing.SaveTiming()
+    monkeypatch.setattr(stopping, "time", SimpleNamespace(time=lambda: now))
+    timing = stopping.SaveTiming()
     now = 101
     timing.start_log()
     now += verdict_seconds
@@ -24,8 +24,8 @@ def test_the_wait_for_the_controller_does_not_move_a_save_to_another_iteration(
 @pytest.mark.parametrize(("saved_at", "follows_log"), [(101.046, True), (100.999, False)])
 def test_a_save_just_after_a_log_counts_although_the_file_systems_clock_lags(monkeypatch, saved_at, follows_log):
     now = 100
-    monkeypatch.setattr(save_timing, "time", SimpleNamespace(time=lambda: now))
-    timing = save_timing.SaveTiming()
+    monkeypatch.setattr(stopping, "time", SimpleNamespace(time=lambda: now))
+    timing = stopping.SaveTiming()
     now = 101
     timing.start_log()
     now = 101.05

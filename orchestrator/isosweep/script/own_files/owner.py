@@ -29,7 +29,7 @@ from isosweep.script.own_files.weights_files import (
 )
 
 _CLOCK_SECONDS = 0.02
-"""A file's time may lag the clock by this much."""
+"""How far a file's time may lag the clock."""
 
 
 @dataclass(eq=False)

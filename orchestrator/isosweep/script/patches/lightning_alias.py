@@ -17,17 +17,12 @@ if TYPE_CHECKING:
 _ALIASES = {"pytorch_lightning": "lightning.pytorch", "lightning_fabric": "lightning.fabric"}
 
 
-def install() -> None:
-    """Answer the imports of the older names before any other finder does."""
-    sys.meta_path.insert(0, _AliasImporter())
-
-
 def _real_name(name: str) -> str:
     package, dot, rest = name.partition(".")
     return _ALIASES[package] + dot + rest
 
 
-class _AliasImporter:
+class AliasImporter:
     """Finds and loads a module under an alias, by putting the real module in its place."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:

@@ -10,7 +10,7 @@ from typing import Any
 from isosweep import _compat
 
 Resolver = Callable[[Any], Any]
-"""Gives the path to use in place of one that the script has named."""
+"""A function that gives the path to use in place of one that the script has named."""
 
 
 def patch(holder: Any, *names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

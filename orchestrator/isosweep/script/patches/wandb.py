@@ -27,11 +27,11 @@ class _OpenRun:
     """Holds what the patches know of the trial's run, apart from what the session holds."""
 
     commit_open_row: Callable[[], None] | None = None
-    """Writes the latest row, if W&B is still holding it back."""
+    """The function that writes the latest row, if W&B is still holding it back."""
     resumed_config: Any = None
     """The run's config, while a resumed run is open."""
     resumed_steps: StepMapper | None = None
-    """Gives each row its step, while a resumed run is open."""
+    """The mapper that gives each row its step, while a resumed run is open."""
 
 
 _state = _OpenRun()

@@ -37,10 +37,10 @@ class ProgramCalls:
             "exiting": program_exit.on_exiting,
             "raised": program_exit.on_raised,
             # These come from `script.value_weights` and `script.lightning.weights_recorder`.
-            "weights": folder.weights.on_weights,
-            "lacks_weights": folder.weights.on_lacks_weights,
+            "weights": folder.on_weights,
+            "lacks_weights": lambda: {"answer": not folder.has_weights_for(session.value)},
             "weights_lost": partial(stopper.end_early, session.lose_weights),
-            # These come from `script.fit_session` and `script.lightning.program_hook`.
+            # These come from `script.remote_session` and `script.lightning.program_hook`.
             "plan": self._on_plan,
             "fitting": folder.fits.on_fitting,
             "resumed": session.load_state_dict,
@@ -126,7 +126,7 @@ class ProgramCalls:
     def _wants_weights(self, value: float | None, stage: str | None) -> bool:
         """Return whether the value has become the trial's. Of equal ones, the first counts, or the last if so asked."""
         takes_last = self._session.job.sweep.objective.summary == "last" and stage is not None
-        is_new = takes_last or not self._folder.weights.goes_with(value)
+        is_new = takes_last or not self._folder.has_weights_for(value)
         return value == self._session.value and is_new and not self._session.is_pruned
 
     def _on_plan(self, plan: str, fields: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
-"""Watches, packs and restores a program's SWEEP_CHECKPOINT_DIR, which passes between attempts as a zip file."""
+"""Places, watches, packs and restores a program's SWEEP_CHECKPOINT_DIR, which passes between attempts as a zip file."""
 
+import logging
 import os
 import shutil
 import time
@@ -8,11 +9,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from isosweep.checkpoints import folder_archive
 from isosweep.checkpoints.folder_archive import MANIFEST, Entry
-from isosweep.trial.program.open_files import ListWriters, OpenFiles
-from isosweep.trial.program.read_watch import ReadWatch
+from isosweep.host import host_id
+from isosweep.trial.messages import Job
+from isosweep.trial.program.open_files import OpenFiles, ReadWatch
 
+log = logging.getLogger("isosweep")
+
+_TAKEOVER_SECONDS = 5
 _TRAINER_FOLDER = ".isobatch"
 _IDLE_FACTOR = 20
 """The pause after a scan or a packing, as a multiple of the time that it took."""
@@ -29,7 +36,7 @@ class CheckpointDir:
     Logs travel with the other files, but a new line in one is no change, unless the folder holds nothing else.
     """
 
-    def __init__(self, path: Path, work_dir: Path, attempt: int, list_writers: ListWriters) -> None:
+    def __init__(self, path: Path, work_dir: Path, attempt: int) -> None:
         """Create the folder at `path`. Zip files are written to `work_dir`."""
         path.mkdir()
         self.path = path
@@ -37,7 +44,7 @@ class CheckpointDir:
         """Where the checkpoints of an `isobatch.Trainer` go."""
         self.first_attempt = attempt
         """The attempt in which the folder was last empty."""
-        self.open_files = OpenFiles(path, list_writers)
+        self.open_files = OpenFiles(path)
         self._work_dir = work_dir
         self._scanned: Listing = {}
         self._packed: Listing = {}
@@ -193,6 +200,48 @@ class CheckpointDir:
             if target.is_relative_to(root):
                 return Entry(0, 0, os.path.relpath(self.path / target.relative_to(root), path.parent))
         return _entry_of(path) if path.is_file() else Entry(0, 0, str(target))
+
+
+class CheckpointDirLocation:
+    """Reserves one path for all of a trial's attempts on a machine, since scripts store absolute paths.
+
+    An earlier attempt may still be running here, if its agent is frozen or cut off. It is asked to leave.
+    """
+
+    def __init__(self, job: Job, work_dir: Path) -> None:
+        assert job.tracking is not None
+        self._attempt = job.tracking.attempt
+        self._parent = job.folder / "work" / f"trial-{host_id()}-{job.tracking.run_id}"
+        self._claim_file = self._parent / "claimed-by"
+        self._lock = FileLock(self._parent.with_suffix(".lock"))
+        is_reserved = job.checkpoints is not None and self._reserve()
+        self.path = (self._parent if is_reserved else work_dir) / "folder"
+        """The folder's path, not yet created. `script.patches.lightning` knows it by the run's id and its last name."""
+
+    def is_wanted_by_later_attempt(self) -> bool:
+        """Return whether a later attempt is waiting for the path, which shows that this one's lease has ended."""
+        with suppress(OSError, ValueError):
+            return self._lock.is_locked and int(self._claim_file.read_text()) > self._attempt
+        return False
+
+    def release(self) -> None:
+        """Delete the folder, and free its path."""
+        if self._lock.is_locked:
+            shutil.rmtree(self._parent, ignore_errors=True)
+            Path(self._lock.lock_file).unlink(missing_ok=True)
+            self._lock.release()
+
+    def _reserve(self) -> bool:
+        with suppress(OSError):
+            self._claim_file.write_text(str(self._attempt))
+        try:
+            self._lock.acquire(timeout=_TAKEOVER_SECONDS)
+        except Timeout:
+            log.warning("Warning: a frozen attempt still has SWEEP_CHECKPOINT_DIR here, so this one gets another path.")
+            return False
+        shutil.rmtree(self._parent, ignore_errors=True)
+        self._parent.mkdir(exist_ok=True)
+        return True
 
 
 def _entry_of(file: Path) -> Entry:

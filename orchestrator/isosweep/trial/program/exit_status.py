@@ -6,7 +6,7 @@ from typing import Any
 
 from isosweep.trial.failures import Failure, death
 from isosweep.trial.messages import TrialEnded
-from isosweep.trial.program.process import ProgramProcess
+from isosweep.trial.program.process import SIGNAL_OF_SHELL_STATUS, ProgramProcess
 
 _MAX_ERROR_LENGTH = 2000
 
@@ -62,9 +62,11 @@ class ProgramExit:
     def _status(self) -> int:
         status = self._process.status or 0
         if self._process.has_signalled_itself():  # The wrapper has left no status, so its last Python's counts.
-            status = -signal.SIGKILL if self._python_status is None and self.has_logged else self._python_status or 0
+            if self._python_status is None and self.has_logged:
+                return -signal.SIGKILL
+            status = self._python_status or 0
         # A wrapper may hide Python's status, as `python train.py | tee log` does.
-        return 1 if not status and self._metric_process_has_raised else status
+        return SIGNAL_OF_SHELL_STATUS.get(status, status) or int(self._metric_process_has_raised)
 
     def _error(self) -> Failure:
         """Return the exception that Python has sent. If there is none, or it quotes another's, search the output."""

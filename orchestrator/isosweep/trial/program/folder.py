@@ -1,22 +1,27 @@
 """Decides when a program's SWEEP_CHECKPOINT_DIR goes to the agent, and what goes with it."""
 
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
+from typing import Any
 
+from isosweep.script.connection import RESULT_FILE
 from isosweep.trial.program.checkpoint_dir import CheckpointDir
 from isosweep.trial.program.fits import ProgramFits
-from isosweep.trial.program.process import list_writers
-from isosweep.trial.program.weights import ProgramWeights
 from isosweep.trial.session import TrialSession
 
 
 class ProgramFolder:
-    """Keeps a program's folder in step with the session and with our trainer's saves."""
+    """Keeps a program's folder in step with the session and with our trainer's saves.
+
+    The file of the weights that gave the value is written beside the folder. It joins the trainer's files with the next
+    checkpoint, whose session names it, so that a resumed trial never has a value without its weights.
+    """
 
     def __init__(self, session: TrialSession, path: Path, work_dir: Path) -> None:
         self._session = session
-        self.files = CheckpointDir(path, work_dir, session.run_info.attempt, list_writers)
+        self.files = CheckpointDir(path, work_dir, session.run_info.attempt)
         self.fits = ProgramFits(self.files.trainer_path)
-        self.weights = ProgramWeights(session, path.parent, self.files.trainer_path)
         self._is_saving = False
         """Whether the trainer has begun a save, which may have several files, and has not ended it."""
         self._has_save_failed = False
@@ -38,17 +43,31 @@ class ProgramFolder:
             print(f"[sweep] resumed after iteration {self._restored_iterations}", flush=True)
         self._restored_iterations = 0
 
+    def has_weights_for(self, value: float | None) -> bool:
+        """Return whether the weights that are kept are the ones for that value."""
+        weights = self._session.weights
+        return weights is not None and value is not None and weights["value"] == value
+
+    def on_weights(self, name: str, update: int | None, value: float | None, gave_value: bool) -> None:
+        """Take in a new file of weights, the value that it goes with, and whether it is known to have given that."""
+        self._session.weights = {"name": name, "update": update, "value": value, "gave_value": gave_value}
+        self._delete_other_weights(self.files.path.parent)
+
     def on_saving(self) -> None:
-        """Take note that our trainer has begun a save."""
+        """Take note that our trainer has begun a save, and move a new file of weights among its files."""
         self._is_saving = True
-        self.weights.join_checkpoint()
+        weights = self._session.weights
+        if weights is not None and (file := self.files.path.parent / weights["name"]).exists():
+            with suppress(OSError):  # The save then fails too.
+                self.files.trainer_path.mkdir(exist_ok=True)
+                file.replace(self.files.trainer_path / file.name)
 
     def on_saved(self, has_failed: bool) -> None:
         """Take note that our trainer's save has ended."""
         self._is_saving = False
         self._has_save_failed = has_failed
         if not has_failed or not self.fits.has_checkpoint:
-            self.weights.delete_replaced()
+            self._delete_other_weights(self.files.trainer_path)  # No checkpoint there names them.
         self.files.scan(self._session.state_dict(), now=True)
 
     def scan_between_calls(self, now: bool = False) -> None:
@@ -76,7 +95,7 @@ class ProgramFolder:
         if self._session.job.checkpoints is None:
             return
         try:
-            archive = self.files.pack_result(self.weights.make_result())
+            archive = self.files.pack_result(self._place_result_weights())
         except OSError as error:
             self._session.lose_weights(error.strerror or error)
             return
@@ -91,3 +110,25 @@ class ProgramFolder:
         """
         is_in_doubt = self.fits.is_unfinished and not self._session.is_audited
         return not self._is_saving and (self.fits.has_checkpoint or self._has_save_failed or not is_in_doubt)
+
+    def _place_result_weights(self) -> dict[str, Any] | None:
+        """Move the weights to the top of SWEEP_CHECKPOINT_DIR, under a free name, and return what is known of them."""
+        weights = self._session.weights
+        if weights is None:
+            return None
+        files = [folder / weights["name"] for folder in (self.files.path.parent, self.files.trainer_path)]
+        file = next(filter(Path.exists, files), None)
+        if file is None:
+            return None
+        first_choice = self.files.path / RESULT_FILE
+        choices = (first_choice.with_stem("sweep-" * extra + first_choice.stem) for extra in count())
+        target = next(path for path in choices if not path.exists() and not path.is_symlink())
+        file.replace(target)
+        gave_value = weights["gave_value"] and self.has_weights_for(self._session.value)
+        return {"name": target.name, "update": weights["update"], "gave_value": gave_value}
+
+    def _delete_other_weights(self, folder: Path) -> None:
+        weights = self._session.weights
+        for file in folder.glob("weights-*.ckpt"):
+            if weights is None or file.name != weights["name"]:
+                file.unlink()

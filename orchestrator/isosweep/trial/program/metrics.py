@@ -56,7 +56,8 @@ class ProgramMetrics:
             return False
         if stage is None or present is None:
             return True
-        takes_over = stage == stages.TRAINING and source == OWN_SOURCE and self._is_logged_on_behalf()
+        is_on_behalf = self._session.value_source not in (None, OWN_SOURCE)
+        takes_over = stage == stages.TRAINING and source == OWN_SOURCE and is_on_behalf
         return takes_over or stages.BY_PRECEDENCE.index(stage) >= stages.BY_PRECEDENCE.index(present)
 
     def add_row(
@@ -105,7 +106,8 @@ class ProgramMetrics:
         value = others.pop(self._metric.name, None)
         has_own_value = self._this_run_has_value or self._earlier_run_had_value
         is_stale = has_own_value and value == self._inherited_summary.get(self._metric.name)
-        is_ignored = value is not None and self._ignored_value is not None and _is_same(value, self._ignored_value)
+        ignored = self._ignored_value
+        is_ignored = ignored is not None and (value == ignored or (math.isnan(ignored) and math.isnan(value or 0)))
         if value is not None and not is_stale and not is_ignored:
             self._remember({self._metric.name: value})
             self._add_value(value, is_iteration=False)
@@ -138,9 +140,6 @@ class ProgramMetrics:
             )
         if fix := self._fix_for_missing_metric(is_final):
             yield f"Warning: the sweep's metric is {name!r}, but the program has not logged it. {fix}"
-
-    def _is_logged_on_behalf(self) -> bool:
-        return self._session.value_source not in (None, OWN_SOURCE)
 
     def _change_stage(self, stage: str | None) -> None:
         """Drop the value of a stage that gives way to this one."""
@@ -203,10 +202,6 @@ def _abridged(names: list[str]) -> str:
     if len(quoted) <= 10:
         return ", ".join(quoted)
     return f"{', '.join(quoted[:5])}, {', '.join(quoted[-5:])} and others"
-
-
-def _is_same(first: float, second: float) -> bool:
-    return first == second or (math.isnan(first) and math.isnan(second))
 
 
 def _letters_and_digits(name: str) -> str:

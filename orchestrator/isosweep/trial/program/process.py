@@ -17,7 +17,7 @@ from isosweep.trial.program import warm_start
 
 _MIN_BUSY_CPU_SHARE = 0.02
 """The share of a core above which a program counts as working."""
-_SIGNAL_OF_SHELL_STATUS = {128 + number: -number for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGSEGV)}
+SIGNAL_OF_SHELL_STATUS = {128 + number: -number for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGSEGV)}
 """Python's status -N for each status 128 + N, with which a shell exits when its child dies of signal N."""
 _OUTPUT_TAIL_BYTES = 2**16
 _GROUP_LEADER_SECONDS = 10
@@ -58,7 +58,7 @@ class ProgramProcess:
             pid, wait_status = os.waitpid(self._pid, os.WNOHANG)
             if pid:
                 status = os.waitstatus_to_exitcode(wait_status)
-                self.status = _SIGNAL_OF_SHELL_STATUS.get(status, status)
+                self.status = SIGNAL_OF_SHELL_STATUS.get(status, status)
             else:
                 self._send_due_signals()
         return self.status is not None

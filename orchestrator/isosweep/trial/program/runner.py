@@ -8,7 +8,7 @@ from pathlib import Path
 from isosweep.protocol.agent_api import Cause, Outcome
 from isosweep.trial.messages import Channel, Job, StopRequest, TrialEnded
 from isosweep.trial.program.calls import ProgramCalls
-from isosweep.trial.program.checkpoint_dir_location import CheckpointDirLocation
+from isosweep.trial.program.checkpoint_dir import CheckpointDirLocation
 from isosweep.trial.program.environment import prepare_environment
 from isosweep.trial.program.exit_status import ProgramExit
 from isosweep.trial.program.folder import ProgramFolder

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 import torch.distributed as distributed
-from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
 from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
+from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 
 from isosweep.errors import InputError
@@ -21,50 +21,11 @@ _FIRST_SLURM_PORT = 15000
 _SLURM_PORTS = 10000
 
 
-class PlacedEnvironment(ClusterEnvironment):
-    """Tells Lightning a rank's place. Unlike Lightning's own, it allows machines with unequal numbers of ranks."""
+class _PlacedEnvironment(TorchElasticEnvironment):
+    """Tells Lightning a rank's place, from the variables that `join` has set."""
 
-    def __init__(self, placement: Placement) -> None:
-        self._placement = placement
-
-    @property
-    def creates_processes_externally(self) -> bool:
-        return True
-
-    @property
-    def main_address(self) -> str:
-        if "MASTER_ADDR" in os.environ:
-            return os.environ["MASTER_ADDR"]
-        return SLURMEnvironment.resolve_root_node_address(os.environ["SLURM_STEP_NODELIST"])
-
-    @property
-    def main_port(self) -> int:
-        if "MASTER_PORT" in os.environ:
-            return int(os.environ["MASTER_PORT"])
-        step = 100 * int(os.environ["SLURM_JOB_ID"]) + int(os.environ["SLURM_STEP_ID"])
-        return _FIRST_SLURM_PORT + step % (_SLURM_PORTS - 1)
-
-    @staticmethod
-    def detect() -> bool:
-        return False
-
-    def world_size(self) -> int:
-        return self._placement.world_size
-
-    def global_rank(self) -> int:
-        return self._placement.rank
-
-    def local_rank(self) -> int:
-        return self._placement.local_rank
-
-    def node_rank(self) -> int:
-        return self._placement.node_rank
-
-    def set_world_size(self, size: int) -> None:
-        """Do nothing, since the launcher has decided it."""
-
-    def set_global_rank(self, rank: int) -> None:
-        """Do nothing, since the launcher has decided it."""
+    def validate_settings(self, num_devices: int, num_nodes: int) -> None:
+        """Allow machines with unequal numbers of ranks, which Lightning would refuse."""
 
 
 def trainer_arguments(job: Job) -> dict[str, Any]:
@@ -73,7 +34,7 @@ def trainer_arguments(job: Job) -> dict[str, Any]:
     device = torch.device("cuda", 0) if job.resources.gpus else torch.device("cpu")
     # Lightning looks a rank's device up by its local rank.
     devices = [device] * (job.placement.local_rank + 1)
-    strategy = DDPStrategy(parallel_devices=devices, cluster_environment=PlacedEnvironment(job.placement))
+    strategy = DDPStrategy(parallel_devices=devices, cluster_environment=_PlacedEnvironment())
     return {"strategy": strategy, "devices": 1}
 
 
@@ -83,10 +44,9 @@ def join(job: Job) -> Job:
     Raises `InputError` if the ranks were given different settings.
     """
     assert job.placement is not None
-    place = PlacedEnvironment(job.placement)
-    os.environ.update(MASTER_ADDR=place.main_address, MASTER_PORT=str(place.main_port))
+    _set_torchrun_variables(job.placement)
     backend = "nccl" if job.resources.gpus else "gloo"
-    distributed.init_process_group(backend, rank=place.global_rank(), world_size=place.world_size())
+    distributed.init_process_group(backend, rank=job.placement.rank, world_size=job.placement.world_size)
     host_group = distributed.new_group(backend="gloo")
 
     settings = (job.sweep.keys_that_decide_results, job.params)
@@ -101,6 +61,17 @@ def join(job: Job) -> Job:
         return job
     size, _ = checkpoints[0]
     return replace(job, resume_from=_copy_from_rank_zero(job, size, host_group))
+
+
+def _set_torchrun_variables(place: Placement) -> None:
+    """Describe this rank as torchrun does, also if srun has started it."""
+    os.environ.update(RANK=str(place.rank), WORLD_SIZE=str(place.world_size))
+    os.environ.update(LOCAL_RANK=str(place.local_rank), GROUP_RANK=str(place.node_rank))
+    if "MASTER_ADDR" not in os.environ:
+        os.environ["MASTER_ADDR"] = SLURMEnvironment.resolve_root_node_address(os.environ["SLURM_STEP_NODELIST"])
+    if "MASTER_PORT" not in os.environ:
+        step = 100 * int(os.environ["SLURM_JOB_ID"]) + int(os.environ["SLURM_STEP_ID"])
+        os.environ["MASTER_PORT"] = str(_FIRST_SLURM_PORT + step % (_SLURM_PORTS - 1))
 
 
 def _gather(item: Any, group: Any) -> list[Any]:
