@@ -12,7 +12,6 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, default_collate
 
 from isobatch import _compat, rng
-from isobatch.attributes import contents
 from isobatch.attributes.tracker import generators_in
 from isobatch.batches.splitter import split_evenly
 from isobatch.data_order import DataOrder, ResumePosition, set_batch_sampler_epoch
@@ -290,7 +289,7 @@ class _BatchDataset(Dataset[Any]):
         if not self._is_random:
             own_states = self._own_states()
             examples, has_drawn = rng.call_and_detect_draws(lambda: self._load_examples(indices))
-            if not has_drawn and contents.are_equal_states(self._own_states(), own_states):
+            if not has_drawn and rng.are_equal_states(self._own_states(), own_states):
                 return examples
             if not isinstance(examples, list):  # `__getitems__` makes the batch itself, so rows cannot be taken apart.
                 self._seed(rng.key_of(key, first_row))
@@ -305,10 +304,10 @@ class _BatchDataset(Dataset[Any]):
     def _seed(self, key: int) -> None:
         rng.seed(key)
         for index, generator in enumerate(self._generators or ()):
-            contents.seed_generator(generator, rng.key_of(key, index))
+            rng.seed_generator(generator, rng.key_of(key, index))
 
     def _own_states(self) -> list[Any]:
-        return [contents.generator_state(generator) for generator in self._generators or ()]
+        return [rng.generator_state(generator) for generator in self._generators or ()]
 
     @contextmanager
     def _preserving_own_generators(self) -> Iterator[None]:
@@ -319,7 +318,7 @@ class _BatchDataset(Dataset[Any]):
             yield
         finally:
             for generator, state in zip(self._generators, states, strict=True):
-                contents.set_generator_state(generator, state)
+                rng.set_generator_state(generator, state)
 
     def _load_examples(self, indices: list[Any]) -> Any:
         load_many = getattr(self.dataset, "__getitems__", None) if self.batched else None

@@ -1,4 +1,4 @@
-"""Seeds, saves and isolates the host's global random number generators: Python's, NumPy's and torch's."""
+"""Seeds, saves and isolates random number generators: Python's, NumPy's and torch's global ones, and any other."""
 
 import ctypes
 import random
@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from isobatch.keyed import mix
 
@@ -125,6 +126,48 @@ def call_and_detect_draws(function: Callable[[], T]) -> tuple[T, bool]:
 
 def _draw_from_each_generator() -> tuple[float, ...]:
     return random.random(), np.random.random(), torch.rand((), dtype=torch.float64, device="cpu").item()
+
+
+def is_generator(value: Any) -> bool:
+    """Return whether it is a random number generator that has a state."""
+    is_pythons = type(value) is random.Random  # A subclass, such as `SystemRandom`, may have no state.
+    return is_pythons or isinstance(value, torch.Generator | np.random.Generator | np.random.RandomState)
+
+
+def generator_state(generator: Any) -> Any:
+    """Return the state, as tensors, arrays and plain values."""
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    """Give the generator what `generator_state` returned."""
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif not isinstance(generator, torch.Generator) or len(generator.get_state()) == len(state):
+        generator.set_state(state)  # On another kind of device, torch's state has another length.
+
+
+def are_equal_states(first: Any, second: Any) -> bool:
+    """Return whether two results of `generator_state`, or two lists of them, are equal."""
+    if isinstance(first, dict):
+        return are_equal_states(list(first.values()), list(second.values()))
+    if isinstance(first, list | tuple):
+        return all(map(are_equal_states, first, second))
+    return bool((first == second).all() if isinstance(first, Tensor | np.ndarray) else first == second)
+
+
+def seed_generator(generator: Any, key: int) -> None:
+    """Seed a generator of any kind."""
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(key).state
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(key)
+    else:
+        generator.seed(key)
 
 
 class RngStream:

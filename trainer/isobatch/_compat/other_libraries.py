@@ -1,32 +1,29 @@
 """Uses the private names of torchmetrics, torchaudio and transformers."""
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
-
-if TYPE_CHECKING:
-    from torchmetrics import Metric
 
 # torchmetrics
 
 
-def set_forward_result(metric: "Metric", result: Any) -> None:
+def set_forward_result(metric: Any, result: Any) -> None:
     """Replace the result of the metric's latest call, which is what Lightning logs for the step."""
     metric._forward_cache = result
 
 
-def set_metric_state(metric: "Metric", state: dict[str, Any], update_count: int) -> None:
+def set_metric_state(metric: Any, state: dict[str, Any], update_count: int) -> None:
     """Give the metric a saved `metric_state` and `update_count`."""
     vars(metric).update(state, _update_count=update_count, _computed=None)
 
 
-def metric_reductions(metric: "Metric") -> dict[str, Any]:
+def metric_reductions(metric: Any) -> dict[str, Any]:
     """Return the function that combines the ranks' values of each of the metric's states, or None if there is none."""
     return metric._reductions
 
 
-def merge_metric_state(metric: "Metric", state: dict[str, Any]) -> None:
+def merge_metric_state(metric: Any, state: dict[str, Any]) -> None:
     """Merge another `metric_state` into the metric's own. The public `merge_state` refuses many metrics."""
     metric._reduce_states(state)
 

@@ -5,12 +5,9 @@ import threading
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-
-if TYPE_CHECKING:
-    pass
 
 _RANDOM_KEY_NAME = "Fake"
 """A dispatch key that has no kernels, lies below autograd, and is no backend's.

@@ -6,15 +6,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial, partialmethod
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
-if TYPE_CHECKING:
-    pass
+from isobatch import patching
 
 buffer_dict: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 """Return the dict in which a layer keeps its own buffers. Changing the dict changes the layer."""
@@ -176,15 +175,9 @@ def _call_wrapper(group: Any, wrapper: Callable[..., Any], method: Any, /, *args
     return wrapper(method, group, *args, **kwargs)
 
 
-@contextmanager
-def replacing_functional(name: str, function: Callable[..., Any]) -> Iterator[None]:
+def replacing_functional(name: str, function: Callable[..., Any]) -> AbstractContextManager[None]:
     """Replace a function of `torch.nn.functional` for a block. Torch's layers look it up there at each call."""
-    previous = getattr(nn.functional, name)
-    setattr(nn.functional, name, function)
-    try:
-        yield
-    finally:
-        setattr(nn.functional, name, previous)
+    return patching.replaced(nn.functional, name, function)
 
 
 def tensor_version(tensor: Tensor) -> int:

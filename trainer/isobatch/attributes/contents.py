@@ -6,7 +6,6 @@ import dis
 import inspect
 import io
 import queue
-import random
 import sys
 import types
 import zlib
@@ -53,49 +52,6 @@ def is_tool(value: Any) -> bool:
     return _is_tool_class(object_class)
 
 
-def is_generator(value: Any) -> bool:
-    """Return whether it is a random number generator that has a state."""
-    return isinstance(value, torch.Generator | np.random.Generator | np.random.RandomState) or (
-        type(value) is random.Random
-    )
-
-
-def generator_state(generator: Any) -> Any:
-    """Return the state, as tensors, arrays and plain values."""
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def set_generator_state(generator: Any, state: Any) -> None:
-    """Give the generator what `generator_state` returned."""
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    elif not isinstance(generator, torch.Generator) or len(generator.get_state()) == len(state):
-        generator.set_state(state)  # On another kind of device, torch's state has another length.
-
-
-def are_equal_states(first: Any, second: Any) -> bool:
-    """Return whether two results of `generator_state`, or two lists of them, are equal."""
-    if isinstance(first, dict):
-        return are_equal_states(list(first.values()), list(second.values()))
-    if isinstance(first, list | tuple):
-        return all(map(are_equal_states, first, second))
-    return bool((first == second).all() if isinstance(first, Tensor | np.ndarray) else first == second)
-
-
-def seed_generator(generator: Any, seed: int) -> None:
-    """Seed a generator of any kind."""
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(seed).state
-    elif isinstance(generator, torch.Generator):
-        generator.manual_seed(seed)
-    else:
-        generator.seed(seed)
-
-
 def has_attributes(value: Any) -> bool:
     """Return whether it is an object whose state is in its attributes."""
     object_class: Any = type(value)
@@ -129,18 +85,6 @@ def set_attribute(value: Any, name: str, item: Any) -> None:
         object.__setattr__(value, name, item)
     else:
         vars(value)[name] = item
-
-
-def refill(container: Any, items: Any) -> None:
-    """Replace the contents of a dict, a list, a deque or a set."""
-    container.clear()
-    if isinstance(container, dict):
-        for key, item in items.items():
-            container[key] = item
-    elif isinstance(container, set):
-        container.update(items)
-    else:
-        container.extend(items)
 
 
 def overwrite(target: Any, values: Any) -> None:

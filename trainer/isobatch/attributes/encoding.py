@@ -20,7 +20,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from isobatch import libraries, rng
 from isobatch.attributes import contents
+from isobatch.batches import containers
 
 PLAIN_TYPES = frozenset({bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
 MISSING: Any = object()
@@ -69,7 +71,7 @@ class KnownObjects:
             is_standard = contents.package_of(found) in sys.stdlib_module_names
             return found if not is_standard or found in _STANDARD_CLASSES or _has_dict(found) else MISSING
         if isinstance(found, types.FunctionType) and found.__module__.partition(".")[0] not in sys.stdlib_module_names:
-            is_users = "-packages/" not in found.__code__.co_filename
+            is_users = not libraries.is_installed(found.__code__.co_filename)
             return found if is_users or found.__module__ == "torch.nn.functional" else MISSING
         is_operator = isinstance(found, types.BuiltinFunctionType) and str(found.__module__).startswith("torch")
         return found if is_operator else MISSING
@@ -150,7 +152,7 @@ class Encoder:
         left_out_before = len(self.left_out)
         if contents.is_array(value):
             encoded = self._encode_new_array(value)
-        elif contents.is_generator(value):
+        elif rng.is_generator(value):
             encoded = _encode_generator(value)
         else:
             encoded = self._encode_holder(value)
@@ -296,7 +298,7 @@ class Decoder:
                 generator = np.random.RandomState()
             case _:
                 generator = random.Random()
-        contents.set_generator_state(generator, encoded["state"])
+        rng.set_generator_state(generator, encoded["state"])
         return generator
 
     def _decode_instance(self, encoded: dict[str, Any], present: Any) -> Any:
@@ -319,9 +321,9 @@ class Decoder:
             value = self._make_empty(object_class, encoded)
         self._decoded[encoded["number"]] = value  # What it holds may refer back to it.
         if encoded["kind"] == "sequence":
-            contents.refill(value, self.decode_items(encoded["items"], value))
+            containers.refill(value, self.decode_items(encoded["items"], value))
         elif encoded["kind"] == "dict":
-            contents.refill(value, self.decode_pairs(encoded["items"], value))
+            containers.refill(value, self.decode_pairs(encoded["items"], value))
         else:
             attributes = self.decode_pairs(list(encoded["attributes"].items()), contents.all_attributes(value))
             for name, item in attributes.items():
@@ -348,11 +350,11 @@ class Decoder:
 
 
 def _encode_generator(generator: Any) -> dict[str, Any]:
-    libraries = {torch.Generator: "torch", np.random.Generator: "numpy", np.random.RandomState: "RandomState"}
+    names = {torch.Generator: "torch", np.random.Generator: "numpy", np.random.RandomState: "RandomState"}
     return {
         "kind": "generator",
-        "library": libraries.get(type(generator), "random"),
-        "state": copy.deepcopy(contents.generator_state(generator)),
+        "library": names.get(type(generator), "random"),
+        "state": copy.deepcopy(rng.generator_state(generator)),
         "is_on_host": not isinstance(generator, torch.Generator) or generator.device.type == "cpu",
     }
 

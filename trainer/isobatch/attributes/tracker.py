@@ -16,10 +16,12 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from isobatch import _compat
+from isobatch import _compat, rng
 from isobatch.attributes import contents
 from isobatch.attributes.encoding import MISSING, PLAIN_TYPES, Decoder, Encoder, KnownObjects
-from isobatch.batches.objects import is_from_library
+from isobatch.batches import containers
+from isobatch.batches.objects import is_lazy
+from isobatch.libraries import is_from_library
 
 _MAX_ITEMS_ENTERED = 5000
 """A larger container of data is compared item by item, but the items themselves are not looked into."""
@@ -99,7 +101,7 @@ class AttributeTracker:
                 self._tracked[path] = _Tracked(item, read, held, type(item), is_data)
             elif self._tracks_arrays and (fingerprint := contents.fingerprint(item)) is not None:
                 self._fingerprints[path] = fingerprint
-            if not contents.is_array(item) and not contents.is_generator(item):
+            if not contents.is_array(item) and not rng.is_generator(item):
                 waiting.extend(
                     (child_path, child, is_data) for child_path, child in _children(path, item, held, is_data)
                 )
@@ -161,14 +163,13 @@ class AttributeTracker:
             is_sampled = self._checked_bytes + size > _MAX_CHECKED_BYTES
             self._checked_bytes += 0 if is_sampled else size
             return lambda: contents.checksum(value, is_sampled)
-        if contents.is_generator(value):
-            return lambda: contents.generator_state(value)
+        if rng.is_generator(value):
+            return lambda: rng.generator_state(value)
         if isinstance(value, dict):
             return lambda: dict(value)
         if contents.is_sequence(value):
             return lambda: list(value)
-        is_lazy = hasattr(type(value), "has_uninitialized_params") and value.has_uninitialized_params()
-        if not contents.has_attributes(value) or is_lazy:
+        if not contents.has_attributes(value) or is_lazy(value):
             return None
         libraries = ("lightning", "torchmetrics") if is_layer else ("lightning",)
         return lambda: contents.own_attributes(value, libraries)
@@ -180,7 +181,7 @@ class AttributeTracker:
             self.unsaved.append(path)
             return {}
         held = tracked.read()
-        if contents.is_generator(value):  # It is always saved, since it may have been given no seed.
+        if rng.is_generator(value):  # It is always saved, since it may have been given no seed.
             return {"state": held}
         if contents.is_array(value):
             if held == tracked.original:
@@ -245,7 +246,7 @@ def generators_in(value: Any) -> list[Any]:
     """Return the random number generators that an object holds, at any depth."""
     tracker = AttributeTracker(tracks_arrays=False)
     tracker.track("", value)
-    return list(filter(contents.is_generator, tracker.objects()))
+    return list(filter(rng.is_generator, tracker.objects()))
 
 
 def _restore(
@@ -253,8 +254,8 @@ def _restore(
 ) -> None:
     """Give one object what it first held, with the change. A tensor that had not changed is taken not to have now."""
     value = tracked.value
-    if contents.is_generator(value):
-        contents.set_generator_state(value, change["state"] if change else tracked.original)
+    if rng.is_generator(value):
+        rng.set_generator_state(value, change["state"] if change else tracked.original)
         return
     if contents.is_array(value):
         if change is not None:
@@ -264,7 +265,7 @@ def _restore(
     if change is None and _has_same_items(held, tracked.original):
         return
     if isinstance(held, list):
-        contents.refill(value, decoder.decode_items(change["items"], held) if change else tracked.original)
+        containers.refill(value, decoder.decode_items(change["items"], held) if change else tracked.original)
         return
 
     wanted = dict(tracked.original)
@@ -277,7 +278,7 @@ def _restore(
         if change.get("order"):
             wanted = {key: wanted[key] for key in decoder.decode_items(change["order"], None) if key in wanted}
     if isinstance(value, dict):
-        contents.refill(value, wanted)
+        containers.refill(value, wanted)
         return
     for name, item in wanted.items():
         contents.set_attribute(value, name, item)

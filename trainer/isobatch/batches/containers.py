@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequenc
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from isobatch.batches import objects
@@ -24,32 +25,30 @@ def tensors(node: Any) -> Iterator[Tensor]:
             yield from tensors(child)
 
 
-def leaves(node: Any) -> Iterator[Any]:
-    """Yield everything in `node` that is no container."""
-    items = children(node)
-    if items is None:
+def leaves(node: Any, is_leaf: Callable[[Any], bool] | None = None) -> Iterator[Any]:
+    """Yield everything in `node` that is no container, or with `is_leaf` the outermost nodes that it accepts."""
+    if is_leaf is not None and is_leaf(node):
         yield node
-    else:
+    elif (items := children(node)) is not None:
         for child in items.values():
-            yield from leaves(child)
+            yield from leaves(child, is_leaf)
+    elif is_leaf is None:
+        yield node
+
+
+def map_leaves(node: Any, function: Callable[[Any], Any], is_leaf: Callable[[Any], bool] | None = None) -> Any:
+    """Return `node` in new containers of the same types, with `function` applied to each of its `leaves`."""
+    if is_leaf is not None and is_leaf(node):
+        return function(node)
+    items = children(node)
+    if items is None and is_leaf is None:
+        return function(node)
+    return rebuild(node, [map_leaves(item, function, is_leaf) for item in items.values()]) if items else node
 
 
 def map_tensors(node: Any, function: Callable[[Tensor], Tensor]) -> Any:
     """Return `node` in new containers of the same types, with `function` applied to each tensor."""
-    if isinstance(node, Tensor):
-        return function(node)
-    items = children(node)
-    if not items:
-        return node
-    return rebuild(node, [map_tensors(item, function) for item in items.values()])
-
-
-def map_leaves(node: Any, function: Callable[[Any], Any]) -> Any:
-    """Return `node` in new containers of the same types, with `function` applied to everything that is no container."""
-    items = children(node)
-    if items is None:
-        return function(node)
-    return rebuild(node, [map_leaves(item, function) for item in items.values()]) if items else node
+    return map_leaves(node, function, torch.is_tensor)
 
 
 def children(node: Any) -> dict[Any, Any] | None:
@@ -82,6 +81,18 @@ def rebuild(node: Any, values: Sequence[Any]) -> Any:
     for key, value in items.items():
         clone[key] = value
     return clone
+
+
+def refill(container: Any, items: Any) -> None:
+    """Replace the contents of a dict, a list, a deque or a set."""
+    container.clear()
+    if isinstance(container, dict):
+        for key, item in items.items():
+            container[key] = item
+    elif isinstance(container, set):
+        container.update(items)
+    else:
+        container.extend(items)
 
 
 def child_path(path: str, node: Any, key: Any) -> str:

@@ -27,15 +27,15 @@ class _TooDeep(Exception):
     """The object refers to itself, or to far more than data."""
 
 
-def is_from_library(object_class: type) -> bool:
-    """Return whether the class comes from an installed package."""
-    return "-packages/" in (getattr(sys.modules.get(object_class.__module__), "__file__", None) or "")
-
-
 def is_plain_object(value: Any) -> bool:
     """Return whether the value may hold a model's state in its attributes."""
     object_class: Any = type(value)
     return _is_plain_class(object_class) and hasattr(value, "__dict__")
+
+
+def is_lazy(layer: Any) -> bool:
+    """Return whether the layer is still to be set up by its first call."""
+    return hasattr(type(layer), "has_uninitialized_params") and layer.has_uninitialized_params()
 
 
 def holds_data(value: Any) -> bool:

@@ -12,9 +12,8 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
-from torchmetrics import Metric
 
-from isobatch import precision
+from isobatch import libraries, precision
 from isobatch.batches.batch import Batch
 from isobatch.dependence import ModeRejected
 from isobatch.distributed import Ranks, join_shards
@@ -96,7 +95,7 @@ class LayersMode:
         ranks = self._ranks
         splitter = self._splitter
         splitter.has_begun_backward = splitter.has_new_cut = False
-        metrics = {name: layer for name, layer in runner.layers.items() if isinstance(layer, Metric)}
+        metrics = libraries.metrics_among(runner.layers)
         metric_states = Snapshot(metrics) if ranks.rank and not runner.options.hides_ranks else None
         runner.start_batch(is_split=False)
         with ranks.failing_together():

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from isobatch.batches import containers
-from isobatch.engine.optimizer_step import OptimizerStepMemory, copy_for_dummies
+from isobatch.engine.optimizer_step import OptimizerStepMemory, state_bytes_after_step
 from isobatch.memory import total_bytes
 from isobatch.step.runner import StepRunner
 from isobatch.units import format_bytes
@@ -115,11 +115,9 @@ def _state_bytes_after_one_step(optimizer: Optimizer, group: dict[str, Any], par
         with torch.inference_mode(False):
             dummy = nn.Parameter(torch.zeros_like(parameter))
             dummy.grad = torch.ones_like(parameter)
-            clone = copy_for_dummies(optimizer, group, [dummy])
-            type(clone).step(clone)
+            return state_bytes_after_step(optimizer, group, [dummy])
     except Exception:  # It wraps another, or needs a closure, sparse gradients or more memory.
         return 2 * parameter.nbytes
-    return total_bytes(containers.tensors(list(clone.state.values())))
 
 
 def _savings_by_remedy(breakdown: MemoryBreakdown, module: nn.Module) -> dict[str, float]:

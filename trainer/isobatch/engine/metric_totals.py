@@ -11,15 +11,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchmetrics import CatMetric, Metric
-from torchmetrics.utilities.data import dim_zero_max, dim_zero_min, dim_zero_sum
 
 from isobatch import _compat
 from isobatch.batches import containers
 from isobatch.distributed import Ranks
+from isobatch.libraries import Metric, is_metric, loaded, metrics_among
 
-_COMBINATIONS: dict[Any, Any] = {dim_zero_sum: torch.add, dim_zero_max: torch.maximum, dim_zero_min: torch.minimum}
-"""How two ranks' totals combine, by the state's `dist_reduce_fx`."""
+_COMBINATIONS = {"dim_zero_sum": torch.add, "dim_zero_max": torch.maximum, "dim_zero_min": torch.minimum}
+"""The function that combines two ranks' totals, by the name of torchmetrics' `dist_reduce_fx` for that state."""
 
 
 @dataclass
@@ -34,7 +33,7 @@ class MetricTotals:
     """Remembers the state of the metrics among `layers` before a batch, which is the same on all ranks."""
 
     def __init__(self, layers: Mapping[str, nn.Module]) -> None:
-        self._metrics = {name: layer for name, layer in layers.items() if isinstance(layer, Metric)}
+        self._metrics = metrics_among(layers)
         self._before = {name: _copy_state(metric) for name, metric in self._metrics.items()}
 
     def names_that_cannot_be_added(self) -> list[str]:
@@ -66,24 +65,30 @@ def _copy_state(metric: Metric) -> _State:
     return _State(totals, metric.update_count)
 
 
+def _combinations(metric: Metric) -> dict[str, Any]:
+    """Return the function that combines two ranks' values of each of the metric's totals, or None if there is none."""
+    known = {loaded("torchmetrics.utilities.data", name): function for name, function in _COMBINATIONS.items()}
+    return {key: known.get(reduction) for key, reduction in _compat.metric_reductions(metric).items()}
+
+
 def _can_be_added(metric: Metric) -> bool:
     """Return whether each total is a sum or an extreme, or a list for which it is no matter how the rows are cut."""
-    hides_lists = type(metric).__module__.startswith("torchmetrics") and not isinstance(metric, CatMetric)
-    reductions = _compat.metric_reductions(metric)
+    hides_lists = type(metric).__module__.startswith("torchmetrics") and not is_metric(metric, "CatMetric")
+    combinations = _combinations(metric)
     return all(
-        reductions[key] in _COMBINATIONS and total.dtype != torch.bool if isinstance(total, Tensor) else hides_lists
+        combinations[key] and total.dtype != torch.bool if isinstance(total, Tensor) else hides_lists
         for key, total in metric.metric_state.items()
     )
 
 
 def _additions(metric: Metric, before: _State) -> _State:
     """Return what this rank's rows have added to the metric, on the host."""
-    reductions = _compat.metric_reductions(metric)
+    combinations = _combinations(metric)
     added: dict[str, Any] = {}
     for key, total in metric.metric_state.items():
         if not isinstance(total, Tensor):
             added[key] = total[len(before.totals[key]) :]
-        elif reductions[key] is dim_zero_sum:
+        elif combinations[key] is torch.add:
             added[key] = total - before.totals[key]
         else:
             added[key] = total
@@ -93,13 +98,13 @@ def _additions(metric: Metric, before: _State) -> _State:
 
 def _set_sum(metric: Metric, before: _State, additions: list[_State]) -> None:
     """Give the metric its state before the batch, and then each rank's additions in turn."""
-    reductions = _compat.metric_reductions(metric)
+    combinations = _combinations(metric)
     list_device = "cpu" if metric.compute_on_cpu else metric.device
     totals = {}
     for key, total in before.totals.items():
         parts = [each.totals[key] for each in additions]
         if isinstance(total, Tensor):
-            totals[key] = reduce(_COMBINATIONS[reductions[key]], [part.to(total.device) for part in parts], total)
+            totals[key] = reduce(combinations[key], [part.to(total.device) for part in parts], total)
         else:
             items = [item for part in parts for item in part]
             totals[key] = total + containers.map_tensors(items, lambda tensor: tensor.to(list_device))

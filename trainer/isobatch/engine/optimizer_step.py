@@ -106,18 +106,18 @@ class OptimizerStepMemory:
         return self._costs[key]
 
 
-def copy_for_dummies(optimizer: Optimizer, options: dict[str, Any], dummies: list[Tensor]) -> Optimizer:
-    """Return a copy of the optimizer that has only these parameters. Step it with `type(copy).step(copy)`.
+def state_bytes_after_step(optimizer: Optimizer, options: dict[str, Any], dummies: list[Tensor]) -> int:
+    """Step a copy of the optimizer on dummy parameters that have gradients, and return the size of its state.
 
-    A scheduler sets `step` on the instance, and that one would step the real optimizer. So would the copy of an
-    optimizer that wraps another, for which this raises a `TypeError`.
+    Raises a `TypeError` for an optimizer that wraps another, since its copy would step the real one.
     """
     copy = _compat.copy_optimizer_without_hooks(optimizer)
     if any(isinstance(value, Optimizer) for value in vars(copy).values()):
         raise TypeError("The optimizer wraps another.")
     copy.state = defaultdict(dict)
     copy.param_groups = [{**options, "params": dummies}]
-    return copy
+    type(copy).step(copy)  # A scheduler sets `step` on the instance, and that one would step the real optimizer.
+    return total_bytes(containers.tensors(list(copy.state.values())))
 
 
 def _trained_sizes(group: dict[str, Any]) -> list[int]:
@@ -150,9 +150,7 @@ def _step_dummies(optimizer: Optimizer, options: dict[str, Any], count: int) -> 
     for _ in range(count):
         dummies.append(nn.Parameter(torch.ones(_DUMMY_SHAPE, dtype=torch.float32, device="cpu")))
         dummies[-1].grad = torch.ones_like(dummies[-1])
-    copy = copy_for_dummies(optimizer, options, dummies)
     counter = CpuMemory(limit=None)
     with counter.watch(list, measure=True):
-        type(copy).step(copy)
-    state_bytes = total_bytes(containers.tensors(list(copy.state.values())))
+        state_bytes = state_bytes_after_step(optimizer, options, dummies)
     return state_bytes / _DUMMY_BYTES, (counter.peak() - state_bytes) / _DUMMY_BYTES

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from lightning.pytorch import LightningModule
 from torch import nn
 
-from isobatch.batches.objects import is_from_library
+from isobatch.libraries import is_from_library
 
 
 def is_cache(path: str, layers: Mapping[str, nn.Module]) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice, product
 from typing import Any
 
@@ -36,7 +37,8 @@ class Arguments:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], batch_rows: int) -> None:
         self._arguments = (args, kwargs)
         self._batch_rows = batch_rows
-        self.fields = [field for value in (*args, *kwargs.values()) for field in self._fields(value)]
+        values = (*args, *kwargs.values())
+        self.fields = [field for value in values for field in containers.leaves(value, self._is_field)]
         self._shapes = [field_rows.lengths_of(field) for field in self.fields]
 
     def row_counts(self) -> list[int]:
@@ -102,8 +104,8 @@ class Arguments:
     def _with_fields(self, fields: Sequence[Any]) -> tuple[Any, Any]:
         remaining = iter(fields)
         args, kwargs = self._arguments
-        new_args = tuple(self._replace_fields(value, remaining) for value in args)
-        return new_args, {name: self._replace_fields(value, remaining) for name, value in kwargs.items()}
+        with_next_fields = partial(containers.map_leaves, function=lambda _: next(remaining), is_leaf=self._is_field)
+        return tuple(map(with_next_fields, args)), {name: with_next_fields(value) for name, value in kwargs.items()}
 
     def _is_field(self, node: Any) -> bool:
         if isinstance(node, Tensor):
@@ -116,21 +118,6 @@ class Arguments:
         holds_batches = all(isinstance(item, Tensor) and item.shape[:1] == (self._batch_rows,) for item in node)
         holds_data = next(containers.tensors(node), None) is not None
         return len(node) == self._batch_rows and holds_data and not holds_batches
-
-    def _fields(self, node: Any) -> Iterator[Any]:
-        if self._is_field(node):
-            yield node
-        else:
-            for item in (containers.children(node) or {}).values():
-                yield from self._fields(item)
-
-    def _replace_fields(self, node: Any, fields: Iterator[Any]) -> Any:
-        if self._is_field(node):
-            return next(fields)
-        items = containers.children(node)
-        if items is None:
-            return node
-        return containers.rebuild(node, [self._replace_fields(item, fields) for item in items.values()])
 
 
 def _possible_axes(shape: tuple[int, ...], row_count: int) -> list[RowAxis | None]:

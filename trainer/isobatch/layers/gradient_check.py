@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,48 +19,38 @@ _FLOOR = 0.01
 class GradientCheck:
     """Backpropagates a made-up loss. The second way is subtracted from the first, on the parameters themselves.
 
-    It is a context manager, which sets the parameters' own gradients aside.
+    The caller must set the gradients of `parameters` aside first.
     """
 
     def __init__(self, parameters: Sequence[Tensor], output_axes: OutputAxes) -> None:
         trained = (parameter for parameter in parameters if parameter.requires_grad and parameter.is_leaf)
-        self._parameters = list(dict.fromkeys(trained))
+        self.parameters = list(dict.fromkeys(trained))
         self._output_axes = output_axes
         self._sign = 1
         self._first_norms: list[float] = []
         self._input_squares = {1: 0.0, -1: 0.0}
 
-    def __enter__(self) -> Self:
-        self._own_gradients = [parameter.grad for parameter in self._parameters]
-        for parameter in self._parameters:
-            parameter.grad = None
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        for parameter, gradient in zip(self._parameters, self._own_gradients, strict=True):
-            parameter.grad = gradient
-
     def add(self, inputs: list[Tensor], leaves: list[Any]) -> None:
         """Backpropagate one part, given its inputs that need a gradient and the leaves of its output."""
         with_rows = (leaf for leaf, axis in zip(leaves, self._output_axes, strict=True) if axis is not None)
         terms = [leaf.float().asinh().sum() for leaf in with_rows if isinstance(leaf, Tensor) and leaf.requires_grad]
-        if not terms or not (self._parameters or inputs):
+        if not terms or not (self.parameters or inputs):
             return
         # The graph may reach into the real step's, through a weight that was computed there.
         loss = self._sign * torch.stack(terms).sum()
-        loss.backward(inputs=[*self._parameters, *inputs], retain_graph=True)
+        loss.backward(inputs=[*self.parameters, *inputs], retain_graph=True)
         self._input_squares[self._sign] += math.fsum(norm * norm for norm in _norms(inputs))
 
     def start_second_way(self) -> None:
         """Have later parts subtracted."""
-        self._first_norms = _norms(self._parameters)
+        self._first_norms = _norms(self.parameters)
         self._sign = -1
 
     def agrees(self, tolerance: Tolerance) -> bool:
         """Return False if the two ways differ by more than rounding, in any parameter or in the inputs."""
         allowed = max(_MIN_TOLERANCE, 4 * tolerance.gradient)
         floor = _FLOOR * math.hypot(*self._first_norms)
-        pairs = zip(_norms(self._parameters), self._first_norms, strict=True)
+        pairs = zip(_norms(self.parameters), self._first_norms, strict=True)
         if any(difference > allowed * (norm + floor) for difference, norm in pairs):
             return False
         first, second = (math.sqrt(self._input_squares[sign]) for sign in (1, -1))

@@ -21,7 +21,7 @@ from isobatch.memory import is_out_of_memory, unless_out_of_memory
 from isobatch.randomness.draws import Part, RowAxes, find_row_axes, has_merged_axis
 from isobatch.step.observer import Observation, Observer, find_mixing
 from isobatch.step.row_flow import RowFlow, sample_rows
-from isobatch.step.snapshot import Snapshot, copy_changes
+from isobatch.step.snapshot import Snapshot, copy_changes, without_gradients
 from isobatch.step.trace import CodePath, Trace
 from isobatch.step.values import EXACT, Tolerance
 
@@ -182,7 +182,8 @@ class IndependenceCheck:
         """Return False if the parts give other gradients. If none can be computed here, the audit is left to tell."""
         if not torch.is_grad_enabled():
             return True
-        with GradientCheck(_compat.own_parameters(self._call.layers.values()), output_axes) as check:
+        check = GradientCheck(_compat.own_parameters(self._call.layers.values()), output_axes)
+        with without_gradients(check.parameters):
             try:
                 self._run(guess, [rows], {}, on_output=check.add)
                 check.start_second_way()

@@ -16,9 +16,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torchmetrics import Metric
 
-from isobatch import _compat, batch_norm, keyed, rng
+from isobatch import _compat, batch_norm, keyed, libraries, rng
+from isobatch.batches.containers import refill
 from isobatch.batches.splitter import Split, split_evenly, split_otherwise
 from isobatch.distributed import Ranks
 from isobatch.hidden_ranks.caches import is_cache
@@ -145,7 +145,7 @@ class LayerSplitter:
             self._snapshots.clear()
 
     def _is_worth_splitting(self, layer: nn.Module) -> bool:
-        if isinstance(layer, Metric):
+        if libraries.is_metric(layer):
             return False
         if _is_simple(layer):
             return self.splits_simple_layers and bool(_compat.own_parameters([layer]))
@@ -247,8 +247,8 @@ class LayerSplitter:
         def undo() -> None:
             snapshot.restore()
             del call.log_calls[log_count:]
-            _refill(self._observer.call_counts, counts)
-            _refill(self._observer.statistics, statistics)
+            refill(self._observer.call_counts, counts)
+            refill(self._observer.statistics, statistics)
 
         self.is_in_part = True
         try:
@@ -321,7 +321,7 @@ class LayerSplitter:
         passes = []
         calls = call.arguments.split(InputCut(row_count, cut.input_axes, False), parts, self.copies_inputs)
         for rows, (args, kwargs) in zip(parts, calls, strict=True):
-            _refill(observer.call_counts, counts_before)
+            refill(observer.call_counts, counts_before)
             is_kept = _is_simple(layer) or (self._limits.keeps_last_part and rows is parts[-1])
             trace = Trace(snapshot.before_write, follows_scalars=False)
             run = partial(self._run_part, call.function, keyed.mix(base_key, rows[0]), weakref.ref(trace))
@@ -341,7 +341,7 @@ class LayerSplitter:
             is_new = has_new_code or observation.part.has_unknown_draw or observation.find_dependence()
             if is_new and not _compat.is_in_backward():
                 return None, None
-        _refill(observer.call_counts, counts_after)
+        refill(observer.call_counts, counts_after)
         if not _compat.is_in_backward():
             changed = snapshot.changes(with_metrics=True).keys() - cut.harmless_changes
             has_logged = len(call.log_calls) > log_count
@@ -382,8 +382,3 @@ def _is_simple(layer: nn.Module) -> bool:
     """Return whether it is one of torch's layers that keep nothing for backward but their input or output."""
     is_torchs = type(layer).__module__.startswith("torch.nn.modules")
     return is_torchs and not isinstance(layer, nn.RNNBase) and next(layer.children(), None) is None
-
-
-def _refill(target: dict[Any, Any], items: dict[Any, Any]) -> None:
-    target.clear()
-    target.update(items)

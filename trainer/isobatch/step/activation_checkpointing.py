@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from isobatch import _compat
+from isobatch.patching import replaced
 from isobatch.step.snapshot import Snapshot
 
 
@@ -25,8 +26,10 @@ def recomputing(root: nn.Module) -> Iterator[None]:
         for block in _blocks(root):
             if _is_hugging_face(block):
                 stack.enter_context(_checkpoint_hugging_face(block, run))
+            elif type(block) is nn.Sequential:
+                stack.enter_context(replaced(block, "forward", partial(_run_segments, run, _segments(block))))
             else:
-                stack.enter_context(_checkpoint_forward(block, run))
+                stack.enter_context(replaced(block, "forward", partial(run, block, block.forward)))
         yield
 
 
@@ -63,22 +66,6 @@ def _checkpoint_hugging_face(model: nn.Module, run: Callable[..., Any]) -> Itera
     finally:
         for layer in layers:
             _compat.disable_layer_checkpointing(layer)
-
-
-@contextmanager
-def _checkpoint_forward(block: nn.Module, run: Callable[..., Any]) -> Iterator[None]:
-    """Replace the block's `forward` with a checkpointed one."""
-    instance_forward = vars(block).get("forward")
-    if type(block) is nn.Sequential:
-        vars(block)["forward"] = partial(_run_segments, run, _segments(block))
-    else:
-        vars(block)["forward"] = partial(run, block, block.forward)
-    try:
-        yield
-    finally:
-        del vars(block)["forward"]
-        if instance_forward is not None:
-            vars(block)["forward"] = instance_forward
 
 
 def _segments(layers: nn.Sequential) -> list[nn.Sequential]:

@@ -85,9 +85,7 @@ class Operation:
     @cached_property
     def operands(self) -> "list[Leaf | Operation]":
         """Return the nodes among the arguments."""
-        found: list[Leaf | Operation] = []
-        _map_nodes(self.arguments, found.append)
-        return found
+        return list(containers.leaves(self.arguments, _is_node))
 
 
 Node = Leaf | Operation
@@ -242,7 +240,7 @@ def _repeat(operation: Operation, values: Mapping[Node, Any], on_host: bool) -> 
         value = values[node]
         return value.clone() if isinstance(value, Tensor) else value
 
-    args, kwargs = _map_nodes(operation.arguments, value_of)
+    args, kwargs = containers.map_leaves(operation.arguments, value_of, _is_node)
     result: Tensor = operation.function(*args, **kwargs)
     if on_host:
         result = result.cpu()
@@ -251,13 +249,8 @@ def _repeat(operation: Operation, values: Mapping[Node, Any], on_host: bool) -> 
     return result.detach() if operation.stops_gradient else result
 
 
-def _map_nodes(arguments: Any, function: Callable[[Node], Any]) -> Any:
-    if isinstance(arguments, Node):
-        return function(arguments)
-    items = containers.children(arguments)
-    if not items:
-        return arguments
-    return containers.rebuild(arguments, [_map_nodes(item, function) for item in items.values()])
+def _is_node(value: Any) -> bool:
+    return isinstance(value, Node)
 
 
 def _in_dependency_order(outputs: list[Node]) -> list[Node]:

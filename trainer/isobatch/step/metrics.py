@@ -14,10 +14,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchmetrics import MeanMetric, Metric
 
 from isobatch import _compat
 from isobatch.batches import containers
+from isobatch.libraries import Metric, is_metric, metrics_among
+from isobatch.patching import replaced
 from isobatch.transfer import ToHost
 
 MetricCall = tuple[str, int]
@@ -43,7 +44,7 @@ class BatchMetrics:
 
     def find_metrics(self, layers: Mapping[str, nn.Module]) -> None:
         """Track the torchmetrics among `layers`, which are a module's submodules by name."""
-        self._metrics = {name: layer for name, layer in layers.items() if isinstance(layer, Metric)}
+        self._metrics = metrics_among(layers)
 
     @property
     def has_metrics(self) -> bool:
@@ -74,15 +75,15 @@ class BatchMetrics:
         with ExitStack() as stack:
             for name, metric in self._metrics.items():
                 stack.enter_context(metric.register_forward_hook(partial(self._record_call, name), with_kwargs=True))
-                if isinstance(metric, MeanMetric) and target_share != 1:
-                    stack.enter_context(self._weight_updates(metric))
+                if is_metric(metric, "MeanMetric") and target_share != 1:
+                    stack.enter_context(_before_updates(metric, partial(self._with_weight, metric)))
                 elif self._is_split and _guesses_whether_logits(metric):
                     stack.enter_context(self._watch_predictions(name, metric))
             yield
 
     def find_call(self, value: Any) -> MetricCall | None:
         """Return the call that returned `value`, or the latest call of `value` if it is a metric. Otherwise None."""
-        if isinstance(value, Metric):
+        if is_metric(value):
             for name, metric in self._metrics.items():
                 if metric is value:
                     return name, max(0, self._call_counts[name] - 1)
@@ -153,10 +154,6 @@ class BatchMetrics:
             self._batch_copies[call] = self._empty_copies[name].clone()
         self._batch_copies[call].update(*args, **self._with_weight(metric, args, kwargs))
 
-    def _weight_updates(self, metric: Metric) -> AbstractContextManager[None]:
-        """Pass the arguments of the metric's own `update` through `_with_weight` during a block."""
-        return _before_updates(metric, partial(self._with_weight, metric))
-
     def _watch_predictions(self, name: str, metric: Metric) -> AbstractContextManager[None]:
         """Record, during a block, whether the predictions that the metric is given could be probabilities."""
 
@@ -174,24 +171,15 @@ class BatchMetrics:
         That scalar is a mean, such as the loss. Without a weight, a small micro-batch would count like a large one.
         """
         values = [*args, *kwargs.values()]
-        if isinstance(metric, MeanMetric) and len(values) == 1 and torch.as_tensor(values[0]).ndim == 0:
+        if is_metric(metric, "MeanMetric") and len(values) == 1 and torch.as_tensor(values[0]).ndim == 0:
             return kwargs | {"weight": self._target_share}
         return kwargs
 
 
-@contextmanager
-def _before_updates(metric: Metric, new_kwargs: Callable[[Any, dict[str, Any]], dict[str, Any]]) -> Iterator[None]:
-    """Give the metric's `update` the keyword arguments that `new_kwargs(args, kwargs)` returns, during the block."""
-    original_update = metric.update
-
-    def update(*args: Any, **kwargs: Any) -> Any:
-        return original_update(*args, **new_kwargs(args, kwargs))
-
-    vars(metric)["update"] = update
-    try:
-        yield
-    finally:
-        vars(metric)["update"] = original_update
+def _before_updates(metric: Metric, new_kwargs: Callable[..., dict[str, Any]]) -> AbstractContextManager[None]:
+    """Give the metric's `update` the keyword arguments that `new_kwargs(args, kwargs)` returns, during a block."""
+    update = metric.update
+    return replaced(metric, "update", lambda *args, **kwargs: update(*args, **new_kwargs(args, kwargs)))
 
 
 def _guesses_whether_logits(metric: Metric) -> bool:

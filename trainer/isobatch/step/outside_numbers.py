@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from isobatch.batches.objects import is_plain_object
+from isobatch.libraries import is_installed
 
 _MAX_ITEMS = 50
 _MAX_CALL_DEPTH = 2
@@ -112,7 +113,7 @@ def _may_hold_state(value: Any) -> bool:
 def _is_users(value: Any) -> bool:
     """Return whether it is a function from outside the installed packages."""
     function = inspect.unwrap(value) if isinstance(value, FunctionType) else None
-    return isinstance(function, FunctionType) and "-packages/" not in function.__code__.co_filename
+    return isinstance(function, FunctionType) and not is_installed(function.__code__.co_filename)
 
 
 def _global_names(code: CodeType) -> Iterator[str]:

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from isobatch import _compat
+from isobatch.batches import containers
 
 _HIDDEN_FILES = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parent) + "/")
 """A call is placed at the nearest line that is outside these folders."""
@@ -123,7 +124,7 @@ class RowFlow(_compat.TorchDispatchMode):
                 inputs,
                 self._describe([result]),
                 axes=[axes] if isinstance(axes, int) else axes or (),
-                has_gradient=any(tensor.requires_grad for tensor in _tensors(arguments)),
+                has_gradient=any(tensor.requires_grad for tensor in containers.tensors(arguments)),
                 counts_across_rows=bool(_compat.argument_named(func, "scale_grad_by_freq", args, kwargs)),
             )
         )
@@ -155,7 +156,7 @@ class RowFlow(_compat.TorchDispatchMode):
 
     def _describe(self, values: Sequence[Any]) -> list[_Value]:
         described = []
-        for tensor in _tensors(values):
+        for tensor in containers.tensors(values):
             if tensor.layout is torch.strided and not tensor.is_nested and not torch.nn.parameter.is_lazy(tensor):
                 storage = tensor.untyped_storage()
                 if storage not in self._storages:
@@ -250,14 +251,6 @@ def _row_axes(value: _Value, larger: _Value) -> list[int]:
 def _name(operator: Any) -> str:
     name: str = operator.overloadpacket.__name__
     return name.strip("_")
-
-
-def _tensors(values: Sequence[Any]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors(value)
 
 
 def _calling_frame() -> Any:

@@ -247,7 +247,7 @@ class StepRunner:
         unique = {id(parameter): parameter for parameter in parameters}
         self._parameters = list(unique.values())
         self.metrics.find_metrics(self.layers)
-        self._hidden_layers = layers_to_hide(self.layers.values())
+        self._hidden_layers = layers_to_hide(self.layers)
 
     def parameters(self) -> list[Tensor]:
         """Return the module's parameters, and any others that its optimizers hold."""

@@ -1,8 +1,6 @@
 """Notices what forward passes did to a module, and undoes it, so that they can be run again or leave no trace."""
 
 import contextvars
-import copy
-import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
@@ -13,10 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torchmetrics import Metric
 
-from isobatch import _compat, rng
-from isobatch.batches.objects import MODULE_ATTRIBUTES, attributes, is_plain_object, set_attributes, slot_values
+from isobatch import _compat, libraries, rng
+from isobatch.batches import containers, objects
 from isobatch.step.iterators import Replay, needs_replay
 from isobatch.step.outside_numbers import OutsideNumbers
 from isobatch.step.saved_tensor import SavedTensor, any_differs, can_be_saved, with_other_values
@@ -69,7 +66,7 @@ class Snapshot:
         self._lazy_layers: list[Any] = []
         self._by_address: dict[int, SavedTensor] | None = None
         self._seen = set(map(id, layers.values()))
-        self._metric_paths = tuple(f"{name}." for name, layer in layers.items() if isinstance(layer, Metric))
+        self._metric_paths = tuple(f"{name}." for name in libraries.metrics_among(layers))
         for name, layer in layers.items():
             self._save_layer(f"{name}." if name else "", layer, depth=0)
         self._save_hooks("global ", _compat.global_hook_dicts())
@@ -122,8 +119,8 @@ class Snapshot:
     def written_paths(self) -> set[str]:
         """Return the paths along which later snapshots must be thorough, if they are to undo what has been done."""
         changed = self.changes() if self.is_thorough else dict.fromkeys(self.lost_tensors(), torch.empty(0))
-        containers = {path[:end] for path in changed for end, mark in enumerate(path) if mark == "."}
-        return containers | {path for path, value in changed.items() if isinstance(value, Tensor | np.ndarray)}
+        holders = {path[:end] for path in changed for end, mark in enumerate(path) if mark == "."}
+        return holders | {path for path, value in changed.items() if isinstance(value, Tensor | np.ndarray)}
 
     def lost_tensors(self) -> list[str]:
         """Return the paths of the tensors whose change `restore` cannot undo."""
@@ -159,7 +156,9 @@ class Snapshot:
         for variable, value in self._earlier_context().items():
             variable.set(value)
         for layer in self._lazy_layers:
-            if _compat.is_batch_norm(layer) and not _is_lazy(layer):  # It was set up by a pass that is now undone.
+            if _compat.is_batch_norm(layer) and not objects.is_lazy(
+                layer
+            ):  # A pass that is now undone set it up.
                 layer.reset_running_stats()
 
     def restore_buffers(self) -> None:
@@ -205,7 +204,7 @@ class Snapshot:
         return earlier
 
     def _save_layer(self, prefix: str, layer: nn.Module, depth: int) -> None:
-        if _is_lazy(layer):
+        if objects.is_lazy(layer):
             self._lazy_layers.append(layer)  # Its first call sets it up, and that cannot be undone.
             return
         parameters = _compat.parameter_dict(layer)
@@ -217,7 +216,7 @@ class Snapshot:
             if buffer is not None and (saved := self._save_tensor(prefix + name, buffer, is_copied=True)):
                 self._buffers.append(saved)
         own = vars(layer)
-        names = [name for name in own.keys() - MODULE_ATTRIBUTES if type(own[name]) not in _PLAIN_VALUES]
+        names = [name for name in own.keys() - objects.MODULE_ATTRIBUTES if type(own[name]) not in _PLAIN_VALUES]
         self._replace_iterators(own, names)
         for items in (own, parameters, buffers, _compat.submodule_dict(layer)):
             if isinstance(items, dict):  # A scripted layer keeps these in compiled code.
@@ -258,11 +257,12 @@ class Snapshot:
         elif accessors := _state_accessors(value, self._max_bytes(path)):
             read, write = accessors
             self._others.append((path, read, write, read()))
-        elif slots := slot_values(value):
-            self._others.append((path, partial(slot_values, value), partial(set_attributes, value), slots))
-            for name, item in attributes(value).items():
+        elif slots := objects.slot_values(value):
+            read, write = partial(objects.slot_values, value), partial(objects.set_attributes, value)
+            self._others.append((path, read, write, slots))
+            for name, item in objects.attributes(value).items():
                 self._save(f"{path}.{name}", item, depth + 1)
-        elif is_plain_object(value):
+        elif objects.is_plain_object(value):
             self._save_dict(path, vars(value), depth)
 
     def _save_dict(self, path: str, items: dict[Any, Any], depth: int) -> None:
@@ -285,7 +285,7 @@ class Snapshot:
                 (path, items.__len__, lambda length: items.__delitem__(slice(length, None)), len(items))
             )
         elif not isinstance(items, tuple):
-            self._others.append((path, partial(list, items), partial(_refill, items), list(items)))
+            self._others.append((path, partial(list, items), partial(containers.refill, items), list(items)))
         if self._enters(path, items):
             for index, item in enumerate(items):
                 if isinstance(item, Tensor):  # These are often collected outputs, which would be dear to copy.
@@ -326,14 +326,23 @@ def copy_changes(changes: Mapping[str, Any]) -> dict[str, Any]:
 @contextmanager
 def preserve_state(snapshot: Snapshot, parameters: Iterable[Tensor]) -> Iterator[Snapshot]:
     """Restore the snapshot, the gradients and the random generators after a block, which starts with no gradients."""
+    with without_gradients(parameters):
+        try:
+            with rng.isolated():
+                yield snapshot
+        finally:
+            snapshot.restore()
+
+
+@contextmanager
+def without_gradients(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """Start a block with no gradients on the parameters, and afterwards give them back those that they had."""
     gradients = [(parameter, parameter.grad) for parameter in parameters]
     for parameter, _ in gradients:
         parameter.grad = None
     try:
-        with rng.isolated():
-            yield snapshot
+        yield
     finally:
-        snapshot.restore()
         for parameter, gradient in gradients:
             parameter.grad = gradient
 
@@ -341,11 +350,6 @@ def preserve_state(snapshot: Snapshot, parameters: Iterable[Tensor]) -> Iterator
 def _changed(saved_tensors: list[SavedTensor], flags: list[Tensor] | None = None) -> list[SavedTensor]:
     by_version = [saved for saved in saved_tensors if saved.has_changed()]
     return list(dict.fromkeys(by_version + with_other_values(saved_tensors, flags)))
-
-
-def _is_lazy(layer: Any) -> bool:
-    """Return whether the layer is still to be set up by its first call."""
-    return hasattr(type(layer), "has_uninitialized_params") and layer.has_uninitialized_params()
 
 
 def _context_values() -> dict[contextvars.ContextVar[Any], Any]:
@@ -364,13 +368,8 @@ def _state_accessors(value: Any, max_bytes: int) -> tuple[Callable[[], Any], Cal
         return value.copy, partial(np.copyto, value)
     if isinstance(value, torch.Generator):
         return lambda: value.get_state().numpy(), lambda state: value.set_state(torch.from_numpy(state))
-    if isinstance(value, np.random.Generator):
-        bits = value.bit_generator
-        return lambda: copy.deepcopy(bits.state), partial(setattr, bits, "state")
-    if isinstance(value, np.random.RandomState):
-        return value.get_state, value.set_state
-    if type(value) is random.Random:
-        return value.getstate, value.setstate
+    if rng.is_generator(value):
+        return partial(rng.generator_state, value), partial(rng.set_generator_state, value)
     return None
 
 
@@ -387,14 +386,6 @@ def _is_same_item(first: Any, second: Any) -> bool:
     if isinstance(first, np.ndarray):
         return bool(first.shape == second.shape and first.tobytes() == second.tobytes())
     return type(first) in _PLAIN_VALUES and bool(first == second)
-
-
-def _refill(items: Any, saved: list[Any]) -> None:
-    items.clear()
-    if isinstance(items, set):
-        items.update(saved)
-    else:
-        items.extend(saved)
 
 
 def _truncate_dict(items: dict[Any, Any], length: int) -> None:

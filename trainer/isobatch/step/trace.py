@@ -1,16 +1,15 @@
 """Watches the torch functions that a forward pass calls: which code it runs, and what it does with scalars."""
 
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, handle_torch_function
-from torchmetrics import Metric
 
-from isobatch import _compat
+from isobatch import _compat, libraries
 from isobatch.batches import containers
 from isobatch.step.expression import OPAQUE_LEAF, Leaf, Node, Operation, Rule
 
@@ -149,18 +148,16 @@ class Trace(TorchFunctionMode):
         self._traced[id(tensor)] = _Traced(tensor, node, _compat.tensor_version(tensor), tensor.grad_fn)
 
 
-def layers_to_hide(layers: Iterable[nn.Module]) -> list[nn.Module]:
+def layers_to_hide(layers: Mapping[str, nn.Module]) -> list[nn.Module]:
     """Return the layers whose insides no trace is to see.
 
     Torchmetrics are merged in their own way. Torch's attention layers would leave their fast path in eval mode, which
     treats padding differently, and are slow to trace in training. Those are traced only if they run the user's code.
     """
-    hidden: list[nn.Module] = []
+    hidden = list(libraries.metrics_among(layers).values())
     inside_hidden: set[nn.Module] = set()
-    for layer in layers:
-        if isinstance(layer, Metric):
-            hidden.append(layer)
-        elif isinstance(layer, _ATTENTION_LAYERS) and layer not in inside_hidden:
+    for layer in layers.values():
+        if isinstance(layer, _ATTENTION_LAYERS) and layer not in inside_hidden:
             parts = list(layer.modules())
             if not layer.training or all(map(_runs_only_torchs_code, parts)):
                 hidden.append(layer)

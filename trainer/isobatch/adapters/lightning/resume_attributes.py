@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 
-from isobatch import _compat, loaders
+from isobatch import _compat, loaders, rng
 from isobatch.adapters.lightning.strategy import strategy_of
 from isobatch.attributes import contents
 from isobatch.attributes.tracker import AttributeTracker
@@ -67,7 +67,7 @@ class RunAttributes:
             self._track_loaders(training)
         variables = OutsideNumbers([*module.modules(), *owners])
         self._numbers = _by_unique_name([(place.name, (place, value)) for place, value in variables.read()])
-        generators = {name: value for name, value in variables.holders.items() if contents.is_generator(value)}
+        generators = {name: value for name, value in variables.holders.items() if rng.is_generator(value)}
         self._tracker.track("variables", variables.class_holders | generators, is_data=True)
         self._first_optimizers = _optimizers_and_schedulers(trainer)
 

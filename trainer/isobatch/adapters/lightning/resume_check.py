@@ -24,6 +24,7 @@ from isobatch.adapters.lightning.strategy import strategy_of
 from isobatch.attributes.tracker import AttributeTracker
 from isobatch.batches import containers
 from isobatch.batches.rows import copy_fields
+from isobatch.patching import replaced
 from isobatch.step import logs
 from isobatch.step.metrics import BatchMetrics
 from isobatch.step.outside_numbers import OutsideNumbers
@@ -191,11 +192,8 @@ def _refusing_to_write() -> Iterator[None]:
             raise _CannotUndo
         return original_open(file, mode, *args, **kwargs)
 
-    vars(builtins)["open"] = vars(io)["open"] = open_to_read
-    try:
+    with replaced(builtins, "open", open_to_read), replaced(io, "open", open_to_read):
         yield
-    finally:
-        vars(builtins)["open"] = vars(io)["open"] = original_open
 
 
 def _sketch_all(name: str, value: Any, only_real: bool = False) -> Sketches:

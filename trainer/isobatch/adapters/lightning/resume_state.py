@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
-from isobatch import _compat
+from isobatch import _compat, rng
 from isobatch.batches import containers
 from isobatch.distributed import Ranks
 
@@ -43,10 +43,8 @@ def restore_module_state(module: LightningModule, ranks: Ranks, saved: dict[str,
         parameter.requires_grad_(name not in frozen)
 
     for name, state in saved["generators"].items():
-        generator = getattr(module, name, None)
-        # A generator on another kind of device has a state of another length.
-        if generator is not None and len(generator.get_state()) == len(state):
-            generator.set_state(state)
+        if (generator := getattr(module, name, None)) is not None:
+            rng.set_generator_state(generator, state)
 
     evaluating = set(saved["evaluating"])
     # The saved ranks are dealt out among the present ones, so that each one's metrics are counted once.

@@ -1,0 +1,34 @@
+"""Tells installed code from the user's own, and recognises the objects of libraries that the core does not import."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+Metric: TypeAlias = Any
+"""The annotation for a `torchmetrics.Metric`."""
+
+
+def is_installed(file: str) -> bool:
+    """Return whether the source file belongs to an installed package."""
+    return "-packages/" in file
+
+
+def is_from_library(object_class: type) -> bool:
+    """Return whether the class comes from an installed package."""
+    return is_installed(getattr(sys.modules.get(object_class.__module__), "__file__", None) or "")
+
+
+def loaded(module: str, name: str) -> Any:
+    """Return a library's class or function. If nobody has imported the library, return `()`, which has no instances."""
+    return getattr(sys.modules.get(module), name, ())
+
+
+def is_metric(value: object, kind: str = "Metric") -> bool:
+    """Return whether the value is an instance of the class of that name in torchmetrics."""
+    return isinstance(value, loaded("torchmetrics", kind))
+
+
+def metrics_among(layers: Mapping[str, Any]) -> dict[str, Metric]:
+    """Return the layers that are torchmetrics, by name."""
+    metric_class = loaded("torchmetrics", "Metric")
+    return {name: layer for name, layer in layers.items() if isinstance(layer, metric_class)}
