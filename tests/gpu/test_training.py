@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 import isobatch
 from isobatch.memory import CudaMemory
 from isobatch.randomness.draws import Draws
+from isobatch.splitter import Runtime, SplitOptions, Splitter
 from support.memory import Deep
 from support.modules import Gan
 from support.training import CUDA, Classifier, fitted, gap, ours, plain, table
@@ -26,6 +27,18 @@ def test_the_limit_is_enforced_and_then_lifted():
         torch.empty(512 * MIB, dtype=torch.uint8, device="cuda")
     memory.close()
     assert torch.empty(512 * MIB, dtype=torch.uint8, device="cuda").nbytes == 512 * MIB
+
+
+def test_a_splitter_without_a_framework_moves_each_micro_batch_and_gets_the_cpus_gradient():
+    def gradients(device, **options):
+        torch.manual_seed(0)
+        net = Classifier(middle=torch.nn.Dropout).net.to(device)
+        splitter = Splitter(net, Runtime(device), SplitOptions(**options))
+        splitter.backward(lambda part: torch.nn.functional.cross_entropy(net(part[0]), part[1]), table()[:])
+        splitter.close()
+        return [parameter.grad.cpu() for parameter in net.parameters()]
+
+    torch.testing.assert_close(gradients(torch.device("cuda", 0), max_micro_batch=20), gradients(torch.device("cpu")))
 
 
 def test_the_probe_fits_and_a_real_shortage_in_mid_run_changes_nothing():

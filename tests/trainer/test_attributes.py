@@ -17,7 +17,7 @@ import pytest
 import torch
 from torch import nn
 
-from isobatch import checkpoint_io
+from isobatch.adapters.lightning import checkpoint_io
 from isobatch.attributes.tracker import AttributeTracker
 
 Phase = enum.Enum("Phase", ["WARM", "MAIN"])

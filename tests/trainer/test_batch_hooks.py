@@ -7,7 +7,7 @@ from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import LambdaCallback, TQDMProgressBar
 from lightning.pytorch.utilities import rank_zero_only
 
-from isobatch.batch_hooks import arguments_read
+from isobatch.adapters.lightning.batch_hooks import arguments_read
 
 
 class Averaging(Callback):

@@ -17,13 +17,13 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, DistributedSampler
 
 from isobatch import _compat
+from isobatch.adapters.lightning import _compat as pl_compat
 from support.training import Classifier, fitted, gap, plain, table
 
 
-def test_every_name_has_a_case():
-    own = [
-        name for name, value in vars(_compat).items() if getattr(value, "__module__", "").startswith(_compat.__name__)
-    ]
+@pytest.mark.parametrize("compat", [_compat, pl_compat])
+def test_every_name_has_a_case(compat):
+    own = [name for name, value in vars(compat).items() if getattr(value, "__module__", "").startswith(compat.__name__)]
     source = "".join(file.read_text() for file in Path(__file__).parent.glob("test_compat*.py"))
     assert [name for name in own if not name.startswith("_") and f"_compat.{name}(" not in source] == []
 
@@ -57,14 +57,14 @@ class Summing(Classifier):
 @pytest.fixture(scope="module")
 def checkpoint():
     """Return a checkpoint from the start of the second epoch's second batch."""
-    return at_each_batch("on_train_batch_start", lambda trainer: copy.deepcopy(_compat.dump_checkpoint(trainer)))[3]
+    return at_each_batch("on_train_batch_start", lambda trainer: copy.deepcopy(pl_compat.dump_checkpoint(trainer)))[3]
 
 
 def test_attached_trainer():
     module, trainer = Classifier(), plain()
-    assert _compat.attached_trainer(module) is None
+    assert pl_compat.attached_trainer(module) is None
     module.trainer = trainer
-    assert _compat.attached_trainer(module) is trainer
+    assert pl_compat.attached_trainer(module) is trainer
 
 
 def test_clear_current_hook():
@@ -76,7 +76,7 @@ def test_clear_current_hook():
     with pytest.raises(ZeroDivisionError):
         plain().fit(module, DataLoader(table(8), 4))
     assert module._current_fx_name == "training_step"
-    _compat.clear_current_hook(module)
+    pl_compat.clear_current_hook(module)
     assert module._current_fx_name is None
 
 
@@ -85,11 +85,14 @@ def test_run_before_batch_transfer():
         def on_before_batch_transfer(self, batch, dataloader_idx):
             return 2 * batch
 
-    assert _compat.run_before_batch_transfer(Doubling(), 3) == 6
+    assert pl_compat.run_before_batch_transfer(Doubling(), 3) == 6
 
 
 def test_is_overridden():
-    assert [_compat.is_overridden(hook, Classifier()) for hook in ("training_step", "test_step")] == [True, False]
+    assert [pl_compat.is_overridden(hook, Classifier()) for hook in ("training_step", "test_step")] == [
+        True,
+        False,
+    ]
 
 
 def test_takes_batch_idx():
@@ -97,7 +100,10 @@ def test_takes_batch_idx():
         def named_otherwise(self, batch, index): ...
         def without(self, batch): ...
 
-    assert [_compat.takes_batch_idx(step) for step in (Steps().named_otherwise, Steps().without)] == [True, False]
+    assert [pl_compat.takes_batch_idx(step) for step in (Steps().named_otherwise, Steps().without)] == [
+        True,
+        False,
+    ]
 
 
 def test_takes_dataloader_iter():
@@ -105,12 +111,15 @@ def test_takes_dataloader_iter():
         def named(self, dataloader_iter): ...
         def any_arguments(self, *args): ...
 
-    assert [_compat.takes_dataloader_iter(step) for step in (Steps().named, Steps().any_arguments)] == [True, False]
+    assert [pl_compat.takes_dataloader_iter(step) for step in (Steps().named, Steps().any_arguments)] == [
+        True,
+        False,
+    ]
 
 
 def test_set_sampler_epoch():
     sampler = DistributedSampler(table(), num_replicas=1, rank=0)
-    _compat.set_sampler_epoch(DataLoader(table(), sampler=sampler), 3)
+    pl_compat.set_sampler_epoch(DataLoader(table(), sampler=sampler), 3)
     assert sampler.epoch == 3
 
 
@@ -118,7 +127,7 @@ def test_set_sampler_epoch():
 def test_cycles_shorter_loaders(mode, cycles):
     loader = CombinedLoader(DataLoader(table(8), 4), mode)
     iter(loader)
-    found = at_each_batch("on_train_start", lambda trainer: _compat.cycles_shorter_loaders(trainer), loader=loader)
+    found = at_each_batch("on_train_start", lambda trainer: pl_compat.cycles_shorter_loaders(trainer), loader=loader)
     assert found == [cycles]
 
 
@@ -131,7 +140,7 @@ def test_change_strategy_class():
             return super().training_step(*args)
 
     trainer = plain(max_steps=1)
-    _compat.change_strategy_class(trainer.strategy, Counting)
+    pl_compat.change_strategy_class(trainer.strategy, Counting)
     fitted(trainer, Classifier, DataLoader(table(8), 4))
     assert len(steps) == 1
 
@@ -139,7 +148,7 @@ def test_change_strategy_class():
 def test_disable_distributed_sampler():
     trainer = plain(use_distributed_sampler=True)
     assert trainer._accelerator_connector.use_distributed_sampler
-    _compat.disable_distributed_sampler(trainer)
+    pl_compat.disable_distributed_sampler(trainer)
     as_if_given = plain(use_distributed_sampler=False)._accelerator_connector.use_distributed_sampler
     assert trainer._accelerator_connector.use_distributed_sampler is as_if_given is False
 
@@ -153,20 +162,30 @@ def test_disable_signal_handlers():
         return handlers[0]
 
     trainer = plain()
-    _compat.disable_signal_handlers(trainer)
+    pl_compat.disable_signal_handlers(trainer)
     assert handler_in_training(trainer) == signal.getsignal(signal.SIGTERM) != handler_in_training(plain())
 
 
 def test_batches_processed():
-    assert at_each_batch("on_train_batch_end", lambda trainer: _compat.batches_processed(trainer)) == [1, 2, 3, 4]
+    assert at_each_batch("on_train_batch_end", lambda trainer: pl_compat.batches_processed(trainer)) == [
+        1,
+        2,
+        3,
+        4,
+    ]
 
 
 def test_batches_completed():
-    assert at_each_batch("on_train_batch_start", lambda trainer: _compat.batches_completed(trainer)) == [0, 1, 2, 3]
+    assert at_each_batch("on_train_batch_start", lambda trainer: pl_compat.batches_completed(trainer)) == [
+        0,
+        1,
+        2,
+        3,
+    ]
 
 
 def test_batches_completed_in_epoch():
-    counts = at_each_batch("on_train_batch_start", lambda trainer: _compat.batches_completed_in_epoch(trainer))
+    counts = at_each_batch("on_train_batch_start", lambda trainer: pl_compat.batches_completed_in_epoch(trainer))
     assert counts == [0, 1, 0, 1]
 
 
@@ -177,7 +196,7 @@ def test_dump_checkpoint(checkpoint):
 
 def test_restore_module_and_callbacks(checkpoint):
     def restore(trainer):
-        _compat.restore_module_and_callbacks(trainer, checkpoint)
+        pl_compat.restore_module_and_callbacks(trainer, checkpoint)
         return gap(trainer.lightning_module, checkpoint["state_dict"])
 
     assert at_each_batch("on_fit_start", restore) == [0]
@@ -185,7 +204,7 @@ def test_restore_module_and_callbacks(checkpoint):
 
 def test_restore_optimizers_and_schedulers(checkpoint):
     def restore(trainer):
-        _compat.restore_optimizers_and_schedulers(trainer, copy.deepcopy(checkpoint))
+        pl_compat.restore_optimizers_and_schedulers(trainer, copy.deepcopy(checkpoint))
         return len(trainer.optimizers[0].state), trainer.lr_scheduler_configs[0].scheduler.last_epoch
 
     assert at_each_batch("on_fit_start", restore) == [(4, 3)]
@@ -193,7 +212,7 @@ def test_restore_optimizers_and_schedulers(checkpoint):
 
 def test_restore_callback_metrics():
     trainer = plain()
-    _compat.restore_callback_metrics(trainer, {"loss": torch.tensor(2.0)})
+    pl_compat.restore_callback_metrics(trainer, {"loss": torch.tensor(2.0)})
     assert trainer.callback_metrics == {"loss": 2}
 
 
@@ -209,7 +228,7 @@ def test_forget_training_loader():
 
         def on_fit_start(self):
             assert self.trainer.estimated_stepping_batches == 2
-            _compat.forget_training_loader(self.trainer, lambda loader: unwrapped.append(loader) or loader)
+            pl_compat.forget_training_loader(self.trainer, lambda loader: unwrapped.append(loader) or loader)
 
     plain(max_epochs=1).fit(module := Asking())
     assert (module.requests, len(unwrapped)) == (2, 1)
@@ -220,8 +239,8 @@ def test_restore_fit_progress_and_start_epoch_at(checkpoint):
 
     class Resuming(Classifier):
         def on_fit_start(self):
-            _compat.restore_fit_progress(self.trainer, checkpoint["loops"]["fit_loop"])
-            _compat.start_epoch_at(self.trainer, 1, lambda: events.append("loading"))
+            pl_compat.restore_fit_progress(self.trainer, checkpoint["loops"]["fit_loop"])
+            pl_compat.start_epoch_at(self.trainer, 1, lambda: events.append("loading"))
 
         def on_train_epoch_start(self):
             events.append(f"epoch {self.current_epoch}")
@@ -245,13 +264,13 @@ def test_loader_requests():
             pass
 
         def on_train_end(self):
-            _compat.request_loaders(trainer, training=False)
-            assert _compat.current_loaders(trainer, training=False) == [loader] and trainer.training
+            pl_compat.request_loaders(trainer, training=False)
+            assert pl_compat.current_loaders(trainer, training=False) == [loader] and trainer.training
             undo()
-            _compat.request_loaders(trainer, training=True)
+            pl_compat.request_loaders(trainer, training=True)
 
     trainer = plain(max_epochs=3, reload_dataloaders_every_n_epochs=2, num_sanity_val_steps=0)
-    undo = _compat.intercept_loader_requests(trainer, request)
+    undo = pl_compat.intercept_loader_requests(trainer, request)
     trainer.fit(Reloading(), DataLoader(table(8), 4), loader)
     assert requests == [(0, True), (0, False), (2, True), (2, False), (3, False)]
 
@@ -265,7 +284,9 @@ def test_persistent_buffers_and_hyperparameters():
 
 
 def test_epoch_totals():
-    totals = at_each_batch("on_train_batch_end", lambda trainer: copy.deepcopy(_compat.epoch_totals(trainer)), Summing)
+    totals = at_each_batch(
+        "on_train_batch_end", lambda trainer: copy.deepcopy(pl_compat.epoch_totals(trainer)), Summing
+    )
     assert totals[1] == {
         "training_step.mean": (12, 8),
         "training_step.sum": (3, None),
@@ -278,7 +299,7 @@ def test_add_epoch_totals():
 
     class Adding(Summing):
         def on_train_batch_end(self, *args):
-            _compat.add_epoch_totals(self.trainer, saved)
+            pl_compat.add_epoch_totals(self.trainer, saved)
 
     trainer = plain(max_epochs=1)
     fitted(trainer, Adding, DataLoader(table(8), 4))

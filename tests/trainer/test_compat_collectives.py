@@ -5,10 +5,11 @@ from lightning.fabric.utilities import distributed
 from torchmetrics.utilities.data import dim_zero_max
 
 from isobatch import _compat
+from isobatch.adapters.lightning import _compat as pl_compat
 
 
 def test_lightning_collective_helpers():
-    assert vars(distributed).keys() >= _compat.LIGHTNING_COLLECTIVE_HELPERS
+    assert vars(distributed).keys() >= pl_compat.LIGHTNING_COLLECTIVE_HELPERS
 
 
 def test_metric_reductions():

@@ -1,4 +1,7 @@
-"""Defines the errors that isobatch raises, and its warning."""
+"""Defines the errors that isobatch raises, its warning, and a way to log a note only once."""
+
+import logging
+from functools import cache
 
 
 class UsageError(ValueError):
@@ -45,3 +48,9 @@ class LateAuditError(InexactSplitError):
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return type(self), (str(self), self.audited_updates, self.failed_modes, self.cause)
+
+
+@cache
+def note_once(line: str) -> None:
+    """Log a line, unless this process has logged it before."""
+    logging.getLogger("isobatch").info("%s", line)

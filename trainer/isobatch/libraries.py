@@ -28,6 +28,11 @@ def is_metric(value: object, kind: str = "Metric") -> bool:
     return isinstance(value, loaded("torchmetrics", kind))
 
 
+def is_lightning(value: object, *kinds: str) -> bool:
+    """Return whether the value is an instance of one of the classes of those names in Lightning."""
+    return any(isinstance(value, loaded("lightning.pytorch", kind)) for kind in kinds)
+
+
 def metrics_among(layers: Mapping[str, Any]) -> dict[str, Metric]:
     """Return the layers that are torchmetrics, by name."""
     metric_class = loaded("torchmetrics", "Metric")

@@ -89,9 +89,8 @@ class Memory(ABC):
     def release(self) -> None:
         """Free what a failed pass left behind."""
 
-    @abstractmethod
-    def close(self) -> None:
-        """Stop limiting the process."""
+    def close(self) -> None:  # noqa: B027
+        """Stop limiting the process, if the limit outlasts `watch`."""
 
     def taken_bytes(self) -> int:
         """Return by how much other processes have lowered the capacity, or 0 if that is little or not known."""
@@ -166,6 +165,11 @@ def total_bytes(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.nbytes for tensor in stored if not torch.nn.parameter.is_lazy(tensor))
 
 
+def trained(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """Return the parameters that get a gradient and have been initialised."""
+    return [each for each in parameters if each.requires_grad and not torch.nn.parameter.is_lazy(each)]
+
+
 class CpuMemory(Memory):
     """Counts the bytes of live tensors, operation by operation.
 
@@ -215,9 +219,6 @@ class CpuMemory(Memory):
         """
         with torch.inference_mode(False):
             torch.autograd.grad(self._old_operation, self._old_leaf, retain_graph=True)
-
-    def close(self) -> None:
-        """Do nothing, since the limit holds only inside `watch`."""
 
 
 @contextmanager

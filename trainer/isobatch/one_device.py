@@ -8,7 +8,7 @@ then mixes them, it is found to, like any other step, and is given the whole bat
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -16,6 +16,7 @@ from typing import Any
 from torch import distributed, nn
 
 from isobatch import _compat
+from isobatch.patching import replaced
 
 _WORLD_SIZE = re.compile("world|^ws$|^n(um)?_?(gpus|devices|replicas|processes|procs)$")
 
@@ -61,15 +62,9 @@ def active(layers: Iterable[nn.Module], has_whole_batch: bool) -> Iterator[None]
         _state.is_active = False
 
 
-@contextmanager
-def suspended() -> Iterator[None]:
-    """Let the block reach the other ranks, also from inside a step."""
-    was_active = _state.is_active
-    _state.is_active = False
-    try:
-        yield
-    finally:
-        _state.is_active = was_active
+def suspended() -> AbstractContextManager[None]:
+    """Let a block reach the other ranks, also from inside a step."""
+    return replaced(_state, "is_active", False)
 
 
 def _stored_copies(layers: Iterable[nn.Module], has_whole_batch: bool) -> Iterator[tuple[dict[str, Any], str, int]]:

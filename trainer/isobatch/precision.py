@@ -1,11 +1,10 @@
 """Raises the precision of arithmetic for a check or an audit, so that rounding neither hides nor fakes a difference."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from isobatch import _compat
@@ -18,11 +17,11 @@ FASTER_PRECISIONS = (
 )
 
 
-def could_be_faster(module: LightningModule) -> bool:
-    """Return whether the module runs in full 32 bits on a GPU that has TF32 and bf16."""
-    if module.device.type != "cuda" or module.trainer.precision != "32-true":
+def could_be_faster(device: torch.device, bits: int) -> bool:
+    """Return whether steps run in full 32 bits on a GPU that has TF32 and bf16."""
+    if device.type != "cuda" or bits != 32:
         return False
-    has_tf32 = torch.cuda.get_device_properties(module.device).major >= 8
+    has_tf32 = torch.cuda.get_device_properties(device).major >= 8
     return has_tf32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
 
 
@@ -43,12 +42,6 @@ def without_tf32() -> Iterator[None]:
         yield
 
 
-def bits_of(module: LightningModule) -> int:
-    """Return 16, 32 or 64 for the precision of the module's trainer."""
-    name = str(module.trainer.precision)
-    return 64 if "64" in name else 32 if "32" in name else 16
-
-
 def uses_tf32(device: torch.device) -> bool:
     """Return whether 32-bit arithmetic on that device may round as 16 bits do."""
     cudnn: Any = torch.backends.cudnn
@@ -57,8 +50,8 @@ def uses_tf32(device: torch.device) -> bool:
 
 
 @contextmanager
-def raised(module: LightningModule, bits: int) -> Iterator[None]:
-    """Run the module's steps in 32 or 64 bits in the block, with no autocast. Gradients are discarded.
+def raised(module: nn.Module, bits: int) -> Iterator[None]:
+    """Run the module's steps in 32 or 64 bits in the block, where autocast must be off. Gradients are discarded.
 
     Its parameters and buffers are converted, and meanwhile their originals wait on the host.
     """
@@ -68,9 +61,6 @@ def raised(module: LightningModule, bits: int) -> Iterator[None]:
         module.zero_grad()
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(dtype)
-        plugin = module.trainer.precision_plugin
-        vars(plugin)["forward_context"] = nullcontext
-        stack.callback(vars(plugin).pop, "forward_context")
         for tensor in tensors:
             stack.callback(_put_back, tensor, tensor.data.cpu())
             tensor.data = tensor.data.to(dtype)

@@ -48,23 +48,14 @@ def set_state(state: Any) -> None:
 
 
 @contextmanager
-def preserve_rng() -> Iterator[None]:
-    """Put the generators back after the block, so that what it draws or seeds has no effect outside it."""
-    outer_state = get_state()
+def isolated(with_gpus: bool = True) -> Iterator[None]:
+    """Put the global generators back after the block, so that what it draws or seeds has no effect outside it."""
+    gpu_states = torch.cuda.get_rng_state_all() if with_gpus and torch.cuda.is_initialized() else None
+    host_state = get_state()
     try:
         yield
     finally:
-        set_state(outer_state)
-
-
-@contextmanager
-def isolated() -> Iterator[None]:
-    """Do as `preserve_rng` does, and put back the GPUs' generators too if CUDA is in use."""
-    gpu_states = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
-    try:
-        with preserve_rng():
-            yield
-    finally:
+        set_state(host_state)
         if gpu_states is not None:
             torch.cuda.set_rng_state_all(gpu_states)
 
@@ -174,13 +165,13 @@ class RngStream:
     """Keeps a separate state of the generators for work that takes turns with other work, such as an iterator."""
 
     def __init__(self, key: int) -> None:
-        with preserve_rng():
+        with isolated(with_gpus=False):
             seed(key)
             self._state = get_state()
 
     def run(self, function: Callable[[], T]) -> T:
         """Call the function with the generators as the last call left them, and return its result."""
-        with preserve_rng():
+        with isolated(with_gpus=False):
             set_state(self._state)
             result = function()
             self._state = get_state()

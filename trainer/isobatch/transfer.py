@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import is_dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -39,7 +39,7 @@ def start_copy_to_host(value: Any) -> Any:
 
 def pin_tensors(batch: Any) -> Any:
     """Return the batch with its tensors in pinned memory, apart from those in objects that move themselves."""
-    return _map_movable(batch, _pinned)
+    return containers.map_leaves(batch, _pinned, _is_moved_whole)
 
 
 def move_tensors(batch: Any, device: torch.device) -> Any:
@@ -58,7 +58,7 @@ def move_tensors(batch: Any, device: torch.device) -> Any:
         moved.record_stream(compute_stream)  # Its memory must not be reused while that stream still reads it.
         return moved
 
-    moved_batch = _map_movable(batch, move)
+    moved_batch = containers.map_leaves(batch, move, _is_moved_whole)
     compute_stream.wait_stream(stream)
     return moved_batch
 
@@ -75,18 +75,13 @@ def copy_stream(device: torch.device) -> torch.Stream:
     return torch.Stream(device)
 
 
-def _map_movable(node: Any, function: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(node, Tensor):
-        return function(node)
-    is_moved_by_lightning = isinstance(node, Mapping | list | tuple) or is_dataclass(node)
-    items = containers.children(node) if is_moved_by_lightning and not moves_itself(node) else None
-    if not items:
-        return node
-    return containers.rebuild(node, list(map(partial(_map_movable, function=function), items.values())))
+def _is_moved_whole(node: Any) -> bool:
+    """Return whether a framework would move the node as one thing, if at all, and not look for tensors inside it."""
+    return not (isinstance(node, Mapping | list | tuple) or is_dataclass(node)) or moves_itself(node)
 
 
-def _can_be_pinned(tensor: Tensor) -> bool:
-    return tensor.is_cpu and type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+def _can_be_pinned(value: Any) -> bool:
+    return type(value) is Tensor and value.is_cpu and value.layout == torch.strided and not value.is_nested
 
 
 def _pinned(tensor: Tensor) -> Tensor:

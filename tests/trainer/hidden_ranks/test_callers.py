@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from isobatch.hidden_ranks import callers
+from isobatch.adapters.lightning.hidden_ranks import callers
 
 HEADER = """
 def get_rank():

@@ -1,9 +1,12 @@
-"""Uses the private names of torchmetrics, torchaudio and transformers."""
+"""Uses the private names of torchmetrics, torchaudio and transformers, and one attribute name of Lightning's."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
+
+HYPERPARAMETERS_ATTRIBUTE = "_hparams"
+"""The attribute in which a Lightning module or data module keeps what `hparams` returns."""
 
 # torchmetrics
 
@@ -18,7 +21,7 @@ def set_metric_state(metric: Any, state: dict[str, Any], update_count: int) -> N
     vars(metric).update(state, _update_count=update_count, _computed=None)
 
 
-def metric_reductions(metric: Any) -> dict[str, Any]:
+def metric_reductions(metric: Any) -> Any:
     """Return the function that combines the ranks' values of each of the metric's states, or None if there is none."""
     return metric._reductions
 

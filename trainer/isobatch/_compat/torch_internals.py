@@ -24,6 +24,12 @@ def own_parameters(layers: Iterable[nn.Module]) -> list[Tensor]:
     return [parameter for layer in layers for parameter in layer._parameters.values() if parameter is not None]
 
 
+def persistent_buffers(layer: nn.Module) -> dict[str, Tensor]:
+    """Return the layer's own buffers that its state dict holds."""
+    buffers = dict(layer.named_buffers(recurse=False))
+    return {name: buffer for name, buffer in buffers.items() if name not in layer._non_persistent_buffers_set}
+
+
 def is_batch_norm(layer: object) -> bool:
     """Return whether the layer is any kind of BatchNorm."""
     return isinstance(layer, nn.modules.batchnorm._BatchNorm)

@@ -16,13 +16,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import Callback, LightningDataModule
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from torch.utils.hooks import RemovableHandle
 
 from isobatch import _compat
 from isobatch.batches import objects
+from isobatch.libraries import is_lightning
 
 _TOOL_PACKAGES = frozenset(
     {"_thread", "concurrent", "logging", "multiprocessing", "threading", "weakref"}
@@ -44,7 +44,7 @@ def package_of(object_class: type) -> str:
 
 def is_tool(value: Any) -> bool:
     """Return whether it serves the run without being a part of its state, as a file, a logger or a lock does."""
-    if isinstance(value, nn.Module | Callback | LightningDataModule | dict):
+    if isinstance(value, nn.Module | dict) or is_lightning(value, "Callback", "LightningDataModule"):
         return package_of(type(value)) in ("isobatch", "isosweep")
     if isinstance(value, io.IOBase | types.ModuleType | RemovableHandle):
         return True

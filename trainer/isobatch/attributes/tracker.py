@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningDataModule
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
@@ -21,7 +20,7 @@ from isobatch.attributes import contents
 from isobatch.attributes.encoding import MISSING, PLAIN_TYPES, Decoder, Encoder, KnownObjects
 from isobatch.batches import containers
 from isobatch.batches.objects import is_lazy
-from isobatch.libraries import is_from_library
+from isobatch.libraries import is_from_library, is_lightning
 
 _MAX_ITEMS_ENTERED = 5000
 """A larger container of data is compared item by item, but the items themselves are not looked into."""
@@ -92,7 +91,7 @@ class AttributeTracker:
                 continue
             path = self._known.add(path, item)
             paths.append(path)
-            is_data |= isinstance(item, Dataset | LightningDataModule)
+            is_data |= isinstance(item, Dataset) or is_lightning(item, "LightningDataModule")
             if id(item) in weights or contents.is_tool(item) or (is_data and not enters_data):
                 continue
             read = self._reader_of(item, is_layer=id(item) in layers)

@@ -18,11 +18,7 @@ from isobatch.batches import objects
 
 def tensors(node: Any) -> Iterator[Tensor]:
     """Yield every tensor in `node`, however deeply it is nested."""
-    if isinstance(node, Tensor):
-        yield node
-    else:
-        for child in (children(node) or {}).values():
-            yield from tensors(child)
+    return leaves(node, torch.is_tensor)
 
 
 def leaves(node: Any, is_leaf: Callable[[Any], bool] | None = None) -> Iterator[Any]:

@@ -12,10 +12,8 @@ from dataclasses import dataclass, replace
 
 from isobatch import batch_norm, dependence, precision, rng
 from isobatch.dependence import AuditFailed, Dependence, ModeRejected
-from isobatch.distributed import Ranks
 from isobatch.engine.batch_run import BatchResult, BatchRun
 from isobatch.engine.comparison import Comparison, Key, Outcome
-from isobatch.engine.gradients import NonFiniteGuard
 from isobatch.engine.oom_retry import start_again
 from isobatch.engine.ways import Way, Ways
 from isobatch.errors import UsageError
@@ -46,20 +44,17 @@ class _Attempt:
 class Audit:
     """Audits one batch, which is to run in `way`. All ranks must do so together."""
 
-    def __init__(
-        self, runner: StepRunner, ranks: Ranks, guard: NonFiniteGuard, ways: Ways, way: Way, run: BatchRun
-    ) -> None:
+    def __init__(self, runner: StepRunner, ways: Ways, way: Way, run: BatchRun) -> None:
         self.has_passed = False
         """False also if there was nothing to compare, because neither way was finite."""
         self._runner = runner
-        self._ranks = ranks
-        self._guard = guard
+        self._ranks = runner.ranks
         self._ways = ways
         self._way = way
         self._run = run
         self._training_bits = runner.bits
         self._training_randomness = runner.randomness
-        self._uses_tf32 = precision.uses_tf32(runner.module.device)
+        self._uses_tf32 = precision.uses_tf32(runner.device)
 
     def run(self) -> BatchResult | None:
         """Do as `Ways.run` does. Raises `AuditFailed` if the second way gives another result."""
@@ -185,7 +180,7 @@ class Audit:
     def _outcome_of(self, result: BatchResult, run: BatchRun, second_way: Way) -> Outcome:
         """Return what a result and the module's present state hold, as far as the two ways can be compared."""
         runner = self._runner
-        outcome = Outcome(loss_scale=self._guard.loss_scale)
+        outcome = Outcome(loss_scale=runner.runtime.loss_scale)
         names = {id(parameter): name for name, parameter in runner.module.named_parameters()}
         for index, parameter in enumerate(runner.parameters() if run.step_input.is_training else ()):
             outcome.add("gradient", f"the gradient of {names.get(id(parameter), index)}", parameter.grad)
@@ -223,7 +218,7 @@ class Audit:
                 yield self._run
                 return
             try:
-                yield stack.enter_context(widened(runner, self._ranks, self._run, bits))
+                yield stack.enter_context(widened(runner, self._run, bits))
             except (ModeRejected, UsageError):
                 raise
             except Exception as error:  # The step may insist on its own dtype, or the wider weights may not fit.
@@ -231,16 +226,17 @@ class Audit:
 
 
 @contextmanager
-def widened(runner: StepRunner, ranks: Ranks, run: BatchRun, bits: int) -> Iterator[BatchRun]:
+def widened(runner: StepRunner, run: BatchRun, bits: int) -> Iterator[BatchRun]:
     """Run steps in that many bits in the block, and yield a copy of the run for that."""
     with ExitStack() as stack:
         stack.callback(setattr, runner, "bits", runner.bits)
         runner.bits = bits
         stack.enter_context(rng.isolated())
-        with ranks.failing_together():
+        with runner.ranks.failing_together():
+            stack.enter_context(runner.runtime.without_autocast())
             stack.enter_context(precision.raised(runner.module, bits))
             snapshot = runner.take_snapshot(is_thorough=True)
-            ranks.exchange(None)
+            runner.ranks.exchange(None)
         stack.callback(snapshot.restore)
         # Training in 16 bits goes by what checks find in 32. But a layer that refuses the wider type is not at fault.
         assert run.loader.layer_splitter is not None

@@ -7,11 +7,9 @@ from contextvars import copy_context
 from isobatch import dependence, rng
 from isobatch.batches.padding import guess_targets
 from isobatch.dependence import AuditFailed, ModeRejected
-from isobatch.distributed import Ranks
 from isobatch.engine.audit import Audit
 from isobatch.engine.batch_run import BatchResult, BatchRun
 from isobatch.engine.exactness import Exactness
-from isobatch.engine.gradients import NonFiniteGuard
 from isobatch.engine.layer_audit import LayerAudit
 from isobatch.engine.oom_retry import start_again
 from isobatch.engine.step_check import StepProfile
@@ -22,12 +20,9 @@ from isobatch.step.runner import StepRunner
 class Auditor:
     """Stands between the choice of a way and its running. All ranks must make each call together."""
 
-    def __init__(
-        self, runner: StepRunner, ranks: Ranks, guard: NonFiniteGuard, ways: Ways, exactness: Exactness
-    ) -> None:
+    def __init__(self, runner: StepRunner, ways: Ways, exactness: Exactness) -> None:
         self._runner = runner
-        self._ranks = ranks
-        self._guard = guard
+        self._ranks = runner.ranks
         self._ways = ways
         self._exactness = exactness
 
@@ -35,7 +30,7 @@ class Auditor:
         """Do as `Ways.run` does, and audit the batch if it is cut and that is due."""
         is_cut = way.splits_layers or way is Way.STEP or (way is Way.WHOLE and run.part_input.recomputes)
         if not is_cut:
-            if run.is_last and run.loader.audits.is_overdue_at_end(run.update):
+            if run.step.is_last and run.loader.audits.is_overdue_at_end(run.step.update):
                 self.audit_earlier_updates(run)
             return self._ways.run(way, run)
         schedule = run.loader.audits
@@ -47,22 +42,22 @@ class Auditor:
                 return None
             schedule.has_news = schedule.has_news or not math.isfinite(result.loss or 0)
             if not self._is_audit_due(way, run):
-                schedule.record_skip(run.update, way.audited_mode)
+                schedule.record_skip(run.step.update, way.audited_mode)
                 return result
             del result
             start_again(self._runner, run)
 
         if way.splits_layers and not run.step_input.is_training:
-            result = LayerAudit(self._runner, self._ranks, self._exactness, self._ways, way, run).run()
+            result = LayerAudit(self._runner, self._exactness, self._ways, way, run).run()
             has_passed = True
         else:
-            audit = Audit(self._runner, self._ranks, self._guard, self._ways, way, run)
+            audit = Audit(self._runner, self._ways, way, run)
             result = audit.run()
             has_passed = audit.has_passed
         if result is not None and has_passed:
             schedule.record_pass(self._plan_of(way, run))
         elif result is not None:
-            schedule.record_skip(run.update, way.audited_mode)
+            schedule.record_skip(run.step.update, way.audited_mode)
         return result
 
     def audit_earlier_updates(self, run: BatchRun) -> None:
@@ -73,9 +68,7 @@ class Auditor:
         can_be_cut = way is not Way.STEP or run.can_run_by_step
         run.snapshot = run.snapshot.retake(is_thorough=True)
         while can_be_cut and run.step_input.total_rows > 1 and schedule.unaudited_since is not None:
-            audit = Audit(
-                self._runner, self._ranks, self._guard, self._ways, way, run.for_audit(None).cut_at_least_once()
-            )
+            audit = Audit(self._runner, self._ways, way, run.for_audit(None).cut_at_least_once())
             try:
                 with rng.isolated():
                     copy_context().run(audit.run)
@@ -90,7 +83,8 @@ class Auditor:
                 start_again(self._runner, run)
 
     def _is_audit_due(self, way: Way, run: BatchRun) -> bool:
-        return any(self._ranks.gather(run.loader.audits.is_due(self._plan_of(way, run), run.update, run.is_last)))
+        is_due = run.loader.audits.is_due(self._plan_of(way, run), run.step.update, run.step.is_last)
+        return any(self._ranks.gather(is_due))
 
     def _plan_of(self, way: Way, run: BatchRun) -> Hashable:
         """Return a value that changes whenever the loader's batches come to be cut in another way."""

@@ -6,11 +6,12 @@ from typing import Any
 
 from isobatch import batch_norm, transfer
 from isobatch.batches.splitter import BatchSplitter
-from isobatch.distributed import Ranks, Shard, gradient_kinds
+from isobatch.distributed import Shard, gradient_kinds
 from isobatch.engine.gradients import GradientMeter
 from isobatch.engine.loader_state import LoaderState, WholeStepFit
 from isobatch.engine.metric_totals import MetricTotals
 from isobatch.engine.noise_scale import NoiseMeter
+from isobatch.runtime import Step
 from isobatch.step.logs import LogCall
 from isobatch.step.metrics import MetricCall
 from isobatch.step.runner import MicroBatchResult, StepInput, StepRunner
@@ -38,19 +39,14 @@ class BatchRun:
     is_splittable: bool
     snapshot: Snapshot
     """The module's state before the batch."""
-    update: int
-    """How many updates came before it."""
+    step: Step
     has_row_limit: bool
     """Whether the user has limited the size of a pass, on any rank."""
-    is_last: bool = False
-    """Whether it is known to be the last batch of training."""
     noise_meter: NoiseMeter | None = None
     gradient_meter: GradientMeter | None = None
     """Set if this rank's gradient is the whole update's, so that it can be measured as soon as the step has run."""
     metric_totals: MetricTotals | None = None
     """Set if the ranks are hidden from the script."""
-    reads_output: bool = False
-    """Whether the ranks are hidden from a script that reads what the step returns."""
     is_audit: bool = False
     """Whether it is an audit's copy, whose lack of memory changes no plan."""
     shuffle_key: int | None = None
@@ -98,10 +94,6 @@ class BatchRun:
         splitter = None if self.splitter is None else replace(self.splitter, min_steps=max(2, self.splitter.min_steps))
         return replace(self, splitter=splitter, max_rows=min(self.max_rows, math.ceil(self.step_input.total_rows / 2)))
 
-    def with_repeated_calls(self) -> "BatchRun":
-        """Return the same run with each layer that is split audited by itself."""
-        return replace(self, repeats_calls=True)
-
     def record_shortage(self, runner: StepRunner) -> None:
         """Record that memory has run out."""
         self.has_run_out_of_memory = True
@@ -109,7 +101,7 @@ class BatchRun:
 
     def read_results(self, results: list[MicroBatchResult], runner: StepRunner) -> None:
         """Bring every number that the host needs of the batch to it. This is where the step waits for the device."""
-        with transfer.copying_to_host(runner.module.device) as to_host:
+        with transfer.copying_to_host(runner.device) as to_host:
             for result in results:
                 result.move_numbers(to_host)
             runner.metrics.move_flags(to_host)
@@ -143,7 +135,7 @@ class RankReport:
     group_statistics: dict[batch_norm.Call, batch_norm.GroupStatistics] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, results: list[MicroBatchResult], runner: StepRunner, ranks: Ranks) -> "RankReport":
+    def of(cls, results: list[MicroBatchResult], runner: StepRunner) -> "RankReport":
         """Sum up a rank's results in plain numbers, after `BatchRun.read_results`."""
         report = cls(metric_calls=runner.metrics.calls_made(), group_statistics=dict(runner.group_statistics))
         report.prediction_kinds = runner.metrics.prediction_kinds()
@@ -154,7 +146,7 @@ class RankReport:
         losses = [result.loss.item() for result in results if result.loss is not None]
         if losses:
             report.loss = sum(losses)
-        if ranks.size > 1:
+        if runner.ranks.size > 1:
             report.gradient_kinds = gradient_kinds(runner.parameters())
             report.group_statistics = {call: each.on_host() for call, each in report.group_statistics.items()}
         return report

@@ -1,10 +1,10 @@
-"""Runs one Lightning step on a whole notional batch, over all its micro-batches and ranks."""
+"""Runs one training or evaluation step on a whole notional batch, over all its micro-batches and ranks."""
 
 import logging
 import math
 import sys
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,9 +23,9 @@ from isobatch.engine.noise_scale import NoiseMeter
 from isobatch.engine.oom_retry import start_again
 from isobatch.engine.planner import Planner
 from isobatch.errors import DoesNotFitError, InexactSplitError, UsageError
-from isobatch.hidden_ranks import collectives
 from isobatch.layers.splitter import LayerSplitter
 from isobatch.memory import is_out_of_memory
+from isobatch.runtime import Step
 from isobatch.step import logs
 from isobatch.step.runner import StepInput, StepRunner
 
@@ -36,41 +36,31 @@ _MIN_FULL_BATCH_SHARE = 0.9
 
 @dataclass(frozen=True)
 class StepRequest:
-    """Describes a step that Lightning, or a module under manual optimisation, wants run on a whole batch."""
+    """Describes a step that is to be run on a whole batch."""
 
-    loader_key: Hashable
-    """Names the kind of step and its loader, such as training or the second validation loader."""
+    step: Step
     shard: Shard
     """This rank's rows of the batch."""
     forward: Callable[[Any], Any]
     """Moves a micro-batch to the device and runs the module's step on it."""
     backward: Callable[[Tensor], None] | None
     """Adds a loss's gradient to the parameters. None in evaluation."""
-    position: tuple[int, ...]
-    """Where in the run the step is, from which its random numbers are derived.
-
-    In training, that is the number of the update and how many `accumulate` calls came before in the same step.
-    """
-    is_last: bool = False
-    """Whether it is known to be the last batch of training."""
-    reads_output: bool = False
-    """Whether the ranks are hidden from a script that reads what the step returns."""
 
     @property
     def is_first_loss(self) -> bool:
         """Return False for the later losses that one batch may give under manual optimisation."""
-        return self.position[-1] == 0
+        return self.step.position[-1] == 0
 
 
 class Engine:
     """Runs training and evaluation steps so that they give what they would on the whole batch at once."""
 
-    def __init__(self, runner: StepRunner, ranks: Ranks, guard: NonFiniteGuard, planner: Planner) -> None:
+    def __init__(self, runner: StepRunner) -> None:
         self.runner = runner
-        self.ranks = ranks
-        self.guard = guard
-        self.planner = planner
-        self.modes = Modes(runner, planner, ranks, guard)
+        self.ranks = runner.ranks
+        self.guard = NonFiniteGuard(runner.runtime.scaler)
+        self.planner = Planner(runner)
+        self.modes = Modes(runner, self.planner)
 
         self.units_seen = 0.0
         """The data trained on so far by all ranks, in the notional batch's unit."""
@@ -85,7 +75,7 @@ class Engine:
 
         module_seed = keyed.seed_of(runner.module)
         self._has_module_seed = module_seed is not None
-        self._seed = ranks.broadcast(torch.initial_seed() % 2**32 if module_seed is None else module_seed)
+        self._seed = self.ranks.broadcast(torch.initial_seed() % 2**32 if module_seed is None else module_seed)
 
     @property
     def noise_scale(self) -> float | None:
@@ -130,9 +120,9 @@ class Engine:
         if not math.isfinite(loss) or not meter.is_finite():
             run.snapshot.restore_buffers()
             self._noise_meter.discard_update()
-            self.guard.skip_update(request.loader_key, parameters, update=request.position[0])
+            self.guard.skip_update(request.step.loader_key, parameters, update=request.step.update)
         elif result.loss is not None:
-            self.guard.accept_update(request.loader_key)
+            self.guard.accept_update(request.step.loader_key)
             self._noise_meter.record_update(self.gradient_norm, run.notional, meter.loss_scale)
         else:  # The batch has no targets, or the step returned None.
             self.guard.discard_gradients(parameters)
@@ -157,7 +147,7 @@ class Engine:
         `planned_notional` is the size to plan for, if this engine's rank stands in for one of several.
         """
         self.runner.refresh_layers()
-        loader = self.planner.loader_state(request.loader_key)
+        loader = self.planner.loader_state(request.step.loader_key)
         shard = request.shard
         batch = Batch(shard.data, self.runner.module, loader.layout)
         rows = [] if shard.is_empty else list(range(len(batch)))
@@ -171,7 +161,8 @@ class Engine:
             total_targets,
             total_rows=sum(row_counts),
             global_rows=range(shard.first_row, shard.first_row + len(batch)),
-            rng_key=rng.key_of(self._seed, *request.position),
+            rng_key=rng.key_of(self._seed, *request.step.position),
+            discards_inner_gradients=request.step.discards_inner_gradients,
         )
 
         loader.batches_seen += 1
@@ -195,12 +186,10 @@ class Engine:
             is_splittable=all(is_splittable for _, is_splittable, _ in by_rank),
             # The first batch shows what the step writes, so that later ones need copy only that.
             snapshot=self.runner.take_snapshot(is_thorough=loader.batches_seen == 1),
-            update=self.runner.module.trainer.global_step,
+            step=request.step,
             has_row_limit=any(has_limit for _, _, has_limit in by_rank),
-            is_last=request.is_last,
             noise_meter=self._noise_meter if step_input.is_training and request.is_first_loss else None,
             metric_totals=MetricTotals(self.runner.layers) if self.hides_ranks else None,
-            reads_output=request.reads_output,
         )
 
     def _run_when_it_fits(
@@ -224,12 +213,12 @@ class Engine:
                     raise
             if run is not None:
                 start_again(self.runner, run)
-            self.planner.plan_again(self.planner.loader_state(request.loader_key), request.backward is not None)
+            self.planner.plan_again(self.planner.loader_state(request.step.loader_key), request.backward is not None)
 
     def _compute_gradient(self, run: BatchRun) -> BatchResult:
         """Leave the whole batch's gradient on the parameters, and measure it."""
         parameters = self.runner.parameters()
-        device = self.runner.module.device
+        device = self.runner.device
         meter = self._gradient_meter = GradientMeter(parameters, self.guard, device)
         if self.ranks.size == 1:
             run.gradient_meter = meter
@@ -247,9 +236,9 @@ class Engine:
     def _grow_if_memory_has_returned(self, loader: LoaderState, notional: float, is_training: bool) -> None:
         """Plan the loader again if any rank's GPU has more room than it had. A short last batch will not do."""
         loader.largest_notional = max(loader.largest_notional, notional)
-        if self.runner.module.device.type != "cuda" or notional < _MIN_FULL_BATCH_SHARE * loader.largest_notional:
+        if self.runner.device.type != "cuda" or notional < _MIN_FULL_BATCH_SHARE * loader.largest_notional:
             return
-        if any(self.ranks.gather(self.planner.may_grow(loader))):
+        if any(self.ranks.gather(loader.may_grow(self.runner.memory.capacity))):
             self.planner.plan_again(loader, is_training)
 
     def _count_on_all_ranks(self, shard: Shard, batch: Batch, rows: list[int]) -> tuple[TargetCounts, list[int], float]:
@@ -271,15 +260,13 @@ class Engine:
         return dict(total_targets), list(row_counts), notional
 
     def _finish(self, run: BatchRun, result: BatchResult) -> None:
-        """Make the step's `self.log` calls with the whole batch's values, and move BatchNorm's running statistics."""
+        """Log the whole batch's values, and move BatchNorm's running statistics."""
         runner = self.runner
         if run.metric_totals is not None and result.mode == "step":
             run.metric_totals.add_up(self.ranks)
-        with collectives.syncing_metrics():
+        with runner.runtime.syncing_metrics():
             runner.metrics.finish_batch(set().union(*(report.metric_calls for report in result.reports)))
-        logs.log_merged(
-            runner.module, result.log_calls, runner.metrics, self.ranks.rank, self.ranks.size, run.is_splittable
-        )
+        logs.log_merged(result.log_calls, runner.metrics, run.is_splittable, runner.runtime.log)
         batch_norm.update_running_statistics(runner.layers, [report.group_statistics for report in result.reports])
         for replay in run.snapshot.replays:
             replay.finish_batch()
@@ -298,12 +285,12 @@ class Engine:
             log.info("%s", plan, extra={"is_plan": True})
 
     def _training_output(self, output: Any, loss: float) -> Any:
-        """Return what `training_step` would have for the whole batch: None, the loss, or a dict that holds it."""
+        """Return what the step would have for the whole batch: None, the loss, or a dict that holds it."""
         if output is None and self.ranks.size == 1:  # Of several ranks, each must step, since another may have a loss.
             return None
         own_loss = output.get(LOSS) if isinstance(output, Mapping) else output
         dtype = torch.float32
         if isinstance(own_loss, Tensor) and own_loss.is_floating_point():
             dtype = own_loss.dtype
-        loss_tensor = transfer.to_device(torch.tensor(loss, dtype=dtype), self.runner.module.device)
+        loss_tensor = transfer.to_device(torch.tensor(loss, dtype=dtype), self.runner.device)
         return {**output, LOSS: loss_tensor} if isinstance(output, Mapping) else loss_tensor

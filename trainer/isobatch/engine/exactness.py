@@ -5,7 +5,6 @@ import warnings
 
 from isobatch import dependence
 from isobatch.dependence import Dependence
-from isobatch.distributed import Ranks
 from isobatch.engine.batch_run import BatchResult, BatchRun
 from isobatch.engine.probe import Probe
 from isobatch.engine.ways import Way
@@ -30,12 +29,12 @@ class Exactness:
         split_dependent_logs: The logged names whose values may depend on the split.
     """
 
-    def __init__(self, runner: StepRunner, ranks: Ranks) -> None:
+    def __init__(self, runner: StepRunner) -> None:
         self.training_dependence: Dependence | None = None
         self.is_training_checked = True
         self.split_dependent_logs: set[str] = set()
         self._runner = runner
-        self._ranks = ranks
+        self._ranks = runner.ranks
         self._options = runner.options
         self._said: set[str] = set()
         self._doubts_evaluation = False
@@ -183,7 +182,7 @@ def _late_failure_text(run: BatchRun, found: Dependence) -> str:
     if not run.step_input.is_training:
         return f"A batch of an evaluation failed its audit, and earlier ones had none: {found.cause}."
     first = (run.loader.audits.unaudited_since or 0) + 1
-    return f"Update {run.update + 1} failed its audit, and those from {first} on had none: {found.cause}."
+    return f"Update {run.step.update + 1} failed its audit, and those from {first} on had none: {found.cause}."
 
 
 def _late_failure_remedy(mode: str) -> str:

@@ -35,11 +35,6 @@ class NonFiniteGuard:
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._scale_before_batch: float | None = None  # Set only while a batch is being run again at lower scales.
 
-    @property
-    def loss_scale(self) -> float:
-        """Return the factor by which losses and gradients are scaled, which is 1 unless the precision is fp16."""
-        return 1.0 if self._scaler is None else self._scaler.get_scale()
-
     def scale_loss(self, loss: Tensor) -> Tensor:
         """Return the loss multiplied by the loss scale."""
         return loss if self._scaler is None else self._scaler.scale(loss)
@@ -144,6 +139,15 @@ def are_gradients_finite(parameters: Sequence[Tensor]) -> bool:
     """Return whether every element of every gradient is finite. This waits for the device."""
     flags = [gradient.isfinite().all() for gradient in _gradient_values(parameters)]
     return not flags or bool(torch.stack(flags).all())
+
+
+def add_gradients(earlier: Tensor | None, later: Tensor | None) -> Tensor | None:
+    """Return the sum of two gradients, made in place in `earlier`. None stands for no gradient."""
+    if earlier is None:
+        return later
+    if later is None:
+        return earlier
+    return earlier.add_(later)
 
 
 def scale_gradients(parameters: Sequence[Tensor], factor: float) -> None:

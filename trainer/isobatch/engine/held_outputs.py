@@ -1,16 +1,12 @@
 """Keeps the outputs of a batch's micro-batches on the GPU, or on the host while they would crowd it."""
 
-import logging
-from functools import cache
-
 from torch import Tensor
 
 from isobatch import transfer
 from isobatch.batches import containers
+from isobatch.errors import note_once
 from isobatch.memory import total_bytes
 from isobatch.step.runner import MicroBatchResult, StepRunner
-
-log = logging.getLogger("isobatch")
 
 _MAX_SHARE_OF_CAPACITY = 0.04
 """Outputs stay on the GPU up to this share of it, which is less than a plan leaves free."""
@@ -46,7 +42,7 @@ class HeldOutputs:
         if not self._host_copies:
             return
         if self._output_bytes > _MAX_SHARE_OF_ROOM * self._runner.spare_bytes():
-            _say_that_outputs_stay_on_host()
+            note_once("The GPU has no room for the step's outputs for the whole batch, so hooks get them on the host.")
             return
         for result in self._results:
             result.output = containers.map_tensors(result.output, self._to_device)
@@ -59,9 +55,4 @@ class HeldOutputs:
         return copy
 
     def _to_device(self, tensor: Tensor) -> Tensor:
-        return transfer.to_device(tensor, self._runner.module.device) if id(tensor) in self._host_copies else tensor
-
-
-@cache
-def _say_that_outputs_stay_on_host() -> None:
-    log.info("The GPU has no room for the step's outputs for the whole batch, so hooks get them on the host.")
+        return transfer.to_device(tensor, self._runner.device) if id(tensor) in self._host_copies else tensor

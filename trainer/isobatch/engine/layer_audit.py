@@ -5,9 +5,9 @@ is whether the unaudited batches before it were.
 """
 
 from contextvars import copy_context
+from dataclasses import replace
 
 from isobatch import dependence, precision
-from isobatch.distributed import Ranks
 from isobatch.engine.audit import widened
 from isobatch.engine.batch_run import BatchResult, BatchRun
 from isobatch.engine.exactness import Exactness
@@ -19,11 +19,9 @@ from isobatch.step.runner import StepRunner
 class LayerAudit:
     """Audits one batch, which is to run in `way`. All ranks must do so together."""
 
-    def __init__(
-        self, runner: StepRunner, ranks: Ranks, exactness: Exactness, ways: Ways, way: Way, run: BatchRun
-    ) -> None:
+    def __init__(self, runner: StepRunner, exactness: Exactness, ways: Ways, way: Way, run: BatchRun) -> None:
         self._runner = runner
-        self._ranks = ranks
+        self._ranks = runner.ranks
         self._exactness = exactness
         self._ways = ways
         self._way = way
@@ -37,7 +35,7 @@ class LayerAudit:
         schedule = run.loader.audits
         had_news = schedule.has_news
         self._splitter.differing_layers.clear()
-        result = self._ways.run(self._way, run.with_repeated_calls())
+        result = self._ways.run(self._way, replace(run, repeats_calls=True))
         schedule.has_news = had_news  # The cuts that replace a layer's are new, and are no excuse for it.
         schedule.note_variations(self._splitter.variations)
 
@@ -48,7 +46,7 @@ class LayerAudit:
         start_again(self._runner, run)
         if dependent := copy_context().run(self._unless_rounding, differing):
             self._exactness.record_late_failure(self._way.audited_mode, run, dependence.layer_differs(min(dependent)))
-        return self._ways.run(self._way, run.with_repeated_calls())
+        return self._ways.run(self._way, replace(run, repeats_calls=True))
 
     def _unless_rounding(self, layers: set[str]) -> set[str]:
         """Return those of the layers that cannot be cut at a higher precision either, or all if none can be had."""
@@ -56,10 +54,10 @@ class LayerAudit:
             try:
                 with (
                     precision.without_tf32(),
-                    widened(self._runner, self._ranks, self._run, bits) as wide,
+                    widened(self._runner, self._run, bits) as wide,
                     self._splitter.checking_afresh(),
                 ):
-                    self._ways.run(self._way, wide.with_repeated_calls())
+                    self._ways.run(self._way, replace(wide, repeats_calls=True))
                     return layers & self._splitter.uncut_layers
             except Exception:  # The step may insist on its own dtype, or the wider weights may not fit.
                 continue

@@ -16,7 +16,7 @@ from torch import Tensor
 from isobatch import libraries, precision
 from isobatch.batches.batch import Batch
 from isobatch.dependence import ModeRejected
-from isobatch.distributed import Ranks, join_shards
+from isobatch.distributed import join_shards
 from isobatch.engine.batch_run import BatchResult, BatchRun, RankReport
 from isobatch.engine.gradients import scale_gradients
 from isobatch.engine.loader_state import WholeStepFit
@@ -38,9 +38,9 @@ _MAX_WORKING_ROOM = 20
 class LayersMode:
     """Runs one batch, and makes room until it fits. Raises `ModeRejected` on every rank if nothing makes enough."""
 
-    def __init__(self, runner: StepRunner, ranks: Ranks, run: BatchRun, splits_layers: bool, offloads: bool) -> None:
+    def __init__(self, runner: StepRunner, run: BatchRun, splits_layers: bool, offloads: bool) -> None:
         self._runner = runner
-        self._ranks = ranks
+        self._ranks = runner.ranks
         self._run = run
         self._splits_layers = splits_layers and runner.options.split != "never"
         self._offloads = offloads
@@ -104,7 +104,7 @@ class LayersMode:
             if ranks.size > 1 and step_input.is_training and not self._shares_rows:
                 scale_gradients(runner.parameters(), 1 / ranks.size)
             self._run.read_results([result], runner)
-            reports = ranks.exchange(RankReport.of([result], runner, ranks))
+            reports = ranks.exchange(RankReport.of([result], runner))
         if metric_states is not None:
             # Torchmetrics adds up the ranks' totals, so only rank 0 keeps the rows that all of them have seen.
             runner.metrics.keep_only_results(metric_states.restore)
@@ -131,7 +131,7 @@ class LayersMode:
             )
             split_layers = partial(self._splitter.active, step_input.total_rows, limits, Tolerance.of(runner.bits))
         if self._offloads and step_input.is_training:
-            offloader = Offloader(runner.memory, runner.module.device, runner.parameters(), self._fit.working_room)
+            offloader = Offloader(runner.memory, runner.device, runner.parameters(), self._fit.working_room)
         backward = None if step_input.backward is None else partial(self._backward, step_input.backward)
         recomputes = self._fit.recomputes
         return replace(
@@ -176,9 +176,8 @@ class LayersMode:
         whole = None
         if self._ranks.rank == 0:
             whole = batch.data if shard.load_whole is None else shard.load_whole()
-            module = self._runner.module
-            if self._runner.bits == precision.bits_of(module):
-                whole = module.trainer.precision_plugin.convert_input(whole)
+            if self._runner.bits == self._runner.runtime.bits:
+                whole = self._runner.runtime.convert_input(whole)
             else:
                 whole = precision.widen(whole, self._runner.bits)
         return batch.with_data(self._ranks.broadcast(whole))

@@ -1,6 +1,7 @@
 """Holds what the engine has learnt of one loader, and says when memory may have returned to it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from isobatch.batches.layout import Layout
@@ -99,12 +100,12 @@ class LoaderState:
         expires_at = self.batches_seen + _BATCHES_BEFORE_RETRY * backoff if may_have_passed else math.inf
         self.shortage = Shortage(capacity, not_before, expires_at)
 
-    def may_grow(self, capacity: int) -> bool:
-        """Return whether a new plan may have larger micro-batches, now that there is that much memory."""
+    def may_grow(self, capacity: Callable[[], int]) -> bool:
+        """Return whether a new plan may have larger micro-batches, given a function that reads the memory now."""
         shortage = self.shortage
         if shortage is None or self.batches_seen < shortage.not_before:
             return False
-        return capacity > shortage.capacity * _MIN_GROWTH or self.batches_seen >= shortage.expires_at
+        return capacity() > shortage.capacity * _MIN_GROWTH or self.batches_seen >= shortage.expires_at
 
     def forget_shortages(self) -> None:
         """Let the ways that did not fit be tried again."""

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from isobatch.batches import containers
 from isobatch.engine.optimizer_step import OptimizerStepMemory, state_bytes_after_step
-from isobatch.memory import total_bytes
+from isobatch.memory import total_bytes, trained
 from isobatch.step.runner import StepRunner
 from isobatch.units import format_bytes
 
@@ -41,16 +41,15 @@ class MemoryBreakdown:
 def measure_fixed_memory(runner: StepRunner, is_training: bool) -> MemoryBreakdown:
     """Return the breakdown without activations, including gradients and optimizer state that do not exist yet."""
     parameters = runner.parameters()
-    trained = [parameter for parameter in parameters if parameter.requires_grad]
     step_bytes = 0
-    if is_training and runner.module.device.type == "cuda":
-        step_bytes = max(map(OptimizerStepMemory(runner.memory).least_bytes, runner.optimizers), default=0)
+    if is_training and runner.device.type == "cuda":
+        step_bytes = max(map(OptimizerStepMemory(runner.memory).least_bytes, runner.runtime.optimizers), default=0)
     return MemoryBreakdown(
         optimizer_step=step_bytes,
         limit=runner.memory.capacity(),
         parameters=total_bytes([*parameters, *runner.module.buffers()]),
-        gradients=total_bytes(trained) if is_training else 0,
-        optimizer=sum(_optimizer_state_bytes(optimizer) for optimizer in runner.optimizers),
+        gradients=total_bytes(trained(parameters)) if is_training else 0,
+        optimizer=sum(_optimizer_state_bytes(optimizer) for optimizer in runner.runtime.optimizers),
     )
 
 
@@ -122,15 +121,11 @@ def _state_bytes_after_one_step(optimizer: Optimizer, group: dict[str, Any], par
 
 def _savings_by_remedy(breakdown: MemoryBreakdown, module: nn.Module) -> dict[str, float]:
     """Return about how many bytes each remedy would save. A remedy that would cost memory has a negative number."""
-    trained = [
-        parameter
-        for parameter in module.parameters()
-        if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
-    ]
-    adam_8_bit_bytes = 2 * sum(parameter.numel() for parameter in trained)
-    adafactor_bytes = sum(_adafactor_state_bytes(parameter) for parameter in trained)
+    parameters = trained(module.parameters())
+    adam_8_bit_bytes = 2 * sum(parameter.numel() for parameter in parameters)
+    adafactor_bytes = sum(_adafactor_state_bytes(parameter) for parameter in parameters)
     encoder_name, encoder_bytes = _find_feature_encoder(module)
-    saved_per_frozen_byte = (breakdown.gradients + breakdown.optimizer) / max(1, total_bytes(trained))
+    saved_per_frozen_byte = (breakdown.gradients + breakdown.optimizer) / max(1, total_bytes(parameters))
     return {
         "8-bit Adam (bitsandbytes.optim.AdamW8bit)": breakdown.optimizer - adam_8_bit_bytes,
         "Adafactor (torch.optim.Adafactor)": breakdown.optimizer - adafactor_bytes,
@@ -153,7 +148,7 @@ def _find_feature_encoder(module: nn.Module) -> tuple[str, int]:
     """Return the name and the trainable bytes of the layer that is named like a feature encoder, or else the first."""
     trainable_bytes = {}
     for name, layer in module.named_modules():
-        trainable_bytes[name] = total_bytes(parameter for parameter in layer.parameters() if parameter.requires_grad)
+        trainable_bytes[name] = total_bytes(trained(layer.parameters()))
     whole_module_bytes = trainable_bytes[""]
     candidates = [name for name, size in trainable_bytes.items() if 0 < size < whole_module_bytes]
     if not candidates:

@@ -6,11 +6,9 @@ import warnings
 
 from isobatch import dependence, precision
 from isobatch.dependence import ModeRejected
-from isobatch.distributed import Ranks
 from isobatch.engine.auditor import Auditor
 from isobatch.engine.batch_run import BatchResult, BatchRun
 from isobatch.engine.exactness import Exactness
-from isobatch.engine.gradients import NonFiniteGuard
 from isobatch.engine.oom_retry import start_again
 from isobatch.engine.planner import Planner
 from isobatch.engine.ways import Way, Ways
@@ -25,12 +23,12 @@ _RUNS_ONCE = {"layers": "with its layers in parts", "offload": "with what it sav
 class Modes:
     """Runs batches in the cheapest way that is exact and fits."""
 
-    def __init__(self, runner: StepRunner, planner: Planner, ranks: Ranks, guard: NonFiniteGuard) -> None:
-        self.exactness = Exactness(runner, ranks)
-        self._ways = Ways(runner, planner, ranks)
-        self._auditor = Auditor(runner, ranks, guard, self._ways, self.exactness)
+    def __init__(self, runner: StepRunner, planner: Planner) -> None:
+        self.exactness = Exactness(runner)
+        self._ways = Ways(runner, planner)
+        self._auditor = Auditor(runner, self._ways, self.exactness)
         self._runner = runner
-        self._ranks = ranks
+        self._ranks = runner.ranks
         self._options = runner.options
 
     def run(self, run: BatchRun) -> BatchResult:
@@ -159,5 +157,5 @@ class Modes:
             log.info("Ran out of memory, and ran the same batch again %s.", how or parts)
         if found is not None and how is not None:
             self.exactness.say_once(f"The step runs on the whole batch, {how}, because {found.cause}.")
-        if precision.could_be_faster(self._runner.module):
+        if precision.could_be_faster(self._runner.device, self._runner.runtime.bits):
             self.exactness.say_once(precision.FASTER_PRECISIONS)

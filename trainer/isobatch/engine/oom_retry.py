@@ -38,7 +38,7 @@ def start_again(runner: StepRunner, run: BatchRun) -> None:
 
 @contextmanager
 def rejecting_errors(is_altered: bool) -> Iterator[None]:
-    """If the block runs the step otherwise than Lightning would, have an error in it reject that way of running it.
+    """If the block runs the step otherwise than as it was written, have an error in it reject that way of running it.
 
     If the module itself is at fault, it fails again in the last way, which alters nothing.
     """

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from isobatch import _compat
 from isobatch.batches import containers
-from isobatch.memory import CpuMemory, Memory, total_bytes
+from isobatch.memory import CpuMemory, Memory, total_bytes, trained
 from isobatch.units import format_bytes
 
 _DUMMY_SHAPE = (64, 64)
@@ -121,11 +121,7 @@ def state_bytes_after_step(optimizer: Optimizer, options: dict[str, Any], dummie
 
 
 def _trained_sizes(group: dict[str, Any]) -> list[int]:
-    return [
-        parameter.nbytes
-        for parameter in group["params"]
-        if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
-    ]
+    return [parameter.nbytes for parameter in trained(group["params"])]
 
 
 def _can_step_all_at_once(group: dict[str, Any]) -> bool:

@@ -18,7 +18,6 @@ from isobatch.engine.memory_breakdown import measure_fixed_memory
 from isobatch.engine.probe import Probe, ProbeResult
 from isobatch.errors import DoesNotFitError, UsageError
 from isobatch.memory import total_bytes
-from isobatch.options import SplitOptions
 from isobatch.plan import BatchPlan, solve
 from isobatch.step.runner import StepInput, StepRunner
 
@@ -40,13 +39,13 @@ class Planner:
         probes_first: Whether the probe runs before a first batch. Otherwise that is tried whole, and may spare it.
     """
 
-    def __init__(self, runner: StepRunner, options: SplitOptions, world_size: int) -> None:
-        self.world_size = world_size
-        self.probes_first = world_size > 1
+    def __init__(self, runner: StepRunner) -> None:
+        self.world_size = runner.ranks.size
+        self.probes_first = self.world_size > 1
         self.plan: BatchPlan | None = None
         self.probe_result: ProbeResult | None = None
         self._runner = runner
-        self._options = options
+        self._options = runner.options
         self._loaders: dict[Hashable, LoaderState] = {}
         self._planned_splitter: BatchSplitter | None = None
         self._max_training_size = math.inf
@@ -83,11 +82,6 @@ class Planner:
         has_groups = self._options.batch_norm_group and batch_norm.training_layers(self._runner.layers.values())
         loader.splitter.group = (self._options.batch_norm_group or 1) if has_groups else 1
         return loader.splitter
-
-    def may_grow(self, loader: LoaderState) -> bool:
-        """Return whether memory that a GPU lacked when the loader was planned may have returned."""
-        is_on_gpu = self._runner.module.device.type == "cuda"
-        return is_on_gpu and loader.shortage is not None and loader.may_grow(self._runner.memory.capacity())
 
     def plan_again(self, loader: LoaderState, is_training: bool) -> None:
         """Have the loader's next batch planned as its first was. All ranks must do so together."""

@@ -8,7 +8,7 @@ import torch
 from isobatch.batches.batch import Batch
 from isobatch.engine.memory_breakdown import MemoryBreakdown, explain_memory, measure_fixed_memory
 from isobatch.errors import DoesNotFitError
-from isobatch.memory import is_out_of_memory, may_have_other_cause, total_bytes
+from isobatch.memory import is_out_of_memory, may_have_other_cause, total_bytes, trained
 from isobatch.plan import ROUNDING
 from isobatch.step.activation_checkpointing import can_recompute
 from isobatch.step.runner import StepInput, StepRunner
@@ -60,7 +60,7 @@ class Probe:
         self._row_size = worst_batch.sizes[self._widest_row] or 1
         self._measurements: list[_Measurement] = []
         self._passes = 0
-        self._is_on_gpu = runner.module.device.type == "cuda"
+        self._is_on_gpu = runner.device.type == "cuda"
 
     def run(self, max_size: float) -> ProbeResult | None:
         """Find what fits, without running a micro-batch larger than `max_size`.
@@ -199,11 +199,10 @@ class Probe:
         # optimizer's state during the second update. Allocate as much now.
         with runner.memory.watch(runner.parameters, measure=True):
             if step_input.is_training:
-                for parameter in runner.parameters():
-                    if parameter.requires_grad and not torch.nn.parameter.is_lazy(parameter):
-                        parameter.grad = torch.zeros_like(parameter)
+                for parameter in trained(runner.parameters()):
+                    parameter.grad = torch.zeros_like(parameter)
             missing_state_bytes = max(0, self._breakdown.optimizer - total_bytes(runner.optimizer_state()))
-            state_placeholder = torch.empty(missing_state_bytes, dtype=torch.uint8, device=runner.module.device)
+            state_placeholder = torch.empty(missing_state_bytes, dtype=torch.uint8, device=runner.device)
         result = runner.run(step_input, step_input.rows, measure=True)
         del state_placeholder
         return _Measurement(row_count, runner.memory.peak(), result.bytes_after_forward)

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from isobatch.batches.batch import LOSS
 from isobatch.dependence import Dependence
 from isobatch.engine.batch_run import BatchRun
-from isobatch.hidden_ranks.caches import is_cache
 from isobatch.step.runner import MicroBatchResult, StepRunner
+from isobatch.step.snapshot import is_cache
 
 
 def find_kept_rows(
@@ -29,7 +29,7 @@ def find_kept_rows(
     if names:
         return Dependence(f"the step changes {min(names)}, which would hold only one device's rows")
     is_training = run.step_input.is_training
-    if run.reads_output and not all(_is_same_on_all_ranks(result.output, is_training) for result in results):
+    if run.step.reads_output and not all(_is_same_on_all_ranks(result.output, is_training) for result in results):
         return Dependence("the script reads the step's output, which would hold only one device's rows")
     return None
 

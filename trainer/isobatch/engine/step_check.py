@@ -230,7 +230,9 @@ class StepCheck:
     def _run(self, sample: StepInput, split: Split, axes: RowAxes, flow: RowFlow | None = None) -> _Pass:
         self._snapshot.restore()
         watch = Watch(self._snapshot, axes, self._infers, None, self._profile.target_guess, is_check=True, flow=flow)
-        results = self._runner.run_split(replace(sample, watch=watch, skips_backward=True), split)
+        self._runner.clear_gradients()
+        self._runner.start_batch(is_split=False)
+        results = [self._runner.run(replace(sample, watch=watch, skips_backward=True), rows) for rows in split]
         return _Pass(results, copy_changes(self._snapshot.changes()), self._runner.metrics.copy_states())
 
 

@@ -20,7 +20,6 @@ from isobatch import dependence, rng, transfer
 from isobatch.batches.padding import unequal_padding
 from isobatch.batches.splitter import Split
 from isobatch.dependence import Dependence, ModeRejected
-from isobatch.distributed import Ranks
 from isobatch.engine.batch_run import BatchResult, BatchRun, RankReport
 from isobatch.engine.gradients import are_gradients_finite, scale_gradients
 from isobatch.engine.held_outputs import HeldOutputs
@@ -66,9 +65,9 @@ class _Samples:
 class StepMode:
     """Runs one batch. Raises `ModeRejected` on every rank if that would not be exact, unless `is_forced`."""
 
-    def __init__(self, runner: StepRunner, ranks: Ranks, run: BatchRun, retry: OomRetry, is_forced: bool) -> None:
+    def __init__(self, runner: StepRunner, run: BatchRun, retry: OomRetry, is_forced: bool) -> None:
         self._runner = runner
-        self._ranks = ranks
+        self._ranks = runner.ranks
         self._run = run
         self._retry = retry
         self._is_forced = is_forced
@@ -83,7 +82,7 @@ class StepMode:
             skips_backward = self._profile.needs_totals_first and coefficients is None
             with self._ranks.failing_together():
                 results, samples = self._run_own_rows(coefficients, skips_backward)
-                exchanged = self._ranks.exchange((RankReport.of(results, self._runner, self._ranks), samples))
+                exchanged = self._ranks.exchange((RankReport.of(results, self._runner), samples))
             reports = [report for report, _ in exchanged]
             self._check_metrics(reports)
             all_samples = [each for _, each in exchanged]

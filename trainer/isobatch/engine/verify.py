@@ -117,7 +117,7 @@ def _run_batch(engine: Engine, run: BatchRun) -> tuple[Outcome, str]:
 def _compare_in_64_bits(engine: Engine, *runs: BatchRun) -> Comparison:
     """Compare the two splits again where rounding no longer flips a ReLU or a maximum in one of them."""
     start_again(engine.runner, runs[0])
-    with widened(engine.runner, engine.ranks, runs[0], 64) as wide:
+    with widened(engine.runner, runs[0], 64) as wide:
         coarse, fine = (_run_batch(engine, replace(wide, splitter=run.splitter))[0] for run in runs)
     return Comparison.of(coarse, fine)
 
@@ -126,7 +126,7 @@ def _find_dependence(engine: Engine, run: BatchRun) -> Dependence:
     """Run the check whose verdict naming a mode has set aside."""
     run.loader.step_profile.is_checked = False
     try:
-        Ways(engine.runner, engine.planner, engine.ranks).check_step(run)
+        Ways(engine.runner, engine.planner).check_step(run)
     except ModeRejected as rejection:
         return rejection.dependence or GRADIENT_DIFFERS
     return GRADIENT_DIFFERS

@@ -3,7 +3,6 @@
 from enum import Enum
 from functools import partial
 
-from isobatch.distributed import Ranks
 from isobatch.engine.batch_run import BatchResult, BatchRun, RankReport
 from isobatch.engine.layers_mode import LayersMode
 from isobatch.engine.oom_retry import OomRetry, rejecting_errors
@@ -42,10 +41,10 @@ class Way(Enum):
 class Ways:
     """Runs batches on all ranks."""
 
-    def __init__(self, runner: StepRunner, planner: Planner, ranks: Ranks) -> None:
+    def __init__(self, runner: StepRunner, planner: Planner) -> None:
         self._runner = runner
         self._planner = planner
-        self._ranks = ranks
+        self._ranks = runner.ranks
 
     def run(self, way: Way, run: BatchRun) -> BatchResult | None:
         """Leave the whole batch's gradient on the parameters of every rank, and return the rest.
@@ -57,9 +56,9 @@ class Ways:
         if way is Way.WHOLE:
             result = self._run_whole(run, retry)
         elif way.mode == "step":
-            result = StepMode(self._runner, self._ranks, run, retry, is_forced=way is Way.FORCED_STEP).run()
+            result = StepMode(self._runner, run, retry, is_forced=way is Way.FORCED_STEP).run()
         else:
-            result = LayersMode(self._runner, self._ranks, run, way.splits_layers, way.mode == "offload").run()
+            result = LayersMode(self._runner, run, way.splits_layers, way.mode == "offload").run()
         if result is not None and run.step_input.is_training:
             kinds = [report.gradient_kinds for report in result.reports]
             self._ranks.sum_gradients(self._runner.parameters(), kinds)
@@ -69,7 +68,7 @@ class Ways:
         """Raise `ModeRejected` on every rank if the check of `step` fails. It does not run if it has passed before."""
         with self._ranks.failing_together():
             retry = OomRetry(self._runner, self._planner, run)
-            StepMode(self._runner, self._ranks, run, retry, is_forced=False).check_unless_checked()
+            StepMode(self._runner, run, retry, is_forced=False).check_unless_checked()
             self._ranks.exchange(None)
 
     def _run_whole(self, run: BatchRun, retry: OomRetry) -> BatchResult | None:
@@ -85,5 +84,5 @@ class Ways:
         run.read_results([result], runner)
         if measures and not run.is_audit:
             self._planner.record_whole_step(run.loader, step_input, result.bytes_after_forward)
-        report = RankReport.of([result], runner, self._ranks)
+        report = RankReport.of([result], runner)
         return BatchResult("whole", 1, result.output, report.loss, report.log_calls, [report])

@@ -21,7 +21,6 @@ from isobatch import _compat, batch_norm, keyed, libraries, rng
 from isobatch.batches.containers import refill
 from isobatch.batches.splitter import Split, split_evenly, split_otherwise
 from isobatch.distributed import Ranks
-from isobatch.hidden_ranks.caches import is_cache
 from isobatch.layers import outputs
 from isobatch.layers.arguments import Arguments, InputCut
 from isobatch.layers.independence import IndependenceCheck, LayerCall, LayerCut
@@ -29,7 +28,7 @@ from isobatch.memory import is_out_of_memory
 from isobatch.randomness.draws import Part
 from isobatch.step.activation_checkpointing import call_checkpointed
 from isobatch.step.observer import Observer, find_variations
-from isobatch.step.snapshot import Snapshot
+from isobatch.step.snapshot import Snapshot, is_cache
 from isobatch.step.trace import CodePath, Trace
 from isobatch.step.values import EXACT, Tolerance
 

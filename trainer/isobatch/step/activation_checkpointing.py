@@ -25,7 +25,7 @@ def recomputing(root: nn.Module) -> Iterator[None]:
         run = partial(_run_checkpointed, snapshots)
         for block in _blocks(root):
             if _is_hugging_face(block):
-                stack.enter_context(_checkpoint_hugging_face(block, run))
+                _checkpoint_hugging_face(block, run, stack)
             elif type(block) is nn.Sequential:
                 stack.enter_context(replaced(block, "forward", partial(_run_segments, run, _segments(block))))
             else:
@@ -55,17 +55,12 @@ def _is_hugging_face(module: nn.Module) -> bool:
     return getattr(module, "supports_gradient_checkpointing", False) is True
 
 
-@contextmanager
-def _checkpoint_hugging_face(model: nn.Module, run: Callable[..., Any]) -> Iterator[None]:
+def _checkpoint_hugging_face(model: nn.Module, run: Callable[..., Any], stack: ExitStack) -> None:
     """Turn on the model's own checkpointing, without which a second run would fill its key-value cache again."""
-    layers = [layer for layer in model.modules() if getattr(layer, "gradient_checkpointing", None) is False]
-    for layer in layers:
-        _compat.enable_layer_checkpointing(layer, partial(run, layer))
-    try:
-        yield
-    finally:
-        for layer in layers:
-            _compat.disable_layer_checkpointing(layer)
+    for layer in model.modules():
+        if getattr(layer, "gradient_checkpointing", None) is False:
+            _compat.enable_layer_checkpointing(layer, partial(run, layer))
+            stack.callback(_compat.disable_layer_checkpointing, layer)
 
 
 def _segments(layers: nn.Sequential) -> list[nn.Sequential]:

@@ -1,26 +1,20 @@
 """Holds back the `self.log` calls of each micro-batch, and then makes each call once, with the whole batch's value."""
 
-import inspect
 import numbers
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from isobatch import _compat
 from isobatch.batches.batch import LOSS, TargetCounts
 from isobatch.step.loss import loss_terms, weighted_mean
 from isobatch.step.metrics import BatchMetrics, MetricCall
-from isobatch.step.trace import outside_trace
-from isobatch.transfer import ToHost, to_device
+from isobatch.step.trace import Trace, outside_trace
+from isobatch.transfer import ToHost
 
-_OPTION_NAMES = list(inspect.signature(LightningModule.log).parameters)[3:]
-"""The parameters of `LightningModule.log` that follow `self`, `name` and `value`."""
 _REDUCTIONS: dict[str, Callable[..., Any]] = {"sum": sum, "max": max, "min": min}
 
 
@@ -66,39 +60,20 @@ class LogCall:
             self.options["batch_size"] = float(self.options["batch_size"])
 
 
-@contextmanager
-def capture(
-    module: LightningModule, metrics: BatchMetrics, node_of: Callable[[Any], Any] | None = None
-) -> Iterator[list[LogCall]]:
-    """Collect the block's `module.log` calls in the list that is yielded, in place of logging them.
-
-    If the block is traced, `node_of` gives the node of a logged value.
-    """
-    calls: list[LogCall] = []
-    instance_log = vars(module).get("log")  # The user may have replaced the method on this instance too.
-    original_log = module.log
-
-    def log(name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        metric_call = metrics.find_call(value)
-        is_number = isinstance(value, numbers.Number) or (isinstance(value, Tensor) and value.numel() == 1)
-        if not is_number and metric_call is None:
-            original_log(name, value, *args, **kwargs)  # Lightning explains what is wrong with the value.
-            return
-        options = dict(zip(_OPTION_NAMES, args, strict=False)) | kwargs
-        options.pop("sync_dist_group", None)
-        logged_tensor = (value, _compat.tensor_version(value)) if isinstance(value, Tensor) else None
-        with outside_trace():
-            node = node_of(value) if node_of is not None and metric_call is None else None
-            number = _detached_copy(value) if is_number else None
-        calls.append(LogCall(name, number, options, metric_call, logged_tensor, node, isinstance(value, Tensor)))
-
-    vars(module)["log"] = log
-    try:
-        yield calls
-    finally:
-        del vars(module)["log"]
-        if instance_log is not None:
-            vars(module)["log"] = instance_log
+def record(
+    calls: list[LogCall], metrics: BatchMetrics, trace: Trace | None, name: str, value: Any, options: dict[str, Any]
+) -> bool:
+    """Add a logged value to `calls`. Return False, and add nothing, unless it is a scalar or comes from a metric."""
+    metric_call = metrics.find_call(value)
+    is_number = isinstance(value, numbers.Number) or (isinstance(value, Tensor) and value.numel() == 1)
+    if not is_number and metric_call is None:
+        return False
+    logged_tensor = (value, _compat.tensor_version(value)) if isinstance(value, Tensor) else None
+    with outside_trace():
+        node = trace.node_of(value) if trace is not None and trace.follows_scalars and metric_call is None else None
+        number = _detached_copy(value) if is_number else None
+    calls.append(LogCall(name, number, options, metric_call, logged_tensor, node, isinstance(value, Tensor)))
+    return True
 
 
 def assign_weights(
@@ -125,54 +100,32 @@ def assign_weights(
             call.options["batch_size"] = _detached_copy(call.options["batch_size"])
 
 
-def log_merged(
-    module: LightningModule, calls: list[LogCall], metrics: BatchMetrics, rank: int, world_size: int, knows_rows: bool
-) -> None:
-    """Log each value once for the whole batch. Every rank is given the calls of all ranks, and so logs the same.
+def log_merged(calls: list[LogCall], metrics: BatchMetrics, knows_rows: bool, log: Callable[..., None]) -> None:
+    """Call `log(name, value, options)` once for each of the whole batch's values. `calls` are those of all ranks.
 
-    Unless the batch's rows are known, it is left to Lightning to find the batch's size.
+    Unless the batch's rows are known, it is left to the framework to find the batch's size.
     """
     for group in _group_calls(calls):
         first = group[0]
-        options: dict[str, Any] = first.options | {"sync_dist": False, "rank_zero_only": False}
-        reduction = _reduction_name(options)
+        options = dict(first.options)
         if first.metric_call is not None:
             metric, result = metrics.whole_batch_result(first.metric_call)
             value = metric if first.value is None else result
             weight = sum(call.options.get("batch_size") or call.row_count for call in group)
-        elif reduction == "mean":
-            value, weight = _mean_and_weight(group)
         else:
-            value = _REDUCTIONS[reduction](call.value for call in group)
-            weight = 1
-
-        if world_size > 1 and first.value is not None and (options.get("on_epoch") or not module.trainer.training):
-            # Lightning warns about an epoch's value that it has not reduced over the ranks itself, so let it. A mean,
-            # a maximum or a minimum of equal values stays the same, and so does a sum to which only rank 0 adds.
-            options["sync_dist"] = True
-            if reduction == "sum" and rank != 0:
-                value = value * 0
+            value, weight = _value_and_weight(group)
         if weight:
             if knows_rows or options.get("batch_size") is not None:
                 options["batch_size"] = int(weight) if weight % 1 == 0 else weight
-            if isinstance(value, numbers.Real) and module.device.type == "cuda":  # Lightning's own copy would wait.
-                value = to_device(torch.tensor(float(value)), module.device)
-            module.log(first.name, value, **options)
+            log(first.name, value, options)
 
 
 def merged_values(calls: list[LogCall]) -> dict[str, float]:
     """Return what `log_merged` would log for the values that come from no torchmetric, by name."""
     for call in calls:
         call.convert_to_numbers()
-    values = {}
-    for group in _group_calls([call for call in calls if call.metric_call is None]):
-        reduction = _reduction_name(group[0].options)
-        if reduction == "mean":
-            value, _ = _mean_and_weight(group)
-        else:
-            value = _REDUCTIONS[reduction](call.value for call in group)
-        values[group[0].name] = float(value)
-    return values
+    groups = _group_calls([call for call in calls if call.metric_call is None])
+    return {group[0].name: float(_value_and_weight(group)[0]) for group in groups}
 
 
 def _group_calls(calls: list[LogCall]) -> list[list[LogCall]]:
@@ -183,8 +136,11 @@ def _group_calls(calls: list[LogCall]) -> list[list[LogCall]]:
     return list(groups.values())
 
 
-def _mean_and_weight(group: list[LogCall]) -> tuple[Any, float]:
-    """Return the whole batch's mean, and its weight in the epoch's mean."""
+def _value_and_weight(group: list[LogCall]) -> tuple[Any, float]:
+    """Return the whole batch's value for one group of calls, and its weight in the epoch's mean."""
+    reduction = reduction_name(group[0].options)
+    if reduction != "mean":
+        return _REDUCTIONS[reduction](call.value for call in group), 1
     weights, total_weight = _weights(group)
     if all(call.weighted_loss is not None for call in group):
         return sum(call.weighted_loss for call in group), total_weight
@@ -243,7 +199,7 @@ def _weighted_sum_of_terms(terms: Mapping[str, Any], targets: TargetCounts, tota
     return sum(_detached_copy(terms[name]) * (targets[name] / total_targets[name]) for name in names)
 
 
-def _reduction_name(options: dict[str, Any]) -> str:
+def reduction_name(options: dict[str, Any]) -> str:
     """Return "sum", "max", "min" or "mean" for a call's `reduce_fx`, which is a name or a function."""
     reduce_fx = options.get("reduce_fx", "mean")
     name = reduce_fx.lower() if isinstance(reduce_fx, str) else getattr(reduce_fx, "__name__", "")

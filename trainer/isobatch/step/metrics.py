@@ -129,7 +129,7 @@ class BatchMetrics:
             return
         for call in sorted(calls):
             name, _ = call
-            batch_copy = self._batch_copies.get(call, self._empty_copies[name])
+            batch_copy: Metric = self._batch_copies.get(call, self._empty_copies[name])
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "The ``compute`` method")  # A rank with no rows never updated it.
                 result = batch_copy.compute()

@@ -2,7 +2,6 @@
 
 import inspect
 import io
-import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -11,9 +10,7 @@ from operator import getitem, setitem
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-
+from isobatch import rng
 from isobatch.batches.objects import is_plain_object
 from isobatch.libraries import is_installed
 
@@ -106,8 +103,7 @@ def _item(name: str, holder: Any, key: Any) -> Place:
 
 
 def _may_hold_state(value: Any) -> bool:
-    generators = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
-    return isinstance(value, (list, dict, set, deque, io.IOBase, *generators)) or is_plain_object(value)
+    return isinstance(value, list | dict | set | deque | io.IOBase) or rng.is_generator(value) or is_plain_object(value)
 
 
 def _is_users(value: Any) -> bool:

@@ -3,22 +3,21 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-from lightning.pytorch import LightningModule
-from torch import Tensor
-from torch.optim import Optimizer
+from torch import Tensor, nn
 
-from isobatch import _compat, batch_norm, keyed, one_device, precision, rng
+from isobatch import _compat, batch_norm, keyed, one_device, rng
 from isobatch.batches import containers
 from isobatch.batches.batch import LOSS, Batch, TargetCounts
 from isobatch.batches.padding import TargetGuess
 from isobatch.batches.rows import copy_fields
-from isobatch.batches.splitter import Split
-from isobatch.memory import Memory, total_bytes
+from isobatch.memory import memory_of, total_bytes
 from isobatch.offload.offloader import Offloader
 from isobatch.options import SplitOptions
 from isobatch.randomness.draws import Part, RowAxes
+from isobatch.runtime import Runtime
 from isobatch.step import logs
 from isobatch.step.activation_checkpointing import recomputing
 from isobatch.step.expression import LOSS_OUTPUT, Expression
@@ -27,7 +26,6 @@ from isobatch.step.loss import check_terms_add_up, loss_terms, weighted_loss
 from isobatch.step.metrics import BatchMetrics
 from isobatch.step.observer import Observation, Observer
 from isobatch.step.outside_numbers import OutsideNumbers
-from isobatch.step.outside_state import outside_state
 from isobatch.step.row_flow import RowFlow
 from isobatch.step.snapshot import Snapshot, preserve_state
 from isobatch.step.trace import Trace, layers_to_hide, untraced
@@ -69,6 +67,7 @@ class StepInput:
     rng_key: int = 0
     """What the step's random numbers are derived from."""
     skips_backward: bool = False
+    discards_inner_gradients: bool = False
     watch: Watch | None = None
     """None if the step runs on the whole batch, or only to measure its memory."""
     split_layers: Callable[[Observer, list[logs.LogCall]], AbstractContextManager[None]] | None = None
@@ -135,15 +134,15 @@ class StepRunner:
         has_fused_draws: Whether a check has met a GPU kernel that draws its own dropout.
     """
 
-    def __init__(
-        self, module: LightningModule, optimizers: list[Optimizer], memory: Memory, options: SplitOptions
-    ) -> None:
+    def __init__(self, module: nn.Module, runtime: Runtime, options: SplitOptions) -> None:
         self.module = module
-        self.optimizers = optimizers
-        self.memory = memory
+        self.runtime = runtime
+        self.device = runtime.device
+        self.ranks = runtime.ranks
+        self.memory = memory_of(runtime.device, options.memory_limit)
         self.options = options
         self.metrics = BatchMetrics()
-        self.bits = precision.bits_of(module)
+        self.bits = runtime.bits
         self.written_paths: set[str] = set()
         self.group_statistics: dict[batch_norm.Call, batch_norm.GroupStatistics] = {}
         self.randomness = options.randomness if keyed.seed_of(module) is None else "exact"
@@ -167,12 +166,11 @@ class StepRunner:
         targets = step_input.batch.count_targets(data, len(rows))
         watch = step_input.watch
         is_check = watch is not None and watch.is_check
-        group = self.options.batch_norm_group
         observer = Observer(
             self.layers,
-            self.module.device,
+            self.device,
             self.randomness,
-            group,
+            self.options.batch_norm_group,
             self.group_statistics,
             self._note_fused_draw,
             is_check,
@@ -181,10 +179,10 @@ class StepRunner:
         if watch is not None:
             guessed_targets = None if watch.target_guess is None else watch.target_guess.count(data)
             trace = Trace(watch.snapshot.before_write, watch.finds_expression, guessed_targets)
-        node_of = trace.node_of if trace is not None and trace.follows_scalars else None
+        log_calls: list[logs.LogCall] = []
 
         with ExitStack() as stack:
-            log_calls = stack.enter_context(logs.capture(self.module, self.metrics, node_of))
+            stack.enter_context(self.runtime.capture_logs(partial(logs.record, log_calls, self.metrics, trace)))
             self._enter_contexts(stack, step_input, rows, targets, observer)
             if step_input.split_layers is not None:
                 stack.enter_context(step_input.split_layers(observer, log_calls))
@@ -209,20 +207,13 @@ class StepRunner:
         output = containers.map_tensors(output, Tensor.detach if watch is None else _detached_copy)
         return MicroBatchResult(rows, targets, output, loss, log_calls, bytes_after_forward, observation, expression)
 
-    def run_split(self, step_input: StepInput, split: Split) -> list[MicroBatchResult]:
-        """Run every micro-batch of `split`, starting from no gradients. Nothing is logged, and nothing is retried."""
-        self.clear_gradients()
-        self.start_batch(is_split=False)
-        return [self.run(step_input, rows) for rows in split]
-
     def take_snapshot(self, is_thorough: bool = False) -> Snapshot:
         """Save the state that a step may change. Unless it is thorough, only what is small or known to change."""
-        schedulers = [config.scheduler for config in self.module.trainer.lr_scheduler_configs]
-        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        groups = [group for optimizer in self.runtime.optimizers for group in optimizer.param_groups]
         others = {f"param_groups.{index}": group for index, group in enumerate(groups)}
-        others |= {f"lr_schedulers.{index}": vars(scheduler) for index, scheduler in enumerate(schedulers)}
+        others |= {f"lr_schedulers.{index}": vars(each) for index, each in enumerate(self.runtime.schedulers())}
         if self.options.hides_ranks:  # What a step collects anywhere must have all rows.
-            others |= outside_state(self.module.trainer, self.outside_numbers)
+            others |= self.outside_numbers.holders | self.runtime.outside_state()
         return Snapshot(self.layers, others, self.outside_numbers, self.written_paths, is_thorough)
 
     @contextmanager
@@ -241,7 +232,7 @@ class StepRunner:
         """
         self.layers = dict(self.module.named_modules())
         parameters = _compat.own_parameters(self.layers.values())
-        for optimizer in self.optimizers:
+        for optimizer in self.runtime.optimizers:
             for group in optimizer.param_groups:
                 parameters += group["params"]
         unique = {id(parameter): parameter for parameter in parameters}
@@ -255,14 +246,14 @@ class StepRunner:
 
     def optimizer_state(self) -> Iterator[Tensor]:
         """Yield every tensor in the optimizers' state."""
-        for optimizer in self.optimizers:
+        for optimizer in self.runtime.optimizers:
             yield from containers.tensors(list(optimizer.state.values()))
 
     def spare_bytes(self) -> int:
         """Return the free memory, less what the gradients and Adam's moments would take if they do not exist yet."""
-        trained = [parameter for parameter in self.parameters() if parameter.requires_grad and self.optimizers]
+        trained = [each for each in self.parameters() if each.requires_grad and self.runtime.optimizers]
         missing_gradients = total_bytes(parameter for parameter in trained if parameter.grad is None)
-        has_state = all(optimizer.state for optimizer in self.optimizers)
+        has_state = all(optimizer.state for optimizer in self.runtime.optimizers)
         missing_state = 0 if has_state else 2 * total_bytes(trained)
         return self.memory.capacity() - self.memory.used() - missing_gradients - missing_state
 
@@ -275,7 +266,7 @@ class StepRunner:
         self, step_input: StepInput, rows: list[int], data: Any, observer: Observer, trace: Trace | None
     ) -> tuple[Any, Observation | None]:
         """Run the step on a copy of `data`, since it may pop a key or work in place, and the batch may run again."""
-        is_on_device = any(tensor.device.type == self.module.device.type for tensor in containers.tensors(data))
+        is_on_device = any(tensor.device.type == self.device.type for tensor in containers.tensors(data))
         micro_batch = copy_fields(data, copies_tensors=is_on_device)  # Otherwise, moving them copies them.
         if step_input.watch is None or trace is None:
             return step_input.forward(micro_batch), None
@@ -289,8 +280,8 @@ class StepRunner:
 
     @contextmanager
     def _discarding_inner_gradients(self, step_input: StepInput) -> Iterator[None]:
-        """Undo what a step's own backward pass adds, as for an adversarial input, since Lightning then zeroes it."""
-        if not step_input.is_training or not self.module.automatic_optimization:
+        """Undo what a step's own backward pass adds, as for an adversarial input, if the framework would."""
+        if not step_input.discards_inner_gradients:
             yield
             return
         gradients = [parameter.grad for parameter in self._parameters]
@@ -350,10 +341,10 @@ class StepRunner:
         key = step_input.rng_key
         part_key = keyed.mix(key, step_input.global_rows[rows[0]])
         is_keyed = observer.is_check or self.randomness != "native"
-        has_other_ranks = self.module.trainer.world_size > 1
+        has_other_ranks = self.ranks.size > 1
         if is_keyed or step_input.watch is not None or has_other_ranks:
             host_key = key if is_keyed else part_key
-            stack.enter_context(rng.seeded_torch(self.module.device, host_key, part_key))
+            stack.enter_context(rng.seeded_torch(self.device, host_key, part_key))
             stack.enter_context(rng.seeded_python_and_numpy(host_key))
         stack.enter_context(observer.active())
         if has_other_ranks:

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from isobatch import _compat, libraries, rng
+from isobatch import _compat, rng
 from isobatch.batches import containers, objects
+from isobatch.libraries import is_from_library, is_lightning, metrics_among
 from isobatch.step.iterators import Replay, needs_replay
 from isobatch.step.outside_numbers import OutsideNumbers
 from isobatch.step.saved_tensor import SavedTensor, any_differs, can_be_saved, with_other_values
@@ -66,7 +67,7 @@ class Snapshot:
         self._lazy_layers: list[Any] = []
         self._by_address: dict[int, SavedTensor] | None = None
         self._seen = set(map(id, layers.values()))
-        self._metric_paths = tuple(f"{name}." for name in libraries.metrics_among(layers))
+        self._metric_paths = tuple(f"{name}." for name in metrics_among(layers))
         for name, layer in layers.items():
             self._save_layer(f"{name}." if name else "", layer, depth=0)
         self._save_hooks("global ", _compat.global_hook_dicts())
@@ -156,9 +157,7 @@ class Snapshot:
         for variable, value in self._earlier_context().items():
             variable.set(value)
         for layer in self._lazy_layers:
-            if _compat.is_batch_norm(layer) and not objects.is_lazy(
-                layer
-            ):  # A pass that is now undone set it up.
+            if _compat.is_batch_norm(layer) and not objects.is_lazy(layer):  # A pass that is now undone set it up.
                 layer.reset_running_stats()
 
     def restore_buffers(self) -> None:
@@ -321,6 +320,20 @@ def copy_changes(changes: Mapping[str, Any]) -> dict[str, Any]:
         path: value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
         for path, value in changes.items()
     }
+
+
+def is_cache(path: str, layers: Mapping[str, nn.Module]) -> bool:
+    """Return whether a change that does not depend on the cut can be taken not to depend on the rows either.
+
+    A count of the rows does not depend on the cut, and nor does a list of their labels, yet each rank would have only
+    its own. So this is believed only of a layer's mode, and of the attributes of an installed package's layers, such
+    as a normalised weight. `path` names what has changed, and begins with one of the names in `layers`.
+    """
+    owner, _, name = path.rpartition(".")
+    if name == "training":
+        return True
+    layer = layers.get(owner)
+    return layer is not None and is_from_library(type(layer)) and not is_lightning(layer, "LightningModule")
 
 
 @contextmanager

@@ -1,17 +1,18 @@
 """Joins `MicroBatchStrategy` to Lightning's strategies for one device and for DDP."""
 
-from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 from torch import Tensor, distributed
 
-from isobatch import _compat, one_device
+from isobatch import one_device
+from isobatch.adapters.lightning import _compat
+from isobatch.adapters.lightning.hidden_ranks import callers, collectives
 from isobatch.adapters.lightning.strategy import MicroBatchStrategy
+from isobatch.data.loaders import length_of
 from isobatch.distributed import Ranks
 from isobatch.errors import UsageError
-from isobatch.hidden_ranks import callers, collectives
 from isobatch.options import SplitOptions
 
 T = TypeVar("T")
@@ -96,11 +97,7 @@ class DDPMicroBatchStrategy(MicroBatchStrategy, DDPStrategy):
 
 def _refuse_sharded_data(loader: object, ranks: Ranks) -> None:
     """Raise `UsageError` if the ranks' data sets differ in length, since each loads its rows by rank 0's indices."""
-    dataset = getattr(loader, "dataset", None)
-    length = None
-    with suppress(TypeError, NotImplementedError):
-        length = len(dataset)  # type: ignore[arg-type]
-    lengths = ranks.gather(length)
+    lengths = ranks.gather(length_of(getattr(loader, "dataset", None)))
     if len(set(lengths)) > 1:
         raise UsageError(
             f"The ranks' data sets differ: their lengths are {lengths}. Give every rank all the data, and do not shard "

@@ -7,13 +7,14 @@ from typing import Any, Generic, TypeVar
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 
-from isobatch import _compat, rng
+from isobatch import rng
+from isobatch.adapters.lightning import _compat
 from isobatch.adapters.lightning.strategy import strategy_of
 from isobatch.batches.batch import Batch
+from isobatch.data.loaders import first_batch
 from isobatch.distributed import Ranks, shard_of
 from isobatch.engine.engine import Engine, StepRequest
 from isobatch.errors import UsageError
-from isobatch.loaders import first_batch
 
 T = TypeVar("T")
 

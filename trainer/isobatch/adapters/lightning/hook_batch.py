@@ -1,22 +1,22 @@
 """Puts a copy of the whole batch on the GPU for the user's hooks, where Lightning would give it to them."""
 
-import logging
-from functools import cache
 from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
-from isobatch import _compat, transfer
-from isobatch.batch_hooks import has_batch_hook
+from isobatch import transfer
+from isobatch._compat import tensor_version
+from isobatch.adapters.lightning.batch_hooks import has_batch_hook
 from isobatch.batches import containers
 from isobatch.batches.rows import copy_fields
+from isobatch.errors import note_once
 from isobatch.memory import total_bytes, unless_out_of_memory
 from isobatch.step.runner import StepRunner
 
-log = logging.getLogger("isobatch")
-
+_NO_ROOM = "The GPU has no room for the whole batch, so hooks get it on the host. Call .to(self.device) on its parts."
 _MAX_SHARE_OF_ROOM = 0.25
 """A batch that would take more than this share of the free memory stays on the host."""
 
@@ -28,8 +28,7 @@ class HookBatch:
         for_hooks: The batch that Lightning is given.
     """
 
-    def __init__(self, on_host: Any, runner: StepRunner) -> None:
-        trainer = runner.module.trainer
+    def __init__(self, on_host: Any, trainer: Trainer, runner: StepRunner) -> None:
         self._on_host = on_host
         self._device = trainer.strategy.root_device
         self.for_hooks = on_host
@@ -59,7 +58,7 @@ class HookBatch:
         """Return the step's output. If the batch had to stay on the host, all but its scalars join it there."""
         if not self._is_wanted or self.for_hooks is not self._on_host:
             return output
-        _say_that_hooks_get_host_tensors()
+        note_once(_NO_ROOM)
         with transfer.copying_to_host(self._device) as to_host:
             return containers.map_tensors(output, lambda tensor: to_host(tensor) if tensor.ndim else tensor)
 
@@ -69,12 +68,5 @@ class HookBatch:
             return move_data_to_device(transfer.move_tensors(copy, self._device), self._device)
 
 
-@cache
-def _say_that_hooks_get_host_tensors() -> None:
-    log.info(
-        "The GPU has no room for the whole batch, so hooks get it on the host. Call .to(self.device) on its parts."
-    )
-
-
 def _versions(leaves: list[Any]) -> list[int]:
-    return [_compat.tensor_version(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
+    return [tensor_version(leaf) for leaf in leaves if isinstance(leaf, Tensor)]

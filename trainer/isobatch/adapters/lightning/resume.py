@@ -11,12 +11,12 @@ from typing import Any, Literal, NoReturn
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from isobatch import _compat, checkpoint_io, loaders, rng
-from isobatch.adapters.lightning import resume_state
+from isobatch import rng
+from isobatch.adapters.lightning import _compat, checkpoint_io, loaders, resume_state
+from isobatch.adapters.lightning.data_order import ResumePosition
 from isobatch.adapters.lightning.resume_attributes import RunAttributes
 from isobatch.adapters.lightning.resume_check import ResumeCheck
 from isobatch.adapters.lightning.strategy import MicroBatchStrategy, strategy_of
-from isobatch.data_order import ResumePosition
 from isobatch.errors import ResumeError
 from isobatch.memory import is_out_of_memory
 

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 
-from isobatch import _compat, loaders, rng
+from isobatch import rng
+from isobatch.adapters.lightning import _compat, loaders
+from isobatch.adapters.lightning.data_order import ResumePosition
 from isobatch.adapters.lightning.strategy import strategy_of
 from isobatch.attributes import contents
 from isobatch.attributes.tracker import AttributeTracker
-from isobatch.data_order import ResumePosition
 from isobatch.step.outside_numbers import OutsideNumbers, Place
 
 _MAX_BYTES_FOR_LOADERS = 2**20

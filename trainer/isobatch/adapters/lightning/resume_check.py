@@ -19,16 +19,17 @@ from lightning.pytorch.strategies import Strategy
 from torch import Tensor
 from torchmetrics import Metric
 
-from isobatch import _compat, loaders, one_device, precision, rng
+from isobatch import one_device, rng
+from isobatch.adapters.lightning import _compat, loaders
 from isobatch.adapters.lightning.strategy import strategy_of
 from isobatch.attributes.tracker import AttributeTracker
 from isobatch.batches import containers
 from isobatch.batches.rows import copy_fields
+from isobatch.data.loaders import sample_batches
 from isobatch.patching import replaced
 from isobatch.step import logs
 from isobatch.step.metrics import BatchMetrics
 from isobatch.step.outside_numbers import OutsideNumbers
-from isobatch.step.outside_state import outside_state
 from isobatch.step.snapshot import Snapshot, preserve_state
 
 _SEEDS = (1, 2)
@@ -59,7 +60,8 @@ class ResumeCheck:
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._ranks = strategy_of(trainer).require_engine().ranks
+        self._runner = strategy_of(trainer).require_engine().runner
+        self._ranks = self._runner.ranks
         self._data: Sketches = {}
         self._validation_batches: list[Any] = []
         """Two loads of the same rows, which differ if the data set is random by its own choice."""
@@ -83,7 +85,7 @@ class ResumeCheck:
 
     def why_results_differ(self, saved: dict[str, Any]) -> str | None:
         """Return how the module's results differ from those before the save, or None if they do not."""
-        is_half = precision.bits_of(self._trainer.lightning_module) < 32
+        is_half = self._runner.runtime.bits < 32
         tolerance = _HALF_PRECISION_TOLERANCE if is_half else _TOLERANCE
         name = self._ranks.broadcast(_first_difference(saved["results"], self._results(), tolerance))
         return name and f"the same validation rows give another result than before the save ({name} differs)"
@@ -99,7 +101,7 @@ class ResumeCheck:
         data_state = AttributeTracker(tracks_arrays=False)
         data_state.track(name, loader, is_data=True)
         with suppress(Exception):  # The data set may take other keys than numbers, or need more rows to collate.
-            first, second, *evaluated = loaders.sample_batches(loader, requests)
+            first, second, *evaluated = sample_batches(loader, requests)
             self._data |= _repeatable(*(_sketch_all(f"a {name} example's field", each) for each in (first, second)))
             self._validation_batches = evaluated
         data_state.restore({})
@@ -120,6 +122,7 @@ class ResumeCheck:
         metrics = BatchMetrics()
         metrics.find_metrics(layers)
         sketches: Sketches = {}
+        log_calls: list[logs.LogCall] = []
 
         def record(name: str, layer: Any, inputs: Any, output: Any) -> None:
             sketches.update(_sketch_all(f"the output of {name}", output, only_real=True))
@@ -129,11 +132,11 @@ class ResumeCheck:
             for name, layer in module.named_children():
                 if not isinstance(layer, Metric | torch.jit.ScriptModule):
                     stack.enter_context(layer.register_forward_hook(partial(record, name)))
-            log_calls = stack.enter_context(logs.capture(module, metrics))
+            stack.enter_context(self._runner.runtime.capture_logs(partial(logs.record, log_calls, metrics, None)))
             rng.seed(seed)
             stack.enter_context(rng.seeded_torch(module.device, None, seed))
             output = self._run_step(batch)
-        objective = strategy_of(trainer).options.objective_name
+        objective = self._runner.options.objective_name
         for call in log_calls:
             # Another value may be a time or a size of memory. A count of right answers may change by rounding alone.
             is_smooth = call.is_tensor and call.value is not None and (float(call.value) * _EVALUATED_ROWS) % 1
@@ -160,10 +163,10 @@ class ResumeCheck:
         trainer = self._trainer
         module = trainer.lightning_module
         variables = OutsideNumbers(layers.values())
-        others = outside_state(trainer, variables)
+        others = variables.holders | self._runner.runtime.outside_state()
         if any(map(_is_output_file, [*vars(module).values(), *others.values()])):
             raise _CannotUndo
-        written = strategy_of(trainer).require_engine().runner.written_paths
+        written = self._runner.written_paths
         with ExitStack() as stack:
             stack.enter_context(preserve_state(Snapshot(layers, others, written=written), module.parameters()))
             stack.enter_context(_refusing_to_write())

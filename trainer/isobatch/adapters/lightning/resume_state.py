@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from isobatch import _compat, rng
+from isobatch.adapters.lightning._compat import is_overridden
 from isobatch.batches import containers
 from isobatch.distributed import Ranks
 
@@ -78,7 +79,7 @@ def weights_that_fit(module: LightningModule, saved: dict[str, Any]) -> dict[str
 
 def lasting_gradients(module: LightningModule) -> dict[str, Tensor]:
     """Return the gradients by name, if the module zeroes them itself, and so may add them up over several batches."""
-    if module.automatic_optimization and not _compat.is_overridden("optimizer_zero_grad", module):
+    if module.automatic_optimization and not is_overridden("optimizer_zero_grad", module):
         return {}
     return {name: parameter.grad for name, parameter in module.named_parameters() if parameter.grad is not None}
 
@@ -93,10 +94,7 @@ def restore_gradients(module: LightningModule, saved: dict[str, Tensor]) -> None
 def parameter_group_names(module: LightningModule, optimizer: Optimizer) -> GroupNames:
     """Return the optimizer's groups by name. A run may add groups as it goes, as when it unfreezes a backbone."""
     names = {parameter: name for name, parameter in module.named_parameters()}
-    groups = []
-    for group in optimizer.param_groups:
-        groups.append([names.get(parameter) for parameter in group["params"]])
-    return groups
+    return [[names.get(parameter) for parameter in group["params"]] for group in optimizer.param_groups]
 
 
 def restore_parameter_groups(module: LightningModule, optimizer: Optimizer, saved: GroupNames) -> None:

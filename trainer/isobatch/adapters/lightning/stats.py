@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule
 
-from isobatch import _compat
+from isobatch.adapters.lightning import _compat
 from isobatch.errors import UsageError
 from isobatch.plan import BatchPlan
 

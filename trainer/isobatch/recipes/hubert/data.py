@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from isobatch import _compat
+from isobatch.data.shards import identity
 from isobatch.recipes.hubert.batch import SpeechBatch
 from isobatch.recipes.hubert.config import HubertConfig
 from isobatch.recipes.hubert.corpus.audio import FRAME_RATE, Clips, Corpus, samples_in
@@ -50,7 +51,7 @@ class SpeechDataModule(LightningDataModule):
         return DataLoader(
             SpeechDataset(clips, self._config),
             batch_sampler=batches,
-            collate_fn=_already_collated,
+            collate_fn=identity,
             num_workers=workers,
             prefetch_factor=1 if workers else None,  # At the paper's size, a batch takes 180 MB.
         )
@@ -113,7 +114,3 @@ def _zero_waveforms(rows: int, samples: int) -> Tensor:
         return torch.zeros(rows, samples, dtype=torch.float32)
     storage = _compat.new_shared_storage(torch.float32.itemsize * rows * samples)
     return torch.empty(0, dtype=torch.float32).set_(storage).view(rows, samples).zero_()
-
-
-def _already_collated(batch: Any) -> Any:
-    return batch

@@ -10,7 +10,8 @@ from torch.nn.functional import cross_entropy
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
-from isobatch import _compat, keyed
+from isobatch import keyed
+from isobatch.adapters.lightning import _compat
 from isobatch.recipes.hubert.batch import SpeechBatch
 from isobatch.recipes.hubert.config import SIZES, HubertConfig
 from isobatch.recipes.hubert.corpus.audio import FRAME_RATE

@@ -1,66 +1,50 @@
-"""Uses the private names of Lightning."""
+"""Holds the uses of Lightning's private or undocumented names. Each has a case in tests/trainer/test_compat*.py."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
+from lightning.fabric.utilities.data import _set_sampler_epoch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.loops.loop import _Loop
+from lightning.pytorch.utilities.model_helpers import is_overridden as is_overridden
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from lightning.pytorch import LightningModule, Trainer
+from isobatch.patching import replaced
+
+LIGHTNING_COLLECTIVE_HELPERS = frozenset({"_all_gather_ddp_if_available", "_sync_ddp_if_available", "_sync_ddp"})
+"""The functions that stand between a strategy's collectives and `torch.distributed`."""
 
 # Modules and loaders
 
-HYPERPARAMETERS_ATTRIBUTE = "_hparams"
-"""Where a module or a data module keeps what `hparams` returns."""
 
-
-def persistent_buffers(layer: Any) -> dict[str, Tensor]:
-    """Return the layer's own buffers that its state dict holds."""
-    buffers = dict(layer.named_buffers(recurse=False))
-    return {name: buffer for name, buffer in buffers.items() if name not in layer._non_persistent_buffers_set}
-
-
-def attached_trainer(module: "LightningModule") -> "Trainer | None":
+def attached_trainer(module: LightningModule) -> Trainer | None:
     """Return the module's trainer, or None where `module.trainer` would raise an error."""
     return module._trainer
 
 
-def clear_current_hook(module: "LightningModule") -> None:
+def clear_current_hook(module: LightningModule) -> None:
     """Make the module forget which hook is running, which Lightning does not do when a hook raises."""
     module._current_fx_name = None
 
 
-def run_before_batch_transfer(module: "LightningModule", batch: Any) -> Any:
+def run_before_batch_transfer(module: LightningModule, batch: Any) -> Any:
     """Pass the batch through the `on_before_batch_transfer` of the data module or module, and return the result."""
     return module._on_before_batch_transfer(batch)
 
 
-def is_overridden(hook: str, holder: object) -> bool:
-    """Return whether a module or data module has its own version of the named hook."""
-    from lightning.pytorch.utilities import model_helpers
-
-    return model_helpers.is_overridden(hook, holder)
-
-
 def takes_batch_idx(step: Callable[..., Any]) -> bool:
     """Return whether Lightning would pass `batch_idx` to this `training_step`."""
-    from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
-
     return is_param_in_hook_signature(step, "batch_idx", min_args=2)
 
 
 def takes_dataloader_iter(step: Callable[..., Any]) -> bool:
     """Return whether Lightning would pass this step the loader's iterator instead of a batch."""
-    from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
-
     return is_param_in_hook_signature(step, "dataloader_iter", explicit=True)
 
 
 def set_sampler_epoch(loader: object, epoch: int) -> None:
     """Call `set_epoch` on the samplers on which Lightning calls it when an epoch starts."""
-    from lightning.fabric.utilities.data import _set_sampler_epoch
-
     _set_sampler_epoch(loader, epoch)
 
 
@@ -77,7 +61,7 @@ def change_strategy_class(strategy: object, subclass: type) -> None:
     strategy.__class__ = subclass
 
 
-def disable_distributed_sampler(trainer: "Trainer") -> None:
+def disable_distributed_sampler(trainer: Trainer) -> None:
     """Stop a trainer that already exists from giving loaders a `DistributedSampler`."""
     trainer._accelerator_connector.use_distributed_sampler = False
 
@@ -92,12 +76,12 @@ def batches_processed(trainer: Any) -> int:
     return int(trainer.fit_loop.epoch_loop.batch_progress.total.processed)
 
 
-def batches_completed(trainer: "Trainer") -> int:
+def batches_completed(trainer: Trainer) -> int:
     """Return the training batches of all epochs whose `on_train_batch_end` has run."""
     return trainer.fit_loop.epoch_loop.batch_progress.total.completed
 
 
-def batches_completed_in_epoch(trainer: "Trainer") -> int:
+def batches_completed_in_epoch(trainer: Trainer) -> int:
     """Return the training batches of this epoch whose `on_train_batch_end` has run."""
     return trainer.fit_loop.epoch_loop.batch_progress.current.completed
 
@@ -105,38 +89,29 @@ def batches_completed_in_epoch(trainer: "Trainer") -> int:
 # Checkpoints
 
 
-def dump_checkpoint(trainer: "Trainer") -> dict[str, Any]:
+def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
     """Return the dict that `trainer.save_checkpoint` would write."""
     return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
 
 
-def restore_module_and_callbacks(trainer: "Trainer", checkpoint: dict[str, Any]) -> None:
+def restore_module_and_callbacks(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     """Load the state of the data module, the module, the callbacks and the precision plugin, in that order."""
-    with _checkpoint_connector(trainer, checkpoint) as connector:
+    connector = trainer._checkpoint_connector
+    with replaced(connector, "_loaded_checkpoint", checkpoint):
         connector.restore_datamodule()
         connector.restore_model()
         connector.restore_callbacks()
         connector.restore_precision_plugin_state()
 
 
-def restore_optimizers_and_schedulers(trainer: "Trainer", checkpoint: dict[str, Any]) -> None:
+def restore_optimizers_and_schedulers(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     """Load the state of the optimizers and of their schedulers."""
-    with _checkpoint_connector(trainer, checkpoint) as connector:
+    connector = trainer._checkpoint_connector
+    with replaced(connector, "_loaded_checkpoint", checkpoint):
         connector.restore_optimizers_and_schedulers()
 
 
-@contextmanager
-def _checkpoint_connector(trainer: "Trainer", checkpoint: dict[str, Any]) -> Iterator[Any]:
-    """Yield the object that restores a trainer, with the checkpoint in place as if it had read it from a file."""
-    connector = trainer._checkpoint_connector
-    connector._loaded_checkpoint = checkpoint
-    try:
-        yield connector
-    finally:
-        connector._loaded_checkpoint = {}
-
-
-def restore_callback_metrics(trainer: "Trainer", metrics: dict[str, Tensor]) -> None:
+def restore_callback_metrics(trainer: Trainer, metrics: dict[str, Tensor]) -> None:
     """Add the values to `trainer.callback_metrics`."""
     trainer._logger_connector._callback_metrics.update(metrics)
 
@@ -204,8 +179,6 @@ def restore_fit_progress(trainer: Any, state: dict[str, Any]) -> None:
 
     Lightning's own way to restart in mid-epoch would skip the hooks that start an epoch.
     """
-    from lightning.pytorch.loops.loop import _Loop
-
     loop = trainer.fit_loop
     loop.load_state_dict(state)
     # The fit loop's own setter would keep it true under `max_steps`, and then an epoch's last batch could be skipped.

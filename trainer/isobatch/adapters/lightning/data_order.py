@@ -10,8 +10,9 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from isobatch import _compat
+from isobatch.adapters.lightning import _compat
 from isobatch.attributes.tracker import AttributeTracker, Changes
+from isobatch.data.loaders import length_of, set_batch_sampler_epoch
 from isobatch.rng import RngStream, key_of
 
 log = logging.getLogger("isobatch")
@@ -115,7 +116,7 @@ class DataOrder:
         if self._training and self._last_pass is not None and self._last_pass[0] == epoch:
             cycle = self._last_pass[1] + 1
         elif first and _compat.cycles_shorter_loaders(self._trainer):
-            length = _length_of(self._loader)
+            length = length_of(self._loader)
             if length:
                 cycle, first = divmod(first, length)
         self._states_in_pass = []
@@ -137,14 +138,6 @@ class DataOrder:
     def _set_epoch(self, epoch: int) -> None:
         _compat.set_sampler_epoch(self._loader, epoch)
         set_batch_sampler_epoch(self._loader, epoch)
-
-
-def set_batch_sampler_epoch(loader: Any, epoch: int) -> None:
-    """Call `set_epoch` on the loader's batch sampler, if it has one. Lightning calls it only on samplers."""
-    batch_sampler = getattr(loader, "batch_sampler", None)
-    set_epoch = getattr(batch_sampler, "set_epoch", None)
-    if callable(set_epoch):
-        set_epoch(epoch)
 
 
 def _iterate_seeded(source: Iterable[Any], key: int, first: int) -> Iterator[Any]:
@@ -179,10 +172,3 @@ def _discard(items: Iterator[Any]) -> None:
         if time.monotonic() - logged_at > _PROGRESS_LOG_SECONDS:
             logged_at = time.monotonic()
             log.info("Finding the checkpoint's place in the data: %d batches passed.", count)
-
-
-def _length_of(loader: Any) -> int | None:
-    try:
-        return len(loader)
-    except (TypeError, NotImplementedError):
-        return None

@@ -7,9 +7,16 @@ from functools import cache
 from types import CodeType
 from typing import Any
 
+from isobatch.adapters.lightning import _compat
+
 _PACKAGES_THAT_IGNORE_BATCHES = ("lightning", "isobatch", "isosweep")
 _ARGUMENTS = {"start": ("batch",), "end": ("outputs", "batch")}
 _LOGGING_METHODS = frozenset({"log", "log_dict"})
+
+
+def has_data_hook(trainer: Any, name: str) -> bool:
+    """Return whether the module or the data module has its own version of the hook of that name."""
+    return any(_compat.is_overridden(name, holder) for holder in (trainer.lightning_module, trainer.datamodule))
 
 
 def has_batch_hook(trainer: Any) -> bool:

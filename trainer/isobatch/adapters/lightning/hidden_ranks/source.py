@@ -31,41 +31,32 @@ class RankUse(Enum):
     UNKNOWN = auto()
 
 
-def rank_use(frame: FrameType) -> RankUse:
-    """Return what the frame does with the value of the call or attribute that it is evaluating."""
-    return _rank_use(_node_of(frame))
+def node_of(frame: FrameType) -> ast.AST | None:
+    """Return the call or attribute that the frame is evaluating, or None if its source cannot be had."""
+    return _find_node(frame.f_code, frame.f_lasti, frame.f_code.co_filename)
 
 
-def is_returned(frame: FrameType) -> bool:
-    """Return whether the frame does nothing with that value but return it."""
-    node = _node_of(frame)
+def is_returned(node: ast.AST | None) -> bool:
+    """Return whether the script does nothing with the node's value but return it."""
     return node is not None and isinstance(_parents[_passed_on(node)], ast.Return)
 
 
-def guards_barrier(frame: FrameType) -> bool:
-    """Return whether that value is a world size which only decides if a barrier or a broadcast is needed."""
-    return _guards_barrier(_node_of(frame))
-
-
-def removes_rank_axis(frame: FrameType) -> bool:
-    """Return whether the frame's function merges or reduces a first axis, as code that follows `all_gather` does."""
-    return bool(_RANK_AXIS_REMOVAL.search(_function_text(_node_of(frame))))
-
-
-def tests_world_size(frame: FrameType) -> bool:
-    """Return whether the frame's function asks if there are several devices, other than to guard a barrier."""
-    return _tests_world_size(_node_of(frame))
+def removes_rank_axis(node: ast.AST | None) -> bool:
+    """Return whether the node's function merges or reduces a first axis, as code that follows `all_gather` does."""
+    return bool(_RANK_AXIS_REMOVAL.search(_function_text(node)))
 
 
 @cache
-def _rank_use(node: ast.AST | None) -> RankUse:
+def rank_use(node: ast.AST | None) -> RankUse:
+    """Return what the script does with the rank that the node reads."""
     uses = set() if node is None else set(map(_use_of, _readers(_passed_on(node))))
     uses.discard(RankUse.UNKNOWN)
     return uses.pop() if len(uses) == 1 else RankUse.UNKNOWN
 
 
 @cache
-def _guards_barrier(node: ast.AST | None) -> bool:
+def guards_barrier(node: ast.AST | None) -> bool:
+    """Return whether the node reads a world size that only decides if a barrier or a broadcast is needed."""
     if node is None or not re.search(_WORLD_SIZE, ast.unparse(node)):
         return False
     readers = list(_readers(_passed_on(node)))
@@ -73,7 +64,8 @@ def _guards_barrier(node: ast.AST | None) -> bool:
 
 
 @cache
-def _tests_world_size(node: ast.AST | None) -> bool:
+def tests_world_size(node: ast.AST | None) -> bool:
+    """Return whether the node's function asks if there are several devices, other than to guard a barrier."""
     nodes = () if node is None else ast.walk(_enclosing(node, ast.FunctionDef))
     tests = [each for each in nodes if isinstance(each, ast.Compare) and _WORLD_SIZE_TEST.search(ast.unparse(each))]
     return not all(_decides_only_on_barrier(test.left) for test in tests)
@@ -156,10 +148,6 @@ def _enclosing(node: ast.AST, kind: type) -> ast.AST:
     while node in _parents and not isinstance(node, kind):
         node = _parents[node]
     return node
-
-
-def _node_of(frame: FrameType) -> ast.AST | None:
-    return _find_node(frame.f_code, frame.f_lasti, frame.f_code.co_filename)
 
 
 @cache

@@ -4,9 +4,9 @@ A gather or a reduction gives every rank what rank 0 has put in. The ranks mostl
 with a flag that only rank 0 sets, they still agree afterwards, and none runs ahead of rank 0.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field
 from functools import cache, wraps
 from typing import Any
 
@@ -14,9 +14,10 @@ import torch
 from torchmetrics import Metric
 
 from isobatch import _compat, one_device
+from isobatch.adapters.lightning.hidden_ranks import callers
 from isobatch.batches import containers
 from isobatch.errors import UsageError
-from isobatch.hidden_ranks import callers
+from isobatch.patching import replaced
 
 _IN_PLACE = ("allreduce", "allreduce_coalesced", "reduce")
 """These methods of a process group take one list of tensors. The others take their outputs, and then their inputs."""
@@ -26,7 +27,7 @@ _ALWAYS_REAL = ("barrier", "broadcast", "scatter")
 @dataclass
 class _State:
     is_hidden: bool = False
-    patches: ExitStack | None = None
+    patches: ExitStack = field(default_factory=ExitStack)
 
 
 _state = _State()
@@ -39,21 +40,14 @@ def set_hidden(is_hidden: bool) -> None:
         _patch()
 
 
-@contextmanager
-def syncing_metrics() -> Iterator[None]:
-    """Let torchmetrics add up the ranks' states in the block, for metrics that have seen only a rank's own rows."""
-    was_hidden = _state.is_hidden
-    _state.is_hidden = False
-    try:
-        yield
-    finally:
-        _state.is_hidden = was_hidden
+def syncing_metrics() -> AbstractContextManager[None]:
+    """Let torchmetrics add up the ranks' states in a block, for metrics that have seen only a rank's own rows."""
+    return replaced(_state, "is_hidden", False)
 
 
 @cache
 def _patch() -> None:
     """Patch the classes for good, since a script may have imported the functions of `torch.distributed` by name."""
-    _state.patches = ExitStack()
     _state.patches.enter_context(_compat.intercept_process_groups(_call_group))
     original_sync = Metric.sync
 

@@ -14,7 +14,6 @@ from isobatch.files import atomic_write
 VERSION = 2
 SECTION = "isobatch"
 """The key under which a checkpoint holds what `ExactResume` adds to Lightning's."""
-OURS = SECTION
 
 _TYPE_TAG = "isobatch.type"
 """The key that marks a dict as the stored form of an array, a deque or a path."""

@@ -1,11 +1,13 @@
 """Tells from the call stack whether it is the script that asks about the ranks, and what it should be told."""
 
+import ast
 from collections.abc import Iterator
 from types import FrameType
 
-from isobatch import _compat
-from isobatch.hidden_ranks import source
-from isobatch.hidden_ranks.source import RankUse
+from isobatch._compat import caller_frame
+from isobatch.adapters.lightning import _compat
+from isobatch.adapters.lightning.hidden_ranks import source
+from isobatch.adapters.lightning.hidden_ranks.source import RankUse
 
 _FRAMEWORKS = ("torch", "lightning", "isobatch", "isosweep")
 _LOGGED_VALUES = "lightning.pytorch.trainer.connectors.logger_connector.result"
@@ -13,7 +15,7 @@ _LOGGED_VALUES = "lightning.pytorch.trainer.connectors.logger_connector.result"
 _COLLECTIVES = "torch.distributed.distributed_c10d"
 _RELAYING_MODULES = (
     "isobatch._compat",
-    "isobatch.hidden_ranks",
+    "isobatch.adapters.lightning.hidden_ranks",
     "lightning_utilities",
     "torch.autograd.function",
     "torch.distributed.c10d_logger",
@@ -63,8 +65,8 @@ def wants_rank_zero() -> bool:
 def wants_rank_axis() -> bool:
     """Return whether the script needs the first axis that `all_gather` adds under DDP, and not on one device."""
     frame = _script_frame()
-    frames = [] if frame is None else _receivers(frame)
-    return any(map(source.removes_rank_axis, frames)) and not any(map(source.tests_world_size, frames))
+    nodes = [] if frame is None else _receivers(frame)
+    return any(map(source.removes_rank_axis, nodes)) and not any(map(source.tests_world_size, nodes))
 
 
 def _script_frame() -> FrameType | None:
@@ -83,13 +85,13 @@ def _script_frame() -> FrameType | None:
     return None
 
 
-def _receivers(frame: FrameType) -> list[FrameType]:
-    """Return the frame, and each one above it to which the value is only handed on, as by a `get_rank()` helper."""
-    frames = [frame]
-    while source.is_returned(frame) and frame.f_back is not None:
+def _receivers(frame: FrameType) -> list[ast.AST | None]:
+    """Return the frame's present call, and each call above that only gets the value handed on, as by `get_rank()`."""
+    nodes = [source.node_of(frame)]
+    while source.is_returned(nodes[-1]) and frame.f_back is not None:
         frame = frame.f_back
-        frames.append(frame)
-    return frames
+        nodes.append(source.node_of(frame))
+    return nodes
 
 
 def _is_loading_data() -> bool:
@@ -104,7 +106,7 @@ def _is_loading_data() -> bool:
 
 
 def _stack() -> Iterator[FrameType]:
-    frame = _compat.caller_frame(1)
+    frame = caller_frame(1)
     while frame is not None:
         yield frame
         frame = frame.f_back
