@@ -19,7 +19,7 @@ class AllocationCounter(_compat.TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.resident = 0
-        """The bytes of the tensors that were made outside the mode."""
+        """The bytes of the tensors that were made while the counter was not active."""
         self.live = 0
         """The bytes of the tracked storages."""
         self.peak = 0

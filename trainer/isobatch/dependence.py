@@ -14,7 +14,7 @@ class Dependence:
     fix: str = _MORE_MEMORY
     layer: str | None = None
     logged: tuple[str, ...] = ()
-    """If only logged values differ and the gradient does not, their names."""
+    """The names of the logged values that differ, if the gradient does not."""
     is_error: bool = False
     """Whether the step raised an error."""
 

@@ -51,7 +51,7 @@ class Ranks:
         return items
 
     def exchange(self, item: T) -> list[T]:
-        """Do as `gather` does, inside `failing_together`. Raises if another rank has failed instead."""
+        """Return every rank's item, inside `failing_together`. Raises if another rank has failed instead."""
         items = self.gather(item)
         if failures := [each for each in items if isinstance(each, _Failure)]:
             raise _OtherRankFailed(max(failures, key=lambda failure: failure.severity))
@@ -171,7 +171,7 @@ class Shard:
 
     data: Any
     first_row: int = 0
-    """The index in the notional batch of the first of these rows."""
+    """The index in the notional batch of this rank's first row."""
     is_empty: bool = False
     """Whether the rank has no rows. `data` then holds another rank's row for the hooks to see, and it is not run."""
     origin: int | None = None

@@ -38,4 +38,4 @@ def mix(key: Any, value: Any) -> Any:
 
 
 def _name_next_call(name: str, layer: nn.Module, inputs: Any) -> None:
-    """Do nothing. A module that the first release pickled has this as a hook on its dropout layers."""
+    """Do nothing. This function exists because stored pickles of modules name it as a hook of dropout layers."""

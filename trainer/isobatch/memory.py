@@ -44,14 +44,14 @@ _AMBIGUOUS_TEXTS = (
     "CUBLAS_STATUS_NOT_INITIALIZED",
     "CUFFT_INTERNAL_ERROR",
 )
-"""A library says these when it has no room for its workspace, and for other reasons too."""
+"""The error texts that a library gives when it has no room for its workspace, and for other reasons too."""
 _MAX_WAIT_SECONDS = 60
 """How long to wait for another process to give back the memory without which nothing fits."""
 _MIN_TAKEN_SHARE = 0.1
-"""Less of a GPU than this is not put down to another process, since libraries allocate outside torch too."""
+"""The least share of a GPU that is put down to another process, since libraries allocate outside torch too."""
 _MAX_CONTEXT_BYTES = 2**30
 _MIN_ALLOWED_BYTES = 2**30
-"""A process needs some room for threads and libraries, which it reserves and hardly uses."""
+"""The least room that a process is left for threads and libraries, which reserve it and hardly use it."""
 _USABLE_FRACTION = 0.5
 """How much of the CPU's available memory tensors may take.
 
@@ -67,7 +67,7 @@ class Memory(ABC):
 
     def __init__(self, limit: int | None) -> None:
         self.limit = limit
-        """Going past this many bytes inside `watch` raises `torch.OutOfMemoryError`. May be changed at any time."""
+        """The bytes past which a block in `watch` raises `torch.OutOfMemoryError`. It may be changed at any time."""
 
     @abstractmethod
     def capacity(self) -> int:

@@ -16,7 +16,7 @@ from isobatch.keyed import mix
 T = TypeVar("T")
 
 _MT19937_BYTES = 4 * 625
-"""The size of that generator's state: 624 words and its place among them."""
+"""The size of the state of NumPy's default generator: 624 words and its place among them."""
 _seedings: list[tuple[int, object]] = []
 """The key of each block of `seeded_python_and_numpy` that is running, with the position at which it began."""
 
@@ -28,19 +28,19 @@ def key_of(*coordinates: int) -> int:
 
 
 def seed(key: int) -> None:
-    """Seed the three generators. A GPU's generator is left alone."""
+    """Seed Python's, NumPy's and torch's global generators. A GPU's generator is left alone."""
     random.seed(key)
     np.random.seed(key)
     torch.default_generator.manual_seed(key)
 
 
 def get_state() -> Any:
-    """Return the state of the three generators."""
+    """Return the state of Python's, NumPy's and torch's global generators."""
     return random.getstate(), np.random.get_state(), torch.get_rng_state()
 
 
 def set_state(state: Any) -> None:
-    """Give the three generators what `get_state` returned."""
+    """Give the host's global generators the state that `get_state` returned."""
     python_state, numpy_state, torch_state = state
     random.setstate(python_state)
     np.random.set_state(numpy_state)
@@ -120,13 +120,13 @@ def _draw_from_each_generator() -> tuple[float, ...]:
 
 
 def is_generator(value: Any) -> bool:
-    """Return whether it is a random number generator that has a state."""
+    """Return whether the value is a random number generator that has a state."""
     is_pythons = type(value) is random.Random  # A subclass, such as `SystemRandom`, may have no state.
     return is_pythons or isinstance(value, torch.Generator | np.random.Generator | np.random.RandomState)
 
 
 def generator_state(generator: Any) -> Any:
-    """Return the state, as tensors, arrays and plain values."""
+    """Return a generator's state, as tensors, arrays and plain values."""
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()

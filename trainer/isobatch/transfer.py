@@ -12,7 +12,7 @@ from torch import Tensor
 from isobatch.batches import containers
 
 ToHost = Callable[[Any], Any]
-"""Starts to copy a tensor to the host, and returns the copy. Anything else is returned as it is."""
+"""A function that starts to copy a tensor to the host, and returns the copy. Anything else it returns as it is."""
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
@@ -31,7 +31,7 @@ def copying_to_host(device: torch.device) -> Iterator[ToHost]:
 
 
 def start_copy_to_host(value: Any) -> Any:
-    """Do as `ToHost` says. The copy must not be read before the next block of `copying_to_host` has ended."""
+    """Start to copy a tensor to the host. Read the copy only after the next block of `copying_to_host` has ended."""
     if isinstance(value, Tensor) and not value.is_cpu:
         return value.detach().to("cpu", non_blocking=value.layout == torch.strided)
     return value
@@ -64,7 +64,7 @@ def move_tensors(batch: Any, device: torch.device) -> Any:
 
 
 def moves_itself(node: Any) -> bool:
-    """Return whether it has a `to` of its own, which may keep some tensors on the host. A tokenizer's keeps none."""
+    """Return whether the node has its own `to`, which may keep some tensors on the host. A tokenizer's keeps none."""
     is_plain = isinstance(node, Tensor) or type(node).__module__.startswith("transformers.")
     return hasattr(type(node), "to") and not is_plain
 

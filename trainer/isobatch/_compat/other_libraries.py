@@ -66,6 +66,6 @@ def enable_layer_checkpointing(layer: Any, run: Callable[..., Any]) -> None:
 
 
 def disable_layer_checkpointing(layer: Any) -> None:
-    """Undo `enable_layer_checkpointing`."""
+    """Make a layer of a Hugging Face model call its `forward` directly again."""
     layer.gradient_checkpointing = False
     del layer._gradient_checkpointing_func

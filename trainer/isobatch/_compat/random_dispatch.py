@@ -18,7 +18,7 @@ _RANDOM_KEY: Any = torch._C._parse_dispatch_key(_RANDOM_KEY_NAME)
 _RANDOM_KEY_SET = torch._C.DispatchKeySet(_RANDOM_KEY)
 _thread_state = threading.local()
 _libraries: list[torch.library.Library] = []
-"""A library's kernels last only as long as it does."""
+"""The libraries that hold our kernels, which stay registered only as long as their library lives."""
 
 
 def random_operators() -> list[Any]:

@@ -113,7 +113,7 @@ def calling_layer(names_by_id: Mapping[int, str]) -> str:
 
 
 caller_frame: Callable[[int], Any] = sys._getframe
-"""Return the frame that many calls above the present one."""
+"""Return the stack frame that is the given number of calls above the present one."""
 
 
 def is_in_backward() -> bool:

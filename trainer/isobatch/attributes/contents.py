@@ -29,7 +29,7 @@ _TOOL_PACKAGES = frozenset(
     | {"isobatch", "isosweep", "lightning", "matplotlib", "rich", "tensorboard", "tensorboardX", "tqdm", "wandb"}
 )
 _TABLE_PACKAGES = frozenset({"PIL", "datasets", "h5py", "numpy", "pandas", "polars", "pyarrow", "scipy"})
-"""Their objects keep their data where Python cannot see it, and change their own attributes when they are only read."""
+"""The packages whose objects keep data where Python cannot see it, and change their attributes when only read."""
 _LOADER_PARTS = ("dataset", "sampler", "batch_sampler", "collate_fn", "generator")
 _SAMPLED_ELEMENTS = 4096
 _SAMPLED_ROWS = 100_000
@@ -43,7 +43,7 @@ def package_of(object_class: type) -> str:
 
 
 def is_tool(value: Any) -> bool:
-    """Return whether it serves the run without being a part of its state, as a file, a logger or a lock does."""
+    """Return whether the value serves the run without being a part of its state, as a file, a logger or a lock does."""
     if isinstance(value, nn.Module | dict) or is_lightning(value, "Callback", "LightningDataModule"):
         return package_of(type(value)) in ("isobatch", "isosweep")
     if isinstance(value, io.IOBase | types.ModuleType | RemovableHandle):
@@ -53,13 +53,13 @@ def is_tool(value: Any) -> bool:
 
 
 def has_attributes(value: Any) -> bool:
-    """Return whether it is an object whose state is in its attributes."""
+    """Return whether the value is an object whose state is in its attributes."""
     object_class: Any = type(value)
     return _class_has_attributes(object_class)
 
 
 def is_sequence(value: Any) -> bool:
-    """Return whether it is a list, a deque or a set."""
+    """Return whether the value is a list, a deque or a set."""
     return isinstance(value, list | deque | set)
 
 
@@ -134,7 +134,7 @@ def fingerprint(value: Any) -> object:
 
 
 def is_array(value: Any) -> bool:
-    """Return whether it is a plain tensor, or an array of numbers that is held in memory."""
+    """Return whether the value is a plain tensor, or an array of numbers that is held in memory."""
     if type(value) is np.ndarray:
         return value.dtype.kind in "biufc"
     return type(value) in (Tensor, nn.Parameter)
@@ -147,7 +147,7 @@ def size_in_bytes(value: Any) -> int:
 
 
 def is_iterator(value: Any) -> bool:
-    """Return whether it is an iterator, whose position cannot be read."""
+    """Return whether the value is an iterator, whose position cannot be read."""
     return isinstance(value, Iterator) and not has_attributes(value) and not is_tool(value)
 
 

@@ -26,7 +26,7 @@ from isobatch.batches import containers
 
 PLAIN_TYPES = frozenset({bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
 MISSING: Any = object()
-"""Stands for no value. Decoding gives it for what was left out, unless the present run has made that again."""
+"""The marker for no value. Decoding gives it for what was left out, unless the present run has made that again."""
 
 _LEFT_OUT = {"kind": "left out"}
 _STANDARD_CLASSES = (int, float, str, list, tuple, dict, set, frozenset, deque, Counter, OrderedDict, defaultdict)
@@ -46,7 +46,7 @@ class KnownObjects:
         self.by_path: dict[str, Any] = {}
         self.paths: dict[int, str] = {}
         self.classes: dict[str, type] = {}
-        """Their classes by name. One that was defined inside a function can be found in no other way."""
+        """The known objects' classes, by name. A class defined inside a function can be found in no other way."""
 
     def add(self, path: str, value: Any) -> str:
         """Add an object, and return its path, which is lengthened if two keys print alike."""
@@ -217,7 +217,7 @@ class Decoder:
         self._reused: set[int] = set()
 
     def decode(self, encoded: Any, present: Any = MISSING) -> Any:
-        """Return the value. `present` is what stands in its place now, and is filled in if it is of the same class.
+        """Return the decoded value. `present` is what stands in its place now, and is filled in if of the same class.
 
         That keeps what a hook has made again on this machine, such as a function, and whatever refers to the object.
         """

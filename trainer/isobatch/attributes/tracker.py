@@ -23,12 +23,12 @@ from isobatch.batches.objects import is_lazy
 from isobatch.libraries import is_from_library, is_lightning
 
 _MAX_ITEMS_ENTERED = 5000
-"""A larger container of data is compared item by item, but the items themselves are not looked into."""
+"""The largest container of data whose items are looked into. In a larger one, only their identity is compared."""
 _MAX_OBJECTS = 200_000
 _MAX_CHECKED_BYTES = 2**28
-"""Once this much has been summed in full, a further tensor is compared by its version and a sample."""
+"""The bytes of tensors that get a full checksum. Further tensors are compared by their version and a sample."""
 _MAX_DATA_BYTES = 2**26
-"""More than this in one part of a data set is likely a cache of examples, which would swell every checkpoint."""
+"""The most that is saved of one part of a data set. More is likely a cache, which would swell every checkpoint."""
 
 Changes = dict[str, dict[str, Any]]
 """What has changed in each object, by the object's path. A checkpoint can hold it."""
@@ -43,7 +43,7 @@ class _Tracked:
     original: Any
     original_class: Any
     is_data: bool
-    """Whether it is a data set or a data module, or lies inside one."""
+    """Whether the object is a data set or a data module, or lies inside one."""
 
 
 class AttributeTracker:
@@ -64,7 +64,7 @@ class AttributeTracker:
         self._tracked: dict[str, _Tracked] = {}
         self._paths_by_root: dict[str, list[str]] = {}
         self._fingerprints: dict[str, object] = {}
-        """Those of the objects whose change can be seen, but not saved."""
+        """The first fingerprint of each object whose change can be seen but not saved, by the object's path."""
         self._checked_bytes = 0
         self._clocks_at_start = _read_clocks()
         self._made_at_start: dict[int, Any] = {}
@@ -235,7 +235,7 @@ class AttributeTracker:
         return {path: _compat.count_hooks(layer) for path, layer in layers.items()}
 
     def _belongs_to_machine(self, value: Any) -> bool:
-        """Return whether it is a device, an absolute path or a reading of a clock. If a hook has set one, it stays."""
+        """Return whether the value is a device, an absolute path or a time. If a hook has set one, it stays."""
         if type(value) is float:
             return any(start <= value <= now for start, now in zip(self._clocks_at_start, _read_clocks(), strict=True))
         return isinstance(value, torch.device) or (isinstance(value, str | Path) and str(value).startswith("/"))

@@ -59,7 +59,7 @@ class Batch:
         return part
 
     def subset(self, rows: list[int]) -> "Batch":
-        """Return those rows as a `Batch` of their own. A row may be repeated."""
+        """Return the given rows as a `Batch` of their own. A row may be repeated."""
         return self.with_data(self.take(rows))
 
     def with_data(self, data: Any) -> "Batch":

@@ -143,7 +143,7 @@ class Layout:
         return None
 
     def take(self, node: Any, rows: list[int], path: str = _ROOT_PATH) -> Any:
-        """Return those rows of every field of `node`, in containers of the same types."""
+        """Return the given rows of every field of `node`, in containers of the same types."""
         if self._shared_lengths and path in self._shared_lengths:
             return node
         if field_rows.has_rows(node):

@@ -39,7 +39,7 @@ def is_lazy(layer: Any) -> bool:
 
 
 def holds_data(value: Any) -> bool:
-    """Return whether it is an object that is there to hold tensors or arrays, and not to compute."""
+    """Return whether the value is an object that is there to hold tensors or arrays, and not to compute."""
     object_class: Any = type(value)
     if not _is_data_class(object_class):
         return False

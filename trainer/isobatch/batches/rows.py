@@ -12,7 +12,7 @@ from isobatch.batches import containers
 
 
 def is_graph_batch(node: Any) -> bool:
-    """Return whether it is a `Batch` of PyTorch Geometric, whose rows are its graphs."""
+    """Return whether the node is a `Batch` of PyTorch Geometric, whose rows are its graphs."""
     return hasattr(type(node), "from_data_list") and hasattr(type(node), "num_graphs")
 
 
@@ -31,7 +31,7 @@ def lengths_of(node: Any) -> tuple[int, ...]:
 
 
 def take(node: Any, rows: Sequence[int], axis: int = 0) -> Any:
-    """Return those rows of the field. A row may be repeated."""
+    """Return the given rows of the field. A row may be repeated."""
     if isinstance(node, PackedSequence):
         padded, lengths = pad_packed_sequence(node)
         is_sorted = node.sorted_indices is None and list(rows) == sorted(rows)

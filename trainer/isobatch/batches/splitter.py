@@ -18,7 +18,7 @@ Split = list[list[int]]
 _SIMILAR_WIDTH = 0.8
 """An out-of-memory error limits later micro-batches whose width is at least this share of the one that failed."""
 _MAX_ROWS = 2**62
-"""Stands in for no limit, since infinity is not an integer."""
+"""The number of rows that stands for no limit, since infinity is not an integer."""
 
 
 @dataclass

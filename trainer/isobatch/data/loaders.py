@@ -85,7 +85,7 @@ def unshard_distributed_samplers(loader: Any) -> None:
 
 
 def draws_indices(loader: Any) -> bool:
-    """Return whether it is a plain DataLoader with a sampler. A subclass may iterate in a way of its own."""
+    """Return whether the loader is a plain DataLoader with a sampler. A subclass may iterate in a way of its own."""
     is_plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
     return is_plain and not isinstance(loader.dataset, IterableDataset)
 

@@ -23,7 +23,7 @@ class BatchIndices:
     rows: list[int] | None = None
     """Where the indices stand in the batch, if they are only this rank's shard of it."""
     whole: "BatchIndices | None" = None
-    """The whole batch's indices, if these are a shard's."""
+    """The whole batch's indices, if this object holds only a shard's."""
 
 
 @dataclass
@@ -70,7 +70,7 @@ class BatchDataset(Dataset[Any]):
     _is_random: bool = False
     """Whether the data set has been seen to draw random numbers, so that each example needs its own seed."""
     _generators: list[Any] | None = None
-    """Those that the data set and the collate function keep for themselves, once they have been looked for."""
+    """The random generators that the data set and the collate function hold, once they have been looked for."""
 
     def __getattr__(self, name: str) -> Any:
         """Return the attribute of the user's data set, which a `worker_init_fn` reaches by `get_worker_info()`."""

@@ -22,13 +22,13 @@ from isobatch.step import logs
 from isobatch.step.runner import StepRunner
 
 _TOLERANCES = {16: 0.2, 32: 2e-4, 64: 1e-5}
-"""The relative error that one tensor may have. Many models cast to 32 bits in places, which bounds the last."""
+"""The relative error that one tensor may have, by bits. Casts to 32 bits in many models bound the figure for 64."""
 _MAX_ROUNDING = 4e-3
-"""In 32 bits, rounding may explain an error up to this. It is the tolerance if 64 bits cannot be had."""
+"""The largest error that rounding in 32 bits may explain. It is the tolerance if 64 bits cannot be had."""
 _ROUNDING_MARGIN = 3
-"""An error up to this many times one that was shown to be rounding is taken to be rounding too."""
+"""The factor by which an error may exceed one that was shown to be rounding, and still count as rounding."""
 _MAX_PARTS_OF_WHOLE = 16
-"""A batch of more parts than this is not tried whole. Offloading saves less."""
+"""The most parts that a batch may have if its audit is to try it whole. Offloading cannot fit a larger one."""
 
 
 @dataclass
@@ -46,7 +46,7 @@ class Audit:
 
     def __init__(self, runner: StepRunner, ways: Ways, way: Way, run: BatchRun) -> None:
         self.has_passed = False
-        """False also if there was nothing to compare, because neither way was finite."""
+        """Whether the audit has passed. It has not if neither way was finite, since nothing was then compared."""
         self._runner = runner
         self._ranks = runner.ranks
         self._ways = ways
@@ -57,7 +57,7 @@ class Audit:
         self._uses_tf32 = precision.uses_tf32(runner.device)
 
     def run(self) -> BatchResult | None:
-        """Do as `Ways.run` does. Raises `AuditFailed` if the second way gives another result."""
+        """Run the batch and return its result, or None if it must be cut. Raises `AuditFailed` if the ways differ."""
         run = self._run
         if not run.snapshot.is_thorough:
             run.snapshot = run.snapshot.retake(is_thorough=True)

@@ -19,8 +19,8 @@ class AuditSchedule:
 
     Attributes:
         unaudited_since: The first update that was cut after the last audit that passed, or None if there is none.
-        unaudited_mode: The mode of those updates.
-        is_resumed: Whether they were made before a checkpoint, from which this run has yet to make an update.
+        unaudited_mode: The mode of the unaudited updates.
+        is_resumed: Whether the unaudited updates precede a checkpoint from which this run has yet to make an update.
         has_news: Whether the present batch has shown something that no earlier one did. An audit that fails on it
             says nothing against the earlier ones.
         rounding: The largest error that 32 bits have shown and 64 have not.

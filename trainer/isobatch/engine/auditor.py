@@ -18,7 +18,7 @@ from isobatch.step.runner import StepRunner
 
 
 class Auditor:
-    """Stands between the choice of a way and its running. All ranks must make each call together."""
+    """Runs a batch in the way that was chosen, with an audit if one is due. All ranks must call it together."""
 
     def __init__(self, runner: StepRunner, ways: Ways, exactness: Exactness) -> None:
         self._runner = runner
@@ -27,7 +27,7 @@ class Auditor:
         self._exactness = exactness
 
     def run(self, way: Way, run: BatchRun) -> BatchResult | None:
-        """Do as `Ways.run` does, and audit the batch if it is cut and that is due."""
+        """Run the batch and return its result, or None if it must be cut. Audit it if it is cut and that is due."""
         is_cut = way.splits_layers or way is Way.STEP or (way is Way.WHOLE and run.part_input.recomputes)
         if not is_cut:
             if run.step.is_last and run.loader.audits.is_overdue_at_end(run.step.update):

@@ -26,12 +26,12 @@ class BatchRun:
     """Holds one notional batch while it is being run."""
 
     step_input: StepInput
-    """This rank's rows."""
+    """This rank's rows of the batch, with the step to run on them."""
     shard: Shard
     loader: LoaderState
     notional: float
     splitter: BatchSplitter | None
-    """None on a rank that has no rows."""
+    """The splitter that cuts this rank's rows into micro-batches, or None on a rank that has no rows."""
     max_rows: int
     """The most rows that every rank may run together."""
     has_lone_row: bool
@@ -44,15 +44,15 @@ class BatchRun:
     """Whether the user has limited the size of a pass, on any rank."""
     noise_meter: NoiseMeter | None = None
     gradient_meter: GradientMeter | None = None
-    """Set if this rank's gradient is the whole update's, so that it can be measured as soon as the step has run."""
+    """The meter that measures the gradient as soon as the step has run, if this rank has the whole update's."""
     metric_totals: MetricTotals | None = None
-    """Set if the ranks are hidden from the script."""
+    """The state of the torchmetrics before the batch, if the ranks are hidden from the script."""
     is_audit: bool = False
-    """Whether it is an audit's copy, whose lack of memory changes no plan."""
+    """Whether this run is an audit's copy, whose lack of memory changes no plan."""
     shuffle_key: int | None = None
     """If set, the batch is cut otherwise than planned, with its rows shuffled by this key."""
     repeats_calls: bool = False
-    """See `PartLimits`."""
+    """Whether each layer that is split is also computed by another cut, which audits an evaluation step."""
     has_run_out_of_memory: bool = False
 
     @property
@@ -161,7 +161,7 @@ class BatchResult:
     output: Any
     loss: float | None
     log_calls: list[LogCall]
-    """The calls of all micro-batches and ranks, which are still to be merged."""
+    """The logging calls of all micro-batches and ranks, which are still to be merged."""
     reports: list[RankReport]
     max_part_rows: int | None = None
     """The most rows in one part of a layer, if layers were split."""

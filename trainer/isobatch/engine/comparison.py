@@ -13,11 +13,11 @@ from torch import Tensor
 from isobatch.batches import containers
 
 _GRADIENT_FLOOR = 0.01
-"""A gradient that is truly 0 is all rounding, so each error is measured against at least this share of them all."""
+"""The least share of all gradients' norm that an error is measured against, since a true 0 is all rounding."""
 _VALUE_FLOOR = 0.01
-"""The same for any other tensor, as a norm."""
+"""The least norm that the error of a tensor other than a gradient is measured against."""
 _NORM_WEIGHT = 4
-"""Rounding averages out over all the gradients together, so their error counts this many times."""
+"""The weight of the error of all the gradients together, which is high because rounding averages out there."""
 _MASK_VALUE = 1e30
 _ELEMENTS_AT_ONCE = 2**18
 

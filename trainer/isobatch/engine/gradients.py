@@ -26,7 +26,7 @@ class NonFiniteGuard:
 
     Attributes:
         skipped: How many updates have been skipped in all.
-        skipped_in_a_row: How many have been skipped since the last good one, by the training step's loader key.
+        skipped_in_a_row: How many updates have been skipped since the last good one, by the step's loader key.
     """
 
     def __init__(self, scaler: GradScaler | None) -> None:

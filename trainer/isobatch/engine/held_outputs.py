@@ -9,11 +9,11 @@ from isobatch.memory import total_bytes
 from isobatch.step.runner import MicroBatchResult, StepRunner
 
 _MAX_SHARE_OF_CAPACITY = 0.04
-"""Outputs stay on the GPU up to this share of it, which is less than a plan leaves free."""
+"""The share of a GPU's memory that outputs may take while the batch runs, which is less than a plan leaves free."""
 _MAX_SHARE_OF_ROOM = 1 / 6
-"""Outputs return up to this share of the free memory. Joining and sorting them takes three copies, and it has gaps."""
+"""The share of the free memory that outputs may take to return to the GPU. Joining them takes three copies."""
 _MAX_PINNED_BYTES = 2**30
-"""Past this, the host waits for each copy, because torch never gives pinned memory back."""
+"""The most bytes of outputs that go to pinned memory, which torch never gives back. The host waits for the rest."""
 
 
 class HeldOutputs:

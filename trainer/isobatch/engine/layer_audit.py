@@ -30,7 +30,7 @@ class LayerAudit:
         self._splitter = run.loader.layer_splitter
 
     def run(self) -> BatchResult | None:
-        """Do as `Ways.run` does. It is a late failure if a layer differs that unaudited batches had cut."""
+        """Run the batch and return its result. It is a late failure if a layer differs that unaudited batches cut."""
         run = self._run
         schedule = run.loader.audits
         had_news = schedule.has_news

@@ -32,7 +32,7 @@ from isobatch.step.values import Tolerance
 
 _ROOM_GROWTH = 2.5
 _MAX_WORKING_ROOM = 20
-"""If more room than this many tensors' is needed, all that can be is offloaded."""
+"""The working room, in multiples of the largest tensor, from which on everything that can be is offloaded."""
 
 
 class LayersMode:

@@ -37,7 +37,7 @@ class WholeStepFit:
     parts: PartLimits = field(default_factory=PartLimits)
     recomputes: bool = False
     working_room: float = 3
-    """See `Offloader`."""
+    """The memory that offloading keeps free for computing, in multiples of the largest tensor."""
 
 
 @dataclass
@@ -46,16 +46,16 @@ class LoaderState:
 
     layout: Layout = field(default_factory=Layout)
     splitter: BatchSplitter | None = None
-    """None until the loader's first batch."""
+    """The splitter that cuts the loader's batches, or None until its first batch."""
     is_training: bool = False
     batches_seen: int = 0
     step_profile: StepProfile = field(default_factory=StepProfile)
     target_guesses: list[TargetGuess] | None = None
-    """Those that are still to be tried, once one is needed."""
+    """The guesses at what an opaque loss is a mean over that are still to be tried, or None until one is needed."""
     layer_splitter: LayerSplitter | None = None
     audits: AuditSchedule = field(default_factory=AuditSchedule)
     rejections: dict[str, ModeRejected] = field(default_factory=dict)
-    """Why each way that cannot be used cannot be, by its value."""
+    """The reason against each way of running a batch that has been ruled out, by the `Way`'s value."""
     is_inexact: bool = False
     """Whether batches are run by `step` although that is known to change the result."""
     inexact_logs: set[str] = field(default_factory=set)
@@ -75,13 +75,13 @@ class LoaderState:
     recomputes: bool = False
     """Whether activation checkpointing is on under `whole` and `step`."""
     fits: dict[tuple[bool, bool], WholeStepFit] = field(default_factory=dict)
-    """By whether layers are split, and whether activations are offloaded."""
+    """What it took to fit a step that runs once, by whether layers are split and whether activations are offloaded."""
     unfit_references: set[int] = field(default_factory=set)
     """The precisions, in bits, at which an audit cannot have the whole batch."""
     unusable_bits: set[int] = field(default_factory=set)
     """The precisions at which an audit cannot run the step at all."""
     shortage: Shortage | None = None
-    """None unless memory limits the split."""
+    """The lack of memory that limits the split, or None if there is none."""
     replan_count: int = 0
     largest_notional: float = 0
 
@@ -116,7 +116,7 @@ class LoaderState:
         self.unusable_bits = set()
 
     def forget_memory(self) -> None:
-        """Forget all that followed from how much memory there was."""
+        """Forget every limit and measurement that followed from how much memory there was."""
         self.forget_shortages()
         self.splitter = None
         self.probe_result = None

@@ -21,16 +21,16 @@ class MemoryBreakdown:
     """Holds a device's memory by use, in bytes. The fields' names are keys in the output of `sweep probe --json`."""
 
     limit: int
-    """The most that tensors may take."""
+    """The most bytes that tensors may take."""
     parameters: int
     """The module's parameters and buffers."""
     gradients: int
     optimizer: int
     """The optimizers' state, once every parameter has been stepped."""
     activations: int = 0
-    """All that a micro-batch adds at its peak, including its input."""
+    """The bytes that a micro-batch adds at its peak, including its input."""
     optimizer_step: int = 0
-    """The least that an optimizer's step adds on a GPU, once the activations have been freed."""
+    """The fewest bytes that an optimizer's step adds on a GPU, once the activations have been freed."""
 
     @property
     def fixed(self) -> int:

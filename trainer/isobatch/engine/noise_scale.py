@@ -15,14 +15,14 @@ from isobatch.engine.gradients import gradient_norms
 from isobatch.transfer import ToHost
 
 _MAX_TIME_SHARE = 0.005
-"""Updates are passed over so that measuring takes no more than this share of the time."""
+"""The largest share of the time that measuring the noise may take. Updates are passed over to keep to it."""
 _MAX_TARGET_SHARE = 0.75
 """A first micro-batch with more than this share of the targets is too like the whole batch to compare with it."""
 _MIN_MEASUREMENTS = 8
 _MIN_STANDARD_ERRORS = 2.5
 """How far above 0 the signal must be for there to be an estimate."""
 _RECENCY = 4
-"""Gives the n-th measurement the weight n^3, so that the latest sixth of them count as much as all the rest."""
+"""The exponent that gives the n-th measurement the weight n^3, so that the latest sixth count as much as the rest."""
 
 
 class NoiseMeter:

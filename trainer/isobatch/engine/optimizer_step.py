@@ -32,7 +32,7 @@ class _Cost(NamedTuple):
 
 
 _UNKNOWN_COST = _Cost(state=2, temporaries_of_all=0, temporaries_of_largest=2)
-"""Stands in for an optimizer that cannot be measured. It is Adam's, one parameter at a time."""
+"""The cost that is assumed of an optimizer that cannot be measured: Adam's, one parameter at a time."""
 
 
 class OptimizerStepMemory:

@@ -24,9 +24,9 @@ class ProbeResult:
     """Holds what the probe found. Sizes are in the notional batch's unit."""
 
     predicted: float
-    """The largest micro-batch that fits, which may be more than any batch holds. Or a first batch that fitted."""
+    """The largest micro-batch that fits, which may exceed any batch, or the size of a first batch that ran whole."""
     max_micro_batch: float
-    """The same, but no more than the batch that was probed."""
+    """The largest micro-batch that fits and is no larger than the batch that was probed."""
     row_elements: float
     """The tensor elements per row of the batch that was probed, with which a later batch's width is compared."""
     passes: int

@@ -41,7 +41,7 @@ class StepProfile:
     code_paths: set[CodePath] = field(default_factory=set)
     logged_names: set[str] = field(default_factory=set)
     rules: dict[Hashable, Rules] = field(default_factory=dict)
-    """The rules of each expression, by its signature."""
+    """The rule for merging each leaf of an expression, by the expression's signature."""
     nonzero_leaves: dict[Hashable, set[int]] = field(default_factory=dict)
     """The leaves of each expression that a check has seen with a value other than 0, which any rule would fit."""
     harmless_changes: set[str] = field(default_factory=set)

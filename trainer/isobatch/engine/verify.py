@@ -28,12 +28,12 @@ class SplitCheckResult:
     split_invariant: bool
     """Whether the gradients at the two splits agree to within `tolerance`."""
     gradient_difference: float | None
-    """|coarse - fine| / |coarse| over all parameters. None if the finer split could not be run at all."""
+    """The gradients' relative difference, |coarse - fine| / |coarse|, or None if the finer split could not run."""
     tolerance: float
     splits: tuple[list[int], list[int]]
     """The number of rows in each micro-batch, at the coarse split and at the fine one."""
     layer: str | None = None
-    """The layer that is the cause, if one is known to be."""
+    """The layer that makes the result depend on the split, if one is known to."""
     cause: str | None = None
     fix: str | None = None
     logged: tuple[str, ...] = ()

@@ -24,7 +24,7 @@ class InputCut:
     row_count: int
     axes: tuple[RowAxis | None, ...]
     is_ambiguous: bool
-    """Whether some field has another axis of the same length."""
+    """Whether some field has a second axis that is as long as the number of rows."""
 
 
 class Arguments:

@@ -11,9 +11,9 @@ from isobatch.layers.outputs import OutputAxes
 from isobatch.step.values import Tolerance
 
 _MIN_TOLERANCE = 0.02
-"""A few rows are few enough for one flipped ReLU to matter. The audit looks for anything smaller."""
+"""The least relative tolerance. It is wide, since in a few rows one flipped ReLU matters. The audit looks closer."""
 _FLOOR = 0.01
-"""A gradient that is truly 0 is all rounding, so each error is measured against at least this share of them all."""
+"""The least share of all gradients' norm that an error is measured against, since a true 0 is all rounding."""
 
 
 class GradientCheck:
@@ -42,7 +42,7 @@ class GradientCheck:
         self._input_squares[self._sign] += math.fsum(norm * norm for norm in _norms(inputs))
 
     def start_second_way(self) -> None:
-        """Have later parts subtracted."""
+        """Note the first way's gradients, and subtract those of the parts that are added from now on."""
         self._first_norms = _norms(self.parameters)
         self._sign = -1
 

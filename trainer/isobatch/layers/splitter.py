@@ -68,7 +68,7 @@ class LayerSplitter:
         has_drawn: Whether any layer that is split draws random numbers for each row.
         has_new_cut: Whether the latest step split a call that no earlier one did.
         variations: The code paths in which the parts of a call differed in the latest step.
-        differing_layers: Those whose cut was in use, and gave another output when repeated. The caller clears it.
+        differing_layers: The split layers that gave another output when repeated. The caller clears the set.
     """
 
     def __init__(self, ranks: Ranks, splits_simple_layers: bool, hides_ranks: bool) -> None:
@@ -85,7 +85,7 @@ class LayerSplitter:
         self._hides_ranks = hides_ranks
         self._cuts: dict[tuple[Any, ...], LayerCut | None] = {}
         self._snapshots: list[Snapshot] = []
-        """Those of the present step's calls, which their parts need in backward."""
+        """The snapshots taken before the present step's split calls, which their parts need in backward."""
         self._cuts_made: dict[Hashable, LayerCut] = {}
 
     @property
@@ -378,6 +378,6 @@ def _is_same_unless_tensor(first: Any, second: Any) -> bool:
 
 
 def _is_simple(layer: nn.Module) -> bool:
-    """Return whether it is one of torch's layers that keep nothing for backward but their input or output."""
+    """Return whether the layer is one of torch's layers that keep nothing for backward but their input or output."""
     is_torchs = type(layer).__module__.startswith("torch.nn.modules")
     return is_torchs and not isinstance(layer, nn.RNNBase) and next(layer.children(), None) is None

@@ -55,7 +55,7 @@ class _Saved:
 
 
 class Offloader:
-    """Offloads for one step. What was saved first is needed last, and so goes first.
+    """Offloads the tensors that one step saves. What was saved first is needed last, and so goes first.
 
     Args:
         working_room: How much memory to keep free for computing, in multiples of the largest tensor so far. With
@@ -72,7 +72,7 @@ class Offloader:
         self._numbers = count()
         self._by_number: weakref.WeakValueDictionary[int, _SavedStorage] = weakref.WeakValueDictionary()
         self._on_device: weakref.WeakValueDictionary[int, _SavedStorage] = weakref.WeakValueDictionary()
-        """Those that are on the device, by the id of their storage there."""
+        """The saved storages that are on the device, by the id of their storage there."""
         self._store: Store = store_for(device)
 
     @property

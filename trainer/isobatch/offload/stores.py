@@ -45,13 +45,13 @@ class Store(ABC):
 
     @abstractmethod
     def get(self, key: Any, size: int) -> Tensor:
-        """Return those bytes on the device. They may be used only after `wait`."""
+        """Return the bytes that were put under `key`, on the device. They may be used only after `wait`."""
 
     def wait(self) -> None:  # noqa: B027
         """Make the device's later work wait for the bytes that were asked for so far."""
 
     def close(self) -> None:  # noqa: B027
-        """Give up the room."""
+        """Give up the memory or the file that the store has taken."""
 
     @abstractmethod
     def _write(self, data: Tensor) -> Any: ...
@@ -91,7 +91,7 @@ class PinnedStore(Store):
 
     fetches_ahead = True
     _most_pinned_bytes = 0
-    """Torch keeps the pinned memory of earlier steps for later ones, so that much no longer shows as free."""
+    """The most that an earlier step has pinned. Torch keeps that for later steps, so it no longer shows as free."""
 
     def __init__(self, device: torch.device) -> None:
         room = (available_bytes() + PinnedStore._most_pinned_bytes) * _USABLE_FRACTION

@@ -24,7 +24,7 @@ Site = tuple[str, int]
 """The name of the layer that draws, and how many times it has drawn before in the pass."""
 
 _FUSED_OPERATORS = ("attention", "sdp", "rnn", "cudnn", "mem_eff")
-"""Operators with one of these in their names draw as they compute, on a GPU, and are left alone."""
+"""Parts of the names of the GPU operators that draw as they compute, and whose draws are left alone."""
 _active: list["Draws"] = []
 
 

@@ -122,4 +122,4 @@ HASHED_OPERATORS: dict[str, Callable[..., Any]] = {
     "aten._standard_gamma.default": _gamma,
     "aten._sample_dirichlet.default": _dirichlet,
 }
-"""Any other random operator runs as torch wrote it, seeded with the draw's key."""
+"""The keyed version of each operator, by name. Any other runs as torch wrote it, seeded with the draw's key."""

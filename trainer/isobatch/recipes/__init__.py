@@ -23,7 +23,7 @@ class PreparedData:
     """Describes one data set that a `prepare` hook has made ready."""
 
     details: dict[str, Any]
-    """Plain values, which `sweep prepare --json` lists under `corpora`."""
+    """The data set's facts as plain values, which `sweep prepare --json` lists under `corpora`."""
     summary: str
     """The text that `sweep prepare` prints."""
 
@@ -33,7 +33,7 @@ class Fingerprint:
     """Identifies the data that a trial is about to train on."""
 
     digest: str
-    """From 1 to 256 characters, which are the same for every copy of the same data."""
+    """A text of 1 to 256 characters, which is the same for every copy of the same data."""
     advice: str = "Give both the same data."
     """The sentence that tells a user what to do when two machines' digests differ."""
 

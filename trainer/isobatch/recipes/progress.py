@@ -20,7 +20,7 @@ log = logging.getLogger("isobatch")
 _BAR_WIDTH = 20
 _MIN_SECONDS_BETWEEN_LINES = 3
 _MAX_SECONDS_BETWEEN_LINES = 120
-"""A trial that is silent for long is taken to have hung."""
+"""The longest pause between two lines of progress, since a trial that is silent for long is taken to have hung."""
 _MAX_THREADS = 16
 
 

@@ -51,7 +51,7 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _is_hugging_face(module: nn.Module) -> bool:
-    """Return whether it is a Hugging Face model that supports checkpointing."""
+    """Return whether the module is a Hugging Face model that supports checkpointing."""
     return getattr(module, "supports_gradient_checkpointing", False) is True
 
 

@@ -45,7 +45,7 @@ class Sample(NamedTuple):
 
     value: float
     weight: float
-    """What the reduction counted."""
+    """The count that the reduction divided by, such as its elements or its targets' weights."""
     row_count: int
 
 
@@ -56,7 +56,7 @@ class Merged(NamedTuple):
     total_weight: float
     """What a micro-batch's `gradient_weight` is divided by."""
     is_valid: bool = True
-    """False if the samples contradict the rule."""
+    """Whether the micro-batches' values agree with the leaf's rule."""
 
 
 @dataclass(eq=False)
@@ -113,7 +113,7 @@ class Expression:
             for node in self.nodes
         ]
         self.signature: Hashable = (*structure, *((key, index[node]) for key, node in outputs.items()))
-        """Is equal for two passes that did the same arithmetic, on whatever numbers and in whatever process."""
+        """A value that is equal for two passes that did the same arithmetic, on any numbers and in any process."""
 
     @cached_property
     def leaves_of_loss(self) -> set[int]:

@@ -41,5 +41,5 @@ class Replay:
 
 
 def needs_replay(value: Any) -> bool:
-    """Return whether it is an iterator, and neither a file nor a `Replay`."""
+    """Return whether the value is an iterator, and neither a file nor a `Replay`."""
     return isinstance(value, Iterator) and not isinstance(value, Replay) and not hasattr(value, "write")

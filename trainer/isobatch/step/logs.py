@@ -24,11 +24,11 @@ class LogCall:
 
     name: str
     value: Any
-    """A number or a scalar tensor. None if a torchmetric itself was logged."""
+    """The number or scalar tensor that was logged, or None if a torchmetric itself was."""
     options: dict[str, Any]
     """The call's other arguments, by name."""
     metric_call: MetricCall | None = None
-    """Set if a torchmetric was logged, or the result of calling one."""
+    """The call of a torchmetric, if that metric or the call's result was logged."""
     logged_tensor: tuple[Tensor, int] | None = None
     """The tensor that was logged and its version at the time, by which to recognise it in the step's output."""
     node: Any = None
@@ -36,7 +36,7 @@ class LogCall:
     is_tensor: bool = False
     """Whether the value was a tensor. A plain number may be a time or a size of memory, which no two runs share."""
     occurrence: int = 0
-    """How many calls with this name came before it in the micro-batch."""
+    """How many earlier calls in the micro-batch logged the same name."""
     row_count: int = 0
     target_count: float = 0
     """How many targets the value is taken to be a mean over."""

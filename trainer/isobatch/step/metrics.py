@@ -52,7 +52,7 @@ class BatchMetrics:
         return bool(self._metrics)
 
     def owns(self, name: str) -> bool:
-        """Return whether it is the name of a metric, or of one of a metric's running totals."""
+        """Return whether `name` is that of a metric, or of one of a metric's running totals."""
         return name in self._metrics or name.rpartition(".")[0] in self._metrics
 
     def start_batch(self, is_split: bool) -> None:

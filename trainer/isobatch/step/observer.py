@@ -25,7 +25,7 @@ class Observation:
 
     part: Part
     shapes: Shapes = field(default_factory=dict)
-    """What the pass's trace recorded."""
+    """The shape that each code path gave, as the pass's trace recorded it."""
     mixing_batch_norm: str | None = None
     """A BatchNorm layer whose statistics would be other ones in the whole batch."""
 
@@ -49,9 +49,9 @@ class Observer:
     randomness: str
     batch_norm_group: int | None
     statistics: dict[batch_norm.Call, batch_norm.GroupStatistics]
-    """Receives the statistics of BatchNorm's groups."""
+    """The dict that receives the statistics of BatchNorm's groups."""
     on_fused_draw: Callable[[], None]
-    """Is called when a check keeps off a GPU kernel that would have drawn its own dropout."""
+    """The function to call when a check keeps off a GPU kernel that would have drawn its own dropout."""
     is_check: bool = False
     call_counts: Counter[Hashable] = field(default_factory=Counter)
     """How often each layer has drawn or normalised. Each part of a layer's rows must start from the same counts."""

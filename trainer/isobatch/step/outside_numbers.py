@@ -30,10 +30,10 @@ class OutsideNumbers:
     """Lists the global, enclosed and class variables of the user's own code that hold numbers, or hold some in turn.
 
     Attributes:
-        affect_step: Whether a step's result has been seen to depend on them. Only then are they set back, since most
-            only count what the program does, and should go on counting every pass.
+        affect_step: Whether a step's result has been seen to depend on the numbers. Only then are they set back, since
+            most only count what the program does, and should go on counting every pass.
         holders: The containers, plain objects, generators and files in those variables, by name. Each is listed once.
-        class_holders: Those of them that are class variables.
+        class_holders: The holders that are class variables.
     """
 
     def __init__(self, layers: Iterable[object]) -> None:
@@ -107,7 +107,7 @@ def _may_hold_state(value: Any) -> bool:
 
 
 def _is_users(value: Any) -> bool:
-    """Return whether it is a function from outside the installed packages."""
+    """Return whether the value is a function from outside the installed packages."""
     function = inspect.unwrap(value) if isinstance(value, FunctionType) else None
     return isinstance(function, FunctionType) and not is_installed(function.__code__.co_filename)
 

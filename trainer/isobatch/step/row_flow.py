@@ -21,13 +21,13 @@ from isobatch import _compat
 from isobatch.batches import containers
 
 _HIDDEN_FILES = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parent) + "/")
-"""A call is placed at the nearest line that is outside these folders."""
+"""The folders of torch and of this package. A call is reported at the nearest line outside them."""
 _SELECTIONS = frozenset({"index", "index_select", "gather", "masked_select", "nonzero", "embedding", "cat", "stack"})
 _LINEAR = frozenset({"sum", "mean", "add", "sub", "neg", "clone", "mul", "div", "to_copy"})
 _REORDERINGS = frozenset({"flip", "roll"})
 _RANKINGS = frozenset({"sort", "topk", "argmax", "argmin", "max", "min", "multinomial"})
 _SCANS = frozenset({"cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "softmax", "log_softmax", "sort", "topk"})
-"""Along the axis that they are given, these keep the shape and make each element depend on the others."""
+"""The operators that keep the shape, and make each element depend on the others along the axis they are given."""
 
 
 class Mixing(IntEnum):
@@ -35,13 +35,13 @@ class Mixing(IntEnum):
 
     NONE = 0
     SCALAR = 1
-    """It follows from scalars to which the rows were reduced, as a loss does."""
+    """The tensor follows from scalars to which the rows were reduced, as a loss does."""
     PARTIAL_SUM = 2
-    """It is a sum or a mean over the rows that still has other axes. Summing those too gives a `SCALAR`."""
+    """The tensor is a sum or a mean over the rows that still has other axes. Summing those too gives a `SCALAR`."""
     MIXED = 3
-    """It cannot be put together from parts."""
+    """The tensor cannot be put together from parts of the batch."""
     REORDERED = 4
-    """It has the rows in another order, or picks among them, and so mixes them even if it is used only as an index."""
+    """The tensor has the rows in another order, or picks among them, and so mixes them even as an index."""
 
 
 class _Value(NamedTuple):
@@ -56,12 +56,12 @@ class _Call:
 
     operator: Any
     line: str
-    """The file and line from which it was called."""
+    """The file and line from which the operator was called."""
     site: Hashable
     inputs: list[_Value]
     outputs: list[_Value]
     axes: Sequence[int]
-    """The axes of its first input along which a scan or a reordering works."""
+    """The axes of the operator's first input along which a scan or a reordering works."""
     has_gradient: bool
     counts_across_rows: bool
 

@@ -37,15 +37,15 @@ class Watch:
     """Says how to watch a step that runs on a part of the batch."""
 
     snapshot: Snapshot
-    """Is told of each write in place, so that it can be undone."""
+    """The snapshot that is told of each write in place, so that the write can be undone."""
     draw_axes: RowAxes
     finds_expression: bool
     inferred_loss: InferredLoss | None = None
-    """Weights the loss. Without it, the loss is weighted by its targets."""
+    """The object that weights the loss by its expression. Without one, the loss is weighted by its targets."""
     target_guess: TargetGuess | None = None
     is_check: bool = False
     flow: RowFlow | None = None
-    """If set, records the pass, and gets the loss, the other outputs and the logged values as its marks."""
+    """The recorder of the pass's data flow, if any. Its marks are the loss, the other outputs and logged values."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class StepInput:
     skips_backward: bool = False
     discards_inner_gradients: bool = False
     watch: Watch | None = None
-    """None if the step runs on the whole batch, or only to measure its memory."""
+    """How to watch the step, or None if it runs on the whole batch or only to measure its memory."""
     split_layers: Callable[[Observer, list[logs.LogCall]], AbstractContextManager[None]] | None = None
     """If set, gives the context in which the module's layers run in parts."""
     recomputes: bool = False

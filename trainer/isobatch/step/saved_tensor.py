@@ -15,7 +15,7 @@ class SavedTensor:
     """Holds what is needed to tell whether a tensor has changed, and its contents if it has been copied.
 
     Attributes:
-        alias: Has the memory and the shape that the tensor had, in case its `data` is replaced or resized.
+        alias: A view with the memory and the shape that the tensor had, in case its `data` is replaced or resized.
         is_written: Whether a write in place was announced.
     """
 
@@ -55,7 +55,7 @@ class SavedTensor:
         return self.is_written or _compat.tensor_version(self.tensor) != self._version or self._has_moved()
 
     def is_lost(self) -> bool:
-        """Return whether it was written in place, and its contents had not been copied."""
+        """Return whether the tensor was written in place, and its contents had not been copied."""
         return self.contents is None and _compat.tensor_version(self.tensor) != self._version
 
     def restore(self) -> None:
@@ -103,7 +103,7 @@ def any_differs(saved_tensors: Iterable[SavedTensor]) -> list[Tensor]:
 
 
 def with_other_values(saved_tensors: list[SavedTensor], flags: list[Tensor] | None = None) -> list[SavedTensor]:
-    """Return those that no longer hold what was copied of them. `flags` are those of `any_differs`, if known."""
+    """Return the tensors that no longer hold what was copied of them. `flags` come from `any_differs`, if known."""
     if not any(any_differs(saved_tensors) if flags is None else flags):
         return []
     return [saved for saved in saved_tensors if any(any_differs([saved]))]
@@ -116,6 +116,6 @@ def _as_bytes(tensor: Tensor) -> Tensor:
 
 
 def can_be_saved(tensor: Tensor) -> bool:
-    """Return whether it is a dense tensor of one of torch's two classes, whose memory can be looked at."""
+    """Return whether the tensor is a dense tensor of one of torch's two classes, whose memory can be looked at."""
     is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
     return is_dense and not tensor.is_quantized and not tensor.is_meta and _compat.has_storage(tensor)

@@ -22,7 +22,7 @@ from isobatch.transfer import ToHost
 
 _PLAIN_VALUES = frozenset({bool, int, float, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
 _CONTEXT_VALUES = (dict, list, set, tuple, int, float, str, Tensor, type(None))
-"""A context variable that holds anything else belongs to a library, such as a logger."""
+"""The types of context variables that are saved. Any other value belongs to a library, such as a logger."""
 _MAX_DEPTH = 4
 _FEW_ITEMS = 200
 _MAX_ITEMS_COPIED = 5000
@@ -53,14 +53,14 @@ class Snapshot:
         self.is_thorough = is_thorough
         self._written = written
         self.replays: list[Replay] = []
-        """What stands in for the state's iterators. Iterators are replaced only if `outside` is given."""
+        """The stand-ins for the iterators in the state. Iterators are replaced only if `outside` is given."""
         self._outside = outside
         self._outside_values = [] if outside is None else outside.read()
         self._sources = (layers, others, outside)
         self._dicts: list[tuple[str, dict[Any, Any], dict[Any, Any]]] = []
         self._hooks: list[tuple[str, tuple[dict[int, Any], ...], list[dict[int, Any]] | None]] = []
         self._others: list[tuple[str, Callable[[], Any], Callable[[Any], object], Any]] = []
-        """Each other thing's path, the functions that read and set its state, and the saved state."""
+        """For each array, generator or sequence: its path, the functions that read and set it, and its saved state."""
         self._tensors: dict[int, SavedTensor] = {}
         self._buffers: list[SavedTensor] = []
         self._flags: list[Tensor] | None = None
@@ -85,7 +85,7 @@ class Snapshot:
         return snapshot
 
     def before_write(self, tensor: Tensor) -> None:
-        """Call this before a tensor is written in place. If it is a view of a saved one, that is copied first."""
+        """Copy the saved tensor of which `tensor` is a view, if there is one. Call this before a write in place."""
         if self._by_address is None:
             self._by_address = {_address(saved.alias): saved for saved in self._tensors.values() if saved.alias.numel()}
         saved = self._by_address.get(_address(tensor)) if can_be_saved(tensor) else None

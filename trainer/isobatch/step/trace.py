@@ -20,7 +20,7 @@ _RANDOM_WORDS = ("rand", "normal", "uniform", "bernoulli", "sample", "gamma", "p
 _IN_PLACE_OPERATORS = frozenset({"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"})
 _ATTENTION_LAYERS = (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)
 _PYTHON_DISPATCH = handle_torch_function.__code__
-"""Calls a trace for each of torch's functions that is written in Python, such as `cross_entropy`."""
+"""The code that calls a trace for each of torch's functions that is written in Python, such as `cross_entropy`."""
 
 _OPERAND_RULES = (Rule.CONSTANT, Rule.COUNT, Rule.INVERSE_COUNT)
 _UNKNOWN_RULES = (Rule.ROW_MEAN, Rule.SUM)
@@ -45,7 +45,7 @@ class Trace(TorchFunctionMode):
     """Records the torch functions that are called inside it.
 
     Args:
-        before_write: Is called with each tensor that is about to be written in place.
+        before_write: The function to call with each tensor that is about to be written in place.
         follows_scalars: Whether to build the nodes that `node_of` returns.
         guessed_targets: What a scalar whose making cannot be seen may be a mean over.
 

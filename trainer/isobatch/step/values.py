@@ -77,4 +77,4 @@ class Tolerance:
 
 
 EXACT = Tolerance(0)
-"""Compares a module's state, where a slow moving average would hide within any tolerance."""
+"""The tolerance of 0, for a module's state, where a slow moving average would hide within any other."""

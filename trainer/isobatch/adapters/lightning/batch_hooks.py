@@ -25,7 +25,7 @@ def has_batch_hook(trainer: Any) -> bool:
 
 
 def arguments_read(trainer: Any) -> set[str]:
-    """Return those of "batch" and "outputs" that the user's hooks of the present stage may read."""
+    """Return which of the arguments "batch" and "outputs" the user's hooks of the present stage may read."""
     read: set[str] = set()
     for hook, arguments in _users_hooks(trainer):
         if not inspect.ismethod(hook) or not inspect.isfunction(function := inspect.unwrap(hook.__func__)):

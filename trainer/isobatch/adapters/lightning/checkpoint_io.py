@@ -88,7 +88,7 @@ def _encode_dict(entries: dict[Any, Any], keys: tuple[Any, ...]) -> dict[Any, An
 
 
 def _decode(value: Any) -> Any:
-    """Undo `_encode`. Dicts are changed in place."""
+    """Return the value that `_encode` was given, from its stored form. Dicts are changed in place."""
     if type(value) in (list, tuple):
         return type(value)(map(_decode, value))
     if not isinstance(value, dict):

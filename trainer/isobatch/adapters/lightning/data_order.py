@@ -29,7 +29,7 @@ class ResumePosition:
     max_workers: int | None = None
     """The most workers for each loader that draws indices. Its batches are the same with any number."""
     orders: dict[bool, list["DataOrder"]] = field(default_factory=lambda: {True: [], False: []})
-    """For training (True) and for validation (False). Empty a list before its loaders are replaced."""
+    """The loaders' orders, for training (True) and validation (False). Empty a list before replacing its loaders."""
 
 
 class DataOrder:
@@ -59,7 +59,7 @@ class DataOrder:
         self._states_in_pass: list[Changes] = []
         """The source's state as the latest pass began and, without indices, once it had given its first batch."""
         self._states_to_restore: list[Changes] = []
-        """The same for the pass that a resumed run must make again."""
+        """The source's saved states in the pass that a resumed run must make again."""
 
     def state_dict(self) -> dict[str, Any]:
         """Return what a resumed run needs to begin the present pass again."""

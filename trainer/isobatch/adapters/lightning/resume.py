@@ -82,7 +82,7 @@ class ExactResume(Callback):
         self.unsaved: list[str] = []
         """What training has changed, but the latest checkpoint could not hold."""
         self.inexact_because: list[str] = []
-        """Why the run may not be the one that was saved. It is complete once the first batch has started."""
+        """The reasons why the run may not be the one that was saved. All are known once the first batch starts."""
 
     @property
     def seed(self) -> int | None:

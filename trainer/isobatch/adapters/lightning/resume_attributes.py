@@ -20,7 +20,7 @@ from isobatch.attributes.tracker import AttributeTracker
 from isobatch.step.outside_numbers import OutsideNumbers, Place
 
 _MAX_BYTES_FOR_LOADERS = 2**20
-"""A larger tensor, such as an average of weights, is not kept a second time for the sake of making a loader again."""
+"""The largest tensor that is saved a second time, as part of the state in which a loader was made."""
 _LAYER = re.compile(r"\._modules\['(\w+)'\]")
 """The part of a path that leads to a layer, which people know by its name alone."""
 _LOADER_NAMES = {True: "train_dataloader", False: "val_dataloader"}
@@ -73,7 +73,7 @@ class RunAttributes:
         self._first_optimizers = _optimizers_and_schedulers(trainer)
 
     def note_epoch_start(self) -> None:
-        """Call this first in each `on_train_epoch_start`."""
+        """Record what the run had made before its first epoch. Call this first in each `on_train_epoch_start`."""
         if self._tracker is not None and not self._has_started:
             self._has_started = True
             self._tracker.note_start()
@@ -169,7 +169,7 @@ class RunAttributes:
 
 
 def _optimizers_and_schedulers(trainer: Any) -> list[Any]:
-    """Return them, without the schedulers if Lightning's own weight averaging replaces those, and resumes them."""
+    """Return the optimizers and schedulers, without the schedulers that Lightning's weight averaging replaces."""
     if any(isinstance(callback, StochasticWeightAveraging) for callback in trainer.callbacks):
         return list(trainer.optimizers)
     return [*trainer.optimizers, *(config.scheduler for config in trainer.lr_scheduler_configs)]

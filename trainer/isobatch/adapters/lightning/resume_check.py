@@ -35,7 +35,7 @@ from isobatch.step.snapshot import Snapshot, preserve_state
 _SEEDS = (1, 2)
 _SAMPLED_ROWS = 16
 _EVALUATED_ROWS = 2
-"""Few enough to fit wherever the run does."""
+"""The number of validation rows that are evaluated, which is small enough to fit wherever the run does."""
 _MAX_ELEMENTS = 2**16
 _MAX_TENSORS = 64
 _REPEAT_TOLERANCE = 1e-5
@@ -64,7 +64,7 @@ class ResumeCheck:
         self._ranks = self._runner.ranks
         self._data: Sketches = {}
         self._validation_batches: list[Any] = []
-        """Two loads of the same rows, which differ if the data set is random by its own choice."""
+        """Two loads of the same validation rows, which differ if the data set is random by its own choice."""
         for name, training in (("training", True), ("validation", False)):
             for loader in _compat.current_loaders(trainer, training)[:1]:
                 self._sample(name, loaders.unwrap_loader(loader), training)

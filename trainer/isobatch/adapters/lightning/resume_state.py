@@ -142,5 +142,5 @@ def ignore_repeated_groups(optimizer: Optimizer) -> None:
 
 
 def stop_ignoring_repeated_groups(optimizer: Optimizer) -> None:
-    """Undo `ignore_repeated_groups`."""
+    """Give the optimizer back its own `add_param_group`, which `ignore_repeated_groups` replaced."""
     vars(optimizer).pop("add_param_group", None)

@@ -68,9 +68,9 @@ class MicroBatchStrategy(Strategy):
     _shard = Shard(None)
     """This rank's rows of the batch that Lightning fetched last."""
     _is_batch_whole = False
-    """Whether hooks have been given all the rows of that batch, so that this rank's are still to be taken."""
+    """Whether hooks were given all rows of the latest batch, so that this rank's rows are still to be taken."""
     _reads_output = False
-    """Whether the ranks are hidden from a script that reads the output of that batch's step."""
+    """Whether the ranks are hidden from a script that reads the output of the latest batch's step."""
     _hook_batch: HookBatch | None = None
     _step_memory: OptimizerStepMemory | None = None
     _loader_index = 0
@@ -287,7 +287,7 @@ class MicroBatchStrategy(Strategy):
         return replace(self._shard, data=data)
 
     def _read_by_script(self) -> set[str]:
-        """Return those of "batch" and "outputs" that a script from which the ranks are hidden reads between steps."""
+        """Return which of "batch" and "outputs" a script reads between steps, if the ranks are hidden from it."""
         if not self.options.hides_ranks:
             return set()
         if self.module.trainer.training and not self.module.automatic_optimization:

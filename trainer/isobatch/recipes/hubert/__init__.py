@@ -43,7 +43,7 @@ def _is_data_param(name: str) -> bool:
 
 
 def _prepare(config: Mapping[str, Any], downloads: Sequence[str]) -> PreparedData:
-    """Fetch those parts of LibriSpeech, then make the labels unless they are cached."""
+    """Fetch the parts of LibriSpeech that `downloads` names, then make the labels unless they are cached."""
     from isobatch.recipes.hubert.corpus.audio import FRAME_RATE
     from isobatch.recipes.hubert.corpus.cache import load_corpus
     from isobatch.recipes.hubert.corpus.datasets import download_librispeech

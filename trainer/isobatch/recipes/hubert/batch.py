@@ -39,7 +39,7 @@ class SpeechBatch(NamedTuple):
         return self
 
     def select_rows(self, rows: list[int]) -> "SpeechBatch":
-        """Return those rows, without the padding that only other rows needed."""
+        """Return the given rows, without the padding that only other rows needed."""
         frames = int(self.frames[rows].max())
         trimmed = self._replace(
             waveforms=self.waveforms[:, : samples_in(frames)],

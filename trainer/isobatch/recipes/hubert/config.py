@@ -20,7 +20,7 @@ class Size:
     """The width of the label embeddings."""
     lr: float
     is_deep: bool = False
-    """Large and X-Large normalise before each block and in every layer of the extractor, and have no dropout."""
+    """Whether the model has no dropout, and normalises before each block and in every layer of the extractor."""
     position_groups: int = 16
     """The groups of the positional convolution."""
 
@@ -53,7 +53,7 @@ class DataConfig(_Section):
     teacher_layer: Count | None = None
     validation_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    """Seeds the validation split, its masks and k-means. It is not the trial's seed, so trials stay comparable."""
+    """The seed of the validation split, its masks and k-means. It is not the trial's, so trials stay comparable."""
     clusters: Annotated[int, Field(ge=2, lt=2**15)] | None = None
     fit_hours: Annotated[float, Field(gt=0)] = 6
     """How much of the training audio k-means sees."""

@@ -13,7 +13,7 @@ from isobatch.recipes.hubert.batch import NO_LAYER_DROP
 from isobatch.recipes.hubert.corpus.audio import FRAME_RATE
 
 _LENGTH_JITTER = 0.02
-"""Lengths are sorted after being scaled by up to this much, so that a batch's clips change from epoch to epoch."""
+"""The share by which lengths are scaled at random before sorting, so that each epoch has other batches."""
 _VALIDATION_BATCH_FRAMES = 240 * FRAME_RATE
 _WORST_CASE_BATCHES = 200
 """The number of batches that the worst case is taken from."""
@@ -27,7 +27,7 @@ class Example:
     start: int
     frames: int
     key: int
-    """The seed of its masks and dropout."""
+    """The seed of the row's masks and dropout."""
     update_key: int = NO_LAYER_DROP
     """The seed of layer drop, which the whole update shares."""
 

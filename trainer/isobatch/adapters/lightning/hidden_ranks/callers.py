@@ -11,7 +11,7 @@ from isobatch.adapters.lightning.hidden_ranks.source import RankUse
 
 _FRAMEWORKS = ("torch", "lightning", "isobatch", "isosweep")
 _LOGGED_VALUES = "lightning.pytorch.trainer.connectors.logger_connector.result"
-"""This module reduces what `self.log(..., sync_dist=True)` was given, and does so on the script's behalf."""
+"""The module of Lightning that reduces what `self.log(..., sync_dist=True)` was given, on the script's behalf."""
 _COLLECTIVES = "torch.distributed.distributed_c10d"
 _RELAYING_MODULES = (
     "isobatch._compat",
@@ -25,13 +25,13 @@ _RELAYING_MODULES = (
     "warnings",
     _COLLECTIVES,
 )
-"""These only pass their caller's question on."""
+"""The modules that only pass on their caller's question about the ranks."""
 _RELAYING_FUNCTIONS = frozenset(
     {"world_size", "global_rank", "num_devices", "device_ids", "num_nodes", "num_processes"}
     | {"distributed_sampler_kwargs", "all_gather", "reduce", "is_hidden_from_caller"}
     | _compat.LIGHTNING_COLLECTIVE_HELPERS
 )
-"""So do the frameworks' functions of these names."""
+"""The names of the frameworks' functions that only pass on their caller's question about the ranks."""
 _HIDDEN_COLLECTIVES = ("get_world_size", "get_rank", "all_", "gather", "reduce")
 """The beginnings of the names in `torch.distributed` that act as on one device. Barriers and broadcasts do not."""
 _DATA_HOOKS = ("setup", "train_dataloader", "val_dataloader", "test_dataloader", "predict_dataloader")

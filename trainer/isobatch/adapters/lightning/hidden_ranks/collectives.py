@@ -20,7 +20,7 @@ from isobatch.errors import UsageError
 from isobatch.patching import replaced
 
 _IN_PLACE = ("allreduce", "allreduce_coalesced", "reduce")
-"""These methods of a process group take one list of tensors. The others take their outputs, and then their inputs."""
+"""The methods of a process group that take one list of tensors. The others take outputs, and then inputs."""
 _ALWAYS_REAL = ("barrier", "broadcast", "scatter")
 
 

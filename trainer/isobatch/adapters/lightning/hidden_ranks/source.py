@@ -25,9 +25,9 @@ class RankUse(Enum):
     """Says what a script reads its rank for."""
 
     GUARD = auto()
-    """To leave a job to one rank, as in `if rank == 0`."""
+    """The script leaves a job to one rank, as in `if rank == 0`."""
     SHARE = auto()
-    """To find its share, as in `rows[rank::world_size]`, `seed + rank` or `Sampler(data, world_size, rank)`."""
+    """The script finds its share, as in `rows[rank::world_size]`, `seed + rank` or `Sampler(data, size, rank)`."""
     UNKNOWN = auto()
 
 

@@ -25,7 +25,7 @@ WINDOW = 400
 FRAME_RATE = SAMPLE_RATE // HOP
 
 FORMAT_VERSION = 2
-"""Part of each cached folder's name. Raise it when what is stored, or how it is computed, changes."""
+"""The cache's version, which is in each folder's name. Raise it when what is stored, or its computing, changes."""
 NAMES_FILE = "names.bin"
 LABELS_FILE = "labels.int16"
 SKIPPED_FILE = "skipped.txt"
@@ -33,7 +33,7 @@ INDEX_FILE = "index.json"
 SPLITS = ("train", "validation")
 BYTES_PER_LABEL = 2
 MAX_CLUSTERS = 2**15
-"""The most that a label of that size can tell apart."""
+"""The most clusters that a label of `BYTES_PER_LABEL` can tell apart."""
 CLIP_DTYPE = np.dtype(
     [
         ("name", "<i8"),  # Where its file's name starts in NAMES_FILE.
@@ -100,7 +100,7 @@ class Clips:
     """Gives the names, samples and labels of the clips in one table."""
 
     file: Path
-    """The table, whose rows are of `CLIP_DTYPE`."""
+    """The file that holds the table of clips, whose rows are of `CLIP_DTYPE`."""
     roots: tuple[Path, Path]
     """The folders of the training audio and the validation audio on this machine."""
 

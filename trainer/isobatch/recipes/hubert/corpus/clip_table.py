@@ -19,7 +19,7 @@ from isobatch.recipes.progress import parallel_map, with_progress
 
 _FILES_PER_CHUNK = 100
 _MAX_UNJOINED_TABLES = 10_000
-"""Each file has a small table of its own at first. Joining them this often bounds the memory."""
+"""How many files' small tables of clips are collected before they are joined, which bounds the memory."""
 
 
 class _MeasuredFile(NamedTuple):
@@ -28,7 +28,7 @@ class _MeasuredFile(NamedTuple):
     split: int
     name: str
     seconds: float
-    """0 if the file is to be skipped."""
+    """The file's length in seconds, or 0 if it is to be skipped."""
     labels: NDArray[np.int16] | None
 
 

@@ -19,7 +19,7 @@ class LabelReader:
     """Reads a label file in step with its manifest, and refuses labels that do not match the audio."""
 
     def __init__(self, source: AudioSource, clusters: int | None, labels_per_frame: int = 0) -> None:
-        """`labels_per_frame` is 2 for labels at 100 Hz, and 1 for 50 Hz. With 0, the first lines decide."""
+        """Open the labels. `labels_per_frame` is 2 for 100 Hz and 1 for 50 Hz. With 0, the first lines decide."""
         assert source.labels is not None
         self.labels_per_frame = labels_per_frame
         self._source = source

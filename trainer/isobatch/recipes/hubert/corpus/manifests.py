@@ -34,9 +34,9 @@ class AudioFile(NamedTuple):
     """Names one file of a corpus."""
 
     name: str
-    """Its path, relative to the source's root."""
+    """The file's path, relative to the source's root."""
     line: int
-    """Its line in the manifest, or 0 if there is no manifest."""
+    """The file's line in the manifest, or 0 if there is no manifest."""
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,7 @@ def _require_folder(path: Path, subject: str, fix: str) -> None:
 
 
 def _training_manifest(given: Path) -> Path:
-    """Return that file, or the one training manifest in that folder or its tsv/."""
+    """Return `given` if it is a file, and otherwise the one training manifest in that folder or its tsv/."""
     if given.is_file():
         return given
     candidates = [*given.glob("*train*.tsv"), *given.glob("tsv/*train*.tsv")]

@@ -25,7 +25,7 @@ from isobatch.recipes.progress import parallel_map, with_progress
 _SHARD_FRAMES = 100 * FRAME_RATE
 """The size of a shard, which is the run of clips that one thread works on and that is recorded as done."""
 _TEACHER_THREADS = 4
-"""These are few, because each holds a clip's activations."""
+"""The number of threads that run the teacher. They are few, because each holds a clip's activations."""
 _UNREADABLE = -1
 """The first label of a clip whose audio cannot be read."""
 _DONE = b"x"

@@ -20,7 +20,7 @@ CHECKPOINT_KEY = "hubert"
 """The entry of a checkpoint that holds the `ModelConfig`."""
 
 _SMALL_EXTRACTOR = [(32, 80, 40), (32, 3, 2), (32, 2, 2), (32, 2, 2)]
-"""Each layer's channels, kernel and stride. It sees 400 samples and moves by 320, as the other sizes do.
+"""The small extractor's channels, kernel and stride by layer. It sees 400 samples and moves by 320, as all do.
 
 Its first stride is longer, so that a CPU can afford it.
 """
