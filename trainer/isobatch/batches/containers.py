@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequenc
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from isobatch.batches import objects
@@ -18,7 +17,11 @@ from isobatch.batches import objects
 
 def tensors(node: Any) -> Iterator[Tensor]:
     """Yield every tensor in `node`, however deeply it is nested."""
-    return leaves(node, torch.is_tensor)
+    if isinstance(node, Tensor):
+        yield node
+    else:
+        for child in (children(node) or {}).values():
+            yield from tensors(child)
 
 
 def leaves(node: Any, is_leaf: Callable[[Any], bool] | None = None) -> Iterator[Any]:
@@ -44,7 +47,10 @@ def map_leaves(node: Any, function: Callable[[Any], Any], is_leaf: Callable[[Any
 
 def map_tensors(node: Any, function: Callable[[Tensor], Tensor]) -> Any:
     """Return `node` in new containers of the same types, with `function` applied to each tensor."""
-    return map_leaves(node, function, torch.is_tensor)
+    if isinstance(node, Tensor):
+        return function(node)
+    items = children(node)
+    return rebuild(node, [map_tensors(item, function) for item in items.values()]) if items else node
 
 
 def children(node: Any) -> dict[Any, Any] | None:
