@@ -58,7 +58,7 @@ def parsed(package):
 @pytest.mark.parametrize("package", PACKAGES)
 def test_only_compat_uses_another_librarys_private_names(package):
     trees = parsed(package)
-    compat = {file: trees.pop(file) for file in list(trees) if file.startswith("_compat")}
+    compat = {file: trees.pop(file) for file in list(trees) if "_compat" in file}
     assert foreign_private_names(trees) == set()
     assert foreign_private_names(compat)
 

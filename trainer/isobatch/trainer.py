@@ -15,9 +15,11 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.plugins import MixedPrecision
 
-from isobatch import _compat, hooks
+from isobatch import hooks
+from isobatch.adapters.lightning import _compat
 from isobatch.adapters.lightning.device_strategies import convert_strategy
 from isobatch.adapters.lightning.dry_run import Action, DryRun
+from isobatch.adapters.lightning.loaders import BatchSamplerEpochSetter
 from isobatch.adapters.lightning.stats import TrainerStats
 from isobatch.batches import containers
 from isobatch.engine.engine import Engine, StepRequest
@@ -25,7 +27,6 @@ from isobatch.engine.planner import Planner
 from isobatch.engine.probe import ProbeResult
 from isobatch.engine.verify import SplitCheckResult, verify
 from isobatch.errors import UsageError
-from isobatch.loaders import BatchSamplerEpochSetter
 from isobatch.options import Randomness, SplitMode, SplitOptions
 from isobatch.plan import BatchPlan, require_positive
 from isobatch.units import parse_bytes
