@@ -1,5 +1,7 @@
 """Tests that keyed draws have torch's own distributions, and look independent."""
 
+import contextvars
+import importlib
 from collections import Counter
 
 import pytest
@@ -97,3 +99,15 @@ def test_compiled_dropout_is_keyed_without_breaking_the_graph():
     assert gap(split, fitted(ours(), compiled, loader)) < 1e-6
     assert gap(split, fitted(ours(memory_limit="1GiB"), compiled, loader)) < 1e-6
     assert gap(split, fitted(ours(randomness="native"), compiled, loader)) > 1e-3
+
+
+def test_keying_draws_leaves_nothing_behind_that_would_slow_a_long_run():
+    config = importlib.import_module("torch._inductor.config")
+
+    def variables_after_a_pass():
+        with Draws(lambda: "", Counter()).active():
+            assert config.fallback_random
+        assert not config.fallback_random
+        return len(contextvars.copy_context())
+
+    assert variables_after_a_pass() == variables_after_a_pass()

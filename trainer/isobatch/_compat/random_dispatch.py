@@ -2,8 +2,8 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -73,7 +73,19 @@ def reaching_random_kernels() -> AbstractContextManager[Any]:
     return guard
 
 
-def compiling_without_fused_draws() -> AbstractContextManager[Any]:
-    """Make code that is compiled in the block call torch's random operators, and not the compiler's generator."""
-    config = sys.modules.get("torch._inductor.config")
-    return nullcontext() if config is None else config.patch(fallback_random=True)
+@contextmanager
+def compiling_without_fused_draws() -> Iterator[None]:
+    """Make code that is compiled in the block call torch's random operators, and not the compiler's generator.
+
+    Torch's own `config.patch` would leave a context variable behind on each call, which every snapshot then scans.
+    """
+    config: Any = sys.modules.get("torch._inductor.config")
+    if config is None:
+        yield
+        return
+    earlier = config.fallback_random
+    config.fallback_random = True
+    try:
+        yield
+    finally:
+        config.fallback_random = earlier
