@@ -66,7 +66,8 @@ class BatchSplitter:
         must_be_even = self.equal or self.min_steps > 1
         if not must_be_even and max_rows < row_count and min(widths) != widest:
             return self._split_by_width(widths)
-        max_rows = min(max_rows, math.ceil(row_count / self.min_steps))
+        rows_per_step = max(1, row_count // self.min_steps) if self.equal else math.ceil(row_count / self.min_steps)
+        max_rows = min(max_rows, rows_per_step)
         steps = solve(row_count, max_rows, equal=self.equal).accumulation_steps
         steps = max(steps, self.min_steps)
         return split_evenly(row_count, min(row_count, steps))

@@ -195,6 +195,8 @@ def merge(rule: Rule, samples: Sequence[Sample], scale: float = 1) -> Merged:
     if rule is Rule.SUM:
         return Merged(scale * sum(values), 1)
     if rule in (Rule.MAX, Rule.MIN):
+        if any(map(math.isnan, values)):
+            return Merged(math.nan, total_rows)
         return Merged(max(values) if rule is Rule.MAX else min(values), total_rows)
     if rule is Rule.COUNT:
         return Merged(scale * sum(values), total_rows, _are_plain_counts(values, samples))
