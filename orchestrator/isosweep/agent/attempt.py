@@ -139,12 +139,10 @@ class Attempt:
             started = f"resumed from update {checkpoint.reached}"
         else:
             started = "started with its saved folder"
-        fixed = {name for name, parameter in job.sweep.parameters.items() if len(parameter.choices or ()) == 1}
-        varied = {name: value for name, value in job.params.items() if name not in fixed}
-        settings = TrialRecord(number=job.number, state="running", params=varied).settings
-        suffix = f": {settings}" if settings else ""
-        self._context.echo(f"trial {job.number} of {job.sweep.name} {started}{suffix}")
-        self._log.add(f"attempt {self._assignment.attempt} {started} on {job.agent}{suffix}")
+        trial = TrialRecord(number=job.number, state="running", params=job.params)
+        self._context.echo(trial.with_varied_settings(f"trial {job.number} of {job.sweep.name} {started}", job.sweep))
+        line = f"attempt {self._assignment.attempt} {started} on {job.agent}"
+        self._log.add(trial.with_varied_settings(line, job.sweep))
 
     def _run_job(self, job: Job, ranks: processes.TrialProcesses) -> Receipt:
         """See the started job through to its end, and report its outcome."""

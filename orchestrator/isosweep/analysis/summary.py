@@ -63,7 +63,7 @@ def describe_budget(history: SweepHistory, params: BatchAndLrParams) -> str:
     assert best is not None
     if budget := params.budget_of(best):
         return params.describe_budget(budget)
-    return f"runs of {best.extent.removeprefix(' after ')}" if best.extent else "runs as long as these"
+    return f"runs of {best.extent}" if best.extent else "runs as long as these"
 
 
 def describe_trend(history: SweepHistory, params: BatchAndLrParams) -> tuple[BudgetTrend | None, str | None]:

@@ -7,7 +7,6 @@ from isosweep.analysis.formatting import format_value
 
 if TYPE_CHECKING:
     from isosweep.protocol.records import SweepStatus, TrialRecord
-    from isosweep.sweepfile.schema import Sweep
 
 RULE_NAMES = {"linear": "linear rule", "sqrt": "square-root rule"}
 
@@ -33,13 +32,6 @@ def describe_progress(status: "SweepStatus") -> str:
     return f"{describe_sweep(status)} Best {status.metric}: {value} (trial {status.best.number})."
 
 
-def describe_varied_params(sweep: "Sweep", trial: "TrialRecord") -> str:
-    """Return a trial's parameters as one line, without those that are the same throughout the sweep."""
-    constants = {name for name, parameter in sweep.parameters.items() if parameter.kind == "constant"}
-    varied = {name: value for name, value in trial.params.items() if name not in constants}
-    return trial.model_copy(update={"params": varied}).settings
-
-
 def describe_time_left(status: "SweepStatus") -> str:
     """Return a sentence with the device time that a sweep still needs, or an empty text if there is no estimate."""
     if status.device_hours_left is None:
@@ -54,7 +46,7 @@ def describe_trial(trial: "TrialRecord", metric: str | None, title: str) -> str:
     for name, value in trial.params.items():
         lines.append(f"  {name} = {value if isinstance(value, str) else json.dumps(value)}")
 
-    ending = f"  ended{trial.extent}"
+    ending = f"  ended after {trial.extent}" if trial.extent else "  ended"
     if trial.budget is not None:
         ending += f" (a budget of {trial.budget:,.10g})"
     if trial.agent:

@@ -10,7 +10,7 @@ from isobatch.units import format_bytes
 from isosweep import host
 from isosweep.agent import processes
 from isosweep.agent.devices import DeviceLimits
-from isosweep.analysis.wording import describe_trial, describe_varied_params
+from isosweep.analysis.wording import describe_trial
 from isosweep.cli import output
 from isosweep.cli.agent import open_device_pool
 from isosweep.code import comparison
@@ -124,7 +124,7 @@ class Follower:
 
     def run(self) -> TrialEnded | TaskResult:
         """Run the job to its end, and return its last message."""
-        if self.job.action != "prepare" and (params := describe_varied_params(self.job.sweep, self.record)):
+        if self.job.action != "prepare" and (params := self.record.varied_settings(self.job.sweep)):
             self.show(params)
         with processes.started(self.job, log=None) as trial:
             while not isinstance(message := trial.receive(_POLL_SECONDS), TrialEnded | TaskResult):

@@ -143,10 +143,14 @@ class TrialRecord(Message):
             pairs.append(f"seed={self.seed}")
         return " ".join(pairs)
 
-    def with_varied_settings(self, line: str, sweep: Sweep) -> str:
-        """Return a line about the trial, followed by its `settings` without the parameters that the sweep pins."""
+    def varied_settings(self, sweep: Sweep) -> str:
+        """Return `settings` without the parameters that the sweep pins."""
         varied = {name: value for name, value in self.params.items() if name in sweep.varied_parameters}
-        settings = self.model_copy(update={"params": varied}).settings
+        return self.model_copy(update={"params": varied}).settings
+
+    def with_varied_settings(self, line: str, sweep: Sweep) -> str:
+        """Return a line about the trial, followed by its `varied_settings` if it has any."""
+        settings = self.varied_settings(sweep)
         return f"{line}: {settings}" if settings else line
 
     @property
@@ -156,7 +160,7 @@ class TrialRecord(Message):
 
     @property
     def extent(self) -> str:
-        """Return how far the trial got, such as " after 3 updates", or nothing if it got nowhere.
+        """Return how far the trial got, such as "3 updates", or nothing if it got nowhere.
 
         A program's updates are known only if it trains with our trainer. Otherwise its iterations are counted.
         """
@@ -164,7 +168,7 @@ class TrialRecord(Message):
             return ""
         unit = "iteration" if self.micro_batch is None else "update"
         plural = "s" if self.updates > 1 else ""
-        return f" after {self.updates} {unit}{plural}"
+        return f"{self.updates} {unit}{plural}"
 
     def summary(self, metric: str | None) -> str:
         """Return a line that says how the trial's latest attempt ended."""
@@ -176,7 +180,8 @@ class TrialRecord(Message):
             return f"trial {self.number} gave no value. {self.reason}"
         value = "" if self.value is None else f": {metric} {self.value:.6g}"
         caveat = ", which depends on the machine" if value and self.split_invariant is False else ""
-        return f"trial {self.number} {self.state}{self.extent}{value}{caveat}"
+        after = f" after {self.extent}" if self.extent else ""
+        return f"trial {self.number} {self.state}{after}{value}{caveat}"
 
 
 TrialT = TypeVar("TrialT", bound=TrialRecord)

@@ -12,7 +12,7 @@ from typing import Any
 import jinja2
 
 from isosweep.analysis.formatting import format_value, sanitize
-from isosweep.analysis.wording import describe_progress, describe_varied_params
+from isosweep.analysis.wording import describe_progress
 from isosweep.errors import SweepError
 from isosweep.protocol.operator_api import Feed, SweepHistory
 from isosweep.protocol.records import OPEN_STATES, SweepStatus, TrialRecord
@@ -107,7 +107,7 @@ def _is_notebook() -> bool:
 
 
 def _headline(sweep: Sweep, status: SweepStatus) -> str:
-    params = describe_varied_params(sweep, status.best) if status.best else ""
+    params = status.best.varied_settings(sweep) if status.best else ""
     return sanitize(describe_progress(status) + (f" It has {params}." if params else ""))
 
 

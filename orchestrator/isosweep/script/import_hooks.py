@@ -29,7 +29,7 @@ _PATCHES = {
 }
 """The function under `isosweep.script` that is called with each of these modules, once that is imported."""
 _REPLACING_PATCHES = {
-    "lightning.pytorch.trainer.trainer": "patches.lightning:patch_trainer",
+    "lightning.pytorch.trainer.trainer": "lightning.trainer_replacement:patch_trainer",
     "lightning.pytorch.cli": "patches.lightning:patch_cli",
     "numpy.random": "patches.defaults:set_defaults",
     "random": "patches.defaults:set_defaults",
