@@ -38,7 +38,7 @@ BUILT_IN_RECIPES = {
         function="isobatch.recipes.hubert:build",
         template="hubert.yaml",
         results_version=1,
-        unedited_digest="4d96d71f74af9215",
+        unedited_digest="a18d95459556dcc8",
         preload=(
             "isobatch.recipes.hubert.corpus.cache",
             "isobatch.recipes.hubert.data",

@@ -72,7 +72,7 @@ def test_the_result_does_not_depend_on_memory_but_a_mean_of_means_does(shell):
     assert (split["mode"], split["split_invariant"], control["split_invariant"]) == ("step", True, None)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_two_ranks_give_one_ranks_result(shell):
     short = [*TWENTY_UPDATES, *ALL_DROPOUT, "--set=training.budget.updates=4", "--max-micro-batch=12"]
     one, two = (shell.json("train", HUBERT, *short, f"--set=training.devices={count}") for count in (1, 2))

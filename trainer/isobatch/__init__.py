@@ -1,4 +1,4 @@
-"""Trains a LightningModule to the same result whatever the memory and the number of devices.
+"""Trains a model to the same result whatever the memory and the number of devices.
 
 The names in `__all__` are the public interface. Those that need torch load on first use.
 """
