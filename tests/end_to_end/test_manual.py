@@ -62,3 +62,10 @@ def test_every_link_leads_somewhere_and_every_page_is_listed():
 def test_every_command_is_in_the_reference():
     commands, text = typer.main.get_command(app).commands, (DOCS / "commands.md").read_text()
     assert [name for name, command in commands.items() if not command.hidden and f"`{name}" not in text] == []
+
+
+def test_every_file_that_the_architecture_names_exists():
+    roots = [REPOSITORY, REPOSITORY / "orchestrator/isosweep", REPOSITORY / "trainer/isobatch"]
+    paths = re.findall(r"`([\w/]+(?:\.py|/))`", (DOCS / "architecture.md").read_text())
+    assert len(paths) > 50
+    assert [path for path in paths if not any((root / path).exists() for root in roots)] == ["unfinished/"]

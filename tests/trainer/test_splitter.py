@@ -94,11 +94,13 @@ def results(tmp_path_factory):
     return json.loads(process.stdout)
 
 
+@pytest.mark.xdist_group("no framework")
 @pytest.mark.parametrize("kind", ["dropout", "BatchNorm", "dropout on two ranks", "BatchNorm on two ranks"])
 def test_a_plain_module_is_split_exactly_where_lightning_cannot_be_imported(results, kind):
     assert results[kind]["rows"] <= 5 and results[kind]["error"] < 1e-6
 
 
+@pytest.mark.xdist_group("no framework")
 @pytest.mark.parametrize("kind", ["dropout", "BatchNorm"])
 def test_control_a_naive_split_gives_another_gradient(results, kind):
     assert results[f"{kind}, control"]["error"] > 1e-3
