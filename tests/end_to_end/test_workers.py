@@ -98,7 +98,7 @@ def test_an_interrupted_launch_continues_and_an_ended_one_starts_anew(shell):
     launch = shell.start(*arguments)
     eventually((shell.folder / "held").exists)
     launch.process.terminate()
-    assert "Run the same command to continue" in launch.wait(130)
+    assert "Launch it in the same way to continue it" in launch.wait(130)
     assert [(trial["state"], trial["updates"]) for trial in shell.json("trials")] == [("queued", 2)]
     (shell.folder / "hold").unlink()
     assert "Continuing sweep toy" in shell.run(*arguments).stdout

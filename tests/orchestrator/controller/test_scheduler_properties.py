@@ -406,3 +406,21 @@ def test_losing_an_agent_as_its_trial_pauses_does_not_lift_the_limit_on_data():
     machine.lose_an_agent_before_its_trial_can_stop(slot=0, loss=0)
     machine.lose_agents_in_a_row(slot=0, loss=0, saves=[True])
     machine.teardown()
+
+
+def test_the_leader_completes_after_an_overrun_and_a_restart_although_another_trial_has_diverged():
+    training = {"budget": {"updates": 6}, "validations": 6}
+    controller = Controller(sweep(method="freeze_thaw", run_cap=None, limits={"full_trials": 1.57}, training=training))
+    controller.finish(controller.start(), Outcome(state="failed", cause="diverged"))
+    leader, other = controller.start(), controller.start()
+    controller.report(leader, 1.0)
+    loss = 9
+    while not controller.is_told_to_pause(other):
+        controller.report(other, loss := loss - 0.01)
+    controller.report(other, 8.9)  # It saves one validation after it was told to.
+    controller.pause(other)
+    controller.report(leader, 0.9)
+    controller.restart()
+    for loss in (0.8, 0.7, 0.6):
+        controller.report(leader, loss)
+        assert not controller.is_told_to_pause(leader)

@@ -33,7 +33,7 @@ IMPORTS = {
     "wandb": ["wandb", "wandb.apis.public"],
     "fork server": ["isosweep.trial.preload"],
 }
-IDLE_SECONDS = 120
+IDLE_SECONDS = 240
 LIBC = ctypes.CDLL(None, use_errno=True)
 LIBC.getenv.restype = ctypes.c_void_p
 

@@ -21,7 +21,8 @@ FOLDER_VARIABLE = "TEST_IMPORT_SERVERS"
 """The variable that names the folder with the servers' sockets. Without it, every process starts cold."""
 READ_LATER = ("TEST_", "PYTEST_", "SWEEP_", "TOY_", "WANDB_", "AWS_", "ISOBATCH_CACHE=", "HOME=", "PATH=", "PWD=", "_=")
 """The beginnings of the environment's entries that are read when they are needed, and not by an import."""
-NAMESPACES = ("net", "mnt")
+NAMESPACES = ("net", "mnt", "uts")
+"""The namespaces that a fork enters. A process that differs in any other gets a server of its own."""
 MARK_LENGTH = 32
 
 _REPOSITORY = __file__.removesuffix("tests/support/site/shared_imports.py")
@@ -96,9 +97,11 @@ def _open_files():
 
 def _connect(kind):
     """Return a connection to the server for this kind of process in these circumstances, starting it if need be."""
-    environment = {name: value for name, value in os.environ.items() if not f"{name}={value}".startswith(READ_LATER)}
+    ignored = READ_LATER if kind == "fork server" else (*READ_LATER, "CUDA_", "SIMULATED_GPUS=")  # Torch reads these.
+    environment = {name: value for name, value in os.environ.items() if not f"{name}={value}".startswith(ignored)}
     with open("/proc/self/status") as status, open("/proc/self/limits") as limits:
         rights = [line for line in status if line.startswith(("Uid", "Gid", "Cap", "Cpus_allowed"))]
+        rights += [os.readlink(f"/proc/self/ns/{name}") for name in ("cgroup", "ipc", "pid", "user")]
         circumstances = (kind, sys.executable, sorted(environment.items()), rights, limits.read())
     path = f"{os.environ[FOLDER_VARIABLE]}/{hashlib.sha256(repr(circumstances).encode()).hexdigest()[:16]}"
     connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)

@@ -228,8 +228,7 @@ class FreezeThawPolicy(Policy):
         needs |= {trial.number: self._remaining(trial) for trial in waiting}
         affordable = {number for number, need in needs.items() if need <= data_left + _ROUNDING}
         finishable = [trial for trial in waiting + training if trial.number in {*affordable, self._reserved_for}]
-        has_leader_ended = sweep.index.counts["complete"] or sweep.index.counts["failed"]
-        if not finishable and not has_leader_ended:  # A restart has forgotten the leader.
+        if not finishable and not self._has_leader_ended():  # A restart has forgotten the leader.
             finishable = waiting + training
         leader = self._leader(finishable, ranking)
         self._reserved_for = leader.number if leader else None
@@ -238,6 +237,11 @@ class FreezeThawPolicy(Policy):
         can_reach_review = {trial.number for trial in waiting if self._until_review(trial) <= spare_data}
         is_new_affordable = data_left + _ROUNDING >= 1 and sweep.shares.until_review(0) <= spare_data
         return _SpareData(affordable & can_reach_review, is_new_affordable)
+
+    def _has_leader_ended(self) -> bool:
+        """Return whether a trial has completed, or has failed after it had got further than any other."""
+        furthest = max(self._sweep.trials, key=lambda trial: (len(trial.curve), trial.state != "failed"), default=None)
+        return bool(self._sweep.index.counts["complete"]) or (furthest is not None and furthest.state == "failed")
 
     def _leader(self, trials: Iterable[StoredTrial], ranking: Ranking) -> StoredTrial | None:
         reported = [trial for trial in trials if trial.curve]
