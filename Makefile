@@ -1,5 +1,7 @@
 PYTHON ?= python3
+WORKERS ?= 2
 BIN := .venv/bin
+INSTALLER ?= $(BIN)/pip
 INSTALLED := .venv/.installed
 LOWEST := $(CURDIR)/.venv/lowest
 SIMULATED_GPU := SIMULATED_GPUS='[{}]' PYTHONPATH=$(CURDIR)/tests/support/simulated_gpu/site:$(CURDIR)/tests
@@ -12,7 +14,7 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "isosweep needs Python 3.11 or newer: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable '.[dev]'
+	$(INSTALLER) install --editable '.[dev]'
 	touch $@
 
 # Shows what fits in a small memory, sweeps on a large and a small agent, and trains the best trial in each one's memory.
@@ -27,18 +29,18 @@ demo: $(INSTALLED)
 	$(BIN)/sweep compare .venv/demo-best.yaml $(LARGE) $(SMALL)
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not service and not slow and not long and not lowest and not gpu and not simulated_gpu'
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup -m 'not service and not slow and not long and not lowest and not gpu and not simulated_gpu'
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'slow and not long'
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup -m 'slow and not long'
 
 # CI has no time for these. A few are service tests, which are skipped without root.
 test-long: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m long
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup -m long
 
 # On a simulated device, which needs g++, and then on the real one if there is any.
 test-gpu: $(INSTALLED)
-	$(SIMULATED_GPU) $(BIN)/pytest --numprocesses 2 -m 'gpu or simulated_gpu'
+	$(SIMULATED_GPU) $(BIN)/pytest --numprocesses $(WORKERS) -m 'gpu or simulated_gpu'
 	if $(HAS_GPU); then $(BIN)/pytest -m gpu; fi
 
 # Measures on a GPU. Without one, it estimates on the simulated device.
@@ -49,10 +51,10 @@ bench-gpu: $(INSTALLED)
 test-lowest: $(INSTALLED)
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
 	$(BIN)/uv pip install --quiet --python $(LOWEST)/bin/python --resolution lowest-direct --editable '.[postgres,s3,slurm,dashboard]'
-	$(BIN)/pytest --numprocesses 2 -m lowest --lowest=$(LOWEST)/bin/sweep
+	$(BIN)/pytest -m lowest --lowest=$(LOWEST)/bin/sweep tests/end_to_end/test_lowest_versions.py
 
 test-services: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'service and not long' $(if $(CI),--require-services)
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup -m 'service and not long' $(if $(CI),--require-services)
 
 check: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -9,6 +9,9 @@ from unittest import mock
 
 import pytest
 
+from support.site import light_imports
+
+light_imports.install()
 # Set before anything imports these libraries, and inherited by every process that a test starts.
 for name in [name for name in os.environ if name.startswith(("WANDB_", "SWEEP_"))]:
     del os.environ[name]

@@ -15,6 +15,7 @@ isosweep.report(loss=total(Path("data")))
 """
 
 
+@pytest.mark.xdist_group("wheel")
 def test_a_package_and_then_the_data_are_named_before_any_trial_is_spent(installed_shell):
     shell = installed_shell
     shell.env |= {"WANDB_MODE": "disabled", "SWEEP_LEASE_SECONDS": "4"}

@@ -12,6 +12,8 @@ from support.hubert import build_hubert
 from support.paths import REPOSITORY, public_data
 from support.training import ours
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = REPOSITORY / "sweeps" / "examples"
 SHORT = ["training.budget.updates=6", "training.validations=1", "lr=3e-3"]
 
@@ -60,7 +62,6 @@ def test_a_wider_model_gets_a_smaller_micro_batch(monkeypatch):
     assert most(32) > most(64) > most(128)
 
 
-@pytest.mark.slow
 def test_the_classifier_learns_spoken_digits(shell):
     settings = [f"--set=data.root={public_data('digits')}", "--set=lr=3e-3", "--set=notional_batch=48"]
     assert shell.json("train", EXAMPLES / "semi_supervised.yaml", *settings, cwd=REPOSITORY)["value"] > 0.6

@@ -12,7 +12,7 @@ from support.shell import Shell, eventually
 KEY = "0123456789abcdef" * 3
 ONE = {"lr": {"value": 0.01}}
 
-pytestmark = pytest.mark.xdist_group("failing")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("failing")]
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,6 @@ def held(shell, file):
     eventually((shell.folder / "held").exists)
 
 
-@pytest.mark.slow
 def test_failures_end_with_their_cause_and_log_and_leave_no_process(shell):
     faults = {"fault": {"values": ["none", "raise", "segfault", "nan", "hang", "leak", "build"]}}
     parameters = ONE | faults | {"workers": {"value": 1}, "daemon": {"value": True}}
@@ -99,7 +98,6 @@ def test_a_killed_or_frozen_trial_resumes_and_a_damaged_checkpoint_is_passed_ove
     assert disturbed["value"] == undisturbed["value"]
 
 
-@pytest.mark.slow
 def test_a_cancel_ends_the_process_and_a_time_limit_ends_the_next(shell):
     held(shell, shell.toy_sweep(name="limited", limits={"trial_time": "12s"}))
     assert [(agent["name"], agent["trials"]) for agent in shell.json("agents")] == [("only", ["limited/0"])]
@@ -111,7 +109,6 @@ def test_a_cancel_ends_the_process_and_a_time_limit_ends_the_next(shell):
     assert cancelled["state"] == "cancelled" and "limits.trial_time" in late["error"]
 
 
-@pytest.mark.slow
 def test_an_agent_whose_code_differs_says_so_and_takes_nothing(shell):
     (elsewhere := shell.folder / "elsewhere").mkdir()
     (elsewhere / "toy.py").write_text((shell.folder / "toy.py").read_text().replace("0.25", "0.5"))

@@ -82,6 +82,7 @@ def test_two_ranks_give_one_ranks_result(shell):
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 @pytest.mark.slow
+@pytest.mark.xdist_group("wheel")
 def test_installed_elsewhere_beside_a_users_trainer_py(shell, source, wheel_bin):
     shell.start_cold()
     shell.use_environment(wheel_bin if source == "wheel" else wheel.install(shell.folder, source))

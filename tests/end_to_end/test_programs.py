@@ -13,7 +13,7 @@ from support.shell import Shell, eventually
 
 AS_JSON = ["${env}", "${interpreter}", "${program}", "${args_json}"]
 
-pytestmark = pytest.mark.xdist_group("programs")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("programs")]
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +75,6 @@ if way == "again":
 
 
 @pytest.mark.parametrize("mode", ["disabled", "offline"])
-@pytest.mark.slow
 def test_a_script_that_marks_its_run_as_failed_has_failed(shell, mode):
     (shell.folder / "giving_up.py").write_text(f"import wandb\nwandb.setup().settings.mode = {mode!r}{GIVING_UP}")
     trials = shell.ended(shell.program_sweep("own", "giving_up.py", {"way": ["content", "exit", "again", "quit"]}))
@@ -83,7 +82,6 @@ def test_a_script_that_marks_its_run_as_failed_has_failed(shell, mode):
     assert [trial["value"] for trial in trials[:3]] == [1, 1, 0.5] and "exit_code=3" in trials[3]["error"]
 
 
-@pytest.mark.slow
 def test_a_script_that_will_not_leave_is_signalled_and_many_values_are_thinned(shell):
     parameters = {"epochs": [3000], "fault": ["deaf"], "rate": [0, 1]}
     first, second = shell.ended(reporting(shell, parameters, early_terminate={"type": "hyperband", "min_iter": 1001}))
@@ -93,7 +91,6 @@ def test_a_script_that_will_not_leave_is_signalled_and_many_values_are_thinned(s
     assert len(curve) < 400 and 1000 in curve and all(value == abs(step - 3) for step, value in curve.items())
 
 
-@pytest.mark.slow
 def test_an_agent_for_an_unknown_sweep_says_so(shell):
     shell.run("launch", reporting(shell, {"rate": [0]}))
     agent = shell.start("agent", "team/project/abcd1234")
@@ -101,7 +98,6 @@ def test_an_agent_for_an_unknown_sweep_says_so(shell):
     agent.process.terminate()
 
 
-@pytest.mark.slow
 def test_an_agent_whose_folder_is_deleted_says_so_and_costs_no_trial(shell):
     (doomed := shell.folder / "doomed").mkdir()
     agent = shell.start("agent", "homeless", prefix=["env", f"--chdir={doomed}"])
@@ -178,7 +174,6 @@ def test_our_trainer_takes_the_agents_limit_and_resumes_to_the_same_value(shell)
     assert list(map(int, made)) == [*range(1, 9), *range(7, 19)]
 
 
-@pytest.mark.slow
 def test_a_script_moves_with_its_folder_and_a_broken_agent_loses_no_trial(shell):
     (shell.folder / "hold").touch()
     first = shell.start("agent", "moving", "--name=first")

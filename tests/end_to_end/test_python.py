@@ -56,6 +56,7 @@ def python(shell, code):
     return shell.start_command("python", "-c", code)
 
 
+@pytest.mark.xdist_group("wheel")
 def test_the_notebook_runs_in_a_real_kernel(installed_shell, wheel_bin):
     shell = installed_shell
     notebook = nbformat.read(REPOSITORY / "docs" / "notebook.ipynb", as_version=4)
@@ -80,6 +81,7 @@ def test_the_notebook_runs_in_a_real_kernel(installed_shell, wheel_bin):
     assert "for a budget of 4 epochs" in loaded[0].data["text/html"]
 
 
+@pytest.mark.xdist_group("wheel")
 def test_a_detached_function_runs_on_an_agent_in_an_empty_folder_after_python_has_ended(installed_shell):
     shell = installed_shell
     shell.env["WANDB_MODE"] = "offline"

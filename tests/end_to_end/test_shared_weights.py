@@ -7,6 +7,8 @@ import sys
 import pytest
 import torch
 
+pytestmark = pytest.mark.slow
+
 RATES = [0.1, 0.02]
 """The script trains for more epochs at the second, so only some of its files' names are the first's too."""
 LOOPS = """
@@ -146,7 +148,6 @@ def no_wandb(shell):
     shell.env["WANDB_MODE"] = "disabled"
 
 
-@pytest.mark.slow
 def test_no_trial_resumes_from_the_weights_of_another_in_its_sweep_or_in_an_earlier_one(shell):
     expected = [run_alone(shell.folder / f"alone-{rate}", rate) for rate in RATES]
     after_another_run = run_alone(shell.folder / f"alone-{RATES[1]}", RATES[0])

@@ -57,6 +57,7 @@ def start_agent(shell, name, *flags, **variables):
 
 
 @pytest.mark.parametrize("name", PROJECTS)
+@pytest.mark.xdist_group("wheel")
 def test_unequal_agents_give_one_value_also_when_one_is_killed(installed_shell, name):
     shell = installed_shell
     shell.env |= {"SWEEP_LEASE_SECONDS": "4", "WANDB_MODE": "offline"}
@@ -101,6 +102,7 @@ def test_without_randomness_in_training_the_value_is_that_of_plain_lightning(she
     assert (project / "config.yaml").read_text() == config
 
 
+@pytest.mark.xdist_group("wheel")
 def test_the_readmes_example_runs_as_it_is_written(installed_shell):
     shell, readme = installed_shell, (REPOSITORY / "README.md").read_text()
     project = write(shell.folder / "mine", {"sweep.yaml": re.search(r"(?s)```yaml\n(.*?)```", readme)[1]})

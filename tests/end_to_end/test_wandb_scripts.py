@@ -9,6 +9,8 @@ from ruamel.yaml import YAML
 from support.shell import Shell, eventually
 from support.wandb_server import WandbServer
 
+pytestmark = pytest.mark.slow
+
 BANDS = {"type": "hyperband", "min_iter": 2}
 HYDRA = ["${env}", "${interpreter}", "${program}", "${args_no_hyphens}"]
 MODES = [pytest.param(mode, marks=pytest.mark.xdist_group(mode)) for mode in ("online", "offline")]

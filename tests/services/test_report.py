@@ -7,7 +7,11 @@ import pytest
 from isosweep.protocol.agent_api import Outcome, Progress, Report
 from support import browser, planted
 
-pytestmark = [pytest.mark.service, pytest.mark.parametrize("database", ["sqlite"], indirect=True)]
+pytestmark = [
+    pytest.mark.xdist_group("browser"),
+    pytest.mark.service,
+    pytest.mark.parametrize("database", ["sqlite"], indirect=True),
+]
 
 MARKUP = "</script><img src=x onerror=document.title=1><a href='//a.example'>%{x}{{7*7}}</a>"
 FIGURES = "return [...document.querySelectorAll('.js-plotly-plot')].map(plot => plot.id)"

@@ -1,5 +1,6 @@
 """Imports the slow libraries once, and forks a process for each request of `shared_imports.hand_over`."""
 
+import atexit
 import ctypes
 import fcntl
 import gc
@@ -11,6 +12,7 @@ import selectors
 import signal
 import socket
 import sys
+import threading
 import time
 from contextlib import suppress
 from importlib import import_module
@@ -23,12 +25,19 @@ IMPORTS = {
         "isosweep.cli.commands",
         "isosweep.agent.agent",
         "isosweep.controller.server",
-        "isosweep.operations.launch",
-        "isosweep.operations.results",
+        "isosweep.operations.control",
+        "isosweep.operations.run",
+        "isosweep.operations.unfinished",
         "isosweep.sweepfile.loader",
         "alembic.command",
+        "anyio._backends._asyncio",
+        "httpcore",
+        "joblib",
         "sqlalchemy.dialects.sqlite",
+        "sqlalchemy.orm",
         "uvicorn.protocols.http.auto",
+        "uvicorn.protocols.websockets.auto",
+        "wandb",
     ],
     "wandb": ["wandb", "wandb.apis.public"],
     "fork server": ["isosweep.trial.preload"],
@@ -168,20 +177,37 @@ def run(kind, command):
         sys.argv = command[3:]
         runpy.run_module(command[3], run_name="__main__", alter_sys=True)
     else:
-        with suppress(SystemExit):
-            exec(command[-1], {"__name__": "__main__"})
-        os._exit(0)  # The exit handlers would delete what other forks share, such as W&B's folder for media.
+        atexit._clear()  # These would delete what other forks share, such as W&B's folder for media.
+        exec(command[-1], {"__name__": "__main__"})
+
+
+def leave(code):
+    """Exit as Python would with that `SystemExit` code, without freeing each object, which would copy all its pages."""
+    if not isinstance(code, int | None):
+        print(code, file=sys.stderr)
+        code = 1
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(code or 0)
 
 
 def main(kind):
     listener = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     for name in IMPORTS[kind]:
-        import_module(name)
+        with suppress(ModuleNotFoundError):  # A library's other versions have other modules.
+            import_module(name)
     gc.freeze()
     request, files = Server(listener).serve()
     take_over(request, files)
-    run(kind, request["command"])
+    try:
+        run(kind, request["command"])
+    except SystemExit as system_exit:
+        leave(system_exit.code)
+    leave(0)
 
 
 if __name__ == "__main__":
