@@ -3,6 +3,9 @@
 import logging
 from functools import cache
 
+MEMORY_TAKEN_CODE = "[memory_was_taken]"
+"""Marks an error's message, which is all that another rank, or a launcher that prints the error, passes on."""
+
 
 class UsageError(ValueError):
     """A setting, module, batch or data set cannot be used as it is. The message says what to change."""
@@ -11,8 +14,15 @@ class UsageError(ValueError):
 class DoesNotFitError(RuntimeError):
     """The batch does not fit in memory in any mode. The message says why, and names the remedies."""
 
-    memory_was_taken = False
-    """Whether another process held much of the GPU, so that the same run may fit there later."""
+    @property
+    def memory_was_taken(self) -> bool:
+        """Whether another process held much of the GPU, so that the same run may fit there later."""
+        return MEMORY_TAKEN_CODE in str(self)
+
+    @memory_was_taken.setter
+    def memory_was_taken(self, was_taken: bool) -> None:
+        message = str(self).replace(f"{MEMORY_TAKEN_CODE} ", "")
+        self.args = (f"{MEMORY_TAKEN_CODE} {message}" if was_taken else message,)
 
 
 class DivergedError(RuntimeError):

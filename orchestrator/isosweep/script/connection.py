@@ -133,12 +133,16 @@ def describe_error(error: BaseException) -> dict[str, Any]:
     """Return an exception as plain data: the fields of `trial.failures.Failure`."""
     error_class = type(error)
     module = "" if error_class.__module__ in ("builtins", "__main__") else f"{error_class.__module__}."
-    codes = [getattr(link, "errno", None) for link in (error, error.__cause__, error.__context__)]
+    chain = [error]
+    while (cause := chain[-1].__cause__) is not None and len(chain) < _MAX_DEPTH:
+        chain.append(cause)
+    lines = [f"{module}{error_class.__name__}: {error}".removesuffix(": ")]
+    lines += [f"{type(link).__name__}: {link}".splitlines()[0] for link in chain[1:]]
+    codes = [getattr(link, "errno", None) for link in (*chain, error.__context__)]
     return {
-        "line": as_message(f"{module}{error_class.__name__}: {error}".removesuffix(": ")),
-        "kinds": [base.__name__ for base in error_class.__mro__],
-        "errno": next((code for code in codes if isinstance(code, int)), None),
-        "memory_was_taken": getattr(error, "memory_was_taken", None) is True,
+        "text": "\n".join(map(as_message, lines)),
+        "kinds": [base.__name__ for link in chain for base in type(link).__mro__],
+        "errnos": [code for code in codes if isinstance(code, int)],
     }
 
 

@@ -63,7 +63,7 @@ def _report_exception() -> None:
     """Send the trial the exception that ends this Python, if one does."""
     if error := getattr(sys, "last_value", None):
         connection = import_module("isosweep.script.connection")
-        connection.call_trial_from_any_rank("raised", error=connection.describe_error(error), is_fatal=True)
+        connection.call_trial_from_any_rank("raised", error=connection.describe_error(error), pid=os.getpid())
 
 
 def _report_exit_status() -> None:

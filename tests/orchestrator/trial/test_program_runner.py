@@ -208,33 +208,50 @@ def test_a_folder_that_a_plain_program_left_is_not_said_to_have_given_the_value(
 
 
 TAKEN = """
-import sys, traceback, isobatch
-from isosweep.script.connection import call_trial, describe_error
+import sys, traceback, isobatch, isosweep
 error = isobatch.DoesNotFitError("any words\\nand more")
 error.memory_was_taken = True
 """
-CAUGHT = "call_trial('raised', error=describe_error(error), is_fatal=False); "
 
 
 @pytest.mark.parametrize("wrapper", [[], ["sh", "-c", '"$0" "$@"; exit $?']], ids=["alone", "under a wrapper"])
 def test_an_exception_reaches_the_trial_with_its_codes_even_if_nothing_is_printed(run_program, wrapper):
-    script = TAKEN + "sys.excepthook = lambda *_: None; raise error"
+    script = TAKEN + "isosweep.report(1); sys.excepthook = lambda *_: None; raise error"
     outcome = run_program(script, [*wrapper, sys.executable, "-u", "train.py"]).sent(TrialEnded)[0].outcome
     assert (outcome.cause, outcome.memory_was_taken) == ("too_big", True)
-    assert outcome.error == "The program exited with status 1. isobatch.errors.DoesNotFitError: any words"
+    assert outcome.error.endswith("status 1. isobatch.errors.DoesNotFitError: [memory_was_taken] any words")
 
 
 @pytest.mark.parametrize(
     ("ending", "cause"),
     [
         ("traceback.print_exception(error); sys.exit(1)", "too_big"),
-        ("raise RuntimeError('A rank failed: Traceback (most recent call last):\\nDoesNotFitError: it')", "too_big"),
+        ("raise RuntimeError(f'Traceback (most recent call last):\\nDoesNotFitError: {error}')", "too_big"),
         ("traceback.print_exception(error); raise KeyError('a bug')", "unproven"),
     ],
 )
-def test_an_exception_that_left_fit_keeps_its_codes_if_a_launcher_only_prints_it(run_program, capfd, ending, cause):
-    outcome = run_program(TAKEN + CAUGHT + ending).sent(TrialEnded)[0].outcome
+def test_an_exception_keeps_its_codes_if_a_launcher_only_prints_it(run_program, capfd, ending, cause):
+    outcome = run_program(TAKEN + ending).sent(TrialEnded)[0].outcome
     assert (outcome.cause, outcome.memory_was_taken) == (cause, cause == "too_big")
+
+
+CHILD = """
+import subprocess, sys, isosweep
+isosweep.report(1)
+subprocess.run([sys.executable, "-c", "raise RuntimeError('no shard') from FileNotFoundError()"])
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "cause"),
+    [
+        ("sys.exit('RuntimeError: CUDA out of memory')", "too_big"),
+        ("sys.exit('RuntimeError: a bug')", "error"),
+        ("sys.exit(1)", "unproven"),
+    ],
+)
+def test_the_exception_of_a_child_counts_only_if_it_is_the_last_one_printed(run_program, capfd, ending, cause):
+    assert run_program(CHILD + ending).sent(TrialEnded)[0].outcome.cause == cause
 
 
 def test_a_program_that_only_reports_loads_neither_torch_nor_isobatch(run_program):

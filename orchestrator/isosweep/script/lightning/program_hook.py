@@ -65,9 +65,6 @@ class ProgramHook:
             yield has_checkpoint  # The trial's checkpoint is later than any that the program passes.
         except (isobatch.LateAuditError, isobatch.ResumeError):
             raise TrialStopped(is_pruned=False) from None  # The program must not catch it and go on with these weights.
-        except isobatch.DoesNotFitError as error:  # A launcher such as Hydra's would leave only its text.
-            connection.call_trial_from_any_rank("raised", error=connection.describe_error(error), is_fatal=False)
-            raise
         finally:
             trainer.callbacks[:] = [callback for callback in trainer.callbacks if callback not in added]
             connection.call_trial("trained")

@@ -8,8 +8,6 @@ from isosweep.trial.failures import Failure, death
 from isosweep.trial.messages import TrialEnded
 from isosweep.trial.program.process import SIGNAL_OF_SHELL_STATUS, ProgramProcess
 
-_MAX_ERROR_LENGTH = 2000
-
 
 class ProgramExit:
     """Remembers what the program's Python processes say as they end."""
@@ -23,8 +21,8 @@ class ProgramExit:
         """The process that last logged the metric."""
         self._metric_process_has_raised = False
         self._fatal_error: Failure | None = None
-        """The exception that ended a Python, unless the program has gone on since."""
-        self._errors_by_kind: dict[str, Failure] = {}
+        """The exception that ended the program's own process or the metric's, unless the program has gone on since."""
+        self._errors_by_first_line: dict[str, Failure] = {}
 
     def on_log(self, pid: int | None, has_metric: bool) -> None:
         """Take note that a process has logged a row."""
@@ -41,23 +39,21 @@ class ProgramExit:
         if status:
             self._fatal_error = None  # If it has one of its own, that comes next.
 
-    def on_raised(self, error: dict[str, Any], is_fatal: bool) -> None:
-        """Remember an exception. One that is not known to be fatal only adds its codes to a printed one of its kind."""
-        failure = self._errors_by_kind[error["kinds"][0]] = Failure(**error)
-        if is_fatal:
+    def on_raised(self, error: dict[str, Any], pid: int) -> None:
+        """Remember the exception that ends a Python. The program may survive the end of any but its main ones."""
+        failure = Failure(**error)
+        self._errors_by_first_line[failure.first_line] = failure
+        if pid in (self._process.pid, self._metric_pid):
             self._fatal_error = failure
 
     def failure(self) -> TrialEnded | None:
-        """Return how the program has failed, if it has. The cause is `unproven` if this machine may be at fault."""
+        """Return how the program has failed, if it has."""
         status = self._status()
         if status <= 0:
             return replace(death(status), is_asking=True) if status else None
         error = self._error()
-        first_line = error.line.partition("\n")[0][:_MAX_ERROR_LENGTH]
-        ending = error.ending(f"The program exited with status {status}. {first_line}".strip())
-        if error.cause == "error" and (ending.blames_machine or not self.has_logged):
-            ending.outcome.cause = "unproven"
-        return ending
+        message = f"The program exited with status {status}. {error.first_line}".strip()
+        return error.program_ending(message, self.has_logged)
 
     def _status(self) -> int:
         status = self._process.status or 0
@@ -69,12 +65,11 @@ class ProgramExit:
         return SIGNAL_OF_SHELL_STATUS.get(status, status) or int(self._metric_process_has_raised)
 
     def _error(self) -> Failure:
-        """Return the exception that Python has sent. If there is none, or it quotes another's, search the output."""
+        """Return the exception that ended the program. If there is none, or it quotes another's, search the output."""
         sent = self._fatal_error
         if sent is not None and not sent.quotes_traceback:
             return sent
         printed = Failure.last_in(self._process.output_tail())
-        if not printed.line and sent is not None:
+        if not printed.text and sent is not None:
             return sent
-        same_kind = self._errors_by_kind.get(printed.kinds[0])
-        return printed if same_kind is None else replace(same_kind, line=printed.line)
+        return self._errors_by_first_line.get(printed.first_line, printed)

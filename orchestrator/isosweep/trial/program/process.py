@@ -37,10 +37,10 @@ class ProgramProcess:
         group = 0 if self._group_leader is None else self._group_leader.pid
         if argv is None:
             self._popen = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, process_group=group)
-            self._pid = self._popen.pid
+            self.pid = self._popen.pid
         else:
-            self._pid = os.fork()
-            if self._pid == 0:
+            self.pid = os.fork()
+            if self.pid == 0:
                 os.setpgid(0, group)
                 for connection in inherited:
                     connection.close()
@@ -55,7 +55,7 @@ class ProgramProcess:
     def has_ended(self) -> bool:
         """Return whether the program has ended. If it has not, send it the signals that `stop` has made due."""
         if self.status is None:
-            pid, wait_status = os.waitpid(self._pid, os.WNOHANG)
+            pid, wait_status = os.waitpid(self.pid, os.WNOHANG)
             if pid:
                 status = os.waitstatus_to_exitcode(wait_status)
                 self.status = SIGNAL_OF_SHELL_STATUS.get(status, status)
@@ -75,7 +75,7 @@ class ProgramProcess:
 
     def end_leftovers(self) -> None:
         """End what the program has left running in its process group, so that nothing writes to its folder any more."""
-        group = self._pid if self._group_leader is None else self._group_leader.pid
+        group = self.pid if self._group_leader is None else self._group_leader.pid
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(group, signal.SIGTERM)
 
