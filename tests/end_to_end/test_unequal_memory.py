@@ -22,7 +22,8 @@ def test_the_small_agent_cuts_its_batches_and_the_best_trial_has_one_value_under
     assert steps["0"] == 1 < steps["1"]
 
     best = shell.script("best.yaml", shell.run("best", "--yaml").stdout)
-    printed = shell.run("compare", best, *MEMORIES).stdout
+    printed = shell.run("compare", best, *MEMORIES, env={"WANDB_MODE": "offline"}).stdout
+    assert not list(shell.home.rglob("offline-run-*"))
     rows = re.findall(r"(?m)^(\S+ .iB) +(\S+) +notional 120 = micro-batch \d+ x (\d+) step", printed)
     assert [(limit, int(count)) for limit, _, count in rows] == [("1.0 GiB", 1), ("200.0 KiB", steps["1"])]
     best_value = min(trial["value"] for trial in trials)

@@ -89,10 +89,8 @@ def edge_warnings(sweep: Sweep, best: TrialRecord, trials: Sequence[TrialRecord]
     advice = list(_ranges_to_widen(sweep, best, trials))
     yield from advice
     if advice and sweep.method in GUIDED_METHODS:
-        yield (
-            "Once this sweep has ended, you can go on from its trials. With FILE as the edited sweep file, run: "
-            f"sweep launch FILE --from {shlex.quote(sweep.name)}"
-        )
+        command = f"sweep launch FILE --from {shlex.quote(sweep.name)}"
+        yield f"To go on from these trials, edit the sweep file and run: {command}"
 
 
 def _ranges_to_widen(sweep: Sweep, best: TrialRecord, trials: Sequence[TrialRecord]) -> Iterator[str]:

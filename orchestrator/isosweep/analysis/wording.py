@@ -46,6 +46,9 @@ def describe_trial(trial: "TrialRecord", metric: str | None, title: str) -> str:
     for name, value in trial.params.items():
         lines.append(f"  {name} = {value if isinstance(value, str) else json.dumps(value)}")
 
+    is_last_value = trial.metrics.get(metric or "", trial.value) == trial.value
+    if not is_last_value:
+        lines.append(f"  That is its best {metric}, not its last. The lines below are from the end of the trial.")
     ending = f"  ended after {trial.extent}" if trial.extent else "  ended"
     if trial.budget is not None:
         ending += f" (a budget of {trial.budget:,.10g})"
@@ -62,7 +65,7 @@ def describe_trial(trial: "TrialRecord", metric: str | None, title: str) -> str:
     if trial.exact_resume is False:
         lines.append(f"  It was resumed after a fault, and not exactly. `sweep logs {trial.number}` says why.")
 
-    other_metrics = [f"{name} {format_value(value)}" for name, value in trial.metrics.items() if name != metric]
-    if other_metrics:
-        lines.append(f"  last logged {', '.join(other_metrics)}")
+    shown = [name for name in trial.metrics if name != metric or not is_last_value]
+    if shown:
+        lines.append("  last logged " + ", ".join(f"{name} {format_value(trial.metrics[name])}" for name in shown))
     return "\n".join(lines)

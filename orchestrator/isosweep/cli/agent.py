@@ -25,7 +25,7 @@ _MAX_NAME_LENGTH = 200
 
 
 def agent(
-    sweep: Annotated[str | None, Argument(metavar="[SWEEP]", help="The only sweep to work on.")] = None,
+    sweep: Annotated[str | None, Argument(metavar="[SWEEP]", help="Run only this sweep's trials.")] = None,
     url: Annotated[str | None, Option(help="The controller's URL. Default: SWEEP_URL, or the local one.")] = None,
     name: Annotated[str | None, Option(help="The agent's name. Default: its host and process id.")] = None,
     devices: Annotated[str | None, Option(metavar="LIST", help="The GPUs to use, as 0,2 or cpu. Default: all.")] = None,
@@ -66,7 +66,7 @@ def agent(
     share: Annotated[tuple[int, int], Option(hidden=True)] = (0, 1),
     parent: Annotated[int | None, Option(hidden=True)] = None,
 ) -> None:
-    """Run a sweep's trials on this machine's GPUs or its CPU, or on a Ray or Slurm cluster."""
+    """Run trials on this machine's GPUs or CPU, or on Ray or Slurm."""
     flag_values = {
         "--devices": devices,
         "--workers": workers,

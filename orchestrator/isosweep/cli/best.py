@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 
 def best(
     sweep: SweepName = None,
-    checkpoint: Annotated[Path | None, Option(metavar="PATH", help="Save the best weights to this file.")] = None,
+    checkpoint: Annotated[
+        Path | None, Option(metavar="PATH", help="Save the best weights to this file. A script's is a zip file.")
+    ] = None,
     as_yaml: Annotated[bool, Option("--yaml", help="Print a sweep file that repeats the trial.")] = False,
     budget: Budget = None,
     batch: Batch = None,
@@ -29,7 +31,7 @@ def best(
     as_json: AsJson = False,
     database: DatabaseUrl = None,
 ) -> None:
-    """Show a sweep's best complete trial. With --yaml --budget, write the file for a run of that length."""
+    """Show a sweep's best complete trial. With --yaml --budget U, print a sweep file for a run of length U."""
     from isosweep.operations import results
 
     if as_json and as_yaml:

@@ -12,7 +12,7 @@ from isosweep.errors import InputError
 
 
 def init(file: Annotated[Path, Argument(help="The path of the new sweep file.")] = Path("sweep.yaml")) -> None:
-    """Write a starter sweep file, for a small HuBERT model that needs no GPU or data."""
+    """Write a starter sweep file. It sweeps a small HuBERT model that needs no GPU or data."""
     from isosweep.recipes import starter_sweep_file
 
     text = starter_sweep_file(file)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def pause(sweep: SweepName = None, database: DatabaseUrl = None) -> None:
-    """Pause a sweep, so that it starts no more trials until `sweep resume`. Running trials finish."""
+    """Start no more trials of a sweep until `sweep resume`. Running trials finish."""
     _run_action("pause", database, sweep=sweep)
 
 
@@ -54,7 +54,7 @@ def retry(
     sweep: SweepOfTrial = None,
     database: DatabaseUrl = None,
 ) -> None:
-    """Run a failed or cancelled trial's parameters again, as a new trial linked to it."""
+    """Run a failed or cancelled trial's parameters again. The new trial is linked to the old one."""
     _run_action("retry", database, sweep=sweep, trials=trials or [])
 
 
@@ -64,7 +64,7 @@ def repeat(
     seeds: Annotated[int, Option(min=2, max=100, help="How many new seeds each of the best trials gets.")] = 5,
     database: DatabaseUrl = None,
 ) -> None:
-    """Run the best trials again over new seeds, so that they are ranked by the mean."""
+    """Run the best trials with new seeds, and rank them by the mean."""
     _run_action("repeat", database, sweep=sweep, repeat={"top": top, "seeds": seeds})
 
 
@@ -80,7 +80,7 @@ def extend(
     ] = None,
     database: DatabaseUrl = None,
 ) -> None:
-    """Raise a sweep's limits, so that it runs more trials and keeps those that it has."""
+    """Raise a sweep's limits, so that it runs more trials. It keeps those that it has."""
     limits = {"run_cap": run_cap, "wall_time": wall_time, "device_hours": device_hours, "full_trials": full_trials}
     _run_action("extend", database, sweep=sweep, **limits)
 

@@ -22,7 +22,7 @@ def doctor(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Check this machine: devices, memory, versions, W&B login and the controller."""
+    """Check this machine's devices, versions and W&B login. Also check its memory, and the controller."""
     from isosweep import host
     from isosweep.agent.device_discovery import gpu_problems, list_devices
     from isosweep.tracking.wandb_client import why_offline
@@ -55,7 +55,7 @@ def doctor(
 
 
 def health() -> None:
-    """Exit with 0 if this machine's controller or an agent here is alive, as a container's health check needs."""
+    """Exit with 0 if a controller or an agent here is alive. A container's health check can use this."""
     from isosweep.agent.context import has_live_agent
     from isosweep.client.operator_client import OperatorClient
     from isosweep.settings import Settings

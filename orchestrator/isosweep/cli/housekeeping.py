@@ -60,7 +60,7 @@ def delete(
     as_json: AsJson = False,
     database: DatabaseUrl = None,
 ) -> None:
-    """Delete a sweep that has ended, with its trials, logs and checkpoints. W&B is left alone."""
+    """Delete a sweep that has ended. Its trials, logs and checkpoints are deleted, and W&B is left alone."""
     from isosweep.operations.control import delete_sweep
     from isosweep.operations.results import open_results
     from isosweep.operations.unfinished import finish_abandoned_jobs
@@ -84,7 +84,7 @@ def backup(
     as_json: AsJson = False,
     database: DatabaseUrl = None,
 ) -> None:
-    """Copy all sweeps, with their logs, checkpoints and shipped code, into a new state folder."""
+    """Copy all sweeps into a new state folder. The copy has their logs, checkpoints and shipped code."""
     from isosweep.operations.backup import back_up
 
     result = back_up(folder or Path(f"isosweep-backup-{datetime.now():%Y%m%d-%H%M%S}"), database)
@@ -95,7 +95,7 @@ def backup(
 
 
 def sync(sweep: SweepName = None, database: DatabaseUrl = None) -> None:
-    """Send W&B the runs that it lacks of a sweep, even of one that ran wholly offline."""
+    """Send W&B the runs of a sweep that it lacks. The sweep may have run wholly offline."""
     from isosweep.operations.sync import sync_sweep
 
     sync_sweep(sweep, database, report=output.print_line)

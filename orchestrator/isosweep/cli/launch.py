@@ -13,6 +13,7 @@ from isosweep.cli.options import DatabaseUrl, Overrides, Program, Recipe, SweepF
 if TYPE_CHECKING:
     from isosweep.settings import Settings
 
+_Project = Annotated[str | None, Option(help="The W&B project. Overrides WANDB_PROJECT and the sweep file's.")]
 _Host = Annotated[str | None, Option(help="The controller's address. 0.0.0.0 lets other machines attach to it.")]
 _Port = Annotated[int | None, Option(min=0, max=65535, help="The controller's port, or 0 for any. Default: 7711.")]
 _Certificate = Annotated[Path | None, Option("--tls-cert", metavar="FILE", help="Serve HTTPS with this PEM file.")]
@@ -25,13 +26,13 @@ def launch(
     program: Program = None,
     recipe: Recipe = None,
     name: Annotated[str | None, Option(help="The sweep's name. Overrides the sweep file's.")] = None,
-    project: Annotated[str | None, Option(help="The W&B project. Overrides WANDB_PROJECT and the file's.")] = None,
-    entity: Annotated[str | None, Option(help="The W&B entity. Overrides WANDB_ENTITY and the file's.")] = None,
+    project: _Project = None,
+    entity: Annotated[str | None, Option(help="The W&B entity. Overrides WANDB_ENTITY and the sweep file's.")] = None,
     new: Annotated[bool, Option("--new", help="Start afresh, even if an interrupted sweep could go on.")] = False,
     from_sweep: Annotated[
         str | None, Option("--from", metavar="NAME", help="Start with this earlier sweep's curves and checkpoints.")
     ] = None,
-    run_cap: Annotated[int | None, Option(help="The most trials to run. Overrides the file's run_cap.")] = None,
+    run_cap: Annotated[int | None, Option(help="The most trials to run. Overrides the sweep file's run_cap.")] = None,
     agents: Annotated[int, Option(min=0, help="Also start this many agents on this machine.")] = 0,
     memory_limits: Annotated[
         list[int] | None, memory_option(help="The local agents' memory, such as 2GiB. Give one, or one per agent.")
@@ -44,7 +45,7 @@ def launch(
     detach: Annotated[bool, Option("--detach", help="Return at once, and leave the sweep running.")] = False,
     ship_code: Annotated[bool, Option("--ship-code", help="Send agents a copy of this project.")] = False,
 ) -> None:
-    """Start a sweep, or continue an interrupted one, and follow it to its best trial."""
+    """Start a sweep, or continue an interrupted one. The command follows the sweep, and shows its best trial."""
     from isosweep.cli import progress
     from isosweep.controller.server import Listen
     from isosweep.operations.launch import LaunchOptions

@@ -14,6 +14,7 @@ from isosweep.analysis.wording import describe_trial
 from isosweep.cli import output
 from isosweep.cli.agent import open_device_pool
 from isosweep.code import comparison
+from isosweep.environment import variables_set
 from isosweep.errors import InputError, SweepError
 from isosweep.protocol.agent_api import (
     DataFingerprint,
@@ -52,10 +53,13 @@ def run_job(action: _Action, sweep: Sweep, limits: DeviceLimits, as_json: bool, 
 
 def compare(sweep: Sweep, memory_limits: Sequence[int]) -> None:
     """Train the sweep's first sample under each memory limit in turn, and print a row for each run."""
+    if len(memory_limits) < 2:
+        raise InputError("`sweep compare` needs --memory-limit at least twice. For one run, use `sweep train`.")
     rows, values = [], []
     for limit in memory_limits:
         output.print_stderr(f"Training with a memory limit of {format_bytes(limit)}.")
-        follower, ending = _run_to_the_end(make_job("train", sweep, DeviceLimits(memory_limit=limit)))
+        with variables_set(WANDB_MODE="disabled"):
+            follower, ending = _run_to_the_end(make_job("train", sweep, DeviceLimits(memory_limit=limit)))
         if follower.record.state == "failed":
             fail(follower.record, ending, sweep, as_json=False)
         value = follower.record.value
@@ -93,7 +97,9 @@ def export_weights(checkpoint: Path, target: Path, recipe: str) -> None:
 def make_job(action: _Action, sweep: Sweep, limits: DeviceLimits, downloads: Sequence[str] = ()) -> Job:
     """Return the job for trial 0, with its devices. Raises `InputError` if the sweep or this machine cannot run it."""
     if action != "train" and sweep.recipe is None:
-        raise InputError(f"`sweep {action}` needs a recipe, and this sweep runs a program.")
+        advice = " For a script, use `sweep train FILE --memory-limit SIZE` or `sweep compare`."
+        refusal = f"`sweep {action}` needs a recipe, and this sweep runs a program."
+        raise InputError(refusal if action == "prepare" else refusal + advice)
     pool = open_device_pool(limits)
     precision = "32-true" if action == "prepare" else sweep.training.precision
     if not pool.supports(precision):
@@ -143,7 +149,8 @@ class Follower:
         elif isinstance(message, DataFingerprint):
             trial.reply(FingerprintCheck())
         elif isinstance(message, Progress):
-            if line := message.note or message.plan:
+            plan = message.plan if self.job.sweep.recipe else None  # A program prints its own.
+            if line := message.note or plan:
                 self.show(line)
             self.plan = message.plan or self.plan
             fields = {name: value for name, value in message.fields.items() if name in TrialRecord.model_fields}

@@ -68,7 +68,7 @@ Overrides = Annotated[
     Option("--set", metavar="NAME=VALUE", help="Pin a parameter, or set a key that starts with 'training.'."),
 ]
 Program = Annotated[str | None, Option(metavar="FILE", help="The script to run. Overrides the sweep file's.")]
-Recipe = Annotated[str | None, Option(metavar="MODULE:FUNCTION", help="The recipe to run. Overrides the file's.")]
+Recipe = Annotated[str | None, Option(metavar="MODULE:FUNCTION", help="The recipe to run, not the sweep file's.")]
 
 # A sweep that has been launched.
 SweepName = Annotated[str | None, Argument(metavar="[SWEEP]", help="The sweep's name. Default: the latest.")]

@@ -27,7 +27,7 @@ def report(
     budget_name: BudgetName = None,
     database: DatabaseUrl = None,
 ) -> None:
-    """Write a sweep's report as one HTML page: the best settings, how sure they are, and what the sweep cost."""
+    """Write a sweep's report as one HTML page. It gives the best settings, how sure they are, and the cost."""
     from isosweep.analysis.params import BatchAndLrParams
     from isosweep.analysis.report import render_report
     from isosweep.analysis.summary import edge_warnings
@@ -60,7 +60,7 @@ def recommend(
     as_json: AsJson = False,
     database: DatabaseUrl = None,
 ) -> None:
-    """Recommend a batch and a learning rate for a budget, or a learning rate for a batch."""
+    """Recommend a batch and a learning rate for a budget. With only --batch, recommend a rate for that batch."""
     from isosweep.analysis import advice
     from isosweep.analysis.budget_trend import BudgetRecommendation
     from isosweep.analysis.params import BatchAndLrParams
@@ -89,7 +89,7 @@ def dashboard(
     port: Annotated[int | None, Option(min=0, max=65535, help="The dashboard's port. Default: 7712, if free.")] = None,
     database: DatabaseUrl = None,
 ) -> None:
-    """Serve a read-only optuna-dashboard of the sweeps, to this machine only."""
+    """Serve a read-only optuna-dashboard, to this machine only."""
     from importlib.util import find_spec
 
     if find_spec("optuna_dashboard") is None:

@@ -28,7 +28,7 @@ _TERMINAL_CODES = (
 
 
 def status(sweep: SweepName = None, as_json: AsJson = False, database: DatabaseUrl = None) -> None:
-    """Show a sweep's state, its trials by state, and its best trial so far."""
+    """Show a sweep's state, its trials by state, and its best trial."""
     from isosweep.operations.results import open_results
 
     sweep_status = open_results(database).status(sweep)
@@ -48,7 +48,7 @@ def trials(
     as_json: AsJson = False,
     database: DatabaseUrl = None,
 ) -> None:
-    """List a sweep's trials, with their states, values and parameters."""
+    """List a sweep's trials with their states, values and parameters."""
     from isosweep.operations.results import open_results
 
     if as_json and as_csv:
@@ -96,7 +96,7 @@ def logs(
 
 
 def agents(as_json: AsJson = False) -> None:
-    """List the attached agents, what they run, and why any takes no trials."""
+    """List the agents, what they run, and why any takes no trials."""
     from isosweep.client.operator_client import OperatorClient
     from isosweep.settings import Settings
 

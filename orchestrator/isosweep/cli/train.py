@@ -37,7 +37,7 @@ def train(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Train one trial with no controller. Parameters that --set does not pin come from the sweep's first sample."""
+    """Train one trial of a sweep file here, without starting a sweep. Use --set to choose its parameters."""
     from isosweep.agent.devices import DeviceLimits
     from isosweep.cli import local_trial, long_run, output
 
@@ -60,7 +60,10 @@ def compare(
     program: Program = None,
     recipe: Recipe = None,
 ) -> None:
-    """Train the same trial under each of several memory limits, and show its batch plans and values side by side."""
+    """Train one trial under several memory limits, and compare.
+
+    The trial is the file's first draw, as in `sweep train`. For the best trial, give the file of `sweep best --yaml`.
+    """
     from isosweep.cli import local_trial
 
     local_trial.compare(read_sweep(file, overrides, is_search=False, program=program, recipe=recipe), memory_limits)
@@ -109,7 +112,7 @@ def export(
         str | None, Option(metavar="MODULE:FUNCTION", help="The recipe whose export hook to call. Default: hubert.")
     ] = None,
 ) -> None:
-    """Write a HuBERT checkpoint's encoder as a state dict for torchaudio."""
+    """Write a checkpoint's weights for use elsewhere. By default, write HuBERT's encoder for torchaudio."""
     from isosweep.cli import local_trial
     from isosweep.recipes import DEFAULT_RECIPE
 

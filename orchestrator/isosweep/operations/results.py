@@ -3,6 +3,7 @@
 A `database` argument is the value of `--db`, a SQLite file or a URL. If it is given, SWEEP_URL is not used.
 """
 
+import shlex
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
@@ -112,6 +113,8 @@ def describe_download(source: ResultSource, status: SweepStatus, trial: int, rec
     assert status.best is not None
     if is_folder_archive(file):
         text = f"Wrote trial {trial}'s folder to {file}, as a zip file. {describe_result(file)}"
+        if file.suffix == ".ckpt":
+            text += f" Lightning cannot load the zip file, so unpack it first: unzip {shlex.quote(str(file))} -d best"
     else:
         text = f"Wrote trial {trial}'s checkpoint, of update {record.reached}, to {file}."
     if trial != status.best.number:

@@ -3,6 +3,7 @@
 import pytest
 from sqlalchemy import update
 
+from isosweep.checkpoints import folder_archive
 from isosweep.storage.tables import trials
 from support.commands import Commands
 
@@ -54,3 +55,20 @@ def test_an_inexact_value_is_marked(service, column, words):
     assert words in sweep.text("best") and "sweep logs 0" in sweep.text("best")
     assert f"{words}: 0, 2." in sweep.text("trials")
     assert sweep.report().count(words) == 3  # Under the headline, and in two rows of the table.
+
+
+@pytest.mark.parametrize(("last", "logged"), [(1, "last logged other 3"), (2, "last logged v 2, other 3")])
+def test_a_best_value_is_told_apart_from_the_last(service, last, logged):
+    sweep = finish(service, (), metric={"name": "v"})
+    service.complete(service.lease(), 1, metrics={"v": last, "other": 3})
+    text = sweep.text("best")
+    assert logged in text and ("That is its best v, not its last." in text) == (last != 1)
+
+
+def test_a_folder_that_is_named_like_a_checkpoint_is_said_to_need_unzipping(service, tmp_path):
+    sweep, held = finish(service, ()), service.lease()
+    folder_archive.write(tmp_path / "folder.zip", tmp_path, {}, {})
+    service.upload(held, 1, (tmp_path / "folder.zip").read_bytes(), resumable=False, is_result=True)
+    service.complete(held)
+    assert "unpack it first" in sweep.run("best", "--checkpoint", tmp_path / "best.ckpt").stderr
+    assert "unpack it first" not in sweep.run("best", "--checkpoint", tmp_path / "best.zip").stderr

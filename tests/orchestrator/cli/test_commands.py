@@ -4,10 +4,14 @@ import re
 import subprocess
 import sys
 
+import pytest
 import typer
+from typer.testing import CliRunner
 
 from isosweep.cli.commands import app
 from isosweep.cli.status import _strip_terminal_codes
+from isosweep.errors import InputError
+from support.commands import Commands
 
 
 def modules_after(code):
@@ -62,3 +66,22 @@ def test_every_help_text_is_a_sentence_that_does_not_open_with_a_dangling_word()
 
     assert not any(map(is_readable, ["For each.", "Slurm's.", "Instead of the file's name.", "Default: all."]))
     assert {name: text for name, text in texts.items() if not (text and is_readable(text))} == {}
+
+    listing = CliRunner().invoke(app, ["--help"], terminal_width=78).stdout  # What click uses of 80 columns.
+    assert [line for line in listing.partition("Commands:")[2].splitlines() if line.endswith("...")] == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        (["compare", "--memory-limit=1GiB"], "needs --memory-limit at least twice"),
+        (["probe"], "For a script, use `sweep train FILE --memory-limit SIZE`"),
+        (["verify"], "For a script, use `sweep train FILE --memory-limit SIZE`"),
+    ],
+)
+def test_a_command_that_cannot_run_a_script_says_what_to_do(tmp_path, monkeypatch, arguments, advice):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").touch()
+    (tmp_path / "sweep.yaml").write_text("{program: train.py, method: grid, parameters: {x: {value: 1}}}")
+    with pytest.raises(InputError, match=advice):
+        Commands(tmp_path).run(*arguments, "sweep.yaml")
