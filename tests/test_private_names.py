@@ -64,7 +64,7 @@ def test_only_compat_uses_another_librarys_private_names(package):
 
 
 def test_isosweep_imports_only_the_trainers_public_names():
-    allowed_modules = ("isobatch.hooks", "isobatch.units", "isobatch.recipes")
+    allowed_modules = ("isobatch.errors", "isobatch.hooks", "isobatch.units", "isobatch.recipes")
     for file, tree in parsed("isosweep").items():
         for node in ast.walk(tree):
             if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "isobatch":
