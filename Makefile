@@ -28,6 +28,8 @@ demo: $(INSTALLED)
 	$(BIN)/sweep best --yaml > .venv/demo-best.yaml
 	$(BIN)/sweep compare .venv/demo-best.yaml $(LARGE) $(SMALL)
 
+# A third worker fills the time in which the others wait.
+test: WORKERS = 3
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup -m 'not service and not slow and not long and not lowest and not gpu and not simulated_gpu'
 
