@@ -62,6 +62,7 @@ def assert_nothing_lost(shell, attempts):
 
 
 @pytest.mark.long
+@pytest.mark.xdist_group("ray")  # Ray finds any other cluster on the machine.
 def test_ray_moves_an_agent_whose_node_is_killed_in_mid_trial(shell, ray):
     launch, token = launched(shell)
     ray.node("--num-cpus=1", "--num-gpus=1")
@@ -86,6 +87,7 @@ def test_ray_moves_an_agent_whose_node_is_killed_in_mid_trial(shell, ray):
 
 
 @pytest.mark.long
+@pytest.mark.xdist_group("ray")  # Ray finds any other cluster on the machine.
 def test_ctrl_c_on_rays_driver_hands_the_trials_back_and_agents_with_no_room_hold_nothing_up(shell, ray):
     launch, _ = launched(shell)
     assert "ray start --head" in shell.run("agent", "--on=ray", status=2).stderr
@@ -104,6 +106,7 @@ def test_ctrl_c_on_rays_driver_hands_the_trials_back_and_agents_with_no_room_hol
 
 
 @pytest.mark.long
+@pytest.mark.xdist_group("ray")  # Ray finds any other cluster on the machine.
 def test_agents_are_posted_from_inside_a_submitted_ray_job(shell, ray):
     launch, token = launched(shell)
     (shell.folder / "hold").unlink()
