@@ -12,8 +12,8 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse
 
 from isosweep.controller import attempts
+from isosweep.controller.bodies import answer_with_file
 from isosweep.controller.controller import Controller
-from isosweep.controller.error_answers import answer_with_file
 from isosweep.controller.events import long_poll
 from isosweep.protocol import agent_api
 from isosweep.protocol.records import SHA256_PATTERN, Checkpoint, DataDigests, LogKind

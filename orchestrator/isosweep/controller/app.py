@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from isobatch import PROTOCOL
-from isosweep.controller import agent_routes, error_answers, operator_routes
+from isosweep.controller import agent_routes, bodies, error_answers, operator_routes
 from isosweep.controller.controller import Controller
 from isosweep.controller.error_answers import TooLargeError, WrongVersionError
 from isosweep.controller.metrics import Metrics
@@ -84,7 +84,7 @@ class BodyLimitMiddleware:
 
         try:
             too_large = f"A request may be at most {MAX_BODY_BYTES // 2**20} MiB."
-            body = await error_answers.read_body(Request(scope, receive), MAX_BODY_BYTES, too_large)
+            body = await bodies.read_body(Request(scope, receive), MAX_BODY_BYTES, too_large)
             if scope["method"] == "POST" and _is_too_deep(body):
                 raise TooLargeError(f"Values may be nested at most {MAX_DEPTH} deep.")
         except (TooLargeError, ClientDisconnect) as error:

@@ -1,10 +1,8 @@
 """Turns the errors that end a request into answers, each with an HTTP status and a code that clients act on."""
 
-from pathlib import Path
-
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import FileResponse, JSONResponse
+from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
@@ -40,25 +38,6 @@ _ANSWERS: dict[type[Exception], tuple[int, ErrorCode]] = {
 }
 """The status and the code of each kind of error. A subclass comes before its base."""
 _CODE_BY_STATUS: dict[int, ErrorCode] = {401: "token_refused", 403: "token_refused", 404: "no_such_route"}
-
-
-def answer_with_file(path: Path | None) -> FileResponse:
-    """Return the answer that sends a file. Raises `NoSuchFileError` if there is none."""
-    if path is None or not path.is_file():
-        raise NoSuchFileError("The controller has no such file.")
-    return FileResponse(path)
-
-
-async def read_body(request: Request, max_bytes: int, too_large: str) -> bytes:
-    """Return a request's body. Raises `TooLargeError` with the message `too_large` as soon as it is past the limit."""
-    if int(request.headers.get("content-length", 0)) > max_bytes:
-        raise TooLargeError(too_large)
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > max_bytes:
-            raise TooLargeError(too_large)
-    return bytes(body)
 
 
 def add_handlers(app: FastAPI) -> None:

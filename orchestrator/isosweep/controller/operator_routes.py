@@ -12,8 +12,8 @@ from fastapi.responses import FileResponse, StreamingResponse
 
 from isosweep.controller import actions, deletion, live_status
 from isosweep.controller.agent_routes import CODE_PATH, Digest
+from isosweep.controller.bodies import answer_with_file, read_body
 from isosweep.controller.controller import Controller
-from isosweep.controller.error_answers import answer_with_file, read_body
 from isosweep.controller.events import long_poll
 from isosweep.protocol import operator_api, records
 from isosweep.storage.code_store import CodeStore
