@@ -12,6 +12,7 @@ import pytest
 from support.site import light_imports
 
 light_imports.install()
+pytest.register_assert_rewrite("support.sweep_machine")
 # Set before anything imports these libraries, and inherited by every process that a test starts.
 for name in [name for name in os.environ if name.startswith(("WANDB_", "SWEEP_"))]:
     del os.environ[name]
