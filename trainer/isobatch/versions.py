@@ -1,0 +1,18 @@
+"""Names the lowest versions of torch and Lightning that the trainer supports. It needs only the standard library."""
+
+import re
+
+LOWEST = {"torch": (2, 8), "lightning": (2, 5)}
+"""Each package's lowest major and minor version, which `pyproject.toml` states too."""
+
+
+def why_too_old(package: str, version: str) -> str | None:
+    """Return a message with the remedy if that version of a package in `LOWEST` is too old, and else None.
+
+    Only the first two numbers count, so a build such as NVIDIA's `2.8.0a0+5228986` passes for 2.8.
+    """
+    found = tuple(int(number) for number in re.findall(r"\d+", version)[:2])
+    if found >= LOWEST[package]:
+        return None
+    major, minor = LOWEST[package]
+    return f"{package} {version} is too old for isobatch's trainer. Install {package} {major}.{minor} or newer."
