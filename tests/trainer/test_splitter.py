@@ -150,7 +150,5 @@ def test_the_core_names_no_other_library_even_for_its_types():
                     found |= {(name.partition(".")[0], str(path)) for name in names}
     everywhere = {"isobatch", "numpy", "torch", *sys.stdlib_module_names}
     assert {(library, file) for library, file in found if library not in everywhere} == {
-        ("psutil", "memory.py"),  # It reads the host's free memory, which torch cannot.
-        ("scipy", "randomness/operators.py"),  # It is imported only for a draw from a gamma distribution.
         ("torchaudio", "_compat/other_libraries.py"),  # It is imported only for the HuBERT recipe.
     }

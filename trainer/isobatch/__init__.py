@@ -24,10 +24,10 @@ if TYPE_CHECKING:
     from isobatch.keyed import keyed_dropout
     from isobatch.trainer import Trainer
 
-PROTOCOL = 4
-"""The version of all that passes between a sweep's controller, its agents, its commands and this trainer.
+PROTOCOL = 5
+"""The version of all that passes between a sweep's controller, its agents and its commands.
 
-They refuse to work with another number, so raise it with any change to a route, a message or the trainer's hook.
+They refuse to work with another number, so raise it with any change to a route or a message.
 """
 
 __all__ = [

@@ -6,6 +6,18 @@ from typing import Any, TypeAlias
 
 Metric: TypeAlias = Any
 """The annotation for a `torchmetrics.Metric`."""
+_LIGHTNING_HALVES = {"pytorch_lightning": "lightning.pytorch", "lightning_fabric": "lightning.fabric"}
+
+
+def canonical_name(module: str) -> str:
+    """Return a module's name as the package `lightning` has it, if it is from one of that package's separate halves."""
+    package, dot, rest = module.partition(".")
+    return _LIGHTNING_HALVES.get(package, package) + dot + rest
+
+
+def top_package(definition: Any) -> str:
+    """Return the top package that defines a class or a function. Every form of Lightning is `lightning`."""
+    return canonical_name(str(definition.__module__)).partition(".")[0]
 
 
 def is_installed(file: str) -> bool:

@@ -2,15 +2,16 @@
 
 import gc
 import logging
+import os
 import resource
 import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from typing import TypeVar
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -227,9 +228,12 @@ def _refusing_huge_allocations() -> Iterator[None]:
 
     The kernel would otherwise grant it, and then kill the process.
     """
+    if sys.platform != "linux":
+        yield
+        return
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    limit = getattr(psutil.Process().memory_info(), "data", 0) + max(available_bytes(), _MIN_ALLOWED_BYTES)
-    if sys.platform != "linux" or (soft != resource.RLIM_INFINITY and soft <= limit):
+    limit = _read_kernel_figure("/proc/self/status", "VmData") + max(available_bytes(), _MIN_ALLOWED_BYTES)
+    if soft != resource.RLIM_INFINITY and soft <= limit:
         yield
         return
     resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
@@ -241,11 +245,19 @@ def _refusing_huge_allocations() -> Iterator[None]:
 
 def available_bytes() -> int:
     """Return what the machine has free, or less if the process's container or Slurm job allows less."""
-    available: int = psutil.virtual_memory().available
-    resident: int = psutil.Process().memory_info().rss
+    if sys.platform != "linux":  # Only the whole memory is known there.
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    available = _read_kernel_figure("/proc/meminfo", "MemAvailable")
+    resident = _read_kernel_figure("/proc/self/status", "VmRSS")
     for limit in memory_limits():
         available = min(available, limit - resident)
     return max(0, available)
+
+
+def _read_kernel_figure(file: str, name: str) -> int:
+    """Return the bytes on the file's line `NAME: 123 kB`. psutil would do this, but a script's Python may lack it."""
+    _, _, rest = Path(file).read_bytes().partition(f"\n{name}:".encode())
+    return int(rest.split()[0]) * 1024
 
 
 class CudaMemory(Memory):

@@ -30,6 +30,7 @@ from isobatch.errors import UsageError
 from isobatch.options import Randomness, SplitMode, SplitOptions
 from isobatch.plan import BatchPlan, require_positive
 from isobatch.units import parse_bytes
+from isobatch.versions import LOWEST_PYTHON_FOR_RANKS, NEEDS_NEWER_PYTHON_FOR_RANKS
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -67,7 +68,8 @@ def _calling_hook(fit: F) -> F:
 
 
 def _refuse_other_package(model: object) -> None:
-    if any(base.__module__.startswith("pytorch_lightning.") for base in type(model).__mro__):
+    is_from_other_package = any(base.__module__.startswith("pytorch_lightning.") for base in type(model).__mro__)
+    if is_from_other_package and not isinstance(model, LightningModule):
         raise UsageError(
             f"{type(model).__name__} is built on `pytorch_lightning`, and isobatch.Trainer on `lightning`, and the two "
             "do not mix. Replace `import pytorch_lightning as pl` with `import lightning.pytorch as pl`, and "
@@ -257,6 +259,8 @@ class Trainer(lightning.Trainer):
         Its world size is then 1, its gathers and reductions return what they were given, and its hooks find all of a
         batch's rows. Barriers, broadcasts, `is_global_zero` and `all_gather_object` still reach the other ranks.
         """
+        if self.world_size > 1 and sys.version_info < LOWEST_PYTHON_FOR_RANKS:
+            raise UsageError(NEEDS_NEWER_PYTHON_FOR_RANKS)
         self._micro_batching.hide_ranks()
 
     def probe(self, model: LightningModule, data: Any = None) -> BatchPlan:

@@ -1,9 +1,14 @@
-"""Names the lowest versions of torch and Lightning that the trainer supports. It needs only the standard library."""
+"""Names the lowest versions of Python, torch and Lightning that the trainer supports, without importing any."""
 
 import re
 
 LOWEST = {"torch": (2, 8), "lightning": (2, 5)}
 """Each package's lowest major and minor version, which `pyproject.toml` states too."""
+LOWEST_PYTHON = (3, 10)
+"""The lowest Python in which the trainer runs, when an agent lends it to a script's environment."""
+LOWEST_PYTHON_FOR_RANKS = (3, 11)
+"""The lowest Python that says which expression of a line is running, which `Trainer.hide_ranks` must know."""
+NEEDS_NEWER_PYTHON_FOR_RANKS = "replace_trainer needs Python 3.11 or newer for several devices. Use that, or only one."
 
 
 def why_too_old(package: str, version: str) -> str | None:

@@ -22,7 +22,7 @@ from torch.utils.hooks import RemovableHandle
 
 from isobatch import _compat
 from isobatch.batches import objects
-from isobatch.libraries import is_lightning
+from isobatch.libraries import is_lightning, top_package
 
 _TOOL_PACKAGES = frozenset(
     {"_thread", "concurrent", "logging", "multiprocessing", "threading", "weakref"}
@@ -38,8 +38,7 @@ _HOOK_ATTRIBUTES = frozenset(name for name in objects.MODULE_ATTRIBUTES if "hook
 
 def package_of(object_class: type) -> str:
     """Return the top package that defines a class. The recipes that come with isobatch count as a user's code."""
-    module = str(object_class.__module__)
-    return "" if module.startswith("isobatch.recipes") else module.partition(".")[0]
+    return "" if str(object_class.__module__).startswith("isobatch.recipes") else top_package(object_class)
 
 
 def is_tool(value: Any) -> bool:

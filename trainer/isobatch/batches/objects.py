@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset, Sampler
 
 from isobatch import _compat
+from isobatch.libraries import top_package
 
 MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 """The attributes that every `nn.Module` has, such as its dicts of hooks."""
@@ -107,7 +108,7 @@ def _finds_array(node: Any, depth: int) -> bool:
 def _is_data_class(object_class: Any) -> bool:
     if issubclass(object_class, nn.Module):
         return object_class.forward is nn.Module.forward and not object_class.__module__.startswith("torch.")
-    packages = {base.__module__.partition(".")[0] for base in object_class.__mro__}
+    packages = {top_package(base) for base in object_class.__mro__}
     is_callable = any("__call__" in vars(base) for base in object_class.__mro__)
     return _is_plain_class(object_class) and not is_callable and packages.isdisjoint({"numpy", "torch_geometric"})
 
@@ -120,7 +121,7 @@ def _is_plain_class(object_class: type) -> bool:
         return False
     if object_class.__module__.partition(".")[0] in sys.stdlib_module_names:
         return False
-    return not any(base.__module__.partition(".")[0] in _INFRASTRUCTURE for base in object_class.__mro__)
+    return not any(top_package(base) in _INFRASTRUCTURE for base in object_class.__mro__)
 
 
 @cache

@@ -63,7 +63,8 @@ class Modes:
             way = Way.LAYERS
         if world_size > 1 or (way.mode in ("whole", "step") and not run.loader.has_unfit_row):
             return way.mode
-        with warnings.catch_warnings(action="ignore"), self._runner.leaving_no_trace():
+        with warnings.catch_warnings(), self._runner.leaving_no_trace():
+            warnings.simplefilter("ignore")
             return self.run(run).mode
 
     def _choose(self, run: BatchRun) -> Way:

@@ -79,11 +79,12 @@ def verify(engine: Engine, run: BatchRun) -> SplitCheckResult | None:
     engine.runner.options.require_exact = False  # What would be refused is to be measured and explained.
 
     with (
-        warnings.catch_warnings(action="ignore", category=SplitWarning),
+        warnings.catch_warnings(),
         precision.without_tf32(),
         engine.guard.preserve_loss_scale(),
         engine.runner.leaving_no_trace(),
     ):
+        warnings.simplefilter("ignore", SplitWarning)
         coarse, _ = _run_batch(engine, run)
         while not coarse.is_finite():
             if not engine.guard.lower_scale():

@@ -179,7 +179,7 @@ class LayerSplitter:
                 break
             output = self._run_in_parts(layer, call, cut, row_counts[cut.row_count_index], was_checked_now)
             if output is not _FAILED:
-                self._cuts_made[key, *row_counts] = cut
+                self._cuts_made[(key, *row_counts)] = cut
                 return output
             if was_checked_now:
                 self._cuts[key] = None

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isobatch.randomness.gamma import gamma_quantile
 from isobatch.randomness.hashing import HashedDraw
 
 Draw = Callable[[Sequence[int]], HashedDraw]
@@ -90,10 +91,7 @@ def _multinomial(draw: Draw, weights: Tensor, count: int, replacement: bool = Fa
 
 
 def _gamma(draw: Draw, concentration: Tensor) -> Tensor:
-    from scipy.special import gammaincinv  # It is slow to import, and seldom needed.
-
-    quantiles = draw(concentration.shape).uniform().cpu().double().numpy()
-    values = torch.as_tensor(gammaincinv(concentration.detach().cpu().double().numpy(), quantiles))
+    values = gamma_quantile(concentration.detach().cpu().double(), draw(concentration.shape).uniform().cpu().double())
     return values.to(concentration).clamp_(min=torch.finfo(concentration.dtype).tiny)
 
 

@@ -167,7 +167,7 @@ def whole_batch_logs(calls: Sequence[LogCall], values: Mapping[Hashable, float],
         if call.metric_call is None and key not in whole_calls:
             options = call.options | {"batch_size": values.get(("batch_size", *key))}
             whole_calls[key] = replace(
-                call, value=values["log", *key], options=options, row_count=total_rows, target_count=total_rows
+                call, value=values[("log", *key)], options=options, row_count=total_rows, target_count=total_rows
             )
     return [*whole_calls.values(), *(call for call in calls if call.metric_call is not None)]
 

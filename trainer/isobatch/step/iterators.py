@@ -1,7 +1,7 @@
 """Lets a step that takes items from an iterator, such as a second loader's, be run again on the same items."""
 
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any
 
 
 class Replay:
@@ -22,7 +22,7 @@ class Replay:
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_iterator"), name)
 
-    def __iter__(self) -> Self:
+    def __iter__(self) -> Iterator[Any]:
         return self
 
     def __next__(self) -> Any:

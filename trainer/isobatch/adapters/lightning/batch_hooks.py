@@ -8,6 +8,7 @@ from types import CodeType
 from typing import Any
 
 from isobatch.adapters.lightning import _compat
+from isobatch.libraries import top_package
 
 _PACKAGES_THAT_IGNORE_BATCHES = ("lightning", "isobatch", "isosweep")
 _ARGUMENTS = {"start": ("batch",), "end": ("outputs", "batch")}
@@ -41,7 +42,7 @@ def _users_hooks(trainer: Any) -> Iterator[tuple[Callable[..., Any], tuple[str, 
         leading = () if holder is trainer.lightning_module else ("trainer", "pl_module")
         for moment, arguments in _ARGUMENTS.items():
             hook = getattr(holder, f"on_{stage}_batch_{moment}")
-            if hook.__module__.partition(".")[0] not in _PACKAGES_THAT_IGNORE_BATCHES:
+            if top_package(hook) not in _PACKAGES_THAT_IGNORE_BATCHES:
                 yield hook, (*leading, *arguments)
 
 

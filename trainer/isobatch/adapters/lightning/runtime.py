@@ -13,6 +13,7 @@ from torchmetrics import Metric
 
 from isobatch.adapters.lightning.hidden_ranks import collectives
 from isobatch.distributed import Ranks
+from isobatch.libraries import top_package
 from isobatch.patching import replaced
 from isobatch.runtime import Runtime
 from isobatch.step.logs import reduction_name
@@ -75,6 +76,6 @@ def _outside_state(trainer: Any) -> dict[str, Any]:
     """Return the attributes of the user's callbacks and data module, by name."""
     state = {}
     for index, owner in enumerate([trainer.datamodule, *trainer.callbacks]):
-        if type(owner).__module__.partition(".")[0] not in ("builtins", "isobatch", "isosweep", "lightning"):
+        if top_package(type(owner)) not in ("builtins", "isobatch", "isosweep", "lightning"):
             state[f"{type(owner).__name__}[{index}]"] = vars(owner)
     return state

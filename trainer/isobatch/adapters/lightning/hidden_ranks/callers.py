@@ -8,6 +8,7 @@ from isobatch._compat import caller_frame
 from isobatch.adapters.lightning import _compat
 from isobatch.adapters.lightning.hidden_ranks import source
 from isobatch.adapters.lightning.hidden_ranks.source import RankUse
+from isobatch.libraries import canonical_name
 
 _FRAMEWORKS = ("torch", "lightning", "isobatch", "isosweep")
 _LOGGED_VALUES = "lightning.pytorch.trainer.connectors.logger_connector.result"
@@ -113,4 +114,4 @@ def _stack() -> Iterator[FrameType]:
 
 
 def _module_of(frame: FrameType) -> str:
-    return frame.f_globals.get("__name__") or ""
+    return canonical_name(frame.f_globals.get("__name__") or "")
