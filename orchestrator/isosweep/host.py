@@ -7,13 +7,11 @@ answer is empty.
 import os
 import socket
 import subprocess
-import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from difflib import SequenceMatcher
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
@@ -50,15 +48,6 @@ def git_commit() -> str | None:
     except (OSError, subprocess.SubprocessError):
         return None
     return result.stdout.strip()
-
-
-def program_search_path() -> str:
-    """Return a program's PATH. If no environment is activated, `python` on it is the agent's own."""
-    path = os.environ.get("PATH", os.defpath)
-    is_activated = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
-    if is_activated or sys.prefix == sys.base_prefix:
-        return path
-    return f"{Path(sys.executable).parent}{os.pathsep}{path}"
 
 
 def cpu_count() -> int:

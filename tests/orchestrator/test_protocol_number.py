@@ -1,4 +1,4 @@
-"""A controller, its clients and a program's trainer refuse each other unless they have the same protocol number."""
+"""A controller and its clients refuse each other unless they have the same protocol number."""
 
 import httpx
 import pytest
@@ -7,8 +7,6 @@ import isobatch
 from isosweep.client import connection
 from isosweep.client.connection import WrongServer
 from isosweep.controller import app, server
-from isosweep.script import connection as program_connection
-from isosweep.script.lightning import program_hook
 
 
 def test_an_agent_or_a_command_with_another_number_is_told_to_upgrade_and_changes_nothing(service, monkeypatch):
@@ -34,16 +32,3 @@ def test_a_controller_with_another_number_is_not_believed_even_if_it_answers(ser
     assert app.PROTOCOL == connection.PROTOCOL
     with pytest.raises(WrongServer, match="another version"):
         service.restart().operator.ping()
-
-
-def test_a_programs_trainer_with_another_number_is_refused_before_it_is_used(monkeypatch):
-    monkeypatch.setattr(program_connection, "trial_info", lambda: {"protocol": isobatch.PROTOCOL + 1})
-    with pytest.raises(isobatch.UsageError, match=r"another version than this agent\. Upgrade it"):
-        program_hook.install(None)
-
-
-def test_a_programs_trainer_with_no_number_is_refused_too(monkeypatch):
-    monkeypatch.setattr(program_connection, "trial_info", lambda: {"protocol": 1})
-    monkeypatch.delattr(isobatch, "PROTOCOL")
-    with pytest.raises(isobatch.UsageError, match="Upgrade it"):
-        program_hook.install(None)

@@ -45,6 +45,8 @@ class AgentOptions:
     """Whether to run a sweep even if its source code differs from the copy on this machine."""
     max_idle: float | None = None
     """How many seconds to go without a trial before exiting."""
+    python: str | None = None
+    """The Python that runs programs, if the user has chosen one."""
 
 
 class Agent:
@@ -195,7 +197,8 @@ class Agent:
 
     def _run_attempt(self, assignment: Assignment, has_devices: threading.Event) -> None:
         """Run one attempt, and free its devices. `has_devices` is set once it has them, or no longer needs them."""
-        attempt = Attempt(self._context, assignment, self._readiness.copy_of(assignment.source))
+        source = assignment.source
+        attempt = Attempt(self._context, assignment, self._readiness.copy_of(source), self._readiness.python_of(source))
         resources: Resources | None = None
 
         def acquire_devices() -> Resources | None:

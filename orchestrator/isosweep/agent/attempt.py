@@ -28,6 +28,7 @@ from isosweep.checkpoints.store import CorruptCheckpointError, StoreError
 from isosweep.client.connection import LeaseLost, Unreachable
 from isosweep.code import comparison
 from isosweep.code.code_copy import CodeCopy
+from isosweep.code.python_check import PythonCheck
 from isosweep.protocol.agent_api import Assignment, DataFingerprint, Outcome, Progress, PruneDecision, Receipt, Report
 from isosweep.protocol.records import LOG_TAIL, Checkpoint, TrialRecord
 from isosweep.settings import redacted
@@ -47,9 +48,12 @@ _RELEASED = Outcome(state="released")
 class Attempt:
     """Runs a leased trial in processes of its own, and relays what passes between them and the controller."""
 
-    def __init__(self, context: Context, assignment: Assignment, code: CodeCopy | None = None) -> None:
+    def __init__(
+        self, context: Context, assignment: Assignment, code: CodeCopy | None = None, python: PythonCheck | None = None
+    ) -> None:
         self._context = context
         self._code = code
+        self._python = python or PythonCheck()
         self._assignment = assignment
         self._folder = context.work_dir / f"{assignment.checkpoints.folder}-{assignment.attempt}"
         self._uploader = Uploader(context, assignment, self._folder / "output.log")
@@ -94,8 +98,7 @@ class Attempt:
             self._download_previous_history()
         if context.preloaded.refresh_libraries():
             context.echo("A library has changed on disk, and was loaded again.")
-        if version := self._code_version():
-            self._uploader.queue_message(Progress(code_version=version))
+        self._uploader.queue_message(Progress(code_version=self._code_version(), packages=self._python.packages))
         commit = self._code.manifest.commit if self._code else host.git_commit()
         job = Job(
             action="train",
@@ -111,6 +114,7 @@ class Attempt:
             failed_modes=tuple(assignment.failed_modes),
             has_restarted=assignment.has_restarted,
             code=self._code,
+            imports=self._python.imports,
         )
         self._announce_start(job, checkpoint)
         if checkpoint is None:

@@ -4,13 +4,16 @@ import time
 from functools import partial
 from pathlib import Path
 
+from isosweep import program_python
 from isosweep.agent.context import Context
 from isosweep.code import comparison
 from isosweep.code.code_copy import CodeCopy, fetch_copy
-from isosweep.code.requirements import check_packages
+from isosweep.code.python_check import PythonCheck, check_python
+from isosweep.code.requirements import find_requirements
 from isosweep.code.same_data import LocalData, MissingDataError
 from isosweep.errors import SweepError
 from isosweep.protocol.agent_api import CodeVersion, DataOffer
+from isosweep.protocol.packages import describe_difference
 from isosweep.protocol.records import DataDigests
 from isosweep.script.connection import as_message
 
@@ -35,8 +38,9 @@ class Readiness:
         self._ignore_code = ignore_code
         self.is_checking = False
         """Whether a sweep is being checked. The first check of a large data set takes long, and is no idle time."""
-        self._usable_copies: dict[str, CodeCopy] = {}
-        """The shipped code that has been fetched and can run here, by `CodeVersion.key`."""
+        self._copies: dict[str, CodeCopy] = {}
+        """The shipped code that has been fetched, by `CodeVersion.key`."""
+        self._python_checks: dict[str, PythonCheck] = {}
         self._reference_data: dict[str, DataDigests] = {}
         self._data_matches_until: dict[str, float] = {}
 
@@ -45,7 +49,8 @@ class Readiness:
         Path.cwd()  # This raises if the agent's folder has been deleted, which must end the agent.
         self.is_checking = True
         try:
-            reason = self._check_copy(version) or self._check_code(version) or self._check_data(version)
+            self._fetch_copy(version)
+            reason = self._check_code(version) or self._check_python(version) or self._check_data(version)
         except OSError as error:
             reason = f"its shipped code cannot be fetched or unpacked ({error}). Free some space, or launch it again."
         except SweepError as error:
@@ -59,30 +64,54 @@ class Readiness:
 
     def copy_of(self, version: CodeVersion | None) -> CodeCopy | None:
         """Return the shipped code of a sweep for which this agent is ready, or None if it ships none."""
-        return self._usable_copies.get(version.key) if version else None
+        return self._copies.get(version.key) if version else None
+
+    def python_of(self, version: CodeVersion | None) -> PythonCheck:
+        """Return what was found in the Python that runs a sweep for which this agent is ready."""
+        return self._python_checks[version.key] if version else PythonCheck()
 
     def _working_dir(self, version: CodeVersion) -> Path:
         copy = self.copy_of(version)
         return copy.working_dir if copy else Path.cwd()
 
-    def _check_copy(self, version: CodeVersion) -> str | None:
-        """Fetch the shipped code, unless that has been done, and return which package it lacks here."""
+    def _fetch_copy(self, version: CodeVersion) -> None:
+        """Fetch the sweep's shipped code, unless it has none or that has been done."""
         context = self._context
         known = self.copy_of(version)
         if version.archive is None or (known is not None and known.folder.exists()):
-            return None
+            return
         download = partial(context.client.code_archive, version.archive)
         fetch = partial(fetch_copy, context.settings.home, version.sweep_key, version.archive, download)
         copy = context.retry_until_reachable(fetch)
         copy.link_local_files(version.data_paths)
-        problem, warning = check_packages(copy.manifest, copy.import_dirs, copy.working_dir)
-        if problem and not self._ignore_code:
-            return problem
-        if problem or warning:
-            context.echo_once(f"warning: running {version.sweep} although {problem or warning}")
         if copy.manifest.is_project:
             context.echo_once(f"Trials of {version.sweep} run in {copy.folder}, a copy of the launcher's project.")
-        self._usable_copies[version.key] = copy
+        self._copies[version.key] = copy
+
+    def _check_python(self, version: CodeVersion) -> str | None:
+        """Return what the sweep's Python lacks. Once that has passed, it is checked only if its packages change."""
+        known = self._python_checks.get(version.key)
+        if known is not None and known.is_current() and (self._ignore_code or not known.problem):
+            return None
+        copy = self.copy_of(version)
+        if copy is None:
+            imports = version.imports
+            if not imports.required:  # The launcher may have had no copy of the code.
+                imports = find_requirements(version.spec, version.spec.modules).imports
+            check = check_python(version.spec, imports)
+        else:
+            copy.link_local_files(version.data_paths)  # The command may name a Python inside the project.
+            check = check_python(version.spec, version.imports, copy.manifest, copy.import_dirs, copy.working_dir)
+        self._python_checks[version.key] = check
+        if check.problem and not self._ignore_code:
+            return check.problem
+        echo_once = self._context.echo_once
+        if check.problem or check.warning:
+            echo_once(f"warning: running {version.sweep} although {check.problem or check.warning}")
+        if difference := describe_difference(check.packages or {}, version.imports.versions, "the launcher"):
+            echo_once(f"warning: running {version.sweep} with {difference}")
+        if version.spec.recipe and program_python.chosen() and not program_python.is_own(program_python.chosen()):
+            echo_once(f"{version.sweep} has a recipe, which runs in isosweep's own Python whatever --python says.")
         return None
 
     def _check_code(self, version: CodeVersion) -> str | None:

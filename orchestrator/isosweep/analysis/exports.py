@@ -17,7 +17,7 @@ from isosweep.sweepfile.sections import LrScaling
 _FIRST_FIELDS = ("number", "state", "value")
 _PREFIXED_FIELDS = ("budget", "seed")
 """The trial's fields whose headings get a prefix, because parameters often have the same names."""
-_FIELD_HEADINGS = [name for name in TrialRecord.model_fields if name not in _PREFIXED_FIELDS]
+_FIELD_HEADINGS = [name for name in TrialRecord.model_fields if name not in (*_PREFIXED_FIELDS, "packages")]
 _FORMULA_PREFIXES = tuple("=+-@\t\r\n\uff1d\uff0b\uff0d\uff20")
 """The first characters that make a spreadsheet run a cell. The last four are full-width forms of the first four."""
 _KEYS_OF_A_TRIAL = {"entity", "project", "recipe", "program", "command", "metric", "seed", "training", "limits"}
@@ -27,16 +27,18 @@ _YAML_BOOLEANS = ("y", "n", "yes", "no", "on", "off")
 
 
 def as_table(trials: Sequence[TrialRecord]) -> tuple[list[str], list[list[Any]]]:
-    """Return headings and a row for each trial, with a column for each field, parameter and metric."""
+    """Return headings and a row for each trial, with a column for each field, parameter, metric and package."""
     other_fields = [name for name in _FIELD_HEADINGS if name not in (*_FIRST_FIELDS, "params", "metrics")]
     param_names = list(dict.fromkeys(name for trial in trials for name in trial.params))
     metric_names = list(dict.fromkeys(name for trial in trials for name in trial.metrics))
+    package_names = sorted({name for trial in trials for name in trial.packages or {}})
     headings = [
         *_FIRST_FIELDS,
         *(_param_heading(name) for name in param_names),
         *other_fields,
         *(f"trial.{name}" for name in _PREFIXED_FIELDS),
         *(f"metrics.{name}" for name in metric_names),
+        *(f"packages.{name}" for name in package_names),
     ]
     rows = []
     for trial in trials:
@@ -46,6 +48,7 @@ def as_table(trials: Sequence[TrialRecord]) -> tuple[list[str], list[list[Any]]]
             *(trial.params.get(name) for name in param_names),
             *(fields[name] for name in (*other_fields, *_PREFIXED_FIELDS)),
             *(trial.metrics.get(name) for name in metric_names),
+            *((trial.packages or {}).get(name) for name in package_names),
         ]
         rows.append(row)
     return headings, rows
@@ -115,7 +118,7 @@ def _one_run_file(sweep: Sweep, params: Params, description: str) -> str:
 def _param_heading(name: str) -> str:
     """Return a parameter's heading, which gets a prefix if its name could be taken for another column's."""
     if name in _FIELD_HEADINGS or name.startswith(
-        ("params.", "metrics.", *(f"trial.{field}" for field in _PREFIXED_FIELDS))
+        ("params.", "metrics.", "packages.", *(f"trial.{field}" for field in _PREFIXED_FIELDS))
     ):
         return f"params.{name}"
     return name

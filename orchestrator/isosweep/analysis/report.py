@@ -14,6 +14,7 @@ from isosweep.analysis import summary
 from isosweep.analysis.code_versions import describe_versions, differing_versions
 from isosweep.analysis.contour_plot import draw_contours
 from isosweep.analysis.formatting import format_number
+from isosweep.analysis.package_versions import describe_package_differences
 from isosweep.analysis.params import BatchAndLrParams, varied_params
 from isosweep.analysis.plots import MAX_CURVES, draw_curves, draw_importances
 from isosweep.analysis.timeline_plot import MAX_ATTEMPTS, draw_timeline
@@ -59,6 +60,7 @@ def render_report(history: SweepHistory, params: BatchAndLrParams) -> str:
         applied_lr=_applied_lr(best, params),
         edge_warnings=list(summary.edge_warnings(sweep, best, trials)) if best else [],
         code_warning=describe_versions(versions) if versions else None,
+        package_warning=describe_package_differences(trials),
         certainty=certainty,
         costs=list(summary.describe_costs(history)),
         best_trials=summary.rank_trials(sweep, best_rung.trials)[:_MAX_TABLE_ROWS],

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from isosweep.cli import cluster, output
-from isosweep.cli.options import MaxMicroBatch, MemoryLimit, parse_duration
+from isosweep.cli.options import MaxMicroBatch, MemoryLimit, Python, parse_duration
 from isosweep.errors import InputError
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ def agent(
     cpus: Annotated[int | None, Option(min=1, help="How many cores an agent's trials use. Default: all.")] = None,
     memory_limit: MemoryLimit = None,
     max_micro_batch: MaxMicroBatch = None,
+    python: Python = None,
     count: Annotated[int | None, Option(min=1, help="Exit after this many trials.")] = None,
     exit_when_done: Annotated[bool, Option("--exit-when-done", help="Exit when the sweeps have ended.")] = False,
     max_idle: Annotated[
@@ -81,6 +82,7 @@ def agent(
     if name is not None and not 0 < len(name) <= _MAX_NAME_LENGTH:
         raise InputError(f"--name must have 1 to {_MAX_NAME_LENGTH} characters.")
 
+    from isosweep import program_python
     from isosweep.agent.agent import AgentOptions
     from isosweep.agent.devices import DeviceLimits
 
@@ -93,8 +95,14 @@ def agent(
         trials_per_device=trials_per_device,
         cpus=cpus,
     )
+    if on != "ray":  # Ray's nodes may have a Python that this machine lacks.
+        program_python.choose(python)
     options = AgentOptions(
-        count=count, exit_when_done=exit_when_done or on is not None, ignore_code=ignore_code, max_idle=max_idle
+        count=count,
+        exit_when_done=exit_when_done or on is not None,
+        ignore_code=ignore_code,
+        max_idle=max_idle,
+        python=python if on == "ray" else program_python.chosen(),
     )
     if on is None:
         wait_for_stop = partial(_wait_for_parent_to_exit, parent) if parent else None
@@ -167,12 +175,14 @@ def _run_agent(
     """
     import socket
 
+    from isosweep import program_python
     from isosweep.agent.agent import Agent
     from isosweep.agent.code_reload import PreloadedCode
     from isosweep.agent.context import Context, work_folder
     from isosweep.client.agent_client import AgentClient
     from isosweep.settings import Settings
 
+    program_python.choose(options.python)
     settings = Settings.load()
     preloaded = PreloadedCode()
     settings.require_writable()

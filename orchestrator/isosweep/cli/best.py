@@ -64,8 +64,9 @@ def best(
 
 
 def _print_best(status: "SweepStatus", trial: "TrialRecord", trials: "list[TrialRecord]", as_json: bool) -> None:
-    """Print the best trial, what its repeats have shown, and whether the leaders ran different code."""
+    """Print the best trial, what its repeats have shown, and whether the trials ran different code or packages."""
     from isosweep.analysis.code_versions import describe_versions, differing_versions
+    from isosweep.analysis.package_versions import describe_package_differences
 
     versions = differing_versions(status, trials)
     if as_json:
@@ -76,6 +77,8 @@ def _print_best(status: "SweepStatus", trial: "TrialRecord", trials: "list[Trial
     output.print_leaders(status)
     if versions:
         output.print_line(describe_versions(versions))
+    if package_warning := describe_package_differences(trials):
+        output.print_line(package_warning)
 
 
 def _repeat_fields(status: "SweepStatus") -> dict[str, Any]:

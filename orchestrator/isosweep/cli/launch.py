@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from isosweep.cli import output
-from isosweep.cli.options import DatabaseUrl, Overrides, Program, Recipe, SweepFile, memory_option, read_sweep
+from isosweep.cli.options import DatabaseUrl, Overrides, Program, Python, Recipe, SweepFile, memory_option, read_sweep
 
 if TYPE_CHECKING:
     from isosweep.settings import Settings
@@ -37,6 +37,7 @@ def launch(
     memory_limits: Annotated[
         list[int] | None, memory_option(help="The local agents' memory, such as 2GiB. Give one, or one per agent.")
     ] = None,
+    python: Python = None,
     host: _Host = None,
     port: _Port = None,
     certificate: _Certificate = None,
@@ -46,11 +47,13 @@ def launch(
     ship_code: Annotated[bool, Option("--ship-code", help="Send agents a copy of this project.")] = False,
 ) -> None:
     """Start a sweep, or continue an interrupted one. The command follows the sweep, and shows its best trial."""
+    from isosweep import program_python
     from isosweep.cli import progress
     from isosweep.controller.server import Listen
     from isosweep.operations.launch import LaunchOptions
     from isosweep.operations.run import run_sweep
 
+    program_python.choose(python)
     keys = {"program": program, "recipe": recipe, "name": name, "project": project or None, "entity": entity or None}
     sweep = read_sweep(file, overrides, is_search=True, run_cap=run_cap, ship_code=ship_code or None, **keys)
     listen = Listen(host, port, certificate, key)

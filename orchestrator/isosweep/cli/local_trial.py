@@ -14,6 +14,8 @@ from isosweep.analysis.wording import describe_trial
 from isosweep.cli import output
 from isosweep.cli.agent import open_device_pool
 from isosweep.code import comparison
+from isosweep.code.python_check import check_python
+from isosweep.code.requirements import find_requirements
 from isosweep.environment import variables_set
 from isosweep.errors import InputError, SweepError
 from isosweep.protocol.agent_api import (
@@ -100,6 +102,9 @@ def make_job(action: _Action, sweep: Sweep, limits: DeviceLimits, downloads: Seq
         advice = " For a script, use `sweep train FILE --memory-limit SIZE` or `sweep compare`."
         refusal = f"`sweep {action}` needs a recipe, and this sweep runs a program."
         raise InputError(refusal if action == "prepare" else refusal + advice)
+    python = check_python(sweep, find_requirements(sweep, sweep.modules).imports)
+    if python.problem and sweep.recipe is None:  # A recipe's own errors say more.
+        raise InputError(f"The trial cannot run: {python.problem}")
     pool = open_device_pool(limits)
     precision = "32-true" if action == "prepare" else sweep.training.precision
     if not pool.supports(precision):
@@ -112,7 +117,8 @@ def make_job(action: _Action, sweep: Sweep, limits: DeviceLimits, downloads: Seq
         resources = replace(resources, ranks=1)
     wandb_run = WandbRunInfo(run_id=secrets.token_hex(8), commit=host.git_commit())
     home = Settings.load().home
-    return Job(action, sweep.for_trial(), 0, sweep.sample(0), resources, home, wandb_run, downloads=tuple(downloads))
+    job = Job(action, sweep.for_trial(), 0, sweep.sample(0), resources, home, wandb_run, downloads=tuple(downloads))
+    return replace(job, imports=python.imports, packages=python.packages)
 
 
 class Follower:
@@ -123,6 +129,7 @@ class Follower:
         attempts = job.tracking.attempt if job.tracking else 1
         self.record = TrialRecord(number=0, state="running", params=job.params, attempts=attempts)
         self.record.code_version = comparison.version(comparison.digests(job.sweep) or {})
+        self.record.packages = job.packages
         self.rollback: Rollback | None = None
         """How far the trial must go back, if a failed audit has ended the job."""
         self.plan: str | None = None

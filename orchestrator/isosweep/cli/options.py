@@ -96,4 +96,9 @@ MaxMicroBatch = Annotated[
     Option(callback=require_positive, metavar="N", help="The largest micro-batch. Setting it skips the memory probe."),
 ]
 
+Python = Annotated[
+    str | None,
+    Option(metavar="PATH", help="The Python, or its environment, that runs scripts. Default: the one on PATH."),
+]
+
 AsJson = Annotated[bool, Option("--json", help="Print only JSON on standard output.")]

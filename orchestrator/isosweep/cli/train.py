@@ -15,6 +15,7 @@ from isosweep.cli.options import (
     MemoryLimit,
     Overrides,
     Program,
+    Python,
     Recipe,
     SweepFile,
     memory_option,
@@ -29,6 +30,7 @@ def train(
     recipe: Recipe = None,
     memory_limit: MemoryLimit = None,
     max_micro_batch: MaxMicroBatch = None,
+    python: Python = None,
     output_dir: Annotated[
         Path | None,
         Option(
@@ -38,9 +40,11 @@ def train(
     as_json: AsJson = False,
 ) -> None:
     """Train one trial of a sweep file here, without starting a sweep. Use --set to choose its parameters."""
+    from isosweep import program_python
     from isosweep.agent.devices import DeviceLimits
     from isosweep.cli import local_trial, long_run, output
 
+    program_python.choose(python)
     sweep = read_sweep(file, overrides, is_search=False, program=program, recipe=recipe)
     limits = DeviceLimits(memory_limit=memory_limit, max_micro_batch=max_micro_batch)
     if output_dir is not None:
@@ -59,13 +63,16 @@ def compare(
     overrides: Overrides = None,
     program: Program = None,
     recipe: Recipe = None,
+    python: Python = None,
 ) -> None:
     """Train one trial under several memory limits, and compare.
 
     The trial is the file's first draw, as in `sweep train`. For the best trial, give the file of `sweep best --yaml`.
     """
+    from isosweep import program_python
     from isosweep.cli import local_trial
 
+    program_python.choose(python)
     local_trial.compare(read_sweep(file, overrides, is_search=False, program=program, recipe=recipe), memory_limits)
 
 

@@ -47,10 +47,6 @@ class Manifest(BaseModel):
     """The top-level names that every trial imports from its environment."""
     optional_packages: list[str] = []
     """The top-level names that trials import only in a function or a branch."""
-    python: str | None = None
-    """The Python that the program's command starts. None for a recipe, and under a wrapper."""
-    is_wrapped: bool = False
-    """Whether the command is not Python itself, so that an agent cannot tell which packages it will find."""
     python_version: str | None = None
     """The version, such as 3.11, that a pickled function needs."""
 

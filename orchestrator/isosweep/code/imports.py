@@ -1,13 +1,20 @@
 """Finds modules' files and follows their imports, by reading them. None of them is run."""
 
 import ast
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from enum import IntEnum
-from functools import cache
+from functools import cache, lru_cache
+from importlib.machinery import PathFinder
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from typing import NamedTuple
+
+from isosweep import program_python
+from isosweep.code.python_environment import inspect_python
+
+_IMPORT_PATH_SECONDS = 30
 
 
 class Certainty(IntEnum):
@@ -28,13 +35,11 @@ class Module(NamedTuple):
 
 
 def follow_imports(
-    roots: Iterable[tuple[str | Path, Certainty]],
-    find_file: Callable[[str], Path | None],
-    least: Certainty = Certainty.GUARDED,
+    roots: Iterable[tuple[str | Path, Certainty]], find_file: Callable[[str], Path | None]
 ) -> dict[Module, Certainty]:
     """Return the roots, which are names of modules or paths of scripts, and all that they import, depth first.
 
-    Only the files that `find_file` gives for dotted names are read. Imports less certain than `least` are left out.
+    Only the files that `find_file` gives for dotted names are read.
     """
     find_file = cache(find_file)
 
@@ -49,7 +54,7 @@ def follow_imports(
     pending = [(module, certainty) for root, certainty in roots for module in modules_for(root)][::-1]
     while pending:
         module, certainty = pending.pop()
-        if certainty < least or found.get(module, -1) >= certainty:
+        if found.get(module, -1) >= certainty:
             continue
         found[module] = certainty
         for name, own_certainty in reversed(_imports_of(module)):
@@ -74,9 +79,12 @@ def module_file(name: str, folder: Path | None = None, installed: bool = True) -
 
 
 def installed_roots(top_level_name: str) -> list[Path]:
-    """Return an installed package's folders, or a module's path without `.py`. This runs none of its code."""
+    """Return an installed package's folders, or a module's path without `.py`. This runs none of its code.
+
+    It is looked for in isosweep's own environment, and then in that of the Python which runs programs.
+    """
     try:
-        spec = find_spec(top_level_name)
+        spec = find_spec(top_level_name) or PathFinder.find_spec(top_level_name, _programs_import_path())
     except (ImportError, ValueError):
         return []
     if spec is None:
@@ -85,6 +93,20 @@ def installed_roots(top_level_name: str) -> list[Path]:
         return [Path(folder) for folder in spec.submodule_search_locations]
     origin = spec.origin or top_level_name
     return [Path(origin.removesuffix(".py"))]
+
+
+def _programs_import_path() -> list[str]:
+    python = program_python.find()
+    if python is None or program_python.is_own(python):
+        return []
+    return _import_path_of(python, period=time.monotonic() // _IMPORT_PATH_SECONDS)
+
+
+@lru_cache(maxsize=1)
+def _import_path_of(python: str, period: float) -> list[str]:
+    """Return a Python's `sys.path`. It is asked again in each new period, since an editable install adds to it."""
+    environment = inspect_python(python)
+    return environment.path if environment else []
 
 
 def read_source(file: Path) -> bytes:

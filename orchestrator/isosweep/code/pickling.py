@@ -14,7 +14,7 @@ from typing import Any
 import cloudpickle
 
 from isosweep.code import source_files
-from isosweep.code.requirements import find_missing
+from isosweep.code.python_environment import inspect_python
 from isosweep.errors import InputError
 from isosweep.protocol.records import MAX_CODE_BYTES
 from isosweep.sweepfile.command import FUNCTION_MODULE
@@ -116,7 +116,9 @@ def _own_modules(is_project_shipped: bool) -> list[ModuleType]:
         if _top_level(name) in _OUR_PACKAGES or source_files.is_library(Path(file)):
             continue
         (inside if source_files.is_in_working_folder(Path(file)) else outside).append(module)
-    _, not_installed = find_missing(sys.executable, sorted({_top_level(module.__name__) for module in outside}))
+    names = {_top_level(module.__name__) for module in outside}
+    environment = inspect_python(sys.executable, names)
+    not_installed = environment.missing if environment else names
     own = [module for module in outside if _top_level(module.__name__) in not_installed]
     return own if is_project_shipped else [*own, *inside]
 

@@ -1,26 +1,16 @@
-"""Finds the packages that a sweep's code imports, without running it, and checks that a machine has them."""
+"""Finds the packages that a sweep's code imports, without running it."""
 
-import os
-import subprocess
 import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 
-from isosweep import host
 from isosweep.code import source_files
-from isosweep.code.archive import Manifest
 from isosweep.code.imports import Certainty, follow_imports, installed_roots, module_file, read_source
+from isosweep.protocol.records import Imports
 from isosweep.sweepfile.command import FUNCTION_MODULE
 from isosweep.sweepfile.schema import Sweep
-
-_PRINT_MISSING = """
-import sys
-from importlib.util import find_spec
-print("%d.%d" % sys.version_info[:2], *[name for name in sys.argv[1:] if find_spec(name) is None])
-"""
-_CHECK_SECONDS = 60
 
 
 @dataclass
@@ -31,12 +21,20 @@ class Requirements:
     """Each of the project's files that may run, with whether it is sure to."""
     packages: dict[str, bool] = field(default_factory=dict)
     """Each top-level name that may be imported from outside the project, with whether it is sure to be."""
+    guarded_packages: set[str] = field(default_factory=set)
+    """The other top-level names from outside the project. The code can do without these."""
     import_dirs: list[Path] = field(default_factory=list)
     """The project's folders that must be on the import path, besides the script's own."""
 
+    @property
+    def imports(self) -> Imports:
+        """The top-level names from outside the project, as a launch submits them."""
+        required = sorted(name for name, is_sure in self.packages.items() if is_sure)
+        return Imports(required=required, others=sorted({*self.packages, *self.guarded_packages} - {*required}))
+
 
 def find_requirements(
-    sweep: Sweep, modules: Sequence[str], optional_modules: Sequence[str], shipped: Collection[str]
+    sweep: Sweep, modules: Sequence[str], optional_modules: Sequence[str] = (), shipped: Collection[str] = ()
 ) -> Requirements:
     """Follow the imports of the sweep's program and of those modules. `shipped` are the names of the shipped files."""
     words = source_files.command_words(sweep) if sweep.recipe is None else []
@@ -72,7 +70,11 @@ def _sort_imports(
         return folder and module_file(name, folder, installed=False)
 
     found = Requirements()
-    for (name, file), certainty in follow_imports(roots, find_file, least=Certainty.POSSIBLE).items():
+    for (name, file), certainty in follow_imports(roots, find_file).items():
+        if certainty == Certainty.GUARDED:
+            if _may_be_missing(name) and project_dir_of(name) is None:
+                found.guarded_packages.add(name)
+            continue
         if file is not None:
             found.files[file] = certainty == Certainty.SURE or found.files.get(file, False)
         if not _may_be_missing(name):
@@ -92,7 +94,7 @@ def _may_be_missing(name: str) -> bool:
 
 def _project_dir_of(top: str, script_dirs: Sequence[Path]) -> Path | None:
     """Return the project's folder from which a top-level name is imported, or None if it comes from elsewhere."""
-    if not _may_be_missing(top):
+    if not _may_be_missing(top) or top == "isobatch":  # A trial has the agent's copy of that.
         return None
     for folder in script_dirs:
         if module_file(top, folder, installed=False):
@@ -118,40 +120,3 @@ def _package_dirs(shipped: Collection[str]) -> list[Path]:
         if is_in_src or package.absolute() in installed_roots(package.name):
             folders.append(package.parent.absolute())
     return list(dict.fromkeys(folders))
-
-
-def find_missing(
-    python: str, names: Sequence[str], import_dirs: Sequence[Path] = (), working_dir: Path | None = None
-) -> tuple[str, list[str]]:
-    """Start that Python, and return its version with those of the top-level names that it cannot import."""
-    python_path = os.pathsep.join(filter(None, [*map(str, import_dirs), os.environ.get("PYTHONPATH")]))
-    result = subprocess.run(
-        [python, "-c", _PRINT_MISSING, *names],
-        env=os.environ | {"PATH": host.program_search_path(), "PYTHONPATH": python_path, "PYTHONSAFEPATH": "1"},
-        cwd=working_dir,
-        capture_output=True,
-        text=True,
-        timeout=_CHECK_SECONDS,
-        check=True,
-    )
-    version, *missing = result.stdout.splitlines()[-1].split()
-    return version, missing
-
-
-def check_packages(manifest: Manifest, import_dirs: Sequence[Path], working_dir: Path) -> tuple[str | None, str | None]:
-    """Return what stops this machine from running the code, and a warning about what may. Either may be None."""
-    python = manifest.python or sys.executable
-    names = [*manifest.packages, *manifest.optional_packages]
-    try:
-        version, missing = find_missing(python, names, import_dirs, working_dir)
-    except (OSError, subprocess.SubprocessError):
-        return f"the command's {python} does not start on this machine. Install it, or change `command`.", None
-    if manifest.python_version not in (None, version):
-        needed = manifest.python_version
-        return f"the sweep's function was pickled by Python {needed}, and this is {version}. Use {needed}.", None
-    required = [name for name in missing if name in manifest.packages and not manifest.is_wrapped]
-    if required:
-        return f"the code imports {', '.join(required)}, which {python} lacks on this machine. Install that.", None
-    if missing:
-        return None, f"the code may import {', '.join(missing)}, which {python} lacks on this machine."
-    return None, None

@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from isosweep import host
-from isosweep.code import archive, source_files
+from isosweep.code import archive
 from isosweep.code.imports import module_file
 from isosweep.code.pickling import pickle_function
 from isosweep.code.project_files import ProjectFiles, TooLargeError, choose_files
 from isosweep.code.requirements import Requirements, find_requirements
 from isosweep.errors import InputError
-from isosweep.protocol.records import MAX_ARCHIVE_BYTES, Code
-from isosweep.sweepfile import command
+from isosweep.protocol.records import MAX_ARCHIVE_BYTES, Code, Imports
 from isosweep.sweepfile.schema import Sweep
 
 
@@ -27,6 +26,7 @@ class Shipment:
     content: bytes
     manifest: archive.Manifest
     project: ProjectFiles
+    imports: Imports
 
     @cached_property
     def digest(self) -> str:
@@ -66,9 +66,6 @@ def make_shipment(sweep: Sweep, function: Callable[..., Any] | None, state_dir: 
         _require_shipped(sweep, requirements, project)
 
     packages = requirements.packages
-    if sweep.training.replace_trainer:
-        packages["isobatch"] = True
-    python = _python_of(sweep)
     root = Path.cwd()
     manifest = archive.Manifest(
         is_project=sweep.ship_code,
@@ -77,14 +74,12 @@ def make_shipment(sweep: Sweep, function: Callable[..., Any] | None, state_dir: 
         not_shipped=sorted(name for name in (*project.ignored, *project.left_out) if name.isprintable()),
         packages=sorted(name for name, is_sure in packages.items() if is_sure),
         optional_packages=sorted(name for name, is_sure in packages.items() if not is_sure),
-        python=python,
-        is_wrapped=sweep.recipe is None and python is None,
         python_version=None if function is None else f"{sys.version_info.major}.{sys.version_info.minor}",
     )
     content = archive.pack(manifest, files)
     if len(content) > MAX_ARCHIVE_BYTES:
         raise InputError("The project and the function are too large together. Load data inside the function.")
-    return Shipment(content, manifest, project)
+    return Shipment(content, manifest, project, requirements.imports)
 
 
 def _choose_files(sweep: Sweep, state_dir: Path) -> ProjectFiles:
@@ -101,14 +96,6 @@ def _choose_files(sweep: Sweep, state_dir: Path) -> ProjectFiles:
         if not sweep.same_data:
             raise
         return choose_files(state_dir, data_paths=[Path(path) for path in sweep.same_data])
-
-
-def _python_of(sweep: Sweep) -> str | None:
-    """Return the Python that a program's command starts, or None if it starts something else."""
-    words = [word for word in source_files.command_words(sweep) if word not in ("${env}", command.ENV)]
-    first = "python" if words[:1] == ["${interpreter}"] else next(iter(words), "")
-    is_python = Path(first).name.startswith("python") and "${" not in first
-    return first if is_python and sweep.recipe is None else None
 
 
 def _require_shipped(sweep: Sweep, requirements: Requirements, project: ProjectFiles) -> None:

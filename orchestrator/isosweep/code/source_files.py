@@ -55,6 +55,13 @@ def command_words(sweep: Sweep) -> list[str]:
     return [program if item == "${program}" else item for item in items]
 
 
+def python_command(sweep: Sweep) -> str | None:
+    """Return the word with which a program's command starts Python, or None if it starts something else."""
+    words = [word for word in command_words(sweep) if word not in ("${env}", command.ENV)]
+    first = "python" if words[:1] == ["${interpreter}"] else command.expanded(next(iter(words), ""), unset=str)
+    return first if Path(first).name.startswith("python") else None
+
+
 def modules_run(words: list[str]) -> list[str]:
     """Return the module names that follow `-m`."""
     separate = [name for flag, name in pairwise(words) if flag in ("-m", "--module")]

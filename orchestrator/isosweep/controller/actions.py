@@ -144,7 +144,8 @@ def _record_launch(sweep: RunningSweep, submission: Submission) -> list[str]:
         archives = [*(digest for digest in archives if digest != submission.archive), submission.archive]
     data = (before.data or submission.data) if sweep.trials else (submission.data or before.data)
     code = before.code if code is None else code
-    sweep.update(launched_at=time.time(), code=code, archives=archives or None, data=data)
+    imports = submission.imports or before.imports
+    sweep.update(launched_at=time.time(), code=code, archives=archives or None, data=data, imports=imports)
 
     notes = []
     if data and submission.data and data.entries != submission.data.entries:

@@ -85,6 +85,8 @@ def record_progress(controller: Controller, token: str, progress: Progress) -> N
     """Store a trial's batch plan and applied rate, and pass its notes on to whoever follows the sweep."""
     with controller.locked():
         lease, sweep, trial = controller.renew_lease(token)
+        if progress.packages and (difference := sweep.describe_package_difference(progress.packages)):
+            sweep.events.add("note", f"Warning: {trial.agent} has {difference}", once=True)
         if changes := apply_progress(sweep, trial, progress):
             controller.update_trial(lease, changes)
         if progress.no_pause is not None:

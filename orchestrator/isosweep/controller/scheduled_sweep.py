@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from isosweep.controller.agent_failures import AgentFailures
 from isosweep.protocol.agent_api import AgentInfo, CodeVersion
-from isosweep.protocol.records import OPEN_STATES
+from isosweep.protocol.packages import Packages, describe_difference
+from isosweep.protocol.records import OPEN_STATES, Imports
 from isosweep.search.policies import make_policy
 from isosweep.search.state import SearchState, Timestamp
 from isosweep.storage.tables import StoredSweep, StoredTrial
@@ -43,15 +44,18 @@ class ScheduledSweep(SearchState):
         code_version = None
         archive = stored.archives[-1] if stored.archives else None
         data = stored.data.entries if stored.data else None
-        if stored.code or archive or stored.spec.same_data:
-            digest = hashlib.sha256(json.dumps([stored.key, stored.code, archive, data]).encode()).hexdigest()
+        imports = stored.imports or Imports()
+        if stored.code or archive or stored.imports or stored.spec.same_data:
+            identity = [stored.key, stored.code, archive, data, imports.model_dump()]
+            digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
             code_version = CodeVersion(
                 key=digest[:16],
                 sweep=stored.spec.name,
                 sweep_key=stored.key,
                 code=stored.code or {},
                 archive=archive,
-                data_paths=stored.spec.same_data,
+                imports=imports,
+                spec=stored.spec,
             )
         self.stored = stored
         self.code_version = code_version
@@ -64,6 +68,16 @@ class ScheduledSweep(SearchState):
     def matches_name(self, name: str | None) -> bool:
         """Return whether an agent that was given this sweep name, or none, works on this sweep."""
         return name in (None, self.name, self.stored.family)
+
+    def describe_package_difference(self, packages: Packages) -> str | None:
+        """Return how these versions differ from the launcher's, or else from the first trial's that has any."""
+        launchers = self.stored.imports.versions if self.stored.imports else {}
+        if difference := describe_difference(packages, launchers, "the launcher"):
+            return difference
+        first = next((trial for trial in self.trials if trial.packages), None)
+        if first is None or first.packages is None:
+            return None
+        return describe_difference(packages, first.packages, f"trial {first.number}")
 
     def why_ineligible(self, agent: AgentInfo, now: Timestamp) -> str | None:
         """Return why the agent takes none of the sweep's trials, or None if it may take them."""

@@ -3,6 +3,7 @@
 from isosweep.checkpoints.retention import checkpoints_to_keep
 from isosweep.controller.scheduled_sweep import ScheduledSweep
 from isosweep.protocol.agent_api import Progress, Rollback
+from isosweep.protocol.packages import merge_attempts
 from isosweep.protocol.records import TrialState
 from isosweep.search.pruners import without_dropped_rungs
 from isosweep.storage.tables import Changes, StoredTrial
@@ -43,6 +44,8 @@ def apply_progress(sweep: ScheduledSweep, trial: StoredTrial, progress: Progress
     if progress.code_version and trial.code_version and trial.can_resume:
         versions = dict.fromkeys([*trial.code_version.split("+"), progress.code_version])
         changes["code_version"] = "+".join(versions)
+    if progress.packages and trial.packages and trial.can_resume:
+        changes["packages"] = merge_attempts(trial.packages, progress.packages)
     if progress.no_pause == "restarted":
         changes |= drop_reports(sweep, trial, kept=0)
     elif trial.no_pause is not None:

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from isosweep import program_python
 from isosweep.checkpoints import remote
 from isosweep.checkpoints.store import StoreError
 from isosweep.client.operator_client import OperatorClient
 from isosweep.code import comparison
 from isosweep.code.checks import code_warnings
-from isosweep.code.requirements import check_packages
+from isosweep.code.python_check import check_python
+from isosweep.code.requirements import find_requirements
 from isosweep.code.same_data import LocalData, MissingDataError
 from isosweep.code.shipment import Shipment, make_shipment
 from isosweep.controller import actions
@@ -20,7 +22,7 @@ from isosweep.controller.server import Listen, Server
 from isosweep.errors import InputError, SweepError
 from isosweep.operations.background import BackgroundCommand
 from isosweep.protocol.operator_api import Accepted, ActionRequest, Submission
-from isosweep.protocol.records import DataDigests
+from isosweep.protocol.records import DataDigests, Imports
 from isosweep.settings import Address, Settings
 from isosweep.storage.code_store import CodeStore
 from isosweep.storage.database import Database, DatabaseInUse
@@ -115,6 +117,7 @@ def launch_sweep(
         code=shipment.unshipped(code) if shipment else code,
         from_sweep=options.from_sweep,
         archive=shipment.digest if shipment else None,
+        imports=_find_imports(sweep, options, shipment, on_warning),
         data=_read_data(settings, sweep, options, on_note),
     )
 
@@ -140,18 +143,31 @@ def launch_sweep(
 def _pack_code(
     settings: Settings, sweep: Sweep, options: LaunchOptions, on_note: Callable[[str], None]
 ) -> Shipment | None:
-    """Pack what the sweep ships, and list it. Raises `InputError` if local agents would lack a package for it."""
+    """Pack what the sweep ships, and list it."""
     shipment = make_shipment(sweep, options.function, settings.home)
     if shipment is None:
         return None
     if sweep.ship_code:
         for line in shipment.project.describe():
             on_note(line)
-    if options.agents:
-        problem, _ = check_packages(shipment.manifest, [], Path.cwd())
-        if problem is not None:
-            raise InputError(f"The local agents would take no trial: {problem}")
     return shipment
+
+
+def _find_imports(
+    sweep: Sweep, options: LaunchOptions, shipment: Shipment | None, on_warning: Callable[[str], None]
+) -> Imports:
+    """Return what the code imports, with this machine's versions. Raises `InputError` if local agents cannot run it."""
+    imports = shipment.imports if shipment else find_requirements(sweep, sweep.modules).imports
+    check = check_python(sweep, imports, shipment.manifest if shipment else None)
+    if options.agents and check.problem:
+        raise InputError(f"The local agents would take no trial: {check.problem}")
+    if options.agents and check.warning:
+        on_warning(check.warning)
+    # A tool's own packages are not the user's, and are no reference for the agents' packages.
+    is_tools_own = program_python.is_installed_as_tool() and program_python.is_own(program_python.find())
+    if check.problem or (is_tools_own and not options.agents):
+        return imports
+    return imports.model_copy(update={"versions": check.packages or {}})
 
 
 def _read_data(

@@ -5,10 +5,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from isosweep.protocol.packages import Packages
 from isosweep.protocol.records import (
     AuditMark,
     Code,
     DataDigests,
+    Imports,
     Message,
     NonNegativeInt64,
     NoPause,
@@ -108,8 +110,14 @@ class CodeVersion(Message):
     """The digests of the source files that are not shipped."""
     archive: Sha256 | None = None
     """The digest of the shipped code."""
-    data_paths: list[str] = Field(default_factory=list)
-    """The sweep's `same_data`."""
+    imports: Imports
+    spec: Sweep
+    """The sweep's settings, which name its data and say which Python runs it."""
+
+    @property
+    def data_paths(self) -> list[str]:
+        """Return the sweep's `same_data`."""
+        return self.spec.same_data
 
 
 class DataOffer(Message):
@@ -208,6 +216,7 @@ class Progress(Message):
     applied_lr: float | None = None
     code_version: ShortText | None = None
     """A short digest of the code that this attempt runs."""
+    packages: Packages | None = None
     exact_resume: bool | None = None
     no_pause: NoPause | None = None
     """Why the trial cannot be paused. With `restarted`, its program has begun again, and its reports are dropped."""

@@ -8,6 +8,7 @@ from isosweep.protocol.agent_api import Cause, Usage
 from isosweep.protocol.records import (
     Code,
     DataDigests,
+    Imports,
     Message,
     NonNegativeInt64,
     Sha256,
@@ -42,6 +43,8 @@ class Submission(Message):
     """The digest of the shipped code, which has been uploaded."""
     data: DataDigests | None = None
     """The digests of the sweep's `same_data`, or None if the launcher does not have that data."""
+    imports: Imports | None = None
+    """What the code imports. It lists nothing if the launcher has no copy of the code."""
 
 
 class CheckpointCopy(Message):

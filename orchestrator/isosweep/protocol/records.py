@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from isosweep.protocol.packages import Packages
 from isosweep.sweepfile.schema import Params, Sweep
 
 TrialState = Literal["queued", "running", "complete", "pruned", "failed", "cancelled", "paused"]
@@ -112,6 +113,8 @@ class TrialRecord(Message):
     """A short digest of the code that the trial ran. If its attempts ran several, they are joined by "+"."""
     exact_resume: bool | None = None
     """Whether our trainer went on exactly from each checkpoint that it resumed from. None if it never resumed."""
+    packages: dict[str, str] | None = None
+    """The version of each package that the code imports. If its attempts had several, they are joined by ", "."""
 
     @property
     def has_ended(self) -> bool:
@@ -205,6 +208,17 @@ class DataDigests(Message):
     """How many parts of a file's path make an entry's name. The path that the sweep file gives is one part."""
     entries: Annotated[dict[str, ShortText], Field(max_length=MAX_DATA_ENTRIES)]
     """The digest of each file, or of each folder whose path has `depth` parts."""
+
+
+class Imports(Message):
+    """Lists what a sweep's code imports from its environment, by top-level name, as the launcher has found it."""
+
+    required: list[ShortText] = Field(default_factory=list)
+    """The names that every trial imports."""
+    others: list[ShortText] = Field(default_factory=list)
+    """The names that are imported only in a function, a branch or a `try`."""
+    versions: Packages = Field(default_factory=dict)
+    """The versions that the launcher has."""
 
 
 class WandbSweep(Message):

@@ -1,12 +1,15 @@
 """Defines `isosweep.launch`, which does what `sweep launch` does."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from isobatch import UsageError
 from isobatch.units import parse_bytes
+from isosweep import program_python
 from isosweep.controller.server import Listen
+from isosweep.environment import variables_set
 from isosweep.errors import InputError
 from isosweep.operations.launch import LaunchOptions
 from isosweep.operations.run import run_sweep
@@ -23,6 +26,7 @@ def launch(
     *,
     set: Mapping[str, Any] | None = None,
     memory_limit: int | str | Sequence[int | str] | None = None,
+    python: str | Path | None = None,
     program: str | None = None,
     recipe: str | None = None,
     name: str | None = None,
@@ -73,7 +77,11 @@ def launch(
     loaded = read_sweep(file_or_dict, function, set or {}, overrides | {"project": project, "entity": entity})
     for warning in loaded.warnings:
         display.print_warning(warning)
-    return Sweep(run_sweep(loaded.sweep, options, display))
+    if python is None and function is not None:
+        python = sys.executable  # The function was written for this environment, whatever PATH leads to.
+    with variables_set(**{program_python.VARIABLE: None if python is None else str(python)}):
+        program_python.choose(None)
+        return Sweep(run_sweep(loaded.sweep, options, display))
 
 
 def _parse_size(size: float | str) -> int:

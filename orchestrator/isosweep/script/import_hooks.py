@@ -30,7 +30,9 @@ _PATCHES = {
 """The function under `isosweep.script` that is called with each of these modules, once that is imported."""
 _REPLACING_PATCHES = {
     "lightning.pytorch.trainer.trainer": "lightning.trainer_replacement:patch_trainer",
+    "pytorch_lightning.trainer.trainer": "lightning.trainer_replacement:patch_trainer",
     "lightning.pytorch.cli": "patches.lightning:patch_cli",
+    "pytorch_lightning.cli": "patches.lightning:patch_cli",
     "numpy.random": "patches.defaults:set_defaults",
     "random": "patches.defaults:set_defaults",
     "torch": "patches.defaults:set_defaults",
@@ -48,7 +50,9 @@ def install() -> None:
         return
     sys.meta_path.insert(0, _PatchingFinder())
     if REPLACE_TRAINER in os.environ:
-        sys.meta_path.insert(0, import_module("isosweep.script.patches.lightning_alias").AliasImporter())
+        if find_spec("lightning") is not None:
+            aliases = import_module("isosweep.script.patches.lightning_alias")
+            sys.meta_path.insert(0, aliases.AliasImporter(aliases.TO_LIGHTNING))
         if find_spec("rich") is not None:
             import_module("rich.style")  # It draws from `random` as it is imported, which a warm start has behind it.
         _PATCHES.update(_REPLACING_PATCHES)

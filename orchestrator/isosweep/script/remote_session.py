@@ -3,15 +3,26 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from isosweep.script import connection, stages, value_weights
+from isosweep.script.import_hooks import UNDER_WRAPPER
 
 _CLEANUP_SECONDS = 5
 """How long a pruned program's `finally` blocks may run before its run is closed."""
+
+
+@cache
+def _describe_python() -> None:
+    """Tell the trial, once, which Python logs the metric. Under a wrapper, the agent cannot know that beforehand."""
+    if UNDER_WRAPPER in os.environ:
+        version = f"{sys.version_info.major}.{sys.version_info.minor}"
+        connection.call_trial("python", version=version, path=[os.fspath(folder) for folder in sys.path])
 
 
 class RemoteSession:
@@ -83,6 +94,8 @@ class RemoteSession:
         row = connection.plain(values)
         value = dict(connection.numbers(row)).get(metric)
         stage = None if value is None else self._stage or stages.current()
+        if value is not None:
+            _describe_python()
         fields.update(pid=os.getpid(), source=self._source, stage=stage)
         reply = connection.call_trial("log", values=row, wrong_type=connection.wrong_type(values, metric), **fields)
         self.has_logged_metric |= self._source == connection.OWN_SOURCE and bool(reply.get("counts"))

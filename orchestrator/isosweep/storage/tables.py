@@ -27,6 +27,7 @@ from isosweep.protocol.records import (
     Checkpoint,
     Code,
     DataDigests,
+    Imports,
     Message,
     NoPause,
     SweepState,
@@ -84,6 +85,7 @@ sweeps = Table(
     Column("labels", JSON(none_as_null=True)),
     Column("archives", JSON(none_as_null=True)),
     Column("data", JSON(none_as_null=True)),
+    Column("imports", JSON(none_as_null=True)),
 )
 
 trials = Table(
@@ -123,6 +125,7 @@ trials = Table(
     Column("code_version", AnyText),
     Column("exact_resume", Boolean),
     Column("no_pause", String(16)),
+    Column("packages", JSON(none_as_null=True)),
     Index("isosweep_trials_number", "sweep_id", "number", unique=True),
     Index("isosweep_trials_state", "sweep_id", "state"),
 )
@@ -195,6 +198,8 @@ class StoredSweep(Message):
     """The digest of each version of the sweep's code that has been shipped. Trials run the last."""
     data: DataDigests | None = None
     """The digests of the sweep's `same_data`, as the launcher or else the first agent had it."""
+    imports: Imports | None = None
+    """What the code of the latest launch imports."""
 
     @property
     def key(self) -> str:

@@ -15,6 +15,7 @@ from typing import Any, Literal
 
 from isosweep.code.code_copy import CodeCopy
 from isosweep.protocol.agent_api import Outcome, WandbRunInfo
+from isosweep.protocol.packages import Packages
 from isosweep.protocol.records import AuditMark
 from isosweep.script.own_files.owner import Owner
 from isosweep.sweepfile.schema import Params, Sweep
@@ -84,6 +85,10 @@ class Job:
     """This process's place, if it is one of the ranks that torchrun or srun has started."""
     code: CodeCopy | None = None
     """The shipped code to run, if the sweep has any."""
+    imports: tuple[str, ...] = ()
+    """The top-level names whose packages' versions the trial's record holds."""
+    packages: Packages | None = None
+    """Those versions, for a command that keeps the trial's record itself, if they are known beforehand."""
 
     @property
     def counts_updates(self) -> bool:

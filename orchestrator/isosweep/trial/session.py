@@ -13,6 +13,7 @@ from typing import Any
 from isobatch import UsageError
 from isosweep.checkpoints.saved import Saved
 from isosweep.protocol.agent_api import Cause, Outcome, Progress, Report, Rollback
+from isosweep.protocol.packages import Packages
 from isosweep.protocol.records import AuditMark, TrialRecord
 from isosweep.script.session import Session
 from isosweep.tracking import run_layout, wandb_client
@@ -109,6 +110,10 @@ class TrialSession(Session):
         """Give the agent and W&B the trainer's batch plan, as text and as fields."""
         self._send(Progress.of_plan(plan, fields).model_copy(update={"applied_lr": self.applied_lr}))
         self.describe_run(fields)
+
+    def report_packages(self, packages: Packages) -> None:
+        """Tell the agent the versions of the packages that the trial runs with."""
+        self._send(Progress(packages=packages))
 
     def report_split_dependence(self) -> None:
         """Record that the trial's value depends on the machine, as on how its batches are split."""

@@ -11,9 +11,10 @@ import pytest
 
 from isosweep.code.archive import MANIFEST_FILE
 from isosweep.code.code_copy import fetch_copy
-from isosweep.code.requirements import check_packages
+from isosweep.code.python_check import check_python
 from isosweep.code.shipment import make_shipment
 from isosweep.errors import InputError, SweepError
+from isosweep.protocol.records import Imports
 from support.folders import git, write
 from support.service import sweep
 
@@ -31,8 +32,12 @@ if __name__ == "__main__":
 """
 
 
+def program_sweep(**keys):
+    return sweep(**{"recipe": None, "program": "train.py", "ship_code": True} | keys)
+
+
 def ship(state, function=None, **keys):
-    return make_shipment(sweep(**{"recipe": None, "program": "train.py", "ship_code": True} | keys), function, state)
+    return make_shipment(program_sweep(**keys), function, state)
 
 
 def fetch(state_dir, content, sweep_key="1" * 16):
@@ -52,11 +57,12 @@ def test_the_packages_are_those_that_the_script_is_sure_to_import(project, state
     manifest = ship(state).manifest
     assert manifest.packages == ["needed_a", "needed_b", "needed_c", "numpy"]
     assert (manifest.optional_packages, manifest.import_dirs) == (["perhaps"], ["src"])
-    assert "imports needed_a, needed_b, needed_c, which python lacks" in check_packages(manifest, [], project)[0]
+    assert "imports needed_a, needed_b, needed_c, which" in check_python(program_sweep(), Imports(), manifest).problem
 
     write(project, {"run.sh": "conda activate other\npython train.py"})
-    problem, warning = check_packages(ship(state, command=["bash", "run.sh"], program=None).manifest, [], project)
-    assert problem is None and "needed_a" in warning
+    wrapped = {"command": ["bash", "run.sh"], "program": None}
+    check = check_python(program_sweep(**wrapped), Imports(), ship(state, **wrapped).manifest)
+    assert check.problem is None and "needed_a" in check.warning
 
 
 def test_the_copy_has_the_files_and_their_modes_and_links_the_agents_own_data(project, state, tmp_path, monkeypatch):
@@ -126,7 +132,7 @@ def test_a_function_names_its_packages_and_what_cannot_be_pickled(project, state
     manifest = ship(state, lambda: scipy.special.erf(1), ship_code=False).manifest
     assert "scipy" in manifest.packages and not manifest.is_project
     older = manifest.model_copy(update={"python_version": "3.9"})
-    assert "pickled by Python 3.9" in check_packages(older, [], project)[0]
+    assert "pickled by Python 3.9" in check_python(program_sweep(), Imports(), older).problem
     lock = threading.Lock()
     with pytest.raises(InputError, match=r"cannot be pickled.*lock"):
         ship(state, lambda: lock, ship_code=False)

@@ -20,6 +20,7 @@ sys.path[:] = [folder for folder in sys.path if folder != _here]
 try:
     if sys.version_info >= (3, 9):  # noqa: UP036
         _load("isosweep", [os.path.normpath(f"{_here}/../../..")])  # It is the agent's copy, not this Python's.
+        sys.meta_path.insert(0, import_module("isosweep.script.lending").IsobatchFinder())
         import_module("isosweep.script.import_hooks").install()
 finally:
     _load("sitecustomize", sys.path)  # The user's own, which this one has displaced, still runs.

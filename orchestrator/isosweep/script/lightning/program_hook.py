@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import functools
 import itertools
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import isobatch
+from isobatch import hooks
 from isosweep import _compat
 from isosweep.script import connection
 from isosweep.script.lightning.attach import attach
@@ -23,14 +22,7 @@ from isosweep.script.session import TrialStopped
 
 
 def install(module: Any) -> None:
-    """Install the hook in the isobatch that the program has just imported, which comes from its own environment."""
-    if getattr(isobatch, "PROTOCOL", None) != connection.trial_info()["protocol"]:
-        raise isobatch.UsageError(
-            f"The program's isobatch, in {Path(isobatch.__file__).parent}, is of another version than this agent. "
-            f"Upgrade it by installing the agent's version of isosweep for {sys.executable}."
-        )
-    from isobatch import hooks  # Another version may not have it.
-
+    """Install the hook in the trainer that the program has just imported."""
     hooks.installed = ProgramHook()
 
 

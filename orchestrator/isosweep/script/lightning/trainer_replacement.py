@@ -5,8 +5,6 @@ This module is loaded while Lightning is still being imported, so it imports Lig
 
 from __future__ import annotations
 
-import sys
-from importlib.util import find_spec
 from typing import Any
 
 from isosweep.script import connection
@@ -23,10 +21,6 @@ def patch_trainer(module: Any) -> None:
 
     @patch(lightning_class, "__init__")
     def init(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        if find_spec("isobatch") is None:
-            raise ImportError(
-                f"replace_trainer needs isosweep in the program's Python. Install it for {sys.executable}."
-            )
         import isobatch  # It cannot be imported earlier, while Lightning itself is being imported.
 
         if args or isinstance(trainer, isobatch.Trainer):  # Lightning takes no positional argument, and says so.

@@ -1,6 +1,7 @@
-"""Makes `pytorch_lightning` another name for `lightning.pytorch` inside a program whose trainer is replaced.
+"""Gives one copy of Lightning both of its names, `lightning.pytorch` and `pytorch_lightning`, inside a program.
 
-The two packages have the same code but separate classes, and `isobatch.Trainer` works only with those of `lightning`.
+The two packages have the same code but separate classes. `isobatch.Trainer` imports the first, and works only with
+modules of the same copy.
 """
 
 from __future__ import annotations
@@ -14,31 +15,37 @@ TYPE_CHECKING = False  # Every Python that such a program starts imports this mo
 if TYPE_CHECKING:
     from typing import Any
 
-_ALIASES = {"pytorch_lightning": "lightning.pytorch", "lightning_fabric": "lightning.fabric"}
-
-
-def _real_name(name: str) -> str:
-    package, dot, rest = name.partition(".")
-    return _ALIASES[package] + dot + rest
+TO_LIGHTNING = {"pytorch_lightning": "lightning.pytorch", "lightning_fabric": "lightning.fabric"}
+"""The real name of each alias, in an environment that has `lightning`."""
+TO_PYTORCH_LIGHTNING = {
+    "lightning.pytorch": "pytorch_lightning",
+    "lightning.fabric": "lightning_fabric",
+    "lightning": "pytorch_lightning",
+}
+"""The real name of each alias, in an environment that has only `pytorch_lightning`. The first match counts."""
 
 
 class AliasImporter:
     """Finds and loads a module under an alias, by putting the real module in its place."""
 
+    def __init__(self, real_names: dict[str, str]) -> None:
+        self._real_names = real_names
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name.partition(".")[0] not in _ALIASES:
-            return None
-        if name not in _ALIASES and find_spec(_real_name(name)) is None:
+        real_name = self._real_name(name)
+        if real_name is None or (name not in self._real_names and find_spec(real_name) is None):
             return None
         loader: Any = self
-        return ModuleSpec(name, loader)
+        return ModuleSpec(name, loader, loader_state=real_name)
 
     def create_module(self, spec: ModuleSpec) -> None:
         """Let Python make an empty module, which `exec_module` replaces."""
 
     def exec_module(self, module: Any) -> None:
-        if find_spec("lightning") is None:
-            raise ImportError(
-                f"replace_trainer needs isosweep in the program's Python. Install it for {sys.executable}."
-            )
-        sys.modules[module.__name__] = import_module(_real_name(module.__name__))
+        sys.modules[module.__name__] = import_module(module.__spec__.loader_state)
+
+    def _real_name(self, name: str) -> str | None:
+        for alias, real_name in self._real_names.items():
+            if f"{name}.".startswith(f"{alias}."):
+                return real_name + name.removeprefix(alias)
+        return None

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from isosweep.code.python_environment import package_versions
 from isosweep.script import stages
 from isosweep.script.connection import OWN_SOURCE, numbers
 from isosweep.trial.program.exit_status import ProgramExit
@@ -32,6 +33,7 @@ class ProgramCalls:
         self.handlers: dict[str, Handler] = {
             "log": self._on_log,
             "note": session.warn_once,
+            "python": self._on_python,
             "stopping": stopper.on_run_closed,
             # These come from `script.import_hooks`.
             "exiting": program_exit.on_exiting,
@@ -128,6 +130,10 @@ class ProgramCalls:
         takes_last = self._session.job.sweep.objective.summary == "last" and stage is not None
         is_new = takes_last or not self._folder.has_weights_for(value)
         return value == self._session.value and is_new and not self._session.is_pruned
+
+    def _on_python(self, version: str, path: list[str]) -> None:
+        """Record the versions of the packages in the Python that a wrapper has started."""
+        self._session.report_packages(package_versions(version, path, self._session.job.imports))
 
     def _on_plan(self, plan: str, fields: dict[str, Any]) -> None:
         self._session.report_plan(plan, fields)

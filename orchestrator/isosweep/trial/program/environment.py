@@ -9,9 +9,7 @@ from pathlib import Path
 
 from ruamel.yaml import YAML
 
-import isosweep.script
-from isobatch import PROTOCOL
-from isosweep import host
+from isosweep import program_python
 from isosweep.script import connection, import_hooks
 from isosweep.sweepfile import command
 from isosweep.sweepfile.command import expanded, unset_in
@@ -41,12 +39,10 @@ def prepare_environment(job: Job, work_dir: Path, checkpoint_dir: CheckpointDir)
         "PYTHONUNBUFFERED": "1",
         "WANDB_QUIET": "true",  # Otherwise `wandb.init` asks who is logged in, and waits for a server that is down.
     }
-    boot_folder = str(Path(isosweep.script.__file__).with_name("boot"))
-    python_path = filter(None, (boot_folder, os.environ.get("PYTHONPATH")))
+    is_wrapped = not _is_python(command_line)
     overrides = {
-        "PYTHONPATH": os.pathsep.join(python_path),
-        "ISOSWEEP_BOOT": boot_folder,
-        "PATH": host.program_search_path(),
+        **program_python.lending_variables(),
+        "PATH": program_python.search_path_with_launchers(work_dir / "bin", is_wrapped),
         "SWEEP_CHECKPOINT_DIR": str(checkpoint_dir.path),
         "SWEEP_SEED": str(sweep.seed),
         "WANDB_SWEEP_PARAM_PATH": str(yaml_file),
@@ -54,7 +50,7 @@ def prepare_environment(job: Job, work_dir: Path, checkpoint_dir: CheckpointDir)
     }
     if sweep.training.replace_trainer:
         overrides[import_hooks.REPLACE_TRAINER] = "1"
-    if not _is_python(command_line):
+    if is_wrapped:
         overrides[import_hooks.UNDER_WRAPPER] = "1"
     return command_line, {**defaults, **os.environ, **_wandb_variables(job), **overrides}
 
@@ -91,7 +87,6 @@ def _trial_info(job: Job, work_dir: Path, checkpoint_dir: CheckpointDir) -> dict
             "max_micro_batch": job.max_micro_batch,
             "equal_micro_batches": job.sweep.training.equal_micro_batches,
         },
-        "protocol": PROTOCOL,
         "split_options": job.split_options,
         "failed_modes": job.failed_modes,
         "replace_trainer": job.sweep.training.replace_trainer,

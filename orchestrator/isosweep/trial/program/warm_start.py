@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 import numpy
 import torch
 
-from isosweep import _compat
+from isosweep import _compat, program_python
 from isosweep.code import source_files
 from isosweep.script import import_hooks
 from isosweep.sweepfile.command import ENV
@@ -67,11 +67,7 @@ def run(argv: list[str], environment: Mapping[str, str]) -> NoReturn:
 
 def _is_this_python(name: str, environment: Mapping[str, str]) -> bool:
     """Return whether that command is the interpreter of this virtual environment."""
-    python = shutil.which(name, path=environment["PATH"])
-    if python is None:
-        return False
-    this_python = Path(sys.executable)
-    return Path(python).absolute().parent == this_python.parent and this_python.samefile(python)
+    return program_python.is_own(shutil.which(name, path=environment["PATH"]))
 
 
 def _shadows_loaded_module(script: Path) -> bool:
