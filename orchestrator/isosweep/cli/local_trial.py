@@ -105,6 +105,8 @@ def make_job(action: _Action, sweep: Sweep, limits: DeviceLimits, downloads: Seq
     python = check_python(sweep, find_requirements(sweep, sweep.modules).imports)
     if python.problem and sweep.recipe is None:  # A recipe's own errors say more.
         raise InputError(f"The trial cannot run: {python.problem}")
+    if python.warning:
+        output.print_warning(python.warning)
     pool = open_device_pool(limits)
     precision = "32-true" if action == "prepare" else sweep.training.precision
     if not pool.supports(precision):
