@@ -1,11 +1,13 @@
-"""The report, in a browser."""
+"""The report and the dashboard, in a browser."""
 
 import math
+import re
 
 import pytest
 
 from isosweep.protocol.agent_api import Outcome, Progress, Report
 from support import browser, planted
+from support.shell import eventually
 
 pytestmark = [
     pytest.mark.xdist_group("browser"),
@@ -108,3 +110,27 @@ def test_a_ladder_states_its_budget_draws_its_trend_and_ranks_its_leaders(servic
     traces = driver.execute_script("return document.getElementById('trend').data")
     low, high, fitted, trials, _ = traces[:5]
     assert len(traces) == 10 and len(trials["x"]) == 21 and low["y"][-1] < fitted["y"][-1] < high["y"][-1]
+
+
+def test_two_dashboards_each_work_once_their_printed_address_has_been_opened(service, database, shell, driver):
+    def page_text():
+        return driver.execute_script("return document.body.innerText")
+
+    service.submit(name="watched")
+    service.complete(service.lease(), 0.4375)
+    commands = [shell.start("dashboard", "--port=0", f"--db={database.file}") for _ in range(2)]
+    roots = []
+    for command in commands:
+        command.wait_for("read-only")
+        address, root, token = re.search(r"((http://\S+/)\?token=(\S+))", command.output).groups()
+        roots.append(root)
+        driver.get(root)
+        assert "needs a token" in page_text()
+        driver.get(address)
+        eventually(lambda: "watched" in page_text())
+        assert token not in str(driver.execute_script("return [location.href, document.referrer, document.cookie]"))
+        assert command.output.count(token) == 1
+    driver.get(f"{roots[0]}dashboard/studies/1/trials")
+    eventually(lambda: "0.4375" in page_text())
+    driver.get("about:blank")
+    driver.get_log("browser")  # The refusals would fail a later test of the report.

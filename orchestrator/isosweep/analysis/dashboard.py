@@ -1,4 +1,4 @@
-"""Serves optuna-dashboard read-only, and to this machine alone, since it has no login and can delete studies."""
+"""Serves optuna-dashboard on loopback, read-only and behind a token, since it has no login and can delete studies."""
 
 import socketserver
 import warnings
@@ -7,10 +7,12 @@ from typing import Any
 from urllib.parse import urlsplit
 from wsgiref import simple_server
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+from wsgiref.util import request_uri
 
 import optuna
 import optuna_dashboard
 
+from isosweep.analysis.token_guard import TokenGuard
 from isosweep.errors import InputError
 from isosweep.settings import is_loopback
 from isosweep.storage.database import Database
@@ -18,18 +20,22 @@ from isosweep.storage.database import Database
 _DEFAULT_PORT = 7712
 
 
-def make_server(database: Database, port: int | None) -> simple_server.WSGIServer:
-    """Return the dashboard's server, bound to loopback. With no `port`, it takes the default or else any free one.
+def make_server(database: Database, port: int | None) -> tuple[simple_server.WSGIServer, str]:
+    """Return the dashboard's server, bound to loopback, and the address to open, which holds a new token.
 
-    Raises `InputError` if it cannot listen.
+    With no `port`, it takes the default or else any free one. Raises `InputError` if it cannot listen.
     """
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     warnings.filterwarnings("ignore", module="optuna")
     with database.used():
         url = database.read_only.render_as_string(hide_password=False)
         storage = optuna.storages.RDBStorage(url, engine_kwargs=database.options, skip_table_creation=True)
-    app = _allow_only_local_reads(optuna_dashboard.wsgi(storage))
+    guard = TokenGuard(_allow_only_local_reads(_redirect_root(optuna_dashboard.wsgi(storage))))
+    server = _listen(guard, port)
+    return server, f"http://127.0.0.1:{server.server_port}/?{guard.query}"
 
+
+def _listen(app: WSGIApplication, port: int | None) -> simple_server.WSGIServer:
     candidates = [_DEFAULT_PORT, 0] if port is None else [port]
     for candidate in candidates:
         try:
@@ -39,11 +45,22 @@ def make_server(database: Database, port: int | None) -> simple_server.WSGIServe
     raise InputError(f"Cannot listen on port {port}: {problem}. Choose another --port, or 0 for a free one.")
 
 
+def _redirect_root(app: WSGIApplication) -> WSGIApplication:
+    """Wrap optuna-dashboard, whose own redirect to its first page drops the query, and with it curl's token."""
+
+    def redirecting_app(request: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        if request["PATH_INFO"] != "/":
+            return app(request, start_response)
+        start_response("302 Found", [("Location", request_uri(request | {"PATH_INFO": "/dashboard"}))])
+        return []
+
+    return redirecting_app
+
+
 def _allow_only_local_reads(app: WSGIApplication) -> WSGIApplication:
     """Wrap an application so that it refuses any request that could change something, or that names another host."""
 
     def guarded_app(request: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        # A page elsewhere can point its own host name at loopback, so listening only there is not enough.
         host = urlsplit(f"//{request.get('HTTP_HOST', '')}").hostname or ""
         if not is_loopback(host):
             return _refuse(start_response, "403 Forbidden", "Open this dashboard as localhost.")
@@ -67,7 +84,7 @@ class _ThreadingServer(socketserver.ThreadingMixIn, simple_server.WSGIServer):
 
 
 class _SilentHandler(simple_server.WSGIRequestHandler):
-    """Logs no requests, since the page sends one every few seconds."""
+    """Logs no requests, since an address may hold the token, and the page sends one every few seconds."""
 
     def log_message(self, format: str, *args: Any) -> None:
         pass

@@ -89,7 +89,7 @@ def dashboard(
     port: Annotated[int | None, Option(min=0, max=65535, help="The dashboard's port. Default: 7712, if free.")] = None,
     database: DatabaseUrl = None,
 ) -> None:
-    """Serve a read-only optuna-dashboard, to this machine only."""
+    """Serve a read-only optuna-dashboard, to this machine only. Open the printed address, with its token."""
     from importlib.util import find_spec
 
     if find_spec("optuna_dashboard") is None:
@@ -104,8 +104,9 @@ def dashboard(
     if settings.url and not database:
         raise InputError("The dashboard reads the database. Run it on the controller's machine, or give --db.")
     open_results(database).status(None)  # This raises a plain error if the database has no sweep.
-    with make_server(find_database(settings, database), port) as server, suppress(KeyboardInterrupt):
-        output.print_line(f"The dashboard is at http://127.0.0.1:{server.server_port}, read-only. Ctrl-C stops it.")
+    server, address = make_server(find_database(settings, database), port)
+    with server, suppress(KeyboardInterrupt):
+        output.print_line(f"The dashboard is at {address} (read-only). Ctrl-C stops it.")
         server.serve_forever()
 
 
