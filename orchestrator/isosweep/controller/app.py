@@ -37,7 +37,8 @@ def create_app(controller: Controller, tokens: Mapping[Role, str], instance: str
     app.add_middleware(metrics.timing_middleware)
     error_answers.add_handlers(app)
     operator_only = [_require_token(tokens, "operator"), Depends(_check_protocol)]
-    any_token = [_require_token(tokens, "operator", "agent"), Depends(_check_protocol)]
+    any_role = _require_token(tokens, "operator", "agent")
+    any_token = [any_role, Depends(_check_protocol)]
 
     @app.get("/healthz")
     async def health(response: Response) -> dict[str, str]:
@@ -58,7 +59,7 @@ def create_app(controller: Controller, tokens: Mapping[Role, str], instance: str
 
     app.include_router(operator_routes.action_routes(controller, closing), prefix="/v1", dependencies=operator_only)
     app.include_router(operator_routes.result_routes(controller), prefix="/v1", dependencies=operator_only)
-    app.include_router(operator_routes.status_routes(controller), prefix="/v1", dependencies=any_token)
+    app.include_router(operator_routes.status_routes(controller, any_role), prefix="/v1", dependencies=any_token)
     app.include_router(agent_routes.lease_routes(controller, closing), prefix="/v1", dependencies=any_token)
     app.include_router(agent_routes.readiness_routes(controller), prefix="/v1", dependencies=any_token)
     app.include_router(agent_routes.attempt_routes(controller), prefix="/v1", dependencies=any_token)
@@ -117,15 +118,16 @@ def _is_too_deep(body: bytes) -> bool:
 
 
 def _require_token(tokens: Mapping[Role, str], *roles: Role) -> Any:
-    """Return a dependency that refuses a request unless it has the token of one of these roles."""
+    """Return a dependency that refuses a request unless it has the token of one of these roles, and gives its role."""
 
-    async def check_token(credentials: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]) -> None:
+    async def check_token(credentials: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]) -> Role:
         given = credentials.credentials.encode() if credentials else b""
         matches = [role for role, token in tokens.items() if token and secrets.compare_digest(given, token.encode())]
         if not matches:
             raise HTTPException(401, "The token is missing or wrong.", {"WWW-Authenticate": "Bearer"})
         if matches[0] not in roles:
             raise HTTPException(403, "That needs the operator's token, and this is the agents'.")
+        return matches[0]
 
     return Depends(check_token)
 

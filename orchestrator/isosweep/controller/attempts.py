@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from isosweep.checkpoints.store import PartialUpload
+from isosweep.controller import agents_view
 from isosweep.controller.controller import Controller, describe_not_running
 from isosweep.controller.leases import Lease, LeaseEndedError
 from isosweep.controller.running_sweep import RunningSweep
@@ -171,7 +172,7 @@ def add_checkpoint(controller: Controller, token: str, checkpoint: Checkpoint, u
             controller.services.checkpoint_store.commit(trial.run_id, upload)
         changes = controller.scheduler.on_checkpoint(sweep, trial, checkpoint, lease.agent)
         trial = controller.update_trial(lease, changes)
-        return Receipt(trial=trial.record, folders_to_clean=sweep.take_pending_cleanups(trial.number))
+        return Receipt(trial=agents_view.of_trial(trial), folders_to_clean=sweep.take_pending_cleanups(trial.number))
 
 
 def checkpoint_file(controller: Controller, token: str, name: str) -> Path | None:
@@ -203,12 +204,14 @@ def finish_attempt(controller: Controller, token: str, outcome: Outcome) -> Rece
         if attempt is not None and attempt.ending is not None:
             if attempt.ending != outcome.state:
                 raise LeaseEndedError
-            return Receipt(trial=reader.trial(reader.sweep(attempt.sweep), attempt.number).record)
+            trial = reader.trial(reader.sweep(attempt.sweep), attempt.number)  # Its error may be a later attempt's.
+            return Receipt(trial=agents_view.of_own_trial(trial, outcome.error or outcome.instead_of_value))
 
         lease, sweep, _ = controller.renew_lease(token)
         trial = controller.end_attempt(lease, outcome, ending=outcome.state)
         done = lease.request is not None and _dismiss_if_done(controller, lease.request)
-        return Receipt(trial=trial.record, folders_to_clean=sweep.take_pending_cleanups(), done=done)
+        record = agents_view.of_own_trial(trial, trial.error)  # The scheduler has made the error from this outcome.
+        return Receipt(trial=record, folders_to_clean=sweep.take_pending_cleanups(), done=done)
 
 
 def _review(controller: Controller, token: str) -> Review:

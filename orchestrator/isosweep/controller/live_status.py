@@ -33,23 +33,28 @@ def feed_notifier(controller: Controller, name: str) -> Notifier:
     return controller.services.work_changed if sweep is None else sweep.events.changed
 
 
-def list_agents(controller: Controller) -> list[AgentRecord]:
-    """Return the live agents, by name. It takes no lock."""
+def list_agents(controller: Controller, quote_errors: bool = False) -> list[AgentRecord]:
+    """Return the live agents, by name. It takes no lock.
+
+    With `quote_errors`, a benched agent's record has the error of the trial that failed there.
+    """
     trials_by_agent = defaultdict(list)
     for lease in controller.leases:
         if lease.agent is not None:
             trials_by_agent[lease.agent.id].append(f"{lease.sweep}/{lease.number}")
     records = [
-        _describe_agent(controller, agent, trials_by_agent[agent.id], silent_seconds)
+        _describe_agent(controller, agent, trials_by_agent[agent.id], silent_seconds, quote_errors)
         for agent, silent_seconds in controller.agents.live_with_silence()
     ]
     return sorted(records, key=lambda record: record.name)
 
 
-def _describe_agent(controller: Controller, agent: AgentInfo, trials: list[str], silent_seconds: float) -> AgentRecord:
+def _describe_agent(
+    controller: Controller, agent: AgentInfo, trials: list[str], silent_seconds: float, quote_errors: bool
+) -> AgentRecord:
     now = Timestamp.now()
     sweeps = controller.open_sweeps(agent.sweep)
-    refusals = {sweep.name: reason for sweep in sweeps if (reason := sweep.why_ineligible(agent, now))}
+    refusals = {sweep.name: reason for sweep in sweeps if (reason := sweep.why_ineligible(agent, now, quote_errors))}
     problems = [f"{name}: {reason}" for name, reason in refusals.items()]
 
     if trials:

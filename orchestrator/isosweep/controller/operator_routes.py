@@ -4,18 +4,19 @@ The name of each route's function is its operation id in /openapi.json.
 """
 
 import threading
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse, StreamingResponse
 
-from isosweep.controller import actions, deletion, live_status
+from isosweep.controller import actions, agents_view, deletion, live_status
 from isosweep.controller.agent_routes import CODE_PATH, Digest
 from isosweep.controller.bodies import answer_with_file, read_body
 from isosweep.controller.controller import Controller
 from isosweep.controller.events import long_poll
 from isosweep.protocol import operator_api, records
+from isosweep.settings import Role
 from isosweep.storage.code_store import CodeStore
 from isosweep.storage.results import Results
 
@@ -63,21 +64,34 @@ def action_routes(controller: Controller, closing: threading.Event) -> APIRouter
     return router
 
 
-def status_routes(controller: Controller) -> APIRouter:
-    """Return the routes that show sweeps, trials and agents, which the agents' token may also read."""
+def status_routes(controller: Controller, caller_role: Any) -> APIRouter:
+    """Return the routes that show sweeps, trials and agents. The agents' token reads them without trials' errors.
+
+    `caller_role` is the dependency that gives the role of the request's token.
+    """
     router = APIRouter()
-    results = Results(controller.services.reader, controller.state_dir)
-    router.add_api_route("/status", results.status)
-    router.add_api_route("/trials", results.trials)
+    reader = controller.services.reader
+
+    @router.get("/status")
+    def status(role: Annotated[Role, caller_role], sweep: str | None = None) -> records.SweepStatus:
+        """Return the sweep's state, its counts of trials and its best trial."""
+        whole = reader.status(sweep)
+        return whole if role == "operator" else agents_view.of_status(whole)
+
+    @router.get("/trials")
+    def trials(role: Annotated[Role, caller_role], sweep: str | None = None) -> list[records.TrialRecord]:
+        """Return the sweep's trials in order."""
+        rows = reader.trial_rows(reader.sweep(sweep).id)
+        return [row.record if role == "operator" else agents_view.of_trial(row, row.cause) for row in rows]
 
     @router.get("/ping", status_code=204)
     async def ping() -> None:
         """Answer if the token is good."""
 
     @router.get("/agents")
-    def agents() -> list[operator_api.AgentRecord]:
+    def agents(role: Annotated[Role, caller_role]) -> list[operator_api.AgentRecord]:
         """Return the live agents."""
-        return live_status.list_agents(controller)
+        return live_status.list_agents(controller, quote_errors=role == "operator")
 
     return router
 

@@ -5,6 +5,7 @@ import json
 from collections.abc import Sequence
 
 from isosweep.controller.agent_failures import AgentFailures
+from isosweep.controller.agents_view import DETAILS_WITHHELD
 from isosweep.protocol.agent_api import AgentInfo, CodeVersion
 from isosweep.protocol.packages import Packages, describe_difference
 from isosweep.protocol.records import OPEN_STATES, Imports
@@ -70,17 +71,21 @@ class ScheduledSweep(SearchState):
         return name in (None, self.name, self.stored.family)
 
     def describe_package_difference(self, packages: Packages) -> str | None:
-        """Return how these versions differ from the launcher's, or else from the first trial's that has any."""
+        """Return how these versions differ from the launcher's, or where it has none, from the first trial's."""
         launchers = self.stored.imports.versions if self.stored.imports else {}
         if difference := describe_difference(packages, launchers, "the launcher"):
             return difference
         first = next((trial for trial in self.trials if trial.packages), None)
         if first is None or first.packages is None:
             return None
-        return describe_difference(packages, first.packages, f"trial {first.number}")
+        others = {name: version for name, version in first.packages.items() if name not in launchers}
+        return describe_difference(packages, others, f"trial {first.number}")
 
-    def why_ineligible(self, agent: AgentInfo, now: Timestamp) -> str | None:
-        """Return why the agent takes none of the sweep's trials, or None if it may take them."""
+    def why_ineligible(self, agent: AgentInfo, now: Timestamp, quote_errors: bool = False) -> str | None:
+        """Return why the agent takes none of the sweep's trials, or None if it may take them.
+
+        With `quote_errors`, the text may hold a trial's error, which only the operator may read.
+        """
         precision = self.spec.training.precision
         if precision not in agent.precisions:
             return f"its device cannot run {precision}"
@@ -88,6 +93,7 @@ class ScheduledSweep(SearchState):
             difference = agent.code.get(self.code_version.key)
             if difference:
                 return difference
-        if reason := self.failures.why_benched(agent, now.monotonic):
-            return f"it is benched, because a trial that runs elsewhere fails there. {reason}"
+        if error := self.failures.why_benched(agent, now.monotonic):
+            details = error if quote_errors else DETAILS_WITHHELD
+            return f"it is benched, because a trial that runs elsewhere fails there. {details}"
         return None

@@ -86,7 +86,7 @@ class Scheduler:
             if sweep.stored.state == "paused" or sweep.is_waiting_for_wandb:
                 continue
             free_part = agent.for_sweep(sweep.spec, only_free=True)
-            if reason := sweep.why_ineligible(agent.for_sweep(sweep.spec), now):
+            if reason := sweep.why_ineligible(agent.for_sweep(sweep.spec), now, quote_errors=True):
                 skipped[sweep.name] = reason
             elif sweep.why_ineligible(free_part, now):
                 continue  # Its GPUs that have the sweep's precision are busy.

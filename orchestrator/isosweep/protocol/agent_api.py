@@ -361,7 +361,7 @@ class Receipt(Message):
     """Confirms that a checkpoint or an outcome is stored."""
 
     trial: TrialRecord
-    """The trial as the controller now has it."""
+    """The trial as the controller now has it. Its error is never another attempt's."""
     folders_to_clean: list[TrialCheckpoints] = Field(default_factory=list)
     """Folders at the sweep's `checkpoint_url` in which the agent should delete the files that are not listed."""
     done: bool = False
