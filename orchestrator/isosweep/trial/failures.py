@@ -80,7 +80,8 @@ class Failure:
             cause = "diverged"
         elif names & {"DoesNotFitError", "InexactSplitError", "OutOfMemoryError"}:
             cause = "too_big"
-        outcome = Outcome(state="failed", error=message, cause=cause, fits_inexactly="InexactSplitError" in names)
+        shown = message.replace(f"{MEMORY_TAKEN_CODE} ", "")
+        outcome = Outcome(state="failed", error=shown, cause=cause, fits_inexactly="InexactSplitError" in names)
         outcome.memory_was_taken = MEMORY_TAKEN_CODE in self.text
         # Compiled code and other programs give only the C library's words for the code.
         return TrialEnded(outcome, is_disk_full=errno.ENOSPC in self.errnos or os.strerror(errno.ENOSPC) in self.text)

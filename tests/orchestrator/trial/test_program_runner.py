@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from isosweep.checkpoints import folder_archive
 from isosweep.checkpoints.folder_archive import MANIFEST, describe_result
 from isosweep.checkpoints.saved import Saved
 from isosweep.protocol.agent_api import Progress, Report
@@ -156,6 +157,14 @@ def test_a_program_that_does_not_read_its_folder_has_started_again(run_program, 
     assert [news.no_pause for news in channel.sent(Progress)] == ["restarted"] * (not loads)
 
 
+def test_a_checkpoint_cannot_name_a_file_outside_its_folder_as_the_weights(run_program, tmp_path):
+    (outside := tmp_path / "weights-of-the-user.ckpt").write_text("private")
+    score = {"weights": {"name": str(outside), "update": 1, "value": 1.0, "gave_value": True}}
+    folder_archive.write(start := tmp_path / "start.ckpt", tmp_path, {}, {"score": score})
+    channel = run_program(FOLDER + "(folder / 'model').write_text('own'); isosweep.report(1)", resume_from=start)
+    assert files_in(channel.sent(Saved)[-1]) == {"model"} and outside.read_text() == "private"
+
+
 def test_links_travel_with_the_folder(run_program):
     first = """
 (folder / "step4").mkdir(); (folder / "step4/model").write_text("4")
@@ -219,7 +228,7 @@ def test_an_exception_reaches_the_trial_with_its_codes_even_if_nothing_is_printe
     script = TAKEN + "isosweep.report(1); sys.excepthook = lambda *_: None; raise error"
     outcome = run_program(script, [*wrapper, sys.executable, "-u", "train.py"]).sent(TrialEnded)[0].outcome
     assert (outcome.cause, outcome.memory_was_taken) == ("too_big", True)
-    assert outcome.error.endswith("status 1. isobatch.errors.DoesNotFitError: [memory_was_taken] any words")
+    assert outcome.error.endswith("status 1. isobatch.errors.DoesNotFitError: any words")
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ from isosweep.trial.program.checkpoint_dir import CheckpointDir
 from isosweep.trial.program.fits import ProgramFits
 from isosweep.trial.session import TrialSession
 
+_WEIGHTS_FILES = "weights-*.ckpt"
+
 
 class ProgramFolder:
     """Keeps a program's folder in step with the session and with our trainer's saves.
@@ -56,8 +58,7 @@ class ProgramFolder:
     def on_saving(self) -> None:
         """Take note that our trainer has begun a save, and move a new file of weights among its files."""
         self._is_saving = True
-        weights = self._session.weights
-        if weights is not None and (file := self.files.path.parent / weights["name"]).exists():
+        if file := self._find_weights(self.files.path.parent):
             with suppress(OSError):  # The save then fails too.
                 self.files.trainer_path.mkdir(exist_ok=True)
                 file.replace(self.files.trainer_path / file.name)
@@ -114,11 +115,8 @@ class ProgramFolder:
     def _place_result_weights(self) -> dict[str, Any] | None:
         """Move the weights to the top of SWEEP_CHECKPOINT_DIR, under a free name, and return what is known of them."""
         weights = self._session.weights
-        if weights is None:
-            return None
-        files = [folder / weights["name"] for folder in (self.files.path.parent, self.files.trainer_path)]
-        file = next(filter(Path.exists, files), None)
-        if file is None:
+        file = self._find_weights(self.files.path.parent) or self._find_weights(self.files.trainer_path)
+        if weights is None or file is None:
             return None
         first_choice = self.files.path / RESULT_FILE
         choices = (first_choice.with_stem("sweep-" * extra + first_choice.stem) for extra in count())
@@ -127,8 +125,18 @@ class ProgramFolder:
         gave_value = weights["gave_value"] and self.has_weights_for(self._session.value)
         return {"name": target.name, "update": weights["update"], "gave_value": gave_value}
 
-    def _delete_other_weights(self, folder: Path) -> None:
+    def _find_weights(self, folder: Path) -> Path | None:
+        """Return the file of the session's weights, if it is in that folder.
+
+        Its name may come from another agent's checkpoint, so it is only compared, and never becomes part of a path.
+        """
         weights = self._session.weights
-        for file in folder.glob("weights-*.ckpt"):
-            if weights is None or file.name != weights["name"]:
+        if weights is None:
+            return None
+        return next((file for file in folder.glob(_WEIGHTS_FILES) if file.name == weights["name"]), None)
+
+    def _delete_other_weights(self, folder: Path) -> None:
+        kept = self._find_weights(folder)
+        for file in folder.glob(_WEIGHTS_FILES):
+            if file != kept:
                 file.unlink()
