@@ -22,6 +22,7 @@ def attached(tmp_path_factory):
         shell.env |= {"SWEEP_LEASE_SECONDS": "6", "WANDB_MODE": "disabled"}
         serve, shell.agent = shell.start("serve", "--port=0"), shell.start("agent", "--max-micro-batch=5", "own")
         serve.wait_for("listening")
+        shell.url = re.search(r"http://[\d.:]+\d", serve.output)[0]
         shell.agent.wait_for("is ready")
         yield shell
 
@@ -54,6 +55,12 @@ def test_each_way_that_a_script_can_end(shell):
     assert (good["value"], killed["value"], hung["value"], misspelt["value"]) == (0, 0, 0, None)
     assert epochs(shell, 2) == epochs(shell, 5) == "012345"  # it found its checkpoint
     assert raised["error"].startswith("The program exited with status 1. KeyError: 'a bug in the script'")
+    agents_token = {"SWEEP_URL": shell.url, "SWEEP_TOKEN": (shell.home / "agent.token").read_text()}
+    assert [trial["error"] for trial in shell.json("trials", env=agents_token) if trial["error"]] == [
+        f"{ending}The details need the operator's token."
+        for ending in ("It ended with an error. ", "It diverged. ", "")
+    ]
+    assert "KeyError: 'a bug in the script'" in shell.agent.output
     assert "diverged" in diverged["error"] and "has not logged it. Did you mean 'Loss'?" in output
     found = study(shell)
     assert list(found.trials[2].intermediate_values.values()) == [3, 2, 1, 0, 1, 2] and found.best_value == 0
@@ -172,6 +179,7 @@ def test_our_trainer_takes_the_agents_limit_and_resumes_to_the_same_value(shell)
     assert disturbed["value"] == undisturbed["value"]
     made = re.findall(r"making update (\d+)", shell.run("logs", 0).stdout)
     assert list(map(int, made)) == [*range(1, 9), *range(7, 19)]
+    assert shell.run("logs", 1).stdout.count("notional 24 = micro-batch 5 x 5 steps") == 1
 
 
 def test_a_script_moves_with_its_folder_and_a_broken_agent_loses_no_trial(shell):

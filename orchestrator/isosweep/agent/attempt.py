@@ -234,7 +234,8 @@ class Attempt:
         elif isinstance(message, Progress):
             if message.plan:
                 context.echo(f"trial {self._assignment.number}: {message.plan}")
-                self._log.add(message.plan)
+                if job.sweep.recipe is not None:  # A program prints its own.
+                    self._log.add(message.plan)
             self._uploader.queue_message(message)
         elif isinstance(message, Report):
             ranks.reply(self._report(job, message))

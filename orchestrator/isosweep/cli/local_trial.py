@@ -136,6 +136,7 @@ class Follower:
         """How far the trial must go back, if a failed audit has ended the job."""
         self.plan: str | None = None
         self._is_quiet = is_quiet
+        self._notes_shown: set[str] = set()
 
     def run(self) -> TrialEnded | TaskResult:
         """Run the job to its end, and return its last message."""
@@ -158,9 +159,11 @@ class Follower:
         elif isinstance(message, DataFingerprint):
             trial.reply(FingerprintCheck())
         elif isinstance(message, Progress):
-            plan = message.plan if self.job.sweep.recipe else None  # A program prints its own.
-            if line := message.note or plan:
-                self.show(line)
+            if message.note and message.note not in self._notes_shown:
+                self._notes_shown.add(message.note)
+                self.show(message.note)
+            if message.plan and self.job.sweep.recipe:  # A program prints its own.
+                self.show(message.plan)
             self.plan = message.plan or self.plan
             fields = {name: value for name, value in message.fields.items() if name in TrialRecord.model_fields}
             self.record = self.record.model_copy(update=fields | self.record.lasting_fields)
