@@ -4,13 +4,34 @@ Typer takes a command's name from its function, its flags from the function's pa
 docstring. So a change to any of those changes the command line.
 """
 
+from typing import Annotated
+
 import typer
 
-from isosweep.cli import agent, best, check, control, doctor, housekeeping, launch, report, status, train
+from isobatch import PROTOCOL
+from isosweep.cli import agent, best, check, control, doctor, housekeeping, launch, output, report, status, train
+
+
+def _print_version(is_asked_for: bool) -> None:
+    if is_asked_for:
+        from importlib.metadata import version
+
+        output.print_line(f"isosweep {version('isosweep')} (protocol {PROTOCOL})")
+        raise typer.Exit
+
+
+def _before_any_command(
+    context: typer.Context,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    housekeeping.finish_killed_commands(context)
+
 
 app = typer.Typer(
     help="Hyperparameter sweeps for PyTorch Lightning whose results do not depend on the machine.",
-    callback=housekeeping.finish_killed_commands,
+    callback=_before_any_command,
     no_args_is_help=True,
     add_completion=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 140},

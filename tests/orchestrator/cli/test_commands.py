@@ -3,11 +3,14 @@
 import re
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 import typer
 from typer.testing import CliRunner
 
+from isobatch import PROTOCOL
 from isosweep.cli.commands import app
 from isosweep.cli.status import _strip_terminal_codes
 from isosweep.errors import InputError
@@ -39,6 +42,12 @@ def test_no_command_imports_torch():
     )
     modules = modules_after(code)
     assert "isosweep.controller.server" in modules and "torch" not in modules
+
+
+def test_the_version_is_the_projects():
+    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
+    result = CliRunner().invoke(app, ["--version"])
+    assert (result.exit_code, result.output) == (0, f"isosweep {project['version']} (protocol {PROTOCOL})\n")
 
 
 def test_a_name_that_the_locale_cannot_show_is_escaped(shell):
