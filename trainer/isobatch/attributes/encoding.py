@@ -308,6 +308,8 @@ class Decoder:
         if encoded["kind"] == "member":
             return object_class[encoded["name"]]
         if encoded["kind"] == "tuple":
+            if not (isinstance(object_class, type) and issubclass(object_class, tuple | frozenset)):
+                return MISSING  # A checkpoint must not have any other class or function called with its items.
             items = self.decode_items(encoded["items"], present)
             if len(items) < len(encoded["items"]):
                 return MISSING
