@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 from isobatch.adapters.lightning import checkpoint_io
+from isobatch.attributes.encoding import MISSING, Decoder, KnownObjects, name_of
 from isobatch.attributes.tracker import AttributeTracker
 
 Phase = enum.Enum("Phase", ["WARM", "MAIN"])
@@ -149,3 +150,14 @@ def test_a_dict_keeps_its_order_and_a_path_follows_the_runs_folder():
     other_tracker.restore(tracker.changes(), relocate=lambda text: text.replace("/first/", "/second/"))
     assert list(second.losses) == ["robust", "plain"]
     assert second.value == {"best": Path("/second/best.pt"), "name": "first"}
+
+
+def test_only_a_tuples_class_is_called_with_a_checkpoints_items():
+    def decode(tuple_class):
+        known = KnownObjects()
+        known.classes[name_of(tuple_class)] = tuple_class
+        encoded = {"kind": "tuple", "class": name_of(tuple_class), "items": [1, 2]}
+        return Decoder(known, {}, torch.device("cpu"), str).decode(encoded)
+
+    assert decode(Pair) == Pair(1, 2)
+    assert decode(Totals) is MISSING
