@@ -43,6 +43,9 @@ class Address(BaseModel):
     public_url: str | None = None
     """The controller's URL for other machines, or None if it listens only on loopback."""
     certificate: Path | None = None
+    """The file that `--tls-cert` named."""
+    pin: str | None = None
+    """The pin of the certificate that the controller made for itself, if it uses that one."""
     database: str
     """The database's URL with its password, which is why only the owner can read the file."""
     instance: str

@@ -25,7 +25,7 @@ def test_check_and_init(shell):
         (["launch", HUBERT, "--set=lr=fast"], "--set lr=fast: parameters.lr"),
         (["launch", HUBERT, "--db=mysql://user:secret@localhost/x"], "--db takes a SQLite file"),
         (["agent", "--memory-limit=lots"], "such as 2GiB"),
-        (["agent", "--url=localhost:1"], "http://HOST:PORT"),
+        (["agent", "--url=localhost:1"], "https://HOST:PORT"),
         (["best"], "no sweeps yet"),
         (["train", HUBERT, "--set=data.root=${envvar:UNSET_NAME}"], "UNSET_NAME is not set"),
     ],

@@ -81,8 +81,8 @@ def test_a_run_goes_offline_although_wandbs_process_misses_the_order_to_end(shel
 def test_an_agent_elsewhere_attaches_with_the_printed_command(shell):
     launch = shell.start("launch", shell.toy_sweep(), "--host=0.0.0.0", "--port=0")
     launch.wait_for("Trials start")
-    token, port = re.search(r"SWEEP_TOKEN=(\w+) sweep agent --url http://\S+:(\d+)", launch.output).groups()
-    env, url = {"SWEEP_HOME": str(shell.folder / "elsewhere"), "SWEEP_TOKEN": token}, f"http://127.0.0.1:{port}"
+    token, rest = re.search(r"SWEEP_TOKEN=(\w+) sweep agent --url https://\S+:(\d+/\S+)", launch.output).groups()
+    env, url = {"SWEEP_HOME": str(shell.folder / "elsewhere"), "SWEEP_TOKEN": token}, f"https://127.0.0.1:{rest}"
     shell.run("agent", "--url", url, "--count=1", "--name=first", "--max-micro-batch=5", env=env)
     assert shell.json("status", env=env | {"SWEEP_URL": url})["counts"]["complete"] == 1
     shell.run("agent", "--url", url, "--exit-when-done", "--name=second", "--devices-per-trial=2", env=env)

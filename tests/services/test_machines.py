@@ -23,7 +23,6 @@ def test_a_hubert_trial_killed_halfway_ends_the_same_on_another_machine(shell, n
     launch = shell.start("launch", *arguments, "--run-cap=1", "--host=0.0.0.0", prefix=network.hub)
     launch.wait_for("Trials start")
     variable, _, *words = shlex.split(re.search(r"SWEEP_TOKEN=.*", launch.output)[0])
-    assert "not encrypted" in launch.output
     env = dict([variable.split("=")])
     first = shell.start(*words, "--memory-limit=1GiB", env=env, prefix=machines[0])
     eventually(lambda: list(shell.home.glob("checkpoints/*/*update20.ckpt")), 240)

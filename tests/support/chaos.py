@@ -76,7 +76,7 @@ class Cluster:
         self.busy = {name: threading.Lock() for name in ("service", "proxy", *range(agents))}
 
     def start_controller(self):
-        flags = [f"--host={self.network.HUB_ADDRESS}", "--port=7711"]
+        flags = [f"--host={self.network.HUB_ADDRESS}", "--port=7711", "--no-tls"]  # It is behind a proxy.
         self.controller = self.shell.start("serve", *flags, prefix=self.network.hub)
         self.controller.wait_for("listening")
 

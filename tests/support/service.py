@@ -8,7 +8,8 @@ import optuna
 
 from isosweep.client.agent_client import AgentClient
 from isosweep.client.operator_client import OperatorClient
-from isosweep.controller.server import Listen, Server
+from isosweep.controller.listen import Listen
+from isosweep.controller.server import Server
 from isosweep.protocol.agent_api import AgentInfo, LeaseRequest, Outcome, PruneDecision
 from isosweep.protocol.operator_api import ActionRequest, Submission
 from isosweep.protocol.records import Checkpoint

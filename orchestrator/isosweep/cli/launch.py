@@ -14,10 +14,13 @@ if TYPE_CHECKING:
     from isosweep.settings import Settings
 
 _Project = Annotated[str | None, Option(help="The W&B project. Overrides WANDB_PROJECT and the sweep file's.")]
-_Host = Annotated[str | None, Option(help="The controller's address. 0.0.0.0 lets other machines attach to it.")]
+_Host = Annotated[str | None, Option(help="The controller's address. 0.0.0.0 lets other machines attach, by TLS.")]
 _Port = Annotated[int | None, Option(min=0, max=65535, help="The controller's port, or 0 for any. Default: 7711.")]
-_Certificate = Annotated[Path | None, Option("--tls-cert", metavar="FILE", help="Serve HTTPS with this PEM file.")]
+_Certificate = Annotated[
+    Path | None, Option("--tls-cert", metavar="FILE", help="Serve HTTPS with this PEM file. Default: make one.")
+]
 _Key = Annotated[Path | None, Option("--tls-key", metavar="FILE", help="The TLS key, if --tls-cert does not hold it.")]
+_NoTls = Annotated[bool, Option("--no-tls", help="Serve plain HTTP on any address, as behind a proxy that adds TLS.")]
 
 
 def launch(
@@ -42,6 +45,7 @@ def launch(
     port: _Port = None,
     certificate: _Certificate = None,
     key: _Key = None,
+    no_tls: _NoTls = False,
     database: DatabaseUrl = None,
     detach: Annotated[bool, Option("--detach", help="Return at once, and leave the sweep running.")] = False,
     ship_code: Annotated[bool, Option("--ship-code", help="Send agents a copy of this project.")] = False,
@@ -49,14 +53,14 @@ def launch(
     """Start a sweep, or continue an interrupted one. The command follows the sweep, and shows its best trial."""
     from isosweep import program_python
     from isosweep.cli import progress
-    from isosweep.controller.server import Listen
+    from isosweep.controller.listen import Listen
     from isosweep.operations.launch import LaunchOptions
     from isosweep.operations.run import run_sweep
 
     program_python.choose(python)
     keys = {"program": program, "recipe": recipe, "name": name, "project": project or None, "entity": entity or None}
     sweep = read_sweep(file, overrides, is_search=True, run_cap=run_cap, ship_code=ship_code or None, **keys)
-    listen = Listen(host, port, certificate, key)
+    listen = Listen(host, port, certificate, key, no_tls)
     options = LaunchOptions(listen, database, new, detach, agents, memory_limits or (), project, entity, from_sweep)
     try:
         launched = run_sweep(sweep, options, progress)
@@ -73,23 +77,27 @@ def serve(
     port: _Port = None,
     certificate: _Certificate = None,
     key: _Key = None,
+    no_tls: _NoTls = False,
     database: DatabaseUrl = None,
     until_done: Annotated[bool, Option("--until-done", hidden=True)] = False,  # Passed by `launch --detach`.
 ) -> None:
     """Run a controller that stays up between sweeps. `sweep launch` submits sweeps to it."""
     from isosweep.cli import progress
-    from isosweep.controller.server import Listen, Server
+    from isosweep.controller.listen import Listen
+    from isosweep.controller.server import Server
     from isosweep.operations.run import print_how_to_attach
+    from isosweep.protocol.pinning import add_pin
     from isosweep.settings import Settings
     from isosweep.storage.database import Database
 
     settings = Settings.load()
-    listen = Listen(host, port, certificate, key)
+    listen = Listen(host, port, certificate, key, no_tls)
     with Server(settings, listen, Database(database or settings.default_database)) as server:
         if not until_done:
             server.controller.resume_all()
         with server.serving():
-            output.print_line(f"The controller is listening on {server.address.url}. Submit with: sweep launch FILE")
+            url = add_pin(server.address.url, server.address.pin)
+            output.print_line(f"The controller is listening on {url}. Submit with: sweep launch FILE")
             if until_done:  # Its output is a log file, which is no place for a token.
                 server.wait_until_done()
                 return

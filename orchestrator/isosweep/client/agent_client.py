@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from isosweep.client.connection import Connection
 from isosweep.errors import InputError, NoSuchSweepError
 from isosweep.protocol import agent_api
+from isosweep.protocol.pinning import add_pin
 from isosweep.protocol.records import Checkpoint, DataDigests, LogKind
 
 _DISK_SYNC_SECONDS = 120
@@ -22,17 +23,16 @@ class AgentClient(Connection):
     def credentials(self) -> tuple[str, str, str | None]:
         """Return what an agent on another machine needs: the URL, the agents' token, and the certificate to trust.
 
-        The token is the agents' even if this client holds the operator's. The certificate is given as its text.
+        The token is the agents' even if this client holds the operator's. The certificate is given as its text, and is
+        None if the URL pins it.
         """
         token = self._call("GET", "agent-token")
-        url = self._endpoint().url
-        certificate = self._settings.ca
-        address = self._settings.address()
-        if address is not None and url in (address.url, address.public_url):
-            url = self._url or address.public_url or url
-            certificate = address.certificate
+        url, _, trust = self._endpoint()
+        if not self.is_named and (own := self._own_address(url)):
+            url = own.public_url or url
+        certificate = trust.own_certificate or trust.authority
         certificate_text = certificate.read_text() if certificate else None
-        return url, token, certificate_text
+        return add_pin(url, trust.pin), token, certificate_text
 
     def why_no_such_sweep(self, sweep: str) -> str | None:
         """Return the controller's error message if it has sweeps but none of that name, and otherwise None."""

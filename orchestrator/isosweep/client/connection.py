@@ -1,11 +1,9 @@
 """Finds a controller, sends it requests, and turns its answers into values and errors."""
 
 import socket
-import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
@@ -13,7 +11,9 @@ import httpx
 from pydantic import ValidationError
 
 from isobatch import PROTOCOL
+from isosweep.client import tls
 from isosweep.errors import InputError, NoSuchSweepError, SweepError
+from isosweep.protocol.pinning import split_pin
 from isosweep.protocol.records import CLIENT_HEADER, CONTROLLER_HEADER, ErrorAnswer, Message
 from isosweep.settings import Address, Role, Settings, is_loopback
 
@@ -56,15 +56,18 @@ _ERROR_BY_CODE: dict[str, type[Exception]] = {
 class _Endpoint(NamedTuple):
     """Holds what is needed to send a request to the controller."""
 
-    http: httpx.Client
     url: str
     token: str
+    trust: tls.Trust
 
 
 class Connection:
     """Sends requests to the controller at `url` or SWEEP_URL, or else to whichever one runs the state folder.
 
     In the last case the controller is looked up again after any failure, since a new one may have another port.
+
+    A server that fails verification is sent nothing. On first contact that is an `InputError`. Once the controller has
+    answered, it is a `WrongServer`, so that an agent keeps its trials and waits for the controller to come back.
     """
 
     role: Role
@@ -73,11 +76,14 @@ class Connection:
     def __init__(self, settings: Settings, url: str | None = None) -> None:
         self._settings = settings
         self._url = url or settings.url
+        self._pin: str | None = None
         if self._url is not None:
-            self._url = _validate_url(self._url)
-        self._http_client = cache(_make_http_client)
+            self._url, self._pin = split_pin(_validate_url(self._url))
+        self._http_client = cache(tls.make_http_client)
         self._confirmed_address: Address | None = None
         self._has_seen_header = False
+        self._has_been_answered = False
+        self._is_plain_http_confirmed = False
 
     @property
     def is_named(self) -> bool:
@@ -99,7 +105,7 @@ class Connection:
             urls.append(address.public_url)
         for url in urls:
             with suppress(httpx.HTTPError, ValueError, AttributeError, InputError):
-                health = self._client_for(address).get(f"{url}/healthz", timeout=5)
+                health = self._http_client(url, _trust_in(address)).get(f"{url}/healthz", timeout=5)
                 if health.json().get("instance") == address.instance:
                     return address.model_copy(update={"url": url})
         return None
@@ -156,27 +162,55 @@ class Connection:
         `wait` is how many seconds longer than usual the controller may take to answer. Query parameters that are None
         are left out, and `options` go to httpx.
         """
-        http, url, token = self._endpoint()
+        url, token, trust = self._endpoint()
         headers = {b"Authorization": f"Bearer {token.strip()}".encode(), CLIENT_HEADER.encode(): b"%d" % PROTOCOL}
         if attempt_token:
             headers[b"Attempt-Token"] = attempt_token.encode()
         query = {name: value for name, value in (params or {}).items() if value is not None}
         options.setdefault("timeout", httpx.Timeout(wait + _RESPONSE_SECONDS, connect=5))
-        try:
+        with self._translating_errors(url, trust):
+            http = self._http_client(url, trust)
+            self._confirm_plain_http(http, url, trust)
             with http.stream(method, f"{url}/v1/{path}", headers=headers, params=query, **options) as response:
                 has_failed = response.status_code >= 300
                 if has_failed:
                     response.read()
                 if not self._is_from_controller(response):
                     raise _proxy_error(response, url)
+                self._has_been_answered = True
                 if response.headers.get(CONTROLLER_HEADER, str(PROTOCOL)) != str(PROTOCOL):
                     raise _wrong_version(url)
                 if has_failed:
                     raise _controller_error(response, url)
                 yield response
-        except httpx.HTTPError as error:
+
+    @contextmanager
+    def _translating_errors(self, url: str, trust: tls.Trust) -> Iterator[None]:
+        """Turn a failure to connect, or to verify the server, into the error that the caller should see."""
+        try:
+            yield
+        except (httpx.HTTPError, tls.TlsError) as failure:
             self._confirmed_address = None
-            raise _transport_error(error, url) from None
+            self._is_plain_http_confirmed = False
+            error = failure if isinstance(failure, tls.TlsError) else _transport_error(failure, url, trust)
+            if isinstance(error, tls.TlsError):
+                self._http_client.cache_clear()  # The file of the certificate to trust may have been replaced.
+                if self._has_been_answered or not self.is_named:
+                    raise WrongServer(str(error)) from None
+            raise error from None
+
+    def _confirm_plain_http(self, http: httpx.Client, url: str, trust: tls.Trust) -> None:
+        """Before the token crosses a network unencrypted, ask without it whether a controller speaks plain HTTP there.
+
+        A port that speaks TLS could not read the token, but anyone on the way could.
+        """
+        parts = urlsplit(url)
+        if self._is_plain_http_confirmed or parts.scheme == "https" or is_loopback(parts.hostname or ""):
+            return
+        response = http.get(f"{url}/v1/ping", timeout=httpx.Timeout(_RESPONSE_SECONDS, connect=5))
+        if response.is_success or not self._is_from_controller(response):
+            raise tls.explain_plain_failure(url, trust) or _proxy_error(response, url)
+        self._is_plain_http_confirmed = True
 
     def _is_from_controller(self, response: httpx.Response) -> bool:
         """Return whether the controller wrote this response, and not a proxy in front of it.
@@ -198,15 +232,22 @@ class Connection:
         if self._url is None:
             return self._local_endpoint()
         settings = self._settings
-        address = settings.address()
-        is_local = is_loopback(urlsplit(self._url).hostname or "")
-        if address is not None and self._url in (address.url, address.public_url):
-            http = self._client_for(address)
-        elif settings.token is None and not is_local:
+        own = self._own_address(self._url)
+        is_local = own is not None or is_loopback(urlsplit(self._url).hostname or "")
+        if settings.token is None and not is_local:
             raise InputError(f"Set SWEEP_TOKEN for {self._url}. `sweep launch --host` prints the whole command.")
+        if self._pin is not None:
+            trust = tls.Trust(is_local, pin=self._pin)
+        elif own is not None and (own.pin is None or settings.ca is None):
+            trust = _trust_in(own)
         else:
-            http = self._http_client(is_local=is_local, authority=settings.ca)
-        return _Endpoint(http, self._url, settings.token or settings.stored_token(self.role))
+            trust = tls.Trust(is_local, authority=settings.ca)
+        return _Endpoint(self._url, settings.token or settings.stored_token(self.role), trust)
+
+    def _own_address(self, url: str) -> Address | None:
+        """Return the address of this state folder's controller, if `url` is one of its URLs."""
+        address = self._settings.address()
+        return address if address is not None and url in (address.url, address.public_url) else None
 
     def _local_endpoint(self) -> _Endpoint:
         """Return the endpoint of this state folder's controller. Raises `Unreachable` if none answers."""
@@ -215,11 +256,7 @@ class Connection:
             not_running = "No controller is running on this machine. `sweep launch` or `sweep serve` starts one."
             raise Unreachable(self._why_out_of_reach() or not_running)
         self._confirmed_address = address
-        return _Endpoint(self._client_for(address), address.url, self._settings.stored_token(self.role))
-
-    def _client_for(self, address: Address) -> httpx.Client:
-        """Return the HTTP client for this state folder's own controller."""
-        return self._http_client(is_local=True, own_certificate=address.certificate)
+        return _Endpoint(address.url, self._settings.stored_token(self.role), _trust_in(address))
 
     def _why_out_of_reach(self) -> str | None:
         """Return why this state folder's running controller does not answer here, or None if none is running."""
@@ -232,21 +269,9 @@ class Connection:
         return f"{where}, and listens only there, at {address.url}. Run this there, or start it with --host 0.0.0.0."
 
 
-def _make_http_client(
-    is_local: bool, own_certificate: Path | None = None, authority: Path | None = None
-) -> httpx.Client:
-    """Return an HTTP client that trusts our own controller's certificate under any host name, or else `authority`.
-
-    A local client ignores the environment's proxies, which could not reach this machine's loopback address.
-    """
-    trusted = own_certificate or authority
-    try:
-        context = ssl.create_default_context(cafile=trusted)
-    except OSError as error:
-        raise InputError(f"Cannot read the certificate {trusted}: {error.strerror}. Check SWEEP_CA.") from None
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-    context.check_hostname = own_certificate is None
-    return httpx.Client(trust_env=not is_local, verify=context, limits=httpx.Limits(keepalive_expiry=20))
+def _trust_in(address: Address) -> tls.Trust:
+    """Return how to verify this state folder's own controller."""
+    return tls.Trust(is_local=True, pin=address.pin, own_certificate=address.certificate)
 
 
 def _validate_url(url: str) -> str:
@@ -257,7 +282,7 @@ def _validate_url(url: str) -> str:
         parts = urlsplit(url)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
             return url.rstrip("/")
-    raise InputError(f"{url!r} is not a controller's URL. Write it as http://HOST:PORT.")
+    raise InputError(f"{url!r} is not a controller's URL. Use the one that it prints, or https://HOST:PORT.")
 
 
 def _error_answer(response: httpx.Response) -> ErrorAnswer | None:
@@ -274,13 +299,16 @@ def _wrong_version(url: str) -> WrongServer:
     )
 
 
-def _transport_error(error: httpx.HTTPError, url: str) -> SweepError:
+def _transport_error(error: httpx.HTTPError, url: str, trust: tls.Trust) -> SweepError:
     """Return the error to raise when a request got no complete response."""
-    if "CERTIFICATE_VERIFY_FAILED" in str(error):
-        return InputError(
-            f"The certificate of {url} is not trusted ({error}). Set SWEEP_CA to a copy of it, or of its "
-            "authority's, and use a host name that it lists."
-        )
+    if isinstance(error, httpx.ReadError | httpx.RemoteProtocolError):  # The server hung up, or spoke no HTTP.
+        refusal = tls.explain_plain_failure(url, trust)
+    else:
+        refusal = tls.explain_handshake_failure(error, url, trust)
+    if refusal is not None:
+        return refusal
+    if isinstance(error, httpx.ProxyError):
+        return Unreachable(f"The proxy did not connect to {url} ({error}). To go around it, add the host to NO_PROXY.")
     return Unreachable(f"Cannot reach the controller at {url} ({type(error).__name__}).")
 
 

@@ -18,7 +18,8 @@ from isosweep.code.requirements import find_requirements
 from isosweep.code.same_data import LocalData, MissingDataError
 from isosweep.code.shipment import Shipment, make_shipment
 from isosweep.controller import actions
-from isosweep.controller.server import Listen, Server
+from isosweep.controller.listen import Listen
+from isosweep.controller.server import Server
 from isosweep.errors import InputError, SweepError
 from isosweep.operations.background import BackgroundCommand
 from isosweep.protocol.operator_api import Accepted, ActionRequest, Submission
@@ -261,6 +262,9 @@ def _contradicts(options: LaunchOptions, address: Address) -> bool:
     if listen.port and not address.url.endswith(f":{listen.port}"):
         return True
     if listen.host not in (None, "127.0.0.1", "localhost") and address.public_url is None:
+        return True
+    is_encrypted = address.url.startswith("https://")
+    if (listen.no_tls and is_encrypted) or (listen.speaks_tls and not is_encrypted):
         return True
     return listen.certificate is not None and address.certificate is None
 

@@ -12,6 +12,7 @@ from isosweep.operations.background import agent_name, local_agents, start_agent
 from isosweep.operations.follow import SweepFollower
 from isosweep.operations.launch import LaunchedSweep, LaunchOptions, launch_sweep
 from isosweep.protocol.operator_api import Feed
+from isosweep.protocol.pinning import add_pin
 from isosweep.settings import Address, Settings
 from isosweep.sweepfile.schema import Sweep
 
@@ -65,12 +66,12 @@ def print_how_to_attach(address: Address, token: str, display: Display) -> None:
         display.print_line(f"Attach an agent from another terminal:\n  sweep agent --url {address.url}")
         display.print_line("For other machines to attach, start with --host 0.0.0.0.")
         return
-    command = f"SWEEP_TOKEN={token} sweep agent --url {shlex.quote(address.public_url)}"
-    display.print_line(f"Attach another machine:\n  {command}")
-    if address.certificate is None:
-        display.print_warning("this port is not encrypted. Unless you trust the network, use --tls-cert.")
-    else:
+    url = add_pin(address.public_url, address.pin)
+    display.print_line(f"Attach another machine:\n  SWEEP_TOKEN={token} sweep agent --url {shlex.quote(url)}")
+    if address.certificate is not None:
         display.print_line("If that machine does not trust the certificate, copy it there and name it in SWEEP_CA.")
+    elif address.pin is None:
+        display.print_warning("this port is not encrypted. Give agents the URL of a proxy with TLS, or drop --no-tls.")
 
 
 def _announce(settings: Settings, launched: LaunchedSweep, options: LaunchOptions, display: Display) -> None:
@@ -78,7 +79,7 @@ def _announce(settings: Settings, launched: LaunchedSweep, options: LaunchOption
     for line in launched.accepted.notes:
         display.print_line(line)
     if launched.address is None:
-        command = f"SWEEP_TOKEN=... sweep agent --url {settings.url}"
+        command = f"SWEEP_TOKEN=... sweep agent --url {shlex.quote(str(settings.url))}"
         display.print_line(f"Attach a machine with the controller's agent token:\n  {command}")
     else:
         print_how_to_attach(launched.address, settings.stored_token("agent"), display)

@@ -8,7 +8,7 @@ from typing import Any
 from isobatch import UsageError
 from isobatch.units import parse_bytes
 from isosweep import program_python
-from isosweep.controller.server import Listen
+from isosweep.controller.listen import Listen
 from isosweep.environment import variables_set
 from isosweep.errors import InputError
 from isosweep.operations.launch import LaunchOptions
@@ -39,6 +39,7 @@ def launch(
     host: str | None = None,
     tls_cert: str | Path | None = None,
     tls_key: str | Path | None = None,
+    no_tls: bool = False,
     db: str | Path | None = None,
     detach: bool | None = None,
 ) -> Sweep:
@@ -63,7 +64,7 @@ def launch(
     overrides = {"program": program, "recipe": recipe, "name": name, "run_cap": run_cap, "ship_code": ship_code}
     limits = [memory_limit] if isinstance(memory_limit, int | float | str) else memory_limit or ()
     options = LaunchOptions(
-        Listen(host, port, Path(tls_cert) if tls_cert else None, Path(tls_key) if tls_key else None),
+        Listen(host, port, Path(tls_cert) if tls_cert else None, Path(tls_key) if tls_key else None, no_tls),
         None if db is None else str(db),
         new=new,
         detach=agents == 0 if detach is None else detach,

@@ -14,7 +14,7 @@ import pytest
 from sqlalchemy import Engine, event
 
 from isosweep.client.connection import Unreachable
-from isosweep.controller.server import Listen
+from isosweep.controller.listen import Listen
 from isosweep.errors import InputError
 from isosweep.protocol.operator_api import Submission
 from isosweep.storage.code_store import CodeStore

@@ -11,7 +11,7 @@ import pytest
 from isobatch import PROTOCOL
 from isosweep.client.agent_client import AgentClient
 from isosweep.client.operator_client import OperatorClient
-from isosweep.controller.server import Listen
+from isosweep.controller.listen import Listen
 from isosweep.errors import InputError
 from isosweep.protocol.records import CLIENT_HEADER
 from isosweep.settings import Settings

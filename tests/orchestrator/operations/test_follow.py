@@ -2,7 +2,7 @@
 
 import pytest
 
-from isosweep.controller.server import Listen
+from isosweep.controller.listen import Listen
 from isosweep.errors import SweepError
 from isosweep.operations.background import BackgroundCommand
 from isosweep.operations.control import apply_action

@@ -2,7 +2,7 @@
 
 import pytest
 
-from isosweep.controller.server import Listen
+from isosweep.controller.listen import Listen
 from isosweep.errors import InputError
 from isosweep.operations.control import apply_action
 from isosweep.operations.launch import LaunchOptions, launch_sweep
@@ -55,3 +55,20 @@ def test_local_agents_get_one_memory_limit_for_all_or_one_each(agents, given, ex
 def test_memory_limits_that_do_not_match_the_agents_are_refused(agents, given):
     with pytest.raises(InputError, match="once for each"):
         LaunchOptions(Listen(), agents=agents, memory_limits=given)
+
+
+@pytest.mark.parametrize("no_tls", [False, True])
+def test_a_launch_does_not_join_a_controller_that_differs_in_tls(settings, no_tls):
+    same, other = (LaunchOptions(Listen("0.0.0.0", port=0, no_tls=flag)) for flag in (no_tls, not no_tls))
+    with launch_sweep(settings, sweep(), same, print) as first:
+        assert first.address.url.startswith("http://" if no_tls else "https://")
+        with launch_sweep(settings, sweep(name="t"), same, print) as second:
+            assert second.server is None
+        with pytest.raises(InputError, match="does not match --host"), launch_sweep(settings, sweep(), other, print):
+            pass
+
+
+@pytest.mark.parametrize("file", ["certificate", "key"])
+def test_no_tls_with_a_certificate_or_a_key_is_refused(file, tmp_path):
+    with pytest.raises(InputError, match="--no-tls contradicts"):
+        Listen(no_tls=True, **{file: tmp_path / "sweep.pem"})
