@@ -1,11 +1,17 @@
 # One image for the controller and the agents. From the repository's root: docker build -f docker/Dockerfile -t isosweep .
 # PyPI's torch brings its own CUDA libraries, so the host needs only NVIDIA's driver and container toolkit.
+# The default torch is a CUDA 13 build, which needs driver 580 and has no kernels below sm_75, so none for a V100.
+# To choose another, give pip's arguments for it, as in: --build-arg TORCH=torch==2.8.0
 FROM python:3.11-slim-bookworm
 
 # g++ is for torch.compile.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ git tini \
     && rm -rf /var/lib/apt/lists/*
+
+# The later steps keep this torch.
+ARG TORCH=torch
+RUN pip install --no-cache-dir $TORCH
 
 # The dependencies alone, so that a change to the code reuses this layer.
 COPY pyproject.toml /src/
@@ -20,7 +26,8 @@ COPY sweeps/hubert.yaml /src/sweeps/
 RUN pip install --no-cache-dir --no-deps /src \
     && useradd --uid 1000 --create-home sweep \
     && install --directory --owner sweep --mode 755 /work /home/sweep/.cache \
-    && install --directory --owner sweep --mode 700 /var/lib/isosweep
+    && install --directory --owner sweep --mode 700 /var/lib/isosweep \
+    && install --directory --owner sweep --mode 755 /var/lib/isosweep/certificate
 COPY --chown=sweep sweeps /work
 
 # Some Kubernetes services mount NVIDIA's driver under /usr/local/nvidia, and leave the paths to the image.

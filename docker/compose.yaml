@@ -13,12 +13,15 @@ x-agent: &agent
   command: [agent]
   environment:
     <<: *wandb
-    SWEEP_URL: http://controller:7711
+    SWEEP_URL: https://controller:7711
+    SWEEP_CA: /var/lib/isosweep/certificate/controller.pem
     SWEEP_TOKEN: ${SWEEP_AGENT_TOKEN:?Put a random one in docker/.env}
   volumes:
     - ${SWEEP_PROJECT:-../sweeps}:/work  # not this folder or one above it, since .env has the operator's token
     - cache:/home/sweep/.cache
-  depends_on: [controller]
+    - certificate:/var/lib/isosweep/certificate:ro
+  depends_on:
+    controller: {condition: service_healthy}  # it has written its certificate by then
   shm_size: 8gb  # loader workers pass batches through it
   stop_grace_period: 330s  # an agent takes up to 300 s to checkpoint its trials and hand them back
 
@@ -51,6 +54,7 @@ services:
       - 127.0.0.1:7711:7711
     volumes:
       - state:/var/lib/isosweep
+      - certificate:/var/lib/isosweep/certificate  # shared with the agents; the key is not in it
       - ${SWEEP_PROJECT:-../sweeps}:/work:ro  # for `sweep launch` in this container
     networks: [default, storage]
     depends_on:
@@ -75,5 +79,6 @@ networks:
 
 volumes:
   cache:
+  certificate:
   database:
   state:

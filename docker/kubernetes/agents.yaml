@@ -23,7 +23,8 @@ spec:
           image: isosweep
           args: [agent, --cpus, "4"]
           env:
-            - {name: SWEEP_URL, value: "http://isosweep-controller:7711"}
+            - {name: SWEEP_URL, value: "https://isosweep-controller:7711"}
+            - {name: SWEEP_CA, value: /etc/isosweep/controller.pem}
             - name: SWEEP_TOKEN
               valueFrom:
                 secretKeyRef: {name: isosweep, key: agent-token}
@@ -48,6 +49,9 @@ spec:
             limits: {nvidia.com/gpu: 1}
           volumeMounts:
             - {name: shared-memory, mountPath: /dev/shm}  # loader workers pass batches through it
+            - {name: certificate, mountPath: /etc/isosweep, readOnly: true}
       volumes:
+        - name: certificate  # pods wait for it; docs/containers.md has the command that copies it from the controller
+          configMap: {name: isosweep-certificate}
         - name: shared-memory
           emptyDir: {medium: Memory, sizeLimit: 8Gi}

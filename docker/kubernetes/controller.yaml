@@ -5,7 +5,7 @@ metadata:
 spec:
   selector: {app: isosweep-controller}
   ports:
-    - {name: http, port: 7711}
+    - {name: https, port: 7711}
 ---
 apiVersion: apps/v1
 kind: StatefulSet
@@ -42,14 +42,14 @@ spec:
               valueFrom:
                 secretKeyRef: {name: isosweep, key: wandb-api-key, optional: true}
           ports:
-            - {name: http, containerPort: 7711}
+            - {name: https, containerPort: 7711}
           startupProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {path: /healthz, port: https, scheme: HTTPS}
             periodSeconds: 5
             failureThreshold: 60
           # Not /healthz, which fails while the database is down. Heartbeats must arrive then, and it mends itself.
           readinessProbe:
-            tcpSocket: {port: http}
+            tcpSocket: {port: https}
           livenessProbe:
             exec:
               command: [sweep, health]
@@ -64,7 +64,7 @@ spec:
             - {name: state, mountPath: /var/lib/isosweep}
   volumeClaimTemplates:
     - metadata:
-        name: state  # checkpoints and logs
+        name: state  # checkpoints, logs and the TLS key
       spec:
         accessModes: [ReadWriteOnce]
         resources:

@@ -108,12 +108,13 @@ def test_ctrl_c_on_rays_driver_hands_the_trials_back_and_agents_with_no_room_hol
 @pytest.mark.long
 @pytest.mark.xdist_group("ray")  # Ray finds any other cluster on the machine.
 def test_agents_are_posted_from_inside_a_submitted_ray_job(shell, ray):
-    launch, token = launched(shell)
+    launch, token = launched(shell, "--host=0.0.0.0")
+    port_and_pin = re.search(r"https://\S+:(\d+/sha256=\w+)", launch.output)[1]
     (shell.folder / "hold").unlink()
     ray.node("--num-cpus=1", takes_jobs=True)
     (project := shell.folder / "project").mkdir()
     shutil.copy(shell.folder / "toy.py", project)
-    variables = {"SWEEP_URL": re.search(r"http://\S+\d", launch.output)[0], "SWEEP_TOKEN": token}
+    variables = {"SWEEP_URL": f"https://localhost:{port_and_pin}", "SWEEP_TOKEN": token}
     job = [f"--working-dir={project}", f"--runtime-env-json={json.dumps({'env_vars': variables})}"]
     output = ray.run(
         "ray", "job", "submit", "--address=http://127.0.0.1:8265", *job, "--", "sweep", "agent", "--on=ray"
@@ -125,9 +126,10 @@ def test_agents_are_posted_from_inside_a_submitted_ray_job(shell, ray):
 
 @pytest.mark.parametrize("warning", ["USR2", "TERM"])
 def test_a_signalled_slurm_job_checkpoints_hands_back_and_requeues(shell, slurm, warning):
-    launch, token = launched(shell)
+    launch, token = launched(shell, "--host=0.0.0.0")
+    port_and_pin = re.search(r"https://\S+:(\d+/sha256=\w+)", launch.output)[1]
     operators = (shell.home / "operator.token").read_text()
-    own = {"SWEEP_TOKEN": operators, "SWEEP_URL": re.search(r"http://\S+\d", launch.output)[0]}
+    own = {"SWEEP_TOKEN": operators, "SWEEP_URL": f"https://localhost:{port_and_pin}"}
     job = re.search(r"job (\d+)", shell.run("agent", "--on=slurm", "--time=20m", "--partition=main", env=own).stdout)[1]
     saved(shell, 1)
     assert_unseen(token)

@@ -22,6 +22,8 @@ pytestmark = pytest.mark.service
 
 DOCKER = REPOSITORY / "docker"
 DOCKERFILE = (DOCKER / "Dockerfile").read_text()
+IMAGES_HOME = Path(re.search(r"SWEEP_HOME=(\S+)", DOCKERFILE)[1])
+CERTIFICATE = Path("certificate/controller.pem")
 
 
 def instruction(name):
@@ -45,6 +47,10 @@ def from_compose(folder, password, tokens):
     given = {"POSTGRES_PASSWORD": password, "SWEEP_AGENT_TOKEN": tokens[0], "SWEEP_OPERATOR_TOKEN": tokens[1]}
     services = YAML(typ="safe").load(compose_config(folder, "cpu", **given).stdout)["services"]
     chosen = (services["controller"], services["cpu-agent"])
+    certificate = Path(services["cpu-agent"]["environment"]["SWEEP_CA"])
+    assert certificate == IMAGES_HOME / CERTIFICATE and f"--owner sweep --mode 755 {certificate.parent}" in DOCKERFILE
+    for service, mode in zip(chosen, ("rw", "ro"), strict=True):
+        assert f"certificate:{certificate.parent}:{mode}" in service["volumes"]
     return [(each["command"], each["environment"], instruction("HEALTHCHECK")) for each in chosen]
 
 
@@ -58,24 +64,29 @@ def from_kubernetes(folder, password, tokens):
         return {e["name"]: e.get("value") or secret[e["valueFrom"]["secretKeyRef"]["key"]] for e in container["env"]}
 
     chosen = (by_name["controller"], by_name["agent"])
+    assert by_name["controller"]["startupProbe"]["httpGet"]["scheme"] == "HTTPS"
+    (mount,) = [mount for mount in by_name["agent"]["volumeMounts"] if mount["name"] == "certificate"]
+    assert environment(by_name["agent"])["SWEEP_CA"] == f"{mount['mountPath']}/{CERTIFICATE.name}"
+    assert f"cat {IMAGES_HOME / CERTIFICATE}" in (REPOSITORY / "docs" / "containers.md").read_text()
     return [(each["args"], environment(each), each["livenessProbe"]["exec"]["command"]) for each in chosen]
 
 
 @pytest.mark.parametrize("read", [from_compose, pytest.param(from_kubernetes, marks=pytest.mark.long)])
 def test_the_containers_commands_run_a_sweep_on_postgresql_and_survive_a_stop(read, shell, postgres):
-    """Only the addresses are changed, to loopback, and the state folders."""
+    """Only the paths are changed, and the names of hosts, to a form of 127.0.0.1 that the certificate does not list."""
     tokens, database = [secrets.token_hex(16) for _ in range(2)], postgres.new_database().partition("@")[2]
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = str(listener.getsockname()[1])
 
     def local(text):
         text = re.sub(r"@[\w-]*database/sweeps", f"@{database}", text).replace("7711", port)
-        return re.sub(r"0\.0\.0\.0|(?<=//)[\w-]*controller", "127.0.0.1", text)
+        text = re.sub(rf"^/.*/{CERTIFICATE.name}$", str(shell.folder / "controller" / CERTIFICATE), text)
+        return re.sub(r"0\.0\.0\.0|(?<=//)[\w-]*controller", "127.1", text)
 
     def container(name, arguments, environment, check):
         assert instruction("ENTRYPOINT")[-1] == check[0] == "sweep"
         env = {key: local(value) for key, value in environment.items() if value is not None}
-        env["SWEEP_HOME"] = str(shell.folder / name)
+        env |= {"SWEEP_HOME": str(shell.folder / name), "no_proxy": "*"}
         shell.run(*check[1:], env=env, status=1)
         started = shell.start(*map(local, arguments), env=env)
         started.wait_for("listening" if name == "controller" else "is ready")
@@ -92,7 +103,8 @@ def test_the_containers_commands_run_a_sweep_on_postgresql_and_survive_a_stop(re
     (shell.folder / "hold").unlink()
     agent.wait()
     container("second", *for_agent)
-    operator = {"SWEEP_URL": f"http://127.0.0.1:{port}", "SWEEP_TOKEN": tokens[1]}
+    pin = re.search(r"listening on https://\S+(/sha256=\w+)", controller.output)[1]
+    operator = {"SWEEP_URL": f"https://127.0.0.1:{port}{pin}", "SWEEP_TOKEN": tokens[1]}
     eventually(lambda: shell.json("status", env=operator)["state"] == "finished")
     assert [(t["state"], t["attempts"]) for t in shell.json("trials", env=inside)] == [("complete", 2), ("complete", 1)]
     assert "operator's token" in shell.run("pause", env=operator | {"SWEEP_TOKEN": tokens[0]}, status=2).stderr
