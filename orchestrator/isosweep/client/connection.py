@@ -170,7 +170,7 @@ class Connection:
         options.setdefault("timeout", httpx.Timeout(wait + _RESPONSE_SECONDS, connect=5))
         with self._translating_errors(url, trust):
             http = self._http_client(url, trust)
-            self._confirm_plain_http(http, url, trust)
+            self._confirm_plain_http(http, url, trust, options["timeout"])
             with http.stream(method, f"{url}/v1/{path}", headers=headers, params=query, **options) as response:
                 has_failed = response.status_code >= 300
                 if has_failed:
@@ -199,7 +199,7 @@ class Connection:
                     raise WrongServer(str(error)) from None
             raise error from None
 
-    def _confirm_plain_http(self, http: httpx.Client, url: str, trust: tls.Trust) -> None:
+    def _confirm_plain_http(self, http: httpx.Client, url: str, trust: tls.Trust, timeout: httpx.Timeout) -> None:
         """Before the token crosses a network unencrypted, ask without it whether a controller speaks plain HTTP there.
 
         A port that speaks TLS could not read the token, but anyone on the way could.
@@ -207,9 +207,11 @@ class Connection:
         parts = urlsplit(url)
         if self._is_plain_http_confirmed or parts.scheme == "https" or is_loopback(parts.hostname or ""):
             return
-        response = http.get(f"{url}/v1/ping", timeout=httpx.Timeout(_RESPONSE_SECONDS, connect=5))
+        response = http.get(f"{url}/v1/ping", timeout=timeout)
         if response.is_success or not self._is_from_controller(response):
-            raise tls.explain_plain_failure(url, trust) or _proxy_error(response, url)
+            # On first contact, this may be a proxy's way to say that the port behind it speaks TLS.
+            refusal = None if self._has_been_answered else tls.explain_plain_failure(url, trust)
+            raise refusal or _proxy_error(response, url)
         self._is_plain_http_confirmed = True
 
     def _is_from_controller(self, response: httpx.Response) -> bool:
