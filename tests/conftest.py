@@ -78,6 +78,7 @@ def label_cache(tmp_path_factory):
     """One cache for all workers of the run, which also makes them race for it."""
     base = tmp_path_factory.getbasetemp()
     os.environ["ISOBATCH_CACHE"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
+    os.environ["KF_RULE_CACHE_DIR"] = f"{os.environ['ISOBATCH_CACHE']}-scanner"  # Each shell has a new home folder.
 
 
 @pytest.fixture(autouse=True)

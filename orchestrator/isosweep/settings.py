@@ -1,7 +1,6 @@
 """Reads the SWEEP_* variables and this machine's state folder, and keeps the secrets in them out of any text."""
 
 import ipaddress
-import netrc
 import os
 import re
 import secrets
@@ -16,15 +15,14 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from isosweep.errors import InputError
 from isosweep.files import atomic_write
+from isosweep.known_secrets import TOKEN_VARIABLES, find_secrets
 from isosweep.state_dir import find_state_dir
 
 Role = Literal["operator", "agent"]
 """Who calls a controller: a command such as `sweep launch`, or an agent. Each has a token of its own."""
 
-_TOKEN_VARIABLES = ("SWEEP_TOKEN", "SWEEP_AGENT_TOKEN", "SWEEP_OPERATOR_TOKEN")
-SECRETS = (*_TOKEN_VARIABLES, "SWEEP_DB")
+SECRETS = (*TOKEN_VARIABLES, "SWEEP_DB")
 """The variables that neither trials nor a cluster inherit."""
-_REDACTED_VARIABLES = (*_TOKEN_VARIABLES, "WANDB_API_KEY", "PGPASSWORD", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _PASSWORD_IN_URL = re.compile(r"(://[^\s/:@]{0,200}:)[^\s/@]{1,200}(?=@)")
 _MIN_SECRET_LENGTH = 6
 """The length below which a secret is not hidden, since that would garble ordinary words."""
@@ -217,21 +215,10 @@ def is_loopback(host: str) -> bool:
 
 def redacted(text: str) -> str:
     """Return the text with `***` for each token, password and key, so that it can be shown, stored or sent."""
-    for secret in _known_secrets():
-        text = text.replace(secret, "***")
+    for secret in sorted(find_secrets(find_state_dir()), key=lambda secret: len(secret.value), reverse=True):
+        if len(secret.value) >= _MIN_SECRET_LENGTH and (secret.is_sure or secret.is_distinctive):
+            text = text.replace(secret.value, "***")
     return _PASSWORD_IN_URL.sub(r"\1***", text)
-
-
-def _known_secrets() -> list[str]:
-    """Return the secrets in this process's variables, in the user's .netrc and in the state folder."""
-    found = [os.environ.get(name, "") for name in _REDACTED_VARIABLES]
-    with suppress(OSError, netrc.NetrcParseError):
-        netrc_file = Path(os.environ.get("NETRC") or "~/.netrc").expanduser()
-        found += [password for _login, _account, password in netrc.netrc(netrc_file).hosts.values()]
-    with suppress(OSError):
-        found += [path.read_text() for path in Settings.load().home.glob("*.token")]
-    stripped = [secret.strip() for secret in found if secret]
-    return [secret for secret in stripped if len(secret) >= _MIN_SECRET_LENGTH]
 
 
 def _require_writable(folder: Path) -> None:

@@ -21,7 +21,7 @@ def _programs():
 
 
 class Postgres:
-    password = "hunter2-of-the-database"
+    password = "hunter2-of-the-database"  # kingfisher:ignore
 
     @staticmethod
     def is_installed():

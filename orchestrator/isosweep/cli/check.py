@@ -38,6 +38,8 @@ def check(
 ) -> None:
     """Validate a sweep file, and show what it would try."""
     from isosweep.code.checks import code_warnings
+    from isosweep.code.shipment import make_shipment
+    from isosweep.state_dir import find_state_dir
     from isosweep.sweepfile.budget import share_trials
     from isosweep.sweepfile.loader import load
 
@@ -47,14 +49,9 @@ def check(
     if sweep.method == "grid" and sweep.grid is not None:
         samples = min(samples, sweep.grid.count, sweep.run_cap or samples)
     sampled_params = [sweep.sample(number) for number in range(samples)]
-    shipment = None
-    if sweep.ship_code:
-        from isosweep.code.shipment import make_shipment
-        from isosweep.settings import Settings
-
-        shipment = make_shipment(sweep, None, Settings.load().home)
+    shipment = make_shipment(sweep, None, find_state_dir().absolute())
     if as_json:
-        shipped = {"shipped": sorted(shipment.project.files), "left_out": shipment.project.left_out} if shipment else {}
+        shipped = {"shipped": sorted(shipment.project.files), "left_out": shipment.project.reasons} if shipment else {}
         output.print_json({"warnings": warnings, "samples": sampled_params, **shipped})
         return
 

@@ -3,18 +3,21 @@
 import dis
 import inspect
 import io
+import os
 import pickle
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
 from isosweep.code import source_files
+from isosweep.code.function_secrets import PickleContents, refuse_secrets
 from isosweep.code.python_environment import inspect_python
+from isosweep.code.secret_values import SecretValues
 from isosweep.errors import InputError
 from isosweep.protocol.records import MAX_CODE_BYTES
 from isosweep.sweepfile.command import FUNCTION_MODULE
@@ -48,42 +51,68 @@ def sweep_keys(function: Callable[..., Any], has_budget: bool) -> dict[str, Any]
     }
 
 
-def pickle_function(function: Callable[..., Any], is_project_shipped: bool) -> PickledFunction:
-    """Pickle the function with all that it refers to in the user's own modules, unless those are shipped as files."""
+def pickle_function(function: Callable[..., Any], is_project_shipped: bool, secrets: SecretValues) -> PickledFunction:
+    """Pickle the function with all that it refers to in the user's own modules, unless those are shipped as files.
+
+    Raises `InputError` if that cannot be pickled, is too large or holds a secret.
+    """
     by_value = _own_modules(is_project_shipped)
-    stream = io.BytesIO()
-    pickler = _Pickler(stream)
     for module in by_value:
         cloudpickle.register_pickle_by_value(module)
     try:
-        pickler.dump(function)
-    except (pickle.PicklingError, TypeError, ValueError, RuntimeError, AttributeError) as error:
-        raise InputError(
-            f"The function cannot be sent to the agents, since something that it uses cannot be pickled: {error}. "
-            "Create open files, connections and W&B runs inside the function."
-        ) from None
+        pickler = _Pickler()
+        pickled = pickler.pickle(function)
+        _require_small(pickled.content)
+        refuse_secrets(pickled, secrets, lambda variable: _Pickler().pickle(variable))
     finally:
         for module in by_value:
             cloudpickle.unregister_pickle_by_value(module)
-    if stream.tell() > MAX_CODE_BYTES:
+    modules = sorted(pickler.modules - {"__main__", *(module.__name__ for module in by_value)})
+    files = {f"{FUNCTION_MODULE}.pkl": pickled.content, f"{FUNCTION_MODULE}.py": _module_source(modules).encode()}
+    return PickledFunction(files, modules, sorted(pickler.inner_imports))
+
+
+def _require_small(content: bytes) -> None:
+    if len(content) > MAX_CODE_BYTES:
         raise InputError(
             f"The function refers to more than {MAX_CODE_BYTES // 2**20} MiB of variables. Load large data and models "
             "inside it."
         )
-    modules = sorted(pickler.modules - {"__main__", *(module.__name__ for module in by_value)})
-    files = {f"{FUNCTION_MODULE}.pkl": stream.getvalue(), f"{FUNCTION_MODULE}.py": _module_source(modules).encode()}
-    return PickledFunction(files, modules, sorted(pickler.inner_imports))
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles as cloudpickle does, and notes the modules of the classes and functions that it meets."""
+    """Pickles one value as cloudpickle does, and notes the modules, the functions and the texts that it meets.
 
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
+    `os.environ` is pickled by its name, so that it becomes the agent's environment.
+    """
+
+    def __init__(self) -> None:
+        self._stream = io.BytesIO()
+        super().__init__(self._stream)
+        self._contents = PickleContents()
         self.modules: set[str] = set()
         self.inner_imports: set[str] = set()
 
+    def pickle(self, value: Any) -> PickleContents:
+        """Return the value's pickle. Raises `InputError` if it has none."""
+        try:
+            self.dump(value)
+        except (pickle.PicklingError, TypeError, ValueError, RuntimeError, AttributeError) as error:
+            raise InputError(
+                "The function cannot be sent to the agents, since something that it uses cannot be pickled: "
+                f"{error}. Create open files, connections and W&B runs inside the function."
+            ) from None
+        self._contents.content = self._stream.getvalue()
+        return self._contents
+
+    def persistent_id(self, value: Any) -> None:
+        """Note the value's texts. Unlike `reducer_override`, this is called for strings and dicts too."""
+        self._contents.note(value)
+
     def reducer_override(self, value: Any) -> Any:
+        for attribute in ("environ", "environb"):
+            if value is getattr(os, attribute):
+                return getattr, (os, attribute)
         if isinstance(value, CodeType):  # Only a function that is pickled by value has its code pickled.
             self.inner_imports.update(_imports_in(value))
         name = value.__name__ if isinstance(value, ModuleType) else None
@@ -91,7 +120,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             name = value.__module__
         if name in sys.modules and getattr(sys.modules.get(_top_level(name)), "__spec__", None):
             self.modules.add(name)
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        if isinstance(value, FunctionType) and reduced is not NotImplemented:
+            self._contents.functions.append(value)
+        return reduced
 
 
 def _can_call(signature: inspect.Signature, *arguments: Any) -> bool:

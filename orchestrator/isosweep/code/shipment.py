@@ -14,6 +14,7 @@ from isosweep.code.imports import module_file
 from isosweep.code.pickling import pickle_function
 from isosweep.code.project_files import ProjectFiles, TooLargeError, choose_files
 from isosweep.code.requirements import Requirements, find_requirements
+from isosweep.code.secret_values import SecretValues, refuse_secrets_in_sweep
 from isosweep.errors import InputError
 from isosweep.protocol.records import MAX_ARCHIVE_BYTES, Code, Imports
 from isosweep.sweepfile.schema import Sweep
@@ -45,19 +46,24 @@ class Shipment:
         return kept
 
 
-def make_shipment(sweep: Sweep, function: Callable[..., Any] | None, state_dir: Path) -> Shipment | None:
+def make_shipment(
+    sweep: Sweep, function: Callable[..., Any] | None, state_dir: Path, database: str | None = None
+) -> Shipment | None:
     """Pack the project, the function or both. Returns None if the sweep ships neither.
 
-    Raises `InputError` if that is too large, or if the sweep needs a file that is left out.
+    Raises `InputError` if that is too large, if the sweep needs a file that is left out, or if the sweep itself or the
+    function holds a secret, such as the password in the `database` URL.
     """
+    secrets = SecretValues.of_launcher(state_dir, database)
+    refuse_secrets_in_sweep(sweep, secrets)
     if not sweep.ship_code and function is None:
         return None
-    project = _choose_files(sweep, state_dir) if sweep.ship_code else ProjectFiles()
+    project = _choose_files(sweep, state_dir, secrets) if sweep.ship_code else ProjectFiles()
     files: dict[str, Path | bytes] = dict(project.files)
     modules = sweep.modules
     optional_modules: list[str] = []
     if function is not None:
-        pickled = pickle_function(function, sweep.ship_code)
+        pickled = pickle_function(function, sweep.ship_code, secrets)
         files |= pickled.files
         modules = [*modules, *pickled.modules]
         optional_modules = pickled.inner_imports
@@ -82,7 +88,7 @@ def make_shipment(sweep: Sweep, function: Callable[..., Any] | None, state_dir: 
     return Shipment(content, manifest, project, requirements.imports)
 
 
-def _choose_files(sweep: Sweep, state_dir: Path) -> ProjectFiles:
+def _choose_files(sweep: Sweep, state_dir: Path, secrets: SecretValues) -> ProjectFiles:
     """Return the project's files. If they are too large, try again without those under `same_data`."""
     for path in sweep.same_data:
         if ".." in Path(path).parts and not Path(path).is_absolute():
@@ -91,11 +97,11 @@ def _choose_files(sweep: Sweep, state_dir: Path) -> ProjectFiles:
                 "path or ${envvar:NAME}, in the code too, or make a link to the data inside this folder."
             )
     try:
-        return choose_files(state_dir)
+        return choose_files(state_dir, secrets)
     except TooLargeError:
         if not sweep.same_data:
             raise
-        return choose_files(state_dir, data_paths=[Path(path) for path in sweep.same_data])
+        return choose_files(state_dir, secrets, data_paths=[Path(path) for path in sweep.same_data])
 
 
 def _require_shipped(sweep: Sweep, requirements: Requirements, project: ProjectFiles) -> None:
@@ -116,4 +122,7 @@ def _require_shipped(sweep: Sweep, requirements: Requirements, project: ProjectF
                 f"Trials need {name}, but it is not shipped, because {project.left_out[name]}. Read a secret from an "
                 "environment variable, and put a file itself in place of a link."
             )
-        raise InputError(f"Trials need {name}, but git ignores it, so it is not shipped. Run: git add --force {name}")
+        raise InputError(
+            f"Trials need {name}, but it is ignored, so it is not shipped. Take it out of .gitignore, or run: "
+            f"git add --force {name}"
+        )

@@ -145,7 +145,7 @@ def _pack_code(
     settings: Settings, sweep: Sweep, options: LaunchOptions, on_note: Callable[[str], None]
 ) -> Shipment | None:
     """Pack what the sweep ships, and list it."""
-    shipment = make_shipment(sweep, options.function, settings.home)
+    shipment = make_shipment(sweep, options.function, settings.home, options.database)
     if shipment is None:
         return None
     if sweep.ship_code:

@@ -31,7 +31,7 @@ def test_a_released_posting_json_still_loads_with_every_value():
     config = RemoteAgentConfig.model_validate_json(RELEASED_CONFIG)
     assert config.limits == DeviceLimits("cpu", 2, 1024, 8.0, (1, 2), 3, 4)
     assert config.terms == AgentOptions(count=5, exit_when_done=True, ignore_code=True, max_idle=120)
-    assert json.loads(config.model_dump_json()) == json.loads(RELEASED_CONFIG)
+    assert json.loads(config.model_dump_json(exclude={"terms": {"python"}})) == json.loads(RELEASED_CONFIG)
 
 
 def test_a_dry_run_prints_the_script_with_no_secret_and_submits_nothing(shell):

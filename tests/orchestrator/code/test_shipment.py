@@ -117,7 +117,7 @@ def test_what_trials_write_in_a_copy_stays_for_their_sweep_and_reaches_no_other(
 
 def test_a_needed_file_that_is_not_shipped_stops_the_launch(project, state):
     write(project, {"train.py": "import local", "local.py": f"API_KEY = '{'1f' * 20}'"})
-    with pytest.raises(InputError, match=r"Trials need local.py.*line 1 looks like a secret"):
+    with pytest.raises(InputError, match=r"Trials need local.py.*line 1 seems to hold a key"):
         ship(state)
     git(write(project, {".gitignore": "local.py"}), "init")
     with pytest.raises(InputError, match=r"git add --force local.py"):
