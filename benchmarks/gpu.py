@@ -23,7 +23,6 @@ from isobatch.memory import CudaMemory
 from isobatch.offload.offloader import Offloader
 from isobatch.randomness.draws import Draws
 from isobatch.recipes.hubert import build
-from isobatch.recipes.hubert.network.weights import stock_model
 from roofline import Roofline
 
 IS_SIMULATED = "SIMULATED_GPUS" in os.environ
@@ -121,7 +120,7 @@ def compare_hubert(clusters):
 
     optimizer = module.cuda().configure_optimizers()["optimizer"]
     ours, our_bytes = cost(partial(hubert.update, module, optimizer, partial(in_bf16, module.training_step, batch, 0)))
-    stock = stock_model(module.config.model, clusters)
+    stock = hubert.stock_model(module.config.model, clusters)
     del module, optimizer
     gc.collect()
     optimizer = torch.optim.AdamW(stock.cuda().parameters(), 5e-4)

@@ -8,7 +8,9 @@ in both, so that every update does the same work. Memory is the peak of live ten
 import argparse
 import gc
 import statistics
+import sys
 import time
+from pathlib import Path
 
 import lightning
 import numpy as np
@@ -23,7 +25,10 @@ from isobatch.recipes.hubert import build
 from isobatch.recipes.hubert.batch import SpeechBatch
 from isobatch.recipes.hubert.corpus.audio import samples_in
 from isobatch.recipes.hubert.data import span_mask
-from isobatch.recipes.hubert.network.weights import stock_model
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from support.stock_hubert import stock_model
 
 CASES = {
     "small": ({"size": "small"}, 100, 40),

@@ -16,8 +16,8 @@ import sklearn.cluster  # noqa: F401, as its import would count towards the smal
 from common import begin
 from isobatch.recipes.hubert.config import DataConfig
 from isobatch.recipes.hubert.corpus.cache import load_corpus
-from isobatch.recipes.hubert.corpus.datasets import write_synthetic_corpus
 from isobatch.recipes.hubert.corpus.manifests import AudioSource
+from isobatch.recipes.hubert.corpus.synthetic import write_synthetic_corpus
 
 
 def prepare(root, cache):

@@ -38,7 +38,7 @@ BUILT_IN_RECIPES = {
         function="isobatch.recipes.hubert:build",
         template="hubert.yaml",
         results_version=1,
-        unedited_digest="a18d95459556dcc8",
+        unedited_digest="741c0b1e2709033c",
         preload=(
             "isobatch.recipes.hubert.corpus.cache",
             "isobatch.recipes.hubert.data",

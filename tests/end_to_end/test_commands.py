@@ -74,16 +74,14 @@ def test_the_rate_is_scaled_once_before_the_schedule_and_never_by_world_size(she
 
 
 @pytest.mark.long
-def test_doctor_and_agent_catch_a_misspelt_variable_and_a_broken_torchaudio(shell):
+def test_doctor_and_agent_catch_a_misspelt_variable(shell):
     healthy = shell.json("doctor")
     assert healthy["problems"] == [] and "free of" in healthy["devices"][1] and "no login" in healthy["wandb"][0]
-    (shell.folder / "broken").mkdir()
-    (shell.folder / "broken" / "torchaudio.py").write_text("raise OSError('libc10_cuda.so: cannot open')")
-    env = {"CUDA_AVAILABLE_DEVICES": "0", "PYTHONPATH": str(shell.folder / "broken")}
+    env = {"CUDA_AVAILABLE_DEVICES": "0"}
     agent = shell.start("agent", env=env)
     agent.wait_for("is ready")
     for output in (agent.output, shell.run("doctor", env=env, status=1).stdout):
-        assert "Did you mean CUDA_VISIBLE_DEVICES" in output and "torchaudio cannot load" in output
+        assert "Did you mean CUDA_VISIBLE_DEVICES" in output
 
 
 @pytest.mark.slow

@@ -9,7 +9,6 @@ from pathlib import Path
 import lightning
 import pytest
 import torch
-import torchaudio
 import torchmetrics
 import transformers
 from lightning.pytorch.strategies import SingleDeviceStrategy
@@ -338,22 +337,6 @@ def test_merge_metric_state():
     metric.update(2.0)
     _compat.merge_metric_state(metric, source.metric_state)
     assert metric.compute() == 5
-
-
-# torchaudio
-
-
-def test_wav2vec2_encoder_layer():
-    with torch.device("meta"):
-        model = torchaudio.models.hubert_base()
-    assert type(model.encoder.transformer.layers[0]) is _compat.wav2vec2_encoder_layer()
-
-
-def test_scale_gradient():
-    x = torch.tensor([3.0], requires_grad=True)
-    scaled = _compat.scale_gradient(x, 0.5)
-    scaled.sum().backward()
-    assert (scaled.item(), x.grad.item()) == (3, 0.5)
 
 
 # transformers

@@ -149,6 +149,4 @@ def test_the_core_names_no_other_library_even_for_its_types():
                     names = [node.module] if isinstance(node, ast.ImportFrom) else [each.name for each in node.names]
                     found |= {(name.partition(".")[0], str(path)) for name in names}
     everywhere = {"isobatch", "numpy", "torch", *sys.stdlib_module_names}
-    assert {(library, file) for library, file in found if library not in everywhere} == {
-        ("torchaudio", "_compat/other_libraries.py"),  # It is imported only for the HuBERT recipe.
-    }
+    assert {(library, file) for library, file in found if library not in everywhere} == set()

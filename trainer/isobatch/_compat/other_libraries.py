@@ -1,9 +1,7 @@
-"""Uses the private names of torchmetrics, torchaudio and transformers, and one attribute name of Lightning's."""
+"""Uses the private names of torchmetrics and transformers, and one attribute name of Lightning's."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
-
-from torch import Tensor
 
 HYPERPARAMETERS_ATTRIBUTE = "_hparams"
 """The attribute in which a Lightning module or data module keeps what `hparams` returns."""
@@ -29,24 +27,6 @@ def metric_reductions(metric: Any) -> Any:
 def merge_metric_state(metric: Any, state: dict[str, Any]) -> None:
     """Merge another `metric_state` into the metric's own. The public `merge_state` refuses many metrics."""
     metric._reduce_states(state)
-
-
-# torchaudio
-
-
-def wav2vec2_encoder_layer() -> Any:
-    """Return the class of a transformer layer in torchaudio's wav2vec 2.0 and HuBERT models."""
-    from torchaudio.models.wav2vec2.components import EncoderLayer
-
-    return EncoderLayer
-
-
-def scale_gradient(x: Tensor, factor: float) -> Tensor:
-    """Return a tensor equal to `x`, whose gradient is multiplied by `factor` on its way back to `x`."""
-    from torchaudio.models.wav2vec2.components import GradMultiply
-
-    result: Tensor = GradMultiply.apply(x, factor)
-    return result
 
 
 # transformers

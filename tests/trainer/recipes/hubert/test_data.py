@@ -7,6 +7,7 @@ from torchaudio.models.wav2vec2 import components
 
 from isobatch.recipes.hubert import build
 from isobatch.recipes.hubert.corpus import audio, kmeans
+from isobatch.recipes.hubert.corpus.mfcc import mfcc
 from isobatch.recipes.hubert.data import span_mask
 
 
@@ -15,7 +16,7 @@ def test_a_batch_holds_the_labels_of_its_own_crops():
     centroids = np.load(data.corpus.folder / "centres.npy")
     for batch in data.train_dataloader():
         frames = int(batch.frames[0])
-        found = kmeans.nearest_centroids(kmeans.mfcc(batch.waveforms[0, : audio.samples_in(frames)].numpy()), centroids)
+        found = kmeans.nearest_centroids(mfcc(batch.waveforms[0, : audio.samples_in(frames)].numpy()), centroids)
         labels = batch.labels[0, :frames].numpy()
         assert np.mean(found == labels) > 0.95 > np.mean(found[1:] == labels[:-1])  # differences reach past a crop
 

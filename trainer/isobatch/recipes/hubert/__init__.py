@@ -7,7 +7,6 @@ file's parameters.
 """
 
 from collections.abc import Mapping, Sequence
-from importlib import import_module, metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -46,7 +45,7 @@ def _prepare(config: Mapping[str, Any], downloads: Sequence[str]) -> PreparedDat
     """Fetch the parts of LibriSpeech that `downloads` names, then make the labels unless they are cached."""
     from isobatch.recipes.hubert.corpus.audio import FRAME_RATE
     from isobatch.recipes.hubert.corpus.cache import load_corpus
-    from isobatch.recipes.hubert.corpus.datasets import download_librispeech
+    from isobatch.recipes.hubert.corpus.librispeech import download_librispeech
 
     data_config = parse_config(HubertConfig, config, "hubert").data
     if downloads:
@@ -87,23 +86,10 @@ def _export(checkpoint: Path, target: Path) -> str:
     return f"It is a state dict for:\n  {constructor_call}"
 
 
-def _check_install() -> list[str]:
-    try:
-        import_module("torchaudio")
-    except Exception as error:
-        reason = str(error).splitlines()[0]
-        return [
-            f"torchaudio cannot load beside torch {metadata.version('torch')} ({reason}), so the "
-            "hubert recipe will fail. Install both from one index: pip install --force-reinstall torch torchaudio."
-        ]
-    return []
-
-
 build.hooks = RecipeHooks(  # type: ignore[attr-defined]
     config_model=HubertConfig,
     is_data_param=_is_data_param,
     prepare=_prepare,
     data_fingerprint=_data_fingerprint,
     export=_export,
-    check_install=_check_install,
 )

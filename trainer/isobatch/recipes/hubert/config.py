@@ -8,6 +8,10 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 Rate = Annotated[float, Field(ge=0, lt=1)]
 Count = Annotated[int, Field(gt=0)]
 
+PAPER_EXTRACTOR = ((512, 10, 5), (512, 3, 2), (512, 3, 2), (512, 3, 2), (512, 3, 2), (512, 2, 2), (512, 2, 2))
+_SMALL_EXTRACTOR = ((32, 80, 40), (32, 3, 2), (32, 2, 2), (32, 2, 2))
+"""Its first stride is longer than the paper's, so that a CPU can afford it."""
+
 
 @dataclass(frozen=True)
 class Size:
@@ -21,12 +25,16 @@ class Size:
     lr: float
     is_deep: bool = False
     """Whether the model has no dropout, and normalises before each block and in every layer of the extractor."""
+    extractor: tuple[tuple[int, int, int], ...] = PAPER_EXTRACTOR
+    """Each extractor layer's channels, kernel and stride. Together they see 400 samples and move by 320."""
+    position_kernel: int = 128
+    """The frames that the positional convolution sees."""
     position_groups: int = 16
     """The groups of the positional convolution."""
 
 
 SIZES = {
-    "small": Size(64, 2, 2, 32, 5e-4, position_groups=4),
+    "small": Size(64, 2, 2, 32, 5e-4, extractor=_SMALL_EXTRACTOR, position_kernel=16, position_groups=4),
     "base": Size(768, 12, 12, 256, 5e-4),
     "large": Size(1024, 24, 16, 768, 1.5e-3, is_deep=True),
     "xlarge": Size(1280, 48, 16, 1024, 3e-3, is_deep=True),

@@ -16,7 +16,9 @@ from isobatch.recipes.hubert.batch import SpeechBatch
 from isobatch.recipes.hubert.config import SIZES, HubertConfig
 from isobatch.recipes.hubert.corpus.audio import FRAME_RATE
 from isobatch.recipes.hubert.network import weights
-from isobatch.recipes.hubert.network.encoder import convert_layers, encode, logits
+from isobatch.recipes.hubert.network.encoder import encode, logits
+from isobatch.recipes.hubert.network.initial_weights import initial_model
+from isobatch.recipes.hubert.network.layer import Layer
 from isobatch.transfer import to_device
 
 
@@ -35,15 +37,16 @@ class Hubert(LightningModule):
         self.worst_case_batch = worst_case
         self._baseline_losses = -frequencies.log().float()
         # Checkpoints store these three under their names.
-        self.model = convert_layers(weights.initial_model(config.model, clusters), config.model.compile)
+        self.model = initial_model(config.model, clusters)
         self.train_use = CodebookUse(clusters)
         self.val_use = CodebookUse(clusters)
 
     def setup(self, stage: str) -> None:
         """Keep off the fused attention kernels if the trainer is to key every draw."""
         is_exact = getattr(self.trainer, "randomness", None) == "exact" or keyed.seed_of(self) is not None
-        for layer in self.model.wav2vec2.encoder.transformer.layers:
-            layer.keys_all_dropout = is_exact
+        for module in self.model.modules():
+            if isinstance(module, Layer):
+                module.keys_all_dropout = is_exact
 
     def count_targets(self, batch: SpeechBatch) -> int:
         """Return the number of masked frames, which the loss is a mean over."""

@@ -1,25 +1,15 @@
-"""Tests the features and their clustering."""
+"""Tests the clustering of features."""
 
 import numpy as np
 import pytest
 import torch
-import torchaudio
 
 from isobatch import UsageError
 from isobatch.recipes.hubert import build
 from isobatch.recipes.hubert.corpus import kmeans
-from isobatch.recipes.hubert.network import weights
-from support.hubert import chirp, load_manifest
+from support.hubert import load_manifest
+from support.stock_hubert import stock_model
 from support.training import ours
-
-
-def test_features_are_torchaudios_recipes():
-    samples = (chirp(16000) + np.random.default_rng(0).normal(0, 0.01, 32000)).astype(np.float32)
-    with pytest.warns(UserWarning, match="mel filterbank"):
-        mfcc = torchaudio.transforms.MFCC(n_mfcc=13, melkwargs={"n_fft": 400, "hop_length": 160, "center": False})
-    found = kmeans.mfcc(samples)
-    assert found.shape == (99, 39)
-    np.testing.assert_allclose(found[:, :13], mfcc(torch.from_numpy(samples)).T[::2], atol=1e-2)
 
 
 def test_clusters_fitted_in_chunks_are_as_good_as_a_fit_to_everything(tmp_path, monkeypatch):
@@ -50,7 +40,9 @@ def test_second_iteration_labels_are_clusters_of_the_chosen_layer(write_manifest
     corpus = load_manifest(write_manifests(), teacher=teacher, teacher_layer=2, clusters=20)
     samples = torch.tensor(corpus.train.samples(1))[None]
     centroids = torch.tensor(np.load(corpus.folder / "centres.npy"))
-    layers, _ = weights.load_encoder(tmp_path / "first.ckpt")[0].extract_features(samples)
+    stock = stock_model(module.config.model, 50).eval()
+    stock.load_state_dict(module.model.state_dict())
+    layers, _ = stock.wav2vec2.extract_features(samples)
     agree = [
         torch.cdist(x[0].double(), centroids).argmin(1).tolist() == corpus.train.labels(1).tolist() for x in layers
     ]

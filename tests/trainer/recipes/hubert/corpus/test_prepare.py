@@ -9,6 +9,7 @@ import torch
 
 from isobatch import UsageError
 from isobatch.recipes.hubert.corpus import kmeans, prepare
+from isobatch.recipes.hubert.corpus.mfcc import mfcc
 from support.hubert import (
     chirp,
     clip_names,
@@ -55,8 +56,7 @@ def test_interrupted_preparation_goes_on_where_it_stopped_whatever_the_threads(t
     finally:
         torch.set_num_threads(threads)
     calls = []
-    mfcc = kmeans.mfcc
-    monkeypatch.setattr(kmeans, "mfcc", counted)
+    monkeypatch.setattr(prepare, "mfcc", counted)
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
             load_folder(tmp_path / "audio", cache=str(tmp_path / "two"))

@@ -6,9 +6,10 @@ from torch.nn import functional
 from torch.nn.functional import cross_entropy
 from torchaudio.models.wav2vec2 import components
 
-from isobatch.recipes.hubert.network import dropout, encoder
-from isobatch.recipes.hubert.network.weights import stock_model
+from isobatch.recipes.hubert.network import dropout
+from isobatch.recipes.hubert.network.layer import _compiled_after_attention
 from support.hubert import build_hubert
+from support.stock_hubert import stock_model
 
 NO_DROPOUT = {"dropout": 0, "attention_dropout": 0, "layer_drop": 0}
 pytestmark = pytest.mark.filterwarnings("ignore:You are trying to `self.log")
@@ -106,7 +107,7 @@ def test_compiling_changes_no_gradient():
     plain, data = build_hubert()
     compiled, _ = build_hubert(model={"compile": True})
     found = [gradient(module, module.training_step(ragged_batch(data), 0)) for module in (plain, compiled)]
-    assert relative_error(*found) < 1e-5 and encoder._compiled_after_attention.cache_info().currsize
+    assert relative_error(*found) < 1e-5 and _compiled_after_attention.cache_info().currsize
 
 
 @pytest.mark.parametrize("size", ["small", "base", "large"])

@@ -21,7 +21,7 @@ def test_the_exported_encoder_loads_in_torchaudio_and_gives_our_features(tmp_pat
     with torch.no_grad():
         found, _ = encode(module.eval().model, batch._replace(masked=batch.masked & False), torch.arange(50))
         assert not torch.allclose(stock(batch.waveforms)[0][0], found, atol=0.1)
-        stock.load_state_dict(torch.load(tmp_path / "encoder.pt"))
+        stock.load_state_dict(torch.load(tmp_path / "encoder.pt"), strict=True)
         torch.testing.assert_close(found, stock(batch.waveforms)[0][0], atol=1e-4, rtol=1e-4)
     for source, message in (("best.ckpt", "already exists"), ("missing", "Cannot read")):
         with pytest.raises(UsageError, match=message):

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from isobatch.errors import UsageError
 from isobatch.recipes.hubert.config import DataConfig
-from isobatch.recipes.hubert.corpus import audio, datasets
+from isobatch.recipes.hubert.corpus import audio, synthetic
 from isobatch.recipes.hubert.corpus.manifests import AudioSource, find_sources
 from isobatch.recipes.hubert.corpus.prepare import Preparation
 from isobatch.recipes.progress import with_progress
@@ -38,7 +38,7 @@ def load_corpus(config: DataConfig) -> audio.Corpus:
         log.warning(
             "This audio is synthetic, not speech. For real audio, set data.root to a folder of WAV or FLAC files."
         )
-        root = make_folder_once(cache_dir / "synthetic-v1", datasets.write_synthetic_corpus, "the synthetic corpus")
+        root = make_folder_once(cache_dir / "synthetic-v1", synthetic.write_synthetic_corpus, "the synthetic corpus")
     sources = find_sources(config, root)
     content_digest, file_count = _cached_content_digest(sources, config, cache_dir)
     key_text = json.dumps([content_digest, config.model_dump(include=_KEY_FIELDS)])

@@ -1,23 +1,20 @@
-"""Computes each frame's features, and clusters them into labels with k-means.
+"""Clusters the frames' features into labels with k-means.
 
 The features are MFCCs in HuBERT's first iteration, and a layer of a trained model, the teacher, in the second.
 """
 
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import torchaudio
 from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 from isobatch.errors import UsageError
-from isobatch.recipes.hubert.corpus import audio
+from isobatch.recipes.hubert.network.teacher import layer_output
 from isobatch.recipes.hubert.network.weights import load_encoder
 from isobatch.recipes.progress import with_progress
 
@@ -28,32 +25,6 @@ _CHUNK_FRAMES = 30_000
 """The frames whose features k-means holds in memory at a time, which is ten minutes of audio."""
 _MINI_BATCH_FRAMES = 10_000
 _PASSES = 2
-
-
-def mfcc(samples: NDArray[np.float32]) -> NDArray[np.float64]:
-    """Return each frame's 13 MFCCs, with their first and second differences.
-
-    They are computed in float64, so that machines agree on the labels.
-    """
-    cepstra = _mfcc_transform()(torch.from_numpy(samples).double())
-    deltas = torchaudio.functional.compute_deltas(cepstra)
-    second_deltas = torchaudio.functional.compute_deltas(deltas)
-    at_100_hz = torch.cat([cepstra, deltas, second_deltas]).T
-    return at_100_hz[::2].contiguous().numpy()
-
-
-def mfcc_function() -> FeatureFunction:
-    """Return `mfcc`, made ready for threads. Building its transform changes the warning filters, which they share."""
-    _mfcc_transform()
-    return mfcc
-
-
-@cache
-def _mfcc_transform() -> Any:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "At least one mel filterbank")  # torchaudio's own recipe causes this too.
-        window = {"n_fft": audio.WINDOW, "hop_length": audio.HOP // 2, "center": False}
-        return torchaudio.transforms.MFCC(audio.SAMPLE_RATE, n_mfcc=13, melkwargs=window).double()
 
 
 def teacher_function(checkpoint: Path, layer: int | None) -> FeatureFunction:
@@ -71,9 +42,8 @@ def teacher_function(checkpoint: Path, layer: int | None) -> FeatureFunction:
 
     @torch.inference_mode()
     def compute_features(samples: NDArray[np.float32]) -> NDArray[Any]:
-        waveforms = torch.from_numpy(samples)[None].to(device)
-        layer_outputs, _ = encoder.extract_features(waveforms, None, chosen_layer)
-        features: NDArray[Any] = layer_outputs[-1][0].cpu().numpy()
+        output = layer_output(encoder, torch.from_numpy(samples).to(device), chosen_layer)
+        features: NDArray[Any] = output.cpu().numpy()
         return features
 
     return compute_features

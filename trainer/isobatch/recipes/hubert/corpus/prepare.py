@@ -20,6 +20,7 @@ from isobatch.recipes.hubert.corpus import audio, kmeans
 from isobatch.recipes.hubert.corpus.audio import FRAME_RATE, INDEX_FILE, LABELS_FILE, SKIPPED_FILE, Clips
 from isobatch.recipes.hubert.corpus.clip_table import make_clip_table
 from isobatch.recipes.hubert.corpus.manifests import AudioSource
+from isobatch.recipes.hubert.corpus.mfcc import mfcc
 from isobatch.recipes.progress import parallel_map, with_progress
 
 _SHARD_FRAMES = 100 * FRAME_RATE
@@ -61,7 +62,7 @@ class Preparation:
     def _feature_function(self) -> kmeans.FeatureFunction:
         """Return the function whose output is clustered. Read this before any thread starts."""
         if self._config.teacher is None:
-            return kmeans.mfcc_function()
+            return mfcc
         return kmeans.teacher_function(Path(self._config.teacher).expanduser(), self._config.teacher_layer)
 
     def _load_or_fit_centroids(self) -> NDArray[np.float64]:

@@ -1,1 +1,1 @@
-"""Runs the forward pass over the weights of torchaudio's HuBERT model."""
+"""Defines HuBERT's network: its weights, their initial values and the forward pass."""

@@ -17,18 +17,19 @@ _CPU_BLOCK_ELEMENTS = 2**20
 
 
 def extract_features(extractor: Any, waveforms: Tensor, frames: Tensor) -> Tensor:
-    """Return the output of torchaudio's feature extractor, as rows x frames x channels.
+    """Return the output of the feature extractor, as rows x frames x channels.
 
     What lies past a row's own `frames` is finite, and otherwise arbitrary.
     """
     first, *later_layers = extractor.conv_layers
+    (kernel,), (stride,) = first.conv.kernel_size, first.conv.stride
     rows, samples = waveforms.shape
     frames_with_spare = (samples - WINDOW) // HOP + 2
-    spare_samples = frames_with_spare * HOP + first.kernel_size - first.stride - samples
-    patches = functional.pad(waveforms, (0, spare_samples)).unfold(1, first.kernel_size, first.stride)
+    spare_samples = frames_with_spare * HOP + kernel - stride - samples
+    patches = functional.pad(waveforms, (0, spare_samples)).unfold(1, kernel, stride)
     if isinstance(first.layer_norm, nn.GroupNorm):
         real_samples = (frames - 1) * HOP + WINDOW
-        real_patches = (real_samples - first.kernel_size) // first.stride + 1
+        real_patches = (real_samples - kernel) // stride + 1
         x = _conv_with_group_norm(patches, first.conv.weight[:, 0], real_patches, first.layer_norm).flatten(0, 1)
     else:
         x = _layer_norm(functional.linear(patches, first.conv.weight[:, 0]).flatten(0, 1), first.layer_norm)

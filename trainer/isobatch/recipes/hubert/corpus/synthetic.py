@@ -1,61 +1,18 @@
-"""Supplies audio to a user who has none: LibriSpeech through torchaudio, or a small synthetic corpus."""
+"""Generates a small synthetic corpus, for a user who has no audio."""
 
-import logging
-import shutil
-import tarfile
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import soundfile
-import torchaudio
 from numpy.typing import NDArray
 from scipy.signal import lfilter
 
-from isobatch.errors import UsageError
 from isobatch.recipes.hubert.corpus.audio import SAMPLE_RATE
-from isobatch.recipes.hubert.corpus.manifests import LIBRISPEECH_TESTING, LIBRISPEECH_TRAINING
-
-log = logging.getLogger("isobatch")
-
-_PARTS_BY_NAME = {part: (part,) for part in (*LIBRISPEECH_TRAINING, *LIBRISPEECH_TESTING)} | {
-    "train-960": LIBRISPEECH_TRAINING
-}
 
 _FILE_COUNT = 120
 _SOUND_COUNT = 12
 _WORD_COUNT = 8
 _FORMANT_RANGES_HZ = ((250, 900), (900, 2400), (2400, 3800))
-
-
-def download_librispeech(root: Path, names: Sequence[str]) -> None:
-    """Fetch the named parts that `root` lacks.
-
-    Each part appears there whole or not at all, because torchaudio would take a half-unpacked one for done.
-    """
-    parts: list[str] = []
-    for name in names:
-        if name not in _PARTS_BY_NAME:
-            raise UsageError(f"LibriSpeech has no part {name!r}. Use one of: {', '.join(_PARTS_BY_NAME)}.")
-        parts += _PARTS_BY_NAME[name]
-    work_dir = root / ".download"
-    unpacked_dir = work_dir / "LibriSpeech"
-    for part in parts:
-        if (root / part).is_dir() or (root / "LibriSpeech" / part).is_dir():
-            continue
-        log.info("Fetching LibriSpeech's %s into %s.", part, root)
-        try:
-            shutil.rmtree(unpacked_dir, ignore_errors=True)
-            work_dir.mkdir(parents=True, exist_ok=True)
-            torchaudio.datasets.LIBRISPEECH(work_dir, part, download=True)
-            (unpacked_dir / part).rename(root / part)
-        except (OSError, RuntimeError, EOFError, tarfile.TarError) as error:
-            raise UsageError(
-                f"Cannot fetch {part} ({error}). Try again, or put {part}.tar.gz "
-                f"from https://www.openslr.org/12 in {work_dir}."
-            ) from None
-        (work_dir / f"{part}.tar.gz").unlink()
-    shutil.rmtree(unpacked_dir, ignore_errors=True)
 
 
 def write_synthetic_corpus(folder: Path) -> None:
