@@ -98,6 +98,8 @@ def test_with_dropout_the_gradient_is_that_of_torchaudios_model_given_our_masks(
 def test_a_step_reads_nothing_back_from_the_device():
     """A meta tensor has no values, so whatever would wait for a GPU raises."""
     module, data = build_hubert(mask={"channel_prob": 0.3}, loss={"unmasked_weight": 0.5})
+    # torch 2.8 cannot run the backward pass of weight norm on meta tensors.
+    module.model.wav2vec2.encoder.transformer.pos_conv_embed.conv.parametrizations.requires_grad_(False)
     module.to("meta").training_step(ragged_batch(data), 0).backward()
     assert module.model.logit_generator.label_embeddings.grad.is_meta
 
