@@ -25,8 +25,6 @@ class BuiltInRecipe:
     """The name of the recipe's starter sweep file, in this package's templates/ and in the repository's sweeps/."""
     preload: tuple[str, ...]
     """The slow modules that `build` imports, which the fork server loads once for all trials."""
-    packages: tuple[str, ...]
-    """The distributions that only this recipe needs, whose versions `sweep doctor` shows."""
     results_version: int
     """A number that is raised whenever a change to the recipe or the trainer alters the recipe's results."""
     unedited_digest: str
@@ -44,7 +42,6 @@ BUILT_IN_RECIPES = {
             "isobatch.recipes.hubert.data",
             "isobatch.recipes.hubert.module",
         ),
-        packages=("torchaudio",),
     ),
 }
 DEFAULT_RECIPE = next(iter(BUILT_IN_RECIPES))
@@ -132,8 +129,3 @@ def starter_sweep_file(path: Path) -> str:
     name = BUILT_IN_RECIPES[DEFAULT_RECIPE].template
     template = (Path(__file__).parent / "templates" / name).read_text(encoding="utf-8")
     return template.replace(f"sweeps/{name}", shlex.quote(str(path)))
-
-
-def built_in_packages() -> list[str]:
-    """Return the distributions that only the built-in recipes need."""
-    return [package for recipe in BUILT_IN_RECIPES.values() for package in recipe.packages]
