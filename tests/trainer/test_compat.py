@@ -1,6 +1,7 @@
 """Checks each private name that isobatch uses against the installed library, so that a failure says which one broke."""
 
 import copy
+import re
 import signal
 import subprocess
 import sys
@@ -24,7 +25,7 @@ from support.training import Classifier, fitted, gap, plain, table
 def test_every_name_has_a_case(compat):
     own = [name for name, value in vars(compat).items() if getattr(value, "__module__", "").startswith(compat.__name__)]
     source = "".join(file.read_text() for file in Path(__file__).parent.glob("test_compat*.py"))
-    assert [name for name in own if not name.startswith("_") and f"_compat.{name}(" not in source] == []
+    assert [name for name in own if not name.startswith("_") and not re.search(rf"_compat\.{name}[()]", source)] == []
 
 
 def test_importing_it_loads_no_library_but_torch():
@@ -247,8 +248,14 @@ def test_restore_fit_progress_and_start_epoch_at(checkpoint):
         def on_train_batch_start(self, batch, batch_idx):
             events.append(f"batch {batch_idx}, update {self.global_step}")
 
-    fitted(plain(max_epochs=3), Resuming, DataLoader(table(8), 4))
-    assert events == ["epoch 1", "loading", "batch 1, update 3", "epoch 2", "batch 0, update 4", "batch 1, update 5"]
+    class Loader(DataLoader):
+        def __iter__(self):
+            events.append("pass")
+            return super().__iter__()
+
+    fitted(plain(max_epochs=3), Resuming, Loader(table(8), 4))
+    resumed_epoch = ["epoch 1", "loading", "pass", "batch 1, update 3"]
+    assert events == ["pass", *resumed_epoch, "epoch 2", "pass", "batch 0, update 4", "batch 1, update 5"]
 
 
 def test_loader_requests():

@@ -280,3 +280,15 @@ def test_count_hooks_and_restore_pruning_hooks():
     _compat.restore_pruning_hooks(layer)
     _compat.restore_pruning_hooks(layer)
     assert layer(torch.ones(1)) == 0 and _compat.count_hooks(layer) == 2
+
+
+def test_compiling_dispatch_mode():
+    class Passing(_compat.CompilingDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {}))
+
+    graphs = []
+    double = torch.compile(lambda x: 2 * x, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    with Passing():
+        assert double(torch.ones(())) == 2
+    assert len(graphs) == 1

@@ -56,3 +56,21 @@ def test_a_scale_lowered_by_the_second_accumulate_call_applies_to_the_first():
     trainer = ours(max_micro_batch=7, plugins=[fp16], max_steps=2)
     assert gap(fitted(trainer, LargeSecondLoss, LOADER), fitted(plain(max_steps=2), LargeSecondLoss, LOADER)) < 1e-4
     assert trainer.precision_plugin.scaler.get_scale() < 2**17
+
+
+@pytest.mark.parametrize("limit", [{}, {"max_micro_batch": 8}, {"max_micro_batch": 8, "split": "layers"}])
+def test_under_autocast_a_later_loss_sees_the_weights_that_the_optimizer_has_stepped(limit):
+    """Lightning 2.5 leaves on autocast's cache of converted weights, which a step of the optimizer does not clear."""
+
+    class StepsThreeTimes(Gan):
+        def training_step(self, batch, batch_idx):
+            optimizer = self.optimizers()[0]
+            for _ in range(3):
+                optimizer.zero_grad()
+                self.backpropagate(self.critic_loss, batch)
+                optimizer.step()
+
+    trained = fitted(ours(precision="bf16-mixed", max_steps=3, **limit), StepsThreeTimes, LOADER)
+    reference = fitted(plain(max_steps=3), StepsThreeTimes, LOADER)
+    untrained = fitted(plain(max_steps=0), StepsThreeTimes, LOADER)
+    assert gap(trained, reference) < 0.03 * gap(untrained, reference)

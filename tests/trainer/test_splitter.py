@@ -91,7 +91,7 @@ def results(tmp_path_factory):
     command = [sys.executable, "-c", WITHOUT_FRAMEWORKS, str(tmp_path_factory.mktemp("ranks"))]
     process = subprocess.run(command, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
-    return json.loads(process.stdout)
+    return json.loads(process.stdout.splitlines()[-1])  # In torch 2.8, gloo prints there too.
 
 
 @pytest.mark.xdist_group("no framework")

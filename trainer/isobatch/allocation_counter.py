@@ -13,8 +13,11 @@ from isobatch.units import format_bytes
 _COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 
 
-class AllocationCounter(_compat.TorchDispatchMode):
-    """Tracks each storage that an operation makes until it is freed, which may be after the mode has been left."""
+class AllocationCounter(_compat.CompilingDispatchMode):
+    """Tracks each storage that an operation makes until it is freed, which may be after the mode has been left.
+
+    The buffers that compiled code makes for itself are not counted.
+    """
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -25,11 +28,6 @@ class AllocationCounter(_compat.TorchDispatchMode):
         self.peak = 0
         self.limit = 0
         self._storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """Let compiled code run as it does uncounted, with the same draws. Its own buffers are then not counted."""
-        return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         is_view, is_random = _kind_of(func)

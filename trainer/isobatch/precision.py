@@ -11,6 +11,8 @@ from isobatch import _compat
 from isobatch.batches import containers
 
 _DTYPES = {32: torch.float32, 64: torch.float64}
+_HAS_FP32_PRECISION = hasattr(torch.backends, "fp32_precision")
+"""Whether torch has the flags that came in 2.9. Once a program has set one, reading `allow_tf32` may raise an error."""
 FASTER_PRECISIONS = (
     'This GPU has faster arithmetic, which rounds more. To use it, set precision="bf16-mixed", or for TF32 '
     "torch.backends.cuda.matmul.allow_tf32. In a sweep file, those are `precision` and `tf32` under `training`."
@@ -22,7 +24,7 @@ def could_be_faster(device: torch.device, bits: int) -> bool:
     if device.type != "cuda" or bits != 32:
         return False
     has_tf32 = torch.cuda.get_device_properties(device).major >= 8
-    return has_tf32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
+    return has_tf32 and not _matmul_allows_tf32()
 
 
 @contextmanager
@@ -31,22 +33,32 @@ def without_tf32() -> Iterator[None]:
     matmul = torch.backends.cuda.matmul
     cudnn: Any = torch.backends.cudnn
     with ExitStack() as stack:
-        if matmul.fp32_precision == "tf32":
+        if _matmul_allows_tf32():
             try:
                 stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
                 torch.set_float32_matmul_precision("highest")
             except RuntimeError:
                 _turn_off_tf32(stack, matmul, [matmul])
-        if "tf32" in (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision):
-            _turn_off_tf32(stack, cudnn, [cudnn.conv, cudnn.rnn])
+        if _cudnn_allows_tf32():
+            _turn_off_tf32(stack, cudnn, [cudnn.conv, cudnn.rnn] if _HAS_FP32_PRECISION else [])
         yield
 
 
 def uses_tf32(device: torch.device) -> bool:
     """Return whether 32-bit arithmetic on that device may round as 16 bits do."""
+    return device.type == "cuda" and (_matmul_allows_tf32() or _cudnn_allows_tf32())
+
+
+def _matmul_allows_tf32() -> bool:
+    matmul = torch.backends.cuda.matmul
+    return bool(matmul.fp32_precision == "tf32" if _HAS_FP32_PRECISION else matmul.allow_tf32)
+
+
+def _cudnn_allows_tf32() -> bool:
     cudnn: Any = torch.backends.cudnn
-    flags = (torch.backends.cuda.matmul.fp32_precision, cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision)
-    return device.type == "cuda" and "tf32" in flags
+    if not _HAS_FP32_PRECISION:
+        return bool(cudnn.allow_tf32)
+    return "tf32" in (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision)
 
 
 @contextmanager
@@ -70,14 +82,10 @@ def raised(module: nn.Module, bits: int) -> Iterator[None]:
         yield
 
 
-class _WithoutFloat32(_compat.TorchDispatchMode):
+class _WithoutFloat32(_compat.CompilingDispatchMode):
     """Gives float64 to an operator that is asked for float32, as by `x.float()`, whose rounding would stay."""
 
     supports_higher_order_operators = True
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _RANDOM_KEY_NAME = "Fake"
 """A dispatch key that has no kernels, lies below autograd, and is no backend's.
@@ -19,6 +20,22 @@ _RANDOM_KEY_SET = torch._C.DispatchKeySet(_RANDOM_KEY)
 _thread_state = threading.local()
 _libraries: list[torch.library.Library] = []
 """The libraries that hold our kernels, which stay registered only as long as their library lives."""
+
+
+class CompilingDispatchMode(TorchDispatchMode):
+    """A dispatch mode under which `torch.compile` works as it does without one, and so makes the same draws.
+
+    Under any other mode, torch runs the code uncompiled, and goes on doing so after the mode has been left.
+    """
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def is_infra_mode(cls) -> bool:
+        """Pass for one of torch's own modes in torch 2.8, which compiles under no other."""
+        return not hasattr(TorchDispatchMode, "ignore_compile_internals")
 
 
 def random_operators() -> list[Any]:

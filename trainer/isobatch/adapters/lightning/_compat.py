@@ -202,9 +202,16 @@ def start_epoch_at(trainer: Any, batch: int, before_loading: Callable[[], None])
             del loop.epoch_loop.reset
             _set_progress(loop.epoch_loop.batch_progress.current, batch)
             before_loading()
-            iter(loop._data_fetcher)
+            if not _will_begin_pass(trainer):
+                iter(loop._data_fetcher)
 
     loop.epoch_loop.reset = reset_once
+
+
+def _will_begin_pass(trainer: Any) -> bool:
+    """Return whether the epoch that is starting begins a pass by itself. Before 2.5.3, a resumed one does too."""
+    loop = trainer.fit_loop
+    return trainer.current_epoch > 0 and not loop.epoch_loop.restarting and not getattr(loop, "is_resuming", False)
 
 
 def _set_progress(tracker: Any, count: int) -> None:

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable, Hashable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import Strategy
 from torch import Tensor
 from torch.optim import Optimizer
@@ -178,7 +179,7 @@ class MicroBatchStrategy(Strategy):
         runner = self.require_engine().runner
         surviving = self._gradients_that_may_survive()
         runner.clear_gradients()
-        loss_fn = _with_arguments(super().training_step, step_args)
+        loss_fn = self._with_arguments(super().training_step, step_args)
         output = self.splitter.backward(loss_fn, self._as_shard(batch), self._training_step_now())
         if output is not None:
             self._set_gradients_aside()
@@ -190,7 +191,7 @@ class MicroBatchStrategy(Strategy):
 
     def make_training_step(self, batch: Any, *step_args: Any) -> StepRequest:
         """Describe to the engine a call of the module's `training_step` on this batch, for a dry run."""
-        loss_fn = _with_arguments(super().training_step, step_args)
+        loss_fn = self._with_arguments(super().training_step, step_args)
         return self.splitter.request(loss_fn, self._as_shard(batch), self._training_step_now(), is_training=True)
 
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
@@ -205,7 +206,7 @@ class MicroBatchStrategy(Strategy):
             raise UsageError("accumulate is for training_step under manual optimisation. Otherwise, return the loss.")
         with_autocast = partial(self._call_loss_fn, loss_fn)
         try:
-            with torch.autocast(self.root_device.type, enabled=False):  # It must be on only for forward.
+            with self._without_autocast():  # It must be on only for forward.
                 output = self.splitter.backward(with_autocast, self._as_shard(batch), self._training_step_now())
         except RuntimeError as error:
             if "through the graph a second time" in str(error):
@@ -252,7 +253,26 @@ class MicroBatchStrategy(Strategy):
         # The position is the loader and the batch's index. It starts below 0, so no training step has the same one.
         position = (-1 - self._loader_index, *step_args[:1])
         step = Step(self.module.trainer.global_step, position, self._loader_key(), reads_output=self._reads_output)
-        return self._for_hooks(self.splitter.evaluate(_with_arguments(step_fn, step_args), self._as_shard(batch), step))
+        output = self.splitter.evaluate(self._with_arguments(step_fn, step_args), self._as_shard(batch), step)
+        return self._for_hooks(output)
+
+    def _with_arguments(self, step_fn: Callable[..., Any], step_args: tuple[Any, ...]) -> Callable[[Any], Any]:
+        """Return a function that runs the step on a micro-batch. Under mixed precision, the step turns autocast on."""
+        is_mixed = isinstance(self.precision_plugin, MixedPrecision)
+
+        def run_step(micro_batch: Any) -> Any:
+            with self._without_autocast() if is_mixed else nullcontext():
+                return step_fn(micro_batch, *step_args)
+
+        return run_step
+
+    def _without_autocast(self) -> torch.autocast:
+        """Switch autocast off for a block. Where the block turns it on, it has no cache of converted weights.
+
+        Lightning 2.5 leaves that cache on. It outlasts an optimizer's step, and after a pass under `no_grad` it gives
+        weights that get no gradient. The check of a layer empties it, so the result would depend on the split.
+        """
+        return torch.autocast(self.root_device.type, enabled=False, cache_enabled=False)
 
     def _training_step_now(self) -> Step:
         """Return where in the run the present training step, or its present call of `accumulate`, stands."""
@@ -350,10 +370,6 @@ def strategy_of(trainer: Trainer) -> MicroBatchStrategy:
     if not isinstance(trainer.strategy, MicroBatchStrategy):
         raise UsageError("isobatch's callbacks need an isobatch.Trainer. Use it in place of lightning.Trainer.")
     return trainer.strategy
-
-
-def _with_arguments(step_fn: Callable[..., Any], step_args: tuple[Any, ...]) -> Callable[[Any], Any]:
-    return lambda micro_batch: step_fn(micro_batch, *step_args)
 
 
 def _refuse_unsplittable(module: LightningModule, trainer: Trainer) -> None:
