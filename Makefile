@@ -4,6 +4,8 @@ BIN := .venv/bin
 INSTALLER ?= $(BIN)/pip
 INSTALLED := .venv/.installed
 LOWEST := $(CURDIR)/.venv/lowest
+LOWEST_TEST_TOOLS := hypothesis 'jsonargparse[signatures]' pytest pytest-timeout pytest-xdist 'pytorch-lightning==2.5.0' torch-geometric 'torchaudio==2.8.*' transformers
+LOWEST_TESTS := tests/trainer tests/orchestrator/test_compat.py tests/orchestrator/test_private_names.py tests/orchestrator/script
 SIMULATED_GPU := SIMULATED_GPUS='[{}]' PYTHONPATH=$(CURDIR)/tests/support/simulated_gpu/site:$(CURDIR)/tests
 HAS_GPU := $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'
 
@@ -53,7 +55,10 @@ bench-gpu: $(INSTALLED)
 test-lowest: $(INSTALLED)
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
 	$(BIN)/uv pip install --quiet --python $(LOWEST)/bin/python --resolution lowest-direct --editable '.[postgres,s3,slurm,dashboard]'
-	$(BIN)/pytest -m lowest --lowest=$(LOWEST)/bin/sweep tests/end_to_end/test_lowest_versions.py
+	$(BIN)/uv pip freeze --quiet --python $(LOWEST)/bin/python --exclude-editable | grep -v '^pytorch-lightning' > $(LOWEST)/versions.txt
+	$(BIN)/uv pip install --quiet --python $(LOWEST)/bin/python --constraint $(LOWEST)/versions.txt $(LOWEST_TEST_TOOLS)
+	$(LOWEST)/bin/pytest -m 'not long and not gpu and not simulated_gpu' $(LOWEST_TESTS)
+	$(BIN)/pytest -m lowest --lowest=$(LOWEST)/bin/sweep tests/end_to_end/test_lowest_versions.py tests/end_to_end/test_beside_torch.py
 
 test-services: $(INSTALLED)
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup -m 'service and not long' $(if $(CI),--require-services)

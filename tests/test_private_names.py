@@ -10,6 +10,8 @@ from support.paths import REPOSITORY
 PACKAGES = {"isosweep": REPOSITORY / "orchestrator" / "isosweep", "isobatch": REPOSITORY / "trainer" / "isobatch"}
 DOCUMENTED = {"_exit", "_asdict", "_fields", "_replace", "_make", "_mapping", "_compat"}
 """These begin with an underscore, but are public in `os`, named tuples and SQLAlchemy's rows, or are ours."""
+SHARED_MODULES = ("errors", "hooks", "private_names", "recipes", "units", "versions")
+"""The modules of isobatch that isosweep may import."""
 
 
 def is_private(name):
@@ -64,7 +66,7 @@ def test_only_compat_uses_another_librarys_private_names(package):
 
 
 def test_isosweep_imports_only_the_trainers_public_names():
-    allowed_modules = ("isobatch.errors", "isobatch.hooks", "isobatch.units", "isobatch.recipes")
+    allowed_modules = tuple(f"isobatch.{name}" for name in SHARED_MODULES)
     for file, tree in parsed("isosweep").items():
         for node in ast.walk(tree):
             if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "isobatch":

@@ -1,7 +1,7 @@
 """Holds every use of another library's private or undocumented names.
 
-If an upgrade breaks one, tests/orchestrator/test_compat.py says which. Programs load this module too, so it needs only
-Python 3.9, and imports each library inside the function that uses it.
+If an upgrade breaks one, tests/orchestrator/test_compat.py says which, and `private_names` tells the user at start-up.
+Programs load this module too, so it needs only Python 3.9, and imports each library inside the function that uses it.
 """
 
 from __future__ import annotations
@@ -35,21 +35,15 @@ WANDB_LATE_IMPORTS = ("wandb.sdk.lib.gitlib",)
 
 def wandb_run_class(wandb: Any) -> type:
     """Return the class of a run. Older clients do not export it."""
-    run_class: type = wandb.sdk.wandb_run.Run
+    run_class: type = getattr(wandb, "Run", None) or wandb.sdk.wandb_run.Run
     return run_class
-
-
-def wandb_config_class(wandb: Any) -> type:
-    """Return the class of `run.config`."""
-    config_class: type = wandb.sdk.wandb_config.Config
-    return config_class
 
 
 def wandb_summary(run: Any) -> Any:
     """Return a run's summary as a mapping, in one call to W&B's process."""
     if hasattr(type(run.summary), "_as_dict"):
         return run.summary._as_dict()
-    return run.summary  # A disabled run has a plain dictionary.
+    return dict(run.summary)  # A disabled run has a plain dictionary.
 
 
 def is_wandb_process_error(error: BaseException) -> bool:

@@ -40,10 +40,6 @@ def test_wandbs_run_class_has_the_methods_that_are_patched():
     ).keys()
 
 
-def test_wandbs_config_class_is_that_of_a_config():
-    assert _compat.wandb_config_class(wandb) is wandb.Config
-
-
 def test_wandbs_error_for_a_dead_process_is_recognised():
     from wandb.sdk.mailbox import MailboxClosedError
 

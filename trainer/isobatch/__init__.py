@@ -57,7 +57,9 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> Any:
-    """Import a public name that needs torch."""
+    """Import a public name that needs torch. Raises `UsageError` if the libraries are not ones that it works with."""
     if name in _LAZY:
+        if name != "keyed_dropout":  # It needs no Lightning.
+            import_module("isobatch.private_names").require_supported_libraries()
         return getattr(import_module(_LAZY[name]), name)
     raise AttributeError(f"module 'isobatch' has no attribute {name!r}")

@@ -29,6 +29,7 @@ from isobatch.engine.verify import SplitCheckResult, verify
 from isobatch.errors import UsageError
 from isobatch.options import Randomness, SplitMode, SplitOptions
 from isobatch.plan import BatchPlan, require_positive
+from isobatch.private_names import require_supported_libraries
 from isobatch.units import parse_bytes
 from isobatch.versions import LOWEST_PYTHON_FOR_RANKS, NEEDS_NEWER_PYTHON_FOR_RANKS
 
@@ -109,6 +110,7 @@ class Trainer(lightning.Trainer):
         require_exact: bool = True,
         **kwargs: Any,
     ) -> None:
+        require_supported_libraries()
         split_options: dict[str, Any] = {
             "split": split,
             "randomness": randomness,

@@ -3,7 +3,7 @@
 import os
 from dataclasses import replace
 
-from isosweep import host
+from isosweep import host, torch_companions
 from isosweep.agent import processes
 from isosweep.errors import SweepError
 from isosweep.trial.messages import DeviceInventory, TrialEnded
@@ -14,7 +14,7 @@ def gpu_problems(inventory: DeviceInventory) -> list[str]:
     if inventory.gpus:
         return [f"torch cannot use {gpu}: {gpu.problem}" for gpu in inventory.gpus if gpu.problem]
     are_hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
-    if are_hidden or not host.has_nvidia_gpu():
+    if are_hidden or not inventory.torch_works or not host.has_nvidia_gpu():
         return []
     return [f"This machine has an NVIDIA GPU, with driver {host.driver_version()}, but {inventory.cuda_error}"]
 
@@ -55,6 +55,7 @@ def _take_inventory(with_free_memory: bool, **variables: str) -> DeviceInventory
     """Return the devices that a new process sees with these extra environment variables."""
     result = processes.call("isosweep.trial.inventory:run", with_free_memory, **variables)
     if isinstance(result, TrialEnded):
-        raise SweepError(f"Cannot look at this machine's devices. {result.outcome.error}")
+        failure = f"Cannot look at this machine's devices. {result.outcome.error}"
+        raise SweepError(" ".join([failure, *torch_companions.mismatches()]))
     assert isinstance(result, DeviceInventory)
     return result

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from isosweep.trial.messages import DeviceInventory
 
 _PROCESSES_LISTED = 3
+_PACKAGES = ("isosweep", "torch", "torchvision", "torchaudio", "lightning", "torchmetrics", "optuna", "wandb")
 
 
 def doctor(
@@ -32,6 +33,7 @@ def doctor(
         _check_gpus(inventory, as_json)
         return
     problems = [*host.misspelt_variables(), *gpu_problems(inventory), *inventory.problems]
+    problems += [problem for problem in _library_problems() if not any(problem in known for known in problems)]
     offline_reason = why_offline()
     sections = {
         "versions": _describe_versions(),
@@ -97,14 +99,24 @@ def _check_gpus(inventory: "DeviceInventory", as_json: bool) -> None:
         raise SystemExit(SweepError.exit_status)
 
 
+def _library_problems() -> list[str]:
+    """Return the problems with libraries that an agent does not look at unless it has to."""
+    from importlib.util import find_spec
+
+    from isosweep import private_names, torch_companions
+
+    problems = torch_companions.mismatches()
+    if find_spec("submitit") and (problem := private_names.SLURM_DRY_RUN.problem()):
+        problems.append(problem)
+    return problems
+
+
 def _describe_versions() -> list[str]:
     import platform
     from importlib import metadata
 
-    from isosweep.recipes import built_in_packages
-
     lines = [f"python {platform.python_version()}"]
-    for package in ("isosweep", "torch", *built_in_packages(), "lightning", "optuna", "wandb"):
+    for package in _PACKAGES:
         try:
             lines.append(f"{package} {metadata.version(package)}")
         except metadata.PackageNotFoundError:

@@ -17,7 +17,7 @@ from typing import Any
 import submitit
 from submitit.core.utils import FailedJobError
 
-from isosweep import _compat
+from isosweep import _compat, private_names
 from isosweep.agent.watchdog import HAND_BACK_SECONDS
 from isosweep.clusters.remote_agent import CORES_PER_GPU, AgentProcess, ClusterRequest, RemoteAgentConfig
 from isosweep.errors import InputError, SweepError
@@ -67,6 +67,8 @@ def run(config: RemoteAgentConfig, request: ClusterRequest, state_dir: Path, ech
 
 def script(request: ClusterRequest, state_dir: Path) -> str:
     """Return the sbatch script that `run` would submit."""
+    if problem := private_names.SLURM_DRY_RUN.problem():
+        raise SweepError(problem)
     array_size = request.workers if request.workers > 1 else None
     parameters = _submitit_parameters(_with_defaults(request))
     return _compat.sbatch_script(state_dir / "slurm" / "FOLDER", array_size, parameters)

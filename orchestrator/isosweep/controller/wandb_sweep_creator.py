@@ -73,6 +73,9 @@ class WandbSweepCreator:
             except wandb_sweep.Offline as reason:
                 self._set_note(f"W&B is offline: {reason}. `sweep sync` can deliver the sweep later.")
                 return
+            except wandb_sweep.Unsupported as problem:
+                self._set_note(str(problem))
+                return
             except (SweepError, OSError) as error:
                 if self._cancelled.is_set():
                     return

@@ -8,6 +8,7 @@ from functools import partial
 from hashlib import sha256
 from pathlib import Path
 
+from isosweep import private_names
 from isosweep.client.operator_client import OperatorClient
 from isosweep.errors import InputError, SweepError
 from isosweep.operations.control import apply_action
@@ -71,6 +72,8 @@ def _go_online() -> None:
     wandb_client.forget_other_runs()
     if reason := wandb_client.why_offline():
         raise InputError(f"W&B cannot be used: {reason}. Mend that, and run `sweep sync` again.")
+    if problem := private_names.WANDB_SYNC.problem():
+        raise SweepError(problem)
 
 
 def _create_native_sweep(manifest: SyncManifest, source: OperatorClient | Results, database: str | None) -> WandbSweep:
@@ -86,6 +89,8 @@ def _create_native_sweep(manifest: SyncManifest, source: OperatorClient | Result
             return existing
         try:
             created = wandb_sweep.create(manifest.sweep, manifest.key, run_ids)
+        except wandb_sweep.Unsupported:
+            raise
         except SweepError as error:
             raise SweepError(f"W&B did not create the sweep ({error}). {_TRY_AGAIN}") from None
         apply_action("set-wandb-sweep", ActionRequest(sweep=name, wandb=created), database)

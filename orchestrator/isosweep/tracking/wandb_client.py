@@ -13,7 +13,7 @@ from typing import Any
 import httpx
 import psutil
 
-from isosweep import _compat
+from isosweep import _compat, private_names
 from isosweep.environment import variables_set
 from isosweep.protocol.agent_api import WandbRunInfo
 from isosweep.script.wandb_init import reason_of
@@ -47,6 +47,8 @@ def why_offline() -> str | None:
         return reason
     import wandb
 
+    if problem := private_names.WANDB_ONLINE.problem():
+        return problem.removesuffix(".")
     try:
         mode = _wandb_settings().mode
         if mode in _OFFLINE_MODES:

@@ -42,6 +42,10 @@ class Offline(SweepError):
     """W&B is switched off, or has no login."""
 
 
+class Unsupported(SweepError):
+    """The installed wandb lacks a private name that is needed to create a sweep."""
+
+
 def creation_lock(state_dir: Path, key: str) -> BaseFileLock:
     """Return the lock that keeps a controller and `sweep sync` from creating one sweep at the same time."""
     return FileLock(state_dir / "synced" / f"{key}.lock")
@@ -57,7 +61,7 @@ def create(
 ) -> WandbSweep:
     """Return the native sweep, with `prior_runs` in it. It is made unless it is `existing`, or is found by its `key`.
 
-    Raises `Offline`, or `SweepError` with W&B's reason.
+    Raises `Offline`, `Unsupported`, or `SweepError` with W&B's reason.
     """
     if reason := wandb_client.why_switched_off():
         raise Offline(reason)
@@ -74,6 +78,8 @@ def create(
     reply = json.loads(output)
     if "offline" in reply:
         raise Offline(reply["offline"])
+    if "unsupported" in reply:
+        raise Unsupported(reply["unsupported"])
     if "error" in reply:
         raise SweepError(redacted(reply["error"]))
     return WandbSweep.model_validate(reply["sweep"])

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import redirect_stdout, suppress
 from typing import Any
 
-from isosweep import _compat
+from isosweep import _compat, private_names
 from isosweep.script.wandb_init import reason_of
 from isosweep.tracking.wandb_client import why_offline
 
@@ -40,6 +40,8 @@ def _handle(request: dict[str, Any]) -> dict[str, Any]:
     if reason := why_offline():
         return {"offline": reason}
     _compat.delay_wandb_retries(3 * REPLY_SECONDS)  # By then this process has given up.
+    if problem := private_names.WANDB_SWEEPS.problem():
+        return {"unsupported": problem}
     import wandb
 
     _compat.wrap_wandb_graphql(_sending_changes_once)
@@ -53,7 +55,7 @@ def _handle(request: dict[str, Any]) -> dict[str, Any]:
         sweep_id = _create_and_poll(api, request, entity, project)
         entity = os.environ.get("WANDB_ENTITY") or entity  # The client sets these to where the server put the sweep.
         project = os.environ.get("WANDB_PROJECT") or project
-    elif request["prior_runs"]:
+    elif request["prior_runs"] and private_names.WANDB_EARLY_RUNS.problem() is None:
         _compat.add_runs_to_wandb_sweep(api, sweep_id, request["prior_runs"], entity, project)
     url = f"{wandb.setup().settings.app_url}/{entity}/{project}/sweeps/{sweep_id}"
     return {"sweep": {"sweep_id": sweep_id, "url": url, "entity": entity, "project": project}}

@@ -5,20 +5,17 @@ import re
 import sys
 from importlib import import_module
 
-from isosweep import recipes
+from isosweep import private_names, recipes, torch_companions
 from isosweep.trial.messages import Channel, DeviceInventory, Gpu, TaskResult
 
 
 def run(with_free_memory: bool, channel: Channel) -> None:
     """Send the GPUs that a trial would see, and the problems that would stop it or a built-in recipe."""
-    try:
-        import_module("isosweep.trial.recipe.runner")
-    except Exception as error:
-        problem = f"torch, Lightning or wandb cannot be loaded ({error}). Reinstall isosweep in a new environment."
+    if problem := _why_no_trial_can_run():
         channel.send(DeviceInventory(problems=[problem], torch_works=False))
         return
     gpus = _list_gpus(with_free_memory)
-    problems = []
+    problems = private_names.wandb_problems()
     for name in recipes.BUILT_IN_RECIPES:
         problems += recipes.load_recipe(name).install_problems()
     channel.send(DeviceInventory(gpus, problems, cuda_error=None if gpus else _cuda_error()))
@@ -33,6 +30,19 @@ def loaded_files(_: None, channel: Channel) -> None:
         if isinstance(file, str):
             files.add(file)
     channel.send(TaskResult({"files": list(files)}, ""))
+
+
+def _why_no_trial_can_run() -> str | None:
+    """Return what is wrong with the libraries that every trial needs, with the remedy, or None if nothing is."""
+    try:
+        if problems := private_names.training_problems():
+            return " ".join(problems)
+        import_module("isosweep.trial.recipe.runner")
+    except Exception as error:
+        if causes := torch_companions.mismatches():
+            return " ".join(["torch, Lightning or wandb cannot be loaded.", *causes])
+        return f"torch, Lightning or wandb cannot be loaded ({error}). Install isosweep in a new environment."
+    return None
 
 
 def _list_gpus(with_free_memory: bool) -> list[Gpu]:

@@ -43,7 +43,7 @@ def patch_wandb(wandb: Any) -> None:
     _patch_init(wandb, run_id)
     _patch_login(wandb)
     _patch_run_class(wandb, _compat.wandb_run_class(wandb), run_id)
-    _patch_config_class(_compat.wandb_config_class(wandb))
+    _patch_config_class(wandb.Config)
 
 
 # Opening the run
