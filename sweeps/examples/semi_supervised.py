@@ -10,7 +10,7 @@ import lightning
 import numpy as np
 import soundfile
 import torch
-import torchaudio
+from scipy.signal import resample_poly
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader
@@ -35,8 +35,14 @@ def recordings(root):
         raise isobatch.UsageError(f"data.root is {root}, which holds no files named like 7_anything.wav.")
     for path in paths:
         samples, rate = soundfile.read(path, dtype="float32", always_2d=True)
-        audio = torchaudio.functional.resample(torch.from_numpy(samples).mean(1), rate, RATE)
+        audio = torch.from_numpy(resample_poly(samples.mean(1), RATE, rate))
         yield path.name, functional.pad(audio, (0, RATE - len(audio))), int(path.name[0])
+
+
+def spectrogram(audio):
+    """The power in 32 bands of equal width, as bands x frames."""
+    power = torch.stft(audio, 256, 128, window=torch.hann_window(256), return_complex=True).abs().square()
+    return power[1:].unflatten(0, (32, 4)).sum(1)
 
 
 class FixedProportions:
@@ -103,7 +109,6 @@ class Classifier(lightning.LightningModule):
 
 
 def build(config):
-    spectrogram = torchaudio.transforms.MelSpectrogram(RATE, n_fft=256, n_mels=32)
     labelled, unlabelled, validation = [], [], []
     for name, audio, label in recordings(config["data"]["root"]):
         features, bucket = (spectrogram(audio) + 1e-4).log(), zlib.crc32(name.encode()) % 10

@@ -11,8 +11,8 @@ import lightning
 import numpy as np
 import soundfile
 import torch
-import torchaudio
 import transformers
+from scipy.signal import resample_poly
 from torch.utils.data import DataLoader
 
 RATE = 16_000
@@ -44,7 +44,7 @@ def collate(batch, tokenizer, max_seconds):
 
 def read(path):
     samples, rate = soundfile.read(path, dtype="float32", always_2d=True)
-    return torchaudio.functional.resample(torch.from_numpy(samples).mean(1), rate, RATE).numpy()
+    return resample_poly(samples.mean(1), RATE, rate)
 
 
 def pretrained(encoder, decoder):

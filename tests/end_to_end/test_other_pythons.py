@@ -63,3 +63,17 @@ def test_an_unsupported_version_costs_no_trial(shell):
     agent.wait_for("Taking no trial of s")
     eventually(lambda: "torch 2.1.0 is too old" in launch.output)
     assert shell.json("trials") == []
+
+
+def test_a_lightning_that_does_not_load_costs_no_trial_and_doctor_names_the_cause(shell):
+    python = bare_environment(
+        shell.folder / ".theirs", torch="2.8.0", lightning="2.5.0", numpy="2.0", torchvision="0.1"
+    )
+    site_packages = next(shell.folder.glob(".theirs/lib/*/site-packages"))
+    broken = "raise RuntimeError('operator torchvision::nms does not exist')"
+    write(site_packages, {"torchvision/__init__.py": broken, "lightning/__init__.py": "import torchvision"})
+    file = shell.program_sweep("s", shell.script("train.py", ""), {"copy": [1]}, training={"replace_trainer": True})
+    cause = "torchvision 0.1 does not match torch 2.8.0"
+    assert cause in shell.run("launch", file, "--agents=1", "--port=0", "--python", python, status=2).stderr
+    report = shell.json("doctor", "--python", python, status=1)
+    assert "lightning 2.5.0" in report["scripts"] and [cause in problem for problem in report["problems"]] == [True]

@@ -98,10 +98,12 @@ class Readiness:
             imports = version.imports
             if not imports.required:  # The launcher may have had no copy of the code.
                 imports = find_requirements(version.spec, version.spec.modules).imports
-            check = check_python(version.spec, imports)
+            check = check_python(version.spec, imports, loads_trainer=True)
         else:
             copy.link_local_files(version.data_paths)  # The command may name a Python inside the project.
-            check = check_python(version.spec, version.imports, copy.manifest, copy.import_dirs, copy.working_dir)
+            check = check_python(
+                version.spec, version.imports, copy.manifest, copy.import_dirs, copy.working_dir, loads_trainer=True
+            )
         self._python_checks[version.key] = check
         if check.problem and not self._ignore_code:
             return check.problem

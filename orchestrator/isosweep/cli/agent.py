@@ -198,6 +198,8 @@ def _run_agent(
             threading.Thread(target=_set_after, args=(wait_for_stop, context.stopping), daemon=True).start()
         scope = f", for sweep {sweep}" if sweep else ""
         output.print_line(f"Agent {info.name} is ready on {pool}{scope}.")
+        if (python := program_python.find()) and not program_python.is_own(python):
+            output.print_line(f"Scripts run in {python}.")
         running_agent = Agent(context, pool, options)
         exit_reason = running_agent.run()
 

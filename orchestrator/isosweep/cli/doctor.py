@@ -6,7 +6,7 @@ from typer import Option
 
 from isobatch.units import format_bytes
 from isosweep.cli import output
-from isosweep.cli.options import AsJson
+from isosweep.cli.options import AsJson, Python
 from isosweep.errors import SweepError
 
 if TYPE_CHECKING:
@@ -15,28 +15,34 @@ if TYPE_CHECKING:
 
 _PROCESSES_LISTED = 3
 _PACKAGES = ("isosweep", "torch", "torchvision", "torchaudio", "lightning", "torchmetrics", "optuna", "wandb")
+_SCRIPT_PACKAGES = ("torch", "torchvision", "torchaudio", "lightning", "pytorch_lightning", "wandb")
 
 
 def doctor(
     gpu_check: Annotated[
         bool, Option("--gpu-check", help="Skip the usual checks, and train on each kind of GPU for a minute or two.")
     ] = False,
+    python: Python = None,
     as_json: AsJson = False,
 ) -> None:
     """Check this machine's devices, versions and W&B login. Also check its memory, and the controller."""
-    from isosweep import host
+    from isosweep import host, program_python
     from isosweep.agent.device_discovery import gpu_problems, list_devices
     from isosweep.tracking.wandb_client import why_offline
 
+    program_python.choose(python)
     inventory = list_devices(with_free_memory=True)
     if gpu_check:
         _check_gpus(inventory, as_json)
         return
     problems = [*host.misspelt_variables(), *gpu_problems(inventory), *inventory.problems]
     problems += [problem for problem in _library_problems() if not any(problem in known for known in problems)]
+    script_lines, script_problems = _check_scripts_python()
+    problems += script_problems
     offline_reason = why_offline()
     sections = {
         "versions": _describe_versions(),
+        "scripts": script_lines,
         "devices": [*_describe_gpus(inventory), *_describe_cpu()],
         "wandb": [f"W&B is offline: {offline_reason}" if offline_reason else "W&B has a login, so runs go online"],
     }
@@ -109,6 +115,26 @@ def _library_problems() -> list[str]:
     if find_spec("submitit") and (problem := private_names.SLURM_DRY_RUN.problem()):
         problems.append(problem)
     return problems
+
+
+def _check_scripts_python() -> tuple[list[str], list[str]]:
+    """Return lines about the Python that runs scripts, and its problems. Our own has been checked already."""
+    from isosweep import program_python, torch_companions
+    from isosweep.code.python_environment import inspect_python, package_versions
+    from isosweep.code.trainer_check import why_trainer_does_not_load
+
+    python = program_python.find()
+    if python is None or program_python.is_own(python):
+        return ["They run in isosweep's own Python"], []
+    environment = inspect_python(python)
+    if environment is None:
+        return [f"They run in {python}"], [f"{python} does not start. Name another Python with --python."]
+    packages = package_versions(environment.version_text, environment.path, _SCRIPT_PACKAGES)
+    lines = [f"They run in {python}", *(f"{name} {version}" for name, version in packages.items())]
+    if "lightning" not in packages and "pytorch-lightning" not in packages:
+        return lines, torch_companions.mismatches(python)
+    problem = why_trainer_does_not_load(python)
+    return lines, [f"Our trainer cannot run: {problem}"] if problem else torch_companions.mismatches(python)
 
 
 def _describe_versions() -> list[str]:

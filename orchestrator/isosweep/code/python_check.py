@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from isobatch import versions
@@ -10,6 +11,7 @@ from isosweep import program_python
 from isosweep.code import source_files
 from isosweep.code.archive import Manifest
 from isosweep.code.python_environment import PythonEnvironment, inspect_python, list_installed, package_versions
+from isosweep.code.trainer_check import why_trainer_does_not_load
 from isosweep.protocol.packages import Packages
 from isosweep.protocol.records import Imports
 from isosweep.sweepfile.schema import Sweep
@@ -46,8 +48,12 @@ def check_python(
     manifest: Manifest | None = None,
     import_dirs: Sequence[Path] = (),
     working_dir: Path | None = None,
+    loads_trainer: bool = False,
 ) -> PythonCheck:
-    """Check the Python that runs the sweep's recipe or program. `manifest` is that of its shipped code, if any."""
+    """Check the Python that runs the sweep's recipe or program. `manifest` is that of its shipped code, if any.
+
+    With `loads_trainer`, a Python other than our own must also really import our trainer, if the sweep uses that.
+    """
     command = sys.executable if sweep.recipe else source_files.python_command(sweep)
     if command is not None and "/" in command:
         command = str((working_dir or Path.cwd()) / command)
@@ -63,12 +69,20 @@ def check_python(
         present = [name for name in present if name != "pytorch_lightning"]
     packages = package_versions(environment.version_text, environment.path, present)
     problem = _find_problem(needs, python, environment, packages)
+    installed = list_installed(environment.path)
+    if problem is None and loads_trainer and needs.trainer and command and not program_python.is_own(python):
+        problem = _load_trainer_once(python, tuple(installed))
     missing = [name for name in needs.may_need if name in environment.missing and not needs.is_lent(name, environment)]
     warning = f"the code may import {', '.join(missing)}, which {python} lacks on this machine." if missing else None
     if command is None and program_python.chosen() is None:  # The wrapper may activate another environment.
         problem, warning = None, warning or problem
-    installed = list_installed(environment.path)
     return PythonCheck(problem, warning, packages if command else None, needs.names, environment.path, installed)
+
+
+@cache
+def _load_trainer_once(python: str, installed: tuple[str, ...]) -> str | None:
+    """Return why the trainer does not load. It is tried again only when other packages are `installed`."""
+    return why_trainer_does_not_load(python)
 
 
 class _Needs:

@@ -159,7 +159,7 @@ def _find_imports(
 ) -> Imports:
     """Return what the code imports, with this machine's versions. Raises `InputError` if local agents cannot run it."""
     imports = shipment.imports if shipment else find_requirements(sweep, sweep.modules).imports
-    check = check_python(sweep, imports, shipment.manifest if shipment else None)
+    check = check_python(sweep, imports, shipment.manifest if shipment else None, loads_trainer=options.agents > 0)
     if options.agents and check.problem:
         raise InputError(f"The local agents would take no trial: {check.problem}")
     if options.agents and check.warning:

@@ -5,19 +5,17 @@ import re
 import sys
 from importlib import import_module
 
-from isosweep import private_names, recipes, torch_companions
+from isosweep import private_names, torch_companions
 from isosweep.trial.messages import Channel, DeviceInventory, Gpu, TaskResult
 
 
 def run(with_free_memory: bool, channel: Channel) -> None:
-    """Send the GPUs that a trial would see, and the problems that would stop it or a built-in recipe."""
+    """Send the GPUs that a trial would see, and the problems with its libraries."""
     if problem := _why_no_trial_can_run():
         channel.send(DeviceInventory(problems=[problem], torch_works=False))
         return
     gpus = _list_gpus(with_free_memory)
     problems = private_names.wandb_problems()
-    for name in recipes.BUILT_IN_RECIPES:
-        problems += recipes.load_recipe(name).install_problems()
     channel.send(DeviceInventory(gpus, problems, cuda_error=None if gpus else _cuda_error()))
 
 
