@@ -5,7 +5,7 @@ INSTALLER ?= $(BIN)/pip
 INSTALLED := .venv/.installed
 LOWEST := $(CURDIR)/.venv/lowest
 LOWEST_TEST_TOOLS := hypothesis 'jsonargparse[signatures]' pytest pytest-timeout pytest-xdist 'pytorch-lightning==2.5.0' torch-geometric 'torchaudio==2.8.*' transformers
-LOWEST_TESTS := tests/trainer tests/orchestrator/test_compat.py tests/orchestrator/test_private_names.py tests/orchestrator/script
+LOWEST_TESTS := tests/trainer tests/orchestrator/test_compat.py tests/orchestrator/test_lost_names.py tests/orchestrator/script
 SIMULATED_GPU := SIMULATED_GPUS='[{}]' PYTHONPATH=$(CURDIR)/tests/support/simulated_gpu/site:$(CURDIR)/tests
 HAS_GPU := $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'
 

@@ -1,15 +1,31 @@
 """The source uses private names only where it may: its own package's anywhere, and other libraries' in `_compat`."""
 
 import ast
+import re
 
 import pytest
 
 import isobatch
+from isobatch.private_names import NAMES
+from isosweep import private_names
 from support.paths import REPOSITORY
 
 PACKAGES = {"isosweep": REPOSITORY / "orchestrator" / "isosweep", "isobatch": REPOSITORY / "trainer" / "isobatch"}
 DOCUMENTED = {"_exit", "_asdict", "_fields", "_replace", "_make", "_mapping", "_compat"}
 """These begin with an underscore, but are public in `os`, named tuples and SQLAlchemy's rows, or are ours."""
+PYTHONS_OWN = {
+    "_StringGlobber",
+    "_clear",
+    "_exit_function",
+    "_getframe",
+    "_lock",
+    "_registered_with_atexit",
+    "_registry",
+}
+PYTHONS_OWN |= {"_forkserver", "_forkserver_address", "_forkserver_alive_fd", "_forkserver_pid"}
+PYTHONS_OWN |= {"_run_exitfuncs", "_showwarning_orig", "_shutdown"}
+OPTIONAL = {"_as_dict", "_encodings", "_gradient_checkpointing_func"}
+"""Without the first, wandb's public way is used. The others are those of transformers, which few runs import."""
 SHARED_MODULES = ("errors", "hooks", "private_names", "recipes", "units", "versions")
 """The modules of isobatch that isosweep may import."""
 
@@ -63,6 +79,16 @@ def test_only_compat_uses_another_librarys_private_names(package):
     compat = {file: trees.pop(file) for file in list(trees) if "_compat" in file}
     assert foreign_private_names(trees) == set()
     assert foreign_private_names(compat)
+
+
+def test_each_of_those_names_is_looked_for_at_start_up():
+    features = [value for value in vars(private_names).values() if isinstance(value, private_names.Feature)]
+    listed = set(re.findall(r"\w+", str([NAMES, *(feature.names for feature in features)])))
+    used = set()
+    for package in PACKAGES:
+        compat = {file: tree for file, tree in parsed(package).items() if "_compat" in file}
+        used |= {name for _, name in foreign_private_names(compat)}
+    assert used - listed == PYTHONS_OWN | OPTIONAL
 
 
 def test_isosweep_imports_only_the_trainers_public_names():

@@ -34,6 +34,8 @@ FLAGS = {
 @pytest.mark.parametrize("flag", FLAGS)
 def test_tf32_hides_no_dependence_and_stays_on(flag):
     backend, value = FLAGS[flag]
+    if not hasattr(backend, flag):
+        pytest.skip("torch 2.8 has only the older flag")
     # Lightning reads the old flag while it first sets up a card, which raises once the new one has been set.
     turn_on = LambdaCallback(setup=lambda *arguments, **options: setattr(backend, flag, value))
     trainer = ours(max_micro_batch=8, callbacks=[turn_on], **CUDA)
