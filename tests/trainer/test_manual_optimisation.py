@@ -60,7 +60,7 @@ def test_a_scale_lowered_by_the_second_accumulate_call_applies_to_the_first():
 
 @pytest.mark.parametrize("limit", [{}, {"max_micro_batch": 8}, {"max_micro_batch": 8, "split": "layers"}])
 def test_under_autocast_a_later_loss_sees_the_weights_that_the_optimizer_has_stepped(limit):
-    """Lightning 2.5 leaves on autocast's cache of converted weights, which a step of the optimizer does not clear."""
+    """Lightning 2.5.0 leaves on autocast's cache of converted weights, which a step of the optimizer does not clear."""
 
     class StepsThreeTimes(Gan):
         def training_step(self, batch, batch_idx):

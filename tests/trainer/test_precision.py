@@ -33,7 +33,7 @@ def test_a_relu_that_flips_by_rounding_is_no_dependence(monkeypatch, is_rounding
 
 @pytest.mark.parametrize("limit", [{}, {"max_micro_batch": 8}, {"max_micro_batch": 8, "split": "layers"}])
 def test_under_autocast_a_pass_without_gradients_costs_the_next_none(limit):
-    """Lightning 2.5 leaves on autocast's cache, which would hand the second pass the first's converted weights."""
+    """Lightning 2.5.0 leaves on autocast's cache, which would hand the second pass the first's converted weights."""
 
     class SelfTaught(Classifier):
         def training_step(self, batch, batch_idx):

@@ -269,7 +269,7 @@ class MicroBatchStrategy(Strategy):
     def _without_autocast(self) -> torch.autocast:
         """Switch autocast off for a block. Where the block turns it on, it has no cache of converted weights.
 
-        Lightning 2.5 leaves that cache on. It outlasts an optimizer's step, and after a pass under `no_grad` it gives
+        Lightning 2.5.0 leaves that cache on. It outlasts an optimizer's step, and after a pass under `no_grad` it gives
         weights that get no gradient. The check of a layer empties it, so the result would depend on the split.
         """
         return torch.autocast(self.root_device.type, enabled=False, cache_enabled=False)
