@@ -6,6 +6,7 @@ INSTALLED := .venv/.installed
 LOWEST := $(CURDIR)/.venv/lowest
 LOWEST_TEST_TOOLS := hypothesis 'jsonargparse[signatures]' pytest pytest-timeout pytest-xdist 'pytorch-lightning==2.5.0' torch-geometric 'torchaudio==2.8.*' transformers
 LOWEST_TESTS := tests/trainer tests/orchestrator/test_compat.py tests/orchestrator/test_lost_names.py tests/orchestrator/script
+LOWEST_SWEEPS := $(addprefix tests/end_to_end/,test_lowest_versions.py test_beside_torch.py test_as_tool.py)
 SIMULATED_GPU := SIMULATED_GPUS='[{}]' PYTHONPATH=$(CURDIR)/tests/support/simulated_gpu/site:$(CURDIR)/tests
 HAS_GPU := $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'
 
@@ -58,7 +59,7 @@ test-lowest: $(INSTALLED)
 	$(BIN)/uv pip freeze --quiet --python $(LOWEST)/bin/python --exclude-editable | grep -v '^pytorch-lightning' > $(LOWEST)/versions.txt
 	$(BIN)/uv pip install --quiet --python $(LOWEST)/bin/python --constraint $(LOWEST)/versions.txt $(LOWEST_TEST_TOOLS)
 	$(LOWEST)/bin/pytest -m 'not long and not gpu and not simulated_gpu' $(LOWEST_TESTS)
-	$(BIN)/pytest -m lowest --lowest=$(LOWEST)/bin/sweep tests/end_to_end/test_lowest_versions.py tests/end_to_end/test_beside_torch.py
+	$(BIN)/pytest -m lowest --lowest=$(LOWEST)/bin/sweep $(LOWEST_SWEEPS)
 
 test-services: $(INSTALLED)
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup -m 'service and not long' $(if $(CI),--require-services)
