@@ -4,13 +4,15 @@ BIN := .venv/bin
 INSTALLER ?= $(BIN)/pip
 INSTALLED := .venv/.installed
 LOWEST := $(CURDIR)/.venv/lowest
-LOWEST_TEST_TOOLS := hypothesis 'jsonargparse[signatures]' pytest pytest-timeout pytest-xdist 'pytorch-lightning==2.5.0' torch-geometric 'torchaudio==2.8.*' transformers
-LOWEST_TESTS := tests/trainer tests/orchestrator/test_compat.py tests/orchestrator/test_lost_names.py tests/orchestrator/script
+LATEST := $(CURDIR)/.venv/latest
+TEST_TOOLS := hypothesis 'jsonargparse[signatures]' pytest pytest-timeout pytest-xdist torch-geometric transformers
+LOWEST_TEST_TOOLS := $(TEST_TOOLS) 'pytorch-lightning==2.5.0' 'torchaudio==2.8.*'
+VERSION_TESTS := tests/trainer tests/orchestrator/test_compat.py tests/orchestrator/test_lost_names.py tests/orchestrator/script
 LOWEST_SWEEPS := $(addprefix tests/end_to_end/,test_lowest_versions.py test_beside_torch.py test_as_tool.py)
 SIMULATED_GPU := SIMULATED_GPUS='[{}]' PYTHONPATH=$(CURDIR)/tests/support/simulated_gpu/site:$(CURDIR)/tests
 HAS_GPU := $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'
 
-.PHONY: install demo test test-slow test-long test-gpu test-lowest test-services bench-gpu check format
+.PHONY: install demo test test-slow test-long test-gpu test-lowest test-latest test-services bench-gpu check format
 
 install: $(INSTALLED)
 
@@ -58,8 +60,14 @@ test-lowest: $(INSTALLED)
 	$(BIN)/uv pip install --quiet --python $(LOWEST)/bin/python --resolution lowest-direct --editable '.[postgres,s3,slurm,dashboard]'
 	$(BIN)/uv pip freeze --quiet --python $(LOWEST)/bin/python --exclude-editable | grep -v '^pytorch-lightning' > $(LOWEST)/versions.txt
 	$(BIN)/uv pip install --quiet --python $(LOWEST)/bin/python --constraint $(LOWEST)/versions.txt $(LOWEST_TEST_TOOLS)
-	$(LOWEST)/bin/pytest -m 'not long and not gpu and not simulated_gpu' $(LOWEST_TESTS)
+	$(LOWEST)/bin/pytest -m 'not long and not gpu and not simulated_gpu' $(VERSION_TESTS)
 	$(BIN)/pytest -m lowest --lowest=$(LOWEST)/bin/sweep $(LOWEST_SWEEPS)
+
+# A third environment, with what a plain install gets today.
+test-latest: $(INSTALLED)
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LATEST)
+	$(BIN)/uv pip install --quiet --python $(LATEST)/bin/python --editable '.[slurm]' $(TEST_TOOLS) torchaudio
+	$(LATEST)/bin/pytest -m 'not slow and not long and not gpu and not simulated_gpu' $(VERSION_TESTS)
 
 test-services: $(INSTALLED)
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup -m 'service and not long' $(if $(CI),--require-services)

@@ -464,6 +464,8 @@ KINDS = {
     "two equal loaders": Kind("step", two_loaders_loss, loader=partial(two_loaders, 18)),
     "two unequal loaders": Kind("layers", two_loaders_loss, loader=partial(two_loaders, 29)),
 }
+if not hasattr(torch.jit, "script"):  # PyTorch Geometric cannot be imported in torch 2.16, which has dropped that.
+    del KINDS["graphs"]
 
 
 def train(name, make_trainer, **arguments):

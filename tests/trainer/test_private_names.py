@@ -1,5 +1,6 @@
 """The trainer refuses a library that is too old, or that lacks one of the private names that it uses."""
 
+import re
 import subprocess
 import sys
 
@@ -64,5 +65,5 @@ def test_a_lost_module_class_key_or_attribute_of_instances_is_found():
 @pytest.mark.slow
 def test_a_name_that_is_needed_to_import_the_trainer_is_explained_too():
     code = "import lightning, torch; del torch._C._has_storage; from isobatch import Trainer"
-    last_line = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr.splitlines()[-1]
-    assert "UsageError" in last_line and "has no torch._C._has_storage" in last_line
+    stderr = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert re.search(r"UsageError: .* has no torch._C._has_storage", stderr)

@@ -102,6 +102,8 @@ def train(module, file, resumes=False):
     "module", [ListInTheClass, GlobalGenerator, AddsUpGradients, GrowsABuffer, MakesATeacher, HasAScriptedLayer]
 )
 def test_it_resumes_exactly(tmp_path, module):
+    if module is HasAScriptedLayer and not hasattr(torch.jit, "script"):
+        pytest.skip("torch 2.16 has no TorchScript")
     whole, saving = train(module, tmp_path / "saved.ckpt")
     resumed, resuming = train(module, tmp_path / "saved.ckpt", resumes=True)
     assert (gap(resumed, whole), saving.unsaved, resuming.inexact_because) == (0, [], [])

@@ -25,7 +25,7 @@ NAMES: Names = {
     "torch:_C": (
         "DisableTorchFunction DispatchKeySet _ExcludeDispatchKeyGuard _IncludeDispatchKeyGuard "
         "_SetExcludeDispatchKeyGuard _current_graph_task_id _dispatch_get_all_op_names "
-        "_dispatch_has_kernel_for_dispatch_key _has_storage _parse_dispatch_key _storage_Use_Count"
+        "_dispatch_has_backend_fallback _dispatch_has_kernel_for_dispatch_key _has_storage _parse_dispatch_key _storage_Use_Count"
     ),
     "torch:_C._autograd": "_top_saved_tensors_default_hooks",
     "torch:ops.aten": "_softmax_backward_data",

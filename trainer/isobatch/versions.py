@@ -9,7 +9,7 @@ LOWEST_PYTHON = (3, 10)
 LOWEST_PYTHON_FOR_RANKS = (3, 11)
 """The lowest Python that says which expression of a line is running, which `Trainer.hide_ranks` must know."""
 NEEDS_NEWER_PYTHON_FOR_RANKS = "replace_trainer needs Python 3.11 or newer for several devices. Use that, or only one."
-TESTED = {"torch": "2.14", "lightning": "2.6", "torchmetrics": "1.9"}
+TESTED = {"torch": "2.16", "lightning": "2.6", "torchmetrics": "1.9"}
 """The latest version of each library that the tests have passed with."""
 
 

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -10,13 +10,20 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-_RANDOM_KEY_NAME = "Fake"
-"""A dispatch key that has no kernels, lies below autograd, and is no backend's.
+_IS_FAKE_KEY_FREE = not torch._C._dispatch_has_backend_fallback(torch._C._parse_dispatch_key("Fake"))
+"""Before torch 2.16, `Fake` is the one dispatch key that has no kernels, lies below autograd, and is no backend's."""
+_BLOCK_KEY_NAME = "Fake" if _IS_FAKE_KEY_FREE else "TESTING_ONLY_GenericMode"
+"""The key that is on for a whole block, and that all but the random operators fall through."""
+_KERNEL_KEY_NAME = "Fake" if _IS_FAKE_KEY_FREE else "CustomRNGKeyId"
+"""The key below autograd at which a random operator is replaced.
 
-A backend's key, such as CustomRNGKeyId, would make other operators run their generic kernels in place of the device's.
+A backend's key makes other operators run their generic kernels in place of the device's. So it is on only while a
+random operator travels down from the block's key.
 """
-_RANDOM_KEY: Any = torch._C._parse_dispatch_key(_RANDOM_KEY_NAME)
-_RANDOM_KEY_SET = torch._C.DispatchKeySet(_RANDOM_KEY)
+_BLOCK_KEY: Any = torch._C._parse_dispatch_key(_BLOCK_KEY_NAME)
+_KERNEL_KEY: Any = torch._C._parse_dispatch_key(_KERNEL_KEY_NAME)
+_BLOCK_KEY_SET = torch._C.DispatchKeySet(_BLOCK_KEY)
+_BOTH_KEYS = _BLOCK_KEY_SET | torch._C.DispatchKeySet(_KERNEL_KEY)
 _thread_state = threading.local()
 _libraries: list[torch.library.Library] = []
 """The libraries that hold our kernels, which stay registered only as long as their library lives."""
@@ -51,7 +58,7 @@ def random_operators() -> list[Any]:
     return operators
 
 
-def register_random_operators(operators: Iterable[Any], run: Callable[..., Any]) -> None:
+def register_random_operators(operators: Sequence[Any], run: Callable[..., Any]) -> None:
     """Make the operators call `run(operator, args, kwargs)` inside `intercepting_random_operators`. Call it once.
 
     Unlike a dispatch mode, this costs the other operators nothing, since they fall through the key.
@@ -60,33 +67,43 @@ def register_random_operators(operators: Iterable[Any], run: Callable[..., Any])
     def kernel(operator: Any, *args: Any, **kwargs: Any) -> Any:
         _thread_state.is_in_kernel = True
         try:
-            with torch._C._ExcludeDispatchKeyGuard(_RANDOM_KEY_SET), torch._C.DisableTorchFunction():
+            with torch._C._ExcludeDispatchKeyGuard(_BOTH_KEYS), torch._C.DisableTorchFunction():
                 return run(operator, args, kwargs)
         finally:
             _thread_state.is_in_kernel = False
 
+    def pass_down(operator: Any, *args: Any, **kwargs: Any) -> Any:
+        with (
+            torch._C._ExcludeDispatchKeyGuard(_BLOCK_KEY_SET),
+            torch._C._IncludeDispatchKeyGuard(_KERNEL_KEY),
+            torch._C.DisableTorchFunction(),
+        ):
+            return operator(*args, **kwargs)
+
     fallback = torch.library.Library("_", "IMPL")
-    fallback.fallback(torch.library.fallthrough_kernel, _RANDOM_KEY_NAME)
     kernels = torch.library.Library("aten", "IMPL")
-    for operator in operators:
-        kernels.impl(operator, partial(kernel, operator), _RANDOM_KEY_NAME)
+    # If the two keys are one, only the second entry is left.
+    for key_name, function in {_BLOCK_KEY_NAME: pass_down, _KERNEL_KEY_NAME: kernel}.items():
+        fallback.fallback(torch.library.fallthrough_kernel, key_name)
+        for operator in operators:
+            kernels.impl(operator, partial(function, operator), key_name)
     _libraries.extend([fallback, kernels])
 
 
 def intercepting_random_operators() -> AbstractContextManager[Any]:
     """Send a block's random operators, and those of its backward passes, to `register_random_operators`' function."""
-    guard: AbstractContextManager[Any] = torch._C._IncludeDispatchKeyGuard(_RANDOM_KEY)
+    guard: AbstractContextManager[Any] = torch._C._IncludeDispatchKeyGuard(_BLOCK_KEY)
     return guard
 
 
 def reaching_random_kernels() -> AbstractContextManager[Any]:
     """Keep intercepting the operators that a dispatch mode's call, such as `rand`, makes in turn.
 
-    In torch 2.11 the key lies above the modes, and so is switched off inside them.
+    Except in torch 2.12 to 2.15, the key lies above the modes, and so is switched off inside them.
     """
     if getattr(_thread_state, "is_in_kernel", False):
         return nullcontext()
-    guard: AbstractContextManager[Any] = torch._C._SetExcludeDispatchKeyGuard(_RANDOM_KEY, False)
+    guard: AbstractContextManager[Any] = torch._C._SetExcludeDispatchKeyGuard(_BLOCK_KEY, False)
     return guard
 
 

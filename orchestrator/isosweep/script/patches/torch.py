@@ -30,7 +30,8 @@ def patch_serialization(module: Any) -> None:
 
 def patch_jit(module: Any) -> None:
     """Redirect `torch.jit.load`, and the `save` of a scripted module."""
-    _redirect_load(module)
+    if hasattr(module, "load"):  # torch 2.16 has dropped it.
+        _redirect_load(module)
     _redirect_save(module.ScriptModule)
     _redirect_save(module.RecursiveScriptModule)
 
