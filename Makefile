@@ -5,9 +5,15 @@ INSTALLER ?= $(BIN)/pip
 INSTALLED := .venv/.installed
 LOWEST := $(CURDIR)/.venv/lowest
 LATEST := $(CURDIR)/.venv/latest
+# The tests that depend on the version of torch, Lightning or wandb, and what they need beside isosweep.
+VERSION_TESTS := tests/trainer tests/orchestrator/test_compat.py tests/orchestrator/script \
+	tests/orchestrator/test_lost_names.py::test_the_installed_libraries_have_every_name \
+	tests/end_to_end/test_script_sees_one_device.py \
+	tests/end_to_end/test_resumed_scripts.py::test_the_best_checkpoint_is_found_on_a_machine_with_another_state_folder \
+	tests/end_to_end/test_stored_data.py::test_stored_histories_reach_wandb \
+	tests/end_to_end/test_unedited_scripts.py::test_without_randomness_in_training_the_value_is_that_of_plain_lightning
 TEST_TOOLS := hypothesis 'jsonargparse[signatures]' pytest pytest-timeout pytest-xdist torch-geometric transformers
 LOWEST_TEST_TOOLS := $(TEST_TOOLS) 'pytorch-lightning==2.5.0' 'torchaudio==2.8.*'
-VERSION_TESTS := tests/trainer tests/orchestrator/test_compat.py tests/orchestrator/test_lost_names.py tests/orchestrator/script
 LOWEST_SWEEPS := $(addprefix tests/end_to_end/,test_lowest_versions.py test_beside_torch.py test_as_tool.py)
 SIMULATED_GPU := SIMULATED_GPUS='[{}]' PYTHONPATH=$(CURDIR)/tests/support/simulated_gpu/site:$(CURDIR)/tests
 HAS_GPU := $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'
@@ -54,7 +60,8 @@ test-gpu: $(INSTALLED)
 bench-gpu: $(INSTALLED)
 	if $(HAS_GPU); then $(BIN)/python benchmarks/gpu.py; else $(SIMULATED_GPU) SIMULATED_GPUS='[{"total_bytes": 85899345920}]' $(BIN)/python benchmarks/gpu.py; fi
 
-# A second environment, with the lowest version of each dependency that pyproject.toml allows.
+# A second environment, with the lowest version of each dependency that pyproject.toml allows. Tests run in it,
+# and then its `sweep` command is tried from outside, and the wheel is installed beside torch 2.8.
 test-lowest: $(INSTALLED)
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
 	$(BIN)/uv pip install --quiet --python $(LOWEST)/bin/python --resolution lowest-direct --editable '.[postgres,s3,slurm,dashboard]'
@@ -67,7 +74,7 @@ test-lowest: $(INSTALLED)
 test-latest: $(INSTALLED)
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LATEST)
 	$(BIN)/uv pip install --quiet --python $(LATEST)/bin/python --editable '.[slurm]' $(TEST_TOOLS) torchaudio
-	$(LATEST)/bin/pytest -m 'not slow and not long and not gpu and not simulated_gpu' $(VERSION_TESTS)
+	$(LATEST)/bin/pytest -m 'not long and not gpu and not simulated_gpu' $(VERSION_TESTS)
 
 test-services: $(INSTALLED)
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup -m 'service and not long' $(if $(CI),--require-services)

@@ -290,5 +290,16 @@ def test_compiling_dispatch_mode():
     graphs = []
     double = torch.compile(lambda x: 2 * x, backend=lambda graph, inputs: graphs.append(graph) or graph)
     with Passing():
-        assert double(torch.ones(())) == 2
-    assert len(graphs) == 1
+        assert [double(torch.ones(())) for _ in range(3)] == [2] * 3
+    assert double(torch.ones(())) == 2 and len(graphs) == 1
+
+
+def test_calling_layer_outside_compiled_code():
+    class Asking(nn.Module):
+        def forward(self, x):
+            return _compat.calling_layer(names), _compat.calling_layer_outside_compiled_code(names)
+
+    compiled = torch.compile(nn.Sequential(asking := Asking()))
+    names = {id(asking): "inner", id(compiled): "outer"}
+    with torch.compiler.set_stance("force_eager"):
+        assert (compiled(0), asking(0)) == (("inner", "outer"), ("inner", "inner"))

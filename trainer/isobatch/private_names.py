@@ -25,7 +25,8 @@ NAMES: Names = {
     "torch:_C": (
         "DisableTorchFunction DispatchKeySet _ExcludeDispatchKeyGuard _IncludeDispatchKeyGuard "
         "_SetExcludeDispatchKeyGuard _current_graph_task_id _dispatch_get_all_op_names "
-        "_dispatch_has_backend_fallback _dispatch_has_kernel_for_dispatch_key _has_storage _parse_dispatch_key _storage_Use_Count"
+        "_dispatch_has_backend_fallback _dispatch_has_kernel_for_dispatch_key _has_storage "
+        "_parse_dispatch_key _storage_Use_Count"
     ),
     "torch:_C._autograd": "_top_saved_tensors_default_hooks",
     "torch:ops.aten": "_softmax_backward_data",
@@ -47,7 +48,7 @@ NAMES: Names = {
     "torch.nn.utils.prune:BasePruningMethod()": "_tensor_name",
     "torch.optim.lr_scheduler:LambdaLR()": "lr_lambdas",
     "torch.overrides": "_get_current_function_mode _pop_mode_temporarily",
-    "torch.utils._python_dispatch:TorchDispatchMode": "is_infra_mode",
+    "torch.utils._python_dispatch": "TorchDispatchMode",
     "torch.utils.data._utils.pin_memory": "pin_memory",
     "torchmetrics:Metric": "_reduce_states",
     "torchmetrics:Metric()": "_computed _forward_cache _reductions _update_count",

@@ -216,13 +216,49 @@ def test_a_bad_option_is_named(options):
         ours(**options)
 
 
+class TwoDropouts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(6, 16), nn.Dropout(), nn.Linear(16, 16), nn.Dropout(), nn.Linear(16, 6))
+
+    def forward(self, x):
+        return self.net(x)
+
+
+def compiled_in_place(network):
+    network.compile(backend="aot_eager")
+    return network
+
+
+def with_compiled_forward(network):
+    network.forward = torch.compile(network.forward, backend="aot_eager")
+    return network
+
+
+COMPILED = {
+    "wrapped": lambda network: torch.compile(network, backend="aot_eager"),
+    "torch's own class": lambda network: torch.compile(network.net, backend="aot_eager"),
+    "in place": compiled_in_place,
+    "forward": with_compiled_forward,
+}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("mixes", [False, True])
-def test_a_compiled_network_with_dropout_gets_one_result(mixes):
-    def make():
-        module = Deep(nn.Dropout, mixes)
-        module.net = torch.compile(nn.Sequential(nn.Linear(6, 16), nn.Dropout(), nn.Linear(16, 6)), backend="aot_eager")
-        return module
+@pytest.mark.parametrize("how", COMPILED)
+def test_a_compiled_network_with_dropout_gets_one_result_also_where_torch_stops_compiling(how, mixes):
+    def train(seed=0, **limits):
+        def make():
+            module = Deep(nn.Dropout, mixes)
+            module.net = COMPILED[how](TwoDropouts())
+            torch.manual_seed(seed)
+            return module
 
-    loader = DataLoader(table(40), 20)
-    assert gap(fitted(ours(max_micro_batch=7), make, loader), fitted(ours(), make, loader)) < 1e-5
+        torch.compiler.reset()
+        return fitted(ours(**limits), make, DataLoader(table(40), 20))
+
+    whole = train()
+    assert gap(train(max_micro_batch=7), whole) < 1e-5
+    assert gap(train(memory_limit="1GiB"), whole) < 1e-5
+    with torch.compiler.set_stance("force_eager"):
+        assert gap(train(max_micro_batch=7), whole) < 1e-5 < 1e-3 < gap(train(seed=1), whole)

@@ -3,12 +3,12 @@
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils import _python_dispatch
 
 _IS_FAKE_KEY_FREE = not torch._C._dispatch_has_backend_fallback(torch._C._parse_dispatch_key("Fake"))
 """Before torch 2.16, `Fake` is the one dispatch key that has no kernels, lies below autograd, and is no backend's."""
@@ -29,20 +29,25 @@ _libraries: list[torch.library.Library] = []
 """The libraries that hold our kernels, which stay registered only as long as their library lives."""
 
 
-class CompilingDispatchMode(TorchDispatchMode):
-    """A dispatch mode under which `torch.compile` works as it does without one, and so makes the same draws.
+class CompilingDispatchMode(_python_dispatch.TorchDispatchMode):
+    """A dispatch mode that costs `torch.compile` nothing. Under any other, torch gives up compiling the code for good.
 
-    Under any other mode, torch runs the code uncompiled, and goes on doing so after the mode has been left.
+    In torch 2.8 and 2.9 no compiled code can be reused under a mode, so there it runs uncompiled until this is left.
     """
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
 
-    @classmethod
-    def is_infra_mode(cls) -> bool:
-        """Pass for one of torch's own modes in torch 2.8, which compiles under no other."""
-        return not hasattr(TorchDispatchMode, "ignore_compile_internals")
+    def __enter__(self) -> Any:
+        self._stance = ExitStack()
+        if not hasattr(_python_dispatch, "set_is_in_mode_without_ignore_compile_internals"):
+            self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+        return super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        with self._stance:
+            super().__exit__(*exception)
 
 
 def random_operators() -> list[Any]:

@@ -102,7 +102,24 @@ def intercept_calls(layers: Iterable[nn.Module], wrapper: Callable[..., Any]) ->
 
 def calling_layer(names_by_id: Mapping[int, str]) -> str:
     """Return the name of the innermost of these layers that is being called, or "" if there is none."""
-    frame: Any = sys._getframe()
+    return _innermost_layer(sys._getframe(), names_by_id)
+
+
+def calling_layer_outside_compiled_code(names_by_id: Mapping[int, str]) -> str:
+    """Do as `calling_layer`, but pass over the layers that code which was given to `torch.compile` has called.
+
+    Those show on the stack only where torch runs that code uncompiled, as it does once it has recompiled too often.
+    """
+    frame: Any = sys._getframe(1)
+    start = frame
+    while frame is not None:
+        if frame.f_code.co_name == "compile_wrapper" and frame.f_globals["__name__"] == "torch._dynamo.eval_frame":
+            start = frame
+        frame = frame.f_back
+    return _innermost_layer(start, names_by_id)
+
+
+def _innermost_layer(frame: Any, names_by_id: Mapping[int, str]) -> str:
     while frame is not None:
         if frame.f_code is nn.Module._call_impl.__code__:
             name = names_by_id.get(id(frame.f_locals["self"]))

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import zip_longest
 from typing import Any
 
@@ -57,8 +58,7 @@ class Observer:
     """How often each layer has drawn or normalised. Each part of a layer's rows must start from the same counts."""
 
     def __post_init__(self) -> None:
-        self._draws = Draws(self._calling_layer, self.call_counts)
-        self._names_by_id: dict[int, str] | None = None
+        self._draws = Draws(self._drawing_layer, self.call_counts)
         self._observation: Observation | None = None
 
     def for_check(self) -> "Observer":
@@ -98,10 +98,13 @@ class Observer:
         if rng.python_and_numpy_position() != position:
             part.has_unkeyed_draw = True
 
-    def _calling_layer(self) -> str:
-        if self._names_by_id is None:
-            self._names_by_id = {id(layer): name for name, layer in self.layers.items()}
-        return _compat.calling_layer(self._names_by_id)
+    @cached_property
+    def _names_by_id(self) -> dict[int, str]:
+        return {id(layer): name for name, layer in self.layers.items()}
+
+    def _drawing_layer(self) -> str:
+        """Return the name that keys a draw, which must not depend on whether torch has really compiled the code."""
+        return _compat.calling_layer_outside_compiled_code(self._names_by_id)
 
     def _unfused_attention(
         self,
@@ -141,7 +144,7 @@ class Observer:
         if not training:
             uses_cudnn = torch.backends.cudnn.enabled
             return torch.batch_norm(input, weight, bias, running_mean, running_var, False, momentum, eps, uses_cudnn)
-        name = self._calling_layer()
+        name = _compat.calling_layer(self._names_by_id)
         observation = self._observation
         is_grouped = self.batch_norm_group is not None and _compat.is_batch_norm(self.layers[name])
         if observation is not None and (not is_grouped or len(input) != len(observation.part.rows)):
