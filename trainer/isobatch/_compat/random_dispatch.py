@@ -43,11 +43,11 @@ class CompilingDispatchMode(_python_dispatch.TorchDispatchMode):
         self._stance = ExitStack()
         if not hasattr(_python_dispatch, "set_is_in_mode_without_ignore_compile_internals"):
             self._stance.enter_context(torch.compiler.set_stance("force_eager"))
-        return super().__enter__()
+        return super().__enter__()  # type: ignore[no-untyped-call]
 
     def __exit__(self, *exception: Any) -> None:
         with self._stance:
-            super().__exit__(*exception)
+            super().__exit__(*exception)  # type: ignore[no-untyped-call]
 
 
 def random_operators() -> list[Any]:
