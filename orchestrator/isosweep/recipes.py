@@ -36,7 +36,7 @@ BUILT_IN_RECIPES = {
         function="isobatch.recipes.hubert:build",
         template="hubert.yaml",
         results_version=1,
-        unedited_digest="741c0b1e2709033c",
+        unedited_digest="52fc53d8066352db",
         preload=(
             "isobatch.recipes.hubert.corpus.cache",
             "isobatch.recipes.hubert.data",

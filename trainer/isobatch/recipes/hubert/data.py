@@ -21,6 +21,12 @@ from isobatch.recipes.hubert.sampler import Example, UpdateSampler, validation_b
 _MIN_MASKED_SPANS = 2
 
 
+class _Batches(list[Any]):
+    """A list of batches that can be the batch sampler of a validation loader. Lightning 2.5.0 reads its `sampler`."""
+
+    sampler = None
+
+
 class SpeechDataModule(LightningDataModule):
     """Gives a corpus's loaders. The training loader has one batch for each of the run's updates."""
 
@@ -38,7 +44,7 @@ class SpeechDataModule(LightningDataModule):
     def val_dataloader(self) -> DataLoader[SpeechBatch]:
         clips = self.corpus.validation
         batches = validation_batches(clips.rows["frames"], self._max_frames, self._config.data.seed)
-        return self._make_loader(clips, batches)
+        return self._make_loader(clips, _Batches(batches))
 
     def worst_case_batch(self) -> SpeechBatch:
         """Return the largest batch to expect, for the probe. Its rows are views of a single one."""
