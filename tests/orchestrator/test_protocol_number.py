@@ -5,7 +5,7 @@ import pytest
 
 import isobatch
 from isosweep.client import connection
-from isosweep.client.connection import WrongServer
+from isosweep.client.errors import WrongServer
 from isosweep.controller import app, server
 
 

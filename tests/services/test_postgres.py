@@ -8,7 +8,7 @@ import httpx
 import psycopg
 import pytest
 
-from isosweep.client.connection import Unreachable
+from isosweep.client.errors import Unreachable
 from isosweep.errors import InputError
 from isosweep.protocol.agent_api import AgentInfo, Heartbeat
 from isosweep.storage.database import Database, DatabaseInUse, own_database

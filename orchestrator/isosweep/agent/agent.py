@@ -13,7 +13,7 @@ from isosweep.agent.attempt import Attempt
 from isosweep.agent.context import CHECK_SECONDS, Context, Stopped, delete_abandoned_folders, touch_work_folder
 from isosweep.agent.devices import DevicePool
 from isosweep.agent.readiness import Readiness
-from isosweep.client.connection import LeaseLost
+from isosweep.client.errors import LeaseLost
 from isosweep.errors import SweepError
 from isosweep.protocol.agent_api import Assignment, CodeVersion, LeaseReply, LeaseRequest
 from isosweep.trial.messages import Resources

@@ -25,7 +25,7 @@ from isosweep.checkpoints.remote import (
 )
 from isosweep.checkpoints.saved import Saved
 from isosweep.checkpoints.store import CorruptCheckpointError, StoreError
-from isosweep.client.connection import LeaseLost, Unreachable
+from isosweep.client.errors import LeaseLost, Unreachable
 from isosweep.code import comparison
 from isosweep.code.code_copy import CodeCopy
 from isosweep.code.python_check import PythonCheck

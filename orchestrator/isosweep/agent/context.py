@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from isosweep.agent.code_reload import PreloadedCode
 from isosweep.client.agent_client import AgentClient
-from isosweep.client.connection import Unreachable
+from isosweep.client.errors import Unreachable
 from isosweep.host import host_id
 from isosweep.protocol.agent_api import AgentInfo
 from isosweep.settings import Settings

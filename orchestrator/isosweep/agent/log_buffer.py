@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from isosweep.client.agent_client import AgentClient
-from isosweep.client.connection import NotStored, RequestTooLarge
+from isosweep.client.errors import NotStored, RequestTooLarge
 from isosweep.protocol.records import MAX_LOG_BYTES, LogKind
 from isosweep.settings import redacted
 from isosweep.tracking import history

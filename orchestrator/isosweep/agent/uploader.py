@@ -17,7 +17,7 @@ from isosweep.agent.log_buffer import LogBuffer
 from isosweep.checkpoints.remote import delete_unlisted_at_urls, open_store
 from isosweep.checkpoints.saved import Saved
 from isosweep.checkpoints.store import StoreError
-from isosweep.client.connection import LeaseLost, NotStored, RequestTooLarge, Unreachable
+from isosweep.client.errors import LeaseLost, NotStored, RequestTooLarge, Unreachable
 from isosweep.errors import InputError
 from isosweep.protocol.agent_api import MAX_REPORTS, Assignment, Heartbeat, Progress, Report
 from isosweep.protocol.records import Checkpoint

@@ -183,7 +183,7 @@ def _check_controller() -> tuple[str, list[str]]:
 
     Having no controller on this machine is no problem, but one that SWEEP_URL names must answer and accept the token.
     """
-    from isosweep.client.connection import Unreachable
+    from isosweep.client.errors import Unreachable
     from isosweep.client.operator_client import OperatorClient
     from isosweep.settings import Settings
 

@@ -73,7 +73,7 @@ def logs(
     database: DatabaseUrl = None,
 ) -> None:
     """Print a trial's output, from all of its attempts."""
-    from isosweep.client.connection import Unreachable
+    from isosweep.client.errors import Unreachable
     from isosweep.operations.results import open_results
     from isosweep.storage.database import Unavailable
 

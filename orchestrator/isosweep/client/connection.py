@@ -1,4 +1,4 @@
-"""Finds a controller, sends it requests, and turns its answers into values and errors."""
+"""Finds a controller, sends it requests, and turns its answers into values."""
 
 import socket
 from collections.abc import Iterator
@@ -11,46 +11,15 @@ import httpx
 from pydantic import ValidationError
 
 from isobatch import PROTOCOL
-from isosweep.client import tls
-from isosweep.errors import InputError, NoSuchSweepError, SweepError
+from isosweep.client import errors, tls
+from isosweep.client.errors import Unreachable, WrongServer
+from isosweep.errors import InputError
 from isosweep.protocol.pinning import split_pin
-from isosweep.protocol.records import CLIENT_HEADER, CONTROLLER_HEADER, ErrorAnswer, Message
+from isosweep.protocol.records import CLIENT_HEADER, CONTROLLER_HEADER, Message
 from isosweep.settings import Address, Role, Settings, is_loopback
 
 M = TypeVar("M", bound=Message)
 _RESPONSE_SECONDS = 20
-
-
-class Unreachable(SweepError):
-    """The controller gave no answer, or none that counts. The call may be repeated."""
-
-
-class WrongServer(Unreachable):
-    """Something other than a controller of this version answered, as with a wrong URL, or a proxy for a while."""
-
-    exit_status = InputError.exit_status
-
-
-class RequestTooLarge(Unreachable):
-    """A proxy refused the request for its size, and will refuse it again."""
-
-
-class LeaseLost(SweepError):
-    """The controller has given the trial to another attempt, or ended it."""
-
-
-class NotStored(SweepError):
-    """The controller could not write a file to its disk."""
-
-
-_ERROR_BY_CODE: dict[str, type[Exception]] = {
-    "bad_input": InputError,
-    "no_such_sweep": NoSuchSweepError,
-    "no_such_file": FileNotFoundError,
-    "lease_ended": LeaseLost,
-    "database_unavailable": Unreachable,
-    "disk_full": NotStored,
-}
 
 
 class _Endpoint(NamedTuple):
@@ -176,12 +145,12 @@ class Connection:
                 if has_failed:
                     response.read()
                 if not self._is_from_controller(response):
-                    raise _proxy_error(response, url)
+                    raise errors.proxy_error(response, url)
                 self._has_been_answered = True
                 if response.headers.get(CONTROLLER_HEADER, str(PROTOCOL)) != str(PROTOCOL):
-                    raise _wrong_version(url)
+                    raise errors.wrong_version(url)
                 if has_failed:
-                    raise _controller_error(response, url)
+                    raise errors.controller_error(response, url)
                 yield response
 
     @contextmanager
@@ -192,7 +161,7 @@ class Connection:
         except (httpx.HTTPError, tls.TlsError) as failure:
             self._confirmed_address = None
             self._is_plain_http_confirmed = False
-            error = failure if isinstance(failure, tls.TlsError) else _transport_error(failure, url, trust)
+            error = failure if isinstance(failure, tls.TlsError) else errors.transport_error(failure, url, trust)
             if isinstance(error, tls.TlsError):
                 self._http_client.cache_clear()  # The file of the certificate to trust may have been replaced.
                 if self._has_been_answered or not self.is_named:
@@ -211,7 +180,7 @@ class Connection:
         if response.is_success or not self._is_from_controller(response):
             # On first contact, this may be a proxy's way to say that the port behind it speaks TLS.
             refusal = None if self._has_been_answered else tls.explain_plain_failure(url, trust)
-            raise refusal or _proxy_error(response, url)
+            raise refusal or errors.proxy_error(response, url)
         self._is_plain_http_confirmed = True
 
     def _is_from_controller(self, response: httpx.Response) -> bool:
@@ -227,7 +196,7 @@ class Connection:
             return False
         if response.is_success:
             return "html" not in response.headers.get("content-type", "")
-        return _error_answer(response) is not None
+        return errors.error_answer(response) is not None
 
     def _endpoint(self) -> _Endpoint:
         """Return where to send the next request, and with which token."""
@@ -285,60 +254,3 @@ def _validate_url(url: str) -> str:
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
             return url.rstrip("/")
     raise InputError(f"{url!r} is not a controller's URL. Use the one that it prints, or https://HOST:PORT.")
-
-
-def _error_answer(response: httpx.Response) -> ErrorAnswer | None:
-    """Return the controller's error, or None if the response has another form."""
-    with suppress(ValidationError):
-        return ErrorAnswer.model_validate_json(response.content)
-    return None
-
-
-def _wrong_version(url: str) -> WrongServer:
-    return WrongServer(
-        f"The controller at {url} has another version of isosweep. Upgrade the controller, its agents and this "
-        "machine to the same version."
-    )
-
-
-def _transport_error(error: httpx.HTTPError, url: str, trust: tls.Trust) -> SweepError:
-    """Return the error to raise when a request got no complete response."""
-    if isinstance(error, httpx.ReadError | httpx.RemoteProtocolError):  # The server hung up, or spoke no HTTP.
-        refusal = tls.explain_plain_failure(url, trust)
-    else:
-        refusal = tls.explain_handshake_failure(error, url, trust)
-    if refusal is not None:
-        return refusal
-    if isinstance(error, httpx.ProxyError):
-        return Unreachable(f"The proxy did not connect to {url} ({error}). To go around it, add the host to NO_PROXY.")
-    return Unreachable(f"Cannot reach the controller at {url} ({type(error).__name__}).")
-
-
-def _proxy_error(response: httpx.Response, url: str) -> Unreachable:
-    """Return the error to raise for a response that the controller did not write."""
-    status = response.status_code
-    if status == 413:
-        return RequestTooLarge(
-            f"A proxy in front of {url} limits the size of a request's body (status 413). Raise its limit, which in "
-            "nginx is client_max_body_size."
-        )
-    if status >= 500 or status in (408, 425, 429):
-        return Unreachable(f"The controller at {url}, or a proxy in front of it, answered with error {status}.")
-    return WrongServer(
-        f"{url} did not answer as a sweep controller does (status {status}). Check the URL and any proxy."
-    )
-
-
-def _controller_error(response: httpx.Response, url: str) -> Exception:
-    """Return the error to raise for a request that the controller refused, or failed to carry out."""
-    answer = _error_answer(response)
-    if answer is None:
-        status = response.status_code
-        return Unreachable(f"The controller at {url} answered with error {status}. Its own output says why.")
-    if answer.code == "wrong_version":
-        return _wrong_version(url)
-    if answer.code == "no_such_route":
-        return InputError(f"{url} is not a sweep controller of this version (status 404). Check the URL.")
-    if answer.code == "token_refused":
-        return InputError(f"The controller at {url} refused the token. {answer.detail} Check SWEEP_TOKEN.")
-    return _ERROR_BY_CODE[answer.code](answer.detail)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from isosweep.client.connection import Unreachable
+from isosweep.client.errors import Unreachable
 from isosweep.client.operator_client import OperatorClient
 from isosweep.operations.background import BackgroundCommand, raise_if_all_failed
 from isosweep.operations.results import ResultSource, find_controller, open_results

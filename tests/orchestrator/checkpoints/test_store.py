@@ -8,7 +8,7 @@ import pytest
 
 from isosweep.checkpoints.remote import open_store
 from isosweep.checkpoints.store import CorruptCheckpointError, FolderStore
-from isosweep.client.connection import NotStored
+from isosweep.client.errors import NotStored
 from isosweep.errors import InputError
 from isosweep.protocol.agent_api import Outcome
 from isosweep.protocol.records import Checkpoint

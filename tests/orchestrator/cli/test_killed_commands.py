@@ -13,7 +13,7 @@ from contextlib import closing, contextmanager
 import pytest
 from sqlalchemy import Engine, event
 
-from isosweep.client.connection import Unreachable
+from isosweep.client.errors import Unreachable
 from isosweep.controller.listen import Listen
 from isosweep.errors import InputError
 from isosweep.protocol.operator_api import Submission

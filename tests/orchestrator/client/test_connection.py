@@ -3,7 +3,7 @@
 import pytest
 
 from isosweep.client.agent_client import AgentClient
-from isosweep.client.connection import LeaseLost, Unreachable
+from isosweep.client.errors import LeaseLost, Unreachable
 from isosweep.errors import InputError
 from isosweep.protocol.agent_api import AgentInfo, Heartbeat
 from isosweep.storage.database import Database

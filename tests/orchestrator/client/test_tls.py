@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from isosweep.client.agent_client import AgentClient
-from isosweep.client.connection import Unreachable, WrongServer
+from isosweep.client.errors import Unreachable, WrongServer
 from isosweep.controller.listen import Listen
 from isosweep.errors import InputError
 from isosweep.settings import Settings

@@ -2,7 +2,7 @@
 
 import pytest
 
-from isosweep.client.connection import LeaseLost
+from isosweep.client.errors import LeaseLost
 from isosweep.errors import InputError
 from isosweep.protocol.agent_api import Outcome
 

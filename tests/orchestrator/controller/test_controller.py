@@ -9,7 +9,7 @@ import pytest
 from optuna.samplers import GPSampler
 from optuna.trial import TrialState
 
-from isosweep.client.connection import LeaseLost
+from isosweep.client.errors import LeaseLost
 from isosweep.controller.controller import opened
 from isosweep.errors import InputError
 from isosweep.protocol.agent_api import AgentInfo, DataFingerprint, Heartbeat, Outcome, Progress, Report
