@@ -24,8 +24,8 @@ PYTHONS_OWN = {
 }
 PYTHONS_OWN |= {"_forkserver", "_forkserver_address", "_forkserver_alive_fd", "_forkserver_pid"}
 PYTHONS_OWN |= {"_run_exitfuncs", "_showwarning_orig", "_shutdown"}
-OPTIONAL = {"_as_dict", "_encodings", "_gradient_checkpointing_func"}
-"""Without the first, wandb's public way is used. The others are those of transformers, which few runs import."""
+OPTIONAL = {"_as_dict", "_checkpoint_internal", "_user_hooks", "_encodings", "_gradient_checkpointing_func"}
+"""Without the first, wandb's public way is used. The next two are only set, and the others are transformers'."""
 SHARED_MODULES = ("errors", "hooks", "private_names", "recipes", "units", "versions")
 """The modules of isobatch that isosweep may import."""
 

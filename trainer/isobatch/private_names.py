@@ -28,6 +28,7 @@ NAMES: Names = {
         "_dispatch_has_backend_fallback _dispatch_has_kernel_for_dispatch_key _has_storage "
         "_parse_dispatch_key _storage_Use_Count"
     ),
+    "torch._guards": "detect_fake_mode",
     "torch:_C._autograd": "_top_saved_tensors_default_hooks",
     "torch:ops.aten": "_softmax_backward_data",
     "torch:ops.aten.add.Tensor": "_schema",

@@ -2,14 +2,19 @@
 
 import contextvars
 import importlib
+import subprocess
+import sys
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
 from scipy import stats
 from torch import distributions, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.data import DataLoader
+from torch.utils.flop_counter import FlopCounterMode
 
 from isobatch.randomness.draws import Draws
 from support.training import Classifier, fitted, gap, ours, table
@@ -111,3 +116,48 @@ def test_keying_draws_leaves_nothing_behind_that_would_slow_a_long_run():
         return len(contextvars.copy_context())
 
     assert variables_after_a_pass() == variables_after_a_pass()
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_draw_is_keyed_under_a_users_dispatch_mode_too(name):
+    def under_a_mode():
+        with FlopCounterMode(display=False):
+            return DRAWS[name]()
+
+    assert torch.equal(keyed(under_a_mode), keyed(DRAWS[name]))
+
+
+@pytest.mark.parametrize("limits", [{"split": "step"}, {"split": "layers"}, {"split": "offload"}])
+def test_noise_inside_a_selective_checkpoint_does_not_depend_on_the_split(limits):
+    class Noisy(nn.Linear):
+        def forward(self, x):
+            keep_products = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+            return checkpoint(self.add_noise, x, use_reentrant=False, context_fn=keep_products)
+
+        def add_noise(self, x):
+            return super().forward(x + torch.randn_like(x)).tanh()
+
+    def train(seed=0, **arguments):
+        def make():
+            module = Classifier()
+            module.net[0] = Noisy(module.net[0].in_features, module.net[0].out_features)
+            torch.manual_seed(seed)
+            return module
+
+        return fitted(ours(**arguments), make, DataLoader(table(40), 20))
+
+    whole = train()
+    assert gap(train(max_micro_batch=7, **limits), whole) < 1e-5 < 1e-3 < gap(train(seed=1), whole)
+
+
+@pytest.mark.slow
+def test_the_first_compilation_of_a_process_may_have_dropout():
+    """Later ones find torch's caches filled, and would hide a fault."""
+    code = """
+import collections, torch
+from isobatch.randomness.draws import Draws
+compiled = torch.compile(lambda x: torch.nn.functional.dropout(x) + 1, backend="aot_eager")
+with Draws(lambda: "layer", collections.Counter()).active():
+    assert set(compiled(torch.ones(99, requires_grad=True)).tolist()) == {1, 3}
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

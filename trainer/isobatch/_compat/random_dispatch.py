@@ -8,18 +8,26 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._guards import detect_fake_mode
 from torch.utils import _python_dispatch
 
-_IS_FAKE_KEY_FREE = not torch._C._dispatch_has_backend_fallback(torch._C._parse_dispatch_key("Fake"))
-"""Before torch 2.16, `Fake` is the one dispatch key that has no kernels, lies below autograd, and is no backend's."""
-_BLOCK_KEY_NAME = "Fake" if _IS_FAKE_KEY_FREE else "TESTING_ONLY_GenericMode"
+_FAKE_KEY: Any = torch._C._parse_dispatch_key("Fake")
+_IS_FAKE_KEY_BELOW_MODES = int(_FAKE_KEY) < int(torch._C.DispatchKey.Python)  # type: ignore[call-overload]
+_NEEDS_TWO_KEYS = not _IS_FAKE_KEY_BELOW_MODES or torch._C._dispatch_has_backend_fallback(_FAKE_KEY)
+"""Whether no key has all that we need: to have no kernels, to be no backend's, and to lie below the dispatch modes.
+
+`Fake` is such a key in some releases. In torch 2.11 and earlier it lies above the modes, and 2.16 uses it itself.
+"""
+_BLOCK_KEY_NAME = "TESTING_ONLY_GenericMode" if _NEEDS_TWO_KEYS else "Fake"
 """The key that is on for a whole block, and that all but the random operators fall through."""
-_KERNEL_KEY_NAME = "Fake" if _IS_FAKE_KEY_FREE else "CustomRNGKeyId"
-"""The key below autograd at which a random operator is replaced.
+_KERNEL_KEY_NAME = "CustomRNGKeyId" if _NEEDS_TWO_KEYS else "Fake"
+"""The key below autograd and the modes at which a random operator is replaced.
 
 A backend's key makes other operators run their generic kernels in place of the device's. So it is on only while a
 random operator travels down from the block's key.
 """
+_THIN_WRAPPERS = ("rand", "bernoulli", "normal")
+"""The beginnings of the names of operators that only make a tensor, and call another random operator to fill it."""
 _BLOCK_KEY: Any = torch._C._parse_dispatch_key(_BLOCK_KEY_NAME)
 _KERNEL_KEY: Any = torch._C._parse_dispatch_key(_KERNEL_KEY_NAME)
 _BLOCK_KEY_SET = torch._C.DispatchKeySet(_BLOCK_KEY)
@@ -50,11 +58,11 @@ class CompilingDispatchMode(_python_dispatch.TorchDispatchMode):
             super().__exit__(*exception)  # type: ignore[no-untyped-call]
 
 
-def random_operators() -> list[Any]:
-    """Return the operators that torch tags as random, and that have a kernel of their own for the CPU or for CUDA."""
+def random_operators(keys: Sequence[str] = ("CPU", "CUDA")) -> list[Any]:
+    """Return the operators that torch tags as random, and that have a kernel of their own for one of those keys."""
     operators = []
     for full_name in torch._C._dispatch_get_all_op_names():
-        has_kernel = any(torch._C._dispatch_has_kernel_for_dispatch_key(full_name, key) for key in ("CPU", "CUDA"))
+        has_kernel = any(torch._C._dispatch_has_kernel_for_dispatch_key(full_name, key) for key in keys)
         if full_name.startswith("aten::") and has_kernel:
             name, _, overload = full_name.removeprefix("aten::").partition(".")
             operator = getattr(getattr(torch.ops.aten, name), overload or "default")
@@ -77,22 +85,31 @@ def register_random_operators(operators: Sequence[Any], run: Callable[..., Any])
         finally:
             _thread_state.is_in_kernel = False
 
-    def pass_down(operator: Any, *args: Any, **kwargs: Any) -> Any:
-        with (
-            torch._C._ExcludeDispatchKeyGuard(_BLOCK_KEY_SET),
-            torch._C._IncludeDispatchKeyGuard(_KERNEL_KEY),
-            torch._C.DisableTorchFunction(),
-        ):
-            return operator(*args, **kwargs)
+    _register(_KERNEL_KEY_NAME, operators, kernel)
+    if _NEEDS_TWO_KEYS:
+        # A dispatch mode turns the block's key off, so the draw inside a wrapper such as `rand` would go unseen.
+        generic = random_operators(["CompositeExplicitAutograd"])
+        wrappers = [operator for operator in generic if operator.__name__.startswith(_THIN_WRAPPERS)]
+        _register(_BLOCK_KEY_NAME, list(dict.fromkeys([*operators, *wrappers])), _pass_down)
 
+
+def _register(key_name: str, operators: Sequence[Any], kernel: Callable[..., Any]) -> None:
+    """Make those operators call `kernel(operator, ...)` at that key, and all others fall through it."""
     fallback = torch.library.Library("_", "IMPL")
+    fallback.fallback(torch.library.fallthrough_kernel, key_name)
     kernels = torch.library.Library("aten", "IMPL")
-    # If the two keys are one, only the second entry is left.
-    for key_name, function in {_BLOCK_KEY_NAME: pass_down, _KERNEL_KEY_NAME: kernel}.items():
-        fallback.fallback(torch.library.fallthrough_kernel, key_name)
-        for operator in operators:
-            kernels.impl(operator, partial(function, operator), key_name)
+    for operator in operators:
+        kernels.impl(operator, partial(kernel, operator), key_name)
     _libraries.extend([fallback, kernels])
+
+
+def _pass_down(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Send a random operator from the block's key to the kernels' key, unless a compiler is only tracing it."""
+    with torch._C._ExcludeDispatchKeyGuard(_BLOCK_KEY_SET), torch._C.DisableTorchFunction():
+        if detect_fake_mode((args, kwargs)) is not None:
+            return operator(*args, **kwargs)
+        with torch._C._IncludeDispatchKeyGuard(_KERNEL_KEY):
+            return operator(*args, **kwargs)
 
 
 def intercepting_random_operators() -> AbstractContextManager[Any]:
@@ -104,7 +121,7 @@ def intercepting_random_operators() -> AbstractContextManager[Any]:
 def reaching_random_kernels() -> AbstractContextManager[Any]:
     """Keep intercepting the operators that a dispatch mode's call, such as `rand`, makes in turn.
 
-    Except in torch 2.12 to 2.15, the key lies above the modes, and so is switched off inside them.
+    With two keys, the block's lies above the modes, and so is switched off inside them.
     """
     if getattr(_thread_state, "is_in_kernel", False):
         return nullcontext()

@@ -143,6 +143,17 @@ def is_inside_checkpoint() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def saved_tensors_hooks(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> AbstractContextManager[Any]:
+    """Return torch's context of that name, marked so that a selective checkpoint inside it ignores it.
+
+    From torch 2.16, such a checkpoint refuses a user's hooks unless it is told what to do about them.
+    """
+    marked_pack: Any = partial(pack)
+    marked_pack._checkpoint_internal = True
+    marked_pack._user_hooks = None
+    return torch.autograd.graph.saved_tensors_hooks(marked_pack, unpack)
+
+
 def top_function_mode() -> object:
     """Return the innermost `TorchFunctionMode` that is active, or None."""
     return torch.overrides._get_current_function_mode()

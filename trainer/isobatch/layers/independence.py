@@ -85,7 +85,7 @@ class IndependenceCheck:
         It tries each number of rows in `max_rows_by_count`, and runs no more rows together than that gives, or else 2.
         """
         # The hooks keep the check's graph from any activation checkpoint or offloader that is around the call.
-        own_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+        own_hooks = _compat.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
         with rng.isolated(), precision.without_tf32(), own_hooks if _compat.is_inside_checkpoint() else nullcontext():
             try:
                 for row_count, max_rows in max_rows_by_count.items():

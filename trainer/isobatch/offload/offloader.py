@@ -85,7 +85,7 @@ class Offloader:
         """Offload what the block saves. It must run the backward pass too, and have its memory measured."""
         self._capacity = self._memory.capacity() * (1 - self._memory.headroom)
         try:
-            with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
+            with _compat.saved_tensors_hooks(self._pack, self._unpack):
                 yield
         except RuntimeError as error:
             if "support saved tensor hooks" in str(error):  # So say the transforms of `torch.func`.

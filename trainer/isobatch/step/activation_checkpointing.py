@@ -123,7 +123,7 @@ def call_checkpointed(
             positional_count = len(values) - len(keywords)
             return function(*values[:positional_count], **dict(zip(keywords, values[positional_count:], strict=True)))
 
-    own_hooks = torch.autograd.graph.saved_tensors_hooks(_save_without_graph, _load_unless_changed)
+    own_hooks = _compat.saved_tensors_hooks(_save_without_graph, _load_unless_changed)
     with nullcontext() if _compat.is_inside_checkpoint() else own_hooks:
         # `checkpoint` restores the random state only of the devices that it sees among its positional arguments.
         return checkpoint(
