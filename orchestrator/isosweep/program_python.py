@@ -93,10 +93,11 @@ def lending_variables() -> dict[str, str]:
     }
 
 
-def search_path_with_launchers(folder: Path, is_wrapped: bool) -> str:
-    """Return `search_path`, with scripts named `python` and `python3` in front of it where those are needed.
+def search_variables(launchers: Path, is_wrapped: bool) -> dict[str, str]:
+    """Return the environment variables with which a program's command finds its Python.
 
-    They are written in `folder`. One is needed if the name would not lead to the chosen Python, as with
+    PATH is `search_path`. Scripts named `python` and `python3` are written in the folder `launchers`, and put in front
+    of it, where they are needed. One is needed if the name would not lead to the chosen Python, as with
     `/usr/bin/python3.10`. One is also needed under a wrapper, which may replace the PYTHONPATH through which a Python
     without isosweep finds us.
     """
@@ -108,8 +109,12 @@ def search_path_with_launchers(folder: Path, is_wrapped: bool) -> str:
         found = shutil.which(name, path=path)
         is_found = found is not None and Path(found).parent == Path(python).parent and Path(found).samefile(python)
         if not is_found or (is_wrapped and not is_own(python)):
-            _write_launcher(folder / name, python)
-    return f"{folder}{os.pathsep}{path}" if folder.exists() else path
+            _write_launcher(launchers / name)
+    variables = {"PATH": f"{launchers}{os.pathsep}{path}" if launchers.exists() else path}
+    if chosen() and "CONDA_SHLVL" in os.environ:
+        # Otherwise a wrapper's `conda activate` puts its folder in the active environment's place, behind ours.
+        variables["CONDA_SHLVL"] = "0"
+    return variables
 
 
 def _is_environment_in_use() -> bool:
@@ -120,11 +125,17 @@ def _is_environment_in_use() -> bool:
     return python is not None and (Path(python).parent.parent / "pyvenv.cfg").exists()
 
 
-def _write_launcher(file: Path, python: str) -> None:
+def _write_launcher(file: Path) -> None:
+    """Write a script that puts us on PYTHONPATH again, and starts the chosen Python or else the next one on PATH."""
+    if python := chosen():
+        start = shlex.quote(python)
+    else:  # A wrapper may have changed what follows on PATH, as `conda activate` does.
+        start = f'"$(PATH=${{PATH##*"$isosweep_launchers":}}; command -v {file.name})"'
     lines = [
         "#!/bin/sh",
+        f"isosweep_launchers={shlex.quote(str(file.parent))}",
         'export PYTHONPATH="$ISOSWEEP_BOOT${PYTHONPATH:+:$PYTHONPATH}"',
-        f'exec {shlex.quote(python)} "$@"',
+        f'exec {start} "$@"',
     ]
     file.parent.mkdir(exist_ok=True)
     file.write_bytes(os.fsencode("\n".join(lines) + "\n"))

@@ -65,8 +65,8 @@ def test_a_choice_that_leads_to_no_program_is_refused(theirs, choice):
 
 
 def start(shell_code, tmp_path, is_wrapped):
-    path = program_python.search_path_with_launchers(tmp_path / "launchers", is_wrapped)
-    environment = {"PATH": path, **program_python.lending_variables()}
+    environment = os.environ | program_python.search_variables(tmp_path / "the launchers", is_wrapped)
+    environment |= program_python.lending_variables()
     return subprocess.run(["/bin/sh", "-c", shell_code], env=environment, capture_output=True, text=True).stdout.strip()
 
 
@@ -85,3 +85,18 @@ def test_isobatch_is_lent_even_if_a_wrapper_replaces_the_python_path(theirs, tmp
     program_python.choose(str(theirs))
     printed = start("PYTHONPATH=. python3 -c 'import isobatch; print(isobatch.__file__)'", tmp_path, is_wrapped)
     assert (Path(printed).name == "__init__.py") == is_wrapped  # Without the launcher, the import fails.
+
+
+@pytest.mark.parametrize("is_chosen", [False, True])
+def test_an_environment_that_a_wrapper_activates_as_conda_does_runs_the_script(
+    theirs, tmp_path, monkeypatch, is_chosen
+):
+    base, activated = (bare_environment(tmp_path / name) for name in ("base", "activated"))
+    for name, value in {"PATH": str(base.parent), "CONDA_PREFIX": str(tmp_path / "base"), "CONDA_SHLVL": "1"}.items():
+        monkeypatch.setenv(name, value)
+    program_python.choose(str(theirs) if is_chosen else None)
+    # conda puts the new folder first only if no environment is active, and otherwise in the active one's place.
+    activate = (
+        f"if [ $CONDA_SHLVL = 0 ]; then PATH={activated.parent}:$PATH; else PATH=${{PATH%:*}}:{activated.parent}; fi"
+    )
+    assert start(f"{activate}; python -c 'import sys; print(sys.executable)'", tmp_path, True) == str(activated)

@@ -68,7 +68,7 @@ def check_python(
     if needs.trainer and "lightning" in present:  # It stands in for the other.
         present = [name for name in present if name != "pytorch_lightning"]
     packages = package_versions(environment.version_text, environment.path, present)
-    problem = _find_problem(needs, python, environment, packages)
+    problem = _find_problem(needs, python, environment, packages) or _find_shadowing_file(needs, working_dir)
     installed = list_installed(environment.path)
     if problem is None and loads_trainer and needs.trainer and command and not program_python.is_own(python):
         problem = _load_trainer_once(python, tuple(installed))
@@ -129,6 +129,16 @@ def _find_problem(needs: _Needs, python: str, environment: PythonEnvironment, pa
         advice = "Install that beside isosweep." if needs.sweep.recipe else f"Install that, {_OTHER_PYTHON}"
         return f"the code imports {', '.join(missing)}, which {python} lacks on this machine. {advice}"
     return _find_trainer_problem(needs.sweep, python, environment, packages) if needs.trainer else None
+
+
+def _find_shadowing_file(needs: _Needs, working_dir: Path | None) -> str | None:
+    """Return a message if our trainer would import a file beside the script in place of the package `lightning`."""
+    if not needs.trainer or needs.sweep.program is None:
+        return None
+    file = Path(needs.sweep.program).parent / "lightning.py"
+    if not ((working_dir or Path.cwd()) / file).is_file():
+        return None
+    return f"{file} has the name of the package that isobatch's trainer imports. Rename the file."
 
 
 def _find_trainer_problem(sweep: Sweep, python: str, environment: PythonEnvironment, packages: Packages) -> str | None:

@@ -119,3 +119,10 @@ def test_a_wrapper_is_refused_only_if_the_user_has_said_which_python_it_starts(p
 
 def test_a_python_that_does_not_start_is_named(project):
     assert "python2.1 does not start" in check(project, "", command=["python2.1", "${program}"]).problem
+
+
+def test_a_file_that_would_shadow_lightning_is_named(project, theirs):
+    theirs(**SUPPORTED)
+    write(project, {"lightning.py": ""})
+    assert check(project, "", **REPLACED).problem.startswith("lightning.py has the name")
+    assert check(project, "").problem is None

@@ -42,7 +42,7 @@ def prepare_environment(job: Job, work_dir: Path, checkpoint_dir: CheckpointDir)
     is_wrapped = not _is_python(command_line)
     overrides = {
         **program_python.lending_variables(),
-        "PATH": program_python.search_path_with_launchers(work_dir / "bin", is_wrapped),
+        **program_python.search_variables(work_dir / "bin", is_wrapped),
         "SWEEP_CHECKPOINT_DIR": str(checkpoint_dir.path),
         "SWEEP_SEED": str(sweep.seed),
         "WANDB_SWEEP_PARAM_PATH": str(yaml_file),
