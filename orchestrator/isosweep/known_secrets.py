@@ -15,6 +15,8 @@ _SURE_VARIABLES = (*TOKEN_VARIABLES, "WANDB_API_KEY", "PGPASSWORD", "AWS_SECRET_
 
 _PASSWORD_NAME = re.compile(r"(PASSWORD|PASSWD|PASSPHRASE|SECRET|CREDENTIAL)S?\d*(_|$)|_(PASS|PWD?)\d*$")
 _KEY_NAME = re.compile(r"(KEY|TOKEN)S?\d*(_|$)|_(AUTH|PAT)$")
+_CREDENTIAL_NAME = re.compile(r"(ACCESS|API|AUTH|ENCRYPTION|LICEN[CS]E|MASTER|PRIVATE)_?(KEY|TOKEN)|_(AUTH|PAT)$")
+"""The names in which a key cannot be one to look something up by, nor a token a piece of text."""
 _SETTING_NAME = re.compile(r"_(DIR|ENDPOINT|FILE|HOST|LENGTH|MODEL?|NAME|PATH|TYPE|UR[IL]|USER|USERNAME)$")
 """The names of variables that say something about a secret, as SSH_KEY_PATH does, and do not hold it."""
 _OTHER_KEY_NAME = re.compile(
@@ -25,8 +27,12 @@ _OTHER_KEY_NAME = re.compile(
 
 _PLACEHOLDER = re.compile(r"(?i)true|false|none|null|password|<.*>|\[\w+\]|\$\{?\w+\}?|your[-_ ].*")
 _WORD_OR_NUMBER = re.compile(r"[A-Z]?[a-z]{1,11}|[A-Z]{1,12}|[-+.\d]{1,12}|.{1,5}")
-_SHORT_NAME = re.compile(r"(?=.{,20}$)[A-Za-z]+\d{,2}([_/.][A-Za-z]*\d{,2})+")
-"""Values such as `val_loss` and `val/top1`."""
+_CALLS_ITSELF_A_SECRET = re.compile(r"(?i)secret|passw|(key|token)[-_]?\d{3}")
+_TEXT_TOKEN = re.compile(r"[A-Za-z_]{1,20}")
+_NO_WORD = re.compile(r"(?i)[^a-z\d]|[^aeiouy\d]{6}|\d{9}|^(?=.*\d)(?=.*[a-f])[a-f\d]{8,}$")
+"""A symbol, six consonants in a row, a long number or a hexadecimal one."""
+_LONGEST_ABBREVIATION = 10
+_WORD_PIECE = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
 _PASSWORD_IN_URL = re.compile(r"://[^\s/:@]*:([^\s/@]+)@|(?i:[?&; ](?:ssl)?password)=([^\s&;\"]+)")
 
 
@@ -69,6 +75,21 @@ def passwords_in_urls(text: str, name: str) -> Iterator[Secret]:
             yield from (Secret(name, value, is_sure=False) for value in dict.fromkeys([written, unquote(written)]))
 
 
+def is_made_of_words(value: str) -> bool:
+    """Return whether the value reads like a name, such as `imagenet-1k` or `Wav2Vec2Model`, and not like a key."""
+    return all(_is_word(word) for word in re.split(r"[-_/.,: ]", value))
+
+
+def _is_word(word: str) -> bool:
+    """Tell a word from random text, which has few vowels and keeps changing between letters, capitals and digits."""
+    letters = [letter for letter in word.lower() if letter.isalpha()]
+    has_few_vowels = sum(letter in "aeiouy" for letter in letters) < len(letters) / 4
+    if _NO_WORD.search(word) or (has_few_vowels and len(word) > _LONGEST_ABBREVIATION):
+        return False
+    most_pieces = 3.5 + len(word) / 6  # This allows the four of `32x8d` and the five of `ConvNeXtV2`.
+    return len(_WORD_PIECE.findall(word)) <= most_pieces
+
+
 def _holds_secret(name: str, value: str) -> bool:
     name = re.sub(r"\W", "_", name.upper())
     if _SETTING_NAME.search(name):
@@ -77,9 +98,16 @@ def _holds_secret(name: str, value: str) -> bool:
         return not _is_path(value)
     if not _KEY_NAME.search(name) or _OTHER_KEY_NAME.search(name):
         return False
-    may_be_lookup_key = re.search(r"ACCESS|API|AUTH|PRIVATE|TOKEN", name) is None
-    is_name = _WORD_OR_NUMBER.fullmatch(value) or (may_be_lookup_key and _SHORT_NAME.fullmatch(value))
-    return not is_name and not _is_path(value)
+    return not _WORD_OR_NUMBER.fullmatch(value) and not _is_ordinary_setting(name, value) and not _is_path(value)
+
+
+def _is_ordinary_setting(name: str, value: str) -> bool:
+    """Return whether a variable with KEY or TOKEN in its name is a setting, as in `MODEL_KEY=resnet50`."""
+    if _CREDENTIAL_NAME.search(name) or _CALLS_ITSELF_A_SECRET.search(value):
+        return False
+    if re.search(r"TOKEN_?\d*$", name) and not _TEXT_TOKEN.fullmatch(value):  # Most such names are credentials'.
+        return False
+    return is_made_of_words(value)
 
 
 def _is_path(value: str) -> bool:
