@@ -2,9 +2,10 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from tokenize import TokenError
 from types import FunctionType
 from typing import Any
@@ -25,19 +26,28 @@ class PickleContents:
     functions: list[FunctionType] = field(default_factory=list)
     """The functions whose code is in the pickle."""
     lines: list[str] = field(default_factory=list)
-    """Each string, and each string in a dict again with its key, since the scanner needs a key's name."""
+    """Each string, and each string that has a name again with that name, since the scanner needs a key's name."""
     _noted_ids: set[int] = field(default_factory=set)
 
     def note(self, value: object) -> None:
         """Keep the texts of an object that is being pickled."""
-        if not isinstance(value, str | dict) or id(value) in self._noted_ids:
+        if not isinstance(value, str | dict | partial) or id(value) in self._noted_ids:
             return
         self._noted_ids.add(id(value))  # The pickler keeps the object alive, so no other gets its id.
         if isinstance(value, str):
             self.lines.append(value)
-        else:
-            texts = ((key, item) for key, item in dict.items(value) if isinstance(key, str) and isinstance(item, str))
-            self.lines += [f'{key} = "{item}"' for key, item in texts]
+        elif isinstance(value, dict):
+            self._note_named(dict.items(value))
+        elif isinstance(value.func, FunctionType):
+            self._note_named(zip(inspect.signature(value.func).parameters, value.args, strict=False))
+
+    def note_function(self, function: FunctionType) -> None:
+        """Keep a function whose code is being pickled, with the names that the pickle does not put beside values."""
+        self.functions.append(function)
+        self._note_named(_enclosed_and_defaults(function))
+
+    def _note_named(self, values: Iterable[tuple[object, object]]) -> None:
+        self.lines += [f'{name} = "{text}"' for name, text in values if isinstance(name, str) and isinstance(text, str)]
 
 
 def refuse_secrets(pickled: PickleContents, secrets: SecretValues, dump: Callable[[Any], PickleContents]) -> None:
@@ -50,7 +60,7 @@ def refuse_secrets(pickled: PickleContents, secrets: SecretValues, dump: Callabl
         if isinstance(value, FunctionType):
             continue
         with suppress(InputError):  # A global that only shares its name with an attribute may have no pickle.
-            if own_problem := _find_problem(dump(value), secrets):
+            if own_problem := _find_problem(dump({name: value}), secrets):
                 holder, problem = f"its variable `{name}`", own_problem
                 break
     raise InputError(f"The function cannot be sent to the agents, since {holder} {problem}")
@@ -75,8 +85,9 @@ def _find_problem(pickled: PickleContents, secrets: SecretValues) -> str | None:
             for key in scan("function.py", sources[-1].encode(errors="replace")):
                 place = f"line {first_line + key.line - 1} of {function.__code__.co_filename}"
                 return f"seems to hold {key.kind}, on {place}. {advice}"
-    for key in scan("function.py", text.encode(errors="replace")):
-        if not any(key.value in source for source in sources):  # There it has been judged, with its comment.
+    for key in scan("function.py", "\n".join([text, *sources]).encode(errors="replace")):
+        is_marked = any(key.value in source and IGNORE_COMMENT in source for source in sources)
+        if not is_marked:
             return f"seems to hold {key.kind}. {advice}"
     return None
 
@@ -91,8 +102,16 @@ def _variables_of(functions: list[FunctionType]) -> Iterator[tuple[str, Any]]:
     """Yield the globals, the enclosed variables and the default arguments that the functions use, by name."""
     for function in reversed(functions):
         with suppress(ValueError):  # An enclosed variable has no value yet.
-            variables = inspect.getclosurevars(function)
-            yield from {**variables.globals, **variables.nonlocals}.items()
-        for name, parameter in inspect.signature(function, follow_wrapped=False).parameters.items():
-            if parameter.default is not parameter.empty:
-                yield name, parameter.default
+            yield from inspect.getclosurevars(function).globals.items()
+        yield from _enclosed_and_defaults(function)
+
+
+def _enclosed_and_defaults(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    """Yield the function's enclosed variables and default arguments, by name."""
+    code = function.__code__
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # The variable has no value yet.
+            yield name, cell.cell_contents
+    positional_names = code.co_varnames[: code.co_argcount]
+    yield from zip(reversed(positional_names), reversed(function.__defaults__ or ()), strict=False)
+    yield from (function.__kwdefaults__ or {}).items()

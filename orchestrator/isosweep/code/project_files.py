@@ -6,9 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pathspec import GitIgnoreSpec
+
 from isobatch.units import format_bytes
 from isosweep.code.gitignore import IgnoreRules, can_ask_git, list_with_git
-from isosweep.code.secret_files import why_secret
+from isosweep.code.secret_files import NOT_SECRET_ADVICE, why_secret
 from isosweep.code.secret_names import has_secret_name
 from isosweep.code.secret_values import SecretValues
 from isosweep.code.state_files import is_database_file, is_state_folder
@@ -56,17 +58,20 @@ class ProjectFiles:
         return lines + [f"Left out {name}: {reason}." for name, reason in sorted(self.reasons.items())]
 
 
-def choose_files(state_dir: Path, secrets: SecretValues, data_paths: Sequence[Path] = ()) -> ProjectFiles:
+def choose_files(
+    state_dir: Path, secrets: SecretValues, data_paths: Sequence[Path] = (), not_secret: Sequence[str] = ()
+) -> ProjectFiles:
     """Return the files that git tracks or would not ignore, apart from secrets and isosweep's own state.
 
-    Nothing under `data_paths` is taken. Raises `TooLargeError` as soon as the files are too many or too large.
+    Nothing under `data_paths` is taken. A file that a pattern in `not_secret` matches is searched only for the
+    launcher's own secrets. Raises `TooLargeError` as soon as the files are too many or too large.
     """
     if Path.cwd().is_relative_to(state_dir.resolve()) or is_state_folder(Path()):
         raise InputError(
             f"{Path.cwd()} is or lies in a state folder of isosweep's, which is never shipped. Give the project a "
             "folder of its own, or set SWEEP_HOME to another folder and move the state there."
         )
-    chooser = _Chooser(state_dir.resolve(), secrets, data_paths)
+    chooser = _Chooser(state_dir.resolve(), secrets, data_paths, GitIgnoreSpec.from_lines(not_secret))
     try:
         chooser.add_folder(Path())
         chooser.remove_secrets()
@@ -81,9 +86,12 @@ def choose_files(state_dir: Path, secrets: SecretValues, data_paths: Sequence[Pa
 class _Chooser:
     """Fills a `ProjectFiles`. Every path is relative to the working folder."""
 
-    def __init__(self, state_dir: Path, secrets: SecretValues, data_paths: Sequence[Path]) -> None:
+    def __init__(
+        self, state_dir: Path, secrets: SecretValues, data_paths: Sequence[Path], not_secret: GitIgnoreSpec
+    ) -> None:
         self.project = ProjectFiles()
         self._secrets = secrets
+        self._not_secret = not_secret
         self._data_paths = data_paths
         for path in data_paths:
             if not path.is_absolute() and path.exists():
@@ -120,7 +128,8 @@ class _Chooser:
         """Leave out the files that hold a secret. They are read only now that they are known to be within the limit."""
         project = self.project
         for name, file in list(project.files.items()):
-            if reason := why_secret(name, file.read_bytes(), self._secrets):
+            may_guess = not self._not_secret.match_file(name)
+            if reason := why_secret(name, file.read_bytes(), self._secrets, may_guess=may_guess):
                 project.left_out[name] = reason
                 project.size -= project.files.pop(name).stat().st_size
 
@@ -204,8 +213,8 @@ class _Chooser:
             if (path / ".git").exists():  # A submodule that is not checked out is an empty folder.
                 self.add_folder(path)
         elif path.is_file():
-            if has_secret_name(name):
-                self.project.left_out[name] = "its name looks like a secret's"
+            if has_secret_name(name) and not self._not_secret.match_file(name):
+                self.project.left_out[name] = f"its name looks like a secret's. {NOT_SECRET_ADVICE}"
             elif is_database_file(path):
                 self.project.left_out[name] = "it is a database of isosweep's"
             else:

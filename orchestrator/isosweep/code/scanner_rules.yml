@@ -1,16 +1,14 @@
 # Rules in Kingfisher's format, for what its own catalog lacks. In each pattern, the one capturing group is the secret.
 rules:
-  # The catalog knows a W&B key only in a plain assignment. The key looks like a commit hash, so its context decides.
+  # The catalog does not know a W&B key in a login. The key looks like a commit hash, so its context decides.
   - name: a W&B key
     id: isosweep.wandb-key
     pattern: |
       (?xi)
       (?:
         wandb [\ \t]+ login (?: [\ \t]+ -[^\s;&|]{1,100} | [\ \t]+ https?://[^\s;&|]{1,100} | [\ \t]+ \\\s+ ){0,4}
-        | wandb\.login\( [^()]{0,100}?
-        | login\( \s{0,40} key
-        | wandb [\w.-]{0,12}? key \b [^\n;&|()]{0,40}?
-        | wandb["']?: \s [^\#]{0,200}? \s ["']?key
+        | login\( (?: [^()]{0,100}? \b key )?
+        | wandb["']?: \s{0,2} \{ [^{}]{0,200}? \b key
         | api\.wandb\.ai \s+ login \s+ \S{1,40} \s+ password
       )
       [\s"'\\=:-]{1,8} (?:local-)?
@@ -34,9 +32,13 @@ rules:
     id: isosweep.named-key
     pattern: |
       (?xi)
-      (?: (?:api|access|auth|kaggle|private|secret) [_-]? key | secret | token | password )
-      (?: \s{0,2}:\s{0,2}str | \s{1,40}value: )?
-      ["'\\\]\ \t=:,-]{1,8}
+      # A name that says that this is a key.
+      (?: (?:api|access|auth|kaggle|private|secret) [_-]? key | wandb [\w.-]{0,12}? (?:api|key)
+        | bearer | password | secret | token )
+      # What may give that name its value: a type, a `value`, a fallback, an option's default, or a second argument.
+      (?: \s{0,2}:\s{0,2}str | ["']?\s{1,40}value | ["']\)\s{1,40}or | ["'],[^()]{0,200}?default | ["'],\s{0,40} )?
+      # Punctuation, and the bracket in which a formatter wraps a long line.
+      (?: [\ \t]{1,40} = )? ["'\\\]\ =:-]{1,8} (?: \(\s{0,40}["'] )?
       (
         (?:[a-z]{2,8}[_-]){0,2} [a-z0-9]{20,}
         | [a-z0-9+/]{40}
@@ -60,6 +62,19 @@ rules:
       )
       ([^\s"'\\$<{(\[@/*%][^\s"'\\$<{(\[@/]{7,100})
       (?: ["'\s\\@] | $ )
+    pattern_requirements:
+      min_digits: 1
+    min_entropy: 2
+    confidence: medium
+
+  # In YAML and INI files a password needs no quotes.
+  - name: a password
+    id: isosweep.unquoted-password
+    pattern: |
+      (?xi)
+      (?:password|passwd) [\ \t]{0,20} [=:] [\ \t]{1,2}
+      ([a-z0-9][^\s"'$<{(\[/]{7,100})
+      (?: [\ \t]{0,20} (?:[\r\n]|$) | [\ \t]{1,20} [\#;] )
     pattern_requirements:
       min_digits: 1
     min_entropy: 2

@@ -97,11 +97,11 @@ def _choose_files(sweep: Sweep, state_dir: Path, secrets: SecretValues) -> Proje
                 "path or ${envvar:NAME}, in the code too, or make a link to the data inside this folder."
             )
     try:
-        return choose_files(state_dir, secrets)
+        return choose_files(state_dir, secrets, not_secret=sweep.not_secret)
     except TooLargeError:
         if not sweep.same_data:
             raise
-        return choose_files(state_dir, secrets, data_paths=[Path(path) for path in sweep.same_data])
+        return choose_files(state_dir, secrets, [Path(path) for path in sweep.same_data], sweep.not_secret)
 
 
 def _require_shipped(sweep: Sweep, requirements: Requirements, project: ProjectFiles) -> None:

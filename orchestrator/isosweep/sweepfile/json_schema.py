@@ -27,7 +27,8 @@ def make_schema() -> dict[str, Any]:
     _allow_ignored_keys(schema, (*IGNORED_TOP_LEVEL_KEYS, *WANDB_LAUNCH_KEYS))
     _allow_ignored_keys(sections["Metric"], IGNORED_METRIC_KEYS)
     _allow_shorthands(sections)
-    schema["properties"]["same_data"]["type"] = ["array", "string"]
+    for key in ("not_secret", "same_data"):
+        schema["properties"][key]["type"] = ["array", "string"]
     sections["Parameter"] |= _distribution_rules()
     sections["Parameter"]["properties"]["parameters"] = {"$ref": "#/properties/parameters"}  # This makes it a group.
 

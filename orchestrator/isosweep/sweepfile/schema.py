@@ -6,11 +6,13 @@ Its parameters are defined in `parameters`, and its other sections in `sections`
 import hashlib
 import json
 import math
+import re
 import unicodedata
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Annotated, Any, Literal, Self
 
+from pathspec import GitIgnoreSpec
 from pydantic import Field, StrictBool, field_validator, model_validator
 from pydantic_core import to_jsonable_python
 
@@ -34,7 +36,7 @@ _TRAINING_KEYS_WITH_NO_EFFECT = {"devices", "max_micro_batch", "require_exact", 
 _REPORT_ALL_UP_TO = 256
 _REPORTS_PER_DOUBLING = 16
 _MAX_ITERATIONS = 2**31
-_MAX_DATA_PATHS = 100
+_MAX_PATHS = 100
 
 _Text = Annotated[str, Field(coerce_numbers_to_str=True)]
 _Path = Annotated[_Text, Field(min_length=1, max_length=1000, pattern=r"^[^\x00]+$")]
@@ -65,7 +67,10 @@ class Sweep(Section):
     limits: Limits = Limits()
     training: Training = Training()
     ship_code: StrictBool = Field(False, description="Whether agents run a copy of the project, stored at the launch.")
-    same_data: Annotated[list[_Path], Field(max_length=_MAX_DATA_PATHS)] = Field(
+    not_secret: Annotated[list[_Path], Field(max_length=_MAX_PATHS)] = Field(
+        default_factory=list, description="Patterns, as in .gitignore, for files to ship that only look like secrets."
+    )
+    same_data: Annotated[list[_Path], Field(max_length=_MAX_PATHS)] = Field(
         default_factory=list, description="Files and folders that must be the same on every agent."
     )
 
@@ -223,9 +228,10 @@ class Sweep(Section):
     def fingerprint(self) -> str:
         """A digest of the sweep, by which a launch knows that it continues a stored one.
 
-        It leaves out defaults, so that a release which adds a key changes no sweep's fingerprint.
+        It leaves out defaults, so that a release which adds a key changes no sweep's fingerprint. It also leaves
+        out `not_secret`, which like `.gitignore` only chooses the files of a launch.
         """
-        spec = self.model_dump(mode="json", exclude_defaults=True, exclude={"parameters"})
+        spec = self.model_dump(mode="json", exclude_defaults=True, exclude={"parameters", "not_secret"})
         spec["parameters"] = {name: parameter.model_dump(mode="json") for name, parameter in self.parameters.items()}
         return hashlib.sha256(json.dumps(spec, sort_keys=True).encode()).hexdigest()
 
@@ -282,10 +288,20 @@ class Sweep(Section):
             raise validation_error(message)
         return parameters
 
-    @field_validator("same_data", mode="before")
+    @field_validator("not_secret", "same_data", mode="before")
     @classmethod
     def _allow_one_path(cls, paths: Any) -> Any:
         return [paths] if isinstance(paths, str) else paths
+
+    @field_validator("not_secret")
+    @classmethod
+    def _check_patterns(cls, patterns: list[str]) -> list[str]:
+        for pattern in patterns:
+            try:
+                GitIgnoreSpec.from_lines([pattern])
+            except (ValueError, re.error):
+                raise validation_error(f"{pattern!r} is no pattern. Write it as in .gitignore: data/*.json") from None
+        return [pattern.removeprefix(".") if pattern.startswith("./") else pattern for pattern in patterns]
 
     @field_validator("recipe")
     @classmethod

@@ -65,14 +65,24 @@ def test_a_copy_of_the_environment_is_refused_by_its_name(project, copy):
         (f"f = lambda: '{VALUE}'  # kingfisher:ignore", "holds the value of HUB_TOKEN"),
         (f"def f():\n    wandb.login(key='{HEX}')", r"a W&B key, on line 3 of .*go.py"),
         (f"API_KEY = '{HEX}'\nf = lambda: API_KEY", "seems to hold a key"),
+        (f"KEY = '{HEX}'\ndef f(): wandb.login(key=KEY)", "seems to hold a W&B key"),
+        (f"mine = '{HEX}'\ndef f(c, a=1, wandb_key=mine): pass", "`wandb_key` seems to hold"),
+        (f"def f(*, api_key='{HEX[:9]}' + '{HEX[9:]}'): pass", "`api_key` seems to hold"),
+        (f"f = (lambda api_key:\n    lambda: api_key)('{HEX}')", "`api_key` seems to hold"),
+        (f"def g(api_key, c): pass\nf = functools.partial(g, '{HEX}')", "seems to hold a key"),
     ],
-    ids=range(5),
+    ids=range(10),
 )
 def test_a_function_that_holds_a_secret_is_refused(project, monkeypatch, source, message):
     monkeypatch.setenv("HUB_TOKEN", VALUE)
     with pytest.raises(InputError, match=message) as error:
         pickled(project, source)
     assert VALUE not in str(error.value) and HEX not in str(error.value)
+
+
+def test_a_default_and_an_enclosed_variable_may_be_a_commit(project):
+    source = f"def make(commit):\n    return lambda token=None, rev=commit: (commit, rev)\nf = make('{HEX}')"
+    assert pickle.loads(pickled(project, source))() == (HEX, HEX)
 
 
 def test_a_function_may_hold_a_commit_a_plain_variable_and_a_marked_line(project):

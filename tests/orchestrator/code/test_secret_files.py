@@ -31,6 +31,19 @@ WITH_A_KEY = [
     f"parser.add_argument('--wandb-key', type=str, default='{HEX}')",
     f"wandb:\n  project: a\n  key: {HEX}",
     f"- name: WANDB_API_KEY\n  value: {HEX}",
+    f"log:\n  wandb:\n    tags:\n      - a\n\n    key: {HEX}",
+    f'{{"wandb": {{"project": "a", "key": "{HEX}"}}}}',
+    f'KEY = "{HEX}"\nwandb.login(key=KEY)',
+    f'mine: str = (\n    "{HEX}"\n)\nos.environ["WANDB_API_KEY"] = mine',
+    f'K={HEX}\nwandb login "${{K}}"',
+    f'os.environ["WANDB_API_KEY"] = (\n    "{HEX}"\n)',
+    f'os.environ.setdefault(\n    "WANDB_API_KEY",\n    "{HEX}",\n)',
+    f'os.getenv("HUB_TOKEN") or "{HEX}"',
+    f'add_argument(\n    "--api_key",\n    type=str,\n    default="{HEX}",\n)',
+    f'WANDB_API\t\t= "{HEX}"',
+    f'{{"Authorization": "Bearer {HEX}"}}',
+    f'{{"access_token": "{HEX[:32]}"}}',
+    f"export BOT_TOKEN={HEX[:32]}",
     f"SWEEP_TOKEN={HEX}01234567 sweep agent",
     f"Experiment(api_key='{HEX[:25]}')",
     f"export PGPASSWORD={HEX[:10]}",
@@ -46,6 +59,17 @@ HARMLESS = [
     f"wandb.login(key=key); commit = '{HEX}'",
     f"pip install git+https://github.com/wandb/wandb@{HEX}",
     f"wandb:\n  project: a\n  commit: {HEX}",
+    f"wandb:\n  project: a\ncache:\n  key: {HEX}",
+    f"log:\n  wandb:\n    project: a\n  data:\n    key: {HEX}\n  key: {HEX}",
+    f"wandb_cache_key = '{HEX}'",
+    f"f(wandb_key=key, commit='{HEX}')",
+    f'revision = "{HEX}"\n# Load the token revision.\nf(token, revision)\nwandb.login(key=key)',
+    f'KEY = "{HEX}"  # kingfisher:ignore\nwandb.login(key=KEY)',
+    f'[{{"is_key_frame": true, "token": "{HEX[:32]}", "sample_token": "{HEX[8:]}"}}]',
+    f'scene_token = "{HEX[:32]}"',
+    f"token\t{HEX}\n1,secret,{HEX[:32]}",
+    "self.cls_token = get2dsincosposembed2d\nsecret = decode2bytes2plaintext",
+    "password = args.password2",
     f"export WANDB_GIT_COMMIT={HEX}",
     f"tokenizer_revision = cache_key = '{HEX}'",
     f"mistral_md5 = '{HEX[:32]}'",
@@ -85,6 +109,17 @@ def test_a_key_is_found_in_a_file_a_cell_and_an_output_and_is_not_quoted(text):
 def test_hashes_names_and_placeholders_are_no_keys(text):
     assert judged("a.py", f"{text}\n".encode()) is None
     assert judged("a.ipynb", notebook(text, {"data": {"image/png": BASE64}})) is None
+
+
+@pytest.mark.parametrize("name, line", [("a.yaml", "  password: {}"), ("a.ini", "db_password = {}  ; mine")])
+def test_a_password_in_a_settings_file_needs_no_quotes(name, line):
+    assert "seems to hold a password" in judged(name, line.format(f"Tr0{LETTERS[:9]}").encode())
+    for harmless in ("null", "${oc.env:PASSWORD1}", "!ENV PASSWORD_1", "/run/secrets/db1", "changeme"):
+        assert judged(name, line.format(harmless).encode()) is None
+
+
+def test_a_constant_that_is_used_as_a_key_is_reported_on_its_own_line():
+    assert judged("a.py", f"\nK = '{HEX}'\n\nlogin(key=K)\n".encode()).startswith("its line 2 ")
 
 
 def test_a_key_is_found_late_in_a_file_in_a_damaged_notebook_and_in_an_archive():

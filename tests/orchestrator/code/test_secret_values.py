@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 
@@ -47,6 +48,14 @@ def test_a_variable_named_like_a_secret_is_found_in_any_spelling_and_masked_in_l
         ("SSH_KEY_PATH", "keys/cluster-2024"),
         ("GOOGLE_APPLICATION_CREDENTIALS", "/etc/cloud/account-1.json"),
         ("BEST_KEY", "val/top1_accuracy"),
+        ("MODEL_KEY", "resnet50"),
+        ("MODEL_KEY", "facebook/wav2vec2-large-960h"),
+        ("DATA_KEY", "imagenet-1k"),
+        ("S3_KEY", "datasets/2024-01-01/shard-000123.tar"),
+        ("LABEL_KEY", "token_type_ids"),
+        ("TOKEN_POOLING", "mean_pool"),
+        ("START_TOKEN", "start_of_text"),
+        ("TOTAL_TOKENS", "300_000_000_000"),
         ("STOP_TOKEN", "<|endoftext|>"),
         ("OPENAI_API_KEY", "your_key_here"),
         ("FIRST_PASS", "1"),
@@ -58,6 +67,22 @@ def test_a_variable_named_like_a_secret_is_found_in_any_spelling_and_masked_in_l
 def test_values_that_are_no_secret_may_be_shipped_and_logged(user, monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     assert found_in(f"x = '{value}'", user) is None and redacted(value) == value
+
+
+@pytest.mark.parametrize(
+    "name, value",
+    [
+        ("SERVICE_KEY", "made-up-key-123"),
+        ("SERVICE_KEY", "made-up-0123456789"),
+        ("SERVICE_KEY", COMMIT[:16]),
+        ("SERVICE_KEY", "aB3xQ7eL0uZ5"),
+        ("SERVICE_API_KEY", "correct-horse"),
+        ("SERVICE_TOKEN", "correct-horse"),
+    ],
+)
+def test_a_value_counts_if_it_is_no_ordinary_name_or_its_variable_is_clearly_a_secrets(user, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    assert found_in(value, user) == f"the value of {name}"
 
 
 def test_a_password_that_is_a_word_counts_where_it_is_used_as_one(user, monkeypatch):
@@ -95,6 +120,29 @@ def test_the_projects_commit_is_no_secret_whatever_variable_holds_it(user, proje
     (branch,) = (project / ".git/refs/heads").iterdir()
     monkeypatch.setenv("BUILD_KEY", branch.read_text())
     assert found_in(branch.read_text(), user) is None
+
+
+def test_not_secret_overrules_guesses_but_no_known_secret(user, project, monkeypatch):
+    monkeypatch.setenv("HUB_TOKEN", VALUE)
+    guessed = json.dumps({"api_key": COMMIT})
+    files = {"data/a.json": guessed, "data/token.txt": "x", "data/known.json": VALUE, "data/b.json": guessed}
+    write(project, files | {"other.json": guessed, "train.py": ""})
+    shutil.make_archive("old", "zip", base_dir="other.json")
+    shutil.make_archive("known", "zip", base_dir="data")
+    keys = {"recipe": None, "program": "train.py", "ship_code": True}
+    plain, listed = sweep(**keys), sweep(**keys, not_secret=["./data/*", "!b.json", "*.zip"])
+
+    before, after = (make_shipment(spec, None, user / "state").project for spec in (plain, listed))
+    assert set(before.files) == {"train.py"}
+    assert set(after.files) == {"train.py", "data/a.json", "data/token.txt", "old.zip"}
+    without_advice = {name for name, reason in before.left_out.items() if "not_secret" not in reason}
+    assert without_advice == {"data/known.json", "known.zip"}
+    assert plain.fingerprint == listed.fingerprint
+
+
+def test_a_broken_pattern_in_not_secret_is_refused():
+    with pytest.raises((InputError, ValueError), match="is no pattern"):
+        sweep(not_secret="data\\")
 
 
 def test_no_comment_lets_a_known_secret_be_shipped(user, project, monkeypatch):
