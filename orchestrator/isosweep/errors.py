@@ -6,6 +6,11 @@ from difflib import get_close_matches
 _MIN_PREFIX_LENGTH = 3
 
 
+def advise_extra(extra: str) -> str:
+    """Return a sentence that says how to install one of the package's extras."""
+    return f"Install isosweep again with that extra, by `uv tool install` or `pip install 'PATH[{extra}]'`."
+
+
 class SweepError(Exception):
     """A command's work has failed. The message says why."""
 

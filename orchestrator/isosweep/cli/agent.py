@@ -180,6 +180,7 @@ def _run_agent(
     from isosweep.agent.code_reload import PreloadedCode
     from isosweep.agent.context import Context, work_folder
     from isosweep.client.agent_client import AgentClient
+    from isosweep.client.errors import Unreachable
     from isosweep.settings import Settings
 
     program_python.choose(options.python)
@@ -187,6 +188,9 @@ def _run_agent(
     preloaded = PreloadedCode()
     settings.require_writable()
     client = AgentClient(settings, url)
+    if client.is_named:  # A wrong URL, pin or token is reported before torch is loaded. An outage is waited for later.
+        with suppress(Unreachable):
+            client.ping()
     pool = open_device_pool(limits)
     preloaded.note_libraries()
     info = pool.describe(name or f"{socket.gethostname()}-{os.getpid()}", sweep)

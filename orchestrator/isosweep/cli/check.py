@@ -50,6 +50,7 @@ def check(
         samples = min(samples, sweep.grid.count, sweep.run_cap or samples)
     sampled_params = [sweep.sample(number) for number in range(samples)]
     shipment = make_shipment(sweep, None, find_state_dir().absolute())
+    warnings += shipment.warnings if shipment else []
     if as_json:
         shipped = {"shipped": sorted(shipment.project.files), "left_out": shipment.project.reasons} if shipment else {}
         output.print_json({"warnings": warnings, "samples": sampled_params, **shipped})

@@ -11,7 +11,7 @@ import typer
 
 from isosweep.cli import output
 from isosweep.cli.options import parse_duration
-from isosweep.errors import InputError, suggest
+from isosweep.errors import InputError, advise_extra, suggest
 
 if TYPE_CHECKING:
     from isosweep.agent.agent import AgentOptions
@@ -108,6 +108,6 @@ def import_backend(cluster: str) -> ModuleType:
     """Return the cluster's module in `isosweep.clusters`. Raises `InputError` if its library is not installed."""
     library = _LIBRARIES[cluster]
     if find_spec(library) is None:
-        raise InputError(f"--on {cluster} needs {library}. Install the extra: pip install 'PATH[{cluster}]'.")
+        raise InputError(f"--on {cluster} needs {library}. {advise_extra(cluster)}")
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # Otherwise Ray takes two trials' lines for one, and drops the second.
     return import_module(f"isosweep.clusters.on_{cluster}")

@@ -120,6 +120,7 @@ def _library_problems() -> list[str]:
 def _check_scripts_python() -> tuple[list[str], list[str]]:
     """Return lines about the Python that runs scripts, and its problems. Our own has been checked already."""
     from isosweep import program_python, torch_companions
+    from isosweep.code.python_check import LOWEST_PYTHON_TO_REPORT
     from isosweep.code.python_environment import inspect_python, package_versions
     from isosweep.code.trainer_check import why_trainer_does_not_load
 
@@ -131,10 +132,14 @@ def _check_scripts_python() -> tuple[list[str], list[str]]:
         return [f"They run in {python}"], [f"{python} does not start. Name another Python with --python."]
     packages = package_versions(environment.version_text, environment.path, _SCRIPT_PACKAGES)
     lines = [f"They run in {python}", *(f"{name} {version}" for name, version in packages.items())]
+    if environment.version < LOWEST_PYTHON_TO_REPORT:
+        return lines, [f"{python} is too old to report a metric. Name a Python of 3.9 or newer with --python."]
+    if "torch" not in packages:
+        return [*lines, "It has no torch. If yours is in another environment, activate that or give --python"], []
     if "lightning" not in packages and "pytorch-lightning" not in packages:
         return lines, torch_companions.mismatches(python)
     problem = why_trainer_does_not_load(python)
-    return lines, [f"Our trainer cannot run: {problem}"] if problem else torch_companions.mismatches(python)
+    return lines, [f"replace_trainer cannot work: {problem}"] if problem else torch_companions.mismatches(python)
 
 
 def _describe_versions() -> list[str]:

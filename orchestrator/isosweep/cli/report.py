@@ -9,7 +9,7 @@ from typer import Option
 from isosweep.analysis.wording import RULE_NAMES, describe_sweep
 from isosweep.cli import output
 from isosweep.cli.options import AsJson, Batch, BatchName, Budget, BudgetName, DatabaseUrl, LrName, SweepName
-from isosweep.errors import InputError
+from isosweep.errors import InputError, advise_extra
 
 if TYPE_CHECKING:
     from isosweep.analysis.budget_trend import BudgetRecommendation
@@ -93,7 +93,7 @@ def dashboard(
     from importlib.util import find_spec
 
     if find_spec("optuna_dashboard") is None:
-        raise InputError("This needs optuna-dashboard. Install the extra: pip install 'PATH[dashboard]'.")
+        raise InputError(f"This needs optuna-dashboard. {advise_extra('dashboard')}")
 
     from isosweep.analysis.dashboard import make_server
     from isosweep.operations.results import find_database, open_results

@@ -24,7 +24,7 @@ def code_warnings(sweep: Sweep) -> Iterator[str]:
         yield "it names nothing to run. Launch it with --program train.py, or --recipe module:function."
     elif _lacks_program(sweep):
         yield f"there is no file {sweep.program} in {Path.cwd()}. {_UNCHECKED}"
-    elif sweep.recipe is None and not source_files.of_program(sweep):
+    elif sweep.recipe is None and not sweep.ship_code and not source_files.of_program(sweep):
         yield f"the command names no script or module in {Path.cwd()}, so the agents' code is not checked."
     elif sweep.pauses_trials and not sweep.saves_on_request and not _may_resume(sweep):
         yield (

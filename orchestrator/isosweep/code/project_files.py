@@ -37,6 +37,8 @@ class ProjectFiles:
     files: dict[str, Path] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)
     """The reason for each file that git does not ignore, but that is not shipped."""
+    with_secret: list[str] = field(default_factory=list)
+    """Those of the files in `left_out` that hold a secret, though their names do not say so."""
     ignored: list[str] = field(default_factory=list)
     """What git ignores, and the folders of environments and of earlier runs."""
     ignored_data: dict[str, str] = field(default_factory=dict)
@@ -131,6 +133,7 @@ class _Chooser:
             may_guess = not self._not_secret.match_file(name)
             if reason := why_secret(name, file.read_bytes(), self._secrets, may_guess=may_guess):
                 project.left_out[name] = reason
+                project.with_secret.append(name)
                 project.size -= project.files.pop(name).stat().st_size
 
     def add_links(self) -> None:
@@ -175,10 +178,8 @@ class _Chooser:
         self.project.ignored.append(str(path))
         top = path.parts[0] if path.parts else "."
         if may_be_data and not self._is_clutter(path) and top.isprintable():
-            what = "it" if len(path.parts) == 1 else "files in it"
-            self.project.ignored_data.setdefault(
-                top, f"git ignores {what}. If trials need that, each agent needs its own"
-            )
+            what = "it is ignored" if len(path.parts) == 1 else "only the files in it that are ignored"
+            self.project.ignored_data.setdefault(top, f"{what}. If trials need that, each agent needs its own")
 
     def _is_clutter(self, path: Path) -> bool:
         is_by_product = path.suffix in _BY_PRODUCT_SUFFIXES or _is_generated(path)

@@ -149,9 +149,9 @@ def _find_trainer_problem(sweep: Sweep, python: str, environment: PythonEnvironm
     if missing:
         return f"the trainer needs {', '.join(missing)}, which {python} lacks. Install that, {_OTHER_PYTHON}"
     found = {"torch": packages.get("torch"), "lightning": packages.get("lightning", packages.get("pytorch-lightning"))}
-    for name, version in found.items():
-        if version is not None and (too_old := versions.why_too_old(name, version)):
-            return f"in {python}, {too_old}"
+    too_old = [versions.why_too_old(name, version) for name, version in found.items() if version is not None]
+    if any(too_old):
+        return " ".join([f"in {python},", *filter(None, too_old)])
     hides_ranks = sweep.training.replace_trainer and sweep.training.devices > 1
     if hides_ranks and environment.version < versions.LOWEST_PYTHON_FOR_RANKS:
         return f"{python} is Python {environment.version_text}, and {versions.NEEDS_NEWER_PYTHON_FOR_RANKS}"

@@ -102,7 +102,9 @@ def _project_dir_of(top: str, script_dirs: Sequence[Path]) -> Path | None:
     installed = installed_roots(top)
     editable = [root.parent for root in installed if source_files.is_in_working_folder(root)]
     if installed and not editable:
-        return None
+        # An editable install may lead to another copy of this project, and trials import the copy that is shipped.
+        is_other_copy = not any(map(source_files.is_library, installed)) and (Path.cwd() / "src" / top).is_dir()
+        return Path.cwd() / "src" if is_other_copy else None
     for folder in (*script_dirs, *editable, Path.cwd(), Path.cwd() / "src"):
         if module_file(top, folder, installed=False) or any((folder / top).glob("**/*.py")):
             return folder

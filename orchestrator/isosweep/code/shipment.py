@@ -1,8 +1,10 @@
 """Makes the archive of a sweep's code at its launch."""
 
 import hashlib
+import os
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +12,7 @@ from typing import Any
 
 from isosweep import host
 from isosweep.code import archive
-from isosweep.code.imports import module_file
+from isosweep.code.imports import module_file, read_source
 from isosweep.code.pickling import pickle_function
 from isosweep.code.project_files import ProjectFiles, TooLargeError, choose_files
 from isosweep.code.requirements import Requirements, find_requirements
@@ -18,6 +20,8 @@ from isosweep.code.secret_values import SecretValues, refuse_secrets_in_sweep
 from isosweep.errors import InputError
 from isosweep.protocol.records import MAX_ARCHIVE_BYTES, Code, Imports
 from isosweep.sweepfile.schema import Sweep
+
+_CONFIG_SUFFIXES = (".cfg", ".gin", ".ini", ".json", ".toml", ".yaml", ".yml")
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Shipment:
     manifest: archive.Manifest
     project: ProjectFiles
     imports: Imports
+    warnings: list[str]
 
     @cached_property
     def digest(self) -> str:
@@ -85,7 +90,9 @@ def make_shipment(
     content = archive.pack(manifest, files)
     if len(content) > MAX_ARCHIVE_BYTES:
         raise InputError("The project and the function are too large together. Load data inside the function.")
-    return Shipment(content, manifest, project, requirements.imports)
+    return Shipment(
+        content, manifest, project, requirements.imports, list(_warn_of_configs(sweep, requirements, project))
+    )
 
 
 def _choose_files(sweep: Sweep, state_dir: Path, secrets: SecretValues) -> ProjectFiles:
@@ -102,6 +109,21 @@ def _choose_files(sweep: Sweep, state_dir: Path, secrets: SecretValues) -> Proje
         if not sweep.same_data:
             raise
         return choose_files(state_dir, secrets, [Path(path) for path in sweep.same_data], sweep.not_secret)
+
+
+def _warn_of_configs(sweep: Sweep, requirements: Requirements, project: ProjectFiles) -> Iterator[str]:
+    """Yield a warning for each config that the command or the code names, and that is left out for a secret in it.
+
+    It is no error, since the user may mean each agent to have its own.
+    """
+    text = b"\n".join([repr(sweep.command).encode(), *map(read_source, requirements.files)])
+    for name in project.with_secret:
+        file = Path(name)
+        if file.suffix in _CONFIG_SUFFIXES and re.search(rb"\b%b\b" % re.escape(os.fsencode(file.stem)), text):
+            yield (
+                f"trials seem to read {name}, which is left out for a secret in it. They will fail on an agent that "
+                "has no such file of its own. Take the secret out, and read it from an environment variable."
+            )
 
 
 def _require_shipped(sweep: Sweep, requirements: Requirements, project: ProjectFiles) -> None:

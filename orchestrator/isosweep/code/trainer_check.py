@@ -19,7 +19,7 @@ try:
         from isobatch import Trainer
 except Exception as error:
     reason = str(error).strip().partition("\\n")[0]
-    problems = [f"torch or Lightning cannot be loaded ({type(error).__name__}: {reason})."]
+    problems = [f"torch or Lightning cannot be loaded ({type(error).__name__}: {reason}). Install them again."]
 print("\\n" + json.dumps(problems))
 """
 _IMPORT_SECONDS = 300
@@ -42,5 +42,5 @@ def why_trainer_does_not_load(python: str) -> str | None:
         problems = ["importing torch and Lightning ends Python."]
     if not problems:
         return None
-    remedies = torch_companions.mismatches(python) or ["Mend that, or name another Python with --python."]
+    remedies = torch_companions.mismatches(python) or ["Or name another Python with --python."]
     return " ".join([f"in {python},", *problems, *remedies])

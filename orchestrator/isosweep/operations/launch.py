@@ -111,6 +111,8 @@ def launch_sweep(
     _check_checkpoint_url(sweep, options.agents > 0, on_warning)
 
     shipment = _pack_code(settings, sweep, options, on_note)
+    for warning in shipment.warnings if shipment else ():
+        on_warning(warning)
     code = comparison.digests(sweep)
     submission = Submission(
         sweep=sweep,

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from sqlalchemy import URL, Connection, Engine, create_engine, event, inspect, make_url, text
 from sqlalchemy.exc import ArgumentError, DatabaseError, DBAPIError, InterfaceError, OperationalError
 
-from isosweep.errors import InputError, SweepError
+from isosweep.errors import InputError, SweepError, advise_extra
 
 VERSION = "0010"
 VERSION_TABLE = "isosweep_version"
@@ -60,7 +60,7 @@ class Database:
         elif "@" in f"{url.host}{url.database}":
             raise InputError("The database's password holds an @. Write that as %40.")
         elif find_spec("psycopg") is None:
-            raise InputError("PostgreSQL needs psycopg. Install isosweep with its extra: pip install 'PATH[postgres]'.")
+            raise InputError(f"PostgreSQL needs psycopg. {advise_extra('postgres')}")
         else:
             self.url = url.set(drivername="postgresql+psycopg")
 

@@ -4,6 +4,7 @@ Nothing here may touch CUDA or start wandb-core, since neither survives a fork. 
 reported by inventory.py, or by the trial that needs the module.
 """
 
+import atexit
 import gc
 import numbers
 from collections import abc
@@ -45,4 +46,5 @@ for _step in (_import_modules, _compat.cache_wandb_package_list, _fill_abc_cache
     with suppress(Exception):
         _step()
 gc.freeze()  # A trial's collections then neither scan these objects nor copy their pages.
+atexit.register(gc.unfreeze)  # Otherwise libraries such as Triton report their objects as leaked.
 gc.enable()

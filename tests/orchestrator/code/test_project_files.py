@@ -91,8 +91,8 @@ def test_ignored_data_is_named_and_clutter_is_not(project, has_repository):
     if has_repository:
         git(project, "init")
     assert chosen(project).describe()[1:] == [
-        "Left out audio: git ignores files in it. If trials need that, each agent needs its own.",
-        "Left out data: git ignores it. If trials need that, each agent needs its own.",
+        "Left out audio: only the files in it that are ignored. If trials need that, each agent needs its own.",
+        "Left out data: it is ignored. If trials need that, each agent needs its own.",
     ]
 
 

@@ -158,3 +158,19 @@ def test_a_function_brings_the_modules_that_only_this_process_can_import(project
     shipment = ship(state, import_module("only_here").train, ship_code=False)
     assert (shipment.manifest.packages, shipment.manifest.optional_packages) == (["cloudpickle"], ["inside_the_body"])
     del sys.modules["only_here"]
+
+
+def test_a_config_that_the_code_names_and_that_holds_a_secret_gives_a_warning(project, state, monkeypatch):
+    monkeypatch.setenv("SERVICE_API_KEY", "made-up-0f9e8d7c6b5a")
+    configs = {f"conf/{name}.yaml": "key: made-up-0f9e8d7c6b5a" for name in ("base", "unused")}
+    write(project, configs | {"train.py": 'CONFIG_NAME = "base"'})
+    (warning,) = ship(state).warnings
+    assert warning.startswith("trials seem to read conf/base.yaml")
+
+
+def test_the_projects_own_package_counts_even_if_another_copy_is_installed(project, state, tmp_path, monkeypatch):
+    package = {"src/two_copies/__init__.py": "from . import model", "src/two_copies/model.py": ""}
+    monkeypatch.syspath_prepend(write(tmp_path / "other", package) / "src")
+    write(project, package | {"train.py": "import two_copies", ".gitignore": "model.py"})
+    with pytest.raises(InputError, match=r"Trials need src/two_copies/model\.py"):
+        ship(state)

@@ -5,6 +5,7 @@ Each library gets them as it is imported, so whatever the program sets itself co
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 from isosweep.script import connection
@@ -15,6 +16,8 @@ def set_defaults(module: Any) -> None:
     info = connection.trial_info()
     if module.__name__ == "torch":
         module.manual_seed(info["seed"])
-        module.backends.cuda.matmul.allow_tf32 = module.backends.cudnn.allow_tf32 = info["tf32"]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch 2.9 advises the script against these flags, which it has not set.
+            module.backends.cuda.matmul.allow_tf32 = module.backends.cudnn.allow_tf32 = info["tf32"]
     else:
         module.seed(info["seed"])
