@@ -14,7 +14,9 @@ PACKAGES = {"isosweep": REPOSITORY / "orchestrator" / "isosweep", "isobatch": RE
 DOCUMENTED = {"_exit", "_asdict", "_fields", "_replace", "_make", "_mapping", "_compat"}
 """These begin with an underscore, but are public in `os`, named tuples and SQLAlchemy's rows, or are ours."""
 PYTHONS_OWN = {
+    "_NormalAccessor",
     "_StringGlobber",
+    "_normal_accessor",
     "_clear",
     "_exit_function",
     "_getframe",

@@ -288,13 +288,14 @@ def run_exit_handlers() -> None:
     atexit._run_exitfuncs()
 
 
-def replace_in_path_glob(name: str, original: Any, replacement: Any) -> None:
-    """Make `Path.glob` call the replacement of a function of `os`. Python 3.13 binds those as it imports `glob`."""
+def replace_in_pathlib(name: str, original: Any, replacement: Any) -> None:
+    """Make `Path` call the replacement of a function of `os`. Some versions of Python bind those at import."""
     import glob
+    import pathlib
 
-    globber = getattr(glob, "_StringGlobber", None)
-    if getattr(globber, name, None) is original:
-        setattr(globber, name, staticmethod(replacement))
+    for holder in (getattr(glob, "_StringGlobber", None), getattr(pathlib, "_NormalAccessor", None)):
+        if getattr(holder, name, None) is original:
+            setattr(holder, name, staticmethod(replacement))
 
 
 def replace_open_in_archives(replacement: Any) -> None:

@@ -17,6 +17,22 @@ from support.shell import eventually
 pytestmark = pytest.mark.lowest
 
 KEYS = {"metric": {"name": "val_loss", "summary": "last"}, "training": {"replace_trainer": True}}
+SAVING_THROUGH_PATHLIB = """
+import sys
+from pathlib import Path
+import isosweep, torch
+
+mine = float(sys.argv[1].partition("=")[2])
+last = Path("out/last.pt")
+last.parent.mkdir(exist_ok=True)
+assert not list(last.parent.glob("*.pt")), "another trial's weights are listed"
+layer = torch.nn.Linear(1, 1)
+torch.optim.SGD(layer.parameters())
+torch.nn.init.constant_(layer.weight, mine)
+torch.save(layer.state_dict(), last)
+with last.open("rb") as file:
+    isosweep.report(torch.load(file)["weight"].item())
+"""
 
 
 @pytest.fixture(scope="module")
@@ -82,6 +98,12 @@ def test_a_trial_moves_between_the_two_forms_of_lightning(shell, with_lightning,
     (trial,) = shell.json("trials")
     assert (trial["attempts"], trial["exact_resume"], trial["split_invariant"]) == (2, True, True), first.output
     assert trial["value"] == pytest.approx(plain_value, rel=1e-5)
+
+
+def test_pathlib_leads_each_trial_to_its_own_weights_on_the_lowest_python(shell, with_pytorch_lightning):
+    file = shell.program_sweep("s", shell.script("saving.py", SAVING_THROUGH_PATHLIB), {"mine": [1, 2]})
+    trials = shell.ended(file, "--agents=1", "--port=0", "--python", with_pytorch_lightning)
+    assert [(trial["value"], trial["error"]) for trial in trials] == [(1, None), (2, None)]
 
 
 def test_two_ranks_look_like_one_device_with_pytorch_lightning_alone(shell, tmp_path_factory, plain_value):

@@ -4,8 +4,10 @@ import re
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from kingfisher_sdk import DetectionPolicy, Finding, Rules, ScanInput, Scanner
+if TYPE_CHECKING:  # The library is loaded only for a sweep that ships something.
+    from kingfisher_sdk import Finding, Scanner
 
 from isosweep.code.full_assignments import with_block_names, with_constants_in_place
 from isosweep.known_secrets import is_made_of_words
@@ -46,7 +48,9 @@ def scan(file_name: str, content: bytes) -> list[LikelyKey]:
     return keys + [LikelyKey(_kind_of(key), _first_line_with(key.secret, text), key.secret) for key in our_keys]
 
 
-def _find(file_name: str, content: bytes) -> list[Finding]:
+def _find(file_name: str, content: bytes) -> list["Finding"]:
+    from kingfisher_sdk import ScanInput
+
     findings = _scanner().scan_input(ScanInput(file_name, content))
     return [finding for finding in findings if finding.visible and not _is_harmless(finding, file_name, content)]
 
@@ -56,19 +60,21 @@ def _first_line_with(value: str, text: bytes) -> int:
 
 
 @cache
-def _scanner() -> Scanner:
+def _scanner() -> "Scanner":
     """Load the rules. Compiling them takes seconds, so Kingfisher keeps the result in the user's cache folder."""
+    from kingfisher_sdk import DetectionPolicy, Rules, Scanner
+
     return Scanner(Rules([_OUR_RULES], confidence="low"), policy=DetectionPolicy())
 
 
-def _kind_of(finding: Finding) -> str:
+def _kind_of(finding: "Finding") -> str:
     catalog, _, rule = finding.rule_id.partition(".")
     if catalog == "isosweep":
         return finding.rule_name
     return "a URL with a password" if rule == "generic-credential-uri" else f"a key of the kind {rule}"
 
 
-def _is_harmless(finding: Finding, file_name: str, content: bytes) -> bool:
+def _is_harmless(finding: "Finding", file_name: str, content: bytes) -> bool:
     """Return whether the finding is a word, as in `user:password@host`, a name in code, a hash or a record's id."""
     value = finding.secret
     if _WORD.fullmatch(value):

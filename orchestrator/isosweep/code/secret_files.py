@@ -7,8 +7,6 @@ from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
 
-from kingfisher_sdk import ScanInput, expand_archives
-
 from isosweep.code.scanner import IGNORE_COMMENT, scan
 from isosweep.code.secret_names import has_secret_name
 from isosweep.code.secret_values import SecretValues
@@ -90,6 +88,8 @@ def _text_of(value: Any) -> str:
 
 def _archive_members(file_name: str, content: bytes) -> Iterator[tuple[str, bytes]]:
     """Yield the files in a zip, tar or compressed file. One that is damaged, or too large to unpack, yields none."""
+    from kingfisher_sdk import ScanInput, expand_archives
+
     with suppress(RuntimeError):
         for member in expand_archives([ScanInput(file_name, content)], depth=2, max_bytes=MAX_CODE_BYTES):
             if member.path != file_name and member.data is not None:

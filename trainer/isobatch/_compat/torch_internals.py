@@ -129,10 +129,6 @@ def _innermost_layer(frame: Any, names_by_id: Mapping[int, str]) -> str:
     return ""
 
 
-caller_frame: Callable[[int], Any] = sys._getframe
-"""Return the stack frame that is the given number of calls above the present one."""
-
-
 def is_in_backward() -> bool:
     """Return whether autograd is running, as it is when activation checkpointing repeats a forward pass."""
     return torch._C._current_graph_task_id() != -1

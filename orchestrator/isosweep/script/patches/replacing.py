@@ -59,7 +59,7 @@ def _replace(holder: Any, name: str, replacement: Callable[..., Any]) -> None:
         function.__module__ = holder.__name__  # Pickle finds it by its module, as for `pool.map(os.remove, paths)`.
     setattr(holder, name, function)
     if holder is os:
-        _compat.replace_in_path_glob(name, original, function)
+        _compat.replace_in_pathlib(name, original, function)
         for functions in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
             if original in functions:
                 functions.add(function)

@@ -13,6 +13,7 @@ import itertools
 import os
 import re
 import shutil
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -51,6 +52,8 @@ def redirect_standard_library(owner: Owner, writes: bool = True) -> None:
         return original_open(file, mode, *args, **kwargs)
 
     vars(builtins)["open"] = vars(io)["open"] = open_own
+    if sys.version_info < (3, 11):  # Until then, `Path.open` does not go through `io.open` with the path.
+        patch(Path, "open")(lambda original, path, *args, **kwargs: open_own(path, *args, **kwargs))
     _compat.replace_open_in_archives(open_own)
     if writes:
         _redirect_changes(owner)

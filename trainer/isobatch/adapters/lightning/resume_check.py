@@ -20,6 +20,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from isobatch import one_device, rng
+from isobatch._compat import holders_of_open
 from isobatch.adapters.lightning import _compat, loaders
 from isobatch.adapters.lightning.strategy import strategy_of
 from isobatch.attributes.tracker import AttributeTracker
@@ -195,7 +196,9 @@ def _refusing_to_write() -> Iterator[None]:
             raise _CannotUndo
         return original_open(file, mode, *args, **kwargs)
 
-    with replaced(builtins, "open", open_to_read), replaced(io, "open", open_to_read):
+    with ExitStack() as stack:
+        for holder in holders_of_open():
+            stack.enter_context(replaced(holder, "open", open_to_read))
         yield
 
 
