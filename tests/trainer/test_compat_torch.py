@@ -2,12 +2,16 @@
 
 import subprocess
 import sys
+from contextlib import ExitStack
+from functools import partial
 
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from isobatch import _compat
+from isobatch.patching import replaced
 
 
 def test_torch_dispatch_mode():
@@ -241,7 +245,9 @@ def test_random_operators_can_be_intercepted():
     """This needs a process of its own, since kernels can be registered only once."""
     code = """
 import torch
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from isobatch import _compat
+from isobatch.patching import replaced
 assert torch.ops.aten.bernoulli_.float in _compat.random_operators()
 _compat.register_random_operators([torch.ops.aten.uniform_.default], lambda operator, args, kwargs: args[0].fill_(7))
 with _compat.intercepting_random_operators():
@@ -303,3 +309,21 @@ def test_calling_layer_outside_compiled_code():
     names = {id(asking): "inner", id(compiled): "outer"}
     with torch.compiler.set_stance("force_eager"):
         assert (compiled(0), asking(0)) == (("inner", "outer"), ("inner", "inner"))
+
+
+def test_a_selective_checkpoint_runs_inside_our_saved_tensors_hooks():
+    packed = []
+    keep_products = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    x = torch.ones(2, 2, requires_grad=True)
+    with _compat.saved_tensors_hooks(lambda tensor: packed.append(tensor) or tensor.detach(), lambda tensor: tensor):
+        loss = checkpoint(lambda y: y @ y, x, use_reentrant=False, context_fn=keep_products).square().sum()
+    loss.backward()
+    assert packed and x.grad.tolist() == [[16, 16], [16, 16]]
+
+
+def test_pathlib_opens_files_through_one_of_the_holders_of_open(tmp_path):
+    with ExitStack() as stack:
+        for holder in _compat.holders_of_open():
+            stack.enter_context(replaced(holder, "open", lambda *arguments: "replaced"))
+        opened = (tmp_path / "file").open("w")
+    assert opened == "replaced"
