@@ -23,12 +23,17 @@ def status_of(url, path="healthz"):
 
 
 def test_a_file_that_is_overwritten_under_an_idle_controller(service):
+    def overwrite(content):
+        """The file is not emptied first, since SQLite would take it for a new database at that moment."""
+        with service.database.file.open("r+b") as file:
+            file.write(content)
+
     service.submit()
     content = service.database.file.read_bytes()
-    service.database.file.write_bytes(b"not a database" * 1000)
+    overwrite(b"not a database" * 1000)
     eventually(lambda: status_of(service.url) == 503, 20)
     assert status_of(service.url, "metrics") == 200
-    service.database.file.write_bytes(content)
+    overwrite(content)
     eventually(lambda: status_of(service.url) == 200, 20)
 
 
