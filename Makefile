@@ -16,6 +16,8 @@ TEST_TOOLS := hypothesis 'jsonargparse[signatures]' pytest pytest-timeout pytest
 LOWEST_TEST_TOOLS := $(TEST_TOOLS) 'pytorch-lightning==2.5.0' 'torchaudio==2.8.*'
 LOWEST_SWEEPS := $(addprefix tests/end_to_end/,test_lowest_versions.py test_beside_torch.py test_as_tool.py)
 SIMULATED_GPU := SIMULATED_GPUS='[{}]' PYTHONPATH=$(CURDIR)/tests/support/simulated_gpu/site:$(CURDIR)/tests
+# Two threads that wait for each other are three times as slow as one, if other tests keep the cores busy.
+ONE_THREAD := OMP_NUM_THREADS=1
 HAS_GPU := $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'
 
 .PHONY: install demo test test-slow test-long test-gpu test-lowest test-latest test-services bench-gpu check format
@@ -67,14 +69,14 @@ test-lowest: $(INSTALLED)
 	$(BIN)/uv pip install --quiet --python $(LOWEST)/bin/python --resolution lowest-direct --editable '.[postgres,s3,slurm,dashboard]'
 	$(BIN)/uv pip freeze --quiet --python $(LOWEST)/bin/python --exclude-editable | grep -v '^pytorch-lightning' > $(LOWEST)/versions.txt
 	$(BIN)/uv pip install --quiet --python $(LOWEST)/bin/python --constraint $(LOWEST)/versions.txt $(LOWEST_TEST_TOOLS)
-	$(LOWEST)/bin/pytest -m 'not long and not gpu and not simulated_gpu' $(VERSION_TESTS)
+	$(ONE_THREAD) $(LOWEST)/bin/pytest -m 'not long and not gpu and not simulated_gpu' $(VERSION_TESTS)
 	$(BIN)/pytest -m lowest --lowest=$(LOWEST)/bin/sweep $(LOWEST_SWEEPS)
 
 # A third environment, with what a plain install gets today.
 test-latest: $(INSTALLED)
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LATEST)
 	$(BIN)/uv pip install --quiet --python $(LATEST)/bin/python --editable '.[slurm]' $(TEST_TOOLS) torchaudio
-	$(LATEST)/bin/pytest -m 'not long and not gpu and not simulated_gpu' $(VERSION_TESTS)
+	$(ONE_THREAD) $(LATEST)/bin/pytest -m 'not long and not gpu and not simulated_gpu' $(VERSION_TESTS)
 
 test-services: $(INSTALLED)
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup -m 'service and not long' $(if $(CI),--require-services)
