@@ -1,17 +1,14 @@
 """Finding a torchvision or torchaudio that does not match torch, in a Python that has only small stand-ins for them."""
 
-import subprocess
-import sys
-
 import pytest
 
 from isosweep.torch_companions import mismatches
+from support.pythons import bare_environment
 
 
 @pytest.fixture
 def python(tmp_path):
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path], check=True)
-    return tmp_path / "bin" / "python"
+    return bare_environment(tmp_path)
 
 
 def install(python, name, version, requires=(), code=""):

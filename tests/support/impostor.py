@@ -2,11 +2,11 @@
 
 import socketserver
 import ssl
-import threading
 from contextlib import suppress
 
 from isosweep.controller.certificate import load_own_certificate
 from isosweep.settings import Settings
+from support.serving import ServedInThread
 
 
 class _Handler(socketserver.BaseRequestHandler):
@@ -15,7 +15,7 @@ class _Handler(socketserver.BaseRequestHandler):
             self.server.received += client.recv(65536)
 
 
-class Impostor(socketserver.TCPServer):
+class Impostor(ServedInThread, socketserver.TCPServer):
     """Its certificate is one that another controller has made, in the state folder `folder`."""
 
     def __init__(self, folder):
@@ -25,11 +25,3 @@ class Impostor(socketserver.TCPServer):
         self.context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self.context.load_cert_chain(self.certificate.key_file)
         self.url, self.received = f"https://127.0.0.1:{self.server_address[1]}", bytearray()
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
-        return self
-
-    def __exit__(self, *exception):
-        self.shutdown()
-        self.server_close()

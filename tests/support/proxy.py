@@ -5,12 +5,13 @@ As a program, it takes the address to listen on, the server's URL and a file tha
 
 import http.client
 import sys
-import threading
 import time
 from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import urlsplit
+
+from support.serving import ServedInThread
 
 _PAGE = ("text/html", b"<html><body>This is the proxy.</body></html>")
 ANSWERS = {
@@ -72,7 +73,7 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-class Proxy(ThreadingHTTPServer):
+class Proxy(ServedInThread, ThreadingHTTPServer):
     """`fault` gets a request's method and path, and returns a key of `ANSWERS`, or None to pass the request on."""
 
     def __init__(self, target, delay=0.0, address=("127.0.0.1", 0)):
@@ -89,14 +90,6 @@ class Proxy(ThreadingHTTPServer):
 
     def handle_error(self, *arguments):
         """Clients are killed in mid-request."""
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
-        return self
-
-    def __exit__(self, *exception):
-        self.shutdown()
-        self.server_close()
 
 
 def _fault_in(file):
