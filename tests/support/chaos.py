@@ -87,8 +87,8 @@ class Cluster:
 
     def start_proxy(self, name, target):
         place = [self.network.HUB_ADDRESS, PROXY_PORTS[name], target, LINK_SECONDS, self.shell.folder / f"{name}.fault"]
-        program = [sys.executable, "-P", REPOSITORY / "tests" / "support" / "proxy.py"]
-        self.shell.start_command(*self.network.hub, *program, *place).wait_for("listening")
+        program = [sys.executable, "-m", "support.proxy"]
+        self.shell.start_command(*self.network.hub, *program, *place, cwd=REPOSITORY / "tests").wait_for("listening")
 
     def start_agent(self, index):
         own = {
