@@ -57,9 +57,8 @@ def command_words(sweep: Sweep) -> list[str]:
 
 def python_command(sweep: Sweep) -> str | None:
     """Return the word with which a program's command starts Python, or None if it starts something else."""
-    words = [word for word in command_words(sweep) if word not in ("${env}", command.ENV)]
-    first = "python" if words[:1] == ["${interpreter}"] else command.expanded(next(iter(words), ""), unset=str)
-    return first if Path(first).name.startswith("python") else None
+    arguments = command.command_line(sweep.command or command.DEFAULT, sweep.program, config={}, json_file="")
+    return command.python_executable(arguments)
 
 
 def modules_run(words: list[str]) -> list[str]:

@@ -7,6 +7,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from isosweep.errors import InputError
@@ -69,6 +70,12 @@ def command_line(items: Sequence[Any], program: str | None, config: Mapping[str,
         else:
             arguments += expansions.get(item_macro, [])
     return arguments
+
+
+def python_executable(arguments: Sequence[str]) -> str | None:
+    """Return the word with which a command line starts Python, or None if it starts something else."""
+    executable = next((word for word in arguments if word != ENV), "")
+    return executable if Path(executable).name.startswith("python") else None
 
 
 def macro_name(item: object) -> str | None:

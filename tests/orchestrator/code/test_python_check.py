@@ -117,6 +117,10 @@ def test_a_wrapper_is_refused_only_if_the_user_has_said_which_python_it_starts(p
     assert (found.problem, found.packages) == (None, None) and "too old" in found.warning
 
 
+def test_the_python_after_an_unknown_macro_is_checked_since_a_trial_leaves_that_macro_out(project):
+    assert "python2.1 does not start" in check(project, "", command=["${unknown}", "python2.1", "${program}"]).problem
+
+
 def test_a_python_that_does_not_start_is_named(project):
     assert "python2.1 does not start" in check(project, "", command=["python2.1", "${program}"]).problem
 

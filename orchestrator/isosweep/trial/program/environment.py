@@ -39,7 +39,7 @@ def prepare_environment(job: Job, work_dir: Path, checkpoint_dir: CheckpointDir)
         "PYTHONUNBUFFERED": "1",
         "WANDB_QUIET": "true",  # Otherwise `wandb.init` asks who is logged in, and waits for a server that is down.
     }
-    is_wrapped = not _is_python(command_line)
+    is_wrapped = command.python_executable(command_line) is None
     overrides = {
         **program_python.lending_variables(),
         **program_python.search_variables(work_dir / "bin", is_wrapped),
@@ -62,11 +62,6 @@ def _write_wandb_config(config: Mapping[str, object], file: Path) -> None:
     yaml.allow_unicode = False
     entries = {name: {"value": value} for name, value in config.items()}
     yaml.dump({"wandb_version": 1, **entries}, file)
-
-
-def _is_python(command_line: list[str]) -> bool:
-    executable = next((word for word in command_line if word != command.ENV), "")
-    return Path(executable).name.startswith("python")
 
 
 def _trial_info(job: Job, work_dir: Path, checkpoint_dir: CheckpointDir) -> dict[str, object]:
