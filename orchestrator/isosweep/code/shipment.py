@@ -116,10 +116,12 @@ def _warn_of_configs(sweep: Sweep, requirements: Requirements, project: ProjectF
 
     It is no error, since the user may mean each agent to have its own.
     """
+    configs = [name for name in project.with_secret if Path(name).suffix in _CONFIG_SUFFIXES]
+    if not configs:
+        return
     text = b"\n".join([repr(sweep.command).encode(), *map(read_source, requirements.files)])
-    for name in project.with_secret:
-        file = Path(name)
-        if file.suffix in _CONFIG_SUFFIXES and re.search(rb"\b%b\b" % re.escape(os.fsencode(file.stem)), text):
+    for name in configs:
+        if re.search(rb"\b%b\b" % re.escape(os.fsencode(Path(name).stem)), text):
             yield (
                 f"trials seem to read {name}, which is left out for a secret in it. They will fail on an agent that "
                 "has no such file of its own. Take the secret out, and read it from an environment variable."
