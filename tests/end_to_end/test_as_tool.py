@@ -16,6 +16,7 @@ from support.shell import eventually
 
 pytestmark = pytest.mark.lowest
 
+SCRIPT = Path(support.__file__).with_name("projects") / "bare" / "train.py"
 KEYS = {"metric": {"name": "val_loss", "summary": "last"}, "training": {"replace_trainer": True}}
 SAVING_THROUGH_PATHLIB = """
 import sys
@@ -62,14 +63,14 @@ def shell(shell, tool):
     shell.env |= {"PATH": os.defpath, "WANDB_MODE": "offline", "SWEEP_LEASE_SECONDS": "4"}
     for name in ("PYTHONPATH", "VIRTUAL_ENV", "CONDA_PREFIX"):
         shell.env.pop(name, None)
-    shutil.copy(Path(support.__file__).with_name("projects") / "bare" / "train.py", shell.folder)
+    shutil.copy(SCRIPT, shell.folder)
     return shell
 
 
 @pytest.fixture(scope="module")
 def plain_value(with_lightning, tmp_path_factory):
     """What the script gives with nothing of ours."""
-    command = [with_lightning, Path(support.__file__).with_name("projects") / "bare" / "train.py", "--lr=0.0005"]
+    command = [with_lightning, SCRIPT, "--lr=0.0005"]
     done = subprocess.run(command, cwd=tmp_path_factory.mktemp("plain"), capture_output=True, check=True)
     return float(done.stdout.split()[-1])
 

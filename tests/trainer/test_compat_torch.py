@@ -245,9 +245,7 @@ def test_random_operators_can_be_intercepted():
     """This needs a process of its own, since kernels can be registered only once."""
     code = """
 import torch
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from isobatch import _compat
-from isobatch.patching import replaced
 assert torch.ops.aten.bernoulli_.float in _compat.random_operators()
 _compat.register_random_operators([torch.ops.aten.uniform_.default], lambda operator, args, kwargs: args[0].fill_(7))
 with _compat.intercepting_random_operators():
