@@ -11,7 +11,8 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from isosweep.analysis.params import BatchAndLrParams
 from isosweep.protocol.records import TrialRecord
-from isosweep.sweepfile.schema import MAX_NAME, Params, Sweep
+from isosweep.sweepfile.fields import MAX_NAME
+from isosweep.sweepfile.schema import Params, Sweep
 from isosweep.sweepfile.sections import LrScaling
 
 _FIRST_FIELDS = ("number", "state", "value")

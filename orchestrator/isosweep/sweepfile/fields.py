@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from typing import Annotated, Any, TypeGuard
 
 from pydantic import (
@@ -19,6 +20,8 @@ from isosweep.errors import suggest
 
 CUSTOM_ERROR_TYPE = "mistake"
 """The type that pydantic reports for a `validation_error`."""
+MAX_NAME = 200
+"""The length, in characters, that the name of a sweep or a parameter may have."""
 
 _SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -58,6 +61,16 @@ def validation_error(message: str, *keys: str | int) -> PydanticCustomError:
     `keys` lead from the value that is being validated to the key at fault.
     """
     return PydanticCustomError(CUSTOM_ERROR_TYPE, "{message}", {"message": message, "below": keys})
+
+
+def check_name(name: str, *location: str) -> None:
+    """Refuse a name that cannot be printed on one line, or is too long."""
+    if any(unicodedata.category(character) in ("Cc", "Cs") for character in name):
+        raise validation_error("a name cannot hold line breaks or control characters. Remove them.", *location)
+    # A second sweep of the same name is called NAME-2, so a dash and a number may come on top of the limit.
+    without_number = name.rstrip("0123456789")
+    if len(without_number) > MAX_NAME + 1 or len(name) > MAX_NAME + 20:
+        raise validation_error(f"this name is too long. Keep it to {MAX_NAME} characters.", *location)
 
 
 def seconds(value: Any) -> Any:

@@ -7,9 +7,8 @@ import hashlib
 import json
 import math
 import re
-import unicodedata
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 from pathspec import GitIgnoreSpec
@@ -20,8 +19,10 @@ from isosweep.errors import suggest
 from isosweep.recipes import BUILT_IN_RECIPES, function_path
 from isosweep.sweepfile import command
 from isosweep.sweepfile.budget import trials_for_data, trials_for_lowest
-from isosweep.sweepfile.fields import Count, Section, Value, is_number, validation_error
+from isosweep.sweepfile.fields import Count, Section, Value, check_name, validation_error
 from isosweep.sweepfile.parameters import Parameter
+from isosweep.sweepfile.program_steps import program_steps
+from isosweep.sweepfile.recipe_needs import check_recipe_settings
 from isosweep.sweepfile.sampling import Conditions, Grid, sample_random, sample_sobol
 from isosweep.sweepfile.sampling import Params as Params
 from isosweep.sweepfile.sections import FUNCTION, EarlyTerminate, Limits, Metric, Pruner, Repeat, Training
@@ -29,13 +30,8 @@ from isosweep.sweepfile.sections import FUNCTION, EarlyTerminate, Limits, Metric
 GUIDED_METHODS = ("bayes", "gp", "cmaes", "freeze_thaw")
 """The search methods that learn from earlier trials' results."""
 MAX_PARAMETERS = 1000
-MAX_NAME = 200
-"""The length, in characters, that the name of a sweep or a parameter may have."""
 
 _TRAINING_KEYS_WITH_NO_EFFECT = {"devices", "max_micro_batch", "require_exact", "checkpoint_every", "checkpoint_url"}
-_REPORT_ALL_UP_TO = 256
-_REPORTS_PER_DOUBLING = 16
-_MAX_ITERATIONS = 2**31
 _MAX_PATHS = 100
 
 _Text = Annotated[str, Field(coerce_numbers_to_str=True)]
@@ -113,7 +109,7 @@ class Sweep(Section):
         if self.has_known_length:
             return range(self.training.validations)
         bands = self.early_terminate.bands if self.early_terminate else ()
-        return _program_steps(tuple(bands))
+        return program_steps(tuple(bands))
 
     @property
     def trial_limit(self) -> int | None:
@@ -277,7 +273,7 @@ class Sweep(Section):
     @field_validator("name")
     @classmethod
     def _check_sweep_name(cls, name: str) -> str:
-        _check_name(name)
+        check_name(name)
         return name
 
     @field_validator("parameters", mode="before")
@@ -322,7 +318,7 @@ class Sweep(Section):
         if self.metric is None:
             self._check_no_metric_is_needed()
         if self.recipe is not None:
-            self._check_recipe_can_run()
+            self._check_recipe_can_run(self.recipe)
         if self.ladder:
             self._check_every_rung_gets_a_trial()
         return self
@@ -338,7 +334,7 @@ class Sweep(Section):
 
     def _check_parameters(self) -> None:
         for name, parameter in self.parameters.items():
-            _check_name(name, "parameters", name)
+            check_name(name, "parameters", name)
             if self.method == "grid" and parameter.grid() is None:
                 raise validation_error("a grid needs a list. Give values, or use method: bayes.", "parameters", name)
             group = self.nesting[name][0] if name in self.nesting else None
@@ -354,69 +350,10 @@ class Sweep(Section):
             if getattr(self, key):
                 raise validation_error(message, key)
 
-    def _check_recipe_can_run(self) -> None:
+    def _check_recipe_can_run(self, recipe: str) -> None:
         if self.program is not None or self.command is not None:
             raise validation_error("a trial runs either a recipe, or a program or command. Keep one.", "recipe")
-        for name in self.parameters:
-            enclosing = next((other for other in self.parameters if name.startswith(f"{other}.")), None)
-            if enclosing:
-                message = f"{enclosing} is a parameter too, so it cannot also hold {name}. Keep one."
-                raise validation_error(message, "parameters", name)
-            if name == "max_updates":
-                message = "this comes from the budget. Set training.budget.updates instead."
-                raise validation_error(message, "parameters", name)
-        if self.training.budget is None:
-            fix = "Add `training: {budget: {updates: 1000}}`, or pass --set training.budget.updates=1000."
-            raise validation_error(f"a recipe needs this, to know how long to train. {fix}", "training", "budget")
-        if self.training.budget.epochs is not None and self.recipe in BUILT_IN_RECIPES:
-            message = f"the {self.recipe} recipe draws its batches without epochs. Give units or updates."
-            raise validation_error(message, "training", "budget")
-        if self.training.budget.units is not None:
-            self._check_always_positive("notional_batch", needed_by="a budget in units")
-        if self.training.lr_scaling.rule != "none":
-            self._check_always_positive("notional_batch", needed_by="lr_scaling")
-            self._check_always_positive("lr", needed_by="lr_scaling")
-
-    def _check_always_positive(self, name: str, needed_by: str) -> None:
-        """Check that every trial has the parameter `name`, as a finite number above 0."""
-        parameter = self.parameters.get(name)
-        if parameter is None or parameter.when:
-            message = f"{needed_by} needs a parameter named {name}, with no `when`. Add it."
-            raise validation_error(message, "parameters", name)
-        values: Sequence[Any] | None = parameter.choices
-        if not values:
-            values = parameter.grid() if self.method == "grid" else parameter.extremes
-        for value in values or ():
-            if not is_number(value) or not 0 < value < math.inf:
-                message = f"this must be a number above 0, but it can be {value!r}."
-                if parameter.is_quantised:
-                    message += " min rounds to 0 at this q: raise min or lower q."
-                raise validation_error(message, "parameters", name)
-
-
-def _check_name(name: str, *location: str) -> None:
-    """Refuse a name that cannot be printed on one line, or is too long."""
-    if any(unicodedata.category(character) in ("Cc", "Cs") for character in name):
-        raise validation_error("a name cannot hold line breaks or control characters. Remove them.", *location)
-    # A second sweep of the same name is called NAME-2, so a dash and a number may come on top of the limit.
-    without_number = name.rstrip("0123456789")
-    if len(without_number) > MAX_NAME + 1 or len(name) > MAX_NAME + 20:
-        raise validation_error(f"this name is too long. Keep it to {MAX_NAME} characters.", *location)
-
-
-@lru_cache(16)
-def _program_steps(bands: tuple[int, ...]) -> Sequence[int]:
-    """Return the iterations, from 0, that a program reports: all of the first, then ever fewer, and every band.
-
-    A program that logs at every step then costs the controller little. The steps are the same for every trial, because
-    pruners compare trials at equal steps.
-    """
-    counts = {*bands, *range(1, _REPORT_ALL_UP_TO)}
-    start = _REPORT_ALL_UP_TO
-    while start < _MAX_ITERATIONS:
-        counts.update(range(start, 2 * start, start // _REPORTS_PER_DOUBLING))
-        start *= 2
-    return tuple(sorted(count - 1 for count in counts if count < _MAX_ITERATIONS))
+        check_recipe_settings(recipe, self.parameters, self.training, is_grid=self.method == "grid")
 
 
 def _set_nested(nested: dict[str, Any], path: Sequence[str], value: Any) -> None:
