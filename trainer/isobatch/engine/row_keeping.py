@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from isobatch.batches.batch import LOSS
 from isobatch.dependence import Dependence
 from isobatch.engine.batch_run import BatchRun
+from isobatch.step.changes import is_cache
 from isobatch.step.runner import MicroBatchResult, StepRunner
-from isobatch.step.snapshot import is_cache
 
 
 def find_kept_rows(

@@ -19,13 +19,15 @@ from isobatch.errors import UsageError
 from isobatch.memory import is_out_of_memory
 from isobatch.randomness.draws import RowAxes, find_row_axes, has_merged_axis
 from isobatch.step import logs
+from isobatch.step.changes import copy_changes
 from isobatch.step.expression import LOSS_OUTPUT, Expression, Rule, Sample, merge
 from isobatch.step.inferred_loss import Rules, whole_batch_output
 from isobatch.step.observer import Observation, find_mixing
 from isobatch.step.outputs import merge_outputs
+from isobatch.step.preservation import preserve_state
 from isobatch.step.row_flow import RowFlow, sample_rows
 from isobatch.step.runner import MicroBatchResult, StepInput, StepRunner, Watch
-from isobatch.step.snapshot import Snapshot, copy_changes, preserve_state
+from isobatch.step.snapshot import Snapshot
 from isobatch.step.trace import CodePath
 from isobatch.step.values import EXACT, Tolerance
 

@@ -19,9 +19,11 @@ from isobatch.layers.arguments import Arguments, InputCut
 from isobatch.layers.gradient_check import GradientCheck
 from isobatch.memory import is_out_of_memory, unless_out_of_memory
 from isobatch.randomness.draws import Part, RowAxes, find_row_axes, has_merged_axis
+from isobatch.step.changes import copy_changes
 from isobatch.step.observer import Observation, Observer, find_mixing
+from isobatch.step.preservation import without_gradients
 from isobatch.step.row_flow import RowFlow, sample_rows
-from isobatch.step.snapshot import Snapshot, copy_changes, without_gradients
+from isobatch.step.snapshot import Snapshot
 from isobatch.step.trace import CodePath, Trace
 from isobatch.step.values import EXACT, Tolerance
 

@@ -27,8 +27,9 @@ from isobatch.layers.independence import IndependenceCheck, LayerCall, LayerCut
 from isobatch.memory import is_out_of_memory
 from isobatch.randomness.draws import Part
 from isobatch.step.activation_checkpointing import call_checkpointed
+from isobatch.step.changes import is_cache
 from isobatch.step.observer import Observer, find_variations
-from isobatch.step.snapshot import Snapshot, is_cache
+from isobatch.step.snapshot import Snapshot
 from isobatch.step.trace import CodePath, Trace
 from isobatch.step.values import EXACT, Tolerance
 

@@ -26,8 +26,9 @@ from isobatch.step.loss import check_terms_add_up, loss_terms, weighted_loss
 from isobatch.step.metrics import BatchMetrics
 from isobatch.step.observer import Observation, Observer
 from isobatch.step.outside_numbers import OutsideNumbers
+from isobatch.step.preservation import preserve_state
 from isobatch.step.row_flow import RowFlow
-from isobatch.step.snapshot import Snapshot, preserve_state
+from isobatch.step.snapshot import Snapshot
 from isobatch.step.trace import Trace, layers_to_hide, untraced
 from isobatch.transfer import ToHost
 

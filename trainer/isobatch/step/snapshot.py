@@ -2,8 +2,8 @@
 
 import contextvars
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping, Set
+from contextlib import suppress
 from functools import partial
 from operator import is_
 from typing import Any
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from isobatch import _compat, rng
 from isobatch.batches import containers, objects
-from isobatch.libraries import is_from_library, is_lightning, metrics_among
+from isobatch.libraries import metrics_among
 from isobatch.step.iterators import Replay, needs_replay
 from isobatch.step.outside_numbers import OutsideNumbers
 from isobatch.step.saved_tensor import SavedTensor, any_differs, can_be_saved, with_other_values
@@ -312,52 +312,6 @@ class Snapshot:
     def _enters(self, path: str, items: Any) -> bool:
         """Return whether to look into each item of a container."""
         return len(items) <= (_MAX_ITEMS_COPIED if self._looks_closely(path) else _FEW_ITEMS)
-
-
-def copy_changes(changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Return what `Snapshot.changes` gave, in a form that restoring the snapshot leaves as it is."""
-    return {
-        path: value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
-        for path, value in changes.items()
-    }
-
-
-def is_cache(path: str, layers: Mapping[str, nn.Module]) -> bool:
-    """Return whether a change that does not depend on the cut can be taken not to depend on the rows either.
-
-    A count of the rows does not depend on the cut, and nor does a list of their labels, yet each rank would have only
-    its own. So this is believed only of a layer's mode, and of the attributes of an installed package's layers, such
-    as a normalised weight. `path` names what has changed, and begins with one of the names in `layers`.
-    """
-    owner, _, name = path.rpartition(".")
-    if name == "training":
-        return True
-    layer = layers.get(owner)
-    return layer is not None and is_from_library(type(layer)) and not is_lightning(layer, "LightningModule")
-
-
-@contextmanager
-def preserve_state(snapshot: Snapshot, parameters: Iterable[Tensor]) -> Iterator[Snapshot]:
-    """Restore the snapshot, the gradients and the random generators after a block, which starts with no gradients."""
-    with without_gradients(parameters):
-        try:
-            with rng.isolated():
-                yield snapshot
-        finally:
-            snapshot.restore()
-
-
-@contextmanager
-def without_gradients(parameters: Iterable[Tensor]) -> Iterator[None]:
-    """Start a block with no gradients on the parameters, and afterwards give them back those that they had."""
-    gradients = [(parameter, parameter.grad) for parameter in parameters]
-    for parameter, _ in gradients:
-        parameter.grad = None
-    try:
-        yield
-    finally:
-        for parameter, gradient in gradients:
-            parameter.grad = gradient
 
 
 def _changed(saved_tensors: list[SavedTensor], flags: list[Tensor] | None = None) -> list[SavedTensor]:

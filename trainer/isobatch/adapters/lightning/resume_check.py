@@ -31,7 +31,8 @@ from isobatch.patching import replaced
 from isobatch.step import logs
 from isobatch.step.metrics import BatchMetrics
 from isobatch.step.outside_numbers import OutsideNumbers
-from isobatch.step.snapshot import Snapshot, preserve_state
+from isobatch.step.preservation import preserve_state
+from isobatch.step.snapshot import Snapshot
 
 _SEEDS = (1, 2)
 _SAMPLED_ROWS = 16
