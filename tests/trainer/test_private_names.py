@@ -62,6 +62,14 @@ def test_a_lost_module_class_key_or_attribute_of_instances_is_found():
     assert private_names.missing_names(names) == missing
 
 
+def test_a_lost_name_of_lightnings_does_not_stop_the_core(monkeypatch):
+    monkeypatch.delattr(_SignalConnector, "register_signal_handlers")
+    assert private_names.library_problems(private_names.TORCH_ONLY) == []
+    monkeypatch.delattr(torch._C, "_storage_Use_Count")
+    (problem,) = private_names.library_problems(private_names.TORCH_ONLY)
+    assert "_storage_Use_Count" in problem
+
+
 @pytest.mark.slow
 def test_a_name_that_is_needed_to_import_the_trainer_is_explained_too():
     code = "import lightning, torch; del torch._C._has_storage; from isobatch import Trainer"

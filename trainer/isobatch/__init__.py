@@ -54,12 +54,16 @@ _LAZY = {
     "Trainer": "isobatch.trainer",
     "keyed_dropout": "isobatch.keyed",
 }
+_NEED_LIGHTNING = ("ExactResume", "StatsMonitor", "Trainer")
 
 
 def __getattr__(name: str) -> Any:
     """Import a public name that needs torch. Raises `UsageError` if the libraries are not ones that it works with."""
     if name in _LAZY:
-        if name != "keyed_dropout":  # It needs no Lightning.
-            import_module("isobatch.private_names").require_supported_libraries()
+        private_names = import_module("isobatch.private_names")
+        if name in _NEED_LIGHTNING:
+            private_names.require_supported_libraries()
+        elif name != "keyed_dropout":  # It works with any torch.
+            private_names.require_supported_libraries(private_names.TORCH_ONLY)
         return getattr(import_module(_LAZY[name]), name)
     raise AttributeError(f"module 'isobatch' has no attribute {name!r}")

@@ -78,21 +78,25 @@ NAMES: Names = {
     f"{_CONNECTORS}.logger_connector.result:_ResultMetric()": "cumulated_batch_size has_reset is_tensor meta value",
     f"{_CONNECTORS}.signal_connector:_SignalConnector": "register_signal_handlers",
 }
+TORCH_ONLY = ("torch",)
+"""The libraries whose names the core needs, and so a plain loop."""
+WITH_LIGHTNING = ("torch", "lightning", "torchmetrics")
+"""The libraries whose names `isobatch.Trainer` needs."""
 
 
 @cache
-def require_supported_libraries() -> None:
-    """Raise `UsageError` if torch or Lightning is too old, or if a library lacks a name that the trainer needs."""
-    if problems := library_problems():
+def require_supported_libraries(libraries: tuple[str, ...] = WITH_LIGHTNING) -> None:
+    """Raise `UsageError` if one of these libraries is too old, or lacks a name that the trainer needs."""
+    if problems := library_problems(libraries):
         raise UsageError(" ".join(problems))
 
 
-def library_problems() -> list[str]:
-    """Import torch and Lightning, and return a message for each library with which the trainer cannot work."""
-    too_old = [why_too_old(package, import_module(package).__version__) for package in LOWEST]
+def library_problems(libraries: tuple[str, ...] = WITH_LIGHTNING) -> list[str]:
+    """Import these libraries and no others, and return a message for each with which the trainer cannot work."""
+    too_old = [why_too_old(package, import_module(package).__version__) for package in libraries if package in LOWEST]
     if any(too_old):
         return [message for message in too_old if message]
-    missing = missing_names()
+    missing = missing_names({path: names for path, names in NAMES.items() if _library_of(path) in libraries})
     if not import_module("torch.distributed").is_available():  # Such a build runs only one rank.
         missing = [path for path in missing if not path.startswith("torch.distributed.")]
     return explain(missing, "isobatch's trainer cannot run", TESTED)
@@ -117,12 +121,16 @@ def explain(missing: list[str], consequence: str, tested: Mapping[str, str]) -> 
     """Return a message for each library that lacks any of these names. `tested` has a version that has them."""
     messages = []
     for library, version in tested.items():
-        if own := [path for path in missing if path.partition(".")[0] == library]:
+        if own := [path for path in missing if _library_of(path) == library]:
             messages.append(
                 f"{library} {import_module(library).__version__} has no {', '.join(own)}, so {consequence}. Upgrade "
                 f"isosweep, or install {library} {version}, with which this release was tested."
             )
     return messages
+
+
+def _library_of(path: str) -> str:
+    return path.replace(":", ".").partition(".")[0]
 
 
 def _has_name(owner: object, name: str) -> bool:

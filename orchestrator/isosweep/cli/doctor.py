@@ -15,7 +15,16 @@ if TYPE_CHECKING:
 
 _PROCESSES_LISTED = 3
 _PACKAGES = ("isosweep", "torch", "torchvision", "torchaudio", "lightning", "torchmetrics", "optuna", "wandb")
-_SCRIPT_PACKAGES = ("torch", "torchvision", "torchaudio", "lightning", "pytorch_lightning", "wandb")
+_SCRIPT_PACKAGES = (
+    "torch",
+    "torchvision",
+    "torchaudio",
+    "lightning",
+    "pytorch_lightning",
+    "transformers",
+    "accelerate",
+    "wandb",
+)
 
 
 def doctor(
@@ -136,9 +145,8 @@ def _check_scripts_python() -> tuple[list[str], list[str]]:
         return lines, [f"{python} is too old to report a metric. Name a Python of 3.9 or newer with --python."]
     if "torch" not in packages:
         return [*lines, "It has no torch. If yours is in another environment, activate that or give --python"], []
-    if "lightning" not in packages and "pytorch-lightning" not in packages:
-        return lines, torch_companions.mismatches(python)
-    problem = why_trainer_does_not_load(python)
+    has_lightning = "lightning" in packages or "pytorch-lightning" in packages
+    problem = why_trainer_does_not_load(python, has_lightning)
     return lines, [f"replace_trainer cannot work: {problem}"] if problem else torch_companions.mismatches(python)
 
 

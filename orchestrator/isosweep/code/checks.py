@@ -8,12 +8,26 @@ from contextlib import suppress
 from pathlib import Path
 
 from isosweep.code import source_files
+from isosweep.code.frameworks import Framework, guess_framework
 from isosweep.code.imports import module_file, read_source
 from isosweep.sweepfile.schema import Sweep
 
 _UNCHECKED = "If it is only on the agents, their copies are not checked."
-_IMPORTS_LIGHTNING = re.compile(rb"(?m)^[^#\n]*\b(import|from)\b[^#\n]*\b(pytorch_)?lightning\b")
-_MAKES_TRAINER = re.compile(rb"Trainer\b|LightningCLI\b")
+_SUGGESTION = (
+    "the program trains with {}. With `training: {{replace_trainer: true}}` in the sweep file, {}, unedited. "
+    "Write false to hide this."
+)
+_SUGGESTIONS = {
+    Framework.LIGHTNING: _SUGGESTION.format(
+        "Lightning's Trainer", "its batches are cut to fit each machine and it resumes exactly"
+    ),
+    Framework.HUGGING_FACE: _SUGGESTION.format(
+        "Hugging Face's Trainer",
+        "each batch of per_device_train_batch_size times gradient_accumulation_steps is cut to fit each machine and "
+        "it resumes exactly",
+    ),
+    Framework.OWN_LOOP: _SUGGESTION.format("a loop of its own", "its model's calls are cut to fit each machine"),
+}
 
 
 def code_warnings(sweep: Sweep) -> Iterator[str]:
@@ -26,11 +40,8 @@ def code_warnings(sweep: Sweep) -> Iterator[str]:
         yield f"there is no file {sweep.program} in {Path.cwd()}. {_UNCHECKED}"
     elif sweep.recipe is None and not sweep.ship_code and not source_files.of_program(sweep):
         yield f"the command names no script or module in {Path.cwd()}, so the agents' code is not checked."
-    elif sweep.pauses_trials and not sweep.saves_on_request and not _may_resume(sweep):
-        yield (
-            "the program uses neither isobatch.Trainer nor SWEEP_CHECKPOINT_DIR, so it cannot resume. Its poor trials "
-            "are stopped for good, and not paused."
-        )
+    elif sweep.pauses_trials and not sweep.saves_on_request and (reason := _why_no_resume(sweep)):
+        yield f"{reason}, so it cannot resume. Its poor trials are stopped for good, and not paused."
     if sweep.recipe is None:
         yield from _trainer_warnings(sweep)
     for path in sweep.functions:
@@ -51,22 +62,28 @@ def _lacks_program(sweep: Sweep) -> bool:
     return not (os.path.lexists(program) or shutil.which(program))
 
 
-def _may_resume(sweep: Sweep) -> bool:
-    """Return whether the program has our trainer, or mentions the folder for its own checkpoints."""
+def _why_no_resume(sweep: Sweep) -> str | None:
+    """Return why the program cannot resume, or None if a trainer saves for it or it mentions the folder for that."""
     text = _program_text(sweep)
-    return sweep.training.replace_trainer or b"isobatch" in text or b"SWEEP_CHECKPOINT_DIR" in text
+    if b"SWEEP_CHECKPOINT_DIR" in text:
+        return None
+    framework = guess_framework(text)
+    if framework is Framework.OWN_LOOP:
+        return "the program's own loop keeps nothing in SWEEP_CHECKPOINT_DIR"
+    if sweep.training.replace_trainer or (b"isobatch" in text and framework is not Framework.HUGGING_FACE):
+        return None
+    if framework is None:
+        return "the program keeps nothing in SWEEP_CHECKPOINT_DIR"
+    return "the program uses neither training.replace_trainer nor SWEEP_CHECKPOINT_DIR"
 
 
 def _trainer_warnings(sweep: Sweep) -> Iterator[str]:
-    """Suggest `replace_trainer` for a Lightning script, unless the file has decided either way."""
+    """Suggest `replace_trainer` for a script that it would act on, unless the file has decided either way."""
     if "replace_trainer" in sweep.training.model_fields_set:
         return
     text = _program_text(sweep)
-    if _IMPORTS_LIGHTNING.search(text) and _MAKES_TRAINER.search(text) and b"isobatch" not in text:
-        yield (
-            "the program trains with Lightning's Trainer. With `training: {replace_trainer: true}` in the sweep file, "
-            "its batches are cut to fit each machine and it resumes exactly, unedited. Write false to hide this."
-        )
+    if b"isobatch" not in text and (framework := guess_framework(text)):
+        yield _SUGGESTIONS[framework]
 
 
 def _program_text(sweep: Sweep) -> bytes:

@@ -20,6 +20,8 @@ LOWEST_PYTHON_TO_REPORT = (3, 9)
 """The lowest Python in which `isosweep.script` runs, and so the lowest from which a metric reaches the sweep."""
 _LIGHTNING = ("lightning", "pytorch_lightning")
 _TRAINER_IMPORTS = ("torch", *_LIGHTNING, "numpy", "torchmetrics")
+"""The packages whose versions are recorded wherever our trainer runs, if they are installed."""
+_HUGGING_FACE = ("transformers", "trl", "sentence_transformers")
 _OTHER_PYTHON = "or name another Python with --python."
 
 
@@ -71,7 +73,7 @@ def check_python(
     problem = _find_problem(needs, python, environment, packages) or _find_shadowing_file(needs, working_dir)
     installed = list_installed(environment.path)
     if problem is None and loads_trainer and needs.trainer and command and not program_python.is_own(python):
-        problem = _load_trainer_once(python, tuple(installed))
+        problem = _load_trainer_once(python, needs.uses_lightning(environment), tuple(installed))
     missing = [name for name in needs.may_need if name in environment.missing and not needs.is_lent(name, environment)]
     warning = f"the code may import {', '.join(missing)}, which {python} lacks on this machine." if missing else None
     if command is None and program_python.chosen() is None:  # The wrapper may activate another environment.
@@ -80,9 +82,9 @@ def check_python(
 
 
 @cache
-def _load_trainer_once(python: str, installed: tuple[str, ...]) -> str | None:
+def _load_trainer_once(python: str, with_lightning: bool, installed: tuple[str, ...]) -> str | None:
     """Return why the trainer does not load. It is tried again only when other packages are `installed`."""
-    return why_trainer_does_not_load(python)
+    return why_trainer_does_not_load(python, with_lightning)
 
 
 class _Needs:
@@ -100,11 +102,17 @@ class _Needs:
             self.may_need = [*manifest.packages, *manifest.optional_packages]
         imported = {*self.may_need, *imports.required, *imports.others}
         self.isobatch = sweep.training.replace_trainer or "isobatch" in (*imports.required, *self.required)
-        has_lightning = not imported.isdisjoint(_LIGHTNING)
-        self.trainer = bool(sweep.recipe) or sweep.training.replace_trainer or (self.isobatch and has_lightning)
-        if self.trainer or has_lightning:
+        self.lightning = bool(sweep.recipe) or not imported.isdisjoint(_LIGHTNING)
+        self.trainer = bool(sweep.recipe) or sweep.training.replace_trainer or (self.isobatch and self.lightning)
+        if self.trainer or self.lightning:
             imported.update(_TRAINER_IMPORTS if self.trainer else ["torch"])
+        if self.trainer and not imported.isdisjoint(_HUGGING_FACE):
+            imported.update(("transformers", "accelerate"))
         self.names = tuple(sorted(imported - {"isobatch"}))
+
+    def uses_lightning(self, environment: PythonEnvironment) -> bool:
+        """Return whether the code may import Lightning and would find it. Only then does its version matter."""
+        return self.lightning and not set(_LIGHTNING) <= set(environment.missing)
 
     def is_lent(self, name: str, environment: PythonEnvironment) -> bool:
         """Return whether a trial provides this name, as another name for a package that the Python does have."""
@@ -128,12 +136,12 @@ def _find_problem(needs: _Needs, python: str, environment: PythonEnvironment, pa
     if missing:
         advice = "Install that beside isosweep." if needs.sweep.recipe else f"Install that, {_OTHER_PYTHON}"
         return f"the code imports {', '.join(missing)}, which {python} lacks on this machine. {advice}"
-    return _find_trainer_problem(needs.sweep, python, environment, packages) if needs.trainer else None
+    return _find_trainer_problem(needs, python, environment, packages) if needs.trainer else None
 
 
 def _find_shadowing_file(needs: _Needs, working_dir: Path | None) -> str | None:
     """Return a message if our trainer would import a file beside the script in place of the package `lightning`."""
-    if not needs.trainer or needs.sweep.program is None:
+    if not (needs.trainer and needs.lightning) or needs.sweep.program is None:
         return None
     file = Path(needs.sweep.program).parent / "lightning.py"
     if not ((working_dir or Path.cwd()) / file).is_file():
@@ -141,18 +149,19 @@ def _find_shadowing_file(needs: _Needs, working_dir: Path | None) -> str | None:
     return f"{file} has the name of the package that isobatch's trainer imports. Rename the file."
 
 
-def _find_trainer_problem(sweep: Sweep, python: str, environment: PythonEnvironment, packages: Packages) -> str | None:
+def _find_trainer_problem(needs: _Needs, python: str, environment: PythonEnvironment, packages: Packages) -> str | None:
     """Return why our trainer cannot run in that Python, or None if it can."""
-    missing: list[str] = [name for name in ("torch", "numpy") if name in environment.missing]
-    if set(_LIGHTNING) <= set(environment.missing):
-        missing.append("lightning")
+    missing = [name for name in ("torch", "numpy") if name in environment.missing]
     if missing:
         return f"the trainer needs {', '.join(missing)}, which {python} lacks. Install that, {_OTHER_PYTHON}"
-    found = {"torch": packages.get("torch"), "lightning": packages.get("lightning", packages.get("pytorch-lightning"))}
+    found = {"torch": packages.get("torch")}
+    if needs.lightning:
+        found["lightning"] = packages.get("lightning", packages.get("pytorch-lightning"))
     too_old = [versions.why_too_old(name, version) for name, version in found.items() if version is not None]
     if any(too_old):
         return " ".join([f"in {python},", *filter(None, too_old)])
-    hides_ranks = sweep.training.replace_trainer and sweep.training.devices > 1
+    training = needs.sweep.training
+    hides_ranks = needs.lightning and training.replace_trainer and training.devices > 1
     if hides_ranks and environment.version < versions.LOWEST_PYTHON_FOR_RANKS:
         return f"{python} is Python {environment.version_text}, and {versions.NEEDS_NEWER_PYTHON_FOR_RANKS}"
     return None

@@ -153,7 +153,12 @@ class Training(Section):
     )
     lr_scaling: LrScaling = LrScaling()
     trainer: TrainerArguments | None = Field(None, description="Lightning's own arguments, for a recipe's trainer.")
-    replace_trainer: StrictBool = Field(False, description="Whether isobatch.Trainer replaces a program's Trainer.")
+    replace_trainer: StrictBool = Field(
+        False,
+        description="Whether a program's batches are cut to fit each machine, unedited. It acts on Lightning's Trainer "
+        "and Hugging Face's, which then resume exactly too, and on the model's calls in a plain, Accelerate or Fabric "
+        "loop.",
+    )
     checkpoint_every: Duration = Field(600.0, description="The time between checkpoints, such as 10m.")
     checkpoint_url: Annotated[str, Field(min_length=1)] | None = Field(
         None, description="An fsspec URL at which to keep checkpoints. Default: the controller keeps them."

@@ -68,15 +68,24 @@ def test_a_folder_of_data_is_not_taken_for_the_package_of_that_name(project, the
         ({"torch": "2.7.1"}, "torch 2.7.1 is too old"),
         ({"lightning": "2.4.0"}, "lightning 2.4.0 is too old"),
         ({"lightning": None, "pytorch_lightning": "1.9.5"}, "lightning 1.9.5 is too old"),
-        ({"lightning": None}, "needs lightning"),
         ({"numpy": None}, "needs numpy"),
     ],
 )
 def test_the_trainer_refuses_what_it_does_not_support_and_a_plain_script_does_not(project, theirs, changed, message):
     python = theirs(**{name: version for name, version in (SUPPORTED | changed).items() if version})
-    problem = check(project, "import torch", **REPLACED).problem
+    problem = check(project, "import pytorch_lightning", **REPLACED).problem
     assert message in problem and str(python) in problem
     assert check(project, "import torch").problem is None
+
+
+@pytest.mark.parametrize("lightning", [{}, {"lightning": "1.9.5"}])
+@pytest.mark.parametrize("script", ["import torch", "from transformers import Trainer"])
+def test_a_script_that_does_not_use_lightning_needs_none(project, theirs, lightning, script):
+    theirs(torch="2.8.0", numpy="1.26.4", transformers="5.0.0", accelerate="1.10.0", **lightning)
+    found = check(project, script, training={"replace_trainer": True, "devices": 2})
+    assert (found.problem, found.warning) == (None, None)
+    assert ("accelerate" in found.packages) == ("transformers" in script)
+    assert "lightning" in check(project, "import lightning", **REPLACED).problem
 
 
 def test_a_script_that_imports_our_trainer_is_checked_too(project, theirs):
@@ -97,7 +106,7 @@ def test_an_old_python_is_refused_for_what_it_cannot_do(project, theirs, monkeyp
     theirs(**SUPPORTED)
     inspect = python_check.inspect_python
     monkeypatch.setattr(python_check, "inspect_python", lambda *given: replace(inspect(*given), version=version))
-    assert message in check(project, "", **keys).problem
+    assert message in check(project, "import lightning", **keys).problem
 
 
 def test_unshipped_code_is_refused_only_for_want_of_its_framework(project, theirs):
@@ -128,5 +137,6 @@ def test_a_python_that_does_not_start_is_named(project):
 def test_a_file_that_would_shadow_lightning_is_named(project, theirs):
     theirs(**SUPPORTED)
     write(project, {"lightning.py": ""})
-    assert check(project, "", **REPLACED).problem.startswith("lightning.py has the name")
+    assert check(project, "import pytorch_lightning", **REPLACED).problem.startswith("lightning.py has the name")
+    assert check(project, "import lightning", **REPLACED).problem is None
     assert check(project, "").problem is None
