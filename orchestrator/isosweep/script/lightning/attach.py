@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import functools
-import time
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import Timer
 
 import isobatch
-from isosweep.script.connection import as_message
-from isosweep.script.session import PAUSE, PREEMPT, PRUNE, Session, TrialStopped
+from isosweep.script.checkpointer import Checkpointer, go_back_after
+from isosweep.script.session import Session
 
 _STATE_KEYS = ("isosweep", "_Keeper", "Reporter")
 """The key of the session's state in a checkpoint, and the keys that stored checkpoints of programs and recipes have."""
-_MAX_CAUSE_LENGTH = 1000
 
 
 def attach(trainer: Any, session: Session, resume: isobatch.ExactResume, position: int = 0) -> TrialCallback:
@@ -37,22 +35,14 @@ def attach(trainer: Any, session: Session, resume: isobatch.ExactResume, positio
 
 
 class TrialCallback(Callback):
-    """Saves a checkpoint after each validation and every `checkpoint_every` seconds, and obeys stop requests.
-
-    It does both just before an update, where `resume` can save the run exactly, and all ranks decide together. It also
-    tells the session how the trainer's audits and its resume go. It pauses only if a checkpoint holds the whole run.
-    """
+    """Calls a `Checkpointer` from Lightning's hooks, and keeps the session's state in each checkpoint."""
 
     state_key = _STATE_KEYS[0]
 
     def __init__(self, session: Session, resume: isobatch.ExactResume) -> None:
         self._session = session
         self._resume = resume
-        self._saved_at = 0.0
-        self._saved_progress = 0
-        self._is_checkpoint_requested = False
-        self._has_save_failed = False
-        self._is_resuming = resume.has_checkpoint
+        self._checkpointer = Checkpointer(session, resume)
 
     def state_dict(self) -> dict[str, Any]:
         return self._session.state_dict()
@@ -62,27 +52,19 @@ class TrialCallback(Callback):
 
     def request_checkpoint(self) -> None:
         """Save a checkpoint before the next update."""
-        self._is_checkpoint_requested = True
+        self._checkpointer.request_checkpoint()
 
     def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
-        self._restart_interval()
+        self._checkpointer.restart_interval()
 
     def on_validation_end(self, trainer: Any, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
             self.request_checkpoint()
 
     def on_train_batch_start(self, trainer: Any, pl_module: LightningModule, *batch: Any) -> None:
-        self._session.set_audited(trainer.stats.audited_updates >= trainer.global_step)
-        if self._is_resuming:
-            self._is_resuming = False
-            self._session.report_resume(self._resume.inexact_because)
-        is_due, requests = self._gather_votes(trainer)
-        if PRUNE in requests:
-            raise TrialStopped(is_pruned=True)
-        if (is_due or requests) and self._session.progress > self._saved_progress:
-            self._save(trainer)
-        if any(request != PAUSE for request in requests) or (requests and self._may_pause(trainer)):
-            raise TrialStopped(is_pruned=False)
+        is_audited = trainer.stats.audited_updates >= trainer.global_step
+        write = functools.partial(self._resume.save, trainer)
+        self._checkpointer.before_update(is_audited, write, trainer.all_gather_object)
 
     def on_train_end(self, trainer: Any, pl_module: LightningModule) -> None:
         if _has_run_out_of_time(trainer):
@@ -90,49 +72,7 @@ class TrialCallback(Callback):
         self._session.end_training(functools.partial(self._resume.save, trainer))
 
     def on_exception(self, trainer: Any, pl_module: LightningModule, exception: BaseException) -> None:
-        if isinstance(exception, isobatch.LateAuditError):
-            cause = as_message(exception.cause, _MAX_CAUSE_LENGTH)
-            self._session.roll_back(exception.failed_modes, cause, to_start=exception.audited_updates == 0)
-        elif isinstance(exception, isobatch.ResumeError):
-            self._session.start_again(as_message(exception, _MAX_CAUSE_LENGTH))
-        else:
-            return
-        trainer.all_gather_object(None)  # A launcher may kill rank 0 once another has exited, so they wait for it.
-
-    def _save(self, trainer: Any) -> None:
-        has_saved = self._session.save_checkpoint(functools.partial(self._resume.save, trainer))
-        self._has_save_failed = not all(trainer.all_gather_object(has_saved))
-        self._restart_interval()
-        if unsaved := self._resume.unsaved:
-            self._session.forbid_pause(
-                as_message(f"a checkpoint cannot hold {', '.join(unsaved[:5])}", _MAX_CAUSE_LENGTH)
-            )
-
-    def _may_pause(self, trainer: Any) -> bool:
-        """Return whether the latest checkpoint holds the whole run, and tell the session."""
-        if self._has_save_failed:
-            self._session.forbid_pause("its checkpoint could not be saved")
-        if self._has_save_failed or self._resume.unsaved:
-            return False
-        self._session.begin_pause()
-        trainer.all_gather_object(None)
-        return True
-
-    def _gather_votes(self, trainer: Any) -> tuple[bool, list[str]]:
-        """Return whether a checkpoint is due on any rank, and the stop requests that the ranks have had."""
-        request = self._session.stop_request()
-        if request is None and self._resume.received_sigterm:
-            request = PREEMPT
-        is_due = self._is_checkpoint_requested or time.monotonic() - self._saved_at >= self._session.checkpoint_every
-        votes = trainer.all_gather_object((is_due, request))
-        is_due_anywhere = any(is_due for is_due, _ in votes)
-        requests = [request for _, request in votes if request is not None]
-        return is_due_anywhere, requests
-
-    def _restart_interval(self) -> None:
-        self._saved_at = time.monotonic()
-        self._saved_progress = self._session.progress
-        self._is_checkpoint_requested = False
+        go_back_after(exception, self._session, trainer.all_gather_object)
 
 
 def _has_run_out_of_time(trainer: Any) -> bool:

@@ -13,13 +13,11 @@ from lightning.pytorch import Callback, LightningModule
 
 from isosweep import _compat
 from isosweep.script import connection, value_weights
+from isosweep.script.weight_copies import move_to_host, sum_sample, updates_by_fingerprint
 
-_SUMMED_ELEMENTS = 1024
 _WATCHED_LAYERS = 16
 _ESSENTIAL_KEYS = frozenset({"state_dict", "epoch", "global_step", "pytorch-lightning_version"})
 
-_updates_by_fingerprint: dict[object, int] = {}
-"""How many updates had made each copied set of weights, so that those which a script loads for its test are known."""
 _swap_hooks: list[Any] = []
 
 
@@ -86,10 +84,10 @@ def _record(trainer: Any) -> None:
         checkpoint |= {"global_step": trainer.global_step, "pytorch-lightning_version": lightning.__version__}
     if not trainer.is_global_zero:
         return
-    fingerprint = _move_to_host(checkpoint.get("state_dict", {}))
+    fingerprint = move_to_host(checkpoint.get("state_dict", {}))
     if trainer.state.fn == "fit":
-        _updates_by_fingerprint[fingerprint] = trainer.global_step
-    update = _updates_by_fingerprint.get(fingerprint)
+        updates_by_fingerprint[fingerprint] = trainer.global_step
+    update = updates_by_fingerprint.get(fingerprint)
     if update is not None:
         checkpoint["global_step"] = update
     value_weights.latest = value_weights.Weights(functools.partial(_write, checkpoint), update)
@@ -118,11 +116,7 @@ def _watch_for_swap(trainer: Any, module: LightningModule) -> None:
 def _sum_first_weights(layers: list[torch.nn.Module]) -> list[str]:
     """Return the sum of a sample of each layer's first weight, as text, in which a NaN equals itself."""
     weights = [next(layer.parameters(recurse=False)) for layer in layers]
-    return [f"{_sum_sample(weight):.6e}" for weight in weights if not torch.nn.parameter.is_lazy(weight)]
-
-
-def _sum_sample(tensor: torch.Tensor) -> float:
-    return float(tensor.detach().flatten()[:: tensor.numel() // _SUMMED_ELEMENTS + 1].cpu().double().sum())
+    return [f"{sum_sample(weight):.6e}" for weight in weights if not torch.nn.parameter.is_lazy(weight)]
 
 
 def _write(checkpoint: dict[str, Any], path: Path) -> None:
@@ -135,21 +129,3 @@ def _write(checkpoint: dict[str, Any], path: Path) -> None:
         if checkpoint.keys() <= _ESSENTIAL_KEYS:
             raise
         _write({key: value for key, value in checkpoint.items() if key in _ESSENTIAL_KEYS}, path)
-
-
-def _move_to_host(state: dict[str, Any]) -> int:
-    """Replace each tensor with a copy on the host, and return a number that tells these weights from others."""
-    copies: dict[object, torch.Tensor] = {}
-    sums = []
-    for name, tensor in state.items():
-        if not isinstance(tensor, torch.Tensor) or torch.nn.parameter.is_lazy(tensor):
-            continue
-        is_dense = tensor.layout == torch.strided and not tensor.is_quantized
-        place = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if is_dense else name
-        if place not in copies:  # Tied weights stay one tensor.
-            with torch.inference_mode(False):
-                copies[place] = tensor.detach().to("cpu", copy=True)
-        state[name] = copies[place]
-        if is_dense and tensor.is_floating_point():
-            sums.append(_sum_sample(copies[place]))
-    return hash(tuple(sums))

@@ -1,8 +1,6 @@
 """Derives the order of the data from a seed and a position, so that a run can start at any batch."""
 
-import logging
 import math
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -13,12 +11,8 @@ from lightning.pytorch import Trainer
 from isobatch.adapters.lightning import _compat
 from isobatch.attributes.tracker import AttributeTracker, Changes
 from isobatch.data.loaders import length_of, set_batch_sampler_epoch
+from isobatch.data.passes import discard, iterate_seeded, read_one_ahead
 from isobatch.rng import RngStream, key_of
-
-log = logging.getLogger("isobatch")
-
-_END = object()
-_PROGRESS_LOG_SECONDS = 60
 
 
 @dataclass
@@ -86,14 +80,14 @@ class DataOrder:
         if isinstance(sampler, Sequence):
             items: Iterator[Any] = (sampler[index] for index in range(first, len(sampler)))
         else:
-            items = _read_one_ahead(_iterate_seeded(sampler, key, first))
+            items = read_one_ahead(iterate_seeded(sampler, key, first))
         for index, item in enumerate(items, first):
             yield key_of(key, index), item
 
     def batches(self) -> Iterator[Any]:
         """Yield the next pass of a loader that has no indices. To resume, it reads past the earlier batches."""
         key, first = self._begin_pass()
-        yield from _iterate_seeded(self._read_loader(), key, first)
+        yield from iterate_seeded(self._read_loader(), key, first)
 
     def _read_loader(self) -> Iterator[Any]:
         """Yield the loader's batches. Lightning may read the first before the hooks that start the epoch have run."""
@@ -132,43 +126,9 @@ class DataOrder:
         current_epoch = self._trainer.current_epoch
         for epoch in range(self._first_epoch, current_epoch):
             self._set_epoch(epoch)
-            RngStream(key_of(self._key, epoch, 0)).run(lambda: _discard(islice(sampler, draws)))
+            RngStream(key_of(self._key, epoch, 0)).run(lambda: discard(islice(sampler, draws)))
         self._set_epoch(current_epoch)
 
     def _set_epoch(self, epoch: int) -> None:
         _compat.set_sampler_epoch(self._loader, epoch)
         set_batch_sampler_epoch(self._loader, epoch)
-
-
-def _iterate_seeded(source: Iterable[Any], key: int, first: int) -> Iterator[Any]:
-    """Yield the items from index `first` on, while `source` draws from generators of its own that `key` seeds."""
-    stream = RngStream(key)
-    items = stream.run(lambda: iter(source))
-    stream.run(lambda: _discard(islice(items, first)))
-    while True:
-        item = stream.run(lambda: next(items, _END))
-        if item is _END:
-            return
-        yield item
-
-
-def _read_one_ahead(items: Iterator[Any]) -> Iterator[Any]:
-    """Yield each item only after the next has been drawn.
-
-    With loader workers a sampler is run to its end, and without them Lightning stops one call short. Reading ahead
-    leaves the sampler in the same state either way.
-    """
-    upcoming = next(items, _END)
-    while upcoming is not _END:
-        current = list(upcoming) if isinstance(upcoming, list) else upcoming  # The sampler may reuse its list.
-        upcoming = next(items, _END)
-        yield current
-
-
-def _discard(items: Iterator[Any]) -> None:
-    """Use up the iterator, and log the progress if that takes long."""
-    logged_at = time.monotonic()
-    for count, _ in enumerate(items):
-        if time.monotonic() - logged_at > _PROGRESS_LOG_SECONDS:
-            logged_at = time.monotonic()
-            log.info("Finding the checkpoint's place in the data: %d batches passed.", count)

@@ -17,6 +17,7 @@ from isobatch.adapters.lightning.data_order import ResumePosition
 from isobatch.adapters.lightning.resume_attributes import RunAttributes
 from isobatch.adapters.lightning.resume_check import ResumeCheck
 from isobatch.adapters.lightning.strategy import MicroBatchStrategy, strategy_of
+from isobatch.attributes import optimizer_groups
 from isobatch.errors import ResumeError
 from isobatch.memory import is_out_of_memory
 
@@ -123,7 +124,7 @@ class ExactResume(Callback):
             "logged": dict(trainer.callback_metrics),
             "epoch_totals": _compat.epoch_totals(trainer),
             "module": resume_state.module_state(module, engine.state_ranks),
-            "groups": [resume_state.parameter_group_names(module, optimizer) for optimizer in trainer.optimizers],
+            "groups": [optimizer_groups.parameter_group_names(module, optimizer) for optimizer in trainer.optimizers],
             "optimizers": [type(optimizer).__name__ for optimizer in trainer.optimizers],
             "gradients": resume_state.lasting_gradients(module),
             "attributes": attributes,
@@ -206,7 +207,7 @@ class ExactResume(Callback):
         attributes.restore()
         _load_checkpoint(trainer, saved, is_strict=False)  # A hook that is still to run may add layers.
         for optimizer in trainer.optimizers:
-            resume_state.ignore_repeated_groups(optimizer)
+            optimizer_groups.ignore_repeated_groups(optimizer)
         _compat.restore_fit_progress(trainer, saved["loops"]["fit_loop"])
         _compat.start_epoch_at(trainer, extras["batch"], partial(attributes.prepare_first_pass, extras["batch"]))
 
@@ -215,7 +216,7 @@ class ExactResume(Callback):
         assert self._attributes is not None
         extras = saved[checkpoint_io.SECTION]
         for optimizer in trainer.optimizers:
-            resume_state.stop_ignoring_repeated_groups(optimizer)
+            optimizer_groups.stop_ignoring_repeated_groups(optimizer)
         self.inexact_because += self._attributes.restore(has_begun_pass=True)
         try:
             _load_checkpoint(trainer, saved, is_strict=not extras.get("attributes", {}).get("unsaved"))
@@ -301,9 +302,9 @@ def _load_optimizers(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     module = trainer.lightning_module
     extras = checkpoint[checkpoint_io.SECTION]
     for optimizer, groups in zip(trainer.optimizers, extras.get("groups", ()), strict=False):
-        resume_state.restore_parameter_groups(module, optimizer, groups)
+        optimizer_groups.restore_parameter_groups(module, optimizer, groups)
     for config, state in zip(trainer.lr_scheduler_configs, checkpoint["lr_schedulers"], strict=False):
-        resume_state.restore_schedule_functions(config.scheduler, state)
+        optimizer_groups.restore_schedule_functions(config.scheduler, state)
     # A scheduler removes entries from the dict that it is given, and goes on using the lists in it.
     scheduler_states = copy.deepcopy(checkpoint["lr_schedulers"])
     _compat.restore_optimizers_and_schedulers(trainer, checkpoint | {"lr_schedulers": scheduler_states})

@@ -1,28 +1,19 @@
 """Saves and restores the attributes of a run's module, data module, callbacks and loaders, for `ExactResume`."""
 
 import copy
-import hashlib
-import io
-import re
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 
-from isobatch import rng
 from isobatch.adapters.lightning import _compat, loaders
 from isobatch.adapters.lightning.data_order import ResumePosition
 from isobatch.adapters.lightning.strategy import strategy_of
-from isobatch.attributes import contents
+from isobatch.attributes import contents, run_state
 from isobatch.attributes.tracker import AttributeTracker
-from isobatch.step.outside_numbers import OutsideNumbers, Place
 
 _MAX_BYTES_FOR_LOADERS = 2**20
 """The largest tensor that is saved a second time, as part of the state in which a loader was made."""
-_LAYER = re.compile(r"\._modules\['(\w+)'\]")
-"""The part of a path that leads to a layer, which people know by its name alone."""
 _LOADER_NAMES = {True: "train_dataloader", False: "val_dataloader"}
 
 
@@ -40,8 +31,7 @@ class RunAttributes:
         self._position = position
         self._ranks = strategy_of(trainer).require_engine().ranks
         self._tracker: AttributeTracker | None = None
-        self._numbers: dict[str, tuple[Place, Any]] = {}
-        """The numbers in global and class variables that the user's code can reach, with their first values."""
+        self._variables: run_state.Variables | None = None
         self._requests: dict[bool, dict[str, Any]] = {}
         """The state in which the present loaders were asked for, for training (True) and for validation (False)."""
         self._saved: dict[str, Any] | None = None
@@ -62,14 +52,11 @@ class RunAttributes:
         self._tracker = AttributeTracker(module, {"trainer": trainer, **constants})
         callbacks = [callback for callback in trainer.callbacks if not contents.is_tool(callback)]
         owners = [owner for owner in (module, trainer.datamodule, *callbacks) if owner is not None]
-        for name, owner in _by_unique_name([(type(owner).__name__, owner) for owner in owners]).items():
+        for name, owner in run_state.by_unique_name([(type(owner).__name__, owner) for owner in owners]).items():
             self._tracker.track(name, owner)
         for training in _LOADER_NAMES:
             self._track_loaders(training)
-        variables = OutsideNumbers([*module.modules(), *owners])
-        self._numbers = _by_unique_name([(place.name, (place, value)) for place, value in variables.read()])
-        generators = {name: value for name, value in variables.holders.items() if rng.is_generator(value)}
-        self._tracker.track("variables", variables.class_holders | generators, is_data=True)
+        self._variables = run_state.Variables([*module.modules(), *owners], self._tracker)
         self._first_optimizers = _optimizers_and_schedulers(trainer)
 
     def note_epoch_start(self) -> None:
@@ -87,11 +74,10 @@ class RunAttributes:
             "requests": self._requests,
             "orders": [order.state_dict() for order in self._position.orders[True]],
         }
-        unsaved = [_LAYER.sub(r".\1", path) for paths in self._ranks.gather(self._tracker.unsaved) for path in paths]
+        unsaved = list(self._tracker.unsaved)
         if list(map(id, _optimizers_and_schedulers(self._trainer))) != list(map(id, self._first_optimizers)):
             unsaved.append("the optimizer or scheduler that has replaced the first")
-        is_shared = self._ranks.size == 1 or len(set(self._ranks.gather(_digest(own)))) == 1
-        return {"ranks": [own] if is_shared else self._ranks.gather(own), "unsaved": list(dict.fromkeys(unsaved))}
+        return run_state.gather_states(own, unsaved, self._ranks)
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
         """Keep what `state_dict` returned, for the methods below. A checkpoint of version 1 has none."""
@@ -125,26 +111,17 @@ class RunAttributes:
         is_complete = self._restore(
             own, keep=[item for order, state in pairs for item in order.read_ahead_state(state)]
         )
-        if self._saved["unsaved"]:
-            return [f"its checkpoint could not hold {', '.join(self._saved['unsaved'][:5])}"]
-        if not all(self._ranks.gather(is_complete) if has_begun_pass else [is_complete]):
-            return ["some of its saved attributes belong to objects that this attempt has not made"]
-        if len(self._saved["ranks"]) not in (1, self._ranks.size):
-            return ["its attributes differed between its ranks, and it now has another number of them"]
-        return []
+        if has_begun_pass:
+            is_complete = all(self._ranks.gather(is_complete))
+        return run_state.why_inexact(self._saved, self._ranks, is_complete)
 
     def _restore(self, state: dict[str, Any], keep: list[Any] | None = None) -> bool:
-        assert self._tracker is not None
-        for name in state["numbers"].keys() & self._numbers.keys():
-            place, _ = self._numbers[name]
-            place.write(state["numbers"][name])
+        assert self._tracker is not None and self._variables is not None
+        self._variables.restore(state["numbers"])
         return self._tracker.restore(state["changes"], set(map(id, keep or ())), self._relocate)
 
     def _own_saved_state(self) -> dict[str, Any] | None:
-        if self._saved is None:
-            return None
-        by_rank: list[dict[str, Any]] = self._saved["ranks"]
-        return by_rank[self._ranks.rank if len(by_rank) == self._ranks.size else 0]
+        return None if self._saved is None else run_state.own_state(self._saved, self._ranks)
 
     def _on_loader_request(self, training: bool, proceed: Callable[[], None]) -> None:
         if self._tracker is not None:
@@ -164,8 +141,7 @@ class RunAttributes:
             self._tracker.track(_LOADER_NAMES[training], tuple(users_loaders), is_data=True)
 
     def _changed_numbers(self) -> dict[str, Any]:
-        present = {name: _read(place, first) for name, (place, first) in self._numbers.items()}
-        return {name: value for name, value in present.items() if value != self._numbers[name][1]}
+        return {} if self._variables is None else self._variables.changes()
 
 
 def _optimizers_and_schedulers(trainer: Any) -> list[Any]:
@@ -173,29 +149,3 @@ def _optimizers_and_schedulers(trainer: Any) -> list[Any]:
     if any(isinstance(callback, StochasticWeightAveraging) for callback in trainer.callbacks):
         return list(trainer.optimizers)
     return [*trainer.optimizers, *(config.scheduler for config in trainer.lr_scheduler_configs)]
-
-
-def _read(place: Place, default: Any) -> Any:
-    """Return the number in that place, or `default` if it holds none any more."""
-    try:
-        value = place.read()
-    except (LookupError, AttributeError, ValueError):
-        return default
-    return value if isinstance(value, int | float) else default
-
-
-def _by_unique_name(named: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Return the items by name. A name that has been used already gets a number."""
-    counts: Counter[str] = Counter()
-    items = {}
-    for name, item in named:
-        counts[name] += 1
-        items[name if counts[name] == 1 else f"{name}#{counts[name]}"] = item
-    return items
-
-
-def _digest(state: dict[str, Any]) -> str:
-    """Return a text that is equal on two ranks if their states are."""
-    buffer = io.BytesIO()
-    torch.save(state, buffer)
-    return hashlib.sha256(buffer.getbuffer()).hexdigest()
