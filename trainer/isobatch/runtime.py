@@ -12,6 +12,16 @@ from isobatch.distributed import Ranks
 
 
 @dataclass(frozen=True)
+class StepOwner:
+    """Describes an object outside the module whose methods compute the loss, and whose attributes a step may change."""
+
+    name: str
+    instance: object
+    contents: Callable[[], dict[str, Any]]
+    """Returns the attributes that a snapshot looks into. Of the others, it only notices that they were replaced."""
+
+
+@dataclass(frozen=True)
 class Runtime:
     """Holds all that the core needs of a training framework. The defaults are plain torch in 32 bits on one CPU."""
 
@@ -41,6 +51,8 @@ class Runtime:
     """Returns the objects in which a step may collect outputs, such as callbacks, by name. For `hides_ranks`."""
     syncing_metrics: Callable[[], AbstractContextManager[Any]] = nullcontext
     """Returns a context in which torchmetrics reach the other ranks, even under `hides_ranks`."""
+    step_owner: StepOwner | None = None
+    """The object whose methods compute the loss, if that is not the module."""
 
     @property
     def loss_scale(self) -> float:

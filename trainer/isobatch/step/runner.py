@@ -28,7 +28,7 @@ from isobatch.step.observer import Observation, Observer
 from isobatch.step.outside_numbers import OutsideNumbers
 from isobatch.step.preservation import preserve_state
 from isobatch.step.row_flow import RowFlow
-from isobatch.step.snapshot import Snapshot
+from isobatch.step.snapshot import Shallow, Snapshot
 from isobatch.step.trace import Trace, layers_to_hide, untraced
 from isobatch.transfer import ToHost
 
@@ -151,7 +151,8 @@ class StepRunner:
         self._loss_terms_checked = False
         self._runs_backward = False
         self.refresh_layers()
-        self.outside_numbers = OutsideNumbers(self.layers.values())
+        owners = [] if runtime.step_owner is None else [runtime.step_owner.instance]
+        self.outside_numbers = OutsideNumbers([*self.layers.values(), *owners])
 
     def start_batch(self, is_split: bool) -> None:
         """Start a batch, or start it again. `is_split` says whether the step will run more than once on any rank."""
@@ -213,6 +214,9 @@ class StepRunner:
         groups = [group for optimizer in self.runtime.optimizers for group in optimizer.param_groups]
         others = {f"param_groups.{index}": group for index, group in enumerate(groups)}
         others |= {f"lr_schedulers.{index}": vars(each) for index, each in enumerate(self.runtime.schedulers())}
+        if (owner := self.runtime.step_owner) is not None:
+            others[owner.name] = Shallow(vars(owner.instance))
+            others |= {f"{owner.name}.{name}": value for name, value in owner.contents().items()}
         if self.options.hides_ranks:  # What a step collects anywhere must have all rows.
             others |= self.outside_numbers.holders | self.runtime.outside_state()
         return Snapshot(self.layers, others, self.outside_numbers, self.written_paths, is_thorough)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Set
 from contextlib import suppress
 from functools import partial
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,6 +28,12 @@ _FEW_ITEMS = 200
 _MAX_ITEMS_COPIED = 5000
 _SMALL_BYTES = 2**20
 _MAX_BYTES_COPIED = 2**30
+
+
+class Shallow(NamedTuple):
+    """Holds a dict of which a snapshot saves the items, without looking into them."""
+
+    items: dict[str, Any]
 
 
 class Snapshot:
@@ -244,6 +250,8 @@ class Snapshot:
         if isinstance(value, nn.Module):  # It is not registered, as when it is kept in a list.
             for name, layer in value.named_modules(prefix=path):
                 self._save_layer(f"{name}.", layer, depth + 1)
+        elif isinstance(value, Shallow):
+            self._dicts.append((f"{path}.", value.items, dict(value.items)))
         elif isinstance(value, dict):
             self._save_dict(path, value, depth)
         elif isinstance(value, list | tuple | deque | set):

@@ -1,0 +1,1 @@
+"""Adapts Hugging Face's `Trainer` to the core."""

@@ -1,0 +1,61 @@
+"""Holds every use of a private name of transformers or Accelerate, and looks for those names at start-up."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache
+from typing import Any
+
+from torch import nn
+from transformers import Trainer, TrainingArguments
+
+from isobatch import private_names
+from isobatch.errors import UsageError
+from isobatch.patching import replaced
+
+TESTED = {"transformers": "5.27.1", "accelerate": "1.16.0"}
+NAMES: private_names.Names = {
+    "transformers:Trainer": "_inner_training_loop",
+    "transformers:Trainer()": "_train_batch_size",
+    "transformers:TrainingArguments()": "_n_gpu",
+    "accelerate:Accelerator()": "_original_forward",
+}
+
+
+@cache
+def require_private_names() -> None:
+    """Raise `UsageError` if the installed transformers or Accelerate lacks a name that this module uses."""
+    missing = private_names.missing_names(NAMES)
+    if problems := private_names.explain(missing, "isobatch cannot adapt its Trainer", TESTED):
+        raise UsageError(" ".join(problems))
+
+
+def use_one_gpu(args: TrainingArguments) -> None:
+    """Keep a process that sees several GPUs from using DataParallel, and from multiplying its batch sizes."""
+    if args.n_gpu > 1:
+        args._n_gpu = 1
+
+
+def loading_batches_of(trainer: Trainer, size: int) -> AbstractContextManager[None]:
+    """Return a context in which the training loader that the trainer makes has that batch size."""
+    return replaced(trainer, "_train_batch_size", size)
+
+
+def around_training_loop(trainer: Trainer, context: Callable[[], AbstractContextManager[Any]]) -> None:
+    """Run the trainer's loop in that context. By then `train` has made the model, and settled the arguments."""
+    loop = trainer._inner_training_loop
+
+    def run_loop(batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
+        with context():
+            return loop(trainer._train_batch_size, *args, **kwargs)
+
+    vars(trainer)["_inner_training_loop"] = run_loop
+
+
+@contextmanager
+def without_autocast(models: Iterable[nn.Module]) -> Iterator[None]:
+    """Take away, in the block, the autocast in which Accelerate has wrapped each model's `forward`."""
+    with ExitStack() as stack:
+        for model in models:
+            if "_original_forward" in vars(model):
+                stack.enter_context(replaced(model, "forward", model._original_forward))
+        yield
