@@ -13,6 +13,10 @@ from isobatch.units import format_bytes
 _COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 
 
+class WrapperTensor(Tensor):
+    """A tensor with no memory of its own. The counter sees the operations that it runs on plain tensors instead."""
+
+
 class AllocationCounter(_compat.CompilingDispatchMode):
     """Tracks each storage that an operation makes until it is freed, which may be after the mode has been left.
 
@@ -30,6 +34,8 @@ class AllocationCounter(_compat.CompilingDispatchMode):
         self._storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if types and any(issubclass(each, WrapperTensor) for each in types):
+            return NotImplemented  # Torch then calls the subclass, with this mode still active.
         is_view, is_random = _kind_of(func)
         if is_random:
             with _compat.reaching_random_kernels():

@@ -24,7 +24,7 @@ NAMES: Names = {
     "torch": "_foreach_norm",
     "torch:_C": (
         "DisableTorchFunction DispatchKeySet _ExcludeDispatchKeyGuard _IncludeDispatchKeyGuard "
-        "_SetExcludeDispatchKeyGuard _current_graph_task_id _dispatch_get_all_op_names "
+        "_DisableTorchDispatch _SetExcludeDispatchKeyGuard _current_graph_task_id _dispatch_get_all_op_names "
         "_dispatch_has_backend_fallback _dispatch_has_kernel_for_dispatch_key _has_storage "
         "_parse_dispatch_key _storage_Use_Count"
     ),
@@ -32,7 +32,7 @@ NAMES: Names = {
     "torch:_C._autograd": "_top_saved_tensors_default_hooks",
     "torch:ops.aten": "_softmax_backward_data",
     "torch:ops.aten.add.Tensor": "_schema",
-    "torch:Tensor": "_backward_hooks _values _version",
+    "torch:Tensor": "_backward_hooks _make_wrapper_subclass _values _version",
     "torch:UntypedStorage": "_cdata _new_shared",
     "torch.amp:GradScaler()": "_growth_tracker",
     "torch.distributed:ProcessGroup": "_register_backend _set_default_backend",

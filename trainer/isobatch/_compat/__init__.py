@@ -9,3 +9,4 @@ from isobatch._compat.other_libraries import *  # noqa: F403
 from isobatch._compat.random_dispatch import *  # noqa: F403
 from isobatch._compat.standard_library import *  # noqa: F403
 from isobatch._compat.torch_internals import *  # noqa: F403
+from isobatch._compat.wrapper_tensors import *  # noqa: F403

@@ -44,8 +44,8 @@ class Store(ABC):
         return key
 
     @abstractmethod
-    def get(self, key: Any, size: int) -> Tensor:
-        """Return the bytes that were put under `key`, on the device. They may be used only after `wait`."""
+    def get(self, key: Any, size: int, start: int = 0) -> Tensor:
+        """Return `size` of the bytes under `key`, from `start`, on the device. They may be used only after `wait`."""
 
     def wait(self) -> None:  # noqa: B027
         """Make the device's later work wait for the bytes that were asked for so far."""
@@ -66,9 +66,9 @@ class FileStore(Store):
         super().__init__(int(room), f"which is its share of the free space in {folder}. TMPDIR names another folder")
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
 
-    def get(self, key: Any, size: int) -> Tensor:
+    def get(self, key: Any, size: int, start: int = 0) -> Tensor:
         data = torch.empty(size, dtype=torch.uint8, device="cpu")
-        self._file.seek(key)
+        self._file.seek(key + start)
         self._file.readinto(data.numpy().data)
         return data
 
@@ -99,9 +99,9 @@ class PinnedStore(Store):
         self._device = device
         self._stream = transfer.copy_stream(device)
 
-    def get(self, key: Any, size: int) -> Tensor:
+    def get(self, key: Any, size: int, start: int = 0) -> Tensor:
         data = torch.empty(size, dtype=torch.uint8, device=self._device)
-        self._copy(key, data, on_device=data)
+        self._copy(key[start : start + size], data, on_device=data)
         return data
 
     def wait(self) -> None:

@@ -1,0 +1,1 @@
+"""Fits each outermost module call of a training loop into memory, without running the loop's own code twice."""
