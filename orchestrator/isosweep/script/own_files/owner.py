@@ -19,6 +19,7 @@ from typing import Any
 from isosweep.script import connection
 from isosweep.script.own_files import real_files
 from isosweep.script.own_files.claims import FileClaims, claim_folder, folder_holder
+from isosweep.script.own_files.model_folders import ModelFolders
 from isosweep.script.own_files.searches import is_named_by_user
 from isosweep.script.own_files.weights_files import (
     Content,
@@ -62,6 +63,7 @@ class Owner:
         self._real_private_folder = real_files.resolve(self.private_folder) + b"/"
         self._claimant = {"name": self.name, "sweep": self.sweep, "program": self.program}
         self.file_claims = FileClaims(Path(self.claims_folder), self._claimant)
+        self.model_folders = ModelFolders(self.name, Path(self.private_folder, "model-folders"))
 
     def folder_in(self, path: str, kind: str, may_claim: bool) -> str:
         """Return the path if the trial may write files of that kind there, and else its subfolder."""
@@ -82,6 +84,7 @@ class Owner:
 
     def file_to_replace(self, path: Any) -> Any:
         """Return where weights go that the script itself writes at this path. They replace only the trial's own."""
+        path = self.model_folders.file_to_write(path)
         if not self._is_shared_weights(path):
             return path
         file = _absolute(path)
@@ -147,8 +150,9 @@ class Owner:
         user has named them. What Lightning has saved in an earlier sweep is hidden only from a script that
         `only_looks` whether there is a checkpoint to resume from.
         """
-        if not self._is_weights(path):
-            return path
+        in_model_folder = self.model_folders.seen_at(path, only_looks)
+        if in_model_folder is not path or not self._is_weights(path):
+            return in_model_folder
         file, own_file = _absolute(path), self._own_file(path)
         return own_file if file in self._diverted or self._means_own_file(file, own_file, only_looks) else path
 
@@ -172,6 +176,7 @@ class Owner:
             self.file_claims.has_any_in(str(place))
             or bool(folder_holder(place))
             or real_files.exists(place / self.name)
+            or self.model_folders.own_path(folder) is not None
             or any(Path(file).parent == place for file in list(self._diverted))
         )
 

@@ -25,7 +25,7 @@ from isosweep.script.own_files.owner import Owner
 from isosweep.script.own_files.weights_files import may_be_weights
 from isosweep.script.patches.replacing import is_relative_to_descriptor, patch, redirect
 
-_TRIALS_SUBFOLDER = re.compile(r"trial-\d+-[0-9a-f]{16}(-\d+)?")
+TRIALS_SUBFOLDER = re.compile(r"trial-\d+-[0-9a-f]{16}(-\d+)?")
 
 
 def redirect_standard_library(owner: Owner, writes: bool = True) -> None:
@@ -126,6 +126,7 @@ def _redirect_listings(owner: Owner) -> None:
 
     @patch(os, "listdir")
     def listdir(original: Any, path: Any = None) -> list[Any]:
+        path = _folder_to_list(path, owner)
         names: list[Any] = original(path)
         view = _view_of(path, owner)
         if view is None:
@@ -134,6 +135,7 @@ def _redirect_listings(owner: Owner) -> None:
 
     @patch(os, "scandir")
     def scandir(original: Any, path: Any = None) -> Any:
+        path = _folder_to_list(path, owner)
         entries = original(path)
         view = _view_of(path, owner)
         if view is None:
@@ -143,6 +145,12 @@ def _redirect_listings(owner: Owner) -> None:
             with original(view.own_folder) as in_subfolder:
                 own_entries = [_OwnEntry(entry, view.folder) for entry in in_subfolder if entry.name in view.own_names]
         return _Entries(entries, view, own_entries)
+
+
+def _folder_to_list(path: Any, owner: Owner) -> Any:
+    """Return the trial's own version of a folder that only the trial has, such as that of one of its checkpoints."""
+    own_folder = owner.model_folders.own_path(path)
+    return path if own_folder is None or real_files.exists(path) or not real_files.exists(own_folder) else own_folder
 
 
 def _view_of(path: Any, owner: Owner) -> _View | None:
@@ -164,18 +172,18 @@ class _View:
 
     def __init__(self, folder: str, owner: Owner) -> None:
         self.folder = folder
-        self.own_folder = os.path.join(folder, owner.name)
+        self.own_folder = owner.model_folders.own_path(folder) or os.path.join(folder, owner.name)
         self._owner = owner
         self._may_hide_files = owner.may_hide_files_in(folder)
         in_subfolder = real_files.names_in(self.own_folder)
         self.own_names = [name for name in in_subfolder if self._is_diverted(name)]
-        self._has_more_in_subfolder = not all(map(may_be_weights, in_subfolder))
+        self._has_more_in_subfolder = any(not may_be_weights(name) for name in {*in_subfolder} - {*self.own_names})
 
     def shows(self, name: str) -> bool:
         """Return whether the trial sees the entry that really has this name."""
         if name == self._owner.name:
             return self._has_more_in_subfolder
-        if _TRIALS_SUBFOLDER.fullmatch(name):
+        if TRIALS_SUBFOLDER.fullmatch(name):
             return False
         return not (self._may_hide_files and self._is_diverted(name))
 
