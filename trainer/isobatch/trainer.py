@@ -22,6 +22,7 @@ from isobatch.adapters.lightning.dry_run import Action, DryRun
 from isobatch.adapters.lightning.loaders import BatchSamplerEpochSetter
 from isobatch.adapters.lightning.stats import TrainerStats
 from isobatch.batches import containers
+from isobatch.engine import status
 from isobatch.engine.engine import Engine, StepRequest
 from isobatch.engine.planner import Planner
 from isobatch.engine.probe import ProbeResult
@@ -162,11 +163,7 @@ class Trainer(lightning.Trainer):
     def split_invariant(self) -> bool | None:
         """Return whether every update so far was the whole batch's, or None if that is not known."""
         engine = self._micro_batching.fit_engine
-        if engine is None or not engine.has_run_training:
-            return None
-        if engine.modes.exactness.training_dependence is not None:
-            return False
-        return True if engine.modes.exactness.is_training_checked else None
+        return None if engine is None else status.is_split_invariant(engine)
 
     @property
     def batch_norm_group(self) -> int | None:
@@ -192,13 +189,12 @@ class Trainer(lightning.Trainer):
         engine = self._micro_batching.fit_engine
         if engine is None:
             return TrainerStats(split_dependent_logs=split_dependent_logs)
-        unaudited = [update for update, _ in engine.planner.unaudited_updates().values()]
         return TrainerStats(
             units_seen=engine.units_seen,
             micro_batches=engine.micro_batches,
             gradient_norm=engine.gradient_norm,
             noise_scale=engine.noise_scale,
-            audited_updates=min(unaudited, default=self.global_step),
+            audited_updates=status.audited_updates(engine, self.global_step),
             split_dependent_logs=split_dependent_logs | engine.modes.exactness.split_dependent_logs,
         )
 

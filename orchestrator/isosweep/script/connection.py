@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import shutil
 import socket
 import sys
 import threading
@@ -22,8 +23,8 @@ TRIAL_VARIABLE = "ISOSWEEP_TRIAL"
 """The environment variable that holds `trial_info`, as JSON."""
 OWN_SOURCE = "program"
 """The source of a row that the program logs itself. A replaced trainer may log others on its behalf."""
-RESULT_FILE = "best.ckpt"
-"""The name in SWEEP_CHECKPOINT_DIR of the weights that gave the trial's value, once it is complete."""
+RESULT_STEM = "best"
+"""The name in SWEEP_CHECKPOINT_DIR of the weights that gave a complete trial's value, without a file's suffix."""
 STOPPED = 143
 """The exit status of a program that is pruned or pre-empted, as if by SIGTERM."""
 
@@ -45,6 +46,14 @@ def trial_info() -> dict[str, Any]:
 def fit_checkpoint(trainer_folder: Path, number: int) -> Path:
     """Return where our trainer saves during the program's call to `fit` that has this number."""
     return trainer_folder / f"fit{number}.ckpt"
+
+
+def delete(path: Path) -> None:
+    """Delete a file or a folder of weights, if it is there."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def is_rank_zero() -> bool:

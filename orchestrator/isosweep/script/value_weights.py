@@ -19,13 +19,15 @@ class Weights:
     """Holds one copy of the weights, with what is known of it."""
 
     write: Callable[[Path], None]
-    """Writes the copy as a Lightning checkpoint without the optimizers. Raises `OSError` if the disk refuses it."""
+    """Writes the copy, without the optimizers, as its framework loads it. Raises `OSError` if the disk refuses it."""
     update: int | None
     """How many updates had made these weights. None if they were loaded from a file that this process did not write."""
     is_current: bool = True
     """Whether whatever the trainer's hooks log now is taken to come from these weights."""
     logged_values: set[float] = field(default_factory=set)
     """What the evaluation of these weights logged, which a script may report later."""
+    suffix: str = ".ckpt"
+    """How the name of the file ends. It is empty if `write` makes a folder."""
 
 
 latest: Weights | None = None
@@ -43,11 +45,11 @@ def save_for(value: float, stage: str | None) -> None:
 
 def save(weights: Weights, value: float | None, gave_value: bool) -> None:
     """Give the trial these weights, with the value that they go with, and whether they are known to have given it."""
-    file = Path(connection.trial_info()["weights_folder"], f"weights-{uuid.uuid4().hex}.ckpt")
+    file = Path(connection.trial_info()["weights_folder"], f"weights-{uuid.uuid4().hex}{weights.suffix}")
     try:
         weights.write(file)
     except OSError as error:
-        file.unlink(missing_ok=True)
+        connection.delete(file)
         connection.call_trial("weights_lost", reason=error.strerror)
         raise SystemExit(connection.STOPPED) from None
     connection.call_trial("weights", name=file.name, update=weights.update, value=value, gave_value=gave_value)

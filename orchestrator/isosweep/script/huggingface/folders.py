@@ -106,7 +106,17 @@ def patch_tokenizers(module: Any) -> None:
 
 
 def patch_safetensors(module: Any) -> None:
-    """Redirect single files of weights, which is also how PEFT loads an adapter."""
+    """Redirect the opening of a file of weights, in a way that leaves `safe_open` a class."""
+    original = module.safe_open
+
+    def open_own(cls: type, filename: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(program_owner().file_to_read(filename), *args, **kwargs)
+
+    module.safe_open = type(original.__name__, (), {"__new__": open_own, "__doc__": original.__doc__})
+
+
+def patch_safetensors_for_torch(module: Any) -> None:
+    """Redirect the saving and loading of single files of weights, which is also how PEFT loads an adapter."""
 
     def own_file(file: Any) -> Any:
         folder = os.path.dirname(file) or os.curdir

@@ -11,7 +11,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 import isobatch
 from isosweep.script import connection
-from isosweep.script.patches.lightning import checkpoint_dir, with_paths_moved
+from isosweep.script.checkpoint_dir import checkpoint_dir
+from isosweep.script.patches.lightning import with_paths_moved
 from isosweep.script.remote_session import FitSession
 
 

@@ -12,11 +12,11 @@ import isobatch
 from isobatch import hooks
 from isosweep import _compat
 from isosweep.script import connection
+from isosweep.script.checkpoint_dir import relocate
 from isosweep.script.lightning.attach import attach
 from isosweep.script.lightning.best_files import BestFiles
 from isosweep.script.lightning.metric_reporter import FitMetricReporter, has_wandb_logger
 from isosweep.script.lightning.weights_recorder import WeightsRecorder
-from isosweep.script.patches.lightning import relocate
 from isosweep.script.remote_session import FitSession
 from isosweep.script.session import TrialStopped
 

@@ -53,7 +53,7 @@ class ModelFolders:
         return None
 
     def seen_at(self, path: Any, only_looks: bool) -> Any:
-        """Return the trial's version of a path if it has one. A listing, which `only_looks`, hides others' checkpoints."""
+        """Return the trial's version of a path if it has one. Whatever `only_looks` sees no other checkpoint."""
         own_path = self.own_path(path)
         if own_path is None or os.path.abspath(path) in self._folders:
             return path

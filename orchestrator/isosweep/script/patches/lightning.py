@@ -6,14 +6,13 @@ Each `patch_*` function gets a module of Lightning's that has just been imported
 from __future__ import annotations
 
 import os
-import re
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from isosweep import _compat
 from isosweep.script import connection
+from isosweep.script.checkpoint_dir import relocate
 from isosweep.script.own_files.owner import Owner, program_owner
 from isosweep.script.patches.replacing import patch
 
@@ -70,19 +69,6 @@ def patch_file_logger(module: Any) -> None:
     warnings.filterwarnings("ignore", "Experiment logs directory .* exists and is not empty")  # It holds the claim.
     if is_csv:
         _compat.continue_csv_logs(module.ExperimentWriter, owner.is_of_earlier_attempt)
-
-
-def checkpoint_dir() -> Path:
-    """Return this attempt's SWEEP_CHECKPOINT_DIR, with its links followed."""
-    return Path(connection.trial_info()["trainer_folder"]).parent.resolve()
-
-
-def relocate(text: str) -> str:
-    """Return a path in any attempt's SWEEP_CHECKPOINT_DIR as the same path in this one's. Other texts stay."""
-    if not text.startswith("/"):
-        return text
-    any_attempts_dir = rf"^.*{connection.trial_info()['run_id']}[^/]*/folder(?=/|$)"
-    return re.sub(any_attempts_dir, lambda _: str(checkpoint_dir()), text)
 
 
 def with_paths_moved(state: dict[str, Any], move: Callable[[str], str]) -> dict[str, Any]:

@@ -216,7 +216,7 @@ class CheckpointDirLocation:
         self._lock = FileLock(self._parent.with_suffix(".lock"))
         is_reserved = job.checkpoints is not None and self._reserve()
         self.path = (self._parent if is_reserved else work_dir) / "folder"
-        """The folder's path, not yet created. `script.patches.lightning` knows it by the run's id and its last name."""
+        """The folder's path, not yet created. `script.checkpoint_dir` knows it by the run's id and its last name."""
 
     def is_wanted_by_later_attempt(self) -> bool:
         """Return whether a later attempt is waiting for the path, which shows that this one's lease has ended."""

@@ -5,12 +5,13 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from isosweep.script.connection import RESULT_FILE
+from isosweep.script.connection import RESULT_STEM, delete
 from isosweep.trial.program.checkpoint_dir import CheckpointDir
 from isosweep.trial.program.fits import ProgramFits
 from isosweep.trial.session import TrialSession
 
-_WEIGHTS_FILES = "weights-*.ckpt"
+_WEIGHTS_FILES = "weights-*"
+"""Matches a file of Lightning's, and a folder of Hugging Face's."""
 
 
 class ProgramFolder:
@@ -118,7 +119,7 @@ class ProgramFolder:
         file = self._find_weights(self.files.path.parent) or self._find_weights(self.files.trainer_path)
         if weights is None or file is None:
             return None
-        first_choice = self.files.path / RESULT_FILE
+        first_choice = self.files.path / f"{RESULT_STEM}{file.suffix}"
         choices = (first_choice.with_stem("sweep-" * extra + first_choice.stem) for extra in count())
         target = next(path for path in choices if not path.exists() and not path.is_symlink())
         file.replace(target)
@@ -139,4 +140,4 @@ class ProgramFolder:
         kept = self._find_weights(folder)
         for file in folder.glob(_WEIGHTS_FILES):
             if file != kept:
-                file.unlink()
+                delete(file)

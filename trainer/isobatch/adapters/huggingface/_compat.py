@@ -59,3 +59,45 @@ def without_autocast(models: Iterable[nn.Module]) -> Iterator[None]:
             if "_original_forward" in vars(model):
                 stack.enter_context(replaced(model, "forward", model._original_forward))
         yield
+
+
+def running_totals(trainer: Trainer) -> dict[str, float]:
+    """Return what the trainer has added up for its next row of logs, and for the mean loss at its end."""
+    return {
+        "loss": trainer._tr_loss.item(),
+        "logged_loss": trainer._total_loss_scalar,
+        "logged_at": trainer._globalstep_last_logged,
+        "flos": trainer.current_flos,
+    }
+
+
+def set_running_totals(trainer: Trainer, totals: dict[str, Any]) -> None:
+    """Give the trainer what `running_totals` returned."""
+    trainer._tr_loss.fill_(totals["loss"])
+    trainer._total_loss_scalar = totals["logged_loss"]
+    trainer._globalstep_last_logged = totals["logged_at"]
+    trainer.current_flos = totals["flos"]
+
+
+@contextmanager
+def starting_at(trainer: Trainer, epoch: int, batch: int) -> Iterator[None]:
+    """Make the loop that runs in the block start at that batch of that epoch, and load nothing more for it."""
+    init_training_state = trainer._init_training_state
+    run_epoch = trainer._run_epoch
+
+    def init_at_position(*args: Any, **kwargs: Any) -> tuple[int, int]:
+        init_training_state(*args, **kwargs)
+        return epoch, batch
+
+    def run_as_resumed(**arguments: Any) -> Any:
+        if arguments["epoch"] != epoch:
+            return run_epoch(**arguments)
+        with replaced(trainer.args, "ignore_data_skip", False):
+            return run_epoch(**arguments | {"resume_from_checkpoint": ""})  # It skips batches only if that is not None.
+
+    with (
+        replaced(trainer, "_init_training_state", init_at_position),
+        replaced(trainer, "_run_epoch", run_as_resumed),
+        replaced(trainer, "_load_rng_state", lambda checkpoint: None),
+    ):
+        yield

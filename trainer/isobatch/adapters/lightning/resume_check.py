@@ -6,17 +6,15 @@ the same both times is compared. So neither rounding nor a script's own randomne
 
 import builtins
 import io
-import math
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import torch
 from lightning.pytorch.strategies import Strategy
-from torch import Tensor
 from torchmetrics import Metric
 
 from isobatch import one_device, rng
@@ -24,9 +22,18 @@ from isobatch._compat import holders_of_open
 from isobatch.adapters.lightning import _compat, loaders
 from isobatch.adapters.lightning.strategy import strategy_of
 from isobatch.attributes.tracker import AttributeTracker
-from isobatch.batches import containers
 from isobatch.batches.rows import copy_fields
 from isobatch.data.loaders import sample_batches
+from isobatch.data.sketches import (
+    SAMPLED_ROWS,
+    SEEDS,
+    TOLERANCE,
+    Sketches,
+    first_difference,
+    repeatable,
+    sketch_all,
+    why_data_differs,
+)
 from isobatch.patching import replaced
 from isobatch.step import logs
 from isobatch.step.metrics import BatchMetrics
@@ -34,19 +41,9 @@ from isobatch.step.outside_numbers import OutsideNumbers
 from isobatch.step.preservation import preserve_state
 from isobatch.step.snapshot import Snapshot
 
-_SEEDS = (1, 2)
-_SAMPLED_ROWS = 16
 _EVALUATED_ROWS = 2
 """The number of validation rows that are evaluated, which is small enough to fit wherever the run does."""
-_MAX_ELEMENTS = 2**16
-_MAX_TENSORS = 64
-_REPEAT_TOLERANCE = 1e-5
-_TOLERANCE = 0.01
 _HALF_PRECISION_TOLERANCE = 0.1
-_NEGLIGIBLE = 1e-4
-
-Sketches = dict[str, tuple[list[int], float, float]]
-"""The shape of each tensor, its norm, and its product with a fixed vector, by a name that a message can show."""
 
 
 class _CannotUndo(Exception):
@@ -76,35 +73,34 @@ class ResumeCheck:
         return {
             "data": self._data,
             "results": self._results(),
-            "batch": _sketch_all("batch", batch),
+            "batch": sketch_all("batch", batch),
             "world_size": self._ranks.size,
         }
 
     def why_data_differs(self, saved: dict[str, Any]) -> str | None:
         """Return how the data differs from the saved run's, or None if it does not."""
-        name = self._ranks.broadcast(_first_difference(saved["data"], self._data, _TOLERANCE))
-        return name and f"its data is not what it was ({name} differs), as when labels or a split are drawn anew"
+        return self._ranks.broadcast(why_data_differs(saved["data"], self._data))
 
     def why_results_differ(self, saved: dict[str, Any]) -> str | None:
         """Return how the module's results differ from those before the save, or None if they do not."""
         is_half = self._runner.runtime.bits < 32
-        tolerance = _HALF_PRECISION_TOLERANCE if is_half else _TOLERANCE
-        name = self._ranks.broadcast(_first_difference(saved["results"], self._results(), tolerance))
+        tolerance = _HALF_PRECISION_TOLERANCE if is_half else TOLERANCE
+        name = self._ranks.broadcast(first_difference(saved["results"], self._results(), tolerance))
         return name and f"the same validation rows give another result than before the save ({name} differs)"
 
     def is_other_batch(self, saved: dict[str, Any], batch: Any) -> bool:
         """Return whether the batch is not the one that was due. A rank's rows compare only on as many ranks."""
         is_comparable = saved["world_size"] == self._ranks.size
-        difference = is_comparable and _first_difference(saved["batch"], _sketch_all("batch", batch), _TOLERANCE)
+        difference = is_comparable and first_difference(saved["batch"], sketch_all("batch", batch), TOLERANCE)
         return bool(self._ranks.broadcast(difference))
 
     def _sample(self, name: str, loader: Any, training: bool) -> None:
-        requests = [(_SAMPLED_ROWS, seed) for seed in _SEEDS] + [(_EVALUATED_ROWS, 0) for _ in _SEEDS if not training]
+        requests = [(SAMPLED_ROWS, seed) for seed in SEEDS] + [(_EVALUATED_ROWS, 0) for _ in SEEDS if not training]
         data_state = AttributeTracker(tracks_arrays=False)
         data_state.track(name, loader, is_data=True)
         with suppress(Exception):  # The data set may take other keys than numbers, or need more rows to collate.
             first, second, *evaluated = sample_batches(loader, requests)
-            self._data |= _repeatable(*(_sketch_all(f"a {name} example's field", each) for each in (first, second)))
+            self._data |= repeatable(*(sketch_all(f"a {name} example's field", each) for each in (first, second)))
             self._validation_batches = evaluated
         data_state.restore({})
 
@@ -112,7 +108,7 @@ class ResumeCheck:
         if not self._validation_batches:
             return {}
         try:
-            return _repeatable(*map(self._evaluate, self._validation_batches, _SEEDS))
+            return repeatable(*map(self._evaluate, self._validation_batches, SEEDS))
         except Exception:  # The step may need what a hook sets up before each validation, write a file, or not fit.
             return {}
 
@@ -127,7 +123,7 @@ class ResumeCheck:
         log_calls: list[logs.LogCall] = []
 
         def record(name: str, layer: Any, inputs: Any, output: Any) -> None:
-            sketches.update(_sketch_all(f"the output of {name}", output, only_real=True))
+            sketches.update(sketch_all(f"the output of {name}", output, only_real=True))
 
         with ExitStack() as stack:
             stack.enter_context(self._leaving_no_trace(layers))
@@ -143,8 +139,8 @@ class ResumeCheck:
             # Another value may be a time or a size of memory. A count of right answers may change by rounding alone.
             is_smooth = call.is_tensor and call.value is not None and (float(call.value) * _EVALUATED_ROWS) % 1
             if is_smooth and (call.name == objective or "loss" in call.name):
-                sketches |= _sketch_all(f"the logged {call.name}", torch.as_tensor(call.value))
-        return sketches | _sketch_all("the step's output", output, only_real=True)
+                sketches |= sketch_all(f"the logged {call.name}", torch.as_tensor(call.value))
+        return sketches | sketch_all("the step's output", output, only_real=True)
 
     def _run_step(self, batch: Any) -> Any:
         trainer = self._trainer
@@ -201,42 +197,3 @@ def _refusing_to_write() -> Iterator[None]:
         for holder in holders_of_open():
             stack.enter_context(replaced(holder, "open", open_to_read))
         yield
-
-
-def _sketch_all(name: str, value: Any, only_real: bool = False) -> Sketches:
-    tensors: Iterable[Tensor] = containers.tensors(value)
-    sketches = {}
-    for index, tensor in zip(range(_MAX_TENSORS), tensors, strict=False):
-        is_readable = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_complex()
-        if is_readable and (tensor.is_floating_point() or not only_real):
-            sketches[name if value is tensor else f"{name} {index}"] = _sketch(tensor)
-    return sketches
-
-
-def _sketch(tensor: Tensor) -> tuple[list[int], float, float]:
-    sample = tensor.detach().flatten()[:: tensor.numel() // _MAX_ELEMENTS + 1]
-    values = sample.to("cpu").double().nan_to_num(0, 0, 0)
-    places = torch.arange(len(values), dtype=torch.float64, device="cpu")
-    with torch.autocast("cpu", enabled=False):
-        return list(tensor.shape), float(values.norm()), float(values @ (places * places).cos())
-
-
-def _repeatable(first: Sketches, second: Sketches) -> Sketches:
-    return {
-        name: sketch
-        for name, sketch in first.items()
-        if name in second and _is_close(sketch, second[name], _REPEAT_TOLERANCE)
-    }
-
-
-def _first_difference(saved: Sketches, present: Sketches, tolerance: float) -> str | None:
-    """Return the name of the first sketch that both have, and in which they differ."""
-    common = [name for name in saved if name in present]
-    return next((name for name in common if not _is_close(saved[name], present[name], tolerance, _NEGLIGIBLE)), None)
-
-
-def _is_close(first: Any, second: Any, tolerance: float, negligible: float = 0) -> bool:
-    first_shape, first_norm, first_product = first
-    second_shape, second_norm, second_product = second
-    distance = math.hypot(first_norm - second_norm, first_product - second_product)
-    return bool(first_shape == second_shape and distance <= tolerance * max(first_norm, second_norm) + negligible)

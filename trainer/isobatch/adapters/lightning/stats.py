@@ -3,13 +3,14 @@
 import resource
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule
 
 from isobatch.adapters.lightning import _compat
+from isobatch.engine.status import plan_fields
 from isobatch.errors import UsageError
 from isobatch.plan import BatchPlan
 
@@ -75,7 +76,9 @@ class StatsMonitor(Callback):
         plan = trainer.batch_plan
         if plan is not None and (plan, plan.mode, trainer.split_invariant) != self._reported_plan:
             self._reported_plan = (plan, plan.mode, trainer.split_invariant)
-            self._on_plan(str(plan), _describe_plan(trainer, plan))
+            device = trainer.strategy.root_device
+            fields = plan_fields(plan, trainer.probe_result, device, trainer.split_invariant, trainer.memory_limit)
+            self._on_plan(str(plan), fields)
         update = _compat.batches_processed(trainer)
         interval = trainer.log_every_n_steps or _DEFAULT_LOG_INTERVAL
         if not self._has_reported_stats or update % interval == 0:
@@ -123,25 +126,3 @@ def _peak_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-
-
-def _describe_plan(trainer: Any, plan: BatchPlan) -> dict[str, Any]:
-    """Return the dict for `on_plan`."""
-    fields: dict[str, Any] = {
-        "micro_batch": plan.micro_batch,
-        "accumulation_steps": plan.accumulation_steps,
-        "max_micro_batch": plan.max_micro_batch,
-        "world_size": plan.world_size,
-        "mode": plan.mode,
-    }
-    probe = trainer.probe_result
-    if probe is not None:
-        fields["probe.passes"] = probe.passes
-        fields["probe.activation_checkpointing"] = probe.recomputes
-        for name, size in asdict(probe.memory).items():
-            fields[f"probe.{name}"] = size
-    device = trainer.strategy.root_device
-    fields["split_invariant"] = trainer.split_invariant
-    fields["memory_limit"] = trainer.memory_limit
-    fields["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
-    return fields

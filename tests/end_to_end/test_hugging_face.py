@@ -1,0 +1,97 @@
+"""An unedited script with Hugging Face's Trainer gives one value on any agent, also when it is killed or on two ranks."""
+
+import os
+import shutil
+import zipfile
+
+import pytest
+
+from support.shell import eventually
+
+transformers = pytest.importorskip("transformers")
+peft = pytest.importorskip("peft")
+tiny_pretrained = pytest.importorskip("support.tiny_pretrained")
+
+pytestmark = pytest.mark.slow
+
+TWO_RANKS = ["${env}", "${interpreter}", "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
+REAL = [
+    ("language_modelling", "distilbert/distilgpt2", 5e-5, "1400MiB"),
+    ("token_classification", "google-bert/bert-base-uncased", 5e-5, "1800MiB"),
+    ("reversal_with_lora", "google-t5/t5-small", 1e-3, "300MiB"),
+]
+MODELS = [
+    pytest.param("reversal_with_lora", None, 1e-2, "200KiB", id="tiny"),
+    *(pytest.param(*case, id=case[0], marks=pytest.mark.long) for case in REAL),
+]
+
+
+def download(name, folder, shell):
+    """Fetch the model by its name into a cache that the trials share. Tests are otherwise offline."""
+    shell.env |= {"HF_HOME": os.environ.get("HF_HOME", str(folder)), "HF_HUB_OFFLINE": "0"}
+    files = ["model.safetensors", "*config.json", "tokenizer.json", "vocab.*", "merges.txt", "spiece.model"]
+    patterns = [f"--include={pattern}" for pattern in files]
+    fetching = shell.start_command("hf", "download", name, *patterns, "--exclude=*/*", "--quiet")
+    fetching.wait()
+    shell.env["HF_HUB_OFFLINE"] = "1"
+    return fetching.output.split()[-1]
+
+
+def loss_of_fetched_weights(shell, task, name):
+    """Evaluate the winner's weights with plain Hugging Face, and return that loss and the untrained model's."""
+    fetching = shell.run("best", "--checkpoint=best.zip")
+    assert "Its best has the weights of update 6, which gave" in fetching.stdout + fetching.stderr
+    with zipfile.ZipFile(shell.folder / "best.zip") as archive:
+        archive.extractall(shell.folder / "winner")
+    folder = shell.folder / "winner" / "best"
+    trainer = tiny_pretrained.script_names()["build"](task, name, output_dir=str(shell.folder / "plain"))
+    untrained = trainer.evaluate()["eval_loss"]
+    if isinstance(trainer.model, peft.PeftModel):
+        assert not (folder / "model.safetensors").exists()
+        model = peft.PeftModel.from_pretrained(transformers.AutoModelForSeq2SeqLM.from_pretrained(name), folder)
+    else:
+        model = type(trainer.model).from_pretrained(folder)
+    assert transformers.AutoTokenizer.from_pretrained(folder).get_vocab() == trainer.processing_class.get_vocab()
+    fetched = type(trainer)(model, trainer.args, trainer.data_collator, eval_dataset=trainer.eval_dataset)
+    return fetched.evaluate()["eval_loss"], untrained
+
+
+@pytest.mark.parametrize(("task", "name", "lr", "limit"), MODELS)
+def test_unequal_agents_give_one_value_also_when_one_is_killed_and_so_do_two_ranks(shell, task, name, lr, limit):
+    hold = shell.folder / "hold"
+    shell.env |= {"SWEEP_LEASE_SECONDS": "15", "WANDB_MODE": "disabled", "HOLD": str(hold)}
+    name = name or tiny_pretrained.save_t5(shell.folder / "tiny")
+    local_name = name if name.startswith("/") else download(name, shell.folder / "hub", shell)
+    shutil.copy(tiny_pretrained.SCRIPT, shell.folder)
+    parameters = {"task": [task], "name": [name], "lr": [lr]}
+
+    def write(sweep, metric, training=None, **keys):
+        training = {"replace_trainer": True, **(training or {})}
+        metric = {"name": metric, "summary": "last"}
+        return shell.program_sweep(sweep, "fine_tune.py", parameters, metric=metric, training=training, **keys)
+
+    shell.serve()
+    shell.run("launch", write("agents", "eval_loss", method="random", run_cap=2), "--detach")
+    hold.touch()
+    small = shell.start("agent", "--name=small", f"--memory-limit={limit}")
+    large = shell.start("agent", "--name=large", "--exit-when-done")
+    eventually(lambda: len(list(shell.home.glob("checkpoints/*/attempt1-*"))) >= 2 or "failed" in small.output, 900)
+    eventually(lambda: all(trial["accumulation_steps"] for trial in shell.json("trials")))
+    assert sorted(trial["accumulation_steps"] > 1 for trial in shell.json("trials")) == [False, True], small.output
+    small.kill_all()
+    hold.unlink()
+    eventually(lambda: large.process.poll() is not None, 900)
+
+    undisturbed, resumed = sorted(shell.json("trials"), key=lambda trial: trial["attempts"])
+    assert (undisturbed["attempts"], resumed["attempts"], resumed["updates"]) == (1, 2, 6)
+    assert "resumed at update 4" in shell.run("logs", resumed["number"]).stdout
+    assert resumed["value"] == pytest.approx(undisturbed["value"], rel=1e-5)
+    assert resumed["split_invariant"] and resumed["exact_resume"]
+    fetched, untrained = loss_of_fetched_weights(shell, task, local_name)
+    assert fetched == pytest.approx(undisturbed["value"], rel=1e-5) and untrained != pytest.approx(fetched, rel=1e-3)
+
+    file = write("ranks", "eval/loss", {"devices": 2}, command=[*TWO_RANKS, "${program}", "${args}"])
+    shell.run("launch", file, "--agents=1", timeout=900)
+    (on_two,) = shell.json("trials")
+    print(task, undisturbed["value"], resumed["value"], on_two["value"], fetched, untrained, small.output)
+    assert on_two["world_size"] == 2 and on_two["value"] == pytest.approx(undisturbed["value"], rel=1e-5)
