@@ -1,4 +1,4 @@
-"""An unedited script with Hugging Face's Trainer gives one value on any agent, also when it is killed or on two ranks."""
+"""An unedited script with Hugging Face's Trainer gives one value on any agent, if it is killed, and on two ranks."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ tiny_pretrained = pytest.importorskip("support.tiny_pretrained")
 
 pytestmark = pytest.mark.slow
 
-TWO_RANKS = ["${env}", "${interpreter}", "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
+TWO_RANKS = ["${env}", "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2"]
 REAL = [
     ("language_modelling", "distilbert/distilgpt2", 5e-5, "1400MiB"),
     ("token_classification", "google-bert/bert-base-uncased", 5e-5, "1800MiB"),
@@ -40,7 +40,7 @@ def download(name, folder, shell):
 def loss_of_fetched_weights(shell, task, name):
     """Evaluate the winner's weights with plain Hugging Face, and return that loss and the untrained model's."""
     fetching = shell.run("best", "--checkpoint=best.zip")
-    assert "Its best has the weights of update 6, which gave" in fetching.stdout + fetching.stderr
+    assert "Its best/ has the weights of update 6, which gave" in fetching.stdout + fetching.stderr
     with zipfile.ZipFile(shell.folder / "best.zip") as archive:
         archive.extractall(shell.folder / "winner")
     folder = shell.folder / "winner" / "best"
@@ -91,7 +91,7 @@ def test_unequal_agents_give_one_value_also_when_one_is_killed_and_so_do_two_ran
     assert fetched == pytest.approx(undisturbed["value"], rel=1e-5) and untrained != pytest.approx(fetched, rel=1e-3)
 
     file = write("ranks", "eval/loss", {"devices": 2}, command=[*TWO_RANKS, "${program}", "${args}"])
-    shell.run("launch", file, "--agents=1", timeout=900)
+    launched = shell.run("launch", file, "--agents=1", timeout=900)
     (on_two,) = shell.json("trials")
     print(task, undisturbed["value"], resumed["value"], on_two["value"], fetched, untrained, small.output)
-    assert on_two["world_size"] == 2 and on_two["value"] == pytest.approx(undisturbed["value"], rel=1e-5)
+    assert "x 2 devices" in launched.stdout and on_two["value"] == pytest.approx(undisturbed["value"], rel=1e-5)

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from isobatch.adapters.huggingface.steps import Steps
 from transformers import TrainerCallback
 
 from isobatch.adapters.huggingface import checkpoints
 from isobatch.adapters.huggingface.resume import TrainerResume
+from isobatch.adapters.huggingface.steps import Steps
 from isobatch.engine.status import audited_updates, describe_plan
 from isosweep.script import connection, value_weights
 from isosweep.script.checkpoint_dir import relocate

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from isobatch.adapters.huggingface.steps import adapt
 from transformers import TrainerCallback
 
 from isobatch.adapters.huggingface.data_order import seeded_evaluation
+from isobatch.adapters.huggingface.steps import adapt
 from isobatch.errors import LateAuditError, ResumeError
 from isobatch.options import SplitOptions
 from isosweep.script import connection, stages, value_weights

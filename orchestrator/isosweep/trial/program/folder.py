@@ -124,7 +124,7 @@ class ProgramFolder:
         target = next(path for path in choices if not path.exists() and not path.is_symlink())
         file.replace(target)
         gave_value = weights["gave_value"] and self.has_weights_for(self._session.value)
-        return {"name": target.name, "update": weights["update"], "gave_value": gave_value}
+        return {"name": target.name + "/" * target.is_dir(), "update": weights["update"], "gave_value": gave_value}
 
     def _find_weights(self, folder: Path) -> Path | None:
         """Return the file of the session's weights, if it is in that folder.

@@ -14,8 +14,8 @@ from isobatch.patching import replaced
 
 TESTED = {"transformers": "5.27.1", "accelerate": "1.16.0"}
 NAMES: private_names.Names = {
-    "transformers:Trainer": "_inner_training_loop",
-    "transformers:Trainer()": "_train_batch_size",
+    "transformers:Trainer": "_init_training_state _load_rng_state _run_epoch _inner_training_loop",
+    "transformers:Trainer()": "_globalstep_last_logged _total_loss_scalar _tr_loss _train_batch_size",
     "transformers:TrainingArguments()": "_n_gpu",
     "accelerate:Accelerator()": "_original_forward",
 }

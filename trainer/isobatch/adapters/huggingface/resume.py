@@ -8,12 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from isobatch.adapters.huggingface.steps import Steps
 from transformers import TrainerCallback
 
 from isobatch.adapters.huggingface import _compat, checkpoints
 from isobatch.adapters.huggingface.checkpoints import SECTION, RunState
 from isobatch.adapters.huggingface.data_order import OrderedLoader, seed_generators
+from isobatch.adapters.huggingface.steps import Steps
 from isobatch.attributes import optimizer_groups
 from isobatch.attributes.tracker import AttributeTracker
 from isobatch.data import sketches
