@@ -1,9 +1,11 @@
 """An unedited script with Hugging Face's Trainer gives one value on any agent, if it is killed, and on two ranks."""
 
+import json
 import os
 import shutil
 import zipfile
 
+import optuna
 import pytest
 
 from support.shell import eventually
@@ -95,3 +97,30 @@ def test_unequal_agents_give_one_value_also_when_one_is_killed_and_so_do_two_ran
     (on_two,) = shell.json("trials")
     print(task, undisturbed["value"], resumed["value"], on_two["value"], fetched, untrained, small.output)
     assert "x 2 devices" in launched.stdout and on_two["value"] == pytest.approx(undisturbed["value"], rel=1e-5)
+
+
+def test_two_trials_share_an_output_dir_with_the_users_run_and_keep_their_best_through_a_sigterm(shell, wandb_server):
+    shell.env |= wandb_server.env
+    script = shutil.copy(tiny_pretrained.SCRIPT.with_name("keeping_the_best.py"), shell.folder)
+    names = ["checkpoint-2/trainer_state.json", "checkpoint-7/model.safetensors", "final/model.safetensors"]
+    users_files = [shell.folder / "out" / name for name in names]
+    for file in users_files:
+        file.parent.mkdir(parents=True)
+        file.write_text("the user's")
+
+    for offset, report_to, metric in [(1.0, "none", "eval/loss"), (2.0, "wandb", "eval_loss")]:
+        parameters = {"offset": [offset], "report_to": [report_to]}
+        keys = {"metric": {"name": metric}, "training": {"replace_trainer": True}}
+        (trial,) = shell.ended(shell.program_sweep(report_to, script, parameters, **keys), "--agents=1", "--port=0")
+        assert (trial["state"], trial["attempts"], trial["updates"], trial["value"]) == ("complete", 2, 6, offset)
+        (stored,) = optuna.load_study(study_name=report_to, storage=f"sqlite:///{shell.home / 'sweeps.db'}").trials
+        assert [value - offset for value in stored.intermediate_values.values()] == pytest.approx(
+            [1, 0, 1, 2, 3, 4], abs=1e-4
+        )
+        seen = json.loads((shell.folder / f"seen-{offset}.json").read_text())
+        assert seen == {"weight": pytest.approx(2), "offset": offset, "checkpoints": ["checkpoint-2"], "best_step": 2}
+        fetching = shell.run("best", f"--checkpoint={report_to}.zip")
+        assert "weights of update 2, which gave" in fetching.stdout + fetching.stderr
+        (run,) = wandb_server.runs_of(report_to)
+        assert [row["train/global_step"] for row in wandb_server.history(run) if metric in row].count(2) == 1
+    assert [file.read_text() for file in users_files] == ["the user's"] * 3

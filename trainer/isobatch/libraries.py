@@ -45,6 +45,11 @@ def is_lightning(value: object, *kinds: str) -> bool:
     return any(isinstance(value, loaded("lightning.pytorch", kind)) for kind in kinds)
 
 
+def is_hugging_face_trainer(value: object) -> bool:
+    """Return whether the value is a `Trainer` of transformers."""
+    return isinstance(value, loaded("transformers.trainer", "Trainer"))
+
+
 def metrics_among(layers: Mapping[str, Any]) -> dict[str, Metric]:
     """Return the layers that are torchmetrics, by name."""
     metric_class = loaded("torchmetrics", "Metric")

@@ -22,7 +22,7 @@ from torch.utils.hooks import RemovableHandle
 
 from isobatch import _compat
 from isobatch.batches import objects
-from isobatch.libraries import is_lightning, top_package
+from isobatch.libraries import is_hugging_face_trainer, is_lightning, top_package
 
 _TOOL_PACKAGES = frozenset(
     {"_thread", "concurrent", "logging", "multiprocessing", "threading", "weakref"}
@@ -45,6 +45,8 @@ def is_tool(value: Any) -> bool:
     """Return whether the value serves the run without being a part of its state, as a file, a logger or a lock does."""
     if isinstance(value, nn.Module | dict) or is_lightning(value, "Callback", "LightningDataModule"):
         return package_of(type(value)) in ("isobatch", "isosweep")
+    if is_hugging_face_trainer(value):  # Its adapter has given it base classes of ours.
+        return False
     if isinstance(value, io.IOBase | types.ModuleType | RemovableHandle):
         return True
     object_class: Any = type(value)

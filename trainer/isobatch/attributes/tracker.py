@@ -20,7 +20,7 @@ from isobatch.attributes import contents
 from isobatch.attributes.encoding import MISSING, PLAIN_TYPES, Decoder, Encoder, KnownObjects
 from isobatch.batches import containers
 from isobatch.batches.objects import is_lazy
-from isobatch.libraries import is_from_library, is_lightning, loaded
+from isobatch.libraries import is_from_library, is_hugging_face_trainer, is_lightning
 
 _MAX_ITEMS_ENTERED = 5000
 """The largest container of data whose items are looked into. In a larger one, only their identity is compared."""
@@ -171,7 +171,7 @@ class AttributeTracker:
         if not contents.has_attributes(value) or is_lazy(value):
             return None
         libraries = ("lightning", "torchmetrics") if is_layer else ("lightning",)
-        if isinstance(value, loaded("transformers.trainer", "Trainer")):
+        if is_hugging_face_trainer(value):
             libraries = ("transformers",)
         return lambda: contents.own_attributes(value, libraries)
 

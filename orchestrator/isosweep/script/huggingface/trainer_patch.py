@@ -21,13 +21,11 @@ def patch_trainer(module: Any) -> None:
 
         original(trainer, *args, **kwargs)
         trainer.args.output_dir = own_folder(trainer.args.output_dir)  # The script may have set it since.
-        trainer.isosweep_trial = TrialTrainer(trainer)
+        trainer.train_in_trial = TrialTrainer(trainer).train
 
     @patch(module.Trainer, "train")
     def train(original: Any, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return trainer.isosweep_trial.train(
-            functools.partial(original, trainer), resume_from_checkpoint, *args, **kwargs
-        )
+        return trainer.train_in_trial(functools.partial(original, trainer), resume_from_checkpoint, *args, **kwargs)
 
     redirect(
         module.Trainer, "save_model", self=lambda trainer: trainer, output_dir=lambda path: path and own_folder(path)

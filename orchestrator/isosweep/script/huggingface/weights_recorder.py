@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import functools
 import os
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -25,17 +26,16 @@ def record(trainer: Any, updates: int | None) -> None:
     if not connection.is_rank_zero():
         return
     model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
-    weights = model.state_dict()
     parameters = model.named_parameters(remove_duplicate=False) if hasattr(model, "peft_config") else ()
     base_names = {name for name, parameter in parameters if not parameter.requires_grad}
-    copies = {name: weight for name, weight in weights.items() if name not in base_names}
+    copies = {name: weight for name, weight in model.state_dict().items() if name not in base_names}
     fingerprint = move_to_host(copies)
     if updates is not None:
         updates_by_fingerprint[fingerprint] = updates
     tokenizer = trainer.processing_class
     if tokenizer is None:
         tokenizer = getattr(trainer.data_collator, "tokenizer", None)
-    write = functools.partial(_write, model, {**weights, **copies}, tokenizer)
+    write = functools.partial(_write, weakref.ref(model, _forget), copies, tokenizer)
     value_weights.latest = value_weights.Weights(write, updates_by_fingerprint.get(fingerprint), suffix="")
 
 
@@ -47,11 +47,18 @@ def keep_last_weights(trainer: Any) -> None:
         value_weights.save(value_weights.latest, value=None, gave_value=False)
 
 
-def _write(model: Any, weights: dict[str, Any], tokenizer: Any, folder: Path) -> None:
+def _forget(model: weakref.ref[Any]) -> None:
+    """Drop the copy of a model that the script has deleted, as it does to make room for the next."""
+    value_weights.latest = None
+
+
+def _write(get_model: weakref.ref[Any], copies: dict[str, Any], tokenizer: Any, folder: Path) -> None:
+    model: Any = get_model()
+    weights = {**model.state_dict(), **copies}
     folder.mkdir()
     try:
         if hasattr(model, "save_pretrained") and (hasattr(model, "config") or hasattr(model, "peft_config")):
-            model.save_pretrained(folder, state_dict=dict(weights))
+            model.save_pretrained(folder, state_dict=weights)
         else:
             torch.save(weights, folder / WEIGHTS_NAME)
     except SafetensorError as error:
