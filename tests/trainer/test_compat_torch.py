@@ -5,6 +5,7 @@ import sys
 from contextlib import ExitStack
 from functools import partial
 
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional
@@ -325,3 +326,29 @@ def test_pathlib_opens_files_through_one_of_the_holders_of_open(tmp_path):
             stack.enter_context(replaced(holder, "open", lambda *arguments: "replaced"))
         opened = (tmp_path / "file").open("w")
     assert opened == "replaced"
+
+
+class Wrapper(torch.Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return torch.ones(())
+
+
+def test_wrapper_tensors():
+    wrapper = _compat.wrapper_tensor(Wrapper, (2, 3), (1, 2), 4, torch.float32, torch.device("cpu"))
+    assert (wrapper.shape, wrapper.stride(), wrapper.storage_offset()) == ((2, 3), (1, 2), 4)
+    _compat.refuse_memory_access(wrapper, "no memory")
+    with pytest.raises(RuntimeError, match="no memory"):
+        wrapper.data_ptr()
+    _compat.point_wrapper_at(wrapper, torch.arange(5.0))
+    assert wrapper.sum() == 1
+    with _compat.without_dispatch_modes():
+        assert wrapper.sum() == 10
+
+
+def test_changes_arguments():
+    operators = _compat.aten_operators("add.Tensor add_.Tensor gone add.gone")
+    assert {operator: _compat.changes_arguments(operator) for operator in operators} == {
+        torch.ops.aten.add.Tensor: False,
+        torch.ops.aten.add_.Tensor: True,
+    }

@@ -21,12 +21,12 @@ names that are set on the class's instances. A mapping must have them as keys.
 _LOOPS = "lightning.pytorch.loops"
 _CONNECTORS = "lightning.pytorch.trainer.connectors"
 NAMES: Names = {
-    "torch": "_foreach_norm",
+    "torch": "_disable_dynamo _foreach_norm",
     "torch:_C": (
         "DisableTorchFunction DispatchKeySet _ExcludeDispatchKeyGuard _IncludeDispatchKeyGuard "
         "_DisableTorchDispatch _SetExcludeDispatchKeyGuard _current_graph_task_id _dispatch_get_all_op_names "
         "_dispatch_has_backend_fallback _dispatch_has_kernel_for_dispatch_key _has_storage "
-        "_parse_dispatch_key _storage_Use_Count"
+        "_parse_dispatch_key _set_storage_data_ptr_access_error_msg _storage_Use_Count"
     ),
     "torch._guards": "detect_fake_mode",
     "torch:_C._autograd": "_top_saved_tensors_default_hooks",

@@ -156,7 +156,7 @@ def change_through_numpy(x, y):
 def save_and_load(x, y):
     file = io.BytesIO()
     torch.save({"logits": x, "row": x[1]}, file)
-    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    loaded = torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=True)
     assert type(loaded["row"]) is torch.Tensor and loaded["row"].requires_grad
     assert loaded["row"].untyped_storage().data_ptr() == loaded["logits"].untyped_storage().data_ptr()
     return loaded["logits"].detach()
@@ -200,7 +200,7 @@ OTHER_USES = {
     "tolist": lambda x, y: x[0, :2].tolist(),
     "item": lambda x, y: (x[1, 2, 3].item(), float(f"{x[1, 2, 4]:.3f}")),
     "save": save_and_load,
-    "pickle": lambda x, y: pickle.loads(pickle.dumps(x.detach()[2])),
+    "pickle": lambda x, y: pickle.loads(pickle.dumps(x.detach().cpu()[2])),
     "deepcopy": lambda x, y: copy.deepcopy([x.detach(), x.detach()[1]]),
     "data_ptr": lambda x, y: x[1].data_ptr() - x.data_ptr(),
     "dlpack": lambda x, y: torch.from_dlpack(x.detach().cpu()),
@@ -236,6 +236,21 @@ def test_it_raises_what_a_plain_tensor_raises(use, error):
     for linear in (F.linear, chunked):
         with pytest.raises((RuntimeError, ValueError, TypeError), match=f"{error}|to numpy"):
             run(linear, use)
+
+
+def test_code_that_reads_its_memory_directly_gets_an_error_with_a_remedy():
+    leaves, _ = operands()
+    logits, other = chunked(*leaves).detach(), torch.zeros(1, device=DEVICE)
+    other.data = logits
+    with pytest.raises(RuntimeError, match=r"torch.cat\(\[output\]\)"):
+        other + 1
+    other.data = torch.cat([logits])
+    assert_close(other, F.linear(*leaves))
+
+
+@pytest.mark.slow
+def test_a_compiled_loss_gives_the_same():
+    assert_same(run(chunked, torch.compile(flat_loss, backend="aot_eager"))[0], run(F.linear, flat_loss)[0])
 
 
 def test_it_keeps_its_values_after_the_weights_have_changed():

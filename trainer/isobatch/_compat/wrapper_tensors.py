@@ -1,6 +1,6 @@
 """Uses the private names that a tensor subclass without memory of its own needs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 _Wrapper = TypeVar("_Wrapper", bound=Tensor)
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def wrapper_tensor(
@@ -24,10 +25,19 @@ def wrapper_tensor(
     return wrapper
 
 
+def refuse_memory_access(wrapper: Tensor, message: str) -> None:
+    """Make C++ code that asks for a wrapper's memory raise that error, where it would otherwise crash."""
+    torch._C._set_storage_data_ptr_access_error_msg(Tensor.untyped_storage(wrapper)._cdata, message)
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Do as `torch.compiler.disable`, but import the compiler only once the function is called."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
 def point_wrapper_at(wrapper: Tensor, plain: Tensor) -> None:
-    """Give a wrapper the memory and the layout of a plain tensor. Call it only inside `__torch_dispatch__`."""
-    with without_dispatch_modes():
-        wrapper.set_(plain.untyped_storage(), plain.storage_offset(), plain.shape, plain.stride())  # type: ignore[call-overload]
+    """Give a wrapper the memory and the layout of a plain tensor. It keeps its class and its history."""
+    Tensor.data.__set__(wrapper, plain)  # type: ignore[attr-defined]
 
 
 def without_dispatch_modes() -> AbstractContextManager[Any]:

@@ -33,7 +33,7 @@ def linear_in_chunks(input: Tensor, weight: Tensor, bias: Tensor | None, max_byt
     chunk_size = max(1, max_bytes // (_LIVE_CHUNKS * row_bytes))
     input, weight, bias = _autocast(input), _autocast(weight), None if bias is None else _autocast(bias)
     with torch.autocast(input.device.type, enabled=False):
-        result: Tensor = _ChunkedLinear.apply(input, weight, bias, chunk_size)  # type: ignore[no-untyped-call]
+        result: Tensor = _ChunkedLinear.apply(input, weight, bias, chunk_size)
     return result
 
 

@@ -24,7 +24,7 @@ aten = torch.ops.aten
 Rule = Callable[..., Any]
 
 _MAX_COST = 64
-"""The most operators that one read may run. Results that are used twice would otherwise make that grow exponentially."""
+"""The most operators that one read may run. A result that is used twice doubles the number, again and again."""
 
 
 @cache

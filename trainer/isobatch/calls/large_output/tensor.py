@@ -21,6 +21,10 @@ _COMPOSITES = _compat.aten_operators(
     "nll_loss_nd reshape reshape_as softmax.int to.device to.dtype to.dtype_layout to.other type_as view_as"
 )
 """Operators that are made of others which have rules. They arrive here whole only in inference mode."""
+_NO_MEMORY = (
+    "isobatch keeps this output of a linear layer off the device, because it is too large, so C++ code cannot read its "
+    "memory directly. Use `torch.cat([output])` there, which is a plain copy."
+)
 
 
 def _on_joined(name: str) -> Any:
@@ -41,8 +45,9 @@ class ChunkedTensor(WrapperTensor):
     @staticmethod
     def __new__(cls, array: Array) -> "ChunkedTensor":
         buffer = array.buffer
-        with torch.inference_mode(buffer.is_inference):
+        with torch.inference_mode(buffer.is_inference), _compat.without_torch_functions():
             self = _compat.wrapper_tensor(cls, array.shape, array.strides, array.offset, buffer.dtype, buffer.device)
+            _compat.refuse_memory_access(self, _NO_MEMORY)
         self._array = array
         self._plain = None
         return self
@@ -53,6 +58,7 @@ class ChunkedTensor(WrapperTensor):
         return None if self._array.buffer.rows is None else self._array
 
     @classmethod
+    @_compat.never_compiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         with _compat.without_torch_functions():
@@ -61,6 +67,7 @@ class ChunkedTensor(WrapperTensor):
             result = _apply_rule(func, args, kwargs)
             return _apply_joined(func, args, kwargs) if result is None else result
 
+    @_compat.never_compiled
     def joined(self) -> Tensor:
         """Return the plain tensor that holds the values from now on. Autograd knows nothing of it."""
         if self._plain is None:
@@ -96,7 +103,7 @@ class ChunkedTensor(WrapperTensor):
         result.grad = copy.deepcopy(self.grad, memo)
         return result
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         text = repr(self.joined() if self.grad_fn else self._stand_in())
         return f"{text[:-1]}, grad_fn=<{type(self.grad_fn).__name__}>)" if self.grad_fn else text
 
@@ -112,7 +119,7 @@ class ChunkedTensor(WrapperTensor):
     def data(self, value: Tensor) -> None:
         plain = value.joined() if isinstance(value, ChunkedTensor) else value
         self.joined()
-        Tensor.data.__set__(self, plain)  # type: ignore[attr-defined]
+        _compat.point_wrapper_at(self, plain)
         self._plain = plain.data
 
 
