@@ -19,6 +19,7 @@ from isobatch.distributed import Ranks
 from isobatch.engine.engine import Engine
 from isobatch.options import SplitOptions
 from isobatch.patching import replaced
+from isobatch.plan import BatchPlan
 
 
 def adapt(trainer: Trainer, options: SplitOptions | None = None) -> "Steps":
@@ -65,6 +66,11 @@ class Steps:
     def notional_batch(self) -> int:
         """Return the examples of one update, on all devices together."""
         return notional_batch(self.trainer.args)
+
+    @property
+    def batch_plan(self) -> BatchPlan | None:
+        """Return how the latest training batch was cut, or None before the first."""
+        return None if self.engine is None else self.engine.planner.plan
 
     @contextmanager
     def training(self) -> Iterator[None]:
