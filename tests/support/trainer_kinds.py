@@ -12,8 +12,8 @@ from support.trainer_tasks import Outcome, arguments, logs_of
 from support.unchanged import KINDS, Unchanged
 from support.unchanged.loaders import BATCH
 
-_NEED_LIGHTNING = ("a mean metric of a weighted loss", "a metric that is given logits")
-"""These log a torchmetric itself, which only Lightning can."""
+_NEED_LIGHTNING = ("a mean metric of a weighted loss", "a metric that is given logits", "packed sequences")
+"""Only Lightning can log a torchmetric itself, or move a packed sequence."""
 NAMES = [name for name in KINDS if name not in _NEED_LIGHTNING]
 
 

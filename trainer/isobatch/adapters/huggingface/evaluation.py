@@ -1,19 +1,23 @@
 """Runs a `Trainer`'s `prediction_step` through the core, so that it fits and gives the whole batch's values."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from itertools import count
 from typing import Any
 
 import torch
 
-
+from isobatch.adapters.huggingface.generation import answering_with, generate_in_parts
 from isobatch.adapters.huggingface.runtime import TrainerRun
+from isobatch.batches import containers
 from isobatch.runtime import Step
 
 Prediction = tuple[Any, Any, Any]
 """What `prediction_step` returns: the loss, the logits and the labels. Each may be None."""
 
 _FIELDS = ("loss", "logits", "labels")
+_GENERATED = "isobatch_generated"
+"""The field of a batch that carries its generated tokens to each micro-batch."""
 
 
 class Evaluation:
@@ -37,20 +41,32 @@ class Evaluation:
     def predict(self, prediction_step: Callable[[Any], Prediction], inputs: Any, is_loss_only: bool) -> Prediction:
         """Return what `prediction_step(inputs)` would with unlimited memory, on every rank."""
         run = self._get_run()
+        trainer = run.trainer
 
         def predict_part(micro_batch: Any) -> dict[str, Any]:
-            with run.forward_pass():
+            tokens = micro_batch.pop(_GENERATED) if _GENERATED in micro_batch else None
+            with run.forward_pass(), nullcontext() if tokens is None else answering_with(trainer.model, tokens):
                 loss, logits, labels = prediction_step(micro_batch)
                 if logits is not None and self._preprocess is not None:
                     logits = self._preprocess(logits, labels)
             fields = zip(_FIELDS, (loss, logits, labels), strict=True)
             return {name: value for name, value in fields if value is not None}
 
-        # The position starts below 0, so no training step has the same one.
-        position = (-1, next(self._batch_indices))
-        key = ("evaluate", self._name, is_loss_only)
-        step = Step(run.trainer.state.global_step, position, key, reads_output=True)
+        position = (-1, next(self._batch_indices))  # It starts below 0, so no training step has the same one.
+        loader_key = ("evaluate", self._name, is_loss_only)
+        step = Step(trainer.state.global_step, position, loader_key, reads_output=not is_loss_only)
         with torch.no_grad():
+            if getattr(trainer.args, "predict_with_generate", False) and not is_loss_only:
+                tokens = generate_in_parts(run, prediction_step, inputs, step)
+                inputs = inputs if tokens is None else {**inputs, _GENERATED: tokens}
             output = run.splitter.evaluate(predict_part, inputs, step)
         run.records.flush()
+        if is_loss_only:
+            output = run.splitter.runtime.ranks.broadcast(_on_host(output))  # A rank without rows has no output.
+        elif not trainer.args.batch_eval_metrics:
+            output = _on_host(output)  # The trainer keeps every batch's until the pass ends.
         return output.get("loss"), output.get("logits"), output.get("labels")
+
+
+def _on_host(output: Any) -> Any:
+    return containers.map_tensors(output, torch.Tensor.cpu)

@@ -29,7 +29,7 @@ def as_one_batch(trainer: Trainer) -> Iterator[None]:
 
 
 def require_notional_batches(loader: Any, size: int, accumulation_steps: int) -> None:
-    """Raise `UsageError` unless a loader that a subclass has made for itself has taken the accumulation into account."""
+    """Raise `UsageError` if a loader that a subclass has made would drop the script's accumulation."""
     sampler = getattr(loader, "batch_sampler", None)
     loaded = getattr(sampler, "batch_size", None) or getattr(loader, "batch_size", None)
     if accumulation_steps > 1 and loaded != size:

@@ -26,7 +26,7 @@ def _sharded_model(trainer: Trainer) -> Iterator[str]:
     model = trainer.model
     if args.deepspeed or trainer.is_deepspeed_enabled:
         remedy = "Remove `deepspeed` from TrainingArguments and from Accelerate's config."
-        yield f"DeepSpeed runs the backward pass and shards the gradients itself. {_WHOLE_MODEL} {remedy} {_IF_TOO_LARGE}"
+        yield f"DeepSpeed shards the gradients in a backward pass of its own. {_WHOLE_MODEL} {remedy} {_IF_TOO_LARGE}"
     if args.fsdp or trainer.is_fsdp_enabled:
         remedy = "Remove `fsdp` from TrainingArguments and from Accelerate's config."
         yield f"FSDP shards the model over the devices. {_WHOLE_MODEL} {remedy} {_IF_TOO_LARGE}"

@@ -7,7 +7,8 @@ from functools import partial
 
 import torch
 from torch import nn
-from transformers import Trainer
+from transformers import Trainer, TrainingArguments
+from transformers.utils.import_utils import enable_tf32, is_torch_tf32_available
 
 from isobatch.adapters.huggingface import _compat
 from isobatch.adapters.huggingface.one_process import one_process
@@ -55,6 +56,12 @@ class TrainerRun:
                 stack.enter_context(_compat.without_autocast(self.models.values()))
                 stack.enter_context(replaced(accelerator, "native_amp", False))
             yield
+
+
+def undo_automatic_tf32(args: TrainingArguments) -> None:
+    """Turn off the TF32 that `torch_compile` has turned on unasked, since it does so only on GPUs that have it."""
+    if args.torch_compile and args.tf32 is None and is_torch_tf32_available():
+        enable_tf32(False)
 
 
 def _models_of(trainer: Trainer) -> dict[str, nn.Module]:

@@ -7,7 +7,7 @@ change to the trainer is found by the core's snapshot, and the step then runs on
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -19,17 +19,17 @@ from isobatch.patching import replaced
 Path = tuple[Hashable, ...]
 """An attribute's name, and then the keys of the dicts inside it."""
 
-_FRAMEWORK_ATTRIBUTES = frozenset(
-    "accelerator args callback_handler data_collator eval_dataset isobatch_steps lr_scheduler model model_wrapped optimizer "
-    "processing_class train_dataset".split()
-)
+_MODEL_ATTRIBUTES = {"model", "model_wrapped", "optimizer", "lr_scheduler"}
+_DATA_ATTRIBUTES = {"train_dataset", "eval_dataset", "data_collator", "processing_class"}
+_FRAMEWORK_ATTRIBUTES = {"accelerator", "args", "callback_handler", "isobatch_steps"}
+_NOT_SEARCHED = _MODEL_ATTRIBUTES | _DATA_ATTRIBUTES | _FRAMEWORK_ATTRIBUTES
 _MAX_DEPTH = 3
 _MAX_KEYS = 200
 
 
 def own_attributes(trainer: Trainer) -> dict[str, Any]:
     """Return the trainer's attributes in which a step may keep something."""
-    return {name: value for name, value in vars(trainer).items() if name not in _FRAMEWORK_ATTRIBUTES}
+    return {name: value for name, value in vars(trainer).items() if name not in _NOT_SEARCHED}
 
 
 class _Counter(int):
@@ -66,14 +66,33 @@ class StepRecords:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._record: Callable[[str, Any, dict[str, Any]], bool] | None = None
-        self._logs: dict[Hashable, dict[Any, Any]] = defaultdict(dict)
+        self._logs: dict[Any, dict[Any, Any]] = defaultdict(dict)
         """The whole batch's calls of `log` that are still to be made, by their order in the step."""
+        self._log_count = 0
+        self._is_discarding = False
 
     @contextmanager
     def capturing(self, record: Callable[[str, Any, dict[str, Any]], bool]) -> Iterator[None]:
-        """Send what `holding_back` finds in the block to the core's `record`."""
+        """Send what `hold_log` and `holding_back` find in the block to the core's `record`."""
+        self._log_count = 0
         with replaced(self, "_record", record):
             yield
+
+    def discarding(self) -> AbstractContextManager[None]:
+        """Return a context whose steps record nothing, because they will be run again."""
+        return replaced(self, "_is_discarding", True)
+
+    def hold_log(self, logs: dict[str, Any]) -> bool:
+        """Hand a call of the trainer's `log` to the core. Return False, and do nothing, if no step is running."""
+        if self._record is None:
+            return False
+        for name, value in logs.items():
+            if _is_number(value):
+                self._hold("log", (self._log_count, name), value)
+            elif not self._is_discarding:
+                self._logs[self._log_count][name] = value
+        self._log_count += 1
+        return True
 
     @contextmanager
     def holding_back(self) -> Iterator[None]:
@@ -82,12 +101,9 @@ class StepRecords:
         own = own_attributes(self._trainer)
         numbers = {name: value for name, value in own.items() if type(value) is int}
         lists = {path: (items, len(items)) for path, items in _lists_in(own)}
-        calls: list[dict[str, Any]] = []
         attributes.update({name: _Counter.of(value, value) for name, value in numbers.items()})
         try:
-            with replaced(self._trainer, "log", lambda logs, *_, **__: calls.append(dict(logs))):
-                yield
-            self._hold_logs(calls)
+            yield
             self._hold_lists(lists)
             for name, start in numbers.items():
                 value = attributes.get(name)
@@ -100,6 +116,8 @@ class StepRecords:
 
     def write(self, name: str, value: Any, options: dict[str, Any]) -> None:
         """Record a held number once, with the whole batch's value. Calls of `log` wait for `flush`."""
+        if self._is_discarding:
+            return
         record: _Record = options["record"]
         value = record.start + round(value) if record.is_whole else float(value)
         if record.dtype is not None:
@@ -119,14 +137,6 @@ class StepRecords:
         calls, self._logs = self._logs, defaultdict(dict)
         for _, logs in sorted(calls.items()):
             self._trainer.log(logs)
-
-    def _hold_logs(self, calls: list[dict[str, Any]]) -> None:
-        for index, logs in enumerate(calls):
-            for name, value in logs.items():
-                if _is_number(value):
-                    self._hold("log", (index, name), value)
-                else:
-                    self._logs[index][name] = value
 
     def _hold_lists(self, earlier: dict[Path, tuple[list[Any], int]]) -> None:
         for path, items in list(_lists_in(own_attributes(self._trainer))):

@@ -1,11 +1,10 @@
 """Defines `adapt`, which hands the training and evaluation steps of a Hugging Face `Trainer` to the core."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
-from typing import Any, cast
+from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import Trainer, TrainerCallback
 
 from isobatch.adapters.huggingface import _compat
@@ -13,8 +12,9 @@ from isobatch.adapters.huggingface.evaluation import Evaluation, Prediction
 from isobatch.adapters.huggingface.notional_batch import as_one_batch, notional_batch, require_notional_batches
 from isobatch.adapters.huggingface.one_process import hide_processes, one_process
 from isobatch.adapters.huggingface.refusals import refuse_unsupported
-from isobatch.adapters.huggingface.runtime import TrainerRun
-from isobatch.adapters.huggingface.training import run_training_step
+from isobatch.adapters.huggingface.runtime import TrainerRun, undo_automatic_tf32
+from isobatch.adapters.huggingface.subclass import adapted_class
+from isobatch.adapters.huggingface.training import Training
 from isobatch.distributed import Ranks
 from isobatch.engine.engine import Engine
 from isobatch.options import SplitOptions
@@ -28,28 +28,29 @@ def adapt(trainer: Trainer, options: SplitOptions | None = None) -> "Steps":
     The notional batch is `per_device_train_batch_size` times `gradient_accumulation_steps`, on all devices together.
     Raises `UsageError` for a trainer whose result would depend on the machine. A second call only sets the options.
     """
-    if isinstance(trainer, _Outermost):
-        trainer.isobatch_steps.options = options or SplitOptions()
-        return trainer.isobatch_steps
+    if isinstance(earlier := vars(trainer).get("isobatch_steps"), Steps):
+        earlier.options = options or SplitOptions()
+        return earlier
     _compat.require_private_names()
     refuse_unsupported(trainer)
     _compat.use_one_gpu(trainer.args)
+    undo_automatic_tf32(trainer.args)
     hide_processes(trainer)
     steps = Steps(trainer, options or SplitOptions())
-    trainer.__class__ = _adapted_class(type(trainer))
-    trainer.isobatch_steps = steps
+    trainer.__class__ = adapted_class(type(trainer))
+    vars(trainer)["isobatch_steps"] = steps
     trainer.callback_handler.callbacks.insert(0, _Events(steps))
     _compat.around_training_loop(trainer, steps.training)
     return steps
 
 
 class Steps:
-    """Holds what the core knows of one trainer.
+    """Holds what the core knows of one trainer. The trainer's adapted methods call those of this class.
 
     Attributes:
         options: The options of the next `train` or evaluation.
         engine: The engine of the running or latest `train`, from before its callbacks' `on_train_begin`.
-        accumulation_steps: The script's own `gradient_accumulation_steps`, during `train`.
+        run: The run of the `train` that is going on, or else of the evaluation that is.
     """
 
     def __init__(self, trainer: Trainer, options: SplitOptions) -> None:
@@ -58,9 +59,10 @@ class Steps:
         self.ranks = Ranks(trainer.args.process_index, trainer.args.world_size)
         self.engine: Engine | None = None
         self.run: TrainerRun | None = None
-        self.evaluation: Evaluation | None = None
-        self.accumulation_steps: int | None = None
-        self.losses_in_update = 0
+        self.updates: Training | None = None
+        self._evaluation: Evaluation | None = None
+        self._accumulation_steps: int | None = None
+        """The script's own `gradient_accumulation_steps`, during `train`."""
 
     @property
     def notional_batch(self) -> int:
@@ -78,16 +80,36 @@ class Steps:
         trainer = self.trainer
         refuse_unsupported(trainer)
         _compat.use_one_gpu(trainer.args)
-        with replaced(self, "accumulation_steps", trainer.args.gradient_accumulation_steps), as_one_batch(trainer):
+        with replaced(self, "_accumulation_steps", trainer.args.gradient_accumulation_steps), as_one_batch(trainer):
             try:
                 yield
             finally:
                 self._end_run()
 
+    def make_training_loader(self, get_loader: Any) -> Any:
+        """Return the loader of the script's `get_train_dataloader`. During `train`, its batches stay on the host."""
+        accelerator = self.trainer.accelerator
+        if self._accumulation_steps is None:
+            return get_loader()
+        with one_process(accelerator, as_first=True), replaced(accelerator, "device_placement", False):
+            loader = get_loader()
+        if get_loader.__func__ is not Trainer.get_train_dataloader:
+            require_notional_batches(loader, self.notional_batch, self._accumulation_steps)
+        return loader
+
     def begin_training(self) -> None:
         """Make the splitter, once the model is on its device and the optimizer exists."""
         self.run = TrainerRun(self.trainer, self.options, self.ranks, is_training=True)
         self.engine = self.run.splitter.engine
+        self.updates = Training(self.run)
+
+    def run_update(self, training_step: Callable[[Any], Tensor], inputs: Any) -> Tensor:
+        """Run the `training_step` of the script's class. Outside `train` it runs as it is."""
+        return training_step(inputs) if self.updates is None else self.updates.run_update(training_step, inputs)
+
+    def backward(self, training_step: Callable[[Any], Tensor], inputs: Any) -> Tensor:
+        """Run the `training_step` of Hugging Face's own class. Outside `train` it runs as it is."""
+        return training_step(inputs) if self.updates is None else self.updates.backward(training_step, inputs)
 
     @contextmanager
     def evaluating(self, name: str) -> Iterator[None]:
@@ -97,10 +119,17 @@ class Steps:
             if self.run is None:
                 stack.callback(self._end_run)
             evaluation = Evaluation(self._present_run, name, trainer.preprocess_logits_for_metrics)
-            stack.enter_context(replaced(self, "evaluation", evaluation))
+            stack.enter_context(replaced(self, "_evaluation", evaluation))
             stack.enter_context(replaced(trainer, "preprocess_logits_for_metrics", None))
-            stack.enter_context(one_process(trainer.accelerator))
             yield
+
+    def predict(self, prediction_step: Callable[[Any], Prediction], inputs: Any, is_loss_only: bool) -> Prediction:
+        """Run the `prediction_step` of the script's class. Outside `evaluation_loop` it runs as it is."""
+        evaluation = self._evaluation
+        if evaluation is None:
+            return prediction_step(inputs)
+        with replaced(self, "_evaluation", None):
+            return evaluation.predict(prediction_step, inputs, is_loss_only)
 
     def _present_run(self) -> TrainerRun:
         if self.run is None:
@@ -108,9 +137,11 @@ class Steps:
         return self.run
 
     def _end_run(self) -> None:
+        if self.updates is not None:
+            self.updates.close()
         if self.run is not None:
             self.run.splitter.close()
-            self.run = None
+        self.run = self.updates = None
 
 
 class _Events(TrainerCallback):
@@ -122,75 +153,10 @@ class _Events(TrainerCallback):
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self._steps.begin_training()
 
-    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-        self._steps.losses_in_update = 0
+    def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        assert self._steps.updates is not None
+        self._steps.updates.reserve_for_optimizer()
 
-
-class _Outermost:
-    """Holds the methods that run before those of the script's class."""
-
-    isobatch_steps: Steps
-
-    def train(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with replaced(self.args, "auto_find_batch_size", False):  # It would change the notional batch.
-            return super().train(*args, **kwargs)
-
-    def create_accelerator_and_postprocess(self: Any) -> None:
-        super().create_accelerator_and_postprocess()
-        hide_processes(self)
-
-    def get_total_train_batch_size(self: Any, args: Any) -> int:
-        return notional_batch(args)
-
-    def get_train_dataloader(self: Any) -> Any:
-        steps = self.isobatch_steps
-        is_for_training = steps.accumulation_steps is not None
-        places_batches = self.accelerator.device_placement and not is_for_training
-        with (
-            one_process(self.accelerator, as_first=True),
-            replaced(self.accelerator, "device_placement", places_batches),
-        ):
-            loader = super().get_train_dataloader()
-        if is_for_training and super().get_train_dataloader.__func__ is not Trainer.get_train_dataloader:
-            require_notional_batches(loader, steps.notional_batch, steps.accumulation_steps)
-        return loader
-
-    def evaluation_loop(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with self.isobatch_steps.evaluating(kwargs.get("metric_key_prefix", "eval")):
-            return super().evaluation_loop(*args, **kwargs)
-
-    def prediction_step(
-        self: Any, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
-    ) -> Prediction:
-        steps = self.isobatch_steps
-        own_step = super().prediction_step
-
-        def predict(batch: Any) -> Prediction:
-            return cast(Prediction, own_step(model, batch, prediction_loss_only, *args, **kwargs))
-
-        evaluation: Evaluation | None = steps.evaluation
-        if evaluation is None:
-            return predict(inputs)
-        with replaced(steps, "evaluation", None):
-            return evaluation.predict(predict, inputs, prediction_loss_only)
-
-
-class _Innermost(Trainer):
-    """Holds the methods that the script's class reaches through `super()`, in place of Hugging Face's own."""
-
-    isobatch_steps: Steps
-
-    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        steps = self.isobatch_steps
-        if steps.run is None:
-            return super().training_step(model, inputs, num_items_in_batch)
-        earlier_losses = steps.losses_in_update
-        steps.losses_in_update += 1
-        return run_training_step(steps.run, super().training_step, model, inputs, num_items_in_batch, earlier_losses)
-
-
-@cache
-def _adapted_class(original: type[Trainer]) -> type[Trainer]:
-    """Return a subclass with the same name, in whose order of methods `_Innermost` comes just before `Trainer`."""
-    bases = (_Outermost, _Innermost) if original is Trainer else (_Outermost, original, _Innermost)
-    return type(original.__name__, bases, {"__module__": original.__module__})
+    def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        assert self._steps.updates is not None
+        self._steps.updates.end_update()

@@ -1,44 +1,75 @@
-"""Replaces the forward and backward pass of `Trainer.training_step` with the core's, on the whole notional batch."""
+"""Runs the updates of one call of `Trainer.train` through the core, each on the whole notional batch."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
+from isobatch.adapters.huggingface.one_process import one_process
 from isobatch.adapters.huggingface.runtime import TrainerRun
+from isobatch.engine.optimizer_step import OptimizerStepMemory
 from isobatch.patching import replaced
 from isobatch.runtime import Step
 
 
-def run_training_step(
-    run: TrainerRun, training_step: Callable[..., Any], model: nn.Module, inputs: Any, items: Any, earlier_losses: int
-) -> Tensor:
-    """Add the whole batch's gradient to the parameters, and return its loss.
+class Training:
+    """Replaces the forward and backward pass of `Trainer.training_step`, and finds room for the optimizer's step."""
 
-    Args:
-        training_step: The method of Hugging Face's own class. Its call of `backward` only hands over the loss.
-        items: The whole batch's `num_items_in_batch`, which every micro-batch is given.
-        earlier_losses: How often a subclass has called the method before in this update.
-    """
-    trainer = run.trainer
-    state = trainer.state
+    def __init__(self, run: TrainerRun) -> None:
+        self._run = run
+        self._trainer: Any = run.trainer
+        self._losses_in_update = 0
+        """How often a subclass has called Hugging Face's step in this update."""
+        self._step_memory = OptimizerStepMemory(run.splitter.engine.runner.memory)
+        self._reservation = ExitStack()
 
-    def compute_loss(micro_batch: Any) -> Tensor:
-        losses: list[Tensor] = []
-        with run.forward_pass(), replaced(trainer.accelerator, "backward", lambda loss, **_: losses.append(loss)):
-            training_step(model, micro_batch, items)
-        return losses.pop()
+    def run_update(self, training_step: Callable[[Any], Tensor], inputs: Any) -> Tensor:
+        """Call the `training_step` of the script's class once, on the whole batch."""
+        self._losses_in_update = 0
+        with one_process(self._trainer.accelerator):
+            return training_step(inputs)
 
-    # These are done beforehand, or they would count as changes that the step makes.
-    model.train()
-    if callable(getattr(trainer.optimizer, "train", None)):
-        trainer.optimizer.train()
-    step = Step(
-        state.global_step,
-        position=(state.global_step, earlier_losses),
-        loader_key=("train", earlier_losses) if earlier_losses else "train",
-        is_last=state.global_step + 1 >= state.max_steps,
-    )
-    loss: Tensor = run.splitter.backward(compute_loss, inputs, step)
-    run.records.flush()
-    return loss
+    def backward(self, training_step: Callable[[Any], Any], inputs: Any) -> Tensor:
+        """Add the whole batch's gradient to the parameters, and return its loss.
+
+        `training_step` is that of Hugging Face's own class, with the whole batch's `num_items_in_batch`. It runs on
+        each micro-batch, where its call of `backward` only hands over the loss.
+        """
+        trainer = self._trainer
+
+        def compute_loss(micro_batch: Any) -> Tensor:
+            losses: list[Tensor] = []
+            with self._run.forward_pass(), replaced(trainer.accelerator, "backward", losses.append):
+                training_step(micro_batch)
+            return losses.pop()
+
+        # These are done beforehand, or they would count as changes that the step makes.
+        trainer.model.train()
+        if callable(getattr(trainer.optimizer, "train", None)):
+            trainer.optimizer.train()
+        loss: Tensor = self._run.splitter.backward(compute_loss, inputs, self._next_step())
+        self._run.records.flush()
+        return loss
+
+    def reserve_for_optimizer(self) -> None:
+        """Hold the memory for the optimizer's step on a GPU, or raise `DoesNotFitError` before any weight moves."""
+        runtime = self._run.splitter.runtime
+        if runtime.device.type == "cuda":
+            self._reservation.enter_context(self._step_memory.reserved(runtime.optimizers[0]))
+
+    def end_update(self) -> None:
+        """Give back what `reserve_for_optimizer` holds."""
+        self._reservation.close()
+
+    def close(self) -> None:
+        """End the training, also after an error."""
+        self._reservation.close()
+
+    def _next_step(self) -> Step:
+        state = self._trainer.state
+        earlier_losses = self._losses_in_update
+        self._losses_in_update += 1
+        loader_key = ("train", earlier_losses) if earlier_losses else "train"  # Each loss has a plan of its own.
+        is_last = state.global_step + 1 >= state.max_steps
+        return Step(state.global_step, (state.global_step, earlier_losses), loader_key, is_last)

@@ -1,0 +1,74 @@
+"""Makes the subclass of a script's `Trainer` whose methods call `Steps`, which the trainer has as `isobatch_steps`."""
+
+from functools import cache
+from typing import Any
+
+from torch import nn
+from transformers import Trainer
+
+from isobatch.adapters.huggingface.notional_batch import notional_batch
+from isobatch.adapters.huggingface.one_process import hide_processes
+from isobatch.patching import replaced
+
+
+@cache
+def adapted_class(original: type[Trainer]) -> type[Trainer]:
+    """Return a subclass with the same name, in whose order of methods `_Innermost` comes just before `Trainer`."""
+    bases = (_Outermost, _Innermost) if original is Trainer else (_Outermost, original, _Innermost)
+    return type(original.__name__, bases, {"__module__": original.__module__})
+
+
+class _Outermost:
+    """Holds the methods that run before those of the script's class."""
+
+    isobatch_steps: Any
+    args: Any
+
+    @property
+    def _script_class(self) -> Any:
+        return super()
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        with replaced(self.args, "auto_find_batch_size", False):  # It would change the notional batch.
+            return self._script_class.train(*args, **kwargs)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        self._script_class.create_accelerator_and_postprocess()
+        hide_processes(self.isobatch_steps.trainer)
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return notional_batch(args)
+
+    def get_train_dataloader(self) -> Any:
+        return self.isobatch_steps.make_training_loader(self._script_class.get_train_dataloader)
+
+    def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        own_step = self._script_class.training_step
+        return self.isobatch_steps.run_update(lambda batch: own_step(model, batch, *args, **kwargs), inputs)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        with self.isobatch_steps.evaluating(kwargs.get("metric_key_prefix", "eval")):
+            return self._script_class.evaluation_loop(*args, **kwargs)
+
+    def prediction_step(
+        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+    ) -> Any:
+        def own_step(batch: Any) -> Any:
+            return self._script_class.prediction_step(model, batch, prediction_loss_only, *args, **kwargs)
+
+        return self.isobatch_steps.predict(own_step, inputs, prediction_loss_only)
+
+    def log(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        run = self.isobatch_steps.run
+        if run is None or not run.records.hold_log(logs):
+            self._script_class.log(logs, *args, **kwargs)
+
+
+class _Innermost(Trainer):
+    """Holds the method that the script's class reaches through `super()`, in place of Hugging Face's own."""
+
+    isobatch_steps: Any
+
+    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        own_step = super().training_step
+        return self.isobatch_steps.backward(lambda batch: own_step(model, batch, num_items_in_batch), inputs)
