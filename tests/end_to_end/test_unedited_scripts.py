@@ -126,7 +126,10 @@ def test_a_script_with_no_seed_draws_alike_after_a_warm_and_a_cold_start(shell):
     assert values[0] == values[1] != values[2]
 
 
-def test_accumulate_grad_batches_is_refused_with_what_to_write(shell):
+def test_accumulate_grad_batches_multiplies_the_notional_batch(shell):
     project = write_project(shell, "older")
-    failed = shell.run("train", "sweep.yaml", "--set=accumulate=4", cwd=project, status=1)
-    assert "Write accumulate_grad_batches=1 or leave it out, and multiply the loader's batch_size by 4" in failed.stderr
+    whole = shell.json("train", "sweep.yaml", cwd=project)
+    flags = ["--set=accumulate=4", "--set=batch_size=64", "--max-micro-batch=100"]
+    accumulated = shell.json("train", "sweep.yaml", *flags, cwd=project)
+    assert (accumulated["updates"], accumulated["accumulation_steps"]) == (12, 3)
+    assert accumulated["value"] == pytest.approx(whole["value"], rel=1e-5)

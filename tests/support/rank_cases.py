@@ -15,7 +15,7 @@ import isobatch
 from support import unchanged
 from support.modules import Gan, Logging, Poisoned
 from support.ranks import avoid_preemption
-from support.training import Classifier, CountingTagger, FailInBackward, fitted, ours, plain, sentences, table
+from support.training import Classifier, CountingTagger, FailInBackward, Tagger, fitted, ours, plain, sentences, table
 
 
 def loaders(seed):
@@ -187,6 +187,8 @@ def cases(rank):
     yield "backward", run(ShortOfMemory, loader, max_micro_batch=16)
     yield "no-targets", run(PartlyLabelled, few_labels(), max_micro_batch=5)
     yield "tokens", run(CountingTagger, sentences(23), max_micro_batch=5)
+    yield "accumulated-tokens", run(Tagger, sentences(7), max_micro_batch=5 + rank, accumulate_grad_batches=4)
+    yield "accumulated-rows", run(Classifier, DataLoader(table(), 10, shuffle=True), accumulate_grad_batches=4)
     yield "dropout", run(with_dropout, DataLoader(table(), 40, shuffle=True), max_micro_batch=7 + rank)
     yield "gan", run(Gan, loader, max_micro_batch=7)
     yield "list", run(Classifier, DataLoader(list(loader), None))

@@ -17,7 +17,7 @@ from isobatch.distributed import wait_for_gloo_before_forks
 from support import rank_cases, unchanged
 from support.modules import Gan, Logging, Skipping
 from support.paths import REPOSITORY
-from support.training import Classifier, CountingTagger, fitted, gap, ours, plain, sentences, table
+from support.training import Classifier, CountingTagger, Tagger, fitted, gap, ours, plain, sentences, table
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks"), pytest.mark.timeout(700)]
 
@@ -42,6 +42,11 @@ def results(tmp_path_factory):
 def assert_weights(ranks, expected):
     assert gap(ranks[0]["weights"], ranks[1]["weights"]) == 0
     assert gap(ranks[0]["weights"], expected) < 1e-5
+
+
+def test_accumulated_batches_are_one_batch_of_all_ranks(results):
+    assert_weights(results["accumulated-tokens"], fitted(plain(), Tagger, sentences(28)))
+    assert_weights(results["accumulated-rows"], fitted(plain(), Classifier, DataLoader(table(), 40, shuffle=True)))
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -253,7 +253,6 @@ def test_works_as_the_trainer_class_of_lightning_cli(monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"accumulate_grad_batches": 4}, "batch_size by 4.*accumulation_steps=4"),
         ({"max_micro_batch": 0}, "max_micro_batch must be"),
         ({"memory_limit": "big"}, "such as 2GiB"),
     ],

@@ -12,11 +12,10 @@ from typing import Any, TypeVar, cast
 import lightning
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.plugins import MixedPrecision
 
 from isobatch import hooks
-from isobatch.adapters.lightning import _compat
+from isobatch.adapters.lightning import _compat, accumulation, epoch_loop_compat
 from isobatch.adapters.lightning.device_strategies import convert_strategy
 from isobatch.adapters.lightning.dry_run import Action, DryRun
 from isobatch.adapters.lightning.loaders import BatchSamplerEpochSetter
@@ -80,7 +79,9 @@ def _refuse_other_package(model: object) -> None:
 
 
 class Trainer(lightning.Trainer):
-    """Trains on loaders that yield the whole notional batch, as `lightning.Trainer` would with unlimited memory.
+    """Trains as `lightning.Trainer` would on the whole notional batch, with unlimited memory.
+
+    The notional batch is one batch of the training loader, or `accumulate_grad_batches` of them collated as one.
 
     Args:
         max_micro_batch: The most that one forward pass may hold, in the notional batch's unit. Skips the probe.
@@ -122,7 +123,7 @@ class Trainer(lightning.Trainer):
             split_options |= hooks.installed.split_options
         options = SplitOptions(max_micro_batch, accumulation_steps, equal_micro_batches, **split_options)
         super().__init__(**kwargs)
-        self._refuse_lightning_accumulation()
+        epoch_loop_compat.install(self)
         self._lightning_arguments = kwargs
         self._micro_batching = convert_strategy(self.strategy, options)
         self._probe_planner: Planner | None = None
@@ -331,16 +332,6 @@ class Trainer(lightning.Trainer):
         engine = self._micro_batching.fit_engine
         return self._probe_planner if engine is None else engine.planner
 
-    def _refuse_lightning_accumulation(self) -> None:
-        has_scheduler = any(isinstance(callback, GradientAccumulationScheduler) for callback in self.callbacks)
-        if self.accumulate_grad_batches != 1 or has_scheduler:
-            steps = "N" if has_scheduler else self.accumulate_grad_batches
-            raise UsageError(
-                f"isobatch.Trainer does not take accumulate_grad_batches. Multiply the loader's batch_size by {steps} "
-                f"and leave it out: the trainer cuts each batch to fit. To choose the cut, pass "
-                f"accumulation_steps={steps}."
-            )
-
     def _dry_run(self, action: Action[T], model: LightningModule, data: Any, world_size: int) -> T:
         """Run `action` on the first batch in a temporary trainer, which has one device and this one's limits."""
         _refuse_other_package(model)
@@ -351,6 +342,7 @@ class Trainer(lightning.Trainer):
             accelerator=device.type,
             devices=1 if device.type == "cpu" else [device.index or 0],
             callbacks=[dry_run],
+            accumulate_grad_batches=accumulation.first_group_size(self),
             logger=False,
             enable_checkpointing=False,
             enable_progress_bar=False,

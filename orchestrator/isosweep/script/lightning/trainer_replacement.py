@@ -34,13 +34,6 @@ def _become_our_trainer(trainer: Any, lightning_class: type, arguments: dict[str
     import isobatch
     from isosweep.script.lightning import metric_reporter
 
-    steps = arguments.get("accumulate_grad_batches")
-    if steps not in (1, None):
-        raise isobatch.UsageError(
-            f"The program sets accumulate_grad_batches={steps}, but under replace_trainer each machine chooses that "
-            f"itself. Write accumulate_grad_batches=1 or leave it out, and multiply the loader's batch_size by "
-            f"{steps}. If the program takes both as arguments, set them under `parameters` in the sweep file."
-        )
     own_class = type(trainer)
     if own_class is lightning_class:
         trainer.__class__ = isobatch.Trainer

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.loggers import Logger
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
@@ -40,6 +41,12 @@ class ValidationSchedule(Callback):
         self._still_running_at = 0.0
 
     def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
+        has_scheduler = any(isinstance(callback, GradientAccumulationScheduler) for callback in trainer.callbacks)
+        if has_scheduler or trainer.accumulate_grad_batches != 1:
+            raise InputError(
+                "A recipe's budget counts each of its loader's batches as one update. Give the loader the whole batch, "
+                "and remove accumulate_grad_batches and its scheduler: each machine cuts the batch to fit."
+            )
         budget = self._session.job.sweep.training.budget
         if budget and budget.key == "epochs" and budget.rungs[-1] * trainer.num_training_batches != self._max_updates:
             raise InputError(

@@ -48,6 +48,7 @@ class QuietTrainer(pl.Trainer):
 parser = argparse.ArgumentParser()
 parser.add_argument("--lr", type=float)
 parser.add_argument("--accumulate", type=int, default=1)
+parser.add_argument("--batch_size", type=int, default=256)
 args = parser.parse_args()
 wandb.init()
 x = torch.from_numpy(np.random.randn(700, 4)).float()
@@ -55,4 +56,4 @@ rows = TensorDataset(x, x.sum(1))
 trainer = QuietTrainer(
     max_epochs=4, val_check_interval=1, callbacks=[LogToWandb()], accumulate_grad_batches=args.accumulate
 )
-trainer.fit(Model(args), DataLoader(rows, 256, shuffle=True), DataLoader(rows, 256))
+trainer.fit(Model(args), DataLoader(rows, args.batch_size, shuffle=True), DataLoader(rows, 256))

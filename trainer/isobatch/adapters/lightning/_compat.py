@@ -1,10 +1,12 @@
 """Holds the uses of Lightning's private or undocumented names. Each has a case in tests/trainer/test_compat*.py."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import StochasticWeightAveraging
 from lightning.pytorch.loops.loop import _Loop
 from lightning.pytorch.utilities.model_helpers import is_overridden as is_overridden
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
@@ -53,6 +55,15 @@ def cycles_shorter_loaders(trainer: Any) -> bool:
     return bool(trainer.fit_loop._combined_loader._mode == "max_size_cycle")
 
 
+def epoch_length(trainer: Any) -> float:
+    """Return the training loaders' own batches in an epoch, or infinity. It is known before their first pass begins."""
+    combined = trainer.fit_loop._combined_loader
+    if combined is None or not combined.limits:
+        return math.inf
+    length: float = min(combined.limits) if combined._mode == "min_size" else max(combined.limits)
+    return length
+
+
 # The trainer
 
 
@@ -84,6 +95,20 @@ def batches_completed(trainer: Trainer) -> int:
 def batches_completed_in_epoch(trainer: Trainer) -> int:
     """Return the training batches of this epoch whose `on_train_batch_end` has run."""
     return trainer.fit_loop.epoch_loop.batch_progress.current.completed
+
+
+def has_started_an_epoch(trainer: Trainer) -> bool:
+    """Return whether the hooks that start an epoch have run, in this run or in the one that it continues."""
+    return trainer.fit_loop.epoch_progress.total.started > 0
+
+
+def accumulation_before_averaging(trainer: Any) -> int | None:
+    """Return the `accumulate_grad_batches` that weight averaging has set aside for its last epoch, if this is that."""
+    if trainer.fit_loop._skip_backward:
+        for callback in trainer.callbacks:
+            if isinstance(callback, StochasticWeightAveraging):
+                return callback._accumulate_grad_batches
+    return None
 
 
 # Checkpoints
@@ -202,13 +227,13 @@ def start_epoch_at(trainer: Any, batch: int, before_loading: Callable[[], None])
             del loop.epoch_loop.reset
             _set_progress(loop.epoch_loop.batch_progress.current, batch)
             before_loading()
-            if not _will_begin_pass(trainer):
+            if not will_begin_pass(trainer):
                 iter(loop._data_fetcher)
 
     loop.epoch_loop.reset = reset_once
 
 
-def _will_begin_pass(trainer: Any) -> bool:
+def will_begin_pass(trainer: Any) -> bool:
     """Return whether the epoch that is starting begins a pass by itself. Before 2.5.3, a resumed one does too."""
     loop = trainer.fit_loop
     return trainer.current_epoch > 0 and not loop.epoch_loop.restarting and not getattr(loop, "is_resuming", False)

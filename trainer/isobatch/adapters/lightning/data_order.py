@@ -9,6 +9,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from isobatch.adapters.lightning import _compat
+from isobatch.adapters.lightning.batch_groups import Grouping
 from isobatch.attributes.tracker import AttributeTracker, Changes
 from isobatch.data.loaders import length_of, set_batch_sampler_epoch
 from isobatch.data.passes import discard, iterate_seeded, read_one_ahead
@@ -37,6 +38,7 @@ class DataOrder:
         """How many workers load the batches."""
         if source is not loader:
             self.workers = min(self.workers, position.max_workers or self.workers)
+        self._grouping = Grouping()
         self._loader = loader
         self._trainer = trainer
         self._training = trainer.training
@@ -65,6 +67,12 @@ class DataOrder:
         self._last_pass = None
         self._states_to_restore = list(state["source"]) if state else []
 
+    def regroup(self, grouping: Grouping) -> None:
+        """Group the next passes in this way, and seed them as those of a loader that made the groups itself."""
+        if self._last_pass is not None:  # A pass that began before the hooks of its epoch is made again.
+            self._last_pass = (-1, 0)
+        self._grouping = grouping
+
     def read_ahead_state(self, state: dict[str, Any]) -> list[Any]:
         """Return the objects that have come to another point than when `state` was saved, and must stay there.
 
@@ -81,17 +89,17 @@ class DataOrder:
             items: Iterator[Any] = (sampler[index] for index in range(first, len(sampler)))
         else:
             items = read_one_ahead(iterate_seeded(sampler, key, first))
-        for index, item in enumerate(items, first):
+        for index, item in enumerate(self._grouping.merge(items, self._loader, first), first // self._grouping.size):
             yield key_of(key, index), item
 
-    def batches(self) -> Iterator[Any]:
-        """Yield the next pass of a loader that has no indices. To resume, it reads past the earlier batches."""
+    def batches(self, groups: Iterable[Any]) -> Iterator[Any]:
+        """Yield the next pass over the groups of a loader that has no indices. A resume reads past the earlier ones."""
         key, first = self._begin_pass()
-        yield from iterate_seeded(self._read_loader(), key, first)
+        yield from iterate_seeded(self._read_loader(groups), key, first // self._grouping.size)
 
-    def _read_loader(self) -> Iterator[Any]:
+    def _read_loader(self, groups: Iterable[Any]) -> Iterator[Any]:
         """Yield the loader's batches. Lightning may read the first before the hooks that start the epoch have run."""
-        batches = iter(self._loader)
+        batches = iter(groups)
         yield from islice(batches, 1)
         self._keep_source_state()
         yield from batches
@@ -112,7 +120,8 @@ class DataOrder:
         elif first and _compat.cycles_shorter_loaders(self._trainer):
             length = length_of(self._loader)
             if length:
-                cycle, first = divmod(first, length)
+                size = self._grouping.size  # A pass's short last group stands beside a full one of the longer loader.
+                cycle, first = divmod(first, math.ceil(length / size) * size)
         self._states_in_pass = []
         self._keep_source_state()
         self._last_pass = (epoch, cycle)

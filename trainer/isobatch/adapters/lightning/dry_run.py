@@ -6,9 +6,11 @@ from contextvars import copy_context
 from typing import Any, Generic, TypeVar
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from torch.utils.data import DataLoader
 
 from isobatch import rng
-from isobatch.adapters.lightning import _compat
+from isobatch.adapters.lightning import _compat, batch_groups
+from isobatch.adapters.lightning.accumulation import grouping_of
 from isobatch.adapters.lightning.strategy import strategy_of
 from isobatch.batches.batch import Batch
 from isobatch.data.loaders import first_batch
@@ -72,10 +74,24 @@ class DryRun(Callback, Generic[T]):
         source = module if self._data is None else self._data
         loader = source.train_dataloader() if isinstance(source, LightningModule | LightningDataModule) else source
         try:
-            batch = trainer.precision_plugin.convert_input(first_batch(loader))
+            batch = trainer.precision_plugin.convert_input(first_batch(_in_groups(loader, trainer)))
             return loader, _compat.run_before_batch_transfer(module, batch)
         except StopIteration:
             raise UsageError("The training loader is empty, so there is no batch to run.") from None
+
+
+def _in_groups(loader: Any, trainer: Trainer) -> Any:
+    """Return the loader, or the dict or list of them, with `accumulate_grad_batches` of its batches in each."""
+    grouping = grouping_of(trainer)
+    if grouping.size == 1:
+        return loader
+    if isinstance(loader, dict):
+        return {name: _in_groups(item, trainer) for name, item in loader.items()}
+    if isinstance(loader, list | tuple) and loader and all(isinstance(item, DataLoader) for item in loader):
+        return [_in_groups(item, trainer) for item in loader]
+    batch_groups.require_groupable(loader, grouping.size)
+    options = {name: getattr(loader, name) for name in ("num_workers", "worker_init_fn", "multiprocessing_context")}
+    return batch_groups.regroup(loader, grouping, **options)
 
 
 class _Finished(Exception):

@@ -4,7 +4,6 @@ import copy
 import signal
 import threading
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
@@ -13,6 +12,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from isobatch import rng
 from isobatch.adapters.lightning import _compat, checkpoint_io, loaders, resume_state
+from isobatch.adapters.lightning.accumulation import grouping_of
 from isobatch.adapters.lightning.data_order import ResumePosition
 from isobatch.adapters.lightning.resume_attributes import RunAttributes
 from isobatch.adapters.lightning.resume_check import ResumeCheck
@@ -118,6 +118,7 @@ class ExactResume(Callback):
         checkpoint[checkpoint_io.SECTION] = {
             "seed": self._seed,
             "batch": _compat.batches_completed_in_epoch(trainer),
+            "accumulate_grad_batches": trainer.accumulate_grad_batches,
             "units_seen": engine.units_seen,
             "skipped": (engine.guard.skipped, engine.guard.skipped_in_a_row),
             "unaudited": engine.planner.unaudited_updates(),
@@ -184,7 +185,8 @@ class ExactResume(Callback):
         if self._saved is not None:
             self._finish_resuming(trainer, self._saved)
             self._saved = None
-        self._reseed(pl_module, _UPDATE, _compat.batches_completed(trainer))
+        is_grouped = grouping_of(trainer).size > 1
+        self._reseed(pl_module, _UPDATE, trainer.global_step if is_grouped else _compat.batches_completed(trainer))
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *step: Any) -> None:
         self._batch = None
@@ -209,7 +211,13 @@ class ExactResume(Callback):
         for optimizer in trainer.optimizers:
             optimizer_groups.ignore_repeated_groups(optimizer)
         _compat.restore_fit_progress(trainer, saved["loops"]["fit_loop"])
-        _compat.start_epoch_at(trainer, extras["batch"], partial(attributes.prepare_first_pass, extras["batch"]))
+
+        def before_loading() -> None:
+            # A hook of an earlier epoch may have set it.
+            trainer.accumulate_grad_batches = extras.get("accumulate_grad_batches", trainer.accumulate_grad_batches)
+            attributes.prepare_first_pass(extras["batch"])
+
+        _compat.start_epoch_at(trainer, extras["batch"], before_loading)
 
     def _finish_resuming(self, trainer: Trainer, saved: dict[str, Any]) -> None:
         """Load the checkpoint for the last time, and find out whether this is the run that was saved."""

@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule
 
 from isobatch.adapters.lightning import _compat
+from isobatch.adapters.lightning.accumulation import grouping_of
 from isobatch.engine.status import plan_fields
 from isobatch.errors import UsageError
 from isobatch.plan import BatchPlan
@@ -79,7 +80,7 @@ class StatsMonitor(Callback):
             device = trainer.strategy.root_device
             fields = plan_fields(plan, trainer.probe_result, device, trainer.split_invariant, trainer.memory_limit)
             self._on_plan(str(plan), fields)
-        update = _compat.batches_processed(trainer)
+        update = trainer.global_step if grouping_of(trainer).size > 1 else _compat.batches_processed(trainer)
         interval = trainer.log_every_n_steps or _DEFAULT_LOG_INTERVAL
         if not self._has_reported_stats or update % interval == 0:
             self._on_stats(self._measure(trainer, output, update))
@@ -96,7 +97,7 @@ class StatsMonitor(Callback):
         values = {name: float(rate) for name, rate in self._learning_rates.items()}
         loss = output.get("loss") if isinstance(output, Mapping) else output
         if isinstance(loss, torch.Tensor) and loss.numel() == 1:
-            values["trainer/loss"] = float(loss)
+            values["trainer/loss"] = float(loss) * trainer.accumulate_grad_batches  # Lightning has divided it.
         if stats.noise_scale is not None:
             values["trainer/noise_scale"] = stats.noise_scale
         seconds = time.perf_counter() - (self._timer_started or 0.0)

@@ -21,7 +21,7 @@ from isobatch.adapters.lightning.hook_batch import HookBatch
 from isobatch.adapters.lightning.runtime import runtime_of
 from isobatch.batches.batch import LOSS, Batch
 from isobatch.batches.layout import Layout
-from isobatch.data.loaders import batch_sizes, is_batch_first
+from isobatch.data.loaders import is_batch_first
 from isobatch.distributed import Shard, join_shards
 from isobatch.engine.engine import Engine, StepRequest
 from isobatch.engine.gradients import add_gradients
@@ -105,7 +105,8 @@ class MicroBatchStrategy(Strategy):
         """Return the layout of the present loader's batches, after it has learnt from this whole one."""
         layout = self.require_engine().planner.loader_state(self._loader_key()).layout
         has_hook = batch_hooks.has_data_hook(self.module.trainer, "on_before_batch_transfer")
-        layout.observe(batch, batch_sizes(loader), is_batch_first(loader) and not has_hook)
+        sizes = loaders.notional_batch_sizes(loader, self.module.trainer)
+        layout.observe(batch, sizes, is_batch_first(loader) and not has_hook)
         return layout
 
     def all_gather_object(self, item: T) -> list[T]:
@@ -374,8 +375,6 @@ def strategy_of(trainer: Trainer) -> MicroBatchStrategy:
 
 def _refuse_unsplittable(module: LightningModule, trainer: Trainer) -> None:
     """Raise `UsageError` if the module or trainer uses something that cannot work on micro-batches."""
-    if trainer.accumulate_grad_batches != 1:
-        raise UsageError("isobatch.Trainer accumulates by itself. Remove accumulate_grad_batches and its scheduler.")
     for name in ("training_step", "validation_step", "test_step"):
         if _compat.takes_dataloader_iter(getattr(module, name)):
             raise UsageError(f"{name} takes `dataloader_iter`, so there is no batch to split. Make it take `batch`.")
