@@ -1,5 +1,6 @@
 """Defines tiny Hugging Face tasks, and the plain `Trainer` on the whole batch as the reference for them."""
 
+import copy
 import tempfile
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +20,7 @@ VOCABULARY = 40
 ROWS = 31
 """With a notional batch of 12, an epoch has two whole updates and a short one."""
 TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
+_SAMPLING = transformers.GenerationConfig(do_sample=True, max_length=6, decoder_start_token_id=0, pad_token_id=0)
 _TIMES = ("runtime", "per_second", "_time")
 
 
@@ -120,6 +122,7 @@ def translator(args, dropout=0.0, with_lora=False, **generation):
 
         config = peft.LoraConfig(task_type="SEQ_2_SEQ_LM", r=2, lora_dropout=dropout, init_lora_weights=False)
         model = peft.get_peft_model(model, config)
+    generation = copy.deepcopy(generation)  # The trainer changes a generation config.
     args = partial(args, cls=Seq2SeqTrainingArguments, predict_with_generate=True, **generation)
 
     def checksum(prediction):
@@ -240,7 +243,7 @@ def preferences(args):
     import trl
 
     answers = [f" {text}" for text in texts()]
-    data = datasets.Dataset.from_dict({"prompt": texts()[::-1], "chosen": answers, "rejected": answers[1:] + [" 2"]})
+    data = datasets.Dataset.from_dict({"prompt": texts()[::-1], "chosen": answers, "rejected": [*answers[1:], " 2"]})
     data_sets = {"train_dataset": data, "eval_dataset": data}
     return trl.DPOTrainer(llama(), llama(), args=args(cls=trl.DPOConfig), processing_class=tokenizer(), **data_sets)
 
@@ -270,6 +273,14 @@ TASKS = {
     "DPO": ("layers", preferences),
 }
 """The mode in which each task runs when it is cut, and the function that makes its trainer from `arguments`."""
+RANDOM_TASKS = {
+    "dropout": partial(tagger, dropout=0.2),
+    "dropout and checkpointing": with_arguments(partial(language_model, dropout=0.2), gradient_checkpointing=True),
+    "NEFTune": with_arguments(language_model, neftune_noise_alpha=5),
+    "LoRA with dropout": partial(translator, dropout=0.2, with_lora=True, generation_max_length=4),
+    "sampled answers": partial(translator, generation_config=_SAMPLING),
+}
+"""Tasks with random draws, whose reference is the adapted trainer on the whole batch."""
 
 
 @dataclass

@@ -7,7 +7,7 @@ from torch import nn
 from transformers import Trainer
 
 from isobatch.adapters.huggingface.notional_batch import notional_batch
-from isobatch.adapters.huggingface.one_process import hide_processes
+from isobatch.adapters.huggingface.one_process import hide_processes, one_process
 from isobatch.patching import replaced
 
 
@@ -57,6 +57,10 @@ class _Outermost:
             return self._script_class.prediction_step(model, batch, prediction_loss_only, *args, **kwargs)
 
         return self.isobatch_steps.predict(own_step, inputs, prediction_loss_only)
+
+    def store_flos(self) -> None:
+        with one_process(self.isobatch_steps.trainer.accelerator):  # Each rank has counted the whole batches.
+            self._script_class.store_flos()
 
     def log(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         run = self.isobatch_steps.run
