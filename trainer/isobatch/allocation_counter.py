@@ -2,13 +2,16 @@
 
 import weakref
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from isobatch import _compat
 from isobatch.units import format_bytes
+
+Counted = Literal["all", "derived", "none"]
+"""Which new tensors count as on the device: all, those that are computed from one that counts, or none."""
 
 _COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 
@@ -31,6 +34,7 @@ class AllocationCounter(_compat.CompilingDispatchMode):
         """The bytes of the tracked storages."""
         self.peak = 0
         self.limit = 0
+        self.counted: Counted = "all"
         self._storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -42,18 +46,24 @@ class AllocationCounter(_compat.CompilingDispatchMode):
                 result = func(*args, **(kwargs or {}))
         else:
             result = func(*args, **(kwargs or {}))
-        if is_view:
+        if is_view or (self.counted != "all" and not self._is_derived(args)):
             return result
         for output in result if isinstance(result, list | tuple) else (result,):
             if _is_dense(output) and id(storage := output.untyped_storage()) not in self._storages:
                 is_an_input = any(_is_dense(arg) and arg.untyped_storage() is storage for arg in args)
                 if not is_an_input:
                     self._track(storage)
+                    self.add(0)
         return result
 
     def is_tracked(self, tensor: Tensor) -> bool:
         """Return whether the tensor's storage is counted in `live`."""
         return _is_dense(tensor) and id(tensor.untyped_storage()) in self._storages
+
+    def adopt(self, tensor: Tensor) -> None:
+        """Count a tensor that exists already until it is freed, even if that goes over the limit."""
+        if _is_dense(tensor) and _compat.has_storage(tensor) and not self.is_tracked(tensor):
+            self._track(tensor.untyped_storage())
 
     def add(self, size: int) -> None:
         """Count `size` more bytes, and raise `torch.OutOfMemoryError` if the total is then over the limit."""
@@ -65,6 +75,12 @@ class AllocationCounter(_compat.CompilingDispatchMode):
                 f"CPU out of memory: tensors need {format_bytes(used)}, and the limit is {format_bytes(self.limit)}."
             )
 
+    def _is_derived(self, args: tuple[Any, ...]) -> bool:
+        if self.counted == "none":
+            return False
+        operands = (each for arg in args for each in (arg if isinstance(arg, list | tuple) else (arg,)))
+        return any(map(self.is_tracked, operands))
+
     def _track(self, storage: torch.UntypedStorage) -> None:
         key = id(storage)
         size = storage.nbytes()
@@ -74,7 +90,7 @@ class AllocationCounter(_compat.CompilingDispatchMode):
             self.live -= size
 
         self._storages[key] = weakref.ref(storage, on_freed)
-        self.add(size)
+        self.live += size
 
 
 @cache

@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 
 from isobatch import _compat
-from isobatch.allocation_counter import AllocationCounter
+from isobatch.allocation_counter import AllocationCounter, Counted
 from isobatch.errors import DoesNotFitError, UsageError
+from isobatch.patching import replaced
 from isobatch.units import format_bytes, memory_limits
 
 ResidentTensors = Callable[[], Iterable[Tensor]]
@@ -92,6 +93,13 @@ class Memory(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Stop limiting the process, if the limit outlasts `watch`."""
+
+    def adopt(self, tensors: Iterable[Tensor]) -> None:  # noqa: B027
+        """Count these tensors as on the device for as long as they live. A GPU knows that by itself."""
+
+    def counting(self, counted: Counted) -> AbstractContextManager[None]:
+        """Say which of a block's new tensors are on the device, and which on the host. A GPU knows that by itself."""
+        return nullcontext()
 
     def taken_bytes(self) -> int:
         """Return by how much other processes have lowered the capacity, or 0 if that is little or not known."""
@@ -202,6 +210,13 @@ class CpuMemory(Memory):
         counter.add(0)  # The tensors that exist already may be over the limit.
         with counter, _refusing_huge_allocations() if measure else nullcontext():
             yield
+
+    def adopt(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            self._counter.adopt(tensor)
+
+    def counting(self, counted: Counted) -> AbstractContextManager[None]:
+        return replaced(self._counter, "counted", counted)
 
     def used(self) -> int:
         return self._counter.resident + self._counter.live

@@ -71,12 +71,20 @@ def raised(module: nn.Module, bits: int) -> Iterator[None]:
     tensors = [tensor for tensor in (*module.parameters(), *module.buffers()) if _is_narrower(tensor, dtype)]
     with ExitStack() as stack:
         module.zero_grad()
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(dtype)
         for tensor in tensors:
             stack.callback(_put_back, tensor, tensor.data.cpu())
             tensor.data = tensor.data.to(dtype)
         stack.callback(module.zero_grad)
+        stack.enter_context(computing_in(bits))
+        yield
+
+
+@contextmanager
+def computing_in(bits: int) -> Iterator[None]:
+    """Give the real tensors that a block makes 32 or 64 bits. Its weights and inputs must have been widened."""
+    with ExitStack() as stack:
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(_DTYPES[bits])
         if bits == 64:
             stack.enter_context(_WithoutFloat32())  # type: ignore[no-untyped-call]
         yield

@@ -26,10 +26,12 @@ NAMES: Names = {
         "DisableTorchFunction DispatchKeySet _ExcludeDispatchKeyGuard _IncludeDispatchKeyGuard "
         "_DisableTorchDispatch _SetExcludeDispatchKeyGuard _current_graph_task_id _dispatch_get_all_op_names "
         "_dispatch_has_backend_fallback _dispatch_has_kernel_for_dispatch_key _has_storage "
-        "_parse_dispatch_key _set_storage_data_ptr_access_error_msg _storage_Use_Count"
+        "_is_fwd_grad_enabled _parse_dispatch_key _set_storage_data_ptr_access_error_msg _storage_Use_Count"
     ),
     "torch._guards": "detect_fake_mode",
     "torch:_C._autograd": "_top_saved_tensors_default_hooks",
+    "torch:_C._functorch": "peek_interpreter_stack",
+    "torch.autograd": "_engine_run_backward",
     "torch:ops.aten": "_softmax_backward_data",
     "torch:ops.aten.add.Tensor": "_schema",
     "torch:Tensor": "_backward_hooks _make_wrapper_subclass _values _version",
@@ -42,6 +44,7 @@ NAMES: Names = {
         "_backward_hooks _backward_pre_hooks _buffers _forward_hooks _forward_pre_hooks _modules "
         "_non_persistent_buffers_set _parameters"
     ),
+    "torch.nn:RNNBase()": "_flat_weight_refs _flat_weights _flat_weights_names",
     "torch.nn.modules.batchnorm": "_BatchNorm",
     "torch.nn.modules.module": (
         "_global_backward_hooks _global_backward_pre_hooks _global_forward_hooks _global_forward_pre_hooks"
@@ -49,7 +52,7 @@ NAMES: Names = {
     "torch.nn.utils.prune:BasePruningMethod()": "_tensor_name",
     "torch.optim.lr_scheduler:LambdaLR()": "lr_lambdas",
     "torch.overrides": "_get_current_function_mode _pop_mode_temporarily",
-    "torch.utils._python_dispatch": "TorchDispatchMode",
+    "torch.utils._python_dispatch": "_get_current_dispatch_mode TorchDispatchMode",
     "torch.utils.data._utils.pin_memory": "pin_memory",
     "torchmetrics:Metric": "_reduce_states",
     "torchmetrics:Metric()": "_computed _forward_cache _reductions _update_count",

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from isobatch import rng, transfer
 from isobatch.batches import containers
 from isobatch.batches.batch import Batch
+from isobatch.calls.splitter import suspended
 from isobatch.distributed import Shard, shard_of, wait_for_gloo_before_forks
 from isobatch.engine.engine import Engine, StepRequest
 from isobatch.engine.gradients import add_gradients
@@ -43,7 +44,8 @@ class Splitter:
         """
         earlier = [(each, each.grad) for each in self.engine.runner.parameters() if each.grad is not None]
         earlier_scale = self.runtime.loss_scale if earlier else 1  # Reading the scale waits for the device.
-        output = self.engine.train(self.request(loss_fn, batch, step or next(self._own_steps), is_training=True))
+        with suspended():
+            output = self.engine.train(self.request(loss_fn, batch, step or next(self._own_steps), is_training=True))
         scale_change = self.runtime.loss_scale / earlier_scale if earlier else 1  # An overflow lowers the scale.
         for parameter, gradient in earlier:
             if scale_change != 1:
@@ -53,7 +55,8 @@ class Splitter:
 
     def evaluate(self, step_fn: Callable[[Any], Any], batch: Any, step: Step) -> Any:
         """Return what `step_fn(batch)` would, with no backward pass. The arguments are as for `backward`."""
-        return self.engine.evaluate(self.request(step_fn, batch, step, is_training=False))
+        with suspended():
+            return self.engine.evaluate(self.request(step_fn, batch, step, is_training=False))
 
     def request(self, step_fn: Callable[[Any], Any], batch: Any, step: Step, is_training: bool) -> StepRequest:
         """Describe a call of `backward` or `evaluate` to the engine, which can also probe it without training."""

@@ -1,6 +1,7 @@
 """Uses the private names of torch's modules, tensors, optimizers and autograd."""
 
 import sys
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -67,6 +68,15 @@ def restore_pruning_hooks(layer: nn.Module) -> None:
             layer.register_forward_pre_hook(hook)
 
 
+@contextmanager
+def following_replaced_weights(rnn: nn.RNNBase) -> Iterator[None]:
+    """Make an RNN use the parameters that have just been put in its `parameter_dict`, for the length of a block."""
+    weights = [getattr(rnn, name, None) for name in rnn._flat_weights_names]
+    references = [None if weight is None else weakref.ref(weight) for weight in weights]
+    with patching.replaced(rnn, "_flat_weights", weights), patching.replaced(rnn, "_flat_weight_refs", references):
+        yield
+
+
 def global_hook_dicts() -> tuple[dict[int, Any], ...]:
     """Return the dicts of the hooks that run for every layer."""
     source = nn.modules.module
@@ -88,7 +98,7 @@ def intercept_calls(layers: Iterable[nn.Module], wrapper: Callable[..., Any]) ->
     """Make `layer(*args)` run `wrapper(layer, call, *args)` in the block. `call` runs the layer with its hooks."""
     replaced = []
     for layer in layers:
-        name = "_call_impl" if layer._compiled_call_impl is None else "_compiled_call_impl"
+        name = _call_name(layer)
         replaced.append((vars(layer), name, vars(layer).get(name)))
         vars(layer)[name] = partial(wrapper, layer, getattr(layer, name))
     try:
@@ -98,6 +108,15 @@ def intercept_calls(layers: Iterable[nn.Module], wrapper: Callable[..., Any]) ->
             attributes.pop(name, None)
             if previous is not None:
                 attributes[name] = previous
+
+
+def call_with_hooks(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Do what torch's own `Module.__call__` does, even if that has been replaced. It heeds `intercept_calls`."""
+    return getattr(layer, _call_name(layer))(*args, **kwargs)
+
+
+def _call_name(layer: nn.Module) -> str:
+    return "_call_impl" if layer._compiled_call_impl is None else "_compiled_call_impl"
 
 
 def calling_layer(names_by_id: Mapping[int, str]) -> str:
@@ -137,6 +156,33 @@ def is_in_backward() -> bool:
 def is_inside_checkpoint() -> bool:
     """Return whether something, such as an activation checkpoint, is watching the tensors that autograd saves."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def innermost_pack_hook() -> object:
+    """Return the function that is given the tensors that autograd saves, or None if there is none."""
+    hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return None if hooks is None else hooks[0]
+
+
+def is_inside_custom_function() -> bool:
+    """Return whether the `forward` of an autograd function, such as a reentrant checkpoint, is running."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def is_inside_transform() -> bool:
+    """Return whether one of `torch.func`'s transforms, such as `vmap`, is running."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def intercept_backward(wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Make each backward pass in a block run `wrapper(run, *args)`, however `backward` or `grad` was imported."""
+    run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+    return patching.replaced(torch.autograd, "_engine_run_backward", partial(wrapper, run))
+
+
+def top_dispatch_mode() -> object:
+    """Return the innermost `TorchDispatchMode` that is active, or None."""
+    return torch.utils._python_dispatch._get_current_dispatch_mode()
 
 
 def saved_tensors_hooks(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> AbstractContextManager[Any]:

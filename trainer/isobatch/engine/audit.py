@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 from isobatch import batch_norm, dependence, precision, rng
 from isobatch.dependence import AuditFailed, Dependence, ModeRejected
+from isobatch.engine.audit_schedule import MAX_PARTS_OF_WHOLE, MAX_ROUNDING, TOLERANCES
 from isobatch.engine.batch_run import BatchResult, BatchRun
 from isobatch.engine.comparison import Comparison, Key, Outcome
 from isobatch.engine.oom_retry import start_again
@@ -20,15 +21,6 @@ from isobatch.errors import UsageError
 from isobatch.memory import unless_out_of_memory
 from isobatch.step import logs
 from isobatch.step.runner import StepRunner
-
-_TOLERANCES = {16: 0.2, 32: 2e-4, 64: 1e-5}
-"""The relative error that one tensor may have, by bits. Casts to 32 bits in many models bound the figure for 64."""
-_MAX_ROUNDING = 4e-3
-"""The largest error that rounding in 32 bits may explain. It is the tolerance if 64 bits cannot be had."""
-_ROUNDING_MARGIN = 3
-"""The factor by which an error may exceed one that was shown to be rounding, and still count as rounding."""
-_MAX_PARTS_OF_WHOLE = 16
-"""The most parts that a batch may have if its audit is to try it whole. Offloading cannot fit a larger one."""
 
 
 @dataclass
@@ -69,11 +61,7 @@ class Audit:
         if attempt is None:
             return self._ways.run(self._way, run)
 
-        schedule = run.loader.audits
-        tolerance = _TOLERANCES[bits]
-        if bits == 32:
-            tolerance = max(tolerance, min(_MAX_ROUNDING, _ROUNDING_MARGIN * schedule.rounding))
-        found = self._judge(attempt.comparison, tolerance)
+        found = self._judge(attempt.comparison, run.loader.audits.tolerance(bits))
         result = attempt.result
         if found is not None and bits == 32:
             result = None
@@ -94,8 +82,8 @@ class Audit:
         finally:
             schedule.has_news = had_news  # A branch that only 64 bits take does not explain a difference in 32.
         if attempt is None:
-            return self._judge(in_32_bits, _MAX_ROUNDING)
-        found = self._judge(attempt.comparison, _TOLERANCES[32])
+            return self._judge(in_32_bits, MAX_ROUNDING)
+        found = self._judge(attempt.comparison, TOLERANCES[32])
         if found is None:
             schedule.rounding = max(schedule.rounding, in_32_bits.worst)
         return found
@@ -156,7 +144,7 @@ class Audit:
         """Return the way that was used and its outcome, or None if none fits. Nothing is left of it."""
         unfit = self._run.loader.unfit_references
         is_limited = run.has_row_limit and self._way is not Way.WHOLE
-        has_few_parts = run.step_input.total_rows <= _MAX_PARTS_OF_WHOLE * run.max_rows
+        has_few_parts = run.step_input.total_rows <= MAX_PARTS_OF_WHOLE * run.max_rows
         candidates = []
         if not is_limited and has_few_parts and self._runner.bits not in unfit:
             candidates.append(Way.OFFLOAD)

@@ -1,9 +1,17 @@
-"""Says which of a loader's cut batches are audited."""
+"""Says which of a loader's cut batches are audited, and how closely."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
+TOLERANCES = {16: 0.2, 32: 2e-4, 64: 1e-5}
+"""The relative error that one tensor may have, by bits. Casts to 32 bits in many models bound the figure for 64."""
+MAX_ROUNDING = 4e-3
+"""The largest error that rounding in 32 bits may explain. It is the tolerance if 64 bits cannot be had."""
+MAX_PARTS_OF_WHOLE = 16
+"""The most parts that a batch may have if its audit is to try it whole. Offloading cannot fit a larger one."""
+_ROUNDING_MARGIN = 3
+"""The factor by which an error may exceed one that was shown to be rounding, and still count as rounding."""
 _GAP_GROWTH = 10
 _MAX_GAP = 100
 _MIN_GAP_AT_END = 5
@@ -44,6 +52,12 @@ class AuditSchedule:
             return True
         is_unproven = any(self._passes_by_variation[each] < _AUDITS_OF_A_VARIATION for each in self._variations)
         return is_unproven or (is_last and self.is_overdue_at_end(update))
+
+    def tolerance(self, bits: int) -> float:
+        """Return the relative error that passes an audit in that many bits."""
+        if bits != 32:
+            return TOLERANCES[bits]
+        return max(TOLERANCES[32], min(MAX_ROUNDING, _ROUNDING_MARGIN * self.rounding))
 
     def is_overdue_at_end(self, update: int) -> bool:
         """Return whether a run that ends with that update has made enough since its last audit to need another."""

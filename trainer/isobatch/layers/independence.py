@@ -76,7 +76,8 @@ class _HasSideEffect(Exception):
 class IndependenceCheck:
     """Checks one call of a layer, and leaves no trace."""
 
-    def __init__(self, call: LayerCall, observer: Observer, tolerance: Tolerance) -> None:
+    def __init__(self, call: LayerCall, observer: Observer, tolerance: Tolerance, checks_gradients: bool) -> None:
+        self._checks_gradients = checks_gradients
         self._call = call
         self._observer = observer
         self._tolerance = tolerance
@@ -182,7 +183,7 @@ class IndependenceCheck:
         self, guess: InputCut, rows: list[int], halves: Split, draw_axes: RowAxes, output_axes: outputs.OutputAxes
     ) -> bool:
         """Return False if the parts give other gradients. If none can be computed here, the audit is left to tell."""
-        if not torch.is_grad_enabled():
+        if not (self._checks_gradients and torch.is_grad_enabled()):
             return True
         check = GradientCheck(_compat.own_parameters(self._call.layers.values()), output_axes)
         with without_gradients(check.parameters):
@@ -212,7 +213,7 @@ class IndependenceCheck:
         snapshot = Snapshot(self._call.layers, others={"logged values": self._call.log_calls})
         arguments = [each for call in calls for each in call]
         given = Snapshot({}, others={str(index): each for index, each in enumerate(arguments)})
-        kept_by_hooks = Snapshot({}, others=_state_of_hooks(self._call.layers))
+        kept_by_hooks = Snapshot({}, others=state_of_hooks(self._call.layers))
         result = _Pass([], [], {})
         try:
             for rows, (args, kwargs), inputs in zip(split, calls, row_inputs, strict=True):
@@ -239,7 +240,7 @@ class IndependenceCheck:
                 each.restore()
 
 
-def _state_of_hooks(layers: Mapping[str, nn.Module]) -> dict[str, Any]:
+def state_of_hooks(layers: Mapping[str, nn.Module]) -> dict[str, Any]:
     """Return the objects in which the layers' forward hooks could keep what they see."""
     state: list[Any] = []
     for layer in layers.values():

@@ -4,6 +4,7 @@ The choice is made from the top down, as the step calls each layer. One that fai
 submodules are then tried. On several ranks, each runs its share of a layer's rows, and the outputs are gathered.
 """
 
+import copy
 import math
 import sys
 import weakref
@@ -64,6 +65,8 @@ class LayerSplitter:
     Attributes:
         splits_simple_layers: Whether to split a layer such as `nn.Linear` by itself, which saves no memory.
         copies_inputs: Whether parts get copies of their rows, because the step goes on to change those in place.
+        checks_gradients: Whether a layer's check runs backward passes, which call the hooks on its weights.
+        may_cut: Says of each layer, as it is called, whether it may be split. Its submodules are asked in turn.
         is_in_part: Whether a part or its check is running, or was when an error was raised.
         has_begun_backward: Whether the loss is being backpropagated. The caller must set it.
         has_drawn: Whether any layer that is split draws random numbers for each row.
@@ -75,6 +78,8 @@ class LayerSplitter:
     def __init__(self, ranks: Ranks, splits_simple_layers: bool, hides_ranks: bool) -> None:
         self.splits_simple_layers = splits_simple_layers
         self.copies_inputs = False
+        self.checks_gradients = True
+        self.may_cut: Callable[[nn.Module], bool] = lambda layer: True
         self.is_in_part = False
         self.has_drawn = False
         self.has_begun_backward = False
@@ -87,7 +92,29 @@ class LayerSplitter:
         self._cuts: dict[tuple[Any, ...], LayerCut | None] = {}
         self._snapshots: list[Snapshot] = []
         """The snapshots taken before the present step's split calls, which their parts need in backward."""
-        self._cuts_made: dict[Hashable, LayerCut] = {}
+        self._keeps_snapshots = False
+        self._cuts_made: dict[tuple[Any, ...], LayerCut] = {}
+
+    def for_one_call(self) -> "LayerSplitter":
+        """Return a splitter that shares this one's checks, for a block whose backward pass comes after it.
+
+        The block's graph keeps that splitter, and with it all that the parts need to run again.
+        """
+        splitter = copy.copy(self)
+        splitter._snapshots = []
+        splitter._keeps_snapshots = True
+        return splitter
+
+    def apart(self) -> "LayerSplitter":
+        """Return a splitter that starts from this one's checks, and keeps its own to itself."""
+        splitter = copy.copy(self)
+        splitter._cuts = dict(self._cuts)
+        return splitter
+
+    @property
+    def cut_layers(self) -> set[str]:
+        """Return the names of the layers that the latest step ran in parts."""
+        return {name for (name, *_), *_ in self._cuts_made}
 
     @property
     def has_cut_a_layer(self) -> bool:
@@ -142,17 +169,18 @@ class LayerSplitter:
             with _compat.intercept_calls(candidates, self._call):
                 yield
         finally:
-            self._snapshots.clear()
+            if not self._keeps_snapshots:
+                self._snapshots.clear()
 
     def _is_worth_splitting(self, layer: nn.Module) -> bool:
         if libraries.is_metric(layer):
             return False
-        if _is_simple(layer):
+        if is_simple(layer):
             return self.splits_simple_layers and bool(_compat.own_parameters([layer]))
         return True
 
     def _call(self, layer: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.is_in_part or torch.compiler.is_compiling():
+        if self.is_in_part or torch.compiler.is_compiling() or not self.may_cut(layer):
             return function(*args, **kwargs)
         name = self._names[id(layer)]
         arguments = Arguments(args, kwargs, self._batch_rows)
@@ -217,7 +245,8 @@ class LayerSplitter:
 
     def _find_cut(self, call: LayerCall, row_counts: list[int], limits: dict[int, int]) -> LayerCut | None:
         self.is_in_part = True
-        cut = IndependenceCheck(call, self._observer, self._tolerance).find_cut(row_counts, limits)
+        check = IndependenceCheck(call, self._observer, self._tolerance, self.checks_gradients)
+        cut = check.find_cut(row_counts, limits)
         self.is_in_part = False
         changes = () if cut is None else cut.harmless_changes
         if self._hides_ranks and not all(is_cache(path, call.layers) for path in changes):
@@ -322,7 +351,7 @@ class LayerSplitter:
         calls = call.arguments.split(InputCut(row_count, cut.input_axes, False), parts, self.copies_inputs)
         for rows, (args, kwargs) in zip(parts, calls, strict=True):
             refill(observer.call_counts, counts_before)
-            is_kept = _is_simple(layer) or (self._limits.keeps_last_part and rows is parts[-1])
+            is_kept = is_simple(layer) or (self._limits.keeps_last_part and rows is parts[-1])
             trace = Trace(snapshot.before_write, follows_scalars=False)
             run = partial(self._run_part, call.function, keyed.mix(base_key, rows[0]), weakref.ref(trace))
             with observer.running(Part(rows, row_count, cut.draw_axes)) as observation:
@@ -378,7 +407,7 @@ def _is_same_unless_tensor(first: Any, second: Any) -> bool:
     return not isinstance(first, int | float | str) or EXACT.same(first, second)
 
 
-def _is_simple(layer: nn.Module) -> bool:
+def is_simple(layer: nn.Module) -> bool:
     """Return whether the layer is one of torch's layers that keep nothing for backward but their input or output."""
     is_torchs = type(layer).__module__.startswith("torch.nn.modules")
     return is_torchs and not isinstance(layer, nn.RNNBase) and next(layer.children(), None) is None

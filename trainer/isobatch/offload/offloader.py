@@ -32,6 +32,7 @@ class _SavedStorage:
     size: int
     on_device: torch.UntypedStorage | None
     key: Any = None
+    store: Store | None = None
     users: "weakref.WeakSet[_Saved]" = field(default_factory=weakref.WeakSet)
 
 
@@ -60,29 +61,51 @@ class Offloader:
     Args:
         working_room: How much memory to keep free for computing, in multiples of the largest tensor so far. With
             infinity, all that can be moved is.
+
+    Attributes:
+        saved_bytes: How many bytes autograd has saved, apart from the weights.
+        stored_bytes: How many of those have been moved to a store.
     """
 
     def __init__(self, memory: Memory, device: torch.device, parameters: Iterable[Tensor], working_room: float) -> None:
         self._memory = memory
         self._device = device
-        self._working_room = working_room
-        dense = [parameter for parameter in parameters if _is_dense(parameter)]
-        self._weights = {id(storage): storage for storage in (parameter.untyped_storage() for parameter in dense)}
-        self._largest = max((parameter.nbytes for parameter in dense if parameter.requires_grad), default=1)
+        self.working_room = working_room
+        self.saved_bytes = 0
+        self.stored_bytes = 0
+        self._capacity = 0.0
+        self.set_weights(parameters)
         self._numbers = count()
         self._by_number: weakref.WeakValueDictionary[int, _SavedStorage] = weakref.WeakValueDictionary()
         self._on_device: weakref.WeakValueDictionary[int, _SavedStorage] = weakref.WeakValueDictionary()
         """The saved storages that are on the device, by the id of their storage there."""
-        self._store: Store = store_for(device)
+        self._store: Store | None = None
+        """The store into which tensors are moved at present. It is made when the first one is."""
+
+    def set_weights(self, parameters: Iterable[Tensor]) -> None:
+        """Name the weights of the code that runs next, and measure the largest tensor afresh."""
+        dense = [parameter for parameter in parameters if _is_dense(parameter)]
+        self._weights = {id(storage): storage for storage in (parameter.untyped_storage() for parameter in dense)}
+        self._largest = max((parameter.nbytes for parameter in dense if parameter.requires_grad), default=1)
 
     @property
-    def stored_bytes(self) -> int:
-        """Return how many bytes have been moved to the store."""
-        return self._store.stored_bytes
+    def bytes_on_device(self) -> int:
+        """Return how many of the saved bytes are on the device."""
+        return sum(storage.size for storage in self._on_device.values())
 
     @contextmanager
     def active(self) -> Iterator[None]:
         """Offload what the block saves. It must run the backward pass too, and have its memory measured."""
+        try:
+            with self.saving():
+                yield
+        finally:
+            if self._store is not None:
+                self._store.close()
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Take charge of what the block saves, for a backward pass that may come after the block."""
         self._capacity = self._memory.capacity() * (1 - self._memory.headroom)
         try:
             with _compat.saved_tensors_hooks(self._pack, self._unpack):
@@ -91,8 +114,24 @@ class Offloader:
             if "support saved tensor hooks" in str(error):  # So say the transforms of `torch.func`.
                 raise ModeRejected from None
             raise
-        finally:
-            self._store.close()
+
+    def leave_store(self) -> None:
+        """Use a new store from now on. The present one is closed once no graph has a tensor in it."""
+        self._store = None
+
+    def spare_bytes(self) -> float:
+        """Return the free memory beyond the working room, which may be less than 0."""
+        return self._capacity - self._memory.used() - self.working_room * self._largest
+
+    def free(self, size: float, keeps: _SavedStorage | None = None) -> bool:
+        """Move at least that many bytes off the device, or all that can be moved. Return whether any were."""
+        freed = 0
+        for storage in sorted(self._on_device.values(), key=lambda each: each.number):
+            if storage is not keeps and self._move_out(storage):
+                freed += storage.size
+                if freed >= size:
+                    break
+        return freed > 0
 
     def _pack(self, tensor: Tensor) -> _Saved:
         with _compat.without_torch_functions():
@@ -113,9 +152,10 @@ class Offloader:
             tensor = saved.tensor
             if tensor is None:
                 on_device = storage.on_device or self._fetch(storage)
-                self._store.wait()
+                assert storage.store is not None
+                storage.store.wait()
                 tensor = torch.empty(0, dtype=saved.dtype, device=self._device).set_(on_device, *saved.geometry)
-            if self._store.fetches_ahead:
+            if storage.store is not None and storage.store.fetches_ahead:
                 self._fetch_ahead(storage.number)
         return tensor
 
@@ -131,20 +171,13 @@ class Offloader:
             saved = _SavedStorage(next(self._numbers), storage.nbytes(), storage)
             self._on_device[id(storage)] = self._by_number[saved.number] = saved
             self._largest = max(self._largest, saved.size)
+            self.saved_bytes += saved.size
         return saved
 
-    def _spare_bytes(self) -> float:
-        return self._capacity - self._memory.used() - self._working_room * self._largest
-
     def _make_room(self, needed_bytes: int = 0, keeps: _SavedStorage | None = None) -> None:
-        missing = needed_bytes - self._spare_bytes()
-        if missing <= 0:
-            return
-        for storage in sorted(self._on_device.values(), key=lambda each: each.number):
-            if storage is not keeps and self._move_out(storage):
-                missing -= storage.size
-                if missing <= 0:
-                    return
+        missing = needed_bytes - self.spare_bytes()
+        if missing > 0:
+            self.free(missing, keeps)
 
     def _move_out(self, storage: _SavedStorage) -> bool:
         """Take a storage off the device, unless something else refers to it. Return whether that was done."""
@@ -153,8 +186,11 @@ class Offloader:
         holders = [user for user in storage.users if user.tensor is not None]
         if _compat.storage_users(on_device) > len(holders):
             return False
-        if storage.key is None:
+        if storage.store is None:
+            self._store = self._store or store_for(self._device)
             storage.key = self._store.put(torch.empty(0, dtype=torch.uint8, device=self._device).set_(on_device))
+            storage.store = self._store
+            self.stored_bytes += storage.size
         for user in holders:
             user.note_changes()
             user.tensor = None
@@ -163,7 +199,8 @@ class Offloader:
         return True
 
     def _fetch(self, storage: _SavedStorage) -> torch.UntypedStorage:
-        on_device = storage.on_device = self._store.get(storage.key, storage.size).untyped_storage()
+        assert storage.store is not None
+        on_device = storage.on_device = storage.store.get(storage.key, storage.size).untyped_storage()
         self._on_device[id(on_device)] = storage
         return on_device
 
@@ -172,7 +209,7 @@ class Offloader:
         for earlier_number in range(number - 1, number - 1 - _MAX_LOOK_AHEAD, -1):
             earlier = self._by_number.get(earlier_number)
             if earlier is not None and earlier.on_device is None:
-                if earlier.size > self._spare_bytes():
+                if earlier.size > self.spare_bytes():
                     return
                 self._fetch(earlier)
 

@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+import weakref
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -51,7 +52,7 @@ class Store(ABC):
         """Make the device's later work wait for the bytes that were asked for so far."""
 
     def close(self) -> None:  # noqa: B027
-        """Give up the memory or the file that the store has taken."""
+        """Give up the memory or the file that the store has taken, without waiting for it to be collected."""
 
     @abstractmethod
     def _write(self, data: Tensor) -> Any: ...
@@ -65,6 +66,7 @@ class FileStore(Store):
         room = shutil.disk_usage(folder).free * _USABLE_FRACTION
         super().__init__(int(room), f"which is its share of the free space in {folder}. TMPDIR names another folder")
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
 
     def get(self, key: Any, size: int, start: int = 0) -> Tensor:
         data = torch.empty(size, dtype=torch.uint8, device="cpu")
@@ -107,12 +109,10 @@ class PinnedStore(Store):
     def wait(self) -> None:
         torch.accelerator.current_stream(self._device).wait_stream(self._stream)
 
-    def close(self) -> None:
-        PinnedStore._most_pinned_bytes = max(PinnedStore._most_pinned_bytes, self.stored_bytes)
-
     def _write(self, data: Tensor) -> Tensor:
         pinned = torch.empty(data.shape, dtype=torch.uint8, device="cpu", pin_memory=True)
         self._copy(data, pinned, on_device=data)
+        PinnedStore._most_pinned_bytes = max(PinnedStore._most_pinned_bytes, self.stored_bytes + data.nbytes)
         return pinned
 
     def _copy(self, source: Tensor, target: Tensor, on_device: Tensor) -> None:

@@ -7,7 +7,7 @@ also know which axis of each draw holds the rows, and `find_row_axes` learns tha
 
 import zlib
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +22,9 @@ from isobatch.randomness.operators import HASHED_OPERATORS
 
 Site = tuple[str, int]
 """The name of the layer that draws, and how many times it has drawn before in the pass."""
+
+MadeDraws = MutableMapping[int, tuple[int, tuple[Positions, ...]]]
+"""The key and the positions of each draw so far, by an id that the draw gets again if it is repeated."""
 
 _FUSED_OPERATORS = ("attention", "sdp", "rnn", "cudnn", "mem_eff")
 """Parts of the names of the GPU operators that draw as they compute, and whose draws are left alone."""
@@ -97,14 +100,16 @@ class Draws:
     """Keys the draws of one run of a step, forward and backward.
 
     `calling_layer` returns the name of the layer that is running, and `call_counts` counts each layer's draws. While
-    `part` is None, the pass is over the whole batch.
+    `part` is None, the pass is over the whole batch. A backward pass that runs later needs the forward pass's `made`.
     """
 
-    def __init__(self, calling_layer: Callable[[], str], call_counts: Counter[Hashable]) -> None:
+    def __init__(
+        self, calling_layer: Callable[[], str], call_counts: Counter[Hashable], made: MadeDraws | None = None
+    ) -> None:
         self.part: Part | None = None
         self._calling_layer = calling_layer
         self._call_counts = call_counts
-        self._earlier_draws: dict[int, tuple[int, tuple[Positions, ...]]] = {}
+        self._earlier_draws: MadeDraws = {} if made is None else made
 
     @contextmanager
     def active(self) -> Iterator[None]:

@@ -117,6 +117,11 @@ def call_checkpointed(
         nonlocal has_run
         with ExitStack() as stack:
             if has_run and earlier.may_be_outdated():
+                if changed := earlier.lost_parameters():
+                    raise RuntimeError(
+                        f"{changed[0]} has been modified by an inplace operation since the forward pass, which must "
+                        "now be run again. Change the weights only after the backward pass."
+                    )
                 stack.callback(earlier.retake().restore)
                 earlier.restore()
             has_run = True

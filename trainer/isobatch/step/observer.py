@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from isobatch import _compat, batch_norm, dependence, rng
 from isobatch.dependence import Dependence
-from isobatch.randomness.draws import Draws, Part
+from isobatch.randomness.draws import Draws, MadeDraws, Part
 from isobatch.step.trace import CodePath, Shapes
 
 _plain_attention = nn.functional.scaled_dot_product_attention
@@ -56,14 +56,21 @@ class Observer:
     is_check: bool = False
     call_counts: Counter[Hashable] = field(default_factory=Counter)
     """How often each layer has drawn or normalised. Each part of a layer's rows must start from the same counts."""
+    made_draws: MadeDraws = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._draws = Draws(self._drawing_layer, self.call_counts)
+        self._draws = Draws(self._drawing_layer, self.call_counts, self.made_draws)
         self._observation: Observation | None = None
+
+    @property
+    def share_of_rows(self) -> float:
+        """Return the share of a layer's rows that is running at present."""
+        part = self._draws.part
+        return 1 if part is None else len(part.rows) / part.total_rows
 
     def for_check(self) -> "Observer":
         """Return an observer for a check that starts from here, and leaves this one as it is."""
-        return replace(self, statistics={}, is_check=True, call_counts=self.call_counts.copy())
+        return replace(self, statistics={}, is_check=True, call_counts=self.call_counts.copy(), made_draws={})
 
     @contextmanager
     def active(self) -> Iterator[None]:

@@ -133,6 +133,11 @@ class Snapshot:
         """Return the paths of the tensors whose change `restore` cannot undo."""
         return [saved.path for saved in self._tensors.values() if saved.is_lost()]
 
+    def lost_parameters(self) -> list[str]:
+        """Return the paths of the parameters among `lost_tensors`."""
+        lost = (saved for saved in self._tensors.values() if saved.is_lost())
+        return [saved.path for saved in lost if isinstance(saved.tensor, nn.Parameter)]
+
     def changed_outside_numbers(self) -> dict[str, Any]:
         """Return the present value of each number outside the module that has changed, by its name."""
         saved = dict(self._outside_values)

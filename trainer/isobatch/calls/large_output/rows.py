@@ -1,6 +1,5 @@
 """Describes a matrix that is never whole on the device, and of which any rows can be read."""
 
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -55,7 +54,6 @@ class StoredRows:
     def __init__(self, chunks: Iterable[Tensor], device: torch.device) -> None:
         self._device = device
         self._store = store_for(device)
-        weakref.finalize(self, self._store.close)
         self._keys = []
         self._count = 0
         for chunk in chunks:

@@ -1,0 +1,195 @@
+"""Runs one call again and again, cut finer each time, until it fits and leaves room for its backward pass."""
+
+import math
+import sys
+from functools import partial
+
+from isobatch import _compat
+from isobatch.calls.call import Undo
+from isobatch.calls.runner import CallRunner, Pass
+from isobatch.dependence import ModeRejected
+from isobatch.engine.oom_retry import rejecting_errors
+from isobatch.errors import DoesNotFitError, InexactSplitError
+from isobatch.layers.splitter import PartLimits, RunStepAgain
+from isobatch.memory import total_bytes, unless_out_of_memory
+from isobatch.units import format_bytes
+
+_SHARE_OF_ROOM = 0.5
+"""How much of the room for saved tensors one call may take. The rest is for a part that runs again, and other calls."""
+_MAX_SHRINK_FACTOR = 8
+_MIN_SAVING = 0.2
+"""The share of the saved bytes by which smaller parts must help, or else the rest is offloaded."""
+
+
+class NeedsWatch(Exception):
+    """Memory has run out in a pass that was not watched. The pass has been undone."""
+
+
+class CallFitter:
+    """Finds the cut with which one call fits. The call's state keeps it for later calls."""
+
+    def __init__(self, runner: CallRunner, undo: Undo) -> None:
+        self._runner = runner
+        self._undo = undo
+        self._call = runner.call
+        self._state = runner.state
+        self._watch = runner.watch
+        self._options = runner.options
+
+    @property
+    def part_rows(self) -> int:
+        """Return the most rows that the next pass will run together."""
+        rows = self._call.rows(self._state)
+        if not self._may_cut:
+            return rows
+        by_steps = math.ceil(rows / self._options.min_steps)
+        return max(1, int(min(by_steps, self._state.max_rows, self._options.max_micro_batch or rows)))
+
+    def run(self) -> Pass:
+        """Return the pass that fits. Raises `NeedsWatch`, or `DoesNotFitError` if none does."""
+        earlier_saved_bytes = math.inf
+        while True:
+            result = self._try_planned_cut()
+            if result is None:
+                self.cut_after_failure()
+            elif self._cut_to_make_room(result, earlier_saved_bytes):
+                earlier_saved_bytes = result.saved_bytes
+            else:
+                return result
+            result = None
+            self.start_again()
+
+    def start_again(self) -> None:
+        """Undo the latest pass, to which the caller must no longer refer."""
+        self._undo.restore()
+        self._watch.offloader.set_weights(self._call.parameters)
+
+    @property
+    def _may_cut(self) -> bool:
+        options = self._options
+        is_allowed = options.split != "never" and (options.split != "offload" or options.limits_rows)
+        return is_allowed and self._state.why_not_cut is None
+
+    def _try_planned_cut(self) -> Pass | None:
+        while True:
+            try:
+                if self._state.row_axis is None and self._needs_row_axis():
+                    self._find_row_axis()
+                return self._try(self.part_rows)
+            except RunStepAgain:
+                pass
+            self.start_again()
+
+    def _try(self, part_rows: int) -> Pass | None:
+        """Return a pass, or None if memory runs out. Raises `RunStepAgain` if it must be run in another way."""
+        is_cut = part_rows < self._call.rows(self._state)
+        try:
+            with rejecting_errors(is_altered=is_cut):
+                return unless_out_of_memory(partial(self._runner.run, PartLimits(part_rows) if is_cut else None))
+        except ModeRejected as rejection:
+            if rejection.dependence is None:
+                self._state.can_offload = False
+            else:
+                self._state.why_not_cut = rejection.dependence.cause
+            raise RunStepAgain from None
+
+    def _needs_row_axis(self) -> bool:
+        if self.part_rows < self._call.rows(self._state):
+            return True
+        is_limited = self._may_cut and max(self._call.row_counts) > (self._options.max_micro_batch or math.inf)
+        return is_limited and any(getattr(layer, "batch_first", True) is False for layer in self._call.layers.values())
+
+    def _find_row_axis(self) -> None:
+        """Take the rows to be on whichever of the input's first two axes lets the most weights run in parts."""
+        state = self._state
+        counts = self._call.row_counts
+        share = min(0.5, self.part_rows / counts[0]) if counts[0] else 0.5
+        scores: list[int] = []
+        try:
+            for axis, count in enumerate(counts if len(counts) > 1 else ()):
+                state.row_axis = axis
+                score = self._weights_in_parts(max(1, math.floor(count * share))) if count > 1 else 0
+                scores.append(score)
+                if score >= total_bytes(self._call.parameters):
+                    break
+        finally:
+            state.row_axis = None
+        state.row_axis = scores.index(max(scores)) if scores else 0
+        if state.row_axis and state.max_rows < sys.maxsize:
+            state.max_rows = max(1, math.floor(counts[1] * share))
+
+    def _weights_in_parts(self, part_rows: int) -> int:
+        """Return the bytes of the weights whose layers run in parts, at the largest size up to this one that fits."""
+        while True:
+            result = self._try(part_rows)
+            names = None if result is None else result.cut_layers
+            del result
+            self.start_again()
+            if names is not None or part_rows == 1:
+                layers = [each for name in names or () for each in self._call.layers[name].modules()]
+                return total_bytes(dict.fromkeys(_compat.own_parameters(layers)))
+            self._watch.memory.release()
+            self._require_watch()
+            part_rows //= 2
+
+    def _require_watch(self) -> None:
+        self._watch.is_short = True
+        if not self._watch.is_on:
+            self.start_again()
+            raise NeedsWatch
+
+    def cut_after_failure(self) -> None:
+        """Halve the parts after memory has run out though all was offloaded that could be."""
+        memory = self._watch.memory
+        memory.release()
+        self._require_watch()
+        part_rows = self.part_rows
+        if self._may_cut and part_rows > 1:
+            self._state.max_rows = math.ceil(part_rows / 2)
+            self._state.is_settled = False
+        elif not memory.wait_for_other_processes():
+            self.start_again()
+            raise self._does_not_fit_error()
+
+    def _cut_to_make_room(self, result: Pass, earlier_saved_bytes: float) -> bool:
+        """Make the parts smaller if what the pass has saved leaves too little room, and return whether they are."""
+        state = self._state
+        offloader = self._watch.offloader
+        if not (self._watch.is_on and self._call.has_gradients and state.can_offload):
+            return False
+        spare_bytes = offloader.spare_bytes() - self._call.gradient_bytes
+        if spare_bytes >= 0 and not result.has_offloaded:
+            return False
+        self._watch.is_short = True
+        allowed_bytes = _SHARE_OF_ROOM * (spare_bytes + offloader.bytes_on_device)
+        part_rows = self.part_rows
+        if state.is_settled or not self._may_cut or part_rows == 1 or result.saved_bytes <= max(0, allowed_bytes):
+            return False
+        if result.saved_bytes > (1 - _MIN_SAVING) * earlier_saved_bytes:
+            state.is_settled = True
+            if not result.cut_layers:
+                state.max_rows = sys.maxsize
+            return False
+        factor = min(0.5, max(1 / _MAX_SHRINK_FACTOR, allowed_bytes / result.saved_bytes))
+        state.max_rows = math.ceil(part_rows * factor)
+        return True
+
+    def _does_not_fit_error(self) -> DoesNotFitError:
+        memory = self._watch.memory
+        call = self._call
+        start = (
+            f"A call of {call.name} on {call.rows(self._state)} rows needs more than {format_bytes(memory.capacity())}"
+        )
+        remedy = "Give the run more memory, or make the batch smaller."
+        if self._options.split == "never":
+            return memory.does_not_fit(f"{start}, and split='never' forbids cutting it. {remedy}")
+        if self._state.why_not_cut is not None:
+            cause = self._state.why_not_cut
+            return InexactSplitError(
+                f"{start}, even with offloading. It cannot run in parts, because {cause}. {remedy}"
+            )
+        weights = format_bytes(total_bytes(call.parameters))
+        return memory.does_not_fit(
+            f"{start}, however it is cut or offloaded. Its weights take {weights}. Its inputs and outputs, and each "
+            f"layer that mixes rows, must fit for the whole batch. {remedy}"
+        )

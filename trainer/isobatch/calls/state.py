@@ -1,0 +1,57 @@
+"""Holds what has been learnt about the calls of one module, and how they are to be cut."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from torch import Tensor, nn
+
+from isobatch.distributed import Ranks
+from isobatch.engine.audit_schedule import AuditSchedule
+from isobatch.layers.splitter import LayerSplitter
+from isobatch.step.outside_numbers import OutsideNumbers
+
+
+def new_layer_splitter() -> LayerSplitter:
+    """Return a splitter for calls whose surrounding code is unknown, and cannot be run again."""
+    splitter = LayerSplitter(Ranks(), splits_simple_layers=False, hides_ranks=False)
+    splitter.copies_inputs = True  # The loop may change an input before the backward pass.
+    splitter.checks_gradients = False  # A hook on a weight may step an optimizer. The audit calls none.
+    return splitter
+
+
+@dataclass
+class CallState:
+    """Describes the outermost calls of one module that are alike in training or not, and in needing gradients."""
+
+    outside_numbers: OutsideNumbers
+    bits: int
+    """The lowest precision that has been seen in a call."""
+    max_rows: int = sys.maxsize
+    """The most rows that memory allows in a part."""
+    row_axis: int | None = None
+    """The axis of the first input that holds the rows, or None until a call has been cut."""
+    is_settled: bool = False
+    """Whether smaller parts have been seen to save no more memory, so that the rest is offloaded."""
+    chunks_output: bool = False
+    """Whether the output of the module's widest linear layer is too large to be on the device at once."""
+    can_offload: bool = True
+    why_not_cut: str | None = None
+    """Why the calls may not run in parts, in words that can follow "because"."""
+    measured_elements: int = -1
+    """The size of the largest input whose memory has been measured."""
+    writes_arguments: bool | None = None
+    """Whether the module changes, in place, an input that needs a gradient. None before the first call."""
+    has_fused_draws: bool = False
+    written_paths: set[str] = field(default_factory=set)
+    layer_splitter: LayerSplitter = field(default_factory=new_layer_splitter)
+    audits: AuditSchedule = field(default_factory=AuditSchedule)
+    is_too_large_to_audit_whole: bool = False
+
+    @classmethod
+    def of(cls, layers: Mapping[str, nn.Module], parameters: Iterable[Tensor]) -> "CallState":
+        """Return the state before the first call."""
+        outside_numbers = OutsideNumbers(layers.values())
+        outside_numbers.affect_step = True  # A pass that is undone must not count in a global variable.
+        sizes = [each.dtype.itemsize for each in parameters if each.is_floating_point()]
+        return cls(outside_numbers, bits=max(16, 8 * min(sizes, default=4)))
