@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import zipfile
+from pathlib import Path
 
 import optuna
 import pytest
@@ -17,25 +18,27 @@ tiny_pretrained = pytest.importorskip("support.tiny_pretrained")
 pytestmark = pytest.mark.slow
 
 TWO_RANKS = ["${env}", "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2"]
+DOWNLOAD = """
+import sys, huggingface_hub
+files = ["model.safetensors", "*config.json", "tokenizer.json", "vocab.*", "merges.txt", "spiece.model"]
+print(huggingface_hub.snapshot_download(sys.argv[1], allow_patterns=files, ignore_patterns="*/*"))
+"""
 REAL = [
-    ("language_modelling", "distilbert/distilgpt2", 5e-5, "1400MiB"),
-    ("token_classification", "google-bert/bert-base-uncased", 5e-5, "1800MiB"),
-    ("reversal_with_lora", "google-t5/t5-small", 1e-3, "300MiB"),
+    ("language_modelling", "distilbert/distilgpt2", 5e-5, 24, "1900MiB"),
+    ("token_classification", "google-bert/bert-base-uncased", 5e-5, 24, "1950MiB"),
+    ("reversal_with_lora", "google-t5/t5-small", 1e-3, 12, "450MiB"),
 ]
 MODELS = [
-    pytest.param("reversal_with_lora", None, 1e-2, "200KiB", id="tiny"),
+    pytest.param("reversal_with_lora", None, 1e-2, 4, "200KiB", id="tiny"),
     *(pytest.param(*case, id=case[0], marks=pytest.mark.long) for case in REAL),
 ]
 
 
-def download(name, folder, shell):
-    """Fetch the model by its name into a cache that the trials share. Tests are otherwise offline."""
-    shell.env |= {"HF_HOME": os.environ.get("HF_HOME", str(folder)), "HF_HUB_OFFLINE": "0"}
-    files = ["model.safetensors", "*config.json", "tokenizer.json", "vocab.*", "merges.txt", "spiece.model"]
-    patterns = [f"--include={pattern}" for pattern in files]
-    fetching = shell.start_command("hf", "download", name, *patterns, "--exclude=*/*", "--quiet")
+def download(name, shell):
+    """Fetch the model by its name into a cache that the trials share, and return its folder. Trials are offline."""
+    shell.env["HF_HOME"] = os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
+    fetching = shell.start_command("python", "-c", DOWNLOAD, name, env={"HF_HUB_OFFLINE": "0"})
     fetching.wait()
-    shell.env["HF_HUB_OFFLINE"] = "1"
     return fetching.output.split()[-1]
 
 
@@ -58,14 +61,14 @@ def loss_of_fetched_weights(shell, task, name):
     return fetched.evaluate()["eval_loss"], untrained
 
 
-@pytest.mark.parametrize(("task", "name", "lr", "limit"), MODELS)
-def test_unequal_agents_give_one_value_also_when_one_is_killed_and_so_do_two_ranks(shell, task, name, lr, limit):
+@pytest.mark.parametrize(("task", "name", "lr", "batch", "limit"), MODELS)
+def test_unequal_agents_give_one_value_if_one_is_killed_and_so_do_two_ranks(shell, task, name, lr, batch, limit):
     hold = shell.folder / "hold"
     shell.env |= {"SWEEP_LEASE_SECONDS": "15", "WANDB_MODE": "disabled", "HOLD": str(hold)}
     name = name or tiny_pretrained.save_t5(shell.folder / "tiny")
-    local_name = name if name.startswith("/") else download(name, shell.folder / "hub", shell)
+    local_name = name if name.startswith("/") else download(name, shell)
     shutil.copy(tiny_pretrained.SCRIPT, shell.folder)
-    parameters = {"task": [task], "name": [name], "lr": [lr]}
+    parameters = {"task": [task], "name": [name], "lr": [lr], "batch": [batch]}
 
     def write(sweep, metric, training=None, **keys):
         training = {"replace_trainer": True, **(training or {})}
@@ -77,7 +80,7 @@ def test_unequal_agents_give_one_value_also_when_one_is_killed_and_so_do_two_ran
     hold.touch()
     small = shell.start("agent", "--name=small", f"--memory-limit={limit}")
     large = shell.start("agent", "--name=large", "--exit-when-done")
-    eventually(lambda: len(list(shell.home.glob("checkpoints/*/attempt1-*"))) >= 2 or "failed" in small.output, 900)
+    eventually(lambda: len(list(shell.home.glob("checkpoints/*/attempt1-*"))) >= 2 or "again" in small.output, 900)
     eventually(lambda: all(trial["accumulation_steps"] for trial in shell.json("trials")))
     assert sorted(trial["accumulation_steps"] > 1 for trial in shell.json("trials")) == [False, True], small.output
     small.kill_all()

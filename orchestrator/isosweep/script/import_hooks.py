@@ -40,7 +40,7 @@ _REPLACING_PATCHES = {
     "transformers.modeling_utils": "huggingface.folders:patch_models",
     "transformers.tokenization_utils_base": "huggingface.folders:patch_tokenizers",
     "transformers.tokenization_utils_tokenizers": "huggingface.folders:patch_saving",
-    "transformers.configuration_utils": "huggingface.folders:patch_saving",
+    "transformers.configuration_utils": "huggingface.folders:patch_configuration",
     "transformers.generation.configuration_utils": "huggingface.folders:patch_saving",
     "transformers.feature_extraction_utils": "huggingface.folders:patch_saving",
     "transformers.image_processing_base": "huggingface.folders:patch_saving",

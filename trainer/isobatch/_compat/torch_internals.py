@@ -50,9 +50,10 @@ hook_dicts: Callable[[nn.Module], tuple[dict[int, Any], ...]] = attrgetter(
 
 
 def count_hooks(layer: nn.Module) -> int:
-    """Return how many hooks a layer and its own parameters have."""
+    """Return how many hooks a layer and its own parameters have, without those that transformers adds as it needs."""
     on_parameters = [parameter._backward_hooks or () for parameter in layer.parameters(recurse=False)]
-    return sum(map(len, [*hook_dicts(layer), *on_parameters]))
+    hooks = [hook for by_id in (*hook_dicts(layer), *on_parameters) for hook in dict(by_id).values()]
+    return sum(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks)
 
 
 def restore_pruning_hooks(layer: nn.Module) -> None:

@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import os
 import shutil
-import stat
 import sys
 import tempfile
 from pathlib import Path
@@ -24,12 +23,14 @@ from isosweep.script.patches.standard_library import TRIALS_SUBFOLDER
 
 _found_checkpoints: set[str] = set()
 """What `get_last_checkpoint` has returned."""
+_temporary_folders: set[Path] = set()
+"""The folders that `tempfile` has made for this process, which no other trial uses."""
 
 
 def own_folder(folder: Any) -> Any:
     """Return where the trial saves what the script saves in that folder."""
     owner = program_owner()
-    if owner.is_private(folder) or _is_temporary(folder):
+    if owner.is_private(folder) or not _temporary_folders.isdisjoint([Path(folder), *Path(folder).parents]):
         return folder
     own = owner.model_folders.add(folder)
     _tell_once(f"What the script saves in {os.path.abspath(folder)} is in {own}, since other runs use that folder.")
@@ -72,8 +73,6 @@ def patch_training_arguments(module: Any) -> None:
         original(arguments)
         arguments.output_dir = own_folder(arguments.output_dir)
 
-    redirect(shutil, "rmtree", path=_folder_to_delete)
-
 
 def patch_trainer_utils(module: Any) -> None:
     """Take note of the checkpoints that the script finds with `get_last_checkpoint`."""
@@ -91,6 +90,18 @@ def patch_saving(module: Any) -> None:
     for value in list(vars(module).values()):
         if isinstance(value, type) and value.__module__ == module.__name__ and "save_pretrained" in vars(value):
             redirect(value, "save_pretrained", self=_unchanged, save_directory=own_folder)
+
+
+def patch_configuration(module: Any) -> None:
+    """Redirect the saving of configs, and the deleting of folders. Every use of transformers imports this module."""
+    patch_saving(module)
+    redirect(shutil, "rmtree", path=_folder_to_delete)
+
+    @patch(tempfile, "mkdtemp")
+    def mkdtemp(original: Any, *args: Any, **kwargs: Any) -> Any:
+        folder = original(*args, **kwargs)
+        _temporary_folders.add(Path(os.fsdecode(folder)))
+        return folder
 
 
 def patch_models(module: Any) -> None:
@@ -119,9 +130,7 @@ def patch_safetensors_for_torch(module: Any) -> None:
     """Redirect the saving and loading of single files of weights, which is also how PEFT loads an adapter."""
 
     def own_file(file: Any) -> Any:
-        folder = os.path.dirname(file) or os.curdir
-        is_cached = "huggingface" in Path(file).parts  # The libraries convert downloads in their cache.
-        return file if is_cached else os.path.join(own_folder(folder), os.path.basename(file))
+        return os.path.join(own_folder(os.path.dirname(file) or os.curdir), os.path.basename(file))
 
     redirect(module, "save_file", tensors=_unchanged, filename=own_file)
     redirect(module, "load_file", filename=program_owner().file_to_read)
@@ -147,13 +156,6 @@ def _folder_to_delete(folder: Any) -> Any:
         return own
     is_shared = any(map(TRIALS_SUBFOLDER.fullmatch, real_files.names_in(folder)))
     return own_folder(os.fsdecode(folder)) if is_shared else folder
-
-
-def _is_temporary(folder: Any) -> bool:
-    """Return whether `tempfile` has made the folder, which no other trial then uses."""
-    status = real_files.status(folder)
-    is_owners_alone = status is not None and stat.S_IMODE(status.st_mode) == stat.S_IRWXU
-    return is_owners_alone and os.path.dirname(os.path.abspath(folder)) == tempfile.gettempdir()
 
 
 def _unchanged(value: Any) -> Any:

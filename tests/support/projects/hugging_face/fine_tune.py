@@ -51,7 +51,7 @@ class Hold(transformers.TrainerCallback):
             time.sleep(0.1)
 
 
-def build(task, name, lr=0.0, output_dir="out"):
+def build(task, name, lr=0.0, batch=4, output_dir="out"):
     transformers.set_seed(0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model, encode, collator = globals()[task](name, tokenizer)
@@ -59,7 +59,7 @@ def build(task, name, lr=0.0, output_dir="out"):
     arguments = getattr(transformers, f"{prefix}TrainingArguments")(
         output_dir,
         learning_rate=lr,
-        per_device_train_batch_size=4,
+        per_device_train_batch_size=batch,
         gradient_accumulation_steps=4,
         num_train_epochs=2,
         eval_strategy="steps",
@@ -72,7 +72,7 @@ def build(task, name, lr=0.0, output_dir="out"):
         model,
         arguments,
         collator,
-        train_dataset=[encode(text) for text in sentences(44, seed=1)],
+        train_dataset=[encode(text) for text in sentences(11 * batch, seed=1)],
         eval_dataset=[encode(text) for text in sentences(16, seed=2)],
         processing_class=tokenizer,
         callbacks=[Hold()],
@@ -84,5 +84,6 @@ if __name__ == "__main__":
     parser.add_argument("--task")
     parser.add_argument("--name")
     parser.add_argument("--lr", type=float)
+    parser.add_argument("--batch", type=int)
     trainer = build(**vars(parser.parse_args()))
     trainer.train(resume_from_checkpoint=get_last_checkpoint("out"))

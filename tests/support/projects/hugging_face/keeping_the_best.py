@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import torch
@@ -73,4 +74,5 @@ seen = {
     "checkpoints": [path.name for path in Path("out").glob("checkpoint-*")],
     "best_step": json.loads(Path("out/checkpoint-2/trainer_state.json").read_text())["global_step"],
 }
+assert "lightning" not in sys.modules
 Path(f"seen-{options.offset}.json").write_text(json.dumps(seen))
