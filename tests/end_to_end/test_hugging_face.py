@@ -127,3 +127,30 @@ def test_two_trials_share_an_output_dir_with_the_users_run_and_keep_their_best_t
         (run,) = wandb_server.runs_of(report_to)
         assert [row["train/global_step"] for row in wandb_server.history(run) if metric in row].count(2) == 1
     assert [file.read_text() for file in users_files] == ["the user's"] * 3
+
+
+def drifting_sweep(shell, name, parameters, method="grid", **training):
+    shell.env["WANDB_MODE"] = "disabled"
+    script = shutil.copy(tiny_pretrained.SCRIPT.with_name("drifting.py"), shell.folder)
+    keys = {"metric": {"name": "eval_loss"}, "training": {"replace_trainer": True, **training}, "method": method}
+    return shell.program_sweep(name, script, parameters, run_cap=len(parameters["lr"]), **keys)
+
+
+@pytest.mark.long
+def test_a_trial_goes_back_after_a_failed_audit_and_ends_as_one_that_was_never_cut(shell):
+    whole = shell.json("train", drifting_sweep(shell, "whole", {"lr": [0.02]}))
+    (cut,) = shell.ended(drifting_sweep(shell, "cut", {"lr": [0.02]}, max_micro_batch=8), "--agents=1", "--port=0")
+    log = shell.run("logs", 0).stdout
+    assert (cut["state"], cut["split_invariant"]) == ("complete", True) and "An audit after" in log
+    assert log.count("made update 1\n") == 1 < log.count("made update 15\n")
+    assert cut["value"] == pytest.approx(whole["value"], rel=1e-5)
+
+
+@pytest.mark.long
+def test_a_search_pauses_and_prunes_trials_and_its_winner_ends_as_it_would_have(shell):
+    file = drifting_sweep(shell, "paused", {"lr": [1e-4, 1e-3, 0.02], "seconds": [1]}, "freeze_thaw")
+    launched = shell.run("launch", file, "--agents=1", "--port=0", timeout=900)
+    assert "paused after" in launched.stdout
+    assert {trial["state"] for trial in shell.json("trials")} == {"complete", "pruned"}
+    undisturbed = shell.json("train", drifting_sweep(shell, "whole", {"lr": [0.02]}))
+    assert shell.json("best", "paused")["value"] == pytest.approx(undisturbed["value"], rel=1e-6)
