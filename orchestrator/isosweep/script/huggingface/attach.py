@@ -14,8 +14,9 @@ from isobatch.adapters.huggingface import checkpoints
 from isobatch.adapters.huggingface.resume import TrainerResume
 from isobatch.adapters.huggingface.steps import Steps
 from isobatch.engine.status import audited_updates, describe_plan
+from isobatch.libraries import top_package
 from isosweep.script import connection, value_weights
-from isosweep.script.checkpoint_dir import relocate
+from isosweep.script.checkpoint_dir import checkpoint_dir, relocate
 from isosweep.script.checkpointer import Checkpointer
 from isosweep.script.huggingface import best_checkpoint, weights_recorder
 from isosweep.script.remote_session import FitSession
@@ -56,7 +57,9 @@ class TrialCallback(TrainerCallback):
     def attached(self) -> Iterator[None]:
         """Put the trial's callbacks between the adapter's and the script's for the block."""
         handler = self._trainer.callback_handler
-        handler.callbacks[1:1] = [self.resume, self]
+        adapters = [each for each in handler.callbacks if top_package(type(each)) == "isobatch"]
+        others = [each for each in handler.callbacks if top_package(type(each)) != "isobatch"]
+        handler.callbacks[:] = [*adapters, self.resume, self, *others]
         try:
             with self.resume.training():
                 yield
@@ -93,6 +96,10 @@ class TrialCallback(TrainerCallback):
 
     def on_evaluate(self, *_: Any, **__: Any) -> None:
         self._checkpointer.request_checkpoint()
+
+    def on_save(self, args: Any, *_: Any, **__: Any) -> None:
+        if Path(args.output_dir).resolve().is_relative_to(checkpoint_dir()):  # The trial sends that folder on now.
+            self._checkpointer.request_checkpoint()
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self.session.end_training(self._save)

@@ -9,8 +9,7 @@ from typing import Any
 from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME
 
 from isosweep.script import connection
-from isosweep.script.huggingface.folders import checkpoints_in
-from isosweep.script.own_files.owner import program_owner
+from isosweep.script.huggingface.folders import checkpoints_in, is_from_earlier_attempt, partial_checkpoints
 
 
 def keep(best_folder: str | None, store: Path) -> None:
@@ -38,6 +37,7 @@ def restore(state: dict[str, Any], store: Path, output_dir: str) -> None:
         return
     name = Path(state["best_model_checkpoint"]).name
     state["best_model_checkpoint"] = str(Path(output_dir, name))
+    partial_checkpoints.add(state["best_model_checkpoint"])
     if connection.is_rank_zero() and (store / name).is_dir():
         shutil.copytree(store / name, state["best_model_checkpoint"], dirs_exist_ok=True)
 
@@ -47,7 +47,6 @@ def delete_discarded(output_dir: str, updates: int) -> None:
     if not connection.is_rank_zero():
         return
     for saved_updates, folder in checkpoints_in(output_dir).items():
-        state_file = folder / TRAINER_STATE_NAME
-        is_earlier = not state_file.exists() or program_owner().is_of_earlier_attempt(str(state_file))
-        if saved_updates > updates and is_earlier:
+        is_unfinished = not (folder / TRAINER_STATE_NAME).exists()
+        if saved_updates > updates and (is_unfinished or is_from_earlier_attempt(folder)):
             shutil.rmtree(folder)

@@ -21,6 +21,8 @@ from isosweep.script.own_files.searches import is_named_by_user
 from isosweep.script.patches.replacing import patch, redirect
 from isosweep.script.patches.standard_library import TRIALS_SUBFOLDER
 
+partial_checkpoints: set[str] = set()
+"""The checkpoints that have come from an earlier attempt without their optimizers."""
 _found_checkpoints: set[str] = set()
 """What `get_last_checkpoint` has returned."""
 _temporary_folders: set[Path] = set()
@@ -41,8 +43,10 @@ def checkpoint_to_resume(given: Any, output_dir: str, has_trials_checkpoint: boo
     """Return what to make of the script's `resume_from_checkpoint`, so that every attempt on any machine starts alike.
 
     A checkpoint that the user has named is an input, and so is one that this attempt has saved. Any other, which
-    the script has found in its `output_dir`, is left out.
+    the script has found in its `output_dir`, is left out. Raises `ResumeError` if the trial must start again.
     """
+    from isobatch import ResumeError  # Every program that imports transformers imports this module.
+
     owner = program_owner()
     if given is True:
         given = max(checkpoints_in(output_dir).items(), default=(0, None))[1]
@@ -50,13 +54,20 @@ def checkpoint_to_resume(given: Any, output_dir: str, has_trials_checkpoint: boo
         return None
     folder = os.path.abspath(owner.file_seen_at(given))
     if owner.is_private(folder):
-        is_outdated = has_trials_checkpoint or owner.is_of_earlier_attempt(os.path.join(folder, "trainer_state.json"))
-        return None if is_outdated else folder
+        if folder in partial_checkpoints and not has_trials_checkpoint:
+            raise ResumeError(f"the script resumes from {folder}, whose optimizer has stayed with an earlier attempt")
+        return None if has_trials_checkpoint or is_from_earlier_attempt(folder) else folder
     is_in_output_dir = owner.model_folders.own_path(os.path.dirname(folder)) == os.path.abspath(output_dir)
     if is_in_output_dir and folder in _found_checkpoints and not is_named_by_user(folder):
         _tell_once(f"{folder} is another run's, so the trial does not resume it. To do so, name it in an argument.")
         return None
     return folder
+
+
+def is_from_earlier_attempt(checkpoint: Any) -> bool:
+    """Return whether the folder's checkpoint was finished before this attempt began, on any machine."""
+    status = real_files.status(os.path.join(checkpoint, "trainer_state.json"))
+    return status is not None and status.st_mtime < program_owner().started_at
 
 
 def checkpoints_in(output_dir: str) -> dict[int, Path]:

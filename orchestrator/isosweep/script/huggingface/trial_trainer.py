@@ -50,10 +50,11 @@ class TrialTrainer(TrainerCallback):
         callback = TrialCallback(self._steps, commits_rows=False)
         self._session = callback.session
         self._steps.options.failed_modes = tuple(callback.session.failed_modes)
-        start = checkpoint_to_resume(resume_from_checkpoint, arguments.output_dir, callback.resume.has_checkpoint)
         self._is_training = True
         try:
             with callback.attached(), self._in_stage(stages.TRAINING):
+                has_checkpoint = callback.resume.has_checkpoint
+                start = checkpoint_to_resume(resume_from_checkpoint, arguments.output_dir, has_checkpoint)
                 return train(start, *args, **kwargs)
         finally:
             self._is_training = False
