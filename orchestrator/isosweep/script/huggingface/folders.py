@@ -17,7 +17,7 @@ from isosweep.script import connection
 from isosweep.script.own_files import real_files
 from isosweep.script.own_files.model_folders import CHECKPOINT_FOLDER
 from isosweep.script.own_files.owner import program_owner
-from isosweep.script.own_files.searches import is_named_by_user
+from isosweep.script.own_files.searches import has_found, is_named_by_user
 from isosweep.script.patches.replacing import patch, redirect
 from isosweep.script.patches.standard_library import TRIALS_SUBFOLDER
 
@@ -58,7 +58,8 @@ def checkpoint_to_resume(given: Any, output_dir: str, has_trials_checkpoint: boo
             raise ResumeError(f"the script resumes from {folder}, whose optimizer has stayed with an earlier attempt")
         return None if has_trials_checkpoint or is_from_earlier_attempt(folder) else folder
     is_in_output_dir = owner.model_folders.own_path(os.path.dirname(folder)) == os.path.abspath(output_dir)
-    if is_in_output_dir and folder in _found_checkpoints and not is_named_by_user(folder):
+    was_searched_for = folder in _found_checkpoints or has_found(folder)
+    if is_in_output_dir and was_searched_for and not is_named_by_user(folder):
         _tell_once(f"{folder} is another run's, so the trial does not resume it. To do so, name it in an argument.")
         return None
     return folder

@@ -36,7 +36,7 @@ class MetricReporter:
     @property
     def has_wandb_callback(self) -> bool:
         """Whether the trainer passes what it logs to W&B, and so to the trial."""
-        from transformers.integrations import WandbCallback
+        from transformers.integrations.integration_utils import WandbCallback
 
         return any(isinstance(callback, WandbCallback) for callback in self._trainer.callback_handler.callbacks)
 
@@ -65,5 +65,6 @@ class MetricReporter:
         from transformers.integrations import integration_utils
 
         if logs and connection.is_rank_zero() and not self.has_wandb_callback:
-            row = {**integration_utils.rewrite_logs(logs), "train/global_step": self._trainer.state.global_step}
+            renamed = integration_utils.rewrite_logs(logs)  # type: ignore[no-untyped-call]
+            row = {**renamed, "train/global_step": self._trainer.state.global_step}
             session.report_on_behalf(connection.plain(row), self._source)

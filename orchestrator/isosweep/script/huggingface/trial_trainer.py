@@ -60,8 +60,8 @@ class TrialTrainer(TrainerCallback):
             self._is_training = False
             _end_evaluated_weights()
 
-    def on_log(self, *_: Any, logs: Mapping[str, Any], **__: Any) -> None:
-        self._reporter.add(logs)
+    def on_log(self, *_: Any, **given: Any) -> None:
+        self._reporter.add(given["logs"])
 
     def _evaluating(self, method: Callable[..., Any], stage: str) -> Callable[..., Any]:
         """Return the method with its data seeded, its weights copied and its values reported."""

@@ -61,7 +61,7 @@ def without_autocast(models: Iterable[nn.Module]) -> Iterator[None]:
         yield
 
 
-def running_totals(trainer: Trainer) -> dict[str, float]:
+def running_totals(trainer: Any) -> dict[str, float]:
     """Return what the trainer has added up for its next row of logs, and for the mean loss at its end."""
     return {
         "loss": trainer._tr_loss.item(),
@@ -71,7 +71,7 @@ def running_totals(trainer: Trainer) -> dict[str, float]:
     }
 
 
-def set_running_totals(trainer: Trainer, totals: dict[str, Any]) -> None:
+def set_running_totals(trainer: Any, totals: dict[str, Any]) -> None:
     """Give the trainer what `running_totals` returned."""
     trainer._tr_loss.fill_(totals["loss"])
     trainer._total_loss_scalar = totals["logged_loss"]
@@ -80,7 +80,7 @@ def set_running_totals(trainer: Trainer, totals: dict[str, Any]) -> None:
 
 
 @contextmanager
-def starting_at(trainer: Trainer, epoch: int, batch: int) -> Iterator[None]:
+def starting_at(trainer: Any, epoch: int, batch: int) -> Iterator[None]:
     """Make the loop that runs in the block start at that batch of that epoch, and load nothing more for it."""
     init_training_state = trainer._init_training_state
     run_epoch = trainer._run_epoch

@@ -80,7 +80,7 @@ class OrderedLoader:
         batch_sampler = getattr(self.loader, "batch_sampler", None)
         samplers = [batch_sampler, getattr(batch_sampler, "sampler", getattr(self.loader, "sampler", None))]
         for part in (self.loader, *samplers, getattr(self.loader, "dataset", None)):
-            if hasattr(part, "set_epoch"):
+            if part is not None and hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
         if self.before_pass is not None:
             self.before_pass()
