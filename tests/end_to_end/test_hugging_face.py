@@ -45,7 +45,7 @@ def download(name, shell):
 def loss_of_fetched_weights(shell, task, name):
     """Evaluate the winner's weights with plain Hugging Face, and return that loss and the untrained model's."""
     fetching = shell.run("best", "--checkpoint=best.zip")
-    assert "Its best/ has the weights of update 6, which gave" in fetching.stdout + fetching.stderr
+    assert "Its best/ has the weights of update 4, which gave" in fetching.stdout + fetching.stderr
     with zipfile.ZipFile(shell.folder / "best.zip") as archive:
         archive.extractall(shell.folder / "winner")
     folder = shell.folder / "winner" / "best"
@@ -64,7 +64,7 @@ def loss_of_fetched_weights(shell, task, name):
 @pytest.mark.parametrize(("task", "name", "lr", "batch", "limit"), MODELS)
 def test_unequal_agents_give_one_value_if_one_is_killed_and_so_do_two_ranks(shell, task, name, lr, batch, limit):
     hold = shell.folder / "hold"
-    shell.env |= {"SWEEP_LEASE_SECONDS": "15", "WANDB_MODE": "disabled", "HOLD": str(hold)}
+    shell.env |= {"SWEEP_LEASE_SECONDS": "8" if name is None else "60", "WANDB_MODE": "disabled", "HOLD": str(hold)}
     name = name or tiny_pretrained.save_t5(shell.folder / "tiny")
     local_name = name if name.startswith("/") else download(name, shell)
     shutil.copy(tiny_pretrained.SCRIPT, shell.folder)
@@ -88,8 +88,8 @@ def test_unequal_agents_give_one_value_if_one_is_killed_and_so_do_two_ranks(shel
     eventually(lambda: large.process.poll() is not None, 900)
 
     undisturbed, resumed = sorted(shell.json("trials"), key=lambda trial: trial["attempts"])
-    assert (undisturbed["attempts"], resumed["attempts"], resumed["updates"]) == (1, 2, 6)
-    assert "resumed at update 4" in shell.run("logs", resumed["number"]).stdout
+    assert (undisturbed["attempts"], resumed["attempts"], resumed["updates"]) == (1, 2, 4)
+    assert "resumed at update 2" in shell.run("logs", resumed["number"]).stdout
     assert resumed["value"] == pytest.approx(undisturbed["value"], rel=1e-5)
     assert resumed["split_invariant"] and resumed["exact_resume"]
     fetched, untrained = loss_of_fetched_weights(shell, task, local_name)

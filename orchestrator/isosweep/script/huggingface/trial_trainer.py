@@ -12,6 +12,7 @@ from transformers import TrainerCallback
 
 from isobatch.adapters.huggingface.data_order import seeded_evaluation
 from isobatch.adapters.huggingface.steps import adapt
+from isobatch.calls.splitter import suspended
 from isobatch.errors import LateAuditError, ResumeError
 from isobatch.options import SplitOptions
 from isosweep.script import connection, stages, value_weights
@@ -95,9 +96,9 @@ class TrialTrainer(TrainerCallback):
 
     @contextmanager
     def _in_stage(self, stage: str) -> Iterator[None]:
-        """Run the trainer in the block, and end the attempt if the trial must go back."""
+        """Run the trainer in the block, without the adapter for plain loops, and go back if the trial must."""
         try:
-            with stages.declared(stage):
+            with stages.declared(stage), suspended():
                 yield
         except (LateAuditError, ResumeError) as error:
             if self._session is None:

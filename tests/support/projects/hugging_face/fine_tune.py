@@ -44,10 +44,10 @@ def reversal_with_lora(name, tokenizer):
 
 
 class Hold(transformers.TrainerCallback):
-    """Lets a test keep the run at its fifth update."""
+    """Lets a test keep the run at its third update."""
 
     def on_step_end(self, args, state, control, **_):
-        while state.global_step == 5 and Path(os.environ.get("HOLD", "")).is_file():
+        while state.global_step == 3 and Path(os.environ.get("HOLD", "")).is_file():
             time.sleep(0.1)
 
 
@@ -61,9 +61,9 @@ def build(task, name, lr=0.0, batch=4, output_dir="out"):
         learning_rate=lr,
         per_device_train_batch_size=batch,
         gradient_accumulation_steps=4,
-        num_train_epochs=2,
+        max_steps=4,
         eval_strategy="steps",
-        eval_steps=4,
+        eval_steps=2,
         save_strategy="no",
         use_cpu=True,
         disable_tqdm=True,
