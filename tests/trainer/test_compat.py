@@ -60,6 +60,42 @@ def checkpoint():
     return at_each_batch("on_train_batch_start", lambda trainer: copy.deepcopy(pl_compat.dump_checkpoint(trainer)))[3]
 
 
+def test_epoch_length():
+    loaders = [DataLoader(table(8), 4), DataLoader(table(20), 4)]
+    for mode, limit, expected in (("min_size", None, 2), ("max_size_cycle", None, 5), ("max_size_cycle", 3, 3)):
+
+        def lengths(trainer):
+            return pl_compat.epoch_length(trainer), trainer.num_training_batches
+
+        combined = CombinedLoader(loaders, mode)
+        results = at_each_batch("on_train_epoch_start", lengths, OfTheFirstLoader, combined, limit_train_batches=limit)
+        assert results == [(expected, expected)] * 2
+
+
+class OfTheFirstLoader(Classifier):
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch[0], batch_idx)
+
+
+def test_has_started_an_epoch():
+    assert at_each_batch("on_train_epoch_start", lambda each: pl_compat.has_started_an_epoch(each)) == [False, True]
+
+
+def test_will_begin_pass():
+    assert at_each_batch("on_train_epoch_start", lambda each: pl_compat.will_begin_pass(each)) == [False, True]
+
+
+def test_accumulation_before_averaging():
+    seen = []
+    note = lightning.pytorch.callbacks.LambdaCallback(
+        on_train_batch_start=lambda trainer, *_: seen.append(pl_compat.accumulation_before_averaging(trainer))
+    )
+    averaging = lightning.pytorch.callbacks.StochasticWeightAveraging(0.1, swa_epoch_start=1)
+    trainer = plain(callbacks=[averaging, note], accumulate_grad_batches=2)
+    fitted(trainer, lambda: Classifier(middle=lambda: torch.nn.BatchNorm1d(32)), DataLoader(table(8), 4))
+    assert seen == [None] * 4 + [2] * 2
+
+
 def test_attached_trainer():
     module, trainer = Classifier(), plain()
     assert pl_compat.attached_trainer(module) is None

@@ -3,6 +3,8 @@
 import traceback
 from dataclasses import dataclass
 
+from isobatch.advice import Advice
+
 _MORE_MEMORY = "use a device with more memory, or a smaller batch."
 
 
@@ -12,6 +14,7 @@ class Dependence:
 
     cause: str
     fix: str = _MORE_MEMORY
+    """What the user can do. It may name fields of an `Advice`, which `fix_for` fills in."""
     layer: str | None = None
     logged: tuple[str, ...] = ()
     """The names of the logged values that differ, if the gradient does not."""
@@ -19,8 +22,16 @@ class Dependence:
     """Whether the step raised an error."""
 
     def __str__(self) -> str:
+        return self.explain(Advice())
+
+    def fix_for(self, advice: Advice) -> str:
+        """Return the fix in one framework's words."""
+        return self.fix.format(advice=advice)
+
+    def explain(self, advice: Advice) -> str:
+        """Return sentences with the cause and the fix."""
         where = f" The layer is {self.layer}." if self.layer else ""
-        return f"Cause: {self.cause}.{where} Fix: {self.fix}"
+        return f"Cause: {self.cause}.{where} Fix: {self.fix_for(advice)}"
 
 
 class ModeRejected(Exception):
@@ -82,7 +93,7 @@ def batch_norm(layer: str) -> Dependence:
 
 def changes_state(path: str) -> Dependence:
     """Return the dependence of a step that changes a parameter, a buffer or an attribute."""
-    fix = f"if that is your own code, move it to a hook such as on_train_batch_end. Otherwise {_MORE_MEMORY}"
+    fix = f"if that is your own code, move it to {{advice.between_updates}}. Otherwise {_MORE_MEMORY}"
     return Dependence(f"the step changes {path}, which would happen once for each micro-batch", fix)
 
 
@@ -95,7 +106,7 @@ def fails_on_part(error: Exception) -> Dependence:
 
 def logs_differ(names: tuple[str, ...]) -> Dependence:
     """Return the dependence of a step whose gradient is exact, but whose logged values are not."""
-    fix = f"log it as a torchmetric, or {_MORE_MEMORY}"
+    fix = f"{{advice.mergeable_log}}, or {_MORE_MEMORY}"
     return Dependence(f"what is logged as {', '.join(names)} cannot be merged from micro-batches", fix, logged=names)
 
 

@@ -138,7 +138,7 @@ def memory_of(device: torch.device, limit: int | None) -> Memory:
         return CudaMemory(device, limit)
     if device.type == "cpu":
         return CpuMemory(limit)
-    raise UsageError(f"isobatch cannot measure the memory of a {device.type} device. Use accelerator='cuda' or 'cpu'.")
+    raise UsageError(f"isobatch cannot measure the memory of a {device.type} device. Use a CUDA GPU or the CPU.")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -13,10 +13,6 @@ from isobatch.batches import containers
 _DTYPES = {32: torch.float32, 64: torch.float64}
 _HAS_FP32_PRECISION = hasattr(torch.backends, "fp32_precision")
 """Whether torch has the flags that came in 2.9. Once a program has set one, reading `allow_tf32` may raise an error."""
-FASTER_PRECISIONS = (
-    'This GPU has faster arithmetic, which rounds more. To use it, set precision="bf16-mixed", or for TF32 '
-    "torch.backends.cuda.matmul.allow_tf32. In a sweep file, those are `precision` and `tf32` under `training`."
-)
 
 
 def could_be_faster(device: torch.device, bits: int) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isobatch.advice import Advice
 from isobatch.distributed import Ranks
 
 
@@ -53,6 +54,8 @@ class Runtime:
     """Returns a context in which torchmetrics reach the other ranks, even under `hides_ranks`."""
     step_owner: StepOwner | None = None
     """The object whose methods compute the loss, if that is not the module."""
+    advice: Advice = field(default_factory=Advice)
+    """The framework's own words for what messages advise."""
 
     @property
     def loss_scale(self) -> float:

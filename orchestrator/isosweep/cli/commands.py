@@ -30,7 +30,7 @@ def _before_any_command(
 
 
 app = typer.Typer(
-    help="Hyperparameter sweeps for PyTorch Lightning whose results do not depend on the machine.",
+    help="Hyperparameter sweeps for PyTorch whose results do not depend on the machine.",
     callback=_before_any_command,
     no_args_is_help=True,
     add_completion=False,

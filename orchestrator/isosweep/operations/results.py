@@ -91,9 +91,10 @@ def download_checkpoint(source: ResultSource, sweep: str, trial: int, target: Pa
     stored = source.trial_checkpoints(sweep, trial)
     if not stored.checkpoints:
         raise SweepError(
-            f"Trial {trial}'s weights were not kept. A program without our trainer must leave them in "
-            f"SWEEP_CHECKPOINT_DIR. What it saved elsewhere is on its agent's machine, in a subfolder trial-{trial}-* "
-            f"if other runs use that folder. `sweep logs {trial}` says more."
+            f"Trial {trial}'s weights were not kept. replace_trainer keeps those of Lightning's Trainer and Hugging "
+            "Face's, and any other loop must leave them in SWEEP_CHECKPOINT_DIR. What it saved elsewhere is on its "
+            f"agent's machine, in a subfolder trial-{trial}-* if other runs use that folder. `sweep logs {trial}` "
+            "says more."
         )
     checkpoint = stored.checkpoints[-1]
     store = open_store(stored.url, download=partial(source.checkpoint, sweep, trial))
@@ -114,7 +115,7 @@ def describe_download(source: ResultSource, status: SweepStatus, trial: int, rec
     if is_folder_archive(file):
         text = f"Wrote trial {trial}'s folder to {file}, as a zip file. {describe_result(file)}"
         if file.suffix == ".ckpt":
-            text += f" Lightning cannot load the zip file, so unpack it first: unzip {shlex.quote(str(file))} -d best"
+            text += f" The zip file is no checkpoint, so unpack it first: unzip {shlex.quote(str(file))} -d best"
     else:
         text = f"Wrote trial {trial}'s checkpoint, of update {record.reached}, to {file}."
     if trial != status.best.number:

@@ -53,7 +53,7 @@ class Batch:
         if not self.has_example_sizes and self._layout.first_field_length(part) != len(rows):
             raise UsageError(
                 f"split_batch was asked for {len(rows)} rows, but the first field of its result has another length. "
-                "If examples do not lie along that field's first dimension, add example_sizes(batch) to the module, "
+                "If examples do not lie along that field's first dimension, add example_sizes(batch) to the model, "
                 "returning a 1 for each example."
             )
         return part
@@ -122,7 +122,7 @@ class Batch:
         elif row_count is None:
             row_count = self._layout.first_field_length(self.data)
         if row_count is None:
-            raise UsageError("Cannot count the batch's examples. Add example_sizes(batch) to the module.")
+            raise UsageError("Cannot count the batch's examples. Add example_sizes(batch) to the model.")
         return [1] * row_count
 
     def _call_example_sizes(self, row_count: int | None) -> list[float]:

@@ -21,7 +21,8 @@ _MAX_LENGTH_RATIO = 4
 _SCALAR_TYPES = (str, bytes, numbers.Number, np.generic, np.ndarray, torch.Tensor, os.PathLike, enum.Enum, type(None))
 """The types that every micro-batch gets unchanged. An array or a tensor counts only if it has no dimensions."""
 _HOW_TO_FIX = (
-    "Give every field one entry per example along its first dimension, or add split_batch(batch, rows) to the module."
+    "Have the collate function give every field one entry per example along its first dimension, or add "
+    "split_batch(batch, rows) to the model."
 )
 
 
@@ -271,5 +272,5 @@ def _item_type(item: Any) -> tuple[Any, ...]:
 def _ambiguous_list_error(path: str, node: Any) -> UsageError:
     return UsageError(
         f"Cannot split the batch: {path} could be {len(node)} examples, or {len(node)} fields that each hold all the "
-        "examples. Make it a dict or one stacked tensor, or add split_batch(batch, rows) to the module."
+        "examples. Make it a dict or one stacked tensor, or add split_batch(batch, rows) to the model."
     )

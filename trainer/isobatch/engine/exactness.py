@@ -15,8 +15,8 @@ from isobatch.units import format_bytes
 log = logging.getLogger("isobatch")
 
 _OPTIONS = (
-    "The trainer also has batch_norm_group=N, which saves memory if there is BatchNorm, and require_exact=False, which "
-    "accepts a result that depends on the machine. In a sweep file they go under `training`."
+    "There are also the options batch_norm_group=N, which saves memory if there is BatchNorm, and require_exact=False, "
+    "which accepts a result that depends on the machine. In a sweep file they go under `training`."
 )
 
 
@@ -36,6 +36,7 @@ class Exactness:
         self._runner = runner
         self._ranks = runner.ranks
         self._options = runner.options
+        self._advice = runner.runtime.advice
         self._said: set[str] = set()
         self._doubts_evaluation = False
 
@@ -48,14 +49,15 @@ class Exactness:
                 f"No exact way to run the batch of {run.step_input.total_rows} rows fits in {self._capacity()}.",
                 run.loader.offload_failure,
                 f"{what} would depend on how each machine splits it.",
-                str(found),
+                found.explain(self._advice),
                 _OPTIONS,
             ]
             raise InexactSplitError(" ".join(filter(None, sentences)))
         if changes_weights:
             self.training_dependence = found
         self.split_dependent_logs.update(found.logged)
-        self._warn(f"{what} depends on how the batch is split, because no exact way fits in memory. {found}")
+        reason = found.explain(self._advice)
+        self._warn(f"{what} depends on how the batch is split, because no exact way fits in memory. {reason}")
 
     def does_not_fit_error(self, run: BatchRun) -> DoesNotFitError:
         """Return the error for a batch that cannot even be run inexactly."""
@@ -131,7 +133,8 @@ class Exactness:
             self.is_training_checked = False
         if has_drawn and self._runner.randomness == "native" and self.training_dependence is None:
             self.training_dependence = dependence.NATIVE_RANDOMNESS
-            self.say_once(f"The result depends on how the batch is split. {dependence.NATIVE_RANDOMNESS}")
+            reason = dependence.NATIVE_RANDOMNESS.explain(self._advice)
+            self.say_once(f"The result depends on how the batch is split. {reason}")
         if self._runner.has_fused_draws and self._runner.randomness == "keyed":
             self.is_training_checked = False
             self.say_once(
@@ -149,7 +152,8 @@ class Exactness:
         sentences = [
             _late_failure_text(run, found),
             _late_failure_remedy(mode),
-            "Or pass require_exact=False, which goes on and accepts a result that depends on the machine.",
+            "Or set require_exact=False, which goes on and accepts a result that depends on the machine.",
+            "In a sweep file these go under `training`.",
         ]
         # Checkpoints do not record which evaluations were audited, and any of them may have steered the training.
         audited_updates = (run.loader.audits.unaudited_since or 0) if run.step_input.is_training else 0

@@ -130,7 +130,7 @@ def _savings_by_remedy(breakdown: MemoryBreakdown, module: nn.Module) -> dict[st
         "8-bit Adam (bitsandbytes.optim.AdamW8bit)": breakdown.optimizer - adam_8_bit_bytes,
         "Adafactor (torch.optim.Adafactor)": breakdown.optimizer - adafactor_bytes,
         f"freezing a feature encoder ({encoder_name})": encoder_bytes * saved_per_frozen_byte,
-        "lower precision (bf16-mixed, from 32 bits)": breakdown.activations / 2,
+        "lower precision (mixed bf16, from 32 bits)": breakdown.activations / 2,
         "shorter inputs (half the length)": breakdown.activations / 2,
     }
 

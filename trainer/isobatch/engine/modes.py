@@ -159,4 +159,8 @@ class Modes:
         if found is not None and how is not None:
             self.exactness.say_once(f"The step runs on the whole batch, {how}, because {found.cause}.")
         if precision.could_be_faster(self._runner.device, self._runner.runtime.bits):
-            self.exactness.say_once(precision.FASTER_PRECISIONS)
+            advice = self._runner.runtime.advice
+            self.exactness.say_once(
+                f"This GPU has faster arithmetic, which rounds more. For bf16 use {advice.bf16}, and for TF32 "
+                f"{advice.tf32}. A sweep file has `tf32` under `training`, and for a recipe `precision`."
+            )

@@ -26,8 +26,8 @@ def start_again(runner: StepRunner, run: BatchRun) -> None:
     if lost := run.snapshot.lost_tensors():
         raise UsageError(
             f"The step has begun to change {lost[0]} in place, in a batch that must be run again, and there is no copy "
-            "to put back. Resume from the last checkpoint with more memory, or move the change to a hook such as "
-            "on_train_batch_start."
+            "to put back. Resume from the last checkpoint with more memory, or move the change to "
+            f"{runner.runtime.advice.between_updates}."
         )
     if run.step_input.is_training:
         runner.clear_gradients()

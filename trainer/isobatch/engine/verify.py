@@ -100,7 +100,8 @@ def verify(engine: Engine, run: BatchRun) -> SplitCheckResult | None:
             logged = tuple(name for kind, name in comparison.differing(tolerance) if kind == "log")
             return SplitCheckResult(True, difference, tolerance, splits, logged=logged, mode=mode)
         found = exactness.training_dependence or _find_dependence(engine, fine_run)
-    return SplitCheckResult(False, difference, tolerance, splits, found.layer, found.cause, found.fix, mode=mode)
+    fix = found.fix_for(engine.runner.runtime.advice)
+    return SplitCheckResult(False, difference, tolerance, splits, found.layer, found.cause, fix, mode=mode)
 
 
 def _run_batch(engine: Engine, run: BatchRun) -> tuple[Outcome, str]:

@@ -58,7 +58,7 @@ def check_terms_add_up(output: Any, targets: TargetCounts) -> None:
     tolerance = max(_MIN_TOLERANCE, rounding) * sum(abs(value) for value in values)
     if abs(loss - total) > tolerance:
         raise UsageError(
-            f"training_step returned a loss of {loss:.6g}, but its terms {sorted(targets)} sum to {total:.6g}. Return "
+            f"The step returned a loss of {loss:.6g}, but its terms {sorted(targets)} sum to {total:.6g}. Return "
             "each term already multiplied by its weight, and give every term of the loss a key in count_targets."
         )
 
@@ -87,8 +87,8 @@ def _at_least_float32(value: Any) -> Any:
 def _missing_term_error(name: str, output: Any) -> UsageError:
     got = f"the keys {sorted(output)}" if isinstance(output, Mapping) else f"a {type(output).__name__}"
     if name == LOSS:
-        return UsageError(f"training_step must return the loss, or a dict with a 'loss' key, but it returned {got}.")
+        return UsageError(f"A training step must return the loss, or a dict with a 'loss' key, but it returned {got}.")
     return UsageError(
-        f"count_targets counts the term {name!r}, but training_step returned {got}. "
+        f"count_targets counts the term {name!r}, but the step returned {got}. "
         f"Return a dict that holds 'loss' and each term's mean, such as {{'loss': ..., {name!r}: ...}}."
     )

@@ -13,11 +13,19 @@ from transformers.utils.import_utils import enable_tf32, is_torch_tf32_available
 from isobatch.adapters.huggingface import _compat
 from isobatch.adapters.huggingface.one_process import one_process
 from isobatch.adapters.huggingface.step_records import StepRecords, own_attributes
+from isobatch.advice import Advice
 from isobatch.distributed import Ranks
 from isobatch.options import SplitOptions
 from isobatch.patching import replaced
 from isobatch.runtime import Runtime, StepOwner
 from isobatch.splitter import Splitter
+
+_ADVICE = Advice(
+    between_updates="the on_step_end of a TrainerCallback",
+    mergeable_log="compute it in compute_metrics",
+    bf16="bf16=True in TrainingArguments",
+    tf32="tf32=True",
+)
 
 
 class TrainerRun:
@@ -40,6 +48,7 @@ class TrainerRun:
             without_autocast=partial(replaced, self, "_is_autocast_off", True),
             capture_logs=self.records.capturing,
             log=self.records.write,
+            advice=_ADVICE,
             step_owner=StepOwner("trainer", trainer, partial(own_attributes, trainer)),
         )
         self.splitter = Splitter(module, runtime, replace(options, hides_ranks=ranks.size > 1))

@@ -12,6 +12,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torchmetrics import Metric
 
 from isobatch.adapters.lightning.hidden_ranks import collectives
+from isobatch.advice import Advice
 from isobatch.distributed import Ranks
 from isobatch.libraries import top_package
 from isobatch.patching import replaced
@@ -21,6 +22,11 @@ from isobatch.transfer import to_device
 
 _LOG_OPTIONS = list(inspect.signature(LightningModule.log).parameters)[3:]
 """The parameters of `LightningModule.log` that follow `self`, `name` and `value`."""
+_ADVICE = Advice(
+    between_updates="a hook such as on_train_batch_end",
+    mergeable_log="log it as a torchmetric",
+    bf16='precision="bf16-mixed"',
+)
 
 
 def runtime_of(trainer: Trainer, move_batch: Callable[[Any], Any]) -> Runtime:
@@ -43,6 +49,7 @@ def runtime_of(trainer: Trainer, move_batch: Callable[[Any], Any]) -> Runtime:
         log=partial(_log, module, ranks),
         outside_state=partial(_outside_state, trainer),
         syncing_metrics=collectives.syncing_metrics,
+        advice=_ADVICE,
     )
 
 
