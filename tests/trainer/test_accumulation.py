@@ -72,6 +72,19 @@ def test_an_update_is_that_of_the_whole_batch(case):
     assert trainer.estimated_stepping_batches == control.estimated_stepping_batches
 
 
+class SharedStream(IterableDataset):
+    def __iter__(self):
+        return iter(ROWS[torch.utils.data.get_worker_info().id :: 2])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("data", "shuffle"), [(ROWS, True), (SharedStream(), None)], ids=["indices", "stream"])
+def test_workers_load_whole_groups(data, shuffle):
+    options = {"shuffle": shuffle, "num_workers": 2, "persistent_workers": True}
+    expected = fitted(plain(), Tagger, loader(data, 12, **options))
+    assert gap(fitted(ours(accumulate_grad_batches=3), Tagger, loader(data, **options)), expected) < 1e-5
+
+
 def test_a_data_set_that_takes_a_list_of_indices_gets_the_whole_groups():
     rows = table(50)
     by_lists = DataLoader(rows, None, sampler=BatchSampler(SequentialSampler(rows), 4, drop_last=False))

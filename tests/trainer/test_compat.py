@@ -63,13 +63,9 @@ def checkpoint():
 def test_epoch_length():
     loaders = [DataLoader(table(8), 4), DataLoader(table(20), 4)]
     for mode, limit, expected in (("min_size", None, 2), ("max_size_cycle", None, 5), ("max_size_cycle", 3, 3)):
-
-        def lengths(trainer):
-            return pl_compat.epoch_length(trainer), trainer.num_training_batches
-
-        combined = CombinedLoader(loaders, mode)
-        results = at_each_batch("on_train_epoch_start", lengths, OfTheFirstLoader, combined, limit_train_batches=limit)
-        assert results == [(expected, expected)] * 2
+        trainer = plain(limit_train_batches=limit, max_epochs=1)
+        trainer.fit(OfTheFirstLoader(), CombinedLoader(loaders, mode))
+        assert pl_compat.epoch_length(trainer) == trainer.global_step == expected
 
 
 class OfTheFirstLoader(Classifier):

@@ -3,13 +3,13 @@
 The examples of a group are collated together, so the batch is what a loader with a larger `batch_size` would give.
 """
 
-import copy
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NoReturn
 
+import torch
 from torch.utils.data import BatchSampler, DataLoader, default_collate
 
 from isobatch import rng
@@ -98,9 +98,9 @@ class GroupCollate:
         self._may_take_only_one = loader.batch_size in (1, None) and loader.collate_fn is not default_collate
 
     def __call__(self, examples: Any) -> Any:
+        is_in_doubt, self._may_take_only_one = self._may_take_only_one, False
         try:
-            if self._may_take_only_one and isinstance(examples, list) and len(examples) <= self._size:
-                self._may_take_only_one = False
+            if is_in_doubt and isinstance(examples, list) and len(examples) <= self._size:
                 self._require_use_of_all(examples[0])
             return self._collate(examples)
         except (RuntimeError, ValueError, TypeError, AssertionError) as error:
@@ -111,9 +111,11 @@ class GroupCollate:
 
     def _require_use_of_all(self, example: Any) -> None:
         """Refuse a function that is written for batches of one example, and would drop all the others."""
+        copies = [containers.map_tensors(example, torch.clone) for _ in range(3)]  # The function may change them.
         with rng.isolated(with_gpus=False):
-            one, two = (self._collate([copy.deepcopy(example) for _ in range(count)]) for count in (1, 2))
-        if one is not None and _shapes(one) == _shapes(two):
+            one, two = self._collate(copies[:1]), self._collate(copies[1:])
+        has_same_shapes = bool(_shapes(one)) and _shapes(one) == _shapes(two)
+        if two is copies[1] or has_same_shapes:
             cause = "the loader's collate_fn uses only one example"
             raise _refusal(self._size, cause, "Make collate_fn and training_step take several")
 
@@ -161,8 +163,7 @@ class _TrimmingCollate:
 
 
 def _shapes(batch: Any) -> list[Any]:
-    leaves: Iterable[Any] = containers.leaves(batch)
-    return [getattr(leaf, "shape", None) for leaf in leaves]
+    return [leaf.shape for leaf in containers.leaves(batch) if containers.is_array(leaf)]
 
 
 def _refuse(size: int, cause: str) -> NoReturn:
