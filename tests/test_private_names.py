@@ -6,6 +6,7 @@ import re
 import pytest
 
 import isobatch
+from isobatch.adapters.huggingface._compat import NAMES as HUGGING_FACE_NAMES
 from isobatch.private_names import NAMES
 from isosweep import private_names
 from support.paths import REPOSITORY
@@ -28,7 +29,7 @@ PYTHONS_OWN |= {"_forkserver", "_forkserver_address", "_forkserver_alive_fd", "_
 PYTHONS_OWN |= {"_run_exitfuncs", "_showwarning_orig", "_shutdown"}
 OPTIONAL = {"_as_dict", "_checkpoint_internal", "_user_hooks", "_encodings", "_gradient_checkpointing_func"}
 """Without the first, wandb's public way is used. The next two are only set, and the others are transformers'."""
-SHARED_MODULES = ("errors", "hooks", "private_names", "recipes", "units", "versions")
+SHARED_MODULES = ("adapters.huggingface.interface", "errors", "hooks", "private_names", "recipes", "units", "versions")
 """The modules of isobatch that isosweep may import."""
 
 
@@ -85,7 +86,7 @@ def test_only_compat_uses_another_librarys_private_names(package):
 
 def test_each_of_those_names_is_looked_for_at_start_up():
     features = [value for value in vars(private_names).values() if isinstance(value, private_names.Feature)]
-    listed = set(re.findall(r"\w+", str([NAMES, *(feature.names for feature in features)])))
+    listed = set(re.findall(r"\w+", str([NAMES, HUGGING_FACE_NAMES, *(feature.names for feature in features)])))
     used = set()
     for package in PACKAGES:
         compat = {file: tree for file, tree in parsed(package).items() if "_compat" in file}

@@ -10,11 +10,13 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from isobatch.adapters.huggingface import checkpoints
-from isobatch.adapters.huggingface.resume import TrainerResume
-from isobatch.adapters.huggingface.steps import Steps
-from isobatch.engine.status import audited_updates, describe_plan
-from isobatch.libraries import top_package
+from isobatch.adapters.huggingface.interface import (
+    Steps,
+    TrainerResume,
+    audited_updates,
+    describe_plan,
+    write_checkpoint,
+)
 from isosweep.script import connection, value_weights
 from isosweep.script.checkpoint_dir import checkpoint_dir, relocate
 from isosweep.script.checkpointer import Checkpointer
@@ -57,8 +59,8 @@ class TrialCallback(TrainerCallback):
     def attached(self) -> Iterator[None]:
         """Put the trial's callbacks between the adapter's and the script's for the block."""
         handler = self._trainer.callback_handler
-        adapters = [each for each in handler.callbacks if top_package(type(each)) == "isobatch"]
-        others = [each for each in handler.callbacks if top_package(type(each)) != "isobatch"]
+        adapters = [each for each in handler.callbacks if type(each).__module__.startswith("isobatch.")]
+        others = [each for each in handler.callbacks if not type(each).__module__.startswith("isobatch.")]
         handler.callbacks[:] = [*adapters, self.resume, self, *others]
         try:
             with self.resume.training():
@@ -111,5 +113,5 @@ class TrialCallback(TrainerCallback):
         if self.is_global_zero:
             best_folder = self._trainer.state.best_model_checkpoint
             best_checkpoint.keep(best_folder, self._store)
-            checkpoints.write(checkpoint, path)
+            write_checkpoint(checkpoint, path)
             best_checkpoint.delete_others(best_folder, self._store)

@@ -10,11 +10,8 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from isobatch.adapters.huggingface.data_order import seeded_evaluation
-from isobatch.adapters.huggingface.steps import adapt
-from isobatch.calls.splitter import suspended
+from isobatch.adapters.huggingface.interface import SplitOptions, adapt, seeded_evaluation, suspended
 from isobatch.errors import LateAuditError, ResumeError
-from isobatch.options import SplitOptions
 from isosweep.script import connection, stages, value_weights
 from isosweep.script.checkpointer import go_back_after
 from isosweep.script.huggingface import weights_recorder
