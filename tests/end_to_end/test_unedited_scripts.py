@@ -26,6 +26,7 @@ PROJECTS = {
         "parameters": {"model.lr": {"value": 0.02}},
     },
     "older": {"program": "train.py", "parameters": {"lr": {"value": 0.0005}}},
+    "gan": {"program": "train.py", "parameters": {"lr": {"value": 0.002}}},
 }
 PLAIN_SCRIPT = """
 import argparse

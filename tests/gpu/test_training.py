@@ -12,6 +12,7 @@ import isobatch
 from isobatch.memory import CudaMemory
 from isobatch.randomness.draws import Draws
 from isobatch.splitter import Runtime, SplitOptions, Splitter
+from support import manual
 from support.memory import Deep
 from support.modules import Gan
 from support.training import CUDA, Classifier, fitted, gap, ours, plain, table
@@ -103,15 +104,28 @@ def test_every_kind_of_module_gets_the_whole_batchs_result(name):
     torch.testing.assert_close(logs, whole_logs, rtol=1e-4, atol=1e-5)
 
 
-def test_manual_optimisation_accumulates_on_the_device_and_is_told_to_if_it_does_not():
-    class Unadapted(Gan):
+@pytest.mark.parametrize("limit", [{}, {"max_micro_batch": 7}])
+@pytest.mark.parametrize("module", [Gan, manual.Augmenting, manual.Noisy])
+def test_manual_optimisation_gives_what_it_does_on_a_cpu(module, limit):
+    loader = DataLoader(table(), 40)
+    assert gap(fitted(ours(**limit, **CUDA), module, loader), fitted(ours(), module, loader)) < 2e-5
+
+
+def test_a_step_that_calls_accumulate_is_told_to_move_the_batch_that_it_uses_itself():
+    class Mixed(Gan):
+        moves = True
+
         def backpropagate(self, loss_fn, batch):
-            self.manual_backward(loss_fn(batch))
+            if loss_fn == self.critic_loss:
+                return self.trainer.accumulate(loss_fn, batch)
+            self.manual_backward(loss := loss_fn(self.trainer.strategy.batch_to_device(batch) if self.moves else batch))
+            return loss
 
     loader = DataLoader(table(), 40)
-    assert gap(fitted(ours(max_micro_batch=7, **CUDA), Gan, loader), fitted(plain(), Gan, loader)) < 1e-5
-    with pytest.raises(isobatch.UsageError, match=r"trainer\.accumulate"):
-        fitted(ours(**CUDA), Unadapted, loader)
+    assert gap(fitted(ours(max_micro_batch=7, **CUDA), Mixed, loader), fitted(plain(), Gan, loader)) < 1e-5
+    Mixed.moves = False
+    with pytest.raises(isobatch.UsageError, match="batch_to_device"):
+        fitted(ours(**CUDA), Mixed, loader)
 
 
 def test_keyed_dropout_keeps_its_inputs_strides_as_compiled_code_expects():

@@ -244,6 +244,18 @@ class Manual(Script):
         self.seen += [batch[1], self.labels.compute()]
 
 
+class ManualAndUnedited(Manual):
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        logits = self.all_gather(self.net(batch[0]), sync_grads=True).view(-1, 3)
+        loss = functional.cross_entropy(logits, batch[1]) / self.trainer.world_size + logits.std()
+        loss.backward()
+        self.optimizers().step()
+        self.labels.update(batch[1])
+        self.log("rows", float(len(logits)), on_epoch=True, reduce_fx="sum", sync_dist=True)
+        self.seen += [logits.detach(), self.labels.compute()]
+
+
 SCRIPTS = (
     Script,
     Dividing,
@@ -257,6 +269,7 @@ SCRIPTS = (
     Measuring,
     KeepingRowsInMetrics,
     Manual,
+    ManualAndUnedited,
 )
 CONTROLS = (Dividing, Counting, ReadingBatches, Measuring)
 """These also run without `hide_ranks`, on two ranks."""
@@ -354,6 +367,7 @@ def cases(devices, folder):
     yield "script level", (12 // trainer.world_size, list(range(4))[trainer.global_rank :: trainer.world_size])
     yield "local rank", refusal(SlicingByLocalRank, make_trainer)
     yield "environment", refusal(GatheringByEnvironment, make_trainer)
+    yield "manual", refusal(ManualAndUnedited, partial(ours, devices=devices))
     yield "forced", refusal(Collecting, make_trainer, split="step")
     for script in CONTROLS if devices == 2 else ():
         yield f"control {script.__name__}", outcome(script, partial(ours, devices=devices), **limit)

@@ -1,5 +1,7 @@
 """Tests `Trainer.accumulate`, which splits the batch for a module that optimises manually."""
 
+import operator
+
 import pytest
 import torch
 from lightning.pytorch.plugins import MixedPrecision
@@ -29,17 +31,90 @@ def test_two_accumulate_calls_add_up():
     assert gap(fitted(ours(max_micro_batch=7), Twice, LOADER), fitted(plain(), Twice, LOADER)) < 1e-5
 
 
-@pytest.mark.parametrize(
-    "backward", [lambda module, loss: module.manual_backward(loss), lambda _, loss: loss.backward()]
-)
-def test_manual_optimisation_without_the_call_is_refused(backward):
-    class CallsBackward(Gan):
-        def backpropagate(self, loss_fn, batch):
-            backward(self, loss_fn(batch))
-            return 0.0
+class Augmented(Gan):
+    """Notes the rows that its transfer hook gets."""
 
-    with pytest.raises(isobatch.UsageError, match=r"self\.trainer\.accumulate\(loss_fn, batch\)"):
-        fitted(ours(max_micro_batch=7), CallsBackward, LOADER)
+    def __init__(self):
+        super().__init__()
+        self.rows = set()
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        self.rows.add(len(batch[0]))
+        return 2 * batch[0], batch[1]
+
+
+def backpropagate_elsewhere(module, loss_fn, batch):
+    return Gan.backpropagate(module, loss_fn, batch)
+
+
+class ThroughAFunction(Augmented):
+    def backpropagate(self, loss_fn, batch):
+        return backpropagate_elsewhere(self, loss_fn, batch)
+
+
+class ThroughSuper(Augmented):
+    def backpropagate(self, loss_fn, batch):
+        return super().backpropagate(loss_fn, batch)
+
+
+class ByName(Augmented):
+    """Calls `accumulate` in a way that its code does not show."""
+
+    def backpropagate(self, loss_fn, batch):
+        return operator.methodcaller("accumulate", loss_fn, batch)(self.trainer)
+
+
+class Unedited(Augmented):
+    accumulate = 1
+
+    def backpropagate(self, loss_fn, batch):
+        self.manual_backward(loss := loss_fn(batch) / self.accumulate)
+        return loss
+
+
+class Mixed(Augmented):
+    def backpropagate(self, loss_fn, batch):
+        if loss_fn == self.critic_loss:
+            return self.trainer.accumulate(loss_fn, batch)
+        self.manual_backward(loss := loss_fn(self.moved(batch)))
+        return loss
+
+    def moved(self, batch):
+        return self.trainer.strategy.batch_to_device(batch)
+
+
+@pytest.mark.parametrize(
+    ("module", "moves_whole_batch"),
+    [
+        (Augmented, False),
+        (ThroughAFunction, False),
+        (ThroughSuper, False),
+        (ByName, True),
+        (Unedited, True),
+        (Mixed, True),
+    ],
+)
+def test_the_batch_goes_through_the_transfer_hooks_once_and_whole_only_if_it_must(module, moves_whole_batch):
+    trained = fitted(ours(max_micro_batch=7), module, LOADER)
+    assert gap(trained, fitted(plain(), Augmented, LOADER)) < 1e-5 < gap(trained, fitted(plain(), Gan, LOADER))
+    assert (40 in trained.rows) == moves_whole_batch
+
+
+def test_a_backward_pass_on_a_batch_that_has_missed_the_transfer_hooks_is_refused():
+    class Forgetful(Mixed):
+        def moved(self, batch):
+            return batch
+
+    with pytest.raises(isobatch.UsageError, match=r"strategy\.batch_to_device\(batch\)"):
+        fitted(ours(), Forgetful, LOADER)
+
+
+def test_draws_outside_loss_fn_are_those_of_plain_lightning():
+    class Noisy(Gan):
+        def backpropagate(self, loss_fn, batch):
+            return super().backpropagate(loss_fn, (batch[0] + torch.randn_like(batch[0]), batch[1]))
+
+    assert gap(fitted(ours(max_micro_batch=7), Noisy, LOADER), fitted(plain(), Noisy, LOADER)) < 1e-5
 
 
 def test_a_scale_lowered_by_the_second_accumulate_call_applies_to_the_first():

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import wraps
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any, TypeVar, cast
 
 import lightning
@@ -153,7 +153,10 @@ class Trainer(lightning.Trainer):
     @property
     def batch_plan(self) -> BatchPlan | None:
         """Return this rank's plan for training, or None before the first batch or `probe`."""
-        return self._planner.plan if self._planner else None
+        plans = [self._planner.plan if self._planner else None]
+        if self._micro_batching.manual is not None:
+            plans.append(self._micro_batching.manual.calls.plan)
+        return min(filter(None, plans), key=attrgetter("micro_batch"), default=None)
 
     @property
     def probe_result(self) -> ProbeResult | None:
@@ -164,6 +167,8 @@ class Trainer(lightning.Trainer):
     def split_invariant(self) -> bool | None:
         """Return whether every update so far was the whole batch's, or None if that is not known."""
         engine = self._micro_batching.fit_engine
+        if self._micro_batching.manual is not None:
+            return self._micro_batching.manual.is_split_invariant
         return None if engine is None else status.is_split_invariant(engine)
 
     @property
@@ -190,7 +195,7 @@ class Trainer(lightning.Trainer):
         engine = self._micro_batching.fit_engine
         if engine is None:
             return TrainerStats(split_dependent_logs=split_dependent_logs)
-        return TrainerStats(
+        stats = TrainerStats(
             units_seen=engine.units_seen,
             micro_batches=engine.micro_batches,
             gradient_norm=engine.gradient_norm,
@@ -198,6 +203,7 @@ class Trainer(lightning.Trainer):
             audited_updates=status.audited_updates(engine, self.global_step),
             split_dependent_logs=split_dependent_logs | engine.modes.exactness.split_dependent_logs,
         )
+        return stats if self._micro_batching.manual is None else self._micro_batching.manual.add_to(stats)
 
     @property
     def device_ids(self) -> list[int]:
@@ -274,7 +280,7 @@ class Trainer(lightning.Trainer):
             return engine.planner
 
         self._probe_planner = self._dry_run(make_plan, model, data, self.world_size)
-        self._micro_batching.fit_engine = None
+        self._micro_batching.fit_engine = self._micro_batching.manual = None
         assert self._probe_planner.plan is not None
         return self._probe_planner.plan
 

@@ -61,7 +61,11 @@ def test_control_without_hiding_it_does_not(folder, script):
 
 def test_only_a_step_that_keeps_its_rows_loses_the_step_mode(ranks):
     by_layers = {script for script in cases.SCRIPTS if ranks[0][script.__name__][1] != "step"}
-    assert by_layers == {cases.Counting, cases.KeepingRowsInMetrics}
+    assert by_layers == {cases.Counting, cases.KeepingRowsInMetrics, cases.ManualAndUnedited}
+
+
+def test_a_step_that_runs_its_own_backward_pass_is_refused_unless_the_ranks_are_hidden(ranks):
+    assert all("Call trainer.hide_ranks()" in results["manual"] for results in ranks)
 
 
 def test_what_coordinates_the_ranks_stays_real(ranks):

@@ -104,6 +104,10 @@ class Engine:
         if not self._has_module_seed:
             self._seed = seed % 2**32
 
+    def key_of(self, *position: int) -> int:
+        """Return the number from which the random draws of the step at that position are derived."""
+        return rng.key_of(self._seed, *position)
+
     def train(self, request: StepRequest) -> Any:
         """Leave the whole batch's gradient on the parameters, and return the step's output for the whole batch.
 
@@ -161,7 +165,7 @@ class Engine:
             total_targets,
             total_rows=sum(row_counts),
             global_rows=range(shard.first_row, shard.first_row + len(batch)),
-            rng_key=rng.key_of(self._seed, *request.step.position),
+            rng_key=self.key_of(*request.step.position),
             discards_inner_gradients=request.step.discards_inner_gradients,
         )
 

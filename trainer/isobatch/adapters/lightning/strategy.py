@@ -1,6 +1,5 @@
 """Defines the Lightning strategy that hands each step to a `Splitter`."""
 
-import re
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
@@ -11,6 +10,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -18,6 +18,7 @@ from isobatch import transfer
 from isobatch.adapters.lightning import _compat, batch_hooks, loaders
 from isobatch.adapters.lightning.data_order import ResumePosition
 from isobatch.adapters.lightning.hook_batch import HookBatch
+from isobatch.adapters.lightning.manual_step import ManualStep
 from isobatch.adapters.lightning.runtime import runtime_of
 from isobatch.batches.batch import LOSS, Batch
 from isobatch.batches.layout import Layout
@@ -34,16 +35,10 @@ from isobatch.step.loss import loss_terms
 
 T = TypeVar("T")
 
-_USE_ACCUMULATE = (
-    "This module optimises manually, so its own backward pass would see the whole notional batch on the host. "
-    "Replace `loss = loss_fn(batch); self.manual_backward(loss)` with "
-    "`loss = self.trainer.accumulate(loss_fn, batch)`, which runs loss_fn and backward on each micro-batch."
-)
 _OUTER_GRAPH = (
     "loss_fn uses a tensor that needs a gradient and was computed outside it, so it cannot be run more than once. "
     "Compute that tensor inside loss_fn."
 )
-_MIXED_DEVICES = re.compile("on the same device|Input type .* should be the same")
 _STEP_FAILED = (
     "The optimizer ran out of memory in the middle of its step, so some weights may have moved and others not. "
     "Resume from the last checkpoint, with more memory."
@@ -64,6 +59,8 @@ class MicroBatchStrategy(Strategy):
     """The splitter of the running or latest `fit`, `validate`, `test` or `predict`."""
     fit_engine: Engine | None = None
     """The engine of the latest `fit`, which a later `validate` or `test` does not replace."""
+    manual: ManualStep | None = None
+    """The runner of the latest `fit`'s steps, if its module has optimised manually."""
     resume_position: ResumePosition | None = None
     """Where the data begins, during a `fit` with `ExactResume`."""
     _shard = Shard(None)
@@ -75,8 +72,6 @@ class MicroBatchStrategy(Strategy):
     _hook_batch: HookBatch | None = None
     _step_memory: OptimizerStepMemory | None = None
     _loader_index = 0
-    _accumulate_calls = 0
-    """How many times the present step has called `accumulate`."""
     _saved_gradients: tuple[tuple[Tensor, Tensor | None], ...] = ()
     """Each parameter with its gradient, between the step and `backward`."""
 
@@ -128,8 +123,11 @@ class MicroBatchStrategy(Strategy):
         self._step_memory = OptimizerStepMemory(engine.runner.memory) if self.root_device.type == "cuda" else None
         if trainer.training:
             self.fit_engine = engine
+            self.manual = None
 
     def teardown(self) -> None:
+        if self.manual is not None:
+            self.manual.calls.close()
         if self._splitter is not None:
             self._splitter.close()
         self._shard = Shard(None)
@@ -139,7 +137,7 @@ class MicroBatchStrategy(Strategy):
         super().teardown()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_splitter": None, "fit_engine": None}
+        return {**super().__getstate__(), "_splitter": None, "fit_engine": None, "manual": None}
 
     def process_dataloader(self, dataloader: object) -> object:
         if self.lightning_module is None:
@@ -153,6 +151,9 @@ class MicroBatchStrategy(Strategy):
         """
         if self.engine is None or self.module.trainer.predicting or batch is None:
             return super().batch_to_device(batch, device, dataloader_idx)
+        if self.manual is not None and self.manual.is_running:  # The step itself is asking.
+            self.manual.has_moved_batch = True
+            return self._move_micro_batch(batch)
         self._loader_index = dataloader_idx
         read = self._read_by_script()
         self._is_batch_whole = "batch" in read
@@ -169,14 +170,8 @@ class MicroBatchStrategy(Strategy):
 
     def training_step(self, batch: Any, *step_args: Any) -> Any:
         """Compute the whole batch's gradient, and set it aside until `backward`."""
-        self._accumulate_calls = 0
         if not self.module.automatic_optimization:
-            try:
-                return super().training_step(self._on_host(batch), *step_args)
-            except RuntimeError as error:
-                if not self._accumulate_calls and _MIXED_DEVICES.search(str(error)):
-                    raise UsageError(_USE_ACCUMULATE) from error
-                raise
+            return self._run_manual_step(self._on_host(batch), step_args)
         runner = self.require_engine().runner
         surviving = self._gradients_that_may_survive()
         runner.clear_gradients()
@@ -198,39 +193,36 @@ class MicroBatchStrategy(Strategy):
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         """Put back the gradients that `training_step` has computed."""
         if not self.module.automatic_optimization:
-            raise UsageError(_USE_ACCUMULATE)
+            return super().backward(closure_loss, optimizer, *args, **kwargs)
         return self._restore_gradients(closure_loss)
 
     def accumulate(self, loss_fn: Callable[[Any], Any], batch: Any) -> Any:
         """Add the gradient of `loss_fn` on the whole batch to the parameters, and return its merged output."""
         if self.module.automatic_optimization or not self.module.trainer.training:
             raise UsageError("accumulate is for training_step under manual optimisation. Otherwise, return the loss.")
+        manual = self._manual_step()
+        if not manual.keeps_batch_on_host:
+            batch = move_data_to_device(batch, torch.device("cpu"))
         with_autocast = partial(self._call_loss_fn, loss_fn)
         try:
-            with self._without_autocast():  # It must be on only for forward.
+            with manual.accumulating(), self._without_autocast():  # Autocast must be on only for forward.
                 output = self.splitter.backward(with_autocast, self._as_shard(batch), self._training_step_now())
         except RuntimeError as error:
             if "through the graph a second time" in str(error):
                 raise UsageError(_OUTER_GRAPH) from error
             raise
-        self._accumulate_calls += 1
         self._set_gradients_aside()
         self._restore_gradients(torch.zeros(()) if output is None else loss_terms(output)[LOSS])
         return output
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        """Step the optimizer, in memory that is reserved once the gradient is known.
-
-        Refuses a module that optimises manually and has not called `accumulate`.
-        """
+        """Step the optimizer, in memory that is reserved once the gradient is known."""
         is_stepping = False
 
         def checked_closure() -> Any:
             nonlocal is_stepping
             is_stepping = False
             result = closure()
-            if not self.module.automatic_optimization and not self._accumulate_calls:
-                raise UsageError(_USE_ACCUMULATE)
             if self._step_memory is not None:
                 stack.enter_context(self._step_memory.reserved(optimizer))
             is_stepping = True
@@ -249,6 +241,20 @@ class MicroBatchStrategy(Strategy):
 
     def test_step(self, batch: Any, *step_args: Any) -> Any:
         return self._evaluate(super().test_step, batch, step_args)
+
+    def _manual_step(self) -> ManualStep:
+        if self.manual is None:
+            self.manual = ManualStep(self.module.trainer, self.require_engine())
+        return self.manual
+
+    def _run_manual_step(self, batch: Any, step_args: tuple[Any, ...]) -> Any:
+        engine = self.require_engine()
+        manual = self._manual_step()
+        size = sum(Batch(batch, self.module, engine.planner.loader_state(self._loader_key()).layout).sizes)
+        output = manual.run(self._with_arguments(super().training_step, step_args), batch, self._move_micro_batch)
+        if not manual.accumulate_calls and not manual.has_visible_ranks:  # The engine counts the batches that it runs.
+            engine.units_seen += size
+        return output
 
     def _evaluate(self, step_fn: Callable[..., Any], batch: Any, step_args: tuple[Any, ...]) -> Any:
         # The position is the loader and the batch's index. It starts below 0, so no training step has the same one.
@@ -278,13 +284,14 @@ class MicroBatchStrategy(Strategy):
     def _training_step_now(self) -> Step:
         """Return where in the run the present training step, or its present call of `accumulate`, stands."""
         key = self._loader_key()
-        if self._accumulate_calls:  # Each of a step's losses needs its own amount of memory, and so its own plan.
-            key = (key, self._accumulate_calls)
+        calls = 0 if self.module.automatic_optimization else self._manual_step().accumulate_calls
+        if calls:  # Each of a step's losses needs its own amount of memory, and so its own plan.
+            key = (key, calls)
         trainer = self.module.trainer
         is_automatic = self.module.automatic_optimization
-        position: tuple[int, ...] = (trainer.global_step, self._accumulate_calls)
+        position: tuple[int, ...] = (trainer.global_step, calls)
         if not is_automatic:  # Such a module may take several batches to one optimizer step.
-            position = (trainer.global_step, _compat.batches_completed_in_epoch(trainer), self._accumulate_calls)
+            position = (trainer.global_step, _compat.batches_completed_in_epoch(trainer), calls)
         is_last = loaders.is_last_batch(trainer)
         return Step(
             trainer.global_step, position, key, is_last, self._reads_output, discards_inner_gradients=is_automatic
@@ -341,6 +348,8 @@ class MicroBatchStrategy(Strategy):
 
     def _move_micro_batch(self, micro_batch: Any) -> Any:
         """Move a micro-batch through Lightning's hooks. Unless the user has written the move, it is made beforehand."""
+        if self.manual is not None and self.manual.is_accumulating and not self.manual.keeps_batch_on_host:
+            return move_data_to_device(micro_batch, self.root_device)  # The whole batch has been through the hooks.
         if self.root_device.type == "cuda":
             if batch_hooks.has_data_hook(self.module.trainer, "transfer_batch_to_device"):
                 micro_batch = transfer.pin_tensors(micro_batch)
