@@ -66,7 +66,7 @@ class WithClosure(Manual):
         return self.optimizers().step(closure=closure)
 
     def configure_optimizers(self):
-        return torch.optim.LBFGS(self.parameters(), 0.3, max_iter=3, history_size=2)
+        return torch.optim.LBFGS(self.parameters(), 0.1, max_iter=2, history_size=1)
 
 
 class AddsUpBatches(Manual):
@@ -110,6 +110,14 @@ class LogsInForward(Manual):
         return functional.cross_entropy(self(batch[0]), batch[1])
 
 
+class LogsInAHook(Manual):
+    def on_train_start(self):
+        self.net[2][1].register_forward_hook(self.log_activations)
+
+    def log_activations(self, layer, inputs, output):
+        self.log("spread", output.std(), on_epoch=True, reduce_fx="sum")
+
+
 class StepsInForward(Manual):
     def forward(self, batch, batch_idx):
         return super().optimise(batch, batch_idx)
@@ -132,6 +140,9 @@ class Wasserstein(Manual):
 
     def noise(self, batch):
         return batch[0][:, 3:]
+
+    def loss(self, batch):
+        return self.critic(self.net(batch[0][:, 3:])).mean()
 
     def optimise(self, batch, batch_idx):
         critic_optimizer, generator_optimizer = self.optimizers()

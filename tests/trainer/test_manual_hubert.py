@@ -121,13 +121,14 @@ class ReplayDraws(lightning.Callback):
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         transformer = module.model.wav2vec2.encoder.transformer
-        kept = nn.ModuleList(transformer.layers[index] for index in self.kept_layers[batch_idx])
-        self.monkeypatch.setattr(transformer, "layers", kept)
-        self.monkeypatch.setattr(transformer, "layer_drop", -1)
+        self.all_layers = transformer.layers
+        transformer.layers = nn.ModuleList(self.all_layers[index] for index in self.kept_layers[batch_idx])
+        transformer.layer_drop = -1
         mask = self.masks[batch_idx]
         self.monkeypatch.setattr(models.wav2vec2.components, "_compute_mask_indices", lambda *args, **kwargs: mask)
 
-    def on_train_batch_end(self, *step):
+    def on_train_batch_end(self, trainer, module, *step):
+        module.model.wav2vec2.encoder.transformer.layers = self.all_layers
         self.monkeypatch.undo()
 
 

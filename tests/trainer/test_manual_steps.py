@@ -7,6 +7,8 @@ import lightning
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import isobatch
@@ -30,6 +32,7 @@ LIMIT = 400_000
         manual.AddsUpBatches,
         manual.WithScaler,
         manual.LogsInForward,
+        manual.LogsInAHook,
         manual.StepsInForward,
         manual.Augmenting,
         manual.Wasserstein,
@@ -128,7 +131,7 @@ def test_running_out_of_memory_in_the_steps_own_code_names_the_remedies():
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
 def test_under_mixed_precision_it_stays_near_full_precision(precision):
-    module = partial(manual.AddsUpBatches)
+    module = manual.AddsUpBatches
     trained = fitted(ours(precision=precision, max_micro_batch=7), module, LOADER)
     reference, untrained = (fitted(plain(max_epochs=epochs), module, LOADER) for epochs in (2, 0))
     assert 0 < gap(trained.net, reference.net) < 0.05 * gap(untrained.net, reference.net)
@@ -154,6 +157,23 @@ def test_the_steps_own_draws_follow_from_the_seed_and_the_position_alone():
     assert gap(fitted(ours(max_micro_batch=7, callbacks=[Drawing()]), Recording, LOADER), whole) < 1e-5
     assert not any(torch.equal(*pair) for pair in itertools.combinations(whole.noises, 2))
     assert not torch.equal(fitted(ours(), Recording, LOADER, seed=1).noises[0], whole.noises[0])
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_the_steps_own_checkpoint_draws_the_same_again(use_reentrant):
+    class Masking(manual.Manual):
+        def logits(self, x):
+            return functional.dropout(self.net(x + torch.rand_like(x)))
+
+        def loss(self, batch):
+            x = (batch[0] + torch.rand_like(batch[0])).requires_grad_()
+            return functional.cross_entropy(self.logits(x), batch[1])
+
+    class Checkpointing(Masking):
+        def logits(self, x):
+            return checkpoint(super().logits, x, use_reentrant=use_reentrant)
+
+    assert gap(fitted(ours(max_micro_batch=7), Checkpointing, LOADER), fitted(ours(), Masking, LOADER)) < 1e-5
 
 
 def test_with_native_randomness_a_whole_batch_draws_as_in_plain_lightning():

@@ -20,7 +20,7 @@ from isobatch.batches.batch import Batch
 from isobatch.batches.rows import copy_fields
 from isobatch.batches.splitter import split_evenly
 from isobatch.dependence import ModeRejected
-from isobatch.errors import DoesNotFitError, UsageError
+from isobatch.errors import DoesNotFitError, LateAuditError, UsageError
 from isobatch.memory import is_out_of_memory, total_bytes
 
 T = TypeVar("T")
@@ -135,6 +135,8 @@ class _Failure:
             return cls(0, torch.OutOfMemoryError(f"Rank {rank} is out of memory."))
         if isinstance(error, ModeRejected):
             return cls(1, ModeRejected(error.dependence, error.shortage))
+        if isinstance(error, LateAuditError):
+            return cls(_FATAL, error)
         error_class = type(error) if isinstance(error, UsageError | DoesNotFitError) else RuntimeError
         return cls(_FATAL, error_class(f"Rank {rank} failed: {error}"))
 

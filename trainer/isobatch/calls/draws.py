@@ -44,6 +44,8 @@ class RepeatableDraws:
     """
 
     def __init__(self) -> None:
+        self.of_loop: MadeDraws = {}
+        """The draws that the loop has made between its calls, if an adapter keys those."""
         self._recent: list[_Record] = []
         self._records: weakref.WeakKeyDictionary[_Record, None] = weakref.WeakKeyDictionary()
 
@@ -66,7 +68,7 @@ class RepeatableDraws:
         kept: dict[Any, Any] = {}
         for record in list(self._records):
             kept |= record.made
-        return ChainMap(new, kept)
+        return ChainMap(new, kept, self.of_loop)
 
     def end_backward(self) -> None:
         """Let go of the draws whose graphs are gone."""

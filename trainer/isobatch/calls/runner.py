@@ -1,5 +1,6 @@
 """Runs one pass of a module's call: whole or with its layers in parts, with keyed draws, and with offloading."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -36,6 +37,8 @@ class Pass:
     has_offloaded: bool = False
     written_inputs: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     """Each input that the module would have changed in place, with the copy that it changed instead."""
+    deferred: list[Callable[[], object]] = field(default_factory=list)
+    """What is to be done if this pass is the one that counts."""
 
     @property
     def cut_layers(self) -> set[str]:
@@ -52,11 +55,14 @@ class CallRunner:
         self.watch = watch
         self.options = options
         self.randomness = options.randomness if keyed.seed_of(call.module) is None else "exact"
+        self.deferred: list[Callable[[], object]] = []
+        """What the running pass has put off. A layer that adds to it is not cut."""
 
     def run(self, limits: PartLimits | None, is_in_checkpoint: bool = False) -> Pass:
         """Run the call whole, or within these limits. Raises `RunStepAgain` if it has learnt how to do better."""
         call = self.call
         result = Pass()
+        self.deferred.clear()
         offloader = self.watch.offloader
         saved_before, stored_before = offloader.saved_bytes, offloader.stored_bytes
         with ExitStack() as stack:
@@ -77,6 +83,7 @@ class CallRunner:
             has_fused_draws = self.state.has_fused_draws and bool(result.cut_layers)
             has_gpu_draws = has_fused_draws or _gpu_generator_state(call.device) != gpu_state
             result.has_drawn = self.randomness != "native" and (bool(result.made_draws) or has_gpu_draws)
+        result.deferred = list(self.deferred)
         result.saved_bytes = offloader.saved_bytes - saved_before
         result.has_offloaded = offloader.stored_bytes > stored_before
         return result
@@ -120,7 +127,7 @@ class CallRunner:
         stack.callback(setattr, splitter, "may_cut", None)  # The graph keeps the splitter, and must not keep the call.
         stack.enter_context(untraced(layers_to_hide(self.call.layers)))
         tolerance = Tolerance.of(self.state.bits)
-        stack.enter_context(splitter.active(self.call.rows(self.state), limits, tolerance, observer, []))
+        stack.enter_context(splitter.active(self.call.rows(self.state), limits, tolerance, observer, self.deferred))
         return splitter
 
     def _may_cut(self, own_pack_hook: object, widest: WidestLayer | None, layer: nn.Module) -> bool:

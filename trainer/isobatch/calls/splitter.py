@@ -23,6 +23,7 @@ from isobatch.calls.runner import CallRunner, Pass
 from isobatch.calls.state import CallState
 from isobatch.memory import is_out_of_memory, total_bytes, trained
 from isobatch.options import SplitOptions
+from isobatch.patching import replaced
 from isobatch.plan import BatchPlan
 from isobatch.randomness.draws import MadeDraws
 from isobatch.step.observer import Observer
@@ -84,6 +85,7 @@ class CallSplitter:
         self._watches: dict[torch.device, MemoryWatch] = {}
         self._latest_watch: MemoryWatch | None = None
         self._draws = draws.RepeatableDraws()
+        self._running: CallRunner | None = None
         _splitters.add(self)
 
     @property
@@ -91,6 +93,12 @@ class CallSplitter:
         """Return how many updates are known to be exact."""
         unaudited = [state.audits.unaudited_since for state in self._all_states()]
         return min((update for update in unaudited if update is not None), default=self.updates)
+
+    @property
+    def has_cut_fused_draws(self) -> bool:
+        """Return whether a cut call has a GPU kernel that draws its own dropout, and so is exact only in distribution."""
+        is_cut = self.plan is not None and self.plan.accumulation_steps > 1
+        return is_cut and self.options.randomness != "exact" and any(each.has_fused_draws for each in self._all_states())
 
     @contextmanager
     def intercepting(self, modules: Iterable[nn.Module]) -> Iterator[None]:
@@ -113,13 +121,26 @@ class CallSplitter:
             return function(*args, **kwargs)
         state = self._state_of(call)
         runner = CallRunner(call, state, self._watch_of(call.device), self.options)
-        with _passing_through():
+        with _passing_through(), replaced(self, "_running", runner):
             if _is_checkpointed():  # The loop's checkpoint makes the same call again, and must see the same tensors.
                 result = runner.run(limits=None, is_in_checkpoint=True)
             else:
                 result = self._fit(runner)
             self._finish(call, state, result)
+        for action in result.deferred:
+            action()
         return result.output
+
+    def once(self, action: Callable[[], object]) -> None:
+        """Do something that cannot be undone, such as logging. Inside a call, it waits for the pass that counts."""
+        if self._running is None:
+            action()
+        else:
+            self._running.deferred.append(action)
+
+    def repeating_in_backward(self, made: MadeDraws) -> AbstractContextManager[None]:
+        """Let the block's backward passes repeat these draws, which the loop's own checkpoints make again."""
+        return replaced(self._draws, "of_loop", made)
 
     def backward(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run a backward pass, in which the calls that are repeated make the same draws again."""

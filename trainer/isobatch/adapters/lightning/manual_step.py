@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from isobatch.calls.splitter import CallSplitter
 from isobatch.engine import status
 from isobatch.engine.engine import Engine
 from isobatch.engine.gradients import gradient_norms
-from isobatch.errors import UsageError
+from isobatch.errors import LateAuditError, UsageError
 from isobatch.memory import is_out_of_memory
 from isobatch.patching import replaced
 from isobatch.step.observer import Observer
@@ -76,7 +76,8 @@ class ManualStep:
     @property
     def is_split_invariant(self) -> bool | None:
         """Return whether every update so far was the whole batch's, or None if that is not known."""
-        return status.is_split_invariant(self._engine) if self._engine.has_run_training else True
+        by_engine = status.is_split_invariant(self._engine) if self._engine.has_run_training else True
+        return None if by_engine and self.calls.has_cut_fused_draws else by_engine
 
     def add_to(self, stats: TrainerStats) -> TrainerStats:
         """Return the engine's statistics, with what the steps have done outside `accumulate`."""
@@ -103,6 +104,7 @@ class ManualStep:
             else:
                 self._enter_as_one_device(stack)
                 batch = move(batch)
+            stack.enter_context(self._logging_once())
             stack.enter_context(self.calls.intercepting(self._repeatable_layers()))
             return step(batch)
 
@@ -123,6 +125,7 @@ class ManualStep:
             stack.enter_context(rng.seeded_python_and_numpy(key))
         observer = Observer(runner.layers, runner.device, runner.randomness, None, {}, on_fused_draw=lambda: None)
         stack.enter_context(observer.active())
+        stack.enter_context(self.calls.repeating_in_backward(observer.made_draws))
         if has_other_ranks:
             stack.enter_context(one_device.active(runner.layers.values(), has_whole_batch=True))
 
@@ -130,6 +133,12 @@ class ManualStep:
         """Return the layers whose calls may be cut. Of a `forward` that must run once, only the calls inside may."""
         layers = self._runner.layers.values()
         return [each for each in layers if not isinstance(each, LightningModule) or not self._acts_on_training(each)]
+
+    def _logging_once(self) -> AbstractContextManager[None]:
+        """Return a context in which a module call that is run several times logs only once, for all its rows."""
+        module = self._trainer.lightning_module
+        log = module.log
+        return replaced(module, "log", lambda *args, **kwargs: self.calls.once(partial(log, *args, **kwargs)))
 
     def _after_optimizer_step(self, optimizer: Optimizer, *step_arguments: Any) -> None:
         if not self.accumulate_calls:
@@ -171,7 +180,12 @@ class ManualStep:
         """Follow the audits of the module calls in `global_step`, which leaves out some of the optimizers' steps."""
         global_step = self._trainer.global_step
         updates = self.calls.updates
-        yield
+        try:
+            yield
+        except LateAuditError as error:
+            by_calls = global_step if self.unaudited_since is None else self.unaudited_since
+            error.audited_updates = min(by_calls, status.audited_updates(self._engine, global_step))
+            raise
         if self.calls.updates == updates and self._trainer.optimizers:
             self.calls.count_update(self._trainer.optimizers[0])  # The gradients that the batch leaves need an audit.
         if self.calls.audited_updates >= self.calls.updates:

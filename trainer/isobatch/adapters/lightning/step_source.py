@@ -15,7 +15,7 @@ from isobatch.libraries import top_package
 
 _LIBRARIES = {"isobatch", "isosweep", "lightning", "numpy", "torch", "torchmetrics", *sys.stdlib_module_names}
 """The packages whose code is not read."""
-_TRAINING_CALLS = frozenset({"backward", "log", "log_dict", "logger", "manual_backward", "optimizers", "trainer"})
+_TRAINING_CALLS = frozenset({"backward", "logger", "manual_backward", "optimizers", "trainer"})
 
 
 def calls_accumulate(module: LightningModule) -> bool:
@@ -28,7 +28,7 @@ def calls_accumulate(module: LightningModule) -> bool:
 
 
 def acts_on_training(module: LightningModule) -> bool:
-    """Return whether the module's `forward` may log, step an optimizer or run backward, so that it must run once."""
+    """Return whether the module's `forward` may run backward or use the trainer, so that it must run once."""
     return any(_TRAINING_CALLS.intersection(code.co_names) for code in _reachable_code(module, "forward"))
 
 
