@@ -320,7 +320,7 @@ class Decoder:
         elif encoded["is_partial"] and encoded["kind"] == "object":
             return MISSING
         else:
-            value = self._make_empty(object_class, encoded)
+            value = self._make_empty(object_class, encoded, present)
         self._decoded[encoded["number"]] = value  # What it holds may refer back to it.
         if encoded["kind"] == "sequence":
             containers.refill(value, self.decode_items(encoded["items"], value))
@@ -332,13 +332,13 @@ class Decoder:
                 contents.set_attribute(value, name, item)
         return value
 
-    def _make_empty(self, object_class: Any, encoded: dict[str, Any]) -> Any:
+    def _make_empty(self, object_class: Any, encoded: dict[str, Any], present: Any) -> Any:
         if object_class is deque:
             return deque(maxlen=encoded["maxlen"])
         is_plain = isinstance(object_class.__new__, types.FunctionType) and encoded["kind"] == "object"
         value = object.__new__(object_class) if is_plain else object_class.__new__(object_class)
         if isinstance(value, defaultdict):
-            factory = self.decode(encoded["factory"])
+            factory = self.decode(encoded["factory"], getattr(present, "default_factory", MISSING))
             self.is_complete &= factory is not MISSING
             value.default_factory = None if factory is MISSING else factory
         return value
