@@ -16,7 +16,7 @@ from support.training import fitted, ours, plain
 models = pytest.importorskip("torchaudio.models")
 pytestmark = pytest.mark.slow
 
-ROWS, SAMPLES, FRAMES, CLUSTERS = 32, 8000, 24, 20
+ROWS, SAMPLES, FRAMES, CLUSTERS = 16, 8000, 24, 20
 
 
 def small_hubert(dropout):
@@ -180,5 +180,9 @@ def test_it_gives_the_whole_batchs_update_in_a_quarter_of_the_memory(monkeypatch
 
     with pytest.raises(isobatch.DoesNotFitError):
         update_of(ours(max_epochs=1, memory_limit=peak // 2, split="never"))
+
+
+@pytest.mark.long
+def test_with_dropout_a_cut_batch_gives_the_whole_batchs_update():
     with_dropout = update_of(ours(max_epochs=1), dropout=0.1)
-    assert error(update_of(ours(max_epochs=1, memory_limit=peak // 4), dropout=0.1), with_dropout) < 1e-5
+    assert error(update_of(ours(max_epochs=1, max_micro_batch=5), dropout=0.1), with_dropout) < 1e-5

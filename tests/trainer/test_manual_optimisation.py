@@ -32,14 +32,14 @@ def test_two_accumulate_calls_add_up():
 
 
 class Augmented(Gan):
-    """Notes the rows that its transfer hook gets."""
+    """Has a transfer hook, and notes whether the step's batch has been through it."""
 
-    def __init__(self):
-        super().__init__()
-        self.rows = set()
+    def training_step(self, batch, batch_idx):
+        if batch_idx == 0:
+            self.has_moved_batch = not torch.equal(batch[0], table()[:40][0])
+        super().training_step(batch, batch_idx)
 
     def on_after_batch_transfer(self, batch, dataloader_idx):
-        self.rows.add(len(batch[0]))
         return 2 * batch[0], batch[1]
 
 
@@ -91,13 +91,13 @@ class Mixed(Augmented):
         (ThroughSuper, False),
         (ByName, True),
         (Unedited, True),
-        (Mixed, True),
+        (Mixed, False),
     ],
 )
 def test_the_batch_goes_through_the_transfer_hooks_once_and_whole_only_if_it_must(module, moves_whole_batch):
     trained = fitted(ours(max_micro_batch=7), module, LOADER)
     assert gap(trained, fitted(plain(), Augmented, LOADER)) < 1e-5 < gap(trained, fitted(plain(), Gan, LOADER))
-    assert (40 in trained.rows) == moves_whole_batch
+    assert trained.has_moved_batch == moves_whole_batch
 
 
 def test_a_backward_pass_on_a_batch_that_has_missed_the_transfer_hooks_is_refused():

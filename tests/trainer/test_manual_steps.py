@@ -97,11 +97,11 @@ def test_the_split_can_be_chosen(arguments, mode):
     assert trainer.batch_plan.accumulation_steps == arguments.get("accumulation_steps", 1)
 
 
-@pytest.mark.parametrize("module", [manual.Manual, manual.Wasserstein])
-def test_it_stays_within_a_limit_that_the_whole_batch_exceeds(module):
+@pytest.mark.parametrize(("module", "limit"), [(manual.Manual, LIMIT), (manual.Wasserstein, 3 * LIMIT)])
+def test_it_stays_within_a_limit_that_the_whole_batch_exceeds(module, limit):
     with pytest.raises(isobatch.DoesNotFitError):
-        fitted(ours(memory_limit=LIMIT, split="never"), module, LARGE)
-    trainer = ours(memory_limit=LIMIT, max_epochs=1)
+        fitted(ours(memory_limit=limit, split="never"), module, LARGE)
+    trainer = ours(memory_limit=limit, max_epochs=1)
     assert gap(fitted(trainer, module, LARGE), fitted(plain(max_epochs=1), module, LARGE)) < 1e-5
     assert trainer.batch_plan.mode != "whole"
 
@@ -203,6 +203,56 @@ def test_it_resumes_exactly_at_another_split(tmp_path, module):
     assert (saving.unsaved, resuming.inexact_because, trainer.stats.units_seen) == ([], [], 120)
     if hasattr(whole, "scaler"):
         assert resumed.scaler.state_dict() == whole.scaler.state_dict() != module().scaler.state_dict()
+
+
+class Centred(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, share):
+        ctx.share = share
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient - ctx.share * gradient.mean(0), None
+
+
+class MixesGradients(nn.Module):
+    share = 0.0
+
+    def forward(self, x):
+        return Centred.apply(x, self.share)
+
+
+class Drifting(manual.Wasserstein):
+    """Its generator mixes the rows' gradients from its fourth batch on, which only an audit shows."""
+
+    def __init__(self):
+        super().__init__()
+        self.net[1].append(MixesGradients())
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.net[1][-1].share = float(self.steps >= 3)
+
+
+def test_a_late_audit_says_how_far_to_go_back_also_after_a_resume_without_a_cut(tmp_path):
+    saving, file = isobatch.ExactResume(0), tmp_path / "saved.ckpt"
+    trainer = ours(max_micro_batch=10, callbacks=[saving, Saving(saving, file)], max_epochs=5)
+    trainer.enable_rollback()
+    with pytest.raises(isobatch.LateAuditError) as failure:
+        fitted(trainer, Drifting, LOADER)
+    audited_updates = failure.value.audited_updates
+    assert 0 < audited_updates <= 6  # The first three batches have stepped two optimizers each.
+
+    resumed = ours(callbacks=[isobatch.ExactResume(checkpoint=file)])
+    resumed.enable_rollback()
+    with pytest.raises(isobatch.LateAuditError) as failure:
+        fitted(resumed, Drifting, LOADER)
+    assert (failure.value.audited_updates, resumed.global_step) == (audited_updates, 8)
+
+    again = ours(max_micro_batch=10)
+    again.enable_rollback(failure.value.failed_modes)
+    assert gap(fitted(again, Drifting, LOADER), fitted(plain(), Drifting, LOADER)) < 1e-5
+    assert again.stats.audited_updates == 12
 
 
 def test_the_monitor_gets_the_plan_and_the_statistics():

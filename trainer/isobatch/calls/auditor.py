@@ -1,5 +1,7 @@
 """Has a cut call audited when that is due, and acts on an audit that has failed."""
 
+from contextlib import suppress
+
 from isobatch.calls.audit import AuditDoesNotFit, CallAudit
 from isobatch.calls.fitting import CallFitter
 from isobatch.calls.runner import CallRunner, Pass
@@ -27,6 +29,11 @@ class CallAuditor:
         while True:
             result = self._fitter.run()
             plan = (self._state.max_rows, self._state.chunks_output, self._runner.options.max_micro_batch)
+            is_resumed, schedule.is_resumed = schedule.is_resumed, False
+            if is_resumed and not result.cut_layers:  # The earlier run's cut calls still need their audit.
+                del result
+                self._audit_halves()
+                continue
             if result.splitter is None or not result.cut_layers or plan == audited_plan:
                 return result
             schedule.has_news = schedule.has_news or result.splitter.has_new_cut
@@ -56,6 +63,18 @@ class CallAuditor:
         else:
             self._schedule.record_skip(self._update, _MODE)
         return found is None
+
+    def _audit_halves(self) -> None:
+        """Audit a call that need not be cut, as if it were cut in two."""
+        self._fitter.start_again()
+        found = None
+        with suppress(AuditDoesNotFit):
+            found = CallAudit(self._runner, max(1, self._fitter.part_rows // 2), set()).run()
+            if found is None:
+                self._schedule.unaudited_since = None
+        if found is not None:
+            self._rule_out_parts(found)
+        self._fitter.start_again()
 
     def _rule_out_parts(self, found: Dependence) -> None:
         name = self._runner.call.name

@@ -21,6 +21,7 @@ from isobatch.calls.fitting import CallFitter, NeedsWatch
 from isobatch.calls.memory_watch import MemoryWatch
 from isobatch.calls.runner import CallRunner, Pass
 from isobatch.calls.state import CallState
+from isobatch.engine.audit_schedule import AuditSchedule
 from isobatch.memory import is_out_of_memory, total_bytes, trained
 from isobatch.options import SplitOptions
 from isobatch.patching import replaced
@@ -85,6 +86,7 @@ class CallSplitter:
         self._watches: dict[torch.device, MemoryWatch] = {}
         self._latest_watch: MemoryWatch | None = None
         self._draws = draws.RepeatableDraws()
+        self._resumed: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._running: CallRunner | None = None
         _splitters.add(self)
 
@@ -96,9 +98,23 @@ class CallSplitter:
 
     @property
     def has_cut_fused_draws(self) -> bool:
-        """Return whether a cut call has a GPU kernel that draws its own dropout, and so is exact only in distribution."""
+        """Return whether a cut call has a GPU kernel that draws its own dropout, which cannot be keyed."""
         is_cut = self.plan is not None and self.plan.accumulation_steps > 1
-        return is_cut and self.options.randomness != "exact" and any(each.has_fused_draws for each in self._all_states())
+        return (
+            is_cut and self.options.randomness != "exact" and any(each.has_fused_draws for each in self._all_states())
+        )
+
+    def unaudited_modules(self) -> list[nn.Module]:
+        """Return the modules whose latest cut calls no audit covers yet."""
+        return [
+            module
+            for module, by_kind in list(self._states.items())
+            if any(state.audits.unaudited_since is not None for state in by_kind.values())
+        ]
+
+    def restore_unaudited(self, modules: Iterable[nn.Module]) -> None:
+        """Take up an earlier run's `unaudited_modules`. Their first calls are audited, cut or not."""
+        self._resumed = weakref.WeakSet(modules)
 
     @contextmanager
     def intercepting(self, modules: Iterable[nn.Module]) -> Iterator[None]:
@@ -122,10 +138,8 @@ class CallSplitter:
         state = self._state_of(call)
         runner = CallRunner(call, state, self._watch_of(call.device), self.options)
         with _passing_through(), replaced(self, "_running", runner):
-            if _is_checkpointed():  # The loop's checkpoint makes the same call again, and must see the same tensors.
-                result = runner.run(limits=None, is_in_checkpoint=True)
-            else:
-                result = self._fit(runner)
+            # The loop's checkpoint makes the same call again, and must see the same tensors.
+            result = runner.run(limits=None, is_in_checkpoint=True) if _is_checkpointed() else self._fit(runner)
             self._finish(call, state, result)
         for action in result.deferred:
             action()
@@ -201,6 +215,8 @@ class CallSplitter:
         kind = (call.device, call.has_gradients, call.module.training, tuple(each.ndim for each in call.inputs[:1]))
         if kind not in by_kind:
             by_kind[kind] = CallState.of(call.layers, call.parameters)
+            if call.module in self._resumed:
+                by_kind[kind].audits = AuditSchedule(unaudited_since=0, is_resumed=True)
         state = by_kind[kind]
         if "layers" in (self.options.failed_modes or ()):
             state.why_not_cut = state.why_not_cut or "that failed an audit in an earlier attempt"

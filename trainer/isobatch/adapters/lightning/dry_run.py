@@ -45,7 +45,7 @@ class DryRun(Callback, Generic[T]):
         if not module.automatic_optimization:
             raise UsageError(
                 "A module that optimises manually steps its optimizers inside training_step, so it cannot be run "
-                "without training. `fit` finds what fits and checks it as it trains: see `batch_plan` and `split_invariant`."
+                "without training. `fit` plans and audits it as it trains, and then sets `batch_plan`."
             )
         previous_trainer = _compat.attached_trainer(module)
         try:

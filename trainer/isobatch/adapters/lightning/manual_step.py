@@ -52,7 +52,9 @@ class ManualStep:
     Attributes:
         calls: The splitter of the module calls that the steps make outside `accumulate`.
         keeps_batch_on_host: Whether the step gets its batch as it was loaded, for `accumulate` to move in parts.
+        has_visible_ranks: Whether there are several ranks that are not hidden, so that only `accumulate` is right.
         is_running: Whether a step is running.
+        is_accumulating: Whether a call of `accumulate` is running.
         has_moved_batch: Whether the present step's whole batch has gone through the transfer hooks.
         accumulate_calls: How many times the present step has called `accumulate`.
         unaudited_since: The `global_step` from which on some rank's cut calls await an audit, or None.
@@ -89,6 +91,18 @@ class ManualStep:
             return stats
         micro_batches = 1 if self.calls.plan is None else self.calls.plan.accumulation_steps
         return replace(stats, micro_batches=micro_batches, gradient_norm=math.hypot(*self._gradient_norms.tolist()))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what a checkpoint must hold so that a resumed run makes the audits that are still due."""
+        unaudited = set(self.calls.unaudited_modules())
+        names = [name for name, layer in self._runner.layers.items() if layer in unaudited]
+        return {"since": self.unaudited_since, "layers": sorted(set().union(*self._engine.ranks.gather(names)))}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take up what `state_dict` returned."""
+        self.unaudited_since = state["since"]
+        layers = self._runner.module.named_modules()
+        self.calls.restore_unaudited(layer for name, layer in layers if name in state["layers"])
 
     def run(self, step: Callable[[Any], Any], batch: Any, move: Callable[[Any], Any]) -> Any:
         """Return what the step does for the batch, which is on the host. `move` takes it through the transfer hooks."""

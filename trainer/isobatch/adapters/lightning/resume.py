@@ -131,6 +131,8 @@ class ExactResume(Callback):
             "attributes": attributes,
             "should_stop": trainer.should_stop,
         }
+        if (manual := strategy_of(trainer).manual) is not None:
+            checkpoint[checkpoint_io.SECTION]["unaudited_calls"] = manual.state_dict()
         if self._check is not None and self._batch is not None and not self.unsaved:
             checkpoint[checkpoint_io.SECTION]["check"] = self._check.state_dict(self._batch)
         if trainer.is_global_zero:
@@ -231,6 +233,8 @@ class ExactResume(Callback):
         except _LOAD_ERRORS as error:
             self._raise_load_error(error)
         resume_state.restore_gradients(trainer.lightning_module, extras.get("gradients", {}))
+        if "unaudited_calls" in extras:
+            strategy_of(trainer).require_manual().load_state_dict(extras["unaudited_calls"])
         trainer.should_stop = extras.get("should_stop", False)
         self._pending_epoch_totals = extras["epoch_totals"]
         if self._check is not None and "check" in extras:

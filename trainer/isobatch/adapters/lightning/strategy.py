@@ -200,7 +200,7 @@ class MicroBatchStrategy(Strategy):
         """Add the gradient of `loss_fn` on the whole batch to the parameters, and return its merged output."""
         if self.module.automatic_optimization or not self.module.trainer.training:
             raise UsageError("accumulate is for training_step under manual optimisation. Otherwise, return the loss.")
-        manual = self._manual_step()
+        manual = self.require_manual()
         if not manual.keeps_batch_on_host:
             batch = move_data_to_device(batch, torch.device("cpu"))
         with_autocast = partial(self._call_loss_fn, loss_fn)
@@ -242,14 +242,15 @@ class MicroBatchStrategy(Strategy):
     def test_step(self, batch: Any, *step_args: Any) -> Any:
         return self._evaluate(super().test_step, batch, step_args)
 
-    def _manual_step(self) -> ManualStep:
+    def require_manual(self) -> ManualStep:
+        """Return the runner of this `fit`'s manual steps, which is made at the first call."""
         if self.manual is None:
             self.manual = ManualStep(self.module.trainer, self.require_engine())
         return self.manual
 
     def _run_manual_step(self, batch: Any, step_args: tuple[Any, ...]) -> Any:
         engine = self.require_engine()
-        manual = self._manual_step()
+        manual = self.require_manual()
         size = sum(Batch(batch, self.module, engine.planner.loader_state(self._loader_key()).layout).sizes)
         output = manual.run(self._with_arguments(super().training_step, step_args), batch, self._move_micro_batch)
         if not manual.accumulate_calls and not manual.has_visible_ranks:  # The engine counts the batches that it runs.
@@ -284,7 +285,7 @@ class MicroBatchStrategy(Strategy):
     def _training_step_now(self) -> Step:
         """Return where in the run the present training step, or its present call of `accumulate`, stands."""
         key = self._loader_key()
-        calls = 0 if self.module.automatic_optimization else self._manual_step().accumulate_calls
+        calls = 0 if self.module.automatic_optimization else self.require_manual().accumulate_calls
         if calls:  # Each of a step's losses needs its own amount of memory, and so its own plan.
             key = (key, calls)
         trainer = self.module.trainer
