@@ -267,6 +267,7 @@ TASKS = {
     "a teacher": ("step", partial(language_model, cls=Distilling)),
     "a moving average": ("layers", partial(tagger, cls=MovingAverage)),
     "two steps in one": ("step", partial(tagger, cls=Adversarial)),
+    "its own backward pass": ("layers", partial(tagger, cls=OwnBackward)),
     "generation": ("step", partial(translator, generation_max_length=26)),
     "LoRA and beams": ("step", partial(translator, with_lora=True, generation_num_beams=2, generation_max_length=6)),
     "SFT": ("step", supervised),
@@ -276,6 +277,7 @@ TASKS = {
 RANDOM_TASKS = {
     "dropout": partial(tagger, dropout=0.2),
     "dropout and checkpointing": with_arguments(partial(language_model, dropout=0.2), gradient_checkpointing=True),
+    "dropout and its own backward pass": partial(tagger, cls=OwnBackward, dropout=0.2),
     "NEFTune": with_arguments(language_model, neftune_noise_alpha=5),
     "LoRA with dropout": partial(translator, dropout=0.2, with_lora=True, generation_max_length=4),
     "sampled answers": partial(translator, generation_config=_SAMPLING),

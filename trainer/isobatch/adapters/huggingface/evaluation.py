@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from isobatch.adapters.huggingface.generation import answering_with, generate_in_parts
-from isobatch.adapters.huggingface.runtime import TrainerRun
-from isobatch.batches import containers
+from isobatch.adapters.huggingface.runtime import TrainerRun, on_host
 from isobatch.runtime import Step
 
 Prediction = tuple[Any, Any, Any]
@@ -42,6 +41,7 @@ class Evaluation:
         """Return what `prediction_step(inputs)` would with unlimited memory, on every rank."""
         run = self._get_run()
         trainer = run.trainer
+        inputs = on_host(inputs)  # Accelerate places evaluation batches, since a script's own loop may need that.
 
         def predict_part(micro_batch: Any) -> dict[str, Any]:
             tokens = micro_batch.pop(_GENERATED) if _GENERATED in micro_batch else None
@@ -62,11 +62,7 @@ class Evaluation:
             output = run.splitter.evaluate(predict_part, inputs, step)
         run.records.flush()
         if is_loss_only:
-            output = run.splitter.runtime.ranks.broadcast(_on_host(output))  # A rank without rows has no output.
+            output = run.splitter.runtime.ranks.broadcast(on_host(output))  # A rank without rows has no output.
         elif not trainer.args.batch_eval_metrics:
-            output = _on_host(output)  # The trainer keeps every batch's until the pass ends.
+            output = on_host(output)  # The trainer keeps every batch's until the pass ends.
         return output.get("loss"), output.get("logits"), output.get("labels")
-
-
-def _on_host(output: Any) -> Any:
-    return containers.map_tensors(output, torch.Tensor.cpu)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,6 +15,7 @@ from isobatch.adapters.huggingface import _compat
 from isobatch.adapters.huggingface.one_process import one_process
 from isobatch.adapters.huggingface.step_records import StepRecords, own_attributes
 from isobatch.advice import Advice
+from isobatch.batches import containers
 from isobatch.distributed import Ranks
 from isobatch.options import SplitOptions
 from isobatch.patching import replaced
@@ -65,6 +67,11 @@ class TrainerRun:
                 stack.enter_context(_compat.without_autocast(self.models.values()))
                 stack.enter_context(replaced(accelerator, "native_amp", False))
             yield
+
+
+def on_host(data: Any) -> Any:
+    """Return a batch or an output with its tensors in the host's memory."""
+    return containers.map_tensors(data, torch.Tensor.cpu)
 
 
 def undo_automatic_tf32(args: TrainingArguments) -> None:

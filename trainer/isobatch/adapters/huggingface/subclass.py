@@ -18,6 +18,13 @@ def adapted_class(original: type[Trainer]) -> type[Trainer]:
     return type(original.__name__, bases, {"__module__": original.__module__})
 
 
+def has_own_training_step(trainer: Trainer) -> bool:
+    """Return whether any class of the script's has a `training_step`, which need not call Hugging Face's."""
+    classes = type(trainer).__mro__
+    own_classes = classes[classes.index(_Outermost) + 1 : classes.index(_Innermost)]
+    return any("training_step" in vars(each) for each in own_classes)
+
+
 class _Outermost:
     """Holds the methods that run before those of the script's class."""
 

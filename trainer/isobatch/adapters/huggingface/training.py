@@ -7,7 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from isobatch.adapters.huggingface.one_process import one_process
-from isobatch.adapters.huggingface.runtime import TrainerRun
+from isobatch.adapters.huggingface.own_step import OwnStep
+from isobatch.adapters.huggingface.runtime import TrainerRun, on_host
+from isobatch.adapters.huggingface.subclass import has_own_training_step
 from isobatch.engine.optimizer_step import OptimizerStepMemory
 from isobatch.patching import replaced
 from isobatch.runtime import Step
@@ -23,12 +25,13 @@ class Training:
         """How often a subclass has called Hugging Face's step in this update."""
         self._step_memory = OptimizerStepMemory(run.splitter.engine.runner.memory)
         self._reservation = ExitStack()
+        self._own_step = OwnStep(run) if has_own_training_step(run.trainer) else None
 
     def run_update(self, training_step: Callable[[Any], Tensor], inputs: Any) -> Tensor:
         """Call the `training_step` of the script's class once, on the whole batch."""
         self._losses_in_update = 0
         with one_process(self._trainer.accelerator):
-            return training_step(inputs)
+            return training_step(inputs) if self._own_step is None else self._own_step.run(training_step, inputs)
 
     def backward(self, training_step: Callable[[Any], Any], inputs: Any) -> Tensor:
         """Add the whole batch's gradient to the parameters, and return its loss.
@@ -48,7 +51,7 @@ class Training:
         trainer.model.train()
         if callable(getattr(trainer.optimizer, "train", None)):
             trainer.optimizer.train()
-        loss: Tensor = self._run.splitter.backward(compute_loss, inputs, self._next_step())
+        loss: Tensor = self._run.splitter.backward(compute_loss, on_host(inputs), self._next_step())
         self._run.records.flush()
         return loss
 
@@ -59,12 +62,16 @@ class Training:
             self._reservation.enter_context(self._step_memory.reserved(runtime.optimizers[0]))
 
     def end_update(self) -> None:
-        """Give back what `reserve_for_optimizer` holds."""
+        """Give back what `reserve_for_optimizer` holds, once the optimizer has made its step."""
         self._reservation.close()
+        if self._own_step is not None:
+            self._own_step.count_update()
 
     def close(self) -> None:
         """End the training, also after an error."""
         self._reservation.close()
+        if self._own_step is not None:
+            self._own_step.close()
 
     def _next_step(self) -> Step:
         state = self._trainer.state
