@@ -10,7 +10,7 @@ import torch
 from support import trainer_ranks
 from support.paths import REPOSITORY
 
-_FEW = ["class weights and counters", "its own backward pass", "dropout", "sampled answers"]
+_FEW = ["class weights and counters", "its own backward pass"]
 _KINDS = ["BatchNorm", "in-batch negatives", "every kind of draw", "logged functions of means", "a queue"]
 _OTHERS = [name for name in (*trainer_ranks.ALL_TASKS, *_KINDS) if name not in _FEW]
 

@@ -35,7 +35,7 @@ def test_an_unsupported_argument_is_refused_also_if_it_is_set_later(tmp_path, na
 
 
 def test_fp16_is_refused_where_accelerate_would_ignore_it(tmp_path):
-    with pytest.raises(UsageError, match="ignores fp16=True.*bf16=True"):
+    with pytest.raises(UsageError, match=r"ignores fp16=True.*bf16=True"):
         adapt(tasks.make(tasks.language_model, tmp_path, fp16=True))
 
 
@@ -67,7 +67,7 @@ def test_a_subclasss_loader_is_refused_only_if_it_would_drop_the_accumulation(tm
     adapt(trainer)
     assert trainer.train().global_step == 3
     trainer.fixed_size = 3
-    with pytest.raises(UsageError, match="one batch of 12 examples.*has batches of 3"):
+    with pytest.raises(UsageError, match=r"one batch of 12 examples.*has batches of 3"):
         trainer.train()
 
 

@@ -24,7 +24,14 @@ def cases(names, quick=(), slow=()):
     return [pytest.param(name, marks=marks.get(name, pytest.mark.long)) for name in names]
 
 
-@pytest.mark.parametrize("name", cases(TASKS, quick=["a language model", "class weights and counters"], slow=TASKS))
+@pytest.mark.parametrize(
+    "name",
+    cases(
+        TASKS,
+        quick=["a language model", "class weights and counters"],
+        slow=set(TASKS) - {"LoRA and beams", "sentence classes"},
+    ),
+)
 def test_a_cut_batch_gives_the_whole_batchs_weights_logs_and_predictions(name):
     mode, task = TASKS[name]
     outcome = adapted(task, max_micro_batch=5)
@@ -40,7 +47,7 @@ def test_a_batch_that_fits_gives_the_same_bits_and_control_hugging_faces_accumul
     assert gap(accumulated.weights, reference.weights) > 1e-3
 
 
-@pytest.mark.parametrize("name", cases(RANDOM_TASKS, quick=["dropout"], slow=["NEFTune", "sampled answers"]))
+@pytest.mark.parametrize("name", cases(RANDOM_TASKS, quick=["dropout"], slow=["NEFTune"]))
 def test_random_draws_do_not_depend_on_the_cut(name):
     task = RANDOM_TASKS[name]
     adapted(task, max_micro_batch=5).assert_matches(adapted(task))

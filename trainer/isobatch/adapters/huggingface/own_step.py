@@ -54,7 +54,8 @@ class OwnStep:
 
     def _record_audits(self) -> None:
         audited = min(self._engine.ranks.gather(self._calls.audited_updates))
-        audits = self._engine.planner.loader_state(_LOADER_KEY).audits
-        audits.unaudited_since = None
+        loader = self._engine.planner.loader_state(_LOADER_KEY)
+        loader.is_training = True
+        loader.audits.unaudited_since = None
         if audited < self._calls.updates:
-            audits.record_skip(audited, "layers")
+            loader.audits.record_skip(audited, "layers")
