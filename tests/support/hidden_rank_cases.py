@@ -244,6 +244,11 @@ class Manual(Script):
         self.seen += [batch[1], self.labels.compute()]
 
 
+class ManualAndSimple(Manual):
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(Script.training_step(self, batch, batch_idx))
+
+
 class ManualAndUnedited(Manual):
     def training_step(self, batch, batch_idx):
         self.optimizers().zero_grad()
@@ -367,7 +372,7 @@ def cases(devices, folder):
     yield "script level", (12 // trainer.world_size, list(range(4))[trainer.global_rank :: trainer.world_size])
     yield "local rank", refusal(SlicingByLocalRank, make_trainer)
     yield "environment", refusal(GatheringByEnvironment, make_trainer)
-    yield "manual", refusal(ManualAndUnedited, partial(ours, devices=devices))
+    yield "manual", refusal(ManualAndSimple, partial(ours, devices=devices))
     yield "forced", refusal(Collecting, make_trainer, split="step")
     for script in CONTROLS if devices == 2 else ():
         yield f"control {script.__name__}", outcome(script, partial(ours, devices=devices), **limit)

@@ -1,5 +1,7 @@
 """Defines modules that optimise manually and know nothing of isobatch."""
 
+import copy
+
 import torch
 from torch import nn
 from torch.nn import functional
@@ -124,6 +126,32 @@ class StepsInForward(Manual):
 
     def optimise(self, batch, batch_idx):
         return self(batch, batch_idx)
+
+
+class CopiesItsNetwork(Manual):
+    def loss(self, batch):
+        target = copy.deepcopy(self.net).requires_grad_(False)
+        target[0].weight.mul_(3)
+        return super().loss(batch) + functional.mse_loss(self.net(batch[0]), target(batch[0]))
+
+
+class Wrapper(torch.optim.Optimizer):
+    """Wraps an optimizer, as Lookahead does, without calling the base class's constructor."""
+
+    def __init__(self, inner):
+        self.inner = inner
+        self.param_groups, self.state, self.defaults = inner.param_groups, inner.state, inner.defaults
+
+    def zero_grad(self):
+        self.inner.zero_grad()
+
+    def step(self, closure=None):
+        return self.inner.step(closure)
+
+
+class WithWrappedOptimizer(AddsUpBatches):
+    def configure_optimizers(self):
+        return Wrapper(torch.optim.SGD(self.parameters(), 0.2))
 
 
 class Augmenting(Manual):

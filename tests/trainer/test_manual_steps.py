@@ -34,6 +34,8 @@ LIMIT = 400_000
         manual.LogsInForward,
         manual.LogsInAHook,
         manual.StepsInForward,
+        manual.CopiesItsNetwork,
+        manual.WithWrappedOptimizer,
         manual.Augmenting,
         manual.Wasserstein,
     ],
@@ -135,6 +137,18 @@ def test_under_mixed_precision_it_stays_near_full_precision(precision):
     trained = fitted(ours(precision=precision, max_micro_batch=7), module, LOADER)
     reference, untrained = (fitted(plain(max_epochs=epochs), module, LOADER) for epochs in (2, 0))
     assert 0 < gap(trained.net, reference.net) < 0.05 * gap(untrained.net, reference.net)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("limit", [{}, {"max_micro_batch": 7}, {"memory_limit": "1GiB"}])
+def test_a_compiled_network_trains_as_a_plain_one(limit):
+    def compiled():
+        module = manual.Manual()
+        module.net = torch.compile(module.net, backend="aot_eager")
+        return module
+
+    trained, expected = fitted(ours(**limit), compiled, LOADER), fitted(plain(), manual.Manual, LOADER)
+    torch.testing.assert_close(list(trained.parameters()), list(expected.parameters()), rtol=0, atol=1e-5)
 
 
 class Recording(manual.Noisy):

@@ -94,6 +94,14 @@ def forward_hooks(layer: nn.Module) -> list[Callable[..., Any]]:
     return [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
 
 
+class _InterceptedCall(partial[Any]):
+    """Stands for a layer's call. A deep copy or a pickle of the layer gets the plain call in its place."""
+
+    def __reduce__(self) -> Any:
+        layer = self.args[0]
+        return partial, (type(layer)._call_impl, layer)
+
+
 @contextmanager
 def intercept_calls(layers: Iterable[nn.Module], wrapper: Callable[..., Any]) -> Iterator[None]:
     """Make `layer(*args)` run `wrapper(layer, call, *args)` in the block. `call` runs the layer with its hooks."""
@@ -101,7 +109,7 @@ def intercept_calls(layers: Iterable[nn.Module], wrapper: Callable[..., Any]) ->
     for layer in layers:
         name = _call_name(layer)
         replaced.append((vars(layer), name, vars(layer).get(name)))
-        vars(layer)[name] = partial(wrapper, layer, getattr(layer, name))
+        vars(layer)[name] = _InterceptedCall(wrapper, layer, getattr(layer, name))
     try:
         yield
     finally:

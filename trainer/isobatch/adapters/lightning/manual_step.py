@@ -12,6 +12,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from isobatch import one_device, rng
 from isobatch.adapters.lightning import _compat, batch_hooks, step_source
@@ -111,8 +112,8 @@ class ManualStep:
         self._runner.refresh_layers()
         with self._following_first_rank(), self._explaining_errors(), self._recording_audits(), ExitStack() as stack:
             stack.enter_context(replaced(self, "is_running", True))
-            for optimizer in self._trainer.optimizers:
-                stack.enter_context(optimizer.register_step_post_hook(self._after_optimizer_step))
+            # An optimizer that wraps another may take no hook of its own.
+            stack.enter_context(register_optimizer_step_post_hook(self._after_optimizer_step))
             if self.keeps_batch_on_host:
                 stack.enter_context(self._checking_backward())
             else:
@@ -155,8 +156,11 @@ class ManualStep:
         return replaced(module, "log", lambda *args, **kwargs: self.calls.once(partial(log, *args, **kwargs)))
 
     def _after_optimizer_step(self, optimizer: Optimizer, *step_arguments: Any) -> None:
+        if self.is_accumulating:
+            return
         if not self.accumulate_calls:
-            self._require_whole_batch()
+            if optimizer in self._trainer.optimizers:
+                self._require_whole_batch()
             self._gradient_norms = gradient_norms([p for group in optimizer.param_groups for p in group["params"]])
         self.calls.count_update(optimizer)
 
