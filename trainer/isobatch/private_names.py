@@ -72,6 +72,7 @@ NAMES: Names = {
     f"{_LOOPS}:_FitLoop": "_should_reload_train_dl setup_data",
     f"{_LOOPS}:_FitLoop()": "_combined_loader _data_fetcher _skip_backward epoch_loop epoch_progress",
     f"{_LOOPS}:_TrainingEpochLoop": "_should_check_val_fx advance on_run_start reset",
+    f"{_LOOPS}.training_epoch_loop": "_TrainingEpochLoop",
     f"{_LOOPS}.fetchers:_DataFetcher()": "done fetched length",
     f"{_LOOPS}:_TrainingEpochLoop()": "_results batch_progress val_loop",
     f"{_CONNECTORS}.accelerator_connector:_AcceleratorConnector()": "use_distributed_sampler",

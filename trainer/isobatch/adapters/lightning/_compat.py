@@ -97,9 +97,9 @@ def batches_completed_in_epoch(trainer: Trainer) -> int:
     return trainer.fit_loop.epoch_loop.batch_progress.current.completed
 
 
-def has_started_an_epoch(trainer: Trainer) -> bool:
+def has_started_an_epoch(trainer: Any) -> bool:
     """Return whether the hooks that start an epoch have run, in this run or in the one that it continues."""
-    return trainer.fit_loop.epoch_progress.total.started > 0
+    return bool(trainer.fit_loop.epoch_progress.total.started > 0)
 
 
 def accumulation_before_averaging(trainer: Any) -> int | None:

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.loops import _TrainingEpochLoop
+from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 from lightning.pytorch.trainer import call
 
 from isobatch.adapters.lightning import _compat, accumulation, loaders
@@ -102,7 +102,8 @@ class _GroupCountingLoop(_TrainingEpochLoop):
             data_fetcher.done = self.batch_progress.is_last_batch = True
 
     def _add_to_counters(self, batches: int) -> None:
-        for tracker in (self.batch_progress.current, self.batch_progress.total):
+        progress: Any = self.batch_progress
+        for tracker in (progress.current, progress.total):
             tracker.ready += batches
             tracker.started += batches
             tracker.processed += batches
