@@ -42,13 +42,7 @@ class HeldOutputs:
         if not self._host_copies:
             return
         if self._output_bytes > _MAX_SHARE_OF_ROOM * self._runner.spare_bytes():
-<<<<<<< HEAD
-            note_once(
-                "The GPU has no room for the step's outputs for the whole batch, so they are returned on the host."
-            )
-=======
             note_once("The GPU has no room for the step's outputs for the whole batch, so they stay on the host.")
->>>>>>> 295e3e8 (Shorten a note)
             return
         for result in self._results:
             result.output = containers.map_tensors(result.output, self._to_device)
