@@ -30,7 +30,7 @@ REAL = [
 ]
 MODELS = [
     pytest.param("reversal_with_lora", None, 1e-2, 4, "200KiB", id="tiny"),
-    *(pytest.param(*case, id=case[0], marks=pytest.mark.long) for case in REAL),
+    *(pytest.param(*case, id=case[0], marks=[pytest.mark.long, pytest.mark.timeout(3600)]) for case in REAL),
 ]
 
 
@@ -64,7 +64,7 @@ def loss_of_fetched_weights(shell, task, name):
 @pytest.mark.parametrize(("task", "name", "lr", "batch", "limit"), MODELS)
 def test_unequal_agents_give_one_value_if_one_is_killed_and_so_do_two_ranks(shell, task, name, lr, batch, limit):
     hold = shell.folder / "hold"
-    shell.env |= {"SWEEP_LEASE_SECONDS": "8" if name is None else "60", "WANDB_MODE": "disabled", "HOLD": str(hold)}
+    shell.env |= {"SWEEP_LEASE_SECONDS": "8" if name is None else "30", "WANDB_MODE": "disabled", "HOLD": str(hold)}
     name = name or tiny_pretrained.save_t5(shell.folder / "tiny")
     local_name = name if name.startswith("/") else download(name, shell)
     shutil.copy(tiny_pretrained.SCRIPT, shell.folder)
@@ -90,6 +90,7 @@ def test_unequal_agents_give_one_value_if_one_is_killed_and_so_do_two_ranks(shel
     undisturbed, resumed = sorted(shell.json("trials"), key=lambda trial: trial["attempts"])
     assert (undisturbed["attempts"], resumed["attempts"], resumed["updates"]) == (1, 2, 4)
     assert "resumed at update 2" in shell.run("logs", resumed["number"]).stdout
+    print(task, undisturbed["value"], resumed["value"], small.output)
     assert resumed["value"] == pytest.approx(undisturbed["value"], rel=1e-5)
     assert resumed["split_invariant"] and resumed["exact_resume"]
     fetched, untrained = loss_of_fetched_weights(shell, task, local_name)
@@ -98,7 +99,7 @@ def test_unequal_agents_give_one_value_if_one_is_killed_and_so_do_two_ranks(shel
     file = write("ranks", "eval/loss", {"devices": 2}, command=[*TWO_RANKS, "${program}", "${args}"])
     launched = shell.run("launch", file, "--agents=1", timeout=900)
     (on_two,) = shell.json("trials")
-    print(task, undisturbed["value"], resumed["value"], on_two["value"], fetched, untrained, small.output)
+    print(task, on_two["value"], fetched, untrained)
     assert "x 2 devices" in launched.stdout and on_two["value"] == pytest.approx(undisturbed["value"], rel=1e-5)
 
 
