@@ -111,6 +111,20 @@ def test_manual_optimisation_gives_what_it_does_on_a_cpu(module, limit):
     assert gap(fitted(ours(**limit, **CUDA), module, loader), fitted(ours(), module, loader)) < 2e-5
 
 
+def test_a_manual_step_stays_within_a_limit_and_lifts_it_afterwards():
+    class Wide(manual.Manual):
+        def __init__(self):
+            super().__init__()
+            self.net = manual.blocks(6, 3, width=4096)
+
+    loader = DataLoader(table(2000), 1000)
+    with pytest.raises(isobatch.DoesNotFitError):
+        fitted(ours(memory_limit="64MiB", split="never", **CUDA), Wide, loader)
+    trainer = ours(memory_limit="64MiB", max_epochs=1, **CUDA)
+    assert gap(fitted(trainer, Wide, loader, loader), fitted(plain(max_epochs=1), Wide, loader)) < 1e-5
+    assert trainer.batch_plan.mode != "whole" and torch.cuda.get_per_process_memory_fraction() == 1
+
+
 def test_a_step_that_calls_accumulate_is_told_to_move_the_batch_that_it_uses_itself():
     class Mixed(Gan):
         moves = True

@@ -72,6 +72,7 @@ def train_kind(kind, make_trainer, **arguments):
     return module, dict(trainer.callback_metrics)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", unchanged.KINDS)
 def test_every_kind_of_module_gives_the_whole_batchs_weights_and_logs(name):
     kind = unchanged.KINDS[name]
