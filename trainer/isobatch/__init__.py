@@ -21,6 +21,7 @@ from isobatch.scaling import scale_lr
 if TYPE_CHECKING:
     from isobatch.adapters.lightning.resume import ExactResume
     from isobatch.adapters.lightning.stats import StatsMonitor
+    from isobatch.adapters.plain.fitting import fit_to_memory
     from isobatch.keyed import keyed_dropout
     from isobatch.trainer import Trainer
 
@@ -43,6 +44,7 @@ __all__ = [
     "StatsMonitor",
     "Trainer",
     "UsageError",
+    "fit_to_memory",
     "keyed_dropout",
     "scale_lr",
     "solve",
@@ -52,6 +54,7 @@ _LAZY = {
     "ExactResume": "isobatch.adapters.lightning.resume",
     "StatsMonitor": "isobatch.adapters.lightning.stats",
     "Trainer": "isobatch.trainer",
+    "fit_to_memory": "isobatch.adapters.plain.fitting",
     "keyed_dropout": "isobatch.keyed",
 }
 _NEED_LIGHTNING = ("ExactResume", "StatsMonitor", "Trainer")

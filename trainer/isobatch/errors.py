@@ -1,6 +1,7 @@
-"""Defines the errors that isobatch raises, its warning, and a way to log a note only once."""
+"""Defines the errors that isobatch raises, its warning, and how its notes are logged."""
 
 import logging
+import sys
 from functools import cache
 
 MEMORY_TAKEN_CODE = "[memory_was_taken]"
@@ -64,3 +65,12 @@ class LateAuditError(InexactSplitError):
 def note_once(line: str) -> None:
     """Log a line, unless this process has logged it before."""
     logging.getLogger("isobatch").info("%s", line)
+
+
+def set_up_logging() -> None:
+    """Print the plan and other notes to standard error, unless the program has set up logging itself."""
+    log = logging.getLogger("isobatch")
+    if log.level == logging.NOTSET:
+        log.setLevel(logging.INFO)
+    if not log.hasHandlers():
+        log.addHandler(logging.StreamHandler(sys.stderr))

@@ -28,6 +28,7 @@ NAMES: Names = {
         "_dispatch_has_backend_fallback _dispatch_has_kernel_for_dispatch_key _has_storage "
         "_is_fwd_grad_enabled _parse_dispatch_key _set_storage_data_ptr_access_error_msg _storage_Use_Count"
     ),
+    "torch:_C._dynamo.eval_frame": "_FrameAction _FrameExecStrategy get_eval_frame_callback set_code_exec_strategy",
     "torch._guards": "detect_fake_mode",
     "torch:_C._autograd": "_top_saved_tensors_default_hooks",
     "torch:_C._functorch": "peek_interpreter_stack",

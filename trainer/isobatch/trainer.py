@@ -1,6 +1,5 @@
 """Defines `Trainer`, which splits each batch to fit the device and still makes the whole batch's update."""
 
-import logging
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -26,7 +25,7 @@ from isobatch.engine.engine import Engine, StepRequest
 from isobatch.engine.planner import Planner
 from isobatch.engine.probe import ProbeResult
 from isobatch.engine.verify import SplitCheckResult, verify
-from isobatch.errors import UsageError
+from isobatch.errors import UsageError, set_up_logging
 from isobatch.options import Randomness, SplitMode, SplitOptions
 from isobatch.plan import BatchPlan, require_positive
 from isobatch.private_names import require_supported_libraries
@@ -134,7 +133,7 @@ class Trainer(lightning.Trainer):
         if str(kwargs.get("precision")) in ("16", "16-mixed") and self.strategy.root_device.type == "cpu":
             # Lightning would switch to bf16 on a CPU, which would make the arithmetic depend on the machine.
             self.strategy.precision_plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
-        _set_up_logging()
+        set_up_logging()
         if hooks.installed is not None:
             hooks.installed.configure(self)
 
@@ -362,12 +361,3 @@ class Trainer(lightning.Trainer):
 
 def _copy_to_host(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to("cpu", copy=True)
-
-
-def _set_up_logging() -> None:
-    """Print the plan and other notes to standard error, unless the program has set up logging itself."""
-    log = logging.getLogger("isobatch")
-    if log.level == logging.NOTSET:
-        log.setLevel(logging.INFO)
-    if not log.hasHandlers():
-        log.addHandler(logging.StreamHandler(sys.stderr))

@@ -165,7 +165,7 @@ class TrialRecord(Message):
     def extent(self) -> str:
         """Return how far the trial got, such as "3 updates", or nothing if it got nowhere.
 
-        A program's updates are known only if it trains with our trainer. Otherwise its iterations are counted.
+        A program's updates are known only if isobatch cuts its batches. Otherwise its iterations are counted.
         """
         if not self.updates:
             return ""

@@ -36,6 +36,8 @@ class RemoteSession:
         self.is_pruned = False
         self.has_logged_metric = False
         """Whether the program has itself logged a value of the sweep's metric that counts."""
+        self.take_new_updates: Callable[[], int] = lambda: 0
+        """The function that gives the updates which the program's own loop has made since the trial was last told."""
         self._has_chosen_steps = False
         """Whether the program has logged with `step=`. W&B would drop such a row if one of ours had taken its step."""
         self._source = connection.OWN_SOURCE
@@ -96,7 +98,7 @@ class RemoteSession:
         stage = None if value is None else self._stage or stages.current()
         if value is not None:
             _describe_python()
-        fields.update(pid=os.getpid(), source=self._source, stage=stage)
+        fields.update(pid=os.getpid(), source=self._source, stage=stage, new_updates=self.take_new_updates())
         reply = connection.call_trial("log", values=row, wrong_type=connection.wrong_type(values, metric), **fields)
         self.has_logged_metric |= self._source == connection.OWN_SOURCE and bool(reply.get("counts"))
         if value is not None and reply.get("wants_weights"):

@@ -51,10 +51,12 @@ class TrialSession(Session):
         """Whether a program's latest value that counts is not finite."""
         self.weights: dict[str, Any] | None = None
         """What `ProgramFolder` knows of the weights behind the value, in a program with our trainer."""
+        self.loop: dict[str, Any] | None = None
+        """What `ProgramLoop` knows of the updates and audits of a program's own loop."""
         self.iterations = 0
         """How many values of the metric there have been, over all attempts."""
         self.updates: int | None = 0 if job.counts_updates else None
-        """How many updates have been made. A program's are known only if it trains with `isobatch.Trainer`."""
+        """How many updates have been made. A program's are known only if isobatch cuts its batches."""
         self.is_pruned = False
         self.run_fields: dict[str, Any] = {"git_commit": job.tracking.commit}
         """The fields that describe the attempt in its W&B run. `describe_run` adds to them."""
@@ -146,6 +148,7 @@ class TrialSession(Session):
             "stage": self.value_stage,
             "has_diverged": self.has_diverged,
             "weights": self.weights,
+            "loop": self.loop,
         }
         given = {key: item for key, item in optional.items() if item}
         return {"iterations": self.iterations, "value": self.value, **given}
@@ -161,6 +164,7 @@ class TrialSession(Session):
         self.value_stage = state.get("stage")
         self.has_diverged = state.get("has_diverged", False)
         self.weights = state.get("weights")
+        self.loop = state.get("loop")
         self._advance_audit_mark()
 
     # Resuming and pausing

@@ -70,7 +70,9 @@ def test_what_a_trainer_logged_on_the_programs_behalf_gives_way_to_a_later_sourc
     def start_replaced():
         job = make_job(tmp_path, PROGRAM, training={"replace_trainer": True})
         session = TrialSession(job, FakeChannel(), tmp_path)
-        return session, ProgramMetrics(session)
+        metrics = ProgramMetrics(session)
+        metrics.add_framework("lightning")
+        return session, metrics
 
     earlier, metrics = start_replaced()
     metrics.add_row({"loss": 0.1}, source="trainer 0")

@@ -25,6 +25,10 @@ class NeedsWatch(Exception):
     """Memory has run out in a pass that was not watched. The pass has been undone."""
 
 
+class NotRepeatable(BaseException):
+    """A pass has been stopped before it did what must happen only once. No module's own handler is to catch this."""
+
+
 class CallFitter:
     """Finds the cut with which one call fits. The call's state keeps it for later calls."""
 
@@ -61,6 +65,11 @@ class CallFitter:
 
     def start_again(self) -> None:
         """Undo the latest pass, to which the caller must no longer refer."""
+        if not self._state.is_repeatable:
+            raise InexactSplitError(
+                f"A call of {self._call.name} has run out of memory. It cannot be cut or repeated, because "
+                f"{self._state.why_not_cut}. Give the run more memory, or make the batch smaller."
+            )
         self._undo.restore()
         self._watch.offloader.set_weights(self._call.parameters)
 
@@ -78,6 +87,11 @@ class CallFitter:
                 return self._try(self.part_rows)
             except RunStepAgain:
                 pass
+            except NotRepeatable as stop:
+                self.start_again()
+                self._state.why_not_cut = str(stop)
+                self._state.is_repeatable = False
+                continue
             self.start_again()
 
     def _try(self, part_rows: int) -> Pass | None:
@@ -121,7 +135,11 @@ class CallFitter:
     def _weights_in_parts(self, part_rows: int) -> int:
         """Return the bytes of the weights whose layers run in parts, at the largest size up to this one that fits."""
         while True:
-            result = self._try(part_rows)
+            try:
+                result = self._try(part_rows)
+            except RunStepAgain:  # Starting from a size that does not fit would forget what this one has shown.
+                self.start_again()
+                continue
             names = None if result is None else result.cut_layers
             del result
             self.start_again()

@@ -17,7 +17,7 @@ from isobatch.batches import containers
 from isobatch.calls import draws
 from isobatch.calls.auditor import CallAuditor
 from isobatch.calls.call import Call, Undo
-from isobatch.calls.fitting import CallFitter, NeedsWatch
+from isobatch.calls.fitting import CallFitter, NeedsWatch, NotRepeatable
 from isobatch.calls.memory_watch import MemoryWatch
 from isobatch.calls.runner import CallRunner, Pass
 from isobatch.calls.state import CallState
@@ -88,6 +88,7 @@ class CallSplitter:
         self._draws = draws.RepeatableDraws()
         self._resumed: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._running: CallRunner | None = None
+        self._fitting: CallState | None = None
         _splitters.add(self)
 
     @property
@@ -139,7 +140,11 @@ class CallSplitter:
         runner = CallRunner(call, state, self._watch_of(call.device), self.options)
         with _passing_through(), replaced(self, "_running", runner):
             # The loop's checkpoint makes the same call again, and must see the same tensors.
-            result = runner.run(limits=None, is_in_checkpoint=True) if _is_checkpointed() else self._fit(runner)
+            if _is_checkpointed():
+                result = runner.run(limits=None, is_in_checkpoint=True)
+            else:
+                with replaced(self, "_fitting", state):
+                    result = self._fit(runner)
             self._finish(call, state, result)
         for action in result.deferred:
             action()
@@ -151,6 +156,14 @@ class CallSplitter:
             action()
         else:
             self._running.deferred.append(action)
+
+    def forbid_repetition(self, cause: str) -> None:
+        """Say that the running call, if there is one, is about to do what must happen once, on the whole batch.
+
+        The first time, this stops the pass, and the call starts again uncut. `cause` can follow "because".
+        """
+        if self._fitting is not None and self._fitting.is_repeatable and threading.current_thread() is self._thread:
+            raise NotRepeatable(cause)
 
     def repeating_in_backward(self, made: MadeDraws) -> AbstractContextManager[None]:
         """Let the block's backward passes repeat these draws, which the loop's own checkpoints make again."""

@@ -47,6 +47,8 @@ class CallState:
     layer_splitter: LayerSplitter = field(default_factory=new_layer_splitter)
     audits: AuditSchedule = field(default_factory=AuditSchedule)
     is_too_large_to_audit_whole: bool = False
+    is_repeatable: bool = True
+    """Whether a call may be undone and run again. If not, `why_not_cut` says why."""
 
     @classmethod
     def of(cls, layers: Mapping[str, nn.Module], parameters: Iterable[Tensor]) -> "CallState":

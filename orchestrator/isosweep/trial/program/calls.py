@@ -9,8 +9,10 @@ from typing import Any
 from isosweep.code.python_environment import package_versions
 from isosweep.script import stages
 from isosweep.script.connection import OWN_SOURCE, numbers
+from isosweep.trial.failures import Failure
 from isosweep.trial.program.exit_status import ProgramExit
 from isosweep.trial.program.folder import ProgramFolder
+from isosweep.trial.program.loop import ProgramLoop
 from isosweep.trial.program.metrics import ProgramMetrics
 from isosweep.trial.program.server import Handler
 from isosweep.trial.program.stopping import ProgramStopper
@@ -19,7 +21,7 @@ from isosweep.trial.session import TrialSession
 
 
 class ProgramCalls:
-    """Handles a program's rows, its trainer's news and its W&B run."""
+    """Handles a program's rows, its trainer's or its loop's news, and its W&B run."""
 
     def __init__(
         self, session: TrialSession, folder: ProgramFolder, stopper: ProgramStopper, program_exit: ProgramExit
@@ -28,12 +30,14 @@ class ProgramCalls:
         self._folder = folder
         self._stopper = stopper
         self._exit = program_exit
+        self._loop = ProgramLoop(session, folder)
         self.metrics = ProgramMetrics(session)
         self.own_run = ProgramWandbRun(session, self.metrics)
         self.handlers: dict[str, Handler] = {
             "log": self._on_log,
             "note": session.warn_once,
             "python": self._on_python,
+            "framework": self.metrics.add_framework,
             "stopping": stopper.on_run_closed,
             # These come from `script.import_hooks`.
             "exiting": program_exit.on_exiting,
@@ -56,6 +60,13 @@ class ProgramCalls:
             "saved": self._on_saved,
             "trained": folder.fits.on_trained,
             "audit_failed": partial(stopper.end_early, session.roll_back),
+            # These come from `script.plain.program_hook`.
+            "loop_started": self._loop.on_started,
+            "loop_plan": self._on_loop_plan,
+            "loop_updates": self._loop.on_updates,
+            "loop_audited": self._loop.on_audited,
+            "loop_audit_failed": partial(stopper.end_early, self._loop.roll_back),
+            "does_not_fit": partial(stopper.end_early, self._fail_as_too_big),
             # These come from `script.patches.wandb`.
             "opening": self.own_run.on_opening,
             "opened": self.own_run.on_opened,
@@ -83,11 +94,12 @@ class ProgramCalls:
         commit: bool | None = None,
         source: str = OWN_SOURCE,
         stage: str | None = None,
+        new_updates: int = 0,
     ) -> dict[str, Any]:
         """Take in a row, which `is_tracked` if the program is logging it to its own W&B run.
 
         `source` names the replaced trainer that has taken it from what the module logged, if one has. `stage` is
-        one of `script.stages`.
+        one of `script.stages`. `new_updates` counts those that the program's own loop has made since it last told any.
         """
         session = self._session
         self._stopper.save_timing.start_log()
@@ -102,6 +114,7 @@ class ProgramCalls:
         if counts and stage not in stages.UNTRAINED:
             self._folder.before_value()
         state_before = session.state_dict()
+        self._loop.add_updates(new_updates)
         is_iteration = self.metrics.add_row(logged_numbers, wrong_type, source, stage)
         if is_iteration and self._folder.fits.is_training:
             session.set_audited(False)  # The value follows an update of which the trainer has said nothing yet.
@@ -141,6 +154,17 @@ class ProgramCalls:
             self._session.warn_once(
                 "Warning: the result depends on how the batch is split. `sweep logs` has the cause and the fix."
             )
+
+    def _on_loop_plan(self, plan: str, fields: dict[str, Any]) -> None:
+        """Take the plan of the program's own module calls, unless those only use a model that a trainer has fitted."""
+        if not self._folder.fits.has_begun or self._loop.has_updated:
+            self._on_plan(plan, fields)
+
+    def _fail_as_too_big(self, error: dict[str, Any]) -> None:
+        """End the attempt so that the trial moves to an agent with more memory."""
+        failure = Failure(**error)
+        if self._session.early_outcome is None:
+            self._session.early_outcome = failure.program_ending(failure.first_line, has_logged=True).outcome
 
     def _on_has_resumed(self, updates: int, inexact_because: list[str]) -> None:
         self._session.updates = updates

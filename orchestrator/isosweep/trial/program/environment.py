@@ -77,6 +77,7 @@ def _trial_info(job: Job, work_dir: Path, checkpoint_dir: CheckpointDir) -> dict
         "verify": job.verify,
         "checkpoint_every": job.sweep.training.checkpoint_every,
         "loader_workers": job.resources.loader_workers,
+        "devices": job.sweep.training.devices,
         "limits": {
             "memory_limit": job.resources.memory_limit,
             "max_micro_batch": job.max_micro_batch,

@@ -22,12 +22,14 @@ class ProgramExit:
         self._metric_process_has_raised = False
         self._fatal_error: Failure | None = None
         """The exception that ended the program's own process or the metric's, unless the program has gone on since."""
+        self._memory_error: Failure | None = None
+        """The lack of memory that ended any process, unless the program has gone on since. A launcher hides it."""
         self._errors_by_first_line: dict[str, Failure] = {}
 
     def on_log(self, pid: int | None, has_metric: bool) -> None:
         """Take note that a process has logged a row."""
         self.has_logged = True
-        self._python_status = self._fatal_error = None
+        self._python_status = self._fatal_error = self._memory_error = None
         if has_metric:
             self._metric_pid = pid
             self._metric_process_has_raised = False
@@ -43,6 +45,8 @@ class ProgramExit:
         """Remember the exception that ends a Python. The program may survive the end of any but its main ones."""
         failure = Failure(**error)
         self._errors_by_first_line[failure.first_line] = failure
+        if failure.program_ending(failure.first_line, self.has_logged).outcome.cause == "too_big":
+            self._memory_error = failure
         if pid in (self._process.pid, self._metric_pid):
             self._fatal_error = failure
 
@@ -51,7 +55,7 @@ class ProgramExit:
         status = self._status()
         if status <= 0:
             return replace(death(status), is_asking=True) if status else None
-        error = self._error()
+        error = self._memory_error or self._error()
         message = f"The program exited with status {status}. {error.first_line}".strip()
         return error.program_ending(message, self.has_logged)
 

@@ -50,6 +50,11 @@ class ProgramFits:
         self._has_latest_finished = False
 
     @property
+    def has_begun(self) -> bool:
+        """Whether the program has called `fit` in this attempt."""
+        return self._latest_number >= 0
+
+    @property
     def has_checkpoint(self) -> bool:
         """Whether the trainer has a checkpoint of the latest call."""
         return fit_checkpoint(self._trainer_folder, self._latest_number).exists()

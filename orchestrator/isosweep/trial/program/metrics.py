@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from isosweep.errors import suggest
-from isosweep.script import connection, stages
+from isosweep.script import connection, frameworks, stages
 from isosweep.script.connection import OWN_SOURCE
 from isosweep.script.wandb_steps import STEP_KEY
 from isosweep.trial.session import TrialSession
@@ -15,6 +15,20 @@ from isosweep.trial.session import TrialSession
 _MAX_NAMES = 500
 _MAX_NAME_LENGTH = 200
 _MAX_DROPPED_NAMES = 10_000
+_HOW_TO_LOG = {
+    frameworks.LIGHTNING: "Log it with self.log in the LightningModule, or pass it to wandb.log or isosweep.report.",
+    frameworks.HUGGING_FACE: (
+        "Give the Trainer an eval_dataset and an eval_strategy, and name eval_loss or a key of compute_metrics with "
+        "eval_ before it. Or pass it to wandb.log or isosweep.report."
+    ),
+    frameworks.LOOP: "Pass it to isosweep.report or wandb.log in the training loop.",
+}
+"""The advice for a metric that is missing, by framework. A trainer's comes first, since its program may call modules."""
+_NOTHING_TO_REPLACE = (
+    "Warning: replace_trainer has found nothing to act on. The program has used no trainer of Lightning or Hugging "
+    "Face, and has called no torch module outside compiled code. So no batch was cut to fit, and the agent's limits on "
+    "memory did not apply."
+)
 
 
 class ProgramMetrics:
@@ -36,6 +50,7 @@ class ProgramMetrics:
         self._earlier_run_had_value = False
         self._has_several_runs = False
         self._has_several_trainers = False
+        self._frameworks: set[str] = {frameworks.LOOP} if session.loop else set()
         self._ignored_value: float | None = None
         """The metric's latest value, if that did not count. W&B's summary holds it all the same."""
 
@@ -48,6 +63,10 @@ class ProgramMetrics:
     def result(self) -> float | None:
         """The trial's value. There is none if it has diverged, whatever came before."""
         return None if self._session.has_diverged else self._session.value
+
+    def add_framework(self, name: str) -> None:
+        """Take note of what the program trains with, which is one of the names in `script.frameworks`."""
+        self._frameworks.add(name)
 
     def counts(self, stage: str | None, source: str = OWN_SOURCE) -> bool:
         """Return whether a value of the metric counts, if `source` logs it in that stage."""
@@ -138,6 +157,8 @@ class ProgramMetrics:
                 f"Warning: a trial's record keeps {_MAX_NAMES} metrics, with names of up to {_MAX_NAME_LENGTH} "
                 f"characters. W&B gets them all, but the record leaves out {_abridged(list(self._dropped_names))}."
             )
+        if is_final and self._session.job.sweep.training.replace_trainer and not self._frameworks:
+            yield _NOTHING_TO_REPLACE
         if fix := self._fix_for_missing_metric(is_final):
             yield f"Warning: the sweep's metric is {name!r}, but the program has not logged it. {fix}"
 
@@ -189,10 +210,14 @@ class ProgramMetrics:
                 return f"Did you mean {logged_name!r}?"
         if not is_final:
             return None
+        framework = next((each for each in _HOW_TO_LOG if each in self._frameworks), None)
         if self._latest:
-            return suggest(name, get_close_matches(name, self._latest, n=20, cutoff=0))
-        if self._session.job.sweep.training.replace_trainer:
-            return "Log it with self.log in the LightningModule, or pass it to wandb.log or isosweep.report."
+            suggestion = suggest(name, get_close_matches(name, self._latest, n=20, cutoff=0))
+            # Hugging Face's trainer logs its training loss even if it never evaluates.
+            lacks_evaluation = framework == frameworks.HUGGING_FACE and not any("eval" in key for key in self._latest)
+            return f"{suggestion} {_HOW_TO_LOG[frameworks.HUGGING_FACE]}" if lacks_evaluation else suggestion
+        if framework is not None:
+            return _HOW_TO_LOG[framework]
         return "Pass it to wandb.log or isosweep.report. If it does, let its Python keep the agent's PYTHONPATH."
 
 

@@ -1,0 +1,1 @@
+"""Connects a program's own training loop to its trial."""

@@ -1,0 +1,37 @@
+"""Defines the hook by which whatever has started a program, such as a sweep, governs the program's own loop."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from isobatch.errors import DoesNotFitError
+
+
+class LoopHook(Protocol):
+    """Gives a loop a trial's limits, and takes its news. Every rank has one."""
+
+    @property
+    def limits(self) -> Mapping[str, Any]:
+        """The `memory_limit` and `max_micro_batch`, which apply where they are stricter, and `equal_micro_batches`."""
+
+    @property
+    def split_options(self) -> Mapping[str, Any]:
+        """The values of `split`, `randomness`, `batch_norm_group` or `require_exact` that replace the program's."""
+
+    @property
+    def failed_modes(self) -> Sequence[str]:
+        """The modes that an audit has ruled out in an earlier attempt."""
+
+    def on_start(self) -> list[str]:
+        """Take note of the first module call, and return the names of the modules that were left unaudited."""
+
+    def on_plan(self, plan: str, fields: dict[str, Any]) -> None:
+        """Take note of a new batch plan, as text and as fields."""
+
+    def on_update(self) -> None:
+        """Take note that an optimizer has made a step."""
+
+    def on_audit_state(self, unaudited: list[str]) -> None:
+        """Take note of the modules whose cut calls no audit covers at present. It follows every call."""
+
+    def on_failure(self, error: DoesNotFitError) -> None:
+        """Take note of an error that is about to reach the program. This may raise another in its place."""
