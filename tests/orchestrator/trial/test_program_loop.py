@@ -99,7 +99,12 @@ def test_a_rank_that_runs_out_of_memory_moves_the_trial_whatever_its_launcher_ra
 
 @pytest.mark.parametrize(
     ("framework", "advice"),
-    [("lightning", "self.log"), ("huggingface", "eval_strategy"), ("loop", "in the training loop"), (None, "PYTHONPATH")],
+    [
+        ("lightning", "self.log"),
+        ("huggingface", "eval_strategy"),
+        ("loop", "in the training loop"),
+        (None, "PYTHONPATH"),
+    ],
 )
 def test_the_advice_is_for_the_framework_and_without_one_the_trial_says_so(run, caplog, framework, advice):
     script = f"from isosweep.script import frameworks; frameworks.report({framework!r})" if framework else ""

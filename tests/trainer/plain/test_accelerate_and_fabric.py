@@ -15,7 +15,9 @@ def cut(model):
 
 def with_accelerate(model, precision=None, accumulates=False, **options):
     accelerate = pytest.importorskip("accelerate")
-    accelerator = accelerate.Accelerator(cpu=True, mixed_precision=precision, gradient_accumulation_steps=1 + accumulates)
+    accelerator = accelerate.Accelerator(
+        cpu=True, mixed_precision=precision, gradient_accumulation_steps=1 + accumulates
+    )
     try:
         return train_with_accelerate(accelerator, model, **options)
     finally:

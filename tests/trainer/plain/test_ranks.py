@@ -8,8 +8,8 @@ import sys
 import pytest
 import torch
 
-from support.plain_loops import Net, train
 from support.paths import REPOSITORY
+from support.plain_loops import Net, train
 from support.training import gap
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("loop ranks")]

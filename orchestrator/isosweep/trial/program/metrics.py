@@ -23,7 +23,7 @@ _HOW_TO_LOG = {
     ),
     frameworks.LOOP: "Pass it to isosweep.report or wandb.log in the training loop.",
 }
-"""The advice for a metric that is missing, by framework. A trainer's comes first, since its program may call modules."""
+"""The advice for a missing metric, by framework. A trainer's comes first, since its program may call modules too."""
 _NOTHING_TO_REPLACE = (
     "Warning: replace_trainer has found nothing to act on. The program has used no trainer of Lightning or Hugging "
     "Face, and has called no torch module outside compiled code. So no batch was cut to fit, and the agent's limits on "

@@ -36,7 +36,7 @@ class OpenGraphs:
         self._graphs.clear()
 
     def shared_options(self) -> SplitOptions | None:
-        """Return the latest call's options. Raises `UsageError` if another call would be repeated wrongly under them."""
+        """Return the latest call's options. Raises `UsageError` if those would repeat another call wrongly."""
         graphs = list(self._graphs)
         if len({(graph.options.randomness, graph.options.batch_norm_group) for graph in graphs}) > 1:
             raise UsageError(
