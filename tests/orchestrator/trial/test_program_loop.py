@@ -49,10 +49,10 @@ def save():
     call_trial("loop_updates", count=1)
 
 def cut(pid=1):
-    call_trial("loop_audited", pid=pid, unaudited=["Net"])
+    call_trial("loop_audited", pid=pid, unaudited={"Net": {}})
 
 def audit(pid=1):
-    call_trial("loop_audited", pid=pid, unaudited=[])
+    call_trial("loop_audited", pid=pid, unaudited={})
 
 def fail():
     call_trial("loop_audit_failed", failed_modes=["layers"], cause="it differs", to_start=False)
@@ -87,7 +87,7 @@ def test_a_failed_audit_keeps_only_the_saves_that_every_ranks_audits_have_covere
 @pytest.mark.parametrize(("steps", "is_kept"), [("fail()", False), ("audit(); cut(); fail()", True)])
 def test_a_save_that_no_audit_covered_stays_in_doubt_in_the_next_attempt_until_one_does(run, steps, is_kept):
     (saved,) = run(CALLS + "cut(); save(); die()").sent(Saved)
-    outcome = run(f"{CALLS}assert inherited == ['Net']; {steps}", after=saved).outcome
+    outcome = run(f"{CALLS}assert 'Net' in inherited; {steps}", after=saved).outcome
     assert (saved.updates <= outcome.rollback.audit_mark.checkpoint) is is_kept
 
 

@@ -125,6 +125,8 @@ class CallAudit:
             result = runner.run(limits)
             if limits is not None and limits.shuffle_key is None and not self._cut_layers <= result.cut_layers:
                 raise ModeRejected(Dependence("its layers do not run in parts alike each time"))
+            if self._state.inherited_layers & runner.state.layer_splitter.uncut_layers:
+                raise ModeRejected(Dependence("a layer that ran in parts before the resume depends on its batch"))
             outcome = self._forward_outcome(result, undo)
             terms = _random_terms(result.output, call.key, outcome)
             with self._memory.counting("none"):

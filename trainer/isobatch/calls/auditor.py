@@ -41,6 +41,7 @@ class CallAuditor:
             schedule.note_variations([modes, *result.splitter.variations])
             if not schedule.is_due(plan, self._update, is_last=False):
                 schedule.record_skip(self._update, _MODE)
+                self._state.unaudited_layers = result.cut_layers - self._state.layer_splitter.uncut_layers
                 return result
             cut_layers = result.cut_layers
             del result
@@ -60,6 +61,7 @@ class CallAuditor:
             self._rule_out_parts(found)
         elif audit.is_finite:
             self._schedule.record_pass(plan)
+            self._state.inherited_layers = set()
         else:
             self._schedule.record_skip(self._update, _MODE)
         return found is None
@@ -72,6 +74,7 @@ class CallAuditor:
             found = CallAudit(self._runner, max(1, self._fitter.part_rows // 2), set()).run()
             if found is None:
                 self._schedule.unaudited_since = None
+                self._state.inherited_layers = set()
         if found is not None:
             self._rule_out_parts(found)
         self._fitter.start_again()

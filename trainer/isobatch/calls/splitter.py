@@ -88,6 +88,7 @@ class CallSplitter:
         self._draws = draws.RepeatableDraws()
         self._resumed: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._running: CallRunner | None = None
+        self._resumed_layers: dict[str, list[str]] = {}
         self._fitting: CallState | None = None
         _splitters.add(self)
 
@@ -113,8 +114,21 @@ class CallSplitter:
             if any(state.audits.unaudited_since is not None for state in by_kind.values())
         ]
 
-    def restore_unaudited(self, modules: Iterable[nn.Module]) -> None:
-        """Take up an earlier run's `unaudited_modules`. Their first calls are audited, cut or not."""
+    def unaudited_layers(self, module: nn.Module) -> dict[str, list[str]]:
+        """Return the layers that such a module has run in parts, for each kind of call."""
+        states = self._states[module].items()
+        return {
+            _name_of(kind): sorted(state.inherited_layers | state.unaudited_layers)
+            for kind, state in states
+            if state.audits.unaudited_since is not None
+        }
+
+    def restore_unaudited(self, modules: Iterable[nn.Module], layers: dict[str, list[str]] | None = None) -> None:
+        """Take up an earlier run's `unaudited_modules`. Their first calls are audited, cut or not.
+
+        With their `unaudited_layers`, the audit also fails if the checks of this run would keep one of those whole.
+        """
+        self._resumed_layers = layers or {}
         self._resumed = weakref.WeakSet(modules)
 
     @contextmanager
@@ -230,6 +244,7 @@ class CallSplitter:
             by_kind[kind] = CallState.of(call.layers, call.parameters)
             if call.module in self._resumed:
                 by_kind[kind].audits = AuditSchedule(unaudited_since=0, is_resumed=True)
+                by_kind[kind].inherited_layers = set(self._resumed_layers.get(_name_of(kind), ()))
         state = by_kind[kind]
         if "layers" in (self.options.failed_modes or ()):
             state.why_not_cut = state.why_not_cut or "that failed an audit in an earlier attempt"
@@ -313,6 +328,11 @@ class CallSplitter:
             log.info("%s", plan, extra={"is_plan": True})
             if self._on_plan is not None:
                 self._on_plan(plan)
+
+
+def _name_of(kind: Any) -> str:
+    """Return a name for a kind of call, without its device, which another run need not share."""
+    return str(kind[1:])
 
 
 def _cost(plan: BatchPlan) -> tuple[int, int]:

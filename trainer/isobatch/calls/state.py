@@ -47,6 +47,10 @@ class CallState:
     layer_splitter: LayerSplitter = field(default_factory=new_layer_splitter)
     audits: AuditSchedule = field(default_factory=AuditSchedule)
     is_too_large_to_audit_whole: bool = False
+    unaudited_layers: set[str] = field(default_factory=set)
+    """The layers that ran in parts in the latest call that was not audited."""
+    inherited_layers: set[str] = field(default_factory=set)
+    """The same of the run before a resume. Until an audit has passed, it fails if one of them may not be cut now."""
     is_repeatable: bool = True
     """Whether a call may be undone and run again. If not, `why_not_cut` says why."""
 

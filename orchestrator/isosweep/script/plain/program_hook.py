@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 import isobatch
+from isobatch.adapters.plain.hook import Unaudited
 from isosweep.script import connection, frameworks, remote_session
 from isosweep.script.patches.replacing import patch
 from isosweep.script.session import TrialStopped
@@ -51,12 +52,12 @@ class ProgramLoopHook:
         self._updates = 0
         self._sent_updates = 0
         self._sent_at = 0.0
-        self._unaudited: list[str] = []
+        self._unaudited: Unaudited = {}
 
-    def on_start(self) -> list[str]:
+    def on_start(self) -> Unaudited:
         frameworks.report(frameworks.LOOP)
         inherited = connection.call_trial_from_any_rank("loop_started", pid=os.getpid()).get("unaudited")
-        self._unaudited = inherited or []
+        self._unaudited = inherited or {}
         return self._unaudited
 
     def on_plan(self, plan: str, fields: dict[str, Any]) -> None:
@@ -69,7 +70,7 @@ class ProgramLoopHook:
         if time.monotonic() - self._sent_at >= _REPORT_SECONDS:
             self.report_updates()
 
-    def on_audit_state(self, unaudited: list[str]) -> None:
+    def on_audit_state(self, unaudited: Unaudited) -> None:
         if unaudited != self._unaudited:
             self._unaudited = unaudited
             self.report_updates()

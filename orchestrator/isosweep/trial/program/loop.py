@@ -1,5 +1,6 @@
 """Follows the updates and the audits of a program's own loop. `script.plain.program_hook` is the other end."""
 
+from collections import ChainMap
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,16 +12,16 @@ class ProgramLoop:
     """Counts a loop's updates over all attempts, and tells the session which of its work the audits cover.
 
     The loop saves its own checkpoints, so what a later attempt must know of it is kept in `TrialSession.loop`. That
-    has the `updates`, and under `unaudited` the names of the modules whose latest cut calls no audit covers.
+    has the `updates`, and under `unaudited` the modules whose latest cut calls no audit covers.
     """
 
     def __init__(self, session: TrialSession, folder: ProgramFolder) -> None:
         self._session = session
         self._folder = folder
         self._attempt_updates = 0
-        self._inherited: list[str] = []
+        self._inherited: dict[str, Any] = {}
         """The modules that the attempt before this one has left unaudited, until they have passed an audit."""
-        self._unaudited_by_pid: dict[int, list[str]] = {}
+        self._unaudited_by_pid: dict[int, dict[str, Any]] = {}
         self._owns_doubt = False
         """Whether the loop's are the only unaudited updates. Its audits say nothing of a trainer's."""
         if session.loop is not None:
@@ -53,7 +54,7 @@ class ProgramLoop:
             self._session.updates = self._attempt_updates if earlier is None else earlier["updates"] + count
             self._store(self._session.updates)
 
-    def on_audited(self, pid: int, unaudited: list[str]) -> None:
+    def on_audited(self, pid: int, unaudited: dict[str, Any]) -> None:
         """Take note of the modules of a rank whose cut calls no audit covers at present."""
         session = self._session
         self._folder.scan_between_calls(now=True)
@@ -62,7 +63,7 @@ class ProgramLoop:
         else:
             self._unaudited_by_pid[pid] = unaudited
         if not self._unaudited_by_pid:
-            self._inherited = []
+            self._inherited = {}
             if self._owns_doubt:
                 self._owns_doubt = False
                 session.set_audited(True)
@@ -77,5 +78,5 @@ class ProgramLoop:
         self._session.roll_back(failed_modes, cause, to_start=to_start or self._folder.fits.has_begun)
 
     def _store(self, updates: int) -> None:
-        unaudited = sorted(set(self._inherited).union(*self._unaudited_by_pid.values()))
+        unaudited = dict(ChainMap(*self._unaudited_by_pid.values(), self._inherited))
         self._session.loop = {"updates": updates, "unaudited": unaudited}

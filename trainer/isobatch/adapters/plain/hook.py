@@ -5,6 +5,9 @@ from typing import Any, Protocol
 
 from isobatch.errors import DoesNotFitError
 
+Unaudited = dict[str, dict[str, list[str]]]
+"""Has the layers whose cuts no audit covers, by the name of the module that was called and then by the kind of call."""
+
 
 class LoopHook(Protocol):
     """Gives a loop a trial's limits, and takes its news. Every rank has one."""
@@ -21,8 +24,8 @@ class LoopHook(Protocol):
     def failed_modes(self) -> Sequence[str]:
         """The modes that an audit has ruled out in an earlier attempt."""
 
-    def on_start(self) -> list[str]:
-        """Take note of the first module call, and return the names of the modules that were left unaudited."""
+    def on_start(self) -> Unaudited:
+        """Take note of the first module call, and return what an earlier attempt has left unaudited."""
 
     def on_plan(self, plan: str, fields: dict[str, Any]) -> None:
         """Take note of a new batch plan, as text and as fields."""
@@ -30,8 +33,8 @@ class LoopHook(Protocol):
     def on_update(self) -> None:
         """Take note that an optimizer has made a step."""
 
-    def on_audit_state(self, unaudited: list[str]) -> None:
-        """Take note of the modules whose cut calls no audit covers at present. It follows every call."""
+    def on_audit_state(self, unaudited: Unaudited) -> None:
+        """Take note of what no audit covers at present. It follows every call."""
 
     def on_failure(self, error: DoesNotFitError) -> None:
         """Take note of an error that is about to reach the program. This may raise another in its place."""

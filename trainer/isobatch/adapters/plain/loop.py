@@ -16,7 +16,7 @@ from isobatch.adapters.plain.hook import LoopHook
 from isobatch.adapters.plain.interception import run_inside
 from isobatch.adapters.plain.open_graphs import OpenGraphs
 from isobatch.adapters.plain.plans import describe_plan
-from isobatch.adapters.plain.unaudited import UnauditedModules
+from isobatch.adapters.plain.unaudited import UnauditedCalls
 from isobatch.batches import containers
 from isobatch.calls.splitter import CallSplitter
 from isobatch.errors import DoesNotFitError, set_up_logging
@@ -37,7 +37,7 @@ class Loop:
         self._has_fitted_modules = False
         self._patches: ExitStack | None = None
         self._splitter: CallSplitter | None = None
-        self._unaudited: UnauditedModules | None = None
+        self._unaudited: UnauditedCalls | None = None
         self._graphs = OpenGraphs()
         self._device = torch.device("cpu")
         self._has_guard = False
@@ -100,7 +100,7 @@ class Loop:
         output = self._reporting(run_inside, splitter.call, module, function, *args, **kwargs)
         self._graphs.add(output, options)
         if self.hook is not None and self._unaudited is not None:
-            self.hook.on_audit_state(self._unaudited.names())
+            self.hook.on_audit_state(self._unaudited.describe())
         return output
 
     def prepare_parallel(self, wrapper: nn.DataParallel[nn.Module]) -> None:
@@ -136,7 +136,7 @@ class Loop:
         set_up_logging()
         self._splitter = CallSplitter(options, self._report_plan)
         if self.hook is not None:
-            self._unaudited = UnauditedModules(self._splitter, self.hook.on_start())
+            self._unaudited = UnauditedCalls(self._splitter, self.hook.on_start())
         return self._splitter
 
     def _guard_collectives(self) -> None:

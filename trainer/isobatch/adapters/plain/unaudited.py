@@ -1,31 +1,36 @@
-"""Names the modules whose cut calls no audit covers yet, so that a loop which resumes after them audits them first."""
+"""Describes the cut calls that no audit covers yet, so that a loop which resumes after them audits them first."""
 
-from collections.abc import Iterable
+from weakref import WeakKeyDictionary
 
 from torch import nn
 
+from isobatch.adapters.plain.hook import Unaudited
 from isobatch.calls.splitter import CallSplitter
+from isobatch.memory import total_bytes
 
 
-class UnauditedModules:
-    """Holds those of the present run, and the `inherited` names of the run before it."""
+class UnauditedCalls:
+    """Holds those of the present run, and those that it has `inherited` from the run before it."""
 
-    def __init__(self, splitter: CallSplitter, inherited: Iterable[str]) -> None:
+    def __init__(self, splitter: CallSplitter, inherited: Unaudited) -> None:
         self._splitter = splitter
-        self._inherited = set(inherited)
-        self._not_called = set(self._inherited)
+        self._inherited = inherited
+        self._not_called = dict(inherited)
+        self._names: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
 
     def before_call(self, module: nn.Module) -> None:
         """Have the module's first call of each kind audited if it is an inherited one, even if it now fits."""
-        if self._inherited and _name_of(module) in self._inherited:
-            self._splitter.restore_unaudited([module])
-            self._not_called.discard(_name_of(module))
+        if self._inherited and (name := self._name_of(module)) in self._inherited:
+            self._splitter.restore_unaudited([module], self._inherited[name])
+            self._not_called.pop(name, None)
 
-    def names(self) -> list[str]:
-        """Return the names as they are now, in order."""
-        return sorted(self._not_called.union(map(_name_of, self._splitter.unaudited_modules())))
+    def describe(self) -> Unaudited:
+        """Return them as they are now."""
+        modules = self._splitter.unaudited_modules()
+        return self._not_called | {self._name_of(each): self._splitter.unaudited_layers(each) for each in modules}
 
-
-def _name_of(module: nn.Module) -> str:
-    """Return a name that is the same in every run. Modules that share it are all audited, which does no harm."""
-    return type(module).__qualname__
+    def _name_of(self, module: nn.Module) -> str:
+        """Return a name that is the same in every run. Modules that share it are all audited."""
+        if module not in self._names:
+            self._names[module] = f"{type(module).__qualname__} of {total_bytes(module.parameters())} bytes"
+        return self._names[module]
