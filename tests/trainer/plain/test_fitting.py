@@ -114,7 +114,7 @@ def test_a_memory_limit_cuts_the_call_and_one_that_is_too_low_is_refused():
     assert gap(train(fit_to_memory(Net(width=1024), memory_limit="2MiB"), batches=batches), expected) < 1e-5
     assert was_cut(256)
     with pytest.raises(isobatch.DoesNotFitError):
-        train(fit_to_memory(Net(width=1024), memory_limit="20KiB"), batches=batches)
+        train(fit_to_memory(Net(width=1024), memory_limit="20KiB"), batches=[table(2)[:]])
 
 
 @pytest.mark.slow
@@ -151,18 +151,23 @@ def test_a_compiled_function_with_a_graph_break_runs_the_model_as_it_is():
 @pytest.mark.parametrize(
     "use",
     [
-        lambda model, x: torch.fx.symbolic_trace(model)(x),
         lambda model, x: torch.func.vmap(model)(x[None])[0],
         lambda model, x: torch.func.vjp(model, x)[0],
         lambda model, x: next(iter(DataLoader([x], None, collate_fn=model))),
     ],
 )
-def test_tracers_transforms_and_loaders_call_the_model_as_it_is(use):
+def test_transforms_and_loaders_call_the_model_as_it_is(use):
     x = table(BATCH)[:][0]
     model = nn.Sequential(nn.Sequential(nn.Linear(6, 3), nn.Tanh()))
     expected = model(x)
     torch.testing.assert_close(use(cut(model), x), expected)
     assert LOOP.plan is None
+
+
+def test_a_fitted_model_is_traced_as_it_is():
+    model = nn.Sequential(nn.Sequential(nn.Linear(6, 3), nn.Tanh()))
+    expected = torch.fx.symbolic_trace(model).code
+    assert torch.fx.symbolic_trace(cut(model)).code == expected and LOOP.plan is None
 
 
 def test_a_loaders_worker_is_free_of_the_limit_that_the_loop_is_under():
