@@ -50,7 +50,7 @@ def with_accelerate():
 def with_fabric():
     from lightning.fabric import Fabric
 
-    fabric = Fabric("cpu", "ddp", devices=2)
+    fabric = Fabric(accelerator="cpu", strategy="ddp", devices=2)
     fabric.launch()
     return loops.train_with_fabric(fabric, cut(loops.Net()), batch=loops.BATCH // 4, accumulates=True)
 

@@ -26,7 +26,8 @@ def with_accelerate(model, precision=None, accumulates=False, **options):
 
 
 def with_fabric(model, precision=None, **options):
-    return train_with_fabric(Fabric("cpu", devices=1, precision=precision and f"{precision}-mixed"), model, **options)
+    fabric = Fabric(accelerator="cpu", devices=1, precision=precision and f"{precision}-mixed")
+    return train_with_fabric(fabric, model, **options)
 
 
 @pytest.fixture(params=[with_accelerate, with_fabric])
