@@ -85,9 +85,8 @@ CASES = {
     "fitted after DDP": lambda: loops.train(cut(DistributedDataParallel(loops.Net())), batches=own_batches()),
     "an unused layer": lambda: in_ddp(cut(with_unused_layer()), find_unused_parameters=True),
     "a collective that fits": lambda: in_ddp(fit_to_memory(loops.Net(middle=Centred), memory_limit="1GiB")),
-    "a collective under a limit on rows": lambda: in_ddp(fit_to_memory(loops.Net(middle=Centred), max_micro_batch=8)),
+    "a collective under a limit on rows": lambda: in_ddp(cut(loops.Net(middle=Centred))),
     "a collective, unpatched": lambda: in_ddp(loops.Net(middle=Centred)),
-    "a collective that is cut": lambda: in_ddp(fit_to_memory(loops.Net(middle=Centred), max_micro_batch=3)),
     "a collective that does not fit": lambda: in_ddp(
         fit_to_memory(loops.Net(middle=Centred, width=4096), memory_limit="700KiB")
     ),

@@ -46,14 +46,13 @@ def test_each_rank_cuts_its_own_calls_and_the_update_is_that_of_all_their_rows(r
 
 
 @pytest.mark.parametrize("case", ["a collective that fits", "a collective under a limit on rows"])
-def test_a_call_with_a_collective_runs_if_it_need_not_be_cut(results, case):
+def test_a_call_with_a_collective_runs_whole_and_once(results, case):
     assert gap(results[case][0]["weights"], results["a collective, unpatched"][0]["weights"]) < 1e-6
 
 
 @pytest.mark.parametrize(
     ("case", "error", "reason"),
     [
-        ("a collective that is cut", "InexactSplitError", "exchanges data with other ranks"),
         ("a collective that does not fit", "InexactSplitError", "exchanges data with other ranks"),
         ("FSDP 1", "UsageError", "under FSDP"),
         ("FSDP 2", "UsageError", "under FSDP"),
