@@ -24,12 +24,12 @@ files = ["model.safetensors", "*config.json", "tokenizer.json", "vocab.*", "merg
 print(huggingface_hub.snapshot_download(sys.argv[1], allow_patterns=files, ignore_patterns="*/*"))
 """
 REAL = [
-    ("language_modelling", "distilbert/distilgpt2", 5e-5, 24, "1900MiB"),
-    ("token_classification", "google-bert/bert-base-uncased", 5e-5, 24, "1950MiB"),
-    ("reversal_with_lora", "google-t5/t5-small", 1e-3, 12, "450MiB"),
+    ("language_modelling", "distilbert/distilgpt2", 5e-5, 24, "--memory-limit=1900MiB"),
+    ("token_classification", "google-bert/bert-base-uncased", 5e-5, 4, "--max-micro-batch=5"),
+    ("reversal_with_lora", "google-t5/t5-small", 1e-3, 12, "--memory-limit=450MiB"),
 ]
 MODELS = [
-    pytest.param("reversal_with_lora", None, 1e-2, 4, "200KiB", id="tiny"),
+    pytest.param("reversal_with_lora", None, 1e-2, 4, "--memory-limit=200KiB", id="tiny"),
     *(pytest.param(*case, id=case[0], marks=[pytest.mark.long, pytest.mark.timeout(3600)]) for case in REAL),
 ]
 
@@ -78,7 +78,7 @@ def test_unequal_agents_give_one_value_if_one_is_killed_and_so_do_two_ranks(shel
     shell.serve()
     shell.run("launch", write("agents", "eval_loss", method="random", run_cap=2), "--detach")
     hold.touch()
-    small = shell.start("agent", "--name=small", f"--memory-limit={limit}")
+    small = shell.start("agent", "--name=small", limit)
     large = shell.start("agent", "--name=large", "--exit-when-done")
     eventually(lambda: len(list(shell.home.glob("checkpoints/*/attempt1-*"))) >= 2 or "again" in small.output, 900)
     eventually(lambda: all(trial["accumulation_steps"] for trial in shell.json("trials")))
