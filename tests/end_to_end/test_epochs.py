@@ -45,3 +45,13 @@ def test_clipping_and_a_callback_by_class_path_are_lightnings_own(shell):
     expected = plain_value("constant", max_epochs=7, gradient_clip_val=0.1, callbacks=[EarlyStopping(**stopping)])
     assert (trial["value"], trial["updates"]) == pytest.approx(expected, rel=1e-5) and trial["updates"] == 6
     assert trial["value"] != pytest.approx(plain_value("constant", max_epochs=2)[0], rel=1e-3)
+
+
+def test_a_recipe_may_not_accumulate_since_its_budget_counts_batches_as_updates(shell):
+    shell.script("epoch_recipe.py", inspect.getsource(epoch_recipe))
+    importing = "from lightning.pytorch.callbacks import GradientAccumulationScheduler"
+    shell.script("doubling.py", f"{importing}\ndef make():\n    return GradientAccumulationScheduler({{1: 2}})")
+    training = {"budget": {"epochs": 2}, "validations": 2, "trainer": {"callbacks": [{"class_path": "doubling.make"}]}}
+    parameters = {"schedule": {"value": "constant"}, "lr": {"value": 0.4}, "notional_batch": {"value": 16}}
+    failed = shell.run("train", shell.toy_sweep(parameters, training, recipe="epoch_recipe:build"), status=2)
+    assert "Give the loader the whole batch" in failed.stderr
