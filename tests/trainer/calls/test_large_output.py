@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import weakref
 from contextlib import nullcontext
 
 import numpy as np
@@ -311,17 +312,21 @@ def test_it_works_while_saved_tensors_are_offloaded_and_under_another_mode():
     assert_same((loss, [input.grad, weight.grad, bias.grad]), run(F.linear, flat_loss)[0])
 
 
-def test_the_store_is_closed_with_the_last_tensor_that_needs_it(monkeypatch):
-    store, closed = rows.store_for(DEVICE), []
-    close = store.close
-    monkeypatch.setattr(store, "close", lambda: closed.append(close()))
-    monkeypatch.setattr(rows, "store_for", lambda device: store)
+def test_the_store_goes_with_the_last_tensor_that_needs_it(monkeypatch):
+    stores = weakref.WeakSet()
+    store_for = rows.store_for
+
+    def remembered_store(device):
+        stores.add(store := store_for(device))
+        return store
+
+    monkeypatch.setattr(rows, "store_for", remembered_store)
     leaves, targets = operands()
     scores = chunked(*leaves).log_softmax(-1)
     flat_loss(scores, targets).backward()
-    assert not closed
+    assert stores
     del scores
-    assert closed
+    assert not stores
 
 
 def test_a_small_output_is_a_plain_tensor():

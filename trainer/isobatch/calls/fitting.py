@@ -11,7 +11,7 @@ from isobatch.dependence import ModeRejected
 from isobatch.engine.oom_retry import rejecting_errors
 from isobatch.errors import DoesNotFitError, InexactSplitError
 from isobatch.layers.splitter import PartLimits, RunStepAgain
-from isobatch.memory import total_bytes, unless_out_of_memory
+from isobatch.memory import total_bytes, trained, unless_out_of_memory
 from isobatch.units import format_bytes
 
 _SHARE_OF_ROOM = 0.5
@@ -162,12 +162,17 @@ class CallFitter:
         memory.release()
         self._require_watch()
         part_rows = self.part_rows
-        if self._may_cut and part_rows > 1:
+        fixed_bytes = memory.used() - self._watch.offloader.bytes_on_device + self._missing_gradient_bytes()
+        if self._may_cut and part_rows > 1 and fixed_bytes < memory.capacity():
             self._state.max_rows = math.ceil(part_rows / 2)
             self._state.is_settled = False
         elif not memory.wait_for_other_processes():
             self.start_again()
             raise self._does_not_fit_error()
+
+    def _missing_gradient_bytes(self) -> int:
+        without_gradient = [each for each in trained(self._call.parameters) if each.is_leaf and each.grad is None]
+        return total_bytes(without_gradient) if self._call.has_gradients else 0
 
     def _cut_to_make_room(self, result: Pass, earlier_saved_bytes: float) -> bool:
         """Make the parts smaller if what the pass has saved leaves too little room, and return whether they are."""
@@ -208,6 +213,6 @@ class CallFitter:
             )
         weights = format_bytes(total_bytes(call.parameters))
         return memory.does_not_fit(
-            f"{start}, however it is cut or offloaded. Its weights take {weights}. Its inputs and outputs, and each "
-            f"layer that mixes rows, must fit for the whole batch. {remedy}"
+            f"{start}, however it is cut or offloaded. Its weights take {weights}, and so do their gradients. Its "
+            f"inputs and outputs, and each layer that mixes rows, must fit for the whole batch. {remedy}"
         )
