@@ -352,3 +352,78 @@ def test_changes_arguments():
         torch.ops.aten.add.Tensor: False,
         torch.ops.aten.add_.Tensor: True,
     }
+
+
+def test_call_with_hooks(monkeypatch):
+    layer, seen = nn.Identity(), []
+    layer.register_forward_hook(lambda *_: seen.append("hook"))
+    monkeypatch.setattr(nn.Module, "__call__", None)
+    with _compat.intercept_calls([layer], lambda layer, call, x: call(x + 1)):
+        assert _compat.call_with_hooks(layer, 1) == 2
+    assert seen == ["hook"]
+
+
+def test_following_replaced_weights():
+    rnn, x = nn.GRU(2, 2, bias=False), torch.ones(1, 2)
+    original = rnn.weight_ih_l0
+    _compat.parameter_dict(rnn)["weight_ih_l0"] = nn.Parameter(torch.zeros(6, 2))
+    with _compat.following_replaced_weights(rnn):
+        before = dict(vars(rnn))
+        assert not rnn(x)[0].any()
+        assert all(value is before[name] for name, value in vars(rnn).items())
+    _compat.parameter_dict(rnn)["weight_ih_l0"] = original
+    assert rnn(x)[0].all()
+
+
+def test_innermost_pack_hook():
+    assert _compat.innermost_pack_hook() is None
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+        assert _compat.innermost_pack_hook() is torch.clone
+
+
+def test_innermost_checkpoint():
+    seen = []
+
+    def block(x):
+        seen.append(_compat.innermost_checkpoint())
+        return x.sin().sin()
+
+    for _ in range(2):
+        checkpoint(block, torch.ones(1, requires_grad=True), use_reentrant=False).backward()
+    with torch.autograd.graph.save_on_cpu():
+        block(torch.ones(1))
+    assert [each is None for each in seen] == [False, True, False, True, True]
+    assert seen[0] is not seen[2]
+
+
+def test_is_inside_custom_function():
+    seen = []
+
+    def block(x):
+        seen.append(_compat.is_inside_custom_function())
+        return x.sin()
+
+    checkpoint(block, torch.ones(1, requires_grad=True), use_reentrant=True)
+    for context in (torch.no_grad(), torch.inference_mode()):
+        with context:
+            block(torch.ones(1))
+    assert seen == [True, False, False]
+
+
+def test_is_inside_transform():
+    assert torch.func.vmap(lambda x: x + _compat.is_inside_transform())(torch.zeros(1)) == 1
+    assert not _compat.is_inside_transform()
+
+
+def test_intercept_backward():
+    x, seen, grad = torch.ones(1, requires_grad=True), [], torch.autograd.grad
+    with _compat.intercept_backward(lambda run, *args, **kwargs: seen.append(run(*args, **kwargs)) or seen[-1]):
+        (2 * x).backward()
+        grad(3 * x, x)
+    assert (x.grad, len(seen), seen[1][0]) == (2, 2, 3)
+
+
+def test_top_dispatch_mode():
+    assert _compat.top_dispatch_mode() is None
+    with _compat.TorchDispatchMode() as mode:
+        assert _compat.top_dispatch_mode() is mode

@@ -173,6 +173,12 @@ def innermost_pack_hook() -> object:
     return None if hooks is None else hooks[0]
 
 
+def innermost_checkpoint() -> object:
+    """Return a value that stands for the activation checkpoint whose forward pass is running, or None."""
+    hook = innermost_pack_hook()
+    return hook if getattr(hook, "__module__", "") == "torch.utils.checkpoint" and not is_in_backward() else None
+
+
 def is_inside_custom_function() -> bool:
     """Return whether the `forward` of an autograd function, such as a reentrant checkpoint, is running."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

@@ -3,6 +3,7 @@
 import math
 import sys
 from functools import partial
+from typing import NamedTuple
 
 from isobatch import _compat
 from isobatch.calls.call import Undo
@@ -19,6 +20,13 @@ _SHARE_OF_ROOM = 0.5
 _MAX_SHRINK_FACTOR = 8
 _MIN_SAVING = 0.2
 """The share of the saved bytes by which smaller parts must help, or else the rest is offloaded."""
+
+
+class _Need(NamedTuple):
+    """Says how much a pass with parts of that size needed for its backward pass."""
+
+    part_rows: int
+    needed_bytes: int
 
 
 class NeedsWatch(Exception):
@@ -51,13 +59,14 @@ class CallFitter:
 
     def run(self) -> Pass:
         """Return the pass that fits. Raises `NeedsWatch`, or `DoesNotFitError` if none does."""
-        earlier_saved_bytes = math.inf
+        earlier: _Need | None = None
         while True:
             result = self._try_planned_cut()
+            part_rows = self.part_rows
             if result is None:
                 self.cut_after_failure()
-            elif self._cut_to_make_room(result, earlier_saved_bytes):
-                earlier_saved_bytes = result.saved_bytes
+            elif self._cut_to_make_room(result, earlier):
+                earlier = _Need(part_rows, result.needed_bytes)
             else:
                 return result
             result = None
@@ -174,26 +183,32 @@ class CallFitter:
         without_gradient = [each for each in trained(self._call.parameters) if each.is_leaf and each.grad is None]
         return total_bytes(without_gradient) if self._call.has_gradients else 0
 
-    def _cut_to_make_room(self, result: Pass, earlier_saved_bytes: float) -> bool:
+    def _cut_to_make_room(self, result: Pass, earlier: _Need | None) -> bool:
         """Make the parts smaller if what the pass has saved leaves too little room, and return whether they are."""
         state = self._state
         offloader = self._watch.offloader
         if not (self._watch.is_on and self._call.has_gradients and state.can_offload):
             return False
         spare_bytes = offloader.spare_bytes() - self._call.gradient_bytes
-        if spare_bytes >= 0 and not result.has_offloaded:
+        if spare_bytes >= result.recomputed_bytes and not result.has_offloaded:
             return False
         self._watch.is_short = True
         allowed_bytes = _SHARE_OF_ROOM * (spare_bytes + offloader.bytes_on_device)
         part_rows = self.part_rows
-        if state.is_settled or not self._may_cut or part_rows == 1 or result.saved_bytes <= max(0, allowed_bytes):
+        if state.is_settled or not self._may_cut or part_rows == 1 or result.needed_bytes <= max(0, allowed_bytes):
             return False
-        if result.saved_bytes > (1 - _MIN_SAVING) * earlier_saved_bytes:
+        bytes_of_part: float = result.needed_bytes
+        if earlier is not None and earlier.part_rows > part_rows:
+            bytes_per_row = (earlier.needed_bytes - result.needed_bytes) / (earlier.part_rows - part_rows)
+            bytes_of_part = min(bytes_of_part, bytes_per_row * part_rows)
+        bytes_of_rest = result.needed_bytes - bytes_of_part
+        must_offload_anyway = bytes_of_rest >= allowed_bytes >= result.recomputed_bytes // 2
+        if must_offload_anyway or bytes_of_part < _MIN_SAVING * result.needed_bytes:
             state.is_settled = True
             if not result.cut_layers:
                 state.max_rows = sys.maxsize
             return False
-        factor = min(0.5, max(1 / _MAX_SHRINK_FACTOR, allowed_bytes / result.saved_bytes))
+        factor = min(0.5, max(1 / _MAX_SHRINK_FACTOR, (allowed_bytes - bytes_of_rest) / bytes_of_part))
         state.max_rows = math.ceil(part_rows * factor)
         return True
 

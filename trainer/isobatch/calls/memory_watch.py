@@ -6,6 +6,7 @@ or has yet to be measured.
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, partial
@@ -54,6 +55,16 @@ class MemoryWatch:
         """Return whether operators are being watched."""
         return self._started is not None
 
+    def take_recomputed_bytes(self) -> int:
+        """Return the most bytes that any activation checkpoint has made since the last call.
+
+        The backward pass makes those again, and they cannot be offloaded.
+        """
+        by_checkpoint = self._retry.bytes_by_checkpoint
+        most = max(by_checkpoint.values(), default=0)
+        by_checkpoint.clear()
+        return most
+
     def set_limit(self, limit: int | None) -> None:
         """Use that limit from the next watch on."""
         if limit != self.memory.limit:
@@ -82,6 +93,7 @@ class MemoryWatch:
             return
         started, self._started = self._started, None
         started.close()
+        self._retry.bytes_by_checkpoint.clear()
         self.offloader.leave_store()
         self.offloader.set_weights(())
         if not self.is_needed:
@@ -107,11 +119,19 @@ class _OperatorRetry(_compat.CompilingDispatchMode):
     def __init__(self, make_room: Callable[[float], bool]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._make_room = make_room
+        self.bytes_by_checkpoint: Counter[object] = Counter()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if types and any(issubclass(each, WrapperTensor) for each in types):
             return NotImplemented  # Torch then calls the subclass, with this mode still active.
-        kwargs = kwargs or {}
+        result = self._run(func, args, kwargs or {})
+        checkpoint = _compat.innermost_checkpoint()
+        if checkpoint is not None and isinstance(result, Tensor) and result.layout is torch.strided:
+            is_new = not (result.is_nested or getattr(func, "is_view", True) or _compat.changes_arguments(func))
+            self.bytes_by_checkpoint[checkpoint] += result.nbytes if is_new else 0
+        return result
+
+    def _run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         can_repeat, is_random, moves_statistics = _kind_of(func)
         undo = None
         if is_random:

@@ -34,11 +34,18 @@ class Pass:
     group_statistics: dict[batch_norm.Call, batch_norm.GroupStatistics] = field(default_factory=dict)
     saved_bytes: int = 0
     """What autograd keeps of it, if that was measured."""
+    recomputed_bytes: int = 0
+    """The most that a part, or a checkpoint of the module's own, will make again in the backward pass."""
     has_offloaded: bool = False
     written_inputs: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     """Each input that the module would have changed in place, with the copy that it changed instead."""
     deferred: list[Callable[[], object]] = field(default_factory=list)
     """What is to be done if this pass is the one that counts."""
+
+    @property
+    def needed_bytes(self) -> int:
+        """Return about how much the backward pass needs to have kept. It keeps half of what it makes again."""
+        return max(self.saved_bytes, self.recomputed_bytes // 2)
 
     @property
     def cut_layers(self) -> set[str]:
@@ -65,6 +72,7 @@ class CallRunner:
         self.deferred.clear()
         offloader = self.watch.offloader
         saved_before, stored_before = offloader.saved_bytes, offloader.stored_bytes
+        self.watch.take_recomputed_bytes()
         with ExitStack() as stack:
             if self.randomness != "native":
                 stack.enter_context(rng.seeded_torch(call.device, call.key, call.key))
@@ -85,6 +93,7 @@ class CallRunner:
             result.has_drawn = self.randomness != "native" and (bool(result.made_draws) or has_gpu_draws)
         result.deferred = list(self.deferred)
         result.saved_bytes = offloader.saved_bytes - saved_before
+        result.recomputed_bytes = self.watch.take_recomputed_bytes()
         result.has_offloaded = offloader.stored_bytes > stored_before
         return result
 
