@@ -24,7 +24,7 @@ files = ["model.safetensors", "*config.json", "tokenizer.json", "vocab.*", "merg
 print(huggingface_hub.snapshot_download(sys.argv[1], allow_patterns=files, ignore_patterns="*/*"))
 """
 REAL = [
-    ("language_modelling", "distilbert/distilgpt2", 5e-5, 24, "--memory-limit=1900MiB"),
+    ("language_modelling", "distilbert/distilgpt2", 5e-5, 4, "--max-micro-batch=5"),
     ("token_classification", "google-bert/bert-base-uncased", 5e-5, 4, "--max-micro-batch=5"),
     ("reversal_with_lora", "google-t5/t5-small", 1e-3, 12, "--memory-limit=450MiB"),
 ]
