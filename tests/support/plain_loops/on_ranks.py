@@ -59,6 +59,11 @@ def in_ddp(model, **options):
     return loops.train(DistributedDataParallel(model, **options), batches=own_batches())
 
 
+def with_too_many_rows():
+    """The collective's input fits, and its output does not."""
+    return fit_to_memory(loops.Net(middle=Centred, width=256), memory_limit="800KiB")(torch.ones(512, 6))
+
+
 def with_fsdp2():
     from torch.distributed.fsdp import fully_shard
 
@@ -87,9 +92,7 @@ CASES = {
     "a collective that fits": lambda: in_ddp(fit_to_memory(loops.Net(middle=Centred), memory_limit="1GiB")),
     "a collective under a limit on rows": lambda: in_ddp(cut(loops.Net(middle=Centred))),
     "a collective, unpatched": lambda: in_ddp(loops.Net(middle=Centred)),
-    "a collective that does not fit": lambda: in_ddp(
-        fit_to_memory(loops.Net(middle=Centred, width=4096), memory_limit="700KiB")
-    ),
+    "a collective that does not fit": with_too_many_rows,
     "FSDP 1": with_fsdp1,
     "FSDP 2": with_fsdp2,
     "DTensor": with_dtensor,
