@@ -176,13 +176,13 @@ def test_a_late_audit_takes_the_loop_back_also_from_an_agent_on_which_it_fits(ru
     assert again.outcome.value == pytest.approx(whole.outcome.value, rel=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_call_that_does_not_fit_moves_the_trial_even_if_the_loop_skips_it(run):
     outcome = run(loop(), resources=Resources(memory_limit=300)).outcome
     assert (outcome.state, outcome.cause) == ("failed", "too_big")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_fewer_ranks_than_the_sweep_has_devices_are_refused(run):
     script = """
 import torch
@@ -194,7 +194,7 @@ optimizer.step()
     assert "as with Fabric(devices=2)" in run(script, training={"devices": 2}).outcome.error
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_fit_to_memory_takes_the_stricter_limit_in_a_sweep_without_the_key(run):
     script = """
 import isobatch, torch

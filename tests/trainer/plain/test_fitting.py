@@ -217,7 +217,7 @@ def test_bad_arguments_are_refused(model, options, message):
         fit_to_memory(model, **options)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_it_needs_no_lightning():
     script = """
 import sys

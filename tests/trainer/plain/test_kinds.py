@@ -9,7 +9,7 @@ from isobatch.adapters.plain.loop import LOOP
 from support.training import gap
 from support.unchanged import KINDS, Unchanged
 
-pytestmark = pytest.mark.filterwarnings("error::isobatch.SplitWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::isobatch.SplitWarning")]
 
 
 class InPlainLoop(Unchanged):
