@@ -24,8 +24,8 @@ def test_a_cut_batch_gives_the_cpus_result(name):
     on_host(adapted(on_gpu(task), max_micro_batch=5)).assert_matches(adapted(task), tolerance=1e-4)
 
 
-def test_fp16_gives_hugging_faces_result_to_its_rounding():
-    task = on_gpu(TASKS["a language model"][1], fp16=True)
-    outcome = adapted(task, max_micro_batch=5)
+def test_fp16_gives_the_whole_batchs_result_to_its_rounding():
+    _, task = TASKS["a language model"]
+    outcome = on_host(adapted(on_gpu(task, fp16=True), max_micro_batch=5))
     assert outcome.mode == "step"
     outcome.assert_matches(plain(task), tolerance=2e-3)

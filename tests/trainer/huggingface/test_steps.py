@@ -155,3 +155,27 @@ def test_the_scripts_arguments_stay_its_own_over_several_trainers_and_calls(tmp_
     saved = torch.load(tmp_path / "training_args.bin", weights_only=False)
     assert (saved.per_device_train_batch_size, saved.gradient_accumulation_steps) == (3, 4)
     assert saved.auto_find_batch_size and type(trainer).__name__ == "Trainer"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("calls_the_class", [False, True])
+def test_a_step_that_the_script_assigns_to_the_trainer_gets_the_same_draws_at_any_cut(tmp_path, calls_the_class):
+    def train(**options):
+        trainer = tasks.make(RANDOM_TASKS["dropout"], tmp_path)
+        steps = adapt(trainer, SplitOptions(**options))
+        own_step = trainer.training_step if calls_the_class else partial(tasks.OwnBackward.training_step, trainer)
+        trainer.training_step = own_step
+        trainer.callback_handler.callbacks = [transformers.DefaultFlowCallback()]
+        return tasks.outcome_of(trainer), steps.batch_plan.mode
+
+    outcome, mode = train(max_micro_batch=5)
+    assert mode == ("step" if calls_the_class else "layers")
+    outcome.assert_matches(train()[0])
+
+
+@pytest.mark.slow
+def test_a_step_with_its_own_backward_pass_is_fitted_to_a_memory_limit():
+    _, task = TASKS["its own backward pass"]
+    outcome = adapted(task, memory_limit=260_000)
+    assert outcome.mode != "whole"
+    outcome.assert_matches(plain(task))

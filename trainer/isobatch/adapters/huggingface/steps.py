@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
 
 from isobatch.adapters.huggingface import _compat
@@ -39,7 +40,6 @@ def adapt(trainer: Trainer, options: SplitOptions | None = None) -> "Steps":
     steps = Steps(trainer, options or SplitOptions())
     trainer.__class__ = adapted_class(type(trainer))
     vars(trainer)["isobatch_steps"] = steps
-    trainer.callback_handler.callbacks.insert(0, _Events(steps))
     _compat.around_training_loop(trainer, steps.training)
     return steps
 
@@ -80,11 +80,16 @@ class Steps:
         trainer = self.trainer
         refuse_unsupported(trainer)
         _compat.use_one_gpu(trainer.args)
-        with replaced(self, "_accumulation_steps", trainer.args.gradient_accumulation_steps), as_one_batch(trainer):
-            try:
-                yield
-            finally:
-                self._end_run()
+        events = _Events(self)
+        trainer.callback_handler.callbacks.insert(0, events)
+        with ExitStack() as stack:
+            stack.callback(trainer.pop_callback, events)
+            stack.enter_context(replaced(self, "_accumulation_steps", trainer.args.gradient_accumulation_steps))
+            stack.enter_context(as_one_batch(trainer))
+            if (assigned_step := vars(trainer).get("training_step")) is not None:  # It hides the class's method.
+                stack.enter_context(replaced(trainer, "training_step", partial(self.run_update, assigned_step)))
+            stack.callback(self._end_run)
+            yield
 
     def make_training_loader(self, get_loader: Any) -> Any:
         """Return the loader of the script's `get_train_dataloader`. During `train`, its batches stay on the host."""
@@ -103,9 +108,15 @@ class Steps:
         self.engine = self.run.splitter.engine
         self.updates = Training(self.run)
 
-    def run_update(self, training_step: Callable[[Any], Tensor], inputs: Any) -> Tensor:
-        """Run the `training_step` of the script's class. Outside `train` it runs as it is."""
-        return training_step(inputs) if self.updates is None else self.updates.run_update(training_step, inputs)
+    def run_update(
+        self, training_step: Callable[..., Tensor], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        """Run the script's `training_step`. Outside `train` it runs as it is."""
+
+        def run_on(batch: Any) -> Tensor:
+            return training_step(model, batch, *args, **kwargs)
+
+        return run_on(inputs) if self.updates is None else self.updates.run_update(run_on, inputs)
 
     def backward(self, training_step: Callable[[Any], Tensor], inputs: Any) -> Tensor:
         """Run the `training_step` of Hugging Face's own class. Outside `train` it runs as it is."""

@@ -19,10 +19,10 @@ def adapted_class(original: type[Trainer]) -> type[Trainer]:
 
 
 def has_own_training_step(trainer: Trainer) -> bool:
-    """Return whether any class of the script's has a `training_step`, which need not call Hugging Face's."""
+    """Return whether the script has given the trainer a `training_step`, which need not call Hugging Face's."""
     classes = type(trainer).__mro__
     own_classes = classes[classes.index(_Outermost) + 1 : classes.index(_Innermost)]
-    return any("training_step" in vars(each) for each in own_classes)
+    return any("training_step" in vars(each) for each in (trainer, *own_classes))
 
 
 class _Outermost:
@@ -49,9 +49,8 @@ class _Outermost:
     def get_train_dataloader(self) -> Any:
         return self.isobatch_steps.make_training_loader(self._script_class.get_train_dataloader)
 
-    def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        own_step = self._script_class.training_step
-        return self.isobatch_steps.run_update(lambda batch: own_step(model, batch, *args, **kwargs), inputs)
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self.isobatch_steps.run_update(self._script_class.training_step, *args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         with self.isobatch_steps.evaluating(kwargs.get("metric_key_prefix", "eval")):

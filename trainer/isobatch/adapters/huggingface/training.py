@@ -11,8 +11,14 @@ from isobatch.adapters.huggingface.own_step import OwnStep
 from isobatch.adapters.huggingface.runtime import TrainerRun, on_host
 from isobatch.adapters.huggingface.subclass import has_own_training_step
 from isobatch.engine.optimizer_step import OptimizerStepMemory
+from isobatch.errors import UsageError
 from isobatch.patching import replaced
 from isobatch.runtime import Step
+
+_PATCHED_STEP = (
+    "Trainer.training_step has been replaced by code that does not call accelerator.backward exactly once, so it "
+    "cannot run on micro-batches. Put that code in the training_step of a subclass instead."
+)
 
 
 class Training:
@@ -23,14 +29,17 @@ class Training:
         self._trainer: Any = run.trainer
         self._losses_in_update = 0
         """How often a subclass has called Hugging Face's step in this update."""
+        self._is_in_update = False
         self._step_memory = OptimizerStepMemory(run.splitter.engine.runner.memory)
         self._reservation = ExitStack()
         self._own_step = OwnStep(run) if has_own_training_step(run.trainer) else None
 
     def run_update(self, training_step: Callable[[Any], Tensor], inputs: Any) -> Tensor:
         """Call the `training_step` of the script's class once, on the whole batch."""
+        if self._is_in_update:
+            return training_step(inputs)
         self._losses_in_update = 0
-        with one_process(self._trainer.accelerator):
+        with one_process(self._trainer.accelerator), replaced(self, "_is_in_update", True):
             return training_step(inputs) if self._own_step is None else self._own_step.run(training_step, inputs)
 
     def backward(self, training_step: Callable[[Any], Any], inputs: Any) -> Tensor:
@@ -45,6 +54,8 @@ class Training:
             losses: list[Tensor] = []
             with self._run.forward_pass(), replaced(trainer.accelerator, "backward", losses.append):
                 training_step(micro_batch)
+            if len(losses) != 1:
+                raise UsageError(_PATCHED_STEP)
             return losses.pop()
 
         # These are done beforehand, or they would count as changes that the step makes.
