@@ -427,3 +427,14 @@ def test_top_dispatch_mode():
     assert _compat.top_dispatch_mode() is None
     with _compat.TorchDispatchMode() as mode:
         assert _compat.top_dispatch_mode() is mode
+
+
+def test_run_early_in_backward():
+    x, order = torch.ones(1, requires_grad=True), []
+    older, newer = x.sin(), x.cos()
+    older.register_hook(lambda _: order.append("older"))
+    newer.register_hook(lambda _: order.append("newer"))
+    (older + newer).backward(retain_graph=True)
+    _compat.run_early_in_backward([older])
+    (older + newer).backward()
+    assert order == ["newer", "older", "older", "newer"]

@@ -31,6 +31,7 @@ NAMES: Names = {
     "torch:_C._dynamo.eval_frame": "_FrameAction _FrameExecStrategy get_eval_frame_callback set_code_exec_strategy",
     "torch._guards": "detect_fake_mode",
     "torch:_C._autograd": "_top_saved_tensors_default_hooks",
+    "torch:_C._functions.AccumulateGrad": "_sequence_nr _set_sequence_nr",
     "torch:_C._functorch": "peek_interpreter_stack",
     "torch.autograd": "_engine_run_backward",
     "torch:ops.aten": "_softmax_backward_data",

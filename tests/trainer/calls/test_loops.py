@@ -58,6 +58,17 @@ def test_a_batch_that_fits_runs_once_and_gives_the_plain_bits(make_loop):
     assert torch.equal(updates["fitted"], updates["plain"])
 
 
+def test_a_gradient_penalty_finishes_one_part_at_a_time():
+    plain = WassersteinLoop()
+    with PeakMemory(plain.models) as unsplit:
+        train_plainly(plain, updates=1)
+
+    fitted = WassersteinLoop()
+    train(fitted, updates=1, memory_limit=unsplit.peak // 10)
+
+    assert distance(fitted.update(), plain.update()) < 1e-5
+
+
 def test_a_time_first_model_keeps_to_max_micro_batch():
     loop = WordLoop()
     rnn = loop.models[0].rnn

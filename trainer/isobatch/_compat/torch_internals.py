@@ -20,6 +20,10 @@ buffer_dict: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 """Return the dict in which a layer keeps its own buffers. Changing the dict changes the layer."""
 
 
+_EARLY = 2**62
+"""A number above that of any operation. Of those that are ready, autograd runs the one with the highest."""
+
+
 def own_parameters(layers: Iterable[nn.Module]) -> list[Tensor]:
     """Return each layer's own parameters, a shared one once per layer. This is much faster than `parameters()`."""
     return [parameter for layer in layers for parameter in layer._parameters.values() if parameter is not None]
@@ -193,6 +197,16 @@ def intercept_backward(wrapper: Callable[..., Any]) -> AbstractContextManager[No
     """Make each backward pass in a block run `wrapper(run, *args)`, however `backward` or `grad` was imported."""
     run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
     return patching.replaced(torch.autograd, "_engine_run_backward", partial(wrapper, run))
+
+
+def run_early_in_backward(outputs: Iterable[Any]) -> None:
+    """Make the operations behind these tensors run as soon as they can in a backward pass, before any newer ones."""
+    waiting: list[Any] = [each.grad_fn for each in outputs if isinstance(each, Tensor)]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node._sequence_nr() < _EARLY:
+            node._set_sequence_nr(node._sequence_nr() + _EARLY)
+            waiting += [earlier for earlier, _ in node.next_functions]
 
 
 def top_dispatch_mode() -> object:

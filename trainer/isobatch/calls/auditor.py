@@ -14,7 +14,8 @@ _MODE = "layers"
 class CallAuditor:
     """Runs one call, which is part of that update, in a way that fits and is exact."""
 
-    def __init__(self, runner: CallRunner, fitter: CallFitter, update: int) -> None:
+    def __init__(self, runner: CallRunner, fitter: CallFitter, update: int, is_last: bool) -> None:
+        self._is_last = is_last
         self._runner = runner
         self._fitter = fitter
         self._update = update
@@ -39,7 +40,7 @@ class CallAuditor:
             schedule.has_news = schedule.has_news or result.splitter.has_new_cut
             modes = tuple(layer.training for layer in self._runner.call.layers.values())
             schedule.note_variations([modes, *result.splitter.variations])
-            if not schedule.is_due(plan, self._update, is_last=False):
+            if not schedule.is_due(plan, self._update, self._is_last):
                 schedule.record_skip(self._update, _MODE)
                 self._state.unaudited_layers = result.cut_layers - self._state.layer_splitter.uncut_layers
                 return result

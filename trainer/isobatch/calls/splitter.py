@@ -72,12 +72,14 @@ class CallSplitter:
     Only the thread that made it is affected. `on_plan` is told of each new plan.
 
     Attributes:
+        is_last_batch: Whether the adapter knows that training ends with the present batch, which may call for an audit.
         updates: How many optimizer steps have been counted.
         plan: How the training call that needs the most care is run, or None before the first.
     """
 
     def __init__(self, options: SplitOptions, on_plan: Callable[[BatchPlan], None] | None = None) -> None:
         self.options = options
+        self.is_last_batch = False
         self.updates = 0
         self.plan: BatchPlan | None = None
         self._on_plan = on_plan
@@ -201,9 +203,13 @@ class CallSplitter:
             result = _explaining_shortage(watch, lambda: function(*args, **kwargs))
         if new_draws:
             draws.use_up_key()
-        if not _has_graph(result):  # The loop goes on to compute with a gradient penalty.
+        if not _has_graph(result):
             self._draws.end_backward()
             self.stop_watching()
+        elif self.plan is not None and self.plan.accumulation_steps > 1:
+            # The loop goes on to a gradient penalty. Its backward pass must finish each part before it starts the next,
+            # or else the gradients of all the parts' activations wait on the device together.
+            _compat.run_early_in_backward(args[0])
         return result
 
     def count_update(self, optimizer: Optimizer) -> None:
@@ -272,7 +278,7 @@ class CallSplitter:
         with watch.memory.counting("none"):
             undo = Undo(call, state, is_thorough=is_first)
         fitter = CallFitter(runner, undo)
-        auditor = CallAuditor(runner, fitter, self.updates)
+        auditor = CallAuditor(runner, fitter, self.updates, self.is_last_batch)
         try:
             with self._watching(call, watch) if is_unmeasured or watch.is_needed or watch.is_on else nullcontext():
                 result = auditor.run()

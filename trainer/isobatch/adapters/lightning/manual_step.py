@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from isobatch import one_device, rng
-from isobatch.adapters.lightning import _compat, batch_hooks, step_source
+from isobatch.adapters.lightning import _compat, batch_hooks, loaders, step_source
 from isobatch.adapters.lightning.stats import TrainerStats
 from isobatch.calls.splitter import CallSplitter
 from isobatch.engine import status
@@ -109,6 +109,7 @@ class ManualStep:
         """Return what the step does for the batch, which is on the host. `move` takes it through the transfer hooks."""
         self.accumulate_calls = 0
         self.has_moved_batch = not self.keeps_batch_on_host
+        self.calls.is_last_batch = loaders.is_last_batch(self._trainer)
         self._runner.refresh_layers()
         with self._following_first_rank(), self._explaining_errors(), self._recording_audits(), ExitStack() as stack:
             stack.enter_context(replaced(self, "is_running", True))
