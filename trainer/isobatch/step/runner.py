@@ -212,7 +212,7 @@ class StepRunner:
     def take_snapshot(self, is_thorough: bool = False) -> Snapshot:
         """Save the state that a step may change. Unless it is thorough, only what is small or known to change."""
         groups = [group for optimizer in self.runtime.optimizers for group in optimizer.param_groups]
-        others = {f"param_groups.{index}": group for index, group in enumerate(groups)}
+        others: dict[str, Any] = {f"param_groups.{index}": group for index, group in enumerate(groups)}
         others |= {f"lr_schedulers.{index}": vars(each) for index, each in enumerate(self.runtime.schedulers())}
         if (owner := self.runtime.step_owner) is not None:
             others[owner.name] = Shallow(vars(owner.instance))

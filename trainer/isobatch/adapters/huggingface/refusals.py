@@ -1,6 +1,7 @@
 """Refuses the settings of a `Trainer` under which a result would depend on the machine, or a batch cannot be cut."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
 from transformers import Trainer
@@ -23,7 +24,7 @@ def _sharded_model(trainer: Trainer) -> Iterator[str]:
     args = trainer.args
     state = trainer.accelerator.state
     parallelism = args.parallelism_config or trainer.accelerator.parallelism_config
-    model = trainer.model
+    model: Any = trainer.model
     if args.deepspeed or trainer.is_deepspeed_enabled:
         remedy = "Remove `deepspeed` from TrainingArguments and from Accelerate's config."
         yield f"DeepSpeed shards the gradients in a backward pass of its own. {_WHOLE_MODEL} {remedy} {_IF_TOO_LARGE}"
@@ -58,6 +59,7 @@ def _steps_in_backward(trainer: Trainer) -> Iterator[str]:
 def _other_arithmetic(trainer: Trainer) -> Iterator[str]:
     accelerator = trainer.accelerator
     precision = accelerator.mixed_precision
+    model: Any = trainer.model
     if precision == "fp8":
         yield "fp8 scales each pass by its largest values, which depend on how the batch is cut. Use bf16=True."
     if precision != "no" and not accelerator.native_amp:
@@ -65,7 +67,7 @@ def _other_arithmetic(trainer: Trainer) -> Iterator[str]:
             f"Accelerate ignores {precision}=True on this device ({accelerator.device.type}), so the result would "
             "depend on the machine. Use bf16=True, which works on CPUs too, leave it out, or run only on GPUs."
         )
-    if trainer.args.world_size > 1 and any(isinstance(each, nn.SyncBatchNorm) for each in trainer.model.modules()):
+    if trainer.args.world_size > 1 and any(isinstance(each, nn.SyncBatchNorm) for each in model.modules()):
         yield (
             "SyncBatchNorm needs every rank to run the same micro-batches. Use plain BatchNorm, which already takes "
             "its statistics over the whole notional batch, on all ranks."

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import Trainer, TrainingArguments
+from transformers import TrainingArguments
 from transformers.utils.import_utils import enable_tf32, is_torch_tf32_available
 
 from isobatch.adapters.huggingface import _compat
@@ -33,7 +33,7 @@ _ADVICE = Advice(
 class TrainerRun:
     """Holds the splitter of one call of `train`, or of one evaluation outside it. The model must be on its device."""
 
-    def __init__(self, trainer: Trainer, options: SplitOptions, ranks: Ranks, is_training: bool) -> None:
+    def __init__(self, trainer: Any, options: SplitOptions, ranks: Ranks, is_training: bool) -> None:
         self.trainer = trainer
         self.records = StepRecords(trainer)
         self.models = _models_of(trainer)
@@ -80,14 +80,14 @@ def undo_automatic_tf32(args: TrainingArguments) -> None:
         enable_tf32(False)
 
 
-def _models_of(trainer: Trainer) -> dict[str, nn.Module]:
+def _models_of(trainer: Any) -> dict[str, nn.Module]:
     """Return the model and the trainer's other modules, such as a teacher, which must be cut and audited with it."""
     inside_model = set(trainer.model.modules())
     others = {name: value for name, value in own_attributes(trainer).items() if isinstance(value, nn.Module)}
     return {"model": trainer.model} | {f"{name}_": each for name, each in others.items() if each not in inside_model}
 
 
-def _bits(trainer: Trainer) -> int:
+def _bits(trainer: Any) -> int:
     """Return the precision of the narrowest arithmetic, since a model may be loaded in 16 bits with no autocast."""
     if trainer.accelerator.native_amp:
         return 16

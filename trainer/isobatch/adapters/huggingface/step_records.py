@@ -43,7 +43,7 @@ class _Counter(int):
         counter.start = start
         return counter
 
-    def __iadd__(self, other: Any) -> Any:
+    def __iadd__(self, other: Any) -> Any:  # type: ignore[misc]
         return self.of(int(self) + other, self.start) if isinstance(other, int) else int(self) + other
 
 

@@ -38,7 +38,8 @@ def adapt(trainer: Trainer, options: SplitOptions | None = None) -> "Steps":
     undo_automatic_tf32(trainer.args)
     hide_processes(trainer)
     steps = Steps(trainer, options or SplitOptions())
-    trainer.__class__ = adapted_class(type(trainer))
+    script_class: Any = type(trainer)
+    trainer.__class__ = adapted_class(script_class)
     vars(trainer)["isobatch_steps"] = steps
     _compat.around_training_loop(trainer, steps.training)
     return steps
