@@ -198,13 +198,13 @@ optimizer.step()
 def test_fit_to_memory_takes_the_stricter_limit_in_a_sweep_without_the_key(run):
     script = """
 import isobatch, torch
-for rows in (3, 12):
+for rows in (12, 3):
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Tanh())
     isobatch.fit_to_memory(model, max_micro_batch=rows)(torch.ones(24, 2)).sum().backward()
     torch.optim.SGD(model.parameters()).step()
 """
     channel = run(script, training={"replace_trainer": False, "max_micro_batch": 6})
-    assert [each.micro_batch for each in channel.sent(Progress) if each.plan] == [3, 6]
+    assert [each.micro_batch for each in channel.sent(Progress) if each.plan] == [6, 3]
 
 
 @pytest.mark.slow
