@@ -12,6 +12,7 @@ import pytest
 from support.shell import eventually
 
 transformers = pytest.importorskip("transformers")
+safetensors = pytest.importorskip("safetensors.torch")
 peft = pytest.importorskip("peft")
 tiny_pretrained = pytest.importorskip("support.tiny_pretrained")
 
@@ -155,3 +156,14 @@ def test_a_search_pauses_and_prunes_trials_and_its_winner_ends_as_it_would_have(
     assert {trial["state"] for trial in shell.json("trials")} == {"complete", "pruned"}
     undisturbed = shell.json("train", drifting_sweep(shell, "whole", {"lr": [0.02]}))
     assert shell.json("best", "paused")["value"] == pytest.approx(undisturbed["value"], rel=1e-6)
+
+
+def test_the_value_is_that_of_the_weights_kept_when_evaluation_swaps_them_and_a_hook_evaluates(shell):
+    shell.env["WANDB_MODE"] = "disabled"
+    script = shutil.copy(tiny_pretrained.SCRIPT.with_name("swapping_weights.py"), shell.folder)
+    keys = {"metric": {"name": "eval_loss"}, "training": {"replace_trainer": True}}
+    (trial,) = shell.ended(shell.program_sweep("swapping", script, {"lr": [1]}, **keys), "--agents=1", "--port=0")
+    assert (trial["state"], trial["attempts"], trial["value"]) == ("complete", 2, 0.5), shell.run("logs", 0).stdout
+    shell.run("best", "--checkpoint=best.zip")
+    with zipfile.ZipFile(shell.folder / "best.zip") as archive:
+        assert safetensors.load(archive.read("best/model.safetensors"))["weight"].item() == 2

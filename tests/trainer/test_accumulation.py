@@ -236,7 +236,18 @@ class Dropping(TwoTasks):
         return self.scale * step(self, batch, batch_idx)
 
 
+class Cropping:
+    """Collates with a random generator of its own."""
+
+    def __init__(self):
+        self.generator = random.Random(0)
+
+    def __call__(self, rows):
+        return padded([row[: self.generator.randint(2, 9)] for row in rows])
+
+
 RESUMED = {
+    "own generator": lambda size: DataLoader(ROWS, size, collate_fn=Cropping()),
     "shuffled": lambda size: loader(Noisy(), size, shuffle=True),
     "stream": lambda size: loader(Stream(), 2 * size),
     "cycled": lambda size: {

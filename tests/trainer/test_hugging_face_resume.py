@@ -84,6 +84,22 @@ class Warming(transformers.Trainer):
         return (loss, outputs) if return_outputs else loss * self.updates**-0.5
 
 
+class DroppingCollator:
+    def __init__(self, collator):
+        self.collator = collator
+        self.generator = random.Random(0)
+
+    def __call__(self, examples):
+        return self.collator([{"input_ids": each["input_ids"][self.generator.randrange(3) :]} for each in examples])
+
+
+class Dropping(transformers.Trainer):
+    """Has a collator with a generator of its own."""
+
+    def __init__(self, model, args, collator, *others, **named):
+        super().__init__(model, args, DroppingCollator(collator), *others, **named)
+
+
 def shuffled_stream():
     return datasets.Dataset.from_list(EXAMPLES).to_iterable_dataset(num_shards=2).shuffle(seed=1, buffer_size=8)
 
@@ -101,6 +117,7 @@ CASES = {
     "streaming": {"data": shuffled_stream, "max_steps": 7},
     "attributes": {"trainer_class": Warming, "anneals": True},
     "early stopping": {"patience": 2, "metric_for_best_model": "loss", "lr_scheduler_type": "reduce_lr_on_plateau"},
+    "single examples": {"trainer_class": Dropping, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 8},
     "lora": {"has_lora": True},
 }
 
@@ -115,7 +132,7 @@ def build(
     callbacks = [Annealing(collator)] * anneals + [transformers.EarlyStoppingCallback(patience, 10)] * bool(patience)
     sizes = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "num_train_epochs": 3 + 2 * patience}
     schedule = {"eval_strategy": "epoch", "logging_steps": 5, "save_strategy": "no", "learning_rate": 0.01}
-    args = transformers.TrainingArguments(folder, use_cpu=True, disable_tqdm=True, **sizes, **schedule, **arguments)
+    args = transformers.TrainingArguments(folder, use_cpu=True, disable_tqdm=True, **sizes | schedule | arguments)
     return (trainer_class or transformers.Trainer)(
         model, args, collator, data(), EXAMPLES[:8], processing_class=TOKENIZER, callbacks=callbacks
     )

@@ -3,7 +3,7 @@
 import pytest
 from accelerate import ParallelismConfig
 from torch.utils.data import DataLoader
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback, default_data_collator
 
 from isobatch import UsageError, private_names
 from isobatch.adapters.huggingface import _compat
@@ -68,6 +68,44 @@ def test_a_subclasss_loader_is_refused_only_if_it_would_drop_the_accumulation(tm
     assert trainer.train().global_step == 3
     trainer.fixed_size = 3
     with pytest.raises(UsageError, match=r"one batch of 12 examples.*has batches of 3"):
+        trainer.train()
+
+
+def test_so_is_a_loader_that_the_script_assigns_to_the_trainer(tmp_path):
+    trainer = tasks.make(tasks.language_model, tmp_path)
+    adapt(trainer)
+    trainer.get_train_dataloader = lambda: DataLoader(trainer.train_dataset, 3)
+    with pytest.raises(UsageError, match=r"one batch of 12 examples.*has batches of 3"):
+        trainer.train()
+
+
+def only_the_first(examples):
+    return default_data_collator(examples[:1])
+
+
+@pytest.mark.parametrize(
+    ("collator", "widths", "message"),
+    [(only_the_first, (12, 12), "uses only one example"), (default_data_collator, (12, 9), "pads examples")],
+)
+def test_a_collator_that_takes_only_single_examples_is_refused(tmp_path, collator, widths, message):
+    trainer = tasks.make(tasks.language_model, tmp_path, per_device_train_batch_size=1)
+    trainer.data_collator = collator
+    trainer.train_dataset = [row for width in widths for row in tasks.sentences(tasks.next_tokens, 2, width)]
+    adapt(trainer)
+    with pytest.raises(UsageError, match=f"gradient_accumulation_steps=4.*{message}"):
+        trainer.train()
+
+
+class Growing(TrainerCallback):
+    def on_step_end(self, args, *_, **__):
+        args.gradient_accumulation_steps = 2
+
+
+def test_a_change_of_the_accumulation_during_training_is_refused(tmp_path):
+    trainer = tasks.make(tasks.language_model, tmp_path)
+    trainer.add_callback(Growing())
+    adapt(trainer)
+    with pytest.raises(UsageError, match="was set to 2 during train"):
         trainer.train()
 
 

@@ -179,3 +179,13 @@ def test_a_step_with_its_own_backward_pass_is_fitted_to_a_memory_limit():
     outcome = adapted(task, memory_limit=260_000)
     assert outcome.mode != "whole"
     outcome.assert_matches(plain(task))
+
+
+@pytest.mark.slow
+def test_a_prediction_step_that_the_script_assigns_to_the_trainer_has_its_logits_reduced():
+    def task(args):
+        trainer = tasks.language_model(args, preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1))
+        trainer.prediction_step = partial(transformers.Trainer.prediction_step, trainer)
+        return trainer
+
+    adapted(task, max_micro_batch=5).assert_matches(plain(task))

@@ -154,6 +154,8 @@ def is_iterator(value: Any) -> bool:
 
 @cache
 def _is_tool_class(object_class: type) -> bool:
+    if "wraps_users_object" in vars(object_class):
+        return False
     return any(
         package_of(base) in _TOOL_PACKAGES or str(base.__module__).startswith("torch.utils.tensorboard")
         for base in object_class.__mro__

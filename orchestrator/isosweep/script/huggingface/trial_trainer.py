@@ -10,7 +10,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from isobatch.adapters.huggingface.interface import SplitOptions, adapt, seeded_evaluation, suspended
+from isobatch.adapters.huggingface.interface import SplitOptions, TrainerResume, adapt, seeded_evaluation, suspended
 from isobatch.errors import LateAuditError, ResumeError
 from isosweep.script import connection, stages, value_weights
 from isosweep.script.checkpointer import go_back_after
@@ -35,8 +35,10 @@ class TrialTrainer(TrainerCallback):
         self._reporter = MetricReporter(trainer, next(_names))
         self._session: Session | None = None
         """The session of the running or latest call of `train`."""
+        self._resume: TrainerResume | None = None
         self._is_training = False
         self._is_evaluating = False
+        self._awaits_first_batch = False
         trainer.callback_handler.callbacks.append(self)
         for name, stage in (("evaluate", "validate"), ("predict", "test")):
             setattr(trainer, name, self._evaluating(getattr(trainer, name), stage))
@@ -47,6 +49,7 @@ class TrialTrainer(TrainerCallback):
         arguments.output_dir = own_folder(arguments.output_dir)
         callback = TrialCallback(self._steps, commits_rows=False)
         self._session = callback.session
+        self._resume = callback.resume
         self._steps.options.failed_modes = tuple(callback.session.failed_modes)
         self._is_training = True
         try:
@@ -61,6 +64,15 @@ class TrialTrainer(TrainerCallback):
     def on_log(self, *_: Any, **given: Any) -> None:
         self._reporter.add(given["logs"])
 
+    def on_prediction_step(self, *_: Any, **__: Any) -> None:
+        """Copy the weights again, since an average or a schedule-free optimizer swaps others in inside `evaluate`."""
+        if self._awaits_first_batch:
+            self._awaits_first_batch = False
+            self._record_weights()
+
+    def _record_weights(self) -> None:
+        weights_recorder.record(self._trainer, self._trainer.state.global_step if self._is_training else None)
+
     def _evaluating(self, method: Callable[..., Any], stage: str) -> Callable[..., Any]:
         """Return the method with its data seeded, its weights copied and its values reported."""
 
@@ -69,9 +81,9 @@ class TrialTrainer(TrainerCallback):
             if self._is_evaluating:  # It calls itself for each of several data sets.
                 return method(*args, **kwargs)
             trainer = self._trainer
-            self._is_evaluating = True
+            self._is_evaluating = self._awaits_first_batch = True
             try:
-                weights_recorder.record(trainer, trainer.state.global_step if self._is_training else None)
+                self._record_weights()  # The script's `evaluate` need not call the loop over batches.
                 with self._in_stage(self._name_stage(stage)), self._reporter.evaluation():
                     with seeded_evaluation(trainer, self._steps.ranks, self._loader_workers):
                         result = method(*args, **kwargs)
@@ -79,7 +91,7 @@ class TrialTrainer(TrainerCallback):
                     self._reporter.add(metrics or {})
                 return result
             finally:
-                self._is_evaluating = False
+                self._is_evaluating = self._awaits_first_batch = False
                 if not self._is_training:
                     _end_evaluated_weights()
 
@@ -87,6 +99,8 @@ class TrialTrainer(TrainerCallback):
 
     def _name_stage(self, stage: str) -> str:
         """Return which of `stages` an evaluation is in. Outside training, its `stage` is "validate" or "test"."""
+        if self._is_training and self._resume is not None and self._resume.has_checkpoint:
+            return stages.REHEARSAL  # A hook runs again, on weights that it never saw in the first attempt.
         if not self._trainer.state.global_step:
             return f"untrained {stage}"
         return stages.VALIDATION if self._is_training and stage == "validate" else stage

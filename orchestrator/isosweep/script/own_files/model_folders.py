@@ -47,7 +47,7 @@ class ModelFolders:
         absolute = os.path.abspath(path)
         if self._trial_name in absolute:
             return None
-        for folder in reversed(self._folders):
+        for folder in self._folders:  # A folder keeps its place when one that holds it is added later.
             if absolute == folder or absolute.startswith(folder + os.sep):
                 return os.path.join(folder, self._trial_name) + absolute[len(folder) :]
         return None

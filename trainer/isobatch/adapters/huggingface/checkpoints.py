@@ -21,6 +21,8 @@ _REBUILT_SECTIONS = ("state", "scheduler")
 """The sections in which an entry that cannot be stored, such as a logged image or a function, is left out."""
 _LOCAL_STATE = ("is_local_process_zero", "is_world_process_zero", "stateful_callbacks")
 """The fields of `TrainerState` that belong to this process, or that the trainer fills in as it saves."""
+_STOP_FLAGS = ("should_training_stop", "should_epoch_stop")
+"""The fields of `TrainerControl` that the hooks which a resumed run calls again could leave set."""
 
 
 def write(checkpoint: dict[str, Any], path: Path) -> None:
@@ -71,6 +73,7 @@ class RunState:
             "scheduler": trainer.lr_scheduler.state_dict(),
             "scaler": None if scaler is None else scaler.state_dict(),
             "state": {name: value for name, value in state.items() if name not in _LOCAL_STATE},
+            "stops": {name: getattr(trainer.control, name) for name in _STOP_FLAGS},
             "totals": _compat.running_totals(trainer),
             SECTION: {
                 "units_seen": self._engine.units_seen,
@@ -101,6 +104,7 @@ class RunState:
             trainer.accelerator.scaler.load_state_dict(checkpoint["scaler"])
 
         vars(trainer.state).update(copy.deepcopy(checkpoint["state"]))
+        vars(trainer.control).update(checkpoint["stops"])
         _compat.set_running_totals(trainer, checkpoint["totals"])
         engine.units_seen = extras["units_seen"]
         engine.guard.skipped, engine.guard.skipped_in_a_row = extras["skipped"]

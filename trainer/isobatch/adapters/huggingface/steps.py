@@ -1,7 +1,7 @@
 """Defines `adapt`, which hands the training and evaluation steps of a Hugging Face `Trainer` to the core."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,13 @@ from transformers import Trainer, TrainerCallback
 
 from isobatch.adapters.huggingface import _compat
 from isobatch.adapters.huggingface.evaluation import Evaluation, Prediction
-from isobatch.adapters.huggingface.notional_batch import as_one_batch, notional_batch, require_notional_batches
+from isobatch.adapters.huggingface.notional_batch import (
+    as_one_batch,
+    guard_collator,
+    notional_batch,
+    refuse_changed_accumulation,
+    require_notional_batches,
+)
 from isobatch.adapters.huggingface.one_process import hide_processes, one_process
 from isobatch.adapters.huggingface.refusals import refuse_unsupported
 from isobatch.adapters.huggingface.runtime import TrainerRun, undo_automatic_tf32
@@ -87,8 +93,8 @@ class Steps:
             stack.callback(trainer.pop_callback, events)
             stack.enter_context(replaced(self, "_accumulation_steps", trainer.args.gradient_accumulation_steps))
             stack.enter_context(as_one_batch(trainer))
-            if (assigned_step := vars(trainer).get("training_step")) is not None:  # It hides the class's method.
-                stack.enter_context(replaced(trainer, "training_step", partial(self.run_update, assigned_step)))
+            stack.enter_context(self._around_assigned("training_step", self.run_update))
+            stack.enter_context(self._around_assigned("get_train_dataloader", self.make_training_loader))
             stack.callback(self._end_run)
             yield
 
@@ -99,8 +105,8 @@ class Steps:
             return get_loader()
         with one_process(accelerator, as_first=True), replaced(accelerator, "device_placement", False):
             loader = get_loader()
-        if get_loader.__func__ is not Trainer.get_train_dataloader:
-            require_notional_batches(loader, self.notional_batch, self._accumulation_steps)
+        require_notional_batches(loader, self.notional_batch, self._accumulation_steps)
+        guard_collator(loader, self.notional_batch, self._accumulation_steps)
         return loader
 
     def begin_training(self) -> None:
@@ -117,7 +123,10 @@ class Steps:
         def run_on(batch: Any) -> Tensor:
             return training_step(model, batch, *args, **kwargs)
 
-        return run_on(inputs) if self.updates is None else self.updates.run_update(run_on, inputs)
+        if self.updates is None:
+            return run_on(inputs)
+        refuse_changed_accumulation(self.trainer.args)
+        return self.updates.run_update(run_on, inputs)
 
     def backward(self, training_step: Callable[[Any], Tensor], inputs: Any) -> Tensor:
         """Run the `training_step` of Hugging Face's own class. Outside `train` it runs as it is."""
@@ -133,15 +142,33 @@ class Steps:
             evaluation = Evaluation(self._present_run, name, trainer.preprocess_logits_for_metrics)
             stack.enter_context(replaced(self, "_evaluation", evaluation))
             stack.enter_context(replaced(trainer, "preprocess_logits_for_metrics", None))
+            stack.enter_context(self._around_assigned("prediction_step", self.predict))
             yield
 
-    def predict(self, prediction_step: Callable[[Any], Prediction], inputs: Any, is_loss_only: bool) -> Prediction:
-        """Run the `prediction_step` of the script's class. Outside `evaluation_loop` it runs as it is."""
+    def predict(
+        self,
+        prediction_step: Callable[..., Prediction],
+        model: nn.Module,
+        inputs: Any,
+        prediction_loss_only: bool,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Prediction:
+        """Run the script's `prediction_step`. Outside `evaluation_loop` it runs as it is."""
+
+        def run_on(batch: Any) -> Prediction:
+            return prediction_step(model, batch, prediction_loss_only, *args, **kwargs)
+
         evaluation = self._evaluation
         if evaluation is None:
-            return prediction_step(inputs)
+            return run_on(inputs)
         with replaced(self, "_evaluation", None):
-            return evaluation.predict(prediction_step, inputs, is_loss_only)
+            return evaluation.predict(run_on, inputs, prediction_loss_only)
+
+    def _around_assigned(self, name: str, run: Callable[..., Any]) -> AbstractContextManager[None]:
+        """Return a context in which `run` gets a method that is assigned to the trainer, and so hides its class's."""
+        assigned = vars(self.trainer).get(name)
+        return nullcontext() if assigned is None else replaced(self.trainer, name, partial(run, assigned))
 
     def _present_run(self) -> TrainerRun:
         if self.run is None:

@@ -56,13 +56,8 @@ class _Outermost:
         with self.isobatch_steps.evaluating(kwargs.get("metric_key_prefix", "eval")):
             return self._script_class.evaluation_loop(*args, **kwargs)
 
-    def prediction_step(
-        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
-    ) -> Any:
-        def own_step(batch: Any) -> Any:
-            return self._script_class.prediction_step(model, batch, prediction_loss_only, *args, **kwargs)
-
-        return self.isobatch_steps.predict(own_step, inputs, prediction_loss_only)
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self.isobatch_steps.predict(self._script_class.prediction_step, *args, **kwargs)
 
     def store_flos(self) -> None:
         with one_process(self.isobatch_steps.trainer.accelerator):  # Each rank has counted the whole batches.

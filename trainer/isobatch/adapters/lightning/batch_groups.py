@@ -6,17 +6,15 @@ The examples of a group are collated together, so the batch is what a loader wit
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any, NoReturn
 
-import torch
-from torch.utils.data import BatchSampler, DataLoader, default_collate
+from torch.utils.data import BatchSampler, DataLoader
 
-from isobatch import rng
-from isobatch.batches import containers
+from isobatch.data.group_collate import GroupCollate
 from isobatch.data.loaders import batch_sizes, draws_indices, length_of
 from isobatch.errors import UsageError
-from isobatch.memory import is_out_of_memory
 
 
 @dataclass(frozen=True)
@@ -61,13 +59,18 @@ def regroup(loader: Any, grouping: Grouping, **options: Any) -> DataLoader[Any]:
     Raises `UsageError` if the loader's batches cannot be had as examples.
     """
     require_groupable(loader, grouping.size)
-    collate = GroupCollate(loader, grouping.size)
+    collate = group_collate(loader, grouping.size)
     if not draws_indices(loader):
         return _StreamLoader(loader, grouping, collate, options)
     sampler = GroupSampler(loader, grouping)
     if loader.batch_sampler is None:
         return DataLoader(loader.dataset, None, sampler=sampler, collate_fn=loader.collate_fn, **options)
     return DataLoader(loader.dataset, batch_sampler=sampler, collate_fn=collate, **options)
+
+
+def group_collate(loader: DataLoader[Any], size: int) -> GroupCollate:
+    """Return the function that collates the examples of that many of the loader's batches."""
+    return GroupCollate(loader, loader.batch_size, size, partial(_refusal, size))
 
 
 def require_groupable(loader: Any, size: int) -> None:
@@ -87,37 +90,6 @@ class GroupSampler:
 
     def __iter__(self) -> Iterator[Any]:
         yield from self._grouping.merge(iter(self._sampler), self._sampler)
-
-
-class GroupCollate:
-    """Calls a loader's collate function on a group's examples, and refuses one that cannot take so many."""
-
-    def __init__(self, loader: DataLoader[Any], size: int) -> None:
-        self._collate = loader.collate_fn
-        self._size = size
-        self._may_take_only_one = loader.batch_size in (1, None) and loader.collate_fn is not default_collate
-
-    def __call__(self, examples: Any) -> Any:
-        is_in_doubt, self._may_take_only_one = self._may_take_only_one, False
-        try:
-            if is_in_doubt and isinstance(examples, list) and len(examples) <= self._size:
-                self._require_use_of_all(examples[0])
-            return self._collate(examples)
-        except (RuntimeError, ValueError, TypeError, AssertionError) as error:
-            if isinstance(error, UsageError) or is_out_of_memory(error):
-                raise
-            cause = f"the loader's collate_fn fails on their examples together ({type(error).__name__}: {error})"
-            raise _refusal(self._size, cause, "Give it a collate_fn that pads examples to one shape") from error
-
-    def _require_use_of_all(self, example: Any) -> None:
-        """Refuse a function that is written for batches of one example, and would drop all the others."""
-        copies = [containers.map_tensors(example, torch.clone) for _ in range(3)]  # The function may change them.
-        with rng.isolated(with_gpus=False):
-            one, two = self._collate(copies[:1]), self._collate(copies[1:])
-        has_same_shapes = bool(_shapes(one)) and _shapes(one) == _shapes(two)
-        if two is copies[1] or has_same_shapes:
-            cause = "the loader's collate_fn uses only one example"
-            raise _refusal(self._size, cause, "Make collate_fn and training_step take several")
 
 
 class _StreamLoader(DataLoader[Any]):
@@ -160,10 +132,6 @@ class _TrimmingCollate:
             rows = min(rows, (self.end - self.batches_made) * self.batch_size)
         self.batches_made += self.group_size
         return self.collate(examples[:rows]) if rows else _NoBatch()
-
-
-def _shapes(batch: Any) -> list[Any]:
-    return [leaf.shape for leaf in containers.leaves(batch) if containers.is_array(leaf)]
 
 
 def _refuse(size: int, cause: str) -> NoReturn:

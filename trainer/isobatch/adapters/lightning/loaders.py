@@ -188,7 +188,7 @@ class ShardedLoader(SeededLoader):
         indices = loader.batch_sampler if batched else loader.sampler
         collate = loader.collate_fn
         if self._grouping.size > 1:
-            collate = batch_groups.GroupCollate(loader, self._grouping.size) if batched else collate
+            collate = batch_groups.group_collate(loader, self._grouping.size) if batched else collate
             if self._order is None:  # An order groups the indices itself.
                 indices = batch_groups.GroupSampler(loader, self._grouping)
         sampler = RankSampler(
