@@ -40,12 +40,16 @@ class AllocationCounter(_compat.CompilingDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if types and any(issubclass(each, WrapperTensor) for each in types):
             return NotImplemented  # Torch then calls the subclass, with this mode still active.
-        is_view, is_random = _kind_of(func)
+        return self.run(func, args, kwargs or {})
+
+    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run one of the dispatcher's operators, and count what it makes. Another mode may call this."""
+        is_view, is_random = _kind_of(operator)
         if is_random:
             with _compat.reaching_random_kernels():
-                result = func(*args, **(kwargs or {}))
+                result = operator(*args, **kwargs)
         else:
-            result = func(*args, **(kwargs or {}))
+            result = operator(*args, **kwargs)
         if is_view or (self.counted != "all" and not self._is_derived(args)):
             return result
         for output in result if isinstance(result, list | tuple) else (result,):
@@ -93,12 +97,16 @@ class AllocationCounter(_compat.CompilingDispatchMode):
         self.live += size
 
 
+def never_allocates(operator: Any) -> bool:
+    """Return whether one of the dispatcher's operators always gives a view."""
+    # A view that is made of other operators, as `reshape` is, reaches a mode only in inference mode, and may copy.
+    return getattr(operator, "is_view", False) and not operator.has_kernel_for_dispatch_key(_COMPOSITE)
+
+
 @cache
 def _kind_of(operator: Any) -> tuple[bool, bool]:
     """Return whether the operator never allocates, and whether it draws random numbers."""
-    # A view that is made of other operators, as `reshape` is, reaches a mode only in inference mode, and may copy.
-    is_view = getattr(operator, "is_view", False) and not operator.has_kernel_for_dispatch_key(_COMPOSITE)
-    return is_view, torch.Tag.nondeterministic_seeded in operator.tags
+    return never_allocates(operator), torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
 
 
 def _is_dense(value: Any) -> bool:

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,6 +23,9 @@ from isobatch.units import format_bytes, memory_limits
 
 ResidentTensors = Callable[[], Iterable[Tensor]]
 """A function that lists the tensors which count as on the device though they were made outside any watched block."""
+
+RunOperator = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+"""A function that runs one of the dispatcher's operators with those arguments and keywords."""
 
 T = TypeVar("T")
 
@@ -79,6 +82,15 @@ class Memory(ABC):
     def watch(self, resident: ResidentTensors, measure: bool) -> AbstractContextManager[None]:
         """Enforce the limit on a block. With `measure`, `used` and `peak` describe the block."""
 
+    @contextmanager
+    def watch_operators(self, measure: bool) -> Iterator[RunOperator]:
+        """Watch a block whose own dispatch mode runs each operator with the function that this gives.
+
+        That spares the CPU a second mode, which would cost each operator as much again.
+        """
+        with self.watch(tuple, measure):
+            yield run_operator
+
     @abstractmethod
     def used(self) -> int:
         """Return the bytes that tensors take now."""
@@ -130,6 +142,11 @@ class Memory(ABC):
     def reserve(self, sizes: Sequence[int]) -> bool:
         """Make sure that no other process can take the room for tensors of these sizes. Return whether it is there."""
         return True
+
+
+def run_operator(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run one of the dispatcher's operators, and count nothing."""
+    return operator(*args, **kwargs)
 
 
 def memory_of(device: torch.device, limit: int | None) -> Memory:
@@ -203,12 +220,25 @@ class CpuMemory(Memory):
         if not measure and self.limit is None:
             yield
             return
+        with self._limiting(resident, measure), self._counter:
+            yield
+
+    @contextmanager
+    def watch_operators(self, measure: bool) -> Iterator[RunOperator]:
+        if not measure and self.limit is None:
+            yield run_operator
+            return
+        with self._limiting(tuple, measure):
+            yield self._counter.run
+
+    @contextmanager
+    def _limiting(self, resident: ResidentTensors, measure: bool) -> Iterator[None]:
         counter = self._counter
         counter.resident = total_bytes(tensor for tensor in resident() if not counter.is_tracked(tensor))
         counter.limit = self.capacity() if measure or self.limit is None else self.limit
         counter.peak = 0
         counter.add(0)  # The tensors that exist already may be over the limit.
-        with counter, _refusing_huge_allocations() if measure else nullcontext():
+        with _refusing_huge_allocations() if measure else nullcontext():
             yield
 
     def adopt(self, tensors: Iterable[Tensor]) -> None:

@@ -15,18 +15,19 @@ from isobatch.layers.splitter import PartLimits, RunStepAgain
 from isobatch.memory import total_bytes, trained, unless_out_of_memory
 from isobatch.units import format_bytes
 
-_SHARE_OF_ROOM = 0.5
-"""How much of the room for saved tensors one call may take. The rest is for a part that runs again, and other calls."""
+_SHARE_OF_ROOM = 0.7
+"""How much of the room for saved tensors one call may take. The rest is for what the loop itself computes."""
+_MIN_SHRINK_FACTOR = 1.25
 _MAX_SHRINK_FACTOR = 8
 _MIN_SAVING = 0.2
 """The share of the saved bytes by which smaller parts must help, or else the rest is offloaded."""
 
 
 class _Need(NamedTuple):
-    """Says how much a pass with parts of that size needed for its backward pass."""
+    """Says how much room a pass with parts of that size needed for its backward pass."""
 
     part_rows: int
-    needed_bytes: int
+    room_bytes: float
 
 
 class NeedsWatch(Exception):
@@ -62,13 +63,13 @@ class CallFitter:
         earlier: _Need | None = None
         while True:
             result = self._try_planned_cut()
-            part_rows = self.part_rows
             if result is None:
                 self.cut_after_failure()
-            elif self._cut_to_make_room(result, earlier):
-                earlier = _Need(part_rows, result.needed_bytes)
             else:
-                return result
+                need = self._need_of(result)
+                if not self._cut_to_make_room(result, need, earlier):
+                    return result
+                earlier = need
             result = None
             self.start_again()
 
@@ -183,7 +184,13 @@ class CallFitter:
         without_gradient = [each for each in trained(self._call.parameters) if each.is_leaf and each.grad is None]
         return total_bytes(without_gradient) if self._call.has_gradients else 0
 
-    def _cut_to_make_room(self, result: Pass, earlier: _Need | None) -> bool:
+    def _need_of(self, result: Pass) -> _Need:
+        rows = self._call.rows(self._state)
+        part_count = math.ceil(rows / self.part_rows)
+        room_bytes = result.needed_bytes / _SHARE_OF_ROOM + self._watch.offloader.working_bytes
+        return _Need(math.ceil(rows / part_count), room_bytes)
+
+    def _cut_to_make_room(self, result: Pass, need: _Need, earlier: _Need | None) -> bool:
         """Make the parts smaller if what the pass has saved leaves too little room, and return whether they are."""
         state = self._state
         offloader = self._watch.offloader
@@ -193,23 +200,25 @@ class CallFitter:
         if spare_bytes >= result.recomputed_bytes and not result.has_offloaded:
             return False
         self._watch.is_short = True
-        allowed_bytes = _SHARE_OF_ROOM * (spare_bytes + offloader.bytes_on_device)
-        part_rows = self.part_rows
-        if state.is_settled or not self._may_cut or part_rows == 1 or result.needed_bytes <= max(0, allowed_bytes):
+        room_bytes = spare_bytes + offloader.bytes_on_device + offloader.working_bytes
+        if state.is_settled or not self._may_cut or need.part_rows == 1:
             return False
-        bytes_of_part: float = result.needed_bytes
-        if earlier is not None and earlier.part_rows > part_rows:
-            bytes_per_row = (earlier.needed_bytes - result.needed_bytes) / (earlier.part_rows - part_rows)
-            bytes_of_part = min(bytes_of_part, bytes_per_row * part_rows)
-        bytes_of_rest = result.needed_bytes - bytes_of_part
-        must_offload_anyway = bytes_of_rest >= allowed_bytes >= result.recomputed_bytes // 2
-        if must_offload_anyway or bytes_of_part < _MIN_SAVING * result.needed_bytes:
+        if not result.needed_bytes or need.room_bytes <= room_bytes:
+            return False
+        bytes_of_part = need.room_bytes
+        if earlier is not None and earlier.part_rows > need.part_rows:
+            bytes_per_row = (earlier.room_bytes - need.room_bytes) / (earlier.part_rows - need.part_rows)
+            bytes_of_part = min(bytes_of_part, bytes_per_row * need.part_rows)
+        bytes_of_rest = need.room_bytes - bytes_of_part
+        fits_a_part_again = room_bytes - offloader.working_bytes >= result.recomputed_bytes
+        must_offload_anyway = bytes_of_rest >= room_bytes and fits_a_part_again
+        if must_offload_anyway or bytes_of_part < _MIN_SAVING * need.room_bytes:
             state.is_settled = True
             if not result.cut_layers:
                 state.max_rows = sys.maxsize
             return False
-        factor = min(0.5, max(1 / _MAX_SHRINK_FACTOR, (allowed_bytes - bytes_of_rest) / bytes_of_part))
-        state.max_rows = math.ceil(part_rows * factor)
+        factor = min(1 / _MIN_SHRINK_FACTOR, max(1 / _MAX_SHRINK_FACTOR, (room_bytes - bytes_of_rest) / bytes_of_part))
+        state.max_rows = max(1, math.floor(need.part_rows * factor))
         return True
 
     def _does_not_fit_error(self) -> DoesNotFitError:

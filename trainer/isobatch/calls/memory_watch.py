@@ -10,14 +10,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from isobatch import _compat
-from isobatch.allocation_counter import WrapperTensor
-from isobatch.memory import is_out_of_memory, memory_of
+from isobatch.allocation_counter import WrapperTensor, never_allocates
+from isobatch.memory import RunOperator, is_out_of_memory, memory_of, run_operator
 from isobatch.offload.offloader import Offloader
 
 _WORKING_ROOM = 3
@@ -101,7 +101,7 @@ class MemoryWatch:
 
     def _start(self) -> None:
         with ExitStack() as stack:
-            stack.enter_context(self.memory.watch(tuple, measure=not self.is_needed))
+            self._retry.run_operator = stack.enter_context(self.memory.watch_operators(measure=not self.is_needed))
             stack.enter_context(self.memory.counting("derived"))  # What the loop loads between calls is on the host.
             stack.enter_context(self._retry)
             self._started = stack.pop_all()
@@ -119,29 +119,30 @@ class _OperatorRetry(_compat.CompilingDispatchMode):
     def __init__(self, make_room: Callable[[float], bool]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._make_room = make_room
+        self.run_operator: RunOperator = run_operator
         self.bytes_by_checkpoint: Counter[object] = Counter()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if types and any(issubclass(each, WrapperTensor) for each in types):
             return NotImplemented  # Torch then calls the subclass, with this mode still active.
-        result = self._run(func, args, kwargs or {})
-        checkpoint = _compat.innermost_checkpoint()
+        kind = _kind_of(func)
+        if kind.is_view:
+            return func(*args, **(kwargs or {}))
+        result = self._run(func, kind, args, kwargs or {})
+        checkpoint = _compat.innermost_checkpoint() if kind.makes_tensor else None
         if checkpoint is not None and isinstance(result, Tensor) and result.layout is torch.strided:
-            is_new = not (result.is_nested or getattr(func, "is_view", True) or _compat.changes_arguments(func))
-            self.bytes_by_checkpoint[checkpoint] += result.nbytes if is_new else 0
+            self.bytes_by_checkpoint[checkpoint] += 0 if result.is_nested else result.nbytes
         return result
 
-    def _run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        can_repeat, is_random, moves_statistics = _kind_of(func)
-        undo = None
-        if is_random:
+    def _run(self, operator: Any, kind: "_Kind", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        undo: Callable[[], None] | None = None
+        if kind.is_random:
             undo = partial(torch.set_rng_state, torch.get_rng_state())
-        elif moves_statistics:
-            undo = _save_statistics(func, args, kwargs)
-        for share in _FREED_SHARES if can_repeat else ():
+        elif kind.moves_statistics:
+            undo = _save_statistics(operator, args, kwargs)
+        for share in _FREED_SHARES if kind.can_repeat else ():
             try:
-                with _compat.reaching_random_kernels() if is_random else nullcontext():
-                    return func(*args, **kwargs)
+                return self._run_once(operator, kind, args, kwargs)
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
@@ -150,19 +151,35 @@ class _OperatorRetry(_compat.CompilingDispatchMode):
             with _compat.without_torch_functions():
                 if not self._make_room(share):
                     break
-        with _compat.reaching_random_kernels() if is_random else nullcontext():
-            return func(*args, **kwargs)
+        return self._run_once(operator, kind, args, kwargs)
+
+    def _run_once(self, operator: Any, kind: "_Kind", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not kind.is_random:
+            return self.run_operator(operator, args, kwargs)
+        with _compat.reaching_random_kernels():
+            return self.run_operator(operator, args, kwargs)
+
+
+class _Kind(NamedTuple):
+    """Describes an operator."""
+
+    is_view: bool = False
+    makes_tensor: bool = False
+    can_repeat: bool = False
+    is_random: bool = False
+    moves_statistics: bool = False
 
 
 @cache
-def _kind_of(operator: Any) -> tuple[bool, bool, bool]:
-    """Return whether the operator can be repeated, whether it draws, and whether it moves running statistics."""
+def _kind_of(operator: Any) -> _Kind:
     name = str(operator)
+    makes_tensor = not (getattr(operator, "is_view", True) or _compat.changes_arguments(operator))
     if not name.startswith("aten."):  # Nothing is known of what another library's operator does.
-        return False, False, False
+        return _Kind(makes_tensor=makes_tensor)
     is_random = torch.Tag.nondeterministic_seeded in operator.tags
     moves_statistics = ("batch_norm" in name or "instance_norm" in name) and "backward" not in name
-    return is_random or moves_statistics or not _compat.changes_arguments(operator), is_random, moves_statistics
+    can_repeat = is_random or moves_statistics or not _compat.changes_arguments(operator)
+    return _Kind(never_allocates(operator), makes_tensor, can_repeat, is_random, moves_statistics)
 
 
 def _save_statistics(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], None]:

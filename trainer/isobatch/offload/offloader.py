@@ -119,9 +119,14 @@ class Offloader:
         """Use a new store from now on. The present one is closed once no graph has a tensor in it."""
         self._store = None
 
+    @property
+    def working_bytes(self) -> float:
+        """Return how much memory is kept free for computing."""
+        return self.working_room * self._largest
+
     def spare_bytes(self) -> float:
         """Return the free memory beyond the working room, which may be less than 0."""
-        return self._capacity - self._memory.used() - self.working_room * self._largest
+        return self._capacity - self._memory.used() - self.working_bytes
 
     def free(self, size: float, keeps: _SavedStorage | None = None) -> bool:
         """Move at least that many bytes off the device, or all that can be moved. Return whether any were."""
