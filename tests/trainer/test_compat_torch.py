@@ -198,6 +198,14 @@ def test_parameter_dict():
     assert _compat.parameter_dict(layer)["weight"] is layer.weight
 
 
+def test_has_backward_hooks():
+    model = nn.Sequential(nn.Linear(1, 1))
+    assert not _compat.has_backward_hooks(model)
+    for register in (model[0].register_full_backward_hook, model.register_full_backward_pre_hook):
+        with register(print):
+            assert _compat.has_backward_hooks(model)
+
+
 def test_forward_hooks():
     layer = nn.Identity()
     layer.register_forward_hook(print)

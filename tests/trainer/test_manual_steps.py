@@ -270,6 +270,31 @@ def test_a_late_audit_says_how_far_to_go_back_also_after_a_resume_without_a_cut(
     assert again.stats.audited_updates == 12
 
 
+class Centres(nn.Module):
+    share = 0.0
+
+    def forward(self, x):
+        return x - self.share * x.mean(0)
+
+
+class DriftingInForward(Drifting):
+    """A check would keep its generator's layer whole from the fourth batch on, but the first run has made its check."""
+
+    def __init__(self):
+        super().__init__()
+        self.net[1][-1] = Centres()
+
+
+def test_a_resumed_run_notices_that_a_layer_should_not_have_been_cut(tmp_path):
+    saving, file = isobatch.ExactResume(0), tmp_path / "saved.ckpt"
+    fitted(ours(max_micro_batch=10, callbacks=[saving, Saving(saving, file)], max_steps=10), DriftingInForward, LOADER)
+
+    resumed = ours(callbacks=[isobatch.ExactResume(checkpoint=file)])
+    resumed.enable_rollback()
+    with pytest.raises(isobatch.LateAuditError, match="before the resume"):
+        fitted(resumed, DriftingInForward, LOADER)
+
+
 def test_the_monitor_gets_the_plan_and_the_statistics():
     stats, plans = [], []
     monitor = isobatch.StatsMonitor(stats.append, lambda text, fields: plans.append(fields))

@@ -1,5 +1,6 @@
 """Defines a small model and its training in a plain loop, under Accelerate and under Fabric."""
 
+from collections import UserList
 from contextlib import nullcontext
 
 import torch
@@ -10,8 +11,8 @@ from torch.utils.data import DataLoader
 from support.training import table
 
 BATCH = 16
-ROWS_SEEN = []
-"""The rows of each pass through a `Net`'s encoder. A global is no part of what the splitter takes back."""
+ROWS_SEEN = UserList()
+"""The rows of each pass through a `Net`'s encoder. The splitter would take back what is added to a list."""
 
 
 class Encoder(nn.Sequential):

@@ -1,5 +1,7 @@
 """Trains unedited loops in less memory than their batches need, and compares with the same loops run plainly."""
 
+from collections import UserList
+
 import pytest
 import torch
 
@@ -72,7 +74,7 @@ def test_a_gradient_penalty_finishes_one_part_at_a_time():
 def test_a_time_first_model_keeps_to_max_micro_batch():
     loop = WordLoop()
     rnn = loop.models[0].rnn
-    forward, rows = rnn.forward, []
+    forward, rows = rnn.forward, UserList()  # What is added to a list would be taken back.
     rnn.forward = lambda inputs, hidden: rows.append(inputs.shape[1]) or forward(inputs, hidden)
     step = loop.step
     loop.step = lambda: (rows.clear(), step())

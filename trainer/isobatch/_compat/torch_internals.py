@@ -98,6 +98,12 @@ def forward_hooks(layer: nn.Module) -> list[Callable[..., Any]]:
     return [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
 
 
+def has_backward_hooks(module: nn.Module) -> bool:
+    """Return whether a hook is given the gradient of the module, or of one of its layers."""
+    all_dicts = [global_hook_dicts(), *map(hook_dicts, module.modules())]
+    return any(before or after for _, _, before, after in all_dicts)
+
+
 class _InterceptedCall(partial[Any]):
     """Stands for a layer's call. A deep copy or a pickle of the layer gets the plain call in its place."""
 
@@ -125,7 +131,8 @@ def intercept_calls(layers: Iterable[nn.Module], wrapper: Callable[..., Any]) ->
 
 def call_with_hooks(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Do what torch's own `Module.__call__` does, even if that has been replaced. It heeds `intercept_calls`."""
-    return getattr(layer, _call_name(layer))(*args, **kwargs)
+    name = _call_name(layer)
+    return getattr(layer, name)(*args, **kwargs)
 
 
 def _call_name(layer: nn.Module) -> str:

@@ -127,14 +127,15 @@ class CallAudit:
                 raise ModeRejected(Dependence("its layers do not run in parts alike each time"))
             if self._state.inherited_layers & runner.state.layer_splitter.uncut_layers:
                 raise ModeRejected(Dependence("a layer that ran in parts before the resume depends on its batch"))
-            outcome = self._forward_outcome(result, undo)
+            outcome = Outcome()
             terms = _random_terms(result.output, call.key, outcome)
             with self._memory.counting("none"):
                 outcome = outcome.on_host()
             result.output = None
             gradients = self._gradients(runner, result, terms) if terms else Outcome()
+            changed = self._changed_state(result, undo)  # By now, a hook on a tensor may have kept its gradient.
             with self._memory.counting("none"):
-                return Outcome(outcome.tensors | gradients.on_host().tensors)
+                return Outcome(outcome.tensors | changed.on_host().tensors | gradients.on_host().tensors)
 
     def _runner_for(self, call: Call) -> CallRunner:
         """Return a runner that keys every draw."""
@@ -145,7 +146,7 @@ class CallAudit:
         runner.watch.offloader.set_weights(call.parameters)
         return runner
 
-    def _forward_outcome(self, result: Pass, undo: Undo) -> Outcome:
+    def _changed_state(self, result: Pass, undo: Undo) -> Outcome:
         outcome = Outcome()
         with self._memory.counting("none"):
             changes = undo.snapshot.changes(with_metrics=True)

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from isobatch import _compat, rng
-from isobatch.batches import containers
+from isobatch.batches import containers, objects
 from isobatch.batches import rows as field_rows
 from isobatch.calls.state import CallState
 from isobatch.errors import UsageError
 from isobatch.layers.arguments import Arguments
 from isobatch.layers.independence import state_of_hooks
+from isobatch.layers.weight_checksums import WeightChecksums
 from isobatch.memory import total_bytes, trained
 from isobatch.step.snapshot import Snapshot
 
@@ -35,6 +36,8 @@ class Call:
         first = next(iter(self.parameters + self.inputs), None)
         self.device = torch.device("cpu") if first is None else first.device
         self.has_gradients = torch.is_grad_enabled()
+        self.sets_up_layers = any(map(objects.is_lazy, self.layers.values()))
+        """Whether it draws the weights of lazy layers, which only its first pass does."""
 
     @property
     def name(self) -> str:
@@ -75,12 +78,17 @@ class Call:
 
 
 class Undo:
-    """Saves what a call may change: its module, its arguments, what its hooks collect and the random generators."""
+    """Saves what a call may change: its module, arguments, variables and generators, and what its hooks collect.
 
-    def __init__(self, call: Call, state: CallState, is_thorough: bool) -> None:
+    Only with `is_thorough` are all the weights copied. `checks_weights` at least notices a change through `.data`.
+    """
+
+    def __init__(self, call: Call, state: CallState, is_thorough: bool, checks_weights: bool = False) -> None:
         others = {f"argument {name}": value for name, value in (*enumerate(call.args), *call.kwargs.items())}
         others |= {f"hook state {name}": value for name, value in state_of_hooks(call.layers).items()}
-        self.snapshot = Snapshot(call.layers, others, state.outside_numbers, state.written_paths, is_thorough)
+        others |= state.outside.variables
+        self.snapshot = Snapshot(call.layers, others, state.outside, state.written_paths, is_thorough)
+        self._checksums = WeightChecksums(call.layers) if checks_weights and not is_thorough else None
         self._call = call
         self._generators = rng.get_state()
         self._versions = [(each, _compat.tensor_version(each)) for each in call.inputs if each.requires_grad]
@@ -90,10 +98,12 @@ class Undo:
         lost = self.snapshot.lost_tensors()
         if any(_compat.tensor_version(tensor) != version for tensor, version in self._versions):
             lost.append("an input")
+        self.snapshot.restore()
+        if self._checksums is not None:
+            lost += self._checksums.changed_weights()
         if lost:
             raise UsageError(
                 f"{self._call.name} has begun to change {lost[0]} in place, in a call that must be run again, and "
                 "there is no copy to put back. Give the run more memory, or make the change outside the module."
             )
-        self.snapshot.restore()
         rng.set_state(self._generators)

@@ -90,7 +90,8 @@ class CallRunner:
             result.output = self._call_module(result)
             has_fused_draws = self.state.has_fused_draws and bool(result.cut_layers)
             has_gpu_draws = has_fused_draws or _gpu_generator_state(call.device) != gpu_state
-            result.has_drawn = self.randomness != "native" and (bool(result.made_draws) or has_gpu_draws)
+            has_host_draws = bool(result.made_draws) or observer.has_used_host_generator or call.sets_up_layers
+            result.has_drawn = self.randomness != "native" and (has_host_draws or has_gpu_draws)
         result.deferred = list(self.deferred)
         result.saved_bytes = offloader.saved_bytes - saved_before
         result.recomputed_bytes = self.watch.take_recomputed_bytes()
@@ -143,9 +144,11 @@ class CallRunner:
         """Return whether a layer may run in parts. One that the module's own checkpoint will run again may not."""
         if _compat.innermost_pack_hook() is not own_pack_hook or _compat.is_inside_custom_function():
             return False
+        if _compat.has_backward_hooks(layer):  # They must see the whole batch's gradient, once.
+            return False
         if self.state.bits > 16 and torch.is_autocast_enabled(self.call.device.type):
             self.state.bits = 16  # The checks so far have taken rounding for a difference.
-            self.state.layer_splitter = new_layer_splitter()
+            self.state.layer_splitter = new_layer_splitter(self.state.outside)
             raise RunStepAgain
         return widest is None or not widest.must_be_called_outside_parts(layer)
 

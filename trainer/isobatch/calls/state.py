@@ -9,14 +9,17 @@ from torch import Tensor, nn
 from isobatch.distributed import Ranks
 from isobatch.engine.audit_schedule import AuditSchedule
 from isobatch.layers.splitter import LayerSplitter
-from isobatch.step.outside_numbers import OutsideNumbers
+from isobatch.step.outside_variables import OutsideVariables
 
 
-def new_layer_splitter() -> LayerSplitter:
+def new_layer_splitter(outside: OutsideVariables) -> LayerSplitter:
     """Return a splitter for calls whose surrounding code is unknown, and cannot be run again."""
     splitter = LayerSplitter(Ranks(), splits_simple_layers=False, hides_ranks=False)
     splitter.copies_inputs = True  # The loop may change an input before the backward pass.
     splitter.checks_gradients = False  # A hook on a weight may step an optimizer. The audit calls none.
+    splitter.checks_weights = True  # The loop may change a weight before the backward pass.
+    splitter.cuts_chained_outputs = False  # The loop may ask for the gradient of any output.
+    splitter.outside_state = outside.variables
     return splitter
 
 
@@ -24,7 +27,8 @@ def new_layer_splitter() -> LayerSplitter:
 class CallState:
     """Describes the outermost calls of one module that are alike in training or not, and in needing gradients."""
 
-    outside_numbers: OutsideNumbers
+    outside: OutsideVariables
+    layer_splitter: LayerSplitter
     bits: int
     """The lowest precision that has been seen in a call."""
     max_rows: int = sys.maxsize
@@ -44,7 +48,6 @@ class CallState:
     """Whether the module changes, in place, an input that needs a gradient. None before the first call."""
     has_fused_draws: bool = False
     written_paths: set[str] = field(default_factory=set)
-    layer_splitter: LayerSplitter = field(default_factory=new_layer_splitter)
     audits: AuditSchedule = field(default_factory=AuditSchedule)
     is_too_large_to_audit_whole: bool = False
     unaudited_layers: set[str] = field(default_factory=set)
@@ -57,7 +60,7 @@ class CallState:
     @classmethod
     def of(cls, layers: Mapping[str, nn.Module], parameters: Iterable[Tensor]) -> "CallState":
         """Return the state before the first call."""
-        outside_numbers = OutsideNumbers(layers.values())
-        outside_numbers.affect_step = True  # A pass that is undone must not count in a global variable.
+        outside = OutsideVariables(layers.values())
+        outside.affect_step = True  # A pass that is undone must not count in a global variable.
         sizes = [each.dtype.itemsize for each in parameters if each.is_floating_point()]
-        return cls(outside_numbers, bits=max(16, 8 * min(sizes, default=4)))
+        return cls(outside, new_layer_splitter(outside), bits=max(16, 8 * min(sizes, default=4)))

@@ -50,7 +50,8 @@ class WidestLayer:
         assert layer is not None
         if not (torch.compiler.is_compiling() or _compat.is_in_backward() or input.is_nested):
             share = self._observer.share_of_rows
-            whole_bytes = input.shape[:-1].numel() * layer.out_features * torch.float32.itemsize / share
+            bytes_per_value = max(32, self._state.bits) // 8  # A loss under autocast works in 32 bits.
+            whole_bytes = input.shape[:-1].numel() * layer.out_features * bytes_per_value / share
             if whole_bytes > self._max_bytes and not self._state.chunks_output:
                 self._state.chunks_output = True
                 if share < 1:

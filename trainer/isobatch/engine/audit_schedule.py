@@ -53,6 +53,11 @@ class AuditSchedule:
         is_unproven = any(self._passes_by_variation[each] < _AUDITS_OF_A_VARIATION for each in self._variations)
         return is_unproven or (is_last and self.is_overdue_at_end(update))
 
+    @property
+    def is_next_scheduled(self) -> bool:
+        """Return whether an audit has passed, and the next batch that is cut will be audited whatever it does."""
+        return self._plan is not None and not self._batches_to_skip
+
     def tolerance(self, bits: int) -> float:
         """Return the relative error that passes an audit in that many bits."""
         if bits != 32:

@@ -58,6 +58,8 @@ class LayerCall:
     arguments: Arguments
     log_calls: list[Any]
     """The step's calls of `self.log` so far."""
+    outside_state: Mapping[str, Any]
+    """What the layer may read or change outside itself, by name."""
 
 
 @dataclass
@@ -77,6 +79,8 @@ class IndependenceCheck:
     """Checks one call of a layer, and leaves no trace."""
 
     def __init__(self, call: LayerCall, observer: Observer, tolerance: Tolerance, checks_gradients: bool) -> None:
+        self.has_chained_outputs = False
+        """Whether one of the layer's outputs has been seen to be computed from another."""
         self._checks_gradients = checks_gradients
         self._call = call
         self._observer = observer
@@ -210,7 +214,9 @@ class IndependenceCheck:
         `on_output` gets each part's inputs that have rows, and its output's leaves with their graph.
         """
         calls, row_inputs = self._call.arguments.copy_parts(guess, split)
-        snapshot = Snapshot(self._call.layers, others={"logged values": self._call.log_calls})
+        snapshot = Snapshot(
+            self._call.layers, others={"logged values": self._call.log_calls, **self._call.outside_state}
+        )
         arguments = [each for call in calls for each in call]
         given = Snapshot({}, others={str(index): each for index, each in enumerate(arguments)})
         kept_by_hooks = Snapshot({}, others=state_of_hooks(self._call.layers))
@@ -225,6 +231,7 @@ class IndependenceCheck:
                         leaves = outputs.leaves_of(self._call.function(*args, **kwargs))
                     if on_output is not None:
                         on_output(inputs, leaves)
+                self.has_chained_outputs = self.has_chained_outputs or outputs.are_chained(leaves)
                 for tensor in containers.tensors(leaves) if flow else ():
                     flow.mark("output", tensor)  # type: ignore[union-attr]
                 leaves = [leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
@@ -241,10 +248,10 @@ class IndependenceCheck:
 
 
 def state_of_hooks(layers: Mapping[str, nn.Module]) -> dict[str, Any]:
-    """Return the objects in which the layers' forward hooks could keep what they see."""
+    """Return the objects in which the layers' hooks could keep what they see."""
     state: list[Any] = []
-    for layer in layers.values():
-        for hook in _compat.forward_hooks(layer):
+    for hook_dicts in (_compat.global_hook_dicts(), *map(_compat.hook_dicts, layers.values())):
+        for hook in (each for hooks in hook_dicts for each in hooks.values()):
             if isinstance(hook, partial):
                 state += [*hook.args, *hook.keywords.values()]
                 hook = hook.func

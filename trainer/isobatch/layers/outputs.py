@@ -32,6 +32,22 @@ def with_leaves(output: Any, leaves: Sequence[Any]) -> Any:
     return _map_leaves(output, lambda _: next(remaining), rebuilds=True)
 
 
+def are_chained(leaves: Sequence[Any]) -> bool:
+    """Return whether the gradient of one of the leaves flows through another."""
+    with_graph = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.grad_fn is not None]
+    edges = {(leaf.grad_fn, leaf.output_nr) for leaf in with_graph}
+    waiting: list[Any] = [node for node, _ in edges] if len(edges) > 1 else []
+    seen = set(waiting)
+    while waiting:
+        for edge in waiting.pop().next_functions:
+            if edge in edges:
+                return True
+            if edge[0] is not None and edge[0] not in seen:
+                seen.add(edge[0])
+                waiting.append(edge[0])
+    return False
+
+
 def find_output_axes(whole: Sequence[Any], part: Sequence[Any]) -> OutputAxes:
     """Return the axis along which each leaf is longer for all the rows than for some of them."""
     axes = []

@@ -9,7 +9,7 @@ import math
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -22,9 +22,11 @@ from isobatch import _compat, batch_norm, keyed, libraries, rng
 from isobatch.batches.containers import refill
 from isobatch.batches.splitter import Split, split_evenly, split_otherwise
 from isobatch.distributed import Ranks
+from isobatch.errors import InexactSplitError
 from isobatch.layers import outputs
 from isobatch.layers.arguments import Arguments, InputCut
 from isobatch.layers.independence import IndependenceCheck, LayerCall, LayerCut
+from isobatch.layers.weight_checksums import WeightChecksums
 from isobatch.memory import is_out_of_memory
 from isobatch.randomness.draws import Part
 from isobatch.step.activation_checkpointing import call_checkpointed
@@ -66,6 +68,10 @@ class LayerSplitter:
         splits_simple_layers: Whether to split a layer such as `nn.Linear` by itself, which saves no memory.
         copies_inputs: Whether parts get copies of their rows, because the step goes on to change those in place.
         checks_gradients: Whether a layer's check runs backward passes, which call the hooks on its weights.
+        checks_weights: Whether to make sure, in backward, that a split layer's weights still have the same values.
+        cuts_chained_outputs: Whether to split a layer with an output that is computed from another. Once they are
+            joined it no longer is, so a hook on that other one would miss some of its gradient.
+        outside_state: What the layers may read or change outside themselves. It is treated like their own state.
         may_cut: Says of each layer, as it is called, whether it may be split. Its submodules are asked in turn.
         is_in_part: Whether a part or its check is running, or was when an error was raised.
         has_begun_backward: Whether the loss is being backpropagated. The caller must set it.
@@ -79,6 +85,9 @@ class LayerSplitter:
         self.splits_simple_layers = splits_simple_layers
         self.copies_inputs = False
         self.checks_gradients = True
+        self.checks_weights = False
+        self.cuts_chained_outputs = True
+        self.outside_state: Mapping[str, Any] = {}
         self.may_cut: Callable[[nn.Module], bool] = lambda layer: True
         self.is_in_part = False
         self.has_drawn = False
@@ -184,7 +193,9 @@ class LayerSplitter:
             return function(*args, **kwargs)
         name = self._names[id(layer)]
         arguments = Arguments(args, kwargs, self._batch_rows)
-        call = LayerCall(dict(layer.named_modules(prefix=name)), function, arguments, self._log_calls)
+        call = LayerCall(
+            dict(layer.named_modules(prefix=name)), function, arguments, self._log_calls, self.outside_state
+        )
         row_counts = arguments.row_counts()
         group = self._group_rows(call)
         limits = {count: self._part_rows(count) for count in row_counts}
@@ -247,6 +258,8 @@ class LayerSplitter:
         self.is_in_part = True
         check = IndependenceCheck(call, self._observer, self._tolerance, self.checks_gradients)
         cut = check.find_cut(row_counts, limits)
+        if check.has_chained_outputs and not self.cuts_chained_outputs:
+            cut = None
         self.is_in_part = False
         changes = () if cut is None else cut.harmless_changes
         if self._hides_ranks and not all(is_cache(path, call.layers) for path in changes):
@@ -267,7 +280,7 @@ class LayerSplitter:
         parts = self._parts_of(own_rows, row_count, group, cut, self._limits.shuffle_key)
 
         # The step goes on to log. If the snapshot held that, each part would have to restore it in backward.
-        snapshot = Snapshot(call.layers)
+        snapshot = Snapshot(call.layers, call.outside_state)
         self._snapshots.append(snapshot)
         log_count = len(call.log_calls)
         counts = self._observer.call_counts.copy()
@@ -344,16 +357,20 @@ class LayerSplitter:
         counts_before = observer.call_counts.copy()
         counts_after: Counter[Hashable] = Counter()
         log_count = len(call.log_calls)
-        base_key = int(torch.randint(2**32, (), generator=torch.default_generator, device="cpu"))
+        base_key = observer.next_seed()
         first_output = None
         leaves_by_part = []
         passes = []
         calls = call.arguments.split(InputCut(row_count, cut.input_axes, False), parts, self.copies_inputs)
+        checksums = WeightChecksums(call.layers) if self.checks_weights and torch.is_grad_enabled() else None
         for rows, (args, kwargs) in zip(parts, calls, strict=True):
             refill(observer.call_counts, counts_before)
             is_kept = is_simple(layer) or (self._limits.keeps_last_part and rows is parts[-1])
             trace = Trace(snapshot.before_write, follows_scalars=False)
-            run = partial(self._run_part, call.function, keyed.mix(base_key, rows[0]), weakref.ref(trace))
+            function = call.function
+            if checksums is not None and rows is parts[0]:  # One part's check serves for all.
+                function = partial(_checking_weights, checksums, function)
+            run = partial(self._run_part, function, keyed.mix(base_key, rows[0]), weakref.ref(trace))
             with observer.running(Part(rows, row_count, cut.draw_axes)) as observation:
                 if torch.is_grad_enabled() and not is_kept:
                     output = call_checkpointed(run, args, kwargs, snapshot, observer.device)
@@ -395,11 +412,22 @@ class LayerSplitter:
         self.is_in_part = True
         host_key = key if self._observer.randomness == "native" else None
         tracing = None if _compat.is_in_backward() else trace()
+        # Calls that share a backward pass and a seed have draws with the same ids, so each must look up its own.
+        own_draws = self._observer.keying_draws() if _compat.is_in_backward() else nullcontext()
         try:
-            with rng.seeded_torch(self._observer.device, host_key, key), tracing or nullcontext():
+            with rng.seeded_torch(self._observer.device, host_key, key), own_draws, tracing or nullcontext():
                 return function(*args, **kwargs)
         finally:
             self.is_in_part = was_in_part
+
+
+def _checking_weights(checksums: WeightChecksums, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if _compat.is_in_backward() and (changed := checksums.changed_weights()):
+        raise InexactSplitError(
+            f"{changed[0]} has been changed between a call that ran in parts and its backward pass, which runs them "
+            "again. Change the weights only after the backward pass, or use split='offload' and no max_micro_batch."
+        )
+    return function(*args, **kwargs)
 
 
 def _is_same_unless_tensor(first: Any, second: Any) -> bool:

@@ -107,6 +107,8 @@ class Draws:
         self, calling_layer: Callable[[], str], call_counts: Counter[Hashable], made: MadeDraws | None = None
     ) -> None:
         self.part: Part | None = None
+        self.has_used_host_generator = False
+        """Whether a draw has named torch's own host generator, and so was not keyed."""
         self._calling_layer = calling_layer
         self._call_counts = call_counts
         self._earlier_draws: MadeDraws = {} if made is None else made
@@ -121,12 +123,22 @@ class Draws:
         finally:
             _active.pop()
 
+    def next_seed(self) -> int:
+        """Return a number from the host generator, which counts as no draw of the step's."""
+        had_used_it = self.has_used_host_generator
+        seed = int(torch.randint(2**32, (), generator=torch.default_generator, device="cpu"))
+        self.has_used_host_generator = had_used_it
+        return seed
+
     def run_operator(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Return the result of one of torch's random operators."""
         if any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values())):
             if self.part is not None:
                 self.part.has_unkeyed_draw = True
-            return operator(*args, **kwargs)
+            host_state = torch.get_rng_state()
+            result = operator(*args, **kwargs)
+            self.has_used_host_generator |= not torch.equal(host_state, torch.get_rng_state())
+            return result
 
         tensor = next(containers.tensors((args, kwargs)))
         if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_meta:  # A compiler is tracing, say.

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import zip_longest
@@ -68,6 +68,19 @@ class Observer:
         part = self._draws.part
         return 1 if part is None else len(part.rows) / part.total_rows
 
+    @property
+    def has_used_host_generator(self) -> bool:
+        """Return whether a draw has named torch's own host generator."""
+        return self._draws.has_used_host_generator
+
+    def next_seed(self) -> int:
+        """Return a seed for the draws that are not keyed."""
+        return self._draws.next_seed()
+
+    def keying_draws(self) -> AbstractContextManager[None]:
+        """Key the block's draws, unless they are left to torch. A draw that is repeated gets its earlier key."""
+        return self._draws.active() if self.is_check or self.randomness != "native" else nullcontext()
+
     def for_check(self) -> "Observer":
         """Return an observer for a check that starts from here, and leaves this one as it is."""
         return replace(self, statistics={}, is_check=True, call_counts=self.call_counts.copy(), made_draws={})
@@ -76,8 +89,7 @@ class Observer:
     def active(self) -> Iterator[None]:
         """Key the block's draws and group its BatchNorm, forward and backward."""
         with ExitStack() as stack:
-            if self.is_check or self.randomness != "native":
-                stack.enter_context(self._draws.active())
+            stack.enter_context(self.keying_draws())
             if self.device.type == "cuda" and (self.is_check or self.randomness == "exact"):
                 stack.enter_context(
                     _compat.replacing_functional("scaled_dot_product_attention", self._unfused_attention)

@@ -72,12 +72,16 @@ class OutsideNumbers:
             return
         self._seen.add(id(value))
         function = inspect.unwrap(value)
-        for name in sorted(set(_global_names(function.__code__)) & function.__globals__.keys()):
-            self._add(_item(name, function.__globals__, name), depth + 1)
+        for place in self._globals_of(function):
+            self._add(place, depth + 1)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             read, write = partial(getattr, cell, "cell_contents"), partial(setattr, cell, "cell_contents")
             with suppress(ValueError):  # The variable has no value yet.
                 self._add(Place(name, read, write), depth + 1)
+
+    def _globals_of(self, function: FunctionType) -> list[Place]:
+        names = set(_global_names(function.__code__)) & function.__globals__.keys()
+        return [_item(name, function.__globals__, name) for name in sorted(names)]
 
     def _add(self, place: Place, depth: int) -> None:
         value = place.read()

@@ -16,7 +16,7 @@ from isobatch import _compat, rng
 from isobatch.batches import containers, objects
 from isobatch.libraries import metrics_among
 from isobatch.step.iterators import Replay, needs_replay
-from isobatch.step.outside_numbers import OutsideNumbers
+from isobatch.step.outside_numbers import OutsideNumbers, Place
 from isobatch.step.saved_tensor import SavedTensor, any_differs, can_be_saved, with_other_values
 from isobatch.transfer import ToHost
 
@@ -41,7 +41,7 @@ class Snapshot:
 
     That is the parameters, buffers, submodules, hooks and attributes of `layers`, the context variables, and the
     containers, plain objects, arrays and generators in those and in `others`, four levels deep. Both mappings are by a
-    name that messages can show.
+    name that messages can show. A `Place` in `others` stands for a variable, which may also be given another value.
 
     Copying every parameter, large tensor and large array at every update would be slow, and so would looking into every
     item of a large container. Only an `is_thorough` snapshot does all that. Any other does it along the `written`
@@ -245,6 +245,9 @@ class Snapshot:
 
     def _save(self, path: str, value: Any, depth: int) -> None:
         """Save an attribute's contents, and those of whatever it holds."""
+        if isinstance(value, Place):
+            place, value = value, value.read()
+            self._others.append((path, place.read, place.write, value))
         if type(value) in _PLAIN_VALUES or id(value) in self._seen or depth > _MAX_DEPTH:
             return
         if isinstance(value, Tensor):

@@ -95,15 +95,21 @@ class ManualStep:
 
     def state_dict(self) -> dict[str, Any]:
         """Return what a checkpoint must hold so that a resumed run makes the audits that are still due."""
-        unaudited = set(self.calls.unaudited_modules())
-        names = [name for name, layer in self._runner.layers.items() if layer in unaudited]
-        return {"since": self.unaudited_since, "layers": sorted(set().union(*self._engine.ranks.gather(names)))}
+        unaudited = self.calls.states.unaudited()
+        own = {name: unaudited[layer] for name, layer in self._runner.layers.items() if layer in unaudited}
+        cut_layers: dict[str, dict[str, list[str]]] = {}
+        for of_rank in self._engine.ranks.gather(own):
+            for name, by_kind in of_rank.items():
+                joined = cut_layers.setdefault(name, {})
+                joined |= {kind: sorted({*joined.get(kind, ()), *layers}) for kind, layers in by_kind.items()}
+        return {"since": self.unaudited_since, "layers": cut_layers}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take up what `state_dict` returned."""
         self.unaudited_since = state["since"]
-        layers = self._runner.module.named_modules()
-        self.calls.restore_unaudited(layer for name, layer in layers if name in state["layers"])
+        for name, layer in self._runner.module.named_modules():
+            if name in state["layers"]:
+                self.calls.states.restore_unaudited(layer, state["layers"][name])
 
     def run(self, step: Callable[[Any], Any], batch: Any, move: Callable[[Any], Any]) -> Any:
         """Return what the step does for the batch, which is on the host. `move` takes it through the transfer hooks."""

@@ -151,10 +151,7 @@ class Loop:
     def _reporting(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run the function, and tell the hook if it fails for lack of memory, or in an audit."""
         try:
-            try:
-                return function(*args, **kwargs)
-            except torch.OutOfMemoryError as error:  # The weights alone may be too large.
-                raise DoesNotFitError(f"No cut can make room. {error} Give the run more memory.") from error
+            return function(*args, **kwargs)
         except DoesNotFitError as error:
             if self.hook is not None:
                 self.hook.on_failure(error)

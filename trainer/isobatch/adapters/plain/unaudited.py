@@ -21,13 +21,13 @@ class UnauditedCalls:
     def before_call(self, module: nn.Module) -> None:
         """Have the module's first call of each kind audited if it is an inherited one, even if it now fits."""
         if self._inherited and (name := self._name_of(module)) in self._inherited:
-            self._splitter.restore_unaudited([module], self._inherited[name])
+            self._splitter.states.restore_unaudited(module, self._inherited[name])
             self._not_called.pop(name, None)
 
     def describe(self) -> Unaudited:
         """Return them as they are now."""
-        modules = self._splitter.unaudited_modules()
-        return self._not_called | {self._name_of(each): self._splitter.unaudited_layers(each) for each in modules}
+        unaudited = self._splitter.states.unaudited()
+        return self._not_called | {self._name_of(module): layers for module, layers in unaudited.items()}
 
     def _name_of(self, module: nn.Module) -> str:
         """Return a name that is the same in every run. Modules that share it are all audited."""
