@@ -129,6 +129,8 @@ def test_two_trials_share_an_output_dir_with_the_users_run_and_keep_their_best_t
         (run,) = wandb_server.runs_of(report_to)
         assert [row["train/global_step"] for row in wandb_server.history(run) if metric in row].count(2) == 1
     assert [file.read_text() for file in users_files] == ["the user's"] * 3
+    exported = shell.folder.glob("exports/renamed/*/config.json")
+    assert sorted(json.loads(file.read_text())["offset"] for file in exported) == [1, 2]
 
 
 def drifting_sweep(shell, name, parameters, method="grid", **training):

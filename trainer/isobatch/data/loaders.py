@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
 
 from isobatch import rng
-from isobatch.data.shards import BatchDataset, BatchIndices, identity
+from isobatch.data.shards import BatchDataset, BatchIndices, WorkerStart, identity
 
 
 def first_batch(loader: Any) -> Any:
@@ -38,7 +38,8 @@ def sample_batches(loader: Any, requests: Iterable[tuple[int, int]]) -> list[Any
         count = min(rows, size) if batched else 1
         wanted.append(BatchIndices([row * (size - 1) // max(1, count - 1) for row in range(count)], key))
     workers = min(1, loader.num_workers)
-    options = {"worker_init_fn": loader.worker_init_fn, "multiprocessing_context": loader.multiprocessing_context}
+    start = WorkerStart(loader.worker_init_fn)
+    options = {"worker_init_fn": start, "multiprocessing_context": loader.multiprocessing_context}
     dataset = BatchDataset(loader.dataset, loader.collate_fn, batched)
     with rng.isolated(with_gpus=False):
         return list(DataLoader(dataset, None, sampler=wanted, collate_fn=identity, num_workers=workers, **options))

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, get_worker_info
 
 from isobatch import _compat, rng
 from isobatch.attributes.tracker import generators_in
@@ -72,10 +72,6 @@ class BatchDataset(Dataset[Any]):
     _generators: list[Any] | None = None
     """The random generators that the data set and the collate function hold, once they have been looked for."""
 
-    def __getattr__(self, name: str) -> Any:
-        """Return the attribute of the user's data set, which a `worker_init_fn` reaches by `get_worker_info()`."""
-        return getattr(object.__getattribute__(self, "dataset"), name)
-
     def __getitem__(self, wanted: BatchIndices) -> Any:
         first_row = wanted.rows[0] if wanted.rows else 0
         if wanted.key is None:
@@ -138,6 +134,22 @@ class BatchDataset(Dataset[Any]):
 
     def _collate_examples(self, examples: Any) -> Any:
         return self.collate(examples if self.batched else examples[0])
+
+
+@dataclass
+class WorkerStart:
+    """Is the `worker_init_fn` of a loader over a `BatchDataset`. It makes `get_worker_info()` give the user's data set.
+
+    The worker itself keeps the `BatchDataset`, and so still loads from that.
+    """
+
+    users_function: Callable[[int], object] | None
+
+    def __call__(self, worker_id: int) -> None:
+        info: Any = get_worker_info()
+        object.__setattr__(info, "dataset", info.dataset.dataset)  # Its own `__setattr__` refuses.
+        if self.users_function is not None:
+            self.users_function(worker_id)
 
 
 class PinnedShard(Shard):

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import os
-import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -19,7 +18,6 @@ from isosweep.script.own_files.model_folders import CHECKPOINT_FOLDER
 from isosweep.script.own_files.owner import program_owner
 from isosweep.script.own_files.searches import has_found, is_named_by_user
 from isosweep.script.patches.replacing import patch, redirect
-from isosweep.script.patches.standard_library import TRIALS_SUBFOLDER
 
 partial_checkpoints: set[str] = set()
 """The checkpoints that have come from an earlier attempt without their optimizers."""
@@ -105,9 +103,8 @@ def patch_saving(module: Any) -> None:
 
 
 def patch_configuration(module: Any) -> None:
-    """Redirect the saving of configs, and the deleting of folders. Every use of transformers imports this module."""
+    """Redirect the saving of configs, and note temporary folders. Every use of transformers imports this module."""
     patch_saving(module)
-    redirect(shutil, "rmtree", path=_folder_to_delete)
 
     @patch(tempfile, "mkdtemp")
     def mkdtemp(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -158,16 +155,6 @@ def _redirect_loading(loaded_class: Any, patterns: tuple[str, ...]) -> None:
     loaded_class.from_pretrained = loaded_class.from_pretrained.__func__
     redirect(loaded_class, "from_pretrained", cls=_unchanged, pretrained_model_name_or_path=folder_to_read)
     loaded_class.from_pretrained = classmethod(loaded_class.from_pretrained)
-
-
-def _folder_to_delete(folder: Any) -> Any:
-    """Return the trial's own part of a folder that the script clears, if other trials may be saving in it."""
-    owner = program_owner()
-    own = owner.model_folders.own_path(folder)
-    if own is not None and real_files.is_folder(own):
-        return own
-    is_shared = any(map(TRIALS_SUBFOLDER.fullmatch, real_files.names_in(folder)))
-    return own_folder(os.fsdecode(folder)) if is_shared else folder
 
 
 def _unchanged(value: Any) -> Any:

@@ -52,6 +52,15 @@ class ModelFolders:
                 return os.path.join(folder, self._trial_name) + absolute[len(folder) :]
         return None
 
+    def saved_folder(self, path: Any) -> str | None:
+        """Return the folder of the trial's own that a path means or names, if there is one among these."""
+        own = self.own_path(path)
+        if own is None and self._folders and isinstance(path, (str, os.PathLike)):
+            named = Path(os.path.abspath(os.fsdecode(path)))
+            is_own = any(named.is_relative_to(Path(folder, self._trial_name)) for folder in self._folders)
+            own = str(named) if is_own else None
+        return own if own is not None and real_files.is_folder(own) and not real_files.is_link(own) else None
+
     def seen_at(self, path: Any, only_looks: bool) -> Any:
         """Return the trial's version of a path if it has one. Whatever `only_looks` sees no other checkpoint."""
         own_path = self.own_path(path)

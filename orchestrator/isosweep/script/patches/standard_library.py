@@ -74,7 +74,7 @@ def _redirect_changes(owner: Owner) -> None:
     @patch(os, "rename", "replace")
     def rename(original: Callable[..., None], src: Any, dst: Any, **descriptors: int | None) -> None:
         content = owner.content_of(src)
-        if is_relative_to_descriptor(descriptors):
+        if is_relative_to_descriptor(descriptors) or owner.model_folders.saved_folder(src):
             original(src, dst, **descriptors)
         elif real_files.is_folder(src) and not real_files.is_link(src):
             original(src, dst)
@@ -101,6 +101,8 @@ def _redirect_changes(owner: Owner) -> None:
 
     @patch(shutil, "move")
     def move(original: Callable[..., Any], src: Any, dst: Any, *args: Any, **kwargs: Any) -> Any:
+        if owner.model_folders.saved_folder(src):  # `huggingface.folder_changes` moves only the trial's part.
+            return original(src, dst, *args, **kwargs)
         if not real_files.is_folder(src):
             return copy_to_file_or_folder(original, src, dst, *args, **kwargs)
         # On its way to another file system a folder is copied and deleted, so the copy must have what is hidden too.

@@ -3,10 +3,10 @@
 import argparse
 import json
 import os
-import shutil
 import signal
 import sys
 from pathlib import Path
+from shutil import copytree, move, rmtree
 
 import torch
 import transformers
@@ -57,7 +57,7 @@ arguments = transformers.TrainingArguments(
     save_total_limit=1,
     load_best_model_at_end=True,
 )
-shutil.rmtree("out")  # So a resumed trial finds none of its files, as on another machine.
+rmtree("out")  # So a resumed trial finds none of its files, as on another machine.
 callbacks = [Interrupting(), transformers.EarlyStoppingCallback(4)]
 trainer = transformers.Trainer(
     Rising(transformers.BertConfig()), arguments, None, rows(1.0), rows(1.0), callbacks=callbacks
@@ -67,7 +67,13 @@ trainer.train(resume_from_checkpoint=last)
 trainer.evaluate(rows(0.5))
 trainer.model.config.offset = options.offset
 trainer.save_model("out/final")
-loaded = Rising.from_pretrained("out/final")
+copytree(trainer.state.best_model_checkpoint, "best")
+assert Rising.from_pretrained("best").weight == Rising.from_pretrained("out/final").weight
+move("out/final", "moved")
+rmtree("exports", ignore_errors=True)
+os.makedirs("exports")
+Path("moved").rename("exports/renamed")
+loaded = Rising.from_pretrained("exports/renamed")
 seen = {
     "weight": loaded.weight.item(),
     "offset": loaded.config.offset,

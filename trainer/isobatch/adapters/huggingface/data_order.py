@@ -13,7 +13,7 @@ from isobatch import rng
 from isobatch.attributes.tracker import AttributeTracker, Changes
 from isobatch.data import loaders
 from isobatch.data.passes import iterate_seeded, read_one_ahead
-from isobatch.data.shards import BatchDataset, RankSampler, identity
+from isobatch.data.shards import BatchDataset, RankSampler, WorkerStart, identity
 from isobatch.distributed import Ranks
 from isobatch.patching import replaced
 
@@ -110,7 +110,7 @@ class OrderedLoader:
             collate_fn=identity,
             num_workers=min(loader.num_workers, self._max_workers or loader.num_workers),
             generator=torch.Generator(),  # It would otherwise draw from the global one.
-            **self._copied_options(),
+            **self._copied_options() | {"worker_init_fn": WorkerStart(loader.worker_init_fn)},
         )
 
     def _streaming_loader(self) -> Iterable[Any]:

@@ -14,7 +14,7 @@ from isobatch.adapters.lightning.batch_groups import Grouping
 from isobatch.adapters.lightning.batch_hooks import has_data_hook
 from isobatch.adapters.lightning.data_order import DataOrder, ResumePosition
 from isobatch.data import loaders
-from isobatch.data.shards import BatchDataset, PinnedShard, RankSampler, identity
+from isobatch.data.shards import BatchDataset, PinnedShard, RankSampler, WorkerStart, identity
 from isobatch.distributed import Ranks
 from isobatch.errors import UsageError
 
@@ -180,6 +180,7 @@ class ShardedLoader(SeededLoader):
         """Return a DataLoader around the user's sampler, data set and collate function, whose items are batches."""
         loader = self._loader
         options = {name: getattr(loader, name) for name in _COPIED_OPTIONS}
+        options["worker_init_fn"] = WorkerStart(loader.worker_init_fn)
         if self._order is not None:
             # How often a DataLoader draws from its generator depends on its workers, so it gets one of its own.
             options["generator"] = torch.Generator()
