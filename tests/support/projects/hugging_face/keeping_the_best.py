@@ -71,7 +71,7 @@ copytree(trainer.state.best_model_checkpoint, "best")
 assert Rising.from_pretrained("best").weight == Rising.from_pretrained("out/final").weight
 move("out/final", "moved")
 rmtree("exports", ignore_errors=True)
-os.makedirs("exports")
+Path("exports").mkdir()
 Path("moved").rename("exports/renamed")
 loaded = Rising.from_pretrained("exports/renamed")
 seen = {
