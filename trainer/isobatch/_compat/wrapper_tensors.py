@@ -32,7 +32,7 @@ def refuse_memory_access(wrapper: Tensor, message: str) -> None:
 
 def never_compiled(function: _Function) -> _Function:
     """Do as `torch.compiler.disable`, but import the compiler only once the function is called."""
-    return torch._disable_dynamo(function)  # type: ignore[return-value]
+    return torch._disable_dynamo(function)  # type: ignore[attr-defined,return-value]
 
 
 def point_wrapper_at(wrapper: Tensor, plain: Tensor) -> None:

@@ -158,7 +158,7 @@ class CallAudit:
 
     def _gradients(self, runner: CallRunner, result: Pass, terms: list[Tensor]) -> Outcome:
         call = runner.call
-        named = {f"the gradient of {name}": each for name, each in call.module.named_parameters()}
+        named: dict[str, Tensor] = {f"the gradient of {name}": each for name, each in call.module.named_parameters()}
         named |= {f"the gradient of input {index}": each for index, each in enumerate(call.inputs)}
         named = {name: each for name, each in named.items() if each.requires_grad}
         outcome = Outcome()
@@ -184,7 +184,7 @@ def _random_terms(output: Any, key: int, outcome: Outcome) -> list[Tensor]:
                 tensor = nn.functional.nll_loss(rows, columns.to(rows.device), reduction="none")
             outcome.add("output", f"output {index}", tensor)
             if tensor.requires_grad and not tensor.is_nested:
-                terms.append(_RandomSum.apply(tensor, key + index))  # type: ignore[no-untyped-call]
+                terms.append(_RandomSum.apply(tensor, key + index))
     return terms
 
 

@@ -103,6 +103,8 @@ class OrderedLoader:
                 yield rng.key_of(key, index), item
 
         batched = loader.batch_sampler is not None
+        options = self._copied_options()
+        options["worker_init_fn"] = WorkerStart(loader.worker_init_fn)
         return DataLoader(
             BatchDataset(loader.dataset, loader.collate_fn, batched),
             batch_size=None,
@@ -110,7 +112,7 @@ class OrderedLoader:
             collate_fn=identity,
             num_workers=min(loader.num_workers, self._max_workers or loader.num_workers),
             generator=torch.Generator(),  # It would otherwise draw from the global one.
-            **self._copied_options() | {"worker_init_fn": WorkerStart(loader.worker_init_fn)},
+            **options,
         )
 
     def _streaming_loader(self) -> Iterable[Any]:

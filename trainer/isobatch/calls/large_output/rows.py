@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -54,7 +55,7 @@ class StoredRows:
     def __init__(self, chunks: Iterable[Tensor], device: torch.device) -> None:
         self._device = device
         self._store = store_for(device)
-        self._keys = []
+        self._keys: list[Any] = []
         self._count = 0
         for chunk in chunks:
             if not self._keys:

@@ -103,7 +103,7 @@ class ChunkedTensor(WrapperTensor):
         result.grad = copy.deepcopy(self.grad, memo)
         return result
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         text = repr(self.joined() if self.grad_fn else self._stand_in())
         return f"{text[:-1]}, grad_fn=<{type(self.grad_fn).__name__}>)" if self.grad_fn else text
 
