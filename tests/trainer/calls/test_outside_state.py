@@ -1,5 +1,7 @@
 """Runs loops that share state with their module, or reach into its graph, and compares with the plain loops."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -83,6 +85,63 @@ def reads_a_global_that_changes():
     return Reads, loss
 
 
+class Settings:
+    scale = 1.0
+
+
+def at_two_scales(settings, *arguments):
+    def loss(model, x):
+        settings.scale = 1.0
+        first = model(x, *arguments).square().mean()
+        settings.scale = 0.3
+        return first + model(x, *arguments).square().mean()
+
+    return loss
+
+
+def reads_another_class_that_changes():
+    class Reads(Net):
+        def forward(self, x):
+            return self.inner(x * Settings.scale)
+
+    return Reads, at_two_scales(Settings)
+
+
+def reads_an_argument_that_changes():
+    class Reads(Net):
+        def forward(self, x, settings):
+            return self.inner(x * settings.scale)
+
+    settings = SimpleNamespace()
+    return Reads, at_two_scales(settings, settings)
+
+
+def has_a_hook_that_reads_what_changes():
+    settings = SimpleNamespace()
+
+    def hooked():
+        net = Net()
+        net.inner[1].register_forward_hook(lambda layer, inputs, output: output * settings.scale)
+        return net
+
+    return hooked, at_two_scales(settings)
+
+
+def has_a_later_hook_that_sets_a_variable():
+    features = None
+
+    def keep(layer, inputs, output):
+        nonlocal features
+        features = output
+
+    def loss(model, x):
+        first = squares(model, x)
+        with model.inner[1].register_forward_hook(keep):
+            return first + squares(model, x) + features.abs().mean()
+
+    return Net, loss
+
+
 def draws_from_enclosed_generators():
     of_torch, of_numpy = torch.Generator().manual_seed(1), np.random.default_rng(1)
 
@@ -163,6 +222,10 @@ def writes_weights_after_the_first_call():
         collects_losses,
         sets_a_global,
         reads_a_global_that_changes,
+        reads_another_class_that_changes,
+        reads_an_argument_that_changes,
+        has_a_hook_that_reads_what_changes,
+        has_a_later_hook_that_sets_a_variable,
         draws_from_enclosed_generators,
         has_a_backward_hook,
         has_a_hook_on_all_modules,

@@ -72,6 +72,20 @@ class Deep(Classifier):
         return functional.cross_entropy(z[:, :3], batch[1]) + (z.std(0).mean() if self.mixes else 0)
 
 
+class HooksLater(Deep):
+    def training_step(self, batch, batch_idx):
+        if batch_idx != 4:
+            return super().training_step(batch, batch_idx)
+        kept = {}
+        with self.net[0].register_forward_hook(lambda layer, inputs, output: kept.update(features=output)):
+            return super().training_step(batch, batch_idx) + kept["features"].square().mean()
+
+
+def test_a_hook_that_is_added_between_two_audits_sees_the_whole_batch():
+    loader = DataLoader(table(96), 12)
+    assert gap(fitted(ours(max_micro_batch=5), HooksLater, loader), fitted(plain(), HooksLater, loader)) < 2e-5
+
+
 LARGE = DataLoader(table(1200), 600)
 WITH_BATCH_NORM = partial(Deep, partial(nn.BatchNorm1d, 64), mixes=False)
 

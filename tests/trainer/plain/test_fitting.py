@@ -5,6 +5,7 @@ import io
 import pickle
 import subprocess
 import sys
+from collections import UserList
 
 import pytest
 import torch
@@ -90,7 +91,7 @@ def test_two_models_keep_their_own_settings_and_share_the_count_of_updates():
                 optimizer.zero_grad()
         return nn.ModuleList([generator, critic])
 
-    critic_rows = []
+    critic_rows = UserList()  # A layer whose hook adds to a list would run whole.
     pair = train_pair(cut, lambda model: fit_to_memory(model, max_micro_batch=8))
     assert (ROWS_SEEN[-1], critic_rows[-1], LOOP.updates) == (4, 8, 8)
     assert gap(pair, train_pair(lambda model: model, lambda model: model)) < 1e-6
@@ -223,6 +224,7 @@ def test_bad_arguments_are_refused(model, options, message):
 def test_it_needs_no_lightning():
     script = """
 import sys
+from collections import UserList
 sys.modules.update(lightning=None, torchmetrics=None)
 import isobatch, torch
 model = isobatch.fit_to_memory(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Tanh()), max_micro_batch=2)

@@ -13,7 +13,7 @@ from isobatch.batches import rows as field_rows
 from isobatch.calls.state import CallState
 from isobatch.errors import UsageError
 from isobatch.layers.arguments import Arguments
-from isobatch.layers.independence import state_of_hooks
+from isobatch.layers.hook_state import state_of_hooks
 from isobatch.layers.weight_checksums import WeightChecksums
 from isobatch.memory import total_bytes, trained
 from isobatch.step.snapshot import Snapshot
@@ -85,7 +85,7 @@ class Undo:
 
     def __init__(self, call: Call, state: CallState, is_thorough: bool, checks_weights: bool = False) -> None:
         others = {f"argument {name}": value for name, value in (*enumerate(call.args), *call.kwargs.items())}
-        others |= {f"hook state {name}": value for name, value in state_of_hooks(call.layers).items()}
+        others |= state_of_hooks(call.layers)
         others |= state.outside.variables
         self.snapshot = Snapshot(call.layers, others, state.outside, state.written_paths, is_thorough)
         self._checksums = WeightChecksums(call.layers) if checks_weights and not is_thorough else None

@@ -20,6 +20,7 @@ def new_layer_splitter(outside: OutsideVariables) -> LayerSplitter:
     splitter.checks_weights = True  # The loop may change a weight before the backward pass.
     splitter.cuts_chained_outputs = False  # The loop may ask for the gradient of any output.
     splitter.outside_state = outside.variables
+    splitter.follows_surroundings = True  # The loop may add a hook, or change what one reads, at any time.
     return splitter
 
 

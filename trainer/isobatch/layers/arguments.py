@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from isobatch.batches import containers
+from isobatch.batches import containers, objects
 from isobatch.batches import rows as field_rows
 from isobatch.batches.splitter import Split
 from isobatch.randomness.draws import RowAxis
@@ -100,6 +100,12 @@ class Arguments:
             calls.append(self._with_fields(field_rows.copy_fields(own, copies_tensors=True)))
             leaves_by_part.append(leaves)
         return calls, leaves_by_part
+
+    def shared_objects(self) -> dict[str, Any]:
+        """Return the modules and plain objects among the arguments by name. No part gets a copy of those."""
+        leaves = containers.leaves(self._arguments)
+        shared = [leaf for leaf in leaves if isinstance(leaf, nn.Module) or objects.is_plain_object(leaf)]
+        return {f"shared argument {index}": each for index, each in enumerate(shared)}
 
     def _with_fields(self, fields: Sequence[Any]) -> tuple[Any, Any]:
         remaining = iter(fields)

@@ -1,6 +1,5 @@
 """Finds out whether a layer treats its rows independently, by running a few of them together and in two parts."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from contextvars import copy_context
@@ -17,6 +16,7 @@ from isobatch.batches.splitter import Split, split_in_two
 from isobatch.layers import outputs
 from isobatch.layers.arguments import Arguments, InputCut
 from isobatch.layers.gradient_check import GradientCheck
+from isobatch.layers.hook_state import has_new_tensors, state_of_hooks
 from isobatch.memory import is_out_of_memory, unless_out_of_memory
 from isobatch.randomness.draws import Part, RowAxes, find_row_axes, has_merged_axis
 from isobatch.step.changes import copy_changes
@@ -237,27 +237,10 @@ class IndependenceCheck:
                 leaves = [leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
                 result.leaves.append(leaves)
                 result.observations.append(observation)
-            hooks_keep_tensors = any(True for _ in containers.tensors(list(kept_by_hooks.changes().values())))
-            if given.changes() or hooks_keep_tensors or snapshot.written_tensors():
+            if given.changes() or has_new_tensors(kept_by_hooks) or snapshot.written_tensors():
                 raise _HasSideEffect
             result.changes = copy_changes(snapshot.changes(with_metrics=True))
             return result
         finally:
             for each in (snapshot, given, kept_by_hooks):
                 each.restore()
-
-
-def state_of_hooks(layers: Mapping[str, nn.Module]) -> dict[str, Any]:
-    """Return the objects in which the layers' hooks could keep what they see."""
-    state: list[Any] = []
-    for hook_dicts in (_compat.global_hook_dicts(), *map(_compat.hook_dicts, layers.values())):
-        for hook in (each for hooks in hook_dicts for each in hooks.values()):
-            if isinstance(hook, partial):
-                state += [*hook.args, *hook.keywords.values()]
-                hook = hook.func
-            state += [hook, getattr(hook, "__self__", None)]
-            if inspect.isfunction(hook) or inspect.ismethod(hook):
-                with suppress(ValueError):  # One of its variables has no value yet.
-                    variables = inspect.getclosurevars(hook)
-                    state += [*variables.nonlocals.values(), *variables.globals.values()]
-    return {str(index): value for index, value in enumerate(state)}

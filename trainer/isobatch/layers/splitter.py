@@ -25,6 +25,7 @@ from isobatch.distributed import Ranks
 from isobatch.errors import InexactSplitError
 from isobatch.layers import outputs
 from isobatch.layers.arguments import Arguments, InputCut
+from isobatch.layers.hook_state import has_new_tensors, state_of_hooks
 from isobatch.layers.independence import IndependenceCheck, LayerCall, LayerCut
 from isobatch.layers.weight_checksums import WeightChecksums
 from isobatch.memory import is_out_of_memory
@@ -72,6 +73,7 @@ class LayerSplitter:
         cuts_chained_outputs: Whether to split a layer with an output that is computed from another. Once they are
             joined it no longer is, so a hook on that other one would miss some of its gradient.
         outside_state: What the layers may read or change outside themselves. It is treated like their own state.
+        follows_surroundings: Whether to treat the state of a layer's hooks and of its arguments in that way too.
         may_cut: Says of each layer, as it is called, whether it may be split. Its submodules are asked in turn.
         is_in_part: Whether a part or its check is running, or was when an error was raised.
         has_begun_backward: Whether the loss is being backpropagated. The caller must set it.
@@ -88,6 +90,7 @@ class LayerSplitter:
         self.checks_weights = False
         self.cuts_chained_outputs = True
         self.outside_state: Mapping[str, Any] = {}
+        self.follows_surroundings = False
         self.may_cut: Callable[[nn.Module], bool] = lambda layer: True
         self.is_in_part = False
         self.has_drawn = False
@@ -203,6 +206,8 @@ class LayerSplitter:
         if not limits:
             return function(*args, **kwargs)
 
+        if self.follows_surroundings:
+            call.outside_state = {**self.outside_state, **state_of_hooks(call.layers), **arguments.shared_objects()}
         modes = tuple(each.training for each in call.layers.values())
         key = (name, modes, call.arguments.pattern(row_counts), tuple(map(row_counts.index, limits)))
         if _compat.is_in_backward():  # An activation checkpoint is repeating the call, and must see the same again.
@@ -282,12 +287,14 @@ class LayerSplitter:
         # The step goes on to log. If the snapshot held that, each part would have to restore it in backward.
         snapshot = Snapshot(call.layers, call.outside_state)
         self._snapshots.append(snapshot)
+        kept_by_hooks = Snapshot({}, state_of_hooks(call.layers))
         log_count = len(call.log_calls)
         counts = self._observer.call_counts.copy()
         statistics = dict(self._observer.statistics)
 
         def undo() -> None:
             snapshot.restore()
+            kept_by_hooks.restore()
             del call.log_calls[log_count:]
             refill(self._observer.call_counts, counts)
             refill(self._observer.statistics, statistics)
@@ -302,6 +309,8 @@ class LayerSplitter:
                     _, expected = run_parts(other_parts, only_norms=True)
                 undo()
             first_output, leaves = run_parts(parts, only_norms=False)
+            if not _compat.is_in_backward() and has_new_tensors(kept_by_hooks):  # A hook may be newer than the check.
+                leaves = None
             if self._limits.repeats_calls and leaves is not None:
                 agrees = self._tolerance.same(expected, outputs.row_norms(leaves, cut.output_axes))
                 leaves = leaves if agrees else None

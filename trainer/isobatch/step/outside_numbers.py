@@ -80,7 +80,7 @@ class OutsideNumbers:
                 self._add(Place(name, read, write), depth + 1)
 
     def _globals_of(self, function: FunctionType) -> list[Place]:
-        names = set(_global_names(function.__code__)) & function.__globals__.keys()
+        names = set(names_in(function.__code__)) & function.__globals__.keys()
         return [_item(name, function.__globals__, name) for name in sorted(names)]
 
     def _add(self, place: Place, depth: int) -> None:
@@ -116,8 +116,9 @@ def _is_users(value: Any) -> bool:
     return isinstance(function, FunctionType) and not is_installed(function.__code__.co_filename)
 
 
-def _global_names(code: CodeType) -> Iterator[str]:
+def names_in(code: CodeType) -> Iterator[str]:
+    """Yield the names of the global variables and the attributes that the code uses."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _global_names(constant)
+            yield from names_in(constant)
