@@ -19,6 +19,8 @@ from isosweep.script.own_files.owner import program_owner
 from isosweep.script.own_files.searches import has_found, is_named_by_user
 from isosweep.script.patches.replacing import patch, redirect
 
+WEIGHTS_PATTERNS = ("*.safetensors", "*_model*.bin")
+"""The names of the files in which a model's weights are saved."""
 partial_checkpoints: set[str] = set()
 """The checkpoints that have come from an earlier attempt without their optimizers."""
 _found_checkpoints: set[str] = set()
@@ -29,12 +31,17 @@ _temporary_folders: set[Path] = set()
 
 def own_folder(folder: Any) -> Any:
     """Return where the trial saves what the script saves in that folder."""
-    owner = program_owner()
-    if owner.is_private(folder) or not _temporary_folders.isdisjoint([Path(folder), *Path(folder).parents]):
+    if is_unshared(folder):
         return folder
-    own = owner.model_folders.add(folder)
+    own = program_owner().model_folders.add(folder)
     _tell_once(f"What the script saves in {os.path.abspath(folder)} is in {own}, since other runs use that folder.")
     return own
+
+
+def is_unshared(folder: Any) -> bool:
+    """Return whether no other run uses the folder, because it is the trial's own or a temporary one."""
+    is_temporary = not _temporary_folders.isdisjoint([Path(folder), *Path(folder).parents])
+    return is_temporary or program_owner().is_private(folder)
 
 
 def checkpoint_to_resume(given: Any, output_dir: str, has_trials_checkpoint: bool) -> Any:
@@ -116,7 +123,7 @@ def patch_configuration(module: Any) -> None:
 def patch_models(module: Any) -> None:
     """Redirect the saving and the loading of models."""
     patch_saving(module)
-    _redirect_loading(module.PreTrainedModel, ("*.safetensors", "*_model*.bin"))
+    _redirect_loading(module.PreTrainedModel, WEIGHTS_PATTERNS)
 
 
 def patch_tokenizers(module: Any) -> None:
