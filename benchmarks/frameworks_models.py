@@ -1,8 +1,10 @@
 """Defines the models of `frameworks.py`, each with one update as an ordinary script would write it.
 
-They are sized so that an update takes a few tenths of a second on one thread, nearly all of it in arithmetic. None has
-dropout, which is the harder case: on a CPU, keyed dropout is quicker than torch's own.
+An update takes a few tenths of a second on one thread, and a few seconds for the large transformer. None has dropout,
+which is the harder case: on a CPU, keyed dropout is quicker than torch's own.
 """
+
+from functools import partial
 
 import torch
 from torch import nn
@@ -27,13 +29,14 @@ class Training(nn.Module):
 class Transformer(Training):
     """Predicts one of 256 tokens at each position, with four layers."""
 
-    def __init__(self, width=128):
+    def __init__(self, width=128, length=64):
         super().__init__()
+        self.length = length
         layer = nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True)
         self.network = nn.Sequential(nn.Embedding(256, width), nn.TransformerEncoder(layer, 4), nn.Linear(width, 256))
 
     def make_batch(self):
-        return list(torch.randint(256, (2, BATCH, 64)))
+        return list(torch.randint(256, (2, BATCH, self.length)))
 
     def loss(self, tokens, targets):
         return functional.cross_entropy(self.network(tokens).flatten(0, 1), targets.flatten())
@@ -120,4 +123,10 @@ class WganGp(Training):
         generator_optimizer.step()
 
 
-MODELS = {"transformer": Transformer, "lstm": WordLstm, "cnn": Cnn, "wgan": WganGp}
+MODELS = {
+    "transformer": Transformer,
+    "large-transformer": partial(Transformer, width=256, length=256),
+    "lstm": WordLstm,
+    "cnn": Cnn,
+    "wgan": WganGp,
+}

@@ -354,6 +354,12 @@ def test_wrapper_tensors():
         assert wrapper.sum() == 10
 
 
+def test_never_compiled():
+    is_compiling = _compat.never_compiled(lambda: torch.compiler.is_compiling())
+    compiled = torch.compile(lambda x: (x + torch.compiler.is_compiling(), is_compiling()), backend="eager")
+    assert compiled(torch.zeros(())) == (1, False)
+
+
 def test_changes_arguments():
     operators = _compat.aten_operators("add.Tensor add_.Tensor gone add.gone")
     assert {operator: _compat.changes_arguments(operator) for operator in operators} == {

@@ -270,11 +270,11 @@ def test_a_late_audit_says_how_far_to_go_back_also_after_a_resume_without_a_cut(
     assert again.stats.audited_updates == 12
 
 
-class Centres(nn.Module):
+class CountsRows(nn.Module):
     share = 0.0
 
     def forward(self, x):
-        return x - self.share * x.mean(0)
+        return x * (1 + 0.02 * len(x) * self.share)
 
 
 class DriftingInForward(Drifting):
@@ -282,7 +282,7 @@ class DriftingInForward(Drifting):
 
     def __init__(self):
         super().__init__()
-        self.net[1][-1] = Centres()
+        self.net[1][-1] = CountsRows()
 
 
 def test_a_resumed_run_notices_that_a_layer_should_not_have_been_cut(tmp_path):

@@ -10,7 +10,7 @@ from isobatch.adapters.plain import _compat
 
 def test_backward_and_grad_run_through_one_function():
     x = torch.ones((), requires_grad=True)
-    original = getattr(torch.autograd, _compat.RUN_BACKWARD)
+    original = _compat.backward_function()
     with mock.patch.object(torch.autograd, _compat.RUN_BACKWARD, wraps=original) as run:
         (2 * x).backward()
         torch.autograd.grad(2 * x, x)

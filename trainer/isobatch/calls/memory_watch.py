@@ -42,7 +42,7 @@ class MemoryWatch:
         self.offloader = Offloader(self.memory, device, (), _WORKING_ROOM)
         self.is_short = False
         self.later_bytes = 0
-        self._retry = _OperatorRetry(self._make_room)
+        self._retry = _OperatorRetry(self._make_room, self.offloader.note_size)
         self._started: ExitStack | None = None
 
     @property
@@ -116,9 +116,10 @@ class _OperatorRetry(_compat.CompilingDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, make_room: Callable[[float], bool]) -> None:
+    def __init__(self, make_room: Callable[[float], bool], note_size: Callable[[int], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._make_room = make_room
+        self._note_size = note_size
         self.run_operator: RunOperator = run_operator
         self.bytes_by_checkpoint: Counter[object] = Counter()
 
@@ -131,7 +132,9 @@ class _OperatorRetry(_compat.CompilingDispatchMode):
         result = self._run(func, kind, args, kwargs or {})
         checkpoint = _compat.innermost_checkpoint() if kind.makes_tensor else None
         if checkpoint is not None and isinstance(result, Tensor) and result.layout is torch.strided:
-            self.bytes_by_checkpoint[checkpoint] += 0 if result.is_nested else result.nbytes
+            size = 0 if result.is_nested else result.nbytes
+            self.bytes_by_checkpoint[checkpoint] += size
+            self._note_size(size)  # The offloader does not see what a checkpoint saves.
         return result
 
     def _run(self, operator: Any, kind: "_Kind", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

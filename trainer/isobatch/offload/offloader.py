@@ -88,6 +88,10 @@ class Offloader:
         self._weights = {id(storage): storage for storage in (parameter.untyped_storage() for parameter in dense)}
         self._largest = max((parameter.nbytes for parameter in dense if parameter.requires_grad), default=1)
 
+    def note_size(self, size: int) -> None:
+        """Keep enough working room for a tensor of that many bytes."""
+        self._largest = max(self._largest, size)
+
     @property
     def bytes_on_device(self) -> int:
         """Return how many of the saved bytes are on the device."""
@@ -175,7 +179,7 @@ class Offloader:
         if saved is None:
             saved = _SavedStorage(next(self._numbers), storage.nbytes(), storage)
             self._on_device[id(storage)] = self._by_number[saved.number] = saved
-            self._largest = max(self._largest, saved.size)
+            self.note_size(saved.size)
             self.saved_bytes += saved.size
         return saved
 

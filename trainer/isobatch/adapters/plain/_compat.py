@@ -31,6 +31,11 @@ compile_callback: Callable[[], object] = _eval_frame.get_eval_frame_callback
 """Return None, unless code that was given to `torch.compile` is running. Being built in, it is itself not compiled."""
 
 
+def backward_function() -> Any:
+    """Return what `torch.autograd` now has under `RUN_BACKWARD`."""
+    return torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+
+
 def leave_uncompiled(function: Callable[..., Any]) -> None:
     """Have `torch.compile` pass over the function's own frames, as it passes over those of torch's `Module.__call__`.
 

@@ -10,7 +10,7 @@ Unaudited = dict[str, dict[str, list[str]]]
 
 
 class LoopHook(Protocol):
-    """Gives a loop a trial's limits, and takes its news. Every rank has one."""
+    """Gives each rank's loop a trial's limits, and takes its news. Any change needs a new `isobatch.PROTOCOL`."""
 
     @property
     def limits(self) -> Mapping[str, Any]:

@@ -78,7 +78,7 @@ def _intercept_calls(listener: Listener) -> Callable[[], None]:
 
 def _intercept_backward(listener: Listener) -> Callable[[], None]:
     """Patch what `backward` and `grad` both call, since a script may have imported those by name."""
-    original = getattr(torch.autograd, _compat.RUN_BACKWARD)
+    original = _compat.backward_function()
 
     def backward(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or _compat.compile_callback() is not None or _thread.is_inside:
