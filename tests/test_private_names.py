@@ -29,7 +29,7 @@ PYTHONS_OWN |= {"_forkserver", "_forkserver_address", "_forkserver_alive_fd", "_
 PYTHONS_OWN |= {"_run_exitfuncs", "_showwarning_orig", "_shutdown"}
 OPTIONAL = {"_as_dict", "_checkpoint_internal", "_user_hooks", "_encodings", "_gradient_checkpointing_func"}
 """Without the first, wandb's public way is used. The next two are only set, and the others are transformers'."""
-SHARED_MODULES = ("adapters.huggingface.interface", "adapters.plain.hook")
+SHARED_MODULES = ("adapters.huggingface.interface", "adapters.plain.hook", "adapters.plain.loop.LOOP")
 SHARED_MODULES += ("errors", "hooks", "private_names", "recipes", "units", "versions")
 """The modules of isobatch that isosweep may import."""
 
