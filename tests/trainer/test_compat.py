@@ -388,6 +388,16 @@ def test_copy_encodings():
     assert target.encodings == ["third", "first"]
 
 
+def test_capturing_hooks_flag():
+    config = transformers.BertConfig(
+        vocab_size=4, hidden_size=4, num_hidden_layers=1, num_attention_heads=1, intermediate_size=4
+    )
+    model = transformers.BertModel(config)
+    names = set(vars(model))
+    model(torch.ones(1, 2, dtype=torch.long), output_hidden_states=True)
+    assert vars(model).keys() - names == {_compat.CAPTURING_HOOKS_FLAG}
+
+
 def test_enable_and_disable_layer_checkpointing():
     config = transformers.BertConfig(
         vocab_size=4, hidden_size=4, num_hidden_layers=1, num_attention_heads=1, intermediate_size=4

@@ -31,6 +31,9 @@ def merge_metric_state(metric: Any, state: dict[str, Any]) -> None:
 
 # transformers
 
+CAPTURING_HOOKS_FLAG = "_output_capturing_hooks_installed"
+"""The attribute by which a model knows that it has added the hooks that collect its hidden states and attentions."""
+
 
 def copy_encodings(source: object, target: Any, rows: Iterable[int]) -> None:
     """If `source` is a tokenizer's output, give `target` what `word_ids()` and its kin read for those rows."""

@@ -34,6 +34,7 @@ _LOADER_PARTS = ("dataset", "sampler", "batch_sampler", "collate_fn", "generator
 _SAMPLED_ELEMENTS = 4096
 _SAMPLED_ROWS = 100_000
 _HOOK_ATTRIBUTES = frozenset(name for name in objects.MODULE_ATTRIBUTES if "hook" in name)
+_HOOK_ATTRIBUTES |= {_compat.CAPTURING_HOOKS_FLAG}  # A resumed model must add those hooks again.
 
 
 def package_of(object_class: type) -> str:
