@@ -1,6 +1,7 @@
 """A Hugging Face Trainer that is stopped before any update, and resumed at another split, ends as if it never was."""
 
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -84,6 +85,13 @@ class Warming(transformers.Trainer):
         return (loss, outputs) if return_outputs else loss * self.updates**-0.5
 
 
+class Regularising(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, **_):
+        outputs = model(**inputs, output_hidden_states=True)
+        loss = outputs.loss + sum(each.abs().mean() for each in outputs.hidden_states)
+        return (loss, outputs) if return_outputs else loss
+
+
 class DroppingCollator:
     def __init__(self, collator):
         self.collator = collator
@@ -118,6 +126,7 @@ CASES = {
     "attributes": {"trainer_class": Warming, "anneals": True},
     "early stopping": {"patience": 2, "metric_for_best_model": "loss", "lr_scheduler_type": "reduce_lr_on_plateau"},
     "single examples": {"trainer_class": Dropping, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 8},
+    "hidden states": {"trainer_class": Regularising, "num_train_epochs": 2},
     "lora": {"has_lora": True},
 }
 
@@ -200,6 +209,20 @@ def test_without_draws_the_batches_come_in_hugging_faces_own_order(tmp_path):
         ours = without_draws(seed=seed)
         train(ours)
         assert (logged(ours) == pytest.approx(logged(plain), rel=1e-5)) == (seed == 42)
+
+
+@pytest.mark.parametrize("by_batches", [False, True])
+def test_an_evaluation_with_a_short_last_batch_is_hugging_faces_own(tmp_path, by_batches):
+    def metrics(is_adapted):
+        trainer = build(tmp_path, per_device_eval_batch_size=5)
+        trainer.data_collator.mlm = False
+        trainer.args.batch_eval_metrics = by_batches
+        trainer.compute_metrics = lambda prediction, compute_result=True: {"is_complete": int(compute_result)}
+        with seeded_evaluation(trainer, adapt(trainer).ranks, None) if is_adapted else nullcontext():
+            found = trainer.evaluate()
+        return found["eval_loss"], found["eval_is_complete"]
+
+    assert metrics(is_adapted=True) == pytest.approx(metrics(is_adapted=False), rel=1e-6)
 
 
 def test_other_data_and_a_newer_format_are_refused(tmp_path):

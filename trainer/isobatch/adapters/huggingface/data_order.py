@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import chain, pairwise
 from typing import Any
 
 import torch
+from accelerate.data_loader import DataLoaderStateMixin
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import DataCollatorForLanguageModeling, Trainer
 
@@ -47,6 +49,7 @@ class OrderedLoader:
         """A function to call once, before that state is restored."""
         args = trainer.args
         self._key = rng.key_of(args.seed if args.data_seed is None else args.data_seed, _kind(is_training))
+        self._evaluation_wrapper = loader if isinstance(loader, DataLoaderStateMixin) and not is_training else None
         self._ranks = ranks
         self._max_workers = max_workers
         self._source_state = AttributeTracker()
@@ -71,6 +74,8 @@ class OrderedLoader:
             batches: Iterable[Any] = self._indexed_loader(key, first)
         else:
             batches = iterate_seeded(self._streaming_loader(), key, first)
+        if self._evaluation_wrapper is not None:
+            batches = _announcing_last(batches, self._evaluation_wrapper)
         for self.latest_batch in batches:
             yield self.latest_batch
 
@@ -150,6 +155,21 @@ def seed_generators(trainer: Trainer, *place: int) -> None:
     rng.seed(key)
     if trainer.args.device.type == "cuda":
         torch.cuda.manual_seed(key)
+
+
+def _announcing_last(batches: Iterable[Any], wrapper: DataLoaderStateMixin) -> Iterator[Any]:
+    """Yield the batches, and tell Accelerate of the last, as its wrapper would.
+
+    By that the trainer weights a short last batch's loss, and asks for the result under `batch_eval_metrics`.
+    """
+    end = object()
+    wrapper.begin()
+    try:
+        for batch, following in pairwise(chain(batches, [end])):
+            wrapper.end_of_dataloader = following is end
+            yield batch
+    finally:
+        wrapper.end()
 
 
 def _kind(is_training: bool) -> int:
