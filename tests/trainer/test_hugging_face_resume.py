@@ -86,9 +86,16 @@ class Warming(transformers.Trainer):
 
 
 class Regularising(transformers.Trainer):
+    """Reads the hidden states, and trains a weight outside the model, whose gradient the trainer never clears."""
+
+    def create_optimizer(self, *args, **kwargs):
+        self.target = torch.nn.Parameter(torch.zeros(()))
+        super().create_optimizer(*args, **kwargs).add_param_group({"params": [self.target]})
+        return self.optimizer
+
     def compute_loss(self, model, inputs, return_outputs=False, **_):
         outputs = model(**inputs, output_hidden_states=True)
-        loss = outputs.loss + sum(each.abs().mean() for each in outputs.hidden_states)
+        loss = outputs.loss + sum((each - self.target).square().mean() + self.target for each in outputs.hidden_states)
         return (loss, outputs) if return_outputs else loss
 
 
@@ -126,7 +133,7 @@ CASES = {
     "attributes": {"trainer_class": Warming, "anneals": True},
     "early stopping": {"patience": 2, "metric_for_best_model": "loss", "lr_scheduler_type": "reduce_lr_on_plateau"},
     "single examples": {"trainer_class": Dropping, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 8},
-    "hidden states": {"trainer_class": Regularising, "num_train_epochs": 2},
+    "hidden states": {"trainer_class": Regularising, "num_train_epochs": 2, "learning_rate": 0.05},
     "lora": {"has_lora": True},
 }
 

@@ -70,6 +70,7 @@ class RunState:
             "frozen": [name for name, parameter in model.named_parameters() if not parameter.requires_grad],
             "groups": optimizer_groups.parameter_group_names(model, self._optimizer),
             "optimizer": self._optimizer.state_dict(),
+            "gradients": [each.grad for each in self._optimized()],  # The trainer clears only those of its model.
             "scheduler": trainer.lr_scheduler.state_dict(),
             "scaler": None if scaler is None else scaler.state_dict(),
             "state": {name: value for name, value in state.items() if name not in _LOCAL_STATE},
@@ -98,6 +99,8 @@ class RunState:
             parameter.requires_grad_(name not in frozen)
         optimizer_groups.restore_parameter_groups(self._model, self._optimizer, checkpoint["groups"])
         self._optimizer.load_state_dict(checkpoint["optimizer"])
+        for parameter, gradient in zip(self._optimized(), checkpoint["gradients"], strict=True):
+            parameter.grad = None if gradient is None else gradient.to(parameter.device, copy=True)
         optimizer_groups.restore_schedule_functions(trainer.lr_scheduler, checkpoint["scheduler"])
         trainer.lr_scheduler.load_state_dict(copy.deepcopy(checkpoint["scheduler"]))
         if trainer.accelerator.scaler is not None and checkpoint["scaler"]:
@@ -111,9 +114,12 @@ class RunState:
         engine.planner.restore_unaudited_updates(extras["unaudited"])
         return run_state.why_inexact(extras["attributes"], engine.ranks, all(engine.ranks.gather(is_complete)))
 
+    def _optimized(self) -> list[Tensor]:
+        return [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
+
     def _weights(self) -> dict[str, Any]:
         """Return the model's state dict, without the weights under an adapter that are as the script loaded them."""
-        trained = {parameter for group in self._optimizer.param_groups for parameter in group["params"]}
+        trained = set(self._optimized())
         weights: dict[str, Any] = self._model.state_dict()
         for name, parameter in self._model.named_parameters(remove_duplicate=False):
             is_base = name in self._base_weights and parameter not in trained
