@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from isobatch import DoesNotFitError, InexactSplitError
 from support.loops import Loop, distance, train, train_plainly
@@ -142,6 +143,15 @@ def has_a_later_hook_that_sets_a_variable():
     return Net, loss
 
 
+def chooses_a_kernel():
+    class Attends(Net):
+        def forward(self, x):
+            heads = self.inner(x).view(-1, 1, 2, 2)
+            return nn.functional.scaled_dot_product_attention(heads, heads, heads)
+
+    return Attends, sdpa_kernel(SDPBackend.MATH)(squares)
+
+
 def draws_from_enclosed_generators():
     of_torch, of_numpy = torch.Generator().manual_seed(1), np.random.default_rng(1)
 
@@ -226,6 +236,7 @@ def writes_weights_after_the_first_call():
         reads_an_argument_that_changes,
         has_a_hook_that_reads_what_changes,
         has_a_later_hook_that_sets_a_variable,
+        chooses_a_kernel,
         draws_from_enclosed_generators,
         has_a_backward_hook,
         has_a_hook_on_all_modules,

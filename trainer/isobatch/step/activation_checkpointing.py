@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from isobatch import _compat
 from isobatch.patching import replaced
+from isobatch.step.kernel_choice import KernelChoice
 from isobatch.step.snapshot import Snapshot
 
 
@@ -111,11 +112,13 @@ def call_checkpointed(
     """
     keywords = list(kwargs)
     earlier = weakref.proxy(snapshot)
+    kernels = KernelChoice.present()
     has_run = False
 
     def run(device_marker: torch.Tensor, *values: Any) -> Any:
         nonlocal has_run
         with ExitStack() as stack:
+            stack.enter_context(kernels.restored())
             if has_run and earlier.may_be_outdated():
                 if changed := earlier.lost_parameters():
                     raise RuntimeError(
