@@ -99,8 +99,8 @@ class RunState:
             parameter.requires_grad_(name not in frozen)
         optimizer_groups.restore_parameter_groups(self._model, self._optimizer, checkpoint["groups"])
         self._optimizer.load_state_dict(checkpoint["optimizer"])
-        for parameter, gradient in zip(self._optimized(), checkpoint["gradients"], strict=True):
-            parameter.grad = None if gradient is None else gradient.to(parameter.device, copy=True)
+        for weight, gradient in zip(self._optimized(), checkpoint["gradients"], strict=True):
+            weight.grad = None if gradient is None else gradient.to(weight.device, copy=True)
         optimizer_groups.restore_schedule_functions(trainer.lr_scheduler, checkpoint["scheduler"])
         trainer.lr_scheduler.load_state_dict(copy.deepcopy(checkpoint["scheduler"]))
         if trainer.accelerator.scaler is not None and checkpoint["scaler"]:
