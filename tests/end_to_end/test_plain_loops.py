@@ -1,7 +1,10 @@
-"""An unedited plain loop, swept on agents with unequal memory."""
+"""Unedited plain loops, swept on agents with unequal memory, and beside the user's own runs."""
+
+import shutil
 
 import pytest
 
+from support import tiny_pretrained
 from support.shell import eventually
 
 pytestmark = pytest.mark.slow
@@ -27,3 +30,21 @@ def test_unequal_agents_give_one_value_also_when_one_is_killed(shell):
     assert undisturbed["updates"] == resumed["updates"] == 15
     assert resumed["value"] == pytest.approx(undisturbed["value"], rel=1e-5) and resumed["split_invariant"]
     assert "resumed after iteration 2" in shell.run("logs", resumed["number"]).stdout
+
+
+def test_accelerates_states_are_each_trials_own_and_the_users_stay_whole(shell):
+    shell.env["WANDB_MODE"] = "disabled"
+    script = shutil.copy(tiny_pretrained.SCRIPT.with_name("saving_states.py"), shell.folder)
+    shell.start_command("python", script, "--lr=0.5").wait()
+    users_files = {file: file.read_bytes() for file in shell.folder.glob("*/**/*.*") if file.is_file()}
+    assert shell.folder / "saved/scheduler.bin" in users_files
+
+    keys = {"metric": {"name": "loss"}, "training": {"replace_trainer": True}}
+    file = shell.program_sweep("states", script, {"resumes": [0, 1], "lr": [0.1, 0.2]}, **keys)
+    trials = shell.ended(file, "--agents=1", "--port=0")
+
+    assert sorted(trial["value"] for trial in trials if not trial["params"]["resumes"]) == [0.1, 0.2]
+    for trial in trials:
+        assert ("another run has saved there" in (trial["error"] or "")) == bool(trial["params"]["resumes"])
+    assert {file: file.read_bytes() for file in users_files} == users_files
+    assert len(list(shell.folder.glob("out/trial-*/checkpoint-3/model.safetensors"))) == 2

@@ -190,6 +190,7 @@ class Scheduler:
             too_small = sweep.failures.record_out_of_memory(trial, agent, outcome, self._grace_seconds, now.monotonic)
             if too_small is not None:
                 failure["outgrew"] = max(trial.outgrew or 0, too_small)
+                failure["error"] = f"It needs an agent with more memory. {outcome.error}"
             return requeue(trial) | failure
         if outcome.cause == "storage" and outcome.is_agents_disk and _has_other_agent(sweep, agent, live_agents, now):
             failure["cause"] = "agent"

@@ -47,6 +47,7 @@ _REPLACING_PATCHES = {
     "transformers.image_processing_base": "huggingface.folders:patch_saving",
     "transformers.processing_utils": "huggingface.folders:patch_saving",
     "peft.peft_model": "huggingface.folders:patch_saving",
+    "accelerate.accelerator": "huggingface.accelerate_folders:patch_accelerator",
     "shutil": "huggingface.shutil_patch:patch_shutil",
     "safetensors": "huggingface.folders:patch_safetensors",
     "safetensors.torch": "huggingface.folders:patch_safetensors_for_torch",

@@ -39,6 +39,8 @@ _EXAMPLE_BY_MISSING_KEY = {
     "parameters": "parameters: {lr: {min: 1e-4, max: 1e-2}}",
     "early_terminate.type": "type: hyperband",
 }
+_SCORES = {"acc", "accuracy", "auc", "auroc", "bleu", "f1", "iou", "map", "precision", "recall", "reward", "rouge"}
+"""The words in a metric's name that suggest that more is better."""
 
 
 def drop_ignored_keys(values: dict[str, Any], anchor_keys: Iterable[str]) -> list[Problem]:
@@ -62,7 +64,7 @@ def drop_ignored_keys(values: dict[str, Any], anchor_keys: Iterable[str]) -> lis
     if isinstance(early_terminate, dict):
         warnings += _drop_unknown_keys(early_terminate, ("early_terminate",), list(EarlyTerminate.model_fields))
     if isinstance(metric, dict):
-        warnings += _drop_unknown_goal(metric)
+        warnings += _warn_of_missing_goal(metric) + _drop_unknown_goal(metric)
     return warnings
 
 
@@ -86,6 +88,14 @@ def _fix_for_key(key: str, known: list[str]) -> str:
         if key in section.model_fields:
             return f"Put it under `{name}`."
     return suggest(key, known)
+
+
+def _warn_of_missing_goal(metric: dict[str, Any]) -> list[Problem]:
+    name = str(metric.get("name"))
+    words = set(re.findall("f1|[a-z]+", name.lower()))
+    if "goal" in metric or "loss" in words or _SCORES.isdisjoint(words):
+        return []
+    return [(("metric",), f"it has no goal, so {name} is minimized, as in W&B. If more is better, add `goal: maximize`.")]
 
 
 def _drop_unknown_goal(metric: dict[str, Any]) -> list[Problem]:

@@ -37,7 +37,8 @@ def test_a_trial_that_is_too_big_goes_to_a_bigger_agent_and_fails_when_there_is_
     assert service.lease("its twin", memory=1) is None
     assert service.fail(service.lease("big", memory=2), "too_big", "the table").state == "queued"
     eventually(lambda: service.status().state == "failed")
-    assert (service.trials()[0].error, service.trials()[0].attempts) == ("the table", 2)
+    (trial,) = service.trials()
+    assert (trial.error, trial.attempts) == ("It needs an agent with more memory. the table", 2)
 
 
 @pytest.mark.parametrize("trained_in", [1, 2])

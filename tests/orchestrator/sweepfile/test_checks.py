@@ -55,6 +55,8 @@ def test_an_error_gives_file_line_key_and_fix(read_sweep, old, new, message):
             PROGRAM_HEAD.replace("loss", "loss, goal: max") + ONE_PARAMETER,
             "minimized, as in W&B. Did you mean 'maximize'?",
         ),
+        (PROGRAM_HEAD.replace("loss", "eval_accuracy") + ONE_PARAMETER, "so eval_accuracy is minimized"),
+        (PROGRAM_HEAD.replace("loss", "val/F1") + ONE_PARAMETER, "add `goal: maximize`"),
         (PROGRAM_HEAD.replace("run_cap: 3\n", "") + ONE_PARAMETER, "runs until it is stopped"),
         (
             with_x("{distribution: log_uniform, min: 1e-5, max: 0.1}"),

@@ -1,13 +1,13 @@
 """Runs one of a loop's backward passes, in which the layers that run again behave as they did in their calls."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
 
-from isobatch import _compat, rng
+from isobatch import _compat, batch_norm, rng
 from isobatch.calls import draws
 from isobatch.calls.memory_watch import MemoryWatch
 from isobatch.calls.suspension import passing_through
@@ -22,7 +22,7 @@ log = logging.getLogger("isobatch")
 
 def run_backward(
     function: Callable[[], Any],
-    modules: Iterable[nn.Module],
+    modules: Sequence[nn.Module],
     repeatable: draws.RepeatableDraws,
     watch: MemoryWatch,
     options: SplitOptions,
@@ -38,7 +38,7 @@ def run_backward(
             key = draws.next_key()
             stack.enter_context(rng.seeded_torch(watch.device, key, key))
         stack.enter_context(_observer(modules, repeatable.for_backward(new_draws), watch, options).active())
-        result = _explaining_shortage(watch, function)
+        result = _explaining_shortage(function, modules, watch)
     if new_draws:
         draws.use_up_key()
     return result
@@ -53,7 +53,7 @@ def _observer(modules: Iterable[nn.Module], made: MadeDraws, watch: MemoryWatch,
     return Observer(layers, watch.device, options.randomness, group, {}, lambda: None, made_draws=made)
 
 
-def _explaining_shortage(watch: MemoryWatch, function: Callable[[], Any]) -> Any:
+def _explaining_shortage(function: Callable[[], Any], modules: Sequence[nn.Module], watch: MemoryWatch) -> Any:
     try:
         return function()
     except Exception as error:
@@ -63,7 +63,10 @@ def _explaining_shortage(watch: MemoryWatch, function: Callable[[], Any]) -> Any
     watch.is_short = True
     with passing_through():
         watch.memory.release()
+    has_batch_norm = batch_norm.training_layers(layer for module in modules for layer in module.modules())
+    option = "a batch_norm_group, which lets BatchNorm run in parts" if has_batch_norm else "a smaller max_micro_batch"
     raise watch.memory.does_not_fit(
         f"A backward pass needs more than {format_bytes(watch.memory.capacity())}, with all offloaded that can be. "
-        "Give the run more memory, set a max_micro_batch, or make the batch smaller."
+        "What the loop itself computes, and each layer that mixes rows, must fit for the whole batch. Give the run "
+        f"more memory, make the batch smaller, or set {option}."
     )

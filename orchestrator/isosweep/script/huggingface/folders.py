@@ -110,8 +110,14 @@ def patch_saving(module: Any) -> None:
 
 
 def patch_configuration(module: Any) -> None:
-    """Redirect the saving of configs, and note temporary folders. Every use of transformers imports this module."""
+    """Redirect the saving of configs. Every use of transformers imports this module."""
     patch_saving(module)
+    note_temporary_folders()
+
+
+@functools.cache
+def note_temporary_folders() -> None:
+    """Take note of the folders that `tempfile` makes from now on."""
 
     @patch(tempfile, "mkdtemp")
     def mkdtemp(original: Any, *args: Any, **kwargs: Any) -> Any:

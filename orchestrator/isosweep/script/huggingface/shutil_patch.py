@@ -1,6 +1,6 @@
-"""Sends a program's deleting, copying and moving of folders to `folder_changes`, once it has imported transformers.
+"""Sends a program's deleting, copying and moving of folders to `folder_changes`, once it uses Hugging Face's libraries.
 
-It patches as `shutil` is imported, since a script may take its functions by name before it imports transformers. The
+It patches as `shutil` is imported, since a script may take its functions by name before it imports those. The
 rest of isosweep uses `shutil` too, so this module imports that only in its functions.
 """
 
@@ -25,7 +25,7 @@ def patch_shutil(module: Any) -> None:
 def _send_on(holder: Any, name: str, change: str) -> None:
     @patch(holder, name)
     def call(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if "transformers" not in sys.modules:
+        if "transformers" not in sys.modules and "accelerate" not in sys.modules:
             return original(*args, **kwargs)
         from isosweep.script.huggingface import folder_changes
 
