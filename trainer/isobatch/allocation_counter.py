@@ -55,7 +55,7 @@ class AllocationCounter(_compat.CompilingDispatchMode):
         for output in result if isinstance(result, list | tuple) else (result,):
             if _is_dense(output) and id(storage := output.untyped_storage()) not in self._storages:
                 is_an_input = any(_is_dense(arg) and arg.untyped_storage() is storage for arg in args)
-                if not is_an_input and storage.device.type != "meta":  # The compiler traces with such tensors.
+                if not is_an_input and not torch.compiler.is_compiling():  # What the compiler traces has no memory.
                     self._track(storage)
                     self.add(0)
         return result

@@ -95,7 +95,9 @@ def _warn_of_missing_goal(metric: dict[str, Any]) -> list[Problem]:
     words = set(re.findall("f1|[a-z]+", name.lower()))
     if "goal" in metric or "loss" in words or _SCORES.isdisjoint(words):
         return []
-    return [(("metric",), f"it has no goal, so {name} is minimized, as in W&B. If more is better, add `goal: maximize`.")]
+    return [
+        (("metric",), f"it has no goal, so {name} is minimized, as in W&B. If more is better, add `goal: maximize`.")
+    ]
 
 
 def _drop_unknown_goal(metric: dict[str, Any]) -> list[Problem]:

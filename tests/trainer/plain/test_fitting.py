@@ -140,6 +140,20 @@ def test_a_compiled_model_is_cut_and_stays_one_graph(is_fitted_first):
 
 
 @pytest.mark.slow
+def test_a_compiled_model_in_ddp_is_traced_outside_the_memory_limit():
+    batches = [table(256)[:]]
+    expected = train(Net(width=1024), batches=batches)
+    torch.compiler.reset()
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        compiled = torch.compile(Net(width=1024), backend="aot_eager")
+        model = fit_to_memory(nn.parallel.DistributedDataParallel(compiled), memory_limit="2MiB")
+        assert gap(train(model, batches=batches), expected) < 1e-5
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.slow
 def test_a_compiled_function_with_a_graph_break_runs_the_model_as_it_is():
     def forward(x):
         hidden = model.encoder(x)
