@@ -208,6 +208,8 @@ class CallSplitter:
         if is_unmeasured:
             state.measured_elements = call.elements
             state.is_settled = False
+            if watch.is_short and call.parameters:
+                watch.memory.release()  # An earlier model that awaits garbage collection would shrink the parts.
             weights = {each for module in self.states.modules() for each in trained(module.parameters())}
             watch.later_bytes = _ADAM_MOMENTS * total_bytes(weights)
         is_thorough = is_unmeasured or _expects_audit(runner)
