@@ -118,3 +118,14 @@ class FailInBackward(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         raise torch.OutOfMemoryError("out of memory, in backward")
+
+
+class Saving(lightning.Callback):
+    """Has an `ExactResume` save before the second batch of the second epoch."""
+
+    def __init__(self, resume, file):
+        self.resume, self.file = resume, file
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        if (trainer.current_epoch, batch_idx) == (1, 1):
+            self.resume.save(trainer, self.file)

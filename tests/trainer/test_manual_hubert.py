@@ -14,6 +14,7 @@ from isobatch.memory import CpuMemory
 from support.training import fitted, ours, plain
 
 models = pytest.importorskip("torchaudio.models")
+stock_hubert = pytest.importorskip("support.stock_hubert")
 pytestmark = pytest.mark.slow
 
 ROWS, SAMPLES, FRAMES, CLUSTERS = 16, 8000, 24, 20
@@ -36,20 +37,7 @@ def small_hubert(dropout):
         encoder_dropout=dropout,
         encoder_layer_norm_first=False,
         encoder_layer_drop=0.3,
-        mask_prob=0.8,
-        mask_selection="static",
-        mask_other=0.0,
-        mask_length=4,
-        no_mask_overlap=False,
-        mask_min_space=1,
-        mask_channel_prob=0.0,
-        mask_channel_selection="static",
-        mask_channel_other=0.0,
-        mask_channel_length=10,
-        no_mask_channel_overlap=False,
-        mask_channel_min_space=1,
-        skip_masked=False,
-        skip_nomask=False,
+        **stock_hubert.MASKING | {"mask_length": 4},
         num_classes=CLUSTERS,
         final_dim=16,
         feature_grad_mult=0.1,

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 import isobatch
 from support import manual, unchanged
-from support.training import fitted, gap, ours, plain, table
+from support.training import Saving, fitted, gap, ours, plain, table
 
 pytestmark = pytest.mark.filterwarnings("error::isobatch.SplitWarning", "ignore:Detected call of `lr_scheduler")
 
@@ -195,15 +195,6 @@ def test_with_native_randomness_a_whole_batch_draws_as_in_plain_lightning():
     expected = fitted(plain(), manual.Noisy, LOADER)
     assert gap(fitted(ours(randomness="native"), manual.Noisy, LOADER), expected) == 0
     assert gap(fitted(ours(), manual.Noisy, LOADER), expected) > 1e-3
-
-
-class Saving(lightning.Callback):
-    def __init__(self, resume, file):
-        self.resume, self.file = resume, file
-
-    def on_train_batch_start(self, trainer, module, batch, batch_idx):
-        if (trainer.current_epoch, batch_idx) == (1, 1):
-            self.resume.save(trainer, self.file)
 
 
 @pytest.mark.parametrize("module", [manual.Noisy, partial(manual.WithScaler, nn.Dropout), manual.AddsUpBatches])

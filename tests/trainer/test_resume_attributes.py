@@ -4,7 +4,6 @@ import copy
 import queue
 import random
 
-import lightning
 import pandas
 import pytest
 import torch
@@ -13,7 +12,7 @@ from torch.nn.utils import prune
 from torch.utils.data import DataLoader
 
 from isobatch import ExactResume
-from support.training import Classifier, fitted, gap, ours, table
+from support.training import Classifier, Saving, fitted, gap, ours, table
 
 noise = random.Random()
 
@@ -77,15 +76,6 @@ class HasAScriptedLayer(Classifier):
         super().__init__()
         self.net[0] = torch.jit.script(self.net[0])
         self.column = torch.ones(1, 3)[:, 0]
-
-
-class Saving(lightning.Callback):
-    def __init__(self, resume, file):
-        self.resume, self.file = resume, file
-
-    def on_train_batch_start(self, trainer, module, batch, batch_idx):
-        if (trainer.current_epoch, batch_idx) == (1, 1):
-            self.resume.save(trainer, self.file)
 
 
 def train(module, file, resumes=False):
