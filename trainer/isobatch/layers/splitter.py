@@ -7,35 +7,30 @@ submodules are then tried. On several ranks, each runs its share of a layer's ro
 import copy
 import math
 import sys
-import weakref
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from isobatch import _compat, batch_norm, keyed, libraries, rng
+from isobatch import _compat, batch_norm, libraries, rng
 from isobatch.batches.containers import refill
 from isobatch.batches.splitter import Split, split_evenly, split_otherwise
 from isobatch.distributed import Ranks
-from isobatch.errors import InexactSplitError
 from isobatch.layers import outputs
-from isobatch.layers.arguments import Arguments, InputCut
+from isobatch.layers.arguments import Arguments
 from isobatch.layers.hook_state import has_new_tensors, state_of_hooks
 from isobatch.layers.independence import IndependenceCheck, LayerCall, LayerCut
-from isobatch.layers.weight_checksums import WeightChecksums
+from isobatch.layers.parts import PartRunner
 from isobatch.memory import is_out_of_memory
-from isobatch.randomness.draws import Part
-from isobatch.step.activation_checkpointing import call_checkpointed
+from isobatch.patching import replaced
 from isobatch.step.changes import is_cache
-from isobatch.step.observer import Observer, find_variations
+from isobatch.step.observer import Observer
 from isobatch.step.snapshot import Snapshot
-from isobatch.step.trace import CodePath, Trace
-from isobatch.step.values import EXACT, Tolerance
+from isobatch.step.trace import CodePath
+from isobatch.step.values import Tolerance
 
 _MAX_VIEWS = 4
 """An input with up to this many times the batch's rows is taken to hold views of them, and a longer one tokens."""
@@ -299,16 +294,28 @@ class LayerSplitter:
             refill(self._observer.call_counts, counts)
             refill(self._observer.statistics, statistics)
 
+        runner = PartRunner(
+            call,
+            cut,
+            row_count,
+            snapshot,
+            self._observer,
+            self._inside_part,
+            is_trusted,
+            keeps_all_parts=is_simple(layer),
+            keeps_last_part=self._limits.keeps_last_part,
+            copies_inputs=self.copies_inputs,
+            checks_weights=self.checks_weights,
+        )
         self.is_in_part = True
         try:
-            run_parts = partial(self._run_parts, layer, call, cut, row_count, snapshot, is_trusted)
             expected = None
             if self._limits.repeats_calls:
                 other_parts = self._parts_of(own_rows, row_count, group, cut, shuffle_key=row_count)
                 with rng.isolated():
-                    _, expected = run_parts(other_parts, only_norms=True)
+                    _, expected = runner.run(other_parts, only_norms=True)
                 undo()
-            first_output, leaves = run_parts(parts, only_norms=False)
+            first_output, leaves = runner.run(parts, only_norms=False)
             if not _compat.is_in_backward() and has_new_tensors(kept_by_hooks):  # A hook may be newer than the check.
                 leaves = None
             if self._limits.repeats_calls and leaves is not None:
@@ -321,6 +328,7 @@ class LayerSplitter:
                 raise
             leaves = None
         self.is_in_part = False
+        self.variations |= runner.variations
 
         shapes = outputs.shapes_of(leaves, cut.output_axes) if leaves is not None and is_shared else []
         by_rank = self._ranks.exchange(None if leaves is None else shapes)
@@ -350,98 +358,8 @@ class LayerSplitter:
             self._may_share_rows = False
             raise RunStepAgain
 
-    def _run_parts(
-        self,
-        layer: nn.Module,
-        call: LayerCall,
-        cut: LayerCut,
-        row_count: int,
-        snapshot: Snapshot,
-        is_trusted: bool,
-        parts: Split,
-        only_norms: bool,
-    ) -> tuple[Any, list[Any] | None]:
-        """Return the first part's output, and the leaves of all joined. Those are None if the guard objects."""
-        observer = self._observer
-        counts_before = observer.call_counts.copy()
-        counts_after: Counter[Hashable] = Counter()
-        log_count = len(call.log_calls)
-        base_key = observer.next_seed()
-        first_output = None
-        leaves_by_part = []
-        passes = []
-        calls = call.arguments.split(InputCut(row_count, cut.input_axes, False), parts, self.copies_inputs)
-        checksums = WeightChecksums(call.layers) if self.checks_weights and torch.is_grad_enabled() else None
-        for rows, (args, kwargs) in zip(parts, calls, strict=True):
-            refill(observer.call_counts, counts_before)
-            is_kept = is_simple(layer) or (self._limits.keeps_last_part and rows is parts[-1])
-            trace = Trace(snapshot.before_write, follows_scalars=False)
-            function = call.function
-            if checksums is not None and rows is parts[0]:  # One part's check serves for all.
-                function = partial(_checking_weights, checksums, function)
-            run = partial(self._run_part, function, keyed.mix(base_key, rows[0]), weakref.ref(trace))
-            with observer.running(Part(rows, row_count, cut.draw_axes)) as observation:
-                if torch.is_grad_enabled() and not is_kept:
-                    output = call_checkpointed(run, args, kwargs, snapshot, observer.device)
-                else:
-                    output = run(*args, **kwargs)
-            first_output = output if rows is parts[0] else first_output
-            leaves = outputs.leaves_of(output)
-            leaves_by_part.append(outputs.row_norms(leaves, cut.output_axes) if only_norms else leaves)
-            counts_after |= observer.call_counts
-            passes.append((len(rows), trace.shapes))
-
-            has_new_code = not is_trusted and not trace.shapes.keys() <= cut.code_paths
-            cut.code_paths.update(trace.shapes)
-            is_new = has_new_code or observation.part.has_unknown_draw or observation.find_dependence()
-            if is_new and not _compat.is_in_backward():
-                return None, None
-        refill(observer.call_counts, counts_after)
-        if not _compat.is_in_backward():
-            changed = snapshot.changes(with_metrics=True).keys() - cut.harmless_changes
-            has_logged = len(call.log_calls) > log_count
-            if (
-                changed
-                or has_logged
-                or not outputs.share_the_rest(leaves_by_part, cut.output_axes, _is_same_unless_tensor)
-            ):
-                return None, None
-            self.variations |= find_variations(passes)
-        joined = outputs.join_leaves(leaves_by_part, cut.output_axes)
-        return first_output, outputs.in_batch_order(joined, cut.output_axes, parts)
-
-    def _run_part(
-        self, function: Callable[..., Any], key: int, trace: "weakref.ref[Trace]", /, *args: Any, **kwargs: Any
-    ) -> Any:
-        """Run one part, forward or again in backward. `key` seeds only the draws that are not keyed.
-
-        The trace refers to the snapshot, and so the graph, which keeps this call, must not keep the trace.
-        """
-        was_in_part = self.is_in_part
-        self.is_in_part = True
-        host_key = key if self._observer.randomness == "native" else None
-        tracing = None if _compat.is_in_backward() else trace()
-        # Calls that share a backward pass and a seed have draws with the same ids, so each must look up its own.
-        own_draws = self._observer.keying_draws() if _compat.is_in_backward() else nullcontext()
-        try:
-            with rng.seeded_torch(self._observer.device, host_key, key), own_draws, tracing or nullcontext():
-                return function(*args, **kwargs)
-        finally:
-            self.is_in_part = was_in_part
-
-
-def _checking_weights(checksums: WeightChecksums, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if _compat.is_in_backward() and (changed := checksums.changed_weights()):
-        raise InexactSplitError(
-            f"{changed[0]} has been changed between a call that ran in parts and its backward pass, which runs them "
-            "again. Change the weights only after the backward pass, or use split='offload' and no max_micro_batch."
-        )
-    return function(*args, **kwargs)
-
-
-def _is_same_unless_tensor(first: Any, second: Any) -> bool:
-    """Compare plain values. The check has shown that a tensor without rows follows from none of them."""
-    return not isinstance(first, int | float | str) or EXACT.same(first, second)
+    def _inside_part(self) -> AbstractContextManager[None]:
+        return replaced(self, "is_in_part", True)
 
 
 def is_simple(layer: nn.Module) -> bool:
