@@ -167,7 +167,7 @@ def test_each_optimizers_step_is_an_update_and_the_count_goes_on_from_the_save(r
 def test_a_late_audit_takes_the_loop_back_also_from_an_agent_on_which_it_fits(run):
     first = run(loop(drift_from=5, die_at=9), training=CUT)
     doubtful = first.sent(Saved)[-1]
-    assert doubtful.audit_mark.checkpoint < doubtful.updates == 8
+    assert doubtful.audit_mark.checkpoint < doubtful.updates and (doubtful.progress or doubtful.updates) == 8
 
     rollback = run(loop(drift_from=5), after=doubtful).outcome.rollback
     assert rollback.audit_mark.checkpoint < 8

@@ -366,3 +366,17 @@ def test_a_finished_run_keeps_neither_its_model_nor_its_inputs(options):
 
     assert splitter.updates == 2
     assert [each() for each in (model, *inputs)] == [None] * 3
+
+
+def test_an_audits_copies_of_the_weights_do_not_wait_for_the_garbage_collector():
+    loop = loop_of(Net)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        splitter = train(loop, 1, max_micro_batch=48)
+        gc.collect()
+        weights = [each for each in gc.garbage if type(each) is nn.Parameter]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+    assert splitter.audited_updates == 1 and not weights

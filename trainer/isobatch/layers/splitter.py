@@ -7,9 +7,11 @@ submodules are then tried. On several ranks, each runs its share of a layer's ro
 import copy
 import math
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -172,8 +174,10 @@ class LayerSplitter:
             for name, layer in observer.layers.items()
             if "parametrizations" not in name.split(".") and self._is_worth_splitting(layer)
         ]
+        # The snapshots hold what intercepts the layers. A cycle would keep their tensors until garbage collection.
+        call = partial(_call_weakly, weakref.WeakMethod(self._call))
         try:
-            with _compat.intercept_calls(candidates, self._call):
+            with _compat.intercept_calls(candidates, call):
                 yield
         finally:
             if not self._keeps_snapshots:
@@ -360,6 +364,13 @@ class LayerSplitter:
 
     def _inside_part(self) -> AbstractContextManager[None]:
         return replaced(self, "is_in_part", True)
+
+
+def _call_weakly(method: "weakref.WeakMethod[Callable[..., Any]]", /, *args: Any, **kwargs: Any) -> Any:
+    """Call a splitter's method. The splitter lives for as long as its block runs, or a graph has one of its parts."""
+    call = method()
+    assert call is not None
+    return call(*args, **kwargs)
 
 
 def is_simple(layer: nn.Module) -> bool:
