@@ -170,7 +170,7 @@ def test_a_late_audit_takes_the_loop_back_also_from_an_agent_on_which_it_fits(ru
     assert doubtful.audit_mark.checkpoint < doubtful.updates and (doubtful.progress or doubtful.updates) == 8
 
     rollback = run(loop(drift_from=5), after=doubtful).outcome.rollback
-    assert rollback.audit_mark.checkpoint < 8
+    assert rollback.audit_mark.checkpoint < doubtful.updates
     again = run(loop(drift_from=5), training=CUT, failed_modes=tuple(rollback.failed_modes))
     whole = run(loop(drift_from=5), training={"replace_trainer": True, "split": "never"})
     assert again.outcome.value == pytest.approx(whole.outcome.value, rel=1e-5)
