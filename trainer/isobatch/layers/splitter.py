@@ -175,7 +175,7 @@ class LayerSplitter:
             if "parametrizations" not in name.split(".") and self._is_worth_splitting(layer)
         ]
         # The snapshots hold what intercepts the layers. A cycle would keep their tensors until garbage collection.
-        call = partial(_call_weakly, weakref.WeakMethod(self._call))
+        call = partial(_call_weakly, weakref.ref(self))
         try:
             with _compat.intercept_calls(candidates, call):
                 yield
@@ -191,7 +191,7 @@ class LayerSplitter:
         return True
 
     def _call(self, layer: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.is_in_part or torch.compiler.is_compiling() or not self.may_cut(layer):
+        if self.is_in_part or not self.may_cut(layer):
             return function(*args, **kwargs)
         name = self._names[id(layer)]
         arguments = Arguments(args, kwargs, self._batch_rows)
@@ -366,11 +366,15 @@ class LayerSplitter:
         return replaced(self, "is_in_part", True)
 
 
-def _call_weakly(method: "weakref.WeakMethod[Callable[..., Any]]", /, *args: Any, **kwargs: Any) -> Any:
-    """Call a splitter's method. The splitter lives for as long as its block runs, or a graph has one of its parts."""
-    call = method()
-    assert call is not None
-    return call(*args, **kwargs)
+def _call_weakly(
+    reference: weakref.ref[LayerSplitter], layer: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Hand a layer's call to the splitter, which lives while its block runs or a graph has one of its parts."""
+    if torch.compiler.is_compiling():  # Compiled code is not cut, and must not depend on the reference.
+        return function(*args, **kwargs)
+    splitter = reference()
+    assert splitter is not None
+    return splitter._call(layer, function, *args, **kwargs)
 
 
 def is_simple(layer: nn.Module) -> bool:
