@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
+import transformers.trainer
 from torch import nn
 from transformers import Trainer, TrainingArguments
 
@@ -14,6 +15,7 @@ from isobatch.patching import replaced
 
 TESTED = {"transformers": "5.27.1", "accelerate": "1.16.0"}
 NAMES: private_names.Names = {
+    "transformers.trainer": "skip_first_batches",
     "transformers:Trainer": "_init_training_state _load_rng_state _run_epoch _inner_training_loop",
     "transformers:Trainer()": "_globalstep_last_logged _total_loss_scalar _tr_loss _train_batch_size",
     "transformers:TrainingArguments()": "_n_gpu",
@@ -77,6 +79,13 @@ def set_running_totals(trainer: Any, totals: dict[str, Any]) -> None:
     trainer._total_loss_scalar = totals["logged_loss"]
     trainer._globalstep_last_logged = totals["logged_at"]
     trainer.current_flos = totals["flos"]
+
+
+def skipping_batches_with(trainer: Trainer, skip: Callable[[Any, int], Any]) -> AbstractContextManager[None]:
+    """Return a context in which the trainer resumes an epoch with the loader that `skip(loader, count)` returns."""
+    if hasattr(trainer, "get_resumed_dataloader"):
+        return replaced(trainer, "get_resumed_dataloader", skip)
+    return replaced(transformers.trainer, "skip_first_batches", skip)  # Earlier versions call this themselves.
 
 
 @contextmanager

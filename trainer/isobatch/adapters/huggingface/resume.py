@@ -83,7 +83,7 @@ class TrainerResume(TrainerCallback):
             stack.enter_context(self._until_first_epoch)
             get_loader = partial(self._get_loader, trainer.get_train_dataloader)
             stack.enter_context(replaced(trainer, "get_train_dataloader", get_loader))
-            stack.enter_context(replaced(trainer, "get_resumed_dataloader", self._skip_batches))
+            stack.enter_context(_compat.skipping_batches_with(trainer, self._skip_batches))
             if self.saved is not None:
                 stack.enter_context(_compat.starting_at(trainer, *self.saved[SECTION]["position"]))
             if threading.current_thread() is threading.main_thread():
