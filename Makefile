@@ -14,7 +14,7 @@ VERSION_TESTS := tests/trainer tests/orchestrator/test_compat.py tests/orchestra
 	tests/end_to_end/test_unedited_scripts.py::test_without_randomness_in_training_the_value_is_that_of_plain_lightning
 TEST_TOOLS := accelerate datasets hypothesis 'jsonargparse[signatures]<5' peft pytest pytest-timeout pytest-xdist torch-geometric transformers trl
 # The latest pyarrow, which datasets needs, does not import beside NumPy 1.
-LOWEST_TEST_TOOLS := $(TEST_TOOLS) 'pyarrow<23' 'pytorch-lightning==2.5.0' 'torchaudio==2.8.*'
+LOWEST_TEST_TOOLS := $(TEST_TOOLS) 'pyarrow<23' 'pytorch-lightning==2.5.0' 'torchaudio==2.8.*' 'transformers==5.6.0'
 LOWEST_SWEEPS := $(addprefix tests/end_to_end/,test_lowest_versions.py test_beside_torch.py test_as_tool.py)
 SIMULATED_GPU := SIMULATED_GPUS='[{}]' PYTHONPATH=$(CURDIR)/tests/support/simulated_gpu/site:$(CURDIR)/tests
 # Two threads that wait for each other are three times as slow as one, if other tests keep the cores busy.

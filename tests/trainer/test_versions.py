@@ -8,7 +8,8 @@ from support.paths import REPOSITORY
 
 @pytest.mark.parametrize("package", LOWEST)
 def test_the_lowest_versions_are_those_that_pyproject_allows(package):
-    dependencies = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["dependencies"]
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    dependencies = project["dependencies"] + project["optional-dependencies"]["examples"]
     major, minor = LOWEST[package]
     assert f"{package}>={major}.{minor}" in dependencies
 

@@ -1,9 +1,12 @@
-"""Names the lowest versions of Python, torch and Lightning that the trainer supports, without importing any."""
+"""Names the lowest versions of Python and of the libraries that the trainer supports, without importing any."""
 
 import re
 
-LOWEST = {"torch": (2, 8), "lightning": (2, 5)}
-"""Each package's lowest major and minor version, which `pyproject.toml` states too."""
+LOWEST = {"torch": (2, 8), "lightning": (2, 5), "transformers": (5, 6)}
+"""Each package's lowest major and minor version, which `pyproject.toml` states too.
+
+transformers 5.3 to 5.5.0 divide the loss by the accumulation steps twice, so a trial would differ from a plain run.
+"""
 LOWEST_PYTHON = (3, 10)
 """The lowest Python in which the trainer runs, when an agent lends it to a script's environment."""
 LOWEST_PYTHON_FOR_RANKS = (3, 11)

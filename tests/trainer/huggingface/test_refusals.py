@@ -109,6 +109,13 @@ def test_a_change_of_the_accumulation_during_training_is_refused(tmp_path):
         trainer.train()
 
 
+def test_an_old_transformers_is_refused_with_the_version_to_install(tmp_path, monkeypatch):
+    trainer = tasks.make(tasks.language_model, tmp_path)
+    monkeypatch.setattr(_compat.transformers, "__version__", "5.5.0")
+    with pytest.raises(UsageError, match=r"transformers 5\.5\.0 is too old.*Install transformers 5\.6 or newer"):
+        adapt(trainer)
+
+
 def test_the_private_names_exist_and_a_lost_one_is_found():
     assert private_names.missing_names(_compat.NAMES) == []
     assert private_names.missing_names({"transformers:Trainer()": "_gone"}) == ["transformers.Trainer._gone"]
