@@ -1,11 +1,14 @@
 """Tests that a `Trainer` whose result would depend on the machine is refused, with the remedy."""
 
+import importlib
+
 import pytest
 from accelerate import ParallelismConfig
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerCallback, default_data_collator
 
 from isobatch import UsageError, private_names
+from isobatch.adapters import huggingface
 from isobatch.adapters.huggingface import _compat
 from isobatch.adapters.huggingface.steps import adapt
 from support import trainer_tasks as tasks
@@ -109,11 +112,10 @@ def test_a_change_of_the_accumulation_during_training_is_refused(tmp_path):
         trainer.train()
 
 
-def test_an_old_transformers_is_refused_with_the_version_to_install(tmp_path, monkeypatch):
-    trainer = tasks.make(tasks.language_model, tmp_path)
-    monkeypatch.setattr(_compat.transformers, "__version__", "5.5.0")
+def test_an_old_transformers_is_refused_with_the_version_to_install(monkeypatch):
+    monkeypatch.setattr("transformers.__version__", "5.5.0")
     with pytest.raises(UsageError, match=r"transformers 5\.5\.0 is too old.*Install transformers 5\.6 or newer"):
-        adapt(trainer)
+        importlib.reload(huggingface)
 
 
 def test_the_private_names_exist_and_a_lost_one_is_found():

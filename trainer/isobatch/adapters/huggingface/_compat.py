@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
 import transformers.trainer
@@ -11,7 +12,6 @@ from transformers import Trainer, TrainingArguments
 from isobatch import private_names
 from isobatch.errors import UsageError
 from isobatch.patching import replaced
-from isobatch.versions import why_too_old
 
 TESTED = {"transformers": "5.27.1", "accelerate": "1.16.0"}
 NAMES: private_names.Names = {
@@ -23,10 +23,9 @@ NAMES: private_names.Names = {
 }
 
 
-def require_supported_versions() -> None:
-    """Raise `UsageError` if transformers is too old, or it or Accelerate lacks a name that this module uses."""
-    if too_old := why_too_old("transformers", transformers.__version__):
-        raise UsageError(too_old)
+@cache
+def require_private_names() -> None:
+    """Raise `UsageError` if the installed transformers or Accelerate lacks a name that this module uses."""
     missing = private_names.missing_names(NAMES)
     if problems := private_names.explain(missing, "isobatch cannot adapt its Trainer", TESTED):
         raise UsageError(" ".join(problems))

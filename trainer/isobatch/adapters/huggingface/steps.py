@@ -38,7 +38,7 @@ def adapt(trainer: Trainer, options: SplitOptions | None = None) -> "Steps":
     if isinstance(earlier := vars(trainer).get("isobatch_steps"), Steps):
         earlier.options = options or SplitOptions()
         return earlier
-    _compat.require_supported_versions()
+    _compat.require_private_names()
     refuse_unsupported(trainer)
     _compat.use_one_gpu(trainer.args)
     undo_automatic_tf32(trainer.args)
