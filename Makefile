@@ -77,7 +77,7 @@ test-lowest: $(INSTALLED)
 test-latest: $(INSTALLED)
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LATEST)
 	$(BIN)/uv pip install --quiet --python $(LATEST)/bin/python --editable '.[slurm]' $(TEST_TOOLS) torchaudio
-	$(ONE_THREAD) $(LATEST)/bin/pytest -m 'not long and not gpu and not simulated_gpu' $(VERSION_TESTS)
+	$(ONE_THREAD) $(LATEST)/bin/pytest --numprocesses $(WORKERS) --dist loadgroup -m 'not long and not gpu and not simulated_gpu' $(VERSION_TESTS)
 
 test-services: $(INSTALLED)
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup -m 'service and not long' $(if $(CI),--require-services)
