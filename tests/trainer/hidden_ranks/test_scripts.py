@@ -12,6 +12,7 @@ import torch
 
 import isobatch
 from support import hidden_rank_cases as cases
+from support import hidden_rank_scripts as scripts
 from support.paths import REPOSITORY
 from support.training import ours, plain
 
@@ -46,13 +47,13 @@ def assert_is_one_devices(seen, script):
     torch.testing.assert_close(seen, on_one_device(script), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("script", cases.SCRIPTS)
+@pytest.mark.parametrize("script", scripts.SCRIPTS)
 def test_every_rank_sees_what_one_device_does(ranks, script):
     for results in ranks:
         assert_is_one_devices(results[script.__name__][0], script)
 
 
-@pytest.mark.parametrize("script", cases.CONTROLS)
+@pytest.mark.parametrize("script", scripts.CONTROLS)
 def test_control_without_hiding_it_does_not(folder, script):
     seen, _ = torch.load(folder / "2/0.pt", weights_only=False)[f"control {script.__name__}"]
     with pytest.raises(AssertionError):
@@ -60,8 +61,8 @@ def test_control_without_hiding_it_does_not(folder, script):
 
 
 def test_only_a_step_that_keeps_its_rows_loses_the_step_mode(ranks):
-    by_layers = {script for script in cases.SCRIPTS if ranks[0][script.__name__][1] != "step"}
-    assert by_layers == {cases.Counting, cases.KeepingRowsInMetrics, cases.ManualAndUnedited}
+    by_layers = {script for script in scripts.SCRIPTS if ranks[0][script.__name__][1] != "step"}
+    assert by_layers == {scripts.Counting, scripts.KeepingRowsInMetrics, scripts.ManualAndUnedited}
 
 
 def test_a_step_that_runs_its_own_backward_pass_is_refused_unless_the_ranks_are_hidden(ranks):
@@ -76,7 +77,7 @@ def test_what_coordinates_the_ranks_stays_real(ranks):
             "broadcast": 1,
             "objects": list(range(len(ranks))),
             "flag": 1,
-            "shape": (cases.VALIDATION_ROWS, 3),
+            "shape": (scripts.VALIDATION_ROWS, 3),
         }
 
 
@@ -86,10 +87,10 @@ def test_lightning_stops_all_ranks_early_and_saves_once(ranks, folder):
 
 
 def test_metrics_from_two_ranks_resume_on_one_and_on_three(folder):
-    on_one, _ = cases.outcome(cases.Measuring, ours, isobatch.ExactResume(0, folder / "2/saved.ckpt"))
+    on_one, _ = cases.outcome(scripts.Measuring, ours, isobatch.ExactResume(0, folder / "2/saved.ckpt"))
     on_three = [torch.load(folder / f"3/{rank}.pt", weights_only=False)["resumed"] for rank in range(3)]
     for resumed in (on_one, *on_three):
-        torch.testing.assert_close(resumed["seen"], on_one_device(cases.Measuring)["seen"])
+        torch.testing.assert_close(resumed["seen"], on_one_device(scripts.Measuring)["seen"])
 
 
 def test_the_ranks_are_hidden_before_fit_too(ranks):
