@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from isobatch.keyed import keyed_dropout
     from isobatch.trainer import Trainer
 
-PROTOCOL = 5
+PROTOCOL = 6
 """The version of all that passes between a sweep's controller, its agents and its commands.
 
 They refuse to work with another number, so raise it with any change to a route or a message.

@@ -113,6 +113,7 @@ class Attempt:
             require_exact=assignment.require_exact,
             failed_modes=tuple(assignment.failed_modes),
             has_restarted=assignment.has_restarted,
+            logs_own_metric=assignment.logs_own_metric,
             code=self._code,
             imports=self._python.imports,
         )

@@ -235,7 +235,12 @@ class Uploader:
             first = self._messages[0]
             reports = _leading_reports(self._messages)
         if isinstance(first, Progress):
-            client.progress(token, first)
+            try:
+                client.progress(token, first)
+            except RequestTooLarge as error:
+                if not first.curves:
+                    raise
+                self.warn(f"Warning: the curves of a trial's other metrics were left out. {error}")
             return 1
         if self.pruned_at is None:
             try:

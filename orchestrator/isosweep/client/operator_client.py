@@ -1,6 +1,6 @@
 """Makes the commands' requests to the controller."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from isosweep.client.connection import Connection
 from isosweep.protocol.operator_api import (
@@ -15,7 +15,7 @@ from isosweep.protocol.operator_api import (
     SweepHistory,
     SyncManifest,
 )
-from isosweep.protocol.records import SweepStatus, SweepSummary, TrialCheckpoints, TrialRecord
+from isosweep.protocol.records import MetricCurves, SweepStatus, SweepSummary, TrialCheckpoints, TrialRecord
 
 _SLOW_CALL_SECONDS = 60
 """The extra time for a call that changes a sweep, or that reads all of one."""
@@ -78,6 +78,11 @@ class OperatorClient(Connection):
     def sweep_history(self, sweep: str | None) -> SweepHistory:
         """Return a sweep with all its trials, their curves and their attempts."""
         return self._ask(SweepHistory, "GET", "sweep-history", wait=_SLOW_CALL_SECONDS, params={"sweep": sweep})
+
+    def metric_curves(self, sweep: str, trials: Sequence[int]) -> MetricCurves:
+        """Return the curves of all that those trials have logged, apart from the sweep's own metric."""
+        query = {"sweep": sweep, "trial": list(trials)}
+        return self._ask(MetricCurves, "GET", "metric-curves", wait=_SLOW_CALL_SECONDS, params=query)
 
     def wandb_history(self, sweep: str, trial: int, attempt: int) -> Iterator[bytes]:
         """Download what one attempt gave to W&B."""

@@ -92,6 +92,10 @@ def record_progress(controller: Controller, token: str, progress: Progress) -> N
             controller.update_trial(lease, changes)
         if progress.no_pause is not None:
             lease.is_pausing = False
+        if progress.logs_own_metric:
+            sweep.update(logs_own_metric=True)
+        if progress.curves:
+            controller.services.writer.set_curves(trial, progress.curves)
         if progress.plan:
             controller.services.writer.set_plan(token, progress.plan)
             sweep.events.add("batch_plan", f"trial {lease.number}: {progress.plan}")
@@ -308,6 +312,7 @@ def _make_assignment(controller: Controller, request: LeaseRequest) -> Assignmen
         ),
         failed_modes=trial.failed_modes or [],
         has_restarted=trial.no_pause == "restarted",
+        logs_own_metric=bool(sweep.stored.logs_own_metric),
     )
 
 

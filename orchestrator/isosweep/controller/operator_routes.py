@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse, StreamingResponse
+from pydantic import Field
 
 from isosweep.controller import actions, agents_view, deletion, live_status
 from isosweep.controller.agent_routes import CODE_PATH, Digest
@@ -21,6 +22,7 @@ from isosweep.storage.code_store import CodeStore
 from isosweep.storage.results import Results
 
 Index = Annotated[int, Query(ge=0, lt=2**31)]
+Indices = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Query(default_factory=list)]
 
 
 def action_routes(controller: Controller, closing: threading.Event) -> APIRouter:
@@ -108,6 +110,11 @@ def result_routes(controller: Controller) -> APIRouter:
     def log(sweep: str, trial: Index, attempt: Index = 1, offset: Index = 0) -> operator_api.LogPiece:
         """Return the piece of a trial's output that starts at this byte of this attempt."""
         return results.log(sweep, trial, attempt, offset)
+
+    @router.get("/metric-curves")
+    def metric_curves(sweep: str, trial: Indices) -> records.MetricCurves:
+        """Return the curves of all that those trials have logged, apart from the sweep's own metric."""
+        return results.metric_curves(sweep, trial)
 
     @router.get("/wandb-history", response_class=StreamingResponse)
     def wandb_history(sweep: str, trial: Index, attempt: Index) -> StreamingResponse:

@@ -139,6 +139,8 @@ class RunningSweep(ScheduledSweep):
             self.observe(self._services.writer.update_trial(beaten, **changes))
         code: EventCode = "trial_failed" if trial.state == "failed" else "trial_ended"
         self.events.add(code, trial.summary(self.spec.objective.name))
+        if self.same_curves.warning:
+            self.events.add("note", f"Warning: {self.same_curves.warning}", once=True)
         if pausing := self._scheduler.pause_for_storage(self, trial):
             self.update(**pausing)
         self.end_if_over()

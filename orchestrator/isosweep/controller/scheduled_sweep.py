@@ -10,6 +10,7 @@ from isosweep.protocol.agent_api import AgentInfo, CodeVersion
 from isosweep.protocol.packages import Packages, describe_difference
 from isosweep.protocol.records import OPEN_STATES, Imports
 from isosweep.search.policies import make_policy
+from isosweep.search.same_curves import SameCurves
 from isosweep.search.state import SearchState, Timestamp
 from isosweep.storage.tables import StoredSweep, StoredTrial
 
@@ -31,6 +32,7 @@ class ScheduledSweep(SearchState):
         self.set_stored(stored)
         self.clear(stored)
         self.policy = make_policy(self)
+        self.same_curves = SameCurves(stored.spec)
         for trial in trials:
             self.put(trial)
 
@@ -39,6 +41,7 @@ class ScheduledSweep(SearchState):
         previous = self.trials[trial.number] if trial.number < len(self.trials) else None
         super().put(trial)
         self.policy.observe(previous, trial, now)
+        self.same_curves.observe(trial)
 
     def set_stored(self, stored: StoredSweep) -> None:
         """Replace the sweep's row."""

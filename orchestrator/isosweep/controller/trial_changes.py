@@ -46,9 +46,9 @@ def apply_progress(sweep: ScheduledSweep, trial: StoredTrial, progress: Progress
         changes["code_version"] = "+".join(versions)
     if progress.packages and trial.packages and trial.can_resume:
         changes["packages"] = merge_attempts(trial.packages, progress.packages)
-    if progress.no_pause == "restarted":
+    if progress.no_pause == "restarted" or progress.logs_own_metric:
         changes |= drop_reports(sweep, trial, kept=0)
-    elif trial.no_pause is not None:
+    if progress.no_pause != "restarted" and trial.no_pause is not None:
         changes.pop("no_pause", None)
     return changes
 

@@ -7,11 +7,13 @@ from pydantic import Field, model_validator
 
 from isosweep.protocol.packages import Packages
 from isosweep.protocol.records import (
+    MAX_METRIC_NAME,
     AuditMark,
     Code,
     DataDigests,
     Imports,
     Message,
+    MetricCurve,
     NonNegativeInt64,
     NoPause,
     Sha256,
@@ -28,6 +30,7 @@ Text = Annotated[str, Field(max_length=20_000)]
 Mode = Annotated[str, Field(max_length=32)]
 MAX_REPORTS = 64
 """How many reports one request may hold."""
+MAX_CURVE_POINTS = 128
 
 
 class Usage(Message):
@@ -174,6 +177,8 @@ class Assignment(Message):
     """The ways of running a batch that have failed an audit in earlier attempts."""
     has_restarted: bool = False
     """Whether the trial has had to start again, because a checkpoint turned out to be of another run."""
+    logs_own_metric: bool = False
+    """Whether the program is known to log the metric in a way that replaces what it gives to TensorBoard."""
 
 
 class LeaseReply(Message):
@@ -202,6 +207,35 @@ class Renewal(Message):
     """How long to wait before the next heartbeat."""
 
 
+class AttemptCurve(MetricCurve):
+    """Holds all that one attempt has logged of one metric so far."""
+
+    starts_at: float = 0
+    """The `x` of the first value. On the axis `values`, where each attempt counts from 1, it is its iteration."""
+    iterations: list[NonNegativeInt64] = Field(default_factory=list)
+    """On the axis `values`, how many values of the sweep's metric the trial had given by each point."""
+
+    @model_validator(mode="after")
+    def _check_lengths(self) -> Self:
+        if not len(self.x) == len(self.y) <= MAX_CURVE_POINTS:
+            raise ValueError(f"a curve needs an x for each y, and may have at most {MAX_CURVE_POINTS}")
+        return self
+
+    def after(self, earlier: "AttemptCurve") -> "AttemptCurve":
+        """Return this curve behind the earlier attempts' one, without the points of those that this one has redone."""
+        if earlier.axis != self.axis:
+            return self
+        positions = earlier.iterations if self.axis == "values" else earlier.x
+        kept = bisect_left(positions, self.starts_at)
+        offset = earlier.x[:kept][-1] if self.axis == "values" and kept and earlier.x else 0
+        joined = {
+            "x": earlier.x[:kept] + [offset + x for x in self.x],
+            "y": earlier.y[:kept] + self.y,
+            "iterations": earlier.iterations[:kept] + self.iterations,
+        }
+        return self.model_copy(update=joined)
+
+
 class Progress(Message):
     """Carries news of a running trial, such as its batch plan. Fields that are absent keep their stored values."""
 
@@ -220,6 +254,10 @@ class Progress(Message):
     exact_resume: bool | None = None
     no_pause: NoPause | None = None
     """Why the trial cannot be paused. With `restarted`, its program has begun again, and its reports are dropped."""
+    curves: dict[Annotated[str, Field(max_length=MAX_METRIC_NAME)], AttemptCurve] = Field(default_factory=dict)
+    """The attempt's curves that have changed, by the metric's name."""
+    logs_own_metric: bool = False
+    """Whether the program has logged the metric itself after giving it to TensorBoard, whose reports are dropped."""
 
     @classmethod
     def of_plan(cls, plan: str, described: dict[str, Any]) -> Self:
@@ -235,7 +273,7 @@ class Progress(Message):
     @property
     def fields(self) -> dict[str, Any]:
         """Return what the message changes in the trial's record."""
-        return self.model_dump(exclude={"note", "plan"}, exclude_none=True)
+        return self.model_dump(exclude={"note", "plan", "curves", "logs_own_metric"}, exclude_none=True)
 
 
 class Report(Message):
@@ -346,7 +384,7 @@ class Outcome(Message):
     is_agents_disk: bool = False
     """Whether a failure of `storage` was on the agent's own disk, and not where the sweep keeps its checkpoints."""
     metrics: dict[str, float] = Field(default_factory=dict)
-    """What a program that completed with no report had logged."""
+    """The last value of all that a complete program has logged in this attempt."""
     instead_of_value: Text | None = None
     """What a program that completed with no value did log, in words."""
 

@@ -43,6 +43,11 @@ MAX_CODE_BYTES = 100 * 2**20
 MAX_ARCHIVE_BYTES = MAX_CODE_BYTES + 28 * 2**20
 """The limit on the archive of a sweep's shipped code, packed or unpacked."""
 MAX_DATA_ENTRIES = 2000
+MAX_METRICS = 500
+"""How many metrics a trial's record keeps, and how many curves."""
+MAX_METRIC_NAME = 200
+CurveAxis = Literal["updates", "step", "values"]
+"""What a curve is drawn against: optimizer updates, the step that the script gave, or the count of its own values."""
 LogKind = Literal["log", "history"]
 """An attempt's output, or what it gave to W&B."""
 MAX_LOG_BYTES: dict[LogKind, int] = {"log": 16 * 2**20, "history": 256 * 2**20}
@@ -100,7 +105,7 @@ class TrialRecord(Message):
     """A recipe's `lr` after scaling."""
     noise_scale: float | None = None
     metrics: dict[str, float] = Field(default_factory=dict)
-    """Everything that the module had logged at the latest validation."""
+    """The last value of all that was logged by the latest validation, or by the end of a complete program."""
     mode: str | None = None
     """How the trial's batches were run on its latest agent: whole, step, layers or offload."""
     budget: int | float | None = None
@@ -197,6 +202,21 @@ class TrialWithCurve(TrialRecord):
     """The metric at each of the sweep's `steps`."""
     cause: Cause | None = None
     """Why the trial's latest attempt failed."""
+
+
+class MetricCurve(Message):
+    """Holds the values of one logged metric in one trial. A long series has been averaged over neighbouring values."""
+
+    axis: CurveAxis
+    x: list[float]
+    y: list[float]
+
+
+class MetricCurves(Message):
+    """Holds the curves of what some trials have logged, apart from the sweep's own metric."""
+
+    curves: dict[str, dict[int, MetricCurve]]
+    """The curves by the metric's name, and then by the trial's number."""
 
 
 class DataDigests(Message):

@@ -15,7 +15,7 @@ from sqlalchemy.exc import ArgumentError, DatabaseError, DBAPIError, InterfaceEr
 
 from isosweep.errors import InputError, SweepError, advise_extra
 
-VERSION = "0010"
+VERSION = "0011"
 VERSION_TABLE = "isosweep_version"
 """The table that holds our version. `alembic_version` is Optuna's."""
 

@@ -8,6 +8,7 @@ from typing import Any
 from sqlalchemy import JSON, ColumnElement, Connection, Table, column, func, inspect, null, select
 
 from isosweep.errors import InputError, NoSuchSweepError, suggest
+from isosweep.protocol.agent_api import AttemptCurve
 from isosweep.protocol.operator_api import AttemptRecord
 from isosweep.protocol.records import OPEN_STATES, TRIAL_STATES, Leader, SweepStatus, TrialRecord
 from isosweep.storage.database import VERSION, Database, stored_version
@@ -21,6 +22,7 @@ from isosweep.storage.tables import (
     TrialRow,
     attempts,
     checkpoints,
+    curves,
     reports,
     sweeps,
     trials,
@@ -103,6 +105,19 @@ class Reader:
         if not found:
             raise InputError(f"Sweep {sweep.spec.name} has no trial {number}. `sweep trials` lists them.")
         return found[0]
+
+    def metric_curves(self, sweep_id: int, numbers: Sequence[int]) -> dict[str, dict[int, AttemptCurve]]:
+        """Return those trials' curves over all of their attempts, by the metric's name and the trial's number."""
+        query = select(curves.c.name, trials.c.number, curves.c.curve).select_from(curves.join(trials))
+        query = query.where(trials.c.sweep_id == sweep_id, trials.c.number.in_(numbers)).order_by(curves.c.attempt)
+        with self._connect() as connection:
+            rows = connection.execute(query).all() if inspect(connection).has_table(curves.name) else []
+        found: dict[str, dict[int, AttemptCurve]] = {}
+        for name, number, stored in rows:
+            curve = AttemptCurve.model_validate(stored)
+            by_trial = found.setdefault(name, {})
+            by_trial[number] = curve.after(by_trial[number]) if number in by_trial else curve
+        return found
 
     def status(self, name: str | None = None) -> SweepStatus:
         """Return a summary of the sweep of that name, or else of the one launched last."""

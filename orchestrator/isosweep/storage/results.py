@@ -1,12 +1,12 @@
 """Gives commands a sweep's results from the database and the state folder, whether or not a controller is running."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from isosweep.checkpoints.store import FolderStore, read_chunks
 from isosweep.protocol.operator_api import LogPiece, SweepHistory, SyncEntry, SyncManifest
-from isosweep.protocol.records import SweepStatus, SweepSummary, TrialCheckpoints, TrialRecord
+from isosweep.protocol.records import MetricCurves, SweepStatus, SweepSummary, TrialCheckpoints, TrialRecord
 from isosweep.storage.reader import Reader
 from isosweep.storage.sweep_files import own_paths, shared_paths, size_on_disk
 from isosweep.storage.tables import StoredSweep, StoredTrial
@@ -71,6 +71,11 @@ class Results:
         attempts = self._reader.attempt_records(stored.id)
         trials = self._reader.trials(stored.id)
         return SweepHistory(sweep=stored.spec, status=status, trials=list(trials), attempts=attempts, now=time.time())
+
+    def metric_curves(self, sweep: str, trials: Sequence[int]) -> MetricCurves:
+        """Return the curves of all that those trials have logged, apart from the sweep's own metric."""
+        curves = self._reader.metric_curves(self._reader.sweep(sweep).id, trials)
+        return MetricCurves.model_validate({"curves": curves})
 
     def wandb_history(self, sweep: str, trial: int, attempt: int) -> Iterator[bytes]:
         """Return the chunks of what an attempt recorded for W&B, or no chunks if it recorded nothing."""

@@ -86,6 +86,7 @@ sweeps = Table(
     Column("archives", JSON(none_as_null=True)),
     Column("data", JSON(none_as_null=True)),
     Column("imports", JSON(none_as_null=True)),
+    Column("logs_own_metric", Boolean),
 )
 
 trials = Table(
@@ -157,6 +158,15 @@ reports = Table(
     Column("verdict", String(16)),
 )
 
+curves = Table(
+    "isosweep_curves",
+    metadata,
+    Column("trial_id", ForeignKey("isosweep_trials.id"), primary_key=True),
+    Column("attempt", Integer, primary_key=True),
+    Column("name", AnyText, primary_key=True),
+    Column("curve", JSON, nullable=False),
+)
+
 checkpoints = Table(
     "isosweep_checkpoints",
     metadata,
@@ -200,6 +210,8 @@ class StoredSweep(Message):
     """The digests of the sweep's `same_data`, as the launcher or else the first agent had it."""
     imports: Imports | None = None
     """What the code of the latest launch imports."""
+    logs_own_metric: bool | None = None
+    """Whether a trial has logged the metric itself after giving it to TensorBoard."""
 
     @property
     def key(self) -> str:

@@ -5,12 +5,35 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic_core import to_jsonable_python
-from sqlalchemy import ColumnElement, Connection, Engine, Insert, Update, delete, exists, insert, select, text, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Engine,
+    Insert,
+    Update,
+    delete,
+    exists,
+    insert,
+    literal,
+    select,
+    text,
+    update,
+)
 
-from isosweep.protocol.agent_api import Report
+from isosweep.protocol.agent_api import AttemptCurve, Report
 from isosweep.protocol.records import LOG_TAIL, OPEN_STATES, Checkpoint, Code, new_run_id
 from isosweep.storage.database import VERSION_TABLE
-from isosweep.storage.tables import StoredSweep, StoredTrial, Verdict, attempts, checkpoints, reports, sweeps, trials
+from isosweep.storage.tables import (
+    StoredSweep,
+    StoredTrial,
+    Verdict,
+    attempts,
+    checkpoints,
+    curves,
+    reports,
+    sweeps,
+    trials,
+)
 from isosweep.sweepfile.schema import Params, Sweep
 
 _IS_OPEN = attempts.c.ending.is_(None)
@@ -76,7 +99,7 @@ class Writer:
         """Delete a sweep that has ended, with its trials and all that they have."""
         trial_ids = select(trials.c.id).where(trials.c.sweep_id == sweep_id)
         with self._engine.begin() as connection:
-            for table in (attempts, reports, checkpoints):
+            for table in (attempts, reports, curves, checkpoints):
                 connection.execute(delete(table).where(table.c.trial_id.in_(trial_ids)))
             connection.execute(delete(trials).where(trials.c.sweep_id == sweep_id))
             statement = delete(sweeps).where(sweeps.c.id == sweep_id, sweeps.c.state.not_in(OPEN_STATES))
@@ -150,6 +173,14 @@ class Writer:
                 return _replace_value(connection, trial, report.step, report.value)
             return _insert_report(connection, trial, report.value, report.updates, verdict)
 
+    def set_curves(self, trial: StoredTrial, by_name: Mapping[str, AttemptCurve]) -> None:
+        """Store curves of the trial's latest attempt, in place of what it has sent under those names before."""
+        key = {"trial_id": trial.id, "attempt": trial.attempts}
+        rows = [{**key, "name": name, "curve": curve.model_dump()} for name, curve in by_name.items()]
+        with self._engine.begin() as connection:
+            connection.execute(delete(curves).filter_by(**key).where(curves.c.name.in_(by_name)))
+            connection.execute(insert(curves), rows)
+
     def set_plan(self, token: str, plan: str) -> None:
         """Store an attempt's batch plan, and the time. Later plans of the same attempt are ignored."""
         statement = update(attempts).where(attempts.c.token == token, _IS_OPEN, attempts.c.plan.is_(None))
@@ -179,6 +210,9 @@ def _insert_copy(connection: Connection, sweep_id: int, trial: StoredTrial) -> N
         rows = [{"trial_id": trial_id, "step": step, "value": value} for step, value in enumerate(trial.curve)]
         connection.execute(insert(reports), rows)
     _replace_checkpoints(connection, trial_id, trial.checkpoints)
+    if trial.sampler == "inherited":  # It still has the id of its original.
+        originals = select(literal(trial_id), curves.c.attempt, curves.c.name, curves.c.curve)
+        connection.execute(insert(curves).from_select(list(curves.c), originals.where(curves.c.trial_id == trial.id)))
 
 
 def _held_by(token: str) -> ColumnElement[bool]:

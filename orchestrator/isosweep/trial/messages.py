@@ -75,6 +75,8 @@ class Job:
     """The ways of running a batch that have failed an audit in earlier attempts."""
     has_restarted: bool = False
     """Whether the trial has had to start again, because a checkpoint turned out to be of another run."""
+    logs_own_metric: bool = False
+    """Whether the program is known to log the metric in a way that replaces what it gives to TensorBoard."""
     downloads: tuple[str, ...] = ()
     """The values of `--download`, for the recipe's `prepare` hook."""
     require_exact: bool = False

@@ -4,6 +4,7 @@ It needs no torch. A recipe's trainer calls it directly as its `script.session.S
 """
 
 import logging
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -15,10 +16,14 @@ from isosweep.checkpoints.saved import Saved
 from isosweep.protocol.agent_api import Cause, Outcome, Progress, Report, Rollback
 from isosweep.protocol.packages import Packages
 from isosweep.protocol.records import AuditMark, TrialRecord
+from isosweep.script.connection import numbers
 from isosweep.script.session import Session
+from isosweep.script.wandb_steps import STEP_KEY
+from isosweep.sweepfile.fields import is_number
 from isosweep.tracking import run_layout, wandb_client
 from isosweep.tracking.history import Entry, History, row_entry
 from isosweep.tracking.wandb_exporter import WandbExporter
+from isosweep.trial.curves import CurveRecorder
 from isosweep.trial.messages import Channel, Job, Saving, StillRunning, StopRequest, TrialEnded
 
 log = logging.getLogger("isosweep")
@@ -62,6 +67,7 @@ class TrialSession(Session):
         """The fields that describe the attempt in its W&B run. `describe_run` adds to them."""
         self._channel = channel
         self._metric = job.sweep.objective
+        self._curves = CurveRecorder()
         self._latest_value: float | None = None
         self._progress_at_latest_value: int | None = None
         self._checkpoint_number = job.resumed_number
@@ -133,6 +139,8 @@ class TrialSession(Session):
     def report_still_running(self, is_validating: bool = False) -> None:
         """Tell the agent that the trial has not hung, and how far it has got."""
         self._send(StillRunning(self.progress, is_validating))
+        if self._curves.is_due():
+            self._send_curves()
 
     def warn_once(self, line: str) -> None:
         """Show the user a line, unless this attempt has shown it already."""
@@ -167,6 +175,25 @@ class TrialSession(Session):
         self.loop = state.get("loop")
         self._advance_audit_mark()
 
+    # The other metrics
+
+    def add_to_curves(self, values: Mapping[str, Any], step: float | None = None) -> None:
+        """Add a row to the curves of the other metrics: at its update if that is known, or else at its `step`."""
+        others = dict(numbers(values))
+        updates = others.pop(run_layout.UPDATES_KEY, self.updates)
+        for name in (self._metric.name, STEP_KEY):
+            others.pop(name, None)
+        if updates is not None and math.isfinite(updates):
+            self._curves.add(others, "updates", updates, self.iterations)
+        elif is_number(step) and math.isfinite(step):
+            self._curves.add(others, "step", step, self.iterations)
+        else:
+            self._curves.add(others, "values", 0, self.iterations)
+
+    def _send_curves(self) -> None:
+        for curves in self._curves.take_changed():
+            self._send(Progress(curves=curves))
+
     # Resuming and pausing
 
     def report_resume(self, inexact_because: Sequence[str]) -> None:
@@ -194,6 +221,7 @@ class TrialSession(Session):
         )
         self._audit_mark = self._audit_mark.model_copy(update={"iterations": 0})
         self.load_state_dict({})
+        self._curves.start_again()
         self._may_pause = False
         self._send(Progress(no_pause="restarted"))
 
@@ -287,6 +315,7 @@ class TrialSession(Session):
         self._checkpoint_number = max(self.progress, self._checkpoint_number + 1)
         progress = None if self._checkpoint_number == self.progress else self.progress
         self._advance_audit_mark()
+        self._send_curves()  # An attempt that resumes from here does not log these values again.
         self._send(Saved(file, self._checkpoint_number, resumable, is_result, progress, self._audit_mark))
 
     def _weights_gave_value(self, is_last: bool) -> bool:
@@ -333,6 +362,11 @@ class TrialSession(Session):
         self._track(run_layout.fields_entry(self.job.sweep, fields))
 
     def report(self, values: Mapping[str, Any], updates: int | None = None) -> None:
+        """Add a recipe's row to the curves and to the W&B run."""
+        self.add_to_curves(values)
+        self.add_to_run(values, updates)
+
+    def add_to_run(self, values: Mapping[str, Any], updates: int | None = None) -> None:
         """Add a row to the W&B run, at that number of updates, or else at its own or the present one."""
         self.open_run()
         if updates is None:
@@ -390,6 +424,7 @@ class TrialSession(Session):
             self._close_run(TrialRecord(number=self.job.number, state="paused", params={}, value=self.value))
         if not self.is_rank_zero and outcome.state != "failed":
             return
+        self._send_curves()
         trial = self._channel.ask(replace(ending, outcome=outcome))
         if trial is not None:
             self.open_run()

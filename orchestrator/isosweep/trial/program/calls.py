@@ -122,7 +122,9 @@ class ProgramCalls:
         if is_tracked or self.own_run.was_opened:
             added_keys = self.own_run.record_row(values, step, commit)
         else:
-            session.report(values)
+            session.add_to_run(values)
+        if stage != stages.REHEARSAL:
+            session.add_to_curves(values, step)
         curve_step = _index_in(session.job.sweep.steps, session.iterations - 1) if is_iteration else None
         if curve_step is not None:
             self._folder.files.scan(state_before, now=True)

@@ -7,13 +7,12 @@ from difflib import get_close_matches
 from typing import Any
 
 from isosweep.errors import suggest
+from isosweep.protocol.records import MAX_METRIC_NAME, MAX_METRICS
 from isosweep.script import connection, frameworks, stages
 from isosweep.script.connection import OWN_SOURCE
 from isosweep.script.wandb_steps import STEP_KEY
 from isosweep.trial.session import TrialSession
 
-_MAX_NAMES = 500
-_MAX_NAME_LENGTH = 200
 _MAX_DROPPED_NAMES = 10_000
 _HOW_TO_LOG = {
     frameworks.LIGHTNING: "Log it with self.log in the LightningModule, or pass it to wandb.log or isosweep.report.",
@@ -154,7 +153,7 @@ class ProgramMetrics:
             )
         if self._dropped_names and is_final:
             yield (
-                f"Warning: a trial's record keeps {_MAX_NAMES} metrics, with names of up to {_MAX_NAME_LENGTH} "
+                f"Warning: a trial's record keeps {MAX_METRICS} metrics, with names of up to {MAX_METRIC_NAME} "
                 f"characters. W&B gets them all, but the record leaves out {_abridged(list(self._dropped_names))}."
             )
         if is_final and self._session.job.sweep.training.replace_trainer and not self._frameworks:
@@ -194,7 +193,7 @@ class ProgramMetrics:
                 continue
             if is_replaced and name.startswith("trainer/") and name != self._metric.name:
                 continue  # Our trainer's statistics come at other updates than the script's values. W&B has them.
-            has_room = len(self._latest) < _MAX_NAMES and len(name) <= _MAX_NAME_LENGTH and name.isprintable()
+            has_room = len(self._latest) < MAX_METRICS and len(name) <= MAX_METRIC_NAME and name.isprintable()
             if has_room or name in self._latest or name == self._metric.name:
                 self._latest[name] = value
             elif len(self._dropped_names) < _MAX_DROPPED_NAMES:

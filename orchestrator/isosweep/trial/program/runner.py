@@ -129,8 +129,7 @@ class ProgramRunner:
         for warning in metrics.warnings(is_final=True):
             session.warn_once(warning)
         outcome = session.outcome()
-        if not session.iterations:  # No report has carried them.
-            outcome.metrics = metrics.finite
+        outcome.metrics = metrics.finite
         if outcome.value is None and session.job.sweep.metric is not None:
             outcome.instead_of_value = metrics.describe_logged()
         return outcome
