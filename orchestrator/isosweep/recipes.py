@@ -36,7 +36,7 @@ BUILT_IN_RECIPES = {
         function="isobatch.recipes.hubert:build",
         template="hubert.yaml",
         results_version=1,
-        unedited_digest="52fc53d8066352db",
+        unedited_digest="3b91ec47abab413f",
         preload=(
             "isobatch.recipes.hubert.corpus.cache",
             "isobatch.recipes.hubert.data",

@@ -123,7 +123,7 @@ def _hold_out_validation(clips: NDArray[Any], config: DataConfig, source: AudioS
         first_path = source.root / next(source.files()).name
         raise UsageError(
             f"No file of {source.manifest} is readable audio of {config.min_seconds:g} s or more. The first was looked "
-            f"for at {first_path}. Check data.root: null uses the manifest's first line."
+            f"for at {first_path}. Check data.root: null uses the folder that the manifest names."
         )
     if group_count < 2:
         raise UsageError(

@@ -8,10 +8,12 @@ from numpy.typing import NDArray
 
 from isobatch.errors import UsageError
 from isobatch.recipes.hubert.corpus.audio import FRAME_RATE, MAX_CLUSTERS
-from isobatch.recipes.hubert.corpus.manifests import AudioFile, AudioSource, read_lines
+from isobatch.recipes.hubert.corpus.manifest_lines import read_lines
+from isobatch.recipes.hubert.corpus.manifests import AudioFile, AudioSource
 
 _TOLERANCE_SECONDS = 0.1
 """How much longer or shorter than its audio a line of labels may be. fairseq allows the same."""
+_MAX_CHARACTERS_SHOWN = 60
 _REMAKE_LABELS = "Make the labels again from this manifest."
 
 
@@ -47,7 +49,7 @@ class LabelReader:
     def check_end(self) -> None:
         """Raise `UsageError` if labels are left after the manifest's last row."""
         for number, line in self._lines:
-            if line.strip():
+            if len(_parse_labels(line, f"{self._source.labels}:{number}")):
                 raise UsageError(
                     f"{self._source.labels}:{number}: these labels have no audio, since {self._source.manifest} has "
                     f"only {self._lines_read} rows. {_REMAKE_LABELS}"
@@ -59,10 +61,7 @@ class LabelReader:
         _, line = next(self._lines, (0, None))
         if line is None:
             raise UsageError(f"{where}: it ends here, with no labels for {self._describe(file)}. {_REMAKE_LABELS}")
-        try:
-            labels = np.array(line.split(), dtype=np.int64)
-        except (ValueError, OverflowError):
-            raise UsageError(f"{where}: labels must be whole numbers with spaces between them.") from None
+        labels = _parse_labels(line, where)
         if len(labels) and (labels.min() < 0 or labels.max() >= MAX_CLUSTERS):
             raise UsageError(f"{where}: labels must be from 0 to {MAX_CLUSTERS - 1}.")
         if len(labels) and self._clusters is not None and labels.max() >= self._clusters:
@@ -81,3 +80,14 @@ class LabelReader:
 
     def _describe(self, file: AudioFile) -> str:
         return f"{file.name} ({self._source.manifest}:{file.line})"
+
+
+def _parse_labels(line: str, where: str) -> NDArray[np.int64]:
+    try:
+        return np.array(line.split(), dtype=np.int64)
+    except (ValueError, OverflowError):
+        shown = line if len(line) <= _MAX_CHARACTERS_SHOWN else line[:_MAX_CHARACTERS_SHOWN] + "..."
+        raise UsageError(
+            f"{where}: labels must be whole numbers with spaces between them, but this line is {shown!r}. "
+            "If it is a title, a total or a footnote, delete it."
+        ) from None

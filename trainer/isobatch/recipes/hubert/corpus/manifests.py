@@ -1,12 +1,7 @@
-"""Lists a corpus's audio files, from a folder or from fairseq's or torchaudio's manifests.
-
-A manifest's first line is the audio's folder. Each later line is a row: a file's path, a tab, and its length, which is
-not used. A manifest is UTF-8 text.
-"""
+"""Lists a corpus's audio files, from a folder or from fairseq's or torchaudio's manifests."""
 
 import logging
 import os
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +9,13 @@ from typing import NamedTuple
 
 from isobatch.errors import UsageError
 from isobatch.recipes.hubert.config import DataConfig
+from isobatch.recipes.hubert.corpus.manifest_lines import (
+    ManifestRows,
+    find_folder_line,
+    is_folder,
+    locate_folder,
+    require_utf_8,
+)
 
 log = logging.getLogger("isobatch")
 
@@ -21,13 +23,8 @@ LIBRISPEECH_TRAINING = ("train-clean-100", "train-clean-360", "train-other-500")
 LIBRISPEECH_TESTING = ("dev-clean", "dev-other", "test-clean", "test-other")
 
 _AUDIO_SUFFIXES = (".wav", ".flac")
-_ENDS_WITH_SUFFIX = re.compile(r"\.[A-Za-z]\w*$")
-_LOOKS_LIKE_A_ROW = re.compile(r"\t|\.(wav|flac)([,; ]+\d+)?$", re.IGNORECASE)
-_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
-
+_MAX_NOTES_SHOWN = 5
 _USE_ENVVAR = "write ${envvar:NAME} if that differs between machines"
-_SAVE_AS_UTF_8 = "Save the file as UTF-8."
-_SAVE_WITH_TABS = "Save the file with a tab between each path and its length, and with no quotes."
 
 
 class AudioFile(NamedTuple):
@@ -46,12 +43,15 @@ class AudioSource:
     root: Path
     manifest: Path | None = None
     labels: Path | None = None
+    folder_line: int = 1
+    """The number of the manifest's line that names the audio's folder, or 0 if none does."""
 
     def files(self) -> Iterator[AudioFile]:
         """Return the files, in the same order on every machine."""
         if self.manifest is None:
             return _walk_folder(self.root)
-        return _read_manifest(self.manifest, self.root)
+        rows = ManifestRows(self.manifest, self.root, self.folder_line).rows()
+        return (AudioFile(row.name, row.number) for row in rows)
 
 
 def find_sources(config: DataConfig, root: Path | None) -> list[AudioSource]:
@@ -63,7 +63,7 @@ def find_sources(config: DataConfig, root: Path | None) -> list[AudioSource]:
     train = _training_manifest(Path(config.manifest).expanduser())
     validation = _validation_manifest(train)
     manifests = [train] if validation is None else [train, validation]
-    sources = [AudioSource(_audio_root(path, root), path, _find_labels(path, train, config)) for path in manifests]
+    sources = [_manifest_source(path, root, _find_labels(path, train, config)) for path in manifests]
     unlabelled = [source.manifest for source in sources if source.labels is None]
     if 0 < len(unlabelled) < len(sources):
         raise UsageError(
@@ -92,53 +92,8 @@ def _walk_folder(root: Path) -> Iterator[AudioFile]:
                 yield AudioFile(prefix + name, 0)
 
 
-def _read_manifest(manifest: Path, root: Path) -> Iterator[AudioFile]:
-    """Yield the files that a manifest lists.
-
-    A row in another format raises `UsageError`, since it would otherwise be skipped as a missing file.
-    """
-    for number, line in read_lines(manifest):
-        name, tab, _ = line.partition("\t")
-        name = name.strip().replace("\\", "/")
-        if number == 1 or not name:
-            continue
-        if _is_quoted(name) or not (tab or _ENDS_WITH_SUFFIX.search(name)):
-            raise UsageError(f"{manifest}:{number}: {name!r} is not a file's path. {_SAVE_WITH_TABS}")
-        _require_utf_8(root, name, f"{manifest}:{number}")
-        yield AudioFile(name, number)
-
-
-def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Yield each line with its number, from 1. Bytes that are not UTF-8 are kept, as a file's name may have them."""
-    try:
-        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-            for number, line in enumerate(file, 1):
-                if "\0" in line:
-                    raise UsageError(
-                        f"{path}:{number}: this is not text in UTF-8, as manifests and labels are, even label_*.pt. "
-                        f"{_SAVE_AS_UTF_8}"
-                    )
-                yield number, line.rstrip("\n")
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-
-
-def _is_quoted(text: str) -> bool:
-    return text.startswith('"') and text.endswith('"')
-
-
-def _require_utf_8(folder: Path, name: str, where: str) -> None:
-    """Refuse a name that is not UTF-8, unless something in the folder is named with those very bytes."""
-    if _UNDECODED_BYTE.search(name) and not os.path.lexists(folder / name):
-        raise UsageError(f"{where}: this path is not in UTF-8, and nothing has that name. {_SAVE_AS_UTF_8}")
-
-
-def _is_folder(path: Path | str) -> bool:
-    return os.path.isdir(path)  # noqa: PTH112, which unlike Path's takes any text
-
-
 def _require_folder(path: Path, subject: str, fix: str) -> None:
-    if not _is_folder(path):
+    if not is_folder(path):
         raise UsageError(f"{subject} is not a folder on this machine. {fix} the folder of the audio; {_USE_ENVVAR}.")
 
 
@@ -166,24 +121,17 @@ def _name_for_split(name: str, split: str) -> str:
     return split.join(name.rsplit("train", 1))
 
 
-def _audio_root(manifest: Path, given_root: Path | None) -> Path:
-    """Return `given_root`, or else the folder on the manifest's first line.
-
-    A relative folder is looked for in the working folder, and then beside the manifest.
-    """
-    _, line = next(read_lines(manifest), (1, ""))
-    folder = line.strip()
-    if _LOOKS_LIKE_A_ROW.search(folder) or not (folder or given_root):
-        raise UsageError(f"{manifest}:1: the first line must be the audio's folder. Add it.")
-    if _is_quoted(folder) or folder.endswith((",", ";")):
-        raise UsageError(f"{manifest}:1: {folder!r} is not a folder's path. {_SAVE_WITH_TABS}")
-    if given_root is not None:
-        return given_root
-    if not _is_folder(folder) and _is_folder(manifest.parent / folder):
-        return manifest.parent / folder
-    _require_utf_8(Path(), folder, f"{manifest}:1")
-    _require_folder(Path(folder), f"{manifest}:1: {folder}", "Set data.root to")
-    return Path(folder)
+def _manifest_source(manifest: Path, root: Path | None, labels: Path | None) -> AudioSource:
+    """Return a manifest's source. Its audio is in `root`, or else in the folder that the manifest names."""
+    folder_line, folder = find_folder_line(manifest, is_needed=root is None)
+    if root is None:
+        root = locate_folder(manifest, folder)
+        require_utf_8(Path(), str(root), f"{manifest}:{folder_line}")
+        _require_folder(root, f"{manifest}:{folder_line}: {folder}", "Set data.root to")
+    if notes := list(ManifestRows(manifest, root, folder_line).notes()):
+        listed = ", ".join(f"{note.text!r} on line {note.number}" for note in notes[:_MAX_NOTES_SHOWN])
+        log.warning("Left out %d line(s) of %s that name no file: %s", len(notes), manifest, listed)
+    return AudioSource(root, manifest, labels, folder_line)
 
 
 def _find_labels(manifest: Path, train: Path, config: DataConfig) -> Path | None:
