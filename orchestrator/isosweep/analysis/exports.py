@@ -100,7 +100,8 @@ def _one_run_file(sweep: Sweep, params: Params, description: str) -> str:
         kept["metric"].pop("target", None)
 
     suffix = "-best"
-    constants = {name: {"value": value} for name, value in params.items()}
+    written = params if sweep.recipe else params | sweep.as_written(params)
+    constants = {name: {"value": value} for name, value in written.items()}
     document = {
         "name": sweep.name[: MAX_NAME - len(suffix)] + suffix,
         "method": "grid",

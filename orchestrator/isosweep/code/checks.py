@@ -10,6 +10,7 @@ from pathlib import Path
 from isosweep.code import source_files
 from isosweep.code.frameworks import Framework, guess_framework
 from isosweep.code.imports import module_file, read_source
+from isosweep.code.parameter_checks import parameter_warnings
 from isosweep.sweepfile.schema import Sweep
 
 _UNCHECKED = "If it is only on the agents, their copies are not checked."
@@ -31,7 +32,10 @@ _SUGGESTIONS = {
 
 
 def code_warnings(sweep: Sweep) -> Iterator[str]:
-    """Yield a warning for each thing that the sweep names and this machine lacks. An agent elsewhere may have it."""
+    """Yield a warning for each thing that the sweep names and this machine lacks. An agent elsewhere may have it.
+
+    Raises `InputError` if a config that the command names cannot take the parameters.
+    """
     if sweep.runs_pickled_function:
         return
     if not sweep.is_runnable:
@@ -44,6 +48,7 @@ def code_warnings(sweep: Sweep) -> Iterator[str]:
         yield f"{reason}, so it cannot resume. Its poor trials are stopped for good, and not paused."
     if sweep.recipe is None:
         yield from _trainer_warnings(sweep)
+        yield from parameter_warnings(sweep)
     for path in sweep.functions:
         module, _, function = path.partition(":")
         file = module_file(module)
@@ -65,7 +70,7 @@ def _lacks_program(sweep: Sweep) -> bool:
 def _why_no_resume(sweep: Sweep) -> str | None:
     """Return why the program cannot resume, or None if a trainer saves for it or it mentions the folder for that."""
     text = _program_text(sweep)
-    if b"SWEEP_CHECKPOINT_DIR" in text:
+    if b"SWEEP_CHECKPOINT_DIR" in text or b"${trial_dir}" in text:
         return None
     framework = guess_framework(text)
     if framework is Framework.OWN_LOOP:

@@ -36,7 +36,7 @@ def digests(sweep: Sweep) -> dict[str, str] | None:
         files = source_files.of_modules([name for name in sweep.modules if name not in built_in])
         files |= {name: file for name in built_in if (file := module_file(name))}
     else:
-        files = source_files.of_program(sweep)
+        files = source_files.of_program(sweep) | source_files.configs_of(sweep)
     return {name: _digest(name, file) for name, file in sorted(files.items())} or None
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from isosweep import host
-from isosweep.code import archive
+from isosweep.code import archive, source_files
 from isosweep.code.imports import module_file, read_source
 from isosweep.code.pickling import pickle_function
 from isosweep.code.project_files import ProjectFiles, TooLargeError, choose_files
@@ -136,7 +136,8 @@ def _require_shipped(sweep: Sweep, requirements: Requirements, project: ProjectF
         inner = Path(program).relative_to(root)
         raise InputError(f"With ship_code, name the program by its path in the project: program: {inner}")
     needed = [file for file, is_sure in requirements.files.items() if is_sure and file.is_relative_to(root)]
-    for name in (str(file.relative_to(root)) for file in needed):
+    needed += [Path(os.path.normpath(root / file)) for file in source_files.configs_of(sweep).values()]
+    for name in (os.path.relpath(file, root) for file in needed):
         if name in project.files:
             continue
         if not archive.is_inside(name):

@@ -48,6 +48,15 @@ def of_program(sweep: Sweep) -> dict[str, Path]:
     return files
 
 
+def configs_of(sweep: Sweep) -> dict[str, Path]:
+    """Return the files in this folder that `${config:...}` names, keyed as in `of_program`.
+
+    One that is named by an environment variable or an absolute path may be meant to differ between machines.
+    """
+    paths = [Path(written.strip()) for written in command.config_paths(sweep.command or ()) if "$" not in written]
+    return {_key(path): path for path in paths if not path.is_absolute() and os.path.isfile(path)}  # noqa: PTH113
+
+
 def command_words(sweep: Sweep) -> list[str]:
     """Return the words of the sweep's command, with the program in place of its macro."""
     program = sweep.program or ""
@@ -57,7 +66,7 @@ def command_words(sweep: Sweep) -> list[str]:
 
 def python_command(sweep: Sweep) -> str | None:
     """Return the word with which a program's command starts Python, or None if it starts something else."""
-    arguments = command.command_line(sweep.command or command.DEFAULT, sweep.program, config={}, json_file="")
+    arguments = command.command_line(sweep.command or command.DEFAULT, sweep.program, command.TrialValues())
     return command.python_executable(arguments)
 
 

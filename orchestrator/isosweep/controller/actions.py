@@ -18,6 +18,7 @@ from isosweep.search.state import Timestamp
 from isosweep.storage.code_store import CodeStore
 from isosweep.storage.tables import StoredSweep, StoredTrial
 from isosweep.sweepfile.sections import Repeat
+from isosweep.sweepfile.size_limits import absurd_limits
 
 _WANDB_WAIT_SECONDS = 10
 """How long a sweep's first trials wait for its native W&B sweep, so that their runs can join it as they open."""
@@ -306,6 +307,9 @@ def _extend(controller: Controller, sweep: RunningSweep, request: ActionRequest)
     run_cap = new_limits.pop("run_cap", sweep.spec.run_cap)
     limits = sweep.spec.limits.model_copy(update=new_limits)
     spec = sweep.spec.model_copy(update={"run_cap": run_cap, "limits": limits})
+    for location, problem in absurd_limits(spec):
+        if location[-1] in given:
+            raise InputError(f"{location[-1]}: {problem}")
     if limit := sweep.limit_reached(Timestamp.now(), spec):
         is_grid_exhausted = limit == "run_cap" and spec.trial_limit == spec.trial_limits.get("grid")
         reason = "tried every cell of its grid" if is_grid_exhausted else f"reached its {limit}"

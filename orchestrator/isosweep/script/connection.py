@@ -23,6 +23,8 @@ TRIAL_VARIABLE = "ISOSWEEP_TRIAL"
 """The environment variable that holds `trial_info`, as JSON."""
 OWN_SOURCE = "program"
 """The source of a row that the program logs itself. A replaced trainer may log others on its behalf."""
+TENSORBOARD_SOURCE = "tensorboard"
+"""The source of a scalar that the program gives to TensorBoard. It counts only if nothing else logs the metric."""
 RESULT_STEM = "best"
 """The name in SWEEP_CHECKPOINT_DIR of the weights that gave a complete trial's value, without a file's suffix."""
 STOPPED = 143

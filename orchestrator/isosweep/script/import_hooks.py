@@ -19,6 +19,8 @@ _PATCHES = {
     "torch.jit": "patches.torch:patch_jit",
     "torch.optim.optimizer": "patches.torch:patch_optimizer",
     "torch.serialization": "patches.torch:patch_serialization",
+    "torch.utils.tensorboard.writer": "patches.tensorboard:patch_writer",
+    "tensorboardX.writer": "patches.tensorboard:patch_writer",
     "lightning.fabric.plugins.io.torch_io": "patches.lightning:patch_checkpoint_io",
     "lightning_fabric.plugins.io.torch_io": "patches.lightning:patch_checkpoint_io",
     "lightning.pytorch.callbacks.model_checkpoint": "patches.lightning:patch_model_checkpoint",
@@ -65,6 +67,8 @@ _REPLACING_PATCHES = {
 """The further patches under `training.replace_trainer`."""
 REPLACE_TRAINER = "ISOSWEEP_REPLACE_TRAINER"
 """The environment variable that is set under `training.replace_trainer`."""
+METRIC_PATTERN = "ISOSWEEP_METRIC_PATTERN"
+"""The environment variable that holds `metric.pattern`, if the sweep has one."""
 UNDER_WRAPPER = "ISOSWEEP_UNDER_WRAPPER"
 """The environment variable that is set if the trial's command is not Python itself."""
 
@@ -84,6 +88,8 @@ def install() -> None:
     for name in _PATCHES.keys() & sys.modules.keys():
         _patch(sys.modules[name])
     atexit.register(_report_exception)
+    if METRIC_PATTERN in os.environ:
+        import_module("isosweep.script.patches.printing").patch_streams(os.environ[METRIC_PATTERN])
     if UNDER_WRAPPER in os.environ:
         _report_exit_status()
 

@@ -44,6 +44,10 @@ class RemoteSession:
         """Who is logging at this moment."""
         self._stage: str | None = None
         """The stage from which the row that is being logged comes, if that is not the trainer's present stage."""
+        self._is_printed = False
+        """Whether the row that is being logged holds a value that `metric.pattern` has found."""
+        self._own_names: set[str] = set()
+        """The names that the program has logged itself. Its trainer's and TensorBoard's values of them are left out."""
 
     @property
     def owns_run(self) -> bool:
@@ -72,11 +76,13 @@ class RemoteSession:
             self._exit_if_pruned(self._send_row(values, is_tracked=False))
 
     def report_on_behalf(self, values: dict[str, Any], source: str, stage: str | None = None) -> None:
-        """Report values that the program has given only to that trainer, unless it logs the sweep's metric itself.
+        """Report values that the program has given only to that trainer.
 
-        `stage` is the one in which they were given, if that has ended.
+        `stage` is the one in which they were given, if that has ended. If the program logs the sweep's metric itself,
+        the values go only into the trial's record and curves.
         """
         if self.has_logged_metric:
+            connection.call_trial("other_metrics", values=self._without_own_names(values))
             return
         self._source, self._stage = source, stage
         try:
@@ -84,23 +90,45 @@ class RemoteSession:
         finally:
             self._source, self._stage = connection.OWN_SOURCE, None
 
+    def report_printed(self, value: float) -> None:
+        """Report a value of the metric that the program has printed."""
+        self._is_printed = True
+        try:
+            self.report({connection.trial_info()["metric"]: value}, commit=not self._has_chosen_steps)
+        finally:
+            self._is_printed = False
+
+    def report_scalars(self, values: Mapping[Any, Any], step: int | None) -> None:
+        """Report what the program has given to TensorBoard. A W&B run that the program has opened does not get it."""
+        others = self._without_own_names(values)
+        if others and not self.is_pruned:
+            reply = self._send_row(others, connection.TENSORBOARD_SOURCE, is_tracked=False, step=step)
+            self._exit_if_pruned(reply)
+
     def finish_pruned_run(self) -> None:
         """Close the W&B run, after which the trial signals whatever is left of the program."""
         if self.owns_run:
             self.run.finish()
         connection.call_trial("stopping")
 
-    def _send_row(self, values: Mapping[str, Any], **fields: Any) -> dict[str, Any]:
+    def _without_own_names(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in values.items() if name not in self._own_names}
+
+    def _send_row(self, values: Mapping[str, Any], source: str | None = None, **fields: Any) -> dict[str, Any]:
         """Send the trial a row. Its reply says whether to `prune`, and has the keys that `mark` it in the history."""
         metric = connection.trial_info()["metric"]
+        source = source or self._source
         row = connection.plain(values)
+        if source == connection.OWN_SOURCE:
+            self._own_names.update(row.keys() - {metric})
         value = dict(connection.numbers(row)).get(metric)
         stage = None if value is None else self._stage or stages.current()
         if value is not None:
             _describe_python()
-        fields.update(pid=os.getpid(), source=self._source, stage=stage, new_updates=self.take_new_updates())
+        fields.update(pid=os.getpid(), source=source, stage=stage, new_updates=self.take_new_updates())
+        fields.update(is_printed=self._is_printed)
         reply = connection.call_trial("log", values=row, wrong_type=connection.wrong_type(values, metric), **fields)
-        self.has_logged_metric |= self._source == connection.OWN_SOURCE and bool(reply.get("counts"))
+        self.has_logged_metric |= source == connection.OWN_SOURCE and bool(reply.get("counts"))
         if value is not None and reply.get("wants_weights"):
             value_weights.save_for(value, stage)
         return reply

@@ -1,6 +1,7 @@
 """Defines `training.budget`, which may be a ladder of budgets, and says how many trials each rung gets."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
@@ -9,6 +10,8 @@ from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 from isosweep.sweepfile.fields import Count, Positive, Section, validation_error
 
 _MAX_RUNGS = 10
+_MAX_EXACT_COUNT = 10**12
+"""More trials than any sweep runs. Beyond it, floats could not count them one by one."""
 
 
 def _one_or_ladder(number_type: Any) -> BeforeValidator:
@@ -84,6 +87,7 @@ def share_trials(rungs: Sequence[float], total: int) -> list[int]:
 
 def trials_for_lowest(rungs: Sequence[float], lowest_count: int) -> int:
     """Return the smallest total of trials that gives the lowest rung that many."""
+    lowest_count = min(lowest_count, _MAX_EXACT_COUNT)
     estimate = int((lowest_count - len(rungs)) / _share_of_trials(rungs, 0))
     total = max(len(rungs), estimate)
     while share_trials(rungs, total)[0] < lowest_count:
@@ -93,13 +97,15 @@ def trials_for_lowest(rungs: Sequence[float], lowest_count: int) -> int:
 
 def trials_for_data(rungs: Sequence[float], full_trials: float) -> int:
     """Return the largest total of trials that see no more than that many times the top rung's data, or 0."""
-    mean_budget = sum(rung * _share_of_trials(rungs, index) for index, rung in enumerate(rungs))
-    data = min(full_trials, 1e9) * rungs[-1] * (1 + 1e-9)
-    upper_bound = int((data + 2 * sum(rungs)) / mean_budget) + len(rungs)
-    for total in range(upper_bound, len(rungs) - 1, -1):
-        if sum(count * rung for count, rung in zip(share_trials(rungs, total), rungs, strict=True)) <= data:
-            return total
-    return 0
+    data = full_trials * rungs[-1] * (1 + 1e-9)
+
+    def is_too_many(total: int) -> bool:
+        return sum(count * rung for count, rung in zip(share_trials(rungs, total), rungs, strict=True)) > data
+
+    totals = range(len(rungs), _MAX_EXACT_COUNT)
+    # The data nearly always rises with the total. Where rounding makes it fall, a few larger totals may fit too.
+    end = bisect_left(totals, True, key=is_too_many) + len(rungs)
+    return next((total for total in reversed(totals[:end]) if not is_too_many(total)), 0)
 
 
 def _share_of_trials(rungs: Sequence[float], index: int) -> float:

@@ -22,7 +22,7 @@ from isosweep.sweepfile.yaml_reader import Location
 Problem = tuple[Location, str]
 """The key that an error or a warning is about, and its message."""
 
-TOP_LEVEL_KEYS = [key for key in Sweep.model_fields if key != "nesting"]
+TOP_LEVEL_KEYS = [key for key in Sweep.model_fields if key not in ("nesting", "floats")]
 IGNORED_TOP_LEVEL_KEYS = ("apiVersion", "kind", "controller", "settings", "$schema")
 """W&B's top-level keys that mean nothing here, and get no warning."""
 IGNORED_METRIC_KEYS = ("impute", "impute_while_running")
@@ -163,6 +163,9 @@ def sweep_warnings(sweep: Sweep) -> Iterator[Problem]:
             for message in _range_warnings(parameter):
                 yield ("parameters", name), message
         yield from _condition_warnings(sweep, name)
+        whole_numbers = [value for value in parameter.values or () if type(value) is int]
+        if twins := [value for value in whole_numbers if value in sweep.floats.get(name, ())]:
+            yield ("parameters", name), f"{twins[0]} and {twins[0]}.0 count as one value. Keep the one that is meant."
 
 
 def _unused_training_warnings(sweep: Sweep) -> Iterator[Problem]:
@@ -197,7 +200,8 @@ def _command_warnings(sweep: Sweep) -> Iterator[Problem]:
             if embedded:
                 yield ("command", index), f"{embedded[0]} is passed on as text here. Make it an item of its own."
         elif macro not in command.MACROS:
-            yield ("command", index), f"{item} is not a macro, and is left out. {suggest(macro, command.MACROS)}"
+            fix = suggest(macro, [*command.MACROS, *command.VARIABLES])
+            yield ("command", index), f"{item} is not a macro, and is left out. {fix}"
     if sweep.program and "${program}" not in sweep.command and sweep.program not in sweep.command:
         yield ("program",), "this is unused, since the command has no ${program}."
 

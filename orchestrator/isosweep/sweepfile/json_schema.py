@@ -21,7 +21,7 @@ def make_schema() -> dict[str, Any]:
     """Return the JSON Schema of a sweep file."""
     schema = Sweep.model_json_schema(schema_generator=_UntitledFieldsGenerator)
     sections = schema.pop("$defs")
-    del schema["properties"]["nesting"]  # The loader fills in these two.
+    del schema["properties"]["nesting"], schema["properties"]["floats"]  # The loader fills in these, and the name.
     schema["required"].remove("name")
 
     _allow_ignored_keys(schema, (*IGNORED_TOP_LEVEL_KEYS, *WANDB_LAUNCH_KEYS))

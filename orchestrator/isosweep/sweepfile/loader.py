@@ -1,7 +1,7 @@
 """Turns a sweep file and its command-line flags into a valid `Sweep`, or an error with the file, line, key and fix."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
@@ -11,10 +11,13 @@ from pydantic import ValidationError
 
 from isosweep.errors import InputError
 from isosweep.recipes import BUILT_IN_RECIPES
+from isosweep.sweepfile import command
 from isosweep.sweepfile.checks import TOP_LEVEL_KEYS, Problem, drop_ignored_keys, explain_error, sweep_warnings
 from isosweep.sweepfile.recipe_checks import check_built_in
 from isosweep.sweepfile.schema import GUIDED_METHODS, Sweep
-from isosweep.sweepfile.yaml_reader import Document, Location, parse_document, read_document
+from isosweep.sweepfile.sections import Training
+from isosweep.sweepfile.size_limits import absurd_limits
+from isosweep.sweepfile.yaml_reader import Document, ExponentNumber, Location, parse_document, read_document
 
 _KEYS_REMOVED_BY_FLAG = {"recipe": ("program", "command"), "program": ("recipe",)}
 
@@ -64,6 +67,8 @@ def load_document(
     names_in_file = list(values["parameters"]) if isinstance(values.get("parameters"), dict) else []
     for assignment in assignments:
         _apply_assignment(document, assignment)
+    if isinstance(values.get("parameters"), dict) and not values.get("recipe"):
+        values["floats"] = _written_floats(values["parameters"])
 
     sweep = _validate(document, key_warnings)
     is_constant = all(parameter.kind == "constant" for parameter in sweep.parameters.values())
@@ -147,10 +152,13 @@ def _apply_assignment(document: Document, assignment: str) -> None:
     """Apply one `--set` flag, which sets a key under `training` or else pins a parameter."""
     name, value = parse_setting(assignment)
     path = name.split(".")
-    is_parameter = path[0] != "training"
+    parameters = document.values.get("parameters")
+    parameters = parameters if isinstance(parameters, dict) else {}
+    is_parameter = _is_parameter(name, parameters, document.values.get("command"))
     if is_parameter:
+        text = assignment.partition("=")[2]
         path = ["parameters", name]
-        value = {"value": value}
+        value = {"value": text if text in _listed_values(parameters.get(name)) else value}
     elif len(path) == 3 and path[1] == "budget":  # A budget has only one key, so setting either replaces all of it.
         value = {path[2]: value}
         path = path[:2]
@@ -167,6 +175,38 @@ def _apply_assignment(document: Document, assignment: str) -> None:
     document.flags[tuple(path)] = f"--set {assignment}"
 
 
+def _is_parameter(name: str, parameters: dict[str, Any], items: Any) -> bool:
+    """Return whether `--set` means a parameter by that name. A project's config may have a section `training` too."""
+    section, _, rest = name.partition(".")
+    if section != "training" or name in parameters:
+        return True
+    has_config = isinstance(items, list) and bool(command.config_paths(items))
+    may_have_section = has_config or any(other.startswith("training.") for other in parameters)
+    key = rest.partition(".")[0]
+    return may_have_section and bool(key) and not get_close_matches(key, Training.model_fields, cutoff=0.9)
+
+
+def _listed_values(spec: Any) -> list[Any]:
+    """Return the `value` or the `values` of a parameter that has not been validated."""
+    if not isinstance(spec, dict):
+        return []
+    return spec["values"] if isinstance(spec.get("values"), list) else [spec.get("value")]
+
+
+def _written_floats(parameters: dict[str, Any]) -> dict[str, list[float]]:
+    """Return the whole numbers that each parameter has with a point and no exponent, for those that have any."""
+    found = {name: sorted(set(_floats_in(_listed_values(spec)))) for name, spec in parameters.items()}
+    return {name: floats for name, floats in found.items() if floats}
+
+
+def _floats_in(value: Any) -> Iterator[float]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _floats_in(item)
+    elif isinstance(value, float) and not isinstance(value, ExponentNumber) and value % 1 == 0:
+        yield value
+
+
 def _validate(document: Document, warnings: list[Problem]) -> Sweep:
     """Return the document as a sweep. An error lists `warnings` too, since a missing key may be a misspelt one."""
     try:
@@ -175,6 +215,7 @@ def _validate(document: Document, warnings: list[Problem]) -> Sweep:
         problems = [explain_error(details) for details in error.errors()]
     else:
         problems = [(("parameters", name), message) for name, message in check_built_in(sweep)]
+        problems += absurd_limits(sweep)
     if problems:
         raise InputError("\n".join(document.format_message(*problem) for problem in problems + warnings))
     return sweep

@@ -57,6 +57,8 @@ class Sweep(Section):
     parameters: Annotated[dict[str, Parameter], Field(min_length=1)]
     nesting: dict[str, Annotated[list[str], Field(min_length=1)]] = Field(default_factory=dict)
     """For each parameter that the file has inside a group, the keys that lead to it. The loader fills this in."""
+    floats: dict[str, list[float]] = Field(default_factory=dict)
+    """For each of a program's parameters, the whole numbers that are written as 1.0 is. The loader fills this in."""
     early_terminate: EarlyTerminate | None = None
     pruner: Pruner | None = None
     repeat: Repeat | None = None
@@ -253,8 +255,17 @@ class Sweep(Section):
         return {"seed": self.seed, **nested, "max_updates": self.updates_of(params)}
 
     def program_config(self, params: Params) -> dict[str, Any]:
-        """Return a program's config as W&B's server gives it: sorted, groups nested, dotted names flat, 2.0 as 2."""
-        return self.grouped({name: _whole_floats_to_ints(params[name]) for name in sorted(params)})
+        """Return a program's config as W&B's server gives it: sorted, with groups nested and dotted names flat."""
+        return self.grouped(self.as_written(params))
+
+    def as_written(self, params: Params) -> Params:
+        """Return a program's parameters in order of name, with 1.0 as a float and 1e3 as an int."""
+        written = {}
+        for name in sorted(params):
+            is_range = name in self.parameters and self.parameters[name].choices is None
+            floats = self.floats.get(name, [])
+            written[name] = params[name] if is_range else _whole_floats_to_ints(params[name], floats)
+        return written
 
     def grouped(self, by_name: dict[str, Any], under: Sequence[str] = ()) -> dict[str, Any]:
         """Return values that are keyed by parameter name, nested in the groups that the file has.
@@ -351,6 +362,8 @@ class Sweep(Section):
                 raise validation_error(message, key)
 
     def _check_recipe_can_run(self, recipe: str) -> None:
+        if self.objective.pattern is not None:
+            raise validation_error("only a program uses this. A recipe logs with self.log.", "metric", "pattern")
         if self.program is not None or self.command is not None:
             raise validation_error("a trial runs either a recipe, or a program or command. Keep one.", "recipe")
         check_recipe_settings(recipe, self.parameters, self.training, is_grid=self.method == "grid")
@@ -363,11 +376,11 @@ def _set_nested(nested: dict[str, Any], path: Sequence[str], value: Any) -> None
     nested[path[-1]] = value
 
 
-def _whole_floats_to_ints(value: Any) -> Any:
+def _whole_floats_to_ints(value: Any, kept: Sequence[float]) -> Any:
     if isinstance(value, dict):
-        return {key: _whole_floats_to_ints(item) for key, item in value.items()}
+        return {key: _whole_floats_to_ints(item, kept) for key, item in value.items()}
     if isinstance(value, list):
-        return [_whole_floats_to_ints(item) for item in value]
-    if isinstance(value, float) and value % 1 == 0 and abs(value) < 2**53:
+        return [_whole_floats_to_ints(item, kept) for item in value]
+    if isinstance(value, float) and value % 1 == 0 and abs(value) < 2**53 and value not in kept:
         return int(value)
     return value

@@ -56,6 +56,31 @@ class Metric(Section):
     target: Number | None = Field(
         None, description="The value at which the search ends, once a trial completes with it."
     )
+    pattern: str | None = Field(
+        None, description="For a program that only prints the metric: a regular expression whose group is the value."
+    )
+
+    @classmethod
+    def _expand_shorthand(cls, values: Any) -> Any:
+        """Accept a pattern without a name."""
+        return {"name": "value", **values} if isinstance(values, dict) and "pattern" in values else values
+
+    @field_validator("pattern")
+    @classmethod
+    def _check_pattern(cls, pattern: str | None) -> str | None:
+        if pattern is None:
+            return None
+        example = r"as in 'val_loss: (\S+)'"
+        if "\b" in pattern or "\n" in pattern or r"\n" in pattern.replace("\\\\", "").replace(r"[^\n", ""):
+            raise validation_error(f"this is searched in one line at a time. Write it in single quotes, {example}.")
+        try:
+            groups = re.compile(pattern).groups
+        except (re.error, RecursionError, OverflowError) as error:
+            raise validation_error(f"this is no regular expression ({error}). Write one {example}.") from None
+        if groups != 1:
+            fix = r"Write (?:...) for any other, and \( for a printed bracket" if groups else "Add it"
+            raise validation_error(f"this needs one group, around the value, and has {groups}. {fix}, {example}.")
+        return pattern
 
     @property
     def sign(self) -> int:

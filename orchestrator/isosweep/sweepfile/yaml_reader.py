@@ -27,7 +27,7 @@ MAX_DEPTH = 32
 Location = tuple[str | int, ...]
 """The keys and list indices that lead from the top of a file to a value."""
 
-_TAG_PREFIX = "tag:yaml.org,2002:"
+TAG_PREFIX = "tag:yaml.org,2002:"
 _MANTISSA = r"(\d[\d_]*\.[\d_]*|\.\d[\d_]*)"
 _EXPONENT = r"[eE][-+]?\d+"
 _PATTERN_BY_TYPE = {  # Dates are left out. They stay text, because parameters are sent as JSON.
@@ -40,6 +40,10 @@ _PATTERN_BY_TYPE = {  # Dates are left out. They stay text, because parameters a
 _UNQUOTED_TYPE = re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in _PATTERN_BY_TYPE.items()), re.ASCII)
 _MISPLACED_NO_BREAK_SPACE = re.compile(r"(?m)(^[ -]*|[:,] *)\xa0|\xa0(#|\r?$)")
 """Matches a no-break space in an indent, after a dash, colon or comma, or at the end of a value."""
+
+
+class ExponentNumber(float):
+    """Marks a number that was written with an exponent, such as `1e3`, which says nothing of whether it is whole."""
 
 
 @dataclass
@@ -106,13 +110,20 @@ def parse_document(content: bytes | str, source: str) -> Document:
     except ReaderError as error:
         raise InputError(_explain_reader_error(error, content, yaml.reader.encoding, source)) from None
     except MarkedYAMLError as error:
-        _refuse_no_break_spaces(error.problem_mark.buffer, source)  # They are invisible, and the likely cause.
+        refuse_no_break_spaces(error.problem_mark.buffer, source)  # They are invisible, and the likely cause.
         raise InputError(_explain_syntax_error(error, source)) from None
     except RecursionError:
         raise InputError(f"{source}:1: values may be nested at most {MAX_DEPTH} deep.") from None
     except (YAMLError, ValueError, LookupError, TypeError) as error:
         raise InputError(f"{source}:1: not a YAML text file ({str(error).splitlines()[0]}).") from None
     return document
+
+
+def unquoted_value(text: str) -> Any:
+    """Return what a scalar means if it has no quotes."""
+    if _UNQUOTED_TYPE.fullmatch(text) is None or text == "<<":
+        return text
+    return parse_document(text, "a value").values
 
 
 class _WandbResolver(VersionedResolver):
@@ -124,7 +135,7 @@ class _WandbResolver(VersionedResolver):
             return super().resolve(kind, value, implicit)
         match = _UNQUOTED_TYPE.fullmatch(value)
         type_name = match.lastgroup if match else "str"
-        return Tag(suffix=f"{_TAG_PREFIX}{type_name}")
+        return Tag(suffix=f"{TAG_PREFIX}{type_name}")
 
 
 class _WandbConstructor(SafeConstructor):
@@ -138,9 +149,15 @@ class _WandbConstructor(SafeConstructor):
         text = str(self.construct_scalar(node))
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
+    def construct_float(self, node: ScalarNode) -> float:
+        """Return the number, marked if it has an exponent."""
+        number = float(self.construct_yaml_float(node))
+        return ExponentNumber(number) if "e" in node.value.lower() else number
 
-_WandbConstructor.add_constructor(f"{_TAG_PREFIX}str", _WandbConstructor.construct_text)
-_WandbConstructor.add_constructor(f"{_TAG_PREFIX}timestamp", _WandbConstructor.construct_text)
+
+_WandbConstructor.add_constructor(f"{TAG_PREFIX}float", _WandbConstructor.construct_float)
+_WandbConstructor.add_constructor(f"{TAG_PREFIX}str", _WandbConstructor.construct_text)
+_WandbConstructor.add_constructor(f"{TAG_PREFIX}timestamp", _WandbConstructor.construct_text)
 
 
 class _NodeVisitor:
@@ -181,7 +198,7 @@ class _NodeVisitor:
         """Refuse an unquoted key or value that has taken in a no-break space which was meant as a space."""
         if isinstance(node, ScalarNode) and node.style is None and "\xa0" in node.value:
             as_written = node.start_mark.buffer[node.start_mark.pointer : node.end_mark.pointer]
-            _refuse_no_break_spaces(as_written, self._document.source, first_line=_line_of(node))
+            refuse_no_break_spaces(as_written, self._document.source, first_line=_line_of(node))
 
     def _normalise_keys(self, mapping: MappingNode, location: Location) -> None:
         """Make every key text, even `on` or `1`, and keep the last of two equal keys, as W&B does."""
@@ -190,7 +207,7 @@ class _NodeVisitor:
             if not isinstance(key, ScalarNode) or key.value == "<<":
                 entries[id(key)] = (key, value)
                 continue
-            key.tag = f"{_TAG_PREFIX}str"
+            key.tag = f"{TAG_PREFIX}str"
             if key.value in entries:
                 earlier_key, _ = entries[key.value]
                 self._document.duplicate_lines[(*location, key.value)] = _line_of(earlier_key)
@@ -202,7 +219,7 @@ def _line_of(node: Node) -> int:
     return int(node.start_mark.line) + 1
 
 
-def _refuse_no_break_spaces(text: str, source: str, first_line: int = 1) -> None:
+def refuse_no_break_spaces(text: str, source: str, first_line: int = 1) -> None:
     """Raise `InputError` if `text` has a no-break space where YAML needs a space.
 
     Text that is pasted from a web page often has them. YAML takes one for a letter, so an indented key would silently

@@ -49,7 +49,7 @@ class TrialSession(Session):
         self.value: float | None = None
         """What the trial's value would be if it ended now."""
         self.value_source: str | None = None
-        """Who logged the value under `replace_trainer`: a trainer on its module's behalf, or `OWN_SOURCE`."""
+        """Who logged the value: `TENSORBOARD_SOURCE`, or under `replace_trainer` a trainer or `OWN_SOURCE`."""
         self.value_stage: str | None = None
         """What a program's Lightning trainer was doing as the value was logged. See `script.stages`."""
         self.has_diverged = False
@@ -113,6 +113,14 @@ class TrialSession(Session):
             if decision.pause:
                 self._channel.remember_pause()
         return self.is_pruned
+
+    def drop_tensorboard_values(self) -> None:
+        """Forget the values of the metric that came from TensorBoard, since the program logs it in another way too."""
+        if self.iterations:
+            self._send(Progress(logs_own_metric=True))
+        self.value = self.value_source = self.value_stage = None
+        self.iterations = 0
+        self._audit_mark = self._audit_mark.model_copy(update={"iterations": 0})
 
     def report_plan(self, plan: str, fields: dict[str, Any]) -> None:
         """Give the agent and W&B the trainer's batch plan, as text and as fields."""

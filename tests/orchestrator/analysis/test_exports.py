@@ -22,7 +22,9 @@ def test_no_cell_is_a_formula_and_numbers_stay_numbers():
     assert (float(row["c"]), float(row["metrics.c"]), row["d"], row["value"]) == (-2.5e-7, 1, '["=1"]', "")
 
 
-@pytest.mark.parametrize("keys", [{}, {"recipe": None, "program": "t.py", "nesting": {"g.x": ["g", "x"]}}])
+@pytest.mark.parametrize(
+    "keys", [{}, {"recipe": None, "program": "t.py", "nesting": {"g.x": ["g", "x"]}, "floats": {"whole": [3.0]}}]
+)
 def test_the_best_trials_file_loads_as_that_trial(keys, tmp_path):
     texts = ["1e-4", "no", "null", "true", "", "0x1f", "a: b # c", "é\n", "${envvar:X}", "2026-01-01", "e5", "inf"]
     params = {"g.x": 0.1 + 0.2, "tiny": 1e-7, "none": None, "whole": 3.0, "map": {"1": [True, "on"]}}

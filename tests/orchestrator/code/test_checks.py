@@ -14,7 +14,7 @@ FABRIC = "from lightning import Fabric\nclass Trainer:\n    def fit(self): self.
 
 
 def warnings_of(project, script, **keys):
-    write(project, {"train.py": script})
+    write(project, {"train.py": f"import argparse\n{script}"})
     return " ".join(code_warnings(sweep(**{"recipe": None, "program": "train.py", "training": {}} | keys)))
 
 

@@ -97,7 +97,7 @@ def test_a_module_or_a_wrapper_is_followed_to_the_users_own_code(tmp_path, monke
     for name, text in PROGRAM.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
-    wrapped = sweep(recipe=None, program=program, command=command)
+    wrapped = sweep(recipe=None, program=program, command=command, parameters={"x": {"value": 1}})
     launched = comparison.digests(wrapped)
     assert "./helpers.py" in launched and not list(code_warnings(wrapped))
     assert all(name.startswith("./") and "unused" not in name and "venv" not in name for name in launched)
@@ -106,7 +106,7 @@ def test_a_module_or_a_wrapper_is_followed_to_the_users_own_code(tmp_path, monke
 
 
 def test_a_command_whose_code_cannot_be_found_gets_a_warning():
-    (warning,) = code_warnings(sweep(recipe=None, command=["make", "train"]))
+    (warning,) = code_warnings(sweep(recipe=None, command=["make", "train", "${args}"]))
     assert "the agents' code is not checked" in warning
 
 

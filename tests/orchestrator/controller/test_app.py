@@ -46,6 +46,7 @@ def test_every_route_needs_a_token_and_an_agents_reaches_only_its_own(service):
             "wandb-history",
             "sync-manifest",
             "sweep-history",
+            "metric-curves",
             "checkpoints",
             "checkpoint",
         ]

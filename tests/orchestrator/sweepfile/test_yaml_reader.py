@@ -87,7 +87,7 @@ def test_anchors_and_json_escapes_give_the_plain_files_sweep(read):
     plain = read(f"{PROGRAM_HEAD}parameters:\n  on: {{min: 1, max: 4}}\n  b: {{min: 1, max: 9}}\n  é: {{value: 🙂}}\n")
     anchor = "common: &c {min: 1, max: 4}\n"
     shared = f"{anchor}{PROGRAM_HEAD}parameters:\n  on: *c\n  b: {{<<: *c, max: 9}}\n  é: {{value: 🙂}}\n"
-    as_json = json.dumps(plain.sweep.model_dump(mode="json", exclude={"nesting", "training", "limits"}))
+    as_json = json.dumps(plain.sweep.model_dump(mode="json", exclude={"nesting", "floats", "training", "limits"}))
     for other in (read(shared), read(as_json)):
         assert (other.sweep.fingerprint, other.warnings) == (plain.sweep.fingerprint, [])
     assert list(plain.sweep.parameters) == ["on", "b", "é"]

@@ -11,12 +11,14 @@ from typing import Any
 
 from isosweep.script import connection, value_weights
 from isosweep.script.patches.replacing import patch
+from isosweep.script.patches.tensorboard import leave_to_trainer
 from isosweep.script.remote_session import session
 
 
 def patch_integrations(module: Any) -> None:
     """Keep the sweep's metric under its own name too, when a logger turns `eval_loss` into `eval/loss`."""
     metric = connection.trial_info()["metric"]
+    leave_to_trainer(module.TensorBoardCallback, "on_log")
 
     @patch(module, "rewrite_logs")
     def rewrite_logs(original: Any, logs: Mapping[str, Any]) -> dict[str, Any]:

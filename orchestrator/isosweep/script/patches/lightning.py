@@ -15,6 +15,7 @@ from isosweep.script import connection
 from isosweep.script.checkpoint_dir import relocate
 from isosweep.script.own_files.owner import Owner, program_owner
 from isosweep.script.patches.replacing import patch
+from isosweep.script.patches.tensorboard import leave_to_trainer
 
 _PATH_KEYS = ("dirpath", "best_model_path", "kth_best_model_path", "last_model_path")
 
@@ -69,6 +70,8 @@ def patch_file_logger(module: Any) -> None:
     warnings.filterwarnings("ignore", "Experiment logs directory .* exists and is not empty")  # It holds the claim.
     if is_csv:
         _compat.continue_csv_logs(module.ExperimentWriter, owner.is_of_earlier_attempt)
+    else:
+        leave_to_trainer(logger_class, "log_metrics")
 
 
 def with_paths_moved(state: dict[str, Any], move: Callable[[str], str]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from isosweep.code.python_environment import package_versions
 from isosweep.script import stages
-from isosweep.script.connection import OWN_SOURCE, numbers
+from isosweep.script.connection import OWN_SOURCE, TENSORBOARD_SOURCE, numbers
 from isosweep.trial.failures import Failure
 from isosweep.trial.program.exit_status import ProgramExit
 from isosweep.trial.program.folder import ProgramFolder
@@ -35,6 +35,7 @@ class ProgramCalls:
         self.own_run = ProgramWandbRun(session, self.metrics)
         self.handlers: dict[str, Handler] = {
             "log": self._on_log,
+            "other_metrics": self._on_other_metrics,
             "note": session.warn_once,
             "python": self._on_python,
             "framework": self.metrics.add_framework,
@@ -84,6 +85,14 @@ class ProgramCalls:
         if not self._stopper.is_stopping:
             self._folder.send(is_last=False)
 
+    def add_printed(self, value: float) -> None:
+        """Take in a value of the metric that was read from the program's output."""
+        self._on_log({self._session.job.sweep.objective.name: value}, False, None, is_printed=True)
+
+    def _on_other_metrics(self, values: dict[str, Any]) -> None:
+        self.metrics.add_others(dict(numbers(values)))
+        self._session.add_to_curves(values)
+
     def _on_log(
         self,
         values: dict[str, Any],
@@ -95,16 +104,22 @@ class ProgramCalls:
         source: str = OWN_SOURCE,
         stage: str | None = None,
         new_updates: int = 0,
+        is_printed: bool = False,
     ) -> dict[str, Any]:
         """Take in a row, which `is_tracked` if the program is logging it to its own W&B run.
 
         `source` names the replaced trainer that has taken it from what the module logged, if one has. `stage` is
         one of `script.stages`. `new_updates` counts those that the program's own loop has made since it last told any.
+        Under `metric.pattern`, only a value that `is_printed` counts.
         """
         session = self._session
         self._stopper.save_timing.start_log()
         logged_numbers = dict(numbers(values))
-        value = logged_numbers.get(session.job.sweep.objective.name)
+        metric = session.job.sweep.objective
+        if metric.pattern is not None and not is_printed:
+            logged_numbers.pop(metric.name, None)
+            wrong_type = None
+        value = logged_numbers.get(metric.name)
         counts = value is not None and self.metrics.counts(stage, source)
         if value is not None and counts and math.isfinite(value):
             self._stopper.before_iteration()
@@ -119,10 +134,10 @@ class ProgramCalls:
         if is_iteration and self._folder.fits.is_training:
             session.set_audited(False)  # The value follows an update of which the trainer has said nothing yet.
         added_keys = {}
-        if is_tracked or self.own_run.was_opened:
-            added_keys = self.own_run.record_row(values, step, commit)
-        else:
+        if not is_tracked and not self.own_run.was_opened:
             session.add_to_run(values)
+        elif source != TENSORBOARD_SOURCE:
+            added_keys = self.own_run.record_row(values, step, commit)
         if stage != stages.REHEARSAL:
             session.add_to_curves(values, step)
         curve_step = _index_in(session.job.sweep.steps, session.iterations - 1) if is_iteration else None

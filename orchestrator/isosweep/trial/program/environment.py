@@ -3,56 +3,81 @@
 import json
 import logging
 import os
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from ruamel.yaml import YAML
 
 from isosweep import program_python
+from isosweep.code.parameter_checks import find_parser
 from isosweep.script import connection, import_hooks
 from isosweep.sweepfile import command
-from isosweep.sweepfile.command import expanded, unset_in
+from isosweep.sweepfile.command import TrialValues, expanded, unset_in
+from isosweep.sweepfile.json_text import as_json
 from isosweep.tracking import wandb_client
 from isosweep.trial.messages import Job
 from isosweep.trial.program.checkpoint_dir import CheckpointDir
+from isosweep.trial.program.configs import config_copies
 
 log = logging.getLogger("isosweep")
 
 
-def prepare_environment(job: Job, work_dir: Path, checkpoint_dir: CheckpointDir) -> tuple[list[str], dict[str, str]]:
-    """Write the program's config files into `work_dir`, and return its command line and its environment."""
+@contextmanager
+def prepared_program(
+    job: Job, work_dir: Path, checkpoint_dir: CheckpointDir
+) -> Iterator[tuple[list[str], dict[str, str]]]:
+    """Write the program's config files, and give its command line and its environment for as long as they exist."""
     sweep = job.sweep
     template = sweep.command or command.DEFAULT
-    config = expanded(sweep.program_config(job.params))
-    for name in unset_in(f"{sweep.program} {template}"):
+    wandb_client.forget_other_runs()
+    own_variables = {
+        **_wandb_variables(job),
+        "SWEEP_CHECKPOINT_DIR": str(checkpoint_dir.path),
+        "SWEEP_SEED": str(sweep.seed),
+    }
+    environment = {**os.environ, **own_variables}
+    for name in unset_in(f"{sweep.program} {template}", environment):
         log.warning("Warning: %s is not set on this agent, so as in W&B the command gets the text %s.", name, name)
+
+    variables = {"trial": str(job.number), "trial_dir": str(checkpoint_dir.path)}
+    values = TrialValues(variables=variables, environment=environment, parser=find_parser(sweep))
+    members = expanded(sweep.as_written(job.params), values)
+    config = sweep.grouped(members)
     json_file = work_dir / "config.json"
-    json_file.write_text(json.dumps(config))
+    json_file.write_text(as_json(config))
     yaml_file = work_dir / "config.yaml"
     _write_wandb_config(config, yaml_file)
-    command_line = command.command_line(template, sweep.program, config, str(json_file))
+    environment["WANDB_SWEEP_PARAM_PATH"] = str(yaml_file)
+    environment[connection.TRIAL_VARIABLE] = json.dumps(_trial_info(job, work_dir, checkpoint_dir))
 
-    wandb_client.forget_other_runs()
-    defaults = {
+    with config_copies(job, members, work_dir) as copies:
+        values = replace(values, config=config, members=members, json_file=str(json_file), config_copies=copies)
+        command_line = command.command_line(template, sweep.program, values)
+        is_wrapped = command.python_executable(command_line) is None
+        yield command_line, {**_defaults(job), **environment, **_python_variables(job, work_dir, is_wrapped)}
+
+
+def _defaults(job: Job) -> dict[str, str]:
+    """Return the variables that the agent's own environment overrides."""
+    return {
         "OMP_NUM_THREADS": str(max(1, job.resources.threads // job.resources.ranks)),
         "PYTHONUNBUFFERED": "1",
         "WANDB_QUIET": "true",  # Otherwise `wandb.init` asks who is logged in, and waits for a server that is down.
     }
-    is_wrapped = command.python_executable(command_line) is None
-    overrides = {
-        **program_python.lending_variables(),
-        **program_python.search_variables(work_dir / "bin", is_wrapped),
-        "SWEEP_CHECKPOINT_DIR": str(checkpoint_dir.path),
-        "SWEEP_SEED": str(sweep.seed),
-        "WANDB_SWEEP_PARAM_PATH": str(yaml_file),
-        connection.TRIAL_VARIABLE: json.dumps(_trial_info(job, work_dir, checkpoint_dir)),
-    }
-    if sweep.training.replace_trainer:
-        overrides[import_hooks.REPLACE_TRAINER] = "1"
+
+
+def _python_variables(job: Job, work_dir: Path, is_wrapped: bool) -> dict[str, str]:
+    """Return the variables that choose the program's Python, and have it install our patches."""
+    variables = {**program_python.lending_variables(), **program_python.search_variables(work_dir / "bin", is_wrapped)}
+    if job.sweep.training.replace_trainer:
+        variables[import_hooks.REPLACE_TRAINER] = "1"
+    if job.sweep.objective.pattern is not None:
+        variables[import_hooks.METRIC_PATTERN] = job.sweep.objective.pattern
     if is_wrapped:
-        overrides[import_hooks.UNDER_WRAPPER] = "1"
-    return command_line, {**defaults, **os.environ, **_wandb_variables(job), **overrides}
+        variables[import_hooks.UNDER_WRAPPER] = "1"
+    return variables
 
 
 def _write_wandb_config(config: Mapping[str, object], file: Path) -> None:

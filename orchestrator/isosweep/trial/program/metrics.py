@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import deque
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any
@@ -9,20 +10,22 @@ from typing import Any
 from isosweep.errors import suggest
 from isosweep.protocol.records import MAX_METRIC_NAME, MAX_METRICS
 from isosweep.script import connection, frameworks, stages
-from isosweep.script.connection import OWN_SOURCE
+from isosweep.script.connection import OWN_SOURCE, TENSORBOARD_SOURCE
 from isosweep.script.wandb_steps import STEP_KEY
 from isosweep.trial.session import TrialSession
 
 _MAX_DROPPED_NAMES = 10_000
+_MAX_RECENT_SCALARS = 100_000
 _HOW_TO_LOG = {
     frameworks.LIGHTNING: "Log it with self.log in the LightningModule, or pass it to wandb.log or isosweep.report.",
     frameworks.HUGGING_FACE: (
         "Give the Trainer an eval_dataset and an eval_strategy, and name eval_loss or a key of compute_metrics with "
         "eval_ before it. Or pass it to wandb.log or isosweep.report."
     ),
-    frameworks.LOOP: "Pass it to isosweep.report or wandb.log in the training loop.",
+    frameworks.LOOP: "Pass it to isosweep.report or wandb.log in the training loop, or set metric.pattern.",
 }
 """The advice for a missing metric, by framework. A trainer's comes first, since its program may call modules too."""
+_PATTERN_FOUND_NOTHING = "No line that it printed matches metric.pattern. Compare that with its lines in `sweep logs`."
 _NOTHING_TO_REPLACE = (
     "Warning: replace_trainer has found nothing to act on. The program has used no trainer of Lightning or Hugging "
     "Face, and has called no torch module outside compiled code. So no batch was cut to fit, and the agent's limits on "
@@ -42,6 +45,7 @@ class ProgramMetrics:
         self._metric = session.job.sweep.objective
         self._latest: dict[str, float] = {}
         self._dropped_names: dict[str, None] = {}
+        self._recent_scalars: deque[float] = deque(maxlen=_MAX_RECENT_SCALARS)
         self._wrong_type: str | None = None
         self._inherited_summary: Mapping[str, float] = {}
         self._this_run_has_value = False
@@ -72,6 +76,9 @@ class ProgramMetrics:
         present = self._session.value_stage
         if stage == stages.REHEARSAL:
             return False
+        if (source == TENSORBOARD_SOURCE) != self._is_from_tensorboard:
+            has_value = self._session.value is not None or self._session.has_diverged
+            return self._is_from_tensorboard or not has_value
         if stage is None or present is None:
             return True
         is_on_behalf = self._session.value_source not in (None, OWN_SOURCE)
@@ -99,12 +106,22 @@ class ProgramMetrics:
             return False
         self._ignored_value = None
         self._remember(numbers)
+        if self._is_from_tensorboard and source != TENSORBOARD_SOURCE:
+            self._session.drop_tensorboard_values()
         self._change_stage(stage)
-        if self._session.job.sweep.training.replace_trainer:
+        if self._session.job.sweep.training.replace_trainer or source == TENSORBOARD_SOURCE:
             self._change_source(source)
-        is_iteration = stage not in stages.UNTRAINED
+        if source == TENSORBOARD_SOURCE:
+            self._recent_scalars.append(value)
+        # A pruner must not compare a value that will be replaced with other trials' real ones.
+        is_provisional = source == TENSORBOARD_SOURCE and self._session.job.logs_own_metric
+        is_iteration = stage not in stages.UNTRAINED and not is_provisional
         self._add_value(value, is_iteration)
         return is_iteration and math.isfinite(value)
+
+    def add_others(self, numbers: Mapping[str, float]) -> None:
+        """Take in a row whose value of the sweep's metric, if it has one, does not count."""
+        self._remember({name: value for name, value in numbers.items() if name != self._metric.name})
 
     def describe_logged(self) -> str:
         """Return sentences for a program that has ended with no value, which say what it did log."""
@@ -126,7 +143,10 @@ class ProgramMetrics:
         is_stale = has_own_value and value == self._inherited_summary.get(self._metric.name)
         ignored = self._ignored_value
         is_ignored = ignored is not None and (value == ignored or (math.isnan(ignored) and math.isnan(value or 0)))
+        is_ignored |= self._metric.pattern is not None or self._is_synced_from_tensorboard(value)
         if value is not None and not is_stale and not is_ignored:
+            if self._is_from_tensorboard:
+                self._session.drop_tensorboard_values()
             self._remember({self._metric.name: value})
             self._add_value(value, is_iteration=False)
         self._remember(others)
@@ -160,6 +180,16 @@ class ProgramMetrics:
             yield _NOTHING_TO_REPLACE
         if fix := self._fix_for_missing_metric(is_final):
             yield f"Warning: the sweep's metric is {name!r}, but the program has not logged it. {fix}"
+
+    @property
+    def _is_from_tensorboard(self) -> bool:
+        return self._session.value_source == TENSORBOARD_SOURCE
+
+    def _is_synced_from_tensorboard(self, summary_value: float | None) -> bool:
+        """Return whether W&B's summary only has a recent scalar, in single precision, from `sync_tensorboard`."""
+        if not self._is_from_tensorboard or summary_value is None:
+            return False
+        return any(math.isclose(summary_value, scalar, rel_tol=1e-6) for scalar in self._recent_scalars)
 
     def _change_stage(self, stage: str | None) -> None:
         """Drop the value of a stage that gives way to this one."""
@@ -204,6 +234,8 @@ class ProgramMetrics:
         name = self._metric.name
         if not name or name in self._latest or self._wrong_type:
             return None
+        if self._metric.pattern is not None:
+            return _PATTERN_FOUND_NOTHING if is_final else None
         for logged_name in self._latest:
             if _letters_and_digits(logged_name) == _letters_and_digits(name):
                 return f"Did you mean {logged_name!r}?"
@@ -217,7 +249,10 @@ class ProgramMetrics:
             return f"{suggestion} {_HOW_TO_LOG[frameworks.HUGGING_FACE]}" if lacks_evaluation else suggestion
         if framework is not None:
             return _HOW_TO_LOG[framework]
-        return "Pass it to wandb.log or isosweep.report. If it does, let its Python keep the agent's PYTHONPATH."
+        return (
+            "Pass it to wandb.log or isosweep.report. If it does, let its Python keep the agent's PYTHONPATH. "
+            "If it only prints it, set metric.pattern."
+        )
 
 
 def _abridged(names: list[str]) -> str:

@@ -27,8 +27,13 @@ _GROUP_LEADER_SECONDS = 10
 class ProgramProcess:
     """Holds a running program, which is a child of the trial's process and writes to the same output."""
 
-    def __init__(self, command: list[str], environment: Mapping[str, str], inherited: Iterable[Any]) -> None:
-        """Start the program. Raises `OSError` if there is none. A forked child first closes what it has `inherited`."""
+    def __init__(
+        self, command: list[str], environment: Mapping[str, str], inherited: Iterable[Any], output: int | None = None
+    ) -> None:
+        """Start the program. Raises `OSError` if there is none. A forked child first closes what it has `inherited`.
+
+        `output` is a file descriptor to which it prints, in place of the trial's own.
+        """
         argv = warm_start.warm_start_argv(command, environment)
         print(f"[sweep] {'warm' if argv else 'cold'} start: {subprocess.list2cmdline(command)}", flush=True)
         self._output_start = _output_size()
@@ -36,7 +41,9 @@ class ProgramProcess:
         # The program is in a process group of its own, so that its `kill 0` does not reach the trial.
         group = 0 if self._group_leader is None else self._group_leader.pid
         if argv is None:
-            self._popen = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, process_group=group)
+            self._popen = subprocess.Popen(
+                command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, process_group=group
+            )
             self.pid = self._popen.pid
         else:
             self.pid = os.fork()
@@ -44,6 +51,9 @@ class ProgramProcess:
                 os.setpgid(0, group)
                 for connection in inherited:
                     connection.close()
+                if output is not None:
+                    os.dup2(output, 1)
+                    os.dup2(output, 2)
                 warm_start.run(argv, environment)
         self.status: int | None = None
         """The program's exit status once it has ended, or minus the number of the signal that ended it."""

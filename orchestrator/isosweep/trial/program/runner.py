@@ -9,9 +9,10 @@ from isosweep.protocol.agent_api import Cause, Outcome
 from isosweep.trial.messages import Channel, Job, StopRequest, TrialEnded
 from isosweep.trial.program.calls import ProgramCalls
 from isosweep.trial.program.checkpoint_dir import CheckpointDirLocation
-from isosweep.trial.program.environment import prepare_environment
+from isosweep.trial.program.environment import prepared_program
 from isosweep.trial.program.exit_status import ProgramExit
 from isosweep.trial.program.folder import ProgramFolder
+from isosweep.trial.program.output import ProgramOutput
 from isosweep.trial.program.process import ProgramProcess
 from isosweep.trial.program.server import ProgramServer
 from isosweep.trial.program.stopping import ProgramStopper
@@ -30,16 +31,18 @@ def run(job: Job, channel: Channel) -> None:
         session = TrialSession(job, channel, work_dir)
         session.describe_run({"agent": job.agent})
         folder = ProgramFolder(session, location.path, work_dir)
-        command, environment = prepare_environment(job, work_dir, folder.files)
+        command, environment = stack.enter_context(prepared_program(job, work_dir, folder.files))
         server = ProgramServer(work_dir)
+        pattern = job.sweep.objective.pattern
+        output = None if pattern is None else ProgramOutput(pattern, session.warn_once)
         try:
-            process = ProgramProcess(command, environment, inherited=(server, channel))
+            process = ProgramProcess(command, environment, (server, channel), output.write_end if output else None)
         except (OSError, IndexError) as error:
             reason = getattr(error, "strerror", "it is empty")
             message = f"The command {command[:1]} cannot be started ({reason}). Check `command` in the sweep file."
             ending = TrialEnded(Outcome(state="failed", cause="unproven", error=message))
         else:
-            ending = ProgramRunner(session, process, folder, location).supervise(server)
+            ending = ProgramRunner(session, process, folder, location, output).supervise(server)
         location.release()  # This comes first, since the next attempt may want the same path.
         session.finish(ending)
 
@@ -52,12 +55,18 @@ class ProgramRunner:
     """
 
     def __init__(
-        self, session: TrialSession, process: ProgramProcess, folder: ProgramFolder, location: CheckpointDirLocation
+        self,
+        session: TrialSession,
+        process: ProgramProcess,
+        folder: ProgramFolder,
+        location: CheckpointDirLocation,
+        output: ProgramOutput | None,
     ) -> None:
         self._session = session
         self._process = process
         self._folder = folder
         self._location = location
+        self._output = output
         self._stopper = ProgramStopper(session, process, folder)
         self._exit = ProgramExit(process)
         self._calls = ProgramCalls(session, folder, self._stopper, self._exit)
@@ -68,10 +77,17 @@ class ProgramRunner:
 
     def supervise(self, server: ProgramServer) -> TrialEnded:
         """Answer the program's calls until it ends, send what it has saved, and return how the attempt has ended."""
+        if self._output is not None:
+            self._calls.handlers["printing"] = self._output.on_printing
+            self._output.start()
         while not self._process.has_ended():
             self._has_called_since_heartbeat |= server.serve(self._calls.handlers, _POLL_SECONDS)
+            self._take_printed_values()
             self._poll()
         server.close()
+        if self._output is not None:
+            self._output.finish()
+            self._take_printed_values()
         ending = self._ending()
         self._process.end_leftovers()
         self._send_last_folder(ending.outcome)
@@ -79,6 +95,10 @@ class ProgramRunner:
         if ending.outcome.state in ("complete", "paused") and self._session.early_outcome is not None:
             return TrialEnded(self._session.early_outcome)  # The folder could not be written.
         return ending
+
+    def _take_printed_values(self) -> None:
+        for value in self._output.take_values() if self._output else ():
+            self._calls.add_printed(value)
 
     def _poll(self) -> None:
         """Obey the agent's stop request, save the folder if it has changed, and send a heartbeat if one is due."""

@@ -1,0 +1,78 @@
+"""Finds the sweep's metric in what a program prints, by `metric.pattern`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+_MAX_LINE = 2**16
+_TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_CURSOR_UP = "\x1b[A"
+_NOT_THE_PROGRAMS = ("wandb: ", "[sweep] ")
+_EXPONENT = re.compile(r"[eE][-+]?\d+")
+_UNUSUAL_NUMBER = re.compile(r"(?i)(?<![\w.])(-?(nan|inf|\d+\.?\d*e[-+]?\d+)|-\d+\.?\d*)(?!\w)")
+"""Matches a number that a pattern such as `([0-9.]+)` would miss."""
+_MAX_UNUSUAL_NUMBERS = 20
+
+
+class PrintedValues:
+    """Collects one stream's text into lines, and reads the metric from each line once that is finished.
+
+    As on a terminal, only the last state of a line counts. So a progress bar gives one value, however often a machine
+    redraws it. `warn` is given a line for the user.
+    """
+
+    def __init__(self, pattern: str, warn: Callable[[str], None]) -> None:
+        self._pattern = re.compile(pattern)
+        self._warn = warn
+        self._has_warned = False
+        self._unfinished = ""
+
+    def add(self, text: str) -> Iterator[tuple[str, float]]:
+        """Take in more text, and yield each line that it finishes and that has a value, with that value."""
+        *finished, rest = (self._unfinished + text).split("\n")
+        self._unfinished = (_last_state(rest) + "\r" * rest.endswith("\r"))[-_MAX_LINE:]
+        for printed in map(_last_state, finished):
+            line = _TERMINAL_CODES.sub("", printed)
+            if _CURSOR_UP in printed or line.startswith(_NOT_THE_PROGRAMS):
+                continue
+            value = self._value_in(line[-_MAX_LINE:])
+            if value is not None:
+                yield line, value
+
+    def _value_in(self, line: str) -> float | None:
+        matches = [match for match in islice(self._pattern.finditer(line), 2) if match[1] is not None]
+        if not matches:
+            return self._unusual_value_in(line)
+        match = matches[0]
+        if len(matches) > 1 and matches[1][1] != match[1]:
+            self._warn_once(f"matches more than once in {line[:200]!r}, and the first counts. Narrow it")
+        exponent = _EXPONENT.match(line, match.end(1))
+        text = match[1] + (exponent[0] if exponent else "")
+        try:
+            return float(text.rstrip(".,;%)] "))
+        except ValueError:
+            self._warn_once(f"has found {text[:60]!r}, which is no number and does not count. Narrow its group")
+            return None
+
+    def _unusual_value_in(self, line: str) -> float | None:
+        """Return the number in the group's place, if only its spelling keeps the pattern from matching.
+
+        Otherwise a run that diverges to `nan` would keep its earlier value, and one that reaches 1e-05 would lose that.
+        """
+        for number in islice(_UNUSUAL_NUMBER.finditer(line), _MAX_UNUSUAL_NUMBERS):
+            start = number.start()
+            match = self._pattern.search(f"{line[:start]}0.0{line[number.end() :]}")
+            if match and match.span(1) == (start, start + len("0.0")):
+                return float(number[0])
+        return None
+
+    def _warn_once(self, problem: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            self._warn(f"Warning: metric.pattern {problem}.")
+
+
+def _last_state(line: str) -> str:
+    return line.rstrip("\r").rpartition("\r")[2]
