@@ -3,6 +3,19 @@
 import re
 from typing import Any
 
+_TERMINAL_CODES = (
+    r"(?m)^[^\n]*\r(?=[^\n])"  # Text that the rest of its line overwrites.
+    r"|\r"
+    r"|\x1b\[[0-9;?]*[A-Za-z]"  # A colour, or a move of the cursor.
+)
+
+
+def clean_log(text: str) -> str:
+    """Remove colours, and keep only the last state of a progress bar. One that is still running ends its line."""
+    if text.endswith("\r"):
+        text += "\n"
+    return sanitize(re.sub(_TERMINAL_CODES, "", text))
+
 
 def sanitize(text: str) -> str:
     """Replace each control character, other than a tab or a line feed, with a question mark."""

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from isobatch import scale_lr
+from isosweep.analysis.budget_names import find_budget_parameter
 from isosweep.errors import InputError, suggest
 from isosweep.protocol.records import TrialRecord
 from isosweep.sweepfile.fields import is_number
+from isosweep.sweepfile.parameters import Parameter
 from isosweep.sweepfile.schema import Sweep
 
 # The usual names, with the likeliest first.
@@ -21,8 +23,8 @@ _BATCH_NAMES = (
     "bs",
 )
 _LR_NAMES = ("lr", "learning_rate", "learningrate", "base_lr", "max_lr", "peak_lr", "init_lr")
-_BUDGET_NAMES = ("budget", "max_steps", "train_steps", "max_epochs", "num_train_epochs", "num_epochs", "epochs")
 _MAX_NAMES_LISTED = 20
+_LOG_RATIO = 8
 
 
 class BatchAndLr(NamedTuple):
@@ -64,7 +66,7 @@ class BatchAndLrParams:
         if budget_name is not None and sweep.recipe:
             raise InputError("A recipe's budget is training.budget, and no parameter. Leave --budget-name out.")
         if budget_name is None and not sweep.recipe:
-            budget_name = _find_by_name(sweep, _BUDGET_NAMES)
+            budget_name = find_budget_parameter(sweep)
         return cls(sweep, batch_name, lr_name, budget_name)
 
     def require_names(self, with_budget: bool) -> None:
@@ -138,6 +140,13 @@ def varied_params(trials: Sequence[TrialRecord]) -> list[str]:
         if len(values) > 1:
             varied.append(name)
     return varied
+
+
+def has_log_scale(parameter: Parameter, numbers: Sequence[float]) -> bool:
+    """Return whether a parameter's values compare by their ratios: in a logarithmic range, or in a wide list."""
+    if not numbers or min(numbers) <= 0:
+        return False
+    return parameter.is_log or (parameter.choices is not None and max(numbers) >= _LOG_RATIO * min(numbers))
 
 
 def _find_by_name(sweep: Sweep, usual_names: tuple[str, ...]) -> str | None:

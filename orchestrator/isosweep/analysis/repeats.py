@@ -18,6 +18,11 @@ def tied_with_best(leaders: Sequence[Leader]) -> list[int]:
     return [other.trial for other in leaders[1:] if not _are_different(leaders[0], other)]
 
 
+def seed_changed_nothing(leaders: Sequence[Leader]) -> bool:
+    """Return whether each leader gave the same value on all of its seeds."""
+    return all(leader.std == 0 and not count_failures(leader) for leader in leaders)
+
+
 def describe_repeats(leaders: Sequence[Leader], metric: str) -> Iterator[str]:
     """Give sentences on the first leader's mean and spread, on whether its lead is real, and on any failures."""
     if leaders[0].mean is not None:
@@ -38,7 +43,7 @@ def _describe_lead(leaders: Sequence[Leader], metric: str) -> Iterator[str]:
     spread = "" if best.std is None else f", with a standard deviation of {best.std:.2g}"
     seeds = format_count(len(best.values), "new seed")
     yield f"Over {seeds}, trial {best.trial} has a mean {metric} of {format_number(best.mean)}{spread}."
-    if all(leader.std == 0 and not count_failures(leader) for leader in leaders):
+    if seed_changed_nothing(leaders):
         yield (
             "The seed changed nothing, so this shows nothing of chance. If the code fixes its own seed, have it use a "
             "parameter named seed."

@@ -1,4 +1,4 @@
-"""Says which trial is best, how sure that is, which parameters matter, and what the sweep cost."""
+"""Says which trial is best and for what budget, which parameters matter, and what the sweep cost."""
 
 import math
 import shlex
@@ -10,11 +10,11 @@ from typing import Any, Literal
 import optuna
 from optuna.importance import PedAnovaImportanceEvaluator
 
+from isosweep.analysis.budget_names import Length, lengths_set
 from isosweep.analysis.budget_trend import BudgetTrend, fit_trend
 from isosweep.analysis.formatting import format_count, format_duration, format_number
 from isosweep.analysis.params import BatchAndLrParams, varied_params
 from isosweep.analysis.recommend import RULE_EXPONENTS, InconclusiveFitError, LrPowerLaw, fit_power_law
-from isosweep.analysis.repeats import describe_repeats
 from isosweep.analysis.response_surface import CONFIDENCE
 from isosweep.analysis.wording import RULE_NAMES
 from isosweep.protocol.operator_api import SweepHistory
@@ -31,8 +31,6 @@ _LONGER_RUN = 4
 """The report gives the advice for this many times the longest budget."""
 _EDGE_SHARE = 0.1
 """The share of a range, at each end, that counts as its edge."""
-_MAX_RELATIVE_LEAD = 100
-"""The largest lead, as a multiple of the best value, that is also given as a percentage."""
 
 
 def rank_trials(sweep: Sweep, trials: Sequence[TrialWithCurve]) -> list[TrialWithCurve]:
@@ -57,13 +55,15 @@ def on_rung(history: SweepHistory, rung: float | None) -> SweepHistory:
     return history.model_copy(update={"trials": trials})
 
 
-def describe_budget(history: SweepHistory, params: BatchAndLrParams) -> str:
-    """Return the budget for which the best trial is the best, in words."""
-    best = history.status.best
-    assert best is not None
-    if budget := params.budget_of(best):
-        return params.describe_budget(budget)
-    return f"runs of {best.extent}" if best.extent else "runs as long as these"
+def describe_budget(best: TrialRecord, params: BatchAndLrParams) -> str | None:
+    """Return the best trial's budget as the user has set it, or None if only the script knows how long it trains."""
+    budget = params.budget_of(best)
+    if params.sweep.recipe:
+        return params.describe_budget(budget) if budget else None
+    lengths = lengths_set(params.sweep, best.params)
+    if budget and params.budget_name and params.budget_name not in [length.name for length in lengths]:
+        lengths = [Length(params.budget_name, budget)]
+    return " or ".join(map(str, lengths)) or None
 
 
 def describe_trend(history: SweepHistory, params: BatchAndLrParams) -> tuple[BudgetTrend | None, str | None]:
@@ -132,27 +132,19 @@ def describe_scaling(params: BatchAndLrParams, trials: Sequence[TrialRecord]) ->
     return law, f"The best rate goes as the batch to the power {exponent:.2f} ({interval}), which fits {rules}."
 
 
-def describe_certainty(history: SweepHistory, law: LrPowerLaw | None) -> Iterator[str]:
-    """Give sentences on how far the best trial is ahead, and whether that could be chance."""
-    complete = [trial for trial in rank_trials(history.sweep, history.trials) if trial.state == "complete"]
-    if not complete:
+def describe_caveats(history: SweepHistory) -> Iterator[str]:
+    """Give further sentences on how far to trust the best trial. The history must be that of its rung."""
+    best = history.status.best
+    if best is None:
         return
-    best, *others = complete
-    leaders = history.status.leaders
-    if leaders:
-        yield from describe_repeats(leaders, history.sweep.objective.name)
-        if leaders[0].trial != best.number:
-            yield f"On their first seed, trial {best.number} had looked best."
-        best = next((trial for trial in complete if trial.number == leaders[0].trial), best)
-    elif others:
-        yield from _describe_lead(best, others, law)
-    else:
-        yield "It is the only trial that completed."
-    if "seed" not in best.params and history.sweep.recipe and not leaders:
-        yield "Every trial had the same seed. `sweep repeat` shows how much of a lead is luck."
+    first = rank_trials(history.sweep, history.trials)[:1]
+    if history.status.leaders and first and first[0].number != best.number:
+        yield f"On their first seed, trial {first[0].number} had looked best."
+    if "seed" not in history.sweep.varied_parameters and history.sweep.recipe and not history.status.leaders:
+        yield "Every trial had the same seed."
     if best.noise_scale is not None:
         noise_scale = float(f"{min(best.noise_scale, 1e308):.2g}")  # Rounding up must not overflow.
-        yield f"Its gradient noise scale, about the largest useful batch, was {noise_scale:g}."
+        yield f"The best trial's gradient noise scale, about the largest useful batch, was {noise_scale:g}."
 
 
 def describe_costs(history: SweepHistory) -> Iterator[str]:
@@ -231,26 +223,6 @@ def _find_edge(parameter: Parameter, value: float, is_grid: bool) -> Literal["up
     if is_at_top == is_at_bottom:
         return None
     return "upper" if is_at_top else "lower"
-
-
-def _describe_lead(best: TrialRecord, others: Sequence[TrialRecord], law: LrPowerLaw | None) -> Iterator[str]:
-    """Give sentences that compare the best trial with the other complete ones, which are in order."""
-    best_value = best.value or 0
-    gaps = [abs((trial.value or 0) - best_value) for trial in others]
-    lead = float(gaps[0])
-    close_count = sum(gap <= abs(best_value) / 100 for gap in gaps)
-    amount = format_number(lead) if math.isfinite(lead) else "more than 1e+308"
-    if lead / _MAX_RELATIVE_LEAD < abs(best_value):
-        amount += f" ({lead / abs(best_value):.1%})"
-    yield (
-        f"Trial {others[0].number} is next, {amount} behind. Of the other "
-        f"{format_count(len(others), 'complete trial')}, {close_count or 'none'} came within 1%."
-    )
-    if law is not None:
-        scatter = law.scatter
-        is_clear = lead > 2 * math.sqrt(2) * scatter  # Two standard deviations of the difference of two results.
-        conclusion = "is clear" if is_clear else "may be chance"
-        yield f"Results scatter by {scatter:.2g} around a smooth fit, so that lead {conclusion}."
 
 
 def _count_values(name: str, trials: Sequence[TrialRecord]) -> int:

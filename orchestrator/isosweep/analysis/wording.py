@@ -1,14 +1,17 @@
-"""Describes sweeps and trials in words, for both the commands and Python. Even `--help` imports it, so it is light."""
+"""Describes sweeps, trials and agents in words, for commands and Python. Even `--help` imports it, so it is light."""
 
 import json
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from isobatch.units import format_bytes
 from isosweep.analysis.formatting import format_value
 
 if TYPE_CHECKING:
+    from isosweep.protocol.operator_api import AgentRecord
     from isosweep.protocol.records import SweepStatus, TrialRecord
 
 RULE_NAMES = {"linear": "linear rule", "sqrt": "square-root rule"}
+AGENT_HEADINGS = ("agent", "state", "trials", "devices", "memory in use", "busy", "per trial", "silent for")
 
 
 def describe_sweep(status: "SweepStatus") -> str:
@@ -69,3 +72,25 @@ def describe_trial(trial: "TrialRecord", metric: str | None, title: str) -> str:
     if shown:
         lines.append("  last logged " + ", ".join(f"{name} {format_value(trial.metrics[name])}" for name in shown))
     return "\n".join(lines)
+
+
+def agent_row(agent: "AgentRecord") -> list[Any]:
+    """Return an agent's row under `AGENT_HEADINGS`. Three of its cells have a line for each device."""
+    devices = []
+    memory_in_use = []
+    busy = []
+    for usage in agent.usage:
+        used = "?" if usage.used is None else format_bytes(usage.used)
+        devices.append(usage.device)
+        memory_in_use.append(f"{used} of {format_bytes(usage.total)}")
+        busy.append("-" if usage.utilisation is None else f"{usage.utilisation}%")
+    return [
+        agent.name,
+        agent.state,
+        " ".join(agent.trials) or None,
+        "\n".join(devices or [agent.devices]),
+        "\n".join(memory_in_use) or None,
+        "\n".join(busy) or None,
+        format_bytes(agent.memory),
+        f"{agent.silent_seconds:.0f} s",
+    ]

@@ -9,7 +9,7 @@ from typer import Option
 from isosweep.analysis.wording import RULE_NAMES, describe_sweep
 from isosweep.cli import output
 from isosweep.cli.options import AsJson, Batch, BatchName, Budget, BudgetName, DatabaseUrl, LrName, SweepName
-from isosweep.errors import InputError, advise_extra
+from isosweep.errors import InputError
 
 if TYPE_CHECKING:
     from isosweep.analysis.budget_trend import BudgetRecommendation
@@ -28,8 +28,8 @@ def report(
     database: DatabaseUrl = None,
 ) -> None:
     """Write a sweep's report as one HTML page. It gives the best settings, how sure they are, and the cost."""
+    from isosweep.analysis.page.document import render_report
     from isosweep.analysis.params import BatchAndLrParams
-    from isosweep.analysis.report import render_report
     from isosweep.analysis.summary import edge_warnings
     from isosweep.operations.results import open_results
 
@@ -38,8 +38,10 @@ def report(
         raise InputError(
             f"{target} already exists and is no HTML page, so it was left. Give a name such as report.html."
         )
-    history = open_results(database).sweep_history(sweep)
-    page = render_report(history, BatchAndLrParams.find(history.sweep, batch_name, lr_name, budget_name))
+    source = open_results(database)
+    history = source.sweep_history(sweep)
+    params = BatchAndLrParams.find(history.sweep, batch_name, lr_name, budget_name)
+    page = render_report(history, params, source.metric_curves)
     try:
         target.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:
@@ -89,22 +91,12 @@ def dashboard(
     port: Annotated[int | None, Option(min=0, max=65535, help="The dashboard's port. Default: 7712, if free.")] = None,
     database: DatabaseUrl = None,
 ) -> None:
-    """Serve a read-only optuna-dashboard, to this machine only. Open the printed address, with its token."""
-    from importlib.util import find_spec
-
-    if find_spec("optuna_dashboard") is None:
-        raise InputError(f"This needs optuna-dashboard. {advise_extra('dashboard')}")
-
-    from isosweep.analysis.dashboard import make_server
-    from isosweep.operations.results import find_database, open_results
+    """Serve the report live, with logs and agents. It is for this machine only, and its address has a token."""
+    from isosweep.analysis.dashboard.server import make_server
+    from isosweep.operations.live_source import open_live_source
     from isosweep.settings import Settings
 
-    settings = Settings.load()
-    database = database or settings.db
-    if settings.url and not database:
-        raise InputError("The dashboard reads the database. Run it on the controller's machine, or give --db.")
-    open_results(database).status(None)  # This raises a plain error if the database has no sweep.
-    server, address = make_server(find_database(settings, database), port)
+    server, address = make_server(open_live_source(Settings.load(), database), port)
     with server, suppress(KeyboardInterrupt):
         output.print_line(f"The dashboard is at {address} (read-only). Ctrl-C stops it.")
         server.serve_forever()

@@ -1,30 +1,23 @@
 """Holds `sweep status`, `trials`, `logs` and `agents`, which show a sweep and change nothing."""
 
-import re
 import sys
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from isobatch.units import format_bytes
-from isosweep.analysis.formatting import sanitize
+from isosweep.analysis.formatting import clean_log as _strip_terminal_codes
+from isosweep.analysis.wording import AGENT_HEADINGS, agent_row
 from isosweep.cli import output
 from isosweep.cli.options import MAX_TRIAL_NUMBER, AsJson, DatabaseUrl, SweepName, SweepOfTrial
 from isosweep.errors import InputError, SweepError
 
 if TYPE_CHECKING:
-    from isosweep.protocol.operator_api import AgentRecord
     from isosweep.protocol.records import TrialRecord
 
 _FOLLOW_SECONDS = 0.5
 """How long `logs --follow` waits when there is no new output."""
-_TERMINAL_CODES = (
-    r"(?m)^[^\n]*\r(?=[^\n])"  # Text that the rest of its line overwrites.
-    r"|\r"
-    r"|\x1b\[[0-9;?]*[A-Za-z]"  # A colour, or a move of the cursor.
-)
 
 
 def status(sweep: SweepName = None, as_json: AsJson = False, database: DatabaseUrl = None) -> None:
@@ -83,7 +76,7 @@ def logs(
     if not piece.text and not follow:
         output.print_stderr(f"Trial {trial} of {name} has no output yet.")
     while piece.text or (follow and not piece.trial_has_ended):
-        sys.stdout.write(sanitize(_strip_terminal_codes(piece.text)))
+        sys.stdout.write(_strip_terminal_codes(piece.text))
         sys.stdout.flush()
         if not piece.text:
             time.sleep(_FOLLOW_SECONDS)
@@ -110,8 +103,7 @@ def agents(as_json: AsJson = False) -> None:
     elif not records:
         output.print_line("No agent is attached.")
     else:
-        headings = ["agent", "state", "trials", "devices", "memory in use", "busy", "per trial", "silent for"]
-        output.print_table(headings, [_agent_row(agent) for agent in records])
+        output.print_table(AGENT_HEADINGS, [agent_row(agent) for agent in records])
         for agent in records:
             for problem in agent.problems:
                 output.print_line(f"{agent.name} takes no trial of {problem}")
@@ -161,32 +153,3 @@ def _print_trials(records: "list[TrialRecord]", metric: str | None) -> None:
     ):
         if numbers:
             output.print_line(f"{caveat}: {', '.join(numbers)}. `sweep logs {numbers[0]}` says why.")
-
-
-def _agent_row(agent: "AgentRecord") -> list[Any]:
-    """Return an agent's row of the table. Three of its cells have a line for each device."""
-    devices = []
-    memory_in_use = []
-    busy = []
-    for usage in agent.usage:
-        used = "?" if usage.used is None else format_bytes(usage.used)
-        devices.append(usage.device)
-        memory_in_use.append(f"{used} of {format_bytes(usage.total)}")
-        busy.append("-" if usage.utilisation is None else f"{usage.utilisation}%")
-    return [
-        agent.name,
-        agent.state,
-        " ".join(agent.trials) or None,
-        "\n".join(devices or [agent.devices]),
-        "\n".join(memory_in_use) or None,
-        "\n".join(busy) or None,
-        format_bytes(agent.memory),
-        f"{agent.silent_seconds:.0f} s",
-    ]
-
-
-def _strip_terminal_codes(text: str) -> str:
-    """Remove colours, and keep only the last state of a progress bar. One that is still running ends its line."""
-    if text.endswith("\r"):
-        text += "\n"
-    return re.sub(_TERMINAL_CODES, "", text)

@@ -14,7 +14,8 @@ import jinja2
 from isosweep.analysis.formatting import format_value, sanitize
 from isosweep.analysis.wording import describe_progress
 from isosweep.errors import SweepError
-from isosweep.protocol.operator_api import Feed, SweepHistory
+from isosweep.operations.results import ResultSource
+from isosweep.protocol.operator_api import Feed
 from isosweep.protocol.records import OPEN_STATES, SweepStatus, TrialRecord
 from isosweep.sweepfile.schema import Sweep
 
@@ -55,14 +56,16 @@ def show_sweep(shown: Any, sweep: Sweep, follow: Callable[[_OnFeed], object] | N
         threading.Thread(target=keep_up_to_date, args=(follow,), daemon=True).start()
 
 
-def sweep_html(history: SweepHistory) -> str:
+def sweep_html(source: ResultSource, name: str) -> str:
     """Return the sweep's progress, above its report once a trial has ended."""
+    from isosweep.analysis.page.document import render_report
     from isosweep.analysis.params import BatchAndLrParams
-    from isosweep.analysis.report import render_report
 
+    history = source.sweep_history(name)
     active = [trial for trial in history.trials if not trial.has_ended]
     has_report = len(active) < len(history.trials)
-    report = render_report(history, BatchAndLrParams.find(history.sweep)) if has_report else None
+    params = BatchAndLrParams.find(history.sweep)
+    report = render_report(history, params, source.metric_curves) if has_report else None
     return _render(history.sweep, history.status, active, report=report)
 
 

@@ -103,7 +103,7 @@ class Sweep:
         return f"<{sanitize(describe_sweep(self.status()))}>"
 
     def _repr_html_(self) -> str:
-        return display.sweep_html(self._source.sweep_history(self.name))
+        return display.sweep_html(self._source, self.name)
 
     def _ipython_display_(self) -> None:
         """Show the report, or the progress, which a thread keeps up to date and in the end replaces with the report."""

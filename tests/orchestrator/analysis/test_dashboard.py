@@ -1,6 +1,5 @@
 """Checks that the dashboard shows a sweep only to whoever has its token, and cannot change it."""
 
-import threading
 import urllib.request
 from contextlib import ExitStack
 
@@ -9,7 +8,7 @@ import pytest
 from sqlalchemy import create_engine, text
 from sqlalchemy.exc import DBAPIError
 
-from isosweep.analysis import dashboard
+from support.dashboard import serving
 
 only_sqlite = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 BROWSER = {"Accept": "text/html,*/*"}
@@ -20,16 +19,7 @@ def start(service, database):
     """Gives a function that starts a dashboard, and returns its address."""
     service.submit()
     with ExitStack() as stack:
-
-        def start():
-            server, address = dashboard.make_server(database, 0)
-            stack.enter_context(server)
-            threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-            stack.callback(server.shutdown)
-            assert server.server_address[0] == "127.0.0.1"
-            return httpx.URL(address)
-
-        yield start
+        yield lambda: stack.enter_context(serving(service.home, database.with_password))
 
 
 def get(url, **options):
@@ -44,8 +34,9 @@ def test_the_dashboard_follows_a_sweep_and_changes_nothing(service, database, st
         service.complete(service.lease(), 0.25)
         path = f"/api/studies/{study['study_id']}"
         assert [trial["values"] for trial in client.get(path).json()["trials"]] == [[0.25]]
-        assert {client.request(method, path).status_code for method in ("DELETE", "POST", "PUT")} == {405}
-        assert client.get(path, params=address.params, headers={"Host": "elsewhere.example"}).status_code == 403
+        for guarded in (path, "/page/content"):
+            assert {client.request(method, guarded).status_code for method in ("DELETE", "POST", "PUT")} == {405}
+            assert client.get(guarded, params=address.params, headers={"Host": "elsewhere.example"}).status_code == 403
     with pytest.raises(DBAPIError, match=r"read-?only"), create_engine(database.read_only).begin() as connection:
         connection.execute(text("DELETE FROM trial_values"))
     assert len(service.study()) == 1
@@ -57,7 +48,8 @@ def test_every_path_needs_this_dashboards_own_token(start, capfd):
     token, others_token = address.params["token"], other.params["token"]
     wrong_queries = [{}, {"token": ""}, {"token": token[:-1]}, {"token": others_token}, {"token": "é"}]
     wrong_cookies = [f"isosweep-token-{address.port}={value}".encode() for value in ("", others_token, "é")]
-    for path in ("/", "/dashboard", "/static/bundle.js", "/favicon.ico", "/api/studies", "/api/studies/1", "/csv/1"):
+    own_paths = ("/", "/page/content", "/page/overview", "/page/log", "/page/plotly.js")
+    for path in (*own_paths, "/dashboard", "/static/bundle.js", "/favicon.ico", "/api/studies/1", "/csv/1"):
         bare = address.join(path)
         refusals = [get(bare, params=query) for query in wrong_queries]
         refusals += [get(bare, headers={"Cookie": cookie}) for cookie in wrong_cookies]
@@ -73,7 +65,8 @@ def test_a_client_that_keeps_no_cookies_can_use_the_address(start):
     address = start()
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with opener.open(str(address)) as page:
-        assert b"Optuna Dashboard" in page.read() and page.headers["Referrer-Policy"] == "no-referrer"
+        assert b"<title>Sweep s</title>" in page.read() and page.headers["Referrer-Policy"] == "no-referrer"
+    assert "Optuna Dashboard" in get(address.copy_with(path="/dashboard")).text
     (study,) = get(address.copy_with(path="/api/studies")).json()["study_summaries"]
     assert study["study_name"] == "s"
 

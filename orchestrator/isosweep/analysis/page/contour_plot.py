@@ -7,8 +7,7 @@ import numpy as np
 from scipy.interpolate import griddata
 from scipy.spatial import QhullError
 
-from isosweep.analysis.params import BatchAndLrParams, varied_params
-from isosweep.analysis.plots import (
+from isosweep.analysis.page.plots import (
     BLACK,
     BLUE,
     GREY,
@@ -23,16 +22,18 @@ from isosweep.analysis.plots import (
     make_figure,
     make_log_axis,
 )
+from isosweep.analysis.params import BatchAndLrParams, varied_params
 from isosweep.analysis.recommend import LrPowerLaw
 from isosweep.analysis.response_surface import CONFIDENCE
 from isosweep.protocol.operator_api import SweepHistory
 from isosweep.protocol.records import TrialRecord
 from isosweep.sweepfile.fields import is_number
 
-_HEIGHT = 460
-_HEATMAP_CELLS = 160
+_HEIGHT = 420
+_HEATMAP_CELLS = 120
 """How many cells the heatmap has along each axis."""
 _MIN_TRIALS_FOR_HEATMAP = 6
+_COLOUR_SCALE = [[0, "#081d58"], [0.25, "#225ea8"], [0.5, "#41b6c4"], [0.75, "#a8db9c"], [1, "#e8d94f"]]
 _MARKERS_BY_STATE = {
     "pruned": {"symbol": "circle-open", "color": "#5d6775", "size": 8, "line": {"width": 1.5}},
     "failed": {"symbol": "x-thin-open", "color": RED, "size": 9, "line": {"width": 2}},
@@ -95,7 +96,8 @@ def _draw_two_params(
         traces.append(heatmap)
     if law:
         traces += _best_lr_traces(law)
-    complete_marker = {"color": values, "coloraxis": "coloraxis", "size": 11, "line": {"color": BLACK, "width": 1}}
+    size = 11 if len(complete) < 200 else 7
+    complete_marker = {"color": values, "coloraxis": "coloraxis", "size": size, "line": {"color": "white", "width": 1}}
     traces += _marker_traces(history, points, varied_params(history.trials), complete_marker)
     objective = history.sweep.objective
     return make_figure(traces, x_axis, y_axis, _HEIGHT, coloraxis=_colour_axis(values, objective.name, objective.sign))
@@ -150,6 +152,7 @@ def _marker_traces(
             "marker": marker,
             "x": [point.x for point in members],
             "y": [point.y for point in members],
+            "customdata": [point.trial.number for point in members],
             "hovertext": [hover_text(point.trial, param_names, metric) for point in members],
         }
         for label, marker, members in groups
@@ -158,14 +161,14 @@ def _marker_traces(
 
 
 def _colour_axis(values: list[float], metric: str, sign: int) -> dict[str, Any]:
-    """Return the colour scale, on which bright is good.
+    """Return the colour scale, on which dark is good.
 
     The worst tenth of the values share one colour, so that a trial which blew up does not flatten the rest.
     """
     is_minimised = sign > 0
     axis = {
-        "colorscale": "Viridis",
-        "reversescale": is_minimised,
+        "colorscale": _COLOUR_SCALE,
+        "reversescale": not is_minimised,
         "colorbar": {"title": {"text": escape(metric, 30), "side": "right"}, "thickness": 12, "outlinewidth": 0},
     }
     low, high = 0, 1
@@ -238,7 +241,7 @@ def _best_lr_traces(law: LrPowerLaw) -> list[Trace]:
         "mode": "lines",
         "x": batches,
         "y": lrs,
-        "name": f"best rate, with its {CONFIDENCE:.0%} band",
+        "name": f"best rate ({CONFIDENCE:.0%} band)",
         "line": {"color": BLACK, "width": 2, "dash": "dash"},
         "hoverinfo": "skip",
     }

@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from isosweep.analysis.formatting import format_duration, time_unit
-from isosweep.analysis.plots import AMBER, BLACK, BLUE, RED, Figure, Trace, escape, make_axis, make_figure
+from isosweep.analysis.page.plots import AMBER, BLACK, BLUE, RED, Figure, Trace, escape, make_axis, make_figure
 from isosweep.protocol.operator_api import AttemptRecord, SweepHistory
 
 MAX_ATTEMPTS = 2000
@@ -31,6 +31,7 @@ _CUT_SHORT = ("failed", "expired", "released")
 class _Span(NamedTuple):
     """Holds one bar, or one marker if it ends where it starts. Its times are in the unit of the axis."""
 
+    trial: int
     row: int
     start: float
     end: float
@@ -108,14 +109,14 @@ def _make_spans(
         started_trials.add(attempt.trial)
         hover = _hover_text(attempt, is_resumed, history.now)
 
-        spans[_bar_label(attempt)].append(_Span(row, start, end, hover, text=str(attempt.trial)))
+        spans[_bar_label(attempt)].append(_Span(attempt.trial, row, start, end, hover, text=str(attempt.trial)))
         if attempt.planned_at is not None:
-            spans["start-up and probe"].append(_Span(row, start, position(attempt.planned_at), hover))
+            spans["start-up and probe"].append(_Span(attempt.trial, row, start, position(attempt.planned_at), hover))
         if attempt.ending in _CUT_SHORT:
             label = "handed back" if attempt.ending == "released" else "fault"
-            spans[label].append(_Span(row, end, end, hover))
+            spans[label].append(_Span(attempt.trial, row, end, end, hover))
         if is_resumed:
-            spans["resumed"].append(_Span(row, start, start, hover))
+            spans["resumed"].append(_Span(attempt.trial, row, start, start, hover))
     return spans
 
 
@@ -141,7 +142,7 @@ def _hover_text(attempt: AttemptRecord, is_resumed: bool, now: float) -> str:
 
 
 def _bar_trace(label: str, colour: str, spans: list[_Span]) -> Trace:
-    outline_width = 0.7 if len(spans) < 200 else 0.0  # Outlines would hide bars that are very thin.
+    has_room = len(spans) < 200  # Outlines would hide bars that are very thin, and no number would fit.
     return {
         "type": "bar",
         "orientation": "h",
@@ -150,9 +151,10 @@ def _bar_trace(label: str, colour: str, spans: list[_Span]) -> Trace:
         "base": [span.start for span in spans],
         "x": [span.end - span.start for span in spans],
         "width": 0.62,
-        "marker": {"color": colour, "line": {"color": "white", "width": outline_width}},
+        "marker": {"color": colour, "line": {"color": "white", "width": 0.7 if has_room else 0}},
+        "customdata": [span.trial for span in spans],
         "hovertext": [span.hover for span in spans],
-        "text": [span.text for span in spans],
+        "text": [span.text for span in spans] if has_room else None,
         "textposition": "inside",
         "insidetextanchor": "end",
         "textangle": 0,
@@ -165,6 +167,7 @@ def _marker_trace(label: str, marker: dict[str, Any], spans: list[_Span]) -> Tra
         "name": label,
         "x": [span.start for span in spans],
         "y": [span.row for span in spans],
+        "customdata": [span.trial for span in spans],
         "hovertext": [span.hover for span in spans],
         "marker": marker | {"size": 12, "line": {"color": BLACK, "width": 1}},
     }

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from isosweep.analysis.budget_trend import BudgetTrend
-from isosweep.analysis.plots import BLUE, GREY, RED, Figure, Trace, escape, make_figure, make_log_axis
+from isosweep.analysis.page.plots import BLUE, GREY, RED, Figure, Trace, escape, make_figure, make_log_axis
 from isosweep.analysis.response_surface import CONFIDENCE, Array, Interval
 
 _REACH = 10
