@@ -1,31 +1,19 @@
 """Picks the sweep's metric out of what a program logs, and warns where the program seems to log it wrongly."""
 
 import math
-import re
 from collections import deque
 from collections.abc import Iterator, Mapping
-from difflib import get_close_matches
 from typing import Any
 
-from isosweep.errors import suggest
 from isosweep.protocol.records import MAX_METRIC_NAME, MAX_METRICS
 from isosweep.script import connection, frameworks, stages
 from isosweep.script.connection import OWN_SOURCE, TENSORBOARD_SOURCE
 from isosweep.script.wandb_steps import STEP_KEY
+from isosweep.trial.program.missing_metric import abridged, fix_for_missing_metric
 from isosweep.trial.session import TrialSession
 
 _MAX_DROPPED_NAMES = 10_000
 _MAX_RECENT_SCALARS = 100_000
-_HOW_TO_LOG = {
-    frameworks.LIGHTNING: "Log it with self.log in the LightningModule, or pass it to wandb.log or isosweep.report.",
-    frameworks.HUGGING_FACE: (
-        "Give the Trainer an eval_dataset and an eval_strategy, and name eval_loss or a key of compute_metrics with "
-        "eval_ before it. Or pass it to wandb.log or isosweep.report."
-    ),
-    frameworks.LOOP: "Pass it to isosweep.report or wandb.log in the training loop, or set metric.pattern.",
-}
-"""The advice for a missing metric, by framework. A trainer's comes first, since its program may call modules too."""
-_PATTERN_FOUND_NOTHING = "No line that it printed matches metric.pattern. Compare that with its lines in `sweep logs`."
 _NOTHING_TO_REPLACE = (
     "Warning: replace_trainer has found nothing to act on. The program has used no trainer of Lightning or Hugging "
     "Face, and has called no torch module outside compiled code. So no batch was cut to fit, and the agent's limits on "
@@ -125,7 +113,7 @@ class ProgramMetrics:
 
     def describe_logged(self) -> str:
         """Return sentences for a program that has ended with no value, which say what it did log."""
-        names = _abridged(list(self._latest))
+        names = abridged(list(self._latest))
         lines = [f"It logged {names}." if names else "It logged no number."]
         if self._wrong_type is not None:
             lines.append(f"It logged {self._metric.name!r} as a {self._wrong_type}, which does not count.")
@@ -174,7 +162,7 @@ class ProgramMetrics:
         if self._dropped_names and is_final:
             yield (
                 f"Warning: a trial's record keeps {MAX_METRICS} metrics, with names of up to {MAX_METRIC_NAME} "
-                f"characters. W&B gets them all, but the record leaves out {_abridged(list(self._dropped_names))}."
+                f"characters. W&B gets them all, but the record leaves out {abridged(list(self._dropped_names))}."
             )
         if is_final and self._session.job.sweep.training.replace_trainer and not self._frameworks:
             yield _NOTHING_TO_REPLACE
@@ -230,38 +218,6 @@ class ProgramMetrics:
                 self._dropped_names[name] = None
 
     def _fix_for_missing_metric(self, is_final: bool) -> str | None:
-        """Return advice if the metric has not been logged. Before the end, only another spelling of it gives any."""
-        name = self._metric.name
-        if not name or name in self._latest or self._wrong_type:
+        if self._wrong_type:
             return None
-        if self._metric.pattern is not None:
-            return _PATTERN_FOUND_NOTHING if is_final else None
-        for logged_name in self._latest:
-            if _letters_and_digits(logged_name) == _letters_and_digits(name):
-                return f"Did you mean {logged_name!r}?"
-        if not is_final:
-            return None
-        framework = next((each for each in _HOW_TO_LOG if each in self._frameworks), None)
-        if self._latest:
-            suggestion = suggest(name, get_close_matches(name, self._latest, n=20, cutoff=0))
-            # Hugging Face's trainer logs its training loss even if it never evaluates.
-            lacks_evaluation = framework == frameworks.HUGGING_FACE and not any("eval" in key for key in self._latest)
-            return f"{suggestion} {_HOW_TO_LOG[frameworks.HUGGING_FACE]}" if lacks_evaluation else suggestion
-        if framework is not None:
-            return _HOW_TO_LOG[framework]
-        return (
-            "Pass it to wandb.log or isosweep.report. If it does, let its Python keep the agent's PYTHONPATH. "
-            "If it only prints it, set metric.pattern."
-        )
-
-
-def _abridged(names: list[str]) -> str:
-    """List the first few and the last few, since a script's own few keys tend to come before or after its many."""
-    quoted = [repr(name[:60]) for name in names]
-    if len(quoted) <= 10:
-        return ", ".join(quoted)
-    return f"{', '.join(quoted[:5])}, {', '.join(quoted[-5:])} and others"
-
-
-def _letters_and_digits(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.lower())
+        return fix_for_missing_metric(self._metric, list(self._latest), self._frameworks, is_final)
