@@ -18,6 +18,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from isosweep.errors import InputError
 from isosweep.sweepfile.json_text import as_json
 from isosweep.sweepfile.yaml_config import YamlConfig, split_name
+from isosweep.sweepfile.yaml_reader import explain_syntax_error, refuse_no_break_spaces
 
 MAX_BYTES = 4 * 2**20
 SUFFIXES = (".yaml", ".yml", ".json", ".toml")
@@ -138,8 +139,8 @@ def _explaining_errors(path: Path) -> Iterator[None]:
     except RecursionError:
         raise InputError(f"{path}: its values are nested too deeply, or hold themselves.") from None
     except MarkedYAMLError as error:
-        line = error.problem_mark.line + 1
-        raise InputError(f"{path}:{line}: not valid YAML ({error.problem}). Correct the file.") from None
+        refuse_no_break_spaces(error.problem_mark.buffer, str(path))
+        raise InputError(explain_syntax_error(error, str(path))) from None
     except (YAMLError, ValueError) as error:
         reason = str(error).splitlines()[0]
-        raise InputError(f"{path}: not valid {kind} ({reason}). Correct the file, and save it as UTF-8.") from None
+        raise InputError(f"{path}: not valid {kind} ({reason}). Correct it, and save it as UTF-8.") from None

@@ -111,7 +111,7 @@ def parse_document(content: bytes | str, source: str) -> Document:
         raise InputError(_explain_reader_error(error, content, yaml.reader.encoding, source)) from None
     except MarkedYAMLError as error:
         refuse_no_break_spaces(error.problem_mark.buffer, source)  # They are invisible, and the likely cause.
-        raise InputError(_explain_syntax_error(error, source)) from None
+        raise InputError(explain_syntax_error(error, source)) from None
     except RecursionError:
         raise InputError(f"{source}:1: values may be nested at most {MAX_DEPTH} deep.") from None
     except (YAMLError, ValueError, LookupError, TypeError) as error:
@@ -246,7 +246,7 @@ def _explain_reader_error(error: ReaderError, content: bytes | str, encoding: st
     return f"{source}:{line}: this line is not UTF-8 text. Save the file as UTF-8."
 
 
-def _explain_syntax_error(error: MarkedYAMLError, source: str) -> str:
+def explain_syntax_error(error: MarkedYAMLError, source: str) -> str:
     """Return the message for invalid YAML. An unclosed bracket or quote is reported on the line where it opens."""
     problem = str(error.problem)
     context = error.context or ""

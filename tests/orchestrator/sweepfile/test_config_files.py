@@ -113,6 +113,7 @@ def test_null_takes_a_key_out_of_toml(merge):
         ("c.yaml", "a: 1\n---\nb: 2", {}, "not valid YAML"),
         ("c.yaml", "- 1", {}, "keys and values"),
         ("c.yaml", "a:\n\xa0\xa0b: 1", {}, "c.yaml:2: .*no-break space"),
+        ("c.yaml", "a:\xa0b\nc: 1", {}, "c.yaml:1: .*no-break space"),
         ("c.yaml", b"a: caf\xe9", {}, "UTF-8"),
         ("c.json", '{"a": 1,}', {}, "not valid JSON"),
         ("c.toml", "a = ", {}, "not valid TOML"),
