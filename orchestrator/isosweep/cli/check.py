@@ -1,31 +1,11 @@
-"""Holds `sweep init`, `check` and `schema`, which help to write a sweep file."""
+"""Holds `sweep check` and `schema`, which help to write a sweep file."""
 
-import shlex
-from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from isosweep.cli import output
 from isosweep.cli.options import AsJson, Overrides, Program, Recipe, SweepFile
-from isosweep.errors import InputError
-
-
-def init(file: Annotated[Path, Argument(help="The path of the new sweep file.")] = Path("sweep.yaml")) -> None:
-    """Write a starter sweep file. It sweeps a small HuBERT model that needs no GPU or data."""
-    from isosweep.recipes import starter_sweep_file
-
-    text = starter_sweep_file(file)
-    try:
-        with file.open("x", encoding="utf-8") as stream:
-            stream.write(text)
-    except FileExistsError:
-        raise InputError(
-            f"{file} already exists, and was left as it is. Give another name: sweep init NAME.yaml"
-        ) from None
-    except OSError as error:
-        raise InputError(f"Cannot write {file}: {error.strerror}. Give a path in a folder that exists.") from None
-    output.print_line(f"Wrote {file}. Run it with:\n  sweep launch {shlex.quote(str(file))} --agents 2")
 
 
 def check(

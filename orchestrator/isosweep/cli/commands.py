@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from isobatch import PROTOCOL
-from isosweep.cli import agent, best, check, control, doctor, housekeeping, launch, output, report, status, train
+from isosweep.cli import agent, best, check, control, doctor, housekeeping, init, launch, output, report, status, train
 
 
 def _print_version(is_asked_for: bool) -> None:
@@ -40,7 +40,7 @@ app = typer.Typer(
 )
 
 # Write, check and start a sweep.
-app.command()(check.init)
+app.command()(init.init)
 app.command()(check.check)
 app.command()(check.schema)
 app.command()(launch.launch)

@@ -1,0 +1,1 @@
+"""Finds how a script takes its settings. `detection.py` tries each way, and the other files hold one each."""

@@ -1,0 +1,1 @@
+"""Finds the metrics that a script logs or prints, and ranks them."""

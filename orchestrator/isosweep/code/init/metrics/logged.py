@@ -1,0 +1,114 @@
+"""Finds the metrics that a script passes to Lightning, W&B, TensorBoard or `isosweep.report`."""
+
+import ast
+from collections.abc import Iterator
+
+from isosweep.code.frameworks import Framework
+from isosweep.code.init.metrics.candidate import (
+    Candidate,
+    Channel,
+    Stage,
+    function_name,
+    goal_of,
+    is_in_batch_loop,
+    logging_condition,
+    stage_of,
+)
+from isosweep.code.init.source.constants import texts_of, value_of
+from isosweep.code.init.source.names import definitions, full_name, library_calls, resolved
+from isosweep.code.init.source.project import Project
+from isosweep.code.init.source.syntax import argument, assignment, last_name, receiver, statements_in
+
+_MAX_DEPTH = 5
+
+
+def logged_metrics(project: Project, framework: Framework | None) -> Iterator[Candidate]:
+    """Yield a candidate for each name that is logged in a way that reaches a sweep."""
+    for call in library_calls(project, "isosweep", "report"):
+        names = [keyword.arg for keyword in call.keywords if keyword.arg] + dict_keys(project, argument(call, "", 0))
+        for name in names or [last_name(argument(call, "", 0)) or "value"]:
+            yield _candidate(project, call, name, Channel.REPORTED)
+    for call, name in (*_wandb_names(project), *_tensorboard_names(project)):
+        yield _candidate(project, call, name, Channel.LOGGED)
+    if framework is Framework.LIGHTNING:
+        for call, name in _lightning_names(project):
+            yield _candidate(project, call, name, Channel.LOGGED)
+
+
+def dict_keys(project: Project, node: ast.AST | None, depth: int = _MAX_DEPTH) -> list[str]:
+    """Return the keys that can be seen to be in a dict: where it is written, returned, or given further items."""
+    if node is None or depth == 0:
+        return []
+
+    def keys_of(*nodes: ast.AST | None) -> list[str]:
+        return [key for inner in nodes for key in dict_keys(project, inner, depth - 1)]
+
+    match node:
+        case ast.Dict(keys=keys, values=values):
+            unpacked = [value for key, value in zip(keys, values, strict=True) if key is None]
+            return [text for key in keys for text in texts_of(project, key)] + keys_of(*unpacked)
+        case ast.FunctionDef():
+            return keys_of(*(found.value for found in statements_in(node) if isinstance(found, ast.Return)))
+        case ast.Call(keywords=keywords) if last_name(node) in ("dict", "OrderedDict"):
+            return [keyword.arg for keyword in keywords if keyword.arg]
+        case ast.Call() if last_name(node) in ("MetricCollection", "clone"):
+            members = keys_of(receiver(node) if last_name(node) == "clone" else argument(node, "metrics", 0))
+            return [f"{value_of(project, argument(node, 'prefix')) or ''}{name}" for name in members]
+        case ast.Call():
+            return keys_of(receiver(node) if last_name(node) == "compute" else node.func)
+    return keys_of(*definitions(project, node)) + _added_keys(project, node)
+
+
+def _added_keys(project: Project, variable: ast.AST) -> list[str]:
+    """Return the keys of `variable[key] = ...` in the function or module that uses the variable."""
+    scope = project.enclosing(variable, ast.FunctionDef) or project.source_of(variable).tree
+    targets = [target for statement in statements_in(scope) for target, _ in assignment(statement)]
+    items = [target for target in targets if isinstance(target, ast.Subscript)]
+    own_items = [item for item in items if last_name(item.value) == last_name(variable)]
+    return [key for item in own_items for key in texts_of(project, item.slice)]
+
+
+def _candidate(project: Project, call: ast.Call, name: str, channel: Channel) -> Candidate:
+    stage = stage_of(name, function_name(project, call))
+    return Candidate(
+        name,
+        stage,
+        channel,
+        project.place_of(call),
+        goal_of(name),
+        is_per_batch=stage_of(name) not in (Stage.VALIDATION, Stage.TEST) and is_in_batch_loop(project, call),
+        condition=logging_condition(project, call),
+    )
+
+
+def _wandb_names(project: Project) -> Iterator[tuple[ast.Call, str]]:
+    """Yield what goes to `wandb.log`, to a run's `log`, or to the loggers of Accelerate and Lightning."""
+    inits = library_calls(project, "wandb", "init")
+    for call in project.calls("log", "log_metrics"):
+        owner = receiver(call)
+        is_wandb = full_name(project, call.func).startswith("wandb.") or resolved(project, owner) in inits
+        is_tracker = last_name(owner) in ("run", "wandb", "wandb_run", "experiment", "accelerator", "wandb_logger")
+        if is_wandb or is_tracker:
+            for name in dict_keys(project, argument(call, "data", 0)):
+                yield call, name
+
+
+def _tensorboard_names(project: Project) -> Iterator[tuple[ast.Call, str]]:
+    for call in project.calls("add_scalar"):
+        for name in texts_of(project, argument(call, "tag", 0)):
+            yield call, name
+
+
+def _lightning_names(project: Project) -> Iterator[tuple[ast.Call, str]]:
+    has_wandb_logger = b"WandbLogger" in project.text
+    for call in project.calls("log", "log_dict"):
+        if last_name(receiver(call)) not in ("self", "pl_module"):
+            continue
+        if last_name(call) == "log":
+            names = texts_of(project, argument(call, "name", 0))
+        else:
+            names = dict_keys(project, argument(call, "dictionary", 0))
+        # Lightning gives a logger two names for a value that it logs both at each step and for the epoch.
+        is_logged_twice = all(value_of(project, argument(call, key)) for key in ("on_step", "on_epoch"))
+        for name in names:
+            yield call, f"{name}_epoch" if is_logged_twice and has_wandb_logger else name
