@@ -53,7 +53,7 @@ def unread_config_doubts(line: CommandLine) -> list[str]:
     """Return a sentence for each option that seems to name a config file, for when none could be read."""
     return [
         f"{option.flag if option.flags else option.name} seems to name a config file. To sweep what is in one, run "
-        f"`sweep init` again in the folder that you train in, with `-- {option.flag + ' ' if option.flags else ''}FILE`."
+        f"`sweep init` again where you train, with `-- {option.flag + ' ' if option.flags else ''}FILE`."
         for option in line.options
         if option.value_count != 0 and _CONFIG_NAME.search(option.name) and option.origin != GIVEN
     ]

@@ -109,6 +109,6 @@ def _positional_doubts(project: Project, line: CommandLine) -> list[str]:
     settings = [replace(option, flags=(option.name,)).as_setting() for option in line.options if not option.flags]
     roles = find_roles(project, settings)
     return [
-        f"The argument {setting.name} ({setting.origin}) has no flag, so a sweep cannot set it. Make it --{setting.name}."
+        f"The argument {setting.name} ({setting.origin}) has no flag, so a sweep cannot set it. Give it one."
         for setting in (*roles.rates[:1], *roles.batches[:1])
     ]

@@ -1,0 +1,3 @@
+_target_: parts.Data
+batch_size: 8
+target: 1.0

@@ -1,0 +1,3 @@
+defaults: [ones]
+batch_size: 16
+target: 3.0

@@ -1,0 +1,5 @@
+_target_: parts.Model
+optimizer:
+  _target_: torch.optim.SGD
+  _partial_: true
+  lr: 0.1
