@@ -81,6 +81,10 @@ def find_roles(project: Project, settings: Sequence[Setting]) -> Roles:
     rates = _ranked(numbers, _RATES, passed_rates, _has_words_of_rate)
     batches = _ranked(numbers + lists, _BATCHES, passed_batches, _has_words_of_batch)
     lengths = _ranked([setting for setting in numbers if setting.default and not _is_aside(setting.name)], _LENGTHS)
+    if lengths and lengths[0].name.endswith(
+        "num_train_epochs"
+    ):  # In Hugging Face's scripts, steps win if they are set.
+        lengths.sort(key=lambda setting: not setting.name.endswith(("max_steps", "max_train_steps")))
     seeds = _ranked([setting for setting in settings if isinstance(setting.default, int | None)], _SEEDS)
     seeds.sort(key=lambda setting: setting.name.count("."))
     return Roles(rates, batches, next(iter(lengths), None), next(iter(seeds), None), _output_folders(settings))

@@ -210,7 +210,7 @@ def test_a_flag_is_spelt_as_its_library_spells_it(script, name):
 
 
 def test_globals_that_another_file_sets_from_the_command_line():
-    script = "lr = 6e-4\nbatch_size = 12\nout_dir = 'out'\nexec(open('override.py').read())\nlr = 1"
+    script = "lr = 6e-4\nbatch_size = 12\nout_dir = 'out'\nexec(open('override.py').read())\nlr = 1\nmodel_args = {}"
     files = {"override.py": "import sys\nglobals().update(parse(sys.argv))", "small.py": "batch_size = 64"}
     drafted = Drafted(script, "small.py", files)
 

@@ -42,7 +42,7 @@ FILES = {
     "conf/data/large.yaml": "defaults: [small, _self_]\nbatch_size: 256",
     "conf/model/net.yaml": "defaults: [{head: linear}, {/data@probe: small}]\n_target_: src.net.Net\nwidth: 4",
     "conf/model/head/linear.yaml": "depth: 1",
-    "conf/model/head/deep.yaml": "# A comment first.\n# @package head\ndepth: 3",
+    "conf/model/head/deep.yaml": "# @package head\ndepth: 3",
     "conf/optimizer/adam.yaml": "_target_: torch.optim.Adam\nlr: 1e-3",
     "conf/optimizer/sgd.yaml": "_target_: torch.optim.SGD\nlr: 0.1",
     "conf/callbacks/save.yaml": "save: {monitor: val/acc, mode: max, dirpath: '${paths.output_dir}/weights'}",

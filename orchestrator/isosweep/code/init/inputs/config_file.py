@@ -126,14 +126,13 @@ def _with_option(project: Project, line: CommandLine, option: Option, path: str)
 
 def _interface(project: Project, line: CommandLine, path: str, arguments: list[str]) -> Interface:
     config = read_config(Path(path))
-    flags = {option.as_setting().name: option for option in line.options if option.flags and option.value_count != 0}
-    is_sole_argument = line.library == "HfArgumentParser" and len(arguments) == 1
-    if is_sole_argument:  # Hugging Face's scripts then take every option from the file.
+    if line.takes_file_alone:
         return Interface(f"the config file {path}", [*config.values()], arguments, None, config=plain_values(config))
 
-    folders = find_roles(project, [option.as_setting() for option in flags.values()]).folders
-    folder_items = [f"{flags[folder.name].flag}=${{trial_dir}}" for folder in folders]
-    required = {name: example for name, example in line.required.items() if name not in [f.name for f in folders]}
+    flags = line.flags
+    folders = [folder.name for folder in find_roles(project, [flag.as_setting() for flag in flags.values()]).folders]
+    folder_items = [f"{flags[name].flag}=${{trial_dir}}" for name in folders]
+    required = {name: example for name, example in line.required.items() if name not in folders}
     return Interface(
         f"the config file {path}",
         without_interpolations(config),

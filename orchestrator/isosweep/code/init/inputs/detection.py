@@ -31,10 +31,10 @@ def find_interface(project: Project, arguments: list[str]) -> Interface:
     line = read_command_line(project, arguments)
     flags = flags_interface(project, line) if line.options else None
     files = list(config_file.config_interfaces(project, line))
+    if files and line.takes_file_alone:
+        return files[0]
     others = [config_file.dotted_overrides_interface(project, arguments), wandb_interface(project, arguments)]
-    # Of two ways that are equally good, the earlier is taken.
-    is_file_alone = line.library == "HfArgumentParser" and len(arguments) == 1
-    candidates = list(filter(None, [*files, flags] if is_file_alone else [flags, *others, *files]))
+    candidates = list(filter(None, [flags, *others, *files]))  # Of two that are equally good, the earlier is taken.
     if not candidates:
         return _unknown_interface(project, arguments)
     best = max(candidates, key=lambda candidate: find_roles(project, candidate.settings).score)

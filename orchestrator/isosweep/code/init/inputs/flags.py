@@ -24,6 +24,16 @@ class CommandLine:
     notes: tuple[str, ...] = ()
 
     @property
+    def flags(self) -> dict[str, Option]:
+        """The flags that take a value, by the names of their settings."""
+        return {option.as_setting().name: option for option in self.options if option.flags and option.value_count != 0}
+
+    @property
+    def takes_file_alone(self) -> bool:
+        """Whether a config file stands for all the options, as the only argument of Hugging Face's scripts does."""
+        return self.library == "HfArgumentParser" and bool(self.options) and len(self.arguments) == 1
+
+    @property
     def required(self) -> dict[str, str]:
         """The options that still need a value, each with an example of how to give one."""
         missing = [option for option in self.options if option.is_required]
@@ -56,7 +66,7 @@ def read_command_line(project: Project, arguments: list[str]) -> CommandLine:
 
 def flags_interface(project: Project, line: CommandLine) -> Interface:
     """Return the interface in which each parameter is a flag."""
-    flags = {option.as_setting().name: option for option in line.options if option.flags and option.value_count != 0}
+    flags = line.flags
     settings = [option.as_setting() for option in flags.values()]
     chosen = [flags[setting.name] for setting in find_roles(project, settings).chosen]
     macro, prefix = "${args}", "--"

@@ -15,7 +15,8 @@ from isosweep.code.init.source.project import Project
 from isosweep.code.init.source.syntax import argument
 from isosweep.sweepfile.yaml_reader import read_document
 
-_PACKAGE_LINE = re.compile(rb"(?m)\A(?:\s*#.*\n)*?\s*#\s*@package\s+(\S+)")
+_PACKAGE_LINE = re.compile(rb"\s*#\s*@package\s+(\S+)")
+"""Hydra heeds this line only at the top of a file."""
 
 
 class HydraConfigs:

@@ -70,8 +70,8 @@ class Candidate:
             self.condition is not None,
             self.channel,
             not self.is_monitored,
-            self.is_ambiguous,
             "best" in words,
+            self.is_ambiguous,
             not any(map(_LOSS.fullmatch, words)),
             len(words),
         )

@@ -24,6 +24,8 @@ NUMBER = r"([-+]?(?:\d+\.?\d*(?:[eE][-+]?\d+)?|nan|inf))"
 _NUMERIC_SPEC = re.compile(r".*(\.\d+|[deEfFgG%])")
 _PADDED_SPEC = re.compile(r"[^.]*[1-9 ].*")
 _COUNTER = re.compile(r"\w*(epoch|step|iter)\w*|[a-z]|it|ep", re.IGNORECASE)
+_NOT_LAST_IN_A_LABEL = frozenset({"epoch", "step", "iter", "iteration", "from", "for", "by", "function", "fn", "type"})
+"""A field after one of these words is not the metric, as in "best loss at epoch 3"."""
 _STAGE_NAMES = {Stage.VALIDATION: "val", Stage.TEST: "test", Stage.TRAINING: "train", Stage.UNKNOWN: ""}
 
 
@@ -68,13 +70,25 @@ def _label(pieces: Sequence[Piece], place: int) -> str | None:
         before = _text_at(pieces, place - 5)
     label = re.split(r"[,;|\t]", before)[-1]
     variable = _variable(pieces[place])
-    if _COUNTER.fullmatch(variable) and len(variable) > 2 and not goal_of(variable):
+    words = words_of(label)
+    if words and words[-1] in _NOT_LAST_IN_A_LABEL:
         return None
-    is_sentence = len(words_of(label)) > 2 and not goal_of(" ".join(re.split(r"\s+", label.strip())[-4:]))
-    if goal_of(label) and not is_sentence and not re.search(r"\b(epoch|step|to|from)\W*$", label, re.IGNORECASE):
+    if not goal_of(label):
+        is_unlabelled = not words or stage_of(words[-1]) != Stage.UNKNOWN
+        return f"{label} {variable}" if is_unlabelled and goal_of(variable) and not _is_failure(variable) else None
+    if _NUMERIC_SPEC.fullmatch(_spec(pieces[place])):
         return label
-    has_other_label = words_of(label) and stage_of(label) == Stage.UNKNOWN
-    return f"{label} {variable}" if goal_of(variable) and not has_other_label else None
+    is_named_last = goal_of(words[-1]) or words[-1] == "is" or stage_of(" ".join(words[-2:])) != Stage.UNKNOWN
+    return label if (is_named_last or goal_of(variable)) and not _is_failure(label) else None
+
+
+def _is_failure(text: str) -> bool:
+    """Return whether an "error" in a text seems to be an exception, since no stage is named with it."""
+    return not {"err", "error"}.isdisjoint(words_of(text)) and stage_of(text) == Stage.UNKNOWN
+
+
+def _spec(piece: Piece) -> str:
+    return piece.spec if isinstance(piece, Field) else ""
 
 
 def _text_at(pieces: Sequence[Piece], place: int) -> str:
@@ -93,22 +107,27 @@ def _variable(piece: Piece) -> str:
 def _patterns(line: Line, place: int) -> list[str]:
     """Return patterns for a field, from the shortest to the strictest."""
     pieces = line.pieces
-    field = pieces[place]
-    spec = field.spec if isinstance(field, Field) else ""
+    spec = _spec(pieces[place])
     padding = " *" if _PADDED_SPEC.fullmatch(spec) else ""
     tensor = "" if _NUMERIC_SPEC.fullmatch(spec) else r"(?:tensor\()?"
     value = padding + tensor + NUMBER
-    whole_start = "".join(map(_piece_pattern, pieces[:place]))
-    rest = (r".*?" if tensor else r"%? *") + "".join(map(_piece_pattern, pieces[place + 1 :])) + r"\s*$"
-    if not any(isinstance(piece, str) and words_of(piece) for piece in pieces[:place]):  # There is no label to go by.
-        start = r"(?<!\S)" if line.has_prefix else "^"
-        return [start + whole_start.replace(".*?", r"[-+.\de]+") + value + rest.removeprefix(".*?")]
+    if not any(isinstance(piece, str) and words_of(piece) for piece in pieces[:place]):
+        return [_unlabelled_pattern(line, place, value)]
 
+    whole_start = "".join(map(_piece_pattern, pieces[:place]))
+    rest = (".*?" if tensor else "%? *") + "".join(map(_piece_pattern, pieces[place + 1 :])) + r"\s*$"
     start = whole_start.removeprefix(".*?")
     start = rf"\b{start}" if start[0].isalnum() else start
     if line.has_prefix:
         return [start + value, start + value + rest, rf"(?<![a-z] ){start}{value}"]
     return [start + value, f"^{whole_start}{value}", f"^{whole_start}{value}{rest}"]
+
+
+def _unlabelled_pattern(line: Line, place: int, value: str) -> str:
+    """Return the pattern for a field with no words before it. It takes the whole line, whose fields must be numbers."""
+    parts = [_piece_pattern(piece) if isinstance(piece, str) else r" *(?:[-+.\de]+|nan|-?inf)" for piece in line.pieces]
+    parts[place] = value
+    return (r"(?<!\S)" if line.has_prefix else "^") + "".join(parts) + r"\s*$"
 
 
 def _piece_pattern(piece: Piece) -> str:
