@@ -47,8 +47,9 @@ def assert_values(trials, rate_name, batch_name):
     assert trials[0]["state"] == "complete"
     for trial in trials:
         assert trial["state"] in ("complete", "pruned"), trial
-        epochs = EPOCHS if trial["state"] == "complete" else trial["iterations"]
-        expected = loss_after(epochs, trial["params"][rate_name], trial["params"][batch_name])
+        rate, batch = trial["params"][rate_name], trial["params"][batch_name]
+        epochs = EPOCHS if trial["state"] == "complete" else trial["updates"] * batch // 64
+        expected = loss_after(epochs, rate, batch)
         assert trial["value"] == pytest.approx(expected, rel=1e-4)
     assert trials[0]["value"] != trials[1]["value"]
 
@@ -90,5 +91,4 @@ def test_argparse_with_printed_output(shell):
     trials = sweep_from_init(shell, "printed_loss", "train.py", "--", "3", "--epochs", EPOCHS)
 
     assert_values(trials, "learning-rate", "batch-size")
-    assert [trial["iterations"] for trial in trials] == [EPOCHS, EPOCHS]
     assert re.search(r"(?m)^seed 4$", shell.run("logs", "0").stdout)

@@ -13,7 +13,7 @@ from isosweep.code.init.parameters import Entry, constant, searched_parameters
 from isosweep.code.init.roles import Roles, find_roles
 from isosweep.code.init.settings import Interface, Setting
 from isosweep.code.init.source.project import Project, short_path
-from isosweep.code.init.source.syntax import argument
+from isosweep.code.init.source.syntax import argument, is_main_guard
 from isosweep.errors import InputError
 
 _TRIAL_DIR = "${trial_dir}"
@@ -129,11 +129,12 @@ def _missing_arguments(interface: Interface, roles: Roles) -> list[str]:
 
 def _entry_doubts(project: Project) -> list[str]:
     """Return a doubt if running the script would only define things, as for a package's entry point."""
-    definitions = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)
-    statements = [statement for statement in project.script.tree.body if not isinstance(statement, definitions)]
-    if any(isinstance(node, ast.Call) for statement in statements for node in ast.walk(statement)):
+    body = project.script.tree.body
+    has_main = any(isinstance(statement, ast.FunctionDef) and statement.name == "main" for statement in body)
+    is_named = any(isinstance(node, ast.Name) and node.id == "main" for node in ast.walk(project.script.tree))
+    if not has_main or is_named or any(map(is_main_guard, body)):
         return []
-    return ["The script calls none of its functions. Put the command that runs it at the start of `command`."]
+    return ["Nothing in the script calls its main. Start `command` with the command that does, in place of Python."]
 
 
 def _metric_doubts(metrics: list[Candidate]) -> list[str]:
@@ -148,7 +149,9 @@ def _metric_doubts(metrics: list[Candidate]) -> list[str]:
     if metric.goal is None:
         doubts.append(f"Nothing says whether less of {name} is better. If more is, write `goal: maximize`.")
     if metric.stage == Stage.TRAINING:
-        doubts.append(f"{name} is measured on the training data. No validation metric was found, and one is better.")
+        doubts.append(f"{name} seems to be measured on the training data, and no validation metric was found.")
+    if metric.stage == Stage.UNKNOWN and metric.channel != Channel.REPORTED:
+        doubts.append(f"Nothing says on which data {name} is measured. Check that it is the one to optimise.")
     if metric.is_per_batch:
         doubts.append(f"{name} is given for single batches, so a trial's value is its last one, and is noisy.")
     if metric.condition:

@@ -54,7 +54,7 @@ def _method_line(draft: Draft) -> str:
         return _line("method", "random")
     if draft.can_resume:
         return _line("method", "freeze_thaw", "pauses the trials that fall behind")
-    return _line("method", "bayes", "the script cannot resume, so each trial runs to its end")
+    return _line("method", "bayes", "the script is not seen to resume, so each trial runs to its end")
 
 
 def _metric_lines(draft: Draft) -> Iterator[str]:

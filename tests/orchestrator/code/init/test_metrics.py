@@ -110,12 +110,13 @@ def test_hugging_faces_metrics(training_arguments, metric):
     [
         ("", "No metric was found"),
         ("import wandb\nwandb.log({'val_thing': a})", "Nothing says whether less of val_thing is better"),
-        ("print(f'train loss {a}')", "is measured on the training data"),
+        ("print(f'train loss {a}')", "measured on the training data"),
+        ("print(f'loss {a}')", "Nothing says on which data loss is measured"),
         ("for rows in loader:\n  print(f'loss {a}')", "is given for single batches"),
         ("if args.tensorboard:\n  w.add_scalar('val_loss', a)", "is logged only if args.tensorboard"),
         (LIGHTNING + "ModelCheckpoint(monitor='val_map')", "no call that logs it was found"),
         (HUGGING_FACE + "Trainer(eval_dataset=a).train()", "is logged only if eval_strategy"),
-        (HUGGING_FACE + "Trainer(train_dataset=a).train()", "is measured on the training data"),
+        (HUGGING_FACE + "Trainer(train_dataset=a).train()", "measured on the training data"),
         ("print(f'{name} val loss {a}')\nprint(f'best val loss {b}')", "also matches another line"),
     ],
 )

@@ -9,7 +9,7 @@ from isosweep.code.init.inputs.config_values import Config, remove
 from isosweep.code.init.inputs.declared_options import argparse_options
 from isosweep.code.init.settings import Setting
 from isosweep.code.init.source.constants import texts_of, value_of
-from isosweep.code.init.source.names import full_name, resolved
+from isosweep.code.init.source.names import class_names, full_name, resolved
 from isosweep.code.init.source.project import Project
 from isosweep.code.init.source.signatures import fields_of
 from isosweep.code.init.source.syntax import argument, last_name
@@ -57,13 +57,23 @@ def _class_settings(project: Project, definition: ast.AST | None, section: str) 
     """Return a class's parameters, and the rate of any optimizer that is the default of one."""
     settings = signature_settings(project, definition, section)
     for field in fields_of(project, definition):
-        default = resolved(project, field.default)
-        made = default.body if isinstance(default, ast.Lambda) else default
-        class_path = full_name(project, made.func if isinstance(made, ast.Call) else made)
-        rate = value_of(project, argument(made, "lr", 1)) if isinstance(made, ast.Call) else None
-        for setting in optimizer_settings(class_path, f"{section}.{field.name}.init_args"):
-            settings.append(replace(setting, default=rate, origin=project.place_of(field.node)) if rate else setting)
+        settings += _default_optimizer(project, field.default, f"{section}.{field.name}.init_args")
     return settings
+
+
+def _default_optimizer(project: Project, default: ast.expr | None, section: str) -> list[Setting]:
+    """Return the rate of a default such as `Adam` or `lambda weights: Adam(weights, lr=0.1)`, and else nothing."""
+    made = resolved(project, default)
+    call = made.body if isinstance(made, ast.Lambda) and isinstance(made.body, ast.Call) else None
+    optimizer = resolved(project, call.func) if call else made
+    if isinstance(optimizer, ast.ClassDef):
+        rates = [found for found in signature_settings(project, optimizer, section) if found.name == f"{section}.lr"]
+        rates += [rate for name in class_names(project, optimizer) for rate in optimizer_settings(name, section)]
+    else:
+        rates = optimizer_settings(full_name(project, optimizer), section)
+    if call and (given := argument(call, "lr", 1)):
+        return [replace(rate, default=value_of(project, given), origin=project.place_of(given)) for rate in rates[:1]]
+    return rates[:1]
 
 
 def _added_settings(project: Project) -> Iterator[Setting]:

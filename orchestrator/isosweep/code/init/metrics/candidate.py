@@ -8,11 +8,11 @@ from enum import IntEnum
 from isosweep.code.init.source.project import Project
 from isosweep.code.init.words import TEST_WORDS, TRAINING_WORDS, VALIDATION_WORDS, words_of
 
-_LOSS = re.compile(r"\w*loss(es)?|nll|cost|ce|xent")
+_LOSS = re.compile(r"\w*loss|nll|cost|ce|xent")
 _ERROR = re.compile(r"err(or)?\d*|r?mse|mae|mape|ppl|perplexity|[wc]er|eer|fid|bp[bcd]|lpips|regret")
 _SCORE = re.compile(
     r"(acc|accuracy|top|prec|map|ndcg|rouge|bleu|recall)\d*|(pr|roc)?auc|auroc|auprc|f1|fscore|m?iou|dice|precision"
-    r"|reward|score|psnr|ssim|r2|rouge?l|mrr|mcc|chrf|pearson|spearman|correlation|kappa|elbo|likelihood"
+    r"|reward|return|score|psnr|ssim|r2|rouge?l|mrr|mcc|chrf|pearson|spearman|correlation|kappa|elbo|likelihood"
 )
 _LOGGING_SWITCH = re.compile(r"wandb|writer|tensorboard|\btb|_tb\b|track", re.IGNORECASE)
 _BATCH_LOOP = re.compile(r"loader|batches|\bdl\b|_dl\b|_iter\b", re.IGNORECASE)
@@ -72,6 +72,7 @@ class Candidate:
             not self.is_monitored,
             "best" in words,
             self.is_ambiguous,
+            {"reward", "return"}.isdisjoint(words),  # In reinforcement learning, a loss says little.
             not any(map(_LOSS.fullmatch, words)),
             len(words),
         )

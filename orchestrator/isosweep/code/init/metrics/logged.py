@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterator
+from functools import lru_cache
 
 from isosweep.code.frameworks import Framework
 from isosweep.code.init.metrics.candidate import (
@@ -17,7 +18,7 @@ from isosweep.code.init.metrics.candidate import (
 from isosweep.code.init.source.constants import texts_of, value_of
 from isosweep.code.init.source.names import definitions, full_name, library_calls, resolved
 from isosweep.code.init.source.project import Project
-from isosweep.code.init.source.syntax import argument, assignment, last_name, receiver, statements_in
+from isosweep.code.init.source.syntax import argument, last_name, receiver, statements_in
 
 _MAX_DEPTH = 5
 
@@ -35,18 +36,21 @@ def logged_metrics(project: Project, framework: Framework | None) -> Iterator[Ca
             yield _candidate(project, call, name, Channel.LOGGED)
 
 
+@lru_cache(maxsize=2**12)
 def dict_keys(project: Project, node: ast.AST | None, depth: int = _MAX_DEPTH) -> list[str]:
     """Return the keys that can be seen to be in a dict: where it is written, returned, or given further items."""
     if node is None or depth == 0:
         return []
 
     def keys_of(*nodes: ast.AST | None) -> list[str]:
-        return [key for inner in nodes for key in dict_keys(project, inner, depth - 1)]
+        return list(dict.fromkeys(key for inner in nodes for key in dict_keys(project, inner, depth - 1)))
 
     match node:
         case ast.Dict(keys=keys, values=values):
             unpacked = [value for key, value in zip(keys, values, strict=True) if key is None]
             return [text for key in keys for text in texts_of(project, key)] + keys_of(*unpacked)
+        case ast.BinOp(op=ast.BitOr(), left=left, right=right):
+            return keys_of(left, right)
         case ast.FunctionDef():
             return keys_of(*(found.value for found in statements_in(node) if isinstance(found, ast.Return)))
         case ast.Call(keywords=keywords) if last_name(node) in ("dict", "OrderedDict"):
@@ -56,16 +60,20 @@ def dict_keys(project: Project, node: ast.AST | None, depth: int = _MAX_DEPTH) -
             return [f"{value_of(project, argument(node, 'prefix')) or ''}{name}" for name in members]
         case ast.Call():
             return keys_of(receiver(node) if last_name(node) == "compute" else node.func)
-    return keys_of(*definitions(project, node)) + _added_keys(project, node)
+    keys, merged = _additions(project, node) if isinstance(node, ast.Name) else ([], [])
+    return keys_of(*definitions(project, node), *merged) + keys
 
 
-def _added_keys(project: Project, variable: ast.AST) -> list[str]:
-    """Return the keys of `variable[key] = ...` in the function or module that uses the variable."""
-    scope = project.enclosing(variable, ast.FunctionDef) or project.source_of(variable).tree
-    targets = [target for statement in statements_in(scope) for target, _ in assignment(statement)]
-    items = [target for target in targets if isinstance(target, ast.Subscript)]
-    own_items = [item for item in items if last_name(item.value) == last_name(variable)]
-    return [key for item in own_items for key in texts_of(project, item.slice)]
+def _additions(project: Project, variable: ast.Name) -> tuple[list[str], list[ast.expr]]:
+    """Return the keys of `variable[key] = ...` near this use of the variable, and the dicts that it is updated with."""
+    keys, merged = [], []
+    for node in ast.walk(project.enclosing(variable, ast.FunctionDef) or project.source_of(variable).tree):
+        match node:
+            case ast.Subscript(value=ast.Name(id=name), slice=key, ctx=ast.Store()) if name == variable.id:
+                keys += texts_of(project, key)
+            case ast.Call(func=ast.Attribute(value=ast.Name(id=name), attr="update")) if name == variable.id:
+                merged += node.args
+    return keys, merged
 
 
 def _candidate(project: Project, call: ast.Call, name: str, channel: Channel) -> Candidate:

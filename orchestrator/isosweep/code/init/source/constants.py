@@ -5,6 +5,7 @@ import operator
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import islice, product
 from typing import Any
 
@@ -71,6 +72,7 @@ def texts_of(project: Project, node: ast.AST | None) -> list[str]:
     return list(dict.fromkeys(value for value in values_of(project, node) if isinstance(value, str)))
 
 
+@lru_cache(maxsize=2**16)
 def values_of(project: Project, node: ast.AST | None, depth: int = _MAX_DEPTH) -> list[Any]:
     """Return the known values of an expression. In a list or a dict, an item that is not known is None."""
     if node is None or depth == 0:

@@ -1,6 +1,7 @@
 """Finds what a name in the source stands for: an import, a class, a function or an assigned expression."""
 
 import ast
+from functools import lru_cache
 
 from isosweep.code.init.source.project import Project, Source
 from isosweep.code.init.source.syntax import argument, assignment, last_name, parameters_of, statements_in
@@ -28,6 +29,7 @@ def library_calls(project: Project, package: str, *names: str) -> list[ast.Call]
     return found
 
 
+@lru_cache(maxsize=2**16)
 def definitions(project: Project, node: ast.AST) -> list[ast.AST]:
     """Return the classes, functions and expressions that a name or an attribute may stand for, in order."""
     if isinstance(node, ast.Attribute) and last_name(node.value) == "self":
@@ -93,11 +95,17 @@ def is_in_unused_function(project: Project, node: ast.AST) -> bool:
     source = project.source_of(node)
     if function is None or source is project.script or function not in source.tree.body or function.decorator_list:
         return False
-    for reference in (*project.nodes(ast.Name), *project.nodes(ast.Attribute)):
-        is_same_name = full_name(project, reference).rpartition(".")[2] == function.name
-        if is_same_name and function in definitions(project, reference):
-            return False
-    return True
+    return not _is_referred_to(project, function)
+
+
+@lru_cache(maxsize=2**10)
+def _is_referred_to(project: Project, function: ast.FunctionDef) -> bool:
+    imports = [pair for source in project.modules.values() for pair in source.imports.items()]
+    names = {function.name, *(alias for alias, imported in imports if imported.endswith(f".{function.name}"))}
+    references = [
+        node for node in (*project.nodes(ast.Name), *project.nodes(ast.Attribute)) if last_name(node) in names
+    ]
+    return any(function in definitions(project, reference) for reference in references)
 
 
 def _in_module(project: Project, source: Source, name: str, steps: int) -> list[ast.AST]:
@@ -109,6 +117,7 @@ def _in_module(project: Project, source: Source, name: str, steps: int) -> list[
     return [node for module in source.star_imports for node in find(project, f"{module}.{name}", steps // 2)]
 
 
+@lru_cache(maxsize=2**16)
 def _bound_in(scope: ast.AST, name: str) -> list[ast.AST]:
     """Return what a scope's own statements bind to the name. A loop's variable gets each item of a written list."""
     found: list[ast.AST] = []

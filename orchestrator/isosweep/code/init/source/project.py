@@ -45,8 +45,10 @@ class Project:
         self._installed_packages: set[str] = set()
 
         tree = _parse_script(script)
-        package_root, self.module_name = _place_in_package(script)
-        self._folders = [script.parent, Path(), Path("src"), package_root, script.absolute().parent.parent]
+        self._package_root, self.module_name = _place_in_package(script)
+        self._folders = [script.parent, Path(), Path("src")]
+        if b"sys.path" in read_source(script):  # What it adds is nearly always the folder above its own.
+            self._folders.append(script.absolute().parent.parent)
         self.script = self._register(self.module_name, script, tree)
         self._follow(self.module_name if self.has_relative_imports else script)
 
@@ -93,7 +95,11 @@ class Project:
         return f"{short_path(self.source_of(node).file)}:{getattr(node, 'lineno', 1)}"
 
     def _follow(self, root: str | Path) -> None:
-        for module in follow_imports([(root, Certainty.SURE)], self._find_file):
+        def find_unread_file(name: str) -> Path | None:
+            is_read = name in self.modules and self.modules[name] is not self.script
+            return None if is_read else self._find_file(name)
+
+        for module in follow_imports([(root, Certainty.SURE)], find_unread_file):
             if module.file is None or module.name in self.modules or module.file.samefile(self.script.file):
                 continue
             with suppress(SyntaxError, ValueError):  # The trial will say what is wrong, if it needs the file.
@@ -105,7 +111,8 @@ class Project:
         top = name.partition(".")[0]
         if top in sys.stdlib_module_names or top in _NEVER_READ:
             return None
-        for folder in self._folders:
+        own_package = [self._package_root] if top == self.module_name.partition(".")[0] else []
+        for folder in (*self._folders, *own_package):
             if file := module_file(name, folder, installed=False):
                 return file
         file = module_file(name)
