@@ -26,8 +26,8 @@ _BATCHES = _names(
 )
 _LENGTHS = _names(
     "max_epochs num_train_epochs epochs num_epochs n_epochs train_epochs total_epochs max_epoch num_epoch n_epoch "
-    "nb_epochs epoch max_steps max_train_steps train_steps num_train_steps total_steps total_timesteps num_steps max_iters max_iter "
-    "num_iters n_iters iterations steps"
+    "nb_epochs epoch max_steps max_train_steps train_steps num_train_steps total_steps total_timesteps num_steps "
+    "max_iters max_iter num_iters n_iters iterations steps"
 )
 _SEEDS = _names("seed seed_everything random_seed manual_seed rng_seed")
 _FOLDER_WORDS = ("dir", "directory", "folder")

@@ -109,7 +109,8 @@ def test_omegaconf_merges_arguments_into_a_fixed_config():
     [
         "defaults = dict(lr=0.1, batch_size=32)\nwandb.init(config=defaults)\nconfig = wandb.config",
         "with wandb.init(config={'lr': 0.1, 'batch_size': 32}) as run:\n  train(run.config)",
-        "@dataclass\nclass C:\n  lr: float = 0.1\n  batch_size: int = 32\nwandb.init(config=asdict(C()))\nwandb.config.lr",
+        "@dataclass\nclass C:\n  lr: float = 0.1\n  batch_size: int = 32\n"
+        "wandb.init(config=asdict(C()))\nwandb.config.lr",
     ],
 )
 def test_wandb_config(script):

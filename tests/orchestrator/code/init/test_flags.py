@@ -132,6 +132,10 @@ def test_a_script_with_relative_imports_runs_as_a_module():
     assert drafted.centres == {"lr": 0.1, "batch_size": 32}
 
 
+def test_an_entry_point_that_nothing_calls_is_marked():
+    assert "Nothing in the script calls its main" in Drafted(FLAGS + "def main(): ...").todo
+
+
 SUBPARSERS = """
     import argparse
     parser = argparse.ArgumentParser()

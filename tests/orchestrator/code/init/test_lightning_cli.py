@@ -20,6 +20,15 @@ PARTS = """
     class WithOptimizer(LightningModule):
         def __init__(self, optimizer: OptimizerCallable = torch.optim.Adam): ...
 
+    class Own(torch.optim.SGD):
+        def __init__(self, weights, lr=0.001): ...
+
+    class WithOwn(LightningModule):
+        def __init__(self, make=Own): ...
+
+    class WithLambda(LightningModule):
+        def __init__(self, make=lambda weights: torch.optim.RMSprop(weights, lr=0.001)): ...
+
     class Data(LightningDataModule):
         def __init__(self, batch_size: int = 32, val_batch_size: int = 500): ...
 """
@@ -29,7 +38,7 @@ SEED = "--seed_everything=${envvar:SWEEP_SEED}"
 def drafted(call, arguments="", files=None):
     script = f"""
         from lightning.pytorch import cli
-        from parts import Data, Model, WithOptimizer
+        from parts import Data, Model, WithLambda, WithOptimizer, WithOwn
 
         class Cli(cli.LightningCLI):
             def add_arguments_to_parser(self, parser):
@@ -76,6 +85,8 @@ def test_a_class_that_only_the_config_names_is_read():
     ("call", "arguments", "name"),
     [
         ("Cli(WithOptimizer)", "", "model.optimizer.init_args.lr"),
+        ("Cli(WithOwn)", "", "model.make.init_args.lr"),
+        ("Cli(WithLambda)", "", "model.make.init_args.lr"),
         ("Cli(Data)", "--optimizer Adam", "optimizer.init_args.lr"),
     ],
 )
@@ -89,6 +100,13 @@ def test_a_file_that_refers_to_a_parameter_gets_it():
 
     assert found.arguments == ["fit", "--config", "${config:a.yaml}", "${args}", SEED]
     assert found.centres == {"model.lr": 0.5, "data.batch_size": 8}
+
+
+def test_other_interpolations_are_pointed_out():
+    found = drafted("Cli(Model, Data)", "fit -c a.yaml", {"a.yaml": "model: {width: '${data.val_batch_size}'}"})
+
+    assert found.arguments == ["fit", "-c", "a.yaml", "${args}", SEED]
+    assert "To sweep a value that a.yaml interpolates, write ${config:a.yaml}" in found.text
 
 
 def test_default_config_files():

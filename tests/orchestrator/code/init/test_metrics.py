@@ -97,7 +97,8 @@ def test_hugging_faces_metrics(training_arguments, metric):
         def score(predictions):
             return {{"accuracy": 1}}
 
-        Trainer(args=TrainingArguments(eval_strategy="epoch", {training_arguments}), eval_dataset=a, compute_metrics=score)
+        args = TrainingArguments(eval_strategy="epoch", {training_arguments})
+        Trainer(args=args, eval_dataset=a, compute_metrics=score)
     """
     found = drafted(code, HUGGING_FACE)
 

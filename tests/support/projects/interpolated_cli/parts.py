@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 class Model(lightning.LightningModule):
     def __init__(self, batch_size: int = 1):
         super().__init__()
-        self.batch_size = batch_size
+        self.batch_size, self.seed = batch_size, torch.initial_seed()
         self.weight = torch.nn.Parameter(torch.zeros(()))
 
     def training_step(self, targets):
@@ -16,7 +16,7 @@ class Model(lightning.LightningModule):
 
     def validation_step(self, targets):
         logs = {"val_loss": self.training_step(targets), "linked_batch": float(self.batch_size)}
-        self.log_dict(logs | {"torch_seed": float(torch.initial_seed())})
+        self.log_dict(logs | {"torch_seed": float(self.seed)})
 
 
 class Data(lightning.LightningDataModule):

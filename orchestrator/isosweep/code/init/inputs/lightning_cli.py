@@ -1,6 +1,7 @@
 """Makes the interface of a script that runs LightningCLI."""
 
 import ast
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
@@ -142,8 +143,11 @@ def _pass_parameters(project: Project, interface: Interface, default_files: list
     names = [setting.name for setting in find_roles(project, interface.settings).chosen]
     arguments = interface.arguments
     for given in values_after(_CONFIG_FLAGS, arguments):
+        macro = config_macro(given.text)
         if _refers_to(Path(given.text), names):
-            arguments[given.place] = arguments[given.place].removesuffix(given.text) + config_macro(given.text)
+            arguments[given.place] = arguments[given.place].removesuffix(given.text) + macro
+        elif _interpolations(Path(given.text)):
+            interface.notes.append(f"To sweep a value that {given.text} interpolates, write {macro} in `command`.")
     place = arguments.index("fit") + 1 if "fit" in arguments else 0
     referring = [file for file in default_files if _refers_to(file, names)]
     arguments[place:place] = [f"--config={config_macro(str(file))}" for file in referring]
@@ -152,5 +156,9 @@ def _pass_parameters(project: Project, interface: Interface, default_files: list
 
 def _refers_to(file: Path, names: list[str]) -> bool:
     """Return whether an interpolation in the file may use one of those settings. It may name it relatively."""
-    interpolations = [setting.default for setting in read_config(file).values() if is_interpolated(setting)]
-    return any(name.rpartition(".")[2] + "}" in text for name in names for text in interpolations)
+    last_parts = re.findall(r"([\w-]+)\s*\}", " ".join(_interpolations(file)))
+    return any(name.rpartition(".")[2] in last_parts for name in names)
+
+
+def _interpolations(file: Path) -> list[str]:
+    return [setting.default for setting in read_config(file).values() if is_interpolated(setting)]

@@ -30,7 +30,9 @@ def parser_defaults(project: Project, cli: ast.Call, class_paths: dict[str, str]
     settings = [Setting("seed_everything", 0 if seed_default is True else seed_default, "LightningCLI")]
     for position, (section, class_argument, subclass_argument) in enumerate(_SECTIONS):
         takes_subclass = value_of(project, argument(cli, subclass_argument))
-        definition = resolved(project, argument(cli, class_argument, position))
+        named_class = argument(cli, class_argument, position)
+        project.add_module(full_name(project, named_class), even_if_installed=True)
+        definition = resolved(project, named_class)
         settings += _class_settings(project, definition, f"{section}.init_args" if takes_subclass else section)
     settings += _added_settings(project)
     for section, class_path in class_paths.items():

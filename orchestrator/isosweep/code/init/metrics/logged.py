@@ -60,8 +60,8 @@ def dict_keys(project: Project, node: ast.AST | None, depth: int = _MAX_DEPTH) -
             return [f"{value_of(project, argument(node, 'prefix')) or ''}{name}" for name in members]
         case ast.Call():
             return keys_of(receiver(node) if last_name(node) == "compute" else node.func)
-    keys, merged = _additions(project, node) if isinstance(node, ast.Name) else ([], [])
-    return keys_of(*definitions(project, node), *merged) + keys
+    added, merged = _additions(project, node) if isinstance(node, ast.Name) else ([], [])
+    return keys_of(*definitions(project, node), *merged) + added
 
 
 def _additions(project: Project, variable: ast.Name) -> tuple[list[str], list[ast.expr]]:

@@ -27,9 +27,11 @@ def monitored_metrics(project: Project, config: dict[str, Any]) -> Iterator[Cand
 
 def hugging_face_metrics(project: Project, config: dict[str, Any]) -> Iterator[Candidate]:
     """Yield the trainer's losses, the keys of its `compute_metrics`, and the metric by which it picks a model."""
-    yield Candidate("train_loss", Stage.TRAINING, Channel.LOGGED, _HUGGING_FACE, "minimize")
     trainers = [call for call in project.nodes(ast.Call) if last_name(call).endswith("Trainer")]
-    if trainers and not any(_may_evaluate(call) for call in trainers) and not project.calls("evaluate"):
+    is_in_config = any(str(value).endswith("Trainer") for value in config.values())
+    if trainers or is_in_config:
+        yield Candidate("train_loss", Stage.TRAINING, Channel.LOGGED, _HUGGING_FACE, "minimize")
+    if not (is_in_config or any(map(_may_evaluate, trainers)) or (trainers and project.calls("evaluate"))):
         return
     strategy = _setting(project, config, "eval_strategy") or _setting(project, config, "evaluation_strategy")
     is_evaluated = strategy not in (None, "no") or bool(project.calls("evaluate"))
