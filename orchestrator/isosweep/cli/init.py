@@ -28,9 +28,9 @@ def init(
         Path | None, Option("--output", "-o", help="The path of the new sweep file. The default is sweep.yaml.")
     ] = None,
 ) -> None:
-    """Write a sweep file for a Python script, which is read but not run.
+    """Write a sweep file for a script, or a starter file.
 
-    Without a script, write a starter file. It sweeps a small HuBERT model that needs no GPU or data.
+    The script is read, and not run. The starter file sweeps a small HuBERT model that needs no GPU or data.
     """
     if script and script.suffix == ".py":
         _init_script(script, arguments or [], file or _DEFAULT_FILE)
