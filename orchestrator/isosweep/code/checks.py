@@ -70,7 +70,7 @@ def _lacks_program(sweep: Sweep) -> bool:
 def _why_no_resume(sweep: Sweep) -> str | None:
     """Return why the program cannot resume, or None if a trainer saves for it or it mentions the folder for that."""
     text = _program_text(sweep)
-    if b"SWEEP_CHECKPOINT_DIR" in text or b"${trial_dir}" in text:
+    if b"SWEEP_CHECKPOINT_DIR" in text or (b"${trial_dir}" in text and re.search(rb"load|resume|restore", text)):
         return None
     framework = guess_framework(text)
     if framework is Framework.OWN_LOOP:

@@ -21,7 +21,7 @@ _READS_RUN_CONFIG = re.compile(
 )
 _MAY_READ_ARGUMENTS = re.compile(
     rb"(?i)argv|args|argum|pars|cli|typer|fire|hydra|flags|tyro|sacred|docopt|gin\b|draccus|pyrallis|cyclopts|plac\b"
-    rb"|import[^\n]*\bmain\b|\.main\("
+    rb"|import[^\n]*\bmain\b|\.main\(|\bexec\("
 )
 """Matches a word of any library that reads a command line, or a library's own `main`. It errs towards matching."""
 _REMEDY = 'Add "${args}" to `command`, or "${config:FILE}" in place of the path of a config that it reads.'
@@ -41,14 +41,13 @@ def find_parser(sweep: Sweep) -> Parser:
 
 def parameter_warnings(sweep: Sweep) -> Iterator[str]:
     """Yield a warning if the parameters may not reach the program. Raises `InputError` if a config cannot take them."""
-    items = sweep.command or command.DEFAULT
-    if written_paths := command.config_paths(items):
+    if written_paths := command.config_paths(sweep.command or ()):
         yield from _config_warnings(sweep, written_paths)
         return
     source = _python_source(sweep)
     if not sweep.varied_parameters or (b"wandb" in source.lower() and _READS_RUN_CONFIG.search(source)):
         return
-    if not any(command.macro_name(item) in command.PARAMETER_MACROS for item in items):
+    if not _has_parameter_macro(sweep):
         unless = "and it does not seem to read" if source else "unless it reads"
         yield (
             f"the command gives the program none of the parameters, {unless} wandb.config. Every trial would then "
@@ -59,6 +58,10 @@ def parameter_warnings(sweep: Sweep) -> Iterator[str]:
             "the program seems to read neither its arguments nor wandb.config, so every trial would run its defaults. "
             'Have it take the parameters as arguments, or take the path of its config, which "${config:FILE}" gives.'
         )
+
+
+def _has_parameter_macro(sweep: Sweep) -> bool:
+    return any(command.macro_name(item) in command.PARAMETER_MACROS for item in sweep.command or command.DEFAULT)
 
 
 def _config_warnings(sweep: Sweep, written_paths: list[str]) -> Iterator[str]:
@@ -73,6 +76,8 @@ def _config_warnings(sweep: Sweep, written_paths: list[str]) -> Iterator[str]:
         for number in range(_CHECKED_TRIALS):
             params = sweep.sample(number)
             merged_text(file, {name: params[name] for name in names if name in params})
+        if _has_parameter_macro(sweep):  # The script gets the other names as arguments.
+            continue
         missing = [name for name in names if not has_setting(settings, name)]
         for name in missing[:_MAX_NAMES]:
             fix = _fix(name, list(settings))

@@ -27,6 +27,8 @@ _VARIABLE = re.compile(
     r"\$\{(?:envvar:(?P<envvar>\w+)|(?P<trial>trial|trial_dir)|config:(?P<config>(?:\$\{envvar:\w+\}|[^{}])+))\}"
 )
 """Matches what may also stand inside an item."""
+_WHOLE_NUMBERS = ("${trial}", "${envvar:SWEEP_SEED}")
+"""The variables that give a number, and not text, where one is a parameter's whole value."""
 _MACRO = re.compile(r"(?s)\$\{(?!envvar:)(.*)\}")
 
 _ARGUMENT_FORMATS: dict[str, Callable[[str, str], list[str]]] = {
@@ -138,7 +140,10 @@ def expanded(value: Any, trial: TrialValues | None = None) -> Any:
         return {key: expanded(item, trial) for key, item in value.items()}
     if isinstance(value, list):
         return [expanded(item, trial) for item in value]
-    return _expand_text(value, trial or TrialValues(), _raise_unset) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    text = _expand_text(value, trial or TrialValues(), _raise_unset)
+    return int(text) if trial is not None and value in _WHOLE_NUMBERS else text
 
 
 def _expand_text(text: str, trial: TrialValues, unset: Callable[[str], str]) -> str:

@@ -42,6 +42,7 @@ def test_a_name_that_the_config_lacks_is_pointed_out(project):
     parameters = {"model.lr": {"values": [1, 2]}, "name": {"value": "b"}, "sizes": {"value": [2]}}
     (warning,) = parameter_warnings(program(command, parameters=parameters))
     assert "c.yaml has no model.lr" in warning and "Did you mean 'model.init_args.lr'?" in warning
+    assert not list(parameter_warnings(program([*command, "${args}"], parameters=parameters)))
     with pytest.raises(InputError, match=r"no place for the parameter name\.x"):
         list(parameter_warnings(program(command, parameters={"name.x": {"value": 1}})))
     assert "there is no config d.yaml" in next(parameter_warnings(program([*BARE, "${config:d.yaml}"])))

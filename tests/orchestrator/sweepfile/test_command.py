@@ -132,11 +132,14 @@ def test_json_reads_the_same_as_yaml(read):
 
 def test_variables_expand_inside_an_item_once():
     trial = command.TrialValues(
-        variables={"trial": "7", "trial_dir": "/t/${trial}"}, config_copies={"a b.yaml": "/c"}, environment={"E": "e"}
+        variables={"trial": "7", "trial_dir": "/t/${trial}"},
+        config_copies={"a b.yaml": "/c"},
+        environment={"E": "5", "SWEEP_SEED": "3"},
     )
     items = ["${trial}", "${trial_dir}/x-${trial}", "--c=${config:a b.yaml}", "${trial}-${envvar:E}", "x=${hydra:y}"]
-    assert command.command_line(items, None, trial) == ["7", "/t/${trial}/x-7", "--c=/c", "7-e", "x=${hydra:y}"]
+    assert command.command_line(items, None, trial) == ["7", "/t/${trial}/x-7", "--c=/c", "7-5", "x=${hydra:y}"]
     assert command.expanded({"out": ["${trial}/${args}"]}, trial) == {"out": ["7/${args}"]}
+    assert command.expanded(["${trial}", "${envvar:SWEEP_SEED}", "${envvar:E}"], trial) == [7, 3, "5"]
 
 
 def test_set_reaches_a_projects_own_training_section(read):

@@ -100,7 +100,8 @@ def _add_seed(project: Project, draft: Draft, interface: Interface, seed: Settin
         draft.seed = value
         _add_argument(draft, f"{interface.prefix}{seed.name}=${{envvar:SWEEP_SEED}}")
     else:
-        draft.notes.append(f"`sweep repeat` cannot vary {seed.name}. To compare seeds, list them as a parameter.")
+        draft.seed = value
+        draft.parameters.append(constant(seed.name, "${envvar:SWEEP_SEED}", "`sweep repeat` varies this"))
 
 
 def _add_folders(draft: Draft, interface: Interface, folders: list[Setting]) -> None:

@@ -62,8 +62,8 @@ def test_folders_and_seeds_beside_a_config():
     drafted = Drafted(script, "a.yaml", {"a.yaml": "lr: 0.1\nrun: {save_dir: out, seed: 3}"})
 
     assert drafted.arguments == ["${config:a.yaml}", "--log_dir=${trial_dir}"]
-    assert drafted.centres == {"lr": 0.1, "run.save_dir": "${trial_dir}"}
-    assert "`sweep repeat` cannot vary run.seed" in drafted.text
+    assert drafted.centres == {"lr": 0.1, "run.save_dir": "${trial_dir}", "run.seed": "${envvar:SWEEP_SEED}"}
+    assert "\nseed: 3 " in drafted.text
     assert "requires" not in drafted.todo
 
 
