@@ -77,8 +77,8 @@ class Page:
         self.wait_until_drawn()
 
     def select(self, selector, value):
-        options = self.find(selector).find_elements(By.TAG_NAME, "option")
-        next(option for option in options if option.get_property("value") == value).click()
+        option = "[...arguments[0].options].find(option => option.value === arguments[1])"
+        self.evaluate(option, self.find(selector), value).click()
         self.wait_until_drawn()
 
     def filter(self, text):

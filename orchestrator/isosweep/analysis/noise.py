@@ -21,9 +21,13 @@ from isosweep.sweepfile.parameters import value_key
 from isosweep.sweepfile.schema import Sweep
 
 _MAX_GROUPS = 5
-"""How many of the best settings, or curves, are looked at. Poor settings are often far noisier than good ones."""
+"""How many of the best settings are looked at. Poor settings are often far noisier than good ones."""
+_MAX_CURVES = 3
 _MIN_FREEDOM = 3
+_MIN_FIT_TRIALS = 8
 _MAX_FIT_TRIALS = 256
+_FAR_BEHIND = 4
+"""How many times the median gap to the best trial is far behind. Noise alone seldom gets there."""
 _MAX_CATEGORIES = 12
 _MIN_CURVE_LENGTH = 6
 _MAX_CURVE_END = 20
@@ -74,32 +78,38 @@ def noise_in_curves(trials: Sequence[TrialWithCurve]) -> Noise | None:
     """Return the jitter at the end of the best curves. Third differences take a curve's own slope and bend out."""
     unit = _unit(trials)
     differences: list[float] = []
-    for trial in trials[:_MAX_GROUPS]:
+    for trial in trials[:_MAX_CURVES]:
         if len(trial.curve) >= _MIN_CURVE_LENGTH:
             length = min(max(len(trial.curve) // 2, 4), _MAX_CURVE_END)
             differences += np.diff(_in_units(trial.curve[-length:], unit), n=3).tolist()
     if not any(differences):
         return None
-    variance = float(np.mean(np.square(differences))) / 20  # The weights 1, 3, 3 and 1 multiply a variance by 20.
-    return Noise("curves", math.sqrt(variance) * unit, len(differences))
+    # One spike moves the mean size less than it would the mean square.
+    spread = float(np.mean(np.abs(differences))) * math.sqrt(math.pi / 2)
+    deviation = spread / math.sqrt(20)  # The weights 1, 3, 3 and 1 multiply a variance by 20.
+    return Noise("curves", deviation * unit, len(differences))
 
 
 def noise_around_fit(sweep: Sweep, trials: Sequence[TrialWithCurve]) -> Noise | None:
     """Return the scatter of the other trials around a polynomial fit, near the best one.
 
-    What the fit misses counts as noise, so this errs on the high side. It is made for ever fewer of the nearest trials,
-    and the fit that bounds the noise most tightly is taken.
+    What the fit misses counts as noise, so this errs on the high side.
     """
     first_by_value: dict[float | None, TrialWithCurve] = {}
     for group in group_by_settings(trials, with_seed=True):
         first_by_value.setdefault(group[0].value, group[0])  # An unused parameter repeats values, and fits exactly.
+    unit = _unit(trials)
     distinct = list(first_by_value.values())
+    return _tightest_fit(sweep, _without_far_worse(distinct, unit), unit) or _tightest_fit(sweep, distinct, unit)
+
+
+def _tightest_fit(sweep: Sweep, distinct: list[TrialWithCurve], unit: float) -> Noise | None:
+    """Fit ever fewer of the trials that are nearest to the first, and return the scatter that is bounded best."""
     positions = _positions(sweep, distinct)
     distances = np.linalg.norm(positions - positions[0], axis=1)
     # Ties go by the trials' numbers, since taking the better of two values would hide some of the scatter.
     order = np.lexsort(([trial.number for trial in distinct], distances))
     nearest = order[order != 0][:_MAX_FIT_TRIALS]
-    unit = _unit(trials)
     values = _in_units([trial.value or 0 for trial in distinct], unit)
 
     fits = []
@@ -107,6 +117,16 @@ def noise_around_fit(sweep: Sweep, trials: Sequence[TrialWithCurve]) -> Noise | 
         fits.append(fit)
         nearest = nearest[: len(nearest) * 2 // 3]
     return min(fits, key=_upper_bound, default=None)
+
+
+def _without_far_worse(trials: list[TrialWithCurve], unit: float) -> list[TrialWithCurve]:
+    """Leave out the trials that are much further behind than most, such as those that nearly diverged."""
+    values = _in_units([trial.value or 0 for trial in trials], unit)
+    gaps = np.abs(values - values[0])
+    count = len(trials)
+    while (kept := int(np.sum(gaps <= _FAR_BEHIND * np.median(gaps[:count])))) < count:
+        count = kept
+    return trials[: max(count, len(trials) // 2, _MIN_FIT_TRIALS)]
 
 
 def _pooled(source: Literal["seeds", "reruns"], groups: list[list[TrialWithCurve]], unit: float) -> Noise | None:

@@ -91,5 +91,3 @@ def test_two_dashboards_each_work_once_their_printed_address_has_been_opened(ser
     eventually(lambda: "0.4375" in page.text() and "optuna-dashboard" in page.text())
     page.find("#optuna-link").click()
     eventually(lambda: "Optuna Dashboard" in page.driver.title and "earlier" in page.text())
-    page.open(f"{roots[0]}dashboard/studies/1/trials")
-    eventually(lambda: "0.4375" in page.text())

@@ -73,6 +73,14 @@ def test_a_sweep_with_no_result_yet_has_a_report(service, shown):
     assert "1 running, 1 pruned" in shown()
 
 
+def test_a_sweep_with_no_metric_still_shows_what_its_trials_logged(service, shown, page):
+    service.submit(recipe=None, program="t.py", training={}, metric=None)
+    for number in range(2):
+        service.complete(service.lease(), None, metrics={"accuracy": number / 2})
+    shown()
+    assert page.column("accuracy") == ["0", "0.5"] and page.text("#verdict, h1").startswith("No trial has")
+
+
 def test_a_ladder_states_its_budget_draws_its_trend_and_ranks_its_leaders(service, shown, page):
     training = {"budget": {"units": [1000, 4000, 16000]}, "validations": 2}
     service.submit(parameters=planted.RANGES, run_cap=21, training=training, repeat={"top": 2, "seeds": 3})

@@ -163,7 +163,7 @@ def _marker_traces(
 def _colour_axis(values: list[float], metric: str, sign: int) -> dict[str, Any]:
     """Return the colour scale, on which dark is good.
 
-    The worst tenth of the values share one colour, so that a trial which blew up does not flatten the rest.
+    The worst values share one colour, so that trials which blew up do not flatten the rest.
     """
     is_minimised = sign > 0
     axis = {
@@ -173,8 +173,9 @@ def _colour_axis(values: list[float], metric: str, sign: int) -> dict[str, Any]:
     }
     low, high = 0, 1
     if values:
-        quantiles = (0, 0.9) if is_minimised else (0.1, 1)
-        low, high = np.quantile(values, quantiles, method="nearest").tolist()
+        best, median, poor = np.quantile(sign * np.array(values), (0, 0.5, 0.9), method="nearest").tolist()
+        limit = min(poor, best + 4 * (median - best)) if median > best else poor
+        low, high = sorted([sign * best, sign * limit])
     if low < high:
         axis |= {"cmin": low, "cmax": high}
     return axis

@@ -8,7 +8,8 @@ const MAX_TICKS = 12;
 function makeAxis(column) {
   const present = column.values.filter((value) => value !== null);
   const distinct = [...new Set(present)];
-  const axis = distinct.every(isNumber) && distinct.length > 1 ? numberAxis(column, present, distinct) : categoryAxis(distinct);
+  const axis =
+    distinct.every(isNumber) && distinct.length > 1 ? numberAxis(column, present, distinct) : categoryAxis(distinct);
   const hasMissing = present.length < column.values.length;
   if (hasMissing) axis.ticks.push({ position: MISSING, label: "none" });
   return { ...axis, column, hasMissing };
@@ -30,7 +31,9 @@ function categoryAxis(distinct) {
     ticks: labelled.map((value) => ({ position: positions.get(value), label: formatValue(value) })),
     position: (value) => positions.get(value) ?? MISSING,
     rangeBetween(low, high) {
-      const within = [...positions.keys()].filter((value) => low <= positions.get(value) && positions.get(value) <= high);
+      const within = [...positions.keys()].filter(
+        (value) => low <= positions.get(value) && positions.get(value) <= high,
+      );
       return within.length ? { categories: within } : null;
     },
     extent(range) {
@@ -44,8 +47,8 @@ function numberAxis(column, present, distinct) {
   const sorted = distinct.toSorted(compareValues);
   const [lowest, highest] = [sorted[0], sorted.at(-1)];
   const isMeasured = column.kind === "objective" || column.kind === "metric";
-  const isLog = lowest > 0 && (column.isLog || (isMeasured && sorted[sorted.length >> 1] > 30 * lowest));
-  let [low, high] = isMeasured && !isLog ? rangeWithoutOutliers(present) : [lowest, highest];
+  const isLog = lowest > 0 && (column.isLog || (isMeasured && isCrowdedAtItsFoot(sorted)));
+  let [low, high] = isMeasured ? rangeWithoutOutliers(present, isLog ? Math.log10 : undefined) : [lowest, highest];
   const ofBest = column.values[0] ?? low;
   [low, high] = [Math.min(low, ofBest), Math.max(high, ofBest)];
 
@@ -78,6 +81,12 @@ function numberAxis(column, present, distinct) {
   };
 }
 
+/** Return whether positive numbers span a factor of 8, and most of them would lie low on a linear axis. */
+function isCrowdedAtItsFoot(sorted) {
+  const [median, high] = [0.5, 0.9].map((share) => sorted[Math.floor(share * (sorted.length - 1))]);
+  return high > 8 * sorted[0] && median < high / 3;
+}
+
 /** Return a few round numbers between two others. */
 function roundNumbers(low, high, isLog) {
   const decades = isLog ? Math.log10(high) - Math.log10(low) : 0;
@@ -85,7 +94,9 @@ function roundNumbers(low, high, isLog) {
     const stride = Math.ceil(decades / 6);
     const powers = Array.from({ length: 8 }, (_, at) => 10 ** (Math.floor(Math.log10(low)) + at * stride));
     const multiples = decades > 3 ? [1] : [1, 3];
-    return multiples.flatMap((multiple) => powers.map((power) => multiple * power)).filter((value) => low < value && value < high);
+    return multiples
+      .flatMap((multiple) => powers.map((power) => multiple * power))
+      .filter((value) => low < value && value < high);
   }
   const rough = high / 5 - low / 5;
   const unit = 10 ** Math.floor(Math.log10(rough));

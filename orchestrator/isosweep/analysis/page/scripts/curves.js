@@ -15,7 +15,10 @@ function drawCurves(trials, rows) {
   return [0, 1].map((panel) => {
     const metric = trials.metrics.get(panelMetric(trials, panel));
     if (!metric) return null;
-    fill(byId(`metric-${panel}`), names.map((name) => element("option", { value: name }, name)));
+    fill(
+      byId(`metric-${panel}`),
+      names.map((name) => element("option", { value: name }, name)),
+    );
     byId(`metric-${panel}`).value = metric.name;
     return drawPanel(trials, rows, panel, metric);
   });
@@ -30,7 +33,10 @@ function drawPanel(trials, rows, panel, metric) {
   if (selected && !curves.includes(selected)) curves.push(selected);
   byId(`curves-${panel}-caption`).textContent = describeCurves(metric, matching.length);
 
-  const layout = curveLayout(metric, curves, byId(`log-${panel}`).checked);
+  byId(`curves-${panel}`).hidden = all.length === 0;
+  if (all.length === 0) return null;
+
+  const layout = curveLayout(metric, curves, choices.logScales[panel]);
   const onHover = (point, pointer) => {
     const here = `${shorten(metric.name, 40)} is ${formatValue(point.y)} at ${formatValue(point.x)}`;
     showTooltip([...trials.describe(trials.rowByNumber.get(point.customdata)), "", here], pointer);
@@ -41,9 +47,12 @@ function drawPanel(trials, rows, panel, metric) {
 function describeCurves(metric, count) {
   const sentences = [];
   if (count === 0) sentences.push("There is no curve of this metric for these trials.");
-  if (count > MAX_CURVES) sentences.push(`The best ${MAX_CURVES} of ${formatCount(count)} curves. Filter to see others.`);
+  if (count > MAX_CURVES)
+    sentences.push(`The best ${MAX_CURVES} of ${formatCount(count)} curves. Filter to see others.`);
   if (metric.lacksTrials) {
-    sentences.push(`To keep the page small, it has this curve only for the best ${formatCount(metric.curves.length)} trials.`);
+    sentences.push(
+      `To keep the page small, it has this curve only for the best ${formatCount(metric.curves.length)} trials.`,
+    );
   }
   if (metric.isThinned) sentences.push("Long curves are thinned.");
   return sentences.join(" ");
@@ -73,7 +82,10 @@ function curveTraces(trials, curves) {
       y: own.map(({ y }) => y.at(-1)),
       customdata: own.map(({ number }) => number),
     };
-    return [{ ...common, ...lines }, { ...common, ...ends }];
+    return [
+      { ...common, ...lines },
+      { ...common, ...ends },
+    ];
   });
 }
 
@@ -110,5 +122,7 @@ for (const panel of [0, 1]) {
   byId(`metric-${panel}`).addEventListener("change", (event) => {
     choose({ panels: choices.panels.with(panel, event.target.value) });
   });
-  byId(`log-${panel}`).addEventListener("change", () => choose());
+  byId(`log-${panel}`).addEventListener("change", (event) => {
+    choose({ logScales: choices.logScales.with(panel, event.target.checked) });
+  });
 }

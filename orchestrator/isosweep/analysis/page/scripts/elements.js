@@ -58,6 +58,7 @@ const choices = {
   ranges: new Map(),
   /** The metric of each panel of curves, or null for the sweep's default. */
   panels: [null, null],
+  logScales: [false, false],
   /** Whether the table has a column, by its key, for those that were added or removed. */
   columns: new Map(),
   sort: null,

@@ -17,7 +17,7 @@ async function drawPlot(id, figure, onHover = null) {
   const isNew = !plots.has(id);
   const plot = Object.assign(plots.get(id) ?? { zoom: new Map() }, { figure, onHover });
   plots.set(id, plot);
-  const layout = structuredClone(figure.layout);
+  const layout = { ...structuredClone(figure.layout), width: Math.max(byId(id).clientWidth, 200) };
   for (const [name, axis] of Object.entries(layout).filter(([name]) => AXIS_NAME.test(name))) {
     const range = plot.zoom.get(zoomKey(name, axis));
     if (range) Object.assign(axis, { range: [...range], autorange: false });
@@ -25,14 +25,12 @@ async function drawPlot(id, figure, onHover = null) {
   layout.legend = { ...layout.legend, uirevision: "kept" };
   const reset = { name: "reset", title: "Zoom out", icon: Plotly.Icons.home, click: () => resetZoom(id) };
   const settings = {
-    responsive: true,
     displaylogo: false,
     doubleClick: false,
     showTips: false,
     modeBarButtons: [["toImage", reset]],
     toImageButtonOptions: { scale: 2 },
   };
-  byId(id).style.height = `${layout.height}px`;
   await Plotly.react(id, figure.data, layout, settings);
   if (isNew) listenToPlot(id, plot);
 }
@@ -55,7 +53,10 @@ function listenToPlot(id, plot) {
   drawn.on("plotly_doubleclick", () => setTimeout(() => resetZoom(id)));
   drawn.on("plotly_hover", ({ points, event }) => event && plot.onHover?.(points[0], event));
   drawn.on("plotly_unhover", hideTooltip);
-  drawn.on("plotly_click", ({ points }) => isNumber(points[0].customdata) && choose({ selected: points[0].customdata }));
+  drawn.on(
+    "plotly_click",
+    ({ points }) => isNumber(points[0].customdata) && choose({ selected: points[0].customdata }),
+  );
 }
 
 /** Draw the figures that `content.py` has made, with the trials that are not among `rows` faded. */
@@ -65,9 +66,10 @@ function drawFigures(trials, rows) {
     byId(`${id}-section`).hidden = !plot && id !== "importance";
     byId(`${id}-caption`).textContent = caption;
     byId(id).hidden = !plot;
-    const basis = JSON.stringify([plot, plot?.data.some((trace) => trace.customdata) && numbers && [...numbers]]);
-    if (!plot || plots.get(id)?.figure.basis === basis) return null;
-    return drawPlot(id, { data: plot.data.map((trace, at) => fadeOthers(trace, at, numbers)), layout: plot.layout, basis });
+    if (!plot) return null;
+    const data = plot.data.map((trace, at) => fadeOthers(trace, at, numbers));
+    const basis = JSON.stringify([data, plot.layout, byId(id).clientWidth]);
+    return plots.get(id)?.figure.basis === basis ? null : drawPlot(id, { data, layout: plot.layout, basis });
   });
 }
 

@@ -29,7 +29,9 @@ function makeTest(trials, { name, operator, text }) {
     return (row) => isNumber(column.values[row]) && COMPARISONS.get(operator)(column.values[row], number);
   }
   const isEqual = (value) =>
-    isNumber(value) ? value === number || Number(formatValue(value)) === number : value?.toLowerCase() === text.toLowerCase();
+    isNumber(value)
+      ? value === number || Number(formatValue(value)) === number
+      : value?.toLowerCase() === text.toLowerCase();
   return (row) => isEqual(column.values[row]) !== (operator === "!=");
 }
 

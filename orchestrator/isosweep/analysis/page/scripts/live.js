@@ -28,7 +28,8 @@ async function fetchContent() {
   const query = [["version", lacksMetrics() ? "" : version], ...wantedMetrics().map((name) => ["metric", name])];
   if (sweepName !== null) query.push(["sweep", sweepName]);
   const answer = await ask("content", query);
-  if (answer?.waiting) byId("answer").replaceChildren(element("h1", {}, "No sweep yet"), element("p", {}, answer.waiting));
+  if (answer?.waiting)
+    byId("answer").replaceChildren(element("h1", {}, "No sweep yet"), element("p", {}, answer.waiting));
   if (!answer?.content) return false;
   while (isPointerDown) await sleep(100); // Drawing again would cut a drag short.
   ({ version } = answer);
@@ -73,7 +74,10 @@ async function updateOverview() {
   const table = element("table", {}, makeRow("th", headings), ...rows.map((cells) => makeRow("td", cells)));
   byId("agents-section").hidden = false;
   fill(byId("agents"), rows.length ? [table] : []);
-  fill(byId("agent-notes"), notes.map((note) => element("p", {}, note)));
+  fill(
+    byId("agent-notes"),
+    notes.map((note) => element("p", {}, note)),
+  );
 }
 
 async function poll() {
@@ -86,9 +90,18 @@ async function poll() {
   }
 }
 
-addEventListener("pointerdown", (event) => (isPointerDown = event.button === 0 && !event.target.closest("select")), true);
-for (const type of ["pointerup", "pointercancel", "blur"]) addEventListener(type, (event) => {
-  if (type !== "blur" || event.target === window) isPointerDown = false;
-}, true);
+addEventListener(
+  "pointerdown",
+  (event) => (isPointerDown = event.button === 0 && !event.target.closest("select")),
+  true,
+);
+for (const type of ["pointerup", "pointercancel", "blur"])
+  addEventListener(
+    type,
+    (event) => {
+      if (type !== "blur" || event.target === window) isPointerDown = false;
+    },
+    true,
+  );
 redrawOnChange(onChoice);
 poll();

@@ -52,6 +52,6 @@ function appendToLog(log, text) {
 
 function describeLog(log, hasEnded) {
   if (!byId("log").hasChildNodes()) return hasEnded ? "It has no output." : "It has no output yet.";
-  const extent = log.isCut ? "The end of its log, of which sweep logs prints the whole." : "Its log.";
+  const extent = log.isCut ? "The end of its output. sweep logs prints all of it." : "Its output.";
   return hasEnded ? extent : `${extent} New lines appear as they come.`;
 }

@@ -16,7 +16,10 @@ function drawParallel(trials, rows) {
 
   const svg = svgElement("svg", { width: axes.at(-1).x + PARALLEL.right, height: PARALLEL.height, role: "img" });
   svg.setAttribute("aria-label", "Parallel coordinates of the trials");
-  svg.append(parallelLines(trials, rows, axes), ...axes.map((axis) => parallelAxis(axis, spacing, axis === axes.at(-1))));
+  svg.append(
+    parallelLines(trials, rows, axes),
+    ...axes.map((axis) => parallelAxis(axis, spacing, axis === axes.at(-1))),
+  );
   if (axes.at(-1).column === trials.objective) svg.append(colourKey(trials, axes.at(-1)));
   byId("parallel").replaceChildren(svg);
 }
@@ -26,7 +29,9 @@ function parallelColumns(trials) {
   const isWanted = (column) =>
     column.kind === "param" ? true : column.key === "trial:budget" || choices.columns.get(column.key);
   const varies = (column) => column.values.some((value) => value !== column.values[0]);
-  const columns = trials.shownColumns.filter((column) => column !== trials.objective && isWanted(column) && varies(column));
+  const columns = trials.shownColumns.filter(
+    (column) => column !== trials.objective && isWanted(column) && varies(column),
+  );
   return trials.objective.values.some(isNumber) ? [...columns, trials.objective] : columns;
 }
 
@@ -39,15 +44,22 @@ function parallelLines(trials, rows, axes) {
 
   const opacity = clamp(6 / Math.sqrt(rows.length), 0.25, 0.85);
   const ordinary = rows.slice(0, MAX_LINES).filter((row) => !trials.highlight(row));
-  const highlighted = trials.rows.filter((row) => trials.highlight(row) && (shown.has(row) || trials.numbers[row] === choices.selected));
+  const highlighted = trials.rows.filter(
+    (row) => trials.highlight(row) && (shown.has(row) || trials.numbers[row] === choices.selected),
+  );
   for (const row of [...ordinary.reverse(), ...highlighted]) {
     const highlight = trials.highlight(row);
-    const style = { stroke: highlight ?? trials.colours[row], "stroke-width": highlight ? 3 : 1.4, "stroke-opacity": highlight ? 1 : opacity };
+    const style = {
+      stroke: highlight ?? trials.colours[row],
+      "stroke-width": highlight ? 3 : 1.4,
+      "stroke-opacity": highlight ? 1 : opacity,
+    };
     group.append(svgElement("path", { class: "line", d: outline(row), "data-trial": trials.numbers[row], ...style }));
   }
 
   const numberAt = (event) => Number(event.target.dataset.trial ?? -1);
-  group.onpointermove = (event) => numberAt(event) >= 0 && showTooltip(trials.describe(trials.rowByNumber.get(numberAt(event))), event);
+  group.onpointermove = (event) =>
+    numberAt(event) >= 0 && showTooltip(trials.describe(trials.rowByNumber.get(numberAt(event))), event);
   group.onpointerout = hideTooltip;
   group.onclick = (event) => numberAt(event) >= 0 && choose({ selected: numberAt(event) });
   return group;
@@ -59,7 +71,8 @@ function parallelAxis(axis, spacing, isLast) {
   const title = label.length > room ? `…${label.slice(1 - room)}` : label;
   const group = svgElement("g", { class: "axis", transform: `translate(${axis.x} 0)`, "data-key": key });
   group.append(svgElement("text", { class: "title", y: 16 }, title, svgElement("title", {}, label)));
-  if (axis.isLog) group.append(svgElement("text", { y: 30, "text-anchor": "middle", "font-size": 10, opacity: 0.7 }, "log"));
+  if (axis.isLog)
+    group.append(svgElement("text", { y: 30, "text-anchor": "middle", "font-size": 10, opacity: 0.7 }, "log"));
 
   const marks = axis.ticks.map((tick) => `M-4 ${toPixel(tick.position)}h8`).join("");
   group.append(svgElement("path", { class: "spine", d: `M0 ${toPixel(0)}V${toPixel(1)}${marks}` }));

@@ -10,11 +10,16 @@ const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, mil
 async function ask(path, query) {
   let answer;
   try {
-    const response = await fetch(`/page/${path}?${new URLSearchParams(query)}`, { signal: AbortSignal.timeout(REQUEST_MILLISECONDS) });
+    const response = await fetch(`/page/${path}?${new URLSearchParams(query)}`, {
+      signal: AbortSignal.timeout(REQUEST_MILLISECONDS),
+    });
     const isJson = response.headers.get("Content-Type") === "application/json";
     answer = isJson ? await response.json() : { problem: await response.text() };
   } catch {
-    answer = { problem: "The dashboard does not answer. If sweep dashboard has stopped, start it again and open its new address." };
+    answer = {
+      problem:
+        "The dashboard does not answer. If sweep dashboard has stopped, start it again and open its new address.",
+    };
   }
   setProblem(path, answer.problem);
   return answer.problem ? null : answer;

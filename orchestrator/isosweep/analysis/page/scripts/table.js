@@ -1,26 +1,37 @@
 // Fills the table of all trials, which sorts by any column, and in which columns can be added and removed.
 
 const FIXED_COLUMNS = ["trial:trial", "trial:state"];
-const COLUMN_GROUPS = [["Metrics", ["objective", "metric"]], ["Parameters", ["param"]], ["How it ran", ["trial"]]];
+const COLUMN_GROUPS = [
+  ["Metrics", ["objective", "metric"]],
+  ["Parameters", ["param"]],
+  ["How it ran", ["trial"]],
+];
 
 function drawTable(trials, rows) {
   const columns = trials.shownColumns;
   const table = byId("trials").firstElementChild;
   fill(table.tHead, [element("tr", {}, ...columns.map((column) => heading(trials, column)))]);
   const listed = sortRows(trials, rows).slice(0, choices.maxRows);
-  fillRows(table.tBodies[0], listed.map((row) => tableRow(trials, columns, row)));
+  fillRows(
+    table.tBodies[0],
+    listed.map((row) => tableRow(trials, columns, row)),
+  );
 
   const unlisted = rows.length - listed.length;
   Object.assign(byId("more-rows"), { hidden: !unlisted, textContent: `Show more (${formatCount(unlisted)} are left)` });
   const leftOut = trials.content.metricsLeftOut;
-  byId("metrics-left-out").textContent = leftOut ? `To keep it small, this file lacks ${leftOut} metrics, which sweep dashboard has.` : "";
+  byId("metrics-left-out").textContent = leftOut
+    ? `To keep it small, this file lacks ${leftOut} metrics, which sweep dashboard has.`
+    : "";
   fill(byId("add-column"), columnOptions(trials.columns.filter((column) => !columns.includes(column))));
 }
 
 /** Replace only the rows that differ, so that a live table of many trials costs little to lay out again. */
 function fillRows(body, made) {
   const present = new Map([...body.rows].map((row) => [row.dataset.trial, row]));
-  const wanted = made.map((row) => (row.isEqualNode(present.get(row.dataset.trial) ?? null) ? present.get(row.dataset.trial) : row));
+  const wanted = made.map((row) =>
+    row.isEqualNode(present.get(row.dataset.trial) ?? null) ? present.get(row.dataset.trial) : row,
+  );
   const kept = new Set(wanted);
   for (const row of present.values()) if (!kept.has(row)) row.remove();
   let next = body.firstElementChild;
@@ -49,8 +60,13 @@ function heading(trials, column) {
     const isThirdClick = choices.sort?.key === key && direction === firstDirection;
     choose({ sort: isThirdClick ? null : { key, direction } });
   };
-  const cell = element("th", { scope: "col" }, element("button", { className: "sort", onclick: sort, value: key, title: label }, label));
-  if (choices.sort?.key === key) cell.setAttribute("aria-sort", choices.sort.direction > 0 ? "ascending" : "descending");
+  const cell = element(
+    "th",
+    { scope: "col" },
+    element("button", { className: "sort", onclick: sort, value: key, title: label }, label),
+  );
+  if (choices.sort?.key === key)
+    cell.setAttribute("aria-sort", choices.sort.direction > 0 ? "ascending" : "descending");
   if (!FIXED_COLUMNS.includes(key)) {
     const remove = () => choose({ columns: choices.columns.set(key, false) });
     cell.append(element("button", { className: "remove", onclick: remove, title: "Remove this column" }, "×"));
@@ -71,7 +87,11 @@ function tableRow(trials, columns, row) {
 function columnOptions(columns) {
   const groups = COLUMN_GROUPS.map(([label, kinds]) => {
     const own = columns.filter((column) => kinds.includes(column.kind));
-    return element("optgroup", { label }, ...own.map((column) => element("option", { value: column.key }, column.label)));
+    return element(
+      "optgroup",
+      { label },
+      ...own.map((column) => element("option", { value: column.key }, column.label)),
+    );
   });
   return [element("option", { value: "" }, "Add a column"), ...groups.filter((group) => group.children.length)];
 }
@@ -84,4 +104,6 @@ function openRow(event) {
 byId("trials").addEventListener("click", openRow);
 byId("trials").addEventListener("keydown", openRow);
 byId("more-rows").addEventListener("click", () => choose({ maxRows: 2 * choices.maxRows }));
-byId("add-column").addEventListener("change", (event) => choose({ columns: choices.columns.set(event.target.value, true) }));
+byId("add-column").addEventListener("change", (event) =>
+  choose({ columns: choices.columns.set(event.target.value, true) }),
+);

@@ -9,7 +9,10 @@ function drawTrialPanel(trials) {
 
   const known = trials.columns.filter((column) => !FIXED_COLUMNS.includes(column.key) && column.values[row] !== null);
   const noteFirst = known.toSorted((a, b) => (b.key === "trial:note") - (a.key === "trial:note"));
-  const facts = noteFirst.flatMap((column) => [element("dt", {}, column.label), element("dd", {}, String(column.values[row]))]);
+  const facts = noteFirst.flatMap((column) => [
+    element("dt", {}, column.label),
+    element("dd", {}, String(column.values[row])),
+  ]);
   fill(byId("trial-facts"), facts);
   const command = byId("log-command");
   if (command) command.textContent = `sweep logs ${choices.selected} --sweep=${trials.content.quotedName}`;

@@ -1,7 +1,7 @@
 // Gives the rest of the page the trials: their columns, their metrics and their colours.
 
 const BEST_COLOUR = "#c8372d";
-const SELECTED_COLOUR = "#e69f00";
+const SELECTED_COLOUR = "#b52bd1";
 const RUNNING_COLOUR = "#1a8a5e";
 const UNFINISHED_COLOUR = "#a9b1bd";
 /** The colours of the complete trials, from the best to the worst. Each has an equal share of them. */
@@ -78,18 +78,21 @@ class Trials {
   describe(row) {
     const params = this.params.filter((column) => column.isShown).slice(0, MAX_TOOLTIP_PARAMS);
     const facts = [this.objective, ...params].filter((column) => column.values[row] !== null);
-    const lines = facts.map((column) => `${shorten(column.label, 40)} = ${shorten(formatValue(column.values[row]), 60)}`);
+    const lines = facts.map(
+      (column) => `${shorten(column.label, 40)} = ${shorten(formatValue(column.values[row]), 60)}`,
+    );
     return [`trial ${this.numbers[row]}, ${this.states[row]}`, ...lines];
   }
 }
 
 /** Return the range of some numbers, without those that are so far out that they would flatten the rest. */
-function rangeWithoutOutliers(numbers) {
+function rangeWithoutOutliers(numbers, scale = (value) => value) {
   const sorted = Float64Array.from(numbers).sort();
   const quantile = (share) => sorted[Math.round(share * (sorted.length - 1))];
   const [lowest, highest] = [quantile(0), quantile(1)];
-  const [low, high] = [quantile(0.15), quantile(0.8)];
+  const [low, high] = [scale(quantile(0.15)), scale(quantile(0.8))];
   if (sorted.length < 5 || low === high) return [lowest, highest];
   const reach = 5 * (high - low);
-  return [sorted.find((value) => value >= low - reach), sorted.findLast((value) => value <= high + reach)];
+  const kept = sorted.filter((value) => low - reach <= scale(value) && scale(value) <= high + reach);
+  return [kept[0], kept.at(-1)];
 }
