@@ -87,4 +87,4 @@ def test_a_lightning_script_gives_each_value_once_and_its_other_curves(shell, re
     results = open_results(str(shell.home / "sweeps.db"))
     assert [trial.curve for trial in results.sweep_history().trials] == [[7, 6, 5]] * 2
     curve = results.metric_curves("lit", [0]).curves["train_loss"][0]
-    assert curve.y == [108, 107, 106]
+    assert (curve.x, curve.y) == ([1, 2, 3] if replace_trainer else [0, 1, 2], [108, 107, 106])

@@ -9,9 +9,9 @@ RECIPE = {"recipe": "toy:build", "training": {"budget": {"updates": 6}, "validat
 PROGRAM = {"program": "train.py"}
 
 
-def make_job(folder, kind, summary=None, attempt=1, resumed_number=-1, pattern=None, **keys):
+def make_job(folder, kind, summary=None, attempt=1, resumed_number=-1, pattern=None, name="loss", **keys):
     """Return a job that trains a `RECIPE` or a `PROGRAM`, and keeps its files in that folder."""
-    metric = {"name": "loss", "summary": summary, "pattern": pattern}
+    metric = {"name": name, "summary": summary, "pattern": pattern}
     sweep = Sweep(name="s", method="grid", metric=metric, parameters={"x": {"values": [1]}}, **kind | keys)
     run_info = WandbRunInfo(run_id="run0", attempt=attempt)
     return Job("train", sweep, 0, {"x": 1}, Resources(), folder, run_info, "agent0", folder, None, resumed_number)

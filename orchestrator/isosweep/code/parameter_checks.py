@@ -15,6 +15,7 @@ from isosweep.sweepfile.schema import Sweep
 _IMPORT = rb"(?m)^[^#\n]*\b(import|from)\b[^#\n]*\b(%b)\b"
 _IMPORTS_HYDRA = re.compile(_IMPORT % rb"hydra|hydra_zen|hydra_runner|omegaconf")
 _IMPORTS_JSONARGPARSE = re.compile(_IMPORT % rb"jsonargparse|LightningCLI|pytorch\.cli|pytorch_lightning\.cli")
+_NAMES_HYDRA = re.compile(r"(?<!_)hydra|--config-(name|dir|path)")
 _READS_RUN_CONFIG = re.compile(
     rb"(?i)((wandb|wb|run|experiment|logger|tracker)\w*|\))\.config\b(?!\.update\b|\s*=[^=])"
     rb"|from wandb import[^\n]*config|WANDB_SWEEP_PARAM_PATH"
@@ -34,9 +35,8 @@ def find_parser(sweep: Sweep) -> Parser:
     source = _python_source(sweep)
     if _IMPORTS_JSONARGPARSE.search(source):
         return Parser.JSONARGPARSE
-    if _IMPORTS_HYDRA.search(source):
-        return Parser.HYDRA
-    return Parser.OTHER if source else Parser.UNKNOWN
+    is_installed_hydra_program = not source and _NAMES_HYDRA.search(" ".join(source_files.command_words(sweep)))
+    return Parser.HYDRA if _IMPORTS_HYDRA.search(source) or is_installed_hydra_program else Parser.OTHER
 
 
 def parameter_warnings(sweep: Sweep) -> Iterator[str]:

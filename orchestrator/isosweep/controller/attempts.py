@@ -117,7 +117,7 @@ def add_reports(controller: Controller, token: str, reports: Sequence[Report]) -
             if decision.verdict == "prune":
                 return PruneDecisions(pruned_at=report.step)
             # A resumed trial may repeat earlier reports. It is not paused before it has caught up.
-            if report.step == len(trial.curve) - 1:
+            if report.step == len(trial.curve) - 1 and not sweep.has_doubtful_reports:
                 is_review_due |= sweep.policy.is_review_due(trial, Timestamp.now())
     if is_review_due and not lease.is_pausing and _review(controller, token) == "prune":
         return PruneDecisions(pruned_at=reports[-1].step)

@@ -25,6 +25,8 @@ class ScheduledSweep(SearchState):
         """When one of the sweep's attempts last started, on the monotonic clock."""
         self.is_waiting_for_wandb = False
         """Whether the sweep's launch is waiting for W&B. No trial starts meanwhile."""
+        self.trials_from_tensorboard: set[int] = set()
+        """The trials that have not ended, and whose reports so far are TensorBoard's."""
         self.reset(stored, trials)
 
     def reset(self, stored: StoredSweep, trials: Sequence[StoredTrial]) -> None:
@@ -42,6 +44,8 @@ class ScheduledSweep(SearchState):
         super().put(trial)
         self.policy.observe(previous, trial, now)
         self.same_curves.observe(trial)
+        if trial.has_ended or not trial.curve:
+            self.trials_from_tensorboard.discard(trial.number)
 
     def set_stored(self, stored: StoredSweep) -> None:
         """Replace the sweep's row."""
@@ -68,6 +72,15 @@ class ScheduledSweep(SearchState):
     def has_ended(self) -> bool:
         """Return whether the sweep is finished, stopped, cancelled or failed."""
         return self.stored.state not in OPEN_STATES
+
+    @property
+    def has_doubtful_reports(self) -> bool:
+        """Return whether some reports may yet be replaced, so that no trial must be judged by them or against them.
+
+        TensorBoard's values are known to be the metric's only once a trial has completed with no others.
+        """
+        is_known_source = self.index.best_value is not None and not self.stored.logs_own_metric
+        return bool(self.trials_from_tensorboard) and not is_known_source
 
     def matches_name(self, name: str | None) -> bool:
         """Return whether an agent that was given this sweep name, or none, works on this sweep."""

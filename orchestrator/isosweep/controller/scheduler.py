@@ -112,6 +112,8 @@ class Scheduler:
         """
         if report.step > len(trial.curve):
             raise InputError(f"Validation {report.step} came before validation {len(trial.curve)}.")
+        if report.is_from_tensorboard:
+            sweep.trials_from_tensorboard.add(trial.number)
         changes = report.model_dump(include={"updates", "metrics", "noise_scale"}, exclude_none=True)
         changes["value"] = report.so_far
         if report.step < len(trial.curve):
@@ -121,6 +123,8 @@ class Scheduler:
             is_latest = report.step == len(trial.curve) - 1
             return ReportDecision(verdict, changes if is_latest else {})
 
+        if sweep.has_doubtful_reports:
+            return ReportDecision("continue", changes)
         # The pruner sees the report before it is stored, so that the value and its verdict are stored together.
         sweep.search.observe(trial.model_copy(update=changes | {"curve": [*trial.curve, report.value]}))
         should_prune, pruner_memo = sweep.search.ask_pruner(trial.number)

@@ -287,6 +287,8 @@ class Report(Message):
     updates: NonNegativeInt64
     metrics: dict[str, float] = Field(default_factory=dict)
     noise_scale: float | None = None
+    is_from_tensorboard: bool = False
+    """Whether the value is one of TensorBoard's, which is dropped if the program turns out to log the metric too."""
 
     @property
     def so_far(self) -> float:

@@ -21,6 +21,8 @@ _PATCHES = {
     "torch.serialization": "patches.torch:patch_serialization",
     "torch.utils.tensorboard.writer": "patches.tensorboard:patch_writer",
     "tensorboardX.writer": "patches.tensorboard:patch_writer",
+    "lightning.fabric.loggers.tensorboard": "patches.tensorboard:patch_fabric_logger",
+    "lightning_fabric.loggers.tensorboard": "patches.tensorboard:patch_fabric_logger",
     "lightning.fabric.plugins.io.torch_io": "patches.lightning:patch_checkpoint_io",
     "lightning_fabric.plugins.io.torch_io": "patches.lightning:patch_checkpoint_io",
     "lightning.pytorch.callbacks.model_checkpoint": "patches.lightning:patch_model_checkpoint",

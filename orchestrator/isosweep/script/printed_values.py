@@ -10,10 +10,10 @@ _MAX_LINE = 2**16
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _CURSOR_UP = "\x1b[A"
 _NOT_THE_PROGRAMS = ("wandb: ", "[sweep] ")
-_EXPONENT = re.compile(r"[eE][-+]?\d+")
 _UNUSUAL_NUMBER = re.compile(r"(?i)(?<![\w.])(-?(nan|inf|\d+\.?\d*e[-+]?\d+)|-\d+\.?\d*)(?!\w)")
 """Matches a number that a pattern such as `([0-9.]+)` would miss."""
 _MAX_UNUSUAL_NUMBERS = 20
+_PLAIN_DECIMALS = [f"{0:.{digits}f}" for digits in range(1, 9)]
 
 
 class PrintedValues:
@@ -34,8 +34,8 @@ class PrintedValues:
         *finished, rest = (self._unfinished + text).split("\n")
         self._unfinished = (_last_state(rest) + "\r" * rest.endswith("\r"))[-_MAX_LINE:]
         for printed in map(_last_state, finished):
-            line = _TERMINAL_CODES.sub("", printed)
-            if _CURSOR_UP in printed or line.startswith(_NOT_THE_PROGRAMS):
+            line = _TERMINAL_CODES.sub("", printed.rpartition(_CURSOR_UP)[2])  # What comes before is a nested bar.
+            if line.startswith(_NOT_THE_PROGRAMS):
                 continue
             value = self._value_in(line[-_MAX_LINE:])
             if value is not None:
@@ -43,29 +43,29 @@ class PrintedValues:
 
     def _value_in(self, line: str) -> float | None:
         matches = [match for match in islice(self._pattern.finditer(line), 2) if match[1] is not None]
-        if not matches:
-            return self._unusual_value_in(line)
-        match = matches[0]
-        if len(matches) > 1 and matches[1][1] != match[1]:
+        if len(matches) > 1 and matches[0][1] != matches[1][1]:
             self._warn_once(f"matches more than once in {line[:200]!r}, and the first counts. Narrow it")
-        exponent = _EXPONENT.match(line, match.end(1))
-        text = match[1] + (exponent[0] if exponent else "")
+        unusual = self._unusual_value_in(line, last_start=matches[0].start(1) if matches else len(line))
+        if unusual is not None or not matches:
+            return unusual
+        text = matches[0][1]
         try:
             return float(text.rstrip(".,;%)] "))
         except ValueError:
             self._warn_once(f"has found {text[:60]!r}, which is no number and does not count. Narrow its group")
             return None
 
-    def _unusual_value_in(self, line: str) -> float | None:
-        """Return the number in the group's place, if only its spelling keeps the pattern from matching.
+    def _unusual_value_in(self, line: str, last_start: int) -> float | None:
+        """Return the number in the group's place, if the group would match it when spelt as a plain decimal.
 
-        Otherwise a run that diverges to `nan` would keep its earlier value, and one that reaches 1e-05 would lose that.
+        Otherwise a run that diverges to `nan` would keep its earlier value, and 1.5e-05 would be read as 1.5.
         """
         for number in islice(_UNUSUAL_NUMBER.finditer(line), _MAX_UNUSUAL_NUMBERS):
             start = number.start()
-            match = self._pattern.search(f"{line[:start]}0.0{line[number.end() :]}")
-            if match and match.span(1) == (start, start + len("0.0")):
-                return float(number[0])
+            for plain in _PLAIN_DECIMALS if start <= last_start else ():
+                match = self._pattern.search(line[:start] + plain + line[number.end() :])
+                if match and match.span(1) == (start, start + len(plain)):
+                    return float(number[0])
         return None
 
     def _warn_once(self, problem: str) -> None:

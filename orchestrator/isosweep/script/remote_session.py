@@ -98,11 +98,11 @@ class RemoteSession:
         finally:
             self._is_printed = False
 
-    def report_scalars(self, values: Mapping[Any, Any], step: int | None) -> None:
-        """Report what the program has given to TensorBoard. A W&B run that the program has opened does not get it."""
+    def report_scalars(self, values: Mapping[str, Any], step: int | None, writer: str) -> None:
+        """Report what the TensorBoard writer with that folder was given. A W&B run of the program's does not get it."""
         others = self._without_own_names(values)
         if others and not self.is_pruned:
-            reply = self._send_row(others, connection.TENSORBOARD_SOURCE, is_tracked=False, step=step)
+            reply = self._send_row(others, connection.TENSORBOARD_SOURCE, is_tracked=False, step=step, writer=writer)
             self._exit_if_pruned(reply)
 
     def finish_pruned_run(self) -> None:

@@ -19,8 +19,6 @@ class Parser(Enum):
     """LightningCLI's parser, which reads JSON, but text without quotes."""
     OTHER = auto()
     """Any other. It gets values as `str` gives them, and a group as one argument, as in W&B."""
-    UNKNOWN = auto()
-    """That of a program whose source is not in the project."""
 
 
 def syntax_for(macro: str, parser: Parser) -> Parser:
@@ -28,7 +26,7 @@ def syntax_for(macro: str, parser: Parser) -> Parser:
     if macro.endswith("_hydra"):
         return Parser.HYDRA
     if macro == "args_no_hyphens":
-        return Parser.OTHER if parser is Parser.OTHER else Parser.HYDRA
+        return parser
     return parser if parser is Parser.JSONARGPARSE and macro != "args_dict" else Parser.OTHER
 
 

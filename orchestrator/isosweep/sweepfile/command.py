@@ -61,7 +61,7 @@ class TrialValues:
     variables: Mapping[str, str] = field(default_factory=dict)
     """The texts for `trial` and `trial_dir`."""
     environment: Mapping[str, str] = field(default_factory=lambda: os.environ)
-    parser: Parser = Parser.UNKNOWN
+    parser: Parser = Parser.OTHER
 
 
 def command_line(items: Sequence[Any], program: str | None, trial: TrialValues) -> list[str]:

@@ -62,7 +62,7 @@ class YamlConfig:
             key, rest = split_name(rest, _children(holder))
             node = self._own_child(holder, key)
             if not rest:
-                self._replace(node, _node_for(value))
+                self._replace(node, _with_tag_of(node, _node_for(value)))
             elif isinstance(node, ScalarNode) and _scalar_value(node) is None:
                 node = self._replace(node, _node_for({}))
             elif isinstance(node, ScalarNode):
@@ -158,6 +158,15 @@ def _node_for(value: Any) -> Node:
     if isinstance(value, str):
         return ScalarNode(_UNTYPED, value, style='"')
     return ScalarNode(_UNTYPED, as_json(value))
+
+
+def _with_tag_of(old: Node, new: Node) -> Node:
+    """Give the new node the old one's own tag, such as `!path`, if both are text, or lists, or maps."""
+    is_number_or_placeholder = isinstance(new, ScalarNode) and (new.style is None or not old.value)
+    is_standard = str(old.tag).removeprefix(TAG_PREFIX) in ("str", "int", "float", "bool", "null")
+    if type(old) is type(new) and not is_number_or_placeholder and not is_standard:
+        new.ctag = old.ctag
+    return new
 
 
 def _keep_meaning(node: ScalarNode) -> None:

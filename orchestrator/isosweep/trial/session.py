@@ -16,7 +16,7 @@ from isosweep.checkpoints.saved import Saved
 from isosweep.protocol.agent_api import Cause, Outcome, Progress, Report, Rollback
 from isosweep.protocol.packages import Packages
 from isosweep.protocol.records import AuditMark, TrialRecord
-from isosweep.script.connection import numbers
+from isosweep.script.connection import TENSORBOARD_SOURCE, numbers
 from isosweep.script.session import Session
 from isosweep.script.wandb_steps import STEP_KEY
 from isosweep.sweepfile.fields import is_number
@@ -107,6 +107,7 @@ class TrialSession(Session):
                 updates=self.progress,
                 metrics=dict(metrics),
                 noise_scale=noise_scale,
+                is_from_tensorboard=self.value_source == TENSORBOARD_SOURCE,
             )
             decision = self._channel.ask(report)
             self.is_pruned = decision.prune
@@ -119,6 +120,7 @@ class TrialSession(Session):
         if self.iterations:
             self._send(Progress(logs_own_metric=True))
         self.value = self.value_source = self.value_stage = None
+        self.has_diverged = False
         self.iterations = 0
         self._audit_mark = self._audit_mark.model_copy(update={"iterations": 0})
 
@@ -185,10 +187,10 @@ class TrialSession(Session):
 
     # The other metrics
 
-    def add_to_curves(self, values: Mapping[str, Any], step: float | None = None) -> None:
+    def add_to_curves(self, values: Mapping[str, Any], updates: float | None, step: float | None = None) -> None:
         """Add a row to the curves of the other metrics: at its update if that is known, or else at its `step`."""
         others = dict(numbers(values))
-        updates = others.pop(run_layout.UPDATES_KEY, self.updates)
+        updates = others.pop(run_layout.UPDATES_KEY, updates)
         for name in (self._metric.name, STEP_KEY):
             others.pop(name, None)
         if updates is not None and math.isfinite(updates):
@@ -371,7 +373,7 @@ class TrialSession(Session):
 
     def report(self, values: Mapping[str, Any], updates: int | None = None) -> None:
         """Add a recipe's row to the curves and to the W&B run."""
-        self.add_to_curves(values)
+        self.add_to_curves(values, self.updates)
         self.add_to_run(values, updates)
 
     def add_to_run(self, values: Mapping[str, Any], updates: int | None = None) -> None:

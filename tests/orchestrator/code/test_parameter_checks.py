@@ -70,4 +70,5 @@ def test_the_config_must_be_the_same_on_every_agent(project, tmp_path_factory):
 def test_the_parser_is_known_by_its_import(project, script, parser):
     write(project, {"train.py": "import helper", "helper.py": script})
     assert find_parser(program(BARE)) is parser
-    assert find_parser(program(["installed-tool"])) is Parser.UNKNOWN
+    assert find_parser(program(["installed-tool", "${args_no_hyphens}"])) is Parser.OTHER
+    assert find_parser(program(["fairseq-hydra-train"])) is Parser.HYDRA

@@ -23,6 +23,7 @@ def found(pattern, text):
         ("\rloss: 3\rloss: 2\rloss: 1\n", ["1.0"]),
         ("\x1b[32mloss: \x1b[1m0.5\x1b[0m\n", ["0.5"]),
         ("\rloss: 3\x1b[A\nwandb: loss: 4\n", []),
+        ("\rloss: 3\x1b[Aloss: 2\n", ["2.0"]),
         ("loss: 1.5e-05\nloss: -0.5\nloss: nan\nloss: -inf\n", ["1.5e-05", "-0.5", "nan", "-inf"]),
         ("rate: nan, no loss\n", []),
     ],
@@ -30,6 +31,12 @@ def found(pattern, text):
 @pytest.mark.parametrize("pattern", [r"loss: ([0-9.]+)", r"loss: (\S+)"])
 def test_each_finished_line_gives_its_value(pattern, text, values):
     assert found(pattern, text) == (values, [])
+
+
+@pytest.mark.parametrize("pattern", [r"loss (\d+\.\d{4})", r"loss.*?([\d.]+)"])
+def test_a_loose_or_a_strict_group_gives_the_whole_number(pattern):
+    text = "loss nan acc 0.5000\nloss -0.2500 lr 1e-05\nloss 0.1250 lr 1e-05\n"
+    assert found(pattern, text) == (["nan", "-0.25", "0.125"], [])
 
 
 def test_a_doubtful_match_gets_one_warning():

@@ -98,6 +98,12 @@ def test_interpolations_and_own_tags_stay(merge):
     assert [(node.tag, node.value) for _, node in optimizer.value] == [("!ref", "<lr>"), ("tag:yaml.org,2002:int", "2")]
 
 
+def test_a_swept_value_keeps_a_tag_that_suits_it(merge):
+    text = "a: !path x\nb: !!python/tuple [1]\nc: !ref <x>\nd: !PLACEHOLDER\ne: !!float 1"
+    merged = yaml.compose(merge("c.yaml", text, {"a": "y", "b": [2], "c": 1, "d": "z", "e": "t"}))
+    assert [node.tag.split(":")[-1] for _, node in merged.value] == ["!path", "python/tuple", "int", "str", "str"]
+
+
 def test_null_takes_a_key_out_of_toml(merge):
     assert tomllib.loads(merge("c.toml", "a = 1\nb = 2", {"a": None})) == {"b": 2}
 

@@ -113,7 +113,8 @@ def _after_open(run: Any, tags: list[str]) -> None:
         "folder": run.settings.sync_dir if run.offline else None,
     }
     is_online = not (run.offline or run.disabled)
-    connection.call_trial("opened", about=plain(description), config=plain(dict(run.config)), is_online=is_online)
+    flags = {"is_online": is_online, "syncs_tensorboard": bool(run.settings.sync_tensorboard)}
+    connection.call_trial("opened", about=plain(description), config=plain(dict(run.config)), **flags)
     if getattr(run, "resumed", False):
         with _surviving_wandb_crash():
             _catch_up(run)

@@ -91,7 +91,13 @@ class ProgramCalls:
 
     def _on_other_metrics(self, values: dict[str, Any]) -> None:
         self.metrics.add_others(dict(numbers(values)))
-        self._session.add_to_curves(values)
+        self._add_to_curves(values)
+
+    def _add_to_curves(self, values: dict[str, Any], step: int | None = None) -> None:
+        updates = self._session.updates
+        if updates is not None and self._folder.fits.is_training and self._folder.fits.is_unfinished:
+            updates += 1  # The trainer has told its number before the update from which these values come.
+        self._session.add_to_curves(values, updates, step)
 
     def _on_log(
         self,
@@ -105,12 +111,13 @@ class ProgramCalls:
         stage: str | None = None,
         new_updates: int = 0,
         is_printed: bool = False,
+        writer: str = "",
     ) -> dict[str, Any]:
         """Take in a row, which `is_tracked` if the program is logging it to its own W&B run.
 
         `source` names the replaced trainer that has taken it from what the module logged, if one has. `stage` is
         one of `script.stages`. `new_updates` counts those that the program's own loop has made since it last told any.
-        Under `metric.pattern`, only a value that `is_printed` counts.
+        Under `metric.pattern`, only a value that `is_printed` counts. `writer` is the folder of TensorBoard's.
         """
         session = self._session
         self._stopper.save_timing.start_log()
@@ -120,6 +127,8 @@ class ProgramCalls:
             logged_numbers.pop(metric.name, None)
             wrong_type = None
         value = logged_numbers.get(metric.name)
+        if value is not None and source == TENSORBOARD_SOURCE:
+            self.metrics.note_scalar(value, stage, writer)
         counts = value is not None and self.metrics.counts(stage, source)
         if value is not None and counts and math.isfinite(value):
             self._stopper.before_iteration()
@@ -139,7 +148,7 @@ class ProgramCalls:
         elif source != TENSORBOARD_SOURCE:
             added_keys = self.own_run.record_row(values, step, commit)
         if stage != stages.REHEARSAL:
-            session.add_to_curves(values, step)
+            self._add_to_curves(values, step)
         curve_step = _index_in(session.job.sweep.steps, session.iterations - 1) if is_iteration else None
         if curve_step is not None:
             self._folder.files.scan(state_before, now=True)

@@ -1,7 +1,6 @@
 """Picks the sweep's metric out of what a program logs, and warns where the program seems to log it wrongly."""
 
 import math
-from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,10 +9,10 @@ from isosweep.script import connection, frameworks, stages
 from isosweep.script.connection import OWN_SOURCE, TENSORBOARD_SOURCE
 from isosweep.script.wandb_steps import STEP_KEY
 from isosweep.trial.program.missing_metric import abridged, fix_for_missing_metric
+from isosweep.trial.program.scalars import TensorBoardScalars
 from isosweep.trial.session import TrialSession
 
 _MAX_DROPPED_NAMES = 10_000
-_MAX_RECENT_SCALARS = 100_000
 _NOTHING_TO_REPLACE = (
     "Warning: replace_trainer has found nothing to act on. The program has used no trainer of Lightning or Hugging "
     "Face, and has called no torch module outside compiled code. So no batch was cut to fit, and the agent's limits on "
@@ -33,7 +32,7 @@ class ProgramMetrics:
         self._metric = session.job.sweep.objective
         self._latest: dict[str, float] = {}
         self._dropped_names: dict[str, None] = {}
-        self._recent_scalars: deque[float] = deque(maxlen=_MAX_RECENT_SCALARS)
+        self.scalars = TensorBoardScalars(self._metric.name)
         self._wrong_type: str | None = None
         self._inherited_summary: Mapping[str, float] = {}
         self._this_run_has_value = False
@@ -62,7 +61,7 @@ class ProgramMetrics:
     def counts(self, stage: str | None, source: str = OWN_SOURCE) -> bool:
         """Return whether a value of the metric counts, if `source` logs it in that stage."""
         present = self._session.value_stage
-        if stage == stages.REHEARSAL:
+        if stage == stages.REHEARSAL or (source == TENSORBOARD_SOURCE and self.scalars.ambiguity):
             return False
         if (source == TENSORBOARD_SOURCE) != self._is_from_tensorboard:
             has_value = self._session.value is not None or self._session.has_diverged
@@ -89,7 +88,8 @@ class ProgramMetrics:
         value = others.pop(self._metric.name, None)
         self._wrong_type = self._wrong_type or wrong_type
         if value is None or not self.counts(stage, source):
-            self._ignored_value = self._ignored_value if value is None else value
+            if value is not None and (source != TENSORBOARD_SOURCE or self.scalars.is_synced):
+                self._ignored_value = value
             self._remember(others)
             return False
         self._ignored_value = None
@@ -99,13 +99,18 @@ class ProgramMetrics:
         self._change_stage(stage)
         if self._session.job.sweep.training.replace_trainer or source == TENSORBOARD_SOURCE:
             self._change_source(source)
-        if source == TENSORBOARD_SOURCE:
-            self._recent_scalars.append(value)
         # A pruner must not compare a value that will be replaced with other trials' real ones.
         is_provisional = source == TENSORBOARD_SOURCE and self._session.job.logs_own_metric
         is_iteration = stage not in stages.UNTRAINED and not is_provisional
         self._add_value(value, is_iteration)
         return is_iteration and math.isfinite(value)
+
+    def note_scalar(self, value: float, stage: str | None, writer: str) -> None:
+        """Take note of a value from the TensorBoard writer with that folder, before its row is added."""
+        if self.counts(stage, TENSORBOARD_SOURCE):
+            self.scalars.add(value, writer)
+        if self.scalars.ambiguity and self._is_from_tensorboard:
+            self._session.drop_tensorboard_values()
 
     def add_others(self, numbers: Mapping[str, float]) -> None:
         """Take in a row whose value of the sweep's metric, if it has one, does not count."""
@@ -131,7 +136,7 @@ class ProgramMetrics:
         is_stale = has_own_value and value == self._inherited_summary.get(self._metric.name)
         ignored = self._ignored_value
         is_ignored = ignored is not None and (value == ignored or (math.isnan(ignored) and math.isnan(value or 0)))
-        is_ignored |= self._metric.pattern is not None or self._is_synced_from_tensorboard(value)
+        is_ignored |= self._metric.pattern is not None or (value is not None and self.scalars.has_given(value))
         if value is not None and not is_stale and not is_ignored:
             if self._is_from_tensorboard:
                 self._session.drop_tensorboard_values()
@@ -167,17 +172,12 @@ class ProgramMetrics:
         if is_final and self._session.job.sweep.training.replace_trainer and not self._frameworks:
             yield _NOTHING_TO_REPLACE
         if fix := self._fix_for_missing_metric(is_final):
-            yield f"Warning: the sweep's metric is {name!r}, but the program has not logged it. {fix}"
+            problem = "it has no value" if self.scalars.ambiguity else "the program has not logged it"
+            yield f"Warning: the sweep's metric is {name!r}, but {problem}. {fix}"
 
     @property
     def _is_from_tensorboard(self) -> bool:
         return self._session.value_source == TENSORBOARD_SOURCE
-
-    def _is_synced_from_tensorboard(self, summary_value: float | None) -> bool:
-        """Return whether W&B's summary only has a recent scalar, in single precision, from `sync_tensorboard`."""
-        if not self._is_from_tensorboard or summary_value is None:
-            return False
-        return any(math.isclose(summary_value, scalar, rel_tol=1e-6) for scalar in self._recent_scalars)
 
     def _change_stage(self, stage: str | None) -> None:
         """Drop the value of a stage that gives way to this one."""
@@ -220,4 +220,6 @@ class ProgramMetrics:
     def _fix_for_missing_metric(self, is_final: bool) -> str | None:
         if self._wrong_type:
             return None
+        if self.scalars.ambiguity and self._session.value is None:
+            return self.scalars.ambiguity if is_final else None
         return fix_for_missing_metric(self._metric, list(self._latest), self._frameworks, is_final)

@@ -8,6 +8,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
+import psutil
+
 from isosweep.script.printed_values import PrintedValues
 
 _READ_BYTES = 2**20
@@ -30,7 +32,8 @@ class ProgramOutput:
         self._has_program_ended = False
         self._thread = threading.Thread(target=self._copy, daemon=True)
         self._is_seen_in_python = False
-        self._pid_by_line: dict[str, int] = {}
+        self._relays_by_line: dict[str, set[int]] = {}
+        """For each recent line, the processes that started the one which printed it, and so may pass it on."""
 
     def start(self) -> None:
         """Begin to read, once the program has been started with `write_end`."""
@@ -52,14 +55,17 @@ class ProgramOutput:
                 yield value
 
     def on_printing(self, line: str, pid: int, is_rank_zero: bool) -> dict[str, bool]:
-        """Tell a Python that is printing a value whether that `counts`. It does not if it passes on another's line."""
+        """Tell a Python that is printing a value whether that `counts`. It does not if it passes on a child's line."""
         self._is_seen_in_python = True
         if not is_rank_zero:
             return {"counts": False}
-        first_pid = self._pid_by_line.setdefault(line, pid)
-        if len(self._pid_by_line) > _REMEMBERED_LINES:
-            del self._pid_by_line[next(iter(self._pid_by_line))]
-        return {"counts": first_pid == pid}
+        if pid in self._relays_by_line.get(line, ()):
+            return {"counts": False}
+        with suppress(psutil.Error):
+            self._relays_by_line[line] = {parent.pid for parent in psutil.Process(pid).parents()}
+        if len(self._relays_by_line) > _REMEMBERED_LINES:
+            del self._relays_by_line[next(iter(self._relays_by_line))]
+        return {"counts": True}
 
     def _copy(self) -> None:
         decoder = codecs.getincrementaldecoder("utf-8")("replace")

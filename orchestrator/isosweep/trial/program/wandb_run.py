@@ -46,10 +46,13 @@ class ProgramWandbRun:
         tags = run_layout.run_tags(run_info.attempt)
         return {"fixed": {**fixed, "resume": "allow"}, "defaults": defaults, "tags": tags}
 
-    def on_opened(self, about: dict[str, Any], config: dict[str, Any], is_online: bool) -> None:
+    def on_opened(
+        self, about: dict[str, Any], config: dict[str, Any], is_online: bool, syncs_tensorboard: bool
+    ) -> None:
         """Record the run's names and config."""
         self.failure_code = None  # The program is trying again.
         self._is_online = is_online
+        self._metrics.scalars.is_synced = syncs_tensorboard
         commit = about.get("commit") or self._session.run_info.commit
         self._history.append({"open": {**about, "commit": commit}})
         self._history.append({"config": config})
