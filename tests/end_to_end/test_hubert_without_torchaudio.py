@@ -7,22 +7,18 @@ import torch
 import torchaudio
 
 from support.hubert import write_files
-from support.paths import HUBERT
+from support.paths import HUBERT, REPOSITORY
 
 pytestmark = pytest.mark.slow
 
-BROKEN_TORCHAUDIO = """
-open({marker!r}, "w").close()
-raise OSError("libtorchaudio.so: undefined symbol")
-"""
+BROKEN_LIBRARIES = REPOSITORY / "tests" / "support" / "broken_libraries"
+"""Processes share their imports only if all of their path is in the repository."""
 
 
 def test_a_sweep_is_prepared_trained_exported_and_used_as_a_teacher(shell):
-    broken = shell.folder / ".broken"
-    broken.mkdir()
-    marker = broken / "imported"
-    (broken / "torchaudio.py").write_text(BROKEN_TORCHAUDIO.format(marker=str(marker)))
-    shell.env |= {"PYTHONPATH": os.pathsep.join([str(broken), shell.env["PYTHONPATH"]]), "WANDB_MODE": "disabled"}
+    marker = shell.folder / ".imported"
+    path = os.pathsep.join([str(BROKEN_LIBRARIES), shell.env["PYTHONPATH"]])
+    shell.env |= {"PYTHONPATH": path, "TORCHAUDIO_IMPORT_MARKER": str(marker), "WANDB_MODE": "disabled"}
     write_files(shell.folder / "audio", 6, 1)
     values = ["data.root=audio", "data.clusters=8", "notional_batch=2", "training.budget.updates=2"]
     settings = [f"--set={value}" for value in (*values, "training.validations=1")]

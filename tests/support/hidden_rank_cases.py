@@ -1,5 +1,6 @@
 """Runs all the scripts of `hidden_rank_scripts` on some number of ranks, and saves what each rank saw."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -107,5 +108,6 @@ def run_ranks(devices, folder):
 
 if __name__ == "__main__":
     avoid_preemption()
+    gc.freeze()  # A rank's collections then neither scan nor copy what was imported.
     for count in (2, 3):
         run_ranks(count, Path(sys.argv[1]) / str(count))

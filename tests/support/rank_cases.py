@@ -1,5 +1,6 @@
 """Runs one rank of the two-rank tests. All cases share a process group, since starting one is the slow part."""
 
+import gc
 import os
 import random
 import sys
@@ -210,5 +211,6 @@ def cases(rank):
 
 if __name__ == "__main__":
     avoid_preemption()
+    gc.freeze()  # The trainer collects garbage whenever memory runs out, and would scan all that was imported.
     own_rank = int(os.environ["LOCAL_RANK"])
     torch.save(dict(cases(own_rank)), Path(sys.argv[1]) / f"{own_rank}.pt")

@@ -171,6 +171,7 @@ def logged(trainer):
 
 
 @pytest.mark.parametrize(("case", "update"), [*((case, 4) for case in CASES), ("masking", 3), ("own stream", 3)])
+@pytest.mark.usefixtures("stop_persistent_workers")
 def test_a_resumed_run_logs_what_the_undisturbed_one_does(tmp_path, case, update):
     file = tmp_path / "saved"
     undisturbed = build(tmp_path, **CASES[case])

@@ -1,12 +1,20 @@
-"""Spares each process of the tests two costs that come only from the many packages in the tests' environment."""
+"""Spares each process of the tests the costs that come only from the many packages in the tests' environment."""
 
 import sys
 from importlib.machinery import PathFinder
 
 
-def _hide_transformers(module):
-    """Keep torchmetrics from importing transformers for BERTScore, which takes a seventh of Lightning's import."""
+def _hide_optional_libraries(module):
+    """Keep torchmetrics from importing what only BERTScore, plots and audio metrics need. That takes over a second."""
     module._TRANSFORMERS_GREATER_EQUAL_4_4 = False
+    module._MATPLOTLIB_AVAILABLE = False
+    module._SCIPI_AVAILABLE = False
+
+
+def _hide_scipy(module):
+    """Keep torchmetrics from importing scipy.signal, as it does before it has looked for its optional libraries."""
+    is_available = module.package_available
+    module.package_available = lambda name: name != "scipy" and is_available(name)
 
 
 def _cache_entry_points(module):
@@ -17,7 +25,8 @@ def _cache_entry_points(module):
 
 
 _CHANGES = {
-    "torchmetrics.utilities.imports": _hide_transformers,
+    "torchmetrics.utilities.imports": _hide_optional_libraries,
+    "lightning_utilities.core.imports": _hide_scipy,
     "lightning.fabric.utilities.registry": _cache_entry_points,
 }
 

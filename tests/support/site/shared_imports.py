@@ -19,7 +19,10 @@ from contextlib import suppress
 
 FOLDER_VARIABLE = "TEST_IMPORT_SERVERS"
 """The variable that names the folder with the servers' sockets. Without it, every process starts cold."""
-READ_LATER = ("TEST_", "PYTEST_", "SWEEP_", "TOY_", "WANDB_", "AWS_", "ISOBATCH_CACHE=", "HOME=", "PATH=", "PWD=", "_=")
+READ_LATER = (
+    *("TEST_", "PYTEST_", "SWEEP_", "TOY_", "WANDB_", "AWS_", "ISOBATCH_CACHE=", "HOME=", "PATH=", "PWD=", "_="),
+    *("HOLD=", "MARKS=", "START=", "STORE="),  # Only the tests' own scripts and files read these.
+)
 """The beginnings of the environment's entries that are read when they are needed, and not by an import."""
 NAMESPACES = ("net", "mnt", "uts")
 """The namespaces that a fork enters. A process that differs in any other gets a server of its own."""
@@ -82,7 +85,8 @@ def _kind_of_process():
 
 def _may_share():
     """Return False in a cluster's job, at a terminal, and where a test has libraries of its own that it may edit."""
-    is_in_job = any(name.startswith(("SLURM_JOB", "RAY_")) for name in os.environ)
+    names = os.environ.keys() - {"RAY_USAGE_STATS_ENABLED"}  # A developer's own shell may have this one.
+    is_in_job = any(name.startswith(("SLURM_JOB", "RAY_")) for name in names)
     has_own_libraries = any(not path.startswith(_REPOSITORY) for path in os.environ["PYTHONPATH"].split(os.pathsep))
     is_at_terminal = any(map(os.isatty, (0, 1, 2)))
     has_servers = os.path.isdir(os.environ.get(FOLDER_VARIABLE, ""))
