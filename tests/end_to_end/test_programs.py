@@ -121,9 +121,8 @@ def test_an_agent_whose_folder_is_deleted_says_so_and_costs_no_trial(shell):
 def test_values_stay_text_and_need_no_metric(shell):
     (shell.folder / "echo.py").write_text("import json, sys; json.dump(sys.argv[1:], open('argv.json', 'w'))")
     text = "a b; $(touch shelled) `touch shelled` ${args} 'é\""
-    shell.run(
-        "launch", shell.program_sweep("own", None, {"text": [text], "n": [1e3]}, metric=None), "--program=echo.py"
-    )
+    file = shell.program_sweep("own", None, {"text": [text], "n": [0]}, metric=None)
+    shell.run("launch", file, "--program=echo.py", "--set=n=1e3")
     assert json.loads((shell.folder / "argv.json").read_text()) == ["--n=1000", f"--text={text}"]
     assert not (shell.folder / "shelled").exists()
     assert [(trial["state"], trial["value"]) for trial in shell.json("trials")] == [("complete", None)]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from isosweep.analysis.formatting import clean_log as _strip_terminal_codes
+from isosweep.analysis.formatting import clean_log
 from isosweep.analysis.wording import AGENT_HEADINGS, agent_row
 from isosweep.cli import output
 from isosweep.cli.options import MAX_TRIAL_NUMBER, AsJson, DatabaseUrl, SweepName, SweepOfTrial
@@ -76,7 +76,7 @@ def logs(
     if not piece.text and not follow:
         output.print_stderr(f"Trial {trial} of {name} has no output yet.")
     while piece.text or (follow and not piece.trial_has_ended):
-        sys.stdout.write(_strip_terminal_codes(piece.text))
+        sys.stdout.write(clean_log(piece.text))
         sys.stdout.flush()
         if not piece.text:
             time.sleep(_FOLLOW_SECONDS)

@@ -14,6 +14,8 @@ from isosweep.sweepfile.yaml_reader import MAX_BYTES, Document, parse_document, 
 
 SweepInput: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 
+_STRING_OR_LARGE_WHOLE_FLOAT = re.compile(r'"(?:[^"\\]|\\.)*"|(?<![\d.])(\d{4,})\.0(?![\de])')
+
 
 def read_sweep(
     source: SweepInput, function: Callable[..., Any] | None, pinned: Mapping[str, Any], overrides: Mapping[str, Any]
@@ -59,10 +61,12 @@ def _has_budget(values: Mapping[str, Any], pinned: Mapping[str, Any]) -> bool:
 
 
 def _to_json(value: Any) -> str:
+    """Return the value as a file would have it. A whole float from 1000 up is taken to be written as 1e3 is."""
     try:
-        return json.dumps(value, default=_plain_value, ensure_ascii=False, allow_nan=False)
+        text = json.dumps(value, default=_plain_value, ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"A sweep holds only finite numbers, text, booleans, None, lists and dicts: {error}") from None
+    return _STRING_OR_LARGE_WHOLE_FLOAT.sub(lambda match: f"{match[1]}e0" if match[1] else match[0], text)
 
 
 def _plain_value(value: Any) -> Any:

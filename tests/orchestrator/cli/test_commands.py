@@ -11,8 +11,8 @@ import typer
 from typer.testing import CliRunner
 
 from isobatch import PROTOCOL
+from isosweep.analysis.formatting import clean_log
 from isosweep.cli.commands import app
-from isosweep.cli.status import _strip_terminal_codes
 from isosweep.errors import InputError
 from support.commands import Commands
 
@@ -57,8 +57,8 @@ def test_a_name_that_the_locale_cannot_show_is_escaped(shell):
 
 def test_a_progress_bar_that_is_followed_gives_a_line_for_each_piece_of_the_log():
     pieces = ["start\n\r10%\r20%\r", "30%\r40%\r", "50%\r\x1b[32m100%\x1b[0m\n"]
-    assert "".join(map(_strip_terminal_codes, pieces)) == "start\n20%\n40%\n100%\n"
-    assert _strip_terminal_codes("".join(pieces)) == "start\n100%\n"
+    assert "".join(map(clean_log, pieces)) == "start\n20%\n40%\n100%\n"
+    assert clean_log("".join(pieces)) == "start\n100%\n"
 
 
 def test_every_help_text_is_a_sentence_that_does_not_open_with_a_dangling_word():

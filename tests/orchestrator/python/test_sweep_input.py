@@ -48,3 +48,9 @@ def test_a_function_is_a_recipe_only_with_a_config_and_a_budget():
 def test_a_mistake_is_named(arguments, message):
     with pytest.raises(InputError, match=message):
         isosweep.launch(*arguments)
+
+
+def test_a_dicts_whole_floats_stay_floats_unless_they_are_counts():
+    values = {"program": "t.py", "method": "grid", "parameters": {"x": {"value": [1.0, 1e3, 1000.05, "1000.0"]}}}
+    sweep = read_sweep(values, None, {"y": 2e4}, {"program": None, "recipe": None}).sweep
+    assert repr(sweep.program_config(sweep.sample(0))) == repr({"x": [1.0, 1000, 1000.05, "1000.0"], "y": 20000})
