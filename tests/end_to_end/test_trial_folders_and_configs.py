@@ -88,3 +88,6 @@ def test_a_lightning_script_gives_each_value_once_and_its_other_curves(shell, re
     assert [trial.curve for trial in results.sweep_history().trials] == [[7, 6, 5]] * 2
     curve = results.metric_curves("lit", [0]).curves["train_loss"][0]
     assert (curve.x, curve.y) == ([1, 2, 3] if replace_trainer else [0, 1, 2], [108, 107, 106])
+    shell.run("report")
+    budget = "3 epochs" if replace_trainer else "as long as the script trains"
+    assert f", for {budget}</h1>" in (shell.folder / "report.html").read_text()

@@ -52,7 +52,9 @@ def find_budget_parameter(sweep: Sweep) -> str | None:
         is_switched_off = parameter.kind == "constant" and not (is_number(parameter.value) and parameter.value > 0)
         if unit_of(name) and not is_switched_off:  # Many scripts take `max_steps: -1` for no limit.
             names.append(name)
-    return min(_likeliest(names), key=lambda name: (name not in sweep.varied_parameters, len(name)), default=None)
+    in_command = [length.name for length in lengths_set(sweep, {})]
+    likeliest = [name for name in _likeliest([*names, *in_command]) if name in names]
+    return min(likeliest, key=lambda name: (name not in sweep.varied_parameters, len(name)), default=None)
 
 
 def lengths_set(sweep: Sweep, params: Params) -> list[Length]:

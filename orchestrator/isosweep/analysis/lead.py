@@ -3,7 +3,7 @@
 import math
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import mean
 from typing import Literal
 
@@ -37,6 +37,8 @@ class Lead:
     sentences: list[str]
     repeat: Repeat | None = None
     """The repeats that would settle it, or None if there is no need for any."""
+    best_in_mean: TrialWithCurve | None = None
+    """A trial with the settings that are best in the mean over their trials, if the best trial has others."""
 
 
 def judge_lead(sweep: Sweep, complete: Sequence[TrialWithCurve], law: LrPowerLaw | None = None) -> Lead:
@@ -45,16 +47,22 @@ def judge_lead(sweep: Sweep, complete: Sequence[TrialWithCurve], law: LrPowerLaw
     Trials that differ only in their seed count as one, with their mean. A lead is clear only if an estimate that
     includes the effect of the seed says so, and no other estimate speaks against it.
     """
-    best, *rivals = noise.group_by_settings(complete)
+    sign = sweep.objective.sign
+    best, *rivals = sorted(noise.group_by_settings(complete), key=lambda group: sign * _mean_value(group))
+    lead = _compare(sweep, best, rivals, _estimate_noise(sweep, complete, law) if rivals else [])
+    return lead if best[0] is complete[0] else replace(lead, best_in_mean=best[0])
+
+
+def _compare(
+    sweep: Sweep, best: list[TrialWithCurve], rivals: list[list[TrialWithCurve]], estimates: list[Noise]
+) -> Lead:
+    """Judge the lead of the best settings over the others, which are in order."""
     if not rivals:
         alone = "It is the only trial that completed." if len(best) == 1 else "No other settings have completed."
         return Lead("unknown", [alone])
-    sign = sweep.objective.sign
-    rivals.sort(key=lambda group: sign * _mean_value(group))
-    gaps = [sign * (_mean_value(group) - _mean_value(best)) for group in rivals]
+    gaps = [abs(_mean_value(group) - _mean_value(best)) for group in rivals]
     sentences = list(_describe_gaps(best, rivals, gaps))
 
-    estimates = _estimate_noise(sweep, complete, law)
     decisive = max(estimates, key=lambda estimate: estimate.margin(1, 1), default=None)
     if decisive is not None:
         sentences.append(_NOISE_SENTENCES[decisive.source].format(_format_size(decisive.deviation, digits=2)))
@@ -103,7 +111,7 @@ def _estimate_noise(sweep: Sweep, complete: Sequence[TrialWithCurve], law: LrPow
 def _describe_gaps(best: list[TrialWithCurve], rivals: list[list[TrialWithCurve]], gaps: list[float]) -> Iterator[str]:
     """Give sentences that compare the best settings with the others, which are in order."""
     size = abs(_mean_value(best))
-    lead = abs(gaps[0])
+    lead = gaps[0]
     amount = _format_size(lead, digits=4)
     if lead / _MAX_RELATIVE_LEAD < size:
         amount += f" ({lead / size:.1%})"
@@ -111,8 +119,7 @@ def _describe_gaps(best: list[TrialWithCurve], rivals: list[list[TrialWithCurve]
     if len(best) == len(rivals[0]) == 1:
         yield f"Trial {rival} is next, {amount} behind." if lead else f"Trial {rival} has the same value."
     else:
-        position = "behind" if gaps[0] >= 0 else "ahead"
-        yield f"In the mean over the trials that share them, the settings of trial {rival} are {amount} {position}."
+        yield f"In the mean over the trials that share them, the settings of trial {rival} are {amount} behind."
     if len(rivals) > 1:
         close_count = sum(gap <= size / 100 for gap in gaps)
         yield f"Of the {len(rivals):,} other settings that completed, {close_count or 'none'} came within 1%."

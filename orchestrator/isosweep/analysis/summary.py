@@ -4,7 +4,7 @@ import math
 import shlex
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import optuna
@@ -55,14 +55,20 @@ def on_rung(history: SweepHistory, rung: float | None) -> SweepHistory:
     return history.model_copy(update={"trials": trials})
 
 
-def describe_budget(best: TrialRecord, params: BatchAndLrParams) -> str | None:
-    """Return the best trial's budget as the user has set it, or None if only the script knows how long it trains."""
+def describe_budget(
+    best: TrialRecord, params: BatchAndLrParams, trainer_limits: Mapping[str, float] | None = None
+) -> str | None:
+    """Return the best trial's budget as the user has set it, or None if only the script knows how long it trains.
+
+    `trainer_limits` are those that the script has given its trainer, which count if the sweep file sets none.
+    """
     budget = params.budget_of(best)
     if params.sweep.recipe:
         return params.describe_budget(budget) if budget else None
     lengths = lengths_set(params.sweep, best.params)
     if budget and params.budget_name and params.budget_name not in [length.name for length in lengths]:
         lengths = [Length(params.budget_name, budget)]
+    lengths = lengths or [Length(name, amount) for name, amount in (trainer_limits or {}).items()]
     return " or ".join(map(str, lengths)) or None
 
 

@@ -166,7 +166,9 @@ class Scheduler:
             if outcome.state == "pruned" and trial.curve:
                 value = trial.value  # This is its last report's, which may have been an earlier attempt's.
             changes = end_trial(trial, outcome.state) | {"value": value, "updates": outcome.updates}
-            return changes | {"metrics": trial.metrics | outcome.metrics, "error": outcome.instead_of_value}
+            # An attempt that has resumed after the last validation knows only what came later.
+            earlier_metrics = {} if sweep.spec.objective.name in outcome.metrics else trial.metrics
+            return changes | {"metrics": earlier_metrics | outcome.metrics, "error": outcome.instead_of_value}
         if outcome.state == "released" and outcome.rollback is not None:
             return roll_back(sweep, trial, outcome.rollback) | {"error": outcome.error}
         # A trial that is told to pause may lose its agent before it has said that it has paused.

@@ -251,6 +251,7 @@ class Progress(Message):
     code_version: ShortText | None = None
     """A short digest of the code that this attempt runs."""
     packages: Packages | None = None
+    trainer_limits: dict[Literal["max_epochs", "max_steps"], float] | None = None
     exact_resume: bool | None = None
     no_pause: NoPause | None = None
     """Why the trial cannot be paused. With `restarted`, its program has begun again, and its reports are dropped."""

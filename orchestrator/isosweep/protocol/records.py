@@ -202,6 +202,8 @@ class TrialWithCurve(TrialRecord):
     """The metric at each of the sweep's `steps`."""
     cause: Cause | None = None
     """Why the trial's latest attempt failed."""
+    trainer_limits: dict[str, float] | None = None
+    """The `max_epochs` and `max_steps` that a program has given our trainer, where it has set them."""
 
 
 class MetricCurve(Message):

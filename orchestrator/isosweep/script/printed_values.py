@@ -10,7 +10,8 @@ _MAX_LINE = 2**16
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _CURSOR_UP = "\x1b[A"
 _NOT_THE_PROGRAMS = ("wandb: ", "[sweep] ")
-_UNUSUAL_NUMBER = re.compile(r"(?i)(?<![\w.])(-?(nan|inf|\d+\.?\d*e[-+]?\d+)|-\d+\.?\d*)(?!\w)")
+_WITH_THOUSANDS = r"\d{1,3}(,\d{3})+(\.\d+|,\d{3})"
+_UNUSUAL_NUMBER = re.compile(rf"(?i)(?<![\w.])(-?(nan|inf|\d+\.?\d*e[-+]?\d+|{_WITH_THOUSANDS})|-\d+\.?\d*)(?!\w)")
 """Matches a number that a pattern such as `([0-9.]+)` would miss."""
 _MAX_UNUSUAL_NUMBERS = 20
 _PLAIN_DECIMALS = [f"{0:.{digits}f}" for digits in range(1, 9)]
@@ -65,7 +66,7 @@ class PrintedValues:
             for plain in _PLAIN_DECIMALS if start <= last_start else ():
                 match = self._pattern.search(line[:start] + plain + line[number.end() :])
                 if match and match.span(1) == (start, start + len(plain)):
-                    return float(number[0])
+                    return float(number[0].replace(",", ""))
         return None
 
     def _warn_once(self, problem: str) -> None:

@@ -186,6 +186,10 @@ class FitSession:
     def report(self, values: Mapping[str, Any]) -> None:
         session.report(values, commit=self._commits_rows)
 
+    def report_limits(self, max_epochs: float | None, max_steps: int | None) -> None:
+        """Tell the trial how long the script has set its trainer to run, which the report states as the budget."""
+        connection.call_trial("trainer_limits", **connection.plain({"max_epochs": max_epochs, "max_steps": max_steps}))
+
     def report_plan(self, plan: str, fields: dict[str, Any]) -> None:
         connection.call_trial("plan", plan=plan, fields=fields)
 

@@ -127,6 +127,7 @@ trials = Table(
     Column("exact_resume", Boolean),
     Column("no_pause", String(16)),
     Column("packages", JSON(none_as_null=True)),
+    Column("trainer_limits", JSON(none_as_null=True)),
     Index("isosweep_trials_number", "sweep_id", "number", unique=True),
     Index("isosweep_trials_state", "sweep_id", "state"),
 )
@@ -242,6 +243,7 @@ class TrialRow(TrialRecord):
     failed_modes: list[str] | None = None
     """The ways of running a batch that have failed an audit, and that the trial's later attempts do not use."""
     no_pause: NoPause | None = None
+    trainer_limits: dict[str, float] | None = None
 
     @field_validator("micro_batch", "budget")
     @classmethod

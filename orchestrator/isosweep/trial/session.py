@@ -133,6 +133,11 @@ class TrialSession(Session):
         """Tell the agent the versions of the packages that the trial runs with."""
         self._send(Progress(packages=packages))
 
+    def report_trainer_limits(self, **limits: float | None) -> None:
+        """Tell the agent a trainer's `max_epochs` and `max_steps`. Trainers take None or -1 for no limit."""
+        given = {name: limit for name, limit in limits.items() if is_number(limit) and 0 < limit < math.inf}
+        self._send(Progress.model_validate({"trainer_limits": given}))
+
     def report_split_dependence(self) -> None:
         """Record that the trial's value depends on the machine, as on how its batches are split."""
         self._send(Progress(split_invariant=False))

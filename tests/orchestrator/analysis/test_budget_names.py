@@ -60,6 +60,10 @@ def test_the_command_may_set_the_budget(command):
     assert budget(command=command) == "4 epochs"
 
 
+def test_a_certain_limit_in_the_command_comes_before_a_doubtful_parameter():
+    assert budget({"n_steps": 128}, ["--total_timesteps=1000000"]) == "1,000,000 steps"
+
+
 @pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 @pytest.mark.parametrize(
     ("keys", "headline"),

@@ -127,3 +127,15 @@ def test_the_offered_command_repeats_the_contenders_until_they_are_told_apart(se
     report = run_trials(lambda held: 1 + held.params["x"] / 10)
     assert len(service.status().leaders[0].values) == 10
     assert "The lead is clear" in report and not offered_command(report)
+
+
+@only_sqlite
+def test_the_headline_gives_the_best_mean_and_not_the_luckiest_seed(service):
+    parameters = {"opt": {"values": ["a", "b"]}, "seed": {"values": list(range(8))}}
+    service.submit(method="grid", run_cap=None, parameters=parameters)
+    while held := service.lease():
+        usual = 0.9 if held.params["opt"] == "a" else 0.2 + held.number / 1000
+        service.complete(held, usual if held.number else 0.1)
+    report = Commands(service.home.home).report()
+    assert service.status().best.params["opt"] == "a" and "<h1>Use opt b, for" in report
+    assert "a lucky run" in report and "The lead is clear" in report

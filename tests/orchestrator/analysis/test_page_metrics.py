@@ -45,12 +45,13 @@ def test_a_metric_comes_from_its_curve_or_from_the_record_alone(service):
     curves = {"loss": ([10, 20], [3, 2.5]), "train_loss": ([20], [2.7])}  # Hugging Face logs the second only once.
     sent = {name: AttemptCurve(axis="updates", x=x, y=y) for name, (x, y) in curves.items()}
     service.agent.progress(held.token, Progress(curves=sent))
-    service.report(held.token, Report(step=0, value=2.8, updates=20, metrics={"only_last": 7}))
+    service.report(held.token, Report(step=0, value=2.8, updates=20, metrics={"only_last": 7, "loss": 2.5}))
     service.complete(held, 2.8)
     data, metrics = page_data(service.home.home)
     assert data["panels"] == ["eval_loss", "loss"]
     assert (metrics["loss"]["curves"], metrics["loss"]["last"]) == ([[0, [10, 20], [3, 2.5]]], [2.5])
     assert (metrics["only_last"]["curves"], metrics["only_last"]["last"]) == ([], [7])
+    assert metrics["train_loss"]["last"] == [None]  # The record lacks it, as it does a last value that is not finite.
     assert metrics["eval_loss"]["curves"] == [[0, [1], [2.8]]] and not metrics["loss"]["lacksTrials"]
 
 

@@ -25,6 +25,7 @@ def found(pattern, text):
         ("\rloss: 3\x1b[A\nwandb: loss: 4\n", []),
         ("\rloss: 3\x1b[Aloss: 2\n", ["2.0"]),
         ("loss: 1.5e-05\nloss: -0.5\nloss: nan\nloss: -inf\n", ["1.5e-05", "-0.5", "nan", "-inf"]),
+        ("loss: 1,234.56\nloss: 1,234,567\n", ["1234.56", "1234567.0"]),
         ("rate: nan, no loss\n", []),
     ],
 )

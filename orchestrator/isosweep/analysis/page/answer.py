@@ -26,6 +26,7 @@ def render_answer(findings: Findings) -> str:
     sweep = history.sweep
     status = history.status
     lead = findings.lead
+    advised = (lead and lead.best_in_mean) or status.best
     return load_template("answer.html").render(
         sweep=sweep,
         status=status,
@@ -40,7 +41,7 @@ def render_answer(findings: Findings) -> str:
         awaits_repeats=sweep.repeat is not None and not status.leaders and status.state in OPEN_STATES,
         certainty=[*summary.describe_caveats(findings.best_rung), *findings.fit_sentences],
         costs=list(filter(None, [*summary.describe_costs(history), describe_time_left(status)])),
-        **(_headline(findings, status.best) if status.best else {}),
+        **(_headline(findings, advised) if advised else {}),
     )
 
 
@@ -57,10 +58,10 @@ def render_notes(findings: Findings) -> str:
 
 
 def _headline(findings: Findings, best: TrialRecord) -> dict[str, Any]:
-    """Return the template's values for the best trial's settings and budget."""
+    """Return the template's values for that trial's settings and budget."""
     params = findings.params
-    budget = summary.describe_budget(best, params)
-    names = findings.param_names or list(best.params)[:_MAX_HEADLINE_PARAMS]
+    budget = summary.describe_budget(best, params, findings.history.trials[best.number].trainer_limits)
+    names = [name for name in findings.param_names if name != "seed"] or list(best.params)[:_MAX_HEADLINE_PARAMS]
     settings = [(name, best.params[name]) for name in names if name in best.params]
     if budget and params.budget_name not in params.sweep.varied_parameters:
         settings = [(name, value) for name, value in settings if name != params.budget_name]

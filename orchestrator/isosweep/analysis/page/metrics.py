@@ -123,7 +123,9 @@ def _objective_curve(sweep: Sweep, trial: TrialWithCurve) -> Curve | None:
 def _last_value(trial: TrialWithCurve, name: str, curve: Curve | None) -> float | None:
     if name in trial.metrics:
         return _rounded(trial.metrics[name])
-    return _rounded(curve.y[-1]) if curve else None
+    # The record leaves out our trainer's statistics, but also a last value that is not finite, which a curve lacks too.
+    is_not_recorded = not trial.metrics or name.startswith("trainer/")
+    return _rounded(curve.y[-1]) if curve and is_not_recorded else None
 
 
 def _share_points(lengths: Sequence[int], total: int) -> list[int]:

@@ -36,6 +36,8 @@ class TrialCallback(TrainerCallback):
         self._steps = steps
         self._trainer: Any = steps.trainer
         self.session = FitSession(self, next(_fit_indices), commits_rows)
+        arguments = self._trainer.args  # Its max_steps overrides its epochs.
+        self.session.report_limits(None if arguments.max_steps > 0 else arguments.num_train_epochs, arguments.max_steps)
         self.resume = TrainerResume(
             steps, self.session.resume_from, info["loader_workers"], info["verify"] == "refuse", relocate
         )

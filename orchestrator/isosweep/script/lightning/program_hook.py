@@ -65,6 +65,7 @@ class ProgramHook:
         """Put the trial's callbacks before the trainer's own, and return whether they resume from a checkpoint."""
         fit_index = next(self._fit_indices)
         session = FitSession(trainer, fit_index, commits_rows=has_wandb_logger(trainer))
+        session.report_limits(trainer.max_epochs, trainer.max_steps)
         resume = isobatch.ExactResume(
             checkpoint=session.resume_from,
             max_loader_workers=self._info["loader_workers"],

@@ -49,6 +49,7 @@ class ProgramCalls:
             "weights_lost": partial(stopper.end_early, session.lose_weights),
             # These come from `script.remote_session` and `script.lightning.program_hook`.
             "plan": self._on_plan,
+            "trainer_limits": session.report_trainer_limits,
             "fitting": folder.fits.on_fitting,
             "resumed": session.load_state_dict,
             "has_resumed": self._on_has_resumed,

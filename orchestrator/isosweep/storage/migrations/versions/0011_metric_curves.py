@@ -1,4 +1,4 @@
-"""Adds the curves of the metrics that each attempt logs, and whether a sweep's program logs its metric itself."""
+"""Adds each attempt's curves, the limits of a program's trainer, and whether a program logs its metric itself."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -15,4 +15,5 @@ def upgrade() -> None:
         sa.Column("name", sa.Text, primary_key=True),
         sa.Column("curve", sa.JSON, nullable=False),
     )
+    op.add_column("isosweep_trials", sa.Column("trainer_limits", sa.JSON))
     op.add_column("isosweep_sweeps", sa.Column("logs_own_metric", sa.Boolean))
