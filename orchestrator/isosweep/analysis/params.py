@@ -157,6 +157,7 @@ def _find_by_name(sweep: Sweep, usual_names: tuple[str, ...]) -> str | None:
     ranks = {}
     for name, parameter in sweep.parameters.items():
         last_part = name.rpartition(".")[2].lower().replace("-", "_")
-        if last_part in usual_names:
+        is_numeric = parameter.choices is None or any(map(is_number, parameter.choices))
+        if last_part in usual_names and is_numeric:
             ranks[name] = (parameter.kind == "constant", usual_names.index(last_part), len(name))
     return min(ranks, key=lambda name: ranks[name], default=None)

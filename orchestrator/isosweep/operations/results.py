@@ -92,9 +92,9 @@ def download_checkpoint(source: ResultSource, sweep: str, trial: int, target: Pa
     if not stored.checkpoints:
         raise SweepError(
             f"Trial {trial}'s weights were not kept. replace_trainer keeps those of Lightning's Trainer and Hugging "
-            "Face's, and any other loop must leave them in SWEEP_CHECKPOINT_DIR. What it saved elsewhere is on its "
-            f"agent's machine, in a subfolder trial-{trial}-* if other runs use that folder. `sweep logs {trial}` "
-            "says more."
+            "Face's, and any other loop must leave them in SWEEP_CHECKPOINT_DIR, which `${trial_dir}` gives as an "
+            f"argument. What it saved elsewhere is on its agent's machine, in a subfolder trial-{trial}-* if other "
+            f"runs use that folder. `sweep logs {trial} --sweep={shlex.quote(sweep)}` may say more."
         )
     checkpoint = stored.checkpoints[-1]
     store = open_store(stored.url, download=partial(source.checkpoint, sweep, trial))

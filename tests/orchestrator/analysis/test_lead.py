@@ -139,3 +139,11 @@ def test_the_headline_gives_the_best_mean_and_not_the_luckiest_seed(service):
     report = Commands(service.home.home).report()
     assert service.status().best.params["opt"] == "a" and "<h1>Use opt b, for" in report
     assert "a lucky run" in report and "The lead is clear" in report
+
+
+@only_sqlite
+def test_repeats_that_a_fixed_seed_has_made_useless_leave_the_lead_in_doubt(service):
+    service.submit(repeat={"top": 2, "seeds": 2})
+    while held := service.lease():
+        service.complete(held, held.params["x"])
+    assert "<b>The lead may be chance.</b> New seeds changed nothing" in Commands(service.home.home).report()

@@ -11,6 +11,7 @@ from isosweep.analysis.lead import repeat_command
 from isosweep.analysis.package_versions import describe_package_differences
 from isosweep.analysis.page.findings import Findings
 from isosweep.analysis.page.templates import load_template
+from isosweep.analysis.repeats import seed_changed_nothing
 from isosweep.analysis.wording import describe_time_left
 from isosweep.protocol.records import OPEN_STATES, TrialRecord
 from isosweep.search.same_curves import describe_same_curves
@@ -35,6 +36,7 @@ def render_answer(findings: Findings) -> str:
         quoted_name=shlex.quote(sweep.name),
         date=datetime.fromtimestamp(history.now, UTC).strftime("%Y-%m-%d %H:%M UTC"),
         has_failed_leader=any(map(count_failures, status.leaders)),
+        has_fixed_seed=len(status.leaders) > 1 and seed_changed_nothing(status.leaders),
         warnings=list(_warnings(findings)),
         lead=lead,
         repeat_command=repeat_command(sweep, lead.repeat) if lead and lead.repeat else None,
