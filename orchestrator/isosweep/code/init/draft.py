@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from isosweep.code.frameworks import Framework, guess_framework
+from isosweep.code.init.folders import folder_doubts
 from isosweep.code.init.inputs.detection import find_interface
-from isosweep.code.init.metrics.candidate import Candidate, Channel, Stage
+from isosweep.code.init.metrics.candidate import Candidate
+from isosweep.code.init.metrics.doubts import metric_doubts
 from isosweep.code.init.metrics.ranking import ranked_metrics
 from isosweep.code.init.parameters import Entry, constant, searched_parameters
 from isosweep.code.init.roles import Roles, find_roles
@@ -80,7 +82,8 @@ def _draft(project: Project, arguments: list[str]) -> Draft:
     _add_seed(project, draft, interface, roles.seed)
     _add_folders(draft, interface, roles.folders)
     draft.command_doubts = [*interface.doubts, *_missing_arguments(interface, roles), *_entry_doubts(project)]
-    draft.metric_doubts = _metric_doubts(draft.metrics)
+    draft.command_doubts += folder_doubts(interface.settings)
+    draft.metric_doubts = metric_doubts(draft.metrics)
     return draft
 
 
@@ -136,29 +139,3 @@ def _entry_doubts(project: Project) -> list[str]:
     if not has_main or is_named or any(map(is_main_guard, body)):
         return []
     return ["Nothing in the script calls its main. Start `command` with the command that does, in place of Python."]
-
-
-def _metric_doubts(metrics: list[Candidate]) -> list[str]:
-    if not metrics:
-        return [
-            "No metric was found, so the search is random. Name the one that the script logs under `metric`, or call "
-            "`isosweep.report(val_loss=...)` in the script. Then use `method: bayes`."
-        ]
-    metric = metrics[0]
-    name = metric.name
-    doubts = []
-    if metric.goal is None:
-        doubts.append(f"Nothing says whether less of {name} is better. If more is, write `goal: maximize`.")
-    if metric.stage == Stage.TRAINING:
-        doubts.append(f"{name} seems to be measured on the training data, and no validation metric was found.")
-    if metric.stage == Stage.UNKNOWN and metric.channel != Channel.REPORTED:
-        doubts.append(f"Nothing says on which data {name} is measured. Check that it is the one to optimise.")
-    if metric.is_per_batch:
-        doubts.append(f"{name} is given for single batches, so a trial's value is its last one, and is noisy.")
-    if metric.condition:
-        doubts.append(f"{name} is logged only if {metric.condition}. Make sure of that in `command`.")
-    if metric.channel == Channel.MONITORED:
-        doubts.append(f"A callback monitors {name}, but no call that logs it was found. Check the name.")
-    if metric.is_ambiguous:
-        doubts.append("The pattern also matches another line that the script prints. Make it stricter.")
-    return doubts

@@ -8,6 +8,7 @@ from typing import Any
 
 from isosweep.code.frameworks import Framework
 from isosweep.code.init.draft import Draft
+from isosweep.code.init.metrics.candidate import Mixing, Timing
 from isosweep.code.init.parameters import list_names
 from isosweep.sweepfile import command
 from isosweep.sweepfile.yaml_reader import parse_document
@@ -52,6 +53,8 @@ def _command_lines(items: list[str]) -> list[str]:
 def _method_line(draft: Draft) -> str:
     if not draft.metrics:
         return _line("method", "random")
+    if draft.metrics[0].mixing is Mixing.WANTED_LAST:
+        return _line("method", "bayes", "only the last value is sure to be the metric, so each trial runs to its end")
     if draft.can_resume:
         return _line("method", "freeze_thaw", "pauses the trials that fall behind")
     return _line("method", "bayes", "the script is not seen to resume, so each trial runs to its end")
@@ -65,7 +68,9 @@ def _metric_lines(draft: Draft) -> Iterator[str]:
     yield "metric:"
     yield "  " + _line("name", metric.name, f"from {metric.origin}")
     yield "  " + _line("goal", metric.goal or "minimize")
-    if metric.is_per_batch:
+    if metric.mixing is Mixing.WANTED_LAST:
+        yield "  " + _line("summary", "last", "the script gives it for other data too, but for this data last")
+    elif metric.timing is Timing.PER_BATCH:
         yield "  " + _line("summary", "last")
     if metric.pattern:
         yield "  " + _line("pattern", metric.pattern, "reads the printed line")

@@ -2,15 +2,17 @@
 
 import ast
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import PurePath
 from typing import Any
 
+from isosweep.code.init.folders import output_folders
+from isosweep.code.init.loaders import LoaderBatches, loader_batches
 from isosweep.code.init.settings import Setting
 from isosweep.code.init.source.project import Project
 from isosweep.code.init.source.syntax import argument, last_name
-from isosweep.code.init.words import TEST_WORDS, VALIDATION_WORDS, words_of
+from isosweep.code.init.words import TEST_WORDS, TRAINING_WORDS, VALIDATION_WORDS, words_of
 from isosweep.sweepfile.fields import is_number
 
 
@@ -30,10 +32,6 @@ _LENGTHS = _names(
     "max_iters max_iter num_iters n_iters iterations steps"
 )
 _SEEDS = _names("seed seed_everything random_seed manual_seed rng_seed")
-_FOLDER_WORDS = ("dir", "directory", "folder")
-_OUTPUT_WORDS = _names("output outputs out save log logs work exp experiment run result results default_root")
-_WEIGHTS_WORDS = _names("checkpoint checkpoints ckpt model")
-"""A folder with such a name may be an input, so it counts only if the script has no other output folder."""
 
 _NOT_TRAINING = VALIDATION_WORDS | TEST_WORDS | {"predict", "inference", "infer", "generation"}
 _NOT_A_RATE = frozenset(
@@ -76,23 +74,44 @@ def find_roles(project: Project, settings: Sequence[Setting]) -> Roles:
     numbers = [setting for setting in settings if setting.default is None or is_positive(setting.default)]
     lists = [setting for setting in settings if _is_list_of_sizes(setting.default)]
     passed_rates = {last_name(argument(call, "lr")) for call in project.nodes(ast.Call)}
-    passed_batches = {last_name(argument(call, "batch_size", 1)) for call in project.calls("DataLoader")}
+    loaders = loader_batches(project)
+    sizes = [setting for setting in numbers + lists if not _is_for_evaluation(setting, settings, loaders)]
 
     rates = _ranked(numbers, _RATES, passed_rates, _has_words_of_rate)
-    batches = _ranked(numbers + lists, _BATCHES, passed_batches, _has_words_of_batch)
-    lengths = _ranked([setting for setting in numbers if setting.default and not _is_aside(setting.name)], _LENGTHS)
+    batches = _ranked(sizes, _BATCHES, set(filter(None, loaders.training)), _has_words_of_batch)
+    lengths = _ranked([setting for setting in numbers if _may_be_length(setting)], _LENGTHS)
     if lengths and lengths[0].name.endswith(
         "num_train_epochs"
     ):  # In Hugging Face's scripts, steps win if they are set.
         lengths.sort(key=lambda setting: not setting.name.endswith(("max_steps", "max_train_steps")))
     seeds = _ranked([setting for setting in settings if isinstance(setting.default, int | None)], _SEEDS)
     seeds.sort(key=lambda setting: setting.name.count("."))
-    return Roles(rates, batches, next(iter(lengths), None), next(iter(seeds), None), _output_folders(settings))
+    return Roles(rates, batches, next(iter(lengths), None), next(iter(seeds), None), output_folders(settings))
 
 
 def is_positive(value: Any) -> bool:
     """Return whether a value is a finite number above 0."""
     return is_number(value) and 0 < value < math.inf
+
+
+def _is_for_evaluation(setting: Setting, settings: Sequence[Setting], loaders: LoaderBatches) -> bool:
+    """Return whether a setting's help, or the loaders that get it, show that it is no batch for training."""
+    if _is_passed(setting, loaders.training):
+        return False
+    words = words_of(setting.help)
+    is_described = not _NOT_TRAINING.isdisjoint(words) and TRAINING_WORDS.isdisjoint(words)
+    has_other_batch = None in loaders.training or any(_is_passed(other, loaders.training) for other in settings)
+    return is_described or (has_other_batch and _is_passed(setting, loaders.evaluation))
+
+
+def _is_passed(setting: Setting, passed_names: set[str | None]) -> bool:
+    names = [words_of(name.rpartition(".")[2]) for name in (setting.name, *setting.aliases)]
+    return any(words_of(passed) in names for passed in passed_names if passed)
+
+
+def _may_be_length(setting: Setting) -> bool:
+    is_first_epoch = re.search(r"\b(start|resum)\w* (\w+ )?(from|epoch|at)\b", setting.help.lower())
+    return bool(setting.default) and not _is_aside(setting.name) and not is_first_epoch
 
 
 def _is_list_of_sizes(value: Any) -> bool:
@@ -144,27 +163,3 @@ def _has_words_of_rate(words: list[str], help_text: str) -> bool:
 def _has_words_of_batch(words: list[str], help_text: str) -> bool:
     is_batch = "bs" in words or "batchsize" in "".join(words)
     return is_batch or help_text.partition("(")[0].strip(" .") == "batch size"
-
-
-def _output_folders(settings: Sequence[Setting]) -> list[Setting]:
-    texts = [setting for setting in settings if isinstance(setting.default, str | None)]
-    outputs = [setting for setting in texts if _is_folder(setting, _OUTPUT_WORDS)]
-    outputs = [setting for setting in outputs if "data" not in setting.name.rpartition(".")[0]]
-    weights = [setting for setting in texts if _is_folder(setting, _WEIGHTS_WORDS) and not _is_input(setting)]
-    return outputs or weights[:1]
-
-
-def _is_folder(setting: Setting, purposes: list[str]) -> bool:
-    """Return whether the setting names a folder for one of those purposes, and not a file."""
-    name = "".join(words_of(setting.name.rpartition(".")[2]))
-    if any(name == purpose + word for purpose in purposes for word in _FOLDER_WORDS):
-        return True
-    may_be_a_file = name in ("out", "output", "outpath", "outputpath", "savepath") and purposes is _OUTPUT_WORDS
-    is_described = not set(_FOLDER_WORDS).isdisjoint(words_of(setting.help))
-    has_folder_as_default = bool(setting.default) and "/" in setting.default and not PurePath(setting.default).suffix
-    return may_be_a_file and (is_described or has_folder_as_default)
-
-
-def _is_input(setting: Setting) -> bool:
-    words = words_of(f"{setting.name} {setting.help} {setting.default}")
-    return any(word.startswith(("load", "pretrain", "resum", "teacher")) for word in words)

@@ -127,3 +127,38 @@ def test_wandb_config_without_defaults_is_marked():
 def test_a_config_that_wandb_only_records_takes_nothing():
     with pytest.raises(InputError, match="takes no parameters"):
         Drafted("import wandb\nwandb.init(config={'lr': 0.1})\nwandb.config.update({'depth': 2})")
+
+
+def overriding(declaration, arguments=""):
+    script = taking("'--config', default='a.yaml'") + f"parser.add_argument({declaration})\nprint('val loss', loss)"
+    return Drafted(script, arguments, {"a.yaml": YAML})
+
+
+@pytest.mark.parametrize(
+    ("declaration", "arguments", "centre"),
+    [
+        ("'--lr'", "--lr 0.003", {"opt.lr": 0.003}),
+        ("'--lr'", "--lr=0.003", {"opt.lr": 0.003}),
+        ("'-b', '--batch-size'", "-b 8", {"train.batch_size": 8}),
+        ("'--epochs'", "--epochs 7", {"train.epochs": 7}),
+        ("'--lr'", "", {}),
+    ],
+)
+def test_a_flag_that_would_override_the_config_gives_the_centre_and_leaves_the_command(declaration, arguments, centre):
+    drafted = overriding(declaration, arguments)
+
+    assert drafted.arguments == ["--config=${config:a.yaml}"]
+    assert (drafted.centres, drafted.todo) == (CENTRES | centre, "")
+
+
+@pytest.mark.parametrize(
+    ("declaration", "arguments", "doubt"),
+    [
+        ("'--lr', default=0.003", "", "may override opt.lr of a.yaml"),
+        ("'--lr', default=0.003", "--lr 0.1", "may override opt.lr of a.yaml"),
+        ("'--learning_rate'", "--learning_rate 0.1", "may override opt.lr of a.yaml"),
+        ("'--opts', nargs='*'", "--opts opt.lr 0.1", "Your arguments set opt.lr"),
+    ],
+)
+def test_a_flag_that_may_still_override_the_config_is_marked(declaration, arguments, doubt):
+    assert doubt in overriding(declaration, arguments).todo

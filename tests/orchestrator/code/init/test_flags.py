@@ -285,10 +285,49 @@ def test_a_fixed_seed_is_pointed_out():
         ("'--checkpoint_dir'", True),
         ("'--model_dir', help='Where the pretrained model is'", False),
         ("'--data_dir'", False),
+        ("'--exp_dir', help='The folder to load the pretrained encoder from'", False),
+        ("'--run_dir', help='Resume from this run'", False),
+        ("'--run_dir', help='Where to save checkpoints, and to resume from'", True),
+        ("'--log_dir', default='logs/pretrain', help='The logs of the pretraining'", True),
     ],
 )
 def test_only_an_output_folder_becomes_the_trials_own(declaration, is_output):
     assert ("${trial_dir}" in Drafted(with_argparse("'--lr', default=0.1", declaration)).text) == is_output
+
+
+@pytest.mark.parametrize(
+    ("declaration", "doubt"),
+    [
+        ("'--exp_dir', default='first', help='Load the encoder from here'", "exp_dir seems to be an input"),
+        ("'--exp_dir', help='Load the encoder from here, and save the head'", "may read from exp_dir"),
+    ],
+)
+def test_a_folder_that_may_be_read_and_written_is_marked(declaration, doubt):
+    assert doubt in Drafted(with_argparse("'--lr', default=0.1", declaration)).todo
+
+
+@pytest.mark.parametrize(
+    ("declaration", "rest"),
+    [
+        ("'--n', default=1000", "DataLoader(test_set, batch_size=args.n)"),
+        ("'--n', default=1000", "val_loader = DataLoader(rows, args.n)"),
+        ("'--n', default=1000", "DataLoader(MNIST(train=False), args.n)"),
+        ("'--batch_size', default=1000, help='batch size for evaluation'", ""),
+        ("'--batch_size', default=1000", "DataLoader(testset, args.batch_size)"),
+    ],
+)
+def test_a_batch_for_evaluation_is_not_swept(declaration, rest):
+    script = with_argparse(declaration, "'--m', default=64", rest=f"{rest}\nDataLoader(train_set, args.m)")
+    assert Drafted(script).centres == {"m": 64}
+
+
+def test_the_epoch_to_start_from_is_not_the_length():
+    script = with_argparse("'--lr', default=0.1", "'--epoch', default=1, help='epoch to start training from'")
+    assert Drafted(script).centres == {"lr": 0.1}
+
+
+def test_the_parameters_come_before_a_bare_double_hyphen():
+    assert Drafted(FLAGS, "--lr=0.5 -- rest").arguments == ["--lr=0.5", "${args}", "--", "rest"]
 
 
 def test_an_unknown_way_of_reading_arguments_is_marked():

@@ -8,6 +8,7 @@ from isosweep.code.init.inputs import config_file
 from isosweep.code.init.inputs.flags import CommandLine, flags_interface, read_command_line
 from isosweep.code.init.inputs.hydra import hydra_interface
 from isosweep.code.init.inputs.lightning_cli import lightning_cli_interface
+from isosweep.code.init.inputs.overriding_flags import settle_overriding_flags
 from isosweep.code.init.inputs.wandb_config import wandb_interface
 from isosweep.code.init.roles import find_roles
 from isosweep.code.init.settings import GIVEN, Interface
@@ -41,6 +42,8 @@ def find_interface(project: Project, arguments: list[str]) -> Interface:
     if best is flags:
         for file in files:
             _take_defaults(project, flags, file)
+    elif best in files:
+        settle_overriding_flags(project, line, best)
     if not any(find_roles(project, best.settings).score):
         best.doubts += _hidden_settings_doubts(project, line)
     return best

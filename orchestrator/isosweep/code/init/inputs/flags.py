@@ -18,6 +18,8 @@ class CommandLine:
     library: str
     options: list[Option]
     """The options, whose defaults the arguments have replaced."""
+    declared: list[Option]
+    """The same options with the script's own defaults."""
     arguments: list[str]
     given: dict[str, Given]
     subcommand: str | None = None
@@ -61,7 +63,7 @@ def read_command_line(project: Project, arguments: list[str]) -> CommandLine:
         arguments = [subcommand, *arguments]
         notes = (f"The subcommand {subcommand} is taken to be the one that trains.",)
     given = given_values(options, arguments)
-    return CommandLine(library, with_given_defaults(options, given), arguments, given, subcommand, notes)
+    return CommandLine(library, with_given_defaults(options, given), options, arguments, given, subcommand, notes)
 
 
 def flags_interface(project: Project, line: CommandLine) -> Interface:
@@ -74,7 +76,7 @@ def flags_interface(project: Project, line: CommandLine) -> Interface:
         settings = [replace(option.as_setting(), name=option.flag) for option in flags.values()]
         macro, prefix = "${args_no_hyphens}", ""
 
-    place = len(line.arguments)
+    place = [*line.arguments, "--"].index("--")  # No flag is read after a bare --.
     if line.subcommand and chosen and chosen[0].subcommand is None:  # A parser's own flags precede its subcommand.
         place = line.arguments.index(line.subcommand)
     arguments = [*line.arguments[:place], macro, *line.arguments[place:]]

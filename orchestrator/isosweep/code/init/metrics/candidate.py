@@ -1,30 +1,10 @@
-"""Describes a metric that a script reports, and judges from its name and its place how well it suits a sweep."""
+"""Describes a metric that a script reports, and judges how well it suits a sweep."""
 
-import ast
-import re
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import Enum, IntEnum, auto
 
-from isosweep.code.init.source.project import Project
-from isosweep.code.init.words import TEST_WORDS, TRAINING_WORDS, VALIDATION_WORDS, words_of
-
-_LOSS = re.compile(r"\w*loss|nll|cost|ce|xent")
-_ERROR = re.compile(r"err(or)?\d*|r?mse|mae|mape|ppl|perplexity|[wc]er|eer|fid|bp[bcd]|lpips|regret")
-_SCORE = re.compile(
-    r"(acc|accuracy|top|prec|map|ndcg|rouge|bleu|recall)\d*|(pr|roc)?auc|auroc|auprc|f1|fscore|m?iou|dice|precision"
-    r"|reward|return|score|psnr|ssim|r2|rouge?l|mrr|mcc|chrf|pearson|spearman|correlation|kappa|elbo|likelihood"
-)
-_LOGGING_SWITCH = re.compile(r"wandb|writer|tensorboard|\btb|_tb\b|track", re.IGNORECASE)
-_BATCH_LOOP = re.compile(r"loader|batches|\bdl\b|_dl\b|_iter\b", re.IGNORECASE)
-
-
-class Stage(IntEnum):
-    """Says which data a metric is measured on. A sweep prefers the lower."""
-
-    VALIDATION = 0
-    TEST = 1
-    UNKNOWN = 2
-    TRAINING = 3
+from isosweep.code.init.metrics.meaning import SPREADS, Stage, is_loss
+from isosweep.code.init.words import words_of
 
 
 class Channel(IntEnum):
@@ -38,6 +18,25 @@ class Channel(IntEnum):
     PRINTED = 3
 
 
+class Mixing(Enum):
+    """Says whether values from other data are given under a metric's name too."""
+
+    NONE = auto()
+    WANTED_LAST = auto()
+    """They are, but each round ends with the wanted one."""
+    UNORDERED = auto()
+
+
+class Timing(Enum):
+    """Says when a script gives a value."""
+
+    REGULAR = auto()
+    ON_IMPROVEMENT = auto()
+    BEFORE_TRAINING = auto()
+    PER_BATCH = auto()
+    """It is given for single batches, so that its best value says little."""
+
+
 @dataclass(frozen=True)
 class Candidate:
     """Describes a value that could be a sweep's metric."""
@@ -49,13 +48,14 @@ class Candidate:
     goal: str | None
     """`minimize` or `maximize`, or None if nothing says which."""
     is_monitored: bool = False
-    is_per_batch: bool = False
-    """Whether it is given for single batches, so that its best value says little."""
+    timing: Timing = Timing.REGULAR
+    mixing: Mixing = Mixing.NONE
+    is_loss_term: bool = False
     condition: str | None = None
     """The test in the source without which it is not logged, such as `args.use_wandb`."""
     pattern: str | None = None
-    is_ambiguous: bool = False
-    """Whether its pattern also matches another line that the script prints."""
+    pattern_doubts: tuple[str, ...] = ()
+    """Sentences on why its pattern may read the wrong number."""
 
     @property
     def rank(self) -> tuple[int, ...]:
@@ -63,58 +63,21 @@ class Candidate:
         words = words_of(self.name)
         return (
             self.channel != Channel.REPORTED,
-            self.goal is None and self.stage != Stage.VALIDATION,
-            self.is_per_batch,
+            self.timing is Timing.BEFORE_TRAINING,
+            self.goal is None and (self.stage != Stage.VALIDATION or not SPREADS.isdisjoint(words)),
+            self.timing is Timing.PER_BATCH,
+            not self.stage.is_evaluation,
+            self.mixing is Mixing.UNORDERED,
             self.stage,
             self.goal is None,
+            self.mixing is not Mixing.NONE,
             self.condition is not None,
             self.channel,
             not self.is_monitored,
-            "best" in words,
-            self.is_ambiguous,
+            self.timing is Timing.ON_IMPROVEMENT or "best" in words,
+            bool(self.pattern_doubts),
             {"reward", "return"}.isdisjoint(words),  # In reinforcement learning, a loss says little.
-            not any(map(_LOSS.fullmatch, words)),
+            self.is_loss_term,
+            not is_loss(self.name),
             len(words),
         )
-
-
-def goal_of(name: str) -> str | None:
-    """Return whether a metric with that name is to be minimized or maximized, or None if the name does not say."""
-    words = words_of(name)
-    if not {"scale", "weight", "time", "norm"}.isdisjoint(words):
-        return None
-    if any(_LOSS.fullmatch(word) or _ERROR.fullmatch(word) for word in words):
-        return "minimize"
-    is_score = any(map(_SCORE.fullmatch, words)) or "mAP" in name
-    return ("minimize" if {"neg", "negative"} & set(words) else "maximize") if is_score else None
-
-
-def stage_of(*texts: str) -> Stage:
-    """Return the stage that the first of those texts to name one names. Within a text, the last such word counts."""
-    for text in texts:
-        for word in reversed(words_of(text)):
-            if word in VALIDATION_WORDS:
-                return Stage.VALIDATION
-            if word in TEST_WORDS:
-                return Stage.TEST
-            if word in TRAINING_WORDS:
-                return Stage.TRAINING
-    return Stage.UNKNOWN
-
-
-def function_name(project: Project, node: ast.AST) -> str:
-    """Return the name of the function around a node, or "" if there is none."""
-    function = project.enclosing(node, ast.FunctionDef)
-    return function.name if function else ""
-
-
-def logging_condition(project: Project, node: ast.AST) -> str | None:
-    """Return the test of an `if` around the node that seems to switch a logger on, or None if there is none."""
-    tests = [ast.unparse(ancestor.test) for ancestor in project.ancestors(node) if isinstance(ancestor, ast.If)]
-    return next((test for test in tests if _LOGGING_SWITCH.search(test)), None)
-
-
-def is_in_batch_loop(project: Project, node: ast.AST) -> bool:
-    """Return whether the node lies in a loop over a data loader."""
-    loops = [ancestor for ancestor in project.ancestors(node) if isinstance(ancestor, ast.For)]
-    return any(_BATCH_LOOP.search(ast.unparse(loop.iter)) for loop in loops)

@@ -7,7 +7,7 @@ from itertools import islice, product
 from string import Formatter
 from typing import NamedTuple
 
-from isosweep.code.init.metrics.candidate import Stage, stage_of
+from isosweep.code.init.metrics.meaning import Stage, stage_of
 from isosweep.code.init.source.constants import texts_of, value_of
 from isosweep.code.init.source.names import definitions
 from isosweep.code.init.source.project import Project
@@ -17,6 +17,7 @@ _PRINT_FUNCTION = re.compile(r"(\w+_)?print(0|_\w+)?|s?echo")
 _LOG_FUNCTION = re.compile(r"info|warning|success")
 _STREAMS = ("stdout", "stderr", "tqdm", "pbar")
 _PERCENT_FIELD = re.compile(r"%(?:\((?P<key>[^)]*)\))?(?P<spec>[-+ #0]*\d*(?:\.\d+)?[a-zA-Z%])")
+_NUMERIC_SPEC = re.compile(r".*(\.\d+|[deEfFgG%])")
 _MAX_DEPTH = 30
 _MAX_VARIANTS = 6
 
@@ -27,6 +28,11 @@ class Field(NamedTuple):
     expression: ast.AST | None
     spec: str = ""
     """Its format, such as `.4f`."""
+
+    @property
+    def is_numeric(self) -> bool:
+        """Whether its format is one for numbers only."""
+        return bool(_NUMERIC_SPEC.fullmatch(self.spec))
 
 
 Piece = str | Field
@@ -39,10 +45,12 @@ class Line(NamedTuple):
     pieces: list[Piece]
     has_prefix: bool
     """Whether a logger may write something before it, such as the time."""
+    label: str
+    """The texts that were filled in for this variant of the line, such as a stage's name."""
 
 
 def printed_lines(project: Project) -> Iterator[Line]:
-    """Yield each line that is printed or logged. A field that holds a stage's name gives a line for each name."""
+    """Yield each line that is printed or logged. A field that holds a label gives a line for each label."""
     for call in project.nodes(ast.Call):
         is_logged = _is_logging(call)
         if is_logged and call.args:
@@ -53,8 +61,11 @@ def printed_lines(project: Project) -> Iterator[Line]:
         else:
             continue
         for variant in islice(product(*(_variants(project, piece) for piece in pieces)), _MAX_VARIANTS):
+            labels = [text for text in variant if isinstance(text, str) and text not in pieces]
             for line in _split_lines(variant):
-                yield Line(call, line, has_prefix=is_logged or last_name(call) != "print")
+                texts = " ".join(piece for piece in line if isinstance(piece, str))
+                label = " ".join(label for label in labels if label in texts)
+                yield Line(call, line, is_logged or last_name(call) != "print", label)
 
 
 def _is_logging(call: ast.Call) -> bool:
@@ -154,10 +165,13 @@ def _dict_pieces(project: Project, items: ast.Dict, quote: str) -> list[Piece]:
 
 
 def _variants(project: Project, piece: Piece) -> Sequence[Piece]:
-    if isinstance(piece, str) or piece.spec not in ("", "s"):
+    """Return the texts of a field that names a stage, or that tells the calls of an evaluating function apart."""
+    if isinstance(piece, str) or piece.expression is None or piece.spec not in ("", "s"):
         return [piece]
     texts = texts_of(project, piece.expression)
-    return texts if any(stage_of(text) != Stage.UNKNOWN for text in texts) else [piece]
+    function = project.enclosing(piece.expression, ast.FunctionDef)
+    is_label = function is not None and stage_of(function.name).is_evaluation and len(texts) > 1
+    return texts if is_label or any(stage_of(text) != Stage.UNKNOWN for text in texts) else [piece]
 
 
 def _split_lines(pieces: Sequence[Piece]) -> list[list[Piece]]:

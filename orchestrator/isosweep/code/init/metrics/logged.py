@@ -1,20 +1,15 @@
 """Finds the metrics that a script passes to Lightning, W&B, TensorBoard or `isosweep.report`."""
 
 import ast
+import re
 from collections.abc import Iterator
 from functools import lru_cache
 
 from isosweep.code.frameworks import Framework
-from isosweep.code.init.metrics.candidate import (
-    Candidate,
-    Channel,
-    Stage,
-    function_name,
-    goal_of,
-    is_in_batch_loop,
-    logging_condition,
-    stage_of,
-)
+from isosweep.code.init.metrics.candidate import Candidate, Channel
+from isosweep.code.init.metrics.data import data_of
+from isosweep.code.init.metrics.meaning import goal_of, is_loss_term, stage_of
+from isosweep.code.init.metrics.timing import logging_condition, timing_of
 from isosweep.code.init.source.constants import texts_of, value_of
 from isosweep.code.init.source.names import definitions, full_name, library_calls, resolved
 from isosweep.code.init.source.project import Project
@@ -77,16 +72,33 @@ def _additions(project: Project, variable: ast.Name) -> tuple[list[str], list[as
 
 
 def _candidate(project: Project, call: ast.Call, name: str, channel: Channel) -> Candidate:
-    stage = stage_of(name, function_name(project, call))
+    data = data_of(project, call, stage_of(name), _filled_in(project, call, name))
     return Candidate(
         name,
-        stage,
+        data.stage,
         channel,
         project.place_of(call),
         goal_of(name),
-        is_per_batch=stage_of(name) not in (Stage.VALIDATION, Stage.TEST) and is_in_batch_loop(project, call),
+        timing=timing_of(project, call, name),
+        mixing=data.mixing,
+        is_loss_term=is_loss_term(name),
         condition=logging_condition(project, call),
     )
+
+
+def _filled_in(project: Project, call: ast.Call, name: str) -> str:
+    """Return the part of a name that is not written out near the call, as "val" of `f"{stage}/loss"`."""
+    fixed = set()
+    for node in ast.walk(project.enclosing(call, ast.FunctionDef) or call):
+        if isinstance(node, ast.keyword) and node.arg == name:
+            fixed.add(name)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            is_template = isinstance(next(project.ancestors(node)), ast.JoinedStr | ast.BinOp | ast.Attribute)
+            if is_template or node.value == name:
+                fixed.update(re.split(r"%s|\{\}", node.value))
+    for text in sorted(fixed - {""}, key=len, reverse=True):
+        name = name.replace(text, " ")
+    return name.strip()
 
 
 def _wandb_names(project: Project) -> Iterator[tuple[ast.Call, str]]:

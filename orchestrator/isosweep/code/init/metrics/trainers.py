@@ -4,8 +4,9 @@ import ast
 from collections.abc import Iterator
 from typing import Any
 
-from isosweep.code.init.metrics.candidate import Candidate, Channel, Stage, goal_of, stage_of
+from isosweep.code.init.metrics.candidate import Candidate, Channel
 from isosweep.code.init.metrics.logged import dict_keys
+from isosweep.code.init.metrics.meaning import Stage, goal_of, stage_of
 from isosweep.code.init.source.constants import texts_of, value_of
 from isosweep.code.init.source.project import Project
 from isosweep.code.init.source.syntax import argument, last_name
