@@ -14,6 +14,7 @@ from isosweep.code.init.metrics.ranking import ranked_metrics
 from isosweep.code.init.parameters import Entry, constant, searched_parameters
 from isosweep.code.init.roles import Roles, find_roles
 from isosweep.code.init.settings import Interface, Setting
+from isosweep.code.init.source.names import library_calls, resolved
 from isosweep.code.init.source.project import Project, short_path
 from isosweep.code.init.source.syntax import argument, is_main_guard
 from isosweep.errors import InputError
@@ -81,6 +82,7 @@ def _draft(project: Project, arguments: list[str]) -> Draft:
         draft.parameters.append(constant(roles.length.name, roles.length.default, "how long each trial trains"))
     _add_seed(project, draft, interface, roles.seed)
     _add_folders(draft, interface, roles.folders)
+    draft.notes += _weights_notes(project, draft)
     draft.command_doubts = [*interface.doubts, *_missing_arguments(interface, roles), *_entry_doubts(project)]
     draft.command_doubts += folder_doubts(interface.settings)
     draft.metric_doubts = metric_doubts(draft.metrics)
@@ -91,7 +93,7 @@ def _add_seed(project: Project, draft: Draft, interface: Interface, seed: Settin
     """Let `sweep repeat` vary the script's seed. It varies a parameter named `seed`, or else `SWEEP_SEED`."""
     if seed is None:
         calls = project.calls("manual_seed", "seed_everything", "set_seed")
-        fixed = [call for call in calls if isinstance(argument(call, "seed", 0), ast.Constant)]
+        fixed = [call for call in calls if isinstance(resolved(project, argument(call, "seed", 0)), ast.Constant)]
         if fixed and b"SWEEP_SEED" not in project.text:
             draft.notes.append(f"{project.place_of(fixed[0])} fixes the seed, so `sweep repeat` cannot vary it.")
         return
@@ -115,6 +117,18 @@ def _add_folders(draft: Draft, interface: Interface, folders: list[Setting]) -> 
             draft.parameters.append(constant(folder.name, _TRIAL_DIR, "each trial writes in a folder of its own"))
         else:
             _add_argument(draft, f"{interface.prefix}{folder.name}={_TRIAL_DIR}")
+
+
+def _weights_notes(project: Project, draft: Draft) -> list[str]:
+    """Return a note if a script that does not resume saves its weights outside the trial's own folder."""
+    saves = library_calls(project, "torch", "save")
+    has_folder = _TRIAL_DIR in str([draft.command, draft.parameters])
+    if not saves or has_folder or draft.can_resume:
+        return []
+    return [
+        f"{project.place_of(saves[0])} saves outside the trial's folder, so `sweep best --checkpoint` cannot fetch "
+        "the weights. For that, save in the folder that the variable SWEEP_CHECKPOINT_DIR names."
+    ]
 
 
 def _add_argument(draft: Draft, item: str) -> None:

@@ -157,8 +157,28 @@ def test_a_flag_that_would_override_the_config_gives_the_centre_and_leaves_the_c
         ("'--lr', default=0.003", "", "may override opt.lr of a.yaml"),
         ("'--lr', default=0.003", "--lr 0.1", "may override opt.lr of a.yaml"),
         ("'--learning_rate'", "--learning_rate 0.1", "may override opt.lr of a.yaml"),
+        ("'--lr', default=choose_rate()", "", "may override opt.lr of a.yaml"),
         ("'--opts', nargs='*'", "--opts opt.lr 0.1", "Your arguments set opt.lr"),
     ],
 )
 def test_a_flag_that_may_still_override_the_config_is_marked(declaration, arguments, doubt):
     assert doubt in overriding(declaration, arguments).todo
+
+
+OPTIONAL_CONFIG = taking("'-c', '--config'") + "parser.add_argument('--lr')\nparser.add_argument('--batch_size')"
+
+
+@pytest.mark.parametrize("arguments", ["", "--config=a.yaml"])
+def test_the_config_is_swept_if_the_flags_only_override_it(arguments):
+    drafted = Drafted(OPTIONAL_CONFIG, arguments, {"a.yaml": YAML + "\nsave_dir: saved"})
+
+    assert drafted.arguments == ["--config=${config:a.yaml}"]
+    assert drafted.centres == CENTRES | {"save_dir": "${trial_dir}"}
+
+
+def test_one_of_several_optional_configs_is_asked_for():
+    assert "with `-- --config FILE`" in Drafted(OPTIONAL_CONFIG, files={"a.yaml": YAML, "b.yaml": YAML}).todo
+
+
+def test_an_optional_config_is_left_out_if_the_flags_have_defaults():
+    assert Drafted(FLAGS + "parser.add_argument('--config')", files={"a.yaml": YAML}).arguments == ["${args}"]

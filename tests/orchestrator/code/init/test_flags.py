@@ -337,3 +337,13 @@ def test_an_unknown_way_of_reading_arguments_is_marked():
 def test_a_script_that_takes_nothing_is_refused_with_the_remedy():
     with pytest.raises(InputError, match=r"train.py takes no parameters.*Give it a flag"):
         Drafted("rate = 0.1\nprint(rate)")
+
+
+def test_a_seed_that_a_constant_fixes_is_noted():
+    assert "fixes the seed" in Drafted(FLAGS + "SEED = 123\ntorch.manual_seed(SEED)").text
+
+
+@pytest.mark.parametrize(("flag", "is_noted"), [("--name", True), ("--out_dir", False)])
+def test_weights_outside_the_trials_folder_are_noted(flag, is_noted):
+    drafted = Drafted(FLAGS + f"import torch\nparser.add_argument('{flag}')\ntorch.save(weights, path)")
+    assert any("cannot fetch the weights" in note for note in drafted.draft.notes) == is_noted

@@ -16,7 +16,7 @@ from isosweep.code.init.inputs.config_values import (
     read_config,
     without_interpolations,
 )
-from isosweep.code.init.inputs.flags import CommandLine
+from isosweep.code.init.inputs.flags import CommandLine, leaves_values_to_config
 from isosweep.code.init.inputs.options import Option, parse_value
 from isosweep.code.init.roles import find_roles
 from isosweep.code.init.settings import GIVEN, Interface, Setting
@@ -26,6 +26,7 @@ from isosweep.code.init.source.project import Project, short_path
 from isosweep.errors import InputError
 
 _CONFIG_NAME = re.compile(r"conf|cfg|params|hyp|yaml|yml|toml|settings|recipe|^opts?$", re.IGNORECASE)
+_MAIN_CONFIG_NAME = re.compile(r"(config|conf|cfg)(_?(file|path))?")
 
 
 def config_interfaces(project: Project, line: CommandLine) -> Iterator[Interface]:
@@ -43,7 +44,7 @@ def config_interfaces(project: Project, line: CommandLine) -> Iterator[Interface
         if isinstance(option.default, str) and _is_config(option.default, option.name):
             if os.path.isfile(option.default):  # noqa: PTH113, which is false for any unusable path
                 yield _with_option(project, line, option, short_path(Path(option.default)))
-        elif option.is_required and _CONFIG_NAME.search(option.name):
+        elif (option.is_required and _CONFIG_NAME.search(option.name)) or _is_needed(project, line, option):
             yield from _with_nearby_file(project, line, option)
     if not line.options and not line.arguments and reads_argv(project) and _parses_config(project):
         yield from _with_nearby_file(project, line, Option("config", (), None, ""))
@@ -102,6 +103,13 @@ def config_macro(path: str) -> str:
 def _is_config(path: str, option_name: str) -> bool:
     """Return whether a path is that of a config file. JSON also holds data, so its option's name must say so."""
     return path.endswith(SUFFIXES) and (not path.endswith(".json") or bool(_CONFIG_NAME.search(option_name)))
+
+
+def _is_needed(project: Project, line: CommandLine, option: Option) -> bool:
+    """Return whether an optional config is one without which the script has no rate or batch."""
+    is_another_named = any(word.endswith(SUFFIXES) for word in line.arguments)
+    is_main = option.is_unset and bool(_MAIN_CONFIG_NAME.fullmatch(option.name))
+    return is_main and not is_another_named and leaves_values_to_config(project, line)
 
 
 def _parses_config(project: Project) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from isosweep.code.init.inputs.options import Option, parse_value
-from isosweep.code.init.source.constants import texts_of, value_of
+from isosweep.code.init.source.constants import texts_of, value_of, values_of
 from isosweep.code.init.source.names import definitions, is_in_unused_function, library_calls, resolved
 from isosweep.code.init.source.project import Project
 from isosweep.code.init.source.syntax import argument, last_name, receiver
@@ -90,6 +90,8 @@ def _declared_option(project: Project, call: ast.Call, names: list[list[str]]) -
         value_count=_value_count(project, call),
         help=str(keyword("help") or ""),
         choices=tuple(choices) if isinstance(choices, list) else (),
+        has_computed_default=argument(call, "default") is not None
+        and not values_of(project, argument(call, "default")),
     )
 
 

@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 
 from isosweep.code.init.inputs import config_file
-from isosweep.code.init.inputs.flags import CommandLine, flags_interface, read_command_line
+from isosweep.code.init.inputs.flags import CommandLine, flags_interface, leaves_values_to_config, read_command_line
 from isosweep.code.init.inputs.hydra import hydra_interface
 from isosweep.code.init.inputs.lightning_cli import lightning_cli_interface
 from isosweep.code.init.inputs.overriding_flags import settle_overriding_flags
@@ -35,7 +35,9 @@ def find_interface(project: Project, arguments: list[str]) -> Interface:
     if files and line.takes_file_alone:
         return files[0]
     others = [config_file.dotted_overrides_interface(project, arguments), wandb_interface(project, arguments)]
-    candidates = list(filter(None, [flags, *others, *files]))  # Of two that are equally good, the earlier is taken.
+    are_overrides = leaves_values_to_config(project, line)
+    has_values = [file for file in files if are_overrides and any(find_roles(project, file.settings).score)]
+    candidates = list(filter(None, [*has_values, flags, *others, *files]))  # Of two equally good, the earlier is taken.
     if not candidates:
         return _unknown_interface(project, arguments)
     best = max(candidates, key=lambda candidate: find_roles(project, candidate.settings).score)
@@ -46,6 +48,8 @@ def find_interface(project: Project, arguments: list[str]) -> Interface:
         settle_overriding_flags(project, line, best)
     if not any(find_roles(project, best.settings).score):
         best.doubts += _hidden_settings_doubts(project, line)
+    elif best is flags and are_overrides and not files:
+        best.doubts += config_file.unread_config_doubts(line)
     return best
 
 

@@ -31,6 +31,13 @@ class CommandLine:
         return {option.as_setting().name: option for option in self.options if option.flags and option.value_count != 0}
 
     @property
+    def declared_flags(self) -> dict[str, Option]:
+        """The same flags with the script's own defaults."""
+        return {
+            option.as_setting().name: option for option in self.declared if option.flags and option.value_count != 0
+        }
+
+    @property
     def takes_file_alone(self) -> bool:
         """Whether a config file stands for all the options, as the only argument of Hugging Face's scripts does."""
         return self.library == "HfArgumentParser" and bool(self.options) and len(self.arguments) == 1
@@ -87,6 +94,13 @@ def flags_interface(project: Project, line: CommandLine) -> Interface:
     return Interface(
         f"flags, through {line.library}", settings, arguments, prefix, line.required, [*line.notes], doubts, config
     )
+
+
+def leaves_values_to_config(project: Project, line: CommandLine) -> bool:
+    """Return whether no flag gives the rate or the batch a default, so that those must come from elsewhere."""
+    flags = line.declared_flags
+    roles = find_roles(project, [flag.as_setting() for flag in flags.values()])
+    return all(flags[setting.name].is_unset for setting in (*roles.rates[:1], *roles.batches[:1]))
 
 
 def values_after(flags: Sequence[str], arguments: Sequence[str]) -> list[Given]:

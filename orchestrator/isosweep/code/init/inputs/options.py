@@ -24,6 +24,13 @@ class Option:
     help: str = ""
     choices: tuple[Any, ...] = ()
     subcommand: str | None = None
+    has_computed_default: bool = False
+    """Whether it has a default that could not be worked out."""
+
+    @property
+    def is_unset(self) -> bool:
+        """Whether the script gets None for it."""
+        return self.default is None and not self.is_required and not self.has_computed_default
 
     @property
     def flag(self) -> str:

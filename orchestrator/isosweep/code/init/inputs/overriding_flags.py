@@ -15,7 +15,7 @@ def settle_overriding_flags(project: Project, line: CommandLine, file: Interface
 
     A flag without a default leaves the file's value alone once it is out of the command.
     """
-    flags = {option.as_setting().name: option for option in line.declared if option.flags and option.value_count != 0}
+    flags = line.declared_flags
     flag_roles = find_roles(project, [option.as_setting() for option in flags.values()])
     moved: set[int] = set()
     for setting, of_flags in zip(_by_role(find_roles(project, file.settings)), _by_role(flag_roles), strict=True):
@@ -24,13 +24,13 @@ def settle_overriding_flags(project: Project, line: CommandLine, file: Interface
         namesake = next((flag for flag in flags.values() if _has_same_name(flag, setting)), None)
         flag = namesake or (flags[of_flags.name] if of_flags else None)
         given = line.given.get(flag.name) if flag else None
-        if flag and given and flag is namesake and flag.default is None and not flag.is_required:
+        if flag and given and flag is namesake and flag.is_unset:
             file.settings[file.settings.index(setting)] = replace(
                 setting, default=parse_value(given.text), origin=GIVEN
             )
             moved |= {given.place} if "=" in line.arguments[given.place] else {given.place - 1, given.place}
             file.notes.append(f"{flag.flag} is left out of the command, since the sweep sets {setting.name}.")
-        elif flag and (given or flag.default is not None or flag.is_required):
+        elif flag and (given or not flag.is_unset):
             file.doubts.append(
                 f"{flag.flag} ({flag.origin}) may override {setting.name} of {setting.origin} in every trial. If it "
                 "does, give the flag the default None, and keep it out of `command`."

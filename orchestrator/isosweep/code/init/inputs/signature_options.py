@@ -9,7 +9,7 @@ from pathlib import Path
 from isosweep.code.imports import read_source
 from isosweep.code.init.inputs.declared_options import command_name
 from isosweep.code.init.inputs.options import Option
-from isosweep.code.init.source.constants import texts_of, value_of
+from isosweep.code.init.source.constants import texts_of, value_of, values_of
 from isosweep.code.init.source.names import class_names, library_calls, resolved
 from isosweep.code.init.source.project import Project
 from isosweep.code.init.source.signatures import Field, fields_of
@@ -97,7 +97,8 @@ def global_options(project: Project, arguments: list[str]) -> list[Option]:
 def _field_option(project: Project, field: Field, separator: str = "_") -> Option:
     flag = "--" + field.name.replace("_", separator)
     default = value_of(project, field.default)
-    return Option(field.name, (flag,), default, project.place_of(field.node), is_required=field.default is None)
+    option = Option(field.name, (flag,), default, project.place_of(field.node), is_required=field.default is None)
+    return replace(option, has_computed_default=not values_of(project, field.default))
 
 
 def _fire_commands(project: Project, call: ast.Call) -> list[tuple[str | None, ast.AST | None]]:
