@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from isosweep.client.connection import Connection
+from isosweep.protocol.curves import MetricCurves
 from isosweep.protocol.operator_api import (
     Accepted,
     Action,
@@ -15,7 +16,7 @@ from isosweep.protocol.operator_api import (
     SweepHistory,
     SyncManifest,
 )
-from isosweep.protocol.records import MetricCurves, SweepStatus, SweepSummary, TrialCheckpoints, TrialRecord
+from isosweep.protocol.records import SweepStatus, SweepSummary, TrialCheckpoints, TrialRecord
 
 _SLOW_CALL_SECONDS = 60
 """The extra time for a call that changes a sweep, or that reads all of one."""

@@ -17,6 +17,7 @@ from isosweep.controller.bodies import answer_with_file, read_body
 from isosweep.controller.controller import Controller
 from isosweep.controller.events import long_poll
 from isosweep.protocol import operator_api, records
+from isosweep.protocol.curves import MetricCurves
 from isosweep.settings import Role
 from isosweep.storage.code_store import CodeStore
 from isosweep.storage.results import Results
@@ -112,7 +113,7 @@ def result_routes(controller: Controller) -> APIRouter:
         return results.log(sweep, trial, attempt, offset)
 
     @router.get("/metric-curves")
-    def metric_curves(sweep: str, trial: Indices) -> records.MetricCurves:
+    def metric_curves(sweep: str, trial: Indices) -> MetricCurves:
         """Return the curves of all that those trials have logged, apart from the sweep's own metric."""
         return results.metric_curves(sweep, trial)
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from isosweep.protocol.curves import AttemptCurve
 from isosweep.protocol.packages import Packages
 from isosweep.protocol.records import (
     MAX_METRIC_NAME,
@@ -13,7 +14,6 @@ from isosweep.protocol.records import (
     DataDigests,
     Imports,
     Message,
-    MetricCurve,
     NonNegativeInt64,
     NoPause,
     Sha256,
@@ -30,7 +30,6 @@ Text = Annotated[str, Field(max_length=20_000)]
 Mode = Annotated[str, Field(max_length=32)]
 MAX_REPORTS = 64
 """How many reports one request may hold."""
-MAX_CURVE_POINTS = 128
 
 
 class Usage(Message):
@@ -205,35 +204,6 @@ class Renewal(Message):
 
     next_seconds: float
     """How long to wait before the next heartbeat."""
-
-
-class AttemptCurve(MetricCurve):
-    """Holds all that one attempt has logged of one metric so far."""
-
-    starts_at: float = 0
-    """The `x` of the first value. On the axis `values`, where each attempt counts from 1, it is its iteration."""
-    iterations: list[NonNegativeInt64] = Field(default_factory=list)
-    """On the axis `values`, how many values of the sweep's metric the trial had given by each point."""
-
-    @model_validator(mode="after")
-    def _check_lengths(self) -> Self:
-        if not len(self.x) == len(self.y) <= MAX_CURVE_POINTS:
-            raise ValueError(f"a curve needs an x for each y, and may have at most {MAX_CURVE_POINTS}")
-        return self
-
-    def after(self, earlier: "AttemptCurve") -> "AttemptCurve":
-        """Return this curve behind the earlier attempts' one, without the points of those that this one has redone."""
-        if earlier.axis != self.axis:
-            return self
-        positions = earlier.iterations if self.axis == "values" else earlier.x
-        kept = bisect_left(positions, self.starts_at)
-        offset = earlier.x[:kept][-1] if self.axis == "values" and kept and earlier.x else 0
-        joined = {
-            "x": earlier.x[:kept] + [offset + x for x in self.x],
-            "y": earlier.y[:kept] + self.y,
-            "iterations": earlier.iterations[:kept] + self.iterations,
-        }
-        return self.model_copy(update=joined)
 
 
 class Progress(Message):

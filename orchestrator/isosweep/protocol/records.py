@@ -46,8 +46,6 @@ MAX_DATA_ENTRIES = 2000
 MAX_METRICS = 500
 """How many metrics a trial's record keeps, and how many curves."""
 MAX_METRIC_NAME = 200
-CurveAxis = Literal["updates", "step", "values"]
-"""What a curve is drawn against: optimizer updates, the step that the script gave, or the count of its own values."""
 LogKind = Literal["log", "history"]
 """An attempt's output, or what it gave to W&B."""
 MAX_LOG_BYTES: dict[LogKind, int] = {"log": 16 * 2**20, "history": 256 * 2**20}
@@ -204,21 +202,6 @@ class TrialWithCurve(TrialRecord):
     """Why the trial's latest attempt failed."""
     trainer_limits: dict[str, float] | None = None
     """The `max_epochs` and `max_steps` that a program has given our trainer, where it has set them."""
-
-
-class MetricCurve(Message):
-    """Holds the values of one logged metric in one trial. A long series has been averaged over neighbouring values."""
-
-    axis: CurveAxis
-    x: list[float]
-    y: list[float]
-
-
-class MetricCurves(Message):
-    """Holds the curves of what some trials have logged, apart from the sweep's own metric."""
-
-    curves: dict[str, dict[int, MetricCurve]]
-    """The curves by the metric's name, and then by the trial's number."""
 
 
 class DataDigests(Message):

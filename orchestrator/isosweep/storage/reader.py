@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import JSON, ColumnElement, Connection, Table, column, func, inspect, null, select
 
 from isosweep.errors import InputError, NoSuchSweepError, suggest
-from isosweep.protocol.agent_api import AttemptCurve
+from isosweep.protocol.curves import AttemptCurve
 from isosweep.protocol.operator_api import AttemptRecord
 from isosweep.protocol.records import OPEN_STATES, TRIAL_STATES, Leader, SweepStatus, TrialRecord
 from isosweep.storage.database import VERSION, Database, stored_version

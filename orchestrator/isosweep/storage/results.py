@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from isosweep.checkpoints.store import FolderStore, read_chunks
+from isosweep.protocol.curves import MetricCurves
 from isosweep.protocol.operator_api import LogPiece, SweepHistory, SyncEntry, SyncManifest
-from isosweep.protocol.records import MetricCurves, SweepStatus, SweepSummary, TrialCheckpoints, TrialRecord
+from isosweep.protocol.records import SweepStatus, SweepSummary, TrialCheckpoints, TrialRecord
 from isosweep.storage.reader import Reader
 from isosweep.storage.sweep_files import own_paths, shared_paths, size_on_disk
 from isosweep.storage.tables import StoredSweep, StoredTrial

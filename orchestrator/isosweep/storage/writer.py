@@ -20,7 +20,8 @@ from sqlalchemy import (
     update,
 )
 
-from isosweep.protocol.agent_api import AttemptCurve, Report
+from isosweep.protocol.agent_api import Report
+from isosweep.protocol.curves import AttemptCurve
 from isosweep.protocol.records import LOG_TAIL, OPEN_STATES, Checkpoint, Code, new_run_id
 from isosweep.storage.database import VERSION_TABLE
 from isosweep.storage.tables import (

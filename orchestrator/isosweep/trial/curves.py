@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 
-from isosweep.protocol.agent_api import MAX_CURVE_POINTS, AttemptCurve
-from isosweep.protocol.records import MAX_METRIC_NAME, MAX_METRICS, CurveAxis
+from isosweep.protocol.curves import MAX_CURVE_POINTS, AttemptCurve, CurveAxis
+from isosweep.protocol.records import MAX_METRIC_NAME, MAX_METRICS
 
 _CURVES_PER_MESSAGE = 20
 _MIN_SECONDS = 5

@@ -5,7 +5,6 @@ It needs no torch. A recipe's trainer calls it directly as its `script.session.S
 
 import logging
 import math
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,18 +12,17 @@ from typing import Any
 
 from isobatch import UsageError
 from isosweep.checkpoints.saved import Saved
-from isosweep.protocol.agent_api import Cause, Outcome, Progress, Report, Rollback
+from isosweep.protocol.agent_api import Outcome, Progress, Report, Rollback
 from isosweep.protocol.packages import Packages
 from isosweep.protocol.records import AuditMark, TrialRecord
 from isosweep.script.connection import TENSORBOARD_SOURCE, numbers
 from isosweep.script.session import Session
 from isosweep.script.wandb_steps import STEP_KEY
 from isosweep.sweepfile.fields import is_number
-from isosweep.tracking import run_layout, wandb_client
-from isosweep.tracking.history import Entry, History, row_entry
-from isosweep.tracking.wandb_exporter import WandbExporter
+from isosweep.tracking import run_layout
 from isosweep.trial.curves import CurveRecorder
 from isosweep.trial.messages import Channel, Job, Saving, StillRunning, StopRequest, TrialEnded
+from isosweep.trial.session_run import SessionRun
 
 log = logging.getLogger("isosweep")
 
@@ -45,7 +43,7 @@ class TrialSession(Session):
         self.failed_modes: Sequence[str] = job.failed_modes
         self.applied_lr: float | None = None
         """A recipe's learning rate after scaling, which is sent with each plan."""
-        self.history = History(history_dir if is_rank_zero else None, job.tracking.attempt)
+        self.run = SessionRun(job, history_dir, is_rank_zero)
         self.value: float | None = None
         """What the trial's value would be if it ended now."""
         self.value_source: str | None = None
@@ -63,8 +61,6 @@ class TrialSession(Session):
         self.updates: int | None = 0 if job.counts_updates else None
         """How many updates have been made. A program's are known only if isobatch cuts its batches."""
         self.is_pruned = False
-        self.run_fields: dict[str, Any] = {"git_commit": job.tracking.commit}
-        """The fields that describe the attempt in its W&B run. `describe_run` adds to them."""
         self._channel = channel
         self._metric = job.sweep.objective
         self._curves = CurveRecorder()
@@ -78,8 +74,6 @@ class TrialSession(Session):
         """The outcome with which the attempt must end, if it is to go back or could not store its weights."""
         self._may_pause = True
         self._warnings: set[str] = set()
-        self._exporter: WandbExporter | None = None
-        self._may_open_run = is_rank_zero
 
     # The trial's value
 
@@ -127,7 +121,7 @@ class TrialSession(Session):
     def report_plan(self, plan: str, fields: dict[str, Any]) -> None:
         """Give the agent and W&B the trainer's batch plan, as text and as fields."""
         self._send(Progress.of_plan(plan, fields).model_copy(update={"applied_lr": self.applied_lr}))
-        self.describe_run(fields)
+        self.run.describe(fields)
 
     def report_packages(self, packages: Packages) -> None:
         """Tell the agent the versions of the packages that the trial runs with."""
@@ -141,7 +135,7 @@ class TrialSession(Session):
     def report_split_dependence(self) -> None:
         """Record that the trial's value depends on the machine, as on how its batches are split."""
         self._send(Progress(split_invariant=False))
-        self.describe_run({"split_invariant": False})
+        self.run.describe({"split_invariant": False})
 
     def report_time_limit(self) -> None:
         """Record that a limit on time has ended training, so that the value depends on the machine's speed."""
@@ -343,67 +337,10 @@ class TrialSession(Session):
 
     # W&B
 
-    @property
-    def wandb_run(self) -> Any:
-        """The `wandb.Run` that the session has opened, or None."""
-        return None if self._exporter is None else self._exporter.run
-
-    def open_run(self) -> None:
-        """Open the trial's W&B run, unless that has been done or the program opens it itself."""
-        if not self._may_open_run:
-            return
-        self._may_open_run = False
-        sweep = self.job.sweep
-        names = {"name": run_layout.run_name(sweep, self.job.number), "group": os.environ.get("WANDB_RUN_GROUP")}
-        config = run_layout.run_config(sweep, self.job.params)
-        arguments = {**wandb_client.run_project(sweep, self.run_info), **names, "config": config}
-        self._exporter = WandbExporter.open_live(arguments, self.run_info, self.job.folder)
-        self._track({"open": {**names, "commit": self.run_info.commit, "folder": self._exporter.offline_folder}})
-        self._track(run_layout.fields_entry(sweep, self.run_fields))
-        if tags := run_layout.run_tags(self.run_info.attempt):
-            self._track({"tags": tags})
-        for entry in run_layout.axis_entries(sweep):
-            self._track(entry)
-        self._exporter.catch_up(self.history.take_missing_rows)
-
-    def hand_over_run(self) -> None:
-        """Close the session's run for good, since the program is about to open it itself."""
-        self._close_run()
-        self._may_open_run = False
-
-    def describe_run(self, fields: Mapping[str, Any]) -> None:
-        """Add fields that describe the attempt to its W&B run, now or when that is opened."""
-        self.run_fields.update(fields)
-        self._track(run_layout.fields_entry(self.job.sweep, fields))
-
     def report(self, values: Mapping[str, Any], updates: int | None = None) -> None:
-        """Add a recipe's row to the curves and to the W&B run."""
+        """Add a recipe's row to the curves, and to the W&B run at that number of updates, or else at its own."""
         self.add_to_curves(values, self.updates)
-        self.add_to_run(values, updates)
-
-    def add_to_run(self, values: Mapping[str, Any], updates: int | None = None) -> None:
-        """Add a row to the W&B run, at that number of updates, or else at its own or the present one."""
-        self.open_run()
-        if updates is None:
-            updates = values.get(run_layout.UPDATES_KEY, self.progress)
-        row = run_layout.row_with_axes(self.job.sweep, values, updates)
-        self._track(row_entry(row | self.history.number_next_row()))
-
-    def _track(self, entry: Entry) -> None:
-        if self._exporter is not None:
-            self.history.append(entry)
-            self._exporter.apply(entry)
-
-    def _close_run(self, trial: TrialRecord | None = None, cause: Cause | None = None) -> None:
-        """Close the run. `trial` is its record, or None if the attempt was cut short."""
-        exporter = self._exporter
-        if exporter is None:
-            return
-        self._exporter = None
-        if trial is None:
-            exporter.finish(has_failed=True)
-        else:
-            exporter.finish(trial.state == "failed", run_layout.final_entries(self.job.sweep, trial, cause))
+        self.run.add_row(values, values.get(run_layout.UPDATES_KEY, self.progress) if updates is None else updates)
 
     # Ending
 
@@ -434,16 +371,16 @@ class TrialSession(Session):
         outcome = ending.outcome.model_copy(update={"updates": self.progress})
         # The run of an unfinished trial is closed first, since the next attempt will open the same one.
         if outcome.state == "released":
-            self._close_run()
+            self.run.close()
         elif outcome.state == "paused":
-            self._close_run(TrialRecord(number=self.job.number, state="paused", params={}, value=self.value))
+            self.run.close(TrialRecord(number=self.job.number, state="paused", params={}, value=self.value))
         if not self.is_rank_zero and outcome.state != "failed":
             return
         self._send_curves()
         trial = self._channel.ask(replace(ending, outcome=outcome))
         if trial is not None:
-            self.open_run()
-        self._close_run(trial, "diverged" if self.has_diverged else outcome.cause)
+            self.run.open()
+        self.run.close(trial, "diverged" if self.has_diverged else outcome.cause)
 
     def _send(self, message: object) -> None:
         if self.is_rank_zero:

@@ -8,7 +8,8 @@ from sqlalchemy import Engine, event
 
 from isosweep.analysis.dashboard import live_sweep
 from isosweep.errors import InputError
-from isosweep.protocol.agent_api import AttemptCurve, Progress, Report
+from isosweep.protocol.agent_api import Progress, Report
+from isosweep.protocol.curves import AttemptCurve
 from isosweep.settings import Settings
 from isosweep.storage.database import Database
 from support import large_sweep

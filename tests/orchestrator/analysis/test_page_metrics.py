@@ -7,7 +7,8 @@ import pytest
 
 from isosweep.analysis.counterpart import find_counterpart
 from isosweep.analysis.page import content, curve_cache
-from isosweep.protocol.agent_api import AttemptCurve, Progress, Report
+from isosweep.protocol.agent_api import Progress, Report
+from isosweep.protocol.curves import AttemptCurve
 from isosweep.storage.database import Database
 from support import large_sweep
 from support.commands import Commands

@@ -149,7 +149,7 @@ def test_other_ranks_save_too_but_send_only_a_failure(tmp_path, run):
 
 def test_wandb_gets_what_the_history_holds(tmp_path, run):
     session, _ = start(tmp_path, attempt=2)
-    session.describe_run({"agent": "agent0"})
+    session.run.describe({"agent": "agent0"})
     session.report({"loss": 0.5, "trainer/data_seen": 48}, updates=2)
     entries = stored_entries(tmp_path)
     (row,) = [entry["log"] for entry in entries if "log" in entry]
@@ -174,7 +174,7 @@ def test_the_history_goes_on_when_wandb_fails(tmp_path, run):
 @pytest.mark.parametrize(("state", "has_asked_first", "exit_code"), [("released", False, 1), ("complete", True, 0)])
 def test_only_a_released_run_closes_before_the_agent_is_asked(tmp_path, run, state, has_asked_first, exit_code):
     session, channel = start(tmp_path)
-    session.open_run()
+    session.run.open()
     closings = []
     run.finish.side_effect = lambda exit_code: closings.append((bool(channel.sent(TrialEnded)), exit_code))
     session.finish(TrialEnded(Outcome(state=state)))
@@ -192,7 +192,7 @@ def test_an_ended_program_gets_a_run_even_if_it_logged_nothing(tmp_path, run):
 
 def test_a_run_that_the_program_has_taken_over_is_left_alone(tmp_path, run):
     session, _ = start(tmp_path, PROGRAM)
-    session.hand_over_run()
+    session.run.hand_over()
     session.finish(TrialEnded(session.outcome()))
     assert not run.mock_calls
 

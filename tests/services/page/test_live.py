@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from isosweep.protocol.agent_api import AttemptCurve, Progress, Report
+from isosweep.protocol.agent_api import Progress, Report
+from isosweep.protocol.curves import AttemptCurve
 from support.dashboard import serving
 from support.shell import eventually
 

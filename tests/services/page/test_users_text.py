@@ -4,7 +4,8 @@ import pytest
 from selenium.webdriver import ActionChains
 
 import isosweep
-from isosweep.protocol.agent_api import AttemptCurve, Progress, Report
+from isosweep.protocol.agent_api import Progress, Report
+from isosweep.protocol.curves import AttemptCurve
 from support.commands import Commands
 from support.dashboard import serving
 from support.shell import eventually

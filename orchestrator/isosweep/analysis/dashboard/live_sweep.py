@@ -10,7 +10,7 @@ from isosweep.analysis.dashboard.source import Source
 from isosweep.analysis.page.content import Content
 from isosweep.analysis.page.curve_cache import CurveCache
 from isosweep.analysis.params import BatchAndLrParams
-from isosweep.protocol.records import MetricCurves
+from isosweep.protocol.curves import MetricCurves
 
 _REST_FACTOR = 4
 """After reading a running sweep, the dashboard leaves it alone for this many times as long as that took."""

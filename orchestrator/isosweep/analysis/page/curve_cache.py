@@ -6,7 +6,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from isosweep.analysis.response_surface import Array
-from isosweep.protocol.records import MetricCurves, TrialRecord
+from isosweep.protocol.curves import MetricCurves
+from isosweep.protocol.records import TrialRecord
 
 ReadCurves: TypeAlias = Callable[[str, Sequence[int]], MetricCurves]
 """Takes a sweep's name and the numbers of some trials, as `Results.metric_curves` does."""

@@ -9,6 +9,7 @@ from typing import Any
 from isosweep.code.python_environment import package_versions
 from isosweep.script import stages
 from isosweep.script.connection import OWN_SOURCE, TENSORBOARD_SOURCE, numbers
+from isosweep.tracking.run_layout import UPDATES_KEY
 from isosweep.trial.failures import Failure
 from isosweep.trial.program.exit_status import ProgramExit
 from isosweep.trial.program.folder import ProgramFolder
@@ -72,7 +73,7 @@ class ProgramCalls:
             # These come from `script.patches.wandb`.
             "opening": self.own_run.on_opening,
             "opened": self.own_run.on_opened,
-            "missing_rows": session.history.take_missing_rows,
+            "missing_rows": session.run.history.take_missing_rows,
             "inherited": self.metrics.set_inherited_summary,
             "define": self.own_run.on_define,
             "given_up": self.own_run.on_given_up,
@@ -145,7 +146,7 @@ class ProgramCalls:
             session.set_audited(False)  # The value follows an update of which the trainer has said nothing yet.
         added_keys = {}
         if not is_tracked and not self.own_run.was_opened:
-            session.add_to_run(values)
+            session.run.add_row(values, values.get(UPDATES_KEY, session.progress))
         elif source != TENSORBOARD_SOURCE:
             added_keys = self.own_run.record_row(values, step, commit)
         if stage != stages.REHEARSAL:

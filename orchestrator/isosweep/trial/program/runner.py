@@ -29,7 +29,7 @@ def run(job: Job, channel: Channel) -> None:
         location = CheckpointDirLocation(job, work_dir)
         stack.callback(location.release)
         session = TrialSession(job, channel, work_dir)
-        session.describe_run({"agent": job.agent})
+        session.run.describe({"agent": job.agent})
         folder = ProgramFolder(session, location.path, work_dir)
         command, environment = stack.enter_context(prepared_program(job, work_dir, folder.files))
         server = ProgramServer(work_dir)

@@ -21,7 +21,7 @@ class ProgramWandbRun:
         self._session = session
         self._metrics = metrics
         self._sweep = session.job.sweep
-        self._history = session.history
+        self._history = session.run.history
         self._is_online = False
         self._finish_timeout: FinishTimeout | None = None
         self.was_opened = False
@@ -31,7 +31,7 @@ class ProgramWandbRun:
 
     def on_opening(self) -> dict[str, Any]:
         """Return the arguments for `wandb.init`: `fixed` replace the program's, and `defaults` give way to them."""
-        self._session.hand_over_run()
+        self._session.run.hand_over()
         self.was_opened = True
         self.cancel_finish_timeout()
         self._finish_timeout = None
@@ -82,7 +82,7 @@ class ProgramWandbRun:
             state="pruned" if self._session.is_pruned else None,
             cause="diverged" if self._session.has_diverged else None,
         )
-        added_summary = run_layout.prefixed(self._sweep, self._session.run_fields)
+        added_summary = run_layout.prefixed(self._sweep, self._session.run.fields)
         public_summary = {name: value for name, value in summary.items() if not name.startswith("_")}
         self._history.append({"config": config})
         self._history.append({"summary": public_summary | added_summary})

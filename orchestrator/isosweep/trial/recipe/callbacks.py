@@ -134,9 +134,9 @@ class SessionLogger(Logger):
     @property
     def experiment(self) -> Any:
         """The `wandb.Run`, or an object that ignores every call where there is no run."""
-        if self._session is None or self._session.wandb_run is None:
+        if self._session is None or self._session.run.wandb_run is None:
             return _compat.dummy_experiment()
-        return self._session.wandb_run
+        return self._session.run.wandb_run
 
     def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
         """Do nothing, since the run's config already holds the trial's parameters."""

@@ -32,7 +32,7 @@ def train(job: Job, channel: Channel) -> None:
         rank = job.placement.rank
         job = placed_ranks.join(job)
     session = TrialSession(job, channel, job.checkpoints, is_rank_zero=rank == 0)
-    session.open_run()
+    session.run.open()
     owner = job.owner(1, job.checkpoints or job.folder / "work")
     redirect_checkpoints(ModelCheckpoint, owner)
     redirect_standard_library(owner, writes=False)  # This process also writes the trial's own checkpoints.
@@ -64,7 +64,7 @@ def _fit(job: Job, session: TrialSession, channel: Channel) -> None:
     assert job.sweep.training.budget is not None
     about = {"budget": job.sweep.training.budget.rungs[-1], "seed": built.config["seed"]}
     unless_parameters = {name: value for name, value in about.items() if name not in job.params}
-    session.describe_run({"agent": job.agent, "max_updates": max_updates, "applied_lr": lr, **unless_parameters})
+    session.run.describe({"agent": job.agent, "max_updates": max_updates, "applied_lr": lr, **unless_parameters})
 
     session.applied_lr = lr if isinstance(lr, int | float) and math.isfinite(lr) else None
     resume = ExactResume(built.config["seed"], job.resume_from, job.resources.loader_workers, verify=job.verify)
@@ -100,4 +100,4 @@ def _check_data_fingerprint(built: BuiltRecipe, session: TrialSession, channel: 
         raise AgentUnusableError(
             f"{check.reason} {fingerprint.advice} If the data was meant to change, launch with --new."
         )
-    session.describe_run({"labels_fingerprint": fingerprint.digest})
+    session.run.describe({"labels_fingerprint": fingerprint.digest})
