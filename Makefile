@@ -71,7 +71,7 @@ test-lowest: $(INSTALLED)
 	$(BIN)/uv pip freeze --quiet --python $(LOWEST)/bin/python --exclude-editable | grep -v '^pytorch-lightning' > $(LOWEST)/versions.txt
 	$(BIN)/uv pip install --quiet --python $(LOWEST)/bin/python --constraint $(LOWEST)/versions.txt $(LOWEST_TEST_TOOLS)
 	$(ONE_THREAD) $(LOWEST)/bin/pytest -m 'not long and not gpu and not simulated_gpu' $(VERSION_TESTS)
-	$(BIN)/pytest -m lowest --lowest=$(LOWEST)/bin/sweep $(LOWEST_SWEEPS)
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile -m lowest --lowest=$(LOWEST)/bin/sweep $(LOWEST_SWEEPS)
 
 # A third environment, with what a plain install gets today.
 test-latest: $(INSTALLED)
