@@ -3,9 +3,10 @@
 import re
 from enum import Enum, auto
 
-_IMPORT = rb"(?m)^[^#\n]*\b(import|from)\b[^#\n]*\b(%b)\b"
-_IMPORTS_LIGHTNING = re.compile(_IMPORT % rb"(pytorch_)?lightning")
-_IMPORTS_HUGGING_FACE = re.compile(_IMPORT % rb"transformers|trl|sentence_transformers")
+IMPORT = rb"(?m)^[^#\n]*\b(import|from)\b[^#\n]*\b(%b)\b"
+"""Matches a line that imports one of the names that are put in place of %b."""
+_IMPORTS_LIGHTNING = re.compile(IMPORT % rb"(pytorch_)?lightning")
+_IMPORTS_HUGGING_FACE = re.compile(IMPORT % rb"transformers|trl|sentence_transformers")
 _OWN_TRAINER_CLASS = re.compile(rb"\bclass (\w*Trainer)(?:\((?:object)?\))?:")
 _RUNS_BACKWARD = re.compile(rb"\.backward\(|\bfit_to_memory\b")
 

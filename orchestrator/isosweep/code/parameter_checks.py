@@ -1,20 +1,21 @@
 """Finds out from a program's command and source how it gets its parameters, and warns if it seems not to."""
 
+import os
 import re
 from collections.abc import Iterator
 from difflib import get_close_matches
 from pathlib import Path
 
 from isosweep.code import source_files
+from isosweep.code.frameworks import IMPORT
 from isosweep.code.imports import read_source
 from isosweep.sweepfile import command
 from isosweep.sweepfile.arguments import Parser
 from isosweep.sweepfile.config_files import assign_to_files, has_setting, merged_text, read_settings
 from isosweep.sweepfile.schema import Sweep
 
-_IMPORT = rb"(?m)^[^#\n]*\b(import|from)\b[^#\n]*\b(%b)\b"
-_IMPORTS_HYDRA = re.compile(_IMPORT % rb"hydra|hydra_zen|hydra_runner|omegaconf")
-_IMPORTS_JSONARGPARSE = re.compile(_IMPORT % rb"jsonargparse|LightningCLI|pytorch\.cli|pytorch_lightning\.cli")
+_IMPORTS_HYDRA = re.compile(IMPORT % rb"hydra|hydra_zen|hydra_runner|omegaconf")
+_IMPORTS_JSONARGPARSE = re.compile(IMPORT % rb"jsonargparse|LightningCLI|pytorch\.cli|pytorch_lightning\.cli")
 _NAMES_HYDRA = re.compile(r"(?<!_)hydra|--config-(name|dir|path)")
 _READS_RUN_CONFIG = re.compile(
     rb"(?i)((wandb|wb|run|experiment|logger|tracker)\w*|\))\.config\b(?!\.update\b|\s*=[^=])"
@@ -67,17 +68,17 @@ def _has_parameter_macro(sweep: Sweep) -> bool:
 def _config_warnings(sweep: Sweep, written_paths: list[str]) -> Iterator[str]:
     files: list[Path] = []
     for written in written_paths:
-        if command.unset_in(written, command.TrialValues().environment) or not command.config_file(written).exists():
+        if command.unset_in(written, os.environ) or not command.config_file(written).exists():
             yield f"there is no config {written} in {Path.cwd()}. Trials fail on any agent that lacks it."
             return
         files.append(command.config_file(written))
     for file, names in assign_to_files(files, sweep.parameters).items():
-        settings = read_settings(file)
         for number in range(_CHECKED_TRIALS):
             params = sweep.sample(number)
             merged_text(file, {name: params[name] for name in names if name in params})
         if _has_parameter_macro(sweep):  # The script gets the other names as arguments.
             continue
+        settings = read_settings(file)
         missing = [name for name in names if not has_setting(settings, name)]
         for name in missing[:_MAX_NAMES]:
             fix = _fix(name, list(settings))

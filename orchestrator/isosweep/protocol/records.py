@@ -65,6 +65,11 @@ def new_run_id() -> str:
     return secrets.token_hex(8)
 
 
+def has_room_for(name: str, count: int) -> bool:
+    """Return whether a trial that keeps `count` metrics, or curves, can keep one more of that name."""
+    return count < MAX_METRICS and len(name) <= MAX_METRIC_NAME and name.isprintable()
+
+
 class Message(BaseModel):
     """Validates a message, as the base of them all. It refuses NaN and infinity, which JSON cannot hold."""
 

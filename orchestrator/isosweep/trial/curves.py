@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from isosweep.protocol.curves import MAX_CURVE_POINTS, AttemptCurve, CurveAxis
-from isosweep.protocol.records import MAX_METRIC_NAME, MAX_METRICS
+from isosweep.protocol.records import has_room_for
 
 _CURVES_PER_MESSAGE = 20
 _MIN_SECONDS = 5
@@ -81,7 +81,7 @@ class CurveRecorder:
     def add(self, numbers: Mapping[str, float], axis: CurveAxis, position: float, iteration: int) -> None:
         """Add a row's finite numbers, at that position on that axis, after that many values of the sweep's metric."""
         for name, value in numbers.items():
-            has_room = len(self._series) < MAX_METRICS and len(name) <= MAX_METRIC_NAME and name.isprintable()
+            has_room = has_room_for(name, len(self._series))
             if not math.isfinite(value) or not (has_room or name in self._series):
                 continue
             if name not in self._series:

@@ -11,6 +11,7 @@ from isosweep.code.init.draft import Draft
 from isosweep.code.init.metrics.candidate import Mixing, Timing
 from isosweep.code.init.parameters import list_names
 from isosweep.sweepfile import command
+from isosweep.sweepfile.json_text import as_json
 from isosweep.sweepfile.yaml_reader import parse_document
 
 RUN_CAP = 20
@@ -104,7 +105,7 @@ def _value(value: Any) -> str:
     if isinstance(value, list):
         return "[" + ", ".join(map(_value, value)) + "]"
     if isinstance(value, float):
-        return re.sub(r"^(\d+)e", r"\1.0e", repr(value))  # Some readers take an exponent without a dot for text.
+        return as_json(value)
     if not isinstance(value, str) or not value.isprintable():
         return json.dumps(value)
     if _PLAIN_TEXT.fullmatch(value) and parse_document(value, "").values == value:

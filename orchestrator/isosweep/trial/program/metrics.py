@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from isosweep.protocol.records import MAX_METRIC_NAME, MAX_METRICS
+from isosweep.protocol.records import MAX_METRIC_NAME, MAX_METRICS, has_room_for
 from isosweep.script import connection, frameworks, stages
 from isosweep.script.connection import OWN_SOURCE, TENSORBOARD_SOURCE
 from isosweep.script.wandb_steps import STEP_KEY
@@ -211,7 +211,7 @@ class ProgramMetrics:
                 continue
             if is_replaced and name.startswith("trainer/") and name != self._metric.name:
                 continue  # Our trainer's statistics come at other updates than the script's values. W&B has them.
-            has_room = len(self._latest) < MAX_METRICS and len(name) <= MAX_METRIC_NAME and name.isprintable()
+            has_room = has_room_for(name, len(self._latest))
             if has_room or name in self._latest or name == self._metric.name:
                 self._latest[name] = value
             elif len(self._dropped_names) < _MAX_DROPPED_NAMES:
