@@ -88,6 +88,15 @@ def own_environment():
         yield
 
 
+@pytest.fixture(autouse=True)
+def own_accelerate_state():
+    """Accelerate keeps the first precision and device that a process asks for, and so do Hugging Face's Trainers."""
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()
+
+
 @pytest.fixture(scope="session")
 def postgres():
     from support.postgres import Postgres

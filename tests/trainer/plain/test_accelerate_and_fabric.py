@@ -18,11 +18,7 @@ def with_accelerate(model, precision=None, accumulates=False, **options):
     accelerator = accelerate.Accelerator(
         cpu=True, mixed_precision=precision, gradient_accumulation_steps=1 + accumulates
     )
-    try:
-        return train_with_accelerate(accelerator, model, **options)
-    finally:
-        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
-        accelerate.state.GradientState._reset_state()
+    return train_with_accelerate(accelerator, model, **options)
 
 
 def with_fabric(model, precision=None, **options):
