@@ -79,7 +79,6 @@ class SharedStream(IterableDataset):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("data", "shuffle"), [(ROWS, True), (SharedStream(), None)], ids=["indices", "stream"])
-@pytest.mark.usefixtures("stop_persistent_workers")
 def test_workers_load_whole_groups(data, shuffle):
     options = {"shuffle": shuffle, "num_workers": 2, "persistent_workers": True}
     expected = fitted(plain(), Tagger, loader(data, 12, **options))

@@ -142,6 +142,19 @@ def test_cycles_shorter_loaders(mode, cycles):
     assert found == [cycles]
 
 
+def test_loader_wrapper():
+    loader = DataLoader(table(8), 4, num_workers=1, persistent_workers=True)
+
+    class Wrapper(pl_compat.LoaderWrapper):
+        def wrapped_loaders(self):
+            return [loader]
+
+    first = iter(loader)
+    assert iter(loader) is first
+    CombinedLoader(Wrapper()).reset()
+    assert first._shutdown and loader._iterator is None
+
+
 def test_change_strategy_class():
     steps = []
 

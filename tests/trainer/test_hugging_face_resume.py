@@ -5,6 +5,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from isobatch import ResumeError, UsageError
 from isobatch.options import SplitOptions
@@ -168,6 +169,24 @@ def train(trainer, max_micro_batch=None, stop=None, **resuming):
 def logged(trainer):
     rows = trainer.state.log_history
     return {(row["step"], name): row[name] for row in rows for name in row if "loss" in name or name == "epoch"}
+
+
+@pytest.fixture
+def stop_persistent_workers(monkeypatch):
+    """Stop the workers that transformers leaves running. The garbage collector would wait 5 s for each."""
+    iterators = []
+    get_iterator = DataLoader._get_iterator
+
+    def get_and_keep_iterator(loader):
+        iterator = get_iterator(loader)
+        if loader.persistent_workers:
+            iterators.append(iterator)
+        return iterator
+
+    monkeypatch.setattr(DataLoader, "_get_iterator", get_and_keep_iterator)
+    yield
+    for iterator in iterators:
+        iterator._shutdown_workers()
 
 
 @pytest.mark.parametrize(("case", "update"), [*((case, 4) for case in CASES), ("masking", 3), ("own stream", 3)])

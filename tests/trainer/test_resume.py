@@ -124,7 +124,6 @@ def run(module, loader, folder=None, start=None, seed=0, **arguments):
 
 @pytest.mark.parametrize("kind", LOADERS)
 @pytest.mark.slow
-@pytest.mark.usefixtures("stop_persistent_workers")
 def test_any_update_resumes_exactly_with_other_workers_and_another_split(tmp_path, kind):
     whole = run(Stateful, LOADERS[kind](0), tmp_path)
     for update, workers in ((2, 0), (4, 0), (7, 2), (9, 0), (11, 1)):

@@ -66,6 +66,7 @@ NAMES: Names = {
     "lightning.pytorch.callbacks:StochasticWeightAveraging()": "_accumulate_grad_batches",
     "lightning.pytorch.trainer.call": "_call_callback_hooks _call_lightning_module_hook",
     "lightning.pytorch.utilities:CombinedLoader()": "_mode",
+    "lightning.pytorch.utilities.combined_loader": "_shutdown_workers_and_reset_iterator",
     "lightning.pytorch.utilities.model_helpers": "is_overridden",
     "lightning.pytorch.utilities.signature_utils": "is_param_in_hook_signature",
     f"{_LOOPS}.loop:_Loop": "load_state_dict restarting",

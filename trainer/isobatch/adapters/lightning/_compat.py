@@ -1,6 +1,7 @@
 """Holds the uses of Lightning's private or undocumented names. Each has a case in tests/trainer/test_compat*.py."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 from lightning.pytorch.loops.loop import _Loop
+from lightning.pytorch.utilities.combined_loader import _shutdown_workers_and_reset_iterator
 from lightning.pytorch.utilities.model_helpers import is_overridden as is_overridden
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
@@ -48,6 +50,26 @@ def takes_dataloader_iter(step: Callable[..., Any]) -> bool:
 def set_sampler_epoch(loader: object, epoch: int) -> None:
     """Call `set_epoch` on the samplers on which Lightning calls it when an epoch starts."""
     _set_sampler_epoch(loader, epoch)
+
+
+class LoaderWrapper(ABC):
+    """Lets Lightning stop the persistent workers of the loaders behind a wrapper.
+
+    When a stage ends, Lightning stops the workers of a loader's `_iterator`, and then sets that to None.
+    """
+
+    @abstractmethod
+    def wrapped_loaders(self) -> list[Any]:
+        """Return the loaders that may have workers."""
+
+    @property
+    def _iterator(self) -> None:
+        return None
+
+    @_iterator.setter
+    def _iterator(self, value: None) -> None:
+        for loader in self.wrapped_loaders():
+            _shutdown_workers_and_reset_iterator(loader)
 
 
 def cycles_shorter_loaders(trainer: Any) -> bool:

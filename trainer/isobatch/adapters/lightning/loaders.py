@@ -105,7 +105,7 @@ class BatchSamplerEpochSetter(Callback):
             loaders.set_batch_sampler_epoch(loader, trainer.current_epoch)
 
 
-class SeededLoader:
+class SeededLoader(_compat.LoaderWrapper):
     """Stands in for any loader, groups its batches in training, and lets a `DataOrder` seed its passes."""
 
     def __init__(self, loader: Any, trainer: Trainer, order: DataOrder | None) -> None:
@@ -128,6 +128,9 @@ class SeededLoader:
         except UsageError as error:  # Lightning's teardown would hide an error from `iter` behind one of its own.
             return _raise_on_first_batch(error)
         return self._begin_pass()
+
+    def wrapped_loaders(self) -> list[Any]:
+        return [self._loader, self._rebuilt]
 
     def _begin_pass(self) -> Iterator[Any]:
         return iter(self._rebuilt) if self._order is None else self._order.batches(self._rebuilt)
