@@ -1,11 +1,13 @@
 """A script that takes only a config, which names its output folder, is swept unedited and survives a kill."""
 
 import json
+import signal
 import zipfile
 
 import pytest
 
 from isosweep.operations.results import open_results
+from support.shell import eventually
 
 pytestmark = pytest.mark.slow
 
@@ -74,6 +76,34 @@ def test_the_config_and_the_folder_follow_the_trial(shell):
     with zipfile.ZipFile(shell.folder / "best.zip") as folder:
         assert json.loads(folder.read("state.json")) == {"epochs": 4, "name": "run-0", "started_after": 2}
     assert sorted(file.name for file in confs.iterdir()) == ["base.toml", "offset.txt"]
+
+
+@pytest.mark.parametrize("ending", ["an interrupted run", "a killed trial", "a killed agent"])
+def test_no_copy_of_a_config_stays_in_the_project(shell, ending):
+    (shell.folder / "base.yaml").write_text("lr: 1")
+    script = shell.script("train.py", "import time; time.sleep(300)")
+    command = ["python", "${program}", "${config:base.yaml}"]
+    file = shell.program_sweep("own", script, {"lr": [2]}, command=command, metric={"name": "loss"})
+    env = {"WANDB_MODE": "disabled"}
+    if ending == "an interrupted run":
+        started = shell.start("train", file, env=env)
+    else:
+        shell.start("launch", file, "--port=0", env=env).wait_for("sweep agent")
+        started = shell.start("agent", "--count=1", env=env)
+    (copy,) = eventually(lambda: list(shell.folder.glob("base-trial-*.yaml")))
+
+    if ending == "an interrupted run":
+        started.process.send_signal(signal.SIGINT)
+    elif ending == "a killed trial":
+        shell.run("pause")  # A later attempt would delete the copy too.
+        started.trial_processes()[0].kill()
+    else:
+        shell.run("pause")
+        started.kill_all()
+        assert copy.exists()
+        shell.start("agent", env=env)
+    eventually(lambda: not copy.exists())
+    assert (shell.folder / "base.yaml").read_text() == "lr: 1"
 
 
 @pytest.mark.parametrize(

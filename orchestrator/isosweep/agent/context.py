@@ -13,6 +13,7 @@ from typing import TypeVar
 
 from filelock import FileLock, Timeout
 
+from isosweep import temporary_files
 from isosweep.agent.code_reload import PreloadedCode
 from isosweep.client.agent_client import AgentClient
 from isosweep.client.errors import Unreachable
@@ -106,6 +107,8 @@ def delete_abandoned_folders(settings: Settings) -> None:
         folder = lock_file.with_suffix("")
         with suppress(Timeout, OSError), FileLock(lock_file, blocking=False):
             if folder.is_dir():
+                for attempt_dir in folder.iterdir():
+                    temporary_files.delete_recorded(attempt_dir)
                 shutil.rmtree(folder)
                 lock_file.unlink()
 

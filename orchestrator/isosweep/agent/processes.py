@@ -8,9 +8,11 @@ import os
 import signal
 import socket
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -18,7 +20,7 @@ from typing import Any
 
 import psutil
 
-from isosweep import _compat
+from isosweep import _compat, temporary_files
 from isosweep.environment import variables_set
 from isosweep.settings import SECRETS
 from isosweep.trial import main
@@ -111,14 +113,17 @@ class TrialProcesses:
 def started(job: Job, log: Path | None) -> Iterator[TrialProcesses]:
     """Start the job's processes, which print to the file `log` if it is given.
 
-    None of them, and no child of theirs, outlives the block.
+    None of them, no child of theirs, and none of their temporary files outlives the block.
     """
     target = "isosweep.trial.main:run_job"
-    ranks = TrialProcesses([main.Launch(target, job, environment, log) for environment in _rank_environments(job)])
-    try:
+    with ExitStack() as stack:
+        if job.checkpoints is None:
+            temporary_dir = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+            job = replace(job, temporary_dir=Path(temporary_dir))
+        stack.callback(temporary_files.delete_recorded, job.work_dir)
+        ranks = TrialProcesses([main.Launch(target, job, environment, log) for environment in _rank_environments(job)])
+        stack.callback(ranks.kill)
         yield ranks
-    finally:
-        ranks.kill()
 
 
 def call(target: str, argument: Any, **variables: str) -> DeviceInventory | TaskResult | TrialEnded:

@@ -91,6 +91,15 @@ class Job:
     """The top-level names whose packages' versions the trial's record holds."""
     packages: Packages | None = None
     """Those versions, for a command that keeps the trial's record itself, if they are known beforehand."""
+    temporary_dir: Path | None = None
+    """The work folder of a job that saves no checkpoint. It is made when the job's processes are started."""
+
+    @property
+    def work_dir(self) -> Path:
+        """The folder for the attempt's own files, once its processes have been started."""
+        folder = self.checkpoints or self.temporary_dir
+        assert folder is not None
+        return folder
 
     @property
     def counts_updates(self) -> bool:

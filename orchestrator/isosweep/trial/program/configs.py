@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from isosweep import temporary_files
 from isosweep.sweepfile import command
 from isosweep.sweepfile.config_files import assign_to_files, merged_text
 from isosweep.trial.messages import Job
@@ -40,6 +41,7 @@ def _write_copy(job: Job, original: Path, text: str, fallback_dir: Path) -> Path
     for left_by_killed_attempt in folder.glob(f"{glob.escape(stem)}-*{original.suffix}"):
         left_by_killed_attempt.unlink(missing_ok=True)
     copy = folder / f"{stem}-{job.tracking.attempt}{original.suffix}"
+    temporary_files.record(job.work_dir, copy)
     copy.touch(mode=0o600)  # A value may come from an environment variable that holds a secret.
     copy.write_text(text, encoding="utf-8")
     return copy

@@ -1,9 +1,7 @@
 """Runs one attempt at a program: starts it, serves its calls until it ends, and decides its outcome."""
 
-import tempfile
 import time
 from contextlib import ExitStack
-from pathlib import Path
 
 from isosweep.protocol.agent_api import Cause, Outcome
 from isosweep.trial.messages import Channel, Job, StopRequest, TrialEnded
@@ -25,7 +23,7 @@ _HEARTBEAT_SECONDS = 1
 def run(job: Job, channel: Channel) -> None:
     """Run the job's program, and give the agent its outcome."""
     with ExitStack() as stack:
-        work_dir = job.checkpoints or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        work_dir = job.work_dir
         location = CheckpointDirLocation(job, work_dir)
         stack.callback(location.release)
         session = TrialSession(job, channel, work_dir)
