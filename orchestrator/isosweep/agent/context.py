@@ -103,12 +103,14 @@ def work_folder(settings: Settings, agent_id: str) -> Iterator[Path]:
 
 def delete_abandoned_folders(settings: Settings) -> None:
     """Delete the work folders of this machine's agents and programs that were killed, and so hold no lock."""
+    agents_lock_files = set(_lock_files(settings))
     for lock_file in _lock_files(settings, prefix="*"):
         folder = lock_file.with_suffix("")
         with suppress(Timeout, OSError), FileLock(lock_file, blocking=False):
             if folder.is_dir():
-                for attempt_dir in folder.iterdir():
-                    temporary_files.delete_recorded(attempt_dir)
+                if lock_file in agents_lock_files:  # A program's folder holds the program's own files.
+                    for attempt_dir in folder.iterdir():
+                        temporary_files.delete_recorded(attempt_dir)
                 shutil.rmtree(folder)
                 lock_file.unlink()
 
