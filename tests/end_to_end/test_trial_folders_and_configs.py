@@ -78,14 +78,14 @@ def test_the_config_and_the_folder_follow_the_trial(shell):
     assert sorted(file.name for file in confs.iterdir()) == ["base.toml", "offset.txt"]
 
 
-@pytest.mark.parametrize("ending", ["an interrupted run", "a killed trial", "a killed agent"])
+@pytest.mark.parametrize("ending", ["an interrupted run", "a killed run", "a killed trial", "a killed agent"])
 def test_no_copy_of_a_config_stays_in_the_project(shell, ending):
     (shell.folder / "base.yaml").write_text("lr: 1")
     script = shell.script("train.py", "import time; time.sleep(300)")
     command = ["python", "${program}", "${config:base.yaml}"]
     file = shell.program_sweep("own", script, {"lr": [2]}, command=command, metric={"name": "loss"})
     env = {"WANDB_MODE": "disabled"}
-    if ending == "an interrupted run":
+    if ending in ("an interrupted run", "a killed run"):
         started = shell.start("train", file, env=env)
     else:
         shell.start("launch", file, "--port=0", env=env).wait_for("sweep agent")
@@ -94,6 +94,8 @@ def test_no_copy_of_a_config_stays_in_the_project(shell, ending):
 
     if ending == "an interrupted run":
         started.process.send_signal(signal.SIGINT)
+    elif ending == "a killed run":
+        started.process.send_signal(signal.SIGKILL)
     elif ending == "a killed trial":
         shell.run("pause")  # A later attempt would delete the copy too.
         started.trial_processes()[0].kill()

@@ -120,8 +120,9 @@ def started(job: Job, log: Path | None) -> Iterator[TrialProcesses]:
         if job.checkpoints is None:
             temporary_dir = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
             job = replace(job, temporary_dir=Path(temporary_dir))
-        stack.callback(temporary_files.delete_recorded, job.work_dir)
-        ranks = TrialProcesses([main.Launch(target, job, environment, log) for environment in _rank_environments(job)])
+        stack.callback(temporary_files.delete_recorded, job.work_dir)  # A supervisor that is killed cannot do it.
+        launches = [main.Launch(target, job, environment, log, job.work_dir) for environment in _rank_environments(job)]
+        ranks = TrialProcesses(launches)
         stack.callback(ranks.kill)
         yield ranks
 

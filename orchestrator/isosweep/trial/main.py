@@ -36,11 +36,13 @@ class Launch:
     environment: dict[str, str]
     log: Path | None
     """Where output goes. None is the parent's standard error."""
+    work_dir: Path | None = None
+    """The work folder, if the target is a job."""
 
 
 def main(launch: Launch, connection: Connection, control_pipe: Connection) -> None:
     """Run the target under a supervisor. `connection` leads to the agent, and `control_pipe` is the supervisor's."""
-    supervisor.fork_trial(control_pipe, connection)
+    supervisor.fork_trial(control_pipe, connection, launch.work_dir)
     channel = Channel(connection)
     channel.obey_sigterm()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)

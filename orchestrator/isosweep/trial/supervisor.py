@@ -10,21 +10,23 @@ import sys
 import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 import psutil
 
-from isosweep import _compat
+from isosweep import _compat, temporary_files
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _TERMINATE_SECONDS = 1
 
 
-def fork_trial(control_pipe: Connection, trial_pipe: Connection) -> None:
+def fork_trial(control_pipe: Connection, trial_pipe: Connection, work_dir: Path | None) -> None:
     """Fork the trial's process and become its supervisor. This returns only in the trial's process.
 
     The agent sends signals for the trial down `control_pipe`, and closes it to end the trial. It gets the trial's exit
-    status back. `trial_pipe` is the trial's own connection to the agent.
+    status back. `trial_pipe` is the trial's own connection to the agent. The temporary files that are recorded in
+    `work_dir` are deleted when the trial has ended, even if the agent is gone.
     """
     os.setsid()  # A terminal's Ctrl-C then reaches only the agent.
     _compat.detach_from_fork_server()  # The fork server then ends with the agent,
@@ -41,6 +43,8 @@ def fork_trial(control_pipe: Connection, trial_pipe: Connection) -> None:
         threading.Thread(target=_forward_signals, args=(control_pipe, trial), daemon=True).start()
         exit_status = _wait_for(trial_pid)
         _end_descendants()
+        if work_dir is not None:
+            temporary_files.delete_recorded(work_dir)
         control_pipe.send(exit_status)
     finally:
         os.killpg(0, signal.SIGKILL)
