@@ -14,7 +14,7 @@ from isosweep.trial.messages import Job
 
 
 @contextmanager
-def config_copies(job: Job, params: Mapping[str, Any], work_dir: Path) -> Iterator[dict[str, str]]:
+def config_copies(job: Job, params: Mapping[str, Any]) -> Iterator[dict[str, str]]:
     """Give each copy's path by the path that the command has, and delete the copies afterwards.
 
     Raises `InputError` if a config cannot be read, or cannot hold a parameter.
@@ -25,7 +25,7 @@ def config_copies(job: Job, params: Mapping[str, Any], work_dir: Path) -> Iterat
     with ExitStack() as stack:
         for index, (file, names) in enumerate(assign_to_files(files, params).items()):
             text = merged_text(file, {name: params[name] for name in names})
-            copies[file] = _write_copy(job, file, text, fallback_dir=work_dir / f"config{index}")
+            copies[file] = _write_copy(job, file, text, fallback_dir=job.work_dir / f"config{index}")
             stack.callback(copies[file].unlink, missing_ok=True)
         yield {written: str(copies[file]) for written, file in originals.items()}
 

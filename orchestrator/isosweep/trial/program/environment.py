@@ -52,7 +52,7 @@ def prepared_program(
     environment["WANDB_SWEEP_PARAM_PATH"] = str(yaml_file)
     environment[connection.TRIAL_VARIABLE] = json.dumps(_trial_info(job, work_dir, checkpoint_dir))
 
-    with config_copies(job, members, work_dir) as copies:
+    with config_copies(job, members) as copies:
         values = replace(values, config=config, members=members, json_file=str(json_file), config_copies=copies)
         command_line = command.command_line(template, sweep.program, values)
         is_wrapped = command.python_executable(command_line) is None
